@@ -1,0 +1,67 @@
+import contextlib
+import itertools
+
+import pytest
+
+import embank
+from support import Node
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    """config_file(text) writes a TOML file and returns its path."""
+    numbers = itertools.count()
+
+    def write(text):
+        path = tmp_path / f"config{next(numbers)}.toml"
+        path.write_text(text)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def serve(config_file):
+    """serve(config="") starts a node on a free port. It is killed after the test."""
+    nodes = []
+
+    def start(config="", listen="127.0.0.1:0", **options):
+        nodes.append(Node(config_file(config), "--listen", listen, **options))
+        return nodes[-1]
+
+    yield start
+    for node in nodes:
+        node.kill()
+
+
+@pytest.fixture
+def connect(serve):
+    """connect(node, **options) makes a client that is closed before the nodes are killed."""
+    stores = []
+
+    def start(node, **options):
+        stores.append(embank.connect(node.address, **options))
+        return stores[-1]
+
+    yield start
+    for store in stores:
+        with contextlib.suppress(embank.Error):
+            store.close()
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def new_store(request, config_file, serve, connect):
+    """new_store(config="", **options) gives an empty store: once in process, once over RPC."""
+    with contextlib.ExitStack() as stack:
+
+        def start(config="", **options):
+            if request.param == "remote":
+                return connect(serve(config), **options)
+            return stack.enter_context(embank.open(config=config_file(config), **options))
+
+        yield start
+
+
+@pytest.fixture
+def store(new_store):
+    return new_store()
