@@ -1,0 +1,1 @@
+"""The demo: matrix factorisation on ratings, with both tables in an embank node."""
