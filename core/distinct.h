@@ -1,0 +1,21 @@
+#pragma once
+
+#include <span>
+
+#include "embank/data.h"
+
+namespace embank {
+
+// The distinct ids of some batches, in order of first appearance.
+struct Distinct {
+  Array<const Id> ids;
+  // For each id of the batches, laid end to end: its number in `ids`.
+  Array<const std::uint32_t> numbers;
+
+  bool had_duplicates() const { return ids.size() < numbers.size(); }
+};
+
+// Throws Error if there are more than kMaxBatchIds ids.
+Distinct find_distinct(std::span<const std::span<const Id>> batches);
+
+}  // namespace embank

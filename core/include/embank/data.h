@@ -1,0 +1,43 @@
+// The values that a store hands out.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "embank/array.h"
+
+namespace embank {
+
+// Any 64-bit value is an id.
+using Id = std::int64_t;
+
+// A stable id for a text: XXH3-64 of its bytes, with no seed.
+Id hash_id(std::string_view text);
+
+// One piece of the optimizer's state: `width` numbers for each row.
+struct Slot {
+  std::string name;
+  std::uint32_t width = 0;
+  Array<float> values;
+};
+
+// Rows with their optimizer state. Matrices are row-major, in the order of `ids`.
+struct Rows {
+  Array<const Id> ids;
+  std::uint32_t dim = 0;
+  Array<float> rows;
+  std::vector<Slot> slots;
+};
+
+using Shape = std::vector<std::uint64_t>;
+
+// A dense parameter, row-major. A scalar has an empty shape and one value.
+struct Tensor {
+  std::string name;
+  Shape shape;
+  Array<float> values;
+};
+
+}  // namespace embank

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace embank {
+
+// Each change to a store takes its next version. An empty store is at version 0.
+using Version = std::uint64_t;
+
+// Sorted by the caller's next move. The numbers are part of the protocol.
+enum class ErrorKind : std::uint8_t {
+  invalid_argument = 1,  // Fix the call. Nothing changed.
+  not_found,             // Fix the call. Nothing changed.
+  stale_push,            // Pull again and recompute. Nothing changed.
+  out_of_capacity,       // Free rows or memory. Nothing changed.
+  unavailable,           // Try later. For a change, see UnknownOutcome in client.h.
+  timeout,               // The same.
+  rolled_back,           // The store went back to version(): reload the rest of the model.
+  unknown_client,        // Between node and client library only: the node forgot this client.
+};
+
+// Every failure that embank reports. The text names the cause, and the table, id or node.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message, Version version = 0)
+      : std::runtime_error(message), kind_(kind), version_(version) {}
+
+  ErrorKind kind() const { return kind_; }
+
+  // For rolled_back: the version that the store went back to.
+  Version version() const { return version_; }
+
+ private:
+  ErrorKind kind_;
+  Version version_;
+};
+
+}  // namespace embank

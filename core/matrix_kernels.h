@@ -1,0 +1,55 @@
+// The CPU's loops over float32 matrices of `dim` columns: duplicates, bags and checks. Every
+// instruction set gives the same bits.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "core/selection.h"
+#include "embank/spec.h"
+
+namespace embank {
+
+// Bag b holds entries offsets[b] to offsets[b + 1] - 1. The offsets must have been checked.
+struct BagLayout {
+  std::span<const std::int64_t> offsets;
+  const float* weights = nullptr;  // One for each entry, or null for all ones.
+  Combiner combiner = Combiner::sum;
+};
+
+// out[i] = rows[numbers[i]]
+void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std::size_t dim,
+                 float* out);
+
+// out[b] = the pooled rows[numbers[i]] of bag b, added in the order given.
+void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout& bags,
+               std::size_t dim, float* out);
+
+// Sums of gradients by distinct id, in the order in which they are added. Numbers must first appear
+// in rising order, as find_distinct gives them: a sum then needs no clearing.
+struct GradientSums {
+  float* sums = nullptr;
+  std::size_t dim = 0;
+  std::uint32_t started = 0;
+};
+
+// sums[numbers[i]] += grads[batch.position(i)]
+void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
+                   const float* grads);
+
+// The backward pass of pool_rows. `grads` has a row for each bag.
+void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
+                       const float* grads);
+
+// sums[i] += values[i]
+void add_numbers(float* sums, std::span<const float> values);
+
+// The first value that is NaN, or whose magnitude is `threshold` or more.
+std::optional<std::size_t> find_overflow(std::span<const float> values, float threshold);
+
+// The first i for which row batch.position(i) has such a value.
+std::optional<std::size_t> find_overflowing_row(const float* matrix, Selection batch,
+                                                std::size_t dim, float threshold);
+
+}  // namespace embank

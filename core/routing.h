@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "core/selection.h"
+
+namespace embank {
+
+// Row numbers within a batch are 32 bits wide.
+inline constexpr std::size_t kMaxBatchIds = 0x7fffffff;
+
+// One shard's ids of a batch, in the batch's order.
+struct Share {
+  Array<const Id> ids;
+  Array<const std::uint32_t> positions;  // Empty if these ids are the whole batch.
+
+  Selection selection() const { return {ids, positions.empty() ? nullptr : positions.data()}; }
+};
+
+// One share for each shard.
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards);
+
+}  // namespace embank

@@ -1,0 +1,265 @@
+#include "core/row_kernels.h"
+
+#include <type_traits>
+
+#include "core/arithmetic/scalar_lanes.h"
+
+// Highway reads this file once for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/row_kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace embank::HWY_NAMESPACE {
+namespace {
+
+#include "core/arithmetic/functions-inl.h"
+
+#include "core/arithmetic/dtypes-inl.h"
+#include "core/arithmetic/optimizers-inl.h"
+#include "core/arithmetic/random-inl.h"
+#include "core/arithmetic/simd_lanes-inl.h"
+
+using Formula = UpdateRule::Formula;
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
+// Calls body(Constant<value>()), so that a loop is compiled once for each of the candidates.
+template <auto... kCandidates, class Value, class Body>
+HWY_INLINE void specialize(Value value, Body body) {
+  ((value == kCandidates ? body(Constant<kCandidates>()) : void()), ...);
+}
+
+template <class Body>
+HWY_INLINE void with_dtype(DType dtype, Body body) {
+  specialize<DType::float32, DType::float16, DType::bfloat16>(dtype, body);
+}
+
+template <class Body>
+HWY_INLINE void with_formula(Formula formula, Body body) {
+  specialize<Formula::sgd, Formula::momentum, Formula::keras_momentum, Formula::adagrad,
+             Formula::keras_adagrad, Formula::rowwise_adagrad, Formula::adam, Formula::amsgrad,
+             Formula::ftrl>(formula, body);
+}
+
+// Calls visit(i) for each record, some rows behind the prefetches.
+template <class Fetch, class Visit>
+HWY_INLINE void pipeline(std::size_t count, std::size_t bytes, Fetch fetch, Visit visit) {
+  const std::size_t distance = prefetch_distance(bytes);
+  for (std::size_t i = 0; i < distance && i < count; ++i) fetch(i);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (i + distance < count) fetch(i + distance);
+    visit(i);
+  }
+}
+
+// Initial values as a row of this dtype would hold them, so that storing a row does not change it.
+template <DType kType>
+HWY_NOINLINE void initial_numbers(InitialRule rule, Id id, float* out, std::size_t width) {
+  const std::uint64_t key = derive_key(rule.key, static_cast<std::uint64_t>(id));
+  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+    const auto value = initial_value<L>(rule, key, static_cast<std::uint32_t>(column));
+    L::store(Codec<kType>::template widen<L>(Codec<kType>::template nearest<L>(value)),
+             out + column);
+  });
+}
+
+template <DType kType>
+HWY_INLINE void widen_row(const void* row, float* out, std::size_t width) {
+  const auto* const stored = static_cast<const typename Codec<kType>::Stored*>(row);
+  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+    L::store(Codec<kType>::template widen<L>(L::load(stored + column)), out + column);
+  });
+}
+
+template <DType kType>
+HWY_INLINE void narrow_row(const float* in, void* row, std::size_t width) {
+  auto* const stored = static_cast<typename Codec<kType>::Stored*>(row);
+  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+    L::store(Codec<kType>::template nearest<L>(L::load(in + column)), stored + column);
+  });
+}
+
+// Reads `width` numbers from `offset` bytes into each record.
+template <DType kType>
+HWY_NOINLINE void read_column(const InitialRule& initial, std::size_t offset, std::size_t width,
+                              const std::byte* const* records, Selection batch, float* out) {
+  const std::size_t bytes = width * sizeof(typename Codec<kType>::Stored);
+  pipeline(
+      batch.size(), bytes,
+      [&](std::size_t i) HWY_ATTR {
+        if (records[i] != nullptr) prefetch(records[i] + offset, bytes);
+        prefetch(out + batch.position(i) * width, width * sizeof(float));
+      },
+      [&](std::size_t i) HWY_ATTR {
+        float* const target = out + batch.position(i) * width;
+        if (records[i] != nullptr) {
+          widen_row<kType>(records[i] + offset, target, width);
+        } else {
+          initial_numbers<kType>(initial, batch.ids[i], target, width);
+        }
+      });
+}
+
+template <DType kType>
+HWY_NOINLINE void write_column(InitialRule initial, std::size_t offset, std::size_t width,
+                               std::byte* const* records, Selection batch, const float* in) {
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    if (in != nullptr) {
+      narrow_row<kType>(in + batch.position(i) * width, records[i] + offset, width);
+      continue;
+    }
+    auto* const stored = reinterpret_cast<typename Codec<kType>::Stored*>(records[i] + offset);
+    const std::uint64_t key = derive_key(initial.key, static_cast<std::uint64_t>(batch.ids[i]));
+    for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+      const auto value = initial_value<L>(initial, key, static_cast<std::uint32_t>(column));
+      L::store(Codec<kType>::template nearest<L>(value), stored + column);
+    });
+  }
+}
+
+// Column j adds to partial sum j % 16, whatever the width of a vector, so the order is fixed.
+HWY_INLINE float mean_square(const float* values, std::size_t width) {
+  constexpr std::size_t kSums = 16;
+  std::array<float, kSums> sums{};
+  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+    float* const sum = sums.data() + column % kSums;
+    L::store(L::load(sum) + L::load(values + column) * L::load(values + column), sum);
+  });
+  for (std::size_t half = kSums / 2; half > 0; half /= 2) {
+    for (std::size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0] / static_cast<float>(width);
+}
+
+template <Formula kFormula, DType kType>
+HWY_INLINE void update_row(const UpdateRule& rule, Id id, void* row, float* slots,
+                           std::size_t slot_stride, const float* grads, std::size_t width) {
+  using Type = Codec<kType>;
+  auto* const stored = static_cast<typename Type::Stored*>(row);
+  const std::uint64_t key = derive_key(rule.rounding_key, static_cast<std::uint64_t>(id));
+  float lr = rule.lr;
+  if constexpr (kFormula == Formula::rowwise_adagrad) {
+    lr = rowwise_lr(rule, slots, mean_square(grads, width));
+  }
+  constexpr bool kSlotPerColumn = kFormula != Formula::sgd && kFormula != Formula::rowwise_adagrad;
+  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
+    const auto updated = optimizer_step<kFormula, L>(
+        rule, lr, Type::template widen<L>(L::load(stored + column)), L::load(grads + column),
+        SlotLanes<L>{kSlotPerColumn ? slots + column : nullptr, slot_stride});
+    const auto noise = column_bits<L>(key, static_cast<std::uint32_t>(column));
+    L::store(Type::template stochastic<L>(updated, noise), stored + column);
+  });
+}
+
+// The rule comes by value: the compiler then knows that no store to a row can change it.
+template <Formula kFormula, DType kType>
+HWY_NOINLINE HWY_FLATTEN void update_batch(const RowFormat& format, UpdateRule rule,
+                                           std::byte* const* records, Selection batch,
+                                           const float* grads) {
+  const std::size_t dim = format.dim;
+  const std::size_t row_bytes = format.row_bytes;
+  const std::size_t record_bytes = format.record_bytes;
+  pipeline(
+      batch.size(), record_bytes,
+      [&](std::size_t i) HWY_ATTR {
+        prefetch(records[i], record_bytes);
+        prefetch(grads + batch.position(i) * dim, dim * sizeof(float));
+      },
+      [&](std::size_t i) HWY_ATTR {
+        update_row<kFormula, kType>(rule, batch.ids[i], records[i],
+                                    reinterpret_cast<float*>(records[i] + row_bytes), dim,
+                                    grads + batch.position(i) * dim, dim);
+      });
+}
+
+std::size_t slot_offset(const RowFormat& format, std::size_t slot) {
+  return format.row_bytes + slot * format.slot_width * sizeof(float);
+}
+
+void read_records(const RowFormat& format, const std::byte* const* records, Selection batch,
+                  Columns<float> out) {
+  if (out.rows != nullptr) {
+    with_dtype(format.dtype, [&](auto type) HWY_ATTR {
+      read_column<type()>(format.initial_row, 0, format.dim, records, batch, out.rows);
+    });
+  }
+  for (std::size_t slot = 0; slot < format.slots; ++slot) {
+    if (out.slots[slot] == nullptr) continue;
+    read_column<DType::float32>(format.initial_slots[slot], slot_offset(format, slot),
+                                format.slot_width, records, batch, out.slots[slot]);
+  }
+}
+
+void write_records(const RowFormat& format, std::byte* const* records, Selection batch,
+                   Columns<const float> in) {
+  with_dtype(format.dtype, [&](auto type) HWY_ATTR {
+    write_column<type()>(format.initial_row, 0, format.dim, records, batch, in.rows);
+  });
+  for (std::size_t slot = 0; slot < format.slots; ++slot) {
+    write_column<DType::float32>(format.initial_slots[slot], slot_offset(format, slot),
+                                 format.slot_width, records, batch, in.slots[slot]);
+  }
+}
+
+void update_records(const RowFormat& format, const UpdateRule& rule, std::byte* const* records,
+                    Selection batch, const float* grads) {
+  with_formula(rule.formula, [&]<Formula kFormula>(Constant<kFormula>) HWY_ATTR {
+    with_dtype(format.dtype, [&](auto type) HWY_ATTR {
+      update_batch<kFormula, type()>(format, rule, records, batch, grads);
+    });
+  });
+}
+
+void update_numbers(UpdateRule rule, float* weights, float* slots, std::size_t slot_stride,
+                    const float* grads, std::size_t width) {
+  with_formula(rule.formula, [&](auto formula) HWY_ATTR {
+    update_row<formula(), DType::float32>(rule, 0, weights, slots, slot_stride, grads, width);
+  });
+}
+
+void fill_initial(const InitialRule& rule, Id id, float* out, std::size_t width) {
+  initial_numbers<DType::float32>(rule, id, out, width);
+}
+
+}  // namespace
+}  // namespace embank::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace embank {
+
+HWY_EXPORT(read_records);
+HWY_EXPORT(write_records);
+HWY_EXPORT(update_records);
+HWY_EXPORT(update_numbers);
+HWY_EXPORT(fill_initial);
+
+void read_records(const RowFormat& format, const std::byte* const* records, Selection batch,
+                  Columns<float> out) {
+  HWY_DYNAMIC_DISPATCH(read_records)(format, records, batch, out);
+}
+
+void write_records(const RowFormat& format, std::byte* const* records, Selection batch,
+                   Columns<const float> in) {
+  HWY_DYNAMIC_DISPATCH(write_records)(format, records, batch, in);
+}
+
+void update_records(const RowFormat& format, const UpdateRule& rule, std::byte* const* records,
+                    Selection batch, const float* grads) {
+  HWY_DYNAMIC_DISPATCH(update_records)(format, rule, records, batch, grads);
+}
+
+void update_numbers(const UpdateRule& rule, float* weights, float* slots, std::size_t slot_stride,
+                    const float* grads, std::size_t width) {
+  HWY_DYNAMIC_DISPATCH(update_numbers)(rule, weights, slots, slot_stride, grads, width);
+}
+
+void fill_initial(const InitialRule& rule, Id id, float* out, std::size_t width) {
+  HWY_DYNAMIC_DISPATCH(fill_initial)(rule, id, out, width);
+}
+
+}  // namespace embank
+#endif

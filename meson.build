@@ -1,0 +1,45 @@
+project(
+  'embank',
+  'cpp',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+)
+
+cxx = meson.get_compiler('cpp')
+
+add_project_arguments(
+  # Every instruction set must give the same bits, so no multiply and add may be fused.
+  '-ffp-contract=off',
+  '-fno-math-errno',
+  # Designated initializers leave the other fields at their defaults, on purpose.
+  '-Wno-missing-field-initializers',
+  # The arithmetic needs vectors of a fixed size. SSSE3 would only cost build time.
+  '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)',
+  language: 'cpp',
+)
+
+assert(host_machine.endian() == 'little', 'embank sends numbers as they lie in memory')
+
+missing = 'Run scripts/setup packages: it installs what the build needs on Debian.'
+threads = dependency('threads')
+highway = dependency('libhwy', not_found_message: missing)
+json = dependency('nlohmann_json', not_found_message: missing)
+xxhash_headers = dependency('libxxhash', not_found_message: missing).partial_dependency(
+  compile_args: true,
+)
+
+python = import('python').find_installation(pure: false, required: get_option('python'))
+
+root_include = include_directories('.')
+
+subdir('core')
+subdir('storage')
+subdir('actors')
+subdir('schemas')
+subdir('client')
+subdir('node')
+if python.found()
+  subdir('python')
+endif
