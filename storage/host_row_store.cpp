@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <vector>
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "storage/block_array.h"
+#include "storage/id_index.h"
+#include "storage/row_store.h"
+
+namespace embank {
+namespace {
+
+// Ids are looked up a chunk at a time, and then their records are visited. Each of the two loops
+// can then prefetch far ahead.
+constexpr std::size_t kChunk = IdIndex::kMaxBatch;
+using Places = std::array<Place, kChunk>;
+using Records = std::array<std::byte*, kChunk>;
+
+class HostRowStore final : public RowStore {
+ public:
+  explicit HostRowStore(const TableSpec& spec)
+      : format_(row_format(spec)), seed_(spec.seed.value()), records_(format_.record_bytes) {}
+
+  ShardUsage usage() const override {
+    return {index_.size(), live_.size() * (format_.record_bytes + sizeof(Id)) + index_.bytes()};
+  }
+
+  void reserve(std::size_t more) override {
+    const std::size_t total = index_.size() + more;
+    if (total > kNoPlace) {
+      throw Error(ErrorKind::out_of_capacity,
+                  concat("a shard holds at most ", kNoPlace, " rows: use more shards"));
+    }
+    records_.reserve(total, live_.size());
+    ids_.reserve(total, live_.size());
+    if (total > live_.capacity()) live_.reserve(total + total / 2);
+    index_.reserve(total);
+  }
+
+  void read(Selection batch, Columns<float> out) const override {
+    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+      Records records;
+      for (std::size_t i = 0; i < chunk.size(); ++i) {
+        records[i] = places[i] == kNoPlace ? nullptr : records_.at(places[i]);
+      }
+      read_records(format_, records.data(), chunk, out);
+    });
+  }
+
+  void contains(Selection batch, std::uint8_t* out) const override {
+    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+      for (std::size_t i = 0; i < chunk.size(); ++i) {
+        out[chunk.position(i)] = places[i] != kNoPlace ? 1 : 0;
+      }
+    });
+  }
+
+  void update(Selection batch, const float* grads, const UpdateRule& rule) override {
+    UpdateRule seeded = rule;
+    seeded.rounding_key = derive_key(seed_, rule.rounding_key);
+    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+      Records records;
+      Records new_records;
+      std::array<Id, kChunk> new_ids;
+      std::size_t added = 0;
+      for (std::size_t i = 0; i < chunk.size(); ++i) {
+        if (places[i] != kNoPlace) {
+          records[i] = records_.at(places[i]);
+        } else {
+          new_ids[added] = chunk.ids[i];
+          new_records[added++] = records[i] = records_.at(add(chunk.ids[i]));
+        }
+      }
+      if (added > 0) write_records(format_, new_records.data(), {{new_ids.data(), added}}, {});
+      update_records(format_, seeded, records.data(), chunk, grads);
+    });
+  }
+
+  void assign(Selection batch, Columns<const float> in) override {
+    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+      Records records;
+      for (std::size_t i = 0; i < chunk.size(); ++i) {
+        // A duplicate earlier in this chunk may have added the id since it was looked up.
+        const Place place = places[i] != kNoPlace ? places[i] : index_.find(chunk.ids[i]);
+        records[i] = records_.at(place != kNoPlace ? place : add(chunk.ids[i]));
+      }
+      write_records(format_, records.data(), chunk, in);
+    });
+  }
+
+  void remove(std::span<const Id> ids) override {
+    for (const Id id : ids) {
+      const Place place = index_.erase(id);
+      if (place == kNoPlace) continue;
+      live_[place] = false;
+      id_at(place) = std::exchange(first_free_, place);
+    }
+  }
+
+  // Rows never move, so a place is a cursor. Going downward ends even while the table grows.
+  Page scan(std::uint64_t cursor, std::size_t limit) const override {
+    const std::size_t end = cursor == 0 ? live_.size() : std::min(cursor, live_.size());
+    const std::size_t start = end - std::min(end, limit);
+    const auto ids = Array<Id>::uninitialized(end - start);
+    std::size_t count = 0;
+    for (std::size_t place = start; place < end; ++place) {
+      if (live_[place]) ids[count++] = id_at(place);
+    }
+    return {ids.slice(0, count), start};
+  }
+
+ private:
+  template <class Visit>
+  void for_each_chunk(Selection batch, Visit visit) const {
+    Places places;
+    for (std::size_t first = 0; first < batch.size(); first += kChunk) {
+      const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
+      index_.find(chunk.ids, places.data());
+      visit(chunk, places);
+    }
+  }
+
+  Id& id_at(std::size_t place) const { return *reinterpret_cast<Id*>(ids_.at(place)); }
+
+  Place add(Id id) {
+    Place place = first_free_;
+    if (place != kNoPlace) {
+      first_free_ = static_cast<Place>(id_at(place));
+      live_[place] = true;
+    } else {
+      place = static_cast<Place>(live_.size());
+      live_.push_back(true);
+    }
+    id_at(place) = id;
+    index_.insert(id, place);
+    return place;
+  }
+
+  RowFormat format_;
+  std::uint64_t seed_;
+  IdIndex index_;
+  BlockArray records_;
+  BlockArray ids_{sizeof(Id)};  // For a free place: the next free place.
+  std::vector<bool> live_;      // One for each place that was ever used.
+  Place first_free_ = kNoPlace;
+};
+
+}  // namespace
+
+std::unique_ptr<RowStore> make_host_row_store(const TableSpec& spec) {
+  return std::make_unique<HostRowStore>(spec);
+}
+
+}  // namespace embank
