@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
+
+#include "core/errors.h"
+#include "core/requests.h"
+
+namespace embank {
+
+// What every call has, whatever its request. Safe to use from many threads.
+//
+// A call is done in parts, at first one: the coordinator's. It adds a part for each shard that it
+// involves. Whoever finishes the last part runs `on_done`, so a reply needs no trip back through
+// the coordinator.
+class CallState {
+ public:
+  Stamp seen;  // The newest that the client has seen.
+  Clock::time_point deadline = Clock::time_point::max();
+  std::function<void()> on_done;  // Must be quick, and must not throw.
+
+  void add_parts(std::size_t count) { parts_ += count; }
+
+  // The first error of any part is the call's.
+  void finish_part(std::optional<Error> error = std::nullopt) {
+    if (error) {
+      const std::lock_guard lock(error_mutex_);
+      if (!error_) error_ = std::move(error);
+    }
+    if (--parts_ == 0) std::exchange(on_done, nullptr)();
+  }
+
+  // Runs `work` as one part. It may touch memory that the caller lent.
+  template <class Work>
+  void do_part(Work&& work) {
+    std::shared_lock lock(lent_memory_);
+    std::optional<Error> error = abandoned_ ? Error(ErrorKind::timeout, "the caller gave up")
+                                            : failure_of(std::forward<Work>(work));
+    lock.unlock();
+    finish_part(std::move(error));
+  }
+
+  // Once this returns, nothing touches the memory that the caller lent.
+  void abandon() {
+    abandoned_ = true;
+    const std::lock_guard lock(lent_memory_);
+  }
+
+  // Only once the call is done.
+  const std::optional<Error>& error() const { return error_; }
+
+ private:
+  std::atomic<std::size_t> parts_ = 1;
+  std::mutex error_mutex_;
+  std::optional<Error> error_;
+  std::shared_mutex lent_memory_;
+  std::atomic<bool> abandoned_ = false;
+};
+
+// A request on its way through the actors, by pointer. Each part writes its own piece of the reply.
+// A Read may borrow its arrays. A Change must own them: it is answered before it is applied.
+template <class Request>
+struct Call : CallState {
+  Request request;
+  typename Request::Reply reply;
+};
+
+template <class Request>
+using CallPtr = std::shared_ptr<Call<Request>>;
+
+}  // namespace embank

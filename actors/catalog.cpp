@@ -1,0 +1,87 @@
+#include "actors/catalog.h"
+
+#include <utility>
+
+#include "core/errors.h"
+
+namespace embank {
+
+const Catalog::Entry* Catalog::find(const std::string& name) const {
+  const auto id = ids_.find(name);
+  return id == ids_.end() ? nullptr : &entries_.at(id->second);
+}
+
+const Catalog::Entry& Catalog::entry(const std::string& name, TableId id) const {
+  const Entry* const found = find(name);
+  if (found == nullptr) {
+    throw Error(ErrorKind::not_found, concat("table ", quote(name), " does not exist"));
+  }
+  if (id != 0 && id != found->info.id) {
+    throw Error(ErrorKind::not_found,
+                concat("table ", quote(name), " was dropped; another now has its name"));
+  }
+  return *found;
+}
+
+const Catalog::Entry& Catalog::dense_entry() const {
+  dense();
+  return entries_.at(kDenseTable);
+}
+
+const Catalog::Entry& Catalog::entry(const TableRef& table) const {
+  return table.id == kDenseTable ? dense_entry() : entry(table.name, table.id);
+}
+
+Catalog::Entry& Catalog::entry(const TableRef& table) {
+  return entries_.at(std::as_const(*this).entry(table).info.id);
+}
+
+const Catalog::Dense& Catalog::dense() const {
+  if (!dense_) {
+    throw Error(ErrorKind::not_found, "there are no dense parameters yet: call init_dense first");
+  }
+  return *dense_;
+}
+
+Catalog::Dense& Catalog::dense() {
+  std::as_const(*this).dense();
+  return dense_.value();
+}
+
+std::vector<const TableInfo*> Catalog::tables() const {
+  std::vector<const TableInfo*> tables;
+  for (const auto& [id, entry] : entries_) {
+    if (id != kDenseTable) tables.push_back(&entry.info);
+  }
+  return tables;
+}
+
+const TableInfo& Catalog::add_table(TableSpec spec) {
+  const TableId id = ++last_id_;
+  ids_[spec.name] = id;
+  return entries_[id].info = {id, std::move(spec)};
+}
+
+void Catalog::drop_table(const TableRef& table) {
+  entries_.erase(entry(table).info.id);
+  ids_.erase(table.name);
+}
+
+void Catalog::add_dense(const Optimizer& optimizer) {
+  entries_[kDenseTable].info = {kDenseTable, {.optimizer = optimizer}};
+  dense_.emplace();
+}
+
+void Catalog::check_dense_shape(const std::string& name, const Shape& shape) const {
+  const auto stored = dense().shapes.find(name);
+  if (stored != dense().shapes.end() && stored->second != shape) {
+    throw dense_error(name, "its shape is ", format_shape(stored->second), ", not ",
+                      format_shape(shape));
+  }
+}
+
+std::string describe_table(const TableRef& table) {
+  return table.id == kDenseTable ? "the dense parameters" : concat("table ", quote(table.name));
+}
+
+}  // namespace embank

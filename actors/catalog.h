@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+
+#include "actors/step_history.h"
+#include "core/requests.h"
+
+namespace embank {
+
+// Dense parameters take steps together, like one more table.
+inline constexpr TableId kDenseTable = ~TableId{0};
+
+// What a store holds at its newest version, without the numbers.
+class Catalog {
+ public:
+  struct Entry {
+    TableInfo info;
+    StepHistory history;
+  };
+
+  struct Dense {
+    std::map<std::string, Shape> shapes;
+    Version changed_at = 0;
+  };
+
+  Version version = 0;
+
+  // These throw not_found. A client's request goes by name; `id` is 0 or what it expects there.
+  const Entry& entry(const std::string& name, TableId id = 0) const;
+  const Entry& dense_entry() const;
+  // For a table that was looked up before, or kDenseTable.
+  const Entry& entry(const TableRef& table) const;
+  Entry& entry(const TableRef& table);
+  const Dense& dense() const;
+  Dense& dense();
+
+  const Entry* find(const std::string& name) const;
+  bool has_table(TableId id) const { return entries_.contains(id); }
+  bool has_dense() const { return dense_.has_value(); }
+
+  // In the order of creation.
+  std::vector<const TableInfo*> tables() const;
+
+  const TableInfo& add_table(TableSpec spec);
+  void drop_table(const TableRef& table);
+  void add_dense(const Optimizer& optimizer);
+
+  // Throws if a dense parameter of this name has another shape.
+  void check_dense_shape(const std::string& name, const Shape& shape) const;
+
+ private:
+  std::map<TableId, Entry> entries_;
+  std::map<std::string, TableId> ids_;
+  std::optional<Dense> dense_;
+  TableId last_id_ = 0;
+};
+
+// "table 'users'" or "the dense parameters".
+std::string describe_table(const TableRef& table);
+
+}  // namespace embank

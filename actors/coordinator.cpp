@@ -1,0 +1,268 @@
+#include "actors/coordinator.h"
+
+namespace embank {
+namespace {
+
+Error shutdown_error() {
+  return {ErrorKind::unavailable, "the store is shutting down"};
+}
+
+CallState& state_of(const AnyCall& call) {
+  return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);
+}
+
+ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpec& spec,
+                          std::uint64_t& budget) {
+  const std::size_t count = part.ids.size();
+  if (count > kMaxBatchIds) throw table_error(spec.name, "too many ids");
+  check_vocabulary(spec, part.ids);
+  const std::uint64_t bytes = count * reply_bytes_per_id(read.kind, spec);
+  if (bytes > budget) {
+    throw table_error(spec.name, "the reply would be larger than the ",
+                      format_bytes(read.max_reply_bytes), " of one message: split the call");
+  }
+  budget -= bytes;
+  if (read.kind == ReadKind::contains)
+    return {.present = Array<std::uint8_t>::uninitialized(count)};
+  if (part.out.empty()) return {allocate_rows(spec, count, read.kind == ReadKind::retrieve)};
+  check_matrix(spec, "out", part.out.size(), count, spec.dim);
+  return {{.dim = spec.dim, .rows = part.out}};
+}
+
+}  // namespace
+
+Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox)
+    : epoch_(epoch),
+      settings_(std::move(settings)),
+      outbox_(outbox),
+      lead_(epoch, settings_.training) {}
+
+void Coordinator::submit(const AnyCall& call) {
+  std::visit(
+      [&](const auto& typed) {
+        typed->reply.stamp = stamp();
+        if (auto refusal = reason_to_refuse(*typed)) return typed->finish_part(std::move(refusal));
+        start(typed);
+      },
+      call);
+}
+
+std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const {
+  if (shutting_down_) return shutdown_error();
+  if (call.seen.epoch == 0 || call.seen.epoch == epoch_) return std::nullopt;
+  // A store in memory shares only the empty version 0 with the one before it.
+  return Error(ErrorKind::rolled_back,
+               concat("node ", quote(settings_.node_name), " started afresh: the store went back ",
+                      "to version 0, and this client had seen version ", call.seen.version),
+               0);
+}
+
+void Coordinator::send_part(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
+  call.add_parts(1);
+  outbox_.send(table, shard, std::move(task));
+}
+
+void Coordinator::start(const CallPtr<Hello>& call) {
+  call->do_part([&] { call->reply = {stamp(), lead_.add_client(), settings_}; });
+}
+
+void Coordinator::start(const CallPtr<Describe>& call) {
+  call->do_part([&] {
+    const Describe& request = call->request;
+    Description& reply = call->reply;
+    reply.settings = settings_;
+    reply.waiting_pushes = lead_.waiting_pushes();
+    for (const std::string& name : request.tables)
+      reply.tables.push_back(catalog().entry(name).info);
+    if (request.everything) {
+      reply.tables.clear();
+      for (const TableInfo* table : catalog().tables()) reply.tables.push_back(*table);
+    }
+    if (request.everything && catalog().has_dense()) {
+      for (const auto& [name, shape] : catalog().dense().shapes)
+        reply.dense.push_back({name, shape});
+      reply.dense_steps = catalog().dense_entry().info.steps;
+    }
+    if (!request.usage) return;
+    for (TableInfo& table : reply.tables) {
+      table.shards.resize(table.spec.shards.value());
+      for (std::uint32_t shard = 0; shard < table.shards.size(); ++shard) {
+        send_part(*call, table.id, shard, UsageTask{call, &table.shards[shard]});
+      }
+    }
+  });
+}
+
+template <class Request>
+bool Coordinator::must_wait(const CallPtr<Request>& call) {
+  if (call->request.min_version <= catalog().version) return false;
+  waiting_reads_.push_back({call, call->request.min_version, call->deadline});
+  return true;
+}
+
+void Coordinator::start(const CallPtr<Read>& call) {
+  if (must_wait(call)) return;
+  call->do_part([&] {
+    const Read& request = call->request;
+    ReadReply& reply = call->reply;
+    reply.oldest_version = reply.stamp.version;
+    // All is checked and allocated first, so that a refused read leaves the caller's arrays alone.
+    std::vector<const TableInfo*> tables;
+    std::uint64_t budget = request.max_reply_bytes;
+    for (const ReadPart& part : request.parts) {
+      const TableInfo& table = catalog().entry(part.table.name, part.table.id).info;
+      tables.push_back(&table);
+      reply.parts.push_back(prepare_result(request, part, table.spec, budget));
+    }
+    for (std::size_t part = 0; part < tables.size(); ++part) {
+      const TableInfo& table = *tables[part];
+      std::vector<Share> shares = route(request.parts[part].ids, table.spec.shards.value());
+      for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
+        if (shares[shard].ids.empty()) continue;
+        send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard])});
+      }
+    }
+  });
+}
+
+void Coordinator::start(const CallPtr<Scan>& call) {
+  call->do_part([&] {
+    const Scan& request = call->request;
+    const TableInfo& table = catalog().entry(request.table.name, request.table.id).info;
+    check_shard(table.spec, request.shard);
+    send_part(*call, table.id, request.shard, ScanTask{call});
+  });
+}
+
+void Coordinator::start(const CallPtr<ReadDense>& call) {
+  if (must_wait(call)) return;
+  call->do_part([&] {
+    const Version changed_at = catalog().dense().changed_at;
+    call->reply.changed = !call->request.since || changed_at > *call->request.since;
+    if (!call->reply.changed) return;
+    call->add_parts(1);
+    outbox_.send(ReadDenseTask{call});
+  });
+}
+
+void Coordinator::start(const CallPtr<Change>& call) {
+  const Ticket ticket = ++last_ticket_;
+  // The shards hold what they need of the payload, and free it as soon as it is applied.
+  ChangePlan plan = plan_change(ticket, std::exchange(call->request, {}), catalog(), settings_);
+  InFlight& change = changes_[ticket] = {call, &call->reply, false, std::move(plan.proposal)};
+  change.proposal.deadline = call->deadline;
+  for (ChangePlan::ShardPart& part : plan.shard_parts) {
+    change.shards.emplace_back(part.table, part.shard);
+    outbox_.send(part.table, part.shard, std::move(part.task));
+  }
+  if (plan.dense_part) {
+    change.shards.emplace_back(kDenseTable, 0);
+    outbox_.send(std::move(*plan.dense_part));
+  }
+  change.unanswered = change.shards.size();
+  propose_staged();
+}
+
+void Coordinator::start(const CallPtr<Resolve>& call) {
+  const Ticket ticket = ++last_ticket_;
+  changes_[ticket] = {call, &call->reply, true, {.ticket = ticket, .id = call->request.id}};
+  propose_staged();
+}
+
+void Coordinator::on_staged(Staged staged) {
+  InFlight& change = changes_.at(staged.ticket);
+  if (!change.proposal.refusal) change.proposal.refusal = std::move(staged.refusal);
+  --change.unanswered;
+  propose_staged();
+}
+
+// In the order of arrival, so that changes sent one after another commit in that order.
+void Coordinator::propose_staged() {
+  while (last_proposed_ < last_ticket_) {
+    InFlight& change = changes_.at(last_proposed_ + 1);
+    if (change.unanswered > 0) return;
+    ++last_proposed_;
+    if (shutting_down_) change.proposal.refusal = shutdown_error();
+    carry_out(change.resolving ? lead_.resolve(last_proposed_, change.proposal.id)
+                               : lead_.propose(std::move(change.proposal)));
+  }
+}
+
+void Coordinator::carry_out(const Decisions& decisions) {
+  for (const Commit& commit : decisions.commits) apply(commit);
+  for (const auto& [ticket, verdict] : decisions.verdicts) answer(ticket, verdict);
+  for (auto read = waiting_reads_.begin(); read != waiting_reads_.end();) {
+    if (read->min_version > catalog().version) {
+      ++read;
+      continue;
+    }
+    submit(read->call);
+    read = waiting_reads_.erase(read);
+  }
+}
+
+template <class Task>
+void Coordinator::send_to(std::pair<TableId, std::uint32_t> shard, Task task) {
+  if (shard.first == kDenseTable) {
+    outbox_.send(std::move(task));
+  } else if (catalog().has_table(shard.first)) {  // A dropped table took its staged parts along.
+    outbox_.send(shard.first, shard.second, std::move(task));
+  }
+}
+
+void Coordinator::apply(const Commit& commit) {
+  if (commit.kind == ChangeKind::create_table) return outbox_.start_shards(*commit.table);
+  if (commit.kind == ChangeKind::drop_table) return outbox_.stop_shards(commit.table->id);
+
+  std::map<std::pair<TableId, std::uint32_t>, ApplyTask> tasks;
+  for (const Ticket ticket : commit.tickets) {
+    for (const auto& shard : std::exchange(changes_.at(ticket).shards, {})) {
+      tasks[shard].tickets.push_back(ticket);
+    }
+  }
+  for (auto& [shard, task] : tasks) {
+    if (commit.kind == ChangeKind::push) task.step = commit.steps.at(shard.first);
+    send_to(shard, std::move(task));
+  }
+}
+
+// A commit is answered at once: any later read queues behind its tasks.
+void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
+  const InFlight change = std::move(changes_.extract(ticket).mapped());
+  for (const auto& shard : change.shards) send_to(shard, DiscardTask{ticket});
+  *change.outcome = verdict.outcome;
+  change.outcome->stamp = stamp();
+  // To learn that a change was refused is a good answer to resolve().
+  const bool settled =
+      change.resolving && verdict.refusal && verdict.refusal->kind() != ErrorKind::unknown_client;
+  change.call->finish_part(settled ? std::nullopt : verdict.refusal);
+}
+
+void Coordinator::tick(Clock::time_point now) {
+  carry_out(lead_.expire(now));
+  waiting_reads_.remove_if([&](const WaitingRead& read) {
+    if (read.deadline > now) return false;
+    state_of(read.call).finish_part(
+        Error(ErrorKind::timeout, concat("the store did not reach min_version ", read.min_version,
+                                         " in time: it is at version ", catalog().version)));
+    return true;
+  });
+}
+
+std::optional<Clock::time_point> Coordinator::next_deadline() const {
+  std::optional<Clock::time_point> earliest = lead_.next_deadline();
+  for (const WaitingRead& read : waiting_reads_) {
+    earliest = std::min(read.deadline, earliest.value_or(read.deadline));
+  }
+  return earliest;
+}
+
+void Coordinator::shut_down() {
+  shutting_down_ = true;
+  carry_out(lead_.withdraw_all(shutdown_error()));
+  for (const WaitingRead& read : std::exchange(waiting_reads_, {})) {
+    state_of(read.call).finish_part(shutdown_error());
+  }
+}
+
+}  // namespace embank

@@ -1,0 +1,105 @@
+#include "actors/engine.h"
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/execution_unit.hpp>
+#include <caf/scheduler/abstract_coordinator.hpp>
+#include <caf/send.hpp>
+#include <caf/thread_hook.hpp>
+
+#include <cfenv>
+
+#include "actors/interfaces.h"
+#include "core/cpu.h"
+#include "core/hash.h"
+
+namespace embank {
+namespace {
+
+// A thread inherits the floating-point mode of its creator, which may flush to zero.
+struct ResetFloatMode final : caf::thread_hook {
+  void init(caf::actor_system&) override {}
+  void thread_started() override { std::fesetenv(FE_DFL_ENV); }
+  void thread_terminates() override {}
+};
+
+struct SchedulerConfig : caf::actor_system_config {
+  SchedulerConfig() {
+    // Work stealing polls: it is slower to wake, and burns CPU while idle.
+    set("scheduler.policy", caf::atom("sharing"));
+    set("scheduler.max-threads", usable_cores());
+    add_thread_hook<ResetFloatMode>();
+  }
+};
+
+// Runs the idle actors that a message wakes on the sender's thread. Waking a worker, and then the
+// sender again, would cost more than a small request's whole work.
+class CallerThread final : public caf::execution_unit {
+ public:
+  using caf::execution_unit::execution_unit;
+
+  void exec_later(caf::resumable* actor) override { ready_.push_back(actor); }
+
+  void run() {
+    // One message per turn, and a bounded number of turns: others' work goes to the workers.
+    constexpr std::size_t kMaxTurns = 256;
+    const StandardFloatMode float_mode;
+    for (std::size_t turn = 0; turn < ready_.size(); ++turn) {
+      caf::resumable* const actor = ready_[turn];
+      if (turn >= kMaxTurns || actor->resume(this, 1) == caf::resumable::resume_later) {
+        system().scheduler().enqueue(actor);
+      } else {
+        intrusive_ptr_release(actor);
+      }
+    }
+  }
+
+ private:
+  std::vector<caf::resumable*> ready_;
+};
+
+struct IsSmall {
+  bool operator()(const CallPtr<Read>& call) const {
+    constexpr std::size_t kMaxIds = 1024;
+    std::size_t ids = 0;
+    for (const ReadPart& part : call->request.parts) ids += part.ids.size();
+    return ids <= kMaxIds;
+  }
+  bool operator()(const CallPtr<Change>& call) const {
+    constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
+    return call->request.kind == ChangeKind::push && payload_bytes(call->request) <= kMaxBytes;
+  }
+  bool operator()(const CallPtr<Describe>&) const { return true; }
+  bool operator()(const auto&) const { return false; }
+};
+
+}  // namespace
+
+struct Engine::Actors {
+  SchedulerConfig config;
+  caf::actor_system system{config};
+  CoordinatorActor coordinator;
+};
+
+Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>()) {
+  const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
+  actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
+}
+
+Engine::~Engine() {
+  shut_down();
+  caf::anon_send_exit(actors_->coordinator, caf::exit_reason::user_shutdown);
+}
+
+void Engine::shut_down() {
+  caf::anon_send(actors_->coordinator, caf::close_atom::value);
+}
+
+void Engine::submit(AnyCall call) {
+  if (!std::visit(IsSmall(), call)) return caf::anon_send(actors_->coordinator, std::move(call));
+  CallerThread thread(&actors_->system);
+  actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
+  thread.run();
+}
+
+}  // namespace embank

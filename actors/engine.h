@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "actors/coordinator.h"
+
+namespace embank {
+
+// A running store: the actors and their threads. Safe to use from many threads.
+class Engine {
+ public:
+  explicit Engine(const StoreSettings& settings);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  // Waits for the shards to finish their work, and frees the tables.
+  ~Engine();
+
+  // The call's `on_done` runs once, on any thread, and possibly before this returns.
+  void submit(AnyCall call);
+
+  // Ends the calls that wait for a round or a version. Later calls are refused as unavailable.
+  void shut_down();
+
+ private:
+  struct Actors;
+  std::unique_ptr<Actors> actors_;
+};
+
+}  // namespace embank

@@ -1,0 +1,300 @@
+#include "actors/lead.h"
+
+#include <algorithm>
+
+#include "core/spec_json.h"
+
+namespace embank {
+namespace {
+
+constexpr std::uint64_t kRememberedSteps = 16384;
+
+Verdict applied_at(Version version, std::shared_ptr<const TableInfo> table = nullptr) {
+  return {.outcome = {.version = version, .applied = true, .table = std::move(table)}};
+}
+
+bool same_change(const ChangeId& one, const ChangeId& other) {
+  return one.client != 0 && one.client == other.client && one.sequence == other.sequence;
+}
+
+}  // namespace
+
+Lead::Lead(std::uint64_t epoch, TrainingSettings settings) : settings_(settings), records_(epoch) {}
+
+Decisions Lead::propose(Proposal proposal) {
+  if (std::optional<Verdict> earlier = records_.note_attempt(proposal.id)) {
+    decisions_.verdicts.emplace_back(proposal.ticket, std::move(*earlier));
+  } else if (Attempt* const first = find_waiting(proposal.id)) {
+    first->retries.push_back(proposal.ticket);
+  } else {
+    Attempt attempt{std::move(proposal)};
+    try {
+      decide(attempt);
+    } catch (const Error& refusal) {
+      settle(attempt, {refusal});
+    }
+  }
+  return take_decisions();
+}
+
+// Whatever this throws, it throws before anything has changed.
+void Lead::decide(Attempt& attempt) {
+  const Proposal& proposal = attempt.proposal;
+  if (proposal.refusal) throw Error(*proposal.refusal);
+  switch (proposal.kind) {
+    case ChangeKind::push:
+      if (settings_.grads_to_wait > 1) return join_round(attempt);
+      return commit_pushes({attempt});
+    case ChangeKind::assign:
+    case ChangeKind::remove: {
+      TableInfo& table = catalog_.entry(proposal.touches.at(0).table).info;
+      table.steps = proposal.steps.value_or(table.steps);
+      return settle(attempt, applied_at(commit(attempt, catalog_.version + 1).version));
+    }
+    case ChangeKind::create_table:
+      return create_table(attempt);
+    case ChangeKind::drop_table:
+      return drop_table(attempt);
+    case ChangeKind::init_dense:
+    case ChangeKind::assign_dense:
+      return set_dense(attempt);
+  }
+}
+
+Commit& Lead::commit(const Attempt& attempt, Version version) {
+  catalog_.version = version;
+  return decisions_.commits.emplace_back(
+      Commit{version, attempt.proposal.kind, {attempt.proposal.ticket}});
+}
+
+void Lead::create_table(const Attempt& attempt) {
+  const TableSpec& spec = attempt.proposal.spec;
+  if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
+    if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
+      throw table_error(spec.name, "it exists with another spec: its ", *conflict);
+    }
+    return settle(attempt, {.outcome = {.version = catalog_.version,
+                                        .table = std::make_shared<TableInfo>(stored->info)}});
+  }
+  const auto table = std::make_shared<TableInfo>(catalog_.add_table(spec));
+  commit(attempt, catalog_.version + 1).table = table;
+  settle(attempt, applied_at(catalog_.version, table));
+}
+
+void Lead::drop_table(const Attempt& attempt) {
+  const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
+  catalog_.drop_table(table->ref());
+  commit(attempt, catalog_.version + 1).table = table;
+  settle(attempt, applied_at(catalog_.version));
+  withdraw_if([&](const Proposal& push) { return failure_of([&] { checked_staleness(push); }); });
+}
+
+void Lead::set_dense(const Attempt& attempt) {
+  const Proposal& proposal = attempt.proposal;
+  if (proposal.kind == ChangeKind::init_dense) {
+    if (catalog_.has_dense()) return settle(attempt, {.outcome = {.version = catalog_.version}});
+    catalog_.add_dense(proposal.spec.optimizer);
+  }
+  for (const auto& [name, shape] : proposal.dense) catalog_.check_dense_shape(name, shape);
+  for (const auto& [name, shape] : proposal.dense) catalog_.dense().shapes[name] = shape;
+  commit(attempt, std::max(catalog_.version + 1, proposal.min_version));
+  catalog_.dense().changed_at = catalog_.version;
+  settle(attempt, applied_at(catalog_.version));
+}
+
+std::uint64_t Lead::checked_staleness(const Proposal& push) const {
+  std::uint64_t staleness = 0;
+  for (const Touch& touch : push.touches) {
+    const StepHistory& history = catalog_.entry(touch.table).history;
+    if (!touch.step.base_version) continue;
+    const Version base = *touch.step.base_version;
+    if (base > catalog_.version) {
+      throw invalid_argument(describe_table(touch.table), ": base_version ", base,
+                             " lies ahead of the store, which is at version ", catalog_.version);
+    }
+    const std::uint64_t steps = history.steps_since(base);
+    if (settings_.max_staleness && steps > *settings_.max_staleness) {
+      throw Error(ErrorKind::stale_push,
+                  concat("the push is stale: ", describe_table(touch.table), " took ", steps,
+                         steps == 1 ? " step" : " steps", " since version ", base,
+                         ", and max_staleness is ", *settings_.max_staleness,
+                         ". The store is at version ", catalog_.version, ": pull again"));
+    }
+    staleness = std::max(staleness, steps);
+  }
+  return staleness;
+}
+
+double Lead::lr_of(const Touch& touch) const {
+  return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
+}
+
+void Lead::commit_pushes(const std::vector<Attempt>& attempts) {
+  const std::uint64_t staleness = checked_staleness(attempts.front().proposal);
+  const auto damping = static_cast<double>(
+      settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
+  const std::uint64_t remembered =
+      std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1);
+
+  Commit& round = commit(attempts.front(), catalog_.version + 1);
+  round.tickets.clear();
+  for (const Attempt& attempt : attempts) {
+    round.tickets.push_back(attempt.proposal.ticket);
+    for (const Touch& touch : attempt.proposal.touches) {
+      if (round.steps.contains(touch.table.id)) continue;
+      Catalog::Entry& entry = catalog_.entry(touch.table);
+      entry.history.record(round.version, remembered);
+      round.steps[touch.table.id] = {++entry.info.steps, lr_of(touch) / damping,
+                                     settings_.grads_to_wait};
+      if (touch.table.id == kDenseTable) catalog_.dense().changed_at = round.version;
+    }
+    settle(attempt, applied_at(round.version));
+  }
+}
+
+void Lead::join_round(Attempt& attempt) {
+  const std::optional<std::uint32_t> rank = attempt.proposal.rank;
+  if (!rank || *rank >= settings_.grads_to_wait) {
+    throw invalid_argument("with grads_to_wait = ", settings_.grads_to_wait,
+                           " a push needs a rank from 0 to ", settings_.grads_to_wait - 1,
+                           ", and this client has ", rank ? concat("rank ", *rank) : "none",
+                           ": pass rank to connect()");
+  }
+  checked_staleness(attempt.proposal);
+  if (waiting_.contains(*rank) && waiting_[*rank].size() >= kMaxWaitingPerRank) {
+    throw Error(ErrorKind::out_of_capacity, concat("rank ", *rank, " has ", kMaxWaitingPerRank,
+                                                   " pushes waiting for later rounds already"));
+  }
+  waiting_[*rank].push_back(std::move(attempt));
+}
+
+void Lead::check_lr_agrees(const Proposal& push) const {
+  for (const Touch& touch : push.touches) {
+    // The round agrees within itself, so one other rank with this table is enough.
+    for (const auto& [rank, other] : round_) {
+      const std::vector<Touch>& others = other.proposal.touches;
+      const auto same = std::find_if(others.begin(), others.end(), [&](const Touch& candidate) {
+        return candidate.table.id == touch.table.id;
+      });
+      if (same == others.end()) continue;
+      if (lr_of(*same) == lr_of(touch)) break;
+      throw invalid_argument(describe_table(touch.table), ": lr differs between ranks: rank ",
+                             push.rank.value(), " has ", lr_of(touch), " and rank ", rank, " has ",
+                             lr_of(*same));
+    }
+  }
+}
+
+// Seats waiting pushes in the open round, and commits each round that fills. Only a round takes
+// steps, so a push that is fresh enough when it is seated stays so.
+void Lead::advance_rounds() {
+  while (true) {
+    for (auto& [rank, queue] : waiting_) {
+      for (; !queue.empty() && !round_.contains(rank); queue.pop_front()) {
+        const Proposal& push = queue.front().proposal;
+        try {
+          checked_staleness(push);
+          check_lr_agrees(push);
+          round_.emplace(rank, std::move(queue.front()));
+        } catch (const Error& refusal) {
+          settle(queue.front(), {refusal});
+        }
+      }
+    }
+    std::erase_if(waiting_, [](const auto& entry) { return entry.second.empty(); });
+    if (round_.size() < settings_.grads_to_wait) return;
+
+    std::vector<Attempt> attempts;
+    for (auto& seated : std::exchange(round_, {})) attempts.push_back(std::move(seated.second));
+    commit_pushes(attempts);
+  }
+}
+
+Lead::Attempt* Lead::find_waiting(const ChangeId& id) {
+  for (auto& [rank, attempt] : round_) {
+    if (same_change(attempt.proposal.id, id)) return &attempt;
+  }
+  for (auto& [rank, queue] : waiting_) {
+    for (Attempt& attempt : queue) {
+      if (same_change(attempt.proposal.id, id)) return &attempt;
+    }
+  }
+  return nullptr;
+}
+
+// `reason` gives the error that ends a waiting push, or nothing to let it wait on.
+template <class Reason>
+void Lead::withdraw_if(Reason reason) {
+  const auto withdrawn = [&](const Attempt& attempt) {
+    const std::optional<Error> refusal = reason(attempt.proposal);
+    if (refusal) settle(attempt, {refusal});
+    return refusal.has_value();
+  };
+  std::erase_if(round_, [&](const auto& seated) { return withdrawn(seated.second); });
+  for (auto& [rank, queue] : waiting_) std::erase_if(queue, withdrawn);
+}
+
+Decisions Lead::resolve(Ticket ticket, const ChangeId& id) {
+  const Error aborted(ErrorKind::timeout, "the change was aborted at its client's request");
+  withdraw_if([&](const Proposal& push) {
+    return same_change(push.id, id) ? std::optional(aborted) : std::nullopt;
+  });
+  if (std::optional<Verdict> earlier = records_.note_attempt(id)) {
+    decisions_.verdicts.emplace_back(ticket, std::move(*earlier));
+  } else {
+    settle({{.ticket = ticket, .id = id}}, {aborted});
+  }
+  return take_decisions();
+}
+
+Decisions Lead::expire(Clock::time_point now) {
+  std::vector<std::string> missing;
+  constexpr std::size_t kMostNamed = 16;
+  for (std::uint32_t rank = 0; rank < settings_.grads_to_wait && missing.size() < kMostNamed;
+       ++rank) {
+    if (!round_.contains(rank)) missing.push_back(std::to_string(rank));
+  }
+  const Error late(
+      ErrorKind::timeout,
+      concat("the round did not fill in time: ", round_.size(), " of ", settings_.grads_to_wait,
+             " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn"));
+  withdraw_if([&](const Proposal& push) {
+    return push.deadline <= now ? std::optional(late) : std::nullopt;
+  });
+  return take_decisions();
+}
+
+Decisions Lead::withdraw_all(const Error& reason) {
+  withdraw_if([&](const Proposal&) { return std::optional(reason); });
+  return take_decisions();
+}
+
+std::optional<Clock::time_point> Lead::next_deadline() const {
+  if (round_.empty()) return std::nullopt;
+  auto earliest = Clock::time_point::max();
+  for (const auto& [rank, attempt] : round_)
+    earliest = std::min(earliest, attempt.proposal.deadline);
+  for (const auto& [rank, queue] : waiting_) {
+    for (const Attempt& attempt : queue) earliest = std::min(earliest, attempt.proposal.deadline);
+  }
+  return earliest;
+}
+
+std::size_t Lead::waiting_pushes() const {
+  std::size_t count = round_.size();
+  for (const auto& [rank, queue] : waiting_) count += queue.size();
+  return count;
+}
+
+void Lead::settle(const Attempt& attempt, const Verdict& verdict) {
+  records_.settle(attempt.proposal.id, verdict);
+  decisions_.verdicts.emplace_back(attempt.proposal.ticket, verdict);
+  for (const Ticket retry : attempt.retries) decisions_.verdicts.emplace_back(retry, verdict);
+}
+
+Decisions Lead::take_decisions() {
+  advance_rounds();
+  return std::exchange(decisions_, {});
+}
+
+}  // namespace embank

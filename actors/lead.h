@@ -1,0 +1,107 @@
+#pragma once
+
+#include <deque>
+
+#include "actors/catalog.h"
+#include "actors/retry_records.h"
+#include "actors/tasks.h"
+
+namespace embank {
+
+// A table that a change touches.
+struct Touch {
+  TableRef table;
+  StepOptions step;
+};
+
+// What the lead needs to know of a staged change. It does not grow with the rows.
+struct Proposal {
+  Ticket ticket = 0;
+  ChangeId id;
+  ChangeKind kind = ChangeKind::push;
+  Clock::time_point deadline = Clock::time_point::max();
+  std::optional<Error> refusal;  // Staging failed: record an abort.
+  std::vector<Touch> touches;
+  std::optional<std::uint32_t> rank;
+  std::optional<std::uint64_t> steps;
+  TableSpec spec;  // For init_dense, only its optimizer.
+  std::vector<DenseShape> dense;
+  Version min_version = 0;
+};
+
+// One version. Every shard that staged one of the tickets applies it.
+struct Commit {
+  Version version = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<Ticket> tickets;             // In rank order.
+  std::map<TableId, Step> steps;           // For a push.
+  std::shared_ptr<const TableInfo> table;  // The one created or dropped.
+};
+
+// Carry out the commits in order, and then answer the tickets.
+struct Decisions {
+  std::vector<Commit> commits;
+  std::vector<std::pair<Ticket, Verdict>> verdicts;
+};
+
+// Orders changes into versions: the one place where a change is committed or aborted. Every
+// proposal gets exactly one verdict, at once or, in sync mode, when its round ends.
+class Lead {
+ public:
+  // How many pushes of one rank may wait for their rounds.
+  static constexpr std::size_t kMaxWaitingPerRank = 64;
+
+  Lead(std::uint64_t epoch, TrainingSettings settings);
+
+  const Catalog& catalog() const { return catalog_; }
+  ClientId add_client() { return records_.add_client(); }
+
+  Decisions propose(Proposal proposal);
+
+  // Gives `ticket` the verdict on a change. If there is none yet, the change is aborted for good.
+  Decisions resolve(Ticket ticket, const ChangeId& id);
+
+  // Withdraws the pushes whose deadline has passed.
+  Decisions expire(Clock::time_point now);
+
+  // Withdraws every waiting push.
+  Decisions withdraw_all(const Error& reason);
+
+  std::optional<Clock::time_point> next_deadline() const;
+  std::size_t waiting_pushes() const;
+
+ private:
+  struct Attempt {
+    Proposal proposal;
+    std::vector<Ticket> retries;  // They wait for the same verdict.
+  };
+
+  void decide(Attempt& attempt);
+  void create_table(const Attempt& attempt);
+  void drop_table(const Attempt& attempt);
+  void set_dense(const Attempt& attempt);
+  void join_round(Attempt& attempt);
+  void advance_rounds();
+  void commit_pushes(const std::vector<Attempt>& attempts);
+  Commit& commit(const Attempt& attempt, Version version);
+
+  // These throw the reason to refuse a push.
+  std::uint64_t checked_staleness(const Proposal& push) const;
+  void check_lr_agrees(const Proposal& push) const;
+
+  double lr_of(const Touch& touch) const;
+  Attempt* find_waiting(const ChangeId& id);
+  template <class Reason>
+  void withdraw_if(Reason reason);
+  void settle(const Attempt& attempt, const Verdict& verdict);
+  Decisions take_decisions();
+
+  TrainingSettings settings_;
+  Catalog catalog_;
+  RetryRecords records_;
+  std::map<std::uint32_t, Attempt> round_;                // The open round, by rank.
+  std::map<std::uint32_t, std::deque<Attempt>> waiting_;  // For later rounds. No queue is empty.
+  Decisions decisions_;
+};
+
+}  // namespace embank

@@ -1,0 +1,29 @@
+# The state machines need no CAF, so they are tested, and sanitized, without it.
+machines_lib = static_library(
+  'embank-machines',
+  files(
+    'catalog.cpp',
+    'change_plan.cpp',
+    'coordinator.cpp',
+    'dense_shard.cpp',
+    'gradients.cpp',
+    'lead.cpp',
+    'retry_records.cpp',
+    'shard.cpp',
+  ),
+  dependencies: storage,
+)
+
+machines = declare_dependency(link_with: machines_lib, dependencies: storage)
+
+# CAF has no pkg-config file.
+caf = cxx.find_library('caf_core', has_headers: 'caf/config.hpp', required: false)
+assert(caf.found(), 'CAF 0.17 (libcaf-dev) was not found. ' + missing)
+
+actors_lib = static_library(
+  'embank-actors',
+  files('coordinator_actor.cpp', 'engine.cpp', 'shard_actor.cpp'),
+  dependencies: [machines, caf],
+)
+
+actors = declare_dependency(link_with: actors_lib, dependencies: machines)

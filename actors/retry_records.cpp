@@ -1,0 +1,65 @@
+#include "actors/retry_records.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/hash.h"
+
+namespace embank {
+
+ClientId RetryRecords::add_client() {
+  // Keyed by the epoch, so that an id from before a restart is not someone else's now.
+  ClientId id = 0;
+  while (id == 0) id = derive_key(epoch_, ++added_);
+  clients_.push_front({id});
+  by_id_[id] = clients_.begin();
+  if (clients_.size() > max_clients_) {
+    by_id_.erase(clients_.back().id);
+    clients_.pop_back();
+  }
+  return id;
+}
+
+std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {
+  if (id.client == 0) return std::nullopt;
+  const auto known = by_id_.find(id.client);
+  if (known == by_id_.end()) {
+    return Verdict{Error(ErrorKind::unknown_client,
+                         concat("the node does not know client ", id.client, ": call hello"))};
+  }
+  if (id.sequence == 0 || id.unconfirmed.size() > kMaxUnconfirmed) {
+    return Verdict{invalid_argument("sequence numbers start at 1, and at most ", kMaxUnconfirmed,
+                                    " may be unconfirmed")};
+  }
+  clients_.splice(clients_.begin(), clients_, known->second);
+  Client& client = *known->second;
+
+  if (id.sequence > client.newest) {
+    std::map<std::uint64_t, std::optional<Verdict>> open{{id.sequence, std::nullopt}};
+    for (const std::uint64_t earlier : id.unconfirmed) {
+      if (earlier > client.newest && earlier < id.sequence) {
+        open.try_emplace(earlier);  // Overtaken on its way here.
+      } else {
+        open.insert(client.open.extract(earlier));
+      }
+    }
+    client.open = std::move(open);
+    client.newest = id.sequence;
+  }
+  const auto record = client.open.find(id.sequence);
+  if (record == client.open.end()) {
+    return Verdict{Error(ErrorKind::unknown_client,
+                         concat("sequence number ", id.sequence,
+                                " was confirmed by a later change, so its outcome is gone"))};
+  }
+  return record->second;
+}
+
+void RetryRecords::settle(const ChangeId& id, const Verdict& verdict) {
+  const auto known = by_id_.find(id.client);
+  if (known == by_id_.end()) return;
+  const auto record = known->second->open.find(id.sequence);
+  if (record != known->second->open.end()) record->second = verdict;
+}
+
+}  // namespace embank

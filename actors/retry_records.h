@@ -1,0 +1,49 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <unordered_map>
+
+#include "core/requests.h"
+
+namespace embank {
+
+// The lead's final word on a change.
+struct Verdict {
+  std::optional<Error> refusal;
+  Outcome outcome;
+};
+
+// Remembers the verdict on each change until its client confirms it, so that a retry is applied
+// once. The clients that were silent longest are forgotten first.
+class RetryRecords {
+ public:
+  static constexpr std::size_t kMaxClients = 65536;
+
+  explicit RetryRecords(std::uint64_t epoch, std::size_t max_clients = kMaxClients)
+      : epoch_(epoch), max_clients_(max_clients) {}
+
+  ClientId add_client();
+
+  // Takes note of an attempt, and drops the verdicts that it confirms. Returns the verdict that
+  // already stands for it, if any. An attempt that is unknown or confirmed gets a refusal.
+  std::optional<Verdict> note_attempt(const ChangeId& id);
+
+  void settle(const ChangeId& id, const Verdict& verdict);
+
+ private:
+  struct Client {
+    ClientId id = 0;
+    std::uint64_t newest = 0;
+    // A sequence number up to `newest` that is not here has been confirmed.
+    std::map<std::uint64_t, std::optional<Verdict>> open;
+  };
+
+  std::uint64_t epoch_;
+  std::size_t max_clients_;
+  std::uint64_t added_ = 0;
+  std::list<Client> clients_;  // The most recently heard first.
+  std::unordered_map<ClientId, std::list<Client>::iterator> by_id_;
+};
+
+}  // namespace embank

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+
+#include "embank/error.h"
+
+namespace embank {
+
+// The versions at which a table took its latest steps, to measure staleness by.
+class StepHistory {
+ public:
+  // Remembers at least `remembered` steps.
+  void record(Version version, std::size_t remembered) {
+    versions_.push_back(version);
+    if (versions_.size() > remembered) {
+      versions_.pop_front();
+      ++forgotten_;
+    }
+  }
+
+  // Exact as far back as steps are remembered. Before that, never too low.
+  std::uint64_t steps_since(Version base) const {
+    const auto first_later = std::upper_bound(versions_.begin(), versions_.end(), base);
+    const auto steps = static_cast<std::uint64_t>(versions_.end() - first_later);
+    if (steps == 0 || first_later != versions_.begin()) return steps;
+    return steps + std::min(forgotten_, versions_.front() - base - 1);
+  }
+
+ private:
+  std::deque<Version> versions_;
+  std::uint64_t forgotten_ = 0;
+};
+
+}  // namespace embank

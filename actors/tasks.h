@@ -1,0 +1,81 @@
+// The messages between a coordinator and its shards. A shard handles them in the order sent.
+#pragma once
+
+#include <variant>
+
+#include "actors/call.h"
+#include "core/routing.h"
+#include "core/row_format.h"
+
+namespace embank {
+
+// Names a staged change on its node.
+using Ticket = std::uint64_t;
+
+struct ReadTask {
+  CallPtr<Read> call;
+  std::size_t part = 0;
+  Share share;
+};
+
+struct ScanTask {
+  CallPtr<Scan> call;
+};
+
+struct UsageTask {
+  CallPtr<Describe> call;
+  ShardUsage* usage = nullptr;  // In the call's reply.
+};
+
+struct ReadDenseTask {
+  CallPtr<ReadDense> call;
+};
+
+// A shard's ids of one part of a change, with the matrices that all shards share.
+struct Piece {
+  Share share;
+  Array<const float> values;
+  std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
+};
+
+// Check this and make room for it, but change nothing. Answered with Staged.
+struct StageTask {
+  Ticket ticket = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<Piece> pieces;
+  bool gradients_checked = false;
+};
+
+struct StageDenseTask {
+  Ticket ticket = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<DensePart> parts;
+  Optimizer optimizer;
+};
+
+struct Staged {
+  Ticket ticket = 0;
+  std::optional<Error> refusal;
+};
+
+// The numbers of one optimizer step, as the lead fixed them.
+struct Step {
+  std::uint64_t number = 0;
+  double lr = 0;
+  std::uint32_t ranks = 1;  // Dense gradients are divided by this.
+};
+
+// Make these staged changes one change: the pushes of a round come in rank order.
+struct ApplyTask {
+  std::vector<Ticket> tickets;
+  Step step;
+};
+
+struct DiscardTask {
+  Ticket ticket = 0;
+};
+
+using ShardTask = std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask>;
+using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask>;
+
+}  // namespace embank
