@@ -1,0 +1,65 @@
+#include "client/client_state.h"
+
+#include "client/pull.h"
+#include "client/push.h"
+
+namespace embank {
+namespace {
+
+template <class Item>
+auto tables_of(const std::vector<Item>& items) {
+  return [&items] {
+    std::vector<std::string> names;
+    names.reserve(items.size());
+    for (const Item& item : items) names.push_back(item.feature.table);
+    return names;
+  };
+}
+
+}  // namespace
+
+bool ClientState::worth_repeating(const Error& error, const std::vector<std::string>& names,
+                                  const CallContext& context) {
+  // A client that had seen only the empty store has lost nothing.
+  if (error.kind() == ErrorKind::rolled_back) return context.seen.version == 0;
+  if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::not_found) {
+    return false;
+  }
+  try {
+    // Briefly, so that a dead node does not hold back the news of a bad argument.
+    constexpr std::size_t kShareOfTime = 30;
+    return tables_.refresh(names, {context.seen, context.deadline.share(kShareOfTime)});
+  } catch (const NoAnswer&) {
+    return false;
+  }
+}
+
+Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version) {
+  return run(session_->deadline(), tables_of(lookups), [&](const CallContext& context) {
+    return embank::pull(lookups, min_version, *session_, tables_, context);
+  });
+}
+
+Version ClientState::push(const Push& push) {
+  const Deadline deadline = session_->deadline();
+  pushes_.wait_for_earlier(deadline);
+  pushes_.throw_unread_error();
+  return run(deadline, tables_of(push.gradients), [&](const CallContext& context) {
+    return session_->commit(prepare_push(push, *session_, tables_, context), context).version;
+  });
+}
+
+PendingPush ClientState::push_async(const Push& push) {
+  pushes_.throw_unread_error();
+  return run(session_->deadline(), tables_of(push.gradients), [&](const CallContext& context) {
+    return PendingPush(pushes_.add(prepare_push(push, *session_, tables_, context), context));
+  });
+}
+
+Outcome ClientState::commit(Change change, const CallContext& context) {
+  // A client's changes keep their order, but none waits for a round that other ranks must fill.
+  if (session_->settings().training.grads_to_wait == 1) pushes_.wait_for_earlier(context.deadline);
+  return session_->commit(std::move(change), context);
+}
+
+}  // namespace embank

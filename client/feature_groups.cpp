@@ -1,0 +1,66 @@
+#include "client/feature_groups.h"
+
+#include "core/row_format.h"
+
+namespace embank {
+namespace {
+
+void check_offsets(const Feature& feature, std::span<const std::int64_t> offsets) {
+  const auto refuse = [&](const auto&... why) {
+    return table_error(feature.table, "bad offsets: ", why...);
+  };
+  if (offsets.empty()) throw refuse("there must be one more than there are bags, so at least one");
+  if (offsets.front() != 0) throw refuse("the first must be 0, not ", offsets.front());
+  const auto drop = std::is_sorted_until(offsets.begin(), offsets.end());
+  if (drop != offsets.end()) {
+    throw refuse("they must not decrease, but ", *(drop - 1), " is followed by ", *drop);
+  }
+  if (static_cast<std::size_t>(offsets.back()) != feature.ids.size()) {
+    throw refuse("the last must be the number of ids, ", feature.ids.size(), ", not ",
+                 offsets.back());
+  }
+}
+
+void check_bags(const Feature& feature) {
+  if (!feature.offsets) {
+    if (feature.weights) throw table_error(feature.table, "weights need offsets");
+    return;
+  }
+  check_offsets(feature, *feature.offsets);
+  if (!feature.weights) return;
+  if (feature.weights->size() != feature.ids.size()) {
+    throw table_error(feature.table, "there are ", feature.weights->size(), " weights for ",
+                      feature.ids.size(), " ids");
+  }
+  if (const auto bad = find_overflow(*feature.weights, overflow_threshold(DType::float32))) {
+    throw table_error(feature.table, "weights must be finite, but weight ", *bad,
+                      " is NaN or infinity");
+  }
+}
+
+}  // namespace
+
+GroupedFeatures group_by_table(const std::vector<const Feature*>& features, KnownTables& tables,
+                               const CallContext& context) {
+  GroupedFeatures result;
+  std::map<std::string_view, std::size_t> group_of;
+  for (std::size_t i = 0; i < features.size(); ++i) {
+    const Feature& feature = *features[i];
+    const auto [entry, first] = group_of.try_emplace(feature.table, result.groups.size());
+    if (first) result.groups.push_back({tables.get(feature.table, context)});
+    FeatureGroup& group = result.groups[entry->second];
+    check_bags(feature);
+    check_vocabulary(group.spec(), feature.ids);
+    group.members.push_back(i);
+    group.ids.push_back(feature.ids);
+    result.row_bytes += feature.ids.size() * group.spec().dim * sizeof(float);
+  }
+  return result;
+}
+
+BagLayout bag_layout(const Feature& feature, const TableSpec& spec) {
+  return {feature.offsets.value(), feature.weights ? feature.weights->data() : nullptr,
+          feature.combiner.value_or(spec.combiner)};
+}
+
+}  // namespace embank

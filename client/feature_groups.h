@@ -1,0 +1,30 @@
+// What pulls and pushes share: the features of a call, checked and grouped by table.
+#pragma once
+
+#include "client/known_tables.h"
+#include "core/distinct.h"
+#include "core/matrix_kernels.h"
+
+namespace embank {
+
+struct FeatureGroup {
+  KnownTable table;
+  std::vector<std::size_t> members;  // Positions among the call's features.
+  std::vector<std::span<const Id>> ids;
+
+  const TableSpec& spec() const { return table.info->spec; }
+};
+
+struct GroupedFeatures {
+  std::vector<FeatureGroup> groups;  // In order of first appearance.
+  std::size_t row_bytes = 0;         // Of a row for every id: a measure of the work.
+};
+
+// Throws for an unknown table, bad offsets or weights, or an id outside a vocabulary.
+GroupedFeatures group_by_table(const std::vector<const Feature*>& features, KnownTables& tables,
+                               const CallContext& context);
+
+// The feature must have offsets.
+BagLayout bag_layout(const Feature& feature, const TableSpec& spec);
+
+}  // namespace embank

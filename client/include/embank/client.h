@@ -1,0 +1,235 @@
+// The C++ client. Build with `pkg-config --cflags --libs embank` and -std=c++20.
+//
+//   auto store = embank::Store::connect("127.0.0.1:7400");
+//   auto users = store.create_table({.name = "users", .dim = 64});
+//   embank::Array<float> rows = users.pull(ids);
+//   users.push(ids, grads);
+//
+// Matrices are row-major float32. A call has finished with the spans that it was given by the time
+// it returns. Failures are thrown as embank::Error; a change that fails has changed nothing, unless
+// the error is an UnknownOutcome. Every call ends within the store's timeout, retries included.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "embank/data.h"
+#include "embank/error.h"
+#include "embank/spec.h"
+
+namespace embank {
+
+class ClientState;
+class Transport;
+struct QueuedPush;
+
+// A change reached its deadline with no answer, so it may or may not have been applied. Do not send
+// it again before asking.
+class UnknownOutcome : public Error {
+ public:
+  UnknownOutcome(const Error& cause, std::function<std::optional<Version>()> resolve)
+      : Error(cause), resolve_(std::move(resolve)) {}
+
+  // The change's version, or nothing, and then it will never be applied. Throws while the node is
+  // still out of reach, and may be called again.
+  std::optional<Version> resolve() const { return resolve_(); }
+
+ private:
+  std::function<std::optional<Version>()> resolve_;
+};
+
+struct ClientOptions {
+  std::chrono::duration<double> timeout{30};
+  std::optional<std::uint32_t> rank;  // Needed in sync mode.
+  // Called every 50 ms on a thread that waits. What it throws ends the call.
+  std::function<void()> check_interrupt;
+};
+
+// Ids of one table: a row for each, or with `offsets`, a pooled row for each bag.
+struct Feature {
+  std::string table;
+  std::span<const Id> ids;
+  // One more than there are bags. Bag b holds ids[offsets[b]] to ids[offsets[b + 1] - 1].
+  std::optional<std::span<const std::int64_t>> offsets;
+  std::optional<std::span<const float>> weights;  // One for each id.
+  std::optional<Combiner> combiner;               // Default: the table's.
+
+  std::size_t rows() const { return offsets ? offsets->size() - 1 : ids.size(); }
+};
+
+struct Lookup {
+  Feature feature;
+  std::optional<std::span<float>> out;  // Where the rows go. Default: a new array.
+};
+
+struct Matrix {
+  std::uint32_t dim = 0;
+  Array<float> values;
+};
+
+struct Pulled {
+  std::vector<Matrix> matrices;  // One for each lookup.
+  // All rows are from `version`, unless the call was too large for one message. Then they are from
+  // between the two.
+  Version version = 0;
+  Version newest_version = 0;
+};
+
+// One gradient for each row that pulling the feature gives.
+struct Gradient {
+  Feature feature;
+  std::span<const float> values;
+};
+
+struct TensorView {
+  std::string name;
+  Shape shape;
+  std::span<const float> values;
+  // In a push: the tensor is a gradient for these positions along the parameter's first axis.
+  std::optional<std::span<const Id>> rows;
+};
+
+// A value for all of a push, which single tables or the dense parameters can override.
+template <class T>
+struct PerTable {
+  std::optional<T> all;
+  std::map<std::string, T> tables;
+  std::optional<T> dense;
+};
+
+// Applied whole, at one version. The gradients of one table are summed into one update.
+struct Push {
+  std::vector<Gradient> gradients;
+  std::vector<TensorView> dense;
+  PerTable<double> lr;             // Default: this client's for the table.
+  PerTable<Version> base_version;  // Default: this client's latest pull of it.
+};
+
+struct DenseSnapshot {
+  Version version = 0;
+  std::vector<Tensor> tensors;
+};
+
+// The result of Store::push_async.
+class PendingPush {
+ public:
+  explicit PendingPush(std::shared_ptr<QueuedPush> push) : push_(std::move(push)) {}
+
+  bool done() const;
+  // Waits, and returns the version or throws. The error then counts as read.
+  Version get() const;
+  // The same, but the store still raises the error if nobody calls get().
+  Version peek() const;
+
+ private:
+  std::shared_ptr<QueuedPush> push_;
+};
+
+// Pages of what a table stores, of a few MiB each. It is no snapshot, but each id that is stored
+// throughout comes exactly once. For one thread at a time.
+class Scanner {
+ public:
+  explicit Scanner(std::function<std::optional<Rows>()> next) : next_(std::move(next)) {}
+
+  // Nothing at the end. The timeout bounds each page.
+  std::optional<Rows> next() const { return next_(); }
+
+ private:
+  std::function<std::optional<Rows>()> next_;
+};
+
+// Whichever table has this name. Cheap to copy, and safe to share between threads.
+class Table {
+ public:
+  Table(std::shared_ptr<ClientState> client, std::string name)
+      : client_(std::move(client)), name_(std::move(name)) {}
+
+  const std::string& name() const { return name_; }
+  TableSpec spec() const;
+  std::uint64_t size() const;
+  std::uint64_t steps() const;
+  // What this client's pushes use: the stored lr, until create_table or set_lr gives another.
+  double lr() const;
+  void set_lr(double lr) const;
+
+  // An id that is not stored reads as its initial row. Reading stores nothing.
+  Array<float> pull(std::span<const Id> ids) const;
+  Rows retrieve(std::span<const Id> ids) const;
+  Array<std::uint8_t> contains(std::span<const Id> ids) const;
+  Scanner scan(std::optional<std::uint32_t> shard = {}) const;
+
+  // Duplicate ids are summed, and then updated once.
+  Version push(std::span<const Id> ids, std::span<const float> grads,
+               std::optional<double> lr = {}) const;
+  // Slots not given start afresh, and the last duplicate wins. `steps` sets the step count.
+  Version assign(std::span<const Id> ids, std::span<const float> rows,
+                 const std::map<std::string, std::span<const float>>& slots = {},
+                 std::optional<std::uint64_t> steps = {}) const;
+  Version remove(std::span<const Id> ids) const;
+
+ private:
+  std::shared_ptr<ClientState> client_;
+  std::string name_;
+};
+
+// One client of a store. Copies share it, and it is safe to share between threads. It does not
+// survive a fork: connect again in the child, and never destroy the parent's there. A thread that
+// runs a KJ event loop of its own cannot make calls.
+class Store {
+ public:
+  // "HOST:PORT". Waits for the node until the timeout.
+  static Store connect(const std::string& address, ClientOptions options = {});
+  // Uses the first of the addresses that answers.
+  static Store connect(const std::vector<std::string>& addresses, ClientOptions options = {});
+
+  Store(std::shared_ptr<Transport> transport, ClientOptions options);
+
+  // If the table exists with this spec, returns it and takes no version. Another initializer or
+  // seed leaves the stored ones, and adds to `warnings`. Another lr is used for this client's
+  // pushes. Shards and device are not compared. Any other difference is an error.
+  Table create_table(const TableSpec& spec, std::vector<std::string>* warnings = nullptr) const;
+  Table table(const std::string& name) const;
+  // The same without asking the node: if there is no such table, its first call says so.
+  Table unchecked_table(const std::string& name) const { return {client_, name}; }
+  std::vector<std::string> tables() const;
+  Version drop_table(const std::string& name) const;
+
+  // First waits for the store to reach `min_version`.
+  Pulled pull(const std::vector<Lookup>& lookups, Version min_version = 0) const;
+
+  // In sync mode, returns when the push's round commits. If an earlier push_async failed and nobody
+  // read the error, throws that instead of pushing.
+  Version push(const Push& push) const;
+
+  // Checks and copies the gradients, and sends them in the background. Pushes keep their order, and
+  // one that fails does not cancel later ones.
+  PendingPush push_async(const Push& push) const;
+
+  // True for the first caller. It takes the larger of `version` and the next version.
+  bool init_dense(const std::vector<TensorView>& tensors, const Optimizer& optimizer = {},
+                  Version version = 0) const;
+  Version assign_dense(const std::vector<TensorView>& tensors) const;
+  // Nothing if no dense parameter changed after version `since`.
+  std::optional<DenseSnapshot> pull_dense(std::optional<Version> since = {},
+                                          Version min_version = 0) const;
+
+  Version version() const;
+
+  // A JSON object: the version, the settings, and each table's spec, rows and bytes.
+  std::string status() const;
+
+  // Waits for the pushes in flight, and throws an error of theirs that nobody read.
+  void flush() const;
+
+  // Flushes, and ends all calls. Dropping the last copy does the same, but reports no error.
+  void close() const;
+
+ private:
+  std::shared_ptr<ClientState> client_;
+};
+
+}  // namespace embank

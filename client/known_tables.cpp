@@ -1,0 +1,79 @@
+#include "client/known_tables.h"
+
+namespace embank {
+
+KnownTable* KnownTables::find(const std::string& name, std::uint64_t epoch) {
+  const auto entry = entries_.find(name);
+  return entry != entries_.end() && entry->second.epoch == epoch ? &entry->second.table : nullptr;
+}
+
+KnownTable KnownTables::get(const std::string& name, const CallContext& context) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const KnownTable* known = find(name, context.seen.epoch)) return *known;
+  }
+  return {std::make_shared<TableInfo>(fetch(name, context))};
+}
+
+TableInfo KnownTables::fetch(const std::string& name, const CallContext& context, bool usage) {
+  try {
+    const Description reply = session_.call(Describe{.tables = {name}, .usage = usage}, context);
+    learn(reply.tables.at(0), reply.stamp.epoch);
+    return reply.tables[0];
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::not_found) forget(name);
+    throw;
+  }
+}
+
+bool KnownTables::refresh(const std::vector<std::string>& names, const CallContext& context) {
+  bool replaced = false;
+  for (const std::string& name : std::set(names.begin(), names.end())) {
+    std::unique_lock lock(mutex_);
+    const KnownTable* const known = find(name, context.seen.epoch);
+    if (known == nullptr) continue;
+    const TableId id = known->info->id;
+    lock.unlock();
+    replaced = fetch(name, context).id != id || replaced;
+  }
+  return replaced;
+}
+
+void KnownTables::learn(const TableInfo& table, std::uint64_t epoch) {
+  const std::lock_guard lock(mutex_);
+  const KnownTable* const known = find(table.spec.name, epoch);
+  if (known != nullptr && known->info->id >= table.id) return;
+  entries_[table.spec.name] = {epoch, {std::make_shared<TableInfo>(table)}};
+}
+
+void KnownTables::forget(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  entries_.erase(name);
+}
+
+void KnownTables::set_lr(const TableRef& table, double lr) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(table.name);
+  if (entry != entries_.end() && entry->second.table.info->id == table.id) {
+    entry->second.table.step.lr = lr;
+  }
+}
+
+void KnownTables::note_pull(const TableRef& table, Stamp stamp) {
+  const std::lock_guard lock(mutex_);
+  KnownTable* const known = find(table.name, stamp.epoch);
+  if (known == nullptr || known->info->id != table.id) return;
+  known->step.base_version = std::max(known->step.base_version.value_or(0), stamp.version);
+}
+
+std::optional<Version> KnownTables::latest_dense_pull(std::uint64_t epoch) {
+  const std::lock_guard lock(mutex_);
+  return dense_pull_.epoch == epoch ? std::optional(dense_pull_.version) : std::nullopt;
+}
+
+void KnownTables::note_dense_pull(Stamp stamp) {
+  const std::lock_guard lock(mutex_);
+  if (stamp.epoch != dense_pull_.epoch || stamp.version > dense_pull_.version) dense_pull_ = stamp;
+}
+
+}  // namespace embank

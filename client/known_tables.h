@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "client/session.h"
+
+namespace embank {
+
+struct KnownTable {
+  std::shared_ptr<const TableInfo> info;
+  // The defaults of this client's pushes: its own lr, and the version of its latest pull.
+  StepOptions step;
+};
+
+// What a client remembers of tables, so that a pull or a push takes one round trip. All of it is
+// dropped after a rollback. Safe for many threads.
+class KnownTables {
+ public:
+  explicit KnownTables(Session& session) : session_(session) {}
+
+  // Asks the node if the table is not known. Throws not_found.
+  KnownTable get(const std::string& name, const CallContext& context);
+
+  // Always asks the node.
+  TableInfo fetch(const std::string& name, const CallContext& context, bool usage = false);
+
+  // Asks the node about those of the tables that are known. True if any had been replaced.
+  bool refresh(const std::vector<std::string>& names, const CallContext& context);
+
+  void learn(const TableInfo& table, std::uint64_t epoch);
+  void forget(const std::string& name);
+  void set_lr(const TableRef& table, double lr);
+  void note_pull(const TableRef& table, Stamp stamp);
+
+  std::optional<Version> latest_dense_pull(std::uint64_t epoch);
+  void note_dense_pull(Stamp stamp);
+
+ private:
+  KnownTable* find(const std::string& name, std::uint64_t epoch);
+
+  struct Entry {
+    std::uint64_t epoch = 0;
+    KnownTable table;
+  };
+
+  Session& session_;
+  std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+  Stamp dense_pull_;
+};
+
+}  // namespace embank

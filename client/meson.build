@@ -1,0 +1,47 @@
+client_include = include_directories('include')
+
+client_lib = static_library(
+  'embank-client',
+  files(
+    'client_state.cpp',
+    'connection.cpp',
+    'feature_groups.cpp',
+    'known_tables.cpp',
+    'parallel.cpp',
+    'pull.cpp',
+    'push.cpp',
+    'push_queue.cpp',
+    'rpc_calls.cpp',
+    'rpc_transport.cpp',
+    'session.cpp',
+    'socket.cpp',
+    'status.cpp',
+    'store.cpp',
+    'table.cpp',
+  ),
+  include_directories: client_include,
+  dependencies: schemas,
+)
+
+client = declare_dependency(
+  link_with: client_lib,
+  include_directories: client_include,
+  dependencies: schemas,
+)
+
+# What C++ programs link against. It needs no CAF.
+client_shared = shared_library(
+  'embank',
+  link_whole: [client_lib, schemas_lib, core_lib],
+  dependencies: [capnp_rpc, highway, threads],
+  version: meson.project_version(),
+  install: true,
+)
+
+install_subdir('include/embank', install_dir: get_option('includedir'), install_tag: 'devel')
+
+import('pkgconfig').generate(
+  name: 'embank',
+  description: 'The C++20 client of the embank embedding store',
+  libraries: ['-L${libdir}', '-lembank', '-pthread'],
+)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace embank {
+
+// Runs task(0) to task(count - 1) on the calling thread, with help from a process-wide pool if the
+// `bytes` that they touch repay waking it. If tasks throw, the lowest one's exception is rethrown.
+void parallel_for(std::size_t count, std::size_t bytes,
+                  const std::function<void(std::size_t)>& task);
+
+}  // namespace embank

@@ -1,0 +1,104 @@
+#include "client/pull.h"
+
+#include "client/feature_groups.h"
+#include "client/parallel.h"
+
+namespace embank {
+namespace {
+
+// How the rows of one table are fetched.
+struct Fetch {
+  // If set, one part asks for these ids. If not, each feature is a part, and its reply the result.
+  std::optional<Distinct> distinct;
+  std::size_t first_part = 0;
+};
+
+std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
+                                           const std::vector<Lookup>& lookups, bool shares_memory) {
+  const bool pooled = std::any_of(group.members.begin(), group.members.end(),
+                                  [&](std::size_t i) { return lookups[i].feature.offsets; });
+  if (!pooled && shares_memory) return std::nullopt;
+  Distinct distinct = find_distinct(group.ids);
+  // Sending a few rows twice costs less than copying all of them once more.
+  const bool mostly_distinct = distinct.ids.size() * 8 >= distinct.numbers.size() * 7;
+  if (!pooled && mostly_distinct) return std::nullopt;
+  return distinct;
+}
+
+Array<float> borrowed_out(const Lookup& lookup) {
+  return lookup.out ? Array<float>::borrow(*lookup.out) : Array<float>();
+}
+
+void spread_rows(const FeatureGroup& group, const std::vector<Lookup>& lookups,
+                 const Distinct& distinct, const float* rows, std::vector<Matrix>& matrices) {
+  const std::uint32_t dim = group.spec().dim;
+  const std::uint32_t* numbers = distinct.numbers.data();
+  for (const std::size_t member : group.members) {
+    const Feature& feature = lookups[member].feature;
+    const Array<float> out = lookups[member].out
+                                 ? borrowed_out(lookups[member])
+                                 : Array<float>::uninitialized(feature.rows() * dim);
+    if (feature.offsets) {
+      pool_rows(rows, numbers, bag_layout(feature, group.spec()), dim, out.data());
+    } else {
+      expand_rows(rows, {numbers, feature.ids.size()}, dim, out.data());
+    }
+    matrices[member] = {dim, out};
+    numbers += feature.ids.size();
+  }
+}
+
+}  // namespace
+
+Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& session,
+            KnownTables& tables, const CallContext& context) {
+  std::vector<const Feature*> features;
+  features.reserve(lookups.size());
+  for (const Lookup& lookup : lookups) features.push_back(&lookup.feature);
+  const GroupedFeatures grouped = group_by_table(features, tables, context);
+  const std::vector<FeatureGroup>& groups = grouped.groups;
+
+  const bool any_pooled =
+      std::any_of(features.begin(), features.end(), [](auto* feature) { return feature->offsets; });
+  const std::size_t work = session.shares_memory() && !any_pooled ? 0 : grouped.row_bytes;
+  std::vector<Fetch> fetches(groups.size());
+  parallel_for(groups.size(), work, [&](std::size_t i) {
+    fetches[i].distinct = distinct_if_useful(groups[i], lookups, session.shares_memory());
+  });
+
+  Read read{.min_version = min_version};
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const TableSpec& spec = groups[i].spec();
+    const TableRef table = groups[i].table.info->ref();
+    const std::size_t row_bytes = reply_bytes_per_id(ReadKind::pull, spec);
+    const std::optional<Distinct>& distinct = fetches[i].distinct;
+    fetches[i].first_part = read.parts.size();
+    if (distinct) read.parts.push_back({table, distinct->ids, {}, row_bytes});
+    for (const std::size_t member : groups[i].members) {
+      const Lookup& lookup = lookups[member];
+      if (lookup.out)
+        check_matrix(spec, "out", lookup.out->size(), lookup.feature.rows(), spec.dim);
+      if (distinct) continue;
+      read.parts.push_back(
+          {table, Array<const Id>::borrow(lookup.feature.ids), borrowed_out(lookup), row_bytes});
+    }
+  }
+
+  const ReadReply reply = session.call(read, context);
+  Pulled pulled{std::vector<Matrix>(lookups.size()), reply.oldest_version, reply.stamp.version};
+  parallel_for(groups.size(), work, [&](std::size_t i) {
+    const ReadResult* part = &reply.parts[fetches[i].first_part];
+    if (const std::optional<Distinct>& distinct = fetches[i].distinct) {
+      return spread_rows(groups[i], lookups, *distinct, part->rows.rows.data(), pulled.matrices);
+    }
+    for (const std::size_t member : groups[i].members) {
+      pulled.matrices[member] = {groups[i].spec().dim, (part++)->rows.rows};
+    }
+  });
+  for (const FeatureGroup& group : groups) {
+    tables.note_pull(group.table.info->ref(), {reply.stamp.epoch, reply.oldest_version});
+  }
+  return pulled;
+}
+
+}  // namespace embank

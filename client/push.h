@@ -1,0 +1,14 @@
+#pragma once
+
+#include "client/known_tables.h"
+
+namespace embank {
+
+// Checks a push and sums its duplicate ids. The result owns its arrays.
+Change prepare_push(const Push& push, Session& session, KnownTables& tables,
+                    const CallContext& context);
+
+// Checked copies.
+std::vector<DensePart> copy_tensors(const std::vector<TensorView>& tensors);
+
+}  // namespace embank

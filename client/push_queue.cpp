@@ -1,0 +1,102 @@
+#include "client/push_queue.h"
+
+namespace embank {
+namespace {
+
+Error still_busy(const Deadline& deadline) {
+  return {ErrorKind::timeout, concat("this client's earlier pushes did not finish within ",
+                                     deadline.timeout_seconds(), " s, so nothing was sent")};
+}
+
+}  // namespace
+
+bool PendingPush::done() const {
+  return push_->result.wait_for(Clock::duration()) == std::future_status::ready;
+}
+
+Version PendingPush::peek() const {
+  return push_->result.get();
+}
+
+Version PendingPush::get() const {
+  push_->read = true;
+  return peek();
+}
+
+PushQueue::~PushQueue() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+  lock.unlock();
+  if (sender_.joinable()) sender_.join();
+}
+
+std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& context) {
+  const std::uint64_t bytes = payload_bytes(change);
+  std::unique_lock lock(mutex_);
+  const auto has_room = [&] {
+    return added_ == finished_ || (added_ - finished_ < kMaxPushes && bytes_ + bytes <= kMaxBytes);
+  };
+  if (!context.deadline.wait(changed_, lock, has_room)) throw still_busy(context.deadline);
+  if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
+
+  Item item{std::move(change), CallContext{context.seen, session_.deadline(true)}};
+  auto push = item.push = std::make_shared<QueuedPush>();
+  push->result = item.promise.get_future();
+  items_.push_back(std::move(item));
+  bytes_ += bytes;
+  ++added_;
+  changed_.notify_all();
+  return push;
+}
+
+void PushQueue::send_all() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return stopping_ || !items_.empty(); });
+    if (items_.empty()) return;
+    Item item = std::move(items_.front());
+    items_.pop_front();
+    lock.unlock();
+
+    const std::uint64_t bytes = payload_bytes(item.change);
+    Version version = 0;
+    std::exception_ptr failure;
+    try {
+      if (item.context.deadline.passed()) throw still_busy(item.context.deadline);
+      version = session_.commit(std::move(item.change), item.context).version;
+    } catch (...) {
+      failure = std::current_exception();
+    }
+
+    lock.lock();
+    if (failure) {
+      failed_.push_back(item.push);
+      item.promise.set_exception(failure);
+    } else {
+      item.promise.set_value(version);
+    }
+    bytes_ -= bytes;
+    ++finished_;
+    changed_.notify_all();
+  }
+}
+
+void PushQueue::wait_for_earlier(const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t earlier = added_;
+  if (!deadline.wait(changed_, lock, [&] { return finished_ >= earlier; })) {
+    throw still_busy(deadline);
+  }
+}
+
+void PushQueue::throw_unread_error() {
+  const std::lock_guard lock(mutex_);
+  while (!failed_.empty()) {
+    const std::shared_ptr<QueuedPush> push = std::move(failed_.front());
+    failed_.pop_front();
+    if (!push->read.exchange(true)) push->result.get();
+  }
+}
+
+}  // namespace embank

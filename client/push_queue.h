@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+#include <future>
+
+#include "client/session.h"
+
+namespace embank {
+
+struct QueuedPush {
+  std::shared_future<Version> result;
+  std::atomic<bool> read = false;
+};
+
+// Sends a client's background pushes one at a time, in order. Safe for many threads.
+class PushQueue {
+ public:
+  // Past either limit, add() waits.
+  static constexpr std::size_t kMaxPushes = 256;
+  static constexpr std::uint64_t kMaxBytes = std::uint64_t{512} << 20;
+
+  explicit PushQueue(Session& session) : session_(session) {}
+  // Waits for the pushes that are left.
+  ~PushQueue();
+
+  std::shared_ptr<QueuedPush> add(Change change, const CallContext& context);
+
+  // Waits for the pushes added so far. Throws a timeout at the deadline.
+  void wait_for_earlier(const Deadline& deadline);
+
+  // Throws the oldest error that nobody has read, which counts as reading it.
+  void throw_unread_error();
+
+ private:
+  struct Item {
+    Change change;
+    CallContext context;
+    std::promise<Version> promise;
+    std::shared_ptr<QueuedPush> push;
+  };
+
+  void send_all();
+
+  Session& session_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Item> items_;
+  std::uint64_t bytes_ = 0;
+  std::uint64_t added_ = 0;
+  std::uint64_t finished_ = 0;
+  std::deque<std::shared_ptr<QueuedPush>> failed_;
+  bool stopping_ = false;
+  std::thread sender_;  // Started by the first push.
+};
+
+}  // namespace embank

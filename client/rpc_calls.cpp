@@ -1,0 +1,260 @@
+#include "client/rpc_calls.h"
+
+#include <limits>
+
+#include "core/spec_json.h"
+#include "schemas/splitting.h"
+
+namespace embank {
+namespace {
+
+using Turn = Connection::Turn;
+
+template <class Params, class Results>
+capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call) {
+  return turn.wait<capnp::Response<Results>>(call.send());
+}
+
+template <class Params, class Results>
+capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
+                              const CallContext& context) {
+  const auto millis =
+      std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
+  auto to = call.initContext();
+  to.setEpoch(context.seen.epoch);
+  to.setVersion(context.seen.version);
+  to.setTimeoutMillis(static_cast<std::uint32_t>(
+      std::min<std::int64_t>(millis.count(), std::numeric_limits<std::uint32_t>::max())));
+  return send(turn, call);
+}
+
+// Puts the reply for `slice` of a part with `total` ids into that part's array. A reply that is the
+// whole part, and most of its message, becomes that array with no copy.
+template <class T>
+void place(const Array<T>& reply, std::size_t width, const ReadSlice& slice, std::size_t total,
+           const PooledMessageStream& stream, Array<T>& target) {
+  KJ_REQUIRE(reply.size() == slice.count * width, "the node's reply has the wrong size");
+  if (reply.empty()) return;
+  if (target.empty() && slice.count == total &&
+      reply.size_bytes() * 2 >= stream.buffer_of(reply.data()).size()) {
+    target = reply;
+    return;
+  }
+  if (target.empty()) target = Array<T>::uninitialized(total * width);
+  KJ_REQUIRE(target.size() == total * width, "the node's replies disagree");
+  std::copy(reply.begin(), reply.end(), target.begin() + slice.first * width);
+}
+
+void place(const ReadResult& reply, const Read& read, const ReadSlice& slice,
+           const PooledMessageStream& stream, ReadResult& target) {
+  const std::size_t total = read.parts[slice.part].ids.size();
+  if (read.kind == ReadKind::contains) {
+    return place(reply.present, 1, slice, total, stream, target.present);
+  }
+  target.rows.dim = reply.rows.dim;
+  KJ_REQUIRE(reply.rows.dim * sizeof(float) <= read.parts[slice.part].bytes_per_id &&
+                 (read.kind == ReadKind::retrieve ||
+                  reply.rows.dim * sizeof(float) == read.parts[slice.part].bytes_per_id),
+             "the node's reply has the wrong dim");
+  place(reply.rows.rows, reply.rows.dim, slice, total, stream, target.rows.rows);
+  target.rows.slots.resize(reply.rows.slots.size());
+  for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
+    const Slot& slot = reply.rows.slots[i];
+    Slot& joined = target.rows.slots[i];
+    joined.name = slot.name;
+    joined.width = slot.width;
+    place(slot.values, slot.width, slice, total, stream, joined.values);
+  }
+}
+
+template <class Params>
+Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
+                    const ChangeId& id, const CallContext& context) {
+  wire::write(call.initChange(), id);
+  const auto reply = send(turn, call, context);
+  Outcome outcome{wire::read(reply.getStatus()), reply.getVersion(), reply.getApplied()};
+  if (reply.hasTable()) outcome.table = std::make_shared<TableInfo>(wire::read(reply.getTable()));
+  return outcome;
+}
+
+template <class Call>
+void write_parts(Call& call, const MessageParts& parts) {
+  if constexpr (requires { call.initTables(0); }) {
+    wire::write_all(call.initTables(parts.tables.size()), parts.tables);
+  }
+  if constexpr (requires { call.initDense(0); }) {
+    wire::write_all(call.initDense(parts.dense.size()), parts.dense);
+  }
+}
+
+// `call` carries the last message's parts. Any others go ahead of it.
+template <class Call>
+Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const CallContext& context) {
+  const std::vector<MessageParts> messages =
+      split_parts(change.tables, change.dense, schema::MAX_PAYLOAD_BYTES);
+  if (messages.size() > 1) {
+    auto begin = turn.store().beginSplitRequest();
+    begin.setBytes(payload_bytes(change));
+    wire::read(send(turn, begin).getStatus());
+    for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
+      auto add = turn.store().addPartsRequest();
+      write_parts(add, messages[i]);
+      wire::read(send(turn, add).getStatus());
+    }
+    call.setSplit(true);
+  }
+  write_parts(call, messages.back());
+  return send_change(turn, call, change.id, context);
+}
+
+void append(std::vector<Tensor>& tensors, const DensePart& part) {
+  if (part.offset == 0) {
+    const auto size = element_count(part.name, part.shape);
+    tensors.push_back({part.name, part.shape, Array<float>::uninitialized(size)});
+  }
+  KJ_REQUIRE(!tensors.empty() && part.offset <= tensors.back().values.size() &&
+                 part.values.size() <= tensors.back().values.size() - part.offset,
+             "the node's dense parts do not fit together");
+  std::copy(part.values.begin(), part.values.end(), tensors.back().values.begin() + part.offset);
+}
+
+}  // namespace
+
+Welcome exchange(Turn& turn, const Hello&, const CallContext& context) {
+  auto call = turn.store().helloRequest();
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), reply.getClient(), wire::read(reply.getSettings())};
+}
+
+Description exchange(Turn& turn, const Describe& request, const CallContext& context) {
+  auto call = turn.store().describeRequest();
+  auto names = call.initTables(request.tables.size());
+  for (unsigned i = 0; i < names.size(); ++i) names.set(i, wire::text(request.tables[i]));
+  call.setEverything(request.everything);
+  call.setUsage(request.usage);
+
+  const auto reply = send(turn, call, context);
+  Description description{.stamp = wire::read(reply.getStatus()),
+                          .settings = wire::read(reply.getSettings()),
+                          .tables = wire::read_all(reply.getTables()),
+                          .dense_steps = reply.getDenseSteps(),
+                          .waiting_pushes = reply.getWaitingPushes()};
+  for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+    description.dense.push_back({part.name, part.shape});
+  }
+  return description;
+}
+
+ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) {
+  ReadReply result;
+  for (const ReadPart& part : request.parts) result.parts.push_back({{.rows = part.out}});
+  std::optional<Version> oldest;
+  for (const auto& slices : split_read(request, schema::MAX_PAYLOAD_BYTES)) {
+    auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
+                : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
+                                                     : turn.store().containsRequest();
+    call.setMinVersion(request.min_version);
+    auto parts = call.initTables(slices.size());
+    for (unsigned i = 0; i < parts.size(); ++i) {
+      const ReadPart& part = request.parts[slices[i].part];
+      wire::write(parts[i], ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
+    }
+
+    const auto reply = send(turn, call, context);
+    result.stamp = wire::read(reply.getStatus());
+    result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
+    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.stream());
+    KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
+    for (std::size_t i = 0; i < slices.size(); ++i) {
+      place(results[i], request, slices[i], turn.stream(), result.parts[slices[i].part]);
+    }
+  }
+  return result;
+}
+
+ScanReply exchange(Turn& turn, const Scan& request, const CallContext& context) {
+  auto call = turn.store().scanRequest();
+  call.setTable(wire::text(request.table.name));
+  call.setTableId(request.table.id);
+  call.setShard(request.shard);
+  call.setCursor(request.cursor);
+
+  const auto reply = send(turn, call, context);
+  ScanReply result{wire::read(reply.getStatus()), wire::read(reply.getRows(), turn.stream()).rows,
+                   reply.getCursor()};
+  const Rows& rows = result.rows;
+  bool fits = rows.rows.size() == rows.ids.size() * rows.dim;
+  for (const Slot& slot : rows.slots)
+    fits = fits && slot.values.size() == rows.ids.size() * slot.width;
+  KJ_REQUIRE(fits, "the node's reply has the wrong size");
+  return result;
+}
+
+DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& context) {
+  auto call = turn.store().pullDenseRequest();
+  call.setSince(wire::or_minus_one(request.since));
+  call.setMinVersion(request.min_version);
+
+  auto reply = send(turn, call, context);
+  DenseReply result{wire::read(reply.getStatus()), reply.getChanged()};
+  while (true) {
+    for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+      append(result.tensors, part);
+    }
+    if (!reply.getMore()) return result;
+    auto more = turn.store().moreDenseRequest();
+    reply = send(turn, more);
+    wire::read(reply.getStatus());
+  }
+}
+
+Outcome exchange(Turn& turn, const Change& request, const CallContext& context) {
+  switch (request.kind) {
+    case ChangeKind::push: {
+      auto call = turn.store().pushRequest();
+      wire::write(call.initDenseStep(), request.dense_step);
+      call.setRank(wire::or_minus_one(request.rank));
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::assign: {
+      auto call = turn.store().assignRequest();
+      call.setSteps(wire::or_minus_one(request.steps));
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::remove: {
+      auto call = turn.store().removeRequest();
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::create_table: {
+      auto call = turn.store().createTableRequest();
+      call.setName(wire::text(request.spec.name));
+      call.setSpec(wire::text(to_text(request.spec)));
+      Outcome outcome = send_change(turn, call, request.id, context);
+      KJ_REQUIRE(outcome.table != nullptr, "the node's reply has no table");
+      return outcome;
+    }
+    case ChangeKind::drop_table: {
+      auto call = turn.store().dropTableRequest();
+      call.setName(wire::text(request.spec.name));
+      return send_change(turn, call, request.id, context);
+    }
+    case ChangeKind::init_dense: {
+      auto call = turn.store().initDenseRequest();
+      call.setOptimizer(wire::text(to_text(request.dense_optimizer)));
+      call.setMinVersion(request.min_version);
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::assign_dense: {
+      auto call = turn.store().assignDenseRequest();
+      return send_with_parts(turn, call, request, context);
+    }
+  }
+  KJ_UNREACHABLE;
+}
+
+Outcome exchange(Turn& turn, const Resolve& request, const CallContext& context) {
+  auto call = turn.store().resolveRequest();
+  return send_change(turn, call, request.id, context);
+}
+
+}  // namespace embank

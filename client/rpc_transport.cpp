@@ -1,0 +1,95 @@
+#include <atomic>
+#include <mutex>
+
+#include "client/rpc_calls.h"
+#include "core/text.h"
+
+namespace embank {
+namespace {
+
+// A connection for each call in flight, so that a push that waits for its round holds up no pull.
+class RpcTransport final : public Transport {
+ public:
+  explicit RpcTransport(std::vector<Address> addresses) : addresses_(std::move(addresses)) {}
+
+  bool shares_memory() const override { return false; }
+
+  Welcome call(const Hello& r, const CallContext& c) override { return attempt(r, c); }
+  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
+  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
+  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
+  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
+
+ private:
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    // A change sent down a dead connection would have an unknown outcome for no reason.
+    std::unique_ptr<Connection> connection =
+        take(context.deadline, std::is_same_v<Request, Change>);
+    std::optional<typename Request::Reply> reply;
+    std::optional<Error> refusal;
+    {
+      Connection::Turn turn(*connection, context.deadline);
+      try {
+        reply = exchange(turn, request, context);
+      } catch (const Error& error) {
+        refusal = error;
+      } catch (const kj::Exception& failure) {
+        turn.rethrow_interruption();
+        throw NoAnswer(ErrorKind::unavailable,
+                       concat("lost the connection to node ", connection->node(), ": ",
+                              printable(failure.getDescription().cStr())),
+                       true);
+      }
+    }
+    give_back(std::move(connection));
+    if (refusal) throw Error(*refusal);
+    return std::move(reply.value());
+  }
+
+  std::unique_ptr<Connection> take(const Deadline& deadline, bool check_open) {
+    {
+      const std::lock_guard lock(mutex_);
+      while (!idle_.empty()) {
+        std::unique_ptr<Connection> connection = std::move(idle_.back());
+        idle_.pop_back();
+        if (!check_open || !connection->was_closed()) return connection;
+      }
+    }
+    for (std::size_t left = addresses_.size();; --left) {
+      const std::size_t index = preferred_;
+      // A host that drops packets must leave time for the others.
+      const Deadline share = deadline.share(left);
+      try {
+        return std::make_unique<Connection>(addresses_[index], share);
+      } catch (const NoAnswer&) {
+        preferred_ = (index + 1) % addresses_.size();
+        if (left == 1) throw;
+      } catch (const kj::Exception& failure) {  // Such as no descriptor left for the event loop.
+        throw NoAnswer(ErrorKind::unavailable,
+                       concat("cannot connect: ", failure.getDescription().cStr()), false);
+      }
+    }
+  }
+
+  void give_back(std::unique_ptr<Connection> connection) {
+    constexpr std::size_t kMaxIdle = 32;
+    const std::lock_guard lock(mutex_);
+    if (idle_.size() < kMaxIdle) idle_.push_back(std::move(connection));
+  }
+
+  const std::vector<Address> addresses_;
+  std::atomic<std::size_t> preferred_ = 0;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Connection>> idle_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses) {
+  return std::make_shared<RpcTransport>(std::move(addresses));
+}
+
+}  // namespace embank

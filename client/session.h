@@ -1,0 +1,90 @@
+#pragma once
+
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "client/transport.h"
+#include "core/errors.h"
+#include "embank/client.h"
+
+namespace embank {
+
+// One client's standing with a store: its id, what it has seen, and which of its changes are open.
+// It retries until the deadline, and a retried change is applied once. Safe for many threads.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  Session(std::shared_ptr<Transport> transport, ClientOptions options);
+
+  const ClientOptions& options() const { return options_; }
+  bool shares_memory() const { return shares_memory_; }
+  StoreSettings settings() const;
+
+  // A deadline that starts now. One for the background does not run the user's interrupt check.
+  Deadline deadline(bool background = false) const;
+
+  // Greets the node if that is due. Whatever is built from this context is refused after a
+  // rollback, even if another call has already noticed it.
+  CallContext begin(const Deadline& deadline);
+
+  template <class Request>
+  typename Request::Reply call(const Request& request, const CallContext& context) {
+    bool maybe_delivered = false;
+    return call(request, context, maybe_delivered);
+  }
+
+  // Throws UnknownOutcome if the change may have been applied.
+  Outcome commit(Change change, const CallContext& context);
+
+  // Ends the calls in flight, and refuses later ones.
+  void close();
+  void check_open() const;
+
+ private:
+  template <class Request>
+  typename Request::Reply call(const Request& request, const CallContext& context,
+                               bool& maybe_delivered);
+
+  std::shared_ptr<Transport> transport() const;
+  void note(Stamp stamp);
+  void note_rollback(std::uint64_t epoch);
+  ChangeId open_change(const CallContext& context);
+  void confirm(const ChangeId& id);
+  void forget_client(ClientId client);
+  std::optional<Version> resolve(const ChangeId& id, const CallContext& context);
+  UnknownOutcome unknown_outcome(const Error& cause, const ChangeId& id, Stamp seen);
+
+  const ClientOptions options_;
+  const bool shares_memory_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Transport> transport_;  // Null once closed.
+  Stamp seen_;                            // Epoch 0 until the node is greeted.
+  StoreSettings settings_;
+  ClientId client_ = 0;
+  std::uint64_t last_sequence_ = 0;
+  std::set<std::uint64_t> unconfirmed_;
+};
+
+template <class Request>
+typename Request::Reply Session::call(const Request& request, const CallContext& context,
+                                      bool& maybe_delivered) {
+  const Deadline& deadline = context.deadline;
+  for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
+    try {
+      auto reply = transport()->call(request, context);
+      note(reply.stamp);
+      return reply;
+    } catch (const NoAnswer& silence) {
+      maybe_delivered = maybe_delivered || silence.maybe_delivered();
+      pause = std::min(pause, deadline.slice());
+      std::this_thread::sleep_for(pause);
+      if (deadline.passed()) throw;
+      deadline.check_interrupt();
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::rolled_back) note_rollback(context.seen.epoch);
+      throw;
+    }
+  }
+}
+
+}  // namespace embank

@@ -1,0 +1,153 @@
+#include "client/socket.h"
+
+#include <kj/debug.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <climits>
+#include <future>
+#include <system_error>
+#include <thread>
+
+#include "core/text.h"
+
+namespace embank {
+namespace {
+
+using AddressList = std::shared_ptr<addrinfo>;
+
+NoAnswer unreachable(const Address& address, const std::string& why) {
+  return {ErrorKind::unavailable, concat("cannot reach node ", address.to_string(), ": ", why),
+          false};
+}
+
+AddressList look_up(const Address& address, int flags) {
+  const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int problem =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  if (problem == 0) return {found, freeaddrinfo};
+  if (flags == AI_NUMERICHOST) return nullptr;
+  throw unreachable(address, gai_strerror(problem));
+}
+
+AddressList resolve(const Address& address, const Deadline& deadline) {
+  if (AddressList numeric = look_up(address, AI_NUMERICHOST)) return numeric;
+  // getaddrinfo has no timeout, so it gets a thread that can be left behind.
+  std::packaged_task<AddressList()> task([address] { return look_up(address, 0); });
+  std::future<AddressList> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  while (result.wait_for(deadline.slice()) != std::future_status::ready) {
+    if (deadline.passed()) throw unreachable(address, "the name lookup did not finish");
+    deadline.check_interrupt();
+  }
+  return result.get();
+}
+
+// Returns an errno value.
+int finish_connecting(int socket, const Deadline& deadline) {
+  pollfd writable{.fd = socket, .events = POLLOUT};
+  const auto slice = [&] {
+    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(deadline.slice()).count());
+  };
+  while (poll(&writable, 1, slice()) <= 0) {
+    if (deadline.passed()) return ETIMEDOUT;
+    deadline.check_interrupt();
+  }
+  int problem = 0;
+  socklen_t size = sizeof problem;
+  return getsockopt(socket, SOL_SOCKET, SO_ERROR, &problem, &size) == 0 ? problem : errno;
+}
+
+class SocketStream final : public kj::AsyncIoStream {
+ public:
+  SocketStream(kj::UnixEventPort& port, int socket)
+      : socket_(socket),
+        observer_(port, socket, kj::UnixEventPort::FdObserver::OBSERVE_READ_WRITE) {}
+
+  kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
+    return read_from(static_cast<kj::byte*>(buffer), 0, least, most);
+  }
+
+  kj::Promise<void> write(const void* buffer, std::size_t size) override {
+    const kj::ArrayPtr<const kj::byte> piece(static_cast<const kj::byte*>(buffer), size);
+    return write({&piece, 1});
+  }
+
+  kj::Promise<void> write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) override {
+    unsent_.clear();
+    for (const auto& piece : pieces) {
+      unsent_.push_back({const_cast<kj::byte*>(piece.begin()), piece.size()});
+    }
+    return write_from(0);
+  }
+
+  kj::Promise<void> whenWriteDisconnected() override { return observer_.whenWriteDisconnected(); }
+  void shutdownWrite() override { shutdown(socket_, SHUT_WR); }
+
+ private:
+  kj::Promise<std::size_t> read_from(kj::byte* buffer, std::size_t done, std::size_t least,
+                                     std::size_t most) {
+    while (done < least) {
+      ssize_t count = 0;
+      KJ_NONBLOCKING_SYSCALL(count = recv(socket_, buffer + done, most - done, 0));
+      if (count == 0) break;
+      if (count < 0) {
+        return observer_.whenBecomesReadable().then(
+            [=, this] { return read_from(buffer, done, least, most); });
+      }
+      done += static_cast<std::size_t>(count);
+    }
+    return done;
+  }
+
+  kj::Promise<void> write_from(std::size_t piece) {
+    while (piece < unsent_.size()) {
+      const msghdr message{.msg_iov = &unsent_[piece],
+                           .msg_iovlen = std::min<std::size_t>(unsent_.size() - piece, IOV_MAX)};
+      ssize_t count = 0;
+      KJ_NONBLOCKING_SYSCALL(count = sendmsg(socket_, &message, MSG_NOSIGNAL));
+      if (count < 0) {
+        return observer_.whenBecomesWritable().then([this, piece] { return write_from(piece); });
+      }
+      auto sent = static_cast<std::size_t>(count);
+      while (piece < unsent_.size() && sent >= unsent_[piece].iov_len) {
+        sent -= unsent_[piece++].iov_len;
+      }
+      if (sent > 0) {
+        iovec& partial = unsent_[piece];
+        partial = {static_cast<kj::byte*>(partial.iov_base) + sent, partial.iov_len - sent};
+      }
+    }
+    return kj::READY_NOW;
+  }
+
+  int socket_;
+  kj::UnixEventPort::FdObserver observer_;
+  std::vector<iovec> unsent_;
+};
+
+}  // namespace
+
+kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
+  int problem = 0;
+  const AddressList candidates = resolve(address, deadline);
+  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
+    kj::AutoCloseFd fd(socket(next->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    problem = fd.get() >= 0 && connect(fd, next->ai_addr, next->ai_addrlen) == 0 ? 0 : errno;
+    if (problem == EINPROGRESS) problem = finish_connecting(fd, deadline);
+    if (problem != 0) continue;
+    const int on = 1;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    return fd;
+  }
+  throw unreachable(address, std::generic_category().message(problem));
+}
+
+kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket) {
+  return kj::heap<SocketStream>(port, socket);
+}
+
+}  // namespace embank

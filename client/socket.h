@@ -1,0 +1,16 @@
+#pragma once
+
+#include <kj/async-io.h>
+#include <kj/async-unix.h>
+
+#include "client/transport.h"
+
+namespace embank {
+
+// A connected, non-blocking socket. Throws NoAnswer.
+kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline);
+
+// KJ's own socket streams are tied to one thread's event loop. This one runs on any event port.
+kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket);
+
+}  // namespace embank

@@ -1,0 +1,41 @@
+#include "client/status.h"
+
+#include "core/options.h"
+#include "core/spec_json.h"
+
+namespace embank {
+namespace {
+
+Json table_json(const TableInfo& table) {
+  ShardUsage total;
+  Json shards = Json::array();
+  for (const ShardUsage& shard : table.shards) {
+    total.rows += shard.rows;
+    total.bytes += shard.bytes;
+    shards.push_back({{"rows", shard.rows}, {"bytes", shard.bytes}});
+  }
+  return {{"dim", table.spec.dim}, {"rows", total.rows}, {"bytes", total.bytes},
+          {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};
+}
+
+}  // namespace
+
+std::string status_json(const Description& description) {
+  Json tables = Json::object();
+  for (const TableInfo& table : description.tables) tables[table.spec.name] = table_json(table);
+  Json shapes = Json::object();
+  for (const auto& [name, shape] : description.dense) shapes[name] = shape;
+  return to_text(Json{{"version", description.stamp.version},
+                      // As text, because many readers of JSON would round a 64-bit number.
+                      {"epoch", concat(std::hex, description.stamp.epoch)},
+                      {"nodes", Json::array({Json{{"name", description.settings.node_name},
+                                                  {"shards", description.settings.shards}}})},
+                      {"training", as_json(description.settings.training)},
+                      {"waiting_pushes", description.waiting_pushes},
+                      {"limits", {{"max_push_bytes", description.settings.max_push_bytes}}},
+                      {"tables", tables},
+                      {"dense", {{"steps", description.dense_steps}, {"shapes", shapes}}}},
+                 2);
+}
+
+}  // namespace embank

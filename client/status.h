@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/requests.h"
+
+namespace embank {
+
+// The JSON of Store::status and `embank status --json`.
+std::string status_json(const Description& description);
+
+}  // namespace embank

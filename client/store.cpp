@@ -1,0 +1,143 @@
+#include "client/client_state.h"
+#include "client/push.h"
+#include "client/status.h"
+#include "core/spec_json.h"
+#include "core/spec_rules.h"
+
+namespace embank {
+namespace {
+
+Description describe(ClientState& client, const Describe& request) {
+  return client.run(
+      [&](const CallContext& context) { return client.session().call(request, context); });
+}
+
+Outcome commit(ClientState& client, const Change& change) {
+  return client.run([&](const CallContext& context) { return client.commit(change, context); });
+}
+
+std::vector<std::string> kept_differences(const TableSpec& stored, const TableSpec& wanted) {
+  std::vector<std::string> warnings;
+  const auto compare = [&](const char* field, const std::string& was, const std::string& now) {
+    if (was == now) return;
+    warnings.push_back(
+        concat("table ", quote(stored.name), " keeps its stored ", field, " ", was, ", not ", now));
+  };
+  compare("initializer", to_text(stored.initializer.value()), to_text(wanted.initializer.value()));
+  compare("seed", concat(stored.seed.value()), concat(wanted.seed.value()));
+  return warnings;
+}
+
+}  // namespace
+
+Store Store::connect(const std::string& address, ClientOptions options) {
+  return connect(std::vector{address}, std::move(options));
+}
+
+Store Store::connect(const std::vector<std::string>& addresses, ClientOptions options) {
+  if (addresses.empty()) throw invalid_argument("connect needs at least one address");
+  std::vector<Address> parsed;
+  parsed.reserve(addresses.size());
+  for (const std::string& address : addresses) parsed.push_back(Address::parse(address));
+  return {make_rpc_transport(std::move(parsed)), std::move(options)};
+}
+
+Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
+    : client_(std::make_shared<ClientState>(std::move(transport), std::move(options))) {
+  client_->session().begin(client_->session().deadline());
+}
+
+Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warnings) const {
+  const TableSpec wanted = normalized(spec);
+  const Outcome outcome = commit(*client_, {.kind = ChangeKind::create_table, .spec = wanted});
+  client_->tables().learn(*outcome.table, outcome.stamp.epoch);
+  client_->tables().set_lr(outcome.table->ref(), wanted.optimizer.lr);
+  if (warnings != nullptr) *warnings = kept_differences(outcome.table->spec, wanted);
+  return {client_, spec.name};
+}
+
+Table Store::table(const std::string& name) const {
+  Table table(client_, name);
+  table.spec();  // Throws if there is none.
+  return table;
+}
+
+std::vector<std::string> Store::tables() const {
+  std::vector<std::string> names;
+  for (const TableInfo& table : describe(*client_, {.everything = true}).tables) {
+    names.push_back(table.spec.name);
+  }
+  return names;
+}
+
+Version Store::drop_table(const std::string& name) const {
+  Change change{.kind = ChangeKind::drop_table};
+  change.spec.name = name;
+  const Outcome outcome = commit(*client_, change);
+  client_->tables().forget(name);
+  return outcome.version;
+}
+
+Pulled Store::pull(const std::vector<Lookup>& lookups, Version min_version) const {
+  return client_->pull(lookups, min_version);
+}
+
+Version Store::push(const Push& push) const {
+  return client_->push(push);
+}
+
+PendingPush Store::push_async(const Push& push) const {
+  return client_->push_async(push);
+}
+
+bool Store::init_dense(const std::vector<TensorView>& tensors, const Optimizer& optimizer,
+                       Version version) const {
+  within("optimizer", [&] { check(optimizer); });
+  return commit(*client_, {.kind = ChangeKind::init_dense,
+                           .dense = copy_tensors(tensors),
+                           .dense_optimizer = parse_optimizer(to_text(optimizer)),
+                           .min_version = version})
+      .applied;
+}
+
+Version Store::assign_dense(const std::vector<TensorView>& tensors) const {
+  return commit(*client_, {.kind = ChangeKind::assign_dense, .dense = copy_tensors(tensors)})
+      .version;
+}
+
+std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
+                                               Version min_version) const {
+  DenseReply reply = client_->run([&](const CallContext& context) {
+    return client_->session().call(ReadDense{since, min_version}, context);
+  });
+  client_->tables().note_dense_pull(reply.stamp);
+  if (!reply.changed) return std::nullopt;
+  return DenseSnapshot{reply.stamp.version, std::move(reply.tensors)};
+}
+
+Version Store::version() const {
+  return describe(*client_, {}).stamp.version;
+}
+
+std::string Store::status() const {
+  return status_json(describe(*client_, {.everything = true, .usage = true}));
+}
+
+void Store::flush() const {
+  // Each push ends by its own deadline. The grace lets its error, not a bare timeout, be the news.
+  constexpr auto kGrace = std::chrono::milliseconds(250);
+  client_->pushes().wait_for_earlier(client_->session().deadline().extended(kGrace));
+  client_->pushes().throw_unread_error();
+}
+
+void Store::close() const {
+  try {
+    flush();
+  } catch (...) {
+    client_->session().close();
+    throw;
+  }
+  client_->session().close();
+}
+
+}  // namespace embank

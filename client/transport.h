@@ -1,0 +1,46 @@
+#pragma once
+
+#include "client/deadline.h"
+#include "core/address.h"
+
+namespace embank {
+
+// The node gave no answer: it is out of reach (unavailable), or the deadline passed (timeout).
+class NoAnswer : public Error {
+ public:
+  NoAnswer(ErrorKind kind, const std::string& message, bool maybe_delivered)
+      : Error(kind, message), maybe_delivered_(maybe_delivered) {}
+
+  bool maybe_delivered() const { return maybe_delivered_; }
+
+ private:
+  bool maybe_delivered_;
+};
+
+struct CallContext {
+  Stamp seen;
+  Deadline deadline;
+};
+
+// Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
+// throws the node's Error or NoAnswer. However it ends, it no longer touches borrowed arrays.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Then a duplicate id costs no more than copying its row, and a pull need not look for any.
+  virtual bool shares_memory() const = 0;
+
+  virtual Welcome call(const Hello& request, const CallContext& context) = 0;
+  virtual Description call(const Describe& request, const CallContext& context) = 0;
+  virtual ReadReply call(const Read& request, const CallContext& context) = 0;
+  virtual ScanReply call(const Scan& request, const CallContext& context) = 0;
+  virtual DenseReply call(const ReadDense& request, const CallContext& context) = 0;
+  virtual Outcome call(const Change& request, const CallContext& context) = 0;
+  virtual Outcome call(const Resolve& request, const CallContext& context) = 0;
+};
+
+// Cap'n Proto RPC over TCP. It connects on demand, to the first address that accepts.
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses);
+
+}  // namespace embank

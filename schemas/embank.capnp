@@ -1,0 +1,261 @@
+@0xf038a3d8b47aecc4;
+# The protocol of an embank node. These comments are its specification.
+#
+# Connect with two-party Cap'n Proto RPC over TCP. The bootstrap capability is a `Store`.
+#
+# Numbers. Ids and matrices travel as `Data`: little-endian, row-major, with no padding. An id is an
+# int64, and any value is valid. Every other number is a float32, whatever dtype a table stores.
+#
+# Errors. A call that is refused still returns: check `status.error` in every reply. A refused
+# change has changed nothing. An RPC exception means that the connection broke or that a message was
+# malformed, and leaves the outcome of a change unknown: see `ChangeId`.
+#
+# Versions. Each change takes the store's next version, for all its tables at once. One reply is
+# read from one version, which includes every change that was answered before the call was sent.
+# Changes sent on one connection are committed in that order, except that others overtake a push
+# that waits for its sync round. Reads change nothing, so they are always safe to retry.
+#
+# Sizes. Keep the ids and numbers of one message, in either direction, within `maxPayloadBytes`.
+# A read with a larger reply is refused: split it. A larger change goes through `beginSplit`.
+# A message over 64 MiB, or of more than 512 segments, closes the connection.
+#
+# Bags. The node deals in rows. A client pools the rows that it pulled, and spreads a bag's gradient
+# over its ids, so a bag is summed in one place whatever the layout.
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("embank::schema");
+
+const maxPayloadBytes :UInt64 = 33554432;
+
+interface Store {
+  hello @0 (context :Context) -> (status :Status, client :UInt64, settings :Settings);
+  # Gives a new client id, for `ChangeId`. No other call needs it.
+
+  describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
+      -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
+          denseSteps :UInt64, waitingPushes :UInt64);
+  # Describes the named tables. With `everything`: all tables, oldest first, and the names and
+  # shapes of the dense parameters. With `usage`, each table lists its shards. With no arguments,
+  # this just reports the version. `waitingPushes` counts those that wait for a sync round.
+
+  pull @2 ReadRequest -> ReadReply;
+  # A row for each id, in order. An id that is not stored reads as its initial row.
+
+  retrieve @3 ReadRequest -> ReadReply;
+  # The same, with the optimizer's slots.
+
+  contains @4 ReadRequest -> ReadReply;
+  # Fills `present` alone.
+
+  scan @5 (context :Context, table :Text, tableId :UInt64, shard :UInt32, cursor :UInt64)
+      -> (status :Status, rows :Rows, cursor :UInt64);
+  # A few MiB of one shard's ids, rows and slots; possibly none. Start with cursor 0, and pass each
+  # reply's cursor on until it is 0 again. This is no snapshot, but an id that is stored throughout
+  # comes exactly once.
+
+  pullDense @6 (context :Context, since :Int64 = -1, minVersion :UInt64) -> DenseReply;
+  # All dense parameters, unless none changed after version `since`. `notFound` before `initDense`.
+
+  moreDense @7 () -> DenseReply;
+  # The next parts of this connection's latest `pullDense`, from the same version.
+
+  createTable @8 (context :Context, change :ChangeId, name :Text, spec :Text) -> ChangeReply;
+  # `name` is UTF-8, of 1 to 255 bytes. `spec` is a JSON object with the keys of a [tables.NAME]
+  # section of the configuration. Only "dim" is needed:
+  #
+  #     {"dim": 64, "optimizer": {"kind": "adagrad", "lr": 0.05}, "initializer": "zeros"}
+  #
+  # If the table exists, it stays as it is and `applied` is false. The spec must then agree with the
+  # stored one, apart from the initializer, seed, lr, shards and device.
+
+  dropTable @9 (context :Context, change :ChangeId, name :Text) -> ChangeReply;
+
+  push @10 (context :Context, change :ChangeId, tables :List(TablePart), dense :List(DensePart),
+            denseStep :StepOptions, rank :Int64 = -1, split :Bool) -> ChangeReply;
+  # One optimizer step for each table named, even with no ids, and one for the dense parameters if
+  # any are named. Duplicate ids are summed in the order given. Gradients must be finite.
+  #
+  # In sync mode the call returns when its round commits. A round takes one push from each `rank`
+  # below `gradsToWait`, and a rank's next push joins the next round. If the context's timeout
+  # passes first, the push is withdrawn.
+
+  assign @11 (context :Context, change :ChangeId, tables :List(TablePart), steps :Int64 = -1,
+              split :Bool) -> ChangeReply;
+  # Sets rows of one table. Slots not given start afresh, and the last duplicate wins. `steps`, if
+  # not negative, sets the table's step count.
+
+  remove @12 (context :Context, change :ChangeId, tables :List(TablePart), split :Bool)
+      -> ChangeReply;
+  # Removes ids, with their rows and slots, from one table.
+
+  initDense @13 (context :Context, change :ChangeId, dense :List(DensePart), optimizer :Text,
+                 minVersion :UInt64, split :Bool) -> ChangeReply;
+  # Only the first call is applied. It takes the larger of `minVersion` and the next version.
+  # `optimizer` is JSON, as in a table's spec; the default is SGD.
+
+  assignDense @14 (context :Context, change :ChangeId, dense :List(DensePart), split :Bool)
+      -> ChangeReply;
+  # Sets or adds dense parameters. Their slots start afresh. A shape cannot change.
+
+  beginSplit @15 (bytes :UInt64) -> (status :Status);
+  # Starts a change that is too large for one message, by declaring the bytes of all its ids and
+  # numbers. Past `maxPushBytes` it is refused. Send its parts with `addParts`, and then make the
+  # usual call with `split` set: the parts sent before come ahead of that call's own. The change is
+  # atomic. A connection holds one split change at a time, and drops it when it closes.
+
+  addParts @16 (tables :List(TablePart), dense :List(DensePart)) -> (status :Status);
+
+  resolve @17 (context :Context, change :ChangeId) -> ChangeReply;
+  # Settles a change whose outcome is unknown. If it was applied, the reply has its version.
+  # If not, `applied` is false, and it never will be.
+}
+
+struct Context {
+  # May be left out.
+
+  epoch @0 :UInt64;
+  version @1 :UInt64;
+  # From the newest `Status` that the client saw. If the store no longer has that history, the call
+  # fails with `rolledBack`. Epoch 0 skips the check.
+
+  timeoutMillis @2 :UInt32 = 30000;
+  # How long the node lets the call wait for a sync round or for `minVersion`.
+}
+
+struct Status {
+  error @0 :ErrorKind;
+  message @1 :Text;
+
+  epoch @2 :UInt64;
+  # Names the store's history. A node that starts empty draws a new one.
+
+  version @3 :UInt64;
+  # The version that the reply was read from, or the newest. For `rolledBack`, the version that the
+  # store went back to.
+}
+
+enum ErrorKind {
+  none @0;
+  invalidArgument @1;  # Fix the call.
+  notFound @2;         # Fix the call.
+  stalePush @3;        # Pull again and recompute.
+  outOfCapacity @4;    # Free rows or memory.
+  unavailable @5;      # Try later. For a retry, this says nothing about the earlier attempt.
+  timeout @6;          # The call waited until its timeout. A push was withdrawn.
+  rolledBack @7;       # Call `hello` with epoch 0, and reload whatever depends on the store.
+  unknownClient @8;    # The node has no record to judge this `ChangeId` by, and did not apply it.
+}
+
+struct Settings {
+  # As in the node's configuration.
+
+  nodeName @0 :Text;
+  shards @1 :UInt32;
+  sync @2 :Bool;
+  gradsToWait @3 :UInt32;
+  maxStaleness @4 :Int64;  # -1: no limit.
+  stalenessModulation @5 :Bool;
+  maxPushBytes @6 :UInt64;
+}
+
+struct TableInfo {
+  name @0 :Text;
+  id @1 :UInt64;    # Never reused within an epoch.
+  dim @2 :UInt32;
+  spec @3 :Text;    # JSON, with every default filled in.
+  steps @4 :UInt64;
+  shards @5 :List(Shard);
+
+  struct Shard {
+    rows @0 :UInt64;
+    bytes @1 :UInt64;
+  }
+}
+
+struct ReadRequest {
+  context @0 :Context;
+  tables @1 :List(TablePart);  # Only `table`, `tableId` and `ids` are read.
+  minVersion @2 :UInt64;       # Wait until the store has reached this version.
+}
+
+struct ReadReply {
+  status @0 :Status;
+  tables @1 :List(Rows);  # One for each part of the request.
+}
+
+struct Rows {
+  dim @0 :UInt32;
+  rows @1 :Data;
+  slots @2 :List(Slot);
+  ids @3 :Data;      # Only from `scan`.
+  present @4 :Data;  # One byte for each id: 1 if it is stored.
+}
+
+struct Slot {
+  name @0 :Text;
+  values @1 :Data;
+  width @2 :UInt32;  # Numbers for each id: `dim`, or 1 for row-wise Adagrad. Set in replies.
+}
+
+struct TablePart {
+  # Several parts may name one table. In a change they count as one batch, in their order, and must
+  # have the same `step`.
+
+  table @0 :Text;
+  tableId @1 :UInt64;  # If not 0, the call fails with `notFound` unless the table has this id.
+  ids @2 :Data;
+  values @3 :Data;     # `dim` numbers for each id: gradients for `push`, rows for `assign`.
+  slots @4 :List(Slot);
+  step @5 :StepOptions;
+}
+
+struct StepOptions {
+  lr :union {
+    stored @0 :Void;
+    value @1 :Float64;  # Replaces the optimizer's, for this step.
+  }
+
+  baseVersion @2 :Int64 = -1;
+  # The version that the gradients were computed from. The push's staleness is the most steps that
+  # any of its tables took since. If negative, this table counts as fresh.
+}
+
+struct DensePart {
+  # A tensor, or a stretch of one. The stretches of a tensor follow one another, from offset 0.
+
+  name @0 :Text;
+  shape @1 :List(UInt64);  # Of the whole tensor. Empty for a scalar.
+  values @2 :Data;
+  offset @3 :UInt64;       # In numbers.
+
+  rows @4 :Data;
+  # Only in a push, in a tensor's first stretch: int64 positions along the parameter's first axis.
+  # The tensor is then a gradient for those rows alone, and its first axis runs along them. In a sync
+  # round such gradients are summed, while whole ones are averaged.
+}
+
+struct DenseReply {
+  status @0 :Status;
+  changed @1 :Bool;
+  dense @2 :List(DensePart);
+  more @3 :Bool;  # Call `moreDense` for the rest.
+}
+
+struct ChangeId {
+  # Makes a change safe to retry, on any connection: a repeat gets the first attempt's outcome, and
+  # is not applied again. If this is left out, every call is a new change.
+
+  client @0 :UInt64;    # From `hello`. The node remembers the 65,536 that were active last.
+  sequence @1 :UInt64;  # From 1, and higher for each new change.
+
+  unconfirmed @2 :List(UInt64);
+  # The earlier sequence numbers that are in flight, or whose outcome the client may still ask for;
+  # at most 1,024. The node forgets all other earlier ones, and refuses them from then on.
+}
+
+struct ChangeReply {
+  status @0 :Status;
+  applied @1 :Bool;
+  version @2 :UInt64;   # The version that the change took.
+  table @3 :TableInfo;  # From `createTable`.
+}

@@ -1,0 +1,24 @@
+capnp_rpc = dependency('capnp-rpc', not_found_message: missing)
+capnp = find_program('capnp')
+
+schema_file = files('embank.capnp')
+schema_code = custom_target(
+  input: schema_file,
+  output: ['embank.capnp.c++', 'embank.capnp.h'],
+  command: [capnp, 'compile', '--src-prefix=@CURRENT_SOURCE_DIR@', '-oc++:@OUTDIR@', '@INPUT@'],
+)
+
+schemas_lib = static_library(
+  'embank-schemas',
+  files('message_stream.cpp', 'splitting.cpp', 'wire.cpp'),
+  schema_code,
+  dependencies: [core, capnp_rpc],
+)
+
+schemas = declare_dependency(
+  link_with: schemas_lib,
+  sources: schema_code[1],
+  dependencies: [core, capnp_rpc],
+)
+
+install_data(schema_file, install_dir: get_option('includedir') / 'embank', install_tag: 'devel')

@@ -1,0 +1,237 @@
+#include "schemas/wire.h"
+
+#include <capnp/orphan.h>
+
+#include "core/errors.h"
+#include "core/spec_json.h"
+
+namespace embank::wire {
+namespace {
+
+// Each array that is lent takes a segment, and a message may have 512.
+constexpr std::size_t kSmallestLentBytes = std::size_t{128} << 10;
+
+template <class Builder, class T>
+capnp::Orphan<capnp::Data> blob(Builder in, const Array<T>& array) {
+  const capnp::Data::Reader bytes(reinterpret_cast<const kj::byte*>(array.data()),
+                                  array.size_bytes());
+  const auto orphanage = capnp::Orphanage::getForMessageContaining(in);
+  const bool whole_words =
+      (reinterpret_cast<std::uintptr_t>(bytes.begin()) | bytes.size()) % sizeof(capnp::word) == 0;
+  if (bytes.size() >= kSmallestLentBytes && whole_words) {
+    return orphanage.referenceExternalData(bytes);
+  }
+  return bytes.size() == 0 ? orphanage.template newOrphan<capnp::Data>(0)
+                           : orphanage.newOrphanCopy(bytes);
+}
+
+// `owner` names the table or parameter, for an error.
+template <class T>
+Array<T> view(capnp::Data::Reader bytes, const PooledMessageStream& stream, std::string_view owner,
+              const char* field) {
+  if (bytes.size() == 0) return {};
+  if (bytes.size() % sizeof(T) != 0) {
+    throw invalid_argument(quote(owner), ": ", field, " has ", bytes.size(),
+                           " bytes, which is not a multiple of ", sizeof(T));
+  }
+  const Array<std::byte>& buffer = stream.buffer_of(bytes.begin());
+  const auto offset = reinterpret_cast<const std::byte*>(bytes.begin()) - buffer.data();
+  return {buffer.owner(), reinterpret_cast<T*>(buffer.data() + offset), bytes.size() / sizeof(T)};
+}
+
+template <class Slots>
+void write_slots(capnp::List<schema::Slot>::Builder to, const Slots& slots) {
+  for (unsigned i = 0; i < to.size(); ++i) {
+    to[i].setName(text(slots[i].name));
+    to[i].adoptValues(blob(to[i], slots[i].values));
+  }
+}
+
+std::vector<std::uint64_t> read_counts(capnp::List<std::uint64_t>::Reader from) {
+  check_list_size(from.size());
+  std::vector<std::uint64_t> counts;
+  counts.reserve(from.size());
+  for (const std::uint64_t count : from) counts.push_back(count);
+  return counts;
+}
+
+}  // namespace
+
+bool is_lent(const ReadResult& result) {
+  // No slot is wider than its row.
+  return std::max(result.rows.rows.size_bytes(), result.present.size_bytes()) >= kSmallestLentBytes;
+}
+
+capnp::Text::Reader text(const std::string& value) {
+  return {value.c_str(), value.size()};
+}
+
+std::string read(capnp::Text::Reader from) {
+  return {from.begin(), from.size()};
+}
+
+std::int64_t or_minus_one(std::optional<std::uint64_t> count) {
+  constexpr std::uint64_t kLargest = ~std::uint64_t{0} >> 1;
+  return count ? static_cast<std::int64_t>(std::min(*count, kLargest)) : -1;
+}
+
+std::optional<std::uint64_t> unless_negative(std::int64_t count) {
+  if (count < 0) return std::nullopt;
+  return count;
+}
+
+void check_list_size(std::size_t size) {
+  constexpr std::size_t kLongest = 1 << 18;
+  if (size > kLongest) throw invalid_argument("a list may have at most ", kLongest, " elements");
+}
+
+void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& error) {
+  to.setEpoch(stamp.epoch);
+  to.setVersion(error && error->kind() == ErrorKind::rolled_back ? error->version()
+                                                                 : stamp.version);
+  if (!error) return;
+  to.setError(static_cast<schema::ErrorKind>(error->kind()));
+  to.setMessage(error->what());
+}
+
+Stamp read(schema::Status::Reader from) {
+  if (from.getError() == schema::ErrorKind::NONE) return {from.getEpoch(), from.getVersion()};
+  // A newer node may know more kinds.
+  const bool known = from.getError() <= schema::ErrorKind::UNKNOWN_CLIENT;
+  throw Error(known ? static_cast<ErrorKind>(from.getError()) : ErrorKind::unavailable,
+              read(from.getMessage()), from.getVersion());
+}
+
+void write(schema::Settings::Builder to, const StoreSettings& settings) {
+  to.setNodeName(text(settings.node_name));
+  to.setShards(settings.shards);
+  to.setSync(settings.training.mode == TrainingMode::sync);
+  to.setGradsToWait(settings.training.grads_to_wait);
+  to.setMaxStaleness(or_minus_one(settings.training.max_staleness));
+  to.setStalenessModulation(settings.training.staleness_modulation);
+  to.setMaxPushBytes(settings.max_push_bytes);
+}
+
+StoreSettings read(schema::Settings::Reader from) {
+  return {.node_name = read(from.getNodeName()),
+          .shards = from.getShards(),
+          .training = {.mode = from.getSync() ? TrainingMode::sync : TrainingMode::async,
+                       .grads_to_wait = from.getGradsToWait(),
+                       .max_staleness = unless_negative(from.getMaxStaleness()),
+                       .staleness_modulation = from.getStalenessModulation()},
+          .max_push_bytes = from.getMaxPushBytes()};
+}
+
+void write(schema::TableInfo::Builder to, const TableInfo& table) {
+  to.setName(text(table.spec.name));
+  to.setId(table.id);
+  to.setDim(table.spec.dim);
+  to.setSpec(text(to_text(table.spec)));
+  to.setSteps(table.steps);
+  auto shards = to.initShards(table.shards.size());
+  for (unsigned i = 0; i < shards.size(); ++i) {
+    shards[i].setRows(table.shards[i].rows);
+    shards[i].setBytes(table.shards[i].bytes);
+  }
+}
+
+TableInfo read(schema::TableInfo::Reader from) {
+  TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
+                  from.getSteps()};
+  for (const auto shard : from.getShards()) {
+    table.shards.push_back({shard.getRows(), shard.getBytes()});
+  }
+  return table;
+}
+
+void write(schema::ChangeId::Builder to, const ChangeId& id) {
+  to.setClient(id.client);
+  to.setSequence(id.sequence);
+  to.setUnconfirmed(kj::arrayPtr(id.unconfirmed.data(), id.unconfirmed.size()));
+}
+
+ChangeId read(schema::ChangeId::Reader from) {
+  return {from.getClient(), from.getSequence(), read_counts(from.getUnconfirmed())};
+}
+
+void write(schema::StepOptions::Builder to, const StepOptions& step) {
+  if (step.lr) to.getLr().setValue(*step.lr);
+  to.setBaseVersion(or_minus_one(step.base_version));
+}
+
+StepOptions read(schema::StepOptions::Reader from) {
+  StepOptions step{.base_version = unless_negative(from.getBaseVersion())};
+  if (from.getLr().isValue()) step.lr = from.getLr().getValue();
+  return step;
+}
+
+void write(schema::TablePart::Builder to, const ReadPart& part) {
+  to.setTable(text(part.table.name));
+  to.setTableId(part.table.id);
+  to.adoptIds(blob(to, part.ids));
+}
+
+void write(schema::TablePart::Builder to, const TablePart& part) {
+  write(to, ReadPart{part.table, part.ids});
+  to.adoptValues(blob(to, part.values));
+  write_slots(to.initSlots(part.slots.size()), part.slots);
+  write(to.initStep(), part.step);
+}
+
+TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream) {
+  TablePart part{.table = TableRef{read(from.getTable()), from.getTableId()},
+                 .step = read(from.getStep())};
+  const std::string& name = part.table.name;
+  part.ids = view<const Id>(from.getIds(), stream, name, "ids");
+  part.values = view<const float>(from.getValues(), stream, name, "values");
+  constexpr std::size_t kMostSlots = 16;
+  for (const auto slot : from.getSlots()) {
+    if (part.slots.size() == kMostSlots) throw table_error(name, "no optimizer has so many slots");
+    part.slots.push_back(
+        {read(slot.getName()), view<const float>(slot.getValues(), stream, name, "a slot")});
+  }
+  return part;
+}
+
+void write(schema::DensePart::Builder to, const DensePart& part) {
+  to.setName(text(part.name));
+  to.setShape(kj::arrayPtr(part.shape.data(), part.shape.size()));
+  to.setOffset(part.offset);
+  to.adoptValues(blob(to, part.values));
+  if (part.rows) to.adoptRows(blob(to, *part.rows));
+}
+
+DensePart read(schema::DensePart::Reader from, const PooledMessageStream& stream) {
+  DensePart part{read(from.getName()), read_counts(from.getShape()), from.getOffset()};
+  part.values = view<const float>(from.getValues(), stream, part.name, "values");
+  if (from.hasRows()) part.rows = view<const Id>(from.getRows(), stream, part.name, "rows");
+  return part;
+}
+
+void write(schema::Rows::Builder to, const Rows& rows) {
+  to.setDim(rows.dim);
+  to.adoptIds(blob(to, rows.ids));
+  to.adoptRows(blob(to, rows.rows));
+  auto slots = to.initSlots(rows.slots.size());
+  write_slots(slots, rows.slots);
+  for (unsigned i = 0; i < slots.size(); ++i) slots[i].setWidth(rows.slots[i].width);
+}
+
+void write(schema::Rows::Builder to, const ReadResult& result) {
+  write(to, result.rows);
+  to.adoptPresent(blob(to, result.present));
+}
+
+ReadResult read(schema::Rows::Reader from, const PooledMessageStream& stream) {
+  ReadResult result{Rows{.ids = view<const Id>(from.getIds(), stream, "reply", "ids"),
+                         .dim = from.getDim(),
+                         .rows = view<float>(from.getRows(), stream, "reply", "rows")},
+                    view<std::uint8_t>(from.getPresent(), stream, "reply", "present")};
+  for (const auto slot : from.getSlots()) {
+    result.rows.slots.push_back({read(slot.getName()), slot.getWidth(),
+                                 view<float>(slot.getValues(), stream, "reply", "a slot")});
+  }
+  return result;
+}
+
+}  // namespace embank::wire

@@ -1,0 +1,59 @@
+// Converts between the plain requests of core/ and Cap'n Proto, for both ends of a connection.
+#pragma once
+
+#include "core/requests.h"
+#include "schemas/embank.capnp.h"
+#include "schemas/message_stream.h"
+
+namespace embank::wire {
+
+// Writing. A large array is referred to, not copied: keep it alive until the message is sent.
+bool is_lent(const ReadResult& result);
+
+capnp::Text::Reader text(const std::string& value);
+void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& error = {});
+void write(schema::Settings::Builder to, const StoreSettings& settings);
+void write(schema::TableInfo::Builder to, const TableInfo& table);
+void write(schema::ChangeId::Builder to, const ChangeId& id);
+void write(schema::StepOptions::Builder to, const StepOptions& step);
+void write(schema::TablePart::Builder to, const TablePart& part);
+void write(schema::TablePart::Builder to, const ReadPart& part);
+void write(schema::DensePart::Builder to, const DensePart& part);
+void write(schema::Rows::Builder to, const Rows& rows);
+void write(schema::Rows::Builder to, const ReadResult& result);
+
+template <class List, class Item>
+void write_all(List to, const std::vector<Item>& items) {
+  for (unsigned i = 0; i < to.size(); ++i) write(to[i], items[i]);
+}
+
+// The schema uses -1 for a count that is absent.
+std::int64_t or_minus_one(std::optional<std::uint64_t> count);
+std::optional<std::uint64_t> unless_negative(std::int64_t count);
+
+// Reading. Arrays share the buffer that `stream` read their message into. These throw Error for
+// sizes that make no sense, and kj::Exception for a malformed message.
+std::string read(capnp::Text::Reader from);
+// Throws the error that the status holds, if any.
+Stamp read(schema::Status::Reader from);
+StoreSettings read(schema::Settings::Reader from);
+TableInfo read(schema::TableInfo::Reader from);
+ChangeId read(schema::ChangeId::Reader from);
+StepOptions read(schema::StepOptions::Reader from);
+TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream);
+DensePart read(schema::DensePart::Reader from, const PooledMessageStream& stream);
+ReadResult read(schema::Rows::Reader from, const PooledMessageStream& stream);
+
+// Throws if a list is longer than any real one. Empty elements take no room in a message.
+void check_list_size(std::size_t size);
+
+template <class List, class... Stream>
+auto read_all(List from, const Stream&... stream) {
+  check_list_size(from.size());
+  std::vector<decltype(read(from[0], stream...))> items;
+  items.reserve(from.size());
+  for (const auto item : from) items.push_back(read(item, stream...));
+  return items;
+}
+
+}  // namespace embank::wire
