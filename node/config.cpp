@@ -1,0 +1,251 @@
+#include "node/config.h"
+
+#include "core/cpu.h"
+#include "core/errors.h"
+#include "core/spec_json.h"
+#include "node/toml_file.h"
+
+namespace embank {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr std::uint32_t kMostDefaultShards = 16;  // More would only make each message smaller.
+constexpr std::uint64_t kMostRanks = 1 << 20;
+constexpr std::uint64_t kMostStaleness = 1 << 20;
+
+const std::map<std::string, Names> kSectionKeys{
+    {"cluster", {"insecure", "token_file"}},
+    {"node", {"name", "listen", "shards", "devices", "peer", "http", "data_dir", "memory"}},
+    {"training", {"mode", "grads_to_wait", "max_staleness", "staleness_modulation"}},
+    {"limits", {"max_push_bytes"}},
+    {"storage", {"durability"}},
+    {"checkpoint", {"dir", "every", "every_versions", "keep"}}};
+
+Address as_address(const Json& value) {
+  const std::string text = as_string(value);
+  try {
+    return Address::parse(text);
+  } catch (const Error& error) {
+    throw OptionError({}, concat("is wrong: ", error.what()));
+  }
+}
+
+// A key in the wrong section gets a better hint than the nearest name there.
+void check_placement(const Json& object, const std::string& section) {
+  require_object(object);
+  for (const auto& [home, keys] : kSectionKeys) {
+    for (const std::string& key : keys) {
+      if (home == section || !object.contains(key)) continue;
+      throw OptionError({key}, concat("is an unknown key here; it belongs under ",
+                                      home == "node" ? "[[node]]" : concat("[", home, "]")));
+    }
+  }
+}
+
+class ConfigReader {
+ public:
+  ConfigReader(const TomlFile& file, NodeConfig& config) : file_(file), config_(config) {}
+
+  void read() {
+    check_placement(file_.root(), "");
+    const Options root(
+        file_.root(), {"cluster", "node", "training", "limits", "storage", "checkpoint", "tables"});
+    root.with("cluster", [&](const Json& value) { read_cluster(section(value, "cluster")); });
+    root.with("node", [&](const Json& value) { read_nodes(value); });
+    root.with("training", [&](const Json& value) { read_training(section(value, "training")); });
+    root.with("limits", [&](const Json& value) {
+      section(value, "limits").with("max_push_bytes", [&](const Json& bytes) {
+        config_.store.max_push_bytes = as_bytes(bytes);
+      });
+    });
+    root.with("storage", [&](const Json& value) {
+      section(value, "storage").with("durability", [&](const Json& durability) {
+        as_choice(durability, {"checkpoint", "log", "fsync"});
+        warn({"storage", "durability"}, "has no effect: this release keeps tables in memory only");
+      });
+    });
+    root.with("checkpoint", [&](const Json& value) {
+      const Options options = section(value, "checkpoint");
+      for (const std::string& key : kSectionKeys.at("checkpoint"))
+        refuse(options, key, "writes no checkpoints");
+    });
+    root.with("tables", [&](const Json& value) { read_tables(value); });
+  }
+
+ private:
+  static Options section(const Json& value, const std::string& name) {
+    check_placement(value, name);
+    return {value, kSectionKeys.at(name)};
+  }
+
+  // For reserved keys that it would be dangerous to ignore.
+  static void refuse(const Options& options, const std::string& key, const char* because) {
+    options.with(key, [&](const Json&) {
+      throw OptionError({}, concat("is not available in this release, which ", because));
+    });
+  }
+
+  void warn(OptionError::Path path, const std::string& problem) {
+    config_.warnings.push_back(file_.describe({std::move(path), problem}));
+  }
+
+  void read_cluster(const Options& options) {
+    options.read("insecure", config_.insecure);
+    refuse(options, "token_file", "has no authentication");
+  }
+
+  void read_nodes(const Json& nodes) {
+    if (!nodes.is_array()) return read_node(section(nodes, "node"));
+    if (nodes.size() > 1) {
+      throw OptionError({}, concat("is given ", nodes.size(), " times, but this release runs one"));
+    }
+    for (const Json& node : nodes) read_node(section(node, "node"));
+  }
+
+  void read_node(const Options& options) {
+    options.with("name", [&](const Json& name) {
+      config_.store.node_name = as_string(name);
+      if (config_.store.node_name.empty()) throw OptionError({}, "must not be empty");
+    });
+    options.with("listen", [&](const Json& value) { config_.listen = as_address(value); });
+    options.with("shards", [&](const Json& shards) {
+      config_.store.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
+    });
+    options.with("devices", [&](const Json& devices) {
+      if (!devices.is_array() || devices.empty())
+        throw OptionError({}, "must be a list like [\"cpu\"]");
+      for (const Json& device : devices) check_device(lowercase(as_string(device)));
+    });
+    options.with("peer", [&](const Json& value) {
+      as_address(value);
+      warn({"node", "peer"}, "has no effect: this release runs one node");
+    });
+    options.with("http", [&](const Json& value) {
+      as_address(value);
+      warn({"node", "http"}, "has no effect: this release serves no HTTP");
+    });
+    options.with("memory", [&](const Json& value) {
+      as_bytes(value);
+      warn({"node", "memory"}, "has no effect: this release does not limit its memory");
+    });
+    refuse(options, "data_dir", "keeps tables in memory only");
+  }
+
+  void read_training(const Options& options) {
+    TrainingSettings& training = config_.store.training;
+    options.read("mode", {"async", "sync"}, training.mode);
+    const bool sync = training.mode == TrainingMode::sync;
+    if (sync) training.max_staleness = 0;
+    options.with("grads_to_wait", [&](const Json& count) {
+      training.grads_to_wait = static_cast<std::uint32_t>(as_count(count, 1, kMostRanks));
+      if (training.grads_to_wait > 1 && !sync)
+        throw OptionError({}, "above 1 needs mode = \"sync\"");
+    });
+    options.with("max_staleness", [&](const Json& steps) {
+      training.max_staleness = as_count(steps, 0, kMostStaleness);
+    });
+    options.with("staleness_modulation", [&](const Json& value) {
+      training.staleness_modulation = as_bool(value);
+      if (training.staleness_modulation && sync) throw OptionError({}, "needs mode = \"async\"");
+    });
+  }
+
+  void read_tables(const Json& tables) {
+    require_object(tables);
+    for (const auto& table : tables.items()) {
+      within(table.key(), [&] {
+        if (const auto bad = failure_of([&] { check_name("table", table.key()); })) {
+          throw OptionError({}, concat("is wrong: ", bad->what()));
+        }
+        config_.tables.push_back(spec_from_json(table.key(), table.value()));
+      });
+    }
+  }
+
+  const TomlFile& file_;
+  NodeConfig& config_;
+};
+
+void apply(const ConfigOverrides& overrides, bool has_file_node, NodeConfig& config) {
+  if (overrides.node && has_file_node && *overrides.node != config.store.node_name) {
+    throw invalid_argument("the configuration has no node ", quote(*overrides.node), ", only ",
+                           quote(config.store.node_name));
+  }
+  config.store.node_name = overrides.node.value_or(config.store.node_name);
+  config.listen = overrides.listen.value_or(config.listen);
+  config.insecure = config.insecure || overrides.insecure;
+  config.store.shards = overrides.shards.value_or(config.store.shards);
+  if (config.store.shards < 1 || config.store.shards > kMaxShards) {
+    throw invalid_argument("shards must be from 1 to ", kMaxShards, ", not ", config.store.shards);
+  }
+  if (overrides.listens && !config.listen.is_loopback() && !config.insecure) {
+    const std::string problem =
+        concat("is ", config.listen.to_string(), ", beyond loopback, where anyone who reaches it ",
+               "can read and change every table. To allow that, set insecure = true under ",
+               "[cluster], or pass --insecure");
+    if (overrides.listen) throw invalid_argument("--listen ", problem);
+    throw OptionError({"node", "listen"}, problem);
+  }
+}
+
+// JSON's numbers and lists are also TOML's.
+std::string toml_value(const Json& value) {
+  if (value.is_number_unsigned()) {
+    // TOML's integers are signed. A seed is read back by its bit pattern.
+    return std::to_string(value.get<std::int64_t>());
+  }
+  if (value.is_string()) return toml_string(value.get<std::string>());
+  if (!value.is_object()) return to_text(value);
+  Names entries;
+  for (const auto& item : value.items()) {
+    entries.push_back(concat(item.key(), " = ", toml_value(item.value())));
+  }
+  return entries.empty() ? "{}" : concat("{ ", join(entries), " }");
+}
+
+std::string toml_section(const std::string& header, const Json& keys) {
+  std::string text = header + "\n";
+  for (const auto& item : keys.items()) {
+    text += item.value().is_null() ? concat("# ", item.key(), " is not set\n")
+                                   : concat(item.key(), " = ", toml_value(item.value()), "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+NodeConfig load_config(const std::optional<std::filesystem::path>& path,
+                       const ConfigOverrides& overrides) {
+  NodeConfig config;
+  config.store.shards = std::min(usable_cores(), kMostDefaultShards);
+  if (!path) {
+    apply(overrides, false, config);
+    return config;
+  }
+  const TomlFile file(*path);
+  try {
+    ConfigReader(file, config).read();
+    apply(overrides, file.root().contains("node"), config);
+  } catch (const OptionError& error) {
+    throw invalid_argument(file.describe(error));
+  }
+  return config;
+}
+
+std::string to_toml(const NodeConfig& config) {
+  Names sections{toml_section("[cluster]", {{"insecure", config.insecure}}),
+                 toml_section("[[node]]", {{"name", config.store.node_name},
+                                           {"listen", config.listen.to_string()},
+                                           {"shards", config.store.shards},
+                                           {"devices", Json::array({"cpu"})}}),
+                 toml_section("[training]", as_json(config.store.training)),
+                 toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}})};
+  for (TableSpec spec : config.tables) {
+    spec.shards = spec.shards.value_or(config.store.shards);
+    sections.push_back(toml_section(concat("[tables.", toml_value(spec.name), "]"), as_json(spec)));
+  }
+  return join(sections, "\n");
+}
+
+}  // namespace embank

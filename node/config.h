@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "core/address.h"
+#include "core/settings.h"
+#include "embank/spec.h"
+
+namespace embank {
+
+struct NodeConfig {
+  Address listen{"127.0.0.1", 7400};
+  bool insecure = false;
+  StoreSettings store;
+  std::vector<TableSpec> tables;
+  std::vector<std::string> warnings;  // Keys that were accepted but have no effect.
+};
+
+// What flags or arguments say. They win over the file.
+struct ConfigOverrides {
+  std::optional<std::string> node;
+  std::optional<Address> listen;
+  bool insecure = false;
+  std::optional<std::uint32_t> shards;
+  bool listens = true;  // False for a store inside a program.
+};
+
+// The defaults if there is no file. Throws Error, which names the file, the line and the key.
+NodeConfig load_config(const std::optional<std::filesystem::path>& path,
+                       const ConfigOverrides& overrides = {});
+
+// The settings in force, as a configuration file that gives the same.
+std::string to_toml(const NodeConfig& config);
+
+}  // namespace embank

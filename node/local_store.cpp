@@ -1,0 +1,76 @@
+#include "node/local_store.h"
+
+#include "actors/engine.h"
+#include "client/transport.h"
+
+namespace embank {
+namespace {
+
+struct Completion {
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool done = false;
+};
+
+class LocalTransport final : public Transport {
+ public:
+  explicit LocalTransport(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+  bool shares_memory() const override { return true; }
+
+  Welcome call(const Hello& r, const CallContext& c) override { return attempt(r, c); }
+  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
+  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
+  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
+  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
+
+ private:
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    const auto call = std::make_shared<Call<Request>>();
+    const auto completion = std::make_shared<Completion>();
+    call->request = request;
+    call->seen = context.seen;
+    call->deadline = Clock::now() + context.deadline.time_for_node();
+    call->on_done = [completion] {
+      const std::lock_guard lock(completion->mutex);
+      completion->done = true;
+      completion->changed.notify_one();
+    };
+    engine_->submit(call);
+    try {
+      std::unique_lock lock(completion->mutex);
+      if (!context.deadline.wait(completion->changed, lock, [&] { return completion->done; })) {
+        throw NoAnswer(ErrorKind::timeout,
+                       concat("the store did not finish the call within ",
+                              context.deadline.timeout_seconds(), " s"),
+                       true);
+      }
+    } catch (...) {
+      call->abandon();
+      throw;
+    }
+    if (const std::optional<Error>& error = call->error()) throw Error(*error);
+    return std::move(call->reply);
+  }
+
+  std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace
+
+Store local_client(std::shared_ptr<Engine> engine, ClientOptions options) {
+  return {std::make_shared<LocalTransport>(std::move(engine)), std::move(options)};
+}
+
+std::shared_ptr<Engine> start_engine(const NodeConfig& config) {
+  auto engine = std::make_shared<Engine>(config.store);
+  if (config.tables.empty()) return engine;
+  const Store store = local_client(engine);
+  for (const TableSpec& spec : config.tables) store.create_table(spec);
+  return engine;
+}
+
+}  // namespace embank

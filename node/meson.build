@@ -1,0 +1,29 @@
+toml = dependency('tomlplusplus', not_found_message: missing)
+cli11 = dependency('CLI11', not_found_message: missing)
+spdlog = dependency('spdlog', not_found_message: missing)
+
+# A store inside a program needs this much of a node.
+local_store_lib = static_library(
+  'embank-local-store',
+  files('config.cpp', 'local_store.cpp', 'toml_file.cpp'),
+  dependencies: [actors, client, toml],
+)
+
+local_store = declare_dependency(link_with: local_store_lib, dependencies: [actors, client])
+
+schema_text = configure_file(
+  input: 'schema_text.h.in',
+  output: 'schema_text.h',
+  configuration: {'SCHEMA': import('fs').read(schema_file[0])},
+)
+
+embank_binary = executable(
+  'embank',
+  files('main.cpp', 'rpc_service.cpp', 'serve.cpp', 'status_report.cpp'),
+  cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: [local_store, cli11, spdlog],
+  install: true,
+  # In a wheel it lies inside the package, whose `embank` command runs it.
+  install_dir: python.found() ? python.get_install_dir() / 'embank/bin' : get_option('bindir'),
+  install_tag: python.found() ? 'python-runtime' : 'runtime',
+)

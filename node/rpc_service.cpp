@@ -1,0 +1,351 @@
+#include "node/rpc_service.h"
+
+#include <kj/debug.h>
+
+#include <deque>
+
+#include "core/spec_json.h"
+#include "schemas/splitting.h"
+
+namespace embank {
+namespace {
+
+// Submits a call, and resolves on this thread when it is done.
+kj::Promise<void> run_call(Engine& engine, CallState& state, AnyCall call) {
+  struct Handover {
+    std::mutex mutex;
+    bool done = false;
+    kj::Own<kj::CrossThreadPromiseFulfiller<void>> waiter;
+  };
+  const auto handover = std::make_shared<Handover>();
+  state.on_done = [handover] {
+    const std::lock_guard lock(handover->mutex);
+    handover->done = true;
+    if (handover->waiter.get() != nullptr) handover->waiter->fulfill();
+  };
+  engine.submit(std::move(call));
+
+  // A small call is done already, and needs no wake-up from another thread.
+  const std::lock_guard lock(handover->mutex);
+  if (handover->done) return kj::READY_NOW;
+  auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
+  handover->waiter = kj::mv(pair.fulfiller);
+  return kj::mv(pair.promise);
+}
+
+template <class T>
+void append(std::vector<T>& to, std::vector<T> more) {
+  wire::check_list_size(to.size() + more.size());
+  to.insert(to.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
+}
+
+class RpcService final : public schema::Store::Server {
+ public:
+  RpcService(Engine& engine, const StoreSettings& settings, std::weak_ptr<ClientLink> link)
+      : engine_(engine), settings_(settings), link_(std::move(link)) {}
+
+ protected:
+  kj::Promise<void> hello(HelloContext context) override {
+    return serve<Hello>(
+        context, [](auto) { return Hello(); },
+        [](auto results, const Welcome& welcome) {
+          results.setClient(welcome.client);
+          wire::write(results.initSettings(), welcome.settings);
+        });
+  }
+
+  kj::Promise<void> describe(DescribeContext context) override {
+    return serve<Describe>(
+        context,
+        [](auto params) {
+          return Describe{wire::read_all(params.getTables()), params.getEverything(),
+                          params.getUsage()};
+        },
+        [](auto results, const Description& description) {
+          wire::write(results.initSettings(), description.settings);
+          wire::write_all(results.initTables(description.tables.size()), description.tables);
+          auto dense = results.initDense(description.dense.size());
+          for (unsigned i = 0; i < dense.size(); ++i) {
+            wire::write(dense[i], DensePart{description.dense[i].name, description.dense[i].shape});
+          }
+          results.setDenseSteps(description.dense_steps);
+          results.setWaitingPushes(description.waiting_pushes);
+        });
+  }
+
+  kj::Promise<void> pull(PullContext context) override { return read(context, ReadKind::pull); }
+  kj::Promise<void> retrieve(RetrieveContext context) override {
+    return read(context, ReadKind::retrieve);
+  }
+  kj::Promise<void> contains(ContainsContext context) override {
+    return read(context, ReadKind::contains);
+  }
+
+  kj::Promise<void> scan(ScanContext context) override {
+    return serve<Scan>(
+        context,
+        [](auto params) {
+          return Scan{{wire::read(params.getTable()), params.getTableId()},
+                      params.getShard(),
+                      params.getCursor()};
+        },
+        [this](auto results, const ScanReply& reply) {
+          wire::write(results.initRows(), reply.rows);
+          results.setCursor(reply.cursor);
+          keep_until_sent(reply);
+        });
+  }
+
+  kj::Promise<void> pullDense(PullDenseContext context) override {
+    return serve<ReadDense>(
+        context,
+        [](auto params) {
+          return ReadDense{wire::unless_negative(params.getSince()), params.getMinVersion()};
+        },
+        [this](auto results, const DenseReply& reply) {
+          if (!reply.changed) return;
+          std::vector<DensePart> parts;
+          for (const Tensor& tensor : reply.tensors) {
+            parts.push_back({tensor.name, tensor.shape, 0, tensor.values});
+          }
+          const auto messages = split_parts({}, parts, schema::MAX_PAYLOAD_BYTES);
+          unsent_dense_.assign(messages.begin(), messages.end());
+          dense_stamp_ = reply.stamp;
+          send_dense(results);
+        });
+  }
+
+  kj::Promise<void> moreDense(MoreDenseContext context) override {
+    return answer_now(context, dense_stamp_, [&] {
+      if (unsent_dense_.empty()) throw invalid_argument("there is no more: call pullDense first");
+      send_dense(context.getResults());
+    });
+  }
+
+  kj::Promise<void> createTable(CreateTableContext context) override {
+    return change(context, ChangeKind::create_table, [](auto params, Change& change) {
+      change.spec = parse_spec(wire::read(params.getName()), wire::read(params.getSpec()));
+    });
+  }
+
+  kj::Promise<void> dropTable(DropTableContext context) override {
+    return change(context, ChangeKind::drop_table, [](auto params, Change& change) {
+      change.spec.name = wire::read(params.getName());
+    });
+  }
+
+  kj::Promise<void> push(PushContext context) override {
+    return change(context, ChangeKind::push, [](auto params, Change& change) {
+      change.dense_step = wire::read(params.getDenseStep());
+      if (params.getRank() < 0) return;
+      change.rank =
+          static_cast<std::uint32_t>(std::min<std::int64_t>(params.getRank(), UINT32_MAX));
+    });
+  }
+
+  kj::Promise<void> assign(AssignContext context) override {
+    return change(context, ChangeKind::assign, [](auto params, Change& change) {
+      change.steps = wire::unless_negative(params.getSteps());
+    });
+  }
+
+  kj::Promise<void> remove(RemoveContext context) override {
+    return change(context, ChangeKind::remove, [](auto, Change&) {});
+  }
+
+  kj::Promise<void> initDense(InitDenseContext context) override {
+    return change(context, ChangeKind::init_dense, [](auto params, Change& change) {
+      const std::string optimizer = wire::read(params.getOptimizer());
+      if (!optimizer.empty()) change.dense_optimizer = parse_optimizer(optimizer);
+      change.min_version = params.getMinVersion();
+    });
+  }
+
+  kj::Promise<void> assignDense(AssignDenseContext context) override {
+    return change(context, ChangeKind::assign_dense, [](auto, Change&) {});
+  }
+
+  kj::Promise<void> beginSplit(BeginSplitContext context) override {
+    return answer_now(context, {}, [&] {
+      split_.reset();
+      check_push_size(context.getParams().getBytes(), settings_);
+      split_ = {context.getParams().getBytes()};
+    });
+  }
+
+  kj::Promise<void> addParts(AddPartsContext context) override {
+    return answer_now(context, {}, [&] { split_ = continue_split(context.getParams()); });
+  }
+
+  kj::Promise<void> resolve(ResolveContext context) override {
+    return serve<Resolve>(
+        context, [](auto params) { return Resolve{wire::read(params.getChange())}; },
+        write_outcome);
+  }
+
+ private:
+  // The parts of a change so far, and how many of the declared bytes are still to come.
+  struct Split {
+    std::uint64_t missing_bytes = 0;
+    MessageParts parts;
+  };
+
+  // decode(params) makes the request. encode(results, reply) runs only if it succeeds.
+  template <class Request, class Context, class Decode, class Encode>
+  kj::Promise<void> serve(Context context, Decode decode, Encode encode) {
+    const auto call = std::make_shared<Call<Request>>();
+    const auto params = context.getParams();
+    const schema::Context::Reader header = params.getContext();
+    call->seen = {header.getEpoch(), header.getVersion()};
+    call->deadline = Clock::now() + std::chrono::milliseconds(header.getTimeoutMillis());
+    try {
+      call->request = decode(params);
+    } catch (const Error& error) {
+      wire::write(context.getResults().initStatus(), {}, error);
+      return kj::READY_NOW;
+    }
+    context.releaseParams();
+    return run_call(engine_, *call, call).then([context, call, encode]() mutable {
+      auto results = context.getResults();
+      wire::write(results.initStatus(), call->reply.stamp, call->error());
+      if (!call->error()) encode(results, call->reply);
+    });
+  }
+
+  // For calls that concern only this connection.
+  template <class Context, class Work>
+  kj::Promise<void> answer_now(Context& context, Stamp stamp, Work work) {
+    const std::optional<Error> error = failure_of(work);
+    wire::write(context.getResults().initStatus(), stamp, error);
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> read(PullContext context, ReadKind kind) {
+    return serve<Read>(
+        context,
+        [&](schema::ReadRequest::Reader params) {
+          Read request{kind, {}, params.getMinVersion(), schema::MAX_PAYLOAD_BYTES};
+          for (TablePart& part : wire::read_all(params.getTables(), link()->messages())) {
+            request.parts.push_back({std::move(part.table), std::move(part.ids)});
+          }
+          return request;
+        },
+        [this](auto results, const ReadReply& reply) {
+          wire::write_all(results.initTables(reply.parts.size()), reply.parts);
+          if (std::any_of(reply.parts.begin(), reply.parts.end(), wire::is_lent)) {
+            keep_until_sent(reply);
+          }
+        });
+  }
+
+  template <class Context, class DecodeOptions>
+  kj::Promise<void> change(Context context, ChangeKind kind, DecodeOptions decode_options) {
+    return serve<Change>(
+        context,
+        [&](auto params) {
+          Change change{kind, wire::read(params.getChange())};
+          if constexpr (requires { params.getSplit(); }) {
+            MessageParts parts = params.getSplit() ? finish_split(params) : parts_of(params);
+            change.tables = std::move(parts.tables);
+            change.dense = std::move(parts.dense);
+          }
+          decode_options(params, change);
+          return change;
+        },
+        write_outcome);
+  }
+
+  static void write_outcome(schema::ChangeReply::Builder results, const Outcome& outcome) {
+    results.setApplied(outcome.applied);
+    results.setVersion(outcome.version);
+    if (outcome.table) wire::write(results.initTable(), *outcome.table);
+  }
+
+  template <class Params>
+  MessageParts parts_of(Params params) {
+    MessageParts parts;
+    if constexpr (requires { params.getTables(); }) {
+      parts.tables = wire::read_all(params.getTables(), link()->messages());
+    }
+    if constexpr (requires { params.getDense(); }) {
+      parts.dense = wire::read_all(params.getDense(), link()->messages());
+    }
+    return parts;
+  }
+
+  // Takes the split change away from the connection, so that any error ends it.
+  template <class Params>
+  Split continue_split(Params params) {
+    if (!split_) throw invalid_argument("no split change is open: call beginSplit first");
+    Split split = std::move(*split_);
+    split_.reset();
+    MessageParts more = parts_of(params);
+    const std::uint64_t bytes = payload_bytes(more.tables, more.dense);
+    if (bytes > split.missing_bytes) {
+      throw invalid_argument("the split change has more bytes than beginSplit declared");
+    }
+    split.missing_bytes -= bytes;
+    append(split.parts.tables, std::move(more.tables));
+    append(split.parts.dense, std::move(more.dense));
+    return split;
+  }
+
+  template <class Params>
+  MessageParts finish_split(Params params) {
+    Split split = continue_split(params);
+    if (split.missing_bytes > 0) {
+      throw invalid_argument("the split change lacks ", split.missing_bytes,
+                             " of the bytes that beginSplit declared");
+    }
+    return std::move(split.parts);
+  }
+
+  void send_dense(schema::DenseReply::Builder results) {
+    const std::vector<DensePart> parts = std::move(unsent_dense_.front().dense);
+    unsent_dense_.pop_front();
+    results.setChanged(true);
+    results.setMore(!unsent_dense_.empty());
+    wire::write_all(results.initDense(parts.size()), parts);
+    keep_until_sent(parts);
+  }
+
+  // Copies of arrays share their memory.
+  template <class Arrays>
+  void keep_until_sent(const Arrays& arrays) {
+    link()->keep_until_sent(std::make_shared<Arrays>(arrays));
+  }
+
+  std::shared_ptr<ClientLink> link() const {
+    if (auto link = link_.lock()) return link;
+    kj::throwFatalException(KJ_EXCEPTION(DISCONNECTED, "the client is gone"));
+  }
+
+  Engine& engine_;
+  const StoreSettings& settings_;
+  std::weak_ptr<ClientLink> link_;
+  std::optional<Split> split_;
+  std::deque<MessageParts> unsent_dense_;
+  Stamp dense_stamp_;
+};
+
+}  // namespace
+
+ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket)
+    : socket_(kj::mv(socket)),
+      messages_(*socket_),
+      network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
+      keeping_(*this) {}
+
+void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
+  // By the time the loop has nothing else to do, the reply is in the queue, or sent, or cancelled.
+  keeping_.add(kj::evalLast([this] {
+                 return messages_.when_written(network_.getCurrentQueueCount());
+               }).attach(std::move(arrays)));
+}
+
+schema::Store::Client make_rpc_service(Engine& engine, const StoreSettings& settings,
+                                       std::weak_ptr<ClientLink> link) {
+  return kj::heap<RpcService>(engine, settings, std::move(link));
+}
+
+}  // namespace embank

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "node/config.h"
+
+namespace embank {
+
+// Runs a node until SIGTERM or SIGINT. Prints "ready on HOST:PORT" once it serves. Call it before
+// any thread is started. Throws Error if it cannot listen.
+void serve(const NodeConfig& config);
+
+}  // namespace embank

@@ -1,0 +1,66 @@
+#include "node/status_report.h"
+
+#include <spdlog/fmt/fmt.h>
+
+#include "core/options.h"
+
+namespace embank {
+namespace {
+
+using Row = std::vector<std::string>;
+
+// The name comes last, so that its width in the terminal, which is hard to know, moves nothing.
+std::string columns(const std::vector<Row>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i)
+      text += fmt::format("{:>{}}  ", row[i], widths[i]);
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
+std::string training_line(const Json& status) {
+  const Json& training = status["training"];
+  std::string line = as_string(training["mode"]);
+  if (line == "sync") {
+    line += concat(", ", training["grads_to_wait"], " pushes a round, ", status["waiting_pushes"],
+                   " waiting");
+  }
+  if (!training["max_staleness"].is_null()) {
+    line += concat(", max_staleness ", training["max_staleness"]);
+  }
+  if (as_bool(training["staleness_modulation"])) line += ", staleness_modulation";
+  return line;
+}
+
+}  // namespace
+
+std::string status_report(const std::string& status_json) {
+  const Json status = Json::parse(status_json);
+  std::string report =
+      concat("node      ", printable(as_string(status["nodes"][0]["name"])), "\nversion   ",
+             status["version"], "\ntraining  ", training_line(status), "\n");
+  if (const Json& dense = status["dense"]; !dense["shapes"].empty()) {
+    report +=
+        concat("dense     ", dense["shapes"].size(), " parameters, ", dense["steps"], " steps\n");
+  }
+  if (status["tables"].empty()) return report + "\nno tables\n";
+
+  std::vector<Row> rows{
+      {"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "STEPS", "TABLE"}};
+  for (const auto& entry : status["tables"].items()) {
+    const Json& table = entry.value();
+    rows.push_back({to_text(table["rows"]), format_bytes(table["bytes"].get<std::uint64_t>()),
+                    to_text(table["dim"]), as_string(table["spec"]["dtype"]),
+                    as_string(table["spec"]["optimizer"]["kind"]), concat(table["shards"].size()),
+                    to_text(table["steps"]), printable(entry.key())});
+  }
+  return report + "\n" + columns(rows);
+}
+
+}  // namespace embank

@@ -1,0 +1,88 @@
+#include "node/toml_file.h"
+
+#include <toml++/toml.h>
+
+#include <fstream>
+
+#include "core/errors.h"
+
+namespace embank {
+namespace {
+
+using Path = OptionError::Path;
+
+std::string read_text(const std::filesystem::path& path, const std::string& name) {
+  constexpr std::size_t kMaxBytes = std::size_t{16} << 20;
+  std::ifstream file(path, std::ios::binary);
+  std::string text;
+  std::array<char, 4096> block{};
+  while (file && text.size() <= kMaxBytes) {
+    file.read(block.data(), block.size());
+    text.append(block.data(), static_cast<std::size_t>(file.gcount()));
+  }
+  if (text.size() > kMaxBytes) throw invalid_argument(name, ": too large for a configuration");
+  if (!file.eof()) {
+    throw invalid_argument("cannot read ", name, ": ", std::generic_category().message(errno));
+  }
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw invalid_argument(name, ":1: the file is UTF-16, and TOML must be saved as UTF-8");
+  }
+  return text;
+}
+
+// Elements of an array add nothing to a path: they are told apart by their own keys.
+Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_t>& lines) {
+  if (const toml::table* table = node.as_table()) {
+    // toml++ sorts keys by name. Tables are created, and errors found, in the file's order.
+    std::vector<std::pair<const toml::key*, const toml::node*>> entries;
+    for (const auto& [key, value] : *table) entries.emplace_back(&key, &value);
+    std::stable_sort(entries.begin(), entries.end(), [](const auto& one, const auto& other) {
+      return one.first->source().begin < other.first->source().begin;
+    });
+    Json object = Json::object();
+    for (const auto& [key, value] : entries) {
+      Path child = path;
+      child.emplace_back(key->str());
+      lines.try_emplace(child, key->source().begin.line);
+      object[child.back()] = convert(*value, child, lines);
+    }
+    return object;
+  }
+  if (const toml::array* array = node.as_array()) {
+    Json list = Json::array();
+    for (const toml::node& element : *array) list.push_back(convert(element, path, lines));
+    return list;
+  }
+  if (node.is_integer()) return node.as_integer()->get();
+  if (node.is_floating_point()) return node.as_floating_point()->get();
+  if (node.is_boolean()) return node.as_boolean()->get();
+  if (node.is_string()) return node.as_string()->get();
+  throw OptionError(path, "is a date or a time, which no key takes");
+}
+
+}  // namespace
+
+TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.string())) {
+  try {
+    root_ = convert(toml::parse(read_text(path, name_)), {}, lines_);
+  } catch (const toml::parse_error& error) {
+    throw invalid_argument(name_, ":", error.source().begin.line, ": ",
+                           printable(error.description()));
+  } catch (const OptionError& error) {
+    throw invalid_argument(describe(error));
+  }
+}
+
+std::string TomlFile::describe(const OptionError& error) const {
+  Path path = error.path();
+  while (!path.empty() && !lines_.contains(path)) path.pop_back();
+  return concat(name_, ":", path.empty() ? 1 : lines_.at(path), ": ", error.what());
+}
+
+std::string toml_string(const std::string& text) {
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
+
+}  // namespace embank
