@@ -1,0 +1,74 @@
+"""An embedding store for recommender training.
+
+store = embank.open()  # or embank.connect("127.0.0.1:7400")
+users = store.create_table("users", dim=64, optimizer=embank.Adagrad(lr=0.05))
+rows = users.pull(ids)
+users.push(ids, grads)
+"""
+
+from embank import _native
+from embank._batches import Bags, DenseParameters, Pulled, Rows, hash_ids
+from embank._initializers import (
+    Constant,
+    Initializer,
+    Normal,
+    Ones,
+    TruncatedNormal,
+    Uniform,
+    Zeros,
+)
+from embank._optimizers import SGD, Adagrad, Adam, Ftrl, Optimizer, RowwiseAdagrad
+from embank._sources import connect, open
+from embank._spec import TableSpec
+from embank._store import Store
+from embank._table import Table
+from embank.errors import (
+    CorruptCheckpointError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfCapacityError,
+    RolledBackError,
+    StalePushError,
+    TimeoutError,
+    UnauthorizedError,
+    UnavailableError,
+)
+
+__version__: str = _native.version
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Bags",
+    "Constant",
+    "CorruptCheckpointError",
+    "DenseParameters",
+    "Error",
+    "Ftrl",
+    "Initializer",
+    "InvalidArgumentError",
+    "Normal",
+    "NotFoundError",
+    "Ones",
+    "Optimizer",
+    "OutOfCapacityError",
+    "Pulled",
+    "RolledBackError",
+    "Rows",
+    "RowwiseAdagrad",
+    "StalePushError",
+    "Store",
+    "Table",
+    "TableSpec",
+    "TimeoutError",
+    "TruncatedNormal",
+    "UnauthorizedError",
+    "UnavailableError",
+    "Uniform",
+    "Zeros",
+    "connect",
+    "hash_ids",
+    "open",
+]

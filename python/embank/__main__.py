@@ -1,0 +1,3 @@
+from embank._command import main
+
+main()

@@ -1,0 +1,133 @@
+"""Turns what users pass into the contiguous arrays and plain values that C++ takes.
+
+`owner` is how an error names the table or parameter. It is formatted only on failure.
+"""
+
+import numbers
+import operator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank.errors import InvalidArgumentError
+
+Ids: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float32]
+
+# An array, a tensor or a nested list. Checked when it is used.
+ArrayLike: TypeAlias = Any
+
+_INT64 = np.dtype(np.int64)
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Owner(NamedTuple):
+    name: str
+    kind: str = "table"
+
+    def error(self, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.kind} {self.name!r}: {problem}")
+
+
+def as_name(name: object, kind: str = "table") -> str:
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"a {kind}'s name must be a str, not {name!r}")
+    if not name.isascii():
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise InvalidArgumentError(f"{kind} {name!r}: the name is not UTF-8") from None
+    return name
+
+
+def as_count(value: Any, what: str, limit: int = 2**63) -> int:
+    try:
+        count = -1 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = -1
+    if not 0 <= count < limit:
+        raise InvalidArgumentError(
+            f"{what} must be a whole number from 0 to {limit - 1}, not {value!r}"
+        )
+    return count
+
+
+def as_number(value: Any, what: str) -> float:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise InvalidArgumentError(f"{what} must be a number, not {value!r}")
+    return float(number)
+
+
+def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
+    try:
+        if hasattr(value, "detach"):  # A PyTorch tensor. numpy has no bfloat16.
+            value = value.detach().cpu()
+            value = (value.float() if value.is_floating_point() else value).resolve_neg().numpy()
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            raise ValueError("some elements are masked")
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise owner.error(f"{what} cannot be read as an array: {error}") from None
+
+
+def _contiguous(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    with np.errstate(over="ignore"):  # The infinity that this makes is refused by name later.
+        return np.array(array, dtype=dtype, order="C")
+
+
+def _from_python_ints(value: ArrayLike, owner: Owner, what: str) -> Ids:
+    """For lists that numpy would turn into floats: those with values on both sides of 2^63."""
+    objects = np.array(value, dtype=object)
+    patterns = []
+    for item in objects.flat:
+        if isinstance(item, bool) or not isinstance(item, numbers.Integral):
+            raise owner.error(f"{what} must be integers, not {type(item).__name__} like {item!r}")
+        if not -(2**63) <= int(item) < 2**64:
+            raise owner.error(f"{what} must fit in 64 bits, and {item} does not")
+        patterns.append(int(item) % 2**64)
+    return np.array(patterns, dtype=np.uint64).view(np.int64).reshape(objects.shape)
+
+
+def as_ids(value: ArrayLike, owner: Owner, what: str = "ids") -> Ids:
+    """int64 in the same shape. uint64 keeps its bit pattern."""
+    array = value if type(value) is np.ndarray else _as_array(value, owner, what)
+    if array.dtype.kind in "iu" or array.size == 0:
+        return _contiguous(array, _INT64)
+    if array.dtype.kind == "O" or not hasattr(value, "dtype"):
+        return _from_python_ints(value, owner, what)
+    hint = "; embank.hash_ids makes ids of texts" if array.dtype.kind in "SUT" else ""
+    raise owner.error(f"{what} must be integers, not {array.dtype}{hint}")
+
+
+def as_floats(value: ArrayLike, owner: Owner, what: str) -> Floats:
+    array = value if type(value) is np.ndarray else _as_array(value, owner, what)
+    if array.dtype != _FLOAT32 and (
+        array.dtype.kind == "b" or not np.can_cast(array.dtype, np.float64, "same_kind")
+    ):
+        raise owner.error(f"{what} must be real numbers, not {array.dtype}")
+    return _contiguous(array, _FLOAT32)
+
+
+def as_matrix(value: ArrayLike, rows: tuple[int, ...], owner: Owner, what: str) -> Floats:
+    """One row for each position of the shape `rows`. The store checks the width."""
+    array = as_floats(value, owner, what)
+    fits = array.ndim == len(rows) + 1 and array.shape[:-1] == rows
+    if not fits and not (array.size == 0 and 0 in rows):
+        wanted = ", ".join([*map(str, rows), "dim"])
+        raise owner.error(f"the shape of {what} must be ({wanted}), not {array.shape}")
+    return array
+
+
+def as_out(value: ArrayLike, rows: tuple[int, ...], owner: Owner) -> Floats:
+    """A view of the caller's own memory."""
+    on_cpu = hasattr(value, "detach") and value.device.type == "cpu"
+    array = value.detach().numpy() if on_cpu and str(value.dtype) == "torch.float32" else value
+    if not isinstance(array, np.ndarray) or array.dtype != _FLOAT32 or not array.flags.writeable:
+        raise owner.error("out must be a writable float32 array or CPU tensor")
+    if array.ndim != len(rows) + 1 or array.shape[:-1] != rows:
+        raise owner.error(f"the shape of out must be {rows} + (dim,), not {array.shape}")
+    return array

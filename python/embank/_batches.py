@@ -1,0 +1,109 @@
+"""What goes into and comes out of pulls and pushes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from embank import _native
+from embank._arrays import ArrayLike, Floats, Ids, Owner, as_floats, as_ids
+from embank.errors import InvalidArgumentError
+
+_Value = TypeVar("_Value")
+
+Feature: TypeAlias = tuple[str, Ids, Ids | None, Floats | None, str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """Groups of ids, each pooled into one row. Bag b is `ids[offsets[b]:offsets[b + 1]]`.
+
+    `weights` has one number for each id. `combiner` is "sum", "mean" or "sqrtn", and defaults to
+    the table's. An empty bag reads as zeros. The arrays are checked when they are used.
+    """
+
+    ids: ArrayLike
+    offsets: ArrayLike
+    weights: ArrayLike | None = None
+    combiner: str | None = None
+
+    def __len__(self) -> int:
+        return max(len(self.offsets) - 1, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows with their optimizer state. `rows` and each slot have one row for each id."""
+
+    ids: Ids
+    rows: Floats
+    slots: dict[str, Floats]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class _Versioned(Mapping[str, _Value]):
+    def __init__(self, values: dict[str, _Value], version: int) -> None:
+        self._values = values
+        self.version = version
+
+    def __getitem__(self, name: str) -> _Value:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._values!r}, version={self.version})"
+
+
+class Pulled(_Versioned[Any]):
+    """Rows by table: an array, or a tuple of them if several features were asked for.
+
+    All are from `version`. Only a call too large for one message can also hold rows from later
+    versions, up to `newest_version`.
+    """
+
+    def __init__(self, values: dict[str, Any], version: int, newest_version: int) -> None:
+        super().__init__(values, version)
+        self.newest_version = newest_version
+
+
+class DenseParameters(_Versioned[Floats]):
+    """The dense parameters by name, at `version`."""
+
+
+def as_feature(table: str, value: ArrayLike | Bags) -> tuple[Feature, tuple[int, ...]]:
+    """The feature as C++ takes it, and the shape of its rows without the last axis."""
+    owner = Owner(table)
+    if not isinstance(value, Bags):
+        ids = as_ids(value, owner)
+        return (table, ids, None, None, None), ids.shape
+    ids = as_ids(value.ids, owner)
+    offsets = as_ids(value.offsets, owner, "offsets")
+    weights = None if value.weights is None else as_floats(value.weights, owner, "weights")
+    for what, array in (("ids", ids), ("offsets", offsets), ("weights", weights)):
+        if array is not None and array.ndim != 1:
+            raise owner.error(f"the {what} of bags must have one axis, not the shape {array.shape}")
+    if offsets.size == 0:
+        raise owner.error("bad offsets: there must be one more than there are bags")
+    if not isinstance(value.combiner, str | None):
+        raise owner.error(f"combiner must be 'sum', 'mean' or 'sqrtn', not {value.combiner!r}")
+    return (table, ids, offsets, weights, value.combiner), (offsets.size - 1,)
+
+
+def hash_ids(strings: str | bytes | Iterable[Any]) -> Ids:
+    """Stable int64 ids for texts, in the same shape: XXH3-64 of their UTF-8 bytes."""
+    listed = isinstance(strings, str | bytes | list | tuple) or hasattr(strings, "__array__")
+    texts = np.array(strings if listed else list(strings), dtype=object)
+    encoded = []
+    for text in texts.flat:
+        if not isinstance(text, str | bytes):
+            raise InvalidArgumentError(f"hash_ids takes str or bytes, not {text!r}")
+        encoded.append(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
+    return _native.hash_ids(encoded).reshape(texts.shape)

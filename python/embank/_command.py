@@ -1,0 +1,13 @@
+"""The `embank` command: this process becomes the node's binary, so signals reach it directly."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    # Python ignores SIGPIPE, and that would outlive exec: `embank schema | head` should end quietly.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(Path(__file__).parent / "bin" / "embank", ["embank", *sys.argv[1:]])

@@ -1,0 +1,93 @@
+"""Keeps a store's native client right across forks and pickling."""
+
+import contextlib
+import os
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from embank import _native
+from embank._futures import PushWatcher
+from embank.errors import Error, InvalidArgumentError, NotFoundError
+
+
+@dataclass(frozen=True)
+class Remote:
+    """What it takes to connect again."""
+
+    addresses: tuple[str, ...]
+    rank: int | None
+    timeout: float
+
+    def connect(self) -> _native.Client:
+        return _native.connect(self.addresses, self.rank, self.timeout)
+
+
+def _close_unattended(client: _native.Client, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    try:
+        client.close()
+    except Error as error:
+        warnings.warn(f"a push failed, and nobody read its error: {error}", stacklevel=1)
+
+
+class Handle:
+    """A native client in the process that made it. Elsewhere, a remote one is made anew."""
+
+    def __init__(self, client: _native.Client | None, remote: Remote | None) -> None:
+        self.remote = remote
+        self.closed = False
+        self.learning_rates: dict[str, float] = {}  # From create_table, to carry over.
+        self._owner: int | None = None
+        self._locks: dict[int, threading.Lock] = {}  # By process: a fork copies a held lock.
+        if client is not None:
+            self._adopt(client)
+
+    def _adopt(self, client: _native.Client) -> None:
+        self._client = client
+        self.watcher = PushWatcher()
+        self._finalizer = weakref.finalize(self, _close_unattended, client, os.getpid())
+        self._owner = os.getpid()
+
+    def client(self) -> _native.Client:
+        if self._owner != os.getpid():
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if self._owner != os.getpid():
+                    self._adopt(self._reconnect())
+        return self._client
+
+    def _reconnect(self) -> _native.Client:
+        if self.closed:
+            raise InvalidArgumentError("the store is closed")
+        if self.remote is None:
+            raise InvalidArgumentError(
+                "a store from embank.open() lives in the process that opened it, and cannot be "
+                "used after a fork or pickling: run `embank serve` and use embank.connect()"
+            )
+        client = self.remote.connect()
+        for table, lr in self.learning_rates.items():
+            with contextlib.suppress(NotFoundError):
+                client.set_lr(table, lr)
+        return client
+
+    def flush(self) -> None:
+        client = self.client()
+        try:
+            client.flush()
+        finally:
+            self.watcher.settle_finished()
+
+    def close(self) -> None:
+        self.closed = True
+        if self._owner == os.getpid() and self._finalizer.detach():
+            try:
+                self._client.close()
+            finally:
+                self.watcher.settle_finished()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"closed": self.closed, "learning_rates": self.learning_rates}
+        return Handle, (None, self.remote), state

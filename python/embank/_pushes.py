@@ -1,0 +1,75 @@
+"""Reads the arguments of a push."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from embank._arrays import (
+    ArrayLike,
+    Floats,
+    Ids,
+    Owner,
+    as_floats,
+    as_ids,
+    as_matrix,
+    as_name,
+)
+from embank._batches import Feature, as_feature
+from embank.errors import InvalidArgumentError
+
+_Value = TypeVar("_Value")
+
+Tensor: TypeAlias = tuple[str, Floats, Ids | None]
+
+_DENSE = "dense parameter"
+
+
+def require_mapping(value: object, what: str) -> None:
+    if not isinstance(value, Mapping):
+        raise InvalidArgumentError(f"{what} must be a dict by name, not a {type(value).__name__}")
+
+
+def as_gradients(tables: Mapping[str, Any]) -> list[tuple[Feature, Floats]]:
+    require_mapping(tables, "the gradients")
+    gradients = []
+    for name, entry in tables.items():
+        owner = Owner(as_name(name))
+        # An empty list still names the table, which then takes a step.
+        for pair in (entry or [((), ())]) if isinstance(entry, list) else [entry]:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise owner.error("a push takes a pair (ids, gradients), or a list of such pairs")
+            feature, shape = as_feature(name, pair[0])
+            gradients.append((feature, as_matrix(pair[1], shape, owner, "the gradients")))
+    return gradients
+
+
+def as_tensors(parameters: Mapping[str, ArrayLike], *, gradients: bool = False) -> list[Tensor]:
+    require_mapping(parameters, "the dense parameters")
+    tensors: list[Tensor] = []
+    for name, value in parameters.items():
+        owner = Owner(as_name(name, _DENSE), _DENSE)
+        pair = gradients and isinstance(value, tuple) and len(value) == 2
+        if pair and (isinstance(value[0], list | range) or getattr(value[0], "ndim", 0) > 0):
+            rows = as_ids(value[0], owner, "the row ids")
+            if rows.ndim != 1:
+                raise owner.error(f"the row ids must have one axis, not the shape {rows.shape}")
+            tensors.append((name, as_floats(value[1], owner, "the gradients"), rows))
+        else:
+            tensors.append((name, as_floats(value, owner, "the values"), None))
+    return tensors
+
+
+def per_table(
+    given: Any, what: str, convert: Callable[[Any, str], _Value]
+) -> tuple[_Value | None, dict[str, _Value], _Value | None]:
+    """One value for everything, or a dict by table with the key None for dense parameters."""
+    if given is None:
+        return None, {}, None
+    if not isinstance(given, Mapping):
+        return convert(given, what), {}, None
+    values = {
+        name: convert(value, f"{what} for {name!r}")
+        for name, value in given.items()
+        if value is not None
+    }
+    dense = values.pop(None, None)
+    return None, {as_name(name): value for name, value in values.items()}, dense

@@ -1,0 +1,85 @@
+"""The two ways to get a store."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+
+from embank import _native
+from embank._arrays import as_count, as_number
+from embank._handle import Handle, Remote
+from embank._store import Store
+from embank.errors import InvalidArgumentError
+
+
+def _refuse_given(because: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InvalidArgumentError(f"{name} is not available in this release, which {because}")
+
+
+def open(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    restore: str | os.PathLike[str] | None = None,
+    shards: int | None = None,
+    durability: str = "log",
+    timeout: float = 30.0,
+) -> Store:
+    """A store inside this process, in memory.
+
+    `config` is a TOML file. `shards` is the default for each table. `timeout` bounds each call, in
+    seconds. `path`, `restore` and `durability` are reserved: this release keeps nothing on disk.
+    """
+    _refuse_given("keeps tables in memory only", path=path, restore=restore)
+    if durability not in ("checkpoint", "log", "fsync"):
+        raise InvalidArgumentError(
+            f"durability must be 'checkpoint', 'log' or 'fsync', not {durability!r}"
+        )
+    if not isinstance(config, str | os.PathLike | None):
+        raise InvalidArgumentError(f"config must be the path of a TOML file, not {config!r}")
+    client, notes = _native.open(
+        config,
+        None if shards is None else as_count(shards, "shards", 2**32),
+        as_number(timeout, "timeout"),
+    )
+    store = Store(Handle(client, None))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return store
+
+
+def _distributed_rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    # torchrun sets these before the process group exists.
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None
+
+
+def connect(
+    address: str | Iterable[str],
+    *,
+    rank: int | None = None,
+    token: str | None = None,
+    ca_file: str | os.PathLike[str] | None = None,
+    timeout: float = 30.0,
+) -> Store:
+    """A client of the node at "HOST:PORT", or of the first in a list that answers.
+
+    Sync mode needs a `rank`; under torch.distributed it defaults to the process's. `timeout` bounds
+    each call, this one too, in seconds and with retries. `token` and `ca_file` are reserved.
+    """
+    _refuse_given("has no authentication or TLS", token=token, ca_file=ca_file)
+    several = isinstance(address, Iterable) and not isinstance(address, str)
+    addresses = tuple(address) if several else (address,)
+    if not all(isinstance(one, str) and one.isascii() for one in addresses):
+        raise InvalidArgumentError(f"an address is a text like '127.0.0.1:7400', not {address!r}")
+    remote = Remote(
+        tuple(map(str, addresses)),
+        _distributed_rank() if rank is None else as_count(rank, "rank", 2**32),
+        as_number(timeout, "timeout"),
+    )
+    return Store(Handle(remote.connect(), remote))

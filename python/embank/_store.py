@@ -1,0 +1,250 @@
+import json
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Literal, NoReturn, overload
+
+from embank._arrays import ArrayLike, Owner, as_count, as_name, as_number
+from embank._batches import DenseParameters, Pulled, as_feature
+from embank._handle import Handle
+from embank._initializers import Initializer
+from embank._optimizers import Optimizer
+from embank._options import to_json
+from embank._pushes import as_gradients, as_tensors, per_table, require_mapping
+from embank._spec import dtype_name
+from embank._table import Table
+from embank.errors import InvalidArgumentError
+
+_Versions = int | Mapping[str, int] | Mapping[str | None, int] | None
+_Rates = float | Mapping[str, float] | Mapping[str | None, float] | None
+
+
+def _version_or_zero(version: int | None, what: str) -> int:
+    return 0 if version is None else as_count(version, what)
+
+
+class Store:
+    """Tables and dense parameters, from `embank.open()` or `embank.connect()`.
+
+    Safe to share between threads. After a fork or pickling, a connected store goes on as a new
+    client. Every call ends within the timeout, and Ctrl-C interrupts one that waits.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def create_table(
+        self,
+        name: str,
+        dim: int,
+        *,
+        optimizer: Optimizer | str | None = None,
+        initializer: Initializer | str | float | None = None,
+        seed: int | None = None,
+        dtype: Any = "float32",
+        combiner: str = "mean",
+        vocabulary_size: int | None = None,
+        shards: int | None = None,
+        device: str = "auto",
+        admit_after: int = 1,
+        max_pending: int = 1_048_576,
+        ttl_steps: int | None = None,
+        max_rows: int | None = None,
+    ) -> Table:
+        """Creates a table, or returns the one that has this spec already and takes no version.
+
+        Another initializer or seed gives a warning, and the stored ones stay. Another lr is used
+        for this client's pushes. `shards` and `device` are not compared. Any other difference is
+        an error. The default optimizer is SGD(lr=0.01). The last four arguments are reserved.
+        """
+        options = {
+            "dim": dim,
+            "optimizer": optimizer,
+            "initializer": initializer,
+            "seed": seed,
+            "dtype": dtype_name(dtype),
+            "combiner": combiner,
+            "vocabulary_size": vocabulary_size,
+            "shards": shards,
+            "device": str(device),
+            "admit_after": admit_after,
+            "max_pending": max_pending,
+            "ttl_steps": ttl_steps,
+            "max_rows": max_rows,
+        }
+        owner = Owner(as_name(name))
+        try:
+            spec = to_json(options)
+        except InvalidArgumentError as error:
+            raise owner.error(str(error)) from None
+        lr, notes = self._handle.client().create_table(name, spec)
+        self._handle.learning_rates[name] = lr
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return Table(self, name)
+
+    def table(self, name: str) -> Table:
+        self._handle.client().spec(as_name(name))
+        return Table(self, name)
+
+    def tables(self) -> list[str]:
+        """Their names, oldest first."""
+        return self._handle.client().tables()
+
+    def drop_table(self, name: str) -> int:
+        version = self._handle.client().drop_table(as_name(name))
+        self._handle.learning_rates.pop(name, None)
+        return version
+
+    def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
+        """Rows of many tables, from one version, once the store has reached `min_version`.
+
+        A table's entry is ids, `Bags`, or a tuple of those, which gives a tuple.
+        """
+        require_mapping(tables, "the ids")
+        entries = list(tables.items())
+        features = [
+            as_feature(as_name(name), ids)
+            for name, entry in entries
+            for ids in (entry if isinstance(entry, tuple) else (entry,))
+        ]
+        matrices, version, newest = self._handle.client().pull(
+            [(feature, None) for feature, _ in features],
+            _version_or_zero(min_version, "min_version"),
+        )
+        rows = (
+            matrix.reshape((*shape, matrix.shape[1]))
+            for matrix, (_, shape) in zip(matrices, features, strict=True)
+        )
+        values = {
+            name: tuple(next(rows) for _ in entry) if isinstance(entry, tuple) else next(rows)
+            for name, entry in entries
+        }
+        return Pulled(values, version, newest)
+
+    @overload
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        wait: Literal[True] = True,
+    ) -> int: ...
+
+    @overload
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        *,
+        wait: Literal[False],
+    ) -> Future[int]: ...
+
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        wait: bool = True,
+    ) -> int | Future[int]:
+        """Applies gradients to all these tables and dense parameters, or to none. Gives the version.
+
+        A table's entry is `(ids or Bags, gradients)`, or a list of such pairs, which make one
+        update. A dense entry is a gradient, or `(row ids, gradients)` for some of its rows.
+
+        `lr` and `base_version` are one number, or a dict by table with the key None for dense
+        parameters. `base_version` defaults to this client's latest pull of each table.
+
+        With `wait=False` the result is a future, and the arrays may be reused at once. An error
+        that nobody read is raised by the next `push`, `flush` or `close`.
+        """
+        result = self._handle.client().push(
+            [] if tables is None else as_gradients(tables),
+            [] if dense is None else as_tensors(dense, gradients=True),
+            per_table(lr, "lr", as_number),
+            per_table(base_version, "base_version", as_count),
+            bool(wait),
+        )
+        return result if isinstance(result, int) else self._handle.watcher.watch(result)
+
+    def init_dense(
+        self,
+        parameters: Mapping[str, ArrayLike],
+        optimizer: Optimizer | str | None = None,
+        version: int | None = None,
+    ) -> bool:
+        """True for the first caller. Later ones change nothing.
+
+        It takes the larger of `version` and the next version.
+        """
+        return self._handle.client().init_dense(
+            as_tensors(parameters),
+            to_json("sgd" if optimizer is None else optimizer, "optimizer"),
+            _version_or_zero(version, "version"),
+        )
+
+    def assign_dense(self, parameters: Mapping[str, ArrayLike]) -> int:
+        """Sets or adds dense parameters, after `init_dense`. Their slots start afresh."""
+        return self._handle.client().assign_dense(as_tensors(parameters))
+
+    def pull_dense(
+        self, since: int | None = None, min_version: int | None = None
+    ) -> DenseParameters | None:
+        """All dense parameters, or None if none changed after version `since`.
+
+        `since=-1` stands for a caller that has nothing yet.
+        """
+        snapshot = self._handle.client().pull_dense(
+            None if since is None or since == -1 else as_count(since, "since"),
+            _version_or_zero(min_version, "min_version"),
+        )
+        return None if snapshot is None else DenseParameters(*snapshot)
+
+    def checkpoint(self, extra: object = None, full: bool = False, wait: bool = True) -> NoReturn:
+        """Always an error: a checkpoint needs a directory, and this release has none."""
+        raise InvalidArgumentError(
+            "a checkpoint needs a directory, and this release keeps tables in memory only"
+        )
+
+    @property
+    def version(self) -> int:
+        """The newest committed version."""
+        return self._handle.client().version()
+
+    def status(self) -> dict[str, Any]:
+        """The version, the settings, and each table's spec, rows and bytes."""
+        status: dict[str, Any] = json.loads(self._handle.client().status())
+        return status
+
+    def flush(self) -> None:
+        """Waits for the pushes in flight, and raises an error of theirs that nobody read."""
+        self._handle.flush()
+
+    def close(self) -> None:
+        """Flushes, and ends all calls. An embedded store frees its tables."""
+        self._handle.close()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
+        """A copy of a model uses the same store."""
+        return self
+
+    def __repr__(self) -> str:
+        remote = self._handle.remote
+        where = "in this process" if remote is None else "at " + ", ".join(remote.addresses)
+        return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"

@@ -1,0 +1,186 @@
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank import _native
+from embank._arrays import ArrayLike, Floats, Owner, as_count, as_ids, as_matrix, as_name, as_out
+from embank._batches import Bags, Rows, as_feature
+from embank._pushes import require_mapping
+from embank._spec import TableSpec, spec_from
+
+if TYPE_CHECKING:
+    from embank._store import Store
+
+_Out = TypeVar("_Out")
+
+
+class Table:
+    """Whichever table has this name in the store.
+
+    Ids are an integer array, list or tensor of any shape. uint64 is taken by its bit pattern.
+    """
+
+    def __init__(self, store: "Store", name: str) -> None:
+        self.store = store
+        self.name = name
+        self._owner = Owner(name)
+
+    def _client(self) -> _native.Client:
+        return self.store._handle.client()
+
+    @overload
+    def pull(self, ids: ArrayLike | Bags, out: None = None) -> Floats: ...
+
+    @overload
+    def pull(self, ids: ArrayLike | Bags, out: _Out) -> _Out: ...
+
+    def pull(self, ids: ArrayLike | Bags, out: ArrayLike | None = None) -> ArrayLike:
+        """float32 rows, of shape `ids.shape + (dim,)`. Stores nothing.
+
+        An id that is not stored reads as its initial row. With `out`, the rows go there.
+        """
+        feature, shape = as_feature(self.name, ids)
+        target = None if out is None else as_out(out, shape, self._owner)
+        if target is not None and target.size > 0 and target.flags.carray:
+            self._client().pull([(feature, target)], 0)
+            return out
+        (matrix,), _, _ = self._client().pull([(feature, None)], 0)
+        rows = matrix if len(shape) == 1 else matrix.reshape((*shape, matrix.shape[1]))
+        if target is None:
+            return rows
+        if target.shape != rows.shape:
+            raise self._owner.error(f"the shape of out must be {rows.shape}, not {target.shape}")
+        target[...] = rows
+        return out
+
+    @overload
+    def push(
+        self,
+        ids: ArrayLike | Bags,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        base_version: int | None = None,
+        wait: Literal[True] = True,
+    ) -> int: ...
+
+    @overload
+    def push(
+        self,
+        ids: ArrayLike | Bags,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        base_version: int | None = None,
+        wait: Literal[False],
+    ) -> Future[int]: ...
+
+    def push(
+        self,
+        ids: ArrayLike | Bags,
+        grads: ArrayLike,
+        lr: float | None = None,
+        *,
+        base_version: int | None = None,
+        wait: bool = True,
+    ) -> int | Future[int]:
+        """One optimizer step; duplicate ids are summed first. Gives the version."""
+        entry = {self.name: (ids, grads)}
+        if wait:
+            return self.store.push(entry, base_version=base_version, lr=lr)
+        return self.store.push(entry, base_version=base_version, lr=lr, wait=False)
+
+    def assign(
+        self,
+        ids: ArrayLike,
+        rows: ArrayLike,
+        slots: Mapping[str, ArrayLike] | None = None,
+        steps: int | None = None,
+    ) -> int:
+        """Sets rows and slots, and gives the version. `steps` sets the table's step count.
+
+        Slots not given start afresh. The last duplicate wins.
+        """
+        ids = as_ids(ids, self._owner)
+        slots = {} if slots is None else slots
+        require_mapping(slots, f"table {self.name!r}: slots")
+        return self._client().assign(
+            self.name,
+            ids,
+            as_matrix(rows, ids.shape, self._owner, "the rows"),
+            {
+                as_name(slot, "slot"): as_matrix(values, ids.shape, self._owner, f"slot {slot!r}")
+                for slot, values in slots.items()
+            },
+            None if steps is None else as_count(steps, f"table {self.name!r}: steps"),
+        )
+
+    def retrieve(self, ids: ArrayLike) -> Rows:
+        """Rows with their slots, for the ids in flat order. Initial values if not stored."""
+        return Rows(*self._client().retrieve(self.name, as_ids(ids, self._owner)))
+
+    def scan(self, shard: int | None = None) -> Iterator[Rows]:
+        """What is stored, or one shard of it, in pages of a few MiB.
+
+        It is no snapshot, but each id that is stored throughout comes exactly once.
+        """
+        if shard is not None:
+            shard = as_count(shard, f"table {self.name!r}: shard", 2**32)
+        client = self._client()
+        scanner = client.scan(self.name, shard)
+
+        def pages() -> Iterator[Rows]:
+            while self._client() is client:
+                if (page := scanner.next()) is None:
+                    return
+                yield Rows(*page)
+            raise self._owner.error("a scan cannot go on after a fork: start a new one")
+
+        return pages()
+
+    def remove(self, ids: ArrayLike) -> int:
+        """Removes rows with their slots, and gives the version. Unknown ids are no error."""
+        return self._client().remove(self.name, as_ids(ids, self._owner))
+
+    def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Which ids are stored, in the shape of `ids`."""
+        ids = as_ids(ids, self._owner)
+        return self._client().contains(self.name, ids).view(np.bool_).reshape(ids.shape)
+
+    def __contains__(self, id: int) -> bool:
+        return bool(self.contains(id))
+
+    def __len__(self) -> int:
+        return self._client().size(self.name)
+
+    def __bool__(self) -> bool:
+        """True even when empty, like any handle."""
+        return True
+
+    @property
+    def spec(self) -> TableSpec:
+        return spec_from(self.name, self._client().spec(self.name))
+
+    @property
+    def dim(self) -> int:
+        return self.spec.dim
+
+    @property
+    def num_shards(self) -> int:
+        return self.spec.shards
+
+    @property
+    def steps(self) -> int:
+        """The pushes applied to this table. A sync round counts as one."""
+        return self._client().steps(self.name)
+
+    @property
+    def lr(self) -> float:
+        """What this client's pushes use: the lr that it gave to `create_table`, or the stored."""
+        return self._client().lr(self.name)
+
+    def __repr__(self) -> str:
+        return f"<embank.Table {self.name!r}>"

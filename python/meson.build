@@ -1,0 +1,44 @@
+nanobind_root = run_command(
+  python,
+  '-c',
+  'import nanobind, os; print(os.path.dirname(nanobind.include_dir()))',
+  check: true,
+).stdout().strip()
+
+# As flags, because meson refuses include folders inside the source tree, where a venv may lie.
+nanobind_headers = declare_dependency(
+  compile_args: [
+    '-isystem' + nanobind_root / 'include',
+    '-isystem' + nanobind_root / 'ext/robin_map/include',
+    '-DNDEBUG',
+    '-DNB_COMPACT_ASSERTIONS',
+  ],
+  dependencies: python.dependency(),
+)
+
+nanobind_lib = static_library(
+  'nanobind',
+  nanobind_root / 'src/nb_combined.cpp',
+  cpp_args: '-fno-strict-aliasing',
+  dependencies: nanobind_headers,
+  gnu_symbol_visibility: 'hidden',
+  override_options: ['warning_level=0'],
+)
+
+python.extension_module(
+  '_native',
+  files('native/client.cpp', 'native/module.cpp'),
+  cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: [local_store, nanobind_headers],
+  link_with: nanobind_lib,
+  link_args: '-Wl,--exclude-libs,ALL',
+  subdir: 'embank',
+  install: true,
+)
+
+install_subdir(
+  'embank',
+  install_dir: python.get_install_dir(),
+  install_tag: 'python-runtime',
+  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+)

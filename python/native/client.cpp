@@ -1,0 +1,256 @@
+// The C++ client with plain tuples for arguments. python/embank/_native.pyi has their types.
+#include "python/native/client.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/errors.h"
+#include "core/spec_json.h"
+#include "core/spec_rules.h"
+#include "node/local_store.h"
+#include "python/native/arrays.h"
+#include "python/native/gil.h"
+
+namespace embank::python {
+namespace {
+
+using Ids = Numpy<const Id>;
+using Floats = Numpy<const float>;
+using Name = const std::string&;
+
+// table, ids, offsets, weights, combiner
+using FeatureTuple = std::tuple<std::string, Ids, std::optional<Ids>, std::optional<Floats>,
+                                std::optional<std::string>>;
+// name, values, rows
+using TensorTuple = std::tuple<std::string, Floats, std::optional<Ids>>;
+template <class T>
+using PerTableTuple = std::tuple<std::optional<T>, std::map<std::string, T>, std::optional<T>>;
+
+Feature feature_of(const FeatureTuple& given) {
+  const auto& [table, ids, offsets, weights, combiner] = given;
+  Feature feature{table, span_of(ids), span_of(offsets), span_of(weights)};
+  try {
+    if (combiner) feature.combiner = parse_combiner(*combiner);
+  } catch (const OptionError& error) {
+    throw table_error(table, error.what());
+  }
+  return feature;
+}
+
+std::vector<TensorView> tensors_of(const std::vector<TensorTuple>& given) {
+  std::vector<TensorView> tensors;
+  tensors.reserve(given.size());
+  for (const auto& [name, values, rows] : given) {
+    tensors.push_back({name, Shape(values.shape_ptr(), values.shape_ptr() + values.ndim()),
+                       span_of(values), span_of(rows)});
+  }
+  return tensors;
+}
+
+template <class T>
+PerTable<T> per_table(const PerTableTuple<T>& given) {
+  return {std::get<0>(given), std::get<1>(given), std::get<2>(given)};
+}
+
+nb::tuple rows_tuple(const Rows& rows) {
+  const std::size_t count = rows.ids.size();
+  nb::dict slots;
+  for (const Slot& slot : rows.slots) {
+    slots[slot.name.c_str()] = to_numpy(slot.values, {count, slot.width});
+  }
+  return nb::make_tuple(to_numpy(rows.ids, {count}), to_numpy(rows.rows, {count, rows.dim}), slots);
+}
+
+ClientOptions client_options(double timeout, std::optional<std::uint32_t> rank) {
+  return {std::chrono::duration<double>(timeout), rank, WithoutGil::check_signals};
+}
+
+class Client {
+ public:
+  explicit Client(Store store) : store_(new Store(std::move(store)), {getpid()}) {}
+
+  const Store& store() const { return *store_; }
+  Table table(Name name) const { return store_->unchecked_table(name); }
+
+  nb::tuple pull(const std::vector<std::pair<FeatureTuple, std::optional<Numpy<float>>>>& given,
+                 Version min_version) const {
+    std::vector<Lookup> lookups;
+    lookups.reserve(given.size());
+    for (const auto& [feature, out] : given) lookups.push_back({feature_of(feature), span_of(out)});
+    const Pulled pulled = without_gil([&] { return store_->pull(lookups, min_version); });
+    nb::list matrices;
+    for (std::size_t i = 0; i < lookups.size(); ++i) {
+      const Matrix& matrix = pulled.matrices[i];
+      matrices.append(lookups[i].out
+                          ? nb::none()
+                          : to_numpy(matrix.values, {lookups[i].feature.rows(), matrix.dim}));
+    }
+    return nb::make_tuple(matrices, pulled.version, pulled.newest_version);
+  }
+
+  nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
+                  const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
+                  const PerTableTuple<Version>& base_version, bool wait) const {
+    Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version)};
+    for (const auto& [feature, values] : gradients) {
+      push.gradients.push_back({feature_of(feature), span_of(values)});
+    }
+    if (wait) return nb::cast(without_gil([&] { return store_->push(push); }));
+    return nb::cast(without_gil([&] { return store_->push_async(push); }));
+  }
+
+  Version assign(Name name, const Ids& ids, const Floats& rows,
+                 const std::map<std::string, Floats>& given,
+                 std::optional<std::uint64_t> steps) const {
+    std::map<std::string, std::span<const float>> slots;
+    for (const auto& [slot, values] : given) slots[slot] = span_of(values);
+    return without_gil(
+        [&] { return table(name).assign(span_of(ids), span_of(rows), slots, steps); });
+  }
+
+  nb::object pull_dense(std::optional<Version> since, Version min_version) const {
+    const auto snapshot = without_gil([&] { return store_->pull_dense(since, min_version); });
+    if (!snapshot) return nb::none();
+    nb::dict tensors;
+    for (const Tensor& tensor : snapshot->tensors) {
+      tensors[nb::cast(tensor.name)] =
+          to_numpy(tensor.values, {tensor.shape.begin(), tensor.shape.end()});
+    }
+    return nb::make_tuple(tensors, snapshot->version);
+  }
+
+ private:
+  // A forked child has the object, but not its threads, and shares its sockets with the parent.
+  struct DeleteInOwnProcess {
+    pid_t owner;
+    void operator()(const Store* store) const {
+      if (getpid() == owner) delete store;
+    }
+  };
+
+  std::unique_ptr<const Store, DeleteInOwnProcess> store_;
+};
+
+void bind_store_calls(nb::class_<Client>& client) {
+  const nb::call_guard<WithoutGil> released;
+  client.def("pull", &Client::pull)
+      .def("push", &Client::push)
+      .def("pull_dense", &Client::pull_dense, nb::arg("since").none(), nb::arg("min_version"))
+      .def(
+          "create_table",
+          [](const Client& self, Name name, const std::string& spec) {
+            std::vector<std::string> warnings;
+            const TableSpec parsed = parse_spec(name, spec);
+            self.store().create_table(parsed, &warnings);
+            return std::pair(parsed.optimizer.lr, warnings);
+          },
+          released)
+      .def("init_dense",
+           [](const Client& self, const std::vector<TensorTuple>& tensors,
+              const std::string& optimizer, Version version) {
+             const std::vector<TensorView> views = tensors_of(tensors);
+             return without_gil([&] {
+               return self.store().init_dense(views, parse_optimizer(optimizer), version);
+             });
+           })
+      .def("assign_dense",
+           [](const Client& self, const std::vector<TensorTuple>& tensors) {
+             const std::vector<TensorView> views = tensors_of(tensors);
+             return without_gil([&] { return self.store().assign_dense(views); });
+           })
+      .def(
+          "drop_table", [](const Client& self, Name name) { return self.store().drop_table(name); },
+          released)
+      .def(
+          "tables", [](const Client& self) { return self.store().tables(); }, released)
+      .def(
+          "version", [](const Client& self) { return self.store().version(); }, released)
+      .def(
+          "status", [](const Client& self) { return self.store().status(); }, released)
+      .def(
+          "flush", [](const Client& self) { self.store().flush(); }, released)
+      .def(
+          "close", [](const Client& self) { self.store().close(); }, released);
+}
+
+void bind_table_calls(nb::class_<Client>& client) {
+  const nb::call_guard<WithoutGil> released;
+  client
+      .def("assign", &Client::assign, nb::arg("table"), nb::arg("ids"), nb::arg("rows"),
+           nb::arg("slots"), nb::arg("steps").none())
+      .def(
+          "retrieve",
+          [](const Client& self, Name name, const Ids& ids) {
+            return rows_tuple(without_gil([&] { return self.table(name).retrieve(span_of(ids)); }));
+          })
+      .def("contains",
+           [](const Client& self, Name name, const Ids& ids) {
+             return to_numpy(without_gil([&] { return self.table(name).contains(span_of(ids)); }),
+                             {ids.size()});
+           })
+      .def("remove",
+           [](const Client& self, Name name, const Ids& ids) {
+             return without_gil([&] { return self.table(name).remove(span_of(ids)); });
+           })
+      .def(
+          "scan",
+          [](const Client& self, Name name, std::optional<std::uint32_t> shard) {
+            return self.table(name).scan(shard);
+          },
+          nb::arg("table"), nb::arg("shard").none(), released)
+      .def(
+          "spec", [](const Client& self, Name name) { return to_text(self.table(name).spec()); },
+          released)
+      .def(
+          "size", [](const Client& self, Name name) { return self.table(name).size(); }, released)
+      .def(
+          "steps", [](const Client& self, Name name) { return self.table(name).steps(); }, released)
+      .def(
+          "lr", [](const Client& self, Name name) { return self.table(name).lr(); }, released)
+      .def(
+          "set_lr", [](const Client& self, Name name, double lr) { self.table(name).set_lr(lr); },
+          released);
+}
+
+}  // namespace
+
+void bind_client(nb::module_& module) {
+  const nb::call_guard<WithoutGil> released;
+  nb::class_<PendingPush>(module, "PendingPush")
+      .def("done", &PendingPush::done)
+      .def("get", &PendingPush::get, released)
+      .def("peek", &PendingPush::peek, released);
+
+  nb::class_<Scanner>(module, "Scanner").def("next", [](const Scanner& self) -> nb::object {
+    const std::optional<Rows> page = without_gil([&] { return self.next(); });
+    if (!page) return nb::none();
+    return rows_tuple(*page);
+  });
+
+  nb::class_<Client> client(module, "Client");
+  bind_store_calls(client);
+  bind_table_calls(client);
+
+  module.def(
+      "open",
+      [](const std::optional<std::filesystem::path>& path, std::optional<std::uint32_t> shards,
+         double timeout) {
+        const NodeConfig config = load_config(path, {.shards = shards, .listens = false});
+        return std::pair(Client(local_client(start_engine(config), client_options(timeout, {}))),
+                         config.warnings);
+      },
+      nb::arg("config").none(), nb::arg("shards").none(), nb::arg("timeout"), released);
+  module.def(
+      "connect",
+      [](const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
+         double timeout) {
+        return Client(Store::connect(addresses, client_options(timeout, rank)));
+      },
+      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), released);
+}
+
+}  // namespace embank::python

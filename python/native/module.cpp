@@ -1,0 +1,58 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/spec_json.h"
+#include "embank/client.h"
+#include "python/native/arrays.h"
+#include "python/native/client.h"
+#include "python/native/gil.h"
+
+namespace embank::python {
+namespace {
+
+void raise(const Error& error) {
+  nb::object resolve = nb::none();
+  if (const auto* unknown = dynamic_cast<const UnknownOutcome*>(&error)) {
+    resolve = nb::cpp_function(
+        [outcome = *unknown] { return without_gil([&] { return outcome.resolve(); }); });
+  }
+  const std::string_view text = error.what();
+  const nb::object exception =
+      nb::module_::import_("embank.errors")
+          .attr("_from_native")(static_cast<int>(error.kind()), nb::bytes(text.data(), text.size()),
+                                error.version(), resolve);
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise(error);
+  }
+}
+
+nb::object hash_ids(const std::vector<nb::bytes>& texts) {
+  const auto ids = Array<Id>::uninitialized(texts.size());
+  for (std::size_t i = 0; i < texts.size(); ++i)
+    ids[i] = hash_id({texts[i].c_str(), texts[i].size()});
+  return to_numpy(ids, {ids.size()});
+}
+
+}  // namespace
+}  // namespace embank::python
+
+NB_MODULE(_native, module) {
+  using namespace embank;
+  // Daemon threads and forked children hold on to objects at exit, which is no fault.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(python::translate);
+  python::bind_client(module);
+  module.attr("version") = EMBANK_VERSION;
+  module.def("hash_ids", python::hash_ids);
+  module.def("complete_optimizer",
+             [](std::string_view text) { return to_text(parse_optimizer(text)); });
+  module.def("complete_initializer",
+             [](std::string_view text) { return to_text(parse_initializer(text)); });
+}
