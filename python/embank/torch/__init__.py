@@ -1,0 +1,7 @@
+"""PyTorch layers whose rows live in a store, and the optimizer that trains them."""
+
+from embank.torch._embedding import Embedding
+from embank.torch._embedding_bag import EmbeddingBag
+from embank.torch._optimizer import Optimizer
+
+__all__ = ["Embedding", "EmbeddingBag", "Optimizer"]

@@ -1,0 +1,159 @@
+"""The `torch.optim.Optimizer` that turns a model's row gradients into one push."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+import embank
+from embank.torch._layer import Layer, extend_zero_grad, layers_of
+from embank.torch._norms import norm_of_rows, norm_of_tensors
+from embank.torch._ranks import world_size
+from embank.torch._table_gradients import StandIn, TableGradients
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Trains the embank layers of `model`, a module or several. Dense parameters need their own.
+
+    There is one param group for each table, with its "name" and "lr". The update rule and its
+    state are the table's, in the store. Under `torch.distributed`, `average` divides the
+    gradients by the world size, as DDP does.
+    """
+
+    # GradScaler then calls step() after an overflow too, so the overflowed gradients are consumed.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self, model: torch.nn.Module | Iterable[torch.nn.Module], average: bool = True
+    ) -> None:
+        modules = _as_modules(model)
+        layers = layers_of(torch.nn.ModuleList(modules))
+        _check_one_store(layers)
+        self.average = average
+        by_table: dict[str, list[Layer]] = {}
+        for layer in layers:
+            by_table.setdefault(layer.table.name, []).append(layer)
+        groups = [
+            {"params": [StandIn(readers)], "name": name, "lr": readers[-1].table.lr}
+            for name, readers in by_table.items()
+        ]
+        super().__init__(groups, {"lr": groups[0]["lr"]})
+        for module in modules:
+            extend_zero_grad(module)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Pushes what `backward` gathered, atomically, even if that is nothing.
+
+        The gradients are consumed whether or not the store takes them, so after an error the
+        loop can go on with its next forward pass. Returns the closure's result.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        try:
+            if not getattr(self, "found_inf", False):
+                self._push()
+        except BaseException:
+            # GradScaler removes these only after a success, and would compound the old scale.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
+        finally:
+            self.zero_grad()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops what `backward` gathered."""
+        for table in self._tables():
+            table.clear()
+
+    def clip_grad_norm_(
+        self, max_norm: float, parameters: torch.Tensor | Iterable[torch.Tensor] = ()
+    ) -> torch.Tensor:
+        """Clips row gradients and those of `parameters` by their joint 2-norm, and returns it.
+
+        Under `torch.distributed` the norm covers the rows of all ranks, and all must call this.
+        """
+        if isinstance(parameters, torch.Tensor):
+            parameters = [parameters]
+        dense = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        row_norm = norm_of_rows(self._tables()) / self._ranks_to_average()
+        norm = math.hypot(row_norm, norm_of_tensors(dense))
+        factor = float(max_norm) / (norm + _CLIP_EPSILON)
+        if factor < 1:
+            for table in self._tables():
+                table.scale(factor)
+            for gradient in dense:
+                gradient.detach().mul_(factor)
+        return torch.tensor(norm)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        params = param_group["params"]
+        if not (isinstance(params, list) and len(params) == 1 and isinstance(params[0], StandIn)):
+            raise embank.InvalidArgumentError(
+                "embank.torch.Optimizer trains only tables: give parameters to a torch optimizer"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the param groups, matching them by table name."""
+        saved = {group.get("name"): group for group in state_dict["param_groups"]}
+        names = [table.name for table in self._tables()]
+        if set(saved) != set(names):
+            raise embank.InvalidArgumentError(
+                f"the state is for the tables {list(saved)}, but this optimizer has {names}"
+            )
+        super().load_state_dict({**state_dict, "param_groups": [saved[name] for name in names]})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "average": self.average}
+
+    @property
+    def store(self) -> embank.Store:
+        return self._tables()[0].layers[0].store
+
+    def _tables(self) -> list[TableGradients]:
+        return [group["params"][0].gradients for group in self.param_groups]
+
+    def _ranks_to_average(self) -> int:
+        return world_size() if self.average else 1
+
+    def _push(self) -> None:
+        loss_scale = getattr(self, "grad_scale", None)
+        divisor = self._ranks_to_average() * (1.0 if loss_scale is None else float(loss_scale))
+        updates: dict[str, Any] = {}
+        versions: dict[str, int] = {}
+        rates: dict[Any, float] = {}
+        for group, table in zip(self.param_groups, self._tables(), strict=True):
+            entries = table.entries()
+            if not entries:
+                continue  # as in torch, a table without a gradient takes no step
+            table.scale(1 / divisor)
+            updates[table.name] = [
+                (entry.lookup.feature(), entry.gradient.numpy(force=True)) for entry in entries
+            ]
+            versions[table.name] = min(entry.version for entry in entries)
+            rates[table.name] = float(group["lr"])
+        self.store.push(updates, base_version=versions, lr=rates)
+
+
+def _as_modules(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    modules = [model] if isinstance(model, torch.nn.Module) else list(model)
+    if not modules or not all(isinstance(module, torch.nn.Module) for module in modules):
+        raise TypeError("embank.torch.Optimizer takes the model itself, not its parameters")
+    return modules
+
+
+def _check_one_store(layers: list[Layer]) -> None:
+    if not layers:
+        raise embank.InvalidArgumentError("the model has no embank layers")
+    for layer in layers:
+        if layer.store is not layers[0].store:
+            raise embank.InvalidArgumentError(
+                f"tables {layers[0].table.name!r} and {layer.table.name!r} use different stores "
+                "or connections, but a step is one push: make an Optimizer for each"
+            )
