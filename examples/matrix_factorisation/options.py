@@ -1,0 +1,86 @@
+"""The command line. It needs only the standard library, so scripts/demo runs it before a build."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/demo",
+        description="Start an embank node, train matrix factorisation on it, and print the "
+        "held-out RMSE and some nearest items.",
+    )
+    parser.add_argument(
+        "--data",
+        type=_readable_file,
+        metavar="FILE",
+        help="a text file of user, item, rating (default: 100,004 MovieLens ratings)",
+    )
+    parser.add_argument(
+        "--compare", action="store_true", help="also train the same model on torch.nn.Embedding"
+    )
+    parser.add_argument("--epochs", type=_epochs, default=10, metavar="N", help="default: 10")
+    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    hints = parser.add_argument_group("for a --data file that does not explain itself")
+    hints.add_argument(
+        "--columns",
+        type=_columns,
+        metavar="USER,ITEM,RATING[,TITLE]",
+        help="names from the header, or numbers from 1",
+    )
+    hints.add_argument("--decimal", choices=["point", "comma"], help="the ratings' decimal mark")
+    hints.add_argument(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="such as cp1252 (default: UTF-8, or UTF-16 with a byte-order mark)",
+    )
+    options = parser.parse_args(arguments)
+    if options.data is None and (options.columns or options.decimal or options.encoding):
+        parser.error("--columns, --decimal and --encoding need --data")
+    return options
+
+
+def _readable_file(text: str) -> Path:
+    path = os.path.expanduser(text)  # the shell leaves the tilde of --data=~/x alone
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{text} is a folder: name the ratings file in it")
+    if not os.path.exists(path):
+        raise argparse.ArgumentTypeError(f"there is no file {os.path.abspath(path)}")
+    if not os.access(path, os.R_OK):
+        raise argparse.ArgumentTypeError(f"no permission to read {text}")
+    return Path(path)
+
+
+def _epochs(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
+    return int(text)
+
+
+def _columns(text: str) -> list[str]:
+    columns = [column.strip() for column in text.split(",")]
+    if len(columns) not in (3, 4) or not all(columns):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three or four columns, such as 2,1,3")
+    return columns
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a text encoding") from None
+    return text
+
+
+if __name__ == "__main__":
+    parse_options()
