@@ -3,6 +3,7 @@
 #include <caf/actor_system.hpp>
 #include <caf/actor_system_config.hpp>
 #include <caf/execution_unit.hpp>
+#include <caf/logger.hpp>
 #include <caf/scheduler/abstract_coordinator.hpp>
 #include <caf/send.hpp>
 #include <caf/thread_hook.hpp>
@@ -82,6 +83,9 @@ struct Engine::Actors {
 };
 
 Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>()) {
+  // CAF has tied its logger to this thread. Closing the store on another would wait for that for
+  // ever.
+  caf::logger::set_current_actor_system(nullptr);
   const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
   actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
 }

@@ -23,12 +23,13 @@ Version PendingPush::get() const {
   return peek();
 }
 
-PushQueue::~PushQueue() {
+void PushQueue::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
+  std::thread sender = std::move(sender_);
   lock.unlock();
-  if (sender_.joinable()) sender_.join();
+  if (sender.joinable()) sender.join();
 }
 
 std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& context) {
@@ -38,6 +39,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
     return added_ == finished_ || (added_ - finished_ < kMaxPushes && bytes_ + bytes <= kMaxBytes);
   };
   if (!context.deadline.wait(changed_, lock, has_room)) throw still_busy(context.deadline);
+  if (stopping_) throw invalid_argument("the store is closed");
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
   Item item{std::move(change), CallContext{context.seen, session_.deadline(true)}};

@@ -20,8 +20,10 @@ class PushQueue {
   static constexpr std::uint64_t kMaxBytes = std::uint64_t{512} << 20;
 
   explicit PushQueue(Session& session) : session_(session) {}
-  // Waits for the pushes that are left.
-  ~PushQueue();
+  ~PushQueue() { stop(); }
+
+  // Waits for the pushes that are left, and refuses new ones.
+  void stop();
 
   std::shared_ptr<QueuedPush> add(Change change, const CallContext& context);
 

@@ -93,11 +93,10 @@ PendingPush Store::push_async(const Push& push) const {
 bool Store::init_dense(const std::vector<TensorView>& tensors, const Optimizer& optimizer,
                        Version version) const {
   within("optimizer", [&] { check(optimizer); });
-  return commit(*client_, {.kind = ChangeKind::init_dense,
-                           .dense = copy_tensors(tensors),
-                           .dense_optimizer = parse_optimizer(to_text(optimizer)),
-                           .min_version = version})
-      .applied;
+  Change change{.kind = ChangeKind::init_dense, .min_version = version};
+  change.dense = copy_tensors(tensors);
+  change.dense_optimizer = parse_optimizer(to_text(optimizer));
+  return commit(*client_, change).applied;
 }
 
 Version Store::assign_dense(const std::vector<TensorView>& tensors) const {
@@ -131,13 +130,15 @@ void Store::flush() const {
 }
 
 void Store::close() const {
+  std::exception_ptr failure;
   try {
     flush();
   } catch (...) {
-    client_->session().close();
-    throw;
+    failure = std::current_exception();
   }
   client_->session().close();
+  client_->pushes().stop();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace embank

@@ -8,6 +8,7 @@ import operator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
 from embank.errors import InvalidArgumentError
@@ -65,7 +66,7 @@ def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
         if hasattr(value, "detach"):  # A PyTorch tensor. numpy has no bfloat16.
             value = value.detach().cpu()
             value = (value.float() if value.is_floating_point() else value).resolve_neg().numpy()
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        if isinstance(value, MaskedArray) and value.mask.any():
             raise ValueError("some elements are masked")
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -8,6 +8,6 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    # Python ignores SIGPIPE, and that would outlive exec: `embank schema | head` should end quietly.
+    # Python ignores SIGPIPE, which would outlive exec: `embank schema | head` should end quietly.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(Path(__file__).parent / "bin" / "embank", ["embank", *sys.argv[1:]])

@@ -49,9 +49,13 @@ class PushWatcher:
         future.add_done_callback(lambda _: self._unsettled.pop(future))
         try:
             self._thread.submit(future.settle)
-        except RuntimeError:  # Python is exiting, and starts no more work.
+        except RuntimeError:  # The store has been closed, or Python is exiting.
             future.settle()
         return future
+
+    def close(self) -> None:
+        self.settle_finished()
+        self._thread.shutdown(wait=False)  # A future's callback may be the caller.
 
     def settle_finished(self) -> None:
         for future in self._unsettled.copy():

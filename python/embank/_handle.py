@@ -86,7 +86,7 @@ class Handle:
             try:
                 self._client.close()
             finally:
-                self.watcher.settle_finished()
+                self.watcher.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"closed": self.closed, "learning_rates": self.learning_rates}

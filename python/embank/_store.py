@@ -152,7 +152,7 @@ class Store:
         lr: _Rates = None,
         wait: bool = True,
     ) -> int | Future[int]:
-        """Applies gradients to all these tables and dense parameters, or to none. Gives the version.
+        """Updates all these tables and dense parameters, or none. Gives the version.
 
         A table's entry is `(ids or Bags, gradients)`, or a list of such pairs, which make one
         update. A dense entry is a gradient, or `(row ids, gradients)` for some of its rows.

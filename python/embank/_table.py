@@ -6,7 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank import _native
-from embank._arrays import ArrayLike, Floats, Owner, as_count, as_ids, as_matrix, as_name, as_out
+from embank._arrays import (
+    ArrayLike,
+    Floats,
+    Owner,
+    as_count,
+    as_ids,
+    as_matrix,
+    as_name,
+    as_number,
+    as_out,
+)
 from embank._batches import Bags, Rows, as_feature
 from embank._pushes import require_mapping
 from embank._spec import TableSpec, spec_from
@@ -89,6 +99,8 @@ class Table:
     ) -> int | Future[int]:
         """One optimizer step; duplicate ids are summed first. Gives the version."""
         entry = {self.name: (ids, grads)}
+        if lr is not None:
+            lr = as_number(lr, f"table {self.name!r}: lr")
         if wait:
             return self.store.push(entry, base_version=base_version, lr=lr)
         return self.store.push(entry, base_version=base_version, lr=lr, wait=False)

@@ -29,7 +29,11 @@ void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    raise(error);
+    try {
+      raise(error);
+    } catch (nb::python_error& interruption) {
+      interruption.restore();  // Such as a Ctrl-C that came while the exception was being made.
+    }
   }
 }
 
