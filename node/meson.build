@@ -11,10 +11,15 @@ local_store_lib = static_library(
 
 local_store = declare_dependency(link_with: local_store_lib, dependencies: [actors, client])
 
+# Without its C++ annotation the schema imports nothing, so any client can load it as it is.
+cxx_annotation = '''using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("embank::schema");
+
+'''
 schema_text = configure_file(
   input: 'schema_text.h.in',
   output: 'schema_text.h',
-  configuration: {'SCHEMA': import('fs').read(schema_file[0])},
+  configuration: {'SCHEMA': import('fs').read(schema_file[0]).replace(cxx_annotation, '')},
 )
 
 embank_binary = executable(
