@@ -13,6 +13,8 @@ add_project_arguments(
   # Every instruction set must give the same bits, so no multiply and add may be fused.
   '-ffp-contract=off',
   '-fno-math-errno',
+  # Lets calls within a library be inlined, although it is position-independent.
+  '-fno-semantic-interposition',
   # Designated initializers leave the other fields at their defaults, on purpose.
   '-Wno-missing-field-initializers',
   # The arithmetic needs vectors of a fixed size. SSSE3 would only cost build time.
@@ -42,4 +44,7 @@ subdir('client')
 subdir('node')
 if python.found()
   subdir('python')
+endif
+if get_option('tests')
+  subdir('tests')
 endif

@@ -114,12 +114,13 @@ void Coordinator::start(const CallPtr<Read>& call) {
       tables.push_back(&table);
       reply.parts.push_back(prepare_result(request, part, table.spec, budget));
     }
+    const Writes writes = writes_for(request.max_reply_bytes - budget);
     for (std::size_t part = 0; part < tables.size(); ++part) {
       const TableInfo& table = *tables[part];
       std::vector<Share> shares = route(request.parts[part].ids, table.spec.shards.value());
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
-        send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard])});
+        send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard]), writes});
       }
     }
   });

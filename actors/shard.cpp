@@ -9,15 +9,7 @@ namespace {
 
 constexpr std::size_t kScanPageBytes = std::size_t{4} << 20;
 
-Columns<float> columns_of(const Rows& rows) {
-  Columns<float> columns{rows.rows.data()};
-  for (std::size_t slot = 0; slot < rows.slots.size(); ++slot) {
-    columns.slots.at(slot) = rows.slots[slot].values.data();
-  }
-  return columns;
-}
-
-Columns<const float> columns_of(const Piece& piece) {
+Columns<const float> matrices_of(const Piece& piece) {
   Columns<const float> columns{piece.values.data()};
   for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
     columns.slots[slot] = piece.slots[slot].data();
@@ -47,7 +39,9 @@ void Shard::run(const ReadTask& task) {
     if (task.call->request.kind == ReadKind::contains) {
       rows_->contains(task.share.selection(), result.present.data());
     } else {
-      rows_->read(task.share.selection(), columns_of(result.rows));
+      Columns<float> out = columns_of(result.rows);
+      out.writes = task.writes;
+      rows_->read(task.share.selection(), out);
     }
   });
 }
@@ -144,7 +138,7 @@ void Shard::apply(const ApplyTask& task) {
   const StagedChange& first = staged_.at(task.tickets.front());
   if (first.kind == ChangeKind::assign) {
     for (const Piece& piece : first.pieces)
-      rows_->assign(piece.share.selection(), columns_of(piece));
+      rows_->assign(piece.share.selection(), matrices_of(piece));
     return;
   }
   if (first.kind == ChangeKind::remove) {

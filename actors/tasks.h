@@ -16,6 +16,7 @@ struct ReadTask {
   CallPtr<Read> call;
   std::size_t part = 0;
   Share share;
+  Writes writes = Writes::cached;
 };
 
 struct ScanTask {

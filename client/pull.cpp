@@ -19,9 +19,9 @@ std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
                                   [&](std::size_t i) { return lookups[i].feature.offsets; });
   if (!pooled && shares_memory) return std::nullopt;
   Distinct distinct = find_distinct(group.ids);
-  // Sending a few rows twice costs less than copying all of them once more.
+  // If the reply is the whole result, sending a few rows twice costs less than copying all of them.
   const bool mostly_distinct = distinct.ids.size() * 8 >= distinct.numbers.size() * 7;
-  if (!pooled && mostly_distinct) return std::nullopt;
+  if (!pooled && mostly_distinct && lookups.size() == 1 && !lookups[0].out) return std::nullopt;
   return distinct;
 }
 
@@ -30,7 +30,8 @@ Array<float> borrowed_out(const Lookup& lookup) {
 }
 
 void spread_rows(const FeatureGroup& group, const std::vector<Lookup>& lookups,
-                 const Distinct& distinct, const float* rows, std::vector<Matrix>& matrices) {
+                 const Distinct& distinct, const float* rows, Writes writes,
+                 std::vector<Matrix>& matrices) {
   const std::uint32_t dim = group.spec().dim;
   const std::uint32_t* numbers = distinct.numbers.data();
   for (const std::size_t member : group.members) {
@@ -41,7 +42,7 @@ void spread_rows(const FeatureGroup& group, const std::vector<Lookup>& lookups,
     if (feature.offsets) {
       pool_rows(rows, numbers, bag_layout(feature, group.spec()), dim, out.data());
     } else {
-      expand_rows(rows, {numbers, feature.ids.size()}, dim, out.data());
+      expand_rows(rows, {numbers, feature.ids.size()}, dim, out.data(), writes);
     }
     matrices[member] = {dim, out};
     numbers += feature.ids.size();
@@ -73,7 +74,7 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
     const std::size_t row_bytes = reply_bytes_per_id(ReadKind::pull, spec);
     const std::optional<Distinct>& distinct = fetches[i].distinct;
     fetches[i].first_part = read.parts.size();
-    if (distinct) read.parts.push_back({table, distinct->ids, {}, row_bytes});
+    if (distinct) read.parts.push_back({table, distinct->ids, {}, row_bytes, true});
     for (const std::size_t member : groups[i].members) {
       const Lookup& lookup = lookups[member];
       if (lookup.out)
@@ -89,7 +90,8 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
   parallel_for(groups.size(), work, [&](std::size_t i) {
     const ReadResult* part = &reply.parts[fetches[i].first_part];
     if (const std::optional<Distinct>& distinct = fetches[i].distinct) {
-      return spread_rows(groups[i], lookups, *distinct, part->rows.rows.data(), pulled.matrices);
+      return spread_rows(groups[i], lookups, *distinct, part->rows.rows.data(),
+                         writes_for(grouped.row_bytes), pulled.matrices);
     }
     for (const std::size_t member : groups[i].members) {
       pulled.matrices[member] = {groups[i].spec().dim, (part++)->rows.rows};

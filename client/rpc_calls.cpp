@@ -28,44 +28,50 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
   return send(turn, call);
 }
 
-// Puts the reply for `slice` of a part with `total` ids into that part's array. A reply that is the
-// whole part, and most of its message, becomes that array with no copy.
-template <class T>
-void place(const Array<T>& reply, std::size_t width, const ReadSlice& slice, std::size_t total,
-           const PooledMessageStream& stream, Array<T>& target) {
-  KJ_REQUIRE(reply.size() == slice.count * width, "the node's reply has the wrong size");
-  if (reply.empty()) return;
-  if (target.empty() && slice.count == total &&
-      reply.size_bytes() * 2 >= stream.buffer_of(reply.data()).size()) {
-    target = reply;
-    return;
-  }
-  if (target.empty()) target = Array<T>::uninitialized(total * width);
-  KJ_REQUIRE(target.size() == total * width, "the node's replies disagree");
-  std::copy(reply.begin(), reply.end(), target.begin() + slice.first * width);
-}
+// Joins the replies for the slices of one part.
+class Placement {
+ public:
+  Placement(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream)
+      : part_(part), slice_(slice), stream_(stream) {}
 
-void place(const ReadResult& reply, const Read& read, const ReadSlice& slice,
-           const PooledMessageStream& stream, ReadResult& target) {
-  const std::size_t total = read.parts[slice.part].ids.size();
-  if (read.kind == ReadKind::contains) {
-    return place(reply.present, 1, slice, total, stream, target.present);
+  void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
+    if (kind == ReadKind::contains) return place(reply.present, 1, target.present);
+    std::size_t numbers = target.rows.dim = reply.rows.dim;
+    place(reply.rows.rows, reply.rows.dim, target.rows.rows);
+    target.rows.slots.resize(reply.rows.slots.size());
+    for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
+      const Slot& slot = reply.rows.slots[i];
+      Slot& joined = target.rows.slots[i];
+      joined.name = slot.name;
+      joined.width = slot.width;
+      place(slot.values, slot.width, joined.values);
+      numbers += slot.width;
+    }
+    KJ_REQUIRE(numbers * sizeof(float) == part_.bytes_per_id,
+               "the node's rows have the wrong width");
   }
-  target.rows.dim = reply.rows.dim;
-  KJ_REQUIRE(reply.rows.dim * sizeof(float) <= read.parts[slice.part].bytes_per_id &&
-                 (read.kind == ReadKind::retrieve ||
-                  reply.rows.dim * sizeof(float) == read.parts[slice.part].bytes_per_id),
-             "the node's reply has the wrong dim");
-  place(reply.rows.rows, reply.rows.dim, slice, total, stream, target.rows.rows);
-  target.rows.slots.resize(reply.rows.slots.size());
-  for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
-    const Slot& slot = reply.rows.slots[i];
-    Slot& joined = target.rows.slots[i];
-    joined.name = slot.name;
-    joined.width = slot.width;
-    place(slot.values, slot.width, slice, total, stream, joined.values);
+
+ private:
+  template <class T>
+  void place(const Array<T>& reply, std::size_t width, Array<T>& target) const {
+    const std::size_t total = part_.ids.size();
+    KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
+    if (reply.empty()) return;
+    // No copy, unless a small result would keep a large message alive.
+    const bool most_of_message = reply.size_bytes() * 2 >= stream_.buffer_of(reply.data()).size();
+    if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
+      target = reply;
+      return;
+    }
+    if (target.empty()) target = Array<T>::uninitialized(total * width);
+    KJ_REQUIRE(target.size() == total * width, "the node's replies disagree");
+    std::copy(reply.begin(), reply.end(), target.begin() + slice_.first * width);
   }
-}
+
+  const ReadPart& part_;
+  const ReadSlice& slice_;
+  const PooledMessageStream& stream_;
+};
 
 template <class Params>
 Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
@@ -166,7 +172,9 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
     const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.stream());
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
-      place(results[i], request, slices[i], turn.stream(), result.parts[slices[i].part]);
+      const std::size_t part = slices[i].part;
+      Placement(request.parts[part], slices[i], turn.stream())
+          .place(request.kind, results[i], result.parts[part]);
     }
   }
   return result;

@@ -7,6 +7,7 @@
 // Highway reads this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/matrix_kernels.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -40,13 +41,16 @@ HWY_INLINE void clear_row(float* row, std::size_t dim) {
 }
 
 void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std::size_t dim,
-                 float* out) {
+                 float* out, Writes writes) {
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
+  const RowWriter writer(out, dim, writes);
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     if (i + distance < numbers.size()) {
       prefetch(rows + numbers[i + distance] * dim, dim * sizeof(float));
     }
-    copy_row(rows + numbers[i] * dim, out + i * dim, dim);
+    const float* const row = rows + numbers[i] * dim;
+    writer.write(out + i * dim,
+                 [&]<class L>(L, std::size_t column) HWY_ATTR { return L::load(row + column); });
   }
 }
 
@@ -169,8 +173,8 @@ HWY_EXPORT(find_overflow);
 HWY_EXPORT(find_overflowing_row);
 
 void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std::size_t dim,
-                 float* out) {
-  HWY_DYNAMIC_DISPATCH(expand_rows)(rows, numbers, dim, out);
+                 float* out, Writes writes) {
+  HWY_DYNAMIC_DISPATCH(expand_rows)(rows, numbers, dim, out, writes);
 }
 
 void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout& bags,

@@ -20,7 +20,7 @@ struct BagLayout {
 
 // out[i] = rows[numbers[i]]
 void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std::size_t dim,
-                 float* out);
+                 float* out, Writes writes);
 
 // out[b] = the pooled rows[numbers[i]] of bag b, added in the order given.
 void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout& bags,

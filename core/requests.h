@@ -82,6 +82,7 @@ struct ReadPart {
   Array<const Id> ids;
   Array<float> out;              // If not empty, the rows go here.
   std::size_t bytes_per_id = 0;  // Of the reply. A client splits a large read by this.
+  bool short_lived = false;      // The result may then keep a whole message alive, to spare a copy.
 };
 
 struct ReadResult {

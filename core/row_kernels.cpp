@@ -7,6 +7,7 @@
 // Highway reads this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/row_kernels.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -67,14 +68,6 @@ HWY_NOINLINE void initial_numbers(InitialRule rule, Id id, float* out, std::size
 }
 
 template <DType kType>
-HWY_INLINE void widen_row(const void* row, float* out, std::size_t width) {
-  const auto* const stored = static_cast<const typename Codec<kType>::Stored*>(row);
-  for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
-    L::store(Codec<kType>::template widen<L>(L::load(stored + column)), out + column);
-  });
-}
-
-template <DType kType>
 HWY_INLINE void narrow_row(const float* in, void* row, std::size_t width) {
   auto* const stored = static_cast<typename Codec<kType>::Stored*>(row);
   for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
@@ -84,22 +77,26 @@ HWY_INLINE void narrow_row(const float* in, void* row, std::size_t width) {
 
 // Reads `width` numbers from `offset` bytes into each record.
 template <DType kType>
-HWY_NOINLINE void read_column(const InitialRule& initial, std::size_t offset, std::size_t width,
-                              const std::byte* const* records, Selection batch, float* out) {
-  const std::size_t bytes = width * sizeof(typename Codec<kType>::Stored);
+HWY_NOINLINE HWY_FLATTEN void read_column(const InitialRule& initial, std::size_t offset,
+                                          std::size_t width, const std::byte* const* records,
+                                          Selection batch, float* out, Writes writes) {
+  using Stored = typename Codec<kType>::Stored;
+  const std::size_t bytes = width * sizeof(Stored);
+  const RowWriter writer(out, width, writes);
   pipeline(
       batch.size(), bytes,
       [&](std::size_t i) HWY_ATTR {
         if (records[i] != nullptr) prefetch(records[i] + offset, bytes);
-        prefetch(out + batch.position(i) * width, width * sizeof(float));
+        if (!writer.streams()) prefetch(out + batch.position(i) * width, width * sizeof(float));
       },
       [&](std::size_t i) HWY_ATTR {
         float* const target = out + batch.position(i) * width;
-        if (records[i] != nullptr) {
-          widen_row<kType>(records[i] + offset, target, width);
-        } else {
-          initial_numbers<kType>(initial, batch.ids[i], target, width);
-        }
+        if (records[i] == nullptr)
+          return initial_numbers<kType>(initial, batch.ids[i], target, width);
+        const auto* const stored = reinterpret_cast<const Stored*>(records[i] + offset);
+        writer.write(target, [&]<class L>(L, std::size_t column) HWY_ATTR {
+          return Codec<kType>::template widen<L>(L::load(stored + column));
+        });
       });
 }
 
@@ -183,13 +180,13 @@ void read_records(const RowFormat& format, const std::byte* const* records, Sele
                   Columns<float> out) {
   if (out.rows != nullptr) {
     with_dtype(format.dtype, [&](auto type) HWY_ATTR {
-      read_column<type()>(format.initial_row, 0, format.dim, records, batch, out.rows);
+      read_column<type()>(format.initial_row, 0, format.dim, records, batch, out.rows, out.writes);
     });
   }
   for (std::size_t slot = 0; slot < format.slots; ++slot) {
     if (out.slots[slot] == nullptr) continue;
     read_column<DType::float32>(format.initial_slots[slot], slot_offset(format, slot),
-                                format.slot_width, records, batch, out.slots[slot]);
+                                format.slot_width, records, batch, out.slots[slot], out.writes);
   }
 }
 

@@ -17,6 +17,7 @@ template <class T>
 struct Columns {
   T* rows = nullptr;
   std::array<T*, kMaxSlots> slots{};
+  Writes writes = Writes::cached;
 };
 
 // Copies records into the matrices that are given. A null record reads as initial values.

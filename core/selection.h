@@ -7,6 +7,15 @@
 
 namespace embank {
 
+// How a kernel writes its result.
+enum class Writes : std::uint8_t { cached, past_cache };
+
+// For a call whose results, all together, have this size. Large ones would not stay in the cache.
+inline Writes writes_for(std::uint64_t bytes) {
+  constexpr std::uint64_t kCacheable = std::uint64_t{16} << 20;
+  return bytes > kCacheable ? Writes::past_cache : Writes::cached;
+}
+
 // Some ids of a batch, each with its row number in the batch's matrices. This lets many shards
 // read and write one matrix in place.
 struct Selection {

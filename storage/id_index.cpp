@@ -121,20 +121,32 @@ void IdIndex::find(std::span<const Id> ids, Place* places) const {
     std::fill_n(places, ids.size(), kNoPlace);
     return;
   }
-  std::array<std::uint64_t, kMaxBatch> hashes;
-  for (std::size_t i = 0; i < ids.size(); ++i) hashes[i] = hash(ids[i]);
-
-  constexpr std::size_t kAhead = 16;
-  const auto fetch = [&](std::size_t i) {
-    const Table& table = table_for(hashes[i]);
-    __builtin_prefetch(&table[table.home(hashes[i])]);
+  std::array<const Bucket*, kMaxBatch> homes;
+  constexpr std::size_t kAhead = 24;
+  const auto locate = [&](std::size_t i) {
+    const std::uint64_t bits = hash(ids[i]);
+    const Table& table = table_for(bits);
+    homes[i] = &table[table.home(bits)];
+    __builtin_prefetch(homes[i]);
   };
-  for (std::size_t i = 0; i < std::min(kAhead, ids.size()); ++i) fetch(i);
+  for (std::size_t i = 0; i < std::min(kAhead, ids.size()); ++i) locate(i);
+
+  // The few ids that may lie beyond their home wait for a second pass, by which time the next
+  // bucket has arrived. This pass then has no branch that depends on the data.
+  std::array<std::uint16_t, kMaxBatch> unsettled;
+  std::size_t unsettled_count = 0;
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (i + kAhead < ids.size()) fetch(i + kAhead);
-    const Table& table = table_for(hashes[i]);
-    places[i] = table.find(ids[i], table.home(hashes[i]));
+    if (i + kAhead < ids.size()) locate(i + kAhead);
+    const Bucket& bucket = *homes[i];
+    const unsigned entry = bucket.match(ids[i]);
+    const unsigned missed = entry == Bucket::kEntries ? 1 : 0;
+    const unsigned further = missed & (bucket.passed > 0 ? 1U : 0U);
+    places[i] = bucket.places[entry - missed] | (missed * kNoPlace);
+    __builtin_prefetch(&bucket + further);
+    unsettled[unsettled_count] = static_cast<std::uint16_t>(i);
+    unsettled_count += further;
   }
+  for (const std::size_t i : std::span(unsettled.data(), unsettled_count)) places[i] = find(ids[i]);
 }
 
 Place IdIndex::find(Id id) const {

@@ -43,6 +43,14 @@ class RowStore {
   virtual Page scan(std::uint64_t cursor, std::size_t limit) const = 0;
 };
 
+inline Columns<float> columns_of(const Rows& rows) {
+  Columns<float> columns{rows.rows.data()};
+  for (std::size_t slot = 0; slot < rows.slots.size(); ++slot) {
+    columns.slots.at(slot) = rows.slots[slot].values.data();
+  }
+  return columns;
+}
+
 // A store in host memory. The spec must have its defaults filled in.
 std::unique_ptr<RowStore> make_host_row_store(const TableSpec& spec);
 

@@ -56,6 +56,40 @@ HWY_INLINE void for_each_column(std::size_t width, Body body) {
   for (; column < width; ++column) body(ScalarLanes(), column);
 }
 
+// Writes the rows of a matrix, past the cache if that is asked for and they are whole cache lines.
+// That spares reading each line from memory only to overwrite it.
+class RowWriter {
+ public:
+  HWY_INLINE RowWriter(const float* matrix, std::size_t width, Writes writes)
+      : streams_(writes == Writes::past_cache &&
+                 (reinterpret_cast<std::uintptr_t>(matrix) | width * sizeof(float)) % 64 == 0),
+        width_(width) {}
+  RowWriter(const RowWriter&) = delete;
+  RowWriter& operator=(const RowWriter&) = delete;
+  HWY_INLINE ~RowWriter() {
+    if (streams_) hwy::FlushStream();
+  }
+
+  bool streams() const { return streams_; }
+
+  // value(lanes, column) gives the numbers.
+  template <class Value>
+  HWY_INLINE void write(float* row, Value value) const {
+    if (streams_) {
+      for (std::size_t column = 0; column < width_; column += SimdLanes::kCount) {
+        hn::Stream(value(SimdLanes(), column), SimdLanes::FloatTag(), row + column);
+      }
+    } else {
+      for_each_column(width_, [&]<class L>(L lanes, std::size_t column)
+                                  HWY_ATTR { L::store(value(lanes, column), row + column); });
+    }
+  }
+
+ private:
+  bool streams_;
+  std::size_t width_;
+};
+
 // Asks for the first cache lines of a range. The hardware follows a longer one by itself.
 HWY_INLINE void prefetch(const void* start, std::size_t bytes) {
   constexpr std::size_t kLine = 64;
@@ -64,6 +98,7 @@ HWY_INLINE void prefetch(const void* start, std::size_t bytes) {
   bytes = bytes < kMostBytes ? bytes : kMostBytes;
   for (std::size_t offset = 0; offset < bytes; offset += kLine) __builtin_prefetch(first + offset);
   __builtin_prefetch(first + bytes - 1);
+  asm volatile("");  // GCC drops a call to a function that does nothing but prefetch.
 }
 
 // How many rows of `bytes` each a loop should look ahead, to cover the latency of memory.
