@@ -1,0 +1,180 @@
+#include "actors/lead.h"
+
+#include "core/spec_json.h"
+#include "tests/support/checks.h"
+
+namespace embank {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A lead with the tables "a" and "b", at version 2.
+struct Fixture {
+  explicit Fixture(TrainingSettings settings = {}) : lead(1, settings) {
+    for (const char* name : {"a", "b"}) {
+      propose({.kind = ChangeKind::create_table, .spec = parse_spec(name, R"({"dim": 1})")});
+    }
+  }
+
+  Ticket propose(Proposal proposal) {
+    proposal.ticket = ++last_ticket;
+    record(lead.propose(std::move(proposal)));
+    return last_ticket;
+  }
+
+  Proposal push_to(const std::string& table, StepOptions step = {}) const {
+    return {.touches = {Touch{lead.catalog().entry(table).info.ref(), step}}};
+  }
+
+  Ticket push_as(std::uint32_t rank, StepOptions step = {}, const ChangeId& id = {}) {
+    Proposal proposal = push_to("a", step);
+    proposal.rank = rank;
+    proposal.id = id;
+    proposal.deadline = Clock::time_point() + 10s + 1s * rank;
+    return propose(proposal);
+  }
+
+  Ticket resolve(const ChangeId& id) {
+    record(lead.resolve(++last_ticket, id));
+    return last_ticket;
+  }
+
+  void record(const Decisions& decisions) {
+    commits.insert(commits.end(), decisions.commits.begin(), decisions.commits.end());
+    for (const auto& [ticket, verdict] : decisions.verdicts) {
+      REQUIRE(verdicts.emplace(ticket, verdict).second);
+    }
+  }
+
+  Version version_of(Ticket ticket) const {
+    const Verdict& verdict = verdicts.at(ticket);
+    if (verdict.refusal) throw Error(*verdict.refusal);
+    return verdict.outcome.version;
+  }
+
+  void check_refused(Ticket ticket, ErrorKind kind, std::string_view words = "") const {
+    testing::check_refused(kind, words, [&] { version_of(ticket); });
+  }
+
+  Lead lead;
+  Ticket last_ticket = 0;
+  std::vector<Commit> commits;
+  std::map<Ticket, Verdict> verdicts;
+};
+
+constexpr TrainingSettings kThreeRanks{TrainingMode::sync, 3, 0};
+
+TEST_CASE("staleness counts the steps of the push's own tables") {
+  Fixture store({.max_staleness = 2, .staleness_modulation = true});
+  for (int i = 0; i < 5; ++i) store.propose(store.push_to("b"));
+  for (const double lr : {6.0, 6.0, 3.0}) {
+    store.propose(store.push_to("a", {.lr = 6, .base_version = 2}));
+    CHECK(store.commits.back().steps.at(1).lr == lr);
+  }
+  store.check_refused(store.propose(store.push_to("a", {.base_version = 2})),
+                      ErrorKind::stale_push);
+  store.check_refused(store.propose(store.push_to("a", {.base_version = 11})),
+                      ErrorKind::invalid_argument, "ahead");
+  CHECK(store.lead.catalog().version == 10);
+}
+
+TEST_CASE("staleness beyond the remembered steps is never too low") {
+  StepHistory history;
+  for (Version version = 2; version <= 20; version += 2) history.record(version, 3);
+  CHECK(history.steps_since(20) == 0);
+  CHECK(history.steps_since(17) == 2);
+  CHECK(history.steps_since(15) == 3);
+  CHECK(history.steps_since(10) >= 5);
+  CHECK(history.steps_since(0) == 10);
+}
+
+TEST_CASE("a round is one version in rank order, and a rank's next push joins the next") {
+  Fixture store(kThreeRanks);
+  const Ticket last = store.push_as(2);
+  const Ticket early = store.push_as(2);
+  const Ticket first = store.push_as(0);
+  CHECK(store.verdicts.size() == 2);
+  const Ticket middle = store.push_as(1);
+  CHECK(store.commits.back().tickets == std::vector{first, middle, last});
+  CHECK(store.version_of(last) == 3);
+  CHECK_FALSE(store.verdicts.contains(early));
+  store.push_as(0);
+  store.push_as(1);
+  CHECK(store.version_of(early) == 4);
+  CHECK(store.commits.back().steps.at(1).number == 2);
+}
+
+TEST_CASE("a push that waited for the next round is judged when it joins") {
+  Fixture store(kThreeRanks);
+  store.push_as(0, {.base_version = 2});
+  const Ticket second = store.push_as(0, {.base_version = 2});
+  store.check_refused(store.push_as(1, {.lr = 5}), ErrorKind::invalid_argument, "lr differs");
+  store.check_refused(store.push_as(3), ErrorKind::invalid_argument, "rank");
+  store.push_as(1);
+  store.push_as(2);
+  store.check_refused(second, ErrorKind::stale_push);
+  CHECK(store.lead.waiting_pushes() == 0);
+}
+
+TEST_CASE("waiting pushes end at their deadline, or with their table") {
+  Fixture store(kThreeRanks);
+  const Ticket first = store.push_as(0);
+  const Ticket second = store.push_as(2);
+  store.record(store.lead.expire(store.lead.next_deadline().value()));
+  store.check_refused(first, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1");
+  CHECK_FALSE(store.verdicts.contains(second));
+  store.propose({.kind = ChangeKind::drop_table, .spec = parse_spec("a", R"({"dim": 1})")});
+  store.check_refused(second, ErrorKind::not_found);
+  CHECK_FALSE(store.lead.next_deadline());
+}
+
+TEST_CASE("a retry gets the first attempt's verdict") {
+  Fixture store;
+  const ClientId client = store.lead.add_client();
+  CHECK(store.version_of(store.push_as(0, {}, {client, 1})) == 3);
+  CHECK(store.version_of(store.push_as(0, {}, {client, 1})) == 3);
+
+  SUBCASE("while it is unconfirmed") {
+    store.push_as(0, {}, {client, 2, {1}});
+    CHECK(store.version_of(store.resolve({client, 1})) == 3);
+  }
+  SUBCASE("and is refused once it is confirmed") {
+    store.push_as(0, {}, {client, 2});
+    store.check_refused(store.push_as(0, {}, {client, 1}), ErrorKind::unknown_client);
+  }
+  SUBCASE("also if a later change overtook it") {
+    store.push_as(0, {}, {client, 3, {2}});
+    store.resolve({client, 2});
+    store.check_refused(store.push_as(0, {}, {client, 2}), ErrorKind::timeout, "aborted");
+  }
+  CHECK(store.lead.catalog().version == 4);
+}
+
+TEST_CASE("a retry of a waiting push does not count twice, and resolving withdraws it") {
+  Fixture store(kThreeRanks);
+  const ChangeId retried{store.lead.add_client(), 1};
+  const ChangeId abandoned{store.lead.add_client(), 1};
+  store.push_as(0, {}, retried);
+  const Ticket retry = store.push_as(0, {}, retried);
+  const Ticket withdrawn = store.push_as(1, {}, abandoned);
+  store.resolve(abandoned);
+  store.check_refused(withdrawn, ErrorKind::timeout, "aborted");
+  store.push_as(2);
+  store.push_as(1);
+  CHECK(store.version_of(retry) == 3);
+  CHECK(store.lead.waiting_pushes() == 0);
+}
+
+TEST_CASE("the client that was silent longest is forgotten, and its retry refused") {
+  RetryRecords records(1, 2);
+  const ClientId active = records.add_client();
+  const ClientId silent = records.add_client();
+  CHECK_FALSE(records.note_attempt({active, 1}));
+  records.add_client();
+  CHECK_FALSE(records.note_attempt({active, 2}));
+  CHECK(records.note_attempt({silent, 1}).value().refusal.value().kind() ==
+        ErrorKind::unknown_client);
+}
+
+}  // namespace
+}  // namespace embank

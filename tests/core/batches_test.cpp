@@ -1,0 +1,60 @@
+#include <map>
+
+#include "core/distinct.h"
+#include "core/hash.h"
+#include "core/routing.h"
+#include "tests/support/checks.h"
+
+namespace embank {
+namespace {
+
+std::vector<Id> random_ids(std::size_t count, std::uint64_t range, std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<Id> ids(count);
+  for (Id& id : ids) id = static_cast<Id>(random() % range - range / 2);
+  return ids;
+}
+
+TEST_CASE("distinct ids are numbered in order of first appearance, across batches") {
+  for (const std::size_t count : {0, 1, 5, 1000, 40000}) {
+    const std::vector<Id> first = random_ids(count, count + 1, 1);
+    const std::vector<Id> second = random_ids(count / 2, 2 * count + 1, 2);
+    const std::vector<std::span<const Id>> batches{first, {}, second};
+    std::map<Id, std::uint32_t> known;
+    std::vector<Id> ids;
+    std::vector<std::uint32_t> numbers;
+    for (const auto batch : batches) {
+      for (const Id id : batch) {
+        if (known.try_emplace(id, ids.size()).second) ids.push_back(id);
+        numbers.push_back(known[id]);
+      }
+    }
+    const Distinct distinct = find_distinct(batches);
+    CHECK(testing::to_vector(distinct.ids) == ids);
+    CHECK(testing::to_vector(distinct.numbers) == numbers);
+  }
+}
+
+TEST_CASE("routing gives each id to its owner, in order, and spreads them evenly") {
+  std::vector<Id> ids(70001);
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<Id>(i << 32);
+  for (const std::uint32_t shards : {1, 2, 7}) {
+    const std::vector<Share> shares = route(Array<const Id>::borrow(ids), shards);
+    REQUIRE(shares.size() == shards);
+    for (std::uint32_t shard = 0; shard < shards; ++shard) {
+      std::vector<std::pair<Id, std::size_t>> expected;
+      for (std::size_t i = 0; i < ids.size(); ++i) {
+        if (shard_of(ids[i], shards) == shard) expected.emplace_back(ids[i], i);
+      }
+      const Selection share = shares[shard].selection();
+      std::vector<std::pair<Id, std::size_t>> got;
+      for (std::size_t i = 0; i < share.size(); ++i)
+        got.emplace_back(share.ids[i], share.position(i));
+      CHECK(got == expected);
+      CHECK(got.size() * shards == doctest::Approx(ids.size()).epsilon(0.05));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace embank

@@ -1,0 +1,33 @@
+doctest = declare_dependency(
+  link_with: static_library('doctest', 'support/main.cpp', override_options: ['optimization=1']),
+)
+
+# Needs no CAF, so the sanitized build of it is quick.
+unit_tests = executable(
+  'unit-tests',
+  files(
+    'actors/lead_test.cpp',
+    'actors/simulation_test.cpp',
+    'core/arithmetic_test.cpp',
+    'core/batches_test.cpp',
+    'core/kernels_test.cpp',
+    'core/text_test.cpp',
+    'schemas/splitting_test.cpp',
+    'storage/id_index_test.cpp',
+    'storage/row_store_test.cpp',
+  ),
+  cpp_args: '-DEMBANK_CASES="@0@"'.format(meson.current_source_dir() / 'cases'),
+  dependencies: [doctest, machines, schemas, highway],
+  override_options: ['optimization=1'],
+)
+
+store_tests = executable(
+  'store-tests',
+  files('client/store_test.cpp'),
+  cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
+  dependencies: [doctest, local_store],
+  override_options: ['optimization=1'],
+)
+
+test('unit', unit_tests, timeout: 600)
+test('store', store_tests, depends: embank_binary, timeout: 600)
