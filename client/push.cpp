@@ -33,8 +33,9 @@ TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& 
     }
     numbers += feature.ids.size();
   }
-  // A NaN or infinity survives any sum. The sums are fewer than the gradients, and in the cache.
-  if (const auto bad = find_not_finite(values)) {
+  // A NaN or infinity survives any sum, and large gradients can add up to one.
+  constexpr double kSurelyFinite = 1e37;
+  if (const auto bad = sums.bound < kSurelyFinite ? std::nullopt : find_not_finite(values)) {
     throw gradient_not_finite(spec.name, distinct.ids[*bad / spec.dim]);
   }
   return {group.table.info->ref(), distinct.ids, values};

@@ -28,32 +28,39 @@ Distinct find_distinct(std::span<const std::span<const Id>> batches) {
     throw invalid_argument("a call may hold at most ", kMaxBatchIds, " ids of one table");
   }
 
+  const auto all = Array<Id>::uninitialized(total);
+  Id* end = all.data();
+  for (const auto batch : batches) end = std::copy(batch.begin(), batch.end(), end);
+
+  // First, numbers[i] is where id i first appears. The loops are short and have few branches that
+  // depend on the data, which matters more here than passing over the ids several times.
+  const auto numbers = Array<std::uint32_t>::uninitialized(total);
   const auto table = Array<std::uint32_t>::uninitialized(table_size(total));
   std::memset(table.data(), 0xff, table.size_bytes());
   const std::size_t mask = table.size() - 1;
-  const auto ids = Array<Id>::uninitialized(total);
-  const auto numbers = Array<std::uint32_t>::uninitialized(total);
   const std::uint64_t salt = process_salt();
-
-  std::uint32_t* next_number = numbers.data();
-  std::uint32_t count = 0;
-  for (const auto batch : batches) {
-    for (const Id id : batch) {
-      // The id is written as if it were new, so that new and known ids take the same branches.
-      ids[count] = id;
-      std::size_t slot = mix64(static_cast<std::uint64_t>(id) ^ salt) & mask;
-      std::uint32_t number = std::min(table[slot], count);
-      while (ids[number] != id) {
-        slot = (slot + 1) & mask;
-        number = std::min(table[slot], count);
-      }
-      table[slot] = number;
-      *next_number++ = number;
-      count += number == count ? 1 : 0;
+  for (std::size_t i = 0; i < total; ++i) numbers[i] = (salted_hash(all[i], salt) >> 32) & mask;
+  // Going backward leaves each slot with the earliest id that hashes to it.
+  for (std::size_t i = total; i-- > 0;) table[numbers[i]] = static_cast<std::uint32_t>(i);
+  for (std::size_t i = 0; i < total; ++i) {
+    std::size_t slot = numbers[i];
+    while (all[table[slot]] != all[i]) {
+      slot = (slot + 1) & mask;
+      if (table[slot] == kEmpty) table[slot] = static_cast<std::uint32_t>(i);
     }
+    numbers[i] = table[slot];
   }
-  static_assert(kEmpty > kMaxBatchIds, "an empty slot must compare above every number");
-  return {ids.slice(0, count), numbers};
+
+  // Then first appearances are counted. An id's number is the count at its first appearance.
+  std::uint32_t* const count_at = table.data();
+  std::uint32_t count = 0;
+  for (std::size_t i = 0; i < total; ++i) {
+    count_at[i] = count;
+    all[count] = all[i];
+    count += numbers[i] == i ? 1 : 0;
+  }
+  for (std::uint32_t& number : numbers) number = count_at[number];
+  return {all.slice(0, count), numbers};
 }
 
 }  // namespace embank

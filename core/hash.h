@@ -36,6 +36,12 @@ EMBANK_HOST_DEVICE std::uint32_t shard_of(std::int64_t id, std::uint32_t shards)
 // No result depends on it.
 std::uint64_t process_salt();
 
+// For those tables: cheaper than mix64, and only the top 32 bits are good.
+inline std::uint64_t salted_hash(std::int64_t id, std::uint64_t salt) {
+  const std::uint64_t bits = (static_cast<std::uint64_t>(id) ^ salt) * 0x9e3779b97f4a7c15;
+  return (bits ^ (bits >> 32)) * 0xd6e8feb86659fd93;
+}
+
 std::uint64_t random_bits();
 
 }  // namespace embank

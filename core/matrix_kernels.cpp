@@ -1,6 +1,7 @@
 #include "core/matrix_kernels.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/arithmetic/scalar_lanes.h"
 
@@ -18,16 +19,30 @@ namespace {
 #include "core/arithmetic/pooling-inl.h"
 #include "core/arithmetic/simd_lanes-inl.h"
 
-HWY_INLINE void copy_row(const float* from, float* to, std::size_t dim) {
-  for_each_column(dim, [&]<class L>(L, std::size_t column)
-                           HWY_ATTR { L::store(L::load(from + column), to + column); });
-}
+// The largest magnitude seen. As integers, magnitudes sort like the numbers, with infinity and then
+// NaN on top.
+class Largest {
+ public:
+  HWY_INLINE Largest() : lanes_(hn::Zero(SimdLanes::IntegerTag())) {}
 
-HWY_INLINE void add_row(const float* from, float* to, std::size_t dim) {
-  for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
-    L::store(L::load(to + column) + L::load(from + column), to + column);
-  });
-}
+  HWY_INLINE SimdLanes::Float note(SimdLanes::Float value) {
+    lanes_ = hn::Max(lanes_, hn::BitCast(SimdLanes::IntegerTag(), hn::Abs(value)));
+    return value;
+  }
+  HWY_INLINE float note(float value) {
+    tail_ = std::max(tail_, ScalarLanes::bits_of(std::abs(value)));
+    return value;
+  }
+  HWY_INLINE float get() const {
+    const auto bits =
+        static_cast<std::uint32_t>(hn::GetLane(hn::MaxOfLanes(SimdLanes::IntegerTag(), lanes_)));
+    return ScalarLanes::from_bits(std::max(bits, tail_));
+  }
+
+ private:
+  hn::Vec<SimdLanes::IntegerTag> lanes_;
+  std::uint32_t tail_ = 0;
+};
 
 HWY_INLINE void add_scaled_row(float scale, const float* from, float* to, std::size_t dim) {
   for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
@@ -77,8 +92,9 @@ void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout&
   }
 }
 
-void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
-                   const float* grads) {
+HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
+                               const float* grads) {
+  Largest largest;
   const std::size_t dim = sums.dim;
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
   float* const first_sum = sums.sums;
@@ -91,17 +107,23 @@ void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection b
     const float* const grad = grads + batch.position(i) * dim;
     float* const sum = first_sum + numbers[i] * dim;
     if (numbers[i] == started) {
-      copy_row(grad, sum, dim);
+      for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
+        L::store(largest.note(L::load(grad + column)), sum + column);
+      });
       ++started;
     } else {
-      add_row(grad, sum, dim);
+      for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
+        L::store(L::load(sum + column) + largest.note(L::load(grad + column)), sum + column);
+      });
     }
   }
   sums.started = started;
+  sums.bound += static_cast<double>(batch.size()) * largest.get();
 }
 
 void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
                        const float* grads) {
+  sums.bound = std::numeric_limits<double>::infinity();  // Weights can be any size.
   const std::size_t dim = sums.dim;
   for (std::size_t bag = 0; bag + 1 < bags.offsets.size(); ++bag) {
     const std::int64_t first = bags.offsets[bag];
@@ -120,21 +142,14 @@ void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const B
 }
 
 void add_numbers(float* sums, std::span<const float> values) {
-  add_row(values.data(), sums, values.size());
+  add_scaled_row(1, values.data(), sums, values.size());
 }
 
-// As integers, magnitudes sort like the numbers, with infinity and then NaN on top.
 HWY_INLINE bool overflows(const float* values, std::size_t count, float threshold) {
-  const SimdLanes::IntegerTag integers;
-  auto widest = hn::Zero(integers);
-  std::size_t i = 0;
-  for (; i + SimdLanes::kCount <= count; i += SimdLanes::kCount) {
-    widest = hn::Max(widest, hn::BitCast(integers, hn::Abs(SimdLanes::load(values + i))));
-  }
-  const auto limit = static_cast<std::int32_t>(ScalarLanes::bits_of(threshold));
-  bool found = !hn::AllTrue(integers, widest < hn::Set(integers, limit));
-  for (; i < count; ++i) found = found || !(std::abs(values[i]) < threshold);
-  return found;
+  Largest largest;
+  for_each_column(count,
+                  [&]<class L>(L, std::size_t i) HWY_ATTR { largest.note(L::load(values + i)); });
+  return !(largest.get() < threshold);
 }
 
 std::optional<std::size_t> find_overflow(std::span<const float> values, float threshold) {

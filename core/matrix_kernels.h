@@ -32,6 +32,8 @@ struct GradientSums {
   float* sums = nullptr;
   std::size_t dim = 0;
   std::uint32_t started = 0;
+  // No sum is larger than this, give or take rounding. Infinity or NaN if nothing is known.
+  double bound = 0;
 };
 
 // sums[numbers[i]] += grads[batch.position(i)]

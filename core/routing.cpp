@@ -1,36 +1,61 @@
 #include "core/routing.h"
 
-#include <numeric>
+#include <array>
+#include <utility>
 
 #include "core/hash.h"
 
 namespace embank {
+namespace {
+
+// A counter in memory takes several cycles to step. So a batch is walked as this many stretches
+// side by side, each with counters of its own.
+constexpr std::size_t kStretches = 4;
+
+// Calls visit(stretch, i, values[i]). Within a stretch, i rises.
+template <class Visit>
+void side_by_side(std::span<const std::uint32_t> values, Visit visit) {
+  const std::size_t length = values.size() / kStretches;
+  for (std::size_t i = 0; i < length; ++i) {
+    std::array<std::uint32_t, kStretches> loaded{};
+    for (std::size_t s = 0; s < kStretches; ++s) loaded[s] = values[s * length + i];
+    for (std::size_t s = 0; s < kStretches; ++s) visit(s, s * length + i, loaded[s]);
+  }
+  for (std::size_t i = kStretches * length; i < values.size(); ++i)
+    visit(kStretches - 1, i, values[i]);
+}
+
+}  // namespace
 
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards) {
-  if (shards == 1) return {{ids, {}}};
+  if (shards == 1) return {Share{ids, {}}};
 
   const std::size_t count = ids.size();
-  const auto owners = Array<std::uint16_t>::uninitialized(count);
-  std::vector<std::uint32_t> next(shards + 1);
-  for (std::size_t i = 0; i < count; ++i) {
-    const std::uint32_t owner = shard_of(ids[i], shards);
-    owners[i] = static_cast<std::uint16_t>(owner);
-    ++next[owner + 1];
-  }
-  std::partial_sum(next.begin(), next.end(), next.begin());
+  const auto owners = Array<std::uint32_t>::uninitialized(count);
+  for (std::size_t i = 0; i < count; ++i) owners[i] = shard_of(ids[i], shards);
+  std::vector<std::array<std::uint32_t, kStretches>> next(shards);
+  side_by_side(owners, [&](std::size_t stretch, std::size_t, std::uint32_t owner) {
+    ++next[owner][stretch];
+  });
 
   const auto sorted = Array<Id>::uninitialized(count);
   const auto positions = Array<std::uint32_t>::uninitialized(count);
   std::vector<Share> shares(shards);
+  std::uint32_t end = 0;
   for (std::uint32_t shard = 0; shard < shards; ++shard) {
-    const std::size_t size = next[shard + 1] - next[shard];
-    shares[shard] = {sorted.slice(next[shard], size), positions.slice(next[shard], size)};
+    const std::uint32_t first = end;
+    for (std::uint32_t& counter : next[shard]) end += std::exchange(counter, end);
+    shares[shard] = {sorted.slice(first, end - first), positions.slice(first, end - first)};
   }
-  for (std::size_t i = 0; i < count; ++i) {
-    const std::uint32_t target = next[owners[i]]++;
-    sorted[target] = ids[i];
+
+  const Array<std::uint32_t>& targets = owners;  // Each takes its owner's place.
+  side_by_side(owners, [&](std::size_t stretch, std::size_t i, std::uint32_t owner) {
+    targets[i] = next[owner][stretch]++;
+  });
+  side_by_side(targets, [&](std::size_t, std::size_t i, std::uint32_t target) {
     positions[target] = static_cast<std::uint32_t>(i);
-  }
+  });
+  for (std::size_t i = 0; i < count; ++i) sorted[i] = ids[positions[i]];
   return shares;
 }
 

@@ -1,7 +1,6 @@
 #include "storage/id_index.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/hash.h"
 
@@ -15,10 +14,11 @@ constexpr std::size_t kBucketsMovedPerInsert = 4;
 
 }  // namespace
 
-unsigned IdIndex::Bucket::match(Id id) const {
-  unsigned matches = 0;
-  for (unsigned i = 0; i < kEntries; ++i) matches |= (ids[i] == id ? 1U : 0U) << i;
-  return std::countr_zero((matches & ((1U << count) - 1)) | 1U << kEntries);
+Place IdIndex::Bucket::place_of(Id id) const {
+  // An unused entry holds a stale id or 0, but its mark is 0 and adds nothing.
+  std::uint32_t mark = 0;
+  for (unsigned i = 0; i < kEntries; ++i) mark |= marks[i] & (0U - (ids[i] == id ? 1U : 0U));
+  return ~mark;
 }
 
 IdIndex::Table::Table(std::size_t buckets) : pages_(buckets * sizeof(Bucket)), buckets_(buckets) {
@@ -33,9 +33,7 @@ Place IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
   for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
     const Bucket& bucket = (*this)[at];
-    if (const unsigned entry = bucket.match(id); entry < Bucket::kEntries) {
-      return bucket.places[entry];
-    }
+    if (const Place place = bucket.place_of(id); place != kNoPlace) return place;
     if (bucket.passed == 0) break;
   }
   return kNoPlace;
@@ -46,7 +44,7 @@ void IdIndex::Table::insert(Id id, Place place, std::size_t home) const {
   for (; (*this)[at].count == Bucket::kEntries; at = next(at)) ++(*this)[at].passed;
   Bucket& bucket = (*this)[at];
   bucket.ids[bucket.count] = id;
-  bucket.places[bucket.count] = place;
+  bucket.marks[bucket.count] = ~place;
   ++bucket.count;
 }
 
@@ -54,12 +52,14 @@ Place IdIndex::Table::erase(Id id, std::size_t home) const {
   const Place place = find(id, home);
   if (place == kNoPlace) return place;
   std::size_t at = home;
-  for (; (*this)[at].match(id) == Bucket::kEntries; at = next(at)) --(*this)[at].passed;
+  for (; (*this)[at].place_of(id) == kNoPlace; at = next(at)) --(*this)[at].passed;
   Bucket& bucket = (*this)[at];
-  const unsigned entry = bucket.match(id);
+  const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
+                                              bucket.ids.begin());
   --bucket.count;
   bucket.ids[entry] = bucket.ids[bucket.count];
-  bucket.places[entry] = bucket.places[bucket.count];
+  bucket.marks[entry] = bucket.marks[bucket.count];
+  bucket.marks[bucket.count] = 0;
   return place;
 }
 
@@ -70,7 +70,7 @@ std::size_t IdIndex::bytes() const {
 }
 
 std::uint64_t IdIndex::hash(Id id) const {
-  return mix64(static_cast<std::uint64_t>(id) ^ salt_);
+  return salted_hash(id, salt_);
 }
 
 const IdIndex::Table& IdIndex::table_for(std::uint64_t hash) const {
@@ -121,32 +121,42 @@ void IdIndex::find(std::span<const Id> ids, Place* places) const {
     std::fill_n(places, ids.size(), kNoPlace);
     return;
   }
+  const std::size_t count = ids.size();
   std::array<const Bucket*, kMaxBatch> homes;
-  constexpr std::size_t kAhead = 24;
-  const auto locate = [&](std::size_t i) {
-    const std::uint64_t bits = hash(ids[i]);
-    const Table& table = table_for(bits);
-    homes[i] = &table[table.home(bits)];
-    __builtin_prefetch(homes[i]);
+  const auto locate = [&](auto table_of) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::uint64_t bits = hash(ids[i]);
+      const Table& table = table_of(bits);
+      homes[i] = &table[table.home(bits)];
+    }
   };
-  for (std::size_t i = 0; i < std::min(kAhead, ids.size()); ++i) locate(i);
-
-  // The few ids that may lie beyond their home wait for a second pass, by which time the next
-  // bucket has arrived. This pass then has no branch that depends on the data.
-  std::array<std::uint16_t, kMaxBatch> unsettled;
-  std::size_t unsettled_count = 0;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (i + kAhead < ids.size()) locate(i + kAhead);
-    const Bucket& bucket = *homes[i];
-    const unsigned entry = bucket.match(ids[i]);
-    const unsigned missed = entry == Bucket::kEntries ? 1 : 0;
-    const unsigned further = missed & (bucket.passed > 0 ? 1U : 0U);
-    places[i] = bucket.places[entry - missed] | (missed * kNoPlace);
-    __builtin_prefetch(&bucket + further);
-    unsettled[unsettled_count] = static_cast<std::uint16_t>(i);
-    unsettled_count += further;
+  if (old_table_.buckets() == 0) {
+    locate([&](std::uint64_t) -> const Table& { return table_; });
+  } else {
+    locate([&](std::uint64_t bits) -> const Table& { return table_for(bits); });
   }
-  for (const std::size_t i : std::span(unsettled.data(), unsettled_count)) places[i] = find(ids[i]);
+
+  // This pass looks at home buckets only, so it has no branch that depends on the data.
+  constexpr std::size_t kAhead = 32;
+  for (std::size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(homes[i]);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) __builtin_prefetch(homes[i + kAhead]);
+    places[i] = homes[i]->place_of(ids[i]);
+  }
+
+  // The few ids that may lie further on get a pass of their own, once their buckets are under way.
+  std::array<std::uint16_t, kMaxBatch> unsettled;
+  std::size_t missed = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    unsettled[missed] = static_cast<std::uint16_t>(i);
+    missed += places[i] == kNoPlace ? 1 : 0;
+  }
+  for (const std::size_t i : std::span(unsettled.data(), missed)) {
+    __builtin_prefetch(homes[i] + (homes[i]->passed > 0 ? 1 : 0));
+  }
+  for (const std::size_t i : std::span(unsettled.data(), missed)) {
+    if (homes[i]->passed > 0) places[i] = find(ids[i]);
+  }
 }
 
 Place IdIndex::find(Id id) const {

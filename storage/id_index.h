@@ -43,11 +43,10 @@ class IdIndex {
   struct alignas(64) Bucket {
     static constexpr unsigned kEntries = 5;
 
-    // The entry that holds the id, or kEntries.
-    unsigned match(Id id) const;
+    Place place_of(Id id) const;
 
     std::array<Id, kEntries> ids;
-    std::array<Place, kEntries> places;
+    std::array<std::uint32_t, kEntries> marks;  // ~place, so that a zeroed entry says kNoPlace.
     std::uint32_t count : 3;
     std::uint32_t passed : 29;  // Entries that found this bucket full and lie further on.
   };
