@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 import embank
+from proxy import Proxy
 from support import Node
 
 
@@ -65,3 +66,33 @@ def new_store(request, config_file, serve, connect):
 @pytest.fixture
 def store(new_store):
     return new_store()
+
+
+@pytest.fixture(scope="module")
+def shared_node():
+    node = Node("--listen", "127.0.0.1:0")
+    yield node
+    node.kill()
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def shared_store(request):
+    """Like `store`, but quicker: the tests of a file take turns on one node.
+
+    It has no tables. Its version and dense parameters are what earlier tests left.
+    """
+    if request.param == "embedded":
+        with embank.open() as store:
+            yield store
+        return
+    with embank.connect(request.getfixturevalue("shared_node").address) as store:
+        for name in store.tables():
+            store.drop_table(name)
+        yield store
+
+
+@pytest.fixture
+def proxy_for():
+    """proxy_for(node) starts a Proxy in front of the node. It is closed after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda node: stack.enter_context(contextlib.closing(Proxy(node.address)))

@@ -1,9 +1,13 @@
 """Real nodes and shared files for the tests."""
 
+import contextlib
+import json
 import os
 import select
+import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -18,6 +22,25 @@ def shared_file(relative):
     if not path.exists():
         pytest.skip(f"needs {relative} from ../shared, which is absent")
     return path
+
+
+def reference_cases(name):
+    """The cases of tests/cases/NAME.json, by name."""
+    cases = json.loads((ROOT / "tests" / "cases" / f"{name}.json").read_text())["cases"]
+    return {case["name"]: case for case in cases}
+
+
+def run_python(script, *args, timeout=60, **options):
+    """Runs a script in a fresh interpreter. It must succeed; gives what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert result.returncode == 0, f"exit status {result.returncode}\n{result.stderr}"
+    return result.stdout.strip()
 
 
 def run_embank(*args, **options):
@@ -39,6 +62,16 @@ class Node:
             self.kill()
             raise RuntimeError(f"the node did not start: {line!r}")
         self.address = line.split()[-1]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Inside the block the process is stopped: its sockets stay open and nothing answers."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.process.kill()

@@ -1,0 +1,124 @@
+"""A TCP proxy on loopback that breaks connections at a chosen point."""
+
+import contextlib
+import socket
+import threading
+
+
+def endpoint(address):
+    host, port = address.rsplit(":", 1)
+    return host, int(port)
+
+
+def hang_up(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy:
+    """Forwards to `target`. Each fault is armed by a method, and happens once.
+
+    With `stay_down`, new connections are closed at once after the fault, until `down` is cleared.
+    """
+
+    def __init__(self, target):
+        self.cuts = 0
+        self.down = False
+        self._target = endpoint(target)
+        self._lock = threading.Lock()
+        self._fault = None
+        self._stay_down = False
+        self._allowance = 0
+        self._held = None
+        self._answered = threading.Event()
+        self._sockets = []
+        self._threads = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def cut_request(self, after=0, stay_down=False):
+        """The node gets `after` more bytes, and then the connection is cut."""
+        self._arm("request", stay_down, after)
+
+    def cut_reply(self, after=0, stay_down=False):
+        """The client gets `after` more bytes, and then the connection is cut."""
+        self._arm("reply", stay_down, after)
+
+    def hold_request(self, stay_down=False):
+        """The client is cut off, and its next bytes wait for `deliver_held`."""
+        self._arm("hold", stay_down, 0)
+
+    def deliver_held(self):
+        """Gives the node the held bytes on their old connection, and waits for its answer."""
+        node, data = self._held
+        node.sendall(data)
+        assert self._answered.wait(30)
+
+    def close(self):
+        hang_up(self._listener)
+        self._acceptor.join()
+        hang_up(*self._sockets)
+        for thread in self._threads:
+            thread.join()
+        for each in [self._listener, *self._sockets]:
+            each.close()
+
+    def _arm(self, fault, stay_down, allowance):
+        with self._lock:
+            self._fault, self._stay_down, self._allowance = fault, stay_down, allowance
+
+    def _cut_point(self, fault, size):
+        """How many of `size` bytes pass before `fault` happens; None if it does not."""
+        with self._lock:
+            if self._fault != fault:
+                return None
+            if size <= self._allowance:
+                self._allowance -= size
+                return None
+            self._fault = None
+            self.down = self._stay_down
+            self.cuts += 1
+            return self._allowance
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                if self.down:
+                    client.close()
+                    continue
+                node = socket.create_connection(self._target)
+                for each in client, node:
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.append(each)
+                for route in (client, node, "request"), (node, client, "reply"):
+                    self._threads.append(threading.Thread(target=self._pump, args=route))
+                    self._threads[-1].start()
+
+    def _pump(self, source, sink, direction):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                if self._held and self._held[0] is source:
+                    self._answered.set()
+                    continue
+                if direction == "request" and self._cut_point("hold", len(data)) is not None:
+                    self._held = sink, data + self._read_until_quiet(source)
+                    hang_up(source)
+                    return
+                passed = self._cut_point(direction, len(data))
+                sink.sendall(data[:passed])
+                if passed is not None:
+                    break
+        hang_up(source, sink)
+
+    @staticmethod
+    def _read_until_quiet(source):
+        data = b""
+        source.settimeout(0.2)
+        with contextlib.suppress(TimeoutError):
+            while more := source.recv(1 << 20):
+                data += more
+        return data
