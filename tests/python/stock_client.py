@@ -1,0 +1,29 @@
+"""stock_client.py SCHEMA HOST PORT: a pycapnp client that makes the calls that it is sent.
+
+It reads pickled (method, arguments) pairs from standard input, and writes each reply as a pickled
+dict. It has a process to itself because pycapnp and embank each bring their own release of
+Cap'n Proto, and the two crash in one process.
+"""
+
+import asyncio
+import pickle
+import sys
+
+import capnp
+
+
+async def main(schema, host, port):
+    stream = await capnp.AsyncIoStream.create_connection(host, int(port))
+    client = capnp.TwoPartyClient(stream)
+    store = client.bootstrap().cast_as(capnp.load(schema).Store)
+    while sys.stdin.buffer.peek(1):
+        method, arguments = pickle.load(sys.stdin.buffer)
+        request = getattr(store, f"{method}_request")()
+        request.from_dict(arguments)
+        reply = await asyncio.wait_for(request.send(), 60)
+        pickle.dump(reply.to_dict(verbose=True), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    asyncio.run(capnp.run(main(*sys.argv[1:])))
