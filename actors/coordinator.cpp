@@ -49,7 +49,11 @@ void Coordinator::submit(const AnyCall& call) {
 
 std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const {
   if (shutting_down_) return shutdown_error();
-  if (call.seen.epoch == 0 || call.seen.epoch == epoch_) return std::nullopt;
+  if (call.seen.epoch == 0) return std::nullopt;
+  if (call.seen.epoch == epoch_) {
+    if (call.seen.version <= catalog().version) return std::nullopt;
+    return Error(ErrorKind::rolled_back, concat("this client has seen version ", call.seen.version, ", but the store is at version ", catalog().version), catalog().version);
+  }
   // A store in memory shares only the empty version 0 with the one before it.
   return Error(ErrorKind::rolled_back,
                concat("node ", quote(settings_.node_name), " started afresh: the store went back ",

@@ -33,6 +33,12 @@ struct SchedulerConfig : caf::actor_system_config {
   }
 };
 
+// CAF ties its logger to any thread that spawns an actor, and an actor system that ends on another
+// thread waits for ever until that one lets go.
+void release_logger() {
+  caf::logger::set_current_actor_system(nullptr);
+}
+
 // Runs the idle actors that a message wakes on the sender's thread. Waking a worker, and then the
 // sender again, would cost more than a small request's whole work.
 class CallerThread final : public caf::execution_unit {
@@ -83,11 +89,9 @@ struct Engine::Actors {
 };
 
 Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>()) {
-  // CAF has tied its logger to this thread. Closing the store on another would wait for that for
-  // ever.
-  caf::logger::set_current_actor_system(nullptr);
   const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
   actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
+  release_logger();
 }
 
 Engine::~Engine() {
@@ -104,6 +108,7 @@ void Engine::submit(AnyCall call) {
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
   thread.run();
+  release_logger();
 }
 
 }  // namespace embank

@@ -235,7 +235,7 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
     }
     case ChangeKind::create_table: {
       auto call = turn.store().createTableRequest();
-      call.setName(wire::text(request.spec.name));
+      call.setTable(wire::text(request.spec.name));
       call.setSpec(wire::text(to_text(request.spec)));
       Outcome outcome = send_change(turn, call, request.id, context);
       KJ_REQUIRE(outcome.table != nullptr, "the node's reply has no table");
@@ -243,7 +243,7 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
     }
     case ChangeKind::drop_table: {
       auto call = turn.store().dropTableRequest();
-      call.setName(wire::text(request.spec.name));
+      call.setTable(wire::text(request.spec.name));
       return send_change(turn, call, request.id, context);
     }
     case ChangeKind::init_dense: {

@@ -124,13 +124,13 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> createTable(CreateTableContext context) override {
     return change(context, ChangeKind::create_table, [](auto params, Change& change) {
-      change.spec = parse_spec(wire::read(params.getName()), wire::read(params.getSpec()));
+      change.spec = parse_spec(wire::read(params.getTable()), wire::read(params.getSpec()));
     });
   }
 
   kj::Promise<void> dropTable(DropTableContext context) override {
     return change(context, ChangeKind::drop_table, [](auto params, Change& change) {
-      change.spec.name = wire::read(params.getName());
+      change.spec.name = wire::read(params.getTable());
     });
   }
 

@@ -25,13 +25,26 @@ nanobind_lib = static_library(
   override_options: ['warning_level=0'],
 )
 
+# The module loads these copies of Cap'n Proto. The script says why.
+foreach library : ['kj', 'kj-async', 'capnp', 'capnp-rpc']
+  name = 'lib@0@-@1@.so'.format(library, capnp_rpc.version())
+  custom_target(
+    input: capnp_rpc.get_variable('libdir') / name,
+    output: name,
+    command: [python, files('private_library.py'), '@INPUT@', '@OUTPUT@'],
+    install: true,
+    install_dir: python.get_install_dir() / 'embank/lib',
+    install_tag: 'python-runtime',
+  )
+endforeach
+
 python.extension_module(
   '_native',
   files('native/client.cpp', 'native/module.cpp'),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   link_with: nanobind_lib,
-  link_args: '-Wl,--exclude-libs,ALL',
+  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-rpath,$ORIGIN/lib'],
   subdir: 'embank',
   install: true,
 )

@@ -59,16 +59,16 @@ interface Store {
   moreDense @7 () -> DenseReply;
   # The next parts of this connection's latest `pullDense`, from the same version.
 
-  createTable @8 (context :Context, change :ChangeId, name :Text, spec :Text) -> ChangeReply;
-  # `name` is UTF-8, of 1 to 255 bytes. `spec` is a JSON object with the keys of a [tables.NAME]
-  # section of the configuration. Only "dim" is needed:
+  createTable @8 (context :Context, change :ChangeId, table :Text, spec :Text) -> ChangeReply;
+  # `table` is the name: UTF-8, of 1 to 255 bytes. `spec` is a JSON object with the keys of a
+  # [tables.NAME] section of the configuration. Only "dim" is needed:
   #
   #     {"dim": 64, "optimizer": {"kind": "adagrad", "lr": 0.05}, "initializer": "zeros"}
   #
   # If the table exists, it stays as it is and `applied` is false. The spec must then agree with the
   # stored one, apart from the initializer, seed, lr, shards and device.
 
-  dropTable @9 (context :Context, change :ChangeId, name :Text) -> ChangeReply;
+  dropTable @9 (context :Context, change :ChangeId, table :Text) -> ChangeReply;
 
   push @10 (context :Context, change :ChangeId, tables :List(TablePart), dense :List(DensePart),
             denseStep :StepOptions, rank :Int64 = -1, split :Bool) -> ChangeReply;

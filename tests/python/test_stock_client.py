@@ -101,7 +101,7 @@ def node(serve):
 def stock(node, dial):
     """A connection to a store at version 1, with one table."""
     connection = dial(node)
-    connection.ok("createTable", name="t", spec=json.dumps(EXACT))
+    connection.ok("createTable", table="t", spec=json.dumps(EXACT))
     return connection
 
 
@@ -113,13 +113,13 @@ def test_create_push_and_pull(stock):
     stock.ok("push", tables=[part([4], [1, 1], step={"lr": {"value": 0.5}})])
     assert stock.pull([4]) == [-0.5, -0.5]
 
-    again = stock.ok("createTable", name="t", spec=json.dumps(EXACT))
+    again = stock.ok("createTable", table="t", spec=json.dumps(EXACT))
     assert (again["applied"], again["table"]["steps"], stock.version()) == (False, 2, 3)
 
 
 def test_the_other_verbs(stock):
     spec = {"dim": 1, "optimizer": {"kind": "adam"}, "shards": 1}
-    stock.ok("createTable", name="u", spec=json.dumps(spec))
+    stock.ok("createTable", table="u", spec=json.dumps(spec))
     slots = [{"name": "v", "values": float32s([4, 5, 6])}]
     stock.ok("assign", tables=[part([7, 8, 7], [1, 2, 3], "u", slots=slots)], steps=9)
     stock.ok("remove", tables=[part([8], table="u")])
@@ -137,7 +137,7 @@ def test_the_other_verbs(stock):
         ids += reply["rows"]["ids"]
     assert ids == int64s([7])
 
-    stock.ok("dropTable", name="t")
+    stock.ok("dropTable", table="t")
     (info,) = stock.ok("describe", everything=True, usage=True)["tables"]
     assert (info["name"], info["steps"], info["shards"][0]["rows"]) == ("u", 9, 1)
 
@@ -157,7 +157,7 @@ def test_dense(stock):
 def test_it_gets_the_same_bits_as_our_client(node, stock, connect):
     spec = {"dim": 5, "optimizer": {"kind": "adam"}, "dtype": "bfloat16", "seed": 1}
     for name in "theirs", "ours":
-        stock.ok("createTable", name=name, spec=json.dumps(spec))
+        stock.ok("createTable", table=name, spec=json.dumps(spec))
     random = np.random.default_rng(0)
     ids, grads = random.integers(0, 20, 500), random.standard_normal((500, 5), np.float32)
     stock.ok("push", tables=[part(ids, grads, "theirs")])
@@ -168,7 +168,7 @@ def test_it_gets_the_same_bits_as_our_client(node, stock, connect):
 
 def test_bad_table_parts_are_refused_whole(stock):
     spec = {"dim": 2, "optimizer": {"kind": "adagrad"}, "vocabulary_size": 10}
-    stock.ok("createTable", name="films", spec=json.dumps(spec))
+    stock.ok("createTable", table="films", spec=json.dumps(spec))
     good = part([1], [1, 1], "films")
     for change in [
         {"ids": bytes(9)},
@@ -240,13 +240,13 @@ def test_bad_specs_are_refused(stock):
         ('{"dim": 2, "initializer": {"kind": "normal", "dtpye": 1}}', "dtpye"),
         ('{"dim": 2, "optimizer": ' + "[" * 200_000 + "]" * 200_000 + "}", ""),
     ]:
-        assert cause in stock.refused("createTable", name="u", spec=spec)
+        assert cause in stock.refused("createTable", table="u", spec=spec)
     for name in "", "x" * 256:
-        assert "name" in stock.refused("createTable", name=name, spec='{"dim": 2}')
+        assert "name" in stock.refused("createTable", table=name, spec='{"dim": 2}')
 
 
 def test_a_reply_too_large_for_one_message_is_refused(stock):
-    stock.ok("createTable", name="wide", spec='{"dim": 16384}')
+    stock.ok("createTable", table="wide", spec='{"dim": 16384}')
     for count in 513, 1_000_000:
         assert stock.refused("pull", tables=[part(np.arange(count), table="wide")])
 
@@ -290,7 +290,7 @@ def test_a_history_that_the_store_lacks_is_rolled_back(stock):
 
 def test_a_split_change_is_one_change(node, dial, stock):
     spec = {"dim": 1, "optimizer": {"kind": "adagrad"}}
-    stock.ok("createTable", name="u", spec=json.dumps(spec))
+    stock.ok("createTable", table="u", spec=json.dumps(spec))
     stock.ok("beginSplit", bytes=16 + 3 * 12)
     stock.ok("addParts", tables=[ONE, part([5], [1], "u")])
     stock.ok("addParts", tables=[part([5], [2], "u")])
