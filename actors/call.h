@@ -49,6 +49,8 @@ class CallState {
     const std::lock_guard lock(lent_memory_);
   }
 
+  bool abandoned() const { return abandoned_; }
+
   // Only once the call is done.
   const std::optional<Error>& error() const { return error_; }
 

@@ -52,7 +52,10 @@ std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const 
   if (call.seen.epoch == 0) return std::nullopt;
   if (call.seen.epoch == epoch_) {
     if (call.seen.version <= catalog().version) return std::nullopt;
-    return Error(ErrorKind::rolled_back, concat("this client has seen version ", call.seen.version, ", but the store is at version ", catalog().version), catalog().version);
+    return Error(ErrorKind::rolled_back,
+                 concat("this client has seen version ", call.seen.version,
+                        ", but the store is at version ", catalog().version),
+                 catalog().version);
   }
   // A store in memory shares only the empty version 0 with the one before it.
   return Error(ErrorKind::rolled_back,
@@ -165,32 +168,41 @@ void Coordinator::start(const CallPtr<Change>& call) {
     outbox_.send(std::move(*plan.dense_part));
   }
   change.unanswered = change.shards.size();
-  propose_staged();
+  staging_[change.proposal.id.client].push_back(ticket);
+  propose_staged(change.proposal.id.client);
 }
 
 void Coordinator::start(const CallPtr<Resolve>& call) {
   const Ticket ticket = ++last_ticket_;
   changes_[ticket] = {call, &call->reply, true, {.ticket = ticket, .id = call->request.id}};
-  propose_staged();
+  staging_[call->request.id.client].push_back(ticket);
+  propose_staged(call->request.id.client);
 }
 
 void Coordinator::on_staged(Staged staged) {
   InFlight& change = changes_.at(staged.ticket);
   if (!change.proposal.refusal) change.proposal.refusal = std::move(staged.refusal);
   --change.unanswered;
-  propose_staged();
+  propose_staged(change.proposal.id.client);
 }
 
-// In the order of arrival, so that changes sent one after another commit in that order.
-void Coordinator::propose_staged() {
-  while (last_proposed_ < last_ticket_) {
-    InFlight& change = changes_.at(last_proposed_ + 1);
-    if (change.unanswered > 0) return;
-    ++last_proposed_;
+// One client's changes go to the lead in the order of their arrival.
+void Coordinator::propose_staged(ClientId client) {
+  std::deque<Ticket>& queue = staging_[client];
+  for (; !queue.empty() && changes_.at(queue.front()).unanswered == 0; queue.pop_front()) {
+    InFlight& change = changes_.at(queue.front());
+    const bool abandoned = change.call->abandoned();
     if (shutting_down_) change.proposal.refusal = shutdown_error();
-    carry_out(change.resolving ? lead_.resolve(last_proposed_, change.proposal.id)
+    carry_out(change.resolving ? lead_.resolve(queue.front(), change.proposal.id)
                                : lead_.propose(std::move(change.proposal)));
+    if (abandoned) drop_orphans();
   }
+  if (queue.empty()) staging_.erase(client);
+}
+
+void Coordinator::drop_orphans() {
+  carry_out(
+      lead_.drop_orphans([&](Ticket ticket) { return changes_.at(ticket).call->abandoned(); }));
 }
 
 void Coordinator::carry_out(const Decisions& decisions) {
@@ -244,9 +256,10 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
 }
 
 void Coordinator::tick(Clock::time_point now) {
+  drop_orphans();
   carry_out(lead_.expire(now));
   waiting_reads_.remove_if([&](const WaitingRead& read) {
-    if (read.deadline > now) return false;
+    if (read.deadline > now && !state_of(read.call).abandoned()) return false;
     state_of(read.call).finish_part(
         Error(ErrorKind::timeout, concat("the store did not reach min_version ", read.min_version,
                                          " in time: it is at version ", catalog().version)));

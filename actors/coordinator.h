@@ -30,7 +30,8 @@ class Coordinator {
   void submit(const AnyCall& call);
   void on_staged(Staged staged);
 
-  // Ends the calls whose deadline has passed. Call it at next_deadline(), which any event can move.
+  // Ends the waiting calls whose deadline has passed or whose caller is gone. Call it then, and at
+  // next_deadline(), which any event can move.
   void tick(Clock::time_point now);
   std::optional<Clock::time_point> next_deadline() const;
 
@@ -69,7 +70,8 @@ class Coordinator {
   template <class Task>
   void send_to(std::pair<TableId, std::uint32_t> shard, Task task);
 
-  void propose_staged();
+  void propose_staged(ClientId client);
+  void drop_orphans();
   void carry_out(const Decisions& decisions);
   void apply(const Commit& commit);
   void answer(Ticket ticket, const Verdict& verdict);
@@ -83,7 +85,7 @@ class Coordinator {
   Lead lead_;
   std::map<Ticket, InFlight> changes_;
   Ticket last_ticket_ = 0;
-  Ticket last_proposed_ = 0;
+  std::map<ClientId, std::deque<Ticket>> staging_;  // Not yet proposed.
   std::list<WaitingRead> waiting_reads_;
   bool shutting_down_ = false;
 };

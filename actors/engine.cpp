@@ -48,12 +48,12 @@ class CallerThread final : public caf::execution_unit {
   void exec_later(caf::resumable* actor) override { ready_.push_back(actor); }
 
   void run() {
-    // One message per turn, and a bounded number of turns: others' work goes to the workers.
-    constexpr std::size_t kMaxTurns = 256;
+    // One message for each turn. If that turns out to be much work, the workers take the rest.
+    const Clock::time_point until = Clock::now() + std::chrono::microseconds(250);
     const StandardFloatMode float_mode;
     for (std::size_t turn = 0; turn < ready_.size(); ++turn) {
       caf::resumable* const actor = ready_[turn];
-      if (turn >= kMaxTurns || actor->resume(this, 1) == caf::resumable::resume_later) {
+      if (Clock::now() > until || actor->resume(this, 1) == caf::resumable::resume_later) {
         system().scheduler().enqueue(actor);
       } else {
         intrusive_ptr_release(actor);
@@ -101,6 +101,11 @@ Engine::~Engine() {
 
 void Engine::shut_down() {
   caf::anon_send(actors_->coordinator, caf::close_atom::value);
+}
+
+void Engine::abandon(CallState& call) {
+  call.abandon();
+  caf::anon_send(actors_->coordinator, caf::tick_atom::value);
 }
 
 void Engine::submit(AnyCall call) {

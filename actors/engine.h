@@ -18,6 +18,9 @@ class Engine {
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
 
+  // Its caller is gone. If the call waits for a round or a version, it is dropped.
+  void abandon(CallState& call);
+
   // Ends the calls that wait for a round or a version. Later calls are refused as unavailable.
   void shut_down();
 

@@ -20,7 +20,7 @@ using CoordinatorActor = caf::typed_actor<
     caf::reacts_to<AnyCall>,
     // A shard has checked its part of a change.
     caf::reacts_to<Staged>,
-    // A deadline may have passed.
+    // A deadline may have passed, or a caller may have gone.
     caf::reacts_to<caf::tick_atom>,
     // End the calls that wait, and take no more.
     caf::reacts_to<caf::close_atom>>;

@@ -222,16 +222,30 @@ Lead::Attempt* Lead::find_waiting(const ChangeId& id) {
   return nullptr;
 }
 
+template <class Predicate>
+void Lead::remove_waiting_if(Predicate predicate) {
+  std::erase_if(round_, [&](const auto& seated) { return predicate(seated.second); });
+  for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
+}
+
 // `reason` gives the error that ends a waiting push, or nothing to let it wait on.
 template <class Reason>
 void Lead::withdraw_if(Reason reason) {
-  const auto withdrawn = [&](const Attempt& attempt) {
+  remove_waiting_if([&](const Attempt& attempt) {
     const std::optional<Error> refusal = reason(attempt.proposal);
     if (refusal) settle(attempt, {refusal});
     return refusal.has_value();
-  };
-  std::erase_if(round_, [&](const auto& seated) { return withdrawn(seated.second); });
-  for (auto& [rank, queue] : waiting_) std::erase_if(queue, withdrawn);
+  });
+}
+
+Decisions Lead::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) {
+  remove_waiting_if([&](const Attempt& attempt) {
+    const bool orphan = caller_is_gone(attempt.proposal.ticket) &&
+                        std::all_of(attempt.retries.begin(), attempt.retries.end(), caller_is_gone);
+    if (orphan) announce(attempt, {Error(ErrorKind::unavailable, "the caller is gone")});
+    return orphan;
+  });
+  return take_decisions();
 }
 
 Decisions Lead::resolve(Ticket ticket, const ChangeId& id) {
@@ -288,6 +302,10 @@ std::size_t Lead::waiting_pushes() const {
 
 void Lead::settle(const Attempt& attempt, const Verdict& verdict) {
   records_.settle(attempt.proposal.id, verdict);
+  announce(attempt, verdict);
+}
+
+void Lead::announce(const Attempt& attempt, const Verdict& verdict) {
   decisions_.verdicts.emplace_back(attempt.proposal.ticket, verdict);
   for (const Ticket retry : attempt.retries) decisions_.verdicts.emplace_back(retry, verdict);
 }

@@ -64,6 +64,10 @@ class Lead {
   // Withdraws the pushes whose deadline has passed.
   Decisions expire(Clock::time_point now);
 
+  // Drops the waiting pushes whose every attempt has lost its caller, so that a dead trainer's
+  // gradient joins no round. Nothing is recorded: a retry is as good as a first attempt.
+  Decisions drop_orphans(const std::function<bool(Ticket)>& caller_is_gone);
+
   // Withdraws every waiting push.
   Decisions withdraw_all(const Error& reason);
 
@@ -91,8 +95,11 @@ class Lead {
 
   double lr_of(const Touch& touch) const;
   Attempt* find_waiting(const ChangeId& id);
+  template <class Predicate>
+  void remove_waiting_if(Predicate predicate);
   template <class Reason>
   void withdraw_if(Reason reason);
+  void announce(const Attempt& attempt, const Verdict& verdict);
   void settle(const Attempt& attempt, const Verdict& verdict);
   Decisions take_decisions();
 

@@ -6,6 +6,8 @@
 namespace embank {
 namespace {
 
+constexpr const char* kNotSent = ", so this one was not sent";
+
 template <class Item>
 auto tables_of(const std::vector<Item>& items) {
   return [&items] {
@@ -21,7 +23,7 @@ auto tables_of(const std::vector<Item>& items) {
 bool ClientState::worth_repeating(const Error& error, const std::vector<std::string>& names,
                                   const CallContext& context) {
   // A client that had seen only the empty store has lost nothing.
-  if (error.kind() == ErrorKind::rolled_back) return context.seen.version == 0;
+  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.seen.epoch);
   if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::not_found) {
     return false;
   }
@@ -43,14 +45,14 @@ Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version
 Version ClientState::push(const Push& push) {
   const Deadline deadline = session_->deadline();
   pushes_.wait_for_earlier(deadline);
-  pushes_.throw_unread_error();
+  pushes_.throw_unread_error(kNotSent);
   return run(deadline, tables_of(push.gradients), [&](const CallContext& context) {
     return session_->commit(prepare_push(push, *session_, tables_, context), context).version;
   });
 }
 
 PendingPush ClientState::push_async(const Push& push) {
-  pushes_.throw_unread_error();
+  pushes_.throw_unread_error(kNotSent);
   return run(session_->deadline(), tables_of(push.gradients), [&](const CallContext& context) {
     return PendingPush(pushes_.add(prepare_push(push, *session_, tables_, context), context));
   });

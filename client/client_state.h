@@ -11,7 +11,7 @@ class ClientState {
   ClientState(std::shared_ptr<Transport> transport, ClientOptions options)
       : session_(std::make_shared<Session>(std::move(transport), std::move(options))),
         tables_(*session_),
-        pushes_(*session_) {}
+        pushes_(*session_, tables_) {}
 
   Session& session() { return *session_; }
   KnownTables& tables() { return tables_; }

@@ -46,25 +46,31 @@ bool Connection::was_closed() const {
   return poll(&closed, 1, 0) > 0;
 }
 
-kj::Promise<void> Connection::Turn::watch_deadline() {
-  // The loop's own clock stands still between calls.
-  const kj::TimePoint next = kj::systemPreciseMonotonicClock().now() +
-                             std::chrono::nanoseconds(deadline_.slice()).count() * kj::NANOSECONDS;
-  return connection_.port_.getTimer().atTime(next).then([this]() -> kj::Promise<void> {
-    try {
-      if (deadline_.passed()) {
-        throw NoAnswer(ErrorKind::timeout,
-                       concat("node ", connection_.node_, " did not answer within ",
-                              deadline_.timeout_seconds(), " s"),
-                       true);
-      }
-      deadline_.check_interrupt();
-    } catch (...) {
-      interruption_ = std::current_exception();
-      return KJ_EXCEPTION(FAILED, "interrupted");
+void Connection::Turn::wait_for(kj::Promise<void> answer) {
+  waiting_ = true;
+  kj::ForkedPromise<void> answered = answer.fork();
+  while (true) {
+    // The loop's own clock stands still between calls.
+    const kj::TimePoint pause =
+        kj::systemPreciseMonotonicClock().now() +
+        std::chrono::nanoseconds(deadline_.slice()).count() * kj::NANOSECONDS;
+    answered.addBranch()
+        .then([this] { waiting_ = false; })
+        .exclusiveJoin(connection_.port_.getTimer().atTime(pause))
+        .wait(*scope_);
+    if (!waiting_) return;
+    if (deadline_.passed()) {
+      throw NoAnswer(ErrorKind::timeout,
+                     concat("node ", connection_.node_, " did not answer within ",
+                            deadline_.timeout_seconds(), " s"),
+                     true);
     }
-    return watch_deadline();
-  });
+    // The check may run a signal handler that calls the store, and a thread can be in one loop
+    // only.
+    scope_.reset();
+    KJ_DEFER(scope_.emplace(connection_.loop_));
+    deadline_.check_interrupt();
+  }
 }
 
 }  // namespace embank

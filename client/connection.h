@@ -26,7 +26,7 @@ class Connection {
   class Turn {
    public:
     Turn(Connection& connection, const Deadline& deadline)
-        : connection_(connection), deadline_(deadline), scope_(connection.loop_) {}
+        : connection_(connection), deadline_(deadline), scope_(std::in_place, connection.loop_) {}
 
     schema::Store::Client& store() const { return connection_.rpc_->store; }
     const PooledMessageStream& stream() const { return connection_.rpc_->messages; }
@@ -34,22 +34,21 @@ class Connection {
     // Throws NoAnswer at the deadline, and kj::Exception if the connection breaks.
     template <class T>
     T wait(kj::Promise<T> promise) {
-      return promise.exclusiveJoin(watch_deadline().then([]() -> T { KJ_UNREACHABLE; }))
-          .wait(scope_);
+      std::optional<T> result;
+      wait_for(promise.then([&](T&& value) { result.emplace(kj::mv(value)); }));
+      return kj::mv(result.value());
     }
 
-    // What the deadline's watch caught: an exception loses its type on its way through KJ.
-    void rethrow_interruption() const {
-      if (interruption_) std::rethrow_exception(interruption_);
-    }
+    // True after a wait that threw. The connection must then not be used again.
+    bool left_unanswered() const { return waiting_; }
 
    private:
-    kj::Promise<void> watch_deadline();
+    void wait_for(kj::Promise<void> answer);
 
     Connection& connection_;
     const Deadline& deadline_;
-    kj::WaitScope scope_;
-    std::exception_ptr interruption_;
+    std::optional<kj::WaitScope> scope_;
+    bool waiting_ = false;
   };
 
  private:

@@ -30,7 +30,10 @@ class Deadline {
 
   // An equal share of the time that is left, for one of several things to try.
   Deadline share(std::size_t ways) const {
-    return Deadline((at_ - Clock::now()) / static_cast<Clock::rep>(ways), check_);
+    Deadline sooner = *this;
+    sooner.at_ -=
+        (at_ - Clock::now()) / static_cast<Clock::rep>(ways) * static_cast<Clock::rep>(ways - 1);
+    return sooner;
   }
 
   Deadline extended(Clock::duration grace) const {

@@ -8,11 +8,17 @@ KnownTable* KnownTables::find(const std::string& name, std::uint64_t epoch) {
 }
 
 KnownTable KnownTables::get(const std::string& name, const CallContext& context) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (const KnownTable* known = find(name, context.seen.epoch)) return *known;
+  std::unique_lock lock(mutex_);
+  KnownTable table;
+  if (const KnownTable* known = find(name, context.seen.epoch)) {
+    table = *known;
+  } else {
+    lock.unlock();
+    table.info = std::make_shared<TableInfo>(fetch(name, context));
+    lock.lock();
   }
-  return {std::make_shared<TableInfo>(fetch(name, context))};
+  if (const auto own = own_lrs_.find(name); own != own_lrs_.end()) table.step.lr = own->second;
+  return table;
 }
 
 TableInfo KnownTables::fetch(const std::string& name, const CallContext& context, bool usage) {
@@ -51,12 +57,10 @@ void KnownTables::forget(const std::string& name) {
   entries_.erase(name);
 }
 
-void KnownTables::set_lr(const TableRef& table, double lr) {
+void KnownTables::set_lr(const std::string& name, std::optional<double> lr) {
   const std::lock_guard lock(mutex_);
-  const auto entry = entries_.find(table.name);
-  if (entry != entries_.end() && entry->second.table.info->id == table.id) {
-    entry->second.table.step.lr = lr;
-  }
+  own_lrs_.erase(name);
+  if (lr) own_lrs_[name] = *lr;
 }
 
 void KnownTables::note_pull(const TableRef& table, Stamp stamp) {

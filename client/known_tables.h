@@ -13,8 +13,8 @@ struct KnownTable {
   StepOptions step;
 };
 
-// What a client remembers of tables, so that a pull or a push takes one round trip. All of it is
-// dropped after a rollback. Safe for many threads.
+// What a client remembers of tables, so that a pull or a push takes one round trip. A rollback
+// drops all but its own learning rates. Safe for many threads.
 class KnownTables {
  public:
   explicit KnownTables(Session& session) : session_(session) {}
@@ -30,7 +30,7 @@ class KnownTables {
 
   void learn(const TableInfo& table, std::uint64_t epoch);
   void forget(const std::string& name);
-  void set_lr(const TableRef& table, double lr);
+  void set_lr(const std::string& name, std::optional<double> lr);
   void note_pull(const TableRef& table, Stamp stamp);
 
   std::optional<Version> latest_dense_pull(std::uint64_t epoch);
@@ -47,6 +47,7 @@ class KnownTables {
   Session& session_;
   std::mutex mutex_;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, double> own_lrs_;
   Stamp dense_pull_;
 };
 

@@ -1,5 +1,7 @@
 #include "client/push_queue.h"
 
+#include <utility>
+
 namespace embank {
 namespace {
 
@@ -52,6 +54,19 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
   return push;
 }
 
+Version PushQueue::send(Item& item) {
+  const Change change = std::move(item.change);
+  if (item.context.deadline.passed()) throw still_busy(item.context.deadline);
+  try {
+    return session_.commit(change, item.context).version;
+  } catch (const Error& error) {
+    // A table may have been replaced. The next push then asks the node.
+    if (error.kind() != ErrorKind::not_found) throw;
+    for (const TablePart& part : change.tables) tables_.forget(part.table.name);
+    throw;
+  }
+}
+
 void PushQueue::send_all() {
   std::unique_lock lock(mutex_);
   while (true) {
@@ -65,8 +80,7 @@ void PushQueue::send_all() {
     Version version = 0;
     std::exception_ptr failure;
     try {
-      if (item.context.deadline.passed()) throw still_busy(item.context.deadline);
-      version = session_.commit(std::move(item.change), item.context).version;
+      version = send(item);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -92,13 +106,37 @@ void PushQueue::wait_for_earlier(const Deadline& deadline) {
   }
 }
 
-void PushQueue::throw_unread_error() {
+void PushQueue::throw_unread_error(const char* consequence) {
   const std::lock_guard lock(mutex_);
-  while (!failed_.empty()) {
-    const std::shared_ptr<QueuedPush> push = std::move(failed_.front());
-    failed_.pop_front();
-    if (!push->read.exchange(true)) push->result.get();
+  if (failed_.empty()) return;
+  std::optional<Error> gravest;
+  std::optional<UnknownOutcome> unknown;
+  std::size_t count = 0;
+  for (const auto& push : std::exchange(failed_, {})) {
+    if (push->read.exchange(true)) continue;
+    ++count;
+    const auto error = failure_of([&] {
+      try {
+        push->result.get();
+      } catch (const UnknownOutcome& outcome) {
+        if (!unknown) unknown = outcome;
+        throw;
+      }
+    });
+    if (!gravest || error.value().kind() == ErrorKind::rolled_back) gravest = error;
   }
+  if (!gravest) return;
+  const auto retold = [&](const Error& error) {
+    const std::string which = count == 1 ? "an earlier push" : concat(count, " earlier pushes");
+    return Error(error.kind(),
+                 concat(which, " failed in the background", consequence, ": ", error.what()),
+                 error.version());
+  };
+  // After a rollback, no outcome is in doubt.
+  if (unknown && gravest->kind() != ErrorKind::rolled_back) {
+    throw UnknownOutcome(retold(*unknown), [outcome = *unknown] { return outcome.resolve(); });
+  }
+  throw retold(*gravest);
 }
 
 }  // namespace embank

@@ -3,7 +3,7 @@
 #include <deque>
 #include <future>
 
-#include "client/session.h"
+#include "client/known_tables.h"
 
 namespace embank {
 
@@ -19,7 +19,7 @@ class PushQueue {
   static constexpr std::size_t kMaxPushes = 256;
   static constexpr std::uint64_t kMaxBytes = std::uint64_t{512} << 20;
 
-  explicit PushQueue(Session& session) : session_(session) {}
+  PushQueue(Session& session, KnownTables& tables) : session_(session), tables_(tables) {}
   ~PushQueue() { stop(); }
 
   // Waits for the pushes that are left, and refuses new ones.
@@ -30,8 +30,8 @@ class PushQueue {
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
 
-  // Throws the oldest error that nobody has read, which counts as reading it.
-  void throw_unread_error();
+  // Throws the gravest of the errors that nobody has read, and all of them count as read.
+  void throw_unread_error(const char* consequence = "");
 
  private:
   struct Item {
@@ -42,8 +42,10 @@ class PushQueue {
   };
 
   void send_all();
+  Version send(Item& item);
 
   Session& session_;
+  KnownTables& tables_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Item> items_;

@@ -14,7 +14,15 @@ class RpcTransport final : public Transport {
 
   bool shares_memory() const override { return false; }
 
-  Welcome call(const Hello& r, const CallContext& c) override { return attempt(r, c); }
+  Welcome call(const Hello& request, const CallContext& context) override {
+    // A node that accepts but does not answer must leave time for the others.
+    try {
+      return attempt(request, {context.seen, context.deadline.share(addresses_.size())});
+    } catch (const NoAnswer& silence) {
+      if (silence.maybe_delivered()) preferred_ = (preferred_ + 1) % addresses_.size();
+      throw;
+    }
+  }
   Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
   ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
   ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
@@ -35,9 +43,9 @@ class RpcTransport final : public Transport {
       try {
         reply = exchange(turn, request, context);
       } catch (const Error& error) {
+        if (turn.left_unanswered()) throw;
         refusal = error;
       } catch (const kj::Exception& failure) {
-        turn.rethrow_interruption();
         throw NoAnswer(ErrorKind::unavailable,
                        concat("lost the connection to node ", connection->node(), ": ",
                               printable(failure.getDescription().cStr())),

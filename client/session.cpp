@@ -2,6 +2,17 @@
 
 namespace embank {
 
+namespace {
+
+struct Closed : Error {
+  Closed() : Error(ErrorKind::invalid_argument, "the store is closed") {}
+};
+
+// For withdrawing a change whose caller no longer waits.
+constexpr auto kBrief = std::chrono::milliseconds(250);
+
+}  // namespace
+
 Session::Session(std::shared_ptr<Transport> transport, ClientOptions options)
     : options_(std::move(options)),
       shares_memory_(transport->shares_memory()),
@@ -16,18 +27,21 @@ StoreSettings Session::settings() const {
   return settings_;
 }
 
-Deadline Session::deadline(bool background) const {
+Clock::duration Session::timeout() const {
   constexpr std::chrono::duration<double> kForever = std::chrono::years(10);
-  return Deadline(std::chrono::duration_cast<Clock::duration>(std::min(options_.timeout, kForever)),
-                  [this, background] {
-                    check_open();
-                    if (!background && options_.check_interrupt) options_.check_interrupt();
-                  });
+  return std::chrono::duration_cast<Clock::duration>(std::min(options_.timeout, kForever));
+}
+
+Deadline Session::deadline(bool background) const {
+  return Deadline(timeout(), [this, background] {
+    check_open();
+    if (!background && options_.check_interrupt) options_.check_interrupt();
+  });
 }
 
 std::shared_ptr<Transport> Session::transport() const {
   const std::lock_guard lock(mutex_);
-  if (!transport_) throw invalid_argument("the store is closed");
+  if (!transport_) throw Closed();
   return transport_;
 }
 
@@ -66,8 +80,14 @@ void Session::note(Stamp stamp) {
 void Session::note_rollback(std::uint64_t epoch) {
   const std::lock_guard lock(mutex_);
   if (epoch != seen_.epoch) return;
+  if (seen_.version == 0) empty_lost_epoch_ = epoch;
   seen_ = {};
   client_ = 0;
+}
+
+bool Session::lost_nothing_of(std::uint64_t epoch) const {
+  const std::lock_guard lock(mutex_);
+  return epoch == empty_lost_epoch_;
 }
 
 void Session::forget_client(ClientId client) {
@@ -93,12 +113,22 @@ void Session::confirm(const ChangeId& id) {
 }
 
 Outcome Session::commit(Change change, const CallContext& context) {
+  const std::shared_ptr<Transport> link = transport();
+  const auto withdraw = [&] { return resolve(*link, change.id, {context.seen, Deadline(kBrief)}); };
   while (true) {
     change.id = open_change(context);
     bool maybe_delivered = false;
     try {
-      Outcome outcome = call(change, context, maybe_delivered);
+      Outcome outcome = call(*link, change, context, maybe_delivered);
       confirm(change.id);
+      return outcome;
+    } catch (const Closed& closed) {
+      // That error says that nothing changed, so make sure of it.
+      Outcome outcome;
+      if (failure_of([&] { outcome = withdraw(); })) {
+        throw unknown_outcome(closed, link, change.id, context.seen);
+      }
+      if (!outcome.applied) throw;
       return outcome;
     } catch (const Error& error) {
       const bool forgotten = error.kind() == ErrorKind::unknown_client;
@@ -106,44 +136,55 @@ Outcome Session::commit(Change change, const CallContext& context) {
       // These are not the lead's verdict, so they say nothing about an earlier attempt.
       const bool no_verdict = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
                               error.kind() == ErrorKind::unavailable;
-      if (maybe_delivered && no_verdict) throw unknown_outcome(error, change.id, context.seen);
+      if (maybe_delivered && no_verdict)
+        throw unknown_outcome(error, link, change.id, context.seen);
       confirm(change.id);
       if (!forgotten) throw;
       if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
     } catch (...) {
       // Interrupted. Do not leave the push to join a round that its sender has walked away from.
-      constexpr auto kBrief = std::chrono::milliseconds(200);
-      failure_of([&] { resolve(change.id, {context.seen, Deadline(kBrief)}); });
+      failure_of(withdraw);
       throw;
     }
   }
 }
 
-std::optional<Version> Session::resolve(const ChangeId& id, const CallContext& context) {
+Outcome Session::resolve(Transport& transport, const ChangeId& id, const CallContext& context) {
   try {
-    const Outcome outcome = call(Resolve{id}, context);
+    bool maybe_delivered = false;
+    Outcome outcome = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
+    note(outcome.stamp);
     confirm(id);
-    return outcome.applied ? std::optional(outcome.version) : std::nullopt;
+    return outcome;
   } catch (const Error& error) {
+    // The lost history took the change with it. The next call will report the rollback.
+    if (error.kind() == ErrorKind::rolled_back) return {};
     if (error.kind() != ErrorKind::unknown_client) throw;
     throw Error(ErrorKind::unavailable, concat("the outcome cannot be learned: ", error.what()));
   }
 }
 
-UnknownOutcome Session::unknown_outcome(const Error& cause, const ChangeId& id, Stamp seen) {
-  // The node forgets an outcome once it is confirmed, so the answer is kept for a second call.
-  struct Answer {
+UnknownOutcome Session::unknown_outcome(const Error& cause,
+                                        const std::shared_ptr<Transport>& transport,
+                                        const ChangeId& id, Stamp seen) {
+  struct Inquiry {
+    // A node can still be asked after close(), but an error must not keep an embedded store alive.
+    std::shared_ptr<Transport> remote;
     std::mutex mutex;
-    std::optional<std::optional<Version>> known;
+    std::optional<Outcome> answer;  // The node forgets an outcome once it is confirmed.
   };
-  auto resolve = [self = shared_from_this(), id, seen, answer = std::make_shared<Answer>()] {
-    const std::lock_guard lock(answer->mutex);
-    if (!answer->known) {
-      const CallContext now = self->begin(self->deadline());
-      // A history that was rolled back took the change with it.
-      answer->known = now.seen.epoch == seen.epoch ? self->resolve(id, now) : std::nullopt;
+  const auto inquiry = std::make_shared<Inquiry>();
+  if (!shares_memory_) inquiry->remote = transport;
+  auto resolve = [self = shared_from_this(), id, seen, inquiry]() -> std::optional<Version> {
+    const std::lock_guard lock(inquiry->mutex);
+    if (!inquiry->answer) {
+      const Deadline deadline(self->timeout(), self->options_.check_interrupt);
+      const auto link = inquiry->remote ? inquiry->remote : self->transport();
+      inquiry->answer = self->resolve(*link, id, {seen, deadline});
+      inquiry->remote = nullptr;
     }
-    return *answer->known;
+    if (!inquiry->answer->applied) return std::nullopt;
+    return inquiry->answer->version;
   };
   const ErrorKind kind = cause.kind() == ErrorKind::timeout ? cause.kind() : ErrorKind::unavailable;
   return {Error(kind, concat(cause.what(), ". The change may have been applied: call resolve() ",

@@ -2,7 +2,6 @@
 
 #include <mutex>
 #include <set>
-#include <thread>
 
 #include "client/transport.h"
 #include "core/errors.h"
@@ -30,8 +29,11 @@ class Session : public std::enable_shared_from_this<Session> {
   template <class Request>
   typename Request::Reply call(const Request& request, const CallContext& context) {
     bool maybe_delivered = false;
-    return call(request, context, maybe_delivered);
+    return call(*transport(), request, context, maybe_delivered);
   }
+
+  // Whether the history of this epoch was lost before this client had seen any change in it.
+  bool lost_nothing_of(std::uint64_t epoch) const;
 
   // Throws UnknownOutcome if the change may have been applied.
   Outcome commit(Change change, const CallContext& context);
@@ -42,8 +44,8 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   template <class Request>
-  typename Request::Reply call(const Request& request, const CallContext& context,
-                               bool& maybe_delivered);
+  typename Request::Reply call(Transport& transport, const Request& request,
+                               const CallContext& context, bool& maybe_delivered);
 
   std::shared_ptr<Transport> transport() const;
   void note(Stamp stamp);
@@ -51,14 +53,17 @@ class Session : public std::enable_shared_from_this<Session> {
   ChangeId open_change(const CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
-  std::optional<Version> resolve(const ChangeId& id, const CallContext& context);
-  UnknownOutcome unknown_outcome(const Error& cause, const ChangeId& id, Stamp seen);
+  Outcome resolve(Transport& transport, const ChangeId& id, const CallContext& context);
+  UnknownOutcome unknown_outcome(const Error& cause, const std::shared_ptr<Transport>& transport,
+                                 const ChangeId& id, Stamp seen);
+  Clock::duration timeout() const;
 
   const ClientOptions options_;
   const bool shares_memory_;
   mutable std::mutex mutex_;
   std::shared_ptr<Transport> transport_;  // Null once closed.
   Stamp seen_;                            // Epoch 0 until the node is greeted.
+  std::uint64_t empty_lost_epoch_ = 0;
   StoreSettings settings_;
   ClientId client_ = 0;
   std::uint64_t last_sequence_ = 0;
@@ -66,24 +71,15 @@ class Session : public std::enable_shared_from_this<Session> {
 };
 
 template <class Request>
-typename Request::Reply Session::call(const Request& request, const CallContext& context,
-                                      bool& maybe_delivered) {
-  const Deadline& deadline = context.deadline;
-  for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
-    try {
-      auto reply = transport()->call(request, context);
-      note(reply.stamp);
-      return reply;
-    } catch (const NoAnswer& silence) {
-      maybe_delivered = maybe_delivered || silence.maybe_delivered();
-      pause = std::min(pause, deadline.slice());
-      std::this_thread::sleep_for(pause);
-      if (deadline.passed()) throw;
-      deadline.check_interrupt();
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::rolled_back) note_rollback(context.seen.epoch);
-      throw;
-    }
+typename Request::Reply Session::call(Transport& transport, const Request& request,
+                                      const CallContext& context, bool& maybe_delivered) {
+  try {
+    auto reply = call_until_answered(transport, request, context, maybe_delivered);
+    note(reply.stamp);
+    return reply;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.seen.epoch);
+    throw;
   }
 }
 

@@ -51,7 +51,9 @@ Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warni
   const TableSpec wanted = normalized(spec);
   const Outcome outcome = commit(*client_, {.kind = ChangeKind::create_table, .spec = wanted});
   client_->tables().learn(*outcome.table, outcome.stamp.epoch);
-  client_->tables().set_lr(outcome.table->ref(), wanted.optimizer.lr);
+  const double lr = wanted.optimizer.lr;
+  client_->tables().set_lr(
+      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt);
   if (warnings != nullptr) *warnings = kept_differences(outcome.table->spec, wanted);
   return {client_, spec.name};
 }
@@ -75,6 +77,7 @@ Version Store::drop_table(const std::string& name) const {
   change.spec.name = name;
   const Outcome outcome = commit(*client_, change);
   client_->tables().forget(name);
+  client_->tables().set_lr(name, std::nullopt);
   return outcome.version;
 }
 

@@ -1,5 +1,4 @@
 #include "client/client_state.h"
-#include "core/spec_rules.h"
 
 namespace embank {
 namespace {
@@ -42,11 +41,13 @@ double Table::lr() const {
   });
 }
 
-void Table::set_lr(double lr) const {
-  client_->run_on(name_, [&](const KnownTable& table, const CallContext&) {
-    check_lr(table.info->spec.optimizer, lr);
-    client_->tables().set_lr(table.info->ref(), lr);
-  });
+std::optional<double> Table::own_lr() const {
+  return client_->run_on(name_,
+                         [](const KnownTable& table, const CallContext&) { return table.step.lr; });
+}
+
+void Table::set_lr(std::optional<double> lr) const {
+  client_->tables().set_lr(name_, lr);
 }
 
 Array<float> Table::pull(std::span<const Id> ids) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <thread>
+
 #include "client/deadline.h"
 #include "core/address.h"
 
@@ -39,6 +41,25 @@ class Transport {
   virtual Outcome call(const Change& request, const CallContext& context) = 0;
   virtual Outcome call(const Resolve& request, const CallContext& context) = 0;
 };
+
+// Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that
+// got no answer may have reached the node.
+template <class Request>
+typename Request::Reply call_until_answered(Transport& transport, const Request& request,
+                                            const CallContext& context, bool& maybe_delivered) {
+  const Deadline& deadline = context.deadline;
+  for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
+    try {
+      return transport.call(request, context);
+    } catch (const NoAnswer& silence) {
+      maybe_delivered = maybe_delivered || silence.maybe_delivered();
+      pause = std::min(pause, deadline.slice());
+      std::this_thread::sleep_for(pause);
+      if (deadline.passed()) throw;
+      deadline.check_interrupt();
+    }
+  }
+}
 
 // Cap'n Proto RPC over TCP. It connects on demand, to the first address that accepts.
 std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses);

@@ -10,15 +10,15 @@
 namespace embank {
 namespace {
 
-// Submits a call, and resolves on this thread when it is done.
-kj::Promise<void> run_call(Engine& engine, CallState& state, AnyCall call) {
+// Submits a call, and resolves on this thread when it is done. Dropping the promise abandons it.
+kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& state, AnyCall call) {
   struct Handover {
     std::mutex mutex;
-    bool done = false;
+    std::atomic<bool> done = false;
     kj::Own<kj::CrossThreadPromiseFulfiller<void>> waiter;
   };
   const auto handover = std::make_shared<Handover>();
-  state.on_done = [handover] {
+  state->on_done = [handover] {
     const std::lock_guard lock(handover->mutex);
     handover->done = true;
     if (handover->waiter.get() != nullptr) handover->waiter->fulfill();
@@ -30,7 +30,9 @@ kj::Promise<void> run_call(Engine& engine, CallState& state, AnyCall call) {
   if (handover->done) return kj::READY_NOW;
   auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
   handover->waiter = kj::mv(pair.fulfiller);
-  return kj::mv(pair.promise);
+  return pair.promise.attach(kj::defer([&engine, state, handover] {
+    if (!handover->done) engine.abandon(*state);
+  }));
 }
 
 template <class T>
@@ -205,7 +207,8 @@ class RpcService final : public schema::Store::Server {
       return kj::READY_NOW;
     }
     context.releaseParams();
-    return run_call(engine_, *call, call).then([context, call, encode]() mutable {
+    context.allowCancellation();
+    return run_call(engine_, call, call).then([context, call, encode]() mutable {
       auto results = context.getResults();
       wire::write(results.initStatus(), call->reply.stamp, call->error());
       if (!call->error()) encode(results, call->reply);

@@ -44,7 +44,8 @@ python.extension_module(
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   link_with: nanobind_lib,
-  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-rpath,$ORIGIN/lib'],
+  link_args: '-Wl,--exclude-libs,ALL',
+  install_rpath: '$ORIGIN/lib',
   subdir: 'embank',
   install: true,
 )

@@ -12,8 +12,8 @@
 #
 # Versions. Each change takes the store's next version, for all its tables at once. One reply is
 # read from one version, which includes every change that was answered before the call was sent.
-# Changes sent on one connection are committed in that order, except that others overtake a push
-# that waits for its sync round. Reads change nothing, so they are always safe to retry.
+# Changes sent on one connection, with one client id or none, are committed in that order, except
+# that others overtake a push that waits for its sync round. Reads are always safe to retry.
 #
 # Sizes. Keep the ids and numbers of one message, in either direction, within `maxPayloadBytes`.
 # A read with a larger reply is refused: split it. A larger change goes through `beginSplit`.
@@ -77,7 +77,8 @@ interface Store {
   #
   # In sync mode the call returns when its round commits. A round takes one push from each `rank`
   # below `gradsToWait`, and a rank's next push joins the next round. If the context's timeout
-  # passes first, the push is withdrawn.
+  # passes first, the push is withdrawn. If the call is cancelled or its connection closes, the push
+  # leaves the round, and a retry joins it again.
 
   assign @11 (context :Context, change :ChangeId, tables :List(TablePart), steps :Int64 = -1,
               split :Bool) -> ChangeReply;

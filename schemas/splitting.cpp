@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/errors.h"
+
 namespace embank {
 namespace {
 
@@ -67,6 +69,10 @@ std::vector<MessageParts> split_parts(const std::vector<TablePart>& tables,
                 });
   }
   for (const DensePart& part : dense) {
+    if (part.rows && part.rows->size_bytes() > max_bytes) {
+      throw dense_error(part.name, "a gradient may address at most ", max_bytes / sizeof(Id),
+                        " rows");
+    }
     packer.pack(
         part.values.size(), sizeof(float), part.rows ? part.rows->size_bytes() : 0,
         [&](MessageParts& message, std::size_t first, std::size_t count) {

@@ -1,6 +1,5 @@
 """Keeps a store's native client right across forks and pickling."""
 
-import contextlib
 import os
 import threading
 import warnings
@@ -10,7 +9,7 @@ from typing import Any
 
 from embank import _native
 from embank._futures import PushWatcher
-from embank.errors import Error, InvalidArgumentError, NotFoundError
+from embank.errors import Error, InvalidArgumentError
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def _close_unattended(client: _native.Client, owner: int) -> None:
     try:
         client.close()
     except Error as error:
-        warnings.warn(f"a push failed, and nobody read its error: {error}", stacklevel=1)
+        warnings.warn(f"a store was dropped with an unread error: {error}", stacklevel=1)
 
 
 class Handle:
@@ -40,7 +39,7 @@ class Handle:
     def __init__(self, client: _native.Client | None, remote: Remote | None) -> None:
         self.remote = remote
         self.closed = False
-        self.learning_rates: dict[str, float] = {}  # From create_table, to carry over.
+        self.learning_rates: dict[str, float | None] = {}  # From create_table, to carry over.
         self._owner: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork copies a held lock.
         if client is not None:
@@ -69,8 +68,7 @@ class Handle:
             )
         client = self.remote.connect()
         for table, lr in self.learning_rates.items():
-            with contextlib.suppress(NotFoundError):
-                client.set_lr(table, lr)
+            client.set_lr(table, lr)
         return client
 
     def flush(self) -> None:

@@ -144,9 +144,8 @@ void bind_store_calls(nb::class_<Client>& client) {
           "create_table",
           [](const Client& self, Name name, const std::string& spec) {
             std::vector<std::string> warnings;
-            const TableSpec parsed = parse_spec(name, spec);
-            self.store().create_table(parsed, &warnings);
-            return std::pair(parsed.optimizer.lr, warnings);
+            const Table table = self.store().create_table(parse_spec(name, spec), &warnings);
+            return std::pair(table.own_lr(), warnings);
           },
           released)
       .def("init_dense",
@@ -212,8 +211,11 @@ void bind_table_calls(nb::class_<Client>& client) {
       .def(
           "lr", [](const Client& self, Name name) { return self.table(name).lr(); }, released)
       .def(
-          "set_lr", [](const Client& self, Name name, double lr) { self.table(name).set_lr(lr); },
-          released);
+          "set_lr",
+          [](const Client& self, Name name, std::optional<double> lr) {
+            self.table(name).set_lr(lr);
+          },
+          nb::arg("table"), nb::arg("lr").none());
 }
 
 }  // namespace

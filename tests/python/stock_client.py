@@ -1,8 +1,7 @@
 """stock_client.py SCHEMA HOST PORT: a pycapnp client that makes the calls that it is sent.
 
 It reads pickled (method, arguments) pairs from standard input, and writes each reply as a pickled
-dict. It has a process to itself because pycapnp and embank each bring their own release of
-Cap'n Proto, and the two crash in one process.
+dict. It has a process to itself, which shows that it needs no code of ours.
 """
 
 import asyncio

@@ -179,3 +179,12 @@ def test_a_retried_sync_push_counts_once(serve, proxy_for, connect, cut):
     let_it_arrive()
     assert a.push({"t": ([1], 1000 * ones(1, 2))}) == waiting.result() == 3
     assert (proxy.cuts, table.pull([1])[0, 0]) == (1, -1111)
+
+
+def test_resolve_still_works_after_close(through_proxy):
+    setup = through_proxy(timeout=1)
+    setup.proxy.cut_reply(stay_down=True)
+    error = unanswered_push(setup)
+    setup.store.close()
+    setup.proxy.down = False
+    assert error.resolve() == 2

@@ -1,6 +1,7 @@
 """Pushes with wait=False."""
 
 import concurrent.futures
+import signal
 import threading
 
 import numpy as np
@@ -156,3 +157,29 @@ def test_a_future_that_says_it_is_cancelled_was_not_applied(serve, connect):
         cancelled = store.push(UPDATE, wait=False).cancel()
     store.flush()
     assert table.steps == (0 if cancelled else 1)
+
+
+def test_many_unread_errors_are_raised_once_and_say_whose_they_are(serve, connect):
+    node = serve(STRICT)
+    store = connect(node)
+    table = exact_table(store)
+    store.push(UPDATE)
+    node.process.send_signal(signal.SIGSTOP)
+    futures = [store.push(UPDATE, base_version=1, wait=False) for _ in range(3)]
+    node.process.send_signal(signal.SIGCONT)
+    concurrent.futures.wait(futures, 30)
+    with pytest.raises(embank.StalePushError, match=r"3 earlier pushes.*not sent"):
+        store.push(UPDATE)
+    store.push(UPDATE)
+    assert table.steps == 2
+
+
+def test_background_pushes_find_a_table_that_was_created_again(serve, connect):
+    node = serve()
+    store, other = connect(node), connect(node)
+    table = exact_table(store)
+    other.drop_table("t")
+    exact_table(other)
+    assert isinstance(store.push(UPDATE, wait=False).exception(), embank.NotFoundError)
+    store.push(UPDATE, wait=False).result()
+    assert table.steps == 1

@@ -167,3 +167,22 @@ def test_connections_that_stall_block_nobody(serve, connect):
             connection = stack.enter_context(socket.create_connection(endpoint(node.address)))
             connection.sendall((struct.pack("<II", 0, 1000) + bytes(16))[:count])
         assert exact_table(connect(node)).push([1], ones(1, 2)) == 2
+
+
+def test_a_clients_own_lr_outlives_a_restart(serve, connect):
+    config = '[tables.t]\ndim = 2\ninitializer = "zeros"\n'
+    node = serve(config)
+    table = exact_table(connect(node))
+    node.kill()
+    serve(config, listen=node.address)
+    with pytest.raises(embank.RolledBackError):
+        table.pull([1])
+    table.push([1], ones(1, 2))
+    assert table.pull(1).tolist() == [-1, -1]
+
+
+def test_connect_passes_over_a_node_that_accepts_but_never_answers(serve):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        addresses = [f"127.0.0.1:{silent.getsockname()[1]}", serve().address]
+        with embank.connect(addresses, timeout=3) as store:
+            assert store.version == 0

@@ -207,3 +207,14 @@ def test_a_program_may_end_without_closing_its_store(where):
     """
     with within(SLACK):
         assert run(script, *where) == "done"
+
+
+def test_a_signal_handler_can_use_the_store_while_a_call_waits(where):
+    script = """
+        store = start()
+        table = table_of(store)
+        signal.signal(signal.SIGUSR1, lambda *_: table.push([1], [[1.0]]))
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        print(store.pull({"t": [1]}, min_version=2)["t"][0, 0])
+    """
+    assert run(script, *where) == "-1.0"

@@ -2,6 +2,9 @@
 
 import itertools
 import re
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,3 +239,37 @@ def test_a_table_dropped_under_an_open_round_fails_its_push_whole(ranks):
     assert isinstance(waiting.exception(), embank.NotFoundError)
     assert a.push(gradient(100, "kept")) == other.result()
     assert (kept.pull([1])[0, 0], len(successor)) == (-110, 0)
+
+
+def wait_for_waiting_pushes(store, count):
+    deadline = time.monotonic() + SLACK
+    while store.status()["waiting_pushes"] != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_closing_a_client_withdraws_its_waiting_push(ranks):
+    a, b = ranks(2)
+    exact_table(a)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(a.push, gradient(1))
+        wait_for_waiting_pushes(b, 1)
+        a.close()
+        assert isinstance(waiting.exception(), embank.InvalidArgumentError)
+    assert b.status()["waiting_pushes"] == 0
+
+
+def test_a_killed_trainers_push_leaves_the_round(serve, connect):
+    node = serve(sync(2))
+    a, b = connect(node, rank=0), connect(node, rank=1)
+    table = exact_table(a)
+    script = "import embank, sys; embank.connect(sys.argv[1], rank=0).table('t').push(1, [99, 99])"
+    with subprocess.Popen([sys.executable, "-c", script, node.address]) as trainer:
+        try:
+            wait_for_waiting_pushes(a, 1)
+        finally:
+            trainer.kill()
+    wait_for_waiting_pushes(a, 0)
+    future = b.push(gradient(1), wait=False)
+    assert a.push(gradient(2)) == future.result()
+    assert table.pull(1).tolist() == [-3, -3]

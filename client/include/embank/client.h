@@ -154,7 +154,8 @@ class Table {
   std::uint64_t steps() const;
   // What this client's pushes use: the stored lr, until create_table or set_lr gives another.
   double lr() const;
-  void set_lr(double lr) const;
+  std::optional<double> own_lr() const;
+  void set_lr(std::optional<double> lr) const;
 
   // An id that is not stored reads as its initial row. Reading stores nothing.
   Array<float> pull(std::span<const Id> ids) const;
