@@ -47,6 +47,7 @@ python.extension_module(
   link_args: '-Wl,--exclude-libs,ALL',
   install_rpath: '$ORIGIN/lib',
   subdir: 'embank',
+  install_tag: 'python-runtime',
   install: true,
 )
 
