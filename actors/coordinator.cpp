@@ -60,7 +60,7 @@ std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const 
   // A store in memory shares only the empty version 0 with the one before it.
   return Error(ErrorKind::rolled_back,
                concat("node ", quote(settings_.node_name), " started afresh: the store went back ",
-                      "to version 0, and this client had seen version ", call.seen.version),
+                      "to version 0, and its tables are lost"),
                0);
 }
 

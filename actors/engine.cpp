@@ -66,6 +66,8 @@ class CallerThread final : public caf::execution_unit {
 };
 
 struct IsSmall {
+  bool has_rounds = false;  // A small push may then release the large ones of other ranks.
+
   bool operator()(const CallPtr<Read>& call) const {
     constexpr std::size_t kMaxIds = 1024;
     std::size_t ids = 0;
@@ -74,7 +76,8 @@ struct IsSmall {
   }
   bool operator()(const CallPtr<Change>& call) const {
     constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
-    return call->request.kind == ChangeKind::push && payload_bytes(call->request) <= kMaxBytes;
+    return !has_rounds && call->request.kind == ChangeKind::push &&
+           payload_bytes(call->request) <= kMaxBytes;
   }
   bool operator()(const CallPtr<Describe>&) const { return true; }
   bool operator()(const auto&) const { return false; }
@@ -86,9 +89,11 @@ struct Engine::Actors {
   SchedulerConfig config;
   caf::actor_system system{config};
   CoordinatorActor coordinator;
+  IsSmall is_small;
 };
 
 Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>()) {
+  actors_->is_small.has_rounds = settings.training.grads_to_wait > 1;
   const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
   actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
   release_logger();
@@ -109,7 +114,8 @@ void Engine::abandon(CallState& call) {
 }
 
 void Engine::submit(AnyCall call) {
-  if (!std::visit(IsSmall(), call)) return caf::anon_send(actors_->coordinator, std::move(call));
+  if (!std::visit(actors_->is_small, call))
+    return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
   thread.run();

@@ -6,8 +6,6 @@
 namespace embank {
 namespace {
 
-constexpr const char* kNotSent = ", so this one was not sent";
-
 template <class Item>
 auto tables_of(const std::vector<Item>& items) {
   return [&items] {
@@ -45,14 +43,14 @@ Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version
 Version ClientState::push(const Push& push) {
   const Deadline deadline = session_->deadline();
   pushes_.wait_for_earlier(deadline);
-  pushes_.throw_unread_error(kNotSent);
+  pushes_.throw_unread_errors(PushQueue::Instead::of_a_push);
   return run(deadline, tables_of(push.gradients), [&](const CallContext& context) {
     return session_->commit(prepare_push(push, *session_, tables_, context), context).version;
   });
 }
 
 PendingPush ClientState::push_async(const Push& push) {
-  pushes_.throw_unread_error(kNotSent);
+  pushes_.throw_unread_errors(PushQueue::Instead::of_a_push);
   return run(session_->deadline(), tables_of(push.gradients), [&](const CallContext& context) {
     return PendingPush(pushes_.add(prepare_push(push, *session_, tables_, context), context));
   });

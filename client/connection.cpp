@@ -49,28 +49,32 @@ bool Connection::was_closed() const {
 void Connection::Turn::wait_for(kj::Promise<void> answer) {
   waiting_ = true;
   kj::ForkedPromise<void> answered = answer.fork();
-  while (true) {
+  while (waiting_) {
+    // By the clock, because a split call is many short waits.
+    if (Clock::now() >= next_check_) check_deadline();
     // The loop's own clock stands still between calls.
     const kj::TimePoint pause =
         kj::systemPreciseMonotonicClock().now() +
-        std::chrono::nanoseconds(deadline_.slice()).count() * kj::NANOSECONDS;
+        std::chrono::nanoseconds(next_check_ - Clock::now()).count() * kj::NANOSECONDS;
     answered.addBranch()
         .then([this] { waiting_ = false; })
         .exclusiveJoin(connection_.port_.getTimer().atTime(pause))
         .wait(*scope_);
-    if (!waiting_) return;
-    if (deadline_.passed()) {
-      throw NoAnswer(ErrorKind::timeout,
-                     concat("node ", connection_.node_, " did not answer within ",
-                            deadline_.timeout_seconds(), " s"),
-                     true);
-    }
-    // The check may run a signal handler that calls the store, and a thread can be in one loop
-    // only.
-    scope_.reset();
-    KJ_DEFER(scope_.emplace(connection_.loop_));
-    deadline_.check_interrupt();
   }
+}
+
+void Connection::Turn::check_deadline() {
+  if (deadline_.passed()) {
+    throw NoAnswer(ErrorKind::timeout,
+                   concat("node ", connection_.node_, " did not answer within ",
+                          deadline_.timeout_seconds(), " s"),
+                   true);
+  }
+  // This may run a signal handler that calls the store, and a thread can be in one loop only.
+  scope_.reset();
+  KJ_DEFER(scope_.emplace(connection_.loop_));
+  deadline_.check_interrupt();
+  next_check_ = Clock::now() + deadline_.slice();
 }
 
 }  // namespace embank

@@ -44,10 +44,12 @@ class Connection {
 
    private:
     void wait_for(kj::Promise<void> answer);
+    void check_deadline();
 
     Connection& connection_;
     const Deadline& deadline_;
     std::optional<kj::WaitScope> scope_;
+    Clock::time_point next_check_ = Clock::now() + deadline_.slice();
     bool waiting_ = false;
   };
 

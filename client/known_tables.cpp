@@ -17,7 +17,11 @@ KnownTable KnownTables::get(const std::string& name, const CallContext& context)
     table.info = std::make_shared<TableInfo>(fetch(name, context));
     lock.lock();
   }
-  if (const auto own = own_lrs_.find(name); own != own_lrs_.end()) table.step.lr = own->second;
+  if (const auto found = own_lrs_.find(name); found != own_lrs_.end()) {
+    OwnLr& own = found->second;
+    if (own.epoch != context.seen.epoch) own = {own.lr, context.seen.epoch, table.info->id};
+    if (own.table == table.info->id) table.step.lr = own.lr;
+  }
   return table;
 }
 
@@ -57,10 +61,11 @@ void KnownTables::forget(const std::string& name) {
   entries_.erase(name);
 }
 
-void KnownTables::set_lr(const std::string& name, std::optional<double> lr) {
+void KnownTables::set_lr(const std::string& name, std::optional<double> lr, std::uint64_t epoch,
+                         TableId table) {
   const std::lock_guard lock(mutex_);
   own_lrs_.erase(name);
-  if (lr) own_lrs_[name] = *lr;
+  if (lr) own_lrs_[name] = {*lr, epoch, table};
 }
 
 void KnownTables::note_pull(const TableRef& table, Stamp stamp) {

@@ -30,7 +30,9 @@ class KnownTables {
 
   void learn(const TableInfo& table, std::uint64_t epoch);
   void forget(const std::string& name);
-  void set_lr(const std::string& name, std::optional<double> lr);
+  // With no epoch, it is for whichever table of that name is used next.
+  void set_lr(const std::string& name, std::optional<double> lr, std::uint64_t epoch = 0,
+              TableId table = 0);
   void note_pull(const TableRef& table, Stamp stamp);
 
   std::optional<Version> latest_dense_pull(std::uint64_t epoch);
@@ -44,10 +46,17 @@ class KnownTables {
     KnownTable table;
   };
 
+  // It stays with its table through a rollback, but does not pass to one that replaces it.
+  struct OwnLr {
+    double lr = 0;
+    std::uint64_t epoch = 0;
+    TableId table = 0;
+  };
+
   Session& session_;
   std::mutex mutex_;
   std::map<std::string, Entry> entries_;
-  std::map<std::string, double> own_lrs_;
+  std::map<std::string, OwnLr> own_lrs_;
   Stamp dense_pull_;
 };
 

@@ -5,6 +5,11 @@
 namespace embank {
 namespace {
 
+int gravity(const Error& error) {
+  if (error.kind() == ErrorKind::rolled_back) return 2;
+  return error.kind() == ErrorKind::unavailable || error.kind() == ErrorKind::timeout ? 1 : 0;
+}
+
 Error still_busy(const Deadline& deadline) {
   return {ErrorKind::timeout, concat("this client's earlier pushes did not finish within ",
                                      deadline.timeout_seconds(), " s, so nothing was sent")};
@@ -106,37 +111,34 @@ void PushQueue::wait_for_earlier(const Deadline& deadline) {
   }
 }
 
-void PushQueue::throw_unread_error(const char* consequence) {
+void PushQueue::throw_unread_errors(Instead instead) {
   const std::lock_guard lock(mutex_);
   if (failed_.empty()) return;
+  std::vector<std::exception_ptr> errors;
   std::optional<Error> gravest;
-  std::optional<UnknownOutcome> unknown;
-  std::size_t count = 0;
+  bool in_doubt = false;
   for (const auto& push : std::exchange(failed_, {})) {
     if (push->read.exchange(true)) continue;
-    ++count;
-    const auto error = failure_of([&] {
+    const std::optional<Error> error = failure_of([&] {
       try {
         push->result.get();
-      } catch (const UnknownOutcome& outcome) {
-        if (!unknown) unknown = outcome;
+      } catch (const std::exception& thrown) {
+        errors.push_back(std::current_exception());
+        in_doubt = in_doubt || dynamic_cast<const UnknownOutcome*>(&thrown) != nullptr;
         throw;
       }
     });
-    if (!gravest || error.value().kind() == ErrorKind::rolled_back) gravest = error;
+    if (!gravest || gravity(error.value()) > gravity(*gravest)) gravest = error;
   }
   if (!gravest) return;
-  const auto retold = [&](const Error& error) {
-    const std::string which = count == 1 ? "an earlier push" : concat(count, " earlier pushes");
-    return Error(error.kind(),
-                 concat(which, " failed in the background", consequence, ": ", error.what()),
-                 error.version());
-  };
-  // After a rollback, no outcome is in doubt.
-  if (unknown && gravest->kind() != ErrorKind::rolled_back) {
-    throw UnknownOutcome(retold(*unknown), [outcome = *unknown] { return outcome.resolve(); });
-  }
-  throw retold(*gravest);
+  const bool pushing = instead == Instead::of_a_push;
+  if (!pushing && errors.size() == 1) std::rethrow_exception(errors[0]);
+  const std::string text =
+      concat(errors.size() == 1 ? "an earlier push" : concat(errors.size(), " earlier pushes"),
+             " failed in the background", pushing ? ", so this one was not sent" : "",
+             ". An earlier error: ", gravest->what());
+  throw EarlierPushFailed({gravest->kind(), text, gravest->version()}, std::move(errors),
+                          in_doubt && !pushing);
 }
 
 }  // namespace embank

@@ -30,8 +30,9 @@ class PushQueue {
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
 
-  // Throws the gravest of the errors that nobody has read, and all of them count as read.
-  void throw_unread_error(const char* consequence = "");
+  // Throws the errors that nobody has read, which then count as read.
+  enum class Instead : std::uint8_t { of_nothing, of_a_push };
+  void throw_unread_errors(Instead instead);
 
  private:
   struct Item {

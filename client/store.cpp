@@ -53,7 +53,8 @@ Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warni
   client_->tables().learn(*outcome.table, outcome.stamp.epoch);
   const double lr = wanted.optimizer.lr;
   client_->tables().set_lr(
-      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt);
+      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt,
+      outcome.stamp.epoch, outcome.table->id);
   if (warnings != nullptr) *warnings = kept_differences(outcome.table->spec, wanted);
   return {client_, spec.name};
 }
@@ -129,7 +130,7 @@ void Store::flush() const {
   // Each push ends by its own deadline. The grace lets its error, not a bare timeout, be the news.
   constexpr auto kGrace = std::chrono::milliseconds(250);
   client_->pushes().wait_for_earlier(client_->session().deadline().extended(kGrace));
-  client_->pushes().throw_unread_error();
+  client_->pushes().throw_unread_errors(PushQueue::Instead::of_nothing);
 }
 
 void Store::close() const {

@@ -58,7 +58,10 @@ def as_number(value: Any, what: str) -> float:
     number = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise InvalidArgumentError(f"{what} must be a number, not {value!r}")
-    return float(number)
+    try:
+        return float(number)
+    except OverflowError:
+        raise InvalidArgumentError(f"{what} is too large") from None
 
 
 def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
@@ -66,6 +69,8 @@ def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
         if hasattr(value, "detach"):  # A PyTorch tensor. numpy has no bfloat16.
             value = value.detach().cpu()
             value = (value.float() if value.is_floating_point() else value).resolve_neg().numpy()
+        if isinstance(value, bytearray):
+            raise TypeError("raw bytes have no dtype: use numpy.frombuffer")
         if isinstance(value, MaskedArray) and value.mask.any():
             raise ValueError("some elements are masked")
         return np.asarray(value)

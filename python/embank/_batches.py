@@ -92,15 +92,18 @@ def as_feature(table: str, value: ArrayLike | Bags) -> tuple[Feature, tuple[int,
             raise owner.error(f"the {what} of bags must have one axis, not the shape {array.shape}")
     if offsets.size == 0:
         raise owner.error("bad offsets: there must be one more than there are bags")
-    if not isinstance(value.combiner, str | None):
+    if not (
+        value.combiner is None or (isinstance(value.combiner, str) and value.combiner.isascii())
+    ):
         raise owner.error(f"combiner must be 'sum', 'mean' or 'sqrtn', not {value.combiner!r}")
     return (table, ids, offsets, weights, value.combiner), (offsets.size - 1,)
 
 
 def hash_ids(strings: str | bytes | Iterable[Any]) -> Ids:
     """Stable int64 ids for texts, in the same shape: XXH3-64 of their UTF-8 bytes."""
-    listed = isinstance(strings, str | bytes | list | tuple) or hasattr(strings, "__array__")
-    texts = np.array(strings if listed else list(strings), dtype=object)
+    array_like = isinstance(strings, str | bytes) or hasattr(strings, "__array__")
+    listed = list(strings) if isinstance(strings, Iterable) and not array_like else strings
+    texts = np.array(listed, dtype=object)
     encoded = []
     for text in texts.flat:
         if not isinstance(text, str | bytes):

@@ -25,6 +25,10 @@ def _plain(value: Any, path: str) -> Any:
     if isinstance(value, type) and issubclass(value, Choice):
         raise InvalidArgumentError(f"{path} must be an instance, like {value.__name__}()")
     if isinstance(value, Choice):
+        if not hasattr(value, "kind"):
+            raise InvalidArgumentError(
+                f"{type(value).__name__} is only a base: use one of its kinds"
+            )
         value = {"kind": value.kind, **vars(value)}
     if isinstance(value, Mapping):
         return {str(k): _plain(v, f"{path}.{k}".lstrip(".")) for k, v in value.items()}

@@ -2,6 +2,7 @@ import json
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
+from numbers import Integral
 from types import TracebackType
 from typing import Any, Literal, NoReturn, overload
 
@@ -200,7 +201,9 @@ class Store:
         `since=-1` stands for a caller that has nothing yet.
         """
         snapshot = self._handle.client().pull_dense(
-            None if since is None or since == -1 else as_count(since, "since"),
+            None
+            if since is None or (isinstance(since, Integral) and since == -1)
+            else as_count(since, "since"),
             _version_or_zero(min_version, "min_version"),
         )
         return None if snapshot is None else DenseParameters(*snapshot)

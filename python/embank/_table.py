@@ -163,7 +163,10 @@ class Table:
         return self._client().contains(self.name, ids).view(np.bool_).reshape(ids.shape)
 
     def __contains__(self, id: int) -> bool:
-        return bool(self.contains(id))
+        found = self.contains(id)
+        if found.size != 1:
+            raise self._owner.error("`in` takes one id: use contains() for several")
+        return bool(found.item())
 
     def __len__(self) -> int:
         return self._client().size(self.name)

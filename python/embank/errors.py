@@ -8,6 +8,9 @@ from typing import Any
 class Error(Exception):
     """The base of every error that embank raises."""
 
+    earlier: tuple["Error", ...] = ()
+    """If this reports pushes that failed in the background: the error of each, oldest first."""
+
 
 class InvalidArgumentError(Error, ValueError):
     """Fix the call. Nothing changed."""
@@ -42,7 +45,11 @@ class _NoAnswerError(Error):
         if self._resolve is not None:
             return self._resolve()
         if self.applied is None:
-            raise InvalidArgumentError("only the process that sent a change can resolve it")
+            raise InvalidArgumentError(
+                "this is about several pushes: resolve each error in .earlier"
+                if self.earlier
+                else "only the process that sent a change can resolve it"
+            )
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,12 +91,19 @@ _KINDS: dict[int, type[Error]] = {
 
 
 def _from_native(
-    kind: int, message: bytes, version: int, resolve: Callable[[], int | None] | None
+    kind: int,
+    message: bytes,
+    version: int,
+    in_doubt: bool,
+    resolve: Callable[[], int | None] | None,
+    earlier: list[Error],
 ) -> Error:
     error = _KINDS.get(kind, UnavailableError)(message.decode(errors="backslashreplace"))
+    if earlier:
+        error.earlier = tuple(earlier)
     if isinstance(error, RolledBackError):
         error.version = version
-    if isinstance(error, _NoAnswerError) and resolve is not None:
+    if isinstance(error, _NoAnswerError) and in_doubt:
         error.applied = None
         error._resolve = resolve
     return error

@@ -11,18 +11,28 @@
 namespace embank::python {
 namespace {
 
-void raise(const Error& error) {
+nb::object as_python(const Error& error) {
   nb::object resolve = nb::none();
+  nb::list earlier;
+  bool in_doubt = false;
   if (const auto* unknown = dynamic_cast<const UnknownOutcome*>(&error)) {
+    in_doubt = true;
     resolve = nb::cpp_function(
         [outcome = *unknown] { return without_gil([&] { return outcome.resolve(); }); });
+  } else if (const auto* summary = dynamic_cast<const EarlierPushFailed*>(&error)) {
+    in_doubt = summary->in_doubt();
+    for (const std::exception_ptr& each : summary->errors()) {
+      try {
+        std::rethrow_exception(each);
+      } catch (const Error& own) {
+        earlier.append(as_python(own));
+      }
+    }
   }
   const std::string_view text = error.what();
-  const nb::object exception =
-      nb::module_::import_("embank.errors")
-          .attr("_from_native")(static_cast<int>(error.kind()), nb::bytes(text.data(), text.size()),
-                                error.version(), resolve);
-  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  return nb::module_::import_("embank.errors")
+      .attr("_from_native")(static_cast<int>(error.kind()), nb::bytes(text.data(), text.size()),
+                            error.version(), in_doubt, resolve, earlier);
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -30,7 +40,8 @@ void translate(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     try {
-      raise(error);
+      const nb::object exception = as_python(error);
+      PyErr_SetObject(exception.type().ptr(), exception.ptr());
     } catch (nb::python_error& interruption) {
       interruption.restore();  // Such as a Ctrl-C that came while the exception was being made.
     }

@@ -1,6 +1,6 @@
 """A change whose connection breaks is applied once, or the caller can learn that it was not."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -188,3 +188,15 @@ def test_resolve_still_works_after_close(through_proxy):
     setup.store.close()
     setup.proxy.down = False
     assert error.resolve() == 2
+
+
+def test_a_push_that_reports_an_earlier_failure_does_not_pass_for_applied(through_proxy):
+    setup = through_proxy(timeout=1)
+    setup.proxy.cut_reply(stay_down=True)
+    wait([setup.table.push(IDS, GRADS, wait=False)])
+    setup.proxy.down = False
+    with pytest.raises(NO_ANSWER, match="not sent") as caught:
+        setup.table.push(IDS, GRADS)
+    assert (caught.value.applied, caught.value.resolve()) == (False, None)
+    assert [error.resolve() for error in caught.value.earlier] == [2]
+    assert setup.pushes_applied() == 1

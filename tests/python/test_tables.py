@@ -293,3 +293,13 @@ def test_tables_from_the_configuration(new_store):
             vocabulary_size=10,
         )
     assert (store.version, table.num_shards) == (version, 3)
+
+
+def test_a_clients_own_lr_does_not_pass_to_a_table_that_replaces_its_own(serve, connect):
+    node = serve()
+    store, other = connect(node), connect(node)
+    other.create_table("t", 2, optimizer=embank.SGD(lr=0.1))
+    assert store.create_table("t", 2, optimizer=embank.SGD(lr=0.5)).lr == 0.5
+    other.drop_table("t")
+    other.create_table("t", 2, optimizer=embank.Adam(lr=0.001))
+    assert store.table("t").lr == 0.001

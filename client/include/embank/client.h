@@ -42,6 +42,23 @@ class UnknownOutcome : public Error {
   std::function<std::optional<Version>()> resolve_;
 };
 
+// Pushes from push_async failed, and nobody had read their errors. This has the kind of the
+// gravest.
+class EarlierPushFailed : public Error {
+ public:
+  EarlierPushFailed(const Error& summary, std::vector<std::exception_ptr> errors, bool in_doubt)
+      : Error(summary), errors_(std::move(errors)), in_doubt_(in_doubt) {}
+
+  // Each push's own error, oldest first.
+  const std::vector<std::exception_ptr>& errors() const { return errors_; }
+  // From flush or close: some of them are an UnknownOutcome. A push that throws this was not sent.
+  bool in_doubt() const { return in_doubt_; }
+
+ private:
+  std::vector<std::exception_ptr> errors_;
+  bool in_doubt_;
+};
+
 struct ClientOptions {
   std::chrono::duration<double> timeout{30};
   std::optional<std::uint32_t> rank;  // Needed in sync mode.
@@ -203,7 +220,7 @@ class Store {
   Pulled pull(const std::vector<Lookup>& lookups, Version min_version = 0) const;
 
   // In sync mode, returns when the push's round commits. If an earlier push_async failed and nobody
-  // read the error, throws that instead of pushing.
+  // read the error, throws EarlierPushFailed instead of pushing.
   Version push(const Push& push) const;
 
   // Checks and copies the gradients, and sends them in the background. Pushes keep their order, and
@@ -223,7 +240,8 @@ class Store {
   // A JSON object: the version, the settings, and each table's spec, rows and bytes.
   std::string status() const;
 
-  // Waits for the pushes in flight, and throws an error of theirs that nobody read.
+  // Waits for the pushes in flight, and throws an error of theirs that nobody read, or
+  // EarlierPushFailed if there are several.
   void flush() const;
 
   // Flushes, and ends all calls. Dropping the last copy does the same, but reports no error.
