@@ -69,7 +69,7 @@ void Catalog::drop_table(const TableRef& table) {
 
 void Catalog::add_dense(const Optimizer& optimizer) {
   entries_[kDenseTable].info = {kDenseTable, {.optimizer = optimizer}};
-  dense_.emplace();
+  dense_ = Dense();
 }
 
 void Catalog::check_dense_shape(const std::string& name, const Shape& shape) const {

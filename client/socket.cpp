@@ -61,6 +61,14 @@ int finish_connecting(int socket, const Deadline& deadline) {
   return getsockopt(socket, SOL_SOCKET, SO_ERROR, &problem, &size) == 0 ? problem : errno;
 }
 
+// For a call on a non-blocking socket, which never sleeps and so is never interrupted.
+ssize_t checked(ssize_t result) {
+  if (result >= 0 || errno == EAGAIN) return result;
+  const std::string cause = std::generic_category().message(errno);
+  kj::throwFatalException(
+      {kj::Exception::Type::DISCONNECTED, __FILE__, __LINE__, kj::heapString(cause.c_str())});
+}
+
 class SocketStream final : public kj::AsyncIoStream {
  public:
   SocketStream(kj::UnixEventPort& port, int socket)
@@ -91,8 +99,7 @@ class SocketStream final : public kj::AsyncIoStream {
   kj::Promise<std::size_t> read_from(kj::byte* buffer, std::size_t done, std::size_t least,
                                      std::size_t most) {
     while (done < least) {
-      ssize_t count = 0;
-      KJ_NONBLOCKING_SYSCALL(count = recv(socket_, buffer + done, most - done, 0));
+      const ssize_t count = checked(recv(socket_, buffer + done, most - done, 0));
       if (count == 0) break;
       if (count < 0) {
         return observer_.whenBecomesReadable().then(
@@ -107,8 +114,7 @@ class SocketStream final : public kj::AsyncIoStream {
     while (piece < unsent_.size()) {
       const msghdr message{.msg_iov = &unsent_[piece],
                            .msg_iovlen = std::min<std::size_t>(unsent_.size() - piece, IOV_MAX)};
-      ssize_t count = 0;
-      KJ_NONBLOCKING_SYSCALL(count = sendmsg(socket_, &message, MSG_NOSIGNAL));
+      const ssize_t count = checked(sendmsg(socket_, &message, MSG_NOSIGNAL));
       if (count < 0) {
         return observer_.whenBecomesWritable().then([this, piece] { return write_from(piece); });
       }

@@ -116,6 +116,7 @@ TEST_CASE("random operations give what a plain map gives") {
       REQUIRE(store->usage().rows == model.size());
     }
     std::vector<Id> stored;
+    stored.reserve(model.size());
     for (const auto& entry : model) stored.push_back(entry.first);
     CHECK(scan_all(*store) == stored);
   }
