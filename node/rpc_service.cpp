@@ -107,6 +107,7 @@ class RpcService final : public schema::Store::Server {
         [this](auto results, const DenseReply& reply) {
           if (!reply.changed) return;
           std::vector<DensePart> parts;
+          parts.reserve(reply.tensors.size());
           for (const Tensor& tensor : reply.tensors) {
             parts.push_back({tensor.name, tensor.shape, 0, tensor.values});
           }
