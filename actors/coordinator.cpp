@@ -3,6 +3,10 @@
 namespace embank {
 namespace {
 
+// A larger change is answered only once it is applied, so that its client does not fill a second
+// buffer while the first is still held.
+constexpr std::uint64_t kLargeChangeBytes = std::uint64_t{16} << 20;
+
 Error shutdown_error() {
   return {ErrorKind::unavailable, "the store is shutting down"};
 }
@@ -155,10 +159,12 @@ void Coordinator::start(const CallPtr<ReadDense>& call) {
 
 void Coordinator::start(const CallPtr<Change>& call) {
   const Ticket ticket = ++last_ticket_;
+  const bool large = payload_bytes(call->request) > kLargeChangeBytes;
   // The shards hold what they need of the payload, and free it as soon as it is applied.
   ChangePlan plan = plan_change(ticket, std::exchange(call->request, {}), catalog(), settings_);
   InFlight& change = changes_[ticket] = {call, &call->reply, false, std::move(plan.proposal)};
   change.proposal.deadline = call->deadline;
+  change.large = large;
   for (ChangePlan::ShardPart& part : plan.shard_parts) {
     change.shards.emplace_back(part.table, part.shard);
     outbox_.send(part.table, part.shard, std::move(part.task));
@@ -233,9 +239,8 @@ void Coordinator::apply(const Commit& commit) {
 
   std::map<std::pair<TableId, std::uint32_t>, ApplyTask> tasks;
   for (const Ticket ticket : commit.tickets) {
-    for (const auto& shard : std::exchange(changes_.at(ticket).shards, {})) {
-      tasks[shard].tickets.push_back(ticket);
-    }
+    for (const auto& shard : changes_.at(ticket).shards) tasks[shard].tickets.push_back(ticket);
+    changes_.at(ticket).applied = true;
   }
   for (auto& [shard, task] : tasks) {
     if (commit.kind == ChangeKind::push) task.step = commit.steps.at(shard.first);
@@ -243,10 +248,16 @@ void Coordinator::apply(const Commit& commit) {
   }
 }
 
-// A commit is answered at once: any later read queues behind its tasks.
+// A commit need not wait to be applied: any later read queues behind its tasks.
 void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
   const InFlight change = std::move(changes_.extract(ticket).mapped());
-  for (const auto& shard : change.shards) send_to(shard, DiscardTask{ticket});
+  for (const auto& [table, shard] : change.shards) {
+    if (!change.applied) {
+      send_to({table, shard}, DiscardTask{ticket});
+    } else if (change.large && table != kDenseTable) {
+      send_part(*change.call, table, shard, FenceTask{change.call});
+    }
+  }
   *change.outcome = verdict.outcome;
   change.outcome->stamp = stamp();
   // To learn that a change was refused is a good answer to resolve().

@@ -47,6 +47,8 @@ class Coordinator {
     Proposal proposal;
     std::vector<std::pair<TableId, std::uint32_t>> shards;  // Where it is staged.
     std::size_t unanswered = 0;
+    bool large = false;
+    bool applied = false;
   };
 
   struct WaitingRead {

@@ -28,6 +28,7 @@ class Shard {
   Staged run(const StageTask& task);
   void run(const ApplyTask& task);
   void run(const DiscardTask& task);
+  static void run(const FenceTask& task) { task.call->finish_part(); }
 
   void stage(const StageTask& task);
   void apply(const ApplyTask& task);

@@ -76,7 +76,13 @@ struct DiscardTask {
   Ticket ticket = 0;
 };
 
-using ShardTask = std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask>;
+// Finishes one part of the call, which thereby waits for the tasks before this one.
+struct FenceTask {
+  std::shared_ptr<CallState> call;
+};
+
+using ShardTask =
+    std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask, FenceTask>;
 using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask>;
 
 }  // namespace embank

@@ -1,0 +1,43 @@
+"""Measures the peak memory of a table that grows to 10 million rows, with Adagrad."""
+
+import argparse
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+
+import embank
+
+ROWS = 10_000_000
+
+
+def peak_bytes() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
+def grow(dim: int, batch: int) -> None:
+    table = embank.open().create_table("t", dim, optimizer=embank.Adagrad())
+    grads = np.ones((batch, dim), np.float32)
+    random = np.random.default_rng(0)
+    for first in range(0, ROWS, batch):
+        count = min(batch, ROWS - first)
+        table.push(random.integers(-(2**63), 2**63, count), grads[:count])
+    rows = len(table)
+    print(f"{dim:>4}{dim * 8:>18}{peak_bytes() / rows:>22.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=100_000, help="ids a push; default: 100000")
+    batch = parser.parse_args().batch
+    print(" dim  row and slot, B  whole process, B a row", flush=True)
+    for dim in (16, 64):
+        # A process of its own, because a peak cannot be reset.
+        child = multiprocessing.get_context("spawn").Process(target=grow, args=(dim, batch))
+        child.start()
+        child.join()
+
+
+if __name__ == "__main__":
+    main()
