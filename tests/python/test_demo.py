@@ -95,7 +95,12 @@ def test_matches_torch_on_movielens(file, mean, reference):
 )
 def test_a_signal_stops_the_node_with_no_traceback(two_camps, send, number):
     command = [*DEMO, "--data", two_camps, "--epochs", "1000000"]
-    with subprocess.Popen(command, start_new_session=True, **CAPTURED) as demo:
+    # A test run in a shell's background ignores SIGINT, and its children would too.
+    as_in_a_terminal = {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(command, **as_in_a_terminal, **CAPTURED) as demo:
         try:
             address = node_address(next(line for line in demo.stdout if "node on" in line))
             assert demo.stderr.read(1)  # the progress bar has appeared
