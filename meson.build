@@ -24,19 +24,30 @@ add_project_arguments(
 
 assert(host_machine.endian() == 'little', 'embank sends numbers as they lie in memory')
 
-missing = 'Run scripts/setup packages: it installs what the build needs on Debian.'
 threads = dependency('threads')
-highway = dependency('libhwy', not_found_message: missing)
-json = dependency('nlohmann_json', not_found_message: missing)
-xxhash_headers = dependency('libxxhash', not_found_message: missing).partial_dependency(
-  compile_args: true,
-)
+root_include = include_directories('.')
+
+# A machine that only tests its GPU needs none of our libraries.
+whole = not get_option('gpu_only')
+if whole
+  missing = 'Run scripts/setup packages: it installs what the build needs on Debian.'
+  highway = dependency('libhwy', not_found_message: missing)
+  json = dependency('nlohmann_json', not_found_message: missing)
+  xxhash_headers = dependency('libxxhash', not_found_message: missing).partial_dependency(
+    compile_args: true,
+  )
+endif
+
+subdir('core')
+subdir('gpu')
+if not whole
+  subdir('tests')
+  subdir('bench')
+  subdir_done()
+endif
 
 python = import('python').find_installation(pure: false, required: get_option('python'))
 
-root_include = include_directories('.')
-
-subdir('core')
 subdir('storage')
 subdir('actors')
 subdir('schemas')
@@ -47,4 +58,5 @@ if python.found()
 endif
 if get_option('tests')
   subdir('tests')
+  subdir('bench')
 endif

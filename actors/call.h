@@ -3,10 +3,10 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
-#include <shared_mutex>
 #include <utility>
 
 #include "core/errors.h"
+#include "core/lent_memory.h"
 #include "core/requests.h"
 
 namespace embank {
@@ -36,20 +36,17 @@ class CallState {
   // Runs `work` as one part. It may touch memory that the caller lent.
   template <class Work>
   void do_part(Work&& work) {
-    std::shared_lock lock(lent_memory_);
-    std::optional<Error> error = abandoned_ ? Error(ErrorKind::timeout, "the caller gave up")
-                                            : failure_of(std::forward<Work>(work));
-    lock.unlock();
+    std::optional<Error> error;
+    if (!lent_memory_.use([&] { error = failure_of(std::forward<Work>(work)); })) {
+      error = Error(ErrorKind::timeout, "the caller gave up");
+    }
     finish_part(std::move(error));
   }
 
   // Once this returns, nothing touches the memory that the caller lent.
-  void abandon() {
-    abandoned_ = true;
-    const std::lock_guard lock(lent_memory_);
-  }
-
-  bool abandoned() const { return abandoned_; }
+  void abandon() { lent_memory_.take_back(); }
+  bool abandoned() const { return lent_memory_.taken_back(); }
+  LentMemory& lent_memory() { return lent_memory_; }
 
   // Only once the call is done.
   const std::optional<Error>& error() const { return error_; }
@@ -58,8 +55,7 @@ class CallState {
   std::atomic<std::size_t> parts_ = 1;
   std::mutex error_mutex_;
   std::optional<Error> error_;
-  std::shared_mutex lent_memory_;
-  std::atomic<bool> abandoned_ = false;
+  LentMemory lent_memory_;
 };
 
 // A request on its way through the actors, by pointer. Each part writes its own piece of the reply.

@@ -41,7 +41,8 @@ class Catalog {
   // In the order of creation.
   std::vector<const TableInfo*> tables() const;
 
-  const TableInfo& add_table(TableSpec spec);
+  // Its shards take turns on the devices, and go on from where the table before left off.
+  const TableInfo& add_table(TableSpec spec, const std::vector<Device>& devices);
   void drop_table(const TableRef& table);
   void add_dense(const Optimizer& optimizer);
 
@@ -53,6 +54,7 @@ class Catalog {
   std::map<std::string, TableId> ids_;
   std::optional<Dense> dense_;
   TableId last_id_ = 0;
+  std::size_t shards_spread_ = 0;
 };
 
 // "table 'users'" or "the dense parameters".

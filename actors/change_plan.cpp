@@ -44,9 +44,15 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog)
       throw table_error(table.spec.name, "its parts differ in lr or base version");
     }
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
-    check_vocabulary(table.spec, part.ids);
+    if (!part.device) check_vocabulary(table.spec, part.ids);
 
     Piece piece = matrices_of(part, change.kind, table.spec);
+    if (part.device) {
+      piece.share = {part.ids};
+      piece.device = part.device->arrays;
+      if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
+      continue;
+    }
     std::vector<Share> shares = route(part.ids, table.spec.shards.value());
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
@@ -125,6 +131,15 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog) 
   plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
 }
 
+// More shards on one GPU would only share it.
+std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings) {
+  const std::vector<Device>& devices = placement.devices;
+  if (settings.shards_given) return settings.shards;
+  const auto count = static_cast<std::uint32_t>(devices.size());
+  const bool has_cpu = std::count(devices.begin(), devices.end(), kCpu) > 0;
+  return has_cpu ? std::max(settings.shards, count) : count;
+}
+
 void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
                const StoreSettings& settings) {
   Proposal& proposal = plan.proposal;
@@ -148,7 +163,9 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
       return;
     case ChangeKind::create_table:
       proposal.spec = normalized(change.spec);
-      proposal.spec.shards = proposal.spec.shards.value_or(settings.shards);
+      proposal.placement = change.placement.value_or(Placement{{kCpu}});
+      if (!proposal.spec.shards)
+        proposal.spec.shards = default_shards(proposal.placement, settings);
       return;
     case ChangeKind::drop_table:
       proposal.spec.name = change.spec.name;

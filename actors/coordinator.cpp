@@ -17,6 +17,7 @@ CallState& state_of(const AnyCall& call) {
 
 ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpec& spec,
                           std::uint64_t& budget) {
+  if (part.device) return {{.dim = spec.dim, .rows = part.out}};
   const std::size_t count = part.ids.size();
   if (count > kMaxBatchIds) throw table_error(spec.name, "too many ids");
   check_vocabulary(spec, part.ids);
@@ -128,7 +129,13 @@ void Coordinator::start(const CallPtr<Read>& call) {
     const Writes writes = writes_for(request.max_reply_bytes - budget);
     for (std::size_t part = 0; part < tables.size(); ++part) {
       const TableInfo& table = *tables[part];
-      std::vector<Share> shares = route(request.parts[part].ids, table.spec.shards.value());
+      const ReadPart& asked = request.parts[part];
+      if (asked.device) {
+        if (asked.out.empty()) continue;
+        send_part(*call, table.id, asked.device->shard, ReadTask{call, part, {asked.ids}});
+        continue;
+      }
+      std::vector<Share> shares = route(asked.ids, table.spec.shards.value());
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
         send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard]), writes});
@@ -159,7 +166,7 @@ void Coordinator::start(const CallPtr<ReadDense>& call) {
 
 void Coordinator::start(const CallPtr<Change>& call) {
   const Ticket ticket = ++last_ticket_;
-  const bool large = payload_bytes(call->request) > kLargeChangeBytes;
+  const bool large = host_bytes(call->request) > kLargeChangeBytes;
   // The shards hold what they need of the payload, and free it as soon as it is applied.
   ChangePlan plan = plan_change(ticket, std::exchange(call->request, {}), catalog(), settings_);
   InFlight& change = changes_[ticket] = {call, &call->reply, false, std::move(plan.proposal)};

@@ -42,8 +42,8 @@ class CoordinatorShell final : public CoordinatorActor::base, private Coordinato
   using Base = CoordinatorActor::base;
 
   void start_shards(const TableInfo& table) override {
-    for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
-      shards_[table.id].push_back(spawn_shard(system(), table.spec));
+    for (const Device device : table.devices) {
+      shards_[table.id].push_back(spawn_shard(system(), table.spec, device));
     }
   }
 

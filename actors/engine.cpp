@@ -13,6 +13,7 @@
 #include "actors/interfaces.h"
 #include "core/cpu.h"
 #include "core/hash.h"
+#include "gpu/gpus.h"
 
 namespace embank {
 namespace {
@@ -71,13 +72,13 @@ struct IsSmall {
   bool operator()(const CallPtr<Read>& call) const {
     constexpr std::size_t kMaxIds = 1024;
     std::size_t ids = 0;
-    for (const ReadPart& part : call->request.parts) ids += part.ids.size();
+    for (const ReadPart& part : call->request.parts) ids += part.device ? 0 : part.ids.size();
     return ids <= kMaxIds;
   }
   bool operator()(const CallPtr<Change>& call) const {
     constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
     return !has_rounds && call->request.kind == ChangeKind::push &&
-           payload_bytes(call->request) <= kMaxBytes;
+           host_bytes(call->request) <= kMaxBytes;
   }
   bool operator()(const CallPtr<Describe>&) const { return true; }
   bool operator()(const auto&) const { return false; }
@@ -92,7 +93,8 @@ struct Engine::Actors {
   IsSmall is_small;
 };
 
-Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>()) {
+Engine::Engine(const StoreSettings& settings)
+    : devices_(settings.devices), actors_(std::make_unique<Actors>()) {
   actors_->is_small.has_rounds = settings.training.grads_to_wait > 1;
   const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
   actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
@@ -102,6 +104,9 @@ Engine::Engine(const StoreSettings& settings) : actors_(std::make_unique<Actors>
 Engine::~Engine() {
   shut_down();
   caf::anon_send_exit(actors_->coordinator, caf::exit_reason::user_shutdown);
+  // A GPU's thread may still be inside the send of a shard's last message.
+  actors_->system.await_all_actors_done();
+  if (used_gpus_) gpu::drain();
 }
 
 void Engine::shut_down() {
@@ -113,7 +118,19 @@ void Engine::abandon(CallState& call) {
   caf::anon_send(actors_->coordinator, caf::tick_atom::value);
 }
 
+void Engine::place(Change& change) {
+  change.placement = devices_.placement(change.spec.device);
+  for (const Device device : change.placement->devices) {
+    if (device != kCpu) used_gpus_ = true;
+  }
+}
+
 void Engine::submit(AnyCall call) {
+  // Here, because starting a GPU must not hold up the coordinator.
+  const auto* const change = std::get_if<CallPtr<Change>>(&call);
+  if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
+    place((*change)->request);
+  }
   if (!std::visit(actors_->is_small, call))
     return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);

@@ -13,12 +13,13 @@ std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim) 
   if (!distinct.had_duplicates()) return pieces;
 
   const auto merged = Array<float>::uninitialized(distinct.ids.size() * dim);
-  GradientSums sums{merged.data(), dim};
+  GradientSums sums(merged.data(), distinct.ids.size(), dim);
   const std::uint32_t* numbers = distinct.numbers.data();
   for (const Piece& piece : pieces) {
     add_gradients(sums, numbers, piece.share.selection(), piece.values.data());
     numbers += piece.share.ids.size();
   }
+  sums.finish();
   return {Piece{.share = {distinct.ids}, .values = merged}};
 }
 

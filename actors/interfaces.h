@@ -35,7 +35,8 @@ CoordinatorActor spawn_coordinator(caf::actor_system& system, std::uint64_t epoc
                                    const StoreSettings& settings);
 
 // A shard answers the coordinator that sent the task, and ends when no one holds its handle.
-ShardActor spawn_shard(caf::actor_system& system, const TableSpec& spec);
+// Its GPU must have been started.
+ShardActor spawn_shard(caf::actor_system& system, const TableSpec& spec, Device device);
 DenseActor spawn_dense_shard(caf::actor_system& system);
 
 }  // namespace embank

@@ -76,7 +76,9 @@ void Lead::create_table(const Attempt& attempt) {
     return settle(attempt, {.outcome = {.version = catalog_.version,
                                         .table = std::make_shared<TableInfo>(stored->info)}});
   }
-  const auto table = std::make_shared<TableInfo>(catalog_.add_table(spec));
+  const Placement& placement = attempt.proposal.placement;
+  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
+  const auto table = std::make_shared<TableInfo>(catalog_.add_table(spec, placement.devices));
   commit(attempt, catalog_.version + 1).table = table;
   settle(attempt, applied_at(catalog_.version, table));
 }

@@ -25,6 +25,7 @@ struct Proposal {
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
   TableSpec spec;  // For init_dense, only its optimizer.
+  Placement placement;
   std::vector<DenseShape> dense;
   Version min_version = 0;
 };

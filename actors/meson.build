@@ -22,8 +22,9 @@ assert(caf.found(), 'CAF 0.17 (libcaf-dev) was not found. ' + missing)
 
 actors_lib = static_library(
   'embank-actors',
-  files('coordinator_actor.cpp', 'engine.cpp', 'shard_actor.cpp'),
+  files('coordinator_actor.cpp', 'engine.cpp', 'node_devices.cpp', 'shard_actor.cpp'),
   dependencies: [machines, caf],
 )
 
+# A program adds `gpu`, or the tests' emulation of it.
 actors = declare_dependency(link_with: actors_lib, dependencies: machines)

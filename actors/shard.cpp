@@ -9,6 +9,16 @@ namespace {
 
 constexpr std::size_t kScanPageBytes = std::size_t{4} << 20;
 
+// Past this, a change is not answered until the rows have caught up. That keeps clients from
+// running ahead of a GPU without bound.
+constexpr std::size_t kMostBeingApplied = 2;
+
+void keep_first(Rows& rows, std::size_t count) {
+  rows.ids = rows.ids.slice(0, count);
+  rows.rows = rows.rows.slice(0, count * rows.dim);
+  for (Slot& slot : rows.slots) slot.values = slot.values.slice(0, count * slot.width);
+}
+
 Columns<const float> matrices_of(const Piece& piece) {
   Columns<const float> columns{piece.values.data()};
   for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
@@ -19,13 +29,38 @@ Columns<const float> matrices_of(const Piece& piece) {
 
 }  // namespace
 
-Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows)
-    : spec_(std::move(spec)), rows_(std::move(rows)) {}
+Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, Mailbox mailbox)
+    : spec_(std::move(spec)), rows_(std::move(rows)), mailbox_(std::move(mailbox)) {}
 
 std::optional<Staged> Shard::handle(const ShardTask& task) {
   if (const auto* stage = std::get_if<StageTask>(&task)) return run(*stage);
+  if (const auto* finished = std::get_if<FinishedTask>(&task)) return run(*finished);
   std::visit([&](const auto& other) { run(other); }, task);
   return std::nullopt;
+}
+
+template <class Then>
+Shard::Answer Shard::after(RowStore::Until until, Then sequel) {
+  if (!rows_->works_in_background()) return sequel(std::nullopt);
+  sequels_[++last_sequel_] = std::move(sequel);
+  rows_->when_done(until, [token = last_sequel_, send = mailbox_()](std::optional<Error> failure) {
+    send({token, std::move(failure)});
+  });
+  return std::nullopt;
+}
+
+Shard::Answer Shard::run(const FinishedTask& task) {
+  return sequels_.extract(task.token).mapped()(task.failure);
+}
+
+template <class Then>
+void Shard::hold_open(const std::shared_ptr<CallState>& call, RowStore::Until until, Then finally) {
+  call->add_parts(1);
+  after(until, [call, finally](std::optional<Error> failure) {
+    if (!failure) finally();
+    call->finish_part(std::move(failure));
+    return Answer();
+  });
 }
 
 void Shard::check_intact() const {
@@ -33,42 +68,71 @@ void Shard::check_intact() const {
 }
 
 void Shard::run(const ReadTask& task) {
-  task.call->do_part([&] {
+  const CallPtr<Read>& call = task.call;
+  call->do_part([&] {
     check_intact();
-    const ReadResult& result = task.call->reply.parts[task.part];
-    if (task.call->request.kind == ReadKind::contains) {
-      rows_->contains(task.share.selection(), result.present.data());
+    const std::optional<DevicePart>& device = call->request.parts[task.part].device;
+    const ReadResult& result = call->reply.parts[task.part];
+    Batch batch{task.share.selection(), {}, {call, &call->lent_memory()}};
+    if (device) batch.device = device->arrays;
+    if (call->request.kind == ReadKind::contains) {
+      rows_->contains(batch, result.present.data());
+    } else if (device && device->bags) {
+      rows_->pool(batch, *device->bags, result.rows.rows.data());
     } else {
       Columns<float> out = columns_of(result.rows);
       out.writes = task.writes;
-      rows_->read(task.share.selection(), out);
+      rows_->read(batch, out);
     }
+    hold_open(call, device ? RowStore::Until::queued : RowStore::Until::finished,
+              [kept = task.share] {});
   });
 }
 
+// Rows never move, so a place is a cursor. Going downward ends even while the table grows.
 void Shard::run(const ScanTask& task) {
   task.call->do_part([&] {
     check_intact();
     const std::size_t row_bytes = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_);
-    const RowStore::Page page = rows_->scan(task.call->request.cursor, kScanPageBytes / row_bytes);
+    const std::uint64_t cursor = task.call->request.cursor;
+    const std::size_t end = cursor == 0 ? rows_->places() : std::min(cursor, rows_->places());
+    const std::size_t count = std::min(end, kScanPageBytes / row_bytes);
+    const auto ids = Array<Id>::uninitialized(count);
+    const auto found = std::make_shared<std::size_t>();
     ScanReply& reply = task.call->reply;
-    reply.rows = allocate_rows(spec_, page.ids.size(), true);
-    reply.rows.ids = page.ids;
-    reply.cursor = page.cursor;
-    rows_->read({reply.rows.ids}, columns_of(reply.rows));
+    reply.rows = allocate_rows(spec_, count, true);
+    reply.rows.ids = ids;
+    reply.cursor = end - count;
+    rows_->scan(reply.cursor, count, {ids.data(), columns_of(reply.rows), found.get()});
+    hold_open(task.call, RowStore::Until::finished,
+              [&reply, found] { keep_first(reply.rows, *found); });
   });
 }
 
 void Shard::run(const UsageTask& task) {
-  task.call->do_part([&] { *task.usage = rows_->usage(); });
+  task.call->do_part([&] {
+    rows_->usage(*task.usage);
+    hold_open(task.call);
+  });
 }
 
-Staged Shard::run(const StageTask& task) {
+void Shard::run(const FenceTask& task) {
+  // The change has its version, whatever became of the rows.
+  after(RowStore::Until::finished, [call = task.call](const std::optional<Error>&) {
+    call->finish_part();
+    return Answer();
+  });
+}
+
+Shard::Answer Shard::run(const StageTask& task) {
   std::optional<Error> refusal = failure_of([&] { stage(task); });
   if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
     refusal = Error(refusal->kind(), concat("table ", quote(spec_.name), ": ", refusal->what()));
   }
-  return {task.ticket, std::move(refusal)};
+  if (refusal || being_applied_ < kMostBeingApplied) return Staged{task.ticket, std::move(refusal)};
+  return after(RowStore::Until::finished, [ticket = task.ticket](std::optional<Error> failure) {
+    return Answer({ticket, std::move(failure)});
+  });
 }
 
 void Shard::stage(const StageTask& task) {
@@ -125,35 +189,38 @@ void Shard::check_assigned(const Piece& piece) const {
 }
 
 void Shard::run(const ApplyTask& task) {
+  std::vector<Piece> pieces;
   if (!broken_) {
-    // Only merging a round's gradients allocates. If that fails, the change is half applied.
-    if (const auto failure = failure_of([&] { apply(task); })) {
+    // Only finding duplicates allocates. If that fails, the change is half applied.
+    if (const auto failure = failure_of([&] { apply(task, pieces); })) {
       broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
     }
   }
   for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
+  ++being_applied_;
+  after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
+    --being_applied_;
+    if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+    return Answer();
+  });
 }
 
-void Shard::apply(const ApplyTask& task) {
-  const StagedChange& first = staged_.at(task.tickets.front());
-  if (first.kind == ChangeKind::assign) {
-    for (const Piece& piece : first.pieces)
-      rows_->assign(piece.share.selection(), matrices_of(piece));
-    return;
-  }
-  if (first.kind == ChangeKind::remove) {
-    for (const Piece& piece : first.pieces) rows_->remove(piece.share.ids);
-    return;
-  }
-  std::vector<Piece> pieces;
+void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
   for (const Ticket ticket : task.tickets) {
     const std::vector<Piece>& more = staged_.at(ticket).pieces;
     pieces.insert(pieces.end(), more.begin(), more.end());
   }
-  if (task.tickets.size() > 1) pieces = merge_duplicates(std::move(pieces), spec_.dim);
-  const UpdateRule rule = update_rule(spec_.optimizer, task.step.lr, task.step.number);
-  for (const Piece& piece : pieces) {
-    rows_->update(piece.share.selection(), piece.values.data(), rule);
+  const ChangeKind kind = staged_.at(task.tickets.front()).kind;
+  if (kind == ChangeKind::assign) {
+    for (const Piece& piece : pieces) rows_->assign(piece.share.selection(), matrices_of(piece));
+  } else if (kind == ChangeKind::remove) {
+    for (const Piece& piece : pieces) rows_->remove(piece.share.ids);
+  } else {
+    if (task.tickets.size() > 1) pieces = merge_duplicates(std::move(pieces), spec_.dim);
+    const UpdateRule rule = update_rule(spec_.optimizer, task.step.lr, task.step.number);
+    for (const Piece& piece : pieces) {
+      rows_->update({piece.share.selection(), piece.device}, piece.values.data(), rule);
+    }
   }
 }
 

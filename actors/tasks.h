@@ -37,6 +37,7 @@ struct Piece {
   Share share;
   Array<const float> values;
   std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
+  std::optional<OnDevice> device;
 };
 
 // Check this and make room for it, but change nothing. Answered with Staged.
@@ -81,8 +82,14 @@ struct FenceTask {
   std::shared_ptr<CallState> call;
 };
 
-using ShardTask =
-    std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask, FenceTask>;
+// From a shard's own rows, if they work in the background: they have got as far as was asked.
+struct FinishedTask {
+  std::uint64_t token = 0;
+  std::optional<Error> failure;
+};
+
+using ShardTask = std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask,
+                               FenceTask, FinishedTask>;
 using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask>;
 
 }  // namespace embank

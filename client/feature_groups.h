@@ -10,17 +10,23 @@ namespace embank {
 struct FeatureGroup {
   KnownTable table;
   std::vector<std::size_t> members;  // Positions among the call's features.
+  std::vector<const Feature*> features;
   std::vector<std::span<const Id>> ids;
 
   const TableSpec& spec() const { return table.info->spec; }
 };
 
 struct GroupedFeatures {
-  std::vector<FeatureGroup> groups;  // In order of first appearance.
-  std::size_t row_bytes = 0;         // Of a row for every id: a measure of the work.
+  std::vector<FeatureGroup> groups;      // In order of first appearance.
+  std::vector<FeatureGroup> on_devices;  // Those whose arrays lie on a GPU.
+  std::size_t row_bytes = 0;             // Of a row for every id: a measure of the work.
 };
 
-// Throws for an unknown table, bad offsets or weights, or an id outside a vocabulary.
+// Throws for bad offsets or weights, or an id outside the vocabulary. On a GPU, only for wrong
+// sizes.
+void check_feature(const Feature& feature, const TableSpec& spec);
+
+// Checks each feature, and throws for an unknown table.
 GroupedFeatures group_by_table(const std::vector<const Feature*>& features, KnownTables& tables,
                                const CallContext& context);
 

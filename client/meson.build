@@ -5,7 +5,10 @@ client_lib = static_library(
   files(
     'client_state.cpp',
     'connection.cpp',
+    'device_groups.cpp',
+    'device_pull.cpp',
     'feature_groups.cpp',
+    'gradient_sums.cpp',
     'known_tables.cpp',
     'parallel.cpp',
     'pull.cpp',
@@ -32,7 +35,7 @@ client = declare_dependency(
 # What C++ programs link against. It needs no CAF.
 client_shared = shared_library(
   'embank',
-  link_whole: [client_lib, schemas_lib, core_lib],
+  link_whole: [client_lib, schemas_lib, core_lib, plain_core_lib],
   dependencies: [capnp_rpc, highway, threads],
   version: meson.project_version(),
   install: true,

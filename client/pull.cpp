@@ -1,6 +1,6 @@
 #include "client/pull.h"
 
-#include "client/feature_groups.h"
+#include "client/device_pull.h"
 #include "client/parallel.h"
 
 namespace embank {
@@ -85,7 +85,13 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
     }
   }
 
+  std::vector<DevicePull> on_devices;
+  for (DeviceGroups& stream : group_by_stream(grouped, session, context)) {
+    on_devices.emplace_back(std::move(stream), lookups, read);
+  }
+
   const ReadReply reply = session.call(read, context);
+  for (DevicePull& pull : on_devices) pull.finish(reply);
   Pulled pulled{std::vector<Matrix>(lookups.size()), reply.oldest_version, reply.stamp.version};
   parallel_for(groups.size(), work, [&](std::size_t i) {
     const ReadResult* part = &reply.parts[fetches[i].first_part];
@@ -97,8 +103,13 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
       pulled.matrices[member] = {groups[i].spec().dim, (part++)->rows.rows};
     }
   });
-  for (const FeatureGroup& group : groups) {
-    tables.note_pull(group.table.info->ref(), {reply.stamp.epoch, reply.oldest_version});
+  const Stamp stamp{reply.stamp.epoch, reply.oldest_version};
+  for (const FeatureGroup& group : groups) tables.note_pull(group.table.info->ref(), stamp);
+  for (const FeatureGroup& group : grouped.on_devices) {
+    tables.note_pull(group.table.info->ref(), stamp);
+    for (const std::size_t member : group.members) {
+      pulled.matrices[member] = {group.spec().dim, borrowed_out(lookups[member])};
+    }
   }
   return pulled;
 }

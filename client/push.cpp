@@ -1,45 +1,11 @@
 #include "client/push.h"
 
-#include "client/feature_groups.h"
+#include "client/gradient_sums.h"
 #include "client/parallel.h"
-#include "core/row_format.h"
 #include "core/spec_rules.h"
 
 namespace embank {
 namespace {
-
-std::optional<std::size_t> find_not_finite(std::span<const float> values) {
-  return find_overflow(values, overflow_threshold(DType::float32));
-}
-
-TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients) {
-  const TableSpec& spec = group.spec();
-  const Distinct distinct = find_distinct(group.ids);
-  const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
-  GradientSums sums{values.data(), spec.dim};
-  const std::uint32_t* numbers = distinct.numbers.data();
-  for (const std::size_t member : group.members) {
-    const auto& [feature, grads] = gradients[member];
-    check_matrix(spec, "the gradients", grads.size(), feature.rows(), spec.dim);
-    if (feature.offsets) {
-      // An empty bag's gradient reaches no sum, so it is checked here.
-      if (const auto bad = find_not_finite(grads)) {
-        throw table_error(spec.name, "the gradient for bag ", *bad / spec.dim,
-                          " is not finite: it has a NaN or infinity");
-      }
-      add_bag_gradients(sums, numbers, bag_layout(feature, spec), grads.data());
-    } else {
-      add_gradients(sums, numbers, {feature.ids}, grads.data());
-    }
-    numbers += feature.ids.size();
-  }
-  // A NaN or infinity survives any sum, and large gradients can add up to one.
-  constexpr double kSurelyFinite = 1e37;
-  if (const auto bad = sums.bound < kSurelyFinite ? std::nullopt : find_not_finite(values)) {
-    throw gradient_not_finite(spec.name, distinct.ids[*bad / spec.dim]);
-  }
-  return {group.table.info->ref(), distinct.ids, values};
-}
 
 template <class T>
 std::optional<T> choose(const PerTable<T>& given, const std::string& table,
@@ -83,13 +49,25 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
                 .dense = copy_tensors(push.dense),
                 .rank = session.options().rank,
                 .gradients_checked = true};
-  parallel_for(grouped.groups.size(), grouped.row_bytes, [&](std::size_t i) {
-    const FeatureGroup& group = grouped.groups[i];
+  const auto step_of = [&](const FeatureGroup& group) {
     const std::string& name = group.spec().name;
-    change.tables[i] = sum_gradients(group, push.gradients);
-    change.tables[i].step = {choose(push.lr, name, group.table.step.lr),
-                             choose(push.base_version, name, group.table.step.base_version)};
+    return StepOptions{choose(push.lr, name, group.table.step.lr),
+                       choose(push.base_version, name, group.table.step.base_version)};
+  };
+  parallel_for(grouped.groups.size(), grouped.row_bytes, [&](std::size_t i) {
+    change.tables[i] = sum_gradients(grouped.groups[i], push.gradients);
+    change.tables[i].step = step_of(grouped.groups[i]);
   });
+  for (const DeviceGroups& stream : group_by_stream(grouped, session, context)) {
+    // The ranks of a round are merged on the host.
+    const bool may_stay = session.settings().training.grads_to_wait == 1;
+    std::vector<std::vector<TablePart>> parts = sum_gradients(stream, push.gradients, may_stay);
+    for (std::size_t t = 0; t < parts.size(); ++t) {
+      for (TablePart& part : parts[t]) {
+        change.tables.emplace_back(std::move(part)).step = step_of(*stream.groups[t]);
+      }
+    }
+  }
 
   StepOptions& dense = change.dense_step;
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;

@@ -46,7 +46,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
     return added_ == finished_ || (added_ - finished_ < kMaxPushes && bytes_ + bytes <= kMaxBytes);
   };
   if (!context.deadline.wait(changed_, lock, has_room)) throw still_busy(context.deadline);
-  if (stopping_) throw invalid_argument("the store is closed");
+  if (stopping_) session_.check_open();
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
   Item item{std::move(change), CallContext{context.seen, session_.deadline(true)}};
@@ -65,9 +65,11 @@ Version PushQueue::send(Item& item) {
   try {
     return session_.commit(change, item.context).version;
   } catch (const Error& error) {
-    // A table may have been replaced. The next push then asks the node.
     if (error.kind() != ErrorKind::not_found) throw;
-    for (const TablePart& part : change.tables) tables_.forget(part.table.name);
+    // A table was dropped or replaced. The others must keep the version of their latest pull.
+    for (const TablePart& part : change.tables) {
+      failure_of([&] { tables_.refresh({part.table.name}, item.context); });
+    }
     throw;
   }
 }

@@ -22,7 +22,7 @@ class PushQueue {
   PushQueue(Session& session, KnownTables& tables) : session_(session), tables_(tables) {}
   ~PushQueue() { stop(); }
 
-  // Waits for the pushes that are left, and refuses new ones.
+  // Waits for the pushes that are left, and refuses new ones. The session must be closed, or idle.
   void stop();
 
   std::shared_ptr<QueuedPush> add(Change change, const CallContext& context);

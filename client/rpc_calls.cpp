@@ -29,9 +29,9 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
 }
 
 // Joins the replies for the slices of one part.
-class Placement {
+class Destination {
  public:
-  Placement(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream)
+  Destination(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream)
       : part_(part), slice_(slice), stream_(stream) {}
 
   void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
@@ -173,7 +173,7 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const std::size_t part = slices[i].part;
-      Placement(request.parts[part], slices[i], turn.stream())
+      Destination(request.parts[part], slices[i], turn.stream())
           .place(request.kind, results[i], result.parts[part]);
     }
   }

@@ -12,7 +12,8 @@ Json table_json(const TableInfo& table) {
   for (const ShardUsage& shard : table.shards) {
     total.rows += shard.rows;
     total.bytes += shard.bytes;
-    shards.push_back({{"rows", shard.rows}, {"bytes", shard.bytes}});
+    shards.push_back(
+        {{"rows", shard.rows}, {"bytes", shard.bytes}, {"device", device_name(shard.device)}});
   }
   return {{"dim", table.spec.dim}, {"rows", total.rows}, {"bytes", total.bytes},
           {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};

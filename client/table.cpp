@@ -25,6 +25,11 @@ TableSpec Table::spec() const {
   return fetch(*client_, name_).spec;
 }
 
+std::uint32_t Table::dim() const {
+  return client_->run_on(
+      name_, [](const KnownTable& table, const CallContext&) { return table.info->spec.dim; });
+}
+
 std::uint64_t Table::size() const {
   std::uint64_t rows = 0;
   for (const ShardUsage& shard : fetch(*client_, name_, true).shards) rows += shard.rows;

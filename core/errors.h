@@ -4,6 +4,7 @@
 #include <new>
 #include <optional>
 
+#include "core/place.h"
 #include "core/text.h"
 #include "embank/error.h"
 
@@ -26,6 +27,11 @@ Error dense_error(std::string_view name, const Pieces&... pieces) {
 
 inline Error gradient_not_finite(std::string_view table, Id id) {
   return table_error(table, "the gradient for id ", id, " is not finite: it has a NaN or infinity");
+}
+
+inline Error shard_is_full() {
+  return {ErrorKind::out_of_capacity,
+          concat("a shard holds at most ", kNoPlace, " rows: use more shards")};
 }
 
 // What a shard answers from the moment that it failed to apply a committed change.

@@ -50,9 +50,9 @@ HWY_INLINE void add_scaled_row(float scale, const float* from, float* to, std::s
   });
 }
 
-HWY_INLINE void clear_row(float* row, std::size_t dim) {
-  for_each_column(
-      dim, [&]<class L>(L, std::size_t column) HWY_ATTR { L::store(L::number(0), row + column); });
+HWY_INLINE void fill_row(float* row, float value, std::size_t dim) {
+  for_each_column(dim, [&]<class L>(L, std::size_t column)
+                           HWY_ATTR { L::store(L::number(value), row + column); });
 }
 
 void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std::size_t dim,
@@ -76,7 +76,7 @@ void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout&
     const std::int64_t first = bags.offsets[bag];
     const std::int64_t end = bags.offsets[bag + 1];
     float* const pooled = out + bag * dim;
-    clear_row(pooled, dim);
+    fill_row(pooled, 0, dim);
     const float divisor = bag_divisor(bags.combiner, bags.weights, first, end);
     if (divisor == 0) continue;
     for (std::int64_t i = first; i < end; ++i) {
@@ -92,13 +92,20 @@ void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout&
   }
 }
 
+// Counts a gradient of this id. True if it is the first of a run.
+HWY_INLINE bool starts_run(GradientSums& sums, std::uint32_t number) {
+  const std::uint32_t earlier = sums.counts[number]++;
+  if (earlier % kRunLength != 0) return false;
+  if (HWY_UNLIKELY(earlier > 0)) sums.close_run(number);
+  return true;
+}
+
 HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
                                const float* grads) {
   Largest largest;
   const std::size_t dim = sums.dim;
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
   float* const first_sum = sums.sums;
-  std::uint32_t started = sums.started;
   for (std::size_t i = 0; i < batch.size(); ++i) {
     if (i + distance < batch.size()) {
       prefetch(grads + batch.position(i + distance) * dim, dim * sizeof(float));
@@ -106,18 +113,16 @@ HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers,
     }
     const float* const grad = grads + batch.position(i) * dim;
     float* const sum = first_sum + numbers[i] * dim;
-    if (numbers[i] == started) {
+    if (starts_run(sums, numbers[i])) {
       for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
         L::store(largest.note(L::load(grad + column)), sum + column);
       });
-      ++started;
     } else {
       for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
         L::store(L::load(sum + column) + largest.note(L::load(grad + column)), sum + column);
       });
     }
   }
-  sums.started = started;
   sums.bound += static_cast<double>(batch.size()) * largest.get();
 }
 
@@ -131,12 +136,8 @@ void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const B
     const float divisor = bag_divisor(bags.combiner, bags.weights, first, end);
     for (std::int64_t i = first; i < end; ++i) {
       float* const sum = sums.sums + numbers[i] * dim;
-      if (numbers[i] == sums.started) {
-        clear_row(sum, dim);
-        ++sums.started;
-      }
-      if (divisor == 0) continue;
-      add_scaled_row(entry_weight(bags.weights, i) / divisor, grads + bag * dim, sum, dim);
+      if (starts_run(sums, numbers[i])) fill_row(sum, kEmptySum, dim);
+      add_scaled_row(entry_share(bags.weights, i, divisor), grads + bag * dim, sum, dim);
     }
   }
 }
@@ -195,6 +196,21 @@ void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std:
 void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout& bags,
                std::size_t dim, float* out) {
   HWY_DYNAMIC_DISPATCH(pool_rows)(rows, numbers, bags, dim, out);
+}
+
+HWY_NOINLINE void GradientSums::close_run(std::uint32_t number) {
+  const std::span<const float> run(sums + number * dim, dim);
+  Array<float>& earlier = earlier_runs[number];
+  if (earlier.empty()) {
+    earlier = Array<float>::copy_of(run);
+  } else {
+    add_numbers(earlier.data(), run);
+  }
+}
+
+void GradientSums::finish() {
+  for (const auto& [number, earlier] : earlier_runs) add_numbers(sums + number * dim, earlier);
+  earlier_runs.clear();
 }
 
 void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,

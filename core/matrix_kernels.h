@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <unordered_map>
+#include <vector>
 
 #include "core/selection.h"
 #include "embank/spec.h"
@@ -26,12 +28,22 @@ void expand_rows(const float* rows, std::span<const std::uint32_t> numbers, std:
 void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout& bags,
                std::size_t dim, float* out);
 
-// Sums of gradients by distinct id, in the order in which they are added. Numbers must first appear
-// in rising order, as find_distinct gives them: a sum then needs no clearing.
+// An id's gradients are added up in runs of this many, in the order given, and then the runs' sums
+// in order. A GPU gives each run to other threads, and gets the same bits.
+inline constexpr std::uint32_t kRunLength = 64;
+
+// Sums of gradients by distinct id. They need no clearing, and are complete after finish().
 struct GradientSums {
-  float* sums = nullptr;
-  std::size_t dim = 0;
-  std::uint32_t started = 0;
+  GradientSums(float* sums, std::size_t ids, std::size_t dim) : sums(sums), dim(dim), counts(ids) {}
+
+  // Sets the id's full run aside, so that `sums` can take the next.
+  void close_run(std::uint32_t number);
+  void finish();
+
+  float* sums;
+  std::size_t dim;
+  std::vector<std::uint32_t> counts;
+  std::unordered_map<std::uint32_t, Array<float>> earlier_runs;
   // No sum is larger than this, give or take rounding. Infinity or NaN if nothing is known.
   double bound = 0;
 };

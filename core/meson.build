@@ -1,33 +1,49 @@
 core_include = include_directories('include')
 
-core_lib = static_library(
-  'embank-core',
+# The part that needs no library, and so all that gpu/ may link.
+plain_core_lib = static_library(
+  'embank-plain-core',
   files(
-    'address.cpp',
     'array.cpp',
-    'cpu.cpp',
     'distinct.cpp',
     'hash.cpp',
-    'matrix_kernels.cpp',
-    'options.cpp',
     'pages.cpp',
-    'requests.cpp',
-    'routing.cpp',
     'row_format.cpp',
-    'row_kernels.cpp',
-    'spec_json.cpp',
-    'spec_rules.cpp',
+    'spec.cpp',
     'text.cpp',
     'update_rule.cpp',
   ),
   include_directories: [root_include, core_include],
-  dependencies: [highway, json, xxhash_headers, threads],
+  dependencies: threads,
 )
 
-core = declare_dependency(
-  link_with: core_lib,
+plain_core = declare_dependency(
+  link_with: plain_core_lib,
   include_directories: [root_include, core_include],
-  dependencies: [json, threads],
+  dependencies: threads,
 )
+
+if not whole
+  subdir_done()
+endif
+
+core_lib = static_library(
+  'embank-core',
+  files(
+    'address.cpp',
+    'cpu.cpp',
+    'hash_id.cpp',
+    'matrix_kernels.cpp',
+    'options.cpp',
+    'requests.cpp',
+    'routing.cpp',
+    'row_kernels.cpp',
+    'spec_json.cpp',
+    'spec_rules.cpp',
+  ),
+  dependencies: [plain_core, highway, json, xxhash_headers],
+)
+
+core = declare_dependency(link_with: core_lib, dependencies: [plain_core, json])
 
 install_subdir('include/embank', install_dir: get_option('includedir'), install_tag: 'devel')

@@ -26,6 +26,12 @@ std::uint64_t payload_bytes(const Change& change) {
   return payload_bytes(change.tables, change.dense);
 }
 
+std::uint64_t host_bytes(const Change& change) {
+  std::uint64_t bytes = payload_bytes(change);
+  for (const TablePart& part : change.tables) bytes -= part.device ? payload_bytes(part) : 0;
+  return bytes;
+}
+
 void check_push_size(std::uint64_t bytes, const StoreSettings& settings) {
   if (bytes <= settings.max_push_bytes) return;
   throw invalid_argument("this change has ", bytes, " bytes, and max_push_bytes allows ",

@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 
+#include "core/device.h"
+#include "core/matrix_kernels.h"
 #include "core/settings.h"
 #include "embank/data.h"
 #include "embank/error.h"
@@ -33,6 +35,7 @@ struct TableRef {
 struct ShardUsage {
   std::uint64_t rows = 0;
   std::uint64_t bytes = 0;
+  Device device = kCpu;
 };
 
 struct TableInfo {
@@ -40,6 +43,7 @@ struct TableInfo {
   TableSpec spec;
   std::uint64_t steps = 0;
   std::vector<ShardUsage> shards;  // Only if usage was asked for.
+  std::vector<Device> devices;     // Of each shard. Known only within the node's process.
 
   TableRef ref() const { return {spec.name, id}; }
 };
@@ -77,12 +81,21 @@ struct Describe {
 
 enum class ReadKind : std::uint8_t { pull, retrieve, contains };
 
+// A part whose arrays lie on a GPU. The client library in this process has checked it, and sorted
+// its ids to one shard. Never set by RPC.
+struct DevicePart {
+  OnDevice arrays;
+  std::uint32_t shard = 0;
+  std::optional<BagLayout> bags;  // In a pull: pool the rows into these.
+};
+
 struct ReadPart {
   TableRef table;
   Array<const Id> ids;
   Array<float> out;              // If not empty, the rows go here.
   std::size_t bytes_per_id = 0;  // Of the reply. A client splits a large read by this.
   bool short_lived = false;      // The result may then keep a whole message alive, to spare a copy.
+  std::optional<DevicePart> device;
 };
 
 struct ReadResult {
@@ -166,6 +179,7 @@ struct TablePart {
   Array<const float> values;  // Gradients for a push, rows for an assign.
   std::vector<SlotValues> slots;
   StepOptions step;
+  std::optional<DevicePart> device;
 };
 
 // A tensor, or a stretch of one that starts `offset` numbers in.
@@ -195,6 +209,7 @@ struct Change {
   std::optional<std::uint32_t> rank;   // push
   std::optional<std::uint64_t> steps;  // assign
   TableSpec spec;                      // create_table; the name alone for drop_table
+  std::optional<Placement> placement;  // create_table: set by the engine. Default: the CPU.
   Optimizer dense_optimizer;           // init_dense
   Version min_version = 0;             // init_dense
   // The client library in this process made the gradients distinct and finite. Never set by RPC.
@@ -212,6 +227,9 @@ std::uint64_t payload_bytes(const TablePart& part);
 std::uint64_t payload_bytes(const std::vector<TablePart>& tables,
                             const std::vector<DensePart>& dense);
 std::uint64_t payload_bytes(const Change& change);
+
+// Of those, the bytes that do not lie on a GPU.
+std::uint64_t host_bytes(const Change& change);
 
 // Throws the error that names max_push_bytes.
 void check_push_size(std::uint64_t bytes, const StoreSettings& settings);

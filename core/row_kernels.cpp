@@ -1,8 +1,7 @@
 #include "core/row_kernels.h"
 
-#include <type_traits>
-
 #include "core/arithmetic/scalar_lanes.h"
+#include "core/specialize.h"
 
 // Highway reads this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -23,27 +22,6 @@ namespace {
 #include "core/arithmetic/simd_lanes-inl.h"
 
 using Formula = UpdateRule::Formula;
-
-template <auto kValue>
-using Constant = std::integral_constant<decltype(kValue), kValue>;
-
-// Calls body(Constant<value>()), so that a loop is compiled once for each of the candidates.
-template <auto... kCandidates, class Value, class Body>
-HWY_INLINE void specialize(Value value, Body body) {
-  ((value == kCandidates ? body(Constant<kCandidates>()) : void()), ...);
-}
-
-template <class Body>
-HWY_INLINE void with_dtype(DType dtype, Body body) {
-  specialize<DType::float32, DType::float16, DType::bfloat16>(dtype, body);
-}
-
-template <class Body>
-HWY_INLINE void with_formula(Formula formula, Body body) {
-  specialize<Formula::sgd, Formula::momentum, Formula::keras_momentum, Formula::adagrad,
-             Formula::keras_adagrad, Formula::rowwise_adagrad, Formula::adam, Formula::amsgrad,
-             Formula::ftrl>(formula, body);
-}
 
 // Calls visit(i) for each record, some rows behind the prefetches.
 template <class Fetch, class Visit>
@@ -117,15 +95,13 @@ HWY_NOINLINE void write_column(InitialRule initial, std::size_t offset, std::siz
   }
 }
 
-// Column j adds to partial sum j % 16, whatever the width of a vector, so the order is fixed.
 HWY_INLINE float mean_square(const float* values, std::size_t width) {
-  constexpr std::size_t kSums = 16;
-  std::array<float, kSums> sums{};
+  std::array<float, kSquareSums> sums{};
   for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
-    float* const sum = sums.data() + column % kSums;
+    float* const sum = sums.data() + column % kSquareSums;
     L::store(L::load(sum) + L::load(values + column) * L::load(values + column), sum);
   });
-  for (std::size_t half = kSums / 2; half > 0; half /= 2) {
+  for (std::size_t half = kSquareSums / 2; half > 0; half /= 2) {
     for (std::size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
   }
   return sums[0] / static_cast<float>(width);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace embank {
 
@@ -19,7 +20,9 @@ struct TrainingSettings {
 // What a store needs to know of its configuration.
 struct StoreSettings {
   std::string node_name = "embank";
-  std::uint32_t shards = 1;  // For a table that does not say.
+  std::uint32_t shards = 1;          // For a table that does not say.
+  bool shards_given = false;         // If not, a table on GPUs gets one shard on each.
+  std::vector<std::string> devices;  // See NodeDevices.
   TrainingSettings training;
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
 };

@@ -1,6 +1,7 @@
 #include "core/spec_rules.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 
@@ -70,35 +71,6 @@ OptionError OptionError::under(const std::string& parent) const {
   return {std::move(path), problem_};
 }
 
-Optimizer Optimizer::of(Kind kind, Flavor flavor, std::optional<double> lr) {
-  const bool tensorflow = flavor == Flavor::tensorflow;
-  Optimizer optimizer;
-  optimizer.kind = kind;
-  optimizer.flavor = flavor;
-  switch (kind) {
-    case Kind::sgd:
-      break;
-    case Kind::adagrad:
-      optimizer.lr = tensorflow ? 0.001 : 0.01;
-      optimizer.initial_accumulator = tensorflow ? 0.1 : 0;
-      optimizer.eps = tensorflow ? 1e-7 : 1e-10;
-      break;
-    case Kind::rowwise_adagrad:
-      optimizer.eps = 1e-8;
-      break;
-    case Kind::adam:
-      optimizer.lr = 0.001;
-      optimizer.eps = tensorflow ? 1e-7 : 1e-8;
-      break;
-    case Kind::ftrl:
-      optimizer.lr = 0.001;
-      optimizer.initial_accumulator = 0.1;
-      break;
-  }
-  optimizer.lr = lr.value_or(optimizer.lr);
-  return optimizer;
-}
-
 void check(const Initializer& initializer) {
   require_finite("value", initializer.value);
   require_finite("low", initializer.low);
@@ -133,11 +105,18 @@ void check(const Optimizer& optimizer) {
   check_eps(optimizer);
 }
 
+std::optional<int> gpu_number(std::string_view device) {
+  constexpr std::string_view kPrefix = "cuda:";
+  if (!device.starts_with(kPrefix)) return std::nullopt;
+  std::uint16_t number = 0;
+  const char* const end = device.data() + device.size();
+  const auto [stop, problem] = std::from_chars(device.data() + kPrefix.size(), end, number);
+  if (problem != std::errc() || stop != end) return std::nullopt;
+  return number;
+}
+
 void check_device(const std::string& device) {
-  if (device == "auto" || device == "cpu") return;
-  if (device == "cuda" || device.starts_with("cuda:")) {
-    throw OptionError({}, concat("is ", quote(device), ", but this release has no CUDA shards"));
-  }
+  if (device == "auto" || device == "cpu" || device == "cuda" || gpu_number(device)) return;
   throw OptionError({}, concat("must be 'auto', 'cpu', 'cuda' or 'cuda:N', not ", quote(device)));
 }
 

@@ -45,6 +45,9 @@ void check_device(const std::string& device);
 // Checks all but the name, and fills in the initializer and the seed.
 TableSpec with_defaults(TableSpec spec);
 
+// The N of "cuda:N".
+std::optional<int> gpu_number(std::string_view device);
+
 // `what` is "table" or "dense parameter". Throws Error.
 void check_name(std::string_view what, std::string_view name);
 

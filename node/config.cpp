@@ -111,11 +111,14 @@ class ConfigReader {
     options.with("listen", [&](const Json& value) { config_.listen = as_address(value); });
     options.with("shards", [&](const Json& shards) {
       config_.store.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
+      config_.store.shards_given = true;
     });
     options.with("devices", [&](const Json& devices) {
       if (!devices.is_array() || devices.empty())
         throw OptionError({}, "must be a list like [\"cpu\"]");
-      for (const Json& device : devices) check_device(lowercase(as_string(device)));
+      for (const Json& device : devices) {
+        check_device(config_.store.devices.emplace_back(lowercase(as_string(device))));
+      }
     });
     options.with("peer", [&](const Json& value) {
       as_address(value);
@@ -176,6 +179,9 @@ void apply(const ConfigOverrides& overrides, bool has_file_node, NodeConfig& con
   config.listen = overrides.listen.value_or(config.listen);
   config.insecure = config.insecure || overrides.insecure;
   config.store.shards = overrides.shards.value_or(config.store.shards);
+  config.store.shards_given = config.store.shards_given || overrides.shards;
+  // A store inside a program leaves the GPUs to that program, unless it is told otherwise.
+  if (overrides.listens && config.store.devices.empty()) config.store.devices = {"auto"};
   if (config.store.shards < 1 || config.store.shards > kMaxShards) {
     throw invalid_argument("shards must be from 1 to ", kMaxShards, ", not ", config.store.shards);
   }
@@ -234,15 +240,18 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
 }
 
 std::string to_toml(const NodeConfig& config) {
+  // On GPUs the default is one for each, and their number is known only once the node starts.
+  const bool fixed = config.store.shards_given || config.store.devices == Names{"cpu"};
+  const auto shards = fixed ? std::optional(config.store.shards) : std::nullopt;
   Names sections{toml_section("[cluster]", {{"insecure", config.insecure}}),
                  toml_section("[[node]]", {{"name", config.store.node_name},
                                            {"listen", config.listen.to_string()},
-                                           {"shards", config.store.shards},
-                                           {"devices", Json::array({"cpu"})}}),
+                                           {"shards", shards ? Json(*shards) : Json()},
+                                           {"devices", config.store.devices}}),
                  toml_section("[training]", as_json(config.store.training)),
                  toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}})};
   for (TableSpec spec : config.tables) {
-    spec.shards = spec.shards.value_or(config.store.shards);
+    if (!spec.shards) spec.shards = shards;
     sections.push_back(toml_section(concat("[tables.", toml_value(spec.name), "]"), as_json(spec)));
   }
   return join(sections, "\n");

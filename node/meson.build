@@ -22,11 +22,18 @@ schema_text = configure_file(
   configuration: {'SCHEMA': import('fs').read(schema_file[0]).replace(cxx_annotation, '')},
 )
 
-embank_binary = executable(
-  'embank',
+command_lib = static_library(
+  'embank-command',
   files('main.cpp', 'rpc_service.cpp', 'serve.cpp', 'status_report.cpp'),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, cli11, spdlog],
+)
+
+command = declare_dependency(link_whole: command_lib, dependencies: [local_store, spdlog])
+
+embank_binary = executable(
+  'embank',
+  dependencies: [command, gpu],
   install: true,
   # In a wheel it lies inside the package, whose `embank` command runs it.
   install_dir: python.found() ? python.get_install_dir() / 'embank/bin' : get_option('bindir'),

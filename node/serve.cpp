@@ -10,6 +10,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "actors/engine.h"
 #include "node/local_store.h"
 #include "node/rpc_service.h"
 
@@ -88,8 +89,11 @@ void serve(const NodeConfig& config) {
   {
     kj::Timer& timer = io.provider->getTimer();
     RpcFront front(*engine, config.store, timer);
-    spdlog::info("node {} keeps its tables in memory, with {} shards each",
-                 quote(config.store.node_name), config.store.shards);
+    for (const std::string& warning : engine->devices().warnings()) spdlog::warn("{}", warning);
+    std::vector<std::string> devices;
+    for (const Device device : engine->devices().defaults()) devices.push_back(device_name(device));
+    spdlog::info("node {} keeps its tables in memory, on {}", quote(config.store.node_name),
+                 join(devices));
     std::cout << "ready on " << address.to_string() << std::endl;
 
     io.unixEventPort.onSignal(SIGTERM)

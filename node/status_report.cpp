@@ -2,6 +2,8 @@
 
 #include <spdlog/fmt/fmt.h>
 
+#include <set>
+
 #include "core/options.h"
 
 namespace embank {
@@ -22,6 +24,12 @@ std::string columns(const std::vector<Row>& rows) {
     text += row.back() + "\n";
   }
   return text;
+}
+
+std::string devices_of(const Json& table) {
+  std::set<std::string> devices;
+  for (const Json& shard : table["shards"]) devices.insert(as_string(shard["device"]));
+  return join({devices.begin(), devices.end()}, ",");
 }
 
 std::string training_line(const Json& status) {
@@ -52,13 +60,13 @@ std::string status_report(const std::string& status_json) {
   if (status["tables"].empty()) return report + "\nno tables\n";
 
   std::vector<Row> rows{
-      {"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "STEPS", "TABLE"}};
+      {"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "DEVICES", "STEPS", "TABLE"}};
   for (const auto& entry : status["tables"].items()) {
     const Json& table = entry.value();
     rows.push_back({to_text(table["rows"]), format_bytes(table["bytes"].get<std::uint64_t>()),
                     to_text(table["dim"]), as_string(table["spec"]["dtype"]),
                     as_string(table["spec"]["optimizer"]["kind"]), concat(table["shards"].size()),
-                    to_text(table["steps"]), printable(entry.key())});
+                    devices_of(table), to_text(table["steps"]), printable(entry.key())});
   }
   return report + "\n" + columns(rows);
 }

@@ -38,13 +38,26 @@ foreach library : ['kj', 'kj-async', 'capnp', 'capnp-rpc']
   )
 endforeach
 
-python.extension_module(
-  '_native',
+bindings_lib = static_library(
+  'embank-bindings',
   files('native/client.cpp', 'native/module.cpp'),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
+  gnu_symbol_visibility: 'inlineshidden',
+)
+
+# As objects, because the module hides every symbol that comes from an archive.
+binding_objects = bindings_lib.extract_all_objects(recursive: false)
+bindings = declare_dependency(
   link_with: nanobind_lib,
   link_args: '-Wl,--exclude-libs,ALL',
+  dependencies: local_store,
+)
+
+python.extension_module(
+  '_native',
+  objects: binding_objects,
+  dependencies: [bindings, gpu],
   install_rpath: '$ORIGIN/lib',
   subdir: 'embank',
   install_tag: 'python-runtime',

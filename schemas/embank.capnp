@@ -73,7 +73,8 @@ interface Store {
   push @10 (context :Context, change :ChangeId, tables :List(TablePart), dense :List(DensePart),
             denseStep :StepOptions, rank :Int64 = -1, split :Bool) -> ChangeReply;
   # One optimizer step for each table named, even with no ids, and one for the dense parameters if
-  # any are named. Duplicate ids are summed in the order given. Gradients must be finite.
+  # any are named. Gradients must be finite. Those of one id are added in runs of 64, in the order
+  # given, and then the runs' sums in order.
   #
   # In sync mode the call returns when its round commits. A round takes one push from each `rank`
   # below `gradsToWait`, and a rank's next push joins the next round. If the context's timeout
@@ -170,6 +171,7 @@ struct TableInfo {
   struct Shard {
     rows @0 :UInt64;
     bytes @1 :UInt64;
+    gpu @2 :Int32 = -1;  # The number of the GPU that holds it, or -1 for the CPU.
   }
 }
 

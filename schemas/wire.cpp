@@ -132,6 +132,7 @@ void write(schema::TableInfo::Builder to, const TableInfo& table) {
   for (unsigned i = 0; i < shards.size(); ++i) {
     shards[i].setRows(table.shards[i].rows);
     shards[i].setBytes(table.shards[i].bytes);
+    shards[i].setGpu(table.shards[i].device);
   }
 }
 
@@ -139,7 +140,7 @@ TableInfo read(schema::TableInfo::Reader from) {
   TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
                   from.getSteps()};
   for (const auto shard : from.getShards()) {
-    table.shards.push_back({shard.getRows(), shard.getBytes()});
+    table.shards.push_back({shard.getRows(), shard.getBytes(), shard.getGpu()});
   }
   return table;
 }

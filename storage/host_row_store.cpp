@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/distinct.h"
 #include "core/errors.h"
 #include "core/hash.h"
 #include "storage/block_array.h"
@@ -21,23 +22,24 @@ class HostRowStore final : public RowStore {
   explicit HostRowStore(const TableSpec& spec)
       : format_(row_format(spec)), seed_(spec.seed.value()), records_(format_.record_bytes) {}
 
-  ShardUsage usage() const override {
-    return {index_.size(), live_.size() * (format_.record_bytes + sizeof(Id)) + index_.bytes()};
+  bool works_in_background() const override { return false; }
+
+  void when_done(Until, Done done) override { done(std::nullopt); }
+
+  void usage(ShardUsage& out) const override {
+    out = {index_.size(), live_.size() * (format_.record_bytes + sizeof(Id)) + index_.bytes()};
   }
 
   void reserve(std::size_t more) override {
     const std::size_t total = index_.size() + more;
-    if (total > kNoPlace) {
-      throw Error(ErrorKind::out_of_capacity,
-                  concat("a shard holds at most ", kNoPlace, " rows: use more shards"));
-    }
+    if (total > kNoPlace) throw shard_is_full();
     records_.reserve(total, live_.size());
     ids_.reserve(total, live_.size());
     if (total > live_.capacity()) live_.reserve(total + total / 2);
     index_.reserve(total);
   }
 
-  void read(Selection batch, Columns<float> out) const override {
+  void read(const Batch& batch, Columns<float> out) const override {
     for_each_chunk(batch, [&](Selection chunk, const Places& places) {
       Records records;
       for (std::size_t i = 0; i < chunk.size(); ++i) {
@@ -47,7 +49,14 @@ class HostRowStore final : public RowStore {
     });
   }
 
-  void contains(Selection batch, std::uint8_t* out) const override {
+  void pool(const Batch& batch, const BagLayout& bags, float* out) const override {
+    const Distinct distinct = find_distinct({&batch.ids, 1});
+    const auto rows = Array<float>::uninitialized(distinct.ids.size() * format_.dim);
+    read({{distinct.ids}}, {rows.data()});
+    pool_rows(rows.data(), distinct.numbers.data(), bags, format_.dim, out);
+  }
+
+  void contains(const Batch& batch, std::uint8_t* out) const override {
     for_each_chunk(batch, [&](Selection chunk, const Places& places) {
       for (std::size_t i = 0; i < chunk.size(); ++i) {
         out[chunk.position(i)] = places[i] != kNoPlace ? 1 : 0;
@@ -55,7 +64,7 @@ class HostRowStore final : public RowStore {
     });
   }
 
-  void update(Selection batch, const float* grads, const UpdateRule& rule) override {
+  void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
     UpdateRule seeded = rule;
     seeded.rounding_key = derive_key(seed_, rule.rounding_key);
     for_each_chunk(batch, [&](Selection chunk, const Places& places) {
@@ -97,16 +106,15 @@ class HostRowStore final : public RowStore {
     }
   }
 
-  // Rows never move, so a place is a cursor. Going downward ends even while the table grows.
-  Page scan(std::uint64_t cursor, std::size_t limit) const override {
-    const std::size_t end = cursor == 0 ? live_.size() : std::min(cursor, live_.size());
-    const std::size_t start = end - std::min(end, limit);
-    const auto ids = Array<Id>::uninitialized(end - start);
-    std::size_t count = 0;
-    for (std::size_t place = start; place < end; ++place) {
-      if (live_[place]) ids[count++] = id_at(place);
+  std::size_t places() const override { return live_.size(); }
+
+  void scan(std::size_t first, std::size_t count, const Page& out) const override {
+    std::size_t found = 0;
+    for (std::size_t place = first; place < first + count; ++place) {
+      if (live_[place]) out.ids[found++] = id_at(place);
     }
-    return {ids.slice(0, count), start};
+    *out.found = found;
+    read({{{out.ids, found}}}, out.columns);
   }
 
  private:

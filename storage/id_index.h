@@ -5,13 +5,10 @@
 #include <span>
 
 #include "core/pages.h"
+#include "core/place.h"
 #include "embank/data.h"
 
 namespace embank {
-
-// Where a row lives in its shard.
-using Place = std::uint32_t;
-inline constexpr Place kNoPlace = 0xffffffff;
 
 // Maps any 64-bit id to a place. A lookup usually reads one cache line.
 //

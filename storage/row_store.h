@@ -1,46 +1,77 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
+#include "core/lent_memory.h"
+#include "core/matrix_kernels.h"
 #include "core/requests.h"
 #include "core/row_kernels.h"
 
 namespace embank {
 
+// The ids of a call. Row i of a batch is row batch.position(i) of each matrix.
+struct Batch : Selection {
+  // Set if the ids and matrices lie on a GPU. Such a batch has no `positions`.
+  std::optional<OnDevice> device;
+  // Set if the arrays of a read are lent, for a store that uses them in the background.
+  std::shared_ptr<LentMemory> lent;
+};
+
 // The rows and slots of one shard. Used by one thread at a time.
 //
-// Only reserve() and scan() can fail. Row i of a batch is row batch.position(i) of each matrix.
+// Calls take effect in order. A store that works in the background only queues them: their arrays
+// must then stay, and their results are not there, until when_done() says so.
+//
+// Only reserve() and pool() can run out of memory. Only read(), pool() and update() of a store on a
+// GPU take a batch that lies on one.
 class RowStore {
  public:
   virtual ~RowStore() = default;
 
-  virtual ShardUsage usage() const = 0;
+  virtual bool works_in_background() const = 0;
+
+  // `queued` is enough for a read on a GPU: the caller's stream then waits for the rows.
+  enum class Until : std::uint8_t { queued, finished };
+  using Done = std::function<void(std::optional<Error> failure)>;
+
+  // Calls `done`, on any thread, when all earlier calls are that far. It must be quick.
+  virtual void when_done(Until until, Done done) = 0;
+
+  virtual void usage(ShardUsage& out) const = 0;
 
   // Makes room for `more` rows beyond those stored. Throws Error or std::bad_alloc, and then
   // nothing has changed. update() and assign() must have room for every id that they are given.
   virtual void reserve(std::size_t more) = 0;
 
   // Fills the matrices that are given. An id that is not stored reads as its initial values.
-  virtual void read(Selection batch, Columns<float> out) const = 0;
+  virtual void read(const Batch& batch, Columns<float> out) const = 0;
 
-  virtual void contains(Selection batch, std::uint8_t* out) const = 0;
+  // A pooled row for each bag. All arrays must lie on the store's own device.
+  virtual void pool(const Batch& batch, const BagLayout& bags, float* out) const = 0;
+
+  virtual void contains(const Batch& batch, std::uint8_t* out) const = 0;
 
   // One optimizer step on distinct ids. An id that is not stored starts from its initial values.
-  virtual void update(Selection batch, const float* grads, const UpdateRule& rule) = 0;
+  virtual void update(const Batch& batch, const float* grads, const UpdateRule& rule) = 0;
 
   // Slots that are not given start afresh. The last duplicate wins.
   virtual void assign(Selection batch, Columns<const float> in) = 0;
 
   virtual void remove(std::span<const Id> ids) = 0;
 
+  // Each row has a place below this number, and keeps it for as long as it is stored.
+  virtual std::size_t places() const = 0;
+
+  // Needs room for a row from each place.
   struct Page {
-    Array<Id> ids;
-    std::uint64_t cursor = 0;
+    Id* ids = nullptr;
+    Columns<float> columns;
+    std::size_t* found = nullptr;
   };
 
-  // At most `limit` stored ids. Start with cursor 0, and go on until it is 0 again. An id that is
-  // stored throughout comes exactly once, whatever changes in between.
-  virtual Page scan(std::uint64_t cursor, std::size_t limit) const = 0;
+  // The rows that are stored in `count` places from `first` on.
+  virtual void scan(std::size_t first, std::size_t count, const Page& out) const = 0;
 };
 
 inline Columns<float> columns_of(const Rows& rows) {

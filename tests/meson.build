@@ -1,6 +1,19 @@
+doctest_headers = include_directories(whole ? [] : ['support/bare'])
 doctest = declare_dependency(
-  link_with: static_library('doctest', 'support/main.cpp', override_options: ['optimization=1']),
+  link_with: static_library(
+    'doctest',
+    'support/main.cpp',
+    include_directories: doctest_headers,
+    override_options: ['optimization=1'],
+  ),
+  include_directories: doctest_headers,
 )
+
+subdir('storage')
+subdir('gpu')
+if not whole
+  subdir_done()
+endif
 
 # Needs no CAF, so the sanitized build of it is quick.
 unit_tests = executable(
@@ -13,11 +26,11 @@ unit_tests = executable(
     'core/kernels_test.cpp',
     'core/text_test.cpp',
     'schemas/splitting_test.cpp',
+    'storage/host_backend.cpp',
     'storage/id_index_test.cpp',
-    'storage/row_store_test.cpp',
+    '../gpu/reference_table.cpp',
   ),
-  cpp_args: '-DEMBANK_CASES="@0@"'.format(meson.current_source_dir() / 'cases'),
-  dependencies: [doctest, machines, schemas, highway],
+  dependencies: [row_store_suite, machines, schemas, highway],
   override_options: ['optimization=1'],
 )
 
@@ -25,7 +38,7 @@ store_tests = executable(
   'store-tests',
   files('client/store_test.cpp'),
   cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
-  dependencies: [doctest, local_store],
+  dependencies: [doctest, local_store, gpu],
   override_options: ['optimization=1'],
 )
 

@@ -15,6 +15,10 @@ struct SlotLanes {
   }
 };
 
+// For a row's mean square, column j adds to partial sum j % 16, and then the sums are folded in
+// halves. So the order is the same for every width of vector.
+inline constexpr unsigned kSquareSums = 16;
+
 // Row-wise Adagrad updates its one slot first. Returns the learning rate of this row.
 EMBANK_HOST_DEVICE float rowwise_lr(const UpdateRule& rule, float* accumulator, float mean_square) {
   *accumulator += mean_square;

@@ -18,3 +18,11 @@ EMBANK_HOST_DEVICE float bag_divisor(Combiner combiner, const float* weights, st
   }
   return static_cast<float>(combiner == Combiner::mean ? total : std::sqrt(total));
 }
+
+// How much of its bag's gradient an entry takes.
+EMBANK_HOST_DEVICE float entry_share(const float* weights, std::int64_t entry, float divisor) {
+  return divisor == 0 ? 0 : entry_weight(weights, entry) / divisor;
+}
+
+// Adding to this changes no number, not even the sign of a zero.
+inline constexpr float kEmptySum = -0.0F;

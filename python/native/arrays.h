@@ -17,13 +17,18 @@ namespace nb = nanobind;
 template <class T>
 using Numpy = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
+// Comes through DLPack.
 template <class T>
-std::span<T> span_of(const Numpy<T>& array) {
+using Cuda = nb::ndarray<T, nb::c_contig, nb::device::cuda>;
+
+template <class T, class Device>
+std::span<T> span_of(const nb::ndarray<T, nb::c_contig, Device>& array) {
   return {array.data(), array.size()};
 }
 
-template <class T>
-std::optional<std::span<T>> span_of(const std::optional<Numpy<T>>& array) {
+template <class T, class Device>
+std::optional<std::span<T>> span_of(
+    const std::optional<nb::ndarray<T, nb::c_contig, Device>>& array) {
   return array ? std::optional(span_of(*array)) : std::nullopt;
 }
 

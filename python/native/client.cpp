@@ -8,9 +8,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "actors/engine.h"
 #include "core/errors.h"
 #include "core/spec_json.h"
 #include "core/spec_rules.h"
+#include "gpu/gpus.h"
 #include "node/local_store.h"
 #include "python/native/arrays.h"
 #include "python/native/gil.h"
@@ -23,14 +25,21 @@ using Floats = Numpy<const float>;
 using Name = const std::string&;
 
 // table, ids, offsets, weights, combiner
-using FeatureTuple = std::tuple<std::string, Ids, std::optional<Ids>, std::optional<Floats>,
-                                std::optional<std::string>>;
+template <class IdArray, class FloatArray>
+using FeatureOf = std::tuple<std::string, IdArray, std::optional<IdArray>,
+                             std::optional<FloatArray>, std::optional<std::string>>;
+using FeatureTuple = FeatureOf<Ids, Floats>;
+// The feature, its rows or gradients, the GPU and the stream.
+template <class T>
+using DeviceTuple =
+    std::tuple<FeatureOf<Cuda<const Id>, Cuda<const float>>, Cuda<T>, int, std::uintptr_t>;
 // name, values, rows
 using TensorTuple = std::tuple<std::string, Floats, std::optional<Ids>>;
 template <class T>
 using PerTableTuple = std::tuple<std::optional<T>, std::map<std::string, T>, std::optional<T>>;
 
-Feature feature_of(const FeatureTuple& given) {
+template <class IdArray, class FloatArray>
+Feature feature_of(const FeatureOf<IdArray, FloatArray>& given) {
   const auto& [table, ids, offsets, weights, combiner] = given;
   Feature feature{table, span_of(ids), span_of(offsets), span_of(weights)};
   try {
@@ -38,6 +47,19 @@ Feature feature_of(const FeatureTuple& given) {
   } catch (const OptionError& error) {
     throw table_error(table, error.what());
   }
+  return feature;
+}
+
+template <class T>
+Feature feature_of(const DeviceTuple<T>& given) {
+  const auto& [arrays, matrix, device, stream] = given;
+  const auto& [table, ids, offsets, weights, combiner] = arrays;
+  if (ids.device_id() != device || matrix.device_id() != device ||
+      (offsets && offsets->device_id() != device) || (weights && weights->device_id() != device)) {
+    throw table_error(table, "the arrays of a feature must lie on one GPU");
+  }
+  Feature feature = feature_of(arrays);
+  feature.stream = {device, stream};
   return feature;
 }
 
@@ -66,7 +88,8 @@ nb::tuple rows_tuple(const Rows& rows) {
 }
 
 ClientOptions client_options(double timeout, std::optional<std::uint32_t> rank) {
-  return {std::chrono::duration<double>(timeout), rank, WithoutGil::check_signals};
+  return {std::chrono::duration<double>(timeout), rank, WithoutGil::check_signals,
+          &gpu::accelerator()};
 }
 
 class Client {
@@ -77,13 +100,16 @@ class Client {
   Table table(Name name) const { return store_->unchecked_table(name); }
 
   nb::tuple pull(const std::vector<std::pair<FeatureTuple, std::optional<Numpy<float>>>>& given,
-                 Version min_version) const {
+                 Version min_version, const std::vector<DeviceTuple<float>>& on_devices) const {
     std::vector<Lookup> lookups;
-    lookups.reserve(given.size());
+    lookups.reserve(given.size() + on_devices.size());
     for (const auto& [feature, out] : given) lookups.push_back({feature_of(feature), span_of(out)});
+    for (const auto& lookup : on_devices) {
+      lookups.push_back({feature_of(lookup), span_of(std::get<1>(lookup))});
+    }
     const Pulled pulled = without_gil([&] { return store_->pull(lookups, min_version); });
     nb::list matrices;
-    for (std::size_t i = 0; i < lookups.size(); ++i) {
+    for (std::size_t i = 0; i < given.size(); ++i) {
       const Matrix& matrix = pulled.matrices[i];
       matrices.append(lookups[i].out
                           ? nb::none()
@@ -94,10 +120,14 @@ class Client {
 
   nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
                   const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
-                  const PerTableTuple<Version>& base_version, bool wait) const {
+                  const PerTableTuple<Version>& base_version, bool wait,
+                  const std::vector<DeviceTuple<const float>>& on_devices) const {
     Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version)};
     for (const auto& [feature, values] : gradients) {
       push.gradients.push_back({feature_of(feature), span_of(values)});
+    }
+    for (const auto& gradient : on_devices) {
+      push.gradients.push_back({feature_of(gradient), span_of(std::get<1>(gradient))});
     }
     if (wait) return nb::cast(without_gil([&] { return store_->push(push); }));
     return nb::cast(without_gil([&] { return store_->push_async(push); }));
@@ -205,6 +235,8 @@ void bind_table_calls(nb::class_<Client>& client) {
           "spec", [](const Client& self, Name name) { return to_text(self.table(name).spec()); },
           released)
       .def(
+          "dim", [](const Client& self, Name name) { return self.table(name).dim(); }, released)
+      .def(
           "size", [](const Client& self, Name name) { return self.table(name).size(); }, released)
       .def(
           "steps", [](const Client& self, Name name) { return self.table(name).steps(); }, released)
@@ -242,10 +274,19 @@ void bind_client(nb::module_& module) {
       [](const std::optional<std::filesystem::path>& path, std::optional<std::uint32_t> shards,
          double timeout) {
         const NodeConfig config = load_config(path, {.shards = shards, .listens = false});
-        return std::pair(Client(local_client(start_engine(config), client_options(timeout, {}))),
-                         config.warnings);
+        const std::shared_ptr<Engine> engine = start_engine(config);
+        std::vector<std::string> warnings = config.warnings;
+        for (const std::string& warning : engine->devices().warnings()) warnings.push_back(warning);
+        return std::pair(Client(local_client(engine, client_options(timeout, {}))), warnings);
       },
       nb::arg("config").none(), nb::arg("shards").none(), nb::arg("timeout"), released);
+  module.def(
+      "gpu_problem",
+      [](int device) -> std::optional<std::string> {
+        const std::optional<Error> failure = failure_of([&] { gpu::start(device); });
+        return failure ? std::optional(failure->what()) : std::nullopt;
+      },
+      released);
   module.def(
       "connect",
       [](const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,

@@ -12,7 +12,9 @@ using namespace std::chrono_literals;
 struct Fixture {
   explicit Fixture(TrainingSettings settings = {}) : lead(1, settings) {
     for (const char* name : {"a", "b"}) {
-      propose({.kind = ChangeKind::create_table, .spec = parse_spec(name, R"({"dim": 1})")});
+      propose({.kind = ChangeKind::create_table,
+               .spec = parse_spec(name, R"({"dim": 1, "shards": 1})"),
+               .placement = {{kCpu}}});
     }
   }
 

@@ -76,7 +76,7 @@ TEST_CASE("every instruction set pools and sums to the same bits") {
       std::vector<float> result(6 * kDim);
       const BagLayout bags{offsets, weights.data(), combiner};
       pool_rows(rows.data(), numbers.data(), bags, kDim, result.data());
-      GradientSums sums{&result[3 * kDim], kDim};
+      GradientSums sums(&result[3 * kDim], 3, kDim);
       add_bag_gradients(sums, numbers.data(), bags, rows.data());
       return result;
     });

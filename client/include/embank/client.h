@@ -23,6 +23,7 @@
 
 namespace embank {
 
+class Accelerator;
 class ClientState;
 class Transport;
 struct QueuedPush;
@@ -64,6 +65,8 @@ struct ClientOptions {
   std::optional<std::uint32_t> rank;  // Needed in sync mode.
   // Called every 50 ms on a thread that waits. What it throws ends the call.
   std::function<void()> check_interrupt;
+  // Needed for arrays on a GPU. Only builds that link gpu/, such as the Python package, have one.
+  const Accelerator* accelerator = nullptr;
 };
 
 // Ids of one table: a row for each, or with `offsets`, a pooled row for each bag.
@@ -74,6 +77,9 @@ struct Feature {
   std::optional<std::span<const std::int64_t>> offsets;
   std::optional<std::span<const float>> weights;  // One for each id.
   std::optional<Combiner> combiner;               // Default: the table's.
+  // Set if these arrays, and the gradients or `out`, lie on a GPU. The call is then ordered on that
+  // stream. All features of one table in a call must agree.
+  std::optional<DeviceStream> stream;
 
   std::size_t rows() const { return offsets ? offsets->size() - 1 : ids.size(); }
 };
@@ -167,6 +173,8 @@ class Table {
 
   const std::string& name() const { return name_; }
   TableSpec spec() const;
+  // As this client last knew it, so usually with no round trip.
+  std::uint32_t dim() const;
   std::uint64_t size() const;
   std::uint64_t steps() const;
   // What this client's pushes use: the stored lr, until create_table or set_lr gives another.

@@ -16,6 +16,14 @@ using Id = std::int64_t;
 // A stable id for a text: XXH3-64 of its bytes, with no seed.
 Id hash_id(std::string_view text);
 
+// A GPU by its number, and one of its CUDA streams. 0 is the default stream.
+struct DeviceStream {
+  int device = 0;
+  std::uintptr_t handle = 0;
+
+  bool operator==(const DeviceStream&) const = default;
+};
+
 // One piece of the optimizer's state: `width` numbers for each row.
 struct Slot {
   std::string name;

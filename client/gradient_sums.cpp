@@ -1,0 +1,110 @@
+#include "client/gradient_sums.h"
+
+#include "core/row_format.h"
+
+namespace embank {
+namespace {
+
+std::optional<std::size_t> find_not_finite(std::span<const float> values) {
+  return find_overflow(values, overflow_threshold(DType::float32));
+}
+
+// Throws the error that the same gradients would get on the host.
+[[noreturn]] void refuse_gradients(const DeviceGroups& stream,
+                                   const std::vector<Gradient>& gradients) {
+  check_on_host(stream);
+  for (const FeatureGroup* group : stream.groups) {
+    FeatureGroup copy{group->table};
+    std::vector<std::pair<HostFeature, Array<const float>>> arrays;
+    std::vector<Gradient> copies;
+    for (const std::size_t member : group->members) {
+      const auto& [feature, values] =
+          arrays.emplace_back(HostFeature(gradients[member].feature, *stream.batch),
+                              stream.batch->on_host(gradients[member].values));
+      copy.members.push_back(copies.size());
+      copy.ids.push_back(feature.feature.ids);
+      copies.push_back({feature.feature, values});
+    }
+    sum_gradients(copy, copies);
+  }
+  throw_unexplained();
+}
+
+DeviceTable table_with_gradients(const FeatureGroup& group,
+                                 const std::vector<Gradient>& gradients) {
+  DeviceTable table = device_table(group);
+  for (std::size_t i = 0; i < group.members.size(); ++i) {
+    const auto& [feature, grads] = gradients[group.members[i]];
+    check_matrix(group.spec(), "the gradients", grads.size(), feature.rows(), table.dim);
+    table.features[i].grads = grads.data();
+  }
+  return table;
+}
+
+}  // namespace
+
+TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients) {
+  const TableSpec& spec = group.spec();
+  const Distinct distinct = find_distinct(group.ids);
+  const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
+  GradientSums sums(values.data(), distinct.ids.size(), spec.dim);
+  const std::uint32_t* numbers = distinct.numbers.data();
+  for (const std::size_t member : group.members) {
+    const auto& [feature, grads] = gradients[member];
+    check_matrix(spec, "the gradients", grads.size(), feature.rows(), spec.dim);
+    if (feature.offsets) {
+      // An empty bag's gradient reaches no sum, so it is checked here.
+      if (const auto bad = find_not_finite(grads)) {
+        throw table_error(spec.name, "the gradient for bag ", *bad / spec.dim,
+                          " is not finite: it has a NaN or infinity");
+      }
+      add_bag_gradients(sums, numbers, bag_layout(feature, spec), grads.data());
+    } else {
+      add_gradients(sums, numbers, {feature.ids}, grads.data());
+    }
+    numbers += feature.ids.size();
+  }
+  sums.finish();
+  // A NaN or infinity survives any sum, and large gradients can add up to one.
+  constexpr double kSurelyFinite = 1e37;
+  if (const auto bad = sums.bound < kSurelyFinite ? std::nullopt : find_not_finite(values)) {
+    throw gradient_not_finite(spec.name, distinct.ids[*bad / spec.dim]);
+  }
+  return {group.table.info->ref(), distinct.ids, values};
+}
+
+std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
+                                                  const std::vector<Gradient>& gradients,
+                                                  bool may_stay) {
+  DeviceBatch& batch = *stream.batch;
+  std::vector<DeviceTable> tables;
+  tables.reserve(stream.groups.size());
+  for (const FeatureGroup* group : stream.groups) {
+    tables.push_back(table_with_gradients(*group, gradients));
+  }
+  auto distinct = batch.find_distinct(tables);
+  if (!distinct || !batch.sum_gradients(*distinct)) refuse_gradients(stream, gradients);
+
+  std::vector<std::vector<TablePart>> parts(tables.size());
+  for (std::size_t t = 0; t < tables.size(); ++t) {
+    const TableRef table = stream.groups[t]->table.info->ref();
+    const auto& [ids, shard_sizes, sums] = (*distinct)[t];
+    if (!may_stay || !takes_device_arrays(*stream.groups[t])) {
+      const Array<const Id> host_ids = batch.on_host<Id>(ids);
+      parts[t].push_back({table, host_ids, batch.on_host<float>(sums)});
+      continue;
+    }
+    std::size_t first = 0;
+    for (std::uint32_t shard = 0; shard < shard_sizes.size(); ++shard) {
+      const std::size_t count = shard_sizes[shard];
+      parts[t].push_back({.table = table,
+                          .ids = ids.slice(first, count),
+                          .values = sums.slice(first * tables[t].dim, count * tables[t].dim),
+                          .device = DevicePart{OnDevice{{stream.stream.device}}, shard}});
+      first += count;
+    }
+  }
+  return parts;
+}
+
+}  // namespace embank

@@ -1,0 +1,16 @@
+// Turns the gradients of a push into one checked row for each distinct id.
+#pragma once
+
+#include "client/device_groups.h"
+
+namespace embank {
+
+TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients);
+
+// The parts of each group. They stay on the GPU, a part for each shard, if `may_stay` and the table
+// can take them there.
+std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
+                                                  const std::vector<Gradient>& gradients,
+                                                  bool may_stay);
+
+}  // namespace embank

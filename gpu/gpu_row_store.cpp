@@ -1,0 +1,268 @@
+#include "gpu/gpu_row_store.h"
+
+#include <cstring>
+
+#include "core/distinct.h"
+#include "core/errors.h"
+#include "core/hash.h"
+#include "gpu/kernels/index.h"
+#include "gpu/kernels/records.h"
+#include "gpu/table_memory.h"
+#include "gpu/transfer.h"
+
+namespace embank::gpu {
+namespace {
+
+// What queued kernels know of the shard: a copy, since it may have grown by the time that they run.
+struct Snapshot {
+  TableView table;
+  RowFormat format;
+  Gpu::Workspace workspace;
+
+  Found at(std::span<const Id> ids, const Place* places) const {
+    return {table.records, format, ids.data(), places, ids.size()};
+  }
+  Found find(cudaStream_t stream, std::span<const Id> ids) const {
+    find_places(stream, table, ids, workspace.places);
+    return at(ids, workspace.places);
+  }
+  Found find_or_add(cudaStream_t stream, std::span<const Id> ids) const {
+    find_places(stream, table, ids, workspace.places);
+    add_absent(stream, table, ids, workspace.places, workspace.new_places);
+    return at(ids, workspace.places);
+  }
+};
+
+// Only the GPU knows how many ids of a batch were new. It reports its count after each change, and
+// until then every id counts as new. So reserving room never waits for it.
+class RowCount {
+ public:
+  explicit RowCount(Gpu& gpu) : gpu_(gpu) {}
+  RowCount(const RowCount&) = delete;
+  RowCount& operator=(const RowCount&) = delete;
+  ~RowCount() {
+    if (word_ == nullptr) return;
+    gpu_.queue().when_finished([&gpu = gpu_, word = word_](auto&&) { gpu.give_back(word); });
+  }
+
+  // Before the first change.
+  void prepare() {
+    if (word_ == nullptr) word_ = gpu_.take_host_word();
+  }
+
+  void note_change(std::size_t ids_offered, const RecordsView& records) {
+    offered_ += static_cast<std::uint32_t>(ids_offered);
+    gpu_.queue().launch([records, stamp = offered_, word = word_](cudaStream_t stream) {
+      report_rows(stream, records, stamp, word);
+    });
+  }
+
+  // Exact once the queue has finished.
+  std::size_t at_most() const {
+    if (word_ == nullptr) return 0;
+    const std::uint64_t report = std::atomic_ref(*word_).load(std::memory_order_relaxed);
+    return (report & 0xffffffff) + static_cast<std::uint32_t>(offered_ - (report >> 32));
+  }
+
+ private:
+  Gpu& gpu_;
+  std::uint64_t* word_ = nullptr;
+  std::uint32_t offered_ = 0;  // It may wrap round.
+};
+
+class GpuRowStore final : public RowStore {
+ public:
+  GpuRowStore(const TableSpec& spec, Gpu& gpu)
+      : gpu_(gpu),
+        format_(padded(row_format(spec))),
+        seed_(spec.seed.value()),
+        count_(gpu),
+        memory_(gpu, format_.record_bytes) {}
+
+  bool works_in_background() const override { return true; }
+
+  void when_done(Until until, Done done) override {
+    if (until == Until::queued) return gpu_.queue().when_launched(std::move(done));
+    gpu_.queue().when_finished(std::move(done));
+  }
+
+  void usage(ShardUsage& out) const override {
+    const std::size_t bytes = memory_.index_bytes() +
+                              memory_.places() * (format_.record_bytes + RecordsView::kExtraBytes);
+    out = {0, bytes, gpu_.device()};
+    // The count is copied in the stream's order, so that later changes do not show in it.
+    const std::uint32_t* const rows = memory_.view().records.rows;
+    if (rows == nullptr) return;
+    gpu_.queue().add([&out, rows](WorkQueue::Trip& trip) {
+      const WorkQueue::Staging at = trip.stage(0, sizeof *rows);
+      trip.launch([=](cudaStream_t stream) {
+        check(cudaMemcpyAsync(at.device_out, rows, sizeof *rows, cudaMemcpyDeviceToDevice, stream));
+      });
+      trip.on_return([&out, at] { out.rows = *reinterpret_cast<std::uint32_t*>(at.host_out); });
+    });
+  }
+
+  void reserve(std::size_t more) override {
+    gpu_.queue().check_intact();
+    if (try_to_reserve(more)) return;
+    // The one place that waits for the GPU: queued work may free memory, or add fewer rows.
+    gpu_.queue().wait_until_finished();
+    gpu_.trim();
+    if (try_to_reserve(more)) return;
+    gpu_.queue().wait_until_finished();
+    gpu_.trim();
+    throw Error(ErrorKind::out_of_capacity,
+                concat("the memory of ", device_name(gpu_.device()), " is full: it has ",
+                       format_bytes(gpu_.free_bytes()), " free, and room for ", more,
+                       " more rows takes at least ",
+                       format_bytes(memory_.bytes_to_grow(count_.at_most() + more))));
+  }
+
+  void read(const Batch& batch, Columns<float> out) const override {
+    for_each_piece(gpu_, batch, Matrices::of(out, format_),
+                   [shard = snapshot()](cudaStream_t stream, auto ids, const Pointers& rows) {
+                     read_found(stream, shard.find(stream, ids), as_columns<float>(rows));
+                   });
+  }
+
+  void pool(const Batch& batch, const BagLayout& bags, float* out) const override {
+    // A bag is pooled in one go, so all ids are looked up first.
+    const BufferPtr own_places = batch.size() > gpu_.sizes().piece_ids
+                                     ? gpu_.allocate(batch.size() * sizeof(Place))
+                                     : nullptr;
+    Place* const places = own_places ? own_places->data<Place>() : gpu_.workspace().places;
+    launch_on_batch(gpu_, batch, [=, shard = snapshot(), ids = batch.ids](cudaStream_t stream) {
+      find_places(stream, shard.table, ids, places);
+      pool_found(stream, shard.at(ids, places), bags, out);
+    });
+  }
+
+  void contains(const Batch& batch, std::uint8_t* out) const override {
+    for_each_piece(gpu_, batch, {Matrices::Way::out, {reinterpret_cast<std::byte*>(out)}, {1}},
+                   [shard = snapshot()](cudaStream_t stream, auto ids, const Pointers& flags) {
+                     mark_present(stream, {shard.find(stream, ids).places, ids.size()},
+                                  reinterpret_cast<std::uint8_t*>(flags[0]));
+                   });
+  }
+
+  void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
+    if (batch.size() == 0) return;
+    UpdateRule seeded = rule;
+    seeded.rounding_key = derive_key(seed_, rule.rounding_key);
+    for_each_piece(
+        gpu_, batch, Matrices::of(Columns<const float>{grads}, format_),
+        [shard = snapshot(), seeded](cudaStream_t stream, auto ids, const Pointers& rows) {
+          const Found found = shard.find_or_add(stream, ids);
+          write_found(stream, shard.at(ids, shard.workspace.new_places), {});
+          update_found(stream, found, seeded, as_columns<const float>(rows).rows,
+                       shard.workspace.rates);
+        });
+    count_.note_change(batch.size(), memory_.view().records);
+  }
+
+  void assign(Selection batch, Columns<const float> in) override {
+    if (batch.size() == 0) return;
+    const Distinct distinct = find_distinct({&batch.ids, 1});
+    const auto last = Array<std::uint32_t>::uninitialized(distinct.ids.size());
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      last[distinct.numbers[i]] = static_cast<std::uint32_t>(batch.position(i));
+    }
+    for_each_piece(gpu_, {{distinct.ids, last.data()}}, Matrices::of(in, format_),
+                   [shard = snapshot(), kept = std::pair(distinct.ids, last)](
+                       cudaStream_t stream, auto ids, const Pointers& rows) {
+                     write_found(stream, shard.find_or_add(stream, ids),
+                                 as_columns<const float>(rows));
+                   });
+    count_.note_change(distinct.ids.size(), memory_.view().records);
+  }
+
+  void remove(std::span<const Id> ids) override {
+    if (ids.empty() || memory_.places() == 0) return;
+    const Array<const Id> distinct = find_distinct({&ids, 1}).ids;
+    for_each_piece(gpu_, {{distinct}}, {},
+                   [shard = snapshot(), distinct](cudaStream_t stream, auto some, const Pointers&) {
+                     remove_present(stream, shard.table, some, shard.find(stream, some).places);
+                   });
+    count_.note_change(0, memory_.view().records);
+  }
+
+  std::size_t places() const override { return places_in_use_; }
+
+  void scan(std::size_t first, std::size_t count, const Page& out) const override {
+    *out.found = 0;
+    const Matrices matrices = Matrices::of(out.columns, format_);
+    const std::size_t most = matrices.rows_per_trip(gpu_.sizes(), sizeof(Id) + sizeof(Place));
+    gpu_.queue().add([=, shard = snapshot()](WorkQueue::Trip& trip) {
+      for (std::size_t done = 0; done < count; done += most) {
+        scan_piece(trip, shard, first + done, std::min(most, count - done), matrices, out);
+      }
+    });
+  }
+
+ private:
+  Snapshot snapshot() const { return {memory_.view(), format_, gpu_.workspace()}; }
+
+  bool try_to_reserve(std::size_t more) {
+    // Asking first keeps a hopeless request from taking all that the trainer has left.
+    constexpr std::size_t kWorthAsking = std::size_t{256} << 20;
+    const std::size_t rows = count_.at_most() + more;
+    if (rows > kNoPlace) throw shard_is_full();
+    if (!memory_.has_room(rows)) {
+      const std::size_t bytes = memory_.bytes_to_grow(rows);
+      if (bytes > kWorthAsking && bytes > gpu_.free_bytes()) return false;
+      try {
+        count_.prepare();
+        memory_.grow(rows);
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::out_of_capacity) throw;
+        return false;
+      }
+    }
+    places_in_use_ = std::max(places_in_use_, rows);
+    return true;
+  }
+
+  // Every place comes back, and the host keeps those that are live.
+  static void scan_piece(WorkQueue::Trip& trip, const Snapshot& shard, std::size_t first,
+                         std::size_t count, const Matrices& matrices, const Page& out) {
+    const std::size_t places_at = aligned(count * sizeof(Id));
+    const std::size_t rows_at = places_at + aligned(count * sizeof(Place));
+    const WorkQueue::Staging at = trip.stage(0, rows_at + matrices.packed_bytes(count));
+    trip.launch([=](cudaStream_t stream) {
+      auto* const ids = reinterpret_cast<Id*>(at.device_out);
+      auto* const places = reinterpret_cast<Place*>(at.device_out + places_at);
+      list_places(stream, shard.table.records, static_cast<Place>(first), count, places, ids);
+      read_found(stream, shard.at({ids, count}, places),
+                 as_columns<float>(matrices.packed_at(at.device_out + rows_at, count)));
+    });
+    trip.on_return([=] {
+      const auto* const ids = reinterpret_cast<const Id*>(at.host_out);
+      const auto* const places = reinterpret_cast<const Place*>(at.host_out + places_at);
+      const Pointers rows = matrices.packed_at(at.host_out + rows_at, count);
+      for (std::size_t i = 0; i < count; ++i) {
+        if (places[i] == kNoPlace) continue;
+        const std::size_t row = (*out.found)++;
+        out.ids[row] = ids[i];
+        matrices.for_each([&](std::size_t m) {
+          const std::size_t bytes = matrices.row_bytes[m];
+          std::memcpy(matrices.data[m] + row * bytes, rows[m] + i * bytes, bytes);
+        });
+      }
+    });
+  }
+
+  Gpu& gpu_;
+  RowFormat format_;
+  std::uint64_t seed_;
+  RowCount count_;  // Ends after `memory_`. Its wait is what returns that memory to the GPU.
+  TableMemory memory_;
+  std::size_t places_in_use_ = 0;  // Or more: freed places are taken before unused ones.
+};
+
+}  // namespace
+
+std::unique_ptr<RowStore> make_row_store(const TableSpec& spec, Gpu& gpu) {
+  return std::make_unique<GpuRowStore>(spec, gpu);
+}
+
+}  // namespace embank::gpu

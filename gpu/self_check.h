@@ -1,0 +1,11 @@
+#pragma once
+
+namespace embank::gpu {
+
+class Gpu;
+
+// Runs every kernel on small tables, and compares the bits with the same arithmetic on the host.
+// Throws an Error that names the first difference.
+void check_kernels(Gpu& gpu);
+
+}  // namespace embank::gpu
