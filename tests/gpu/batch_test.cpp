@@ -106,12 +106,12 @@ TEST_CASE("a gradient or a sum that is not finite is found") {
 }
 
 TEST_CASE("a table that is filled and emptied over and over finds every id") {
-  gpu::Gpu gpu(0, kSmall);
+  gpu::Gpu gpu(0, {.segment_bits = 5});
   const auto store = gpu::make_row_store(spec_of(1), gpu);
   // This many leave the index at its fullest, so that buckets overflow.
-  constexpr std::size_t kStored = 4 * 768 * 74 / 100 - 500;
-  constexpr std::size_t kTurnover = 400;
-  std::vector<Id> ids(kStored + 12 * kTurnover);
+  constexpr std::size_t kStored = 9000;
+  constexpr std::size_t kTurnover = 4000;
+  std::vector<Id> ids(kStored + 4 * kTurnover);
   std::iota(ids.begin(), ids.end(), -100);
   const std::vector<float> rows(ids.size());
   const std::span<const Id> all(ids);
