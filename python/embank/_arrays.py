@@ -5,13 +5,16 @@
 
 import numbers
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
 from embank.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    import torch
 
 Ids: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float32]
@@ -21,6 +24,7 @@ ArrayLike: TypeAlias = Any
 
 _INT64 = np.dtype(np.int64)
 _FLOAT32 = np.dtype(np.float32)
+_DLPACK_CUDA_TYPES = (2, 13)  # Device memory and managed memory.
 
 
 class Owner(NamedTuple):
@@ -64,11 +68,40 @@ def as_number(value: Any, what: str) -> float:
         raise InvalidArgumentError(f"{what} is too large") from None
 
 
+def on_gpu(value: ArrayLike) -> bool:
+    """Whether this is an array in CUDA memory, of PyTorch or of another library."""
+    if type(value) is np.ndarray:
+        return False
+    if (is_cuda := getattr(value, "is_cuda", None)) is not None:
+        return is_cuda is True
+    try:
+        return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in _DLPACK_CUDA_TYPES
+    except (AttributeError, BufferError, TypeError, ValueError):
+        return False  # DLPack cannot describe it, but numpy may read it.
+
+
+def as_cuda_tensor(value: ArrayLike, owner: Owner, what: str) -> "torch.Tensor":
+    """A view of an array that is `on_gpu`, outside any graph."""
+    try:
+        import torch
+    except ImportError as error:
+        raise owner.error(f"{what} on a GPU can only be read through PyTorch: {error}") from None
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            raise owner.error(f"{what} cannot be read as an array: the tensor is sparse or nested")
+        return value.detach() if value.requires_grad else value
+    try:
+        return torch.utils.dlpack.from_dlpack(value)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        raise owner.error(f"{what} cannot be read through DLPack: {error}") from None
+
+
 def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
+    if not hasattr(value, "detach") and on_gpu(value):
+        value = as_cuda_tensor(value, owner, what)
     try:
         if hasattr(value, "detach"):  # A PyTorch tensor. numpy has no bfloat16.
-            value = value.detach().cpu()
-            value = (value.float() if value.is_floating_point() else value).resolve_neg().numpy()
+            value = (value.float() if value.is_floating_point() else value).numpy(force=True)
         if isinstance(value, bytearray):
             raise TypeError("raw bytes have no dtype: use numpy.frombuffer")
         if isinstance(value, MaskedArray) and value.mask.any():
@@ -118,13 +151,22 @@ def as_floats(value: ArrayLike, owner: Owner, what: str) -> Floats:
     return _contiguous(array, _FLOAT32)
 
 
-def as_matrix(value: ArrayLike, rows: tuple[int, ...], owner: Owner, what: str) -> Floats:
+def check_rows(shape: tuple[int, ...], rows: tuple[int, ...], owner: Owner, what: str) -> None:
     """One row for each position of the shape `rows`. The store checks the width."""
-    array = as_floats(value, owner, what)
-    fits = array.ndim == len(rows) + 1 and array.shape[:-1] == rows
-    if not fits and not (array.size == 0 and 0 in rows):
+    fits = len(shape) == len(rows) + 1 and shape[:-1] == rows
+    if not fits and not (0 in shape and 0 in rows):
         wanted = ", ".join([*map(str, rows), "dim"])
-        raise owner.error(f"the shape of {what} must be ({wanted}), not {array.shape}")
+        raise owner.error(f"the shape of {what} must be ({wanted}), not {tuple(shape)}")
+
+
+def check_out_rows(shape: tuple[int, ...], rows: tuple[int, ...], owner: Owner) -> None:
+    if len(shape) != len(rows) + 1 or shape[:-1] != rows:
+        raise owner.error(f"the shape of out must be {tuple(rows)} + (dim,), not {tuple(shape)}")
+
+
+def as_matrix(value: ArrayLike, rows: tuple[int, ...], owner: Owner, what: str) -> Floats:
+    array = as_floats(value, owner, what)
+    check_rows(array.shape, rows, owner, what)
     return array
 
 
@@ -133,7 +175,6 @@ def as_out(value: ArrayLike, rows: tuple[int, ...], owner: Owner) -> Floats:
     on_cpu = hasattr(value, "detach") and value.device.type == "cpu"
     array = value.detach().numpy() if on_cpu and str(value.dtype) == "torch.float32" else value
     if not isinstance(array, np.ndarray) or array.dtype != _FLOAT32 or not array.flags.writeable:
-        raise owner.error("out must be a writable float32 array or CPU tensor")
-    if array.ndim != len(rows) + 1 or array.shape[:-1] != rows:
-        raise owner.error(f"the shape of out must be {rows} + (dim,), not {array.shape}")
+        raise owner.error("out must be a writable float32 array, or a CPU or CUDA tensor")
+    check_out_rows(array.shape, rows, owner)
     return array

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from embank import _native
-from embank._arrays import ArrayLike, Floats, Ids, Owner, as_floats, as_ids
+from embank._arrays import ArrayLike, Floats, Ids, Owner, as_floats, as_ids, on_gpu
 from embank.errors import InvalidArgumentError
 
 _Value = TypeVar("_Value")
@@ -65,6 +65,8 @@ class _Versioned(Mapping[str, _Value]):
 class Pulled(_Versioned[Any]):
     """Rows by table: an array, or a tuple of them if several features were asked for.
 
+    The rows of ids on a GPU are a `torch.Tensor` on that GPU.
+
     All are from `version`. Only a call too large for one message can also hold rows from later
     versions, up to `newest_version`.
     """
@@ -78,6 +80,14 @@ class DenseParameters(_Versioned[Floats]):
     """The dense parameters by name, at `version`."""
 
 
+def ids_of(value: ArrayLike | Bags) -> ArrayLike:
+    return value.ids if isinstance(value, Bags) else value
+
+
+def has_ids_on_gpu(value: ArrayLike | Bags) -> bool:
+    return type(value) is not np.ndarray and on_gpu(ids_of(value))
+
+
 def as_feature(table: str, value: ArrayLike | Bags) -> tuple[Feature, tuple[int, ...]]:
     """The feature as C++ takes it, and the shape of its rows without the last axis."""
     owner = Owner(table)
@@ -87,16 +97,22 @@ def as_feature(table: str, value: ArrayLike | Bags) -> tuple[Feature, tuple[int,
     ids = as_ids(value.ids, owner)
     offsets = as_ids(value.offsets, owner, "offsets")
     weights = None if value.weights is None else as_floats(value.weights, owner, "weights")
+    check_bags(ids, offsets, weights, value.combiner, owner)
+    return (table, ids, offsets, weights, value.combiner), (offsets.size - 1,)
+
+
+def check_bags(
+    ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None, combiner: object, owner: Owner
+) -> None:
+    """Checks the shapes. The store checks the values."""
     for what, array in (("ids", ids), ("offsets", offsets), ("weights", weights)):
         if array is not None and array.ndim != 1:
-            raise owner.error(f"the {what} of bags must have one axis, not the shape {array.shape}")
-    if offsets.size == 0:
+            shape = tuple(array.shape)
+            raise owner.error(f"the {what} of bags must have one axis, not the shape {shape}")
+    if len(offsets) == 0:
         raise owner.error("bad offsets: there must be one more than there are bags")
-    if not (
-        value.combiner is None or (isinstance(value.combiner, str) and value.combiner.isascii())
-    ):
-        raise owner.error(f"combiner must be 'sum', 'mean' or 'sqrtn', not {value.combiner!r}")
-    return (table, ids, offsets, weights, value.combiner), (offsets.size - 1,)
+    if not (combiner is None or (isinstance(combiner, str) and combiner.isascii())):
+        raise owner.error(f"combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}")
 
 
 def hash_ids(strings: str | bytes | Iterable[Any]) -> Ids:

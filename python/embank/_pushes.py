@@ -12,8 +12,11 @@ from embank._arrays import (
     as_ids,
     as_matrix,
     as_name,
+    on_gpu,
 )
 from embank._batches import Feature, as_feature
+from embank._gpu_arrays import Exported
+from embank._gpu_calls import gradients_on_gpu
 from embank.errors import InvalidArgumentError
 
 _Value = TypeVar("_Value")
@@ -28,18 +31,27 @@ def require_mapping(value: object, what: str) -> None:
         raise InvalidArgumentError(f"{what} must be a dict by name, not a {type(value).__name__}")
 
 
-def as_gradients(tables: Mapping[str, Any]) -> list[tuple[Feature, Floats]]:
+def as_gradients(tables: Mapping[str, Any]) -> tuple[list[tuple[Feature, Floats]], list[Exported]]:
+    """Those that C++ reads on the host, and those that it reads on a GPU."""
     require_mapping(tables, "the gradients")
-    gradients = []
+    on_host = []
+    on_gpus: list[Exported] = []
     for name, entry in tables.items():
         owner = Owner(as_name(name))
         # An empty list still names the table, which then takes a step.
-        for pair in (entry or [((), ())]) if isinstance(entry, list) else [entry]:
+        pairs = (entry or [((), ())]) if isinstance(entry, list) else (entry,)
+        any_on_gpu = False
+        for pair in pairs:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise owner.error("a push takes a pair (ids, gradients), or a list of such pairs")
-            feature, shape = as_feature(name, pair[0])
-            gradients.append((feature, as_matrix(pair[1], shape, owner, "the gradients")))
-    return gradients
+            any_on_gpu = any_on_gpu or on_gpu(pair[1])
+        if any_on_gpu and (exported := gradients_on_gpu(name, pairs)):
+            on_gpus += exported
+            continue
+        for ids, gradients in pairs:
+            feature, shape = as_feature(name, ids)
+            on_host.append((feature, as_matrix(gradients, shape, owner, "the gradients")))
+    return on_host, on_gpus
 
 
 def as_tensors(parameters: Mapping[str, ArrayLike], *, gradients: bool = False) -> list[Tensor]:

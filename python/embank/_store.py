@@ -1,13 +1,15 @@
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from numbers import Integral
 from types import TracebackType
 from typing import Any, Literal, NoReturn, overload
 
+from embank import _native
 from embank._arrays import ArrayLike, Owner, as_count, as_name, as_number
-from embank._batches import DenseParameters, Pulled, as_feature
+from embank._batches import DenseParameters, Pulled, as_feature, has_ids_on_gpu
+from embank._gpu_calls import pull_to_gpus
 from embank._handle import Handle
 from embank._initializers import Initializer
 from embank._optimizers import Optimizer
@@ -23,6 +25,20 @@ _Rates = float | Mapping[str, float] | Mapping[str | None, float] | None
 
 def _version_or_zero(version: int | None, what: str) -> int:
     return 0 if version is None else as_count(version, what)
+
+
+def _pull_to_host(
+    client: _native.Client, requests: list[tuple[str, Any]], min_version: int
+) -> tuple[Iterator[ArrayLike], int, int]:
+    features = [as_feature(table, ids) for table, ids in requests]
+    matrices, version, newest = client.pull(
+        [(feature, None) for feature, _ in features], min_version, ()
+    )
+    rows = (
+        matrix.reshape((*shape, matrix.shape[1]))
+        for matrix, (_, shape) in zip(matrices, features, strict=True)
+    )
+    return rows, version, newest
 
 
 class Store:
@@ -101,22 +117,20 @@ class Store:
     def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
         """Rows of many tables, from one version, once the store has reached `min_version`.
 
-        A table's entry is ids, `Bags`, or a tuple of those, which gives a tuple.
+        A table's entry is ids, `Bags`, or a tuple of those, which gives a tuple. Ids on a GPU
+        give a `torch.Tensor` on that GPU, ordered on its current stream.
         """
         require_mapping(tables, "the ids")
         entries = list(tables.items())
-        features = [
-            as_feature(as_name(name), ids)
-            for name, entry in entries
-            for ids in (entry if isinstance(entry, tuple) else (entry,))
-        ]
-        matrices, version, newest = self._handle.client().pull(
-            [(feature, None) for feature, _ in features],
-            _version_or_zero(min_version, "min_version"),
-        )
-        rows = (
-            matrix.reshape((*shape, matrix.shape[1]))
-            for matrix, (_, shape) in zip(matrices, features, strict=True)
+        requests = []
+        pull = _pull_to_host
+        for name, entry in entries:
+            for ids in entry if isinstance(entry, tuple) else (entry,):
+                requests.append((as_name(name), ids))
+                if has_ids_on_gpu(ids):
+                    pull = pull_to_gpus
+        rows, version, newest = pull(
+            self._handle.client(), requests, _version_or_zero(min_version, "min_version")
         )
         values = {
             name: tuple(next(rows) for _ in entry) if isinstance(entry, tuple) else next(rows)
@@ -164,12 +178,14 @@ class Store:
         With `wait=False` the result is a future, and the arrays may be reused at once. An error
         that nobody read is raised by the next `push`, `flush` or `close`.
         """
+        on_host, on_gpus = ([], []) if tables is None else as_gradients(tables)
         result = self._handle.client().push(
-            [] if tables is None else as_gradients(tables),
+            on_host,
             [] if dense is None else as_tensors(dense, gradients=True),
             per_table(lr, "lr", as_number),
             per_table(base_version, "base_version", as_count),
             bool(wait),
+            on_gpus,
         )
         return result if isinstance(result, int) else self._handle.watcher.watch(result)
 

@@ -1,6 +1,6 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,10 @@ from embank._arrays import (
     as_name,
     as_number,
     as_out,
+    on_gpu,
 )
-from embank._batches import Bags, Rows, as_feature
+from embank._batches import Bags, Rows, as_feature, has_ids_on_gpu
+from embank._gpu_calls import pull_into, pull_to_gpus
 from embank._pushes import require_mapping
 from embank._spec import TableSpec, spec_from
 
@@ -25,6 +27,13 @@ if TYPE_CHECKING:
     from embank._store import Store
 
 _Out = TypeVar("_Out")
+
+
+class _Tensor(Protocol):
+    """Its type does not say where it is, and so whether its rows are an array or a tensor."""
+
+    @property
+    def is_cuda(self) -> bool: ...
 
 
 class Table:
@@ -42,7 +51,10 @@ class Table:
         return self.store._handle.client()
 
     @overload
-    def pull(self, ids: ArrayLike | Bags, out: None = None) -> Floats: ...
+    def pull(self, ids: _Tensor | Bags, out: None = None) -> ArrayLike: ...
+
+    @overload
+    def pull(self, ids: object, out: None = None) -> Floats: ...
 
     @overload
     def pull(self, ids: ArrayLike | Bags, out: _Out) -> _Out: ...
@@ -51,13 +63,20 @@ class Table:
         """float32 rows, of shape `ids.shape + (dim,)`. Stores nothing.
 
         An id that is not stored reads as its initial row. With `out`, the rows go there.
+        Otherwise ids on a GPU give a `torch.Tensor` on that GPU, ordered on its current stream.
         """
+        if out is None:
+            if has_ids_on_gpu(ids):
+                return next(pull_to_gpus(self._client(), [(self.name, ids)], 0)[0])
+        elif on_gpu(out):
+            pull_into(self._client(), self.name, ids, out)
+            return out
         feature, shape = as_feature(self.name, ids)
         target = None if out is None else as_out(out, shape, self._owner)
         if target is not None and target.size > 0 and target.flags.carray:
-            self._client().pull([(feature, target)], 0)
+            self._client().pull([(feature, target)], 0, ())
             return out
-        (matrix,), _, _ = self._client().pull([(feature, None)], 0)
+        (matrix,), _, _ = self._client().pull([(feature, None)], 0, ())
         rows = matrix if len(shape) == 1 else matrix.reshape((*shape, matrix.shape[1]))
         if target is None:
             return rows
