@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 import embank
 from embank.torch._inputs import copy_integers
-from embank.torch._layer import Layer, never_compiled
+from embank.torch._layer import Layer, never_compiled, store_side
 from embank.torch._lookups import RowLookup
 
 
@@ -32,14 +31,10 @@ class Embedding(Layer):
     @never_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Rows of shape `input.shape + (dim,)`."""
-        ids = copy_integers(input, "ids", self.table.name)
+        device = self._output_device(input)
+        ids = copy_integers(input, store_side(device), "ids", self.table.name)
         rows, version = self._pull(ids)
-        flat_ids = ids.reshape(-1)
-        if self.padding_idx is None:
-            lookup = RowLookup(flat_ids)
-        else:
-            is_padding = ids == self.padding_idx
-            rows[is_padding] = 0
-            kept = np.flatnonzero(~is_padding)
-            lookup = RowLookup(flat_ids[kept], kept)
-        return self._tensor(rows, lookup, version, input).to(self.placement.dtype)
+        if self.padding_idx is not None:
+            rows.masked_fill_((ids == self.padding_idx).unsqueeze(-1), 0)
+        lookup = RowLookup(ids if ids.ndim == 1 else ids.view(-1), self.padding_idx)
+        return self._watched(rows.to(device, self.placement.dtype), lookup, version)

@@ -6,7 +6,7 @@ import torch
 
 import embank
 from embank.torch._inputs import bag_input, refusal
-from embank.torch._layer import Layer, never_compiled
+from embank.torch._layer import Layer, never_compiled, store_side
 from embank.torch._lookups import BagLookup, RowLookup
 from embank.torch._pooling import MODES, pool
 
@@ -45,20 +45,29 @@ class EmbeddingBag(Layer):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """One row for each line of a 2-D `input`, or for each bag that `offsets` starts."""
-        name = self.table.name
-        bags = bag_input(input, offsets, per_sample_weights, self.include_last_offset, name)
-        if self.padding_idx is not None:
-            bags = bags.without(self.padding_idx)
-        if bags.weights is not None and bags.weights.requires_grad and torch.is_grad_enabled():
+        name, device, dtype = self.table.name, self._output_device(input), self.placement.dtype
+        given = bag_input(
+            input, offsets, per_sample_weights, self.include_last_offset, store_side(device), name
+        )
+        learned = (
+            given.weights is not None and given.weights.requires_grad and torch.is_grad_enabled()
+        )
+        # The store checks offsets where they are, but only those that reach it as they were given.
+        if offsets is not None and (learned or self.padding_idx is not None):
+            given.check_offsets(name)
+        bags = given if self.padding_idx is None else given.without(self.padding_idx)
+        if learned and bags.weights is not None:
             # A weight's gradient needs its row, which a pooled reply no longer holds.
             rows, version = self._pull(bags.ids)
-            unpooled = self._tensor(rows, RowLookup(bags.ids), version, input)
-            pooled = pool(unpooled, bags.weights, bags.offsets, self.mode)
-        else:
-            lookup = BagLookup(bags.ids, bags.offsets, bags.copy_weights(), self.mode)
+            unpooled = self._watched(rows.to(device), RowLookup(bags.ids), version)
+            return pool(unpooled, bags.weights, bags.offsets, self.mode).to(dtype)
+        lookup = BagLookup(bags.ids, bags.offsets, bags.copy_weights(), self.mode)
+        try:
             rows, version = self._pull(lookup.feature())
-            pooled = self._tensor(rows, lookup, version, input)
-        return pooled.to(self.placement.dtype)
+        except embank.InvalidArgumentError:
+            given.check_offsets(name)  # Names a fault in the terms of this layer's arguments.
+            raise
+        return self._watched(rows.to(device, dtype), lookup, version)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

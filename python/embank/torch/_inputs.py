@@ -8,27 +8,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import embank
-
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float32]
+from embank._gpu_arrays import holds_integers, signed
 
 
 def refusal(table: str, cause: str) -> Exception:
     return embank.InvalidArgumentError(f"table {table!r}: {cause}")
 
 
-def copy_integers(values: Any, what: str, table: str) -> Integers:
-    if isinstance(values, torch.Tensor):
-        if values.is_floating_point():  # numpy has no bfloat16
-            raise refusal(table, f"{what} must be integers, not {values.dtype}")
-        values = values.numpy(force=True)
-    array = np.asarray(values)
-    if array.size and array.dtype.kind not in "iu":
-        raise refusal(table, f"{what} must be integers, not {array.dtype}")
-    return array.astype(np.int64, order="C")
+def copy_integers(values: Any, device: torch.device, what: str, table: str) -> torch.Tensor:
+    if not isinstance(values, torch.Tensor):
+        array = np.asarray(values)
+        if array.size and array.dtype.kind not in "iu":
+            raise refusal(table, f"{what} must be integers, not {array.dtype}")
+        return torch.from_numpy(array.astype(np.int64, order="C")).to(device)
+    if not holds_integers(values):
+        raise refusal(table, f"{what} must be integers, not {values.dtype}")
+    return signed(values).to(device, torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
+def places_of_ids(ids: torch.Tensor, padding: int) -> torch.Tensor:
+    """Where the flat `ids` are not padding. The host waits for a GPU, to learn how many."""
+    return (ids != padding).nonzero().view(-1)
 
 
 def padding_id(padding_idx: int | None, vocabulary_size: int | None, table: str) -> int | None:
@@ -49,52 +51,59 @@ def padding_id(padding_idx: int | None, vocabulary_size: int | None, table: str)
 class BagInput:
     """Flat ids, with one more offset than there are bags. The weights keep their graph."""
 
-    ids: Integers
-    offsets: Integers
+    ids: torch.Tensor
+    offsets: torch.Tensor
     weights: torch.Tensor | None
 
     def without(self, padding: int) -> BagInput:
-        kept = np.flatnonzero(self.ids != padding)
-        offsets = np.searchsorted(kept, self.offsets).astype(np.int64)
-        weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
-        return BagInput(self.ids[kept], offsets, weights)
+        kept = places_of_ids(self.ids, padding)
+        weights = None if self.weights is None else self.weights.index_select(0, kept)
+        offsets = torch.searchsorted(kept, self.offsets)
+        return BagInput(self.ids.index_select(0, kept), offsets, weights)
 
-    def copy_weights(self) -> Floats | None:
+    def copy_weights(self) -> torch.Tensor | None:
         if self.weights is None:
             return None
-        return self.weights.detach().to("cpu", torch.float32, copy=True).numpy()
+        return self.weights.detach().to(torch.float32, copy=True)
+
+    def check_offsets(self, table: str) -> None:
+        """Reads them on the host, so it waits for a GPU."""
+        bounds, id_count = self.offsets.numpy(force=True), len(self.ids)
+        if not len(bounds) or bounds[0] != 0:
+            raise refusal(table, "offsets must start at 0") from None
+        if (bounds[1:] < bounds[:-1]).any():
+            cause = f"offsets must not decrease or pass the number of ids, {id_count}"
+            raise refusal(table, cause) from None
+        if bounds[-1] != id_count:
+            cause = f"the last offset is {bounds[-1]}, but there are {id_count} ids"
+            raise refusal(table, f"with include_last_offset, {cause}") from None
 
 
 def bag_input(
-    input: Any, offsets: Any, weights: Any, include_last_offset: bool, table: str
+    input: Any,
+    offsets: Any,
+    weights: Any,
+    include_last_offset: bool,
+    device: torch.device,
+    table: str,
 ) -> BagInput:
-    ids = copy_integers(input, "ids", table)
+    """The values of `offsets` are not yet checked."""
+    ids = copy_integers(input, device, "ids", table)
     if weights is not None:
         weights = torch.as_tensor(weights)
         if weights.shape != ids.shape:
-            shapes = f"{tuple(weights.shape)}, but the ids have {ids.shape}"
+            shapes = f"{tuple(weights.shape)}, but the ids have {tuple(ids.shape)}"
             raise refusal(table, f"per_sample_weights have shape {shapes}")
-        weights = weights.reshape(-1)
+        weights = weights.reshape(-1).to(device)
     if ids.ndim == 2 and offsets is None:
         bags, length = ids.shape
-        return BagInput(ids.reshape(-1), np.arange(bags + 1, dtype=np.int64) * length, weights)
+        return BagInput(ids.view(-1), torch.arange(bags + 1, device=device).mul_(length), weights)
     if ids.ndim == 1 and offsets is not None:
-        return BagInput(ids, _bounds(offsets, len(ids), include_last_offset, table), weights)
+        bounds = copy_integers(offsets, device, "offsets", table)
+        if bounds.ndim != 1:
+            raise refusal(table, f"offsets must be 1-D, not {bounds.ndim}-D")
+        if not include_last_offset:
+            bounds = torch.constant_pad_nd(bounds, (0, 1), len(ids))
+        return BagInput(ids, bounds, weights)
     got = f"{ids.ndim}-D ids {'without' if offsets is None else 'with'} offsets"
     raise refusal(table, f"bags are 2-D ids without offsets or 1-D ids with offsets, not {got}")
-
-
-def _bounds(offsets: Any, id_count: int, include_last_offset: bool, table: str) -> Integers:
-    bounds = copy_integers(offsets, "offsets", table)
-    if bounds.ndim != 1:
-        raise refusal(table, f"offsets must be 1-D, not {bounds.ndim}-D")
-    if not include_last_offset:
-        bounds = np.append(bounds, id_count)
-    if not len(bounds) or bounds[0] != 0:
-        raise refusal(table, "offsets must start at 0")
-    if (bounds[1:] < bounds[:-1]).any():
-        raise refusal(table, f"offsets must not decrease or pass the number of ids, {id_count}")
-    if bounds[-1] != id_count:
-        cause = f"the last offset is {bounds[-1]}, but there are {id_count} ids"
-        raise refusal(table, f"with include_last_offset, {cause}")
-    return bounds

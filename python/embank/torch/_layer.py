@@ -9,12 +9,19 @@ from typing import Any, TypeVar, cast
 import torch
 
 import embank
-from embank.torch._inputs import Floats, padding_id
+from embank.torch._inputs import padding_id
 from embank.torch._lookups import Lookup
 from embank.torch._tape import Tape
 
 LayerT = TypeVar("LayerT", bound="Layer")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_CPU = torch.device("cpu")
+
+
+def store_side(device: torch.device) -> torch.device:
+    """Where a lookup for `device` meets the store, which reads CUDA and host memory."""
+    return device if device.type == "cuda" else _CPU
 
 
 def never_compiled(function: FunctionT) -> FunctionT:
@@ -61,18 +68,21 @@ class Layer(torch.nn.Module):
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.table.name!r}, {self.embedding_dim}{padding}"
 
-    def _pull(self, feature: Any) -> tuple[Floats, int]:
-        pulled = self.store.pull({self.table.name: feature})
-        return pulled[self.table.name], pulled.version
+    def _output_device(self, input: Any) -> torch.device:
+        """The layer's device if it was moved, or else the input's."""
+        placement = self.placement
+        moved = not placement.is_cpu
+        return placement.device if moved or not isinstance(input, torch.Tensor) else input.device
 
-    def _tensor(self, rows: Floats, lookup: Lookup, version: int, input: Any) -> torch.Tensor:
-        """`rows` in float32, on the layer's device if it was moved, or else on the input's."""
-        device = self.placement.device
-        if device.type == "cpu" and isinstance(input, torch.Tensor):
-            device = input.device
+    def _pull(self, feature: torch.Tensor | embank.Bags) -> tuple[torch.Tensor, int]:
+        pulled = self.store.pull({self.table.name: feature})
+        rows = pulled[self.table.name]
+        return rows if isinstance(rows, torch.Tensor) else torch.from_numpy(rows), pulled.version
+
+    def _watched(self, rows: torch.Tensor, lookup: Lookup, version: int) -> torch.Tensor:
         if self.requires_grad and torch.is_grad_enabled():
-            return self.tape.watch(rows, lookup, version, device)
-        return torch.from_numpy(rows).to(device)
+            return self.tape.watch(rows, lookup, version)
+        return rows
 
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:

@@ -1,28 +1,33 @@
 """What a forward pass read from a table: enough to push its gradient later."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import embank
-from embank.torch._inputs import Floats, Integers
+from embank.torch._inputs import places_of_ids
 from embank.torch._pooling import bag_of_each_id, shares
 
 
 @dataclass(frozen=True)
 class RowLookup:
-    """One row for each of the flat `ids`. `kept` are their places among padding, if any."""
+    """One row for each of the flat `ids`. The id `padding` takes no gradient."""
 
-    ids: Integers
-    kept: NDArray[np.intp] | None = None
+    ids: torch.Tensor
+    padding: int | None = None
 
-    def feature(self) -> Integers:
+    def feature(self) -> torch.Tensor:
         return self.ids
 
-    def without_padding(self, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient if self.kept is None else gradient[torch.from_numpy(self.kept)]
+    def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
+        """The lookup and a copy of its gradient, both without padding."""
+        if self.padding is None:
+            return self, _copy_as_matrix(gradient)
+        kept = places_of_ids(self.ids, self.padding)
+        rows = gradient.reshape(-1, gradient.shape[-1]).index_select(0, kept.to(gradient.device))
+        return RowLookup(self.ids.index_select(0, kept)), rows.float()
 
     def gradient_of_each_id(self, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
@@ -30,23 +35,35 @@ class RowLookup:
 
 @dataclass(frozen=True)
 class BagLookup:
-    """One row for each bag, pooled by the store."""
+    """One row for each bag, pooled by the store. Padding has already left the bags."""
 
-    ids: Integers
-    offsets: Integers
-    weights: Floats | None
+    ids: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
     mode: str
 
     def feature(self) -> embank.Bags:
         return embank.Bags(self.ids, self.offsets, weights=self.weights, combiner=self.mode)
 
-    def without_padding(self, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient  # padding left the bags before they were pooled
+    def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
+        return self, _copy_as_matrix(gradient)
 
     def gradient_of_each_id(self, gradient: torch.Tensor) -> torch.Tensor:
-        weights = np.ones(len(self.ids), np.float32) if self.weights is None else self.weights
-        share = shares(torch.from_numpy(weights), self.offsets, self.mode).to(gradient.device)
-        return gradient[bag_of_each_id(self.offsets)] * share.unsqueeze(1)
+        device, count = gradient.device, len(self.ids)
+        weights = gradient.new_ones(count) if self.weights is None else self.weights.to(device)
+        bag = bag_of_each_id(self.offsets, count).to(device)
+        share = shares(weights, bag, len(gradient), self.mode)
+        return gradient.index_select(0, bag).mul_(share.unsqueeze(1))
 
 
 Lookup = RowLookup | BagLookup
+
+
+def _copy_as_matrix(gradient: torch.Tensor) -> torch.Tensor:
+    """One pass makes it float32, contiguous and ours.
+
+    Autograd's own memory is never safe to keep: it may be the caller's tensor, or become a dense
+    parameter's .grad, and either may be edited before the step.
+    """
+    owned = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return owned if owned.ndim == 2 else owned.view(-1, owned.shape[-1])

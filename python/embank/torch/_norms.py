@@ -1,31 +1,37 @@
-"""The gradient norms that clipping needs."""
+"""The gradient norms that clipping needs. In one process they never wait for a GPU."""
 
 from collections.abc import Iterable
 
 import torch
 
+from embank.torch._pooling import sum_by_place
 from embank.torch._ranks import from_every_rank, world_size
-from embank.torch._table_gradients import TableGradients, sum_duplicates
+from embank.torch._table_gradients import TableGradients
 
 
-def norm_of_rows(tables: Iterable[TableGradients]) -> float:
+def norm_of_rows(tables: Iterable[TableGradients]) -> torch.Tensor:
     """The norm of the update that the store will see: duplicates summed, over all ranks.
 
     Each rank's own norm would not do: the ranks would clip their dense parameters by different
     factors, and drift apart.
     """
-    sums = [table.by_id() for table in tables]
-    if world_size() > 1:
-        sums = [_merged(parts) for parts in zip(*from_every_rank(sums), strict=True)]
-    return norm_of_tensors(gradients for _, gradients in sums)
+    if world_size() == 1:
+        return norm_of_tensors(_sums(*table.of_each_id()) for table in tables)
+    distinct = (_sum_duplicates(*table.of_each_id()) for table in tables)
+    # A pickled CUDA tensor would arrive on its sender's GPU.
+    ranks = from_every_rank([(ids.cpu(), sums.cpu()) for ids, sums in distinct])
+    return norm_of_tensors(_merged(parts) for parts in zip(*ranks, strict=True))
 
 
-def norm_of_tensors(tensors: Iterable[torch.Tensor]) -> float:
-    norms = [_norm(tensor) for tensor in tensors]
+def norm_of_tensors(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """On the CPU only if all of them are, since the way there waits for the others."""
+    norms = [_norm(tensor) for tensor in tensors if tensor.numel()]
     if not norms:
-        return 0.0
-    # Stacked on one device, so that the host waits for it once.
-    return float(_norm(torch.stack([norm.to(norms[0].device) for norm in norms])))
+        return torch.zeros((), dtype=torch.float32, device="cpu")
+    if len(norms) == 1:
+        return norms[0]
+    device = next((norm.device for norm in norms if not norm.is_cpu), norms[0].device)
+    return _norm(torch.stack([norm.to(device) for norm in norms]))
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,6 +41,20 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def _merged(parts: Iterable[tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, torch.Tensor]:
+def _sum_duplicates(
+    ids: torch.Tensor, gradients: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    distinct, places = torch.unique(ids, return_inverse=True)
+    return distinct, sum_by_place(gradients, places, len(distinct))
+
+
+def _sums(ids: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
+    """A row for each distinct id. On a GPU rows of zeros lie between, so nobody need count them."""
+    if not ids.is_cuda:
+        return _sum_duplicates(ids, gradients)[1]
+    return sum_by_place(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))
+
+
+def _merged(parts: Iterable[tuple[torch.Tensor, ...]]) -> torch.Tensor:
     ids, gradients = zip(*parts, strict=True)
-    return sum_duplicates(torch.cat(ids), torch.cat(gradients))
+    return _sums(torch.cat(ids), torch.cat(gradients))

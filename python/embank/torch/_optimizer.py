@@ -1,6 +1,5 @@
 """The `torch.optim.Optimizer` that turns a model's row gradients into one push."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ import embank
 from embank.torch._layer import Layer, extend_zero_grad, layers_of
 from embank.torch._norms import norm_of_rows, norm_of_tensors
 from embank.torch._ranks import world_size
-from embank.torch._table_gradients import StandIn, TableGradients
+from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -80,16 +79,14 @@ class Optimizer(torch.optim.Optimizer):
         """
         if isinstance(parameters, torch.Tensor):
             parameters = [parameters]
-        dense = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        dense = [parameter.grad.detach() for parameter in parameters if parameter.grad is not None]
         row_norm = norm_of_rows(self._tables()) / self._ranks_to_average()
-        norm = math.hypot(row_norm, norm_of_tensors(dense))
-        factor = float(max_norm) / (norm + _CLIP_EPSILON)
-        if factor < 1:
-            for table in self._tables():
-                table.scale(factor)
-            for gradient in dense:
-                gradient.detach().mul_(factor)
-        return torch.tensor(norm)
+        norm = norm_of_tensors([row_norm, *dense])
+        # A NaN norm scales nothing, so that a push can still name the table at fault.
+        factor = (float(max_norm) / (norm + _CLIP_EPSILON)).clamp(max=1.0).nan_to_num(nan=1.0)
+        rows = [entry.gradient for table in self._tables() for entry in table.entries()]
+        scale_all([*rows, *dense], factor)
+        return norm
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
@@ -124,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _push(self) -> None:
         loss_scale = getattr(self, "grad_scale", None)
-        divisor = self._ranks_to_average() * (1.0 if loss_scale is None else float(loss_scale))
+        factor = 1 / (self._ranks_to_average() * (1.0 if loss_scale is None else loss_scale))
         updates: dict[str, Any] = {}
         versions: dict[str, int] = {}
         rates: dict[Any, float] = {}
@@ -132,10 +129,8 @@ class Optimizer(torch.optim.Optimizer):
             entries = table.entries()
             if not entries:
                 continue  # as in torch, a table without a gradient takes no step
-            table.scale(1 / divisor)
-            updates[table.name] = [
-                (entry.lookup.feature(), entry.gradient.numpy(force=True)) for entry in entries
-            ]
+            table.scale(factor)
+            updates[table.name] = [(entry.lookup.feature(), entry.gradient) for entry in entries]
             versions[table.name] = min(entry.version for entry in entries)
             rates[table.name] = float(group["lr"])
         self.store.push(updates, base_version=versions, lr=rates)

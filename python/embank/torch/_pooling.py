@@ -1,31 +1,38 @@
 """Pooling in torch, for the two cases that the store's cannot serve: learned weights and norms."""
 
-import numpy as np
 import torch
-
-from embank.torch._inputs import Integers
 
 MODES = ("sum", "mean", "sqrtn")
 
 
-def bag_of_each_id(offsets: Integers) -> torch.Tensor:
-    return torch.from_numpy(np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)))
+def sum_by_place(values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
+    """Row p of the `count` results is the sum of the values whose place is p."""
+    sums = values.new_zeros(count, *values.shape[1:])
+    # Each adds in a fixed order on its own kind of device, and with atomics on the other.
+    if values.is_cuda:
+        return sums.index_put_((places,), values, accumulate=True)
+    return sums.index_add_(0, places, values)
 
 
-def shares(weights: torch.Tensor, offsets: Integers, mode: str) -> torch.Tensor:
+def bag_of_each_id(offsets: torch.Tensor, id_count: int) -> torch.Tensor:
+    return torch.repeat_interleave(offsets.diff(), output_size=id_count)
+
+
+def shares(weights: torch.Tensor, bag: torch.Tensor, bag_count: int, mode: str) -> torch.Tensor:
     """How much of each id's row goes into its bag: its weight over the bag's divisor."""
     if mode == "sum":
         return weights
-    bag = bag_of_each_id(offsets).to(weights.device)
     terms = weights if mode == "mean" else weights.square()
-    totals = weights.new_zeros(len(offsets) - 1).index_add(0, bag, terms)[bag]
+    totals = sum_by_place(terms, bag, bag_count)[bag]
     # Masking only the quotient would leave a NaN in its gradient.
     usable = totals != 0
-    totals = torch.where(usable, totals, 1.0)
+    totals = totals.masked_fill(~usable, 1.0)
     return weights * usable / (totals if mode == "mean" else totals.sqrt())
 
 
-def pool(rows: torch.Tensor, weights: torch.Tensor, offsets: Integers, mode: str) -> torch.Tensor:
-    weighted = rows * shares(weights.to(rows), offsets, mode).unsqueeze(1)
-    bags = weighted.new_zeros(len(offsets) - 1, rows.shape[1])
-    return bags.index_add(0, bag_of_each_id(offsets).to(rows.device), weighted)
+def pool(
+    rows: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor, mode: str
+) -> torch.Tensor:
+    bag, bag_count = bag_of_each_id(offsets, len(rows)).to(rows.device), len(offsets) - 1
+    weighted = rows * shares(weights.to(rows), bag, bag_count, mode).unsqueeze(1)
+    return sum_by_place(weighted, bag, bag_count)

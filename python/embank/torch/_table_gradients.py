@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from embank.torch._layer import Layer
@@ -28,10 +28,8 @@ class TableGradients:
         for layer in self.layers:
             layer.tape.clear()
 
-    def scale(self, factor: float) -> None:
-        if factor != 1:
-            for entry in self.entries():
-                entry.gradient.mul_(factor)
+    def scale(self, factor: float | torch.Tensor) -> None:
+        scale_all((entry.gradient for entry in self.entries()), factor)
 
     def joined(self) -> torch.Tensor:
         """All gradients as one tensor. Editing it in place edits what will be pushed."""
@@ -47,22 +45,30 @@ class TableGradients:
             entry.gradient = part
         return joined
 
-    def by_id(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The distinct ids, and the sum of each one's gradients, on the CPU."""
+    def of_each_id(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids, with their duplicates, and a gradient for each."""
         entries = self.entries()
-        ids = np.concatenate([np.empty(0, np.int64), *(entry.lookup.ids for entry in entries)])
-        gradients = [entry.lookup.gradient_of_each_id(entry.gradient).cpu() for entry in entries]
-        return sum_duplicates(torch.from_numpy(ids), torch.cat([self._no_rows().cpu(), *gradients]))
+        if not entries:
+            no_rows = self._no_rows()
+            return no_rows.new_empty(0, dtype=torch.int64), no_rows
+        device = entries[0].lookup.ids.device
+        ids = [entry.lookup.ids.to(device) for entry in entries]
+        rows = [entry.lookup.gradient_of_each_id(entry.gradient).to(device) for entry in entries]
+        return (ids[0], rows[0]) if len(entries) == 1 else (torch.cat(ids), torch.cat(rows))
 
     def _no_rows(self) -> torch.Tensor:
         layer = self.layers[0]
         return layer.placement.new_empty((0, layer.embedding_dim), dtype=torch.float32)
 
 
-def sum_duplicates(ids: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct, places = torch.unique(ids, return_inverse=True)
-    sums = gradients.new_zeros(len(distinct), gradients.shape[1])
-    return distinct, sums.index_add_(0, places, gradients)
+def scale_all(gradients: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
+    """Multiplies in place. A factor of 1 is skipped, unless reading it would wait for a GPU."""
+    if isinstance(factor, torch.Tensor) and not factor.is_cpu:
+        for gradient in gradients:
+            gradient.mul_(factor.to(gradient.device))
+    elif (number := float(factor)) != 1:
+        for gradient in gradients:
+            gradient.mul_(number)
 
 
 class StandIn(torch.nn.Parameter):

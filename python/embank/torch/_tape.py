@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from embank.torch._inputs import Floats
 from embank.torch._lookups import Lookup
 
 # Enough for a script that calls backward before it makes its Optimizer.
@@ -35,23 +34,22 @@ class Tape:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tape, (self._table,)
 
-    def watch(
-        self, rows: Floats, lookup: Lookup, version: int, device: torch.device
-    ) -> torch.Tensor:
+    def watch(self, rows: torch.Tensor, lookup: Lookup, version: int) -> torch.Tensor:
         """`rows` as a tensor whose gradient ends up on this tape."""
-        # Autograd runs a function's backward only if one of its inputs wants a gradient.
-        anchor = torch.empty(0, requires_grad=True)
-        watched: torch.Tensor = _Watch.apply(anchor, rows, device, self, lookup, version)
+        # Autograd runs a function's backward only if one of its inputs wants a gradient. Backward
+        # runs on the forward's stream, and the caller then waits only for the streams of leaves,
+        # so this leaf must be on the device of the rows.
+        anchor = torch.empty(0, device=rows.device, requires_grad=True)
+        # An input that came back as the output would be a view, and could not be edited in place.
+        watched: torch.Tensor = _Watch.apply(anchor, [rows], self, lookup, version)
         return watched
 
     def record(self, lookup: Lookup, version: int, gradient: torch.Tensor) -> None:
         if not self.claimants and (self._abandoned or len(self.entries) >= MAX_UNCLAIMED_LOOKUPS):
             self._abandon()
             return
-        # Autograd may hand the same memory to a dense parameter's .grad, which is edited in place.
-        owned = gradient.detach().clone(memory_format=torch.contiguous_format)
-        flat = owned.view(-1, owned.shape[-1])
-        self.entries.append(Entry(lookup, version, lookup.without_padding(flat)))
+        pushed, owned = lookup.to_push(gradient.detach())
+        self.entries.append(Entry(pushed, version, owned))
 
     def clear(self) -> None:
         self.entries = []
@@ -74,16 +72,15 @@ class _Watch(torch.autograd.Function):
     def forward(
         ctx: Any,
         anchor: torch.Tensor,
-        rows: Floats,
-        device: torch.device,
+        rows: list[torch.Tensor],
         tape: Tape,
         lookup: Lookup,
         version: int,
     ) -> torch.Tensor:
         ctx.tape, ctx.lookup, ctx.version = tape, lookup, version
-        return torch.from_numpy(rows).to(device)
+        return rows[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
         ctx.tape.record(ctx.lookup, ctx.version, gradient)
-        return (None,) * 6
+        return (None,) * 5
