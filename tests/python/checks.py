@@ -64,6 +64,11 @@ def scanned_ids(table, **options):
     return [int(id_) for part in table.scan(**options) for id_ in part.ids]
 
 
+def devices_of(table):
+    """Where each of its shards is."""
+    return [shard["device"] for shard in table.store.status()["tables"][table.name]["shards"]]
+
+
 def contents(table):
     """{id: (row, slots)} as bytes, for all that a scan gives."""
     found = {}

@@ -16,6 +16,11 @@ ROOT = Path(__file__).resolve().parents[2]
 EMBANK = [sys.executable, "-m", "embank"]
 
 
+def on_devices(*devices):
+    """The configuration of a node whose tables go to these devices."""
+    return f"[[node]]\ndevices = {json.dumps(devices)}\n"
+
+
 def shared_file(relative):
     """A file of the sample data beside the checkout; skips the test when it is not there."""
     path = ROOT.parent / "shared" / relative

@@ -96,6 +96,19 @@ def test_the_base_defaults_to_the_latest_pull_of_each_table(new_store):
     assert (a.steps, b.steps) == (3, 4)
 
 
+def test_a_dropped_table_in_a_background_push_leaves_the_other_tables_base(serve, connect):
+    node = serve(limited_to(0))
+    store, other = connect(node), connect(node)
+    a, _ = exact_table(store, "a"), exact_table(store, "b")
+    a.pull([1])
+    other.drop_table("b")
+    error = store.push({"a": ONE, "b": ONE}, wait=False).exception(30)
+    assert isinstance(error, embank.NotFoundError)
+    other.push({"a": ONE})
+    with refused(other, embank.StalePushError):
+        a.push(*ONE)
+
+
 def test_the_pushes_of_another_client_make_a_pull_stale(serve, connect):
     node = serve(limited_to(1))
     slow, fast = exact_table(connect(node)), exact_table(connect(node))

@@ -167,7 +167,7 @@ def test_checkpoint_needs_a_directory(shared_store):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("device", "cuda"), ("admit_after", 2), ("ttl_steps", 10), ("max_rows", 10)],
+    [("admit_after", 2), ("ttl_steps", 10), ("max_rows", 10)],
 )
 def test_unsupported_table_option_is_refused_not_ignored(shared_store, option, value):
     with refused(shared_store, match=f"{option}|{value}"):
