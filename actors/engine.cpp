@@ -78,7 +78,7 @@ struct IsSmall {
   bool operator()(const CallPtr<Change>& call) const {
     constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
     return !has_rounds && call->request.kind == ChangeKind::push &&
-           host_bytes(call->request) <= kMaxBytes;
+           payload_bytes(call->request) <= kMaxBytes;
   }
   bool operator()(const CallPtr<Describe>&) const { return true; }
   bool operator()(const auto&) const { return false; }
@@ -131,7 +131,8 @@ void Engine::submit(AnyCall call) {
   if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
     place((*change)->request);
   }
-  if (!std::visit(actors_->is_small, call))
+  // A shard on a full GPU waits for it, and the caller must not.
+  if ((change != nullptr && used_gpus_) || !std::visit(actors_->is_small, call))
     return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));

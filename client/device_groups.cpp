@@ -26,6 +26,11 @@ std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const 
     }
     own->groups.push_back(&group);
   }
+  // Neighbours of one kind and dim share their kernels and copies.
+  const auto key = [](const FeatureGroup* group) {
+    return std::pair(takes_device_arrays(*group), group->spec().dim);
+  };
+  for (DeviceGroups& stream : streams) std::ranges::stable_sort(stream.groups, {}, key);
   return streams;
 }
 

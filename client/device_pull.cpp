@@ -62,6 +62,12 @@ void DevicePull::fetch_distinct(const std::vector<DeviceTable>& tables, Read& re
   for (std::size_t t = 0; t < tables.size(); ++t) {
     fetches_[t].rows = batch.allocate((*distinct)[t].ids.size() * tables[t].dim);
   }
+  std::vector<Array<const Id>> for_host;
+  for (std::size_t t = 0; t < tables.size(); ++t) {
+    if (!takes_device_arrays(*fetches_[t].group)) for_host.push_back((*distinct)[t].ids);
+  }
+  for_host = batch.all_on_host(for_host);
+  auto next_on_host = for_host.begin();
   const OnDevice ready = batch.mark();
   for (std::size_t t = 0; t < tables.size(); ++t) {
     const FeatureGroup& group = *fetches_[t].group;
@@ -70,7 +76,7 @@ void DevicePull::fetch_distinct(const std::vector<DeviceTable>& tables, Read& re
     if (!takes_device_arrays(group)) {
       fetches_[t].host_part = read.parts.size();
       read.parts.push_back(
-          {group.table.info->ref(), batch.on_host(ids), {}, dim * sizeof(float), true});
+          {group.table.info->ref(), *next_on_host++, {}, dim * sizeof(float), true});
       continue;
     }
     std::size_t first = 0;

@@ -85,13 +85,27 @@ std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
   auto distinct = batch.find_distinct(tables);
   if (!distinct || !batch.sum_gradients(*distinct)) refuse_gradients(stream, gradients);
 
+  const auto stays = [&](std::size_t t) {
+    return may_stay && takes_device_arrays(*stream.groups[t]);
+  };
+  std::vector<Array<const Id>> host_ids;
+  std::vector<Array<const float>> host_sums;
+  for (std::size_t t = 0; t < tables.size(); ++t) {
+    if (stays(t)) continue;
+    host_ids.push_back((*distinct)[t].ids);
+    host_sums.push_back((*distinct)[t].sums);
+  }
+  host_ids = batch.all_on_host(host_ids);
+  host_sums = batch.all_on_host(host_sums);
+
   std::vector<std::vector<TablePart>> parts(tables.size());
+  std::size_t on_host = 0;
   for (std::size_t t = 0; t < tables.size(); ++t) {
     const TableRef table = stream.groups[t]->table.info->ref();
     const auto& [ids, shard_sizes, sums] = (*distinct)[t];
-    if (!may_stay || !takes_device_arrays(*stream.groups[t])) {
-      const Array<const Id> host_ids = batch.on_host<Id>(ids);
-      parts[t].push_back({table, host_ids, batch.on_host<float>(sums)});
+    if (!stays(t)) {
+      parts[t].push_back({table, host_ids[on_host], host_sums[on_host]});
+      ++on_host;
       continue;
     }
     std::size_t first = 0;

@@ -69,6 +69,25 @@ class DeviceBatch {
     if (!copy.empty()) download(copy.data(), values.data(), values.size_bytes());
     return copy;
   }
+
+  // Arrays that follow one another on the GPU come in one copy.
+  template <class T>
+  std::vector<Array<const T>> all_on_host(const std::vector<Array<const T>>& arrays) {
+    std::vector<Array<const T>> copies;
+    for (auto first = arrays.begin(), end = first; first != arrays.end();) {
+      std::size_t size = 0;
+      while (end != arrays.end() && end->data() == first->data() + size &&
+             !end->owner().owner_before(first->owner()) &&
+             !first->owner().owner_before(end->owner())) {
+        size += end++->size();
+      }
+      const Array<const T> all = on_host(std::span<const T>(first->data(), size));
+      for (std::size_t at = 0; first != end; at += first++->size()) {
+        copies.push_back(all.slice(at, first->size()));
+      }
+    }
+    return copies;
+  }
 };
 
 class Accelerator {

@@ -5,8 +5,8 @@
 namespace embank::gpu {
 namespace {
 
-// Enough for a push of a few million ids, so that a training loop maps no memory.
-constexpr std::uint64_t kKeptScratchBytes = std::uint64_t{1} << 30;
+// A pool counts what is in use against this too, and with less would remap memory in every step.
+constexpr std::uint64_t kKeptScratchBytes = UINT64_MAX;
 constexpr std::size_t kWordsPerSlab = 4096;
 
 }  // namespace
@@ -39,7 +39,10 @@ BufferPtr Gpu::allocate(std::size_t bytes) {
 }
 
 BufferPtr Gpu::allocate_scratch(std::size_t bytes, DeviceStream stream) const {
+  BufferPtr buffer;
+  if (!failure_of([&] { buffer = scratch_.allocate(bytes, stream); })) return buffer;
   try {
+    trim();
     return scratch_.allocate(bytes, stream);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_capacity) throw;

@@ -20,14 +20,14 @@ class Gpu {
 
   // For work on the queue. It is freed after the work that has been queued when its owner lets go.
   BufferPtr allocate(std::size_t bytes);
-  // For the arrays of one call. Such memory is kept for the next.
+  // For the arrays of one call. Such memory is kept for the next, until trim().
   BufferPtr allocate_scratch(std::size_t bytes, DeviceStream stream) const;
   // Gives idle memory back.
   void trim() const;
   std::size_t free_bytes() const;
 
   // Lets that GPU's shards copy this one's scratch arrays directly.
-  void open_to(Device peer) const { scratch_.open_to(peer); }
+  void set_link(Device peer, bool open) const { scratch_.set_link(peer, open); }
 
   // For launches on the queue, which never overlap. Each has room for piece_ids, or trip_bytes.
   struct Workspace {

@@ -152,7 +152,7 @@ class GpuBatch final : public DeviceBatch {
     const CurrentDevice current(where_.device);
     Event event = make_event();
     check(cudaEventRecord(event.get(), stream_));
-    return {where_, std::move(event)};
+    return {where_, share(std::move(event), where_.device)};
   }
 
   void upload(void* to, const void* from, std::size_t bytes) override {
@@ -241,6 +241,12 @@ std::unique_ptr<DeviceBatch> make_batch(Gpu& gpu, DeviceStream stream,
                                         std::function<void()> keep_waiting) {
   if (cuda_stream(stream) == cudaStreamPerThread) {
     throw invalid_argument("the per-thread default stream cannot be used: pass another stream");
+  }
+  const CurrentDevice current(stream.device);
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(cuda_stream(stream), &capture));
+  if (capture != cudaStreamCaptureStatusNone) {
+    throw invalid_argument("a call to the store cannot be captured in a CUDA graph");
   }
   return std::make_unique<GpuBatch>(gpu, stream, std::move(keep_waiting));
 }

@@ -16,6 +16,14 @@ namespace {
 
 constexpr int kOldestGeneration = 8;
 
+// A direct link that garbles copies is closed again, and they then go through the host.
+void link(Gpu& rows, Gpu& caller) {
+  caller.set_link(rows.device(), true);
+  if (!failure_of([&] { check_copies(rows, caller); })) return;
+  caller.set_link(rows.device(), false);
+  check_copies(rows, caller);
+}
+
 class Registry final : public Accelerator {
  public:
   // Never destroyed: stores may outlive static destructors, and CUDA may not.
@@ -40,8 +48,8 @@ class Registry final : public Accelerator {
       const std::optional<Error> failure = failure_of([&] { start_and_check(device); });
       if (!failure) return *find(device);
       const std::string text = concat(device_name(device), " cannot be used: ", failure->what());
-      // Memory may be free at the next try.
-      if (failure->kind() == ErrorKind::out_of_capacity) throw Error(failure->kind(), text);
+      // Only a verdict is final. Memory, or the GPU, may be free at the next try.
+      if (failure->kind() != ErrorKind::invalid_argument) throw Error(failure->kind(), text);
       faults_[device] = text;
     }
     throw invalid_argument(faults_.at(device));
@@ -79,11 +87,11 @@ class Registry final : public Accelerator {
     auto gpu = std::make_unique<Gpu>(device);
     const StandardFloatMode float_mode;
     check_kernels(*gpu);
-    const std::lock_guard lock(mutex_);
-    for (const Gpu* other : gpus_) {
-      other->open_to(device);
-      gpu->open_to(other->device());
+    for (Gpu* other : all_started()) {
+      link(*gpu, *other);
+      link(*other, *gpu);
     }
+    const std::lock_guard lock(mutex_);
     gpus_.push_back(gpu.release());
   }
 
@@ -127,6 +135,7 @@ void drain() {
   for (int round = 0; round < 2; ++round) {
     for (Gpu* gpu : Registry::instance().all_started()) gpu->queue().wait_until_finished();
   }
+  for (const Gpu* gpu : Registry::instance().all_started()) failure_of([&] { gpu->trim(); });
 }
 
 }  // namespace embank::gpu

@@ -19,7 +19,8 @@ std::unique_ptr<RowStore> make_row_store(const TableSpec& spec, Device device);
 
 const Accelerator& accelerator();
 
-// Waits for what the row stores have queued so far, their callbacks included.
+// Waits for what the row stores have queued so far, their callbacks included, and gives idle
+// memory back.
 void drain();
 
 }  // namespace embank::gpu

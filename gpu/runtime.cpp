@@ -5,20 +5,13 @@
 namespace embank::gpu {
 namespace {
 
-// Only the driver's interface can tell. It is looked up, so that the program needs no driver to
-// load.
-bool has_context(Device device) {
-  using GetState = int (*)(int device, unsigned* flags, int* active);
-  static const auto get_state = [] {
-    constexpr unsigned kInterfaceVersion = 12000;
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &function, kInterfaceVersion,
-                                     cudaEnableDefault, nullptr);
-    return reinterpret_cast<GetState>(function);
-  }();
-  unsigned flags = 0;
-  int active = 1;
-  return get_state == nullptr || get_state(device, &flags, &active) != 0 || active != 0;
+// Looked up, so that the program needs no driver to load.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion, cudaEnableDefault, nullptr);
+  return reinterpret_cast<Function*>(function);
 }
 
 }  // namespace
@@ -32,15 +25,19 @@ void check(cudaError_t status) {
   throw Error(ErrorKind::unavailable, concat("CUDA reports: ", cudaGetErrorString(status)));
 }
 
-// Setting a device creates a context on it, at a cost of some hundred MB. So a thread's default of
-// GPU 0 is restored only if the process uses that GPU anyway.
-CurrentDevice::CurrentDevice(Device device) : device_(device) {
-  check(cudaGetDevice(&earlier_));
+// It restores the context and not the device: a thread that had none counts as being on GPU 0, and
+// setting that would create a context there, of some hundred MB.
+CurrentDevice::CurrentDevice(Device device) {
+  static const auto get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+  if (get_context != nullptr) get_context(&earlier_context_);
   check(cudaSetDevice(device));
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
 CurrentDevice::~CurrentDevice() {
-  if (earlier_ != device_ && has_context(earlier_)) cudaSetDevice(earlier_);
+  static const auto set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  if (set_context != nullptr) set_context(earlier_context_);
 }
 
 Stream make_stream() {
@@ -53,6 +50,15 @@ Event make_event() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync));
   return Event(event);
+}
+
+std::shared_ptr<void> share(Event event, Device device) {
+  return {event.release(), [device](cudaEvent_t last) {
+            failure_of([&] {
+              const CurrentDevice current(device);
+              cudaEventDestroy(last);
+            });
+          }};
 }
 
 Pinned make_pinned(std::size_t bytes) {
@@ -83,6 +89,7 @@ Buffer::~Buffer() {
 }
 
 MemoryPool::MemoryPool(Device device, std::uint64_t kept_bytes) : device_(device) {
+  const CurrentDevice current(device);
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location = {cudaMemLocationTypeDevice, device};
@@ -93,16 +100,19 @@ MemoryPool::MemoryPool(Device device, std::uint64_t kept_bytes) : device_(device
 }
 
 void MemoryPool::trim() const {
+  const CurrentDevice current(device_);
   check(cudaMemPoolTrimTo(pool_.get(), 0));
 }
 
-void MemoryPool::open_to(Device peer) const {
+void MemoryPool::set_link(Device peer, bool open) const {
   // Without a link the copies still work, through the host.
   failure_of([&] {
+    const CurrentDevice current(device_);
     int linked = 0;
     check(cudaDeviceCanAccessPeer(&linked, peer, device_));
-    const cudaMemAccessDesc access{{cudaMemLocationTypeDevice, peer},
-                                   cudaMemAccessFlagsProtReadWrite};
+    const cudaMemAccessDesc access{
+        {cudaMemLocationTypeDevice, peer},
+        open ? cudaMemAccessFlagsProtReadWrite : cudaMemAccessFlagsProtNone};
     if (linked != 0) check(cudaMemPoolSetAccess(pool_.get(), &access, 1));
   });
 }

@@ -12,7 +12,8 @@ namespace embank::gpu {
 // Full memory is out_of_capacity, and anything else unavailable.
 void check(cudaError_t status);
 
-// Makes a GPU the thread's current one, for the life of this object.
+// Makes a GPU the thread's current one, for the life of this object. Meanwhile, a CUDA graph that
+// another thread is capturing does not forbid this one's calls.
 class CurrentDevice {
  public:
   explicit CurrentDevice(Device device);
@@ -21,8 +22,8 @@ class CurrentDevice {
   ~CurrentDevice();
 
  private:
-  Device device_;
-  Device earlier_ = 0;
+  void* earlier_context_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 inline cudaStream_t cuda_stream(DeviceStream stream) {
@@ -48,6 +49,9 @@ using Pinned = Owned<std::byte*, cudaFreeHost>;
 Stream make_stream();
 Event make_event();
 Pinned make_pinned(std::size_t bytes);  // Kernels can use it under the same address.
+
+// For an event that any thread may be the last to hold.
+std::shared_ptr<void> share(Event event, Device device);
 
 // What `then` is given from now on waits for what `first` has now. The event is `first`'s GPU's.
 void order(cudaStream_t first, const Event& event, cudaStream_t then);
@@ -90,7 +94,7 @@ class MemoryPool {
   void trim() const;
 
   // Lets copies to and from that GPU go over a direct link, if there is one.
-  void open_to(Device peer) const;
+  void set_link(Device peer, bool open) const;
 
  private:
   Device device_;

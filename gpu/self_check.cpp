@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/errors.h"
+#include "core/hash.h"
 #include "gpu/gpu.h"
 #include "gpu/gpu_batch.h"
 #include "gpu/gpu_row_store.h"
@@ -26,11 +27,12 @@ std::vector<Optimizer> one_of_each_formula() {
 // One table, taken through each of its calls beside a ReferenceTable.
 class Trial {
  public:
-  Trial(Gpu& gpu, const TableSpec& spec)
+  Trial(Gpu& gpu, const TableSpec& spec, Id count = kRunLength + 40)
       : gpu_(gpu), spec_(spec), reference_(spec), store_(make_row_store(spec, gpu)) {
     // One id has more than a run of duplicates.
-    for (Id i = 0; i < kRunLength + 40; ++i)
-      ids_.push_back(i < 24 ? (i % 20 - 10) * (Id{1} << 59) : 7);
+    for (Id i = 0; i < count; ++i) {
+      ids_.push_back(i < 24 ? (i % 20 - 10) * (Id{1} << 59) : 7 + i / 200 * (i % 3));
+    }
     for (const std::int64_t id : {3, 4}) ids_.push_back(id);
     offsets_ = {0, 5, 5, 24, static_cast<std::int64_t>(ids_.size())};
   }
@@ -56,6 +58,15 @@ class Trial {
     check_push(*batch, plain, pooled, bags);
     check_pulls(*batch, plain, pooled, bags);
     check_contents(assigned);
+  }
+
+  void run_from(Gpu& caller) {
+    const auto batch = make_batch(caller, {caller.device()}, [] {});
+    const std::vector<float> rows = reference_.read(ids_);
+    const std::span<float> out = batch->allocate(rows.size());
+    store_->read({{upload<Id>(*batch, ids_)}, batch->mark()}, {out.data()});
+    finish();
+    expect_same(batch->on_host<float>(out), rows, "a read");
   }
 
  private:
@@ -143,8 +154,7 @@ class Trial {
 
   void expect(bool holds, const char* what) const {
     if (holds) return;
-    throw Error(ErrorKind::unavailable,
-                concat("its self-check failed: ", what, " is wrong for ", spec_.name));
+    throw invalid_argument("its self-check failed: ", what, " is wrong for ", spec_.name);
   }
 
   void expect_same(std::span<const float> got, std::span<const float> wanted,
@@ -180,6 +190,14 @@ void check_kernels(Gpu& gpu) {
     }
     ++formula;
   }
+  // CUB sorts a few thousand entries with other kernels than more.
+  constexpr Id kManyIds = 6000;
+  Trial(gpu, TableSpec{"a large batch", 1, {}, Initializer::normal(), 1}, kManyIds).run();
+}
+
+void check_copies(Gpu& rows, Gpu& caller) {
+  const std::string name = "a caller on " + device_name(caller.device());
+  Trial(rows, TableSpec{name, 4, {}, Initializer::normal(), random_bits()}).run_from(caller);
 }
 
 }  // namespace embank::gpu

@@ -76,7 +76,10 @@ std::uint32_t TableMemory::block_bits_for(std::size_t rows) const {
 }
 
 std::size_t TableMemory::bytes_to_grow(std::size_t rows) const {
-  return (rows - std::min(rows, places())) * block_bytes(0);
+  if (rows <= places()) return 0;
+  const std::uint32_t bits = block_bits_for(rows);
+  const std::size_t kept = bits == block_bits_ ? blocks_.size() : 0;
+  return (((rows - 1) >> bits) + 1 - kept) * block_bytes(bits);
 }
 
 BufferPtr TableMemory::zeroed(std::size_t bytes) const {

@@ -11,6 +11,10 @@ namespace {
 // One each to be packed, uploaded, worked on, and downloaded or unpacked.
 constexpr std::size_t kTrips = 4;
 
+// The host runs at most two laps ahead. Otherwise the driver's queue could fill, and a launch would
+// block while it holds a caller's arrays.
+constexpr std::size_t kLaunchesPerLap = 64;
+
 }  // namespace
 
 template <class Work>
@@ -49,8 +53,9 @@ class WorkQueue::Packer final : public Trip {
   }
 
   void launch(Launch launch) override {
-    if (return_.buffers == nullptr) return launch(queue_.kernels_.get());
-    launches_.push_back(std::move(launch));
+    if (return_.buffers != nullptr) return launches_.push_back(std::move(launch));
+    if (++launched_ % kLaunchesPerLap == 0) finish_lap();
+    launch(queue_.kernels_.get());
   }
 
   void on_return(std::function<void()> unpack) override {
@@ -74,6 +79,12 @@ class WorkQueue::Packer final : public Trip {
   }
 
  private:
+  void finish_lap() {
+    if (lap_) check(cudaEventSynchronize(lap_.get()));
+    if (!lap_) lap_ = make_event();
+    check(cudaEventRecord(lap_.get(), queue_.kernels_.get()));
+  }
+
   void copy_and_launch() {
     const Buffers* const buffers = return_.buffers;
     cudaStream_t last = queue_.kernels_.get();
@@ -83,6 +94,7 @@ class WorkQueue::Packer final : public Trip {
       order(queue_.uploads_.get(), queue_.handover_, last);
     }
     for (const Launch& launch : launches_) launch(last);
+    launches_.clear();  // What they free is then free by the time that the trip is back.
     if (out_bytes_ > 0) {
       order(last, queue_.handover_, queue_.downloads_.get());
       last = queue_.downloads_.get();
@@ -98,6 +110,8 @@ class WorkQueue::Packer final : public Trip {
   std::size_t out_bytes_ = 0;
   std::vector<Launch> launches_;
   Return return_;
+  std::size_t launched_ = 0;
+  Event lap_;
 };
 
 WorkQueue::WorkQueue(Device device, const MemoryPool& pool, std::size_t trip_bytes)
@@ -178,7 +192,8 @@ void WorkQueue::check_intact() const {
 }
 
 void WorkQueue::submit_all() {
-  unless_lost([&] { check(cudaSetDevice(device_)); });
+  std::optional<CurrentDevice> current;
+  unless_lost([&] { current.emplace(device_); });
   Packer packer(*this);
   while (true) {
     std::unique_lock lock(mutex_);
@@ -192,7 +207,8 @@ void WorkQueue::submit_all() {
 }
 
 void WorkQueue::complete_all() {
-  unless_lost([&] { check(cudaSetDevice(device_)); });
+  std::optional<CurrentDevice> current;
+  unless_lost([&] { current.emplace(device_); });
   while (true) {
     std::unique_lock lock(mutex_);
     completer_wake_.wait(lock, [&] { return no_more_returns_ || !returns_.empty(); });

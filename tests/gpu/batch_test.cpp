@@ -105,6 +105,33 @@ TEST_CASE("a gradient or a sum that is not finite is found") {
   CHECK(!is_finite({1, INFINITY, 1}, {0, 0, 2, 3}));
 }
 
+// On hardware this is past every size at which the work is cut up, and CUB's too.
+TEST_CASE("large pushes give exact sums") {
+  constexpr std::size_t kIds = kEmulated ? 20000 : 3000000;
+  constexpr std::uint32_t kDim = 4;
+  const Backend& backend = *backends().front();
+  const auto store = backend.make(spec_of(kDim, {}, Initializer::zeros()));
+  std::mt19937_64 random(1);
+  std::vector<float> totals(kIds * kDim);
+  for (int step = 0; step < 3; ++step) {
+    std::vector<Id> ids(kIds);
+    std::vector<float> grads;
+    for (Id& id : ids) {
+      id = static_cast<Id>(random() % (random() % 4 == 0 ? 5 : kIds));
+      for (std::uint32_t column = 0; column < kDim; ++column) {
+        totals[id * kDim + column] -= grads.emplace_back(random() % 5);
+      }
+    }
+    backend.push(*store, kDim, {{ids, std::nullopt, grads.data()}},
+                 update_rule(Optimizer::sgd(1), 1, 1));
+  }
+  std::vector<Id> all(kIds);
+  std::iota(all.begin(), all.end(), 0);
+  std::vector<float> rows(totals.size());
+  backend.pull(*store, kDim, {.ids = all, .out = rows.data()});
+  CHECK(rows == totals);
+}
+
 TEST_CASE("a table that is filled and emptied over and over finds every id") {
   gpu::Gpu gpu(0, {.segment_bits = 5});
   const auto store = gpu::make_row_store(spec_of(1), gpu);

@@ -176,7 +176,7 @@ TEST_CASE("many small tables share their synchronisations") {
 TEST_CASE("a GPU that miscalculates fails its self-check") {
   gpu::Gpu gpu(1);
   emulation::set_fault(1, emulation::Fault::wrong_rounding);
-  check_refused(ErrorKind::unavailable, "self-check failed", [&] { gpu::check_kernels(gpu); });
+  check_refused(ErrorKind::invalid_argument, "self-check failed", [&] { gpu::check_kernels(gpu); });
   emulation::set_fault(1, emulation::Fault::none);
 }
 

@@ -82,6 +82,7 @@ const std::vector<std::shared_ptr<Backend>>& backends() {
     const auto whole = std::make_shared<gpu::Gpu>(0);
     const auto small = std::make_shared<gpu::Gpu>(0, kSmall);
     const auto other = std::make_shared<gpu::Gpu>(last, kSmall);
+    if (last > 0) other->set_link(0, true);
     return new std::vector<std::shared_ptr<Backend>>{
         std::make_shared<GpuBackend>("arrays on the GPU", whole, whole, Way::direct),
         std::make_shared<GpuBackend>("unaligned arrays", small, small, Way::unaligned),

@@ -90,6 +90,34 @@ TEST_CASE("every layout gives the CPU's bits, wherever the caller's arrays lie")
   for (const std::string& name : names) CHECK(store.table(name).size() == model.size());
 }
 
+TEST_CASE("tables on the CPU share the copies and waits of a caller on a GPU") {
+  const Store store = open();
+  gpu::Gpu gpu(0);
+  const auto waits_for = [&](int tables) {
+    const Caller caller(gpu);
+    Push push;
+    std::vector<Lookup> lookups;
+    for (int t = 0; t < tables; ++t) {
+      const std::string name = concat(tables, "/", t);
+      const std::uint32_t dim = 1 + t % 2;
+      store.create_table({name, dim, Optimizer::sgd(1), Initializer::zeros()});
+      const Feature feature = Input{{t, t}}.on_gpu(name, caller);
+      push.gradients.push_back({feature, caller.upload<float>(std::vector(2 * dim, float(t)))});
+      lookups.push_back({feature, caller.batch->allocate(2 * dim)});
+    }
+    gpu::start(0);
+    const std::size_t before = emulation::synchronisations();
+    store.push(push);
+    store.pull(lookups);
+    const std::size_t waits = emulation::synchronisations() - before;
+    for (int t = 0; t < tables; ++t) {
+      CHECK(caller.batch->on_host<float>(*lookups[t].out)[1] == float(-2 * t));
+    }
+    return waits;
+  };
+  CHECK(waits_for(20) == waits_for(2));
+}
+
 TEST_CASE("bad arrays on a GPU get the errors that they get on the host, and change nothing") {
   const Store store = open();
   gpu::Gpu gpu(0);

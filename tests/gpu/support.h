@@ -7,6 +7,12 @@
 
 namespace embank::testing {
 
+#if defined(EMBANK_EMULATED_CUDA)
+inline constexpr bool kEmulated = true;
+#else
+inline constexpr bool kEmulated = false;
+#endif
+
 // Sizes at which a few thousand rows take many trips, pieces, blocks and segments.
 inline constexpr gpu::Sizes kSmall{
     .trip_bytes = 16384, .piece_ids = 300, .block_bytes = 16384, .segment_bits = 5};

@@ -203,8 +203,19 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
+// A device's card stands for its context.
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int,
+                                             void*) {
+  const auto get = +[](void** context) {
+    *context = machine().cards.data() + current_device;
+    return 0;
+  };
+  const auto set = +[](void* context) {
+    current_device = static_cast<int>(static_cast<Card*>(context) - machine().cards.data());
+    return 0;
+  };
+  const bool getting = std::string_view(name) == "cuCtxGetCurrent";
+  *function = getting ? reinterpret_cast<void*>(get) : reinterpret_cast<void*>(set);
   return cudaSuccess;
 }
 

@@ -8,6 +8,7 @@
 #include <functional>
 
 // NOLINTBEGIN(bugprone-reserved-identifier, performance-no-int-to-ptr): these are CUDA's.
+#define EMBANK_EMULATED_CUDA
 #define CUDART_VERSION 13000
 #define __global__
 #define __device__
@@ -25,6 +26,8 @@ enum cudaError_t {
   cudaErrorLaunchFailure,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum {
   cudaEnableDefault = 0,
   cudaStreamNonBlocking = 1,
@@ -35,6 +38,7 @@ enum {
   cudaMemLocationTypeDevice,
   cudaMemPoolAttrReleaseThreshold,
   cudaMemAccessFlagsProtReadWrite,
+  cudaMemAccessFlagsProtNone,
   cudaDevAttrComputeCapabilityMajor,
 };
 
@@ -70,11 +74,15 @@ const char* cudaGetErrorString(cudaError_t status);
 inline cudaError_t cudaGetLastError() {
   return cudaSuccess;
 }
-inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, int, void*) {
-  return cudaErrorInvalidValue;
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int,
+                                             void*);
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*) {
+  return cudaSuccess;
 }
 cudaError_t cudaGetDeviceCount(int* count);
-cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int device);
 cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer);
