@@ -8,6 +8,8 @@ users.push(ids, grads)
 
 from embank import _native
 from embank._batches import Bags, DenseParameters, Pulled, Rows, hash_ids
+from embank._checkpoint import Checkpoint
+from embank._checkpoint_info import CheckpointInfo
 from embank._initializers import (
     Constant,
     Initializer,
@@ -42,6 +44,8 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Bags",
+    "Checkpoint",
+    "CheckpointInfo",
     "Constant",
     "CorruptCheckpointError",
     "DenseParameters",

@@ -5,6 +5,7 @@
 
 import numbers
 import operator
+import os
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +45,13 @@ def as_name(name: object, kind: str = "table") -> str:
         except UnicodeEncodeError:
             raise InvalidArgumentError(f"{kind} {name!r}: the name is not UTF-8") from None
     return name
+
+
+def as_path(value: object, what: str) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InvalidArgumentError(f"{what} must be a path, not {value!r}")
+    return path
 
 
 def as_count(value: Any, what: str, limit: int = 2**63) -> int:

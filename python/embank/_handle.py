@@ -5,16 +5,23 @@ import threading
 import warnings
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from embank import _native
+from embank._checkpoint_futures import CheckpointWatcher
 from embank._futures import PushWatcher
 from embank.errors import Error, InvalidArgumentError
 
 
+class Source(Protocol):
+    """What it takes to make a client again. As a text, it says where the store is."""
+
+    def connect(self) -> _native.Client: ...
+
+
 @dataclass(frozen=True)
 class Remote:
-    """What it takes to connect again."""
+    """The source of a connected store."""
 
     addresses: tuple[str, ...]
     rank: int | None
@@ -23,21 +30,31 @@ class Remote:
     def connect(self) -> _native.Client:
         return _native.connect(self.addresses, self.rank, self.timeout)
 
+    def __str__(self) -> str:
+        return "at " + ", ".join(self.addresses)
 
-def _close_unattended(client: _native.Client, owner: int) -> None:
+
+def _close(client: _native.Client, checkpoints: CheckpointWatcher) -> None:
+    try:
+        checkpoints.close()
+    finally:
+        client.close()
+
+
+def _close_unattended(client: _native.Client, checkpoints: CheckpointWatcher, owner: int) -> None:
     if os.getpid() != owner:
         return
     try:
-        client.close()
+        _close(client, checkpoints)
     except Error as error:
         warnings.warn(f"a store was dropped with an unread error: {error}", stacklevel=1)
 
 
 class Handle:
-    """A native client in the process that made it. Elsewhere, a remote one is made anew."""
+    """A native client in the process that made it. Elsewhere, one with a source is made anew."""
 
-    def __init__(self, client: _native.Client | None, remote: Remote | None) -> None:
-        self.remote = remote
+    def __init__(self, client: _native.Client | None, source: Source | None) -> None:
+        self.source = source
         self.closed = False
         self.learning_rates: dict[str, float | None] = {}  # From create_table, to carry over.
         self._owner: int | None = None
@@ -48,7 +65,10 @@ class Handle:
     def _adopt(self, client: _native.Client) -> None:
         self._client = client
         self.watcher = PushWatcher()
-        self._finalizer = weakref.finalize(self, _close_unattended, client, os.getpid())
+        self.checkpoints = CheckpointWatcher()
+        self._finalizer = weakref.finalize(
+            self, _close_unattended, client, self.checkpoints, os.getpid()
+        )
         self._owner = os.getpid()
 
     def client(self) -> _native.Client:
@@ -58,15 +78,18 @@ class Handle:
                     self._adopt(self._reconnect())
         return self._client
 
+    def is_open_here(self) -> bool:
+        return self._owner == os.getpid() and not self.closed
+
     def _reconnect(self) -> _native.Client:
         if self.closed:
             raise InvalidArgumentError("the store is closed")
-        if self.remote is None:
+        if self.source is None:
             raise InvalidArgumentError(
                 "a store from embank.open() lives in the process that opened it, and cannot be "
                 "used after a fork or pickling: run `embank serve` and use embank.connect()"
             )
-        client = self.remote.connect()
+        client = self.source.connect()
         for table, lr in self.learning_rates.items():
             client.set_lr(table, lr)
         return client
@@ -77,15 +100,16 @@ class Handle:
             client.flush()
         finally:
             self.watcher.settle_finished()
+        self.checkpoints.flush()
 
     def close(self) -> None:
         self.closed = True
         if self._owner == os.getpid() and self._finalizer.detach():
             try:
-                self._client.close()
+                _close(self._client, self.checkpoints)
             finally:
                 self.watcher.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"closed": self.closed, "learning_rates": self.learning_rates}
-        return Handle, (None, self.remote), state
+        return Handle, (None, self.source), state

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 from embank import _native
-from embank._arrays import as_count, as_number
+from embank._arrays import as_count, as_number, as_path
 from embank._handle import Handle, Remote
 from embank._store import Store
 from embank.errors import InvalidArgumentError
@@ -24,16 +24,16 @@ def open(
     config: str | os.PathLike[str] | None = None,
     restore: str | os.PathLike[str] | None = None,
     shards: int | None = None,
-    durability: str = "log",
+    durability: str | None = None,
     timeout: float = 30.0,
 ) -> Store:
-    """A store inside this process, in memory.
+    """A store inside this process: in memory, or kept in the directory `path`.
 
-    `config` is a TOML file. `shards` is the default for each table. `timeout` bounds each call, in
-    seconds. `path`, `restore` and `durability` are reserved: this release keeps nothing on disk.
+    It opens what the directory holds. `restore` is a checkpoint to start from, if that is nothing.
+    `durability` is "checkpoint", "log" or "fsync": by default the one in `config`, a TOML file, or
+    else "log". `shards` is the default for each table. `timeout` bounds each call, in seconds.
     """
-    _refuse_given("keeps tables in memory only", path=path, restore=restore)
-    if durability not in ("checkpoint", "log", "fsync"):
+    if durability not in (None, "checkpoint", "log", "fsync"):
         raise InvalidArgumentError(
             f"durability must be 'checkpoint', 'log' or 'fsync', not {durability!r}"
         )
@@ -43,6 +43,9 @@ def open(
         config,
         None if shards is None else as_count(shards, "shards", 2**32),
         as_number(timeout, "timeout"),
+        None if path is None else as_path(path, "the directory"),
+        None if restore is None else as_path(restore, "restore"),
+        durability,
     )
     store = Store(Handle(client, None))
     for note in notes:

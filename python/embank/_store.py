@@ -1,17 +1,22 @@
 import json
+import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from numbers import Integral
 from types import TracebackType
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 from embank import _native
 from embank._arrays import ArrayLike, Owner, as_count, as_name, as_number
 from embank._batches import DenseParameters, Pulled, as_feature, has_ids_on_gpu
+from embank._checkpoint import Checkpoint
+from embank._checkpoint_arguments import Extra, Which, as_extra, id_or_version
+from embank._checkpoint_info import CheckpointInfo
 from embank._gpu_calls import pull_to_gpus
 from embank._handle import Handle
 from embank._initializers import Initializer
+from embank._loading import load_tables
 from embank._optimizers import Optimizer
 from embank._options import to_json
 from embank._pushes import as_gradients, as_tensors, per_table, require_mapping
@@ -224,11 +229,61 @@ class Store:
         )
         return None if snapshot is None else DenseParameters(*snapshot)
 
-    def checkpoint(self, extra: object = None, full: bool = False, wait: bool = True) -> NoReturn:
-        """Always an error: a checkpoint needs a directory, and this release has none."""
-        raise InvalidArgumentError(
-            "a checkpoint needs a directory, and this release keeps tables in memory only"
-        )
+    @overload
+    def checkpoint(
+        self, extra: Extra = None, full: bool = False, wait: Literal[True] = True
+    ) -> CheckpointInfo: ...
+
+    @overload
+    def checkpoint(
+        self, extra: Extra = None, full: bool = False, *, wait: Literal[False]
+    ) -> Future[CheckpointInfo]: ...
+
+    def checkpoint(
+        self, extra: Extra = None, full: bool = False, wait: bool = True
+    ) -> CheckpointInfo | Future[CheckpointInfo]:
+        """Writes the whole store at one version, while pulls and pushes go on.
+
+        `extra` is `{name: bytes}` to keep with it. Unless `full`, it may hold only what changed.
+        It first waits for this client's pushes in flight, and for a checkpoint that is running.
+
+        With `wait=False` the result is a future, and the version is fixed already. An error that
+        nobody read is raised by `flush` or `close`.
+        """
+        kept = as_extra(extra)
+        handle = self._handle
+        pending = handle.client().begin_checkpoint(kept, bool(full))
+
+        def written() -> CheckpointInfo:
+            return CheckpointInfo(pending.wait(), handle, kept)
+
+        return written() if wait else handle.checkpoints.watch(written)
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """Those that are kept on the current history, oldest first."""
+        return [CheckpointInfo(info, self._handle) for info in self._handle.client().checkpoints()]
+
+    def restore(self, which: Which = None) -> CheckpointInfo:
+        """Goes back to one of `checkpoints()`, by default the newest, and gives it.
+
+        `which` may also be its version, id or path. Other clients that saw a later version get a
+        `RolledBackError`. After a `CorruptCheckpointError` the store is as it was.
+        """
+        return CheckpointInfo(self._handle.client().restore(*id_or_version(which)), self._handle)
+
+    def at(self, which: Which = None) -> Checkpoint:
+        """A read-only view of a checkpoint, which is named as for `restore`."""
+        return Checkpoint._from_store(self._handle.client().at(*id_or_version(which)), self._handle)
+
+    def load(self, path: str | os.PathLike[str], tables: str | Iterable[str] | None = None) -> int:
+        """Copies tables, with slots and steps, from a checkpoint that this process can read.
+
+        A table that exists must have the same spec, and keeps its other rows. Damage or a spec
+        that differs changes nothing. The copy takes many versions, and gives the newest.
+        """
+        with Checkpoint(path) as checkpoint:
+            load_tables(self, checkpoint, tables)
+        return self.version
 
     @property
     def version(self) -> int:
@@ -236,16 +291,19 @@ class Store:
         return self._handle.client().version()
 
     def status(self) -> dict[str, Any]:
-        """The version, the settings, and each table's spec, rows and bytes."""
+        """The version, the settings, the storage, and each table's spec, rows and bytes."""
         status: dict[str, Any] = json.loads(self._handle.client().status())
         return status
 
     def flush(self) -> None:
-        """Waits for the pushes in flight, and raises an error of theirs that nobody read."""
+        """Waits for pushes and checkpoints in flight, and raises an error that nobody read."""
         self._handle.flush()
 
     def close(self) -> None:
-        """Flushes, and ends all calls. An embedded store frees its tables."""
+        """Flushes, and ends all calls.
+
+        An embedded store writes a last checkpoint, if it has a directory, and frees its tables.
+        """
         self._handle.close()
 
     def __enter__(self) -> "Store":
@@ -264,6 +322,5 @@ class Store:
         return self
 
     def __repr__(self) -> str:
-        remote = self._handle.remote
-        where = "in this process" if remote is None else "at " + ", ".join(remote.addresses)
+        where = self._handle.source or "in this process"
         return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"

@@ -17,7 +17,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, KeyError):
-    """There is no such table or dense parameter. Nothing changed."""
+    """There is no such table, dense parameter or checkpoint. Nothing changed."""
 
     # KeyError would show the message in quotes.
     __str__ = Exception.__str__
@@ -28,7 +28,7 @@ class StalePushError(Error):
 
 
 class OutOfCapacityError(Error):
-    """Free rows or memory. Nothing changed."""
+    """Free rows, memory or disk. Nothing changed."""
 
 
 class _NoAnswerError(Error):
@@ -71,7 +71,7 @@ class RolledBackError(Error):
 
 
 class CorruptCheckpointError(Error):
-    """Reserved: this release has no checkpoints."""
+    """A checkpoint or the log is damaged, in the file that is named. Nothing changed."""
 
 
 class UnauthorizedError(Error):
@@ -87,6 +87,7 @@ _KINDS: dict[int, type[Error]] = {
     5: UnavailableError,
     6: TimeoutError,
     7: RolledBackError,
+    9: CorruptCheckpointError,
 }
 
 

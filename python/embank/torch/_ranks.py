@@ -1,8 +1,11 @@
-"""The little that the optimizer needs from `torch.distributed`."""
+"""The little that embank needs from `torch.distributed`."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed
+
+import embank
 
 T = TypeVar("T")
 
@@ -18,3 +21,38 @@ def from_every_rank(value: T) -> list[T]:
     values: list[Any] = [None] * world_size()
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def together(action: Callable[[], T]) -> T:
+    """Every rank acts, and waits for the others. If one fails, all raise."""
+    if world_size() == 1:
+        return action()
+    try:
+        result = action()
+    except Exception as error:
+        from_every_rank(_portable(error))
+        raise
+    for failure in from_every_rank(None):
+        if failure is not None:
+            raise failure
+    return result
+
+
+def from_first_rank(action: Callable[[], T]) -> T:
+    """Rank 0 acts, and every rank gets its result or its error."""
+    if world_size() == 1:
+        return action()
+    shared: list[Any] = [together(action if torch.distributed.get_rank() == 0 else lambda: None)]
+    torch.distributed.broadcast_object_list(shared, src=0)
+    result: T = shared[0]
+    return result
+
+
+def _portable(error: Exception) -> embank.Error:
+    """The error as other ranks raise it. One that cannot be pickled would leave them waiting."""
+    where = f"on rank {torch.distributed.get_rank()}"
+    if not isinstance(error, embank.Error):
+        return embank.Error(f"{where}: {type(error).__name__}: {error}")
+    copy = type(error)(f"{where}: {error}")
+    vars(copy).update({k: v for k, v in vars(error).items() if k in ("version", "applied")})
+    return copy

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+import embank
 from embank.torch._layer import Layer
 from embank.torch._tape import Entry
+
+_ALL: weakref.WeakSet[TableGradients] = weakref.WeakSet()
 
 
 class TableGradients:
@@ -20,6 +24,7 @@ class TableGradients:
         self.name = layers[0].table.name
         for layer in layers:
             layer.tape.claimants.add(self)
+        _ALL.add(self)
 
     def entries(self) -> list[Entry]:
         return [entry for layer in self.layers for entry in layer.tape.entries]
@@ -59,6 +64,13 @@ class TableGradients:
     def _no_rows(self) -> torch.Tensor:
         layer = self.layers[0]
         return layer.placement.new_empty((0, layer.embedding_dim), dtype=torch.float32)
+
+
+def drop_gradients(store: embank.Store) -> None:
+    """Clears what every optimizer of `store` has gathered."""
+    for table in list(_ALL):
+        if table.layers[0].store is store:
+            table.clear()
 
 
 def scale_all(gradients: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:

@@ -1,0 +1,93 @@
+"""A checkpoint, read where it lies."""
+
+import os
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+from embank import _native
+from embank._arrays import as_path
+from embank._batches import DenseParameters, Pulled
+from embank._checkpoint_info import CheckpointInfo, Location
+from embank._handle import Handle
+from embank._table import Table
+from embank.errors import InvalidArgumentError
+
+
+class Checkpoint(CheckpointInfo):
+    """A read-only view of the checkpoint at `path`, or of the newest in a folder of them.
+
+    Rows are read, and checked, as they are asked for. `keep` spares a checkpoint while it is open.
+    After a fork or pickling, the view and its tables open it again.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if isinstance(path, CheckpointInfo):
+            self._adopt(path._open(), None, path._location)
+        else:
+            self._adopt(_native.open_checkpoint(as_path(path, "the checkpoint")), None)
+
+    @classmethod
+    def _from_store(cls, opened: _native.Checkpoint, store: Handle) -> "Checkpoint":
+        view = cls.__new__(cls)
+        view._adopt(opened, store)
+        return view
+
+    def _adopt(
+        self, opened: _native.Checkpoint, store: Handle | None, location: Location | None = None
+    ) -> None:
+        from embank._store import Store  # It makes views, and so imports this module.
+
+        super().__init__(opened.info(), store)
+        self._location = location or self._location
+        self._opened_by_process = {os.getpid(): opened}
+        self._reader = Store(Handle(opened.client(), self._location))
+
+    def tables(self) -> list[str]:
+        """Their names, oldest first."""
+        return self._reader.tables()
+
+    def table(self, name: str) -> Table:
+        """A table that answers every reading call, and refuses changes."""
+        return self._reader.table(name)
+
+    def pull(self, tables: Mapping[str, Any]) -> Pulled:
+        """Rows of many tables, as from `Store.pull`."""
+        return self._reader.pull(tables)
+
+    def pull_dense(self, since: int | None = None) -> DenseParameters | None:
+        """The dense parameters, as from `Store.pull_dense`."""
+        return self._reader.pull_dense(since)
+
+    def verify(self) -> None:
+        """Reads every byte, its parents' too. Damage is a `CorruptCheckpointError`."""
+        self._open().verify()
+
+    def close(self) -> None:
+        """Ends all calls, its tables' too, and lets `keep` prune it."""
+        self._reader.close()
+        self._opened_by_process.pop(os.getpid(), None)
+
+    def _open(self) -> _native.Checkpoint:
+        if self._reader._handle.closed:
+            raise InvalidArgumentError(f"the checkpoint {self.path} is closed")
+        if os.getpid() not in self._opened_by_process:
+            self._opened_by_process[os.getpid()] = self._location.open()
+        return self._opened_by_process[os.getpid()]
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_opened_by_process": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Checkpoint":
+        return self
