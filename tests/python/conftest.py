@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 import embank
+from data_directory import EmbeddedDirectory, ServedDirectory
 from proxy import Proxy
 from support import Node
 
@@ -26,8 +27,8 @@ def serve(config_file):
     """serve(config="") starts a node on a free port. It is killed after the test."""
     nodes = []
 
-    def start(config="", listen="127.0.0.1:0", **options):
-        nodes.append(Node(config_file(config), "--listen", listen, **options))
+    def start(config="", listen="127.0.0.1:0", flags=(), **options):
+        nodes.append(Node(config_file(config), "--listen", listen, *flags, **options))
         return nodes[-1]
 
     yield start
@@ -66,6 +67,25 @@ def new_store(request, config_file, serve, connect):
 @pytest.fixture
 def store(new_store):
     return new_store()
+
+
+@pytest.fixture
+def embedded(tmp_path, config_file):
+    """An empty data directory, which `embedded.open(config="")` opens in this process."""
+    directory = EmbeddedDirectory(tmp_path / "embedded", config_file)
+    yield directory
+    directory.release()
+
+
+@pytest.fixture
+def served(tmp_path, serve, connect):
+    """An empty data directory, on which `served.open(config="")` starts a node."""
+    return ServedDirectory(tmp_path / "served", serve, connect)
+
+
+@pytest.fixture(params=["embedded", "served"], ids=["embedded", "remote"])
+def directory(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ HERE = Path(__file__).resolve().parent
 # What runs on GPU tables besides test_gpu_*.py, which runs on nothing else.
 SHARED_FILES = {
     "test_async_mode.py",
+    "test_checkpoint_exactness.py",
     "test_dtypes.py",
     "test_futures.py",
     "test_ids.py",

@@ -134,12 +134,11 @@ def test_loopback_has_many_names(check, host):
 @pytest.mark.parametrize(
     ("text", "word"),
     [
-        ('[[node]]\ndata_dir = "data"\n', "data_dir"),
         ('[cluster]\ntoken_file = "secret"\n', "token_file"),
         ('[[node]]\nname = "a"\n[[node]]\nname = "b"\nlisten = "127.0.0.1:7555"\n', "node"),
         ("[tables.t]\ndim = 2\nttl_steps = 5\n", "ttl_steps"),
     ],
-    ids=["data_dir", "token_file", "two nodes", "ttl_steps"],
+    ids=["token_file", "two nodes", "ttl_steps"],
 )
 def test_unsupported_settings_are_refused_not_ignored(check, text, word):
     assert word in complaint(check(text))

@@ -79,8 +79,9 @@ def test_serve_refuses_a_bad_file_or_flag(config_file, tmp_path):
         ([tmp_path / "absent.toml"], "absent.toml"),
         ([path, "--node", "omega"], "omega"),
         (["--shads", "2"], "--shads"),
-        (["--data", tmp_path / "data"], "data"),
-        (["--restore", tmp_path], "restore"),
+        (["--data", path], path.name),
+        (["--restore", tmp_path / "nowhere"], "nowhere"),
+        (["--follow", tmp_path], "follow"),
     ]:
         assert_fails(run_embank("serve", *args, "--listen", "127.0.0.1:0"), word)
 
@@ -174,7 +175,8 @@ def test_the_schema_compiles_alone(tmp_path):
 def test_help_lists_the_commands():
     result = run_embank("--help")
     assert result.returncode == 0
-    assert all(command in result.stdout for command in ["serve", "check", "status", "schema"])
+    commands = ["serve", "check", "status", "checkpoint", "inspect", "verify", "diff", "schema"]
+    assert all(command in result.stdout for command in commands)
 
 
 @pytest.mark.parametrize("args", [["frobnicate"], ["check"]], ids=str)

@@ -153,16 +153,11 @@ def test_open_names_the_fault_in_its_configuration(config_file, tmp_path):
         embank.open(config=tmp_path / "absent.toml")
 
 
-@pytest.mark.parametrize("option", ["path", "restore"])
-def test_open_refuses_to_pretend_that_it_is_durable(tmp_path, option):
-    with pytest.raises(embank.InvalidArgumentError):
-        embank.open(**{option: tmp_path / "data"})
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_checkpoint_needs_a_directory(shared_store):
-    with refused(shared_store):
-        shared_store.checkpoint()
+@pytest.mark.parametrize("call", ["checkpoint", "checkpoints", "restore", "at"])
+def test_checkpoints_need_a_directory(shared_store, call):
+    assert shared_store.status()["storage"] is None
+    with refused(shared_store, match="directory"):
+        getattr(shared_store, call)()
 
 
 @pytest.mark.parametrize(
