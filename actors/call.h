@@ -4,6 +4,7 @@
 #include <functional>
 #include <mutex>
 #include <utility>
+#include <variant>
 
 #include "core/errors.h"
 #include "core/lent_memory.h"
@@ -68,5 +69,10 @@ struct Call : CallState {
 
 template <class Request>
 using CallPtr = std::shared_ptr<Call<Request>>;
+
+using AnyCall =
+    std::variant<CallPtr<Hello>, CallPtr<Describe>, CallPtr<Read>, CallPtr<Scan>,
+                 CallPtr<ReadDense>, CallPtr<Change>, CallPtr<Resolve>, CallPtr<JobRequest>,
+                 CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
 }  // namespace embank

@@ -56,14 +56,14 @@ std::vector<const TableInfo*> Catalog::tables() const {
   return tables;
 }
 
-const TableInfo& Catalog::add_table(TableSpec spec, const std::vector<Device>& devices) {
-  const TableId id = ++last_id_;
+Catalog::Entry& Catalog::add_table(TableSpec spec, const std::vector<Device>& devices, TableId id) {
+  if (id == 0) id = ++last_id;
   ids_[spec.name] = id;
   TableInfo& table = entries_[id].info = {id, std::move(spec)};
   for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
     table.devices.push_back(devices[devices.size() > 1 ? shards_spread_++ % devices.size() : 0]);
   }
-  return table;
+  return entries_[id];
 }
 
 void Catalog::drop_table(const TableRef& table) {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "actors/step_history.h"
 #include "core/requests.h"
+#include "core/step_history.h"
 
 namespace embank {
 
@@ -16,6 +16,7 @@ class Catalog {
   struct Entry {
     TableInfo info;
     StepHistory history;
+    bool shards_asked = false;
   };
 
   struct Dense {
@@ -24,6 +25,7 @@ class Catalog {
   };
 
   Version version = 0;
+  TableId last_id = 0;
 
   // These throw not_found. A client's request goes by name; `id` is 0 or what it expects there.
   const Entry& entry(const std::string& name, TableId id = 0) const;
@@ -42,7 +44,8 @@ class Catalog {
   std::vector<const TableInfo*> tables() const;
 
   // Its shards take turns on the devices, and go on from where the table before left off.
-  const TableInfo& add_table(TableSpec spec, const std::vector<Device>& devices);
+  // Its id is a new one, unless it is being restored.
+  Entry& add_table(TableSpec spec, const std::vector<Device>& devices, TableId id = 0);
   void drop_table(const TableRef& table);
   void add_dense(const Optimizer& optimizer);
 
@@ -53,7 +56,6 @@ class Catalog {
   std::map<TableId, Entry> entries_;
   std::map<std::string, TableId> ids_;
   std::optional<Dense> dense_;
-  TableId last_id_ = 0;
   std::size_t shards_spread_ = 0;
 };
 

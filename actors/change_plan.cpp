@@ -131,15 +131,6 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog) 
   plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
 }
 
-// More shards on one GPU would only share it.
-std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings) {
-  const std::vector<Device>& devices = placement.devices;
-  if (settings.shards_given) return settings.shards;
-  const auto count = static_cast<std::uint32_t>(devices.size());
-  const bool has_cpu = std::count(devices.begin(), devices.end(), kCpu) > 0;
-  return has_cpu ? std::max(settings.shards, count) : count;
-}
-
 void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
                const StoreSettings& settings) {
   Proposal& proposal = plan.proposal;
@@ -164,6 +155,7 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
     case ChangeKind::create_table:
       proposal.spec = normalized(change.spec);
       proposal.placement = change.placement.value_or(Placement{{kCpu}});
+      proposal.shards_asked = proposal.spec.shards.has_value();
       if (!proposal.spec.shards)
         proposal.spec.shards = default_shards(proposal.placement, settings);
       return;
@@ -183,6 +175,23 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
 }
 
 }  // namespace
+
+// More shards on one GPU would only share it.
+std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings) {
+  const std::vector<Device>& devices = placement.devices;
+  if (settings.shards_given) return settings.shards;
+  const auto count = static_cast<std::uint32_t>(devices.size());
+  const bool has_cpu = std::count(devices.begin(), devices.end(), kCpu) > 0;
+  return has_cpu ? std::max(settings.shards, count) : count;
+}
+
+std::vector<ShardName> ChangePlan::shards() const {
+  std::vector<ShardName> names;
+  names.reserve(shard_parts.size() + 1);
+  for (const ShardPart& part : shard_parts) names.emplace_back(part.table, part.shard);
+  if (dense_part) names.emplace_back(kDenseTable, 0);
+  return names;
+}
 
 ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
                        const StoreSettings& settings) {

@@ -4,6 +4,9 @@
 
 namespace embank {
 
+// A table, or kDenseTable, and one of its shards.
+using ShardName = std::pair<TableId, std::uint32_t>;
+
 // A change, checked against the catalog and split by owner.
 struct ChangePlan {
   struct ShardPart {
@@ -15,7 +18,12 @@ struct ChangePlan {
   Proposal proposal;
   std::vector<ShardPart> shard_parts;
   std::optional<StageDenseTask> dense_part;
+
+  std::vector<ShardName> shards() const;
 };
+
+// For a table that does not say.
+std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings);
 
 // Checks names, sizes and the vocabulary; the shards check the numbers. A change that is refused
 // has no parts, and a proposal that says why.

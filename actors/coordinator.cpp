@@ -37,36 +37,58 @@ ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpe
 }  // namespace
 
 Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox)
-    : epoch_(epoch),
+    : history_{{Epoch{epoch}}},
       settings_(std::move(settings)),
       outbox_(outbox),
-      lead_(epoch, settings_.training) {}
+      lead_(epoch, settings_.training),
+      jobs_(settings_.storage) {}
 
 void Coordinator::submit(const AnyCall& call) {
+  must_pause(call) ? paused_.push_back(call) : admit(call);
+  advance();
+}
+
+void Coordinator::admit(const AnyCall& call) {
   std::visit(
-      [&](const auto& typed) {
+      [&]<class Request>(const CallPtr<Request>& typed) {
         typed->reply.stamp = stamp();
-        if (auto refusal = reason_to_refuse(*typed)) return typed->finish_part(std::move(refusal));
+        std::optional<Error> refusal = reason_to_refuse(*typed);
+        if constexpr (std::is_same_v<Request, JobRequest>) {
+          const JobRequest::Kind kind = typed->request.kind;
+          if (kind == JobRequest::Kind::last || kind == JobRequest::Kind::await) refusal.reset();
+        }
+        if (refusal) return typed->finish_part(std::move(refusal));
+        if constexpr (requires { typed->request.id.client; }) {
+          const bool earlier = typed->seen.epoch != 0 && typed->seen.epoch != history_.current();
+          if (earlier) lead_.readmit(typed->request.id.client);
+        } else {
+          hold_until_logged(typed, false);
+        }
         start(typed);
       },
       call);
 }
 
 std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const {
+  if (failure_) return failure_;
   if (shutting_down_) return shutdown_error();
   if (call.seen.epoch == 0) return std::nullopt;
-  if (call.seen.epoch == epoch_) {
-    if (call.seen.version <= catalog().version) return std::nullopt;
+  if (call.seen.epoch == history_.current() && call.seen.version > catalog().version) {
     return Error(ErrorKind::rolled_back,
                  concat("this client has seen version ", call.seen.version,
                         ", but the store is at version ", catalog().version),
                  catalog().version);
   }
-  // A store in memory shares only the empty version 0 with the one before it.
-  return Error(ErrorKind::rolled_back,
-               concat("node ", quote(settings_.node_name), " started afresh: the store went back ",
-                      "to version 0, and its tables are lost"),
-               0);
+  if (history_.contains(call.seen)) return std::nullopt;
+  const Version version = history_.went_back_to(call.seen);
+  const std::string node = concat("node ", quote(settings_.node_name));
+  return Error(
+      ErrorKind::rolled_back,
+      version == 0 && history_.epochs.size() == 1
+          ? node + " started afresh: the store went back to version 0, and its tables are lost"
+          : concat(node, " was restored or restarted: the store went back to version ", version,
+                   ", and this client has seen version ", call.seen.version),
+      version);
 }
 
 void Coordinator::send_part(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
@@ -87,6 +109,7 @@ void Coordinator::start(const CallPtr<Describe>& call) {
     for (const std::string& name : request.tables)
       reply.tables.push_back(catalog().entry(name).info);
     if (request.everything) {
+      if (settings_.storage.has_checkpoints()) reply.storage = storage_status();
       reply.tables.clear();
       for (const TableInfo* table : catalog().tables()) reply.tables.push_back(*table);
     }
@@ -168,19 +191,18 @@ void Coordinator::start(const CallPtr<Change>& call) {
   const Ticket ticket = ++last_ticket_;
   const bool large = host_bytes(call->request) > kLargeChangeBytes;
   // The shards hold what they need of the payload, and free it as soon as it is applied.
-  ChangePlan plan = plan_change(ticket, std::exchange(call->request, {}), catalog(), settings_);
+  Change request = std::exchange(call->request, {});
+  ChangePlan plan = plan_change(ticket, request, catalog(), settings_);
   InFlight& change = changes_[ticket] = {call, &call->reply, false, std::move(plan.proposal)};
   change.proposal.deadline = call->deadline;
   change.large = large;
+  change.shards = plan.shards();
+  change.unanswered = change.shards.size();
+  if (logs_changes() && !change.proposal.refusal) send_to_log(ticket, std::move(request), change);
   for (ChangePlan::ShardPart& part : plan.shard_parts) {
-    change.shards.emplace_back(part.table, part.shard);
     outbox_.send(part.table, part.shard, std::move(part.task));
   }
-  if (plan.dense_part) {
-    change.shards.emplace_back(kDenseTable, 0);
-    outbox_.send(std::move(*plan.dense_part));
-  }
-  change.unanswered = change.shards.size();
+  if (plan.dense_part) outbox_.send(std::move(*plan.dense_part));
   staging_[change.proposal.id.client].push_back(ticket);
   propose_staged(change.proposal.id.client);
 }
@@ -192,11 +214,14 @@ void Coordinator::start(const CallPtr<Resolve>& call) {
   propose_staged(call->request.id.client);
 }
 
-void Coordinator::on_staged(Staged staged) {
+void Coordinator::on_staged(const Staged& staged) {
   InFlight& change = changes_.at(staged.ticket);
-  if (!change.proposal.refusal) change.proposal.refusal = std::move(staged.refusal);
+  std::optional<Error>& refusal =
+      staged.by_log ? change.proposal.unlogged : change.proposal.refusal;
+  if (!refusal) refusal = staged.refusal;
   --change.unanswered;
   propose_staged(change.proposal.id.client);
+  advance();
 }
 
 // One client's changes go to the lead in the order of their arrival.
@@ -205,7 +230,7 @@ void Coordinator::propose_staged(ClientId client) {
   for (; !queue.empty() && changes_.at(queue.front()).unanswered == 0; queue.pop_front()) {
     InFlight& change = changes_.at(queue.front());
     const bool abandoned = change.call->abandoned();
-    if (shutting_down_) change.proposal.refusal = shutdown_error();
+    if (shutting_down_ || failure_) change.proposal.refusal = failure_.value_or(shutdown_error());
     carry_out(change.resolving ? lead_.resolve(queue.front(), change.proposal.id)
                                : lead_.propose(std::move(change.proposal)));
     if (abandoned) drop_orphans();
@@ -226,32 +251,26 @@ void Coordinator::carry_out(const Decisions& decisions) {
       ++read;
       continue;
     }
-    submit(read->call);
+    admit(read->call);
     read = waiting_reads_.erase(read);
   }
 }
 
-template <class Task>
-void Coordinator::send_to(std::pair<TableId, std::uint32_t> shard, Task task) {
-  if (shard.first == kDenseTable) {
-    outbox_.send(std::move(task));
-  } else if (catalog().has_table(shard.first)) {  // A dropped table took its staged parts along.
-    outbox_.send(shard.first, shard.second, std::move(task));
-  }
-}
-
 void Coordinator::apply(const Commit& commit) {
-  if (commit.kind == ChangeKind::create_table) return outbox_.start_shards(*commit.table);
-  if (commit.kind == ChangeKind::drop_table) return outbox_.stop_shards(commit.table->id);
-
-  std::map<std::pair<TableId, std::uint32_t>, ApplyTask> tasks;
+  if (logs_changes()) storage_->send(LoggedCommit{commit.version, commit.tickets, commit.steps});
+  if (commit.kind == ChangeKind::create_table) outbox_.start_shards(*commit.table);
+  if (commit.kind == ChangeKind::drop_table) {
+    outbox_.stop_shards(commit.table->id);
+    std::erase_if(applied_, [&](const auto& each) { return each.first.first == commit.table->id; });
+  }
+  std::map<ShardName, std::vector<Ticket>> staged;
   for (const Ticket ticket : commit.tickets) {
-    for (const auto& shard : changes_.at(ticket).shards) tasks[shard].tickets.push_back(ticket);
+    for (const ShardName& shard : changes_.at(ticket).shards) staged[shard].push_back(ticket);
     changes_.at(ticket).applied = true;
   }
-  for (auto& [shard, task] : tasks) {
-    if (commit.kind == ChangeKind::push) task.step = commit.steps.at(shard.first);
-    send_to(shard, std::move(task));
+  for (auto& [shard, tickets] : staged) {
+    applied_[shard] = commit.version;
+    send_to(shard, commit.task_for(shard.first, std::move(tickets)));
   }
 }
 
@@ -265,6 +284,8 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
       send_part(*change.call, table, shard, FenceTask{change.call});
     }
   }
+  if (!change.applied && change.log_bytes > 0) storage_->send(LogTask(DiscardTask{ticket}));
+  hold_until_logged(change.call, verdict.outcome.applied);
   *change.outcome = verdict.outcome;
   change.outcome->stamp = stamp();
   // To learn that a change was refused is a good answer to resolve().
@@ -283,10 +304,15 @@ void Coordinator::tick(Clock::time_point now) {
                                          " in time: it is at version ", catalog().version)));
     return true;
   });
+  if (settings_.storage.has_checkpoints()) jobs_.tick(now);
+  advance();
 }
 
 std::optional<Clock::time_point> Coordinator::next_deadline() const {
   std::optional<Clock::time_point> earliest = lead_.next_deadline();
+  if (const auto due = settings_.storage.has_checkpoints() ? jobs_.next_deadline() : std::nullopt) {
+    earliest = std::min(*due, earliest.value_or(*due));
+  }
   for (const WaitingRead& read : waiting_reads_) {
     earliest = std::min(read.deadline, earliest.value_or(read.deadline));
   }
@@ -295,10 +321,16 @@ std::optional<Clock::time_point> Coordinator::next_deadline() const {
 
 void Coordinator::shut_down() {
   shutting_down_ = true;
-  carry_out(lead_.withdraw_all(shutdown_error()));
+  end_waiting(shutdown_error());
+  advance();
+}
+
+void Coordinator::end_waiting(const Error& reason) {
+  carry_out(lead_.withdraw_all(reason));
   for (const WaitingRead& read : std::exchange(waiting_reads_, {})) {
-    state_of(read.call).finish_part(shutdown_error());
+    state_of(read.call).finish_part(reason);
   }
+  jobs_.shut_down(reason);
 }
 
 }  // namespace embank

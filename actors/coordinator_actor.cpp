@@ -1,4 +1,5 @@
 #include <caf/actor_system.hpp>
+#include <caf/send.hpp>
 #include <caf/typed_event_based_actor.hpp>
 
 #include <unordered_map>
@@ -8,42 +9,56 @@
 namespace embank {
 namespace {
 
-class CoordinatorShell final : public CoordinatorActor::base, private Coordinator::Outbox {
+class CoordinatorShell final : public CoordinatorActor::base,
+                               private Coordinator::Outbox,
+                               private Coordinator::StorageOutbox {
  public:
-  CoordinatorShell(caf::actor_config& config, std::uint64_t epoch, StoreSettings settings)
-      : CoordinatorActor::base(config), machine_(epoch, std::move(settings), *this) {}
+  CoordinatorShell(caf::actor_config& config, const Site* site, std::shared_ptr<StoreState> state)
+      : CoordinatorActor::base(config),
+        site_(*site),
+        first_state_(std::move(state)),
+        machine_(0, site->settings, *this) {}
 
   behavior_type make_behavior() override {
-    dense_ = spawn_dense_shard(system());
+    const std::shared_ptr<StoreState> state = std::exchange(first_state_, nullptr);
+    if (site_.settings.storage.has_checkpoints()) {
+      checkpointer_ = spawn_checkpointer(system(), site_, state->base, address());
+    }
+    adopt(*state);
+    machine_.resume(*state, *this);
+    set_alarm();
     return {
-        [this](const AnyCall& call) {
-          machine_.submit(call);
-          set_alarm();
-        },
-        [this](const Staged& staged) {
-          machine_.on_staged(staged);
-          set_alarm();
-        },
+        [this](const AnyCall& call) { react(&Coordinator::submit, call); },
+        [this](const Staged& staged) { react(&Coordinator::on_staged, staged); },
+        [this](const Logged& logged) { react(&Coordinator::on_logged, logged); },
+        [this](const JobNews& news) { react(&Coordinator::on_news, news); },
         [this](caf::tick_atom) {
-          alarm_.reset();
-          machine_.tick(Clock::now());
-          set_alarm();
+          if (alarm_ <= Clock::now()) alarm_.reset();
+          react(&Coordinator::tick, Clock::now());
         },
         [this](caf::close_atom) { machine_.shut_down(); },
     };
   }
 
   void on_exit() override {
-    shards_.clear();
-    dense_ = nullptr;
+    stop_all_shards();
+    if (checkpointer_) caf::anon_send_exit(checkpointer_, caf::exit_reason::user_shutdown);
+    checkpointer_ = nullptr;
   }
 
  private:
   using Base = CoordinatorActor::base;
 
+  template <class Method, class Event>
+  void react(Method method, const Event& event) {
+    (machine_.*method)(event);
+    set_alarm();
+  }
+
   void start_shards(const TableInfo& table) override {
     for (const Device device : table.devices) {
-      shards_[table.id].push_back(spawn_shard(system(), table.spec, device));
+      shards_[table.id].push_back(
+          spawn_shard(system(), site_.make_shard(table.spec, site_.make_rows(table.spec, device))));
     }
   }
 
@@ -54,26 +69,71 @@ class CoordinatorShell final : public CoordinatorActor::base, private Coordinato
   }
 
   void send(DenseTask task) override { Base::send(dense_, std::move(task)); }
+  void send(LogTask task) override { Base::send(log_, std::move(task)); }
+  void send(CheckpointerTask task) override { Base::send(checkpointer_, std::move(task)); }
+
+  void adopt(const StoreState& state) override {
+    for (const auto& [table, shards] : state.shards) {
+      for (const auto& shard : shards) shards_[table].push_back(spawn_shard(system(), shard));
+    }
+    dense_ = spawn_dense_shard(system(), state.dense);
+    if (state.log) log_ = spawn_log(system(), state.log, address());
+  }
+
+  void stop_all_shards() override {
+    shards_.clear();
+    dense_ = nullptr;
+    if (log_) caf::anon_send_exit(log_, caf::exit_reason::user_shutdown);
+    log_ = nullptr;
+  }
+
+  std::shared_ptr<Snapshot> make_snapshot() override {
+    auto snapshot = std::make_shared<Snapshot>();
+    snapshot->send = [checkpointer = checkpointer_](SnapshotPiece piece) {
+      caf::anon_send(checkpointer, CheckpointerTask(std::move(piece)));
+    };
+    return snapshot;
+  }
+
+  void connect(ShardName shard, BeginTask::Source& source) override {
+    const auto link = [&](auto sender) {
+      source.drain = sender;
+      source.settle = sender;
+    };
+    if (shard.first == kDenseTable) {
+      return link([to = dense_](auto task) { caf::anon_send(to, DenseTask(std::move(task))); });
+    }
+    link([to = shards_.at(shard.first).at(shard.second)](auto task) {
+      caf::anon_send(to, ShardTask(std::move(task)));
+    });
+  }
+
+  void warn(const std::string& text) override { site_.warn(text); }
 
   void set_alarm() {
     const std::optional<Clock::time_point> deadline = machine_.next_deadline();
     if (!deadline || (alarm_ && *alarm_ <= *deadline)) return;
-    alarm_ = deadline;
-    delayed_send(CoordinatorActor(this), std::max(*deadline - Clock::now(), Clock::duration()),
-                 caf::tick_atom::value);
+    // Not far ahead: an alarm cannot be taken back when an earlier one is needed.
+    const Clock::time_point now = Clock::now();
+    alarm_ = std::clamp(*deadline, now, now + std::chrono::seconds(5));
+    delayed_send(CoordinatorActor(this), *alarm_ - now, caf::tick_atom::value);
   }
 
+  const Site& site_;
+  std::shared_ptr<StoreState> first_state_;
   Coordinator machine_;
   std::unordered_map<TableId, std::vector<ShardActor>> shards_;
   DenseActor dense_;
+  LogActor log_;
+  CheckpointActor checkpointer_;
   std::optional<Clock::time_point> alarm_;
 };
 
 }  // namespace
 
-CoordinatorActor spawn_coordinator(caf::actor_system& system, std::uint64_t epoch,
-                                   const StoreSettings& settings) {
-  return system.spawn<CoordinatorShell>(epoch, settings);
+CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
+                                   std::shared_ptr<StoreState> state) {
+  return system.spawn<CoordinatorShell>(&site, std::move(state));
 }
 
 }  // namespace embank

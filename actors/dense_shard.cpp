@@ -78,7 +78,7 @@ void DenseShard::run(const ReadDenseTask& task) {
     if (broken_) throw Error(*broken_);
     for (const auto& [name, parameter] : parameters_) {
       task.call->reply.tensors.push_back(
-          {name, parameter.shape(), Array<float>::copy_of(parameter.values())});
+          {name, parameter->shape(), Array<float>::copy_of(parameter->values())});
     }
   });
 }
@@ -95,8 +95,8 @@ void DenseShard::stage(const StageDenseTask& task) {
     if (task.kind == ChangeKind::push) {
       change.gradients.push_back(std::move(tensor));
     } else {
-      change.parameters.try_emplace(tensor.name, tensor.name, tensor.shape, tensor.values,
-                                    task.optimizer);
+      change.parameters[tensor.name] = std::make_shared<DenseParameter>(
+          tensor.name, tensor.shape, tensor.values, task.optimizer);
     }
   }
   staged_.emplace(task.ticket, std::move(change));
@@ -109,6 +109,7 @@ void DenseShard::run(const ApplyTask& task) {
     }
   }
   for (const Ticket ticket : task.tickets) staged_.erase(ticket);
+  applied_ = task.version;
 }
 
 void DenseShard::apply(const ApplyTask& task) {
@@ -122,13 +123,47 @@ void DenseShard::apply(const ApplyTask& task) {
       gradients[part.name].push_back(&part);
   }
   for (const auto& [name, parts] : gradients) {
-    step(parameters_.at(std::string(name)), parts,
-         update_rule(first.optimizer, task.step.lr, task.step.number), task.step.ranks);
+    std::shared_ptr<DenseParameter>& parameter = parameters_.at(std::string(name));
+    if (shared_.erase(parameter.get()) > 0)
+      parameter = std::make_shared<DenseParameter>(*parameter);
+    step(*parameter, parts, update_rule(first.optimizer, task.step.lr, task.step.number),
+         task.step.ranks);
   }
 }
 
 void DenseShard::run(const DiscardTask& task) {
   staged_.erase(task.ticket);
+}
+
+void DenseShard::restore(const std::vector<DenseValues>& parameters, const Optimizer& optimizer) {
+  for (const auto& [name, shape, values, slots] : parameters) {
+    parameters_[name] = std::make_shared<DenseParameter>(name, shape, values, optimizer);
+    parameters_[name]->set_slots(slots);
+  }
+}
+
+void DenseShard::run(const MarkTask& task) {
+  marked_ = SnapshotPiece{task.snapshot, task.source, SnapshotPiece::Kind::last, broken_};
+  marked_->applied = applied_;
+  for (const auto& [name, parameter] : parameters_) {
+    const std::span<const float> values = parameter->values();
+    const std::span<const float> slots = parameter->slots();
+    marked_->dense.push_back({name,
+                              parameter->shape(),
+                              {parameter, values.data(), values.size()},
+                              {parameter, slots.data(), slots.size()}});
+    shared_.insert(parameter.get());
+  }
+}
+
+void DenseShard::run(const DrainTask& task) {
+  if (marked_ && marked_->snapshot == task.snapshot)
+    task.snapshot->send(*std::exchange(marked_, {}));
+}
+
+void DenseShard::run(const SettleTask&) {
+  marked_.reset();
+  shared_.clear();
 }
 
 }  // namespace embank

@@ -9,6 +9,7 @@
 #include <caf/thread_hook.hpp>
 
 #include <cfenv>
+#include <iostream>
 
 #include "actors/interfaces.h"
 #include "core/cpu.h"
@@ -93,20 +94,47 @@ struct Engine::Actors {
   IsSmall is_small;
 };
 
-Engine::Engine(const StoreSettings& settings)
-    : devices_(settings.devices), actors_(std::make_unique<Actors>()) {
+Engine::Engine(const StoreSettings& settings, EngineOptions options) {
+  if (!options.files) options.files = local_file_system();
+  if (!options.warn) {
+    options.warn = [](const std::string& text) { std::cerr << "embank: " + text + "\n"; };
+  }
+  site_.reset(new Site{settings, NodeDevices(settings.devices), options.files, options.warn});
+  locks_ = lock_directories(*site_);
+  Progress progress;
+  if (options.on_progress) progress.on_advance = [&] { options.on_progress(progress); };
+  auto state = std::make_shared<StoreState>(open_store(*site_, progress));
+
+  actors_ = std::make_unique<Actors>();
   actors_->is_small.has_rounds = settings.training.grads_to_wait > 1;
-  const std::uint64_t epoch = random_bits() | 1U;  // Never 0, which means "none yet".
-  actors_->coordinator = spawn_coordinator(actors_->system, epoch, settings);
+  actors_->coordinator = spawn_coordinator(actors_->system, *site_, std::move(state));
   release_logger();
 }
 
 Engine::~Engine() {
-  shut_down();
+  failure_of([&] { close(); });
   caf::anon_send_exit(actors_->coordinator, caf::exit_reason::user_shutdown);
   // A GPU's thread may still be inside the send of a shard's last message.
   actors_->system.await_all_actors_done();
-  if (used_gpus_) gpu::drain();
+  if (devices().used_gpus()) gpu::drain();
+}
+
+const NodeDevices& Engine::devices() const {
+  return site_->devices;
+}
+
+void Engine::close() {
+  shut_down();
+  const StorageSettings& storage = site_->settings.storage;
+  if (closed_.exchange(true) || !storage.has_checkpoints()) return;
+  const auto call = std::make_shared<Call<JobRequest>>();
+  call->request = {JobRequest::Kind::last, random_bits()};
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> finished = done->get_future();
+  call->on_done = [done] { done->set_value(); };
+  caf::anon_send(actors_->coordinator, AnyCall(call));
+  finished.wait();
+  if (call->error() && !storage.logs_changes()) throw Error(*call->error());
 }
 
 void Engine::shut_down() {
@@ -118,21 +146,18 @@ void Engine::abandon(CallState& call) {
   caf::anon_send(actors_->coordinator, caf::tick_atom::value);
 }
 
-void Engine::place(Change& change) {
-  change.placement = devices_.placement(change.spec.device);
-  for (const Device device : change.placement->devices) {
-    if (device != kCpu) used_gpus_ = true;
-  }
-}
-
 void Engine::submit(AnyCall call) {
   // Here, because starting a GPU must not hold up the coordinator.
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
   if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
-    place((*change)->request);
+    (*change)->request.placement = devices().placement((*change)->request.spec.device);
+  }
+  if (const auto* const job = std::get_if<CallPtr<JobRequest>>(&call)) {
+    constexpr auto kLongestPoll = std::chrono::milliseconds(250);
+    (*job)->deadline = std::min((*job)->deadline, Clock::now() + kLongestPoll);
   }
   // A shard on a full GPU waits for it, and the caller must not.
-  if ((change != nullptr && used_gpus_) || !std::visit(actors_->is_small, call))
+  if ((change != nullptr && devices().used_gpus()) || !std::visit(actors_->is_small, call))
     return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));

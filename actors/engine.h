@@ -2,22 +2,35 @@
 
 #include <memory>
 
-#include "actors/coordinator.h"
+#include "actors/call.h"
 #include "actors/node_devices.h"
+#include "core/progress.h"
 
 namespace embank {
+
+class FileSystem;
+struct Site;
+
+struct EngineOptions {
+  std::shared_ptr<FileSystem> files;  // Default: the machine's.
+  // Called on any thread, at any time. Default: standard error.
+  std::function<void(const std::string&)> warn;
+  // Called now and then, on any thread, while the store is loaded. What it throws ends the start.
+  std::function<void(const Progress&)> on_progress;
+};
 
 // A running store: the actors and their threads. Safe to use from many threads.
 class Engine {
  public:
-  // Throws if a GPU that the settings name cannot be used.
-  explicit Engine(const StoreSettings& settings);
+  // Loads what the settings' directories hold. Throws if they are damaged or in use, or if a GPU
+  // that the settings name cannot be used.
+  explicit Engine(const StoreSettings& settings, EngineOptions options = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  // Waits for the shards to finish their work, and frees the tables.
+  // Closes, waits for the shards to finish their work, and frees the tables and directories.
   ~Engine();
 
-  const NodeDevices& devices() const { return devices_; }
+  const NodeDevices& devices() const;
 
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
@@ -28,13 +41,16 @@ class Engine {
   // Ends the calls that wait for a round or a version. Later calls are refused as unavailable.
   void shut_down();
 
+  // Shuts down, and writes a last checkpoint if anything has changed. Throws if that fails and
+  // there is no log to hold the changes.
+  void close();
+
  private:
   struct Actors;
 
-  void place(Change& change);
-
-  NodeDevices devices_;
-  std::atomic<bool> used_gpus_ = false;
+  std::unique_ptr<const Site> site_;
+  std::vector<std::shared_ptr<void>> locks_;
+  std::atomic<bool> closed_ = false;
   std::unique_ptr<Actors> actors_;
 };
 

@@ -9,7 +9,11 @@
 #include "actors/coordinator.h"
 
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::AnyCall)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::CheckpointerTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::DenseTask)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::JobNews)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Logged)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::LogTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::ShardTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Staged)
 
@@ -18,8 +22,12 @@ namespace embank {
 using CoordinatorActor = caf::typed_actor<
     // A client's request. It is answered through the call itself.
     caf::reacts_to<AnyCall>,
-    // A shard has checked its part of a change.
+    // A shard has checked its part of a change, or the log has written it.
     caf::reacts_to<Staged>,
+    // Commits are in the log.
+    caf::reacts_to<Logged>,
+    // A checkpoint or a restore has come a step further.
+    caf::reacts_to<JobNews>,
     // A deadline may have passed, or a caller may have gone.
     caf::reacts_to<caf::tick_atom>,
     // End the calls that wait, and take no more.
@@ -31,12 +39,24 @@ using ShardActor = caf::typed_actor<caf::reacts_to<ShardTask>>;
 // The dense parameters.
 using DenseActor = caf::typed_actor<caf::reacts_to<DenseTask>>;
 
-CoordinatorActor spawn_coordinator(caf::actor_system& system, std::uint64_t epoch,
-                                   const StoreSettings& settings);
+using LogActor = caf::typed_actor<caf::reacts_to<LogTask>,
+                                  // From itself: sync, and tell the coordinator.
+                                  caf::reacts_to<caf::flush_atom>>;
+
+// The folder of checkpoints.
+using CheckpointActor = caf::typed_actor<caf::reacts_to<CheckpointerTask>>;
+
+// The site must outlive the actors.
+CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
+                                   std::shared_ptr<StoreState> state);
 
 // A shard answers the coordinator that sent the task, and ends when no one holds its handle.
-// Its GPU must have been started.
-ShardActor spawn_shard(caf::actor_system& system, const TableSpec& spec, Device device);
-DenseActor spawn_dense_shard(caf::actor_system& system);
+ShardActor spawn_shard(caf::actor_system& system, std::shared_ptr<Shard> machine);
+DenseActor spawn_dense_shard(caf::actor_system& system, std::shared_ptr<DenseShard> machine);
+
+LogActor spawn_log(caf::actor_system& system, std::shared_ptr<LogKeeper> machine,
+                   const caf::actor_addr& coordinator);
+CheckpointActor spawn_checkpointer(caf::actor_system& system, const Site& site,
+                                   std::optional<Base> base, const caf::actor_addr& coordinator);
 
 }  // namespace embank

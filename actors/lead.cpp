@@ -41,6 +41,11 @@ Decisions Lead::propose(Proposal proposal) {
 void Lead::decide(Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.refusal) throw Error(*proposal.refusal);
+  // So that a worker's script can start while the disk is full.
+  const bool does_nothing =
+      (proposal.kind == ChangeKind::create_table && catalog_.find(proposal.spec.name) != nullptr) ||
+      (proposal.kind == ChangeKind::init_dense && catalog_.has_dense());
+  if (proposal.unlogged && !does_nothing) throw Error(*proposal.unlogged);
   switch (proposal.kind) {
     case ChangeKind::push:
       if (settings_.grads_to_wait > 1) return join_round(attempt);
@@ -78,7 +83,9 @@ void Lead::create_table(const Attempt& attempt) {
   }
   const Placement& placement = attempt.proposal.placement;
   if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
-  const auto table = std::make_shared<TableInfo>(catalog_.add_table(spec, placement.devices));
+  Catalog::Entry& entry = catalog_.add_table(spec, placement.devices);
+  entry.shards_asked = attempt.proposal.shards_asked;
+  const auto table = std::make_shared<TableInfo>(entry.info);
   commit(attempt, catalog_.version + 1).table = table;
   settle(attempt, applied_at(catalog_.version, table));
 }
@@ -131,12 +138,47 @@ double Lead::lr_of(const Touch& touch) const {
   return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
 }
 
+std::uint64_t Lead::take_step(const TableRef& table) {
+  Catalog::Entry& entry = catalog_.entry(table);
+  entry.history.record(catalog_.version,
+                       std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
+  if (table.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
+  return ++entry.info.steps;
+}
+
+// A push's steps come from the log, since the settings that decided them may have changed.
+Commit Lead::replay(const std::vector<Proposal>& proposals, const LoggedCommit& logged) {
+  for (const Proposal& proposal : proposals) {
+    records_.admit(proposal.id.client);
+    records_.note_attempt(proposal.id);
+  }
+  Attempt first{proposals.front()};
+  bool fits = true;
+  if (first.proposal.kind == ChangeKind::push) {
+    Commit& round = commit(first, catalog_.version + 1);
+    for (const Proposal& proposal : proposals) {
+      for (const Touch& touch : proposal.touches) {
+        if (round.steps.contains(touch.table.id)) continue;
+        const Step step = round.steps[touch.table.id] = logged.steps.at(touch.table.id);
+        fits = take_step(touch.table) == step.number && fits;
+      }
+      settle({proposal}, applied_at(round.version));
+    }
+  } else {
+    decide(first);
+  }
+  const Decisions decisions = take_decisions();
+  if (!fits || decisions.commits.size() != 1 || catalog_.version != logged.version) {
+    throw invalid_argument("version ", logged.version,
+                           " does not follow from what comes before it");
+  }
+  return decisions.commits.front();
+}
+
 void Lead::commit_pushes(const std::vector<Attempt>& attempts) {
   const std::uint64_t staleness = checked_staleness(attempts.front().proposal);
   const auto damping = static_cast<double>(
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
-  const std::uint64_t remembered =
-      std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1);
 
   Commit& round = commit(attempts.front(), catalog_.version + 1);
   round.tickets.clear();
@@ -144,11 +186,8 @@ void Lead::commit_pushes(const std::vector<Attempt>& attempts) {
     round.tickets.push_back(attempt.proposal.ticket);
     for (const Touch& touch : attempt.proposal.touches) {
       if (round.steps.contains(touch.table.id)) continue;
-      Catalog::Entry& entry = catalog_.entry(touch.table);
-      entry.history.record(round.version, remembered);
-      round.steps[touch.table.id] = {++entry.info.steps, lr_of(touch) / damping,
+      round.steps[touch.table.id] = {take_step(touch.table), lr_of(touch) / damping,
                                      settings_.grads_to_wait};
-      if (touch.table.id == kDenseTable) catalog_.dense().changed_at = round.version;
     }
     settle(attempt, applied_at(round.version));
   }

@@ -5,6 +5,7 @@
 #include "actors/catalog.h"
 #include "actors/retry_records.h"
 #include "actors/tasks.h"
+#include "storage/log_records.h"
 
 namespace embank {
 
@@ -20,12 +21,14 @@ struct Proposal {
   ChangeId id;
   ChangeKind kind = ChangeKind::push;
   Clock::time_point deadline = Clock::time_point::max();
-  std::optional<Error> refusal;  // Staging failed: record an abort.
+  std::optional<Error> refusal;   // Staging failed: record an abort.
+  std::optional<Error> unlogged;  // The same, unless it would take no version.
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
   TableSpec spec;  // For init_dense, only its optimizer.
   Placement placement;
+  bool shards_asked = false;
   std::vector<DenseShape> dense;
   Version min_version = 0;
 };
@@ -37,6 +40,10 @@ struct Commit {
   std::vector<Ticket> tickets;             // In rank order.
   std::map<TableId, Step> steps;           // For a push.
   std::shared_ptr<const TableInfo> table;  // The one created or dropped.
+
+  ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const {
+    return {std::move(staged), kind == ChangeKind::push ? steps.at(owner) : Step(), version};
+  }
 };
 
 // Carry out the commits in order, and then answer the tickets.
@@ -56,6 +63,17 @@ class Lead {
 
   const Catalog& catalog() const { return catalog_; }
   ClientId add_client() { return records_.add_client(); }
+
+  void readmit(ClientId client) { records_.readmit(client); }
+
+  // What a checkpoint of this version needs to know, apart from the numbers.
+  Manifest manifest() const;
+  // First this, and then each table.
+  void restore(const Manifest& manifest);
+  const TableInfo& restore_table(const StoredTable& stored, TableSpec spec,
+                                 const std::vector<Device>& devices, bool shards_asked);
+  // Commits what the log says was committed. Throws invalid_argument if that cannot be.
+  Commit replay(const std::vector<Proposal>& proposals, const LoggedCommit& logged);
 
   Decisions propose(Proposal proposal);
 
@@ -95,6 +113,7 @@ class Lead {
   void check_lr_agrees(const Proposal& push) const;
 
   double lr_of(const Touch& touch) const;
+  std::uint64_t take_step(const TableRef& table);
   Attempt* find_waiting(const ChangeId& id);
   template <class Predicate>
   void remove_waiting_if(Predicate predicate);

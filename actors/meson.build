@@ -4,12 +4,18 @@ machines_lib = static_library(
   files(
     'catalog.cpp',
     'change_plan.cpp',
+    'checkpoint_jobs.cpp',
+    'checkpoint_writer.cpp',
     'coordinator.cpp',
+    'coordinator_storage.cpp',
     'dense_shard.cpp',
     'gradients.cpp',
     'lead.cpp',
+    'lead_manifest.cpp',
+    'log_keeper.cpp',
     'retry_records.cpp',
     'shard.cpp',
+    'shard_snapshot.cpp',
   ),
   dependencies: storage,
 )
@@ -22,7 +28,17 @@ assert(caf.found(), 'CAF 0.17 (libcaf-dev) was not found. ' + missing)
 
 actors_lib = static_library(
   'embank-actors',
-  files('coordinator_actor.cpp', 'engine.cpp', 'node_devices.cpp', 'shard_actor.cpp'),
+  files(
+    'checkpointer.cpp',
+    'coordinator_actor.cpp',
+    'engine.cpp',
+    'loader.cpp',
+    'node_devices.cpp',
+    'recovery.cpp',
+    'shard_actor.cpp',
+    'storage_actors.cpp',
+    'store_state.cpp',
+  ),
   dependencies: [machines, caf],
 )
 

@@ -53,6 +53,13 @@ NodeDevices::NodeDevices(const std::vector<std::string>& names) : restricted_(!n
 }
 
 Placement NodeDevices::placement(const std::string& device) const {
+  Placement found = find_placement(device);
+  if (std::ranges::any_of(found.devices, [](Device each) { return each != kCpu; }))
+    used_gpus_ = true;
+  return found;
+}
+
+Placement NodeDevices::find_placement(const std::string& device) const {
   if (device == "auto") return {defaults_};
   if (device == "cpu") return {{kCpu}};
   if (!restricted_) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "core/requests.h"
 
 namespace embank {
@@ -18,7 +20,12 @@ class NodeDevices {
   // This may start a GPU, which takes a moment.
   Placement placement(const std::string& device) const;
 
+  bool used_gpus() const { return used_gpus_; }
+
  private:
+  Placement find_placement(const std::string& device) const;
+
+  mutable std::atomic<bool> used_gpus_ = false;
   bool restricted_;
   std::vector<Device> defaults_;
   std::string why_no_gpu_;

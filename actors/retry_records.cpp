@@ -11,13 +11,51 @@ ClientId RetryRecords::add_client() {
   // Keyed by the epoch, so that an id from before a restart is not someone else's now.
   ClientId id = 0;
   while (id == 0) id = derive_key(epoch_, ++added_);
-  clients_.push_front({id});
-  by_id_[id] = clients_.begin();
+  admit(id);
+  return id;
+}
+
+void RetryRecords::admit(ClientId client) {
+  if (client == 0 || by_id_.contains(client)) return;
+  clients_.push_front({client});
+  by_id_[client] = clients_.begin();
   if (clients_.size() > max_clients_) {
+    forgot_changes_ = forgot_changes_ || clients_.back().newest > 0;
     by_id_.erase(clients_.back().id);
     clients_.pop_back();
   }
-  return id;
+}
+
+void RetryRecords::readmit(ClientId client) {
+  if (!forgot_changes_) admit(client);
+}
+
+// A change that was refused or did nothing can be decided anew: its client never heard of that. So
+// can the creation of a table.
+void RetryRecords::save(Manifest& manifest) const {
+  manifest.forgot_clients = forgot_changes_;
+  for (auto client = clients_.rbegin(); client != clients_.rend(); ++client) {
+    if (client->newest == 0) continue;
+    StoredClient& stored = manifest.clients.emplace_back(StoredClient{client->id, client->newest});
+    for (const auto& [sequence, verdict] : client->open) {
+      const bool took_version = verdict && verdict->outcome.applied && !verdict->outcome.table;
+      stored.open[sequence] = took_version ? std::optional(verdict->outcome.version) : std::nullopt;
+    }
+  }
+}
+
+void RetryRecords::restore(const Manifest& manifest) {
+  forgot_changes_ = manifest.forgot_clients;
+  for (const StoredClient& stored : manifest.clients) {
+    admit(stored.id);
+    if (stored.id == 0) continue;
+    Client& client = *by_id_.at(stored.id);
+    client.newest = stored.newest;
+    for (const auto& [sequence, version] : stored.open) {
+      std::optional<Verdict>& verdict = client.open[sequence];
+      if (version) verdict.emplace().outcome = {.version = *version, .applied = true};
+    }
+  }
 }
 
 std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {

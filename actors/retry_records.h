@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "core/requests.h"
+#include "storage/manifest.h"
 
 namespace embank {
 
@@ -31,6 +31,15 @@ class RetryRecords {
 
   void settle(const ChangeId& id, const Verdict& verdict);
 
+  // For a client from before a restart. Only changes are logged, so one that is not known has made
+  // none, unless a client that had was ever forgotten.
+  void readmit(ClientId client);
+  // For a change in the log.
+  void admit(ClientId client);
+
+  void save(Manifest& manifest) const;
+  void restore(const Manifest& manifest);
+
  private:
   struct Client {
     ClientId id = 0;
@@ -42,6 +51,7 @@ class RetryRecords {
   std::uint64_t epoch_;
   std::size_t max_clients_;
   std::uint64_t added_ = 0;
+  bool forgot_changes_ = false;
   std::list<Client> clients_;  // The most recently heard first.
   std::unordered_map<ClientId, std::list<Client>::iterator> by_id_;
 };

@@ -13,12 +13,6 @@ constexpr std::size_t kScanPageBytes = std::size_t{4} << 20;
 // running ahead of a GPU without bound.
 constexpr std::size_t kMostBeingApplied = 2;
 
-void keep_first(Rows& rows, std::size_t count) {
-  rows.ids = rows.ids.slice(0, count);
-  rows.rows = rows.rows.slice(0, count * rows.dim);
-  for (Slot& slot : rows.slots) slot.values = slot.values.slice(0, count * slot.width);
-}
-
 Columns<const float> matrices_of(const Piece& piece) {
   Columns<const float> columns{piece.values.data()};
   for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
@@ -29,23 +23,15 @@ Columns<const float> matrices_of(const Piece& piece) {
 
 }  // namespace
 
-Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, Mailbox mailbox)
-    : spec_(std::move(spec)), rows_(std::move(rows)), mailbox_(std::move(mailbox)) {}
+Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints)
+    : spec_(std::move(spec)), rows_(std::move(rows)), has_checkpoints_(has_checkpoints) {
+  if (has_checkpoints) rows_->set_generation(generation_);
+}
 
 std::optional<Staged> Shard::handle(const ShardTask& task) {
   if (const auto* stage = std::get_if<StageTask>(&task)) return run(*stage);
   if (const auto* finished = std::get_if<FinishedTask>(&task)) return run(*finished);
   std::visit([&](const auto& other) { run(other); }, task);
-  return std::nullopt;
-}
-
-template <class Then>
-Shard::Answer Shard::after(RowStore::Until until, Then sequel) {
-  if (!rows_->works_in_background()) return sequel(std::nullopt);
-  sequels_[++last_sequel_] = std::move(sequel);
-  rows_->when_done(until, [token = last_sequel_, send = mailbox_()](std::optional<Error> failure) {
-    send({token, std::move(failure)});
-  });
   return std::nullopt;
 }
 
@@ -103,7 +89,7 @@ void Shard::run(const ScanTask& task) {
     reply.rows = allocate_rows(spec_, count, true);
     reply.rows.ids = ids;
     reply.cursor = end - count;
-    rows_->scan(reply.cursor, count, {ids.data(), columns_of(reply.rows), found.get()});
+    rows_->scan(reply.cursor, count, {}, {ids.data(), columns_of(reply.rows), found.get()});
     hold_open(task.call, RowStore::Until::finished,
               [&reply, found] { keep_first(reply.rows, *found); });
   });
@@ -128,6 +114,10 @@ Shard::Answer Shard::run(const StageTask& task) {
   std::optional<Error> refusal = failure_of([&] { stage(task); });
   if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
     refusal = Error(refusal->kind(), concat("table ", quote(spec_.name), ": ", refusal->what()));
+  }
+  if (!refusal && checkpointer_is_behind()) {
+    answer_after_checkpointer(task.ticket);
+    return std::nullopt;
   }
   if (refusal || being_applied_ < kMostBeingApplied) return Staged{task.ticket, std::move(refusal)};
   return after(RowStore::Until::finished, [ticket = task.ticket](std::optional<Error> failure) {
@@ -197,6 +187,7 @@ void Shard::run(const ApplyTask& task) {
     }
   }
   for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
+  applied_ = task.version;
   ++being_applied_;
   after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
     --being_applied_;
@@ -211,15 +202,20 @@ void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
     pieces.insert(pieces.end(), more.begin(), more.end());
   }
   const ChangeKind kind = staged_.at(task.tickets.front()).kind;
-  if (kind == ChangeKind::assign) {
-    for (const Piece& piece : pieces) rows_->assign(piece.share.selection(), matrices_of(piece));
-  } else if (kind == ChangeKind::remove) {
-    for (const Piece& piece : pieces) rows_->remove(piece.share.ids);
-  } else {
-    if (task.tickets.size() > 1) pieces = merge_duplicates(std::move(pieces), spec_.dim);
-    const UpdateRule rule = update_rule(spec_.optimizer, task.step.lr, task.step.number);
-    for (const Piece& piece : pieces) {
+  const bool is_push = kind == ChangeKind::push;
+  if (task.tickets.size() > 1) pieces = merge_duplicates(std::move(pieces), spec_.dim);
+  const UpdateRule rule =
+      is_push ? update_rule(spec_.optimizer, task.step.lr, task.step.number) : UpdateRule();
+  for (const Piece& piece : pieces) {
+    save_before_change(piece, is_push);
+    if (is_push) {
       rows_->update({piece.share.selection(), piece.device}, piece.values.data(), rule);
+    } else if (kind == ChangeKind::assign) {
+      rows_->assign(piece.share.selection(), matrices_of(piece));
+    } else {
+      // A copy, so that it keeps no whole message alive.
+      if (has_checkpoints_) removed_.push_back(Array<const Id>::copy_of(piece.share.ids));
+      rows_->remove(piece.share.ids);
     }
   }
 }

@@ -14,7 +14,17 @@ class Shard {
   // one task. The shard must live for as long as that function does.
   using Mailbox = std::function<std::function<void(FinishedTask)>()>;
 
-  Shard(TableSpec spec, std::unique_ptr<RowStore> rows, Mailbox mailbox = {});
+  // What the rows bear that came from a checkpoint.
+  static constexpr Generation kLoadedGeneration = 1;
+
+  // For checkpoints, the rows must have been given that generation.
+  Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints = false);
+
+  // Until it has one, it waits for its rows on the calling thread.
+  void set_mailbox(Mailbox mailbox) { mailbox_ = std::move(mailbox); }
+
+  // The version of the last change that it was given.
+  Version applied() const { return applied_; }
 
   // Returns what to tell the coordinator, if anything.
   std::optional<Staged> handle(const ShardTask& task);
@@ -29,6 +39,18 @@ class Shard {
     std::size_t reserved = 0;
   };
 
+  // Its part in the checkpoint that is being written.
+  struct Drain {
+    std::shared_ptr<Snapshot> snapshot;
+    std::size_t source = 0;
+    Generations wanted;
+    std::size_t next = 0;  // The places from here to `end` have not been sent.
+    std::size_t end = 0;
+    Version applied = 0;
+    std::size_t removals = 0;  // Of `removed_`, those before the marker.
+    bool finished = false;
+  };
+
   void run(const ReadTask& task);
   void run(const ScanTask& task);
   void run(const UsageTask& task);
@@ -37,6 +59,9 @@ class Shard {
   void run(const DiscardTask& task);
   void run(const FenceTask& task);
   Answer run(const FinishedTask& task);
+  void run(const MarkTask& task);
+  void run(const DrainTask& task);
+  void run(const SettleTask& task);
 
   // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
   template <class Then>
@@ -54,6 +79,12 @@ class Shard {
   void check_assigned(const Piece& piece) const;
   void check_intact() const;
 
+  template <class Fill>
+  void send_rows(SnapshotPiece piece, std::size_t room, Fill fill);
+  void save_before_change(const Piece& piece, bool is_distinct);
+  bool checkpointer_is_behind() const;
+  void answer_after_checkpointer(Ticket ticket);
+
   TableSpec spec_;
   std::unique_ptr<RowStore> rows_;
   Mailbox mailbox_;
@@ -63,6 +94,23 @@ class Shard {
   std::uint64_t last_sequel_ = 0;
   std::size_t being_applied_ = 0;
   std::optional<Error> broken_;
+  Version applied_ = 0;
+
+  bool has_checkpoints_;
+  Generation generation_ = kLoadedGeneration + 1;
+  Generation published_generation_ = kLoadedGeneration;
+  std::vector<Array<const Id>> removed_;  // Since the last checkpoint that was published.
+  std::optional<Drain> drain_;
 };
+
+template <class Then>
+Shard::Answer Shard::after(RowStore::Until until, Then sequel) {
+  if (!rows_->works_in_background() || !mailbox_) return sequel(wait_for(*rows_, until));
+  sequels_[++last_sequel_] = std::move(sequel);
+  rows_->when_done(until, [token = last_sequel_, send = mailbox_()](std::optional<Error> failure) {
+    send({token, std::move(failure)});
+  });
+  return std::nullopt;
+}
 
 }  // namespace embank

@@ -2,21 +2,17 @@
 #include <caf/send.hpp>
 #include <caf/typed_event_based_actor.hpp>
 
-#include "actors/dense_shard.h"
 #include "actors/interfaces.h"
-#include "actors/shard.h"
-#include "gpu/gpus.h"
 
 namespace embank {
 namespace {
 
 class ShardShell final : public ShardActor::base {
  public:
-  ShardShell(caf::actor_config& config, const TableSpec& spec, Device device)
-      : ShardActor::base(config),
-        machine_(std::in_place, spec,
-                 device == kCpu ? make_host_row_store(spec) : gpu::make_row_store(spec, device),
-                 [this] { return mailbox(); }) {}
+  ShardShell(caf::actor_config& config, std::shared_ptr<Shard> machine)
+      : ShardActor::base(config), machine_(std::move(machine)) {
+    machine_->set_mailbox([this] { return mailbox(); });
+  }
 
   behavior_type make_behavior() override {
     return {[this](const ShardTask& task) {
@@ -38,13 +34,14 @@ class ShardShell final : public ShardActor::base {
     };
   }
 
-  std::optional<Shard> machine_;
+  std::shared_ptr<Shard> machine_;
   caf::actor_addr coordinator_;  // Weak: the coordinator holds this shard.
 };
 
 class DenseShell final : public DenseActor::base {
  public:
-  explicit DenseShell(caf::actor_config& config) : DenseActor::base(config) {}
+  DenseShell(caf::actor_config& config, std::shared_ptr<DenseShard> machine)
+      : DenseActor::base(config), machine_(std::move(machine)) {}
 
   behavior_type make_behavior() override {
     return {[this](const DenseTask& task) {
@@ -57,17 +54,17 @@ class DenseShell final : public DenseActor::base {
   void on_exit() override { machine_.reset(); }
 
  private:
-  std::optional<DenseShard> machine_{std::in_place};
+  std::shared_ptr<DenseShard> machine_;
 };
 
 }  // namespace
 
-ShardActor spawn_shard(caf::actor_system& system, const TableSpec& spec, Device device) {
-  return system.spawn<ShardShell>(spec, device);
+ShardActor spawn_shard(caf::actor_system& system, std::shared_ptr<Shard> machine) {
+  return system.spawn<ShardShell>(std::move(machine));
 }
 
-DenseActor spawn_dense_shard(caf::actor_system& system) {
-  return system.spawn<DenseShell>();
+DenseActor spawn_dense_shard(caf::actor_system& system, std::shared_ptr<DenseShard> machine) {
+  return system.spawn<DenseShell>(std::move(machine));
 }
 
 }  // namespace embank

@@ -4,13 +4,11 @@
 #include <variant>
 
 #include "actors/call.h"
+#include "actors/snapshot.h"
 #include "core/routing.h"
 #include "core/row_format.h"
 
 namespace embank {
-
-// Names a staged change on its node.
-using Ticket = std::uint64_t;
 
 struct ReadTask {
   CallPtr<Read> call;
@@ -58,19 +56,14 @@ struct StageDenseTask {
 struct Staged {
   Ticket ticket = 0;
   std::optional<Error> refusal;
-};
-
-// The numbers of one optimizer step, as the lead fixed them.
-struct Step {
-  std::uint64_t number = 0;
-  double lr = 0;
-  std::uint32_t ranks = 1;  // Dense gradients are divided by this.
+  bool by_log = false;
 };
 
 // Make these staged changes one change: the pushes of a round come in rank order.
 struct ApplyTask {
   std::vector<Ticket> tickets;
   Step step;
+  Version version = 0;
 };
 
 struct DiscardTask {
@@ -89,7 +82,8 @@ struct FinishedTask {
 };
 
 using ShardTask = std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask,
-                               FenceTask, FinishedTask>;
-using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask>;
+                               FenceTask, FinishedTask, MarkTask, DrainTask, SettleTask>;
+using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask, MarkTask,
+                               DrainTask, SettleTask>;
 
 }  // namespace embank

@@ -21,14 +21,15 @@ auto tables_of(const std::vector<Item>& items) {
 bool ClientState::worth_repeating(const Error& error, const std::vector<std::string>& names,
                                   const CallContext& context) {
   // A client that had seen only the empty store has lost nothing.
-  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.seen.epoch);
+  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.era);
   if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::not_found) {
     return false;
   }
   try {
     // Briefly, so that a dead node does not hold back the news of a bad argument.
     constexpr std::size_t kShareOfTime = 30;
-    return tables_.refresh(names, {context.seen, context.deadline.share(kShareOfTime)});
+    return tables_.refresh(names,
+                           {context.seen, context.deadline.share(kShareOfTime), context.era});
   } catch (const NoAnswer&) {
     return false;
   }

@@ -2,15 +2,15 @@
 
 namespace embank {
 
-KnownTable* KnownTables::find(const std::string& name, std::uint64_t epoch) {
+KnownTable* KnownTables::find(const std::string& name, std::uint64_t era) {
   const auto entry = entries_.find(name);
-  return entry != entries_.end() && entry->second.epoch == epoch ? &entry->second.table : nullptr;
+  return entry != entries_.end() && entry->second.era == era ? &entry->second.table : nullptr;
 }
 
 KnownTable KnownTables::get(const std::string& name, const CallContext& context) {
   std::unique_lock lock(mutex_);
   KnownTable table;
-  if (const KnownTable* known = find(name, context.seen.epoch)) {
+  if (const KnownTable* known = find(name, context.era)) {
     table = *known;
   } else {
     lock.unlock();
@@ -19,7 +19,7 @@ KnownTable KnownTables::get(const std::string& name, const CallContext& context)
   }
   if (const auto found = own_lrs_.find(name); found != own_lrs_.end()) {
     OwnLr& own = found->second;
-    if (own.epoch != context.seen.epoch) own = {own.lr, context.seen.epoch, table.info->id};
+    if (own.era != context.era) own = {own.lr, context.era, table.info->id};
     if (own.table == table.info->id) table.step.lr = own.lr;
   }
   return table;
@@ -28,7 +28,7 @@ KnownTable KnownTables::get(const std::string& name, const CallContext& context)
 TableInfo KnownTables::fetch(const std::string& name, const CallContext& context, bool usage) {
   try {
     const Description reply = session_.call(Describe{.tables = {name}, .usage = usage}, context);
-    learn(reply.tables.at(0), reply.stamp.epoch);
+    learn(reply.tables.at(0), context.era);
     return reply.tables[0];
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::not_found) forget(name);
@@ -40,7 +40,7 @@ bool KnownTables::refresh(const std::vector<std::string>& names, const CallConte
   bool replaced = false;
   for (const std::string& name : std::set(names.begin(), names.end())) {
     std::unique_lock lock(mutex_);
-    const KnownTable* const known = find(name, context.seen.epoch);
+    const KnownTable* const known = find(name, context.era);
     if (known == nullptr) continue;
     const TableId id = known->info->id;
     lock.unlock();
@@ -49,11 +49,11 @@ bool KnownTables::refresh(const std::vector<std::string>& names, const CallConte
   return replaced;
 }
 
-void KnownTables::learn(const TableInfo& table, std::uint64_t epoch) {
+void KnownTables::learn(const TableInfo& table, std::uint64_t era) {
   const std::lock_guard lock(mutex_);
-  const KnownTable* const known = find(table.spec.name, epoch);
+  const KnownTable* const known = find(table.spec.name, era);
   if (known != nullptr && known->info->id >= table.id) return;
-  entries_[table.spec.name] = {epoch, {std::make_shared<TableInfo>(table)}};
+  entries_[table.spec.name] = {era, {std::make_shared<TableInfo>(table)}};
 }
 
 void KnownTables::forget(const std::string& name) {
@@ -61,28 +61,30 @@ void KnownTables::forget(const std::string& name) {
   entries_.erase(name);
 }
 
-void KnownTables::set_lr(const std::string& name, std::optional<double> lr, std::uint64_t epoch,
+void KnownTables::set_lr(const std::string& name, std::optional<double> lr, std::uint64_t era,
                          TableId table) {
   const std::lock_guard lock(mutex_);
   own_lrs_.erase(name);
-  if (lr) own_lrs_[name] = {*lr, epoch, table};
+  if (lr) own_lrs_[name] = {*lr, era, table};
 }
 
-void KnownTables::note_pull(const TableRef& table, Stamp stamp) {
+void KnownTables::note_pull(const TableRef& table, std::uint64_t era, Version version) {
   const std::lock_guard lock(mutex_);
-  KnownTable* const known = find(table.name, stamp.epoch);
+  KnownTable* const known = find(table.name, era);
   if (known == nullptr || known->info->id != table.id) return;
-  known->step.base_version = std::max(known->step.base_version.value_or(0), stamp.version);
+  known->step.base_version = std::max(known->step.base_version.value_or(0), version);
 }
 
-std::optional<Version> KnownTables::latest_dense_pull(std::uint64_t epoch) {
+std::optional<Version> KnownTables::latest_dense_pull(std::uint64_t era) {
   const std::lock_guard lock(mutex_);
-  return dense_pull_.epoch == epoch ? std::optional(dense_pull_.version) : std::nullopt;
+  return dense_era_ == era ? std::optional(dense_pull_) : std::nullopt;
 }
 
-void KnownTables::note_dense_pull(Stamp stamp) {
+void KnownTables::note_dense_pull(std::uint64_t era, Version version) {
   const std::lock_guard lock(mutex_);
-  if (stamp.epoch != dense_pull_.epoch || stamp.version > dense_pull_.version) dense_pull_ = stamp;
+  if (era < dense_era_) return;
+  dense_pull_ = era > dense_era_ ? version : std::max(dense_pull_, version);
+  dense_era_ = era;
 }
 
 }  // namespace embank

@@ -3,6 +3,8 @@ client_include = include_directories('include')
 client_lib = static_library(
   'embank-client',
   files(
+    'checkpoint.cpp',
+    'checkpoint_transport.cpp',
     'client_state.cpp',
     'connection.cpp',
     'device_groups.cpp',
@@ -10,7 +12,7 @@ client_lib = static_library(
     'feature_groups.cpp',
     'gradient_sums.cpp',
     'known_tables.cpp',
-    'parallel.cpp',
+    'node_checkpoints.cpp',
     'pull.cpp',
     'push.cpp',
     'push_queue.cpp',
@@ -23,19 +25,19 @@ client_lib = static_library(
     'table.cpp',
   ),
   include_directories: client_include,
-  dependencies: schemas,
+  dependencies: [schemas, storage],
 )
 
 client = declare_dependency(
   link_with: client_lib,
   include_directories: client_include,
-  dependencies: schemas,
+  dependencies: [schemas, storage],
 )
 
 # What C++ programs link against. It needs no CAF.
 client_shared = shared_library(
   'embank',
-  link_whole: [client_lib, schemas_lib, core_lib, plain_core_lib],
+  link_whole: [client_lib, schemas_lib, storage_lib, core_lib, plain_core_lib],
   dependencies: [capnp_rpc, highway, threads],
   version: meson.project_version(),
   install: true,

@@ -1,7 +1,7 @@
 #include "client/pull.h"
 
 #include "client/device_pull.h"
-#include "client/parallel.h"
+#include "core/parallel.h"
 
 namespace embank {
 namespace {
@@ -103,10 +103,10 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
       pulled.matrices[member] = {groups[i].spec().dim, (part++)->rows.rows};
     }
   });
-  const Stamp stamp{reply.stamp.epoch, reply.oldest_version};
-  for (const FeatureGroup& group : groups) tables.note_pull(group.table.info->ref(), stamp);
+  for (const FeatureGroup& group : groups)
+    tables.note_pull(group.table.info->ref(), context.era, reply.oldest_version);
   for (const FeatureGroup& group : grouped.on_devices) {
-    tables.note_pull(group.table.info->ref(), stamp);
+    tables.note_pull(group.table.info->ref(), context.era, reply.oldest_version);
     for (const std::size_t member : group.members) {
       pulled.matrices[member] = {group.spec().dim, borrowed_out(lookups[member])};
     }

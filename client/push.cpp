@@ -1,7 +1,7 @@
 #include "client/push.h"
 
 #include "client/gradient_sums.h"
-#include "client/parallel.h"
+#include "core/parallel.h"
 #include "core/spec_rules.h"
 
 namespace embank {
@@ -59,8 +59,9 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
     change.tables[i].step = step_of(grouped.groups[i]);
   });
   for (const DeviceGroups& stream : group_by_stream(grouped, session, context)) {
-    // The ranks of a round are merged on the host.
-    const bool may_stay = session.settings().training.grads_to_wait == 1;
+    // The ranks of a round are merged on the host, and the log is written from there.
+    const StoreSettings settings = session.settings();
+    const bool may_stay = settings.training.grads_to_wait == 1 && !settings.storage.logs_changes();
     std::vector<std::vector<TablePart>> parts = sum_gradients(stream, push.gradients, may_stay);
     for (std::size_t t = 0; t < parts.size(); ++t) {
       for (TablePart& part : parts[t]) {
@@ -72,7 +73,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   StepOptions& dense = change.dense_step;
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;
   dense.base_version = push.base_version.dense ? push.base_version.dense : push.base_version.all;
-  if (!dense.base_version) dense.base_version = tables.latest_dense_pull(context.seen.epoch);
+  if (!dense.base_version) dense.base_version = tables.latest_dense_pull(context.era);
   return change;
 }
 

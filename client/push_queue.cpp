@@ -49,7 +49,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
   if (stopping_) session_.check_open();
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
-  Item item{std::move(change), CallContext{context.seen, session_.deadline(true)}};
+  Item item{std::move(change), CallContext{context.seen, session_.deadline(true), context.era}};
   auto push = item.push = std::make_shared<QueuedPush>();
   push->result = item.promise.get_future();
   items_.push_back(std::move(item));
@@ -111,6 +111,13 @@ void PushQueue::wait_for_earlier(const Deadline& deadline) {
   if (!deadline.wait(changed_, lock, [&] { return finished_ >= earlier; })) {
     throw still_busy(deadline);
   }
+}
+
+void PushQueue::forget_rollbacks() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(failed_, [](const std::shared_ptr<QueuedPush>& push) {
+    return failure_of([&] { push->result.get(); }).value().kind() == ErrorKind::rolled_back;
+  });
 }
 
 void PushQueue::throw_unread_errors(Instead instead) {

@@ -30,6 +30,9 @@ class PushQueue {
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
 
+  // For a client that has itself just restored the store.
+  void forget_rollbacks();
+
   // Throws the errors that nobody has read, which then count as read.
   enum class Instead : std::uint8_t { of_nothing, of_a_push };
   void throw_unread_errors(Instead instead);

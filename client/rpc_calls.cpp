@@ -113,6 +113,31 @@ Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const Call
   return send_change(turn, call, change.id, context);
 }
 
+void send_extra(Turn& turn, const Extra& extra) {
+  constexpr std::size_t kMostBytes = std::size_t{8} << 20;
+  for (const auto& [name, bytes] : extra) {
+    for (std::size_t first = 0; first == 0 || first < bytes.size(); first += kMostBytes) {
+      auto add = turn.store().addExtraRequest();
+      add.setName(wire::text(name));
+      add.setBytes({reinterpret_cast<const kj::byte*>(bytes.data()) + first,
+                    std::min(kMostBytes, bytes.size() - first)});
+      wire::read(send(turn, add).getStatus());
+    }
+  }
+}
+
+template <class Params>
+JobReply send_job(Turn& turn, capnp::Request<Params, schema::JobReply>& call,
+                  const JobRequest& request, const CallContext& context) {
+  call.setJob(request.job);
+  if constexpr (requires { call.getUntil(); }) {
+    call.setUntil(static_cast<schema::JobState>(request.until));
+  }
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), static_cast<JobState>(reply.getState()),
+          reply.getProgress(), wire::read(reply.getCheckpoint())};
+}
+
 void append(std::vector<Tensor>& tensors, const DensePart& part) {
   if (part.offset == 0) {
     const auto size = element_count(part.name, part.shape);
@@ -145,6 +170,7 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
                           .tables = wire::read_all(reply.getTables()),
                           .dense_steps = reply.getDenseSteps(),
                           .waiting_pushes = reply.getWaitingPushes()};
+  if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
     description.dense.push_back({part.name, part.shape});
   }
@@ -263,6 +289,42 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
 Outcome exchange(Turn& turn, const Resolve& request, const CallContext& context) {
   auto call = turn.store().resolveRequest();
   return send_change(turn, call, request.id, context);
+}
+
+JobReply exchange(Turn& turn, const JobRequest& request, const CallContext& context) {
+  if (request.kind == JobRequest::Kind::checkpoint) {
+    send_extra(turn, request.extra);
+    auto call = turn.store().checkpointRequest();
+    call.setFull(request.full);
+    return send_job(turn, call, request, context);
+  }
+  if (request.kind == JobRequest::Kind::restore) {
+    auto call = turn.store().restoreRequest();
+    wire::write(call.initTarget(), request.which);
+    return send_job(turn, call, request, context);
+  }
+  auto call = turn.store().awaitJobRequest();
+  return send_job(turn, call, request, context);
+}
+
+CheckpointList exchange(Turn& turn, const ListCheckpoints& request, const CallContext& context) {
+  auto call = turn.store().checkpointsRequest();
+  if (request.only) wire::write(call.initOnly(), *request.only);
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), wire::read_all(reply.getCheckpoints())};
+}
+
+CheckpointBytes exchange(Turn& turn, const ReadCheckpoint& request, const CallContext& context) {
+  auto call = turn.store().readCheckpointRequest();
+  call.setDirectory(wire::text(request.directory));
+  call.setFile(wire::text(request.file));
+  call.setOffset(request.offset);
+  call.setSize(request.size);
+  const auto reply = send(turn, call, context);
+  const Stamp stamp = wire::read(reply.getStatus());
+  const auto bytes = reply.getBytes();
+  return {stamp, reply.getFileSize(),
+          Array<const std::byte>::copy_of(std::as_bytes(std::span(bytes.begin(), bytes.size())))};
 }
 
 }  // namespace embank

@@ -12,5 +12,10 @@ ScanReply exchange(Connection::Turn& turn, const Scan& request, const CallContex
 DenseReply exchange(Connection::Turn& turn, const ReadDense& request, const CallContext& context);
 Outcome exchange(Connection::Turn& turn, const Change& request, const CallContext& context);
 Outcome exchange(Connection::Turn& turn, const Resolve& request, const CallContext& context);
+JobReply exchange(Connection::Turn& turn, const JobRequest& request, const CallContext& context);
+CheckpointList exchange(Connection::Turn& turn, const ListCheckpoints& request,
+                        const CallContext& context);
+CheckpointBytes exchange(Connection::Turn& turn, const ReadCheckpoint& request,
+                         const CallContext& context);
 
 }  // namespace embank

@@ -29,6 +29,13 @@ class RpcTransport final : public Transport {
   DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
   Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
   Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
+  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
+  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
+  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
 
  private:
   template <class Request>

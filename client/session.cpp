@@ -1,5 +1,7 @@
 #include "client/session.h"
 
+#include <utility>
+
 namespace embank {
 
 namespace {
@@ -50,44 +52,64 @@ void Session::check_open() const {
 }
 
 void Session::close() {
-  std::shared_ptr<Transport> last;  // Destroyed after the lock is released: that can take a while.
-  const std::lock_guard lock(mutex_);
-  last.swap(transport_);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Transport> last = std::exchange(transport_, nullptr);
+  lock.unlock();  // The rest can take a while.
+  if (last) last->close();
 }
 
 CallContext Session::begin(const Deadline& deadline) {
   check_open();
   std::unique_lock lock(mutex_);
-  if (client_ != 0) return {seen_, deadline};
-  const CallContext greeting{seen_, deadline};
-  lock.unlock();
-  const Welcome welcome = call(Hello(), greeting);
-  lock.lock();
-  if (client_ == 0) {
+  while (client_ == 0) {
+    const CallContext greeting{seen_, deadline, era_};
+    lock.unlock();
+    const Welcome welcome = call(Hello(), greeting);
+    lock.lock();
+    if (client_ != 0 || era_ != greeting.era) continue;
     client_ = welcome.client;
-    seen_ = welcome.stamp;
     settings_ = welcome.settings;
     unconfirmed_.clear();
   }
-  return {seen_, deadline};
+  return {seen_, deadline, era_};
 }
 
-void Session::note(Stamp stamp) {
+// A reply of another epoch means that the node has restarted, and still has what the request said
+// this client had seen.
+void Session::note(Stamp stamp, const CallContext& context) {
   const std::lock_guard lock(mutex_);
-  if (stamp.epoch == seen_.epoch) seen_.version = std::max(seen_.version, stamp.version);
+  if (context.era != era_) return;
+  if (stamp.epoch == seen_.epoch) {
+    seen_.version = std::max(seen_.version, stamp.version);
+    return;
+  }
+  // If other calls have seen more of the old epoch meanwhile, or this is a late reply from it, that
+  // is for the next call to have checked.
+  const bool all_was_checked =
+      seen_.epoch == context.seen.epoch && seen_.version == context.seen.version;
+  const bool late = stamp.epoch == context.seen.epoch && stamp.version > context.seen.version;
+  if (all_was_checked || late) seen_ = stamp;
 }
 
-void Session::note_rollback(std::uint64_t epoch) {
+void Session::note_rollback(std::uint64_t era) {
   const std::lock_guard lock(mutex_);
-  if (epoch != seen_.epoch) return;
-  if (seen_.version == 0) empty_lost_epoch_ = epoch;
+  if (era != era_) return;
+  if (seen_.version == 0) empty_lost_era_ = era;
   seen_ = {};
   client_ = 0;
+  ++era_;
 }
 
-bool Session::lost_nothing_of(std::uint64_t epoch) const {
+void Session::start_over() {
   const std::lock_guard lock(mutex_);
-  return epoch == empty_lost_epoch_;
+  seen_ = {};
+  client_ = 0;
+  ++era_;
+}
+
+bool Session::lost_nothing_of(std::uint64_t era) const {
+  const std::lock_guard lock(mutex_);
+  return era == empty_lost_era_;
 }
 
 void Session::forget_client(ClientId client) {
@@ -114,7 +136,9 @@ void Session::confirm(const ChangeId& id) {
 
 Outcome Session::commit(Change change, const CallContext& context) {
   const std::shared_ptr<Transport> link = transport();
-  const auto withdraw = [&] { return resolve(*link, change.id, {context.seen, Deadline(kBrief)}); };
+  const auto withdraw = [&] {
+    return resolve(*link, change.id, {context.seen, Deadline(kBrief), context.era});
+  };
   while (true) {
     change.id = open_change(context);
     bool maybe_delivered = false;
@@ -126,7 +150,7 @@ Outcome Session::commit(Change change, const CallContext& context) {
       // That error says that nothing changed, so make sure of it.
       Outcome outcome;
       if (failure_of([&] { outcome = withdraw(); })) {
-        throw unknown_outcome(closed, link, change.id, context.seen);
+        throw unknown_outcome(closed, link, change.id, context);
       }
       if (!outcome.applied) throw;
       return outcome;
@@ -136,8 +160,8 @@ Outcome Session::commit(Change change, const CallContext& context) {
       // These are not the lead's verdict, so they say nothing about an earlier attempt.
       const bool no_verdict = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
                               error.kind() == ErrorKind::unavailable;
-      if (maybe_delivered && no_verdict)
-        throw unknown_outcome(error, link, change.id, context.seen);
+      if ((maybe_delivered && no_verdict) || error.kind() == ErrorKind::outcome_unknown)
+        throw unknown_outcome(error, link, change.id, context);
       confirm(change.id);
       if (!forgotten) throw;
       if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
@@ -153,7 +177,7 @@ Outcome Session::resolve(Transport& transport, const ChangeId& id, const CallCon
   try {
     bool maybe_delivered = false;
     Outcome outcome = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
-    note(outcome.stamp);
+    note(outcome.stamp, context);
     confirm(id);
     return outcome;
   } catch (const Error& error) {
@@ -166,7 +190,7 @@ Outcome Session::resolve(Transport& transport, const ChangeId& id, const CallCon
 
 UnknownOutcome Session::unknown_outcome(const Error& cause,
                                         const std::shared_ptr<Transport>& transport,
-                                        const ChangeId& id, Stamp seen) {
+                                        const ChangeId& id, const CallContext& context) {
   struct Inquiry {
     // A node can still be asked after close(), but an error must not keep an embedded store alive.
     std::shared_ptr<Transport> remote;
@@ -175,12 +199,13 @@ UnknownOutcome Session::unknown_outcome(const Error& cause,
   };
   const auto inquiry = std::make_shared<Inquiry>();
   if (!shares_memory_) inquiry->remote = transport;
-  auto resolve = [self = shared_from_this(), id, seen, inquiry]() -> std::optional<Version> {
+  auto resolve = [self = shared_from_this(), id, seen = context.seen, era = context.era,
+                  inquiry]() -> std::optional<Version> {
     const std::lock_guard lock(inquiry->mutex);
     if (!inquiry->answer) {
       const Deadline deadline(self->timeout(), self->options_.check_interrupt);
       const auto link = inquiry->remote ? inquiry->remote : self->transport();
-      inquiry->answer = self->resolve(*link, id, {seen, deadline});
+      inquiry->answer = self->resolve(*link, id, {seen, deadline, era});
       inquiry->remote = nullptr;
     }
     if (!inquiry->answer->applied) return std::nullopt;

@@ -26,14 +26,20 @@ class Session : public std::enable_shared_from_this<Session> {
   // rollback, even if another call has already noticed it.
   CallContext begin(const Deadline& deadline);
 
+  // For a call that does not depend on what this client has seen.
+  static CallContext unstamped(const Deadline& deadline) { return {{}, deadline}; }
+
+  // Forgets what it has seen, as after a rollback.
+  void start_over();
+
   template <class Request>
   typename Request::Reply call(const Request& request, const CallContext& context) {
     bool maybe_delivered = false;
     return call(*transport(), request, context, maybe_delivered);
   }
 
-  // Whether the history of this epoch was lost before this client had seen any change in it.
-  bool lost_nothing_of(std::uint64_t epoch) const;
+  // Whether this era ended before this client had seen any change in it.
+  bool lost_nothing_of(std::uint64_t era) const;
 
   // Throws UnknownOutcome if the change may have been applied.
   Outcome commit(Change change, const CallContext& context);
@@ -48,14 +54,14 @@ class Session : public std::enable_shared_from_this<Session> {
                                const CallContext& context, bool& maybe_delivered);
 
   std::shared_ptr<Transport> transport() const;
-  void note(Stamp stamp);
-  void note_rollback(std::uint64_t epoch);
+  void note(Stamp stamp, const CallContext& context);
+  void note_rollback(std::uint64_t era);
   ChangeId open_change(const CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
   Outcome resolve(Transport& transport, const ChangeId& id, const CallContext& context);
   UnknownOutcome unknown_outcome(const Error& cause, const std::shared_ptr<Transport>& transport,
-                                 const ChangeId& id, Stamp seen);
+                                 const ChangeId& id, const CallContext& context);
   Clock::duration timeout() const;
 
   const ClientOptions options_;
@@ -63,7 +69,8 @@ class Session : public std::enable_shared_from_this<Session> {
   mutable std::mutex mutex_;
   std::shared_ptr<Transport> transport_;  // Null once closed.
   Stamp seen_;                            // Epoch 0 until the node is greeted.
-  std::uint64_t empty_lost_epoch_ = 0;
+  std::uint64_t era_ = 1;
+  std::uint64_t empty_lost_era_ = 0;
   StoreSettings settings_;
   ClientId client_ = 0;
   std::uint64_t last_sequence_ = 0;
@@ -75,10 +82,10 @@ typename Request::Reply Session::call(Transport& transport, const Request& reque
                                       const CallContext& context, bool& maybe_delivered) {
   try {
     auto reply = call_until_answered(transport, request, context, maybe_delivered);
-    note(reply.stamp);
+    note(reply.stamp, context);
     return reply;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.seen.epoch);
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era);
     throw;
   }
 }

@@ -19,6 +19,18 @@ Json table_json(const TableInfo& table) {
           {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};
 }
 
+Json storage_json(const std::optional<StorageStatus>& storage) {
+  if (!storage) return nullptr;
+  const std::optional<Version>& version = storage->checkpoint_version;
+  const std::string& error = storage->checkpoint_error;
+  return {{"durability", storage->durability},
+          {"log_bytes", storage->log_bytes},
+          {"checkpoint_dir", storage->checkpoint_dir},
+          {"checkpoint_version", version ? Json(*version) : Json()},
+          {"checkpoint_running", storage->checkpoint_running},
+          {"checkpoint_error", error.empty() ? Json() : Json(error)}};
+}
+
 }  // namespace
 
 std::string status_json(const Description& description) {
@@ -34,6 +46,7 @@ std::string status_json(const Description& description) {
                       {"training", as_json(description.settings.training)},
                       {"waiting_pushes", description.waiting_pushes},
                       {"limits", {{"max_push_bytes", description.settings.max_push_bytes}}},
+                      {"storage", storage_json(description.storage)},
                       {"tables", tables},
                       {"dense", {{"steps", description.dense_steps}, {"shapes", shapes}}}},
                  2);

@@ -49,12 +49,16 @@ Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
 
 Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warnings) const {
   const TableSpec wanted = normalized(spec);
-  const Outcome outcome = commit(*client_, {.kind = ChangeKind::create_table, .spec = wanted});
-  client_->tables().learn(*outcome.table, outcome.stamp.epoch);
+  std::uint64_t era = 0;
+  const Outcome outcome = client_->run([&](const CallContext& context) {
+    era = context.era;
+    return client_->commit({.kind = ChangeKind::create_table, .spec = wanted}, context);
+  });
+  client_->tables().learn(*outcome.table, era);
   const double lr = wanted.optimizer.lr;
   client_->tables().set_lr(
-      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt,
-      outcome.stamp.epoch, outcome.table->id);
+      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt, era,
+      outcome.table->id);
   if (warnings != nullptr) *warnings = kept_differences(outcome.table->spec, wanted);
   return {client_, spec.name};
 }
@@ -111,9 +115,10 @@ Version Store::assign_dense(const std::vector<TensorView>& tensors) const {
 std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
                                                Version min_version) const {
   DenseReply reply = client_->run([&](const CallContext& context) {
-    return client_->session().call(ReadDense{since, min_version}, context);
+    DenseReply answer = client_->session().call(ReadDense{since, min_version}, context);
+    client_->tables().note_dense_pull(context.era, answer.stamp.version);
+    return answer;
   });
-  client_->tables().note_dense_pull(reply.stamp);
   if (!reply.changed) return std::nullopt;
   return DenseSnapshot{reply.stamp.version, std::move(reply.tensors)};
 }
@@ -140,7 +145,11 @@ void Store::close() const {
   } catch (...) {
     failure = std::current_exception();
   }
-  client_->session().close();
+  try {
+    client_->session().close();
+  } catch (...) {
+    failure = std::current_exception();  // Changes were lost, which is the graver news.
+  }
   client_->pushes().stop();
   if (failure) std::rethrow_exception(failure);
 }

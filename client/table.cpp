@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "client/client_state.h"
 
 namespace embank {
@@ -12,6 +14,12 @@ ReadResult read(ClientState& client, const std::string& name, ReadKind kind,
                         reply_bytes_per_id(kind, table.info->spec)};
     return client.session().call(Read{kind, {part}}, context).parts.at(0);
   });
+}
+
+Error rows_have_moved(const std::string& table) {
+  return {ErrorKind::unavailable,
+          concat("table ", quote(table),
+                 ": the store was restarted or restored during the scan: scan again")};
 }
 
 TableInfo fetch(ClientState& client, const std::string& name, bool usage = false) {
@@ -71,16 +79,22 @@ Array<std::uint8_t> Table::contains(std::span<const Id> ids) const {
 
 Scanner Table::scan(std::optional<std::uint32_t> shard) const {
   Stamp seen;
+  std::uint64_t era = 0;
   const TableInfo table = client_->run([&](const CallContext& context) {
     seen = context.seen;
+    era = context.era;
     return client_->tables().fetch(name_, context);
   });
   if (shard) check_shard(table.spec, *shard);
   const std::uint32_t end = shard ? *shard + 1 : table.spec.shards.value();
-  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end,
-                  seen]() mutable -> std::optional<Rows> {
+  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end, seen, era,
+                  begun = false]() mutable -> std::optional<Rows> {
     while (next.shard < end) {
-      ScanReply page = client->session().call(next, {seen, client->session().deadline()});
+      ScanReply page = client->session().call(next, {seen, client->session().deadline(), era});
+      // A restart or a restore gives the rows new places.
+      if (std::exchange(begun, true) && page.stamp.epoch != seen.epoch)
+        throw rows_have_moved(next.table.name);
+      seen = page.stamp;
       next.cursor = page.cursor;
       if (next.cursor == 0) ++next.shard;
       if (!page.rows.ids.empty()) return std::move(page.rows);

@@ -22,6 +22,8 @@ class NoAnswer : public Error {
 struct CallContext {
   Stamp seen;
   Deadline deadline;
+  // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
+  std::uint64_t era = 0;
 };
 
 // Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
@@ -40,6 +42,12 @@ class Transport {
   virtual DenseReply call(const ReadDense& request, const CallContext& context) = 0;
   virtual Outcome call(const Change& request, const CallContext& context) = 0;
   virtual Outcome call(const Resolve& request, const CallContext& context) = 0;
+  virtual JobReply call(const JobRequest& request, const CallContext& context) = 0;
+  virtual CheckpointList call(const ListCheckpoints& request, const CallContext& context) = 0;
+  virtual CheckpointBytes call(const ReadCheckpoint& request, const CallContext& context) = 0;
+
+  // Its client is closing. If that ends a store, this throws what the store could not save.
+  virtual void close() {}
 };
 
 // Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that

@@ -31,10 +31,11 @@ core_lib = static_library(
   'embank-core',
   files(
     'address.cpp',
+    'checksum.cpp',
     'cpu.cpp',
-    'hash_id.cpp',
     'matrix_kernels.cpp',
     'options.cpp',
+    'parallel.cpp',
     'requests.cpp',
     'routing.cpp',
     'row_kernels.cpp',

@@ -1,5 +1,7 @@
 #include "core/options.h"
 
+#include <charconv>
+
 #include <algorithm>
 #include <cmath>
 
@@ -67,6 +69,25 @@ std::uint64_t as_bytes(const Json& value) {
   const auto bytes = parse_bytes(value.is_string() ? value.get<std::string>() : to_text(value));
   if (!bytes || *bytes == 0) throw wrong_value("a size like \"512MiB\" or \"2GiB\"", value);
   return *bytes;
+}
+
+std::optional<std::chrono::milliseconds> as_interval(const Json& value) {
+  static const std::map<std::string, double> kUnits{{"ms", 1e-3}, {"s", 1},    {"m", 60},
+                                                    {"min", 60},  {"h", 3600}, {"d", 86400}};
+  constexpr double kLongest = 10 * 365 * 86400.0;
+  double seconds = value.is_number() ? value.get<double>() : 0;
+  if (value.is_string()) {
+    std::string text = lowercase(value.get<std::string>());
+    std::erase(text, ' ');
+    if (text == "never") return std::nullopt;
+    const char* const unit = std::from_chars(text.data(), text.data() + text.size(), seconds).ptr;
+    seconds *= kUnits.contains(unit) ? kUnits.at(unit) : 0;
+  }
+  if (!(seconds >= 1e-3 && seconds <= kLongest)) {
+    throw OptionError({}, concat(R"(must be a time like "30s", "10m" or "2h", or "never", not )",
+                                 to_text(value)));
+  }
+  return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
 std::size_t as_choice(const Json& value, const std::vector<std::string>& choices) {

@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <chrono>
+
 #include "core/spec_rules.h"
 #include "core/text.h"
 
@@ -22,6 +24,8 @@ std::string as_string(const Json& value);
 std::uint64_t as_count(const Json& value, std::uint64_t lowest, std::uint64_t highest);
 // A number of bytes, or a text like "2GiB".
 std::uint64_t as_bytes(const Json& value);
+// A number of seconds, a text like "10m", or "never", which gives nothing.
+std::optional<std::chrono::milliseconds> as_interval(const Json& value);
 // The index of a name among `choices`. Letter case, spaces and underscores do not matter.
 std::size_t as_choice(const Json& value, const std::vector<std::string>& choices);
 

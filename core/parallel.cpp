@@ -1,4 +1,4 @@
-#include "client/parallel.h"
+#include "core/parallel.h"
 
 #include <pthread.h>
 
@@ -111,6 +111,19 @@ void parallel_for(std::size_t count, std::size_t bytes,
   }
   job->work();
   job->wait();
+}
+
+void parallel_until_failure(std::size_t count, std::size_t bytes,
+                            const std::function<void(std::size_t)>& task) {
+  std::atomic<bool> failed = false;
+  parallel_for(count, bytes, [&](std::size_t i) {
+    try {
+      if (!failed) task(i);
+    } catch (...) {
+      failed = true;
+      throw;
+    }
+  });
 }
 
 }  // namespace embank

@@ -118,4 +118,29 @@ Rows allocate_rows(const TableSpec& spec, std::size_t count, bool with_slots) {
   return rows;
 }
 
+void keep_first(Rows& rows, std::size_t count) {
+  rows.ids = rows.ids.slice(0, count);
+  rows.rows = rows.rows.slice(0, count * rows.dim);
+  for (Slot& slot : rows.slots) slot.values = slot.values.slice(0, count * slot.width);
+}
+
+Rows join_rows(const TableSpec& spec, const std::vector<Rows>& pieces) {
+  std::size_t count = 0;
+  for (const Rows& piece : pieces) count += piece.ids.size();
+  Rows all = allocate_rows(spec, count, true);
+  const auto ids = Array<Id>::uninitialized(count);
+  std::size_t row = 0;
+  for (const Rows& piece : pieces) {
+    std::ranges::copy(piece.ids, ids.data() + row);
+    std::ranges::copy(piece.rows, all.rows.data() + row * all.dim);
+    for (std::size_t s = 0; s < all.slots.size(); ++s) {
+      std::ranges::copy(piece.slots[s].values,
+                        all.slots[s].values.data() + row * all.slots[s].width);
+    }
+    row += piece.ids.size();
+  }
+  all.ids = ids;
+  return all;
+}
+
 }  // namespace embank

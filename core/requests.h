@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/checkpoint_requests.h"
 #include "core/device.h"
 #include "core/matrix_kernels.h"
 #include "core/settings.h"
@@ -21,10 +22,14 @@ using Clock = std::chrono::steady_clock;
 using TableId = std::uint64_t;
 using ClientId = std::uint64_t;
 
-// A point in a store's history.
-struct Stamp {
-  std::uint64_t epoch = 0;
-  Version version = 0;
+// Names a staged change on its node.
+using Ticket = std::uint64_t;
+
+// The numbers of one optimizer step, as the lead fixed them.
+struct Step {
+  std::uint64_t number = 0;
+  double lr = 0;
+  std::uint32_t ranks = 1;  // Dense gradients are divided by this.
 };
 
 struct TableRef {
@@ -70,6 +75,7 @@ struct Description {
   std::vector<DenseShape> dense;  // Only if `everything` was asked for.
   std::uint64_t dense_steps = 0;
   std::uint64_t waiting_pushes = 0;
+  std::optional<StorageStatus> storage;  // Only if `everything` was asked for.
 };
 
 struct Describe {
@@ -259,5 +265,10 @@ void check_finite_tensor(std::string_view name, std::span<const float> values);
 
 // Room for `count` rows of a table, and for their slots if asked.
 Rows allocate_rows(const TableSpec& spec, std::size_t count, bool with_slots);
+
+void keep_first(Rows& rows, std::size_t count);
+
+// A copy of rows with all their slots, laid end to end.
+Rows join_rows(const TableSpec& spec, const std::vector<Rows>& pieces);
 
 }  // namespace embank

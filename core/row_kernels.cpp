@@ -193,6 +193,20 @@ void update_numbers(UpdateRule rule, float* weights, float* slots, std::size_t s
   });
 }
 
+void narrow_numbers(DType dtype, std::span<const float> in, std::uint16_t* out) {
+  dtype == DType::float16 ? narrow_row<DType::float16>(in.data(), out, in.size())
+                          : narrow_row<DType::bfloat16>(in.data(), out, in.size());
+}
+
+void widen_numbers(DType dtype, std::span<const std::uint16_t> in, float* out) {
+  for_each_column(in.size(), [&]<class L>(L, std::size_t i) HWY_ATTR {
+    const auto stored = L::load(in.data() + i);
+    L::store(dtype == DType::float16 ? Codec<DType::float16>::widen<L>(stored)
+                                     : Codec<DType::bfloat16>::widen<L>(stored),
+             out + i);
+  });
+}
+
 void fill_initial(const InitialRule& rule, Id id, float* out, std::size_t width) {
   initial_numbers<DType::float32>(rule, id, out, width);
 }
@@ -209,6 +223,16 @@ HWY_EXPORT(write_records);
 HWY_EXPORT(update_records);
 HWY_EXPORT(update_numbers);
 HWY_EXPORT(fill_initial);
+HWY_EXPORT(narrow_numbers);
+HWY_EXPORT(widen_numbers);
+
+void narrow_numbers(DType dtype, std::span<const float> in, std::uint16_t* out) {
+  HWY_DYNAMIC_DISPATCH(narrow_numbers)(dtype, in, out);
+}
+
+void widen_numbers(DType dtype, std::span<const std::uint16_t> in, float* out) {
+  HWY_DYNAMIC_DISPATCH(widen_numbers)(dtype, in, out);
+}
 
 void read_records(const RowFormat& format, const std::byte* const* records, Selection batch,
                   Columns<float> out) {

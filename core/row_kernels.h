@@ -36,6 +36,10 @@ void update_records(const RowFormat& format, const UpdateRule& rule, std::byte* 
 void update_numbers(const UpdateRule& rule, float* weights, float* slots, std::size_t slot_stride,
                     const float* grads, std::size_t width);
 
+// To and from a 16-bit dtype. A number that came from one goes back to the same bits.
+void narrow_numbers(DType dtype, std::span<const float> in, std::uint16_t* out);
+void widen_numbers(DType dtype, std::span<const std::uint16_t> in, float* out);
+
 void fill_initial(const InitialRule& rule, Id id, float* out, std::size_t width);
 
 }  // namespace embank

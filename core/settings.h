@@ -1,9 +1,13 @@
 #pragma once
 
+#include <array>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "embank/spec.h"
 
 namespace embank {
 
@@ -17,6 +21,29 @@ struct TrainingSettings {
   bool staleness_modulation = false;
 };
 
+// What an acknowledged change survives: nothing past the last checkpoint, a crash of the process,
+// or a loss of power.
+enum class Durability : std::uint8_t { checkpoint, log, fsync };
+
+inline const char* durability_name(Durability durability) {
+  return std::array{"checkpoint", "log", "fsync"}.at(static_cast<std::size_t>(durability));
+}
+
+// Paths are absolute, or empty for none. With a data_dir there is always a checkpoint_dir.
+struct StorageSettings {
+  std::string data_dir;
+  std::string checkpoint_dir;
+  std::string restore;  // A checkpoint for an empty store to start from.
+  Durability durability = Durability::log;
+  std::uint64_t max_log_bytes = std::uint64_t{4} << 30;
+  std::optional<std::chrono::milliseconds> every = std::chrono::minutes(10);
+  std::optional<std::uint64_t> every_versions;
+  std::uint64_t keep = 3;
+
+  bool has_checkpoints() const { return !checkpoint_dir.empty(); }
+  bool logs_changes() const { return !data_dir.empty() && durability != Durability::checkpoint; }
+};
+
 // What a store needs to know of its configuration.
 struct StoreSettings {
   std::string node_name = "embank";
@@ -25,6 +52,8 @@ struct StoreSettings {
   std::vector<std::string> devices;  // See NodeDevices.
   TrainingSettings training;
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
+  StorageSettings storage;
+  std::vector<TableSpec> tables;  // To create at start.
 };
 
 }  // namespace embank

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <vector>
 
 #include "embank/error.h"
 
@@ -11,6 +12,33 @@ namespace embank {
 // The versions at which a table took its latest steps, to measure staleness by.
 class StepHistory {
  public:
+  // `count` versions, `stride` apart.
+  struct Run {
+    Version first = 0;
+    std::uint64_t stride = 0;
+    std::uint64_t count = 0;
+  };
+
+  StepHistory() = default;
+  StepHistory(const std::vector<Run>& runs, std::uint64_t forgotten) : forgotten_(forgotten) {
+    for (const Run& run : runs) {
+      for (std::uint64_t i = 0; i < run.count; ++i) versions_.push_back(run.first + i * run.stride);
+    }
+  }
+
+  std::uint64_t forgotten() const { return forgotten_; }
+  std::vector<Run> runs() const {
+    std::vector<Run> all;
+    for (const Version version : versions_) {
+      if (!all.empty() && all.back().count == 1) all.back().stride = version - all.back().first;
+      if (all.empty() || version != all.back().first + all.back().count * all.back().stride) {
+        all.push_back({version});
+      }
+      ++all.back().count;
+    }
+    return all;
+  }
+
   // Remembers at least `remembered` steps.
   void record(Version version, std::size_t remembered) {
     versions_.push_back(version);

@@ -14,7 +14,7 @@ namespace embank::gpu {
 namespace {
 
 // What queued kernels know of the shard: a copy, since it may have grown by the time that they run.
-struct Snapshot {
+struct View {
   TableView table;
   RowFormat format;
   Gpu::Workspace workspace;
@@ -120,7 +120,7 @@ class GpuRowStore final : public RowStore {
 
   void read(const Batch& batch, Columns<float> out) const override {
     for_each_piece(gpu_, batch, Matrices::of(out, format_),
-                   [shard = snapshot()](cudaStream_t stream, auto ids, const Pointers& rows) {
+                   [shard = view()](cudaStream_t stream, auto ids, const Pointers& rows) {
                      read_found(stream, shard.find(stream, ids), as_columns<float>(rows));
                    });
   }
@@ -131,7 +131,7 @@ class GpuRowStore final : public RowStore {
                                      ? gpu_.allocate(batch.size() * sizeof(Place))
                                      : nullptr;
     Place* const places = own_places ? own_places->data<Place>() : gpu_.workspace().places;
-    launch_on_batch(gpu_, batch, [=, shard = snapshot(), ids = batch.ids](cudaStream_t stream) {
+    launch_on_batch(gpu_, batch, [=, shard = view(), ids = batch.ids](cudaStream_t stream) {
       find_places(stream, shard.table, ids, places);
       pool_found(stream, shard.at(ids, places), bags, out);
     });
@@ -139,7 +139,7 @@ class GpuRowStore final : public RowStore {
 
   void contains(const Batch& batch, std::uint8_t* out) const override {
     for_each_piece(gpu_, batch, {Matrices::Way::out, {reinterpret_cast<std::byte*>(out)}, {1}},
-                   [shard = snapshot()](cudaStream_t stream, auto ids, const Pointers& flags) {
+                   [shard = view()](cudaStream_t stream, auto ids, const Pointers& flags) {
                      mark_present(stream, {shard.find(stream, ids).places, ids.size()},
                                   reinterpret_cast<std::uint8_t*>(flags[0]));
                    });
@@ -149,14 +149,13 @@ class GpuRowStore final : public RowStore {
     if (batch.size() == 0) return;
     UpdateRule seeded = rule;
     seeded.rounding_key = derive_key(seed_, rule.rounding_key);
-    for_each_piece(
-        gpu_, batch, Matrices::of(Columns<const float>{grads}, format_),
-        [shard = snapshot(), seeded](cudaStream_t stream, auto ids, const Pointers& rows) {
-          const Found found = shard.find_or_add(stream, ids);
-          write_found(stream, shard.at(ids, shard.workspace.new_places), {});
-          update_found(stream, found, seeded, as_columns<const float>(rows).rows,
-                       shard.workspace.rates);
-        });
+    for_each_piece(gpu_, batch, Matrices::of(Columns<const float>{grads}, format_),
+                   [shard = view(), seeded](cudaStream_t stream, auto ids, const Pointers& rows) {
+                     const Found found = shard.find_or_add(stream, ids);
+                     write_found(stream, shard.at(ids, shard.workspace.new_places), {});
+                     update_found(stream, found, seeded, as_columns<const float>(rows).rows,
+                                  shard.workspace.rates);
+                   });
     count_.note_change(batch.size(), memory_.view().records);
   }
 
@@ -168,7 +167,7 @@ class GpuRowStore final : public RowStore {
       last[distinct.numbers[i]] = static_cast<std::uint32_t>(batch.position(i));
     }
     for_each_piece(gpu_, {{distinct.ids, last.data()}}, Matrices::of(in, format_),
-                   [shard = snapshot(), kept = std::pair(distinct.ids, last)](
+                   [shard = view(), kept = std::pair(distinct.ids, last)](
                        cudaStream_t stream, auto ids, const Pointers& rows) {
                      write_found(stream, shard.find_or_add(stream, ids),
                                  as_columns<const float>(rows));
@@ -180,7 +179,7 @@ class GpuRowStore final : public RowStore {
     if (ids.empty() || memory_.places() == 0) return;
     const Array<const Id> distinct = find_distinct({&ids, 1}).ids;
     for_each_piece(gpu_, {{distinct}}, {},
-                   [shard = snapshot(), distinct](cudaStream_t stream, auto some, const Pointers&) {
+                   [shard = view(), distinct](cudaStream_t stream, auto some, const Pointers&) {
                      remove_present(stream, shard.table, some, shard.find(stream, some).places);
                    });
     count_.note_change(0, memory_.view().records);
@@ -188,19 +187,55 @@ class GpuRowStore final : public RowStore {
 
   std::size_t places() const override { return places_in_use_; }
 
-  void scan(std::size_t first, std::size_t count, const Page& out) const override {
-    *out.found = 0;
-    const Matrices matrices = Matrices::of(out.columns, format_);
-    const std::size_t most = matrices.rows_per_trip(gpu_.sizes(), sizeof(Id) + sizeof(Place));
-    gpu_.queue().add([=, shard = snapshot()](WorkQueue::Trip& trip) {
-      for (std::size_t done = 0; done < count; done += most) {
-        scan_piece(trip, shard, first + done, std::min(most, count - done), matrices, out);
-      }
-    });
+  void set_generation(Generation generation) override { generation_ = generation; }
+
+  void scan(std::size_t first, std::size_t count, Generations wanted,
+            const Page& out) const override {
+    fill_page(count, out,
+              [=, records = view().table.records](cudaStream_t stream, std::size_t done,
+                                                  std::span<Id> ids, Place* places) {
+                list_places(stream, records, static_cast<Place>(first + done), ids.size(), wanted,
+                            places, ids.data());
+              });
+  }
+
+  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+              const Page& out) const override {
+    fill_page(batch.size(), out,
+              [=, table = view().table, here = gpu_.device()](cudaStream_t stream, std::size_t done,
+                                                              std::span<Id> ids, Place* places) {
+                const Id* const from = batch.ids.data() + done;
+                check(batch.device
+                          ? cudaMemcpyPeerAsync(ids.data(), here, from, batch.device->stream.device,
+                                                ids.size_bytes(), stream)
+                          : cudaMemcpyAsync(ids.data(), from, ids.size_bytes(),
+                                            cudaMemcpyHostToDevice, stream));
+                find_places(stream, table, ids, places);
+                narrow_places(stream, table.records, static_cast<Place>(first_place), wanted,
+                              {places, ids.size()});
+              });
   }
 
  private:
-  Snapshot snapshot() const { return {memory_.view(), format_, gpu_.workspace()}; }
+  // Gives the ids and places of the candidates from the `done`th on.
+  using List = std::function<void(cudaStream_t, std::size_t done, std::span<Id>, Place*)>;
+
+  View view() const {
+    View shard{memory_.view(), format_, gpu_.workspace()};
+    shard.table.records.current = generation_;
+    return shard;
+  }
+
+  void fill_page(std::size_t candidates, const Page& out, List list) const {
+    *out.found = 0;
+    const Matrices matrices = Matrices::of(out.columns, format_);
+    const std::size_t most = matrices.rows_per_trip(gpu_.sizes(), sizeof(Id) + sizeof(Place));
+    gpu_.queue().add([=, shard = view()](WorkQueue::Trip& trip) {
+      for (std::size_t done = 0; done < candidates; done += most) {
+        fill_piece(trip, shard, list, done, std::min(most, candidates - done), matrices, out);
+      }
+    });
+  }
 
   bool try_to_reserve(std::size_t more) {
     // Asking first keeps a hopeless request from taking all that the trainer has left.
@@ -222,16 +257,17 @@ class GpuRowStore final : public RowStore {
     return true;
   }
 
-  // Every place comes back, and the host keeps those that are live.
-  static void scan_piece(WorkQueue::Trip& trip, const Snapshot& shard, std::size_t first,
-                         std::size_t count, const Matrices& matrices, const Page& out) {
+  // Every candidate comes back, and the host keeps those that have a place.
+  static void fill_piece(WorkQueue::Trip& trip, const View& shard, const List& list,
+                         std::size_t done, std::size_t count, const Matrices& matrices,
+                         const Page& out) {
     const std::size_t places_at = aligned(count * sizeof(Id));
     const std::size_t rows_at = places_at + aligned(count * sizeof(Place));
     const WorkQueue::Staging at = trip.stage(0, rows_at + matrices.packed_bytes(count));
     trip.launch([=](cudaStream_t stream) {
       auto* const ids = reinterpret_cast<Id*>(at.device_out);
       auto* const places = reinterpret_cast<Place*>(at.device_out + places_at);
-      list_places(stream, shard.table.records, static_cast<Place>(first), count, places, ids);
+      list(stream, done, {ids, count}, places);
       read_found(stream, shard.at({ids, count}, places),
                  as_columns<float>(matrices.packed_at(at.device_out + rows_at, count)));
     });
@@ -254,6 +290,7 @@ class GpuRowStore final : public RowStore {
   Gpu& gpu_;
   RowFormat format_;
   std::uint64_t seed_;
+  Generation generation_ = 1;
   RowCount count_;  // Ends after `memory_`. Its wait is what returns that memory to the GPU.
   TableMemory memory_;
   std::size_t places_in_use_ = 0;  // Or more: freed places are taken before unused ones.

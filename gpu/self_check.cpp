@@ -122,10 +122,14 @@ class Trial {
     for (std::size_t s = 0; s < slots.size(); ++s) page.columns.slots.at(s) = slots[s].data();
     const std::vector<Id> asked{stored[0], ids_[0]};
     std::array<std::uint8_t, 2> present{};
-    store_->scan(0, places, page);
+    std::vector<Id> selected(asked.size());
+    std::size_t selected_count = 0;
+    store_->select({{asked}}, 0, {}, {selected.data(), {}, &selected_count});
+    store_->scan(0, places, {}, page);
     store_->contains({{asked}}, present.data());
     finish();
-    expect(found == reference_.size() && present[0] == 1 && present[1] == 0, "the index");
+    expect(found == reference_.size() && present[0] == 1 && present[1] == 0 && selected_count == 1,
+           "the index");
     ids.resize(found);
     for (std::size_t s = 0; s < slots.size(); ++s) {
       expect_same({slots[s].data(), found * format.slot_width}, reference_.read_slot(ids, s),

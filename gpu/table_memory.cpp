@@ -119,7 +119,8 @@ void TableMemory::grow(std::size_t rows) {
 
 void TableMemory::replace_first_block(BufferPtr block, std::uint32_t bits) {
   if (blocks_.size() > 0) {
-    const std::array<std::size_t, 4> items{record_bytes_, sizeof(Id), sizeof(Place), sizeof(bool)};
+    const std::array<std::size_t, 4> items{record_bytes_, sizeof(Id), sizeof(Place),
+                                           sizeof(Generation)};
     gpu_.queue().launch([to = block->data(), from = blocks_[0]->data(), items, bits,
                          old_bits = block_bits_](cudaStream_t stream) {
       std::size_t before = 0;

@@ -19,8 +19,16 @@ const std::map<std::string, Names> kSectionKeys{
     {"node", {"name", "listen", "shards", "devices", "peer", "http", "data_dir", "memory"}},
     {"training", {"mode", "grads_to_wait", "max_staleness", "staleness_modulation"}},
     {"limits", {"max_push_bytes"}},
-    {"storage", {"durability"}},
+    {"storage", {"durability", "max_log_bytes"}},
     {"checkpoint", {"dir", "every", "every_versions", "keep"}}};
+
+const Names kDurabilities{"checkpoint", "log", "fsync"};
+
+std::string absolute_path(const std::filesystem::path& path) {
+  if (path.empty()) throw invalid_argument("a directory's path must not be empty");
+  const std::filesystem::path whole = std::filesystem::absolute(path).lexically_normal();
+  return whole.has_filename() || !whole.has_relative_path() ? whole : whole.parent_path();
+}
 
 Address as_address(const Json& value) {
   const std::string text = as_string(value);
@@ -45,7 +53,8 @@ void check_placement(const Json& object, const std::string& section) {
 
 class ConfigReader {
  public:
-  ConfigReader(const TomlFile& file, NodeConfig& config) : file_(file), config_(config) {}
+  ConfigReader(const TomlFile& file, std::filesystem::path folder, NodeConfig& config)
+      : file_(file), folder_(std::move(folder)), config_(config) {}
 
   void read() {
     check_placement(file_.root(), "");
@@ -59,17 +68,9 @@ class ConfigReader {
         config_.store.max_push_bytes = as_bytes(bytes);
       });
     });
-    root.with("storage", [&](const Json& value) {
-      section(value, "storage").with("durability", [&](const Json& durability) {
-        as_choice(durability, {"checkpoint", "log", "fsync"});
-        warn({"storage", "durability"}, "has no effect: this release keeps tables in memory only");
-      });
-    });
-    root.with("checkpoint", [&](const Json& value) {
-      const Options options = section(value, "checkpoint");
-      for (const std::string& key : kSectionKeys.at("checkpoint"))
-        refuse(options, key, "writes no checkpoints");
-    });
+    root.with("storage", [&](const Json& value) { read_storage(section(value, "storage")); });
+    root.with("checkpoint",
+              [&](const Json& value) { read_checkpoint(section(value, "checkpoint")); });
     root.with("tables", [&](const Json& value) { read_tables(value); });
   }
 
@@ -132,7 +133,34 @@ class ConfigReader {
       as_bytes(value);
       warn({"node", "memory"}, "has no effect: this release does not limit its memory");
     });
-    refuse(options, "data_dir", "keeps tables in memory only");
+    options.with("data_dir",
+                 [&](const Json& path) { config_.store.storage.data_dir = as_path(path); });
+  }
+
+  std::string as_path(const Json& value) const {
+    const std::string text = as_string(value);
+    if (text.empty() || text.find('\0') != std::string::npos)
+      throw OptionError({}, "must be a path");
+    if (text[0] == '~')
+      throw OptionError({}, "starts with ~, which only a shell expands: write it out");
+    return absolute_path(folder_ / text);
+  }
+
+  void read_storage(const Options& options) {
+    StorageSettings& storage = config_.store.storage;
+    options.read("durability", kDurabilities, storage.durability);
+    options.with("max_log_bytes",
+                 [&](const Json& bytes) { storage.max_log_bytes = as_bytes(bytes); });
+  }
+
+  void read_checkpoint(const Options& options) {
+    constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
+    StorageSettings& storage = config_.store.storage;
+    options.with("dir", [&](const Json& path) { storage.checkpoint_dir = as_path(path); });
+    options.with("every", [&](const Json& time) { storage.every = as_interval(time); });
+    options.with("every_versions",
+                 [&](const Json& count) { storage.every_versions = as_count(count, 1, kMost); });
+    options.with("keep", [&](const Json& count) { storage.keep = as_count(count, 1, kMost); });
   }
 
   void read_training(const Options& options) {
@@ -161,16 +189,29 @@ class ConfigReader {
         if (const auto bad = failure_of([&] { check_name("table", table.key()); })) {
           throw OptionError({}, concat("is wrong: ", bad->what()));
         }
-        config_.tables.push_back(spec_from_json(table.key(), table.value()));
+        config_.store.tables.push_back(spec_from_json(table.key(), table.value()));
       });
     }
   }
 
   const TomlFile& file_;
+  std::filesystem::path folder_;  // Where relative paths start.
   NodeConfig& config_;
 };
 
+void apply(const ConfigOverrides& overrides, StorageSettings& storage) {
+  if (overrides.data_dir) storage.data_dir = absolute_path(*overrides.data_dir);
+  if (overrides.restore) storage.restore = absolute_path(*overrides.restore);
+  if (overrides.durability) {
+    storage.durability = static_cast<Durability>(as_choice(*overrides.durability, kDurabilities));
+  }
+  if (!storage.data_dir.empty() && storage.checkpoint_dir.empty()) {
+    storage.checkpoint_dir = std::filesystem::path(storage.data_dir) / "checkpoints";
+  }
+}
+
 void apply(const ConfigOverrides& overrides, bool has_file_node, NodeConfig& config) {
+  apply(overrides, config.store.storage);
   if (overrides.node && has_file_node && *overrides.node != config.store.node_name) {
     throw invalid_argument("the configuration has no node ", quote(*overrides.node), ", only ",
                            quote(config.store.node_name));
@@ -231,8 +272,17 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
   }
   const TomlFile file(*path);
   try {
-    ConfigReader(file, config).read();
+    ConfigReader(file, path->parent_path(), config).read();
     apply(overrides, file.root().contains("node"), config);
+    const StorageSettings& storage = config.store.storage;
+    if (file.root().contains("storage") && storage.data_dir.empty() &&
+        storage.durability != Durability::checkpoint) {
+      config.warnings.push_back(file.describe({{"storage"}, "has no effect without a data_dir"}));
+    }
+    if (file.root().contains("checkpoint") && !storage.has_checkpoints()) {
+      config.warnings.push_back(
+          file.describe({{"checkpoint"}, "has no effect without a dir or a data_dir"}));
+    }
   } catch (const OptionError& error) {
     throw invalid_argument(file.describe(error));
   }
@@ -243,14 +293,32 @@ std::string to_toml(const NodeConfig& config) {
   // On GPUs the default is one for each, and their number is known only once the node starts.
   const bool fixed = config.store.shards_given || config.store.devices == Names{"cpu"};
   const auto shards = fixed ? std::optional(config.store.shards) : std::nullopt;
+  const StorageSettings& storage = config.store.storage;
+  const auto unless_empty = [](const std::string& path) {
+    return path.empty() ? Json() : Json(path);
+  };
   Names sections{toml_section("[cluster]", {{"insecure", config.insecure}}),
                  toml_section("[[node]]", {{"name", config.store.node_name},
                                            {"listen", config.listen.to_string()},
                                            {"shards", shards ? Json(*shards) : Json()},
-                                           {"devices", config.store.devices}}),
+                                           {"devices", config.store.devices},
+                                           {"data_dir", unless_empty(storage.data_dir)}}),
                  toml_section("[training]", as_json(config.store.training)),
                  toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}})};
-  for (TableSpec spec : config.tables) {
+  if (!storage.data_dir.empty()) {
+    sections.push_back(
+        toml_section("[storage]", {{"durability", durability_name(storage.durability)},
+                                   {"max_log_bytes", storage.max_log_bytes}}));
+  }
+  if (storage.has_checkpoints()) {
+    sections.push_back(toml_section(
+        "[checkpoint]",
+        {{"dir", storage.checkpoint_dir},
+         {"every", storage.every ? concat(storage.every->count(), "ms") : "never"},
+         {"every_versions", storage.every_versions ? Json(*storage.every_versions) : Json()},
+         {"keep", storage.keep}}));
+  }
+  for (TableSpec spec : config.store.tables) {
     if (!spec.shards) spec.shards = shards;
     sections.push_back(toml_section(concat("[tables.", toml_value(spec.name), "]"), as_json(spec)));
   }

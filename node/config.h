@@ -14,7 +14,6 @@ struct NodeConfig {
   Address listen{"127.0.0.1", 7400};
   bool insecure = false;
   StoreSettings store;
-  std::vector<TableSpec> tables;
   std::vector<std::string> warnings;  // Keys that were accepted but have no effect.
 };
 
@@ -24,6 +23,9 @@ struct ConfigOverrides {
   std::optional<Address> listen;
   bool insecure = false;
   std::optional<std::uint32_t> shards;
+  std::optional<std::filesystem::path> data_dir;
+  std::optional<std::filesystem::path> restore;
+  std::optional<std::string> durability;
   bool listens = true;  // False for a store inside a program.
 };
 

@@ -16,6 +16,10 @@ class LocalTransport final : public Transport {
  public:
   explicit LocalTransport(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
+  void close() override {
+    if (engine_.use_count() == 1) engine_->close();
+  }
+
   bool shares_memory() const override { return true; }
 
   Welcome call(const Hello& r, const CallContext& c) override { return attempt(r, c); }
@@ -25,6 +29,13 @@ class LocalTransport final : public Transport {
   DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
   Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
   Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
+  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
+  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
+  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
 
  private:
   template <class Request>
@@ -65,11 +76,11 @@ Store local_client(std::shared_ptr<Engine> engine, ClientOptions options) {
   return {std::make_shared<LocalTransport>(std::move(engine)), std::move(options)};
 }
 
-std::shared_ptr<Engine> start_engine(const NodeConfig& config) {
-  auto engine = std::make_shared<Engine>(config.store);
-  if (config.tables.empty()) return engine;
+std::shared_ptr<Engine> start_engine(const NodeConfig& config, EngineOptions options) {
+  auto engine = std::make_shared<Engine>(config.store, std::move(options));
+  if (config.store.tables.empty()) return engine;
   const Store store = local_client(engine);
-  for (const TableSpec& spec : config.tables) store.create_table(spec);
+  for (const TableSpec& spec : config.store.tables) store.create_table(spec);
   return engine;
 }
 

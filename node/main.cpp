@@ -6,7 +6,9 @@
 
 #include "core/errors.h"
 #include "embank/client.h"
+#include "node/checkpoint_commands.h"
 #include "node/config.h"
+#include "node/progress_line.h"
 #include "node/schema_text.h"
 #include "node/serve.h"
 #include "node/status_report.h"
@@ -21,7 +23,13 @@ struct Arguments {
   std::optional<std::string> config;
   std::optional<std::string> listen;
   std::optional<std::string> http;
-  std::optional<std::string> on_disk;
+  std::optional<std::string> follow;
+  std::optional<std::string> data;
+  std::optional<std::string> restore;
+  std::string path;
+  std::string other_path;
+  bool full = false;
+  int exit_status = 0;
   ConfigOverrides overrides;
   std::string address;
   bool json = false;
@@ -30,6 +38,8 @@ struct Arguments {
 
 NodeConfig load(Arguments arguments) {
   if (arguments.listen) arguments.overrides.listen = Address::parse(*arguments.listen);
+  arguments.overrides.data_dir = arguments.data;
+  arguments.overrides.restore = arguments.restore;
   NodeConfig config = load_config(arguments.config, arguments.overrides);
   for (const std::string& warning : config.warnings) spdlog::warn("{}", warning);
   return config;
@@ -44,15 +54,18 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->type_name("HOST:PORT");
   command->add_flag("--insecure", arguments.overrides.insecure,
                     "Allow listening beyond loopback, with no authentication");
+  command->add_option("--data", arguments.data, "Keep the log and the checkpoints here")
+      ->type_name("DIR");
+  command
+      ->add_option("--restore", arguments.restore,
+                   "A checkpoint to start from, if the store is empty")
+      ->type_name("PATH");
   // Reserved flags get a better answer than "unexpected argument".
   command->add_option("--http", arguments.http)->group("");
-  command->add_option("--data,--restore,--follow", arguments.on_disk)->group("");
-  command->footer("Example:\n  embank serve --listen 127.0.0.1:7400");
+  command->add_option("--follow", arguments.follow)->group("");
+  command->footer("Example:\n  embank serve --listen 127.0.0.1:7400 --data data");
   command->callback([&] {
-    if (arguments.on_disk) {
-      throw invalid_argument("--data, --restore and --follow are not available in this release, ",
-                             "which keeps tables in memory only");
-    }
+    if (arguments.follow) throw invalid_argument("--follow is not available in this release");
     if (arguments.http) spdlog::warn("--http has no effect: this release serves no HTTP");
     serve(load(arguments));
   });
@@ -77,6 +90,47 @@ void add_status(CLI::App& app, Arguments& arguments) {
   });
 }
 
+void add_checkpoint(CLI::App& app, Arguments& arguments) {
+  CLI::App* command = app.add_subcommand("checkpoint", "Have a running node write a checkpoint");
+  command->add_option("ADDRESS", arguments.address, "HOST:PORT")->required();
+  command->add_flag("--full", arguments.full, "One that needs no earlier checkpoint");
+  const CLI::Option* timeout = command->add_option("--timeout", arguments.timeout,
+                                                   "Seconds to wait without progress; default 30");
+  command->callback([&, timeout] {
+    ProgressLine line("written");
+    ClientOptions options{.on_progress = [&](std::uint64_t bytes) { line.show(bytes, 0); }};
+    if (*timeout) options.timeout = std::chrono::duration<double>(arguments.timeout);
+    const CheckpointInfo info =
+        Store::connect(arguments.address, options).checkpoint({}, arguments.full);
+    line.clear();
+    std::cout << "version " << info.version << ", " << (info.full ? "full, " : "incremental, ")
+              << format_bytes(info.bytes) << "\n"
+              << printable(info.path) << "\n";
+  });
+}
+
+void add_offline(CLI::App& app, Arguments& arguments) {
+  const char* const what = "A checkpoint, or a folder of them";
+  CLI::App* inspect = app.add_subcommand("inspect", "Show what a checkpoint holds");
+  inspect->add_option("PATH", arguments.path, what)->required();
+  inspect->add_flag("--json", arguments.json, "Print JSON");
+  inspect->callback([&] { std::cout << inspect_checkpoint(arguments.path, arguments.json); });
+
+  CLI::App* verify =
+      app.add_subcommand("verify", "Check every byte of a checkpoint; exit 1 on damage");
+  verify->add_option("PATH", arguments.path, what)->required();
+  verify->callback([&] { std::cout << verify_checkpoints(arguments.path); });
+
+  CLI::App* diff = app.add_subcommand("diff", "Compare two checkpoints; exit 1 if they differ");
+  diff->add_option("A", arguments.path, what)->required();
+  diff->add_option("B", arguments.other_path, what)->required();
+  diff->callback([&] {
+    const std::vector<std::string> lines = diff_checkpoints(arguments.path, arguments.other_path);
+    std::cout << (lines.empty() ? "no difference" : join(lines, "\n")) << "\n";
+    if (!lines.empty()) arguments.exit_status = kFailure;
+  });
+}
+
 int run(int count, char** words) {
   spdlog::set_default_logger(spdlog::stderr_color_mt("embank"));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$: %v");
@@ -88,6 +142,8 @@ int run(int count, char** words) {
   add_serve(app, arguments);
   add_check(app, arguments);
   add_status(app, arguments);
+  add_checkpoint(app, arguments);
+  add_offline(app, arguments);
   app.add_subcommand("schema", "Print the Cap'n Proto schema of the protocol")->callback([] {
     std::cout << kSchemaText;
   });
@@ -101,7 +157,7 @@ int run(int count, char** words) {
     return kBadUsage;
   }
   if (!std::cout.flush()) throw invalid_argument("cannot write to standard output");
-  return 0;
+  return arguments.exit_status;
 }
 
 }  // namespace

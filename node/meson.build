@@ -24,7 +24,14 @@ schema_text = configure_file(
 
 command_lib = static_library(
   'embank-command',
-  files('main.cpp', 'rpc_service.cpp', 'serve.cpp', 'status_report.cpp'),
+  files(
+    'checkpoint_commands.cpp',
+    'main.cpp',
+    'progress_line.cpp',
+    'rpc_service.cpp',
+    'serve.cpp',
+    'status_report.cpp',
+  ),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, cli11, spdlog],
 )

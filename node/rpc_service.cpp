@@ -3,8 +3,10 @@
 #include <kj/debug.h>
 
 #include <deque>
+#include <map>
 
 #include "core/spec_json.h"
+#include "core/spec_rules.h"
 #include "schemas/splitting.h"
 
 namespace embank {
@@ -72,6 +74,7 @@ class RpcService final : public schema::Store::Server {
           }
           results.setDenseSteps(description.dense_steps);
           results.setWaitingPushes(description.waiting_pushes);
+          if (description.storage) wire::write(results.initStorage(), *description.storage);
         });
   }
 
@@ -186,7 +189,91 @@ class RpcService final : public schema::Store::Server {
         write_outcome);
   }
 
+  kj::Promise<void> checkpoint(CheckpointContext context) override {
+    return job(context, JobRequest::Kind::checkpoint, [this](auto params, JobRequest& request) {
+      request.full = params.getFull();
+      extra_bytes_ = 0;
+      for (auto& [name, bytes] : std::exchange(extra_, {})) {
+        const auto kept = std::make_shared<std::vector<std::byte>>(std::move(bytes));
+        request.extra[name] = {kept, kept->data(), kept->size()};
+      }
+    });
+  }
+
+  kj::Promise<void> restore(RestoreContext context) override {
+    return job(context, JobRequest::Kind::restore, [](auto params, JobRequest& request) {
+      request.which = wire::read(params.getTarget());
+    });
+  }
+
+  kj::Promise<void> awaitJob(AwaitJobContext context) override {
+    return job(context, JobRequest::Kind::await, [](auto, JobRequest&) {});
+  }
+
+  kj::Promise<void> addExtra(AddExtraContext context) override {
+    return answer_now(context, {}, [&] {
+      // Any error ends what was gathered.
+      auto extra = std::exchange(extra_, {});
+      const std::string name = wire::read(context.getParams().getName());
+      const auto data = context.getParams().getBytes();
+      const auto bytes = std::as_bytes(std::span(data.begin(), data.size()));
+      const std::uint64_t total = std::exchange(extra_bytes_, 0) + name.size() + bytes.size();
+      check_name("part of extra", name);
+      check_push_size(total, settings_);
+      extra[name].insert(extra[name].end(), bytes.begin(), bytes.end());
+      extra_ = std::move(extra);
+      extra_bytes_ = total;
+    });
+  }
+
+  kj::Promise<void> checkpoints(CheckpointsContext context) override {
+    return serve<ListCheckpoints>(
+        context,
+        [](auto params) {
+          ListCheckpoints request;
+          if (params.hasOnly()) request.only = wire::read(params.getOnly());
+          return request;
+        },
+        [](auto results, const CheckpointList& list) {
+          wire::write_all(results.initCheckpoints(list.checkpoints.size()), list.checkpoints);
+        });
+  }
+
+  kj::Promise<void> readCheckpoint(ReadCheckpointContext context) override {
+    return serve<ReadCheckpoint>(
+        context,
+        [](auto params) {
+          return ReadCheckpoint{wire::read(params.getDirectory()), wire::read(params.getFile()),
+                                params.getOffset(), params.getSize()};
+        },
+        [](auto results, const CheckpointBytes& read) {
+          results.setFileSize(read.file_size);
+          results.setBytes(
+              {reinterpret_cast<const kj::byte*>(read.bytes.data()), read.bytes.size()});
+        });
+  }
+
  private:
+  template <class Context, class DecodeOptions>
+  kj::Promise<void> job(Context context, JobRequest::Kind kind, DecodeOptions decode_options) {
+    return serve<JobRequest>(
+        context,
+        [&](auto params) {
+          JobRequest request{kind, params.getJob()};
+          if constexpr (requires { params.getUntil(); }) {
+            request.until =
+                static_cast<JobState>(std::min(params.getUntil(), schema::JobState::DONE));
+          }
+          decode_options(params, request);
+          return request;
+        },
+        [](auto results, const JobReply& reply) {
+          results.setState(static_cast<schema::JobState>(reply.state));
+          results.setProgress(reply.progress);
+          wire::write(results.initCheckpoint(), reply.checkpoint);
+        });
+  }
+
   // The parts of a change so far, and how many of the declared bytes are still to come.
   struct Split {
     std::uint64_t missing_bytes = 0;
@@ -330,6 +417,8 @@ class RpcService final : public schema::Store::Server {
   std::optional<Split> split_;
   std::deque<MessageParts> unsent_dense_;
   Stamp dense_stamp_;
+  std::map<std::string, std::vector<std::byte>> extra_;
+  std::uint64_t extra_bytes_ = 0;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 
 #include "actors/engine.h"
 #include "node/local_store.h"
+#include "node/progress_line.h"
 #include "node/rpc_service.h"
 
 namespace embank {
@@ -66,6 +67,27 @@ kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoCon
   }
 }
 
+std::shared_ptr<Engine> load(const NodeConfig& config) {
+  ProgressLine line("loaded");
+  const auto on_progress = [&](const Progress& progress) {
+    line.show(progress.done, progress.total);
+    sigset_t pending;
+    sigpending(&pending);
+    if (sigismember(&pending, SIGTERM) != 0 || sigismember(&pending, SIGINT) != 0) {
+      throw Error(ErrorKind::unavailable, "stopped while the store was being loaded");
+    }
+  };
+  return start_engine(config, {.warn = [](const std::string& text) { spdlog::warn("{}", text); },
+                               .on_progress = on_progress});
+}
+
+std::string where_it_keeps(const StorageSettings& storage) {
+  if (!storage.has_checkpoints()) return "in memory only";
+  if (storage.data_dir.empty()) return "with checkpoints in " + printable(storage.checkpoint_dir);
+  return concat("in ", printable(storage.data_dir), " with durability ",
+                durability_name(storage.durability));
+}
+
 // The usual soft limit of 1,024 would be a limit on trainers.
 void allow_many_sockets() {
   rlimit limit{};
@@ -80,20 +102,23 @@ void serve(const NodeConfig& config) {
   // This blocks the signals, and later threads inherit that, so only the event loop sees them.
   kj::UnixEventPort::captureSignal(SIGTERM);
   kj::UnixEventPort::captureSignal(SIGINT);
+  std::signal(SIGXFSZ,
+              SIG_IGN);  // A limit on the size of files is then an error, like a full disk.
   allow_many_sockets();
 
   kj::AsyncIoContext io = kj::setupAsyncIo();
   kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
   const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
-  const std::shared_ptr<Engine> engine = start_engine(config);
+  const std::shared_ptr<Engine> engine = load(config);
   {
     kj::Timer& timer = io.provider->getTimer();
     RpcFront front(*engine, config.store, timer);
     for (const std::string& warning : engine->devices().warnings()) spdlog::warn("{}", warning);
     std::vector<std::string> devices;
     for (const Device device : engine->devices().defaults()) devices.push_back(device_name(device));
-    spdlog::info("node {} keeps its tables in memory, on {}", quote(config.store.node_name),
-                 join(devices));
+    spdlog::info("node {} is at version {}, on {}, and keeps its tables {}",
+                 quote(config.store.node_name), local_client(engine).version(), join(devices),
+                 where_it_keeps(config.store.storage));
     std::cout << "ready on " << address.to_string() << std::endl;
 
     io.unixEventPort.onSignal(SIGTERM)
@@ -109,6 +134,7 @@ void serve(const NodeConfig& config) {
     timer.afterDelay(200 * kj::MILLISECONDS).wait(io.waitScope);
   }
   io.waitScope.cancelAllDetached();
+  engine->close();
 }
 
 }  // namespace embank

@@ -11,25 +11,21 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-// The name comes last, so that its width in the terminal, which is hard to know, moves nothing.
-std::string columns(const std::vector<Row>& rows) {
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i + 1 < row.size(); ++i)
-      text += fmt::format("{:>{}}  ", row[i], widths[i]);
-    text += row.back() + "\n";
-  }
-  return text;
-}
-
 std::string devices_of(const Json& table) {
   std::set<std::string> devices;
   for (const Json& shard : table["shards"]) devices.insert(as_string(shard["device"]));
   return join({devices.begin(), devices.end()}, ",");
+}
+
+std::string storage_lines(const Json& storage) {
+  const Json& version = storage["checkpoint_version"];
+  const Json& error = storage["checkpoint_error"];
+  return concat("storage   durability ", as_string(storage["durability"]), ", ",
+                format_bytes(storage["log_bytes"].get<std::uint64_t>()), " of log\nsaved     ",
+                version.is_null() ? "no checkpoint yet" : concat("version ", version), " in ",
+                printable(as_string(storage["checkpoint_dir"])),
+                as_bool(storage["checkpoint_running"]) ? ", and one is running" : "",
+                error.is_null() ? "" : "\nFAILED    " + printable(as_string(error)), "\n");
 }
 
 std::string training_line(const Json& status) {
@@ -48,11 +44,26 @@ std::string training_line(const Json& status) {
 
 }  // namespace
 
+std::string columns(const std::vector<Row>& rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i)
+      text += fmt::format("{:>{}}  ", row[i], widths[i]);
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
 std::string status_report(const std::string& status_json) {
   const Json status = Json::parse(status_json);
   std::string report =
       concat("node      ", printable(as_string(status["nodes"][0]["name"])), "\nversion   ",
              status["version"], "\ntraining  ", training_line(status), "\n");
+  if (!status["storage"].is_null()) report += storage_lines(status["storage"]);
   if (const Json& dense = status["dense"]; !dense["shapes"].empty()) {
     report +=
         concat("dense     ", dense["shapes"].size(), " parameters, ", dense["steps"], " steps\n");

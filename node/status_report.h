@@ -1,10 +1,14 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace embank {
 
 // Turns the JSON of Store::status into text for a terminal.
 std::string status_report(const std::string& status_json);
+
+// The last is not padded. Put names there: their width in a terminal is hard to know.
+std::string columns(const std::vector<std::vector<std::string>>& rows);
 
 }  // namespace embank

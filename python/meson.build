@@ -40,7 +40,7 @@ endforeach
 
 bindings_lib = static_library(
   'embank-bindings',
-  files('native/client.cpp', 'native/module.cpp'),
+  files('native/checkpoints.cpp', 'native/client.cpp', 'native/module.cpp'),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   gnu_symbol_visibility: 'inlineshidden',

@@ -33,9 +33,10 @@ interface Store {
 
   describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
-          denseSteps :UInt64, waitingPushes :UInt64);
+          denseSteps :UInt64, waitingPushes :UInt64, storage :Storage);
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
-  # shapes of the dense parameters. With `usage`, each table lists its shards. With no arguments,
+  # shapes of the dense parameters, and `storage` if the node has a directory.
+  # With `usage`, each table lists its shards. With no arguments,
   # this just reports the version. `waitingPushes` counts those that wait for a sync round.
 
   pull @2 ReadRequest -> ReadReply;
@@ -51,7 +52,7 @@ interface Store {
       -> (status :Status, rows :Rows, cursor :UInt64);
   # A few MiB of one shard's ids, rows and slots; possibly none. Start with cursor 0, and pass each
   # reply's cursor on until it is 0 again. This is no snapshot, but an id that is stored throughout
-  # comes exactly once.
+  # comes exactly once. A cursor holds only within the epoch of its reply.
 
   pullDense @6 (context :Context, since :Int64 = -1, minVersion :UInt64) -> DenseReply;
   # All dense parameters, unless none changed after version `since`. `notFound` before `initDense`.
@@ -110,6 +111,71 @@ interface Store {
   resolve @17 (context :Context, change :ChangeId) -> ChangeReply;
   # Settles a change whose outcome is unknown. If it was applied, the reply has its version.
   # If not, `applied` is false, and it never will be.
+
+  checkpoint @18 (context :Context, job :UInt64, full :Bool, until :JobState = done) -> JobReply;
+  # Writes a checkpoint, with what `addExtra` has gathered on this connection. `job` is a random
+  # number that names it, so a retry starts no second one. The reply comes when the job has reached
+  # `until`, or after a quarter of a second: go on with `awaitJob`. One job runs at a time, and one
+  # that is queued begins only while somebody asks after it.
+
+  restore @19 (context :Context, job :UInt64, target :WhichCheckpoint) -> JobReply;
+  # Takes the store back to one of its checkpoints, as a job of the same kind. Leave the context's
+  # epoch 0, and afterwards call `hello` with epoch 0.
+
+  awaitJob @20 (context :Context, job :UInt64, until :JobState = done) -> JobReply;
+  # A job that failed gives its error. The node remembers the last 4,096, until it is restarted.
+
+  addExtra @21 (name :Text, bytes :Data) -> (status :Status);
+  # Appends to a part of the next checkpoint's extra. All together may have `maxPushBytes`.
+
+  checkpoints @22 (context :Context, only :WhichCheckpoint)
+      -> (status :Status, checkpoints :List(CheckpointInfo));
+  # Those that the store keeps, oldest first, or if `only` is set, that one.
+
+  readCheckpoint @23 (context :Context, directory :Text, file :Text, offset :UInt64, size :UInt64)
+      -> (status :Status, fileSize :UInt64, bytes :Data);
+  # Up to 8 MiB of a checkpoint's manifest or tensor file. `directory` is the last part of its path.
+  # The checkpoint is then not pruned for ten minutes.
+}
+
+enum JobState {
+  queued @0;
+  running @1;
+  started @2;  # A checkpoint's version is fixed.
+  done @3;
+}
+
+struct JobReply {
+  status @0 :Status;
+  state @1 :JobState;
+  progress @2 :UInt64;  # About the bytes handled: of this job, or while it is queued, the running one.
+  checkpoint @3 :CheckpointInfo;
+}
+
+struct WhichCheckpoint {
+  # By its id, or else by its version, or else the newest.
+
+  id @0 :Text;
+  version @1 :Int64 = -1;
+}
+
+struct CheckpointInfo {
+  id @0 :Text;
+  version @1 :UInt64;
+  path @2 :Text;     # On the node.
+  bytes @3 :UInt64;  # Of its own files.
+  full @4 :Bool;
+  automatic @5 :Bool;
+  created @6 :Text;  # ISO 8601, in UTC.
+}
+
+struct Storage {
+  durability @0 :Text;
+  logBytes @1 :UInt64;  # Since the last checkpoint.
+  checkpointDir @2 :Text;
+  checkpointVersion @3 :Int64 = -1;
+  checkpointRunning @4 :Bool;
+  checkpointError @5 :Text;  # If the latest one failed.
 }
 
 struct Context {
@@ -129,7 +195,8 @@ struct Status {
   message @1 :Text;
 
   epoch @2 :UInt64;
-  # Names the store's history. A node that starts empty draws a new one.
+  # Names a stretch of the store's history. Each start and each restore draws a new one. If a call
+  # succeeds with another epoch than its context's, nothing that the client saw was lost.
 
   version @3 :UInt64;
   # The version that the reply was read from, or the newest. For `rolledBack`, the version that the
@@ -141,11 +208,13 @@ enum ErrorKind {
   invalidArgument @1;  # Fix the call.
   notFound @2;         # Fix the call.
   stalePush @3;        # Pull again and recompute.
-  outOfCapacity @4;    # Free rows or memory.
+  outOfCapacity @4;    # Free rows, memory or disk.
   unavailable @5;      # Try later. For a retry, this says nothing about the earlier attempt.
   timeout @6;          # The call waited until its timeout. A push was withdrawn.
   rolledBack @7;       # Call `hello` with epoch 0, and reload whatever depends on the store.
   unknownClient @8;    # The node has no record to judge this `ChangeId` by, and did not apply it.
+  corruptCheckpoint @9;  # Use another checkpoint.
+  outcomeUnknown @10;    # The log failed under this change. `resolve` it once the node is restarted.
 }
 
 struct Settings {
@@ -162,7 +231,7 @@ struct Settings {
 
 struct TableInfo {
   name @0 :Text;
-  id @1 :UInt64;    # Never reused within an epoch.
+  id @1 :UInt64;    # Never reused within a history.
   dim @2 :UInt32;
   spec @3 :Text;    # JSON, with every default filled in.
   steps @4 :UInt64;

@@ -16,6 +16,8 @@ class DenseParameter {
 
   const Shape& shape() const { return shape_; }
   std::span<const float> values() const { return values_; }
+  std::span<const float> slots() const { return slots_; }
+  void set_slots(std::span<const float> slots) { slots_.assign(slots.begin(), slots.end()); }
   std::size_t row_width() const { return row_width_; }
 
   // One optimizer step on the whole tensor.

@@ -35,6 +35,7 @@ class HostRowStore final : public RowStore {
     if (total > kNoPlace) throw shard_is_full();
     records_.reserve(total, live_.size());
     ids_.reserve(total, live_.size());
+    if (generation_ != 0) generations_.reserve(total, live_.size());
     if (total > live_.capacity()) live_.reserve(total + total / 2);
     index_.reserve(total);
   }
@@ -74,10 +75,10 @@ class HostRowStore final : public RowStore {
       std::size_t added = 0;
       for (std::size_t i = 0; i < chunk.size(); ++i) {
         if (places[i] != kNoPlace) {
-          records[i] = records_.at(places[i]);
+          records[i] = to_change(places[i]);
         } else {
           new_ids[added] = chunk.ids[i];
-          new_records[added++] = records[i] = records_.at(add(chunk.ids[i]));
+          new_records[added++] = records[i] = to_change(add(chunk.ids[i]));
         }
       }
       if (added > 0) write_records(format_, new_records.data(), {{new_ids.data(), added}}, {});
@@ -91,7 +92,7 @@ class HostRowStore final : public RowStore {
       for (std::size_t i = 0; i < chunk.size(); ++i) {
         // A duplicate earlier in this chunk may have added the id since it was looked up.
         const Place place = places[i] != kNoPlace ? places[i] : index_.find(chunk.ids[i]);
-        records[i] = records_.at(place != kNoPlace ? place : add(chunk.ids[i]));
+        records[i] = to_change(place != kNoPlace ? place : add(chunk.ids[i]));
       }
       write_records(format_, records.data(), chunk, in);
     });
@@ -108,16 +109,69 @@ class HostRowStore final : public RowStore {
 
   std::size_t places() const override { return live_.size(); }
 
-  void scan(std::size_t first, std::size_t count, const Page& out) const override {
-    std::size_t found = 0;
+  void set_generation(Generation generation) override { generation_ = generation; }
+
+  void scan(std::size_t first, std::size_t count, Generations wanted,
+            const Page& out) const override {
+    Finds finds(*this, out);
     for (std::size_t place = first; place < first + count; ++place) {
-      if (live_[place]) out.ids[found++] = id_at(place);
+      if (live_[place] && is_among(place, wanted)) finds.add(id_at(place), place);
     }
-    *out.found = found;
-    read({{{out.ids, found}}}, out.columns);
+    finds.flush();
+  }
+
+  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+              const Page& out) const override {
+    Finds finds(*this, out);
+    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+      for (std::size_t i = 0; i < chunk.size(); ++i) {
+        if (places[i] == kNoPlace || places[i] < first_place) continue;
+        if (is_among(places[i], wanted)) finds.add(chunk.ids[i], places[i]);
+      }
+    });
+    finds.flush();
   }
 
  private:
+  // Fills a page, a chunk of records at a time.
+  class Finds {
+   public:
+    Finds(const HostRowStore& store, const Page& page) : store_(store), page_(page) {
+      *page.found = 0;
+    }
+
+    void add(Id id, std::size_t place) {
+      page_.ids[*page_.found + waiting_] = id;
+      records_[waiting_++] = store_.records_.at(place);
+      if (waiting_ == kChunk) flush();
+    }
+
+    void flush() {
+      const Selection rows{{page_.ids + *page_.found, waiting_}, nullptr, *page_.found};
+      read_records(store_.format_, records_.data(), rows, page_.columns);
+      *page_.found += std::exchange(waiting_, 0);
+    }
+
+   private:
+    const HostRowStore& store_;
+    const Page& page_;
+    Records records_;
+    std::size_t waiting_ = 0;
+  };
+
+  Generation& generation_at(std::size_t place) const {
+    return *reinterpret_cast<Generation*>(generations_.at(place));
+  }
+
+  bool is_among(std::size_t place, Generations wanted) const {
+    return generation_ == 0 || wanted.include(generation_at(place));
+  }
+
+  std::byte* to_change(Place place) {
+    if (generation_ != 0) generation_at(place) = generation_;
+    return records_.at(place);
+  }
+
   template <class Visit>
   void for_each_chunk(Selection batch, Visit visit) const {
     Places places;
@@ -151,6 +205,8 @@ class HostRowStore final : public RowStore {
   BlockArray ids_{sizeof(Id)};  // For a free place: the next free place.
   std::vector<bool> live_;      // One for each place that was ever used.
   Place first_free_ = kNoPlace;
+  Generation generation_ = 0;  // While it is 0, none is kept.
+  BlockArray generations_{sizeof(Generation)};
 };
 
 }  // namespace

@@ -1,6 +1,21 @@
 storage_lib = static_library(
   'embank-storage',
-  files('block_array.cpp', 'dense_parameter.cpp', 'host_row_store.cpp', 'id_index.cpp'),
+  files(
+    'block_array.cpp',
+    'checkpoint_chain.cpp',
+    'checkpoint_folder.cpp',
+    'checkpoint_table.cpp',
+    'dense_parameter.cpp',
+    'file_system.cpp',
+    'host_row_store.cpp',
+    'id_index.cpp',
+    'local_file_system.cpp',
+    'log_records.cpp',
+    'log_segment.cpp',
+    'manifest.cpp',
+    'row_files.cpp',
+    'tensor_file.cpp',
+  ),
   dependencies: core,
 )
 

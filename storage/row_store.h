@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
 
 #include "core/lent_memory.h"
 #include "core/matrix_kernels.h"
+#include "core/place.h"
 #include "core/requests.h"
 #include "core/row_kernels.h"
 
@@ -23,8 +25,8 @@ struct Batch : Selection {
 // Calls take effect in order. A store that works in the background only queues them: their arrays
 // must then stay, and their results are not there, until when_done() says so.
 //
-// Only reserve() and pool() can run out of memory. Only read(), pool() and update() of a store on a
-// GPU take a batch that lies on one.
+// Only reserve() and pool() can run out of memory. Only read(), pool(), select() and update() of a
+// store on a GPU take a batch that lies on one.
 class RowStore {
  public:
   virtual ~RowStore() = default;
@@ -63,16 +65,35 @@ class RowStore {
   // Each row has a place below this number, and keeps it for as long as it is stored.
   virtual std::size_t places() const = 0;
 
-  // Needs room for a row from each place.
+  // Needs room for every row that may be found.
   struct Page {
     Id* ids = nullptr;
     Columns<float> columns;
     std::size_t* found = nullptr;
   };
 
-  // The rows that are stored in `count` places from `first` on.
-  virtual void scan(std::size_t first, std::size_t count, const Page& out) const = 0;
+  // From now on, a row that is added or changed bears this number, which is at least 1. A store
+  // that is to tell generations apart must be given one before its first row.
+  virtual void set_generation(Generation generation) = 0;
+
+  // The rows of these generations that are stored in `count` places from `first` on.
+  virtual void scan(std::size_t first, std::size_t count, Generations wanted,
+                    const Page& out) const = 0;
+
+  // Of distinct ids, the rows of these generations that are stored at `first_place` or beyond.
+  virtual void select(const Batch& batch, std::size_t first_place, Generations wanted,
+                      const Page& out) const = 0;
 };
+
+// For a thread that is no actor's.
+inline std::optional<Error> wait_for(RowStore& store,
+                                     RowStore::Until until = RowStore::Until::finished) {
+  if (!store.works_in_background()) return std::nullopt;
+  const auto outcome = std::make_shared<std::promise<std::optional<Error>>>();
+  auto future = outcome->get_future();
+  store.when_done(until, [outcome](std::optional<Error> failure) { outcome->set_value(failure); });
+  return future.get();
+}
 
 inline Columns<float> columns_of(const Rows& rows) {
   Columns<float> columns{rows.rows.data()};

@@ -136,10 +136,13 @@ __global__ void add_kernel(TableView table, const Id* ids, std::size_t count, Pl
   if (i >= count) return;
   const Place place = absent ? table.records.spare(position) : kNoPlace;
   new_places[i] = place;
+  // In the first generation, every stored row bears it already.
+  if (absent || table.records.current > 1) {
+    table.records.generation(absent ? place : places[i]) = table.records.current;
+  }
   if (!absent) return;
   places[i] = place;
   table.records.id(place) = ids[i];
-  table.records.live(place) = true;
   enter(table.index, ids[i], place);
 }
 
@@ -150,7 +153,7 @@ __global__ void remove_kernel(TableView table, const Id* ids, std::size_t count,
   const std::uint32_t position = step_rows(*table.records.rows, place != kNoPlace, false);
   if (place == kNoPlace) return;
   table.records.spare(position) = place;
-  table.records.live(place) = false;
+  table.records.generation(place) = 0;
   strike_out(table.index, ids[i], place);
 }
 
@@ -167,17 +170,25 @@ __global__ void open_kernel(RecordsView records, Place first, std::size_t count)
   if (thread_number() >= count) return;
   const auto place = static_cast<Place>(first + thread_number());
   records.spare(place) = place;
-  records.live(place) = false;
+  records.generation(place) = 0;
 }
 
-__global__ void list_kernel(RecordsView records, Place first, std::size_t count, Place* places,
-                            Id* ids) {
+__global__ void list_kernel(RecordsView records, Place first, std::size_t count, Generations wanted,
+                            Place* places, Id* ids) {
   const std::size_t i = thread_number();
   if (i >= count) return;
   const auto place = static_cast<Place>(first + i);
-  const bool live = records.live(place);
+  const bool live = wanted.include(records.generation(place));
   places[i] = live ? place : kNoPlace;
   ids[i] = live ? records.id(place) : 0;
+}
+
+__global__ void narrow_kernel(RecordsView records, Place first, std::size_t count,
+                              Generations wanted, Place* places) {
+  if (thread_number() >= count) return;
+  Place& place = places[thread_number()];
+  if (place == kNoPlace) return;
+  if (place < first || !wanted.include(records.generation(place))) place = kNoPlace;
 }
 
 __global__ void report_kernel(const std::uint32_t* rows, std::uint32_t stamp,
@@ -226,8 +237,14 @@ void open_places(cudaStream_t stream, const RecordsView& records, Place first, s
 }
 
 void list_places(cudaStream_t stream, const RecordsView& records, Place first, std::size_t count,
-                 Place* places, Id* ids) {
-  launch(list_kernel, stream, count, records, first, count, places, ids);
+                 Generations wanted, Place* places, Id* ids) {
+  launch(list_kernel, stream, count, records, first, count, wanted, places, ids);
+}
+
+void narrow_places(cudaStream_t stream, const RecordsView& records, Place first, Generations wanted,
+                   std::span<Place> places) {
+  launch(narrow_kernel, stream, places.size(), records, first, places.size(), wanted,
+         places.data());
 }
 
 void report_rows(cudaStream_t stream, const RecordsView& records, std::uint32_t stamp,

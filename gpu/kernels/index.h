@@ -30,9 +30,13 @@ void rehash(cudaStream_t stream, const TableView& table, std::span<const Bucket>
 // Marks new places as free.
 void open_places(cudaStream_t stream, const RecordsView& records, Place first, std::size_t count);
 
-// For each of `count` places: the place and its id, or kNoPlace.
+// For each of `count` places: the place and its id, or kNoPlace unless it has a wanted row.
 void list_places(cudaStream_t stream, const RecordsView& records, Place first, std::size_t count,
-                 Place* places, Id* ids);
+                 Generations wanted, Place* places, Id* ids);
+
+// Turns those before `first`, or of other generations, into kNoPlace.
+void narrow_places(cudaStream_t stream, const RecordsView& records, Place first, Generations wanted,
+                   std::span<Place> places);
 
 // *host_word = stamp << 32 | the rows stored
 void report_rows(cudaStream_t stream, const RecordsView& records, std::uint32_t stamp,

@@ -32,14 +32,15 @@ struct IndexView {
   std::uint64_t salt = 0;
 };
 
-// A block has 2^block_bits places: all their records, then their ids, spares and live flags.
+// A block has 2^block_bits places: all their records, then their ids, spares and generations.
 struct RecordsView {
   std::byte* const* blocks = nullptr;
   std::uint32_t block_bits = 0;
   std::uint32_t record_bytes = 0;
   std::uint32_t* rows = nullptr;  // How many are stored.
+  Generation current = 1;         // What a changed row bears.
 
-  static constexpr std::size_t kExtraBytes = sizeof(Id) + sizeof(Place) + sizeof(bool);
+  static constexpr std::size_t kExtraBytes = sizeof(Id) + sizeof(Place) + sizeof(Generation);
 
   EMBANK_HOST_DEVICE std::byte* record(Place place) const { return item(place, 0, record_bytes); }
   EMBANK_HOST_DEVICE Id& id(Place place) const {
@@ -49,8 +50,10 @@ struct RecordsView {
   EMBANK_HOST_DEVICE Place& spare(std::uint32_t position) const {
     return *reinterpret_cast<Place*>(item(position, record_bytes + sizeof(Id), sizeof(Place)));
   }
-  EMBANK_HOST_DEVICE bool& live(Place place) const {
-    return *reinterpret_cast<bool*>(item(place, record_bytes + sizeof(Id) + sizeof(Place), 1));
+  // 0 for a free place.
+  EMBANK_HOST_DEVICE Generation& generation(Place place) const {
+    const std::size_t before = record_bytes + sizeof(Id) + sizeof(Place);
+    return *reinterpret_cast<Generation*>(item(place, before, sizeof(Generation)));
   }
 
  private:

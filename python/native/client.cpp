@@ -8,6 +8,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <thread>
+
 #include "actors/engine.h"
 #include "core/errors.h"
 #include "core/spec_json.h"
@@ -15,6 +17,7 @@
 #include "gpu/gpus.h"
 #include "node/local_store.h"
 #include "python/native/arrays.h"
+#include "python/native/checkpoints.h"
 #include "python/native/gil.h"
 
 namespace embank::python {
@@ -88,7 +91,7 @@ nb::tuple rows_tuple(const Rows& rows) {
 }
 
 ClientOptions client_options(double timeout, std::optional<std::uint32_t> rank) {
-  return {std::chrono::duration<double>(timeout), rank, WithoutGil::check_signals,
+  return {std::chrono::duration<double>(timeout), rank, WithoutGil::check_signals, nullptr,
           &gpu::accelerator()};
 }
 
@@ -206,6 +209,73 @@ void bind_store_calls(nb::class_<Client>& client) {
           "close", [](const Client& self) { self.store().close(); }, released);
 }
 
+void bind_checkpoint_calls(nb::class_<Client>& client) {
+  using Id = const std::optional<std::string>&;
+  client
+      .def("begin_checkpoint",
+           [](const Client& self, const nb::dict& given, bool full) {
+             const Extra extra = extra_of(given);
+             return without_gil([&] { return self.store().begin_checkpoint(extra, full); });
+           })
+      .def("checkpoints",
+           [](const Client& self) {
+             nb::list all;
+             for (const auto& info : without_gil([&] { return self.store().checkpoints(); })) {
+               all.append(info_tuple(info));
+             }
+             return all;
+           })
+      .def(
+          "restore",
+          [](const Client& self, Id id, std::optional<Version> version) {
+            return info_tuple(
+                without_gil([&] { return self.store().restore(version, id.value_or("")); }));
+          },
+          nb::arg("id").none(), nb::arg("version").none())
+      .def(
+          "at",
+          [](const Client& self, Id id, std::optional<Version> version) {
+            return without_gil([&] { return self.store().at(version, id.value_or("")); });
+          },
+          nb::arg("id").none(), nb::arg("version").none());
+}
+
+using OptionalPath = const std::optional<std::filesystem::path>&;
+
+std::pair<Client, std::vector<std::string>> open_store(
+    OptionalPath file, std::optional<std::uint32_t> shards, double timeout, OptionalPath path,
+    OptionalPath restore, const std::optional<std::string>& durability) {
+  // What comes up during the start is for Python's warnings. Later, there is no call to carry it.
+  struct Warnings {
+    std::mutex mutex;
+    std::optional<std::vector<std::string>> gathered;
+  };
+  const NodeConfig config = load_config(file, {.shards = shards,
+                                               .data_dir = path,
+                                               .restore = restore,
+                                               .durability = durability,
+                                               .listens = false});
+  const auto warnings = std::make_shared<Warnings>();
+  warnings->gathered = config.warnings;
+  const auto warn = [warnings](const std::string& text) {
+    const std::lock_guard lock(warnings->mutex);
+    warnings->gathered ? warnings->gathered->push_back(text)
+                       : void(std::fputs(("embank: " + text + "\n").c_str(), stderr));
+  };
+  // Taking the GIL can take milliseconds, so signals are looked at only now and then.
+  Clock::time_point next_look;
+  const auto on_progress = [&next_look, caller = std::this_thread::get_id()](const Progress&) {
+    if (std::this_thread::get_id() != caller || Clock::now() < next_look) return;
+    next_look = Clock::now() + std::chrono::milliseconds(100);
+    WithoutGil::check_signals();
+  };
+  std::shared_ptr<Engine> engine = start_engine(config, {nullptr, warn, on_progress});
+  for (const std::string& warning : engine->devices().warnings()) warn(warning);
+  Client client(local_client(std::move(engine), client_options(timeout, {})));
+  const std::lock_guard lock(warnings->mutex);
+  return {std::move(client), std::exchange(warnings->gathered, std::nullopt).value()};
+}
+
 void bind_table_calls(nb::class_<Client>& client) {
   const nb::call_guard<WithoutGil> released;
   client
@@ -268,18 +338,19 @@ void bind_client(nb::module_& module) {
   nb::class_<Client> client(module, "Client");
   bind_store_calls(client);
   bind_table_calls(client);
-
+  bind_checkpoint_calls(client);
+  bind_checkpoints(module).def(
+      "client", [](const Checkpoint& self) { return Client(self.store()); }, released);
   module.def(
-      "open",
-      [](const std::optional<std::filesystem::path>& path, std::optional<std::uint32_t> shards,
-         double timeout) {
-        const NodeConfig config = load_config(path, {.shards = shards, .listens = false});
-        const std::shared_ptr<Engine> engine = start_engine(config);
-        std::vector<std::string> warnings = config.warnings;
-        for (const std::string& warning : engine->devices().warnings()) warnings.push_back(warning);
-        return std::pair(Client(local_client(engine, client_options(timeout, {}))), warnings);
+      "open_checkpoint",
+      [](const std::filesystem::path& path) {
+        return Checkpoint::open(path, client_options(ClientOptions().timeout.count(), {}));
       },
-      nb::arg("config").none(), nb::arg("shards").none(), nb::arg("timeout"), released);
+      released);
+
+  module.def("open", open_store, nb::arg("config").none(), nb::arg("shards").none(),
+             nb::arg("timeout"), nb::arg("path").none(), nb::arg("restore").none(),
+             nb::arg("durability").none(), released);
   module.def(
       "gpu_problem",
       [](int device) -> std::optional<std::string> {

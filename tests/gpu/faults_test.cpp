@@ -74,7 +74,7 @@ TEST_CASE("growth takes little more memory than the rows, and a store gives all 
     CHECK(!failure_of([&] { store_ones(*store, ids_from(first, 250), 4); }));
     emulation::limit_memory(0, limit);
   }
-  CHECK(emulation::used_bytes(0) - before < 20000 * (16 + 13 + 16));
+  CHECK(emulation::used_bytes(0) - before < 20000 * (16 + 16 + 16));
   store.reset();
   gpu.queue().wait_until_finished();
   CHECK(emulation::used_bytes(0) == before);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <future>
-
 #include "core/accelerator.h"
 #include "storage/row_store.h"
 
@@ -32,10 +30,7 @@ inline std::size_t rows_of(const DeviceFeature& feature) {
 
 // Waits for the store's work, and throws its failure.
 inline void finish(RowStore& store, RowStore::Until until = RowStore::Until::finished) {
-  const auto outcome = std::make_shared<std::promise<std::optional<Error>>>();
-  auto future = outcome->get_future();
-  store.when_done(until, [outcome](std::optional<Error> failure) { outcome->set_value(failure); });
-  if (const std::optional<Error> failure = future.get()) throw Error(*failure);
+  if (const std::optional<Error> failure = wait_for(store, until)) throw Error(*failure);
 }
 
 // With the defaults that a stored spec has.

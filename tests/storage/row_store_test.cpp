@@ -51,14 +51,14 @@ struct Table {
     return usage;
   }
   // The first number of each row.
-  std::map<Id, float> scan() const {
+  std::map<Id, float> scan(Generations wanted = {}) const {
     constexpr std::size_t kPage = 700;
     std::map<Id, float> all;
     for (std::size_t first = 0; first < store->places(); first += kPage) {
       Ids ids(kPage);
       Floats rows(kPage * format.dim);
       std::size_t found = 0;
-      store->scan(first, std::min(kPage, store->places() - first),
+      store->scan(first, std::min(kPage, store->places() - first), wanted,
                   {ids.data(), {rows.data()}, &found});
       finish(*store);
       for (std::size_t i = 0; i < found; ++i)
@@ -261,6 +261,38 @@ TEST_CASE("a batch may be some rows of its matrices") {
     CHECK(got == Floats{0, 0, -1, -1, 5, 6, 1, 2});
     CHECK(present == std::vector<std::uint8_t>{0, 9, 1, 1});
     CHECK(table.slot({10, 20}, 0) == Floats{15, 16, 11, 12});
+  });
+}
+
+TEST_CASE("a row bears the generation in which it last changed") {
+  on_each_backend([](const Backend& backend) {
+    using Found = std::map<Id, float>;
+    const Table table(backend, spec_of(1, {}, Initializer::zeros()));
+    table.store->set_generation(1);
+    table.push({1, 2, 3, 4}, {1, 2, 3, 4}, kSubtract);
+    table.store->set_generation(2);
+    table.push({2, 5}, {1, 5}, kSubtract);
+    table.store->set_generation(3);
+    table.assign({Ids{3}}, {Floats{9}.data()});
+    table.remove({4});
+    CHECK(table.scan({0, 1}) == Found{{1, -1}});
+    CHECK(table.scan({1, 2}) == Found{{2, -3}, {5, -5}});
+    CHECK(table.scan({2, 3}) == Found{{3, 9}});
+
+    const auto select = [&](std::size_t first_place) {
+      Ids asked(1000);
+      std::iota(asked.begin(), asked.end(), -900);
+      Ids ids(asked.size());
+      Floats rows(asked.size());
+      std::size_t found = 0;
+      table.store->select({{asked}}, first_place, {0, 2}, {ids.data(), {rows.data()}, &found});
+      finish(*table.store);
+      Found all;
+      for (std::size_t i = 0; i < found; ++i) all[ids[i]] = rows[i];
+      return all;
+    };
+    CHECK(select(0) == Found{{1, -1}, {2, -3}, {5, -5}});
+    CHECK(select(4) == Found{{5, -5}});
   });
 }
 

@@ -24,6 +24,8 @@
 namespace embank {
 
 class Accelerator;
+class Checkpoint;
+class CheckpointChain;
 class ClientState;
 class Transport;
 struct QueuedPush;
@@ -65,6 +67,8 @@ struct ClientOptions {
   std::optional<std::uint32_t> rank;  // Needed in sync mode.
   // Called every 50 ms on a thread that waits. What it throws ends the call.
   std::function<void()> check_interrupt;
+  // Called while a checkpoint or a restore is awaited, with the bytes that it has handled.
+  std::function<void(std::uint64_t)> on_progress;
   // Needed for arrays on a GPU. Only builds that link gpu/, such as the Python package, have one.
   const Accelerator* accelerator = nullptr;
 };
@@ -150,6 +154,22 @@ class PendingPush {
 
  private:
   std::shared_ptr<QueuedPush> push_;
+};
+
+// A checkpoint whose version is fixed, and which is being written.
+class PendingCheckpoint {
+ public:
+  PendingCheckpoint(std::shared_ptr<ClientState> client, std::uint64_t job, Version version)
+      : client_(std::move(client)), job_(job), version_(version) {}
+
+  Version version() const { return version_; }
+  // Until it is published. The timeout bounds the time without progress.
+  CheckpointInfo wait() const;
+
+ private:
+  std::shared_ptr<ClientState> client_;
+  std::uint64_t job_;
+  Version version_;
 };
 
 // Pages of what a table stores, of a few MiB each. It is no snapshot, but each id that is stored
@@ -243,6 +263,20 @@ class Store {
   std::optional<DenseSnapshot> pull_dense(std::optional<Version> since = {},
                                           Version min_version = 0) const;
 
+  // The whole store at one version, with `extra`, while training goes on. It first waits for this
+  // client's pushes, and for a checkpoint that is running. Unless `full`, it may be an increment.
+  PendingCheckpoint begin_checkpoint(const Extra& extra = {}, bool full = false) const;
+  CheckpointInfo checkpoint(const Extra& extra = {}, bool full = false) const {
+    return begin_checkpoint(extra, full).wait();
+  }
+  // Those that the store keeps, oldest first.
+  std::vector<CheckpointInfo> checkpoints() const;
+
+  // These take a checkpoint by its id, or else by its version, or else the newest.
+  // Other clients that saw a later version get rolled_back. If it is damaged, nothing changes.
+  CheckpointInfo restore(std::optional<Version> version = {}, const std::string& id = {}) const;
+  Checkpoint at(std::optional<Version> version = {}, const std::string& id = {}) const;
+
   Version version() const;
 
   // A JSON object: the version, the settings, and each table's spec, rows and bytes.
@@ -257,6 +291,29 @@ class Store {
 
  private:
   std::shared_ptr<ClientState> client_;
+};
+
+// A checkpoint, read where it lies. While this or its store() lives, it is not pruned. Damage is
+// thrown as corrupt_checkpoint when the damaged part is read. Safe to share between threads.
+class Checkpoint {
+ public:
+  // A checkpoint's directory, or a folder of them, and then the newest.
+  static Checkpoint open(const std::string& path, ClientOptions options = {});
+
+  Checkpoint(std::shared_ptr<const CheckpointChain> chain, ClientOptions options)
+      : chain_(std::move(chain)), options_(std::move(options)) {}
+
+  CheckpointInfo info() const;
+  std::vector<std::string> extra_names() const;
+  Extra extra() const;
+  // Reads every byte, of its parents too.
+  void verify() const;
+  // Serves every call that reads, and refuses changes.
+  Store store() const;
+
+ private:
+  std::shared_ptr<const CheckpointChain> chain_;
+  ClientOptions options_;
 };
 
 }  // namespace embank

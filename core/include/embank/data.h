@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "embank/array.h"
+#include "embank/error.h"
 
 namespace embank {
 
@@ -46,6 +48,19 @@ struct Tensor {
   std::string name;
   Shape shape;
   Array<float> values;
+};
+
+// Bytes that are kept with a checkpoint, by name: the dense model, the position in the data.
+using Extra = std::map<std::string, Array<const std::byte>>;
+
+struct CheckpointInfo {
+  std::string id;
+  Version version = 0;
+  std::string path;         // Of its directory, on the node.
+  std::uint64_t bytes = 0;  // Of its own files, without its parents'.
+  bool full = false;
+  bool automatic = false;
+  std::string created;  // ISO 8601, in UTC.
 };
 
 }  // namespace embank

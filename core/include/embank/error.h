@@ -14,11 +14,13 @@ enum class ErrorKind : std::uint8_t {
   invalid_argument = 1,  // Fix the call. Nothing changed.
   not_found,             // Fix the call. Nothing changed.
   stale_push,            // Pull again and recompute. Nothing changed.
-  out_of_capacity,       // Free rows or memory. Nothing changed.
+  out_of_capacity,       // Free rows, memory or disk. Nothing changed.
   unavailable,           // Try later. For a change, see UnknownOutcome in client.h.
   timeout,               // The same.
   rolled_back,           // The store went back to version(): reload the rest of the model.
   unknown_client,        // Between node and client library only: the node forgot this client.
+  corrupt_checkpoint,  // A checkpoint or the log is damaged. Use another; the text names the file.
+  outcome_unknown,     // Between node and client library only: it becomes an UnknownOutcome.
 };
 
 // Every failure that embank reports. The text names the cause, and the table, id or node.

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "actors/checkpoint_writer.h"
+#include "actors/recovery.h"
+
+namespace embank {
+
+// A restore has three steps, so that the store serves on while the checkpoint is checked, and is
+// freed before it is loaded.
+struct VerifyTask {
+  WhichCheckpoint which;
+  std::shared_ptr<Progress> progress;
+};
+struct RecordRestoreTask {
+  bool wanted = false;
+};
+struct ReloadTask {
+  Layouts layouts;
+  std::shared_ptr<Progress> progress;
+};
+
+using CheckpointerTask =
+    std::variant<BeginTask, SnapshotPiece, VerifyTask, RecordRestoreTask, ReloadTask,
+                 CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
+
+// How a job goes.
+struct JobNews {
+  enum class Kind : std::uint8_t {
+    started,
+    must_be_full,  // The base is damaged or gone, so nothing was started.
+    written,
+    verified,
+    recorded,
+    reloaded,
+  };
+
+  Kind kind = Kind::started;
+  std::optional<Error> failure;
+  CheckpointInfo checkpoint;
+  Stamp stamp;
+  bool next_is_full = false;
+  std::shared_ptr<StoreState> state;
+  Clock::time_point when;
+};
+
+// Does all that touches the folder of checkpoints, one job at a time. It waits for the disk, so its
+// actor has a thread of its own. No call throws.
+class Checkpointer {
+ public:
+  Checkpointer(const Site& site, std::optional<Base> base) : site_(site), base_(std::move(base)) {}
+
+  std::optional<JobNews> handle(const CheckpointerTask& task, Clock::time_point now);
+
+ private:
+  using News = std::optional<JobNews>;
+
+  // A remote reader cannot hold a pin, so each read holds one for a while.
+  struct Lease {
+    std::shared_ptr<void> pin;
+    Clock::time_point until;
+  };
+
+  News run(const BeginTask& task);
+  News run(const SnapshotPiece& piece);
+  News run(const VerifyTask& task);
+  News run(const RecordRestoreTask& task);
+  News run(const ReloadTask& task);
+  News run(const CallPtr<ListCheckpoints>& call);
+  News run(const CallPtr<ReadCheckpoint>& call);
+
+  JobNews publish();
+  void tidy(std::uint64_t log_segment);
+  CheckpointFolder folder() const { return {*site_.files, site_.checkpoints()}; }
+
+  const Site& site_;
+  std::optional<Base> base_;
+  std::optional<CheckpointWriter> writer_;
+  std::optional<CheckpointChain> verified_;
+  std::map<std::string, Lease> leases_;
+  Clock::time_point now_;
+};
+
+}  // namespace embank

@@ -1,0 +1,157 @@
+#include "actors/loader.h"
+
+#include "core/hash.h"
+#include "core/parallel.h"
+
+namespace embank {
+namespace {
+
+// The new shards of one table, which many threads fill.
+class Filling {
+ public:
+  Filling(const Site& site, const TableInfo& table) : locks_(table.devices.size()) {
+    for (const Device device : table.devices) rows.push_back(site.make_rows(table.spec, device));
+  }
+
+  // Calls work(rows, their share of the ids) for each shard.
+  template <class Work>
+  void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
+    const std::vector<Share> shares = route(ids, static_cast<std::uint32_t>(rows.size()));
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
+      if (shares[shard].ids.empty()) continue;
+      const std::lock_guard lock(locks_[shard]);
+      work(*rows[shard], shares[shard].selection());
+      if (const std::optional<Error> failure = wait_for(*rows[shard])) throw Error(*failure);
+    }
+  }
+
+  std::vector<std::unique_ptr<RowStore>> rows;
+
+ private:
+  std::vector<std::mutex> locks_;
+};
+
+void load_file(const RowFile& file, Filling& filling, std::size_t turn, Progress& progress) {
+  for (const RowFile::Chunk& chunk : file.chunks()) {
+    const Array<const Id> ids = file.ids(chunk);
+    const Rows rows = file.rows(chunk, true);
+    const Columns<float> in = columns_of(rows);
+    filling.share_out(ids, turn, [&](RowStore& store, Selection own) {
+      store.reserve(own.size());
+      store.assign(own, {in.rows, {in.slots[0], in.slots[1], in.slots[2]}});
+    });
+    progress.advance(chunk.bytes);
+  }
+}
+
+}  // namespace
+
+Loader::Loader(const Site& site, Layouts layouts, std::uint64_t epoch, Progress& progress)
+    : site_(site),
+      unlimited_(site.settings),
+      layouts_(std::move(layouts)),
+      progress_(progress),
+      state_{.lead = Lead(epoch, site.settings.training), .dense = std::make_shared<DenseShard>()} {
+  unlimited_.max_push_bytes = ~std::uint64_t{0};
+}
+
+Placement Loader::lay_out(TableSpec& spec) const {
+  if (layouts_.node_shards_win && site_.settings.shards_given) spec.shards.reset();
+  for (const TableSpec& wished : layouts_.tables) {
+    if (wished.name != spec.name) continue;
+    if (wished.shards) spec.shards = wished.shards;
+    if (wished.device != "auto") spec.device = wished.device;
+  }
+  Placement placement = site_.devices.placement(spec.device);
+  if (!placement.devices.empty()) return placement;
+  site_.warn(concat("table ", quote(spec.name), " goes to the node's own devices, because its ",
+                    placement.why_none));
+  return site_.devices.placement("auto");
+}
+
+void Loader::load(const CheckpointChain& chain) {
+  const Manifest& manifest = chain.newest().manifest;
+  state_.store = manifest.store;
+  state_.lead.restore(manifest);
+  for (const StoredTable& table : manifest.tables) load_table(chain, table);
+  if (manifest.dense) state_.dense->restore(chain.dense(), manifest.dense->optimizer);
+}
+
+void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored) {
+  TableSpec spec = stored.spec;
+  if (!stored.shards_asked) spec.shards.reset();
+  const Placement placement = lay_out(spec);
+  if (!spec.shards) spec.shards = default_shards(placement, site_.settings);
+  const bool asked = stored.shards_asked && spec.shards == stored.spec.shards;
+  const TableInfo& table = state_.lead.restore_table(stored, spec, placement.devices, asked);
+
+  Filling filling(site_, table);
+  if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
+    std::uint64_t rows = 0;
+    for (const StoredShard& shard : first->shards) rows += shard.rows;
+    // So that the index is built once. Hashing spreads rows more evenly than this allows for.
+    for (const auto& store : filling.rows) store->reserve(rows / filling.rows.size() * 51 / 50);
+  }
+  for (const StoredCheckpoint& link : chain.links()) {
+    std::vector<RowFile> files;
+    std::uint64_t bytes = 0;
+    for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
+      bytes += part.file->size;
+      const RowFile& file = files.emplace_back(chain.open(link, stored, part));
+      for (const RowFile::Chunk& removal : file.removals()) {
+        filling.share_out(file.removed(removal), 0,
+                          [](RowStore& store, Selection own) { store.remove(own.ids); });
+      }
+    }
+    parallel_until_failure(files.size(), bytes,
+                           [&](std::size_t i) { load_file(files[i], filling, i, progress_); });
+  }
+  for (auto& rows : filling.rows) {
+    state_.shards[table.id].push_back(site_.make_shard(table.spec, std::move(rows)));
+  }
+}
+
+void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
+  const auto check = [](const std::optional<Error>& refusal) {
+    if (!refusal) return;
+    if (refusal->kind() == ErrorKind::not_found) throw invalid_argument(refusal->what());
+    throw Error(*refusal);
+  };
+  std::vector<ChangePlan> plans;
+  std::vector<Proposal> proposals;
+  for (auto [ticket, change] : changes) {
+    if (change.kind == ChangeKind::create_table) change.placement = lay_out(change.spec);
+    const ChangePlan& plan =
+        plans.emplace_back(plan_change(ticket, change, state_.lead.catalog(), unlimited_));
+    check(plan.proposal.refusal);
+    for (const ChangePlan::ShardPart& part : plan.shard_parts) {
+      check(state_.shards.at(part.table).at(part.shard)->handle(part.task).value().refusal);
+    }
+    if (plan.dense_part) check(state_.dense->handle(*plan.dense_part).value().refusal);
+    proposals.push_back(plan.proposal);
+  }
+  apply(state_.lead.replay(proposals, commit), plans);
+}
+
+void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {
+  if (commit.kind == ChangeKind::drop_table) state_.shards.erase(commit.table->id);
+  if (commit.kind == ChangeKind::create_table) {
+    const TableSpec& spec = commit.table->spec;
+    for (const Device device : commit.table->devices) {
+      state_.shards[commit.table->id].push_back(
+          site_.make_shard(spec, site_.make_rows(spec, device)));
+    }
+  }
+  std::map<ShardName, std::vector<Ticket>> staged;
+  for (const ChangePlan& plan : plans) {
+    for (const ShardName& shard : plan.shards()) staged[shard].push_back(plan.proposal.ticket);
+  }
+  for (const auto& [shard, tickets] : staged) {
+    const ApplyTask task = commit.task_for(shard.first, tickets);
+    shard.first == kDenseTable ? state_.dense->handle(task)
+                               : state_.shards.at(shard.first).at(shard.second)->handle(task);
+  }
+}
+
+}  // namespace embank

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "actors/change_plan.h"
+#include "actors/store_state.h"
+
+namespace embank {
+
+// What is wished for the shards and devices of tables that are loaded. Failing that, a table keeps
+// what create_table asked for, and takes the node's defaults for the rest.
+struct Layouts {
+  std::vector<TableSpec> tables;
+  bool node_shards_win = false;  // If they were given.
+};
+
+// Builds a store on the calling thread, from a checkpoint and from logged changes. Throws Error.
+class Loader {
+ public:
+  Loader(const Site& site, Layouts layouts, std::uint64_t epoch, Progress& progress);
+
+  // At most once, and first.
+  void load(const CheckpointChain& chain);
+
+  // Throws invalid_argument if they do not fit the store.
+  void replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit);
+
+  StoreState& state() { return state_; }
+
+ private:
+  // Sets the spec's shards, if they are not to be the default, and its device.
+  Placement lay_out(TableSpec& spec) const;
+  void load_table(const CheckpointChain& chain, const StoredTable& stored);
+  void apply(const Commit& commit, const std::vector<ChangePlan>& plans);
+
+  const Site& site_;
+  StoreSettings unlimited_;
+  Layouts layouts_;
+  Progress& progress_;
+  StoreState state_;
+};
+
+}  // namespace embank

@@ -1,0 +1,23 @@
+// Brings a store back from its directories.
+#pragma once
+
+#include "actors/loader.h"
+#include "storage/checkpoint_folder.h"
+
+namespace embank {
+
+// Makes the site's directories, and keeps other stores out of them while the result lives.
+std::vector<std::shared_ptr<void>> lock_directories(const Site& site);
+
+// The newest checkpoint with the log after it, or for an empty store the settings' `restore`. It
+// opens an epoch, and a segment of the log.
+StoreState open_store(const Site& site, Progress& progress);
+
+// The same without `restore`.
+StoreState recover(const Site& site, Layouts layouts, Progress& progress);
+
+// Makes this checkpoint of the site's folder what recover() gives. If it throws, nothing has
+// changed.
+void record_restore(const Site& site, const Manifest& manifest);
+
+}  // namespace embank

@@ -1,0 +1,105 @@
+// A shard's part in a checkpoint.
+//
+// Each row bears the generation in which it last changed, and a marker starts a new generation. So
+// the rows that still stand as they did at the marker are those of older generations, and the
+// marker itself touches none.
+#include "actors/shard.h"
+#include "core/distinct.h"
+#include "storage/row_files.h"
+
+namespace embank {
+
+void Shard::run(const MarkTask& task) {
+  const Generations wanted{task.snapshot->full ? 0 : published_generation_, generation_};
+  drain_ = {task.snapshot, task.source, wanted, 0, rows_->places(), applied_, removed_.size()};
+  rows_->set_generation(++generation_);
+}
+
+void Shard::run(const SettleTask& task) {
+  const std::optional<Drain> drain = std::exchange(drain_, {});
+  if (!task.published || !drain) return;
+  published_generation_ = drain->wanted.newest;
+  removed_.erase(removed_.begin(), removed_.begin() + static_cast<std::ptrdiff_t>(drain->removals));
+}
+
+// A failure here ends the checkpoint, and never a change.
+template <class Fill>
+void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
+  piece.snapshot = drain_->snapshot;
+  piece.source = drain_->source;
+  piece.places = drain_->end;
+  piece.applied = drain_->applied;
+  const auto found = std::make_shared<std::size_t>(0);
+  piece.failure = failure_of([&] {
+    check_intact();
+    const auto ids = Array<Id>::uninitialized(room);
+    piece.rows = allocate_rows(spec_, room, true);
+    piece.rows.ids = ids;
+    fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get()});
+  });
+  after(RowStore::Until::finished,
+        [this, piece, found, room](std::optional<Error> failure) mutable {
+          if (!piece.failure) piece.failure = std::move(failure);
+          if (!piece.failure) {
+            piece.failure = failure_of([&] {
+              keep_first(piece.rows, *found);
+              if (*found < room - room / 4)
+                piece.rows = join_rows(spec_, {piece.rows});  // Frees the rest.
+            });
+          }
+          if (piece.kind == SnapshotPiece::Kind::saved && *found == 0 && !piece.failure)
+            return Answer();
+          piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_));
+          const std::shared_ptr<Snapshot> snapshot = piece.snapshot;
+          snapshot->queued_bytes += piece.bytes;
+          snapshot->send(std::move(piece));
+          return Answer();
+        });
+}
+
+void Shard::run(const DrainTask& task) {
+  if (!drain_ || drain_->snapshot != task.snapshot || drain_->finished) return;
+  const std::size_t first = drain_->next;
+  const std::size_t count = std::min(rows_per_chunk(spec_), drain_->end - first);
+  drain_->next += count;
+  drain_->finished = drain_->next == drain_->end;
+  SnapshotPiece piece;
+  piece.kind = drain_->finished ? SnapshotPiece::Kind::last : SnapshotPiece::Kind::drained;
+  if (first == 0 && !task.snapshot->full) {
+    piece.removed.assign(removed_.begin(),
+                         removed_.begin() + static_cast<std::ptrdiff_t>(drain_->removals));
+  }
+  send_rows(std::move(piece), count,
+            [&](const RowStore::Page& page) { rows_->scan(first, count, drain_->wanted, page); });
+}
+
+void Shard::save_before_change(const Piece& piece, bool is_distinct) {
+  if (!drain_ || drain_->next == drain_->end) return;
+  std::span<const Id> ids = piece.share.ids;
+  Array<const Id> distinct;
+  if (!is_distinct) ids = distinct = find_distinct({&ids, 1}).ids;
+  const std::size_t most = rows_per_chunk(spec_);
+  for (std::size_t first = 0; first < ids.size(); first += most) {
+    const Batch batch{{ids.subspan(first, std::min(most, ids.size() - first))}, piece.device};
+    send_rows({}, batch.size(), [&](const RowStore::Page& page) {
+      rows_->select(batch, drain_->next, drain_->wanted, page);
+    });
+  }
+  after(RowStore::Until::finished,
+        [kept = distinct](const std::optional<Error>&) { return Answer(); });
+}
+
+bool Shard::checkpointer_is_behind() const {
+  return drain_ && drain_->snapshot->queued_bytes > Snapshot::kMostQueuedBytes;
+}
+
+void Shard::answer_after_checkpointer(Ticket ticket) {
+  sequels_[++last_sequel_] = [ticket](const std::optional<Error>&) {
+    return Answer(Staged{ticket});
+  };
+  SnapshotPiece piece{drain_->snapshot, drain_->source};
+  piece.on_written = [token = last_sequel_, send = mailbox_()] { send({token}); };
+  drain_->snapshot->send(std::move(piece));
+}
+
+}  // namespace embank

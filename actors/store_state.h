@@ -1,0 +1,46 @@
+#pragma once
+
+#include "actors/dense_shard.h"
+#include "actors/lead.h"
+#include "actors/log_keeper.h"
+#include "actors/node_devices.h"
+#include "actors/shard.h"
+
+namespace embank {
+
+// Where a store lives. Safe for many threads.
+struct Site {
+  StoreSettings settings;
+  NodeDevices devices;
+  std::shared_ptr<FileSystem> files;
+  std::function<void(const std::string&)> warn;
+
+  Path checkpoints() const { return settings.storage.checkpoint_dir; }
+  LogFolder log() const { return {*files, Path(settings.storage.data_dir) / "log"}; }
+
+  std::unique_ptr<RowStore> make_rows(const TableSpec& spec, Device device) const;
+  std::shared_ptr<Shard> make_shard(const TableSpec& spec, std::unique_ptr<RowStore> rows) const;
+};
+
+// The checkpoint that the next one can be an increment of.
+struct Base {
+  Path directory;
+  Version version = 0;
+  bool chain_is_long = false;
+
+  static Base of(const CheckpointChain& chain);
+};
+
+// A whole store, before it is handed to its actors.
+struct StoreState {
+  std::uint64_t store = 0;
+  History history;
+  Lead lead;
+  std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards;
+  std::shared_ptr<DenseShard> dense;
+  std::shared_ptr<LogKeeper> log;  // Null without a data directory.
+  std::optional<Base> base;
+  std::uint64_t log_bytes = 0;  // Since the base.
+};
+
+}  // namespace embank

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace embank {
+
+using Bytes = std::span<const std::byte>;
+
+inline Bytes bytes_of(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+
+// XXH3-64.
+std::uint64_t checksum(Bytes bytes, std::uint64_t seed = 0);
+// The same of the pieces, laid end to end.
+std::uint64_t checksum(std::span<const Bytes> pieces);
+
+// 16 digits.
+std::string to_hex(std::uint64_t number);
+
+}  // namespace embank

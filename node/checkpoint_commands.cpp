@@ -1,0 +1,240 @@
+#include "node/checkpoint_commands.h"
+
+#include <set>
+
+#include "core/errors.h"
+#include "core/options.h"
+#include "core/spec_json.h"
+#include "node/progress_line.h"
+#include "node/status_report.h"
+#include "storage/checkpoint_folder.h"
+#include "storage/checkpoint_table.h"
+
+namespace embank {
+namespace {
+
+using Lines = std::vector<std::string>;
+
+CheckpointChain open_chain(const std::string& path) {
+  const auto files = local_file_system();
+  return {files, locate_checkpoint(*files, path)};
+}
+
+// A full checkpoint's manifest knows. In a chain, only the ids can tell.
+std::uint64_t row_count(const CheckpointChain& chain, const StoredTable& table) {
+  if (chain.links().size() > 1) return CheckpointTable(chain, table).size();
+  std::uint64_t rows = 0;
+  for (const StoredShard& shard : table.shards) rows += shard.rows;
+  return rows;
+}
+
+Json description(const CheckpointChain& chain) {
+  const Manifest& manifest = chain.newest().manifest;
+  const CheckpointInfo info = chain.newest().info();
+  Json tables = Json::object();
+  for (const StoredTable& table : manifest.tables) {
+    tables[table.spec.name] = {{"dim", table.spec.dim},
+                               {"rows", row_count(chain, table)},
+                               {"steps", table.steps},
+                               {"spec", as_json(table.spec)}};
+  }
+  Json dense = Json::object();
+  for (const auto& [name, shape] : manifest.dense.value_or(StoredDense()).parameters)
+    dense[name] = shape;
+  Json parents = Json::array();
+  for (const StoredCheckpoint& link : chain.links()) {
+    if (&link != &chain.newest()) parents.push_back(link.directory.string());
+  }
+  return {{"path", info.path},
+          {"id", info.id},
+          {"version", info.version},
+          {"created", info.created},
+          {"full", info.full},
+          {"automatic", info.automatic},
+          {"bytes", info.bytes},
+          {"parents", parents},
+          {"tables", tables},
+          {"dense", dense},
+          {"extra", manifest.extra_names}};
+}
+
+template <class T>
+Bytes raw(const Array<T>& array) {
+  return std::as_bytes(std::span(array));
+}
+
+// Calls visit(id, a checksum of its row and slots).
+template <class Visit>
+void for_each_row(CheckpointTable& table, Progress& progress, Visit visit) {
+  for (std::uint32_t shard = 0; shard < table.stored().spec.shards; ++shard) {
+    std::uint64_t cursor = 0;
+    do {
+      const Rows rows = table.scan(shard, cursor);
+      for (std::size_t i = 0; i < rows.ids.size(); ++i) {
+        std::uint64_t sum = checksum(raw(rows.rows).subspan(i * rows.dim * 4, rows.dim * 4));
+        for (const Slot& slot : rows.slots) {
+          sum = checksum(raw(slot.values).subspan(i * slot.width * 4, slot.width * 4), sum);
+        }
+        visit(rows.ids[i], sum);
+      }
+      progress.advance(rows.rows.size_bytes());
+    } while (cursor != 0);
+  }
+}
+
+// By checksums, because the two hold their rows in unrelated orders.
+void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, Lines& lines) {
+  IdIndex index;
+  index.reserve(one.size());
+  std::vector<std::uint64_t> sums;
+  for_each_row(one, progress, [&](Id id, std::uint64_t sum) {
+    index.insert(id, static_cast<Place>(sums.size()));
+    sums.push_back(sum);
+  });
+  std::uint64_t added = 0;
+  std::uint64_t changed = 0;
+  std::optional<Id> example;
+  for_each_row(other, progress, [&](Id id, std::uint64_t sum) {
+    const Place place = index.erase(id);
+    if (place != kNoPlace && sums[place] == sum) return;
+    ++(place == kNoPlace ? added : changed);
+    example = std::min(id, example.value_or(id));
+  });
+  if (!example && index.size() == 0) return;
+  lines.push_back(concat("table ", quote(one.stored().spec.name), ": ", changed, " rows differ, ",
+                         index.size(), " are only in the first, and ", added, " only in the second",
+                         example ? concat(", such as id ", *example) : ""));
+}
+
+// Calls compare(label, first, second) for each name that both have.
+template <class Value, class Compare>
+void diff_by_name(const char* what, const std::map<std::string, Value>& one,
+                  const std::map<std::string, Value>& other, Lines& lines, Compare compare) {
+  for (const auto& [name, value] : one) {
+    const std::string label = concat(what, " ", quote(name));
+    other.contains(name) ? compare(label, value, other.at(name))
+                         : lines.push_back(label + " is only in the first");
+  }
+  for (const auto& each : other) {
+    if (one.contains(each.first)) continue;
+    lines.push_back(concat(what, " ", quote(each.first), " is only in the second"));
+  }
+}
+
+std::map<std::string, const StoredTable*> tables_of(const CheckpointChain& chain) {
+  std::map<std::string, const StoredTable*> tables;
+  for (const StoredTable& table : chain.newest().manifest.tables) tables[table.spec.name] = &table;
+  return tables;
+}
+
+std::map<std::string, DenseValues> dense_of(const CheckpointChain& chain) {
+  std::map<std::string, DenseValues> parameters;
+  for (const DenseValues& each : chain.dense()) parameters[each.name] = each;
+  return parameters;
+}
+
+void diff_options(const std::string& label, const Json& one, const Json& other, Lines& lines) {
+  for (const auto& item : one.items()) {
+    const Json second = other.value(item.key(), Json());
+    if (item.key() == "shards" || item.key() == "device" || item.value() == second) continue;
+    lines.push_back(
+        concat(label, ": ", item.key(), " is ", to_text(item.value()), " and ", to_text(second)));
+  }
+}
+
+Json options_of(const StoredTable& table) {
+  Json options = as_json(table.spec);
+  options["steps"] = table.steps;
+  return options;
+}
+
+}  // namespace
+
+std::string inspect_checkpoint(const std::string& path, bool as_json) {
+  const Json all = description(open_chain(path));
+  if (as_json) return to_text(all, 2) + "\n";
+  const std::size_t parents = all["parents"].size();
+  std::string report =
+      concat("path      ", printable(as_string(all["path"])), "\nversion   ", all["version"],
+             "\ncreated   ", printable(as_string(all["created"])),
+             as_bool(all["automatic"]) ? ", automatically" : ", on request", "\nkind      ",
+             parents == 0 ? "full" : concat("incremental, after ", parents, " earlier"),
+             "\nsize      ", format_bytes(all["bytes"].get<std::uint64_t>()), "\n");
+  if (!all["dense"].empty()) report += concat("dense     ", all["dense"].size(), " parameters\n");
+  for (const Json& name : all["extra"])
+    report += concat("extra     ", printable(as_string(name)), "\n");
+  if (all["tables"].empty()) return report + "\nno tables\n";
+  std::vector<Lines> rows{{"ROWS", "DIM", "DTYPE", "OPTIMIZER", "STEPS", "TABLE"}};
+  for (const auto& entry : all["tables"].items()) {
+    const Json& table = entry.value();
+    rows.push_back({to_text(table["rows"]), to_text(table["dim"]),
+                    as_string(table["spec"]["dtype"]),
+                    as_string(table["spec"]["optimizer"]["kind"]), to_text(table["steps"]),
+                    printable(entry.key())});
+  }
+  return report + "\n" + columns(rows);
+}
+
+std::string verify_checkpoints(const std::string& path) {
+  const auto files = local_file_system();
+  const Path newest = locate_checkpoint(*files, path);
+  std::vector<Path> wanted{newest};
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path) && !std::filesystem::equivalent(path, newest, ignored)) {
+    const CheckpointFolder folder(*files, newest.parent_path());
+    if (!folder.problems().empty())
+      throw Error(ErrorKind::corrupt_checkpoint, join(folder.problems(), "\n"));
+    wanted.clear();
+    for (const StoredCheckpoint* each : folder.kept(SIZE_MAX)) wanted.push_back(each->directory);
+  }
+  std::set<Path> verified;
+  std::string report;
+  // The newest first, because it brings its parents along.
+  for (auto each = wanted.rbegin(); each != wanted.rend(); ++each) {
+    if (verified.contains(*each)) continue;
+    const CheckpointChain chain(files, *each);
+    ProgressLine line("verified");
+    Progress progress;
+    progress.on_advance = [&, total = chain.bytes()] { line.show(progress.done, total); };
+    chain.verify(progress);
+    for (auto link = chain.links().rbegin(); link != chain.links().rend(); ++link) {
+      if (!verified.insert(link->directory).second) continue;
+      report = concat("ok  version ", link->manifest.version, "  ",
+                      printable(link->directory.string()), "\n", report);
+    }
+  }
+  return report;
+}
+
+Lines diff_checkpoints(const std::string& one, const std::string& other) {
+  const CheckpointChain first = open_chain(one);
+  const CheckpointChain second = open_chain(other);
+  ProgressLine line("compared");
+  Progress progress;
+  progress.on_advance = [&] { line.show(progress.done, 0); };
+  Lines lines;
+  diff_by_name("table", tables_of(first), tables_of(second), lines,
+               [&](const std::string& label, const StoredTable* a, const StoredTable* b) {
+                 diff_options(label, options_of(*a), options_of(*b), lines);
+                 diff_rows({first, *a}, {second, *b}, progress, lines);
+               });
+  diff_by_name("dense parameter", dense_of(first), dense_of(second), lines,
+               [&](const std::string& label, const DenseValues& a, const DenseValues& b) {
+                 if (a.shape != b.shape || !std::ranges::equal(raw(a.values), raw(b.values)) ||
+                     !std::ranges::equal(raw(a.slots), raw(b.slots))) {
+                   lines.push_back(label + " differs");
+                 }
+               });
+  const auto& [a, b] = std::tie(first.newest().manifest.dense, second.newest().manifest.dense);
+  const auto options = [](const StoredDense& dense) {
+    return Json{{"optimizer", as_json(dense.optimizer)}, {"steps", dense.steps}};
+  };
+  if (a && b) diff_options("the dense parameters", options(*a), options(*b), lines);
+  diff_by_name("extra", first.extra(), second.extra(), lines,
+               [&](const std::string& label, const auto& left, const auto& right) {
+                 if (!std::ranges::equal(left, right)) lines.push_back(label + " differs");
+               });
+  return lines;
+}
+
+}  // namespace embank

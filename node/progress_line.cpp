@@ -1,0 +1,35 @@
+#include "node/progress_line.h"
+
+#include <unistd.h>
+
+#include <iostream>
+#include <utility>
+
+#include "core/text.h"
+
+namespace embank {
+namespace {
+
+constexpr const char* kEraseLine = "\r\033[K";
+
+}  // namespace
+
+void ProgressLine::show(std::uint64_t done, std::uint64_t total) {
+  const std::lock_guard lock(mutex_);
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_) return;
+  drawn_ = isatty(STDERR_FILENO) != 0;
+  next_ = now + std::chrono::milliseconds(drawn_ ? 200 : 10000);
+  const std::string share = total >= done && total > 0 ? concat(" of ", format_bytes(total), " (",
+                                                                100 * done / total, "%)")
+                                                       : "";
+  std::cerr << concat(drawn_ ? kEraseLine : "", verb_, " ", format_bytes(done), share,
+                      drawn_ ? "" : "\n");
+}
+
+void ProgressLine::clear() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(drawn_, false)) std::cerr << kEraseLine;
+}
+
+}  // namespace embank

@@ -1,0 +1,44 @@
+#include "schemas/wire.h"
+
+namespace embank::wire {
+
+void write(schema::WhichCheckpoint::Builder to, const WhichCheckpoint& which) {
+  to.setId(text(which.id));
+  to.setVersion(or_minus_one(which.version));
+}
+
+WhichCheckpoint read(schema::WhichCheckpoint::Reader from) {
+  return {read(from.getId()), unless_negative(from.getVersion())};
+}
+
+void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info) {
+  to.setId(text(info.id));
+  to.setVersion(info.version);
+  to.setPath(text(info.path));
+  to.setBytes(info.bytes);
+  to.setFull(info.full);
+  to.setAutomatic(info.automatic);
+  to.setCreated(text(info.created));
+}
+
+CheckpointInfo read(schema::CheckpointInfo::Reader from) {
+  return {read(from.getId()), from.getVersion(),   read(from.getPath()),   from.getBytes(),
+          from.getFull(),     from.getAutomatic(), read(from.getCreated())};
+}
+
+void write(schema::Storage::Builder to, const StorageStatus& storage) {
+  to.setDurability(text(storage.durability));
+  to.setLogBytes(storage.log_bytes);
+  to.setCheckpointDir(text(storage.checkpoint_dir));
+  to.setCheckpointVersion(or_minus_one(storage.checkpoint_version));
+  to.setCheckpointRunning(storage.checkpoint_running);
+  to.setCheckpointError(text(storage.checkpoint_error));
+}
+
+StorageStatus read(schema::Storage::Reader from) {
+  return {read(from.getDurability()),    from.getLogBytes(),
+          read(from.getCheckpointDir()), unless_negative(from.getCheckpointVersion()),
+          from.getCheckpointRunning(),   read(from.getCheckpointError())};
+}
+
+}  // namespace embank::wire

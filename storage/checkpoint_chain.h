@@ -1,0 +1,67 @@
+#pragma once
+
+#include "core/progress.h"
+#include "storage/row_files.h"
+
+namespace embank {
+
+// A checkpoint's directory, with its manifest read.
+struct StoredCheckpoint {
+  // Throws corrupt_checkpoint.
+  static StoredCheckpoint at(ReadableFiles& files, const Path& directory);
+
+  CheckpointInfo info() const;
+
+  Path directory;
+  Manifest manifest;
+  std::uint64_t manifest_bytes = 0;
+};
+
+// A dense parameter's numbers: its slots lie one after another.
+struct DenseValues {
+  std::string name;
+  Shape shape;
+  Array<const float> values;
+  Array<const float> slots;
+};
+
+// A checkpoint with its ancestors, back to a full one. While it lives, none of them is pruned.
+// Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
+class CheckpointChain {
+ public:
+  // Checks the manifests, and that every file has its size.
+  CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory);
+
+  // Oldest first.
+  const std::vector<StoredCheckpoint>& links() const { return links_; }
+  const StoredCheckpoint& newest() const { return links_.back(); }
+  std::uint64_t bytes() const;
+
+  struct Part {
+    const StoredShard* shard = nullptr;
+    const FileRecord* file = nullptr;
+  };
+  // Of a table of the newest. There are none in a link from before it was created.
+  std::vector<Part> parts(const StoredCheckpoint& link, const StoredTable& table) const;
+  RowFile open(const StoredCheckpoint& link, const StoredTable& table, const Part& part) const;
+
+  std::vector<DenseValues> dense() const;
+  Extra extra() const;
+
+  // Reads every byte.
+  void verify(Progress& progress) const;
+
+ private:
+  StoredCheckpoint parent_of(const StoredCheckpoint& child) const;
+
+  std::shared_ptr<ReadableFiles> files_;
+  std::vector<StoredCheckpoint> links_;
+  std::vector<std::shared_ptr<void>> pins_;
+};
+
+FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
+                       const std::vector<DenseValues>& parameters);
+FileRecord write_extra(FileSystem& files, const Path& directory, const Manifest& manifest,
+                       const Extra& extra);
+
+}  // namespace embank

@@ -1,0 +1,193 @@
+#include "storage/checkpoint_folder.h"
+
+#include <charconv>
+#include <iomanip>
+#include <set>
+
+#include "storage/damage.h"
+
+namespace embank {
+namespace {
+
+constexpr std::string_view kPartial = ".partial";
+
+// Of a name that directory_name gave.
+std::optional<std::uint64_t> serial_in(const std::string& name) {
+  std::uint64_t serial = 0;
+  const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);
+  if (problem != std::errc() || !std::string_view(rest).starts_with("-v")) return std::nullopt;
+  return serial;
+}
+
+bool includes(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+}  // namespace
+
+std::string CheckpointFolder::directory_name(std::uint64_t serial, Version version) {
+  return concat(std::setfill('0'), std::setw(6), serial, "-v", version);
+}
+
+CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder) : folder_(std::move(folder)) {
+  for (const std::string& name : files.list(folder_)) {
+    const Path path = folder_ / name;
+    if (name == kRestoreNoteName) {
+      note_ = parse_restore_note(path, reading(path, [&] { return files.read_all(path); }));
+      last_serial_ = std::max(last_serial_, note_->last_serial);
+      continue;
+    }
+    const std::optional<std::uint64_t> serial = serial_in(name);
+    if (name.ends_with(kPartial) || (!serial && !includes(files.list(path), kManifestName)))
+      continue;
+    last_serial_ = std::max(last_serial_, serial.value_or(0));
+    try {
+      const StoredCheckpoint& found = all_.emplace_back(StoredCheckpoint::at(files, path));
+      if (serial && found.manifest.serial != *serial) {
+        all_.pop_back();
+        throw damaged(path / kManifestName, "is of another checkpoint");
+      }
+      last_serial_ = std::max(last_serial_, found.manifest.serial);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
+      // Unless the store has just pruned it.
+      if (includes(files.list(folder_), name))
+        unreadable_.push_back({serial.value_or(0), name, error});
+    }
+  }
+  std::ranges::stable_sort(all_, {}, [](const auto& each) { return each.manifest.serial; });
+}
+
+const StoredCheckpoint* CheckpointFolder::newest_since_restore() const {
+  if (all_.empty() || (note_ && all_.back().manifest.serial <= note_->last_serial)) return nullptr;
+  return &all_.back();
+}
+
+std::vector<const StoredCheckpoint*> CheckpointFolder::current() const {
+  const StoredCheckpoint* const newest = newest_since_restore();
+  const History history = newest != nullptr ? newest->manifest.history
+                          : note_           ? note_->history
+                                            : History();
+  std::vector<const StoredCheckpoint*> found;
+  for (const StoredCheckpoint& each : all_) {
+    const bool copy = !found.empty() && found.back()->manifest.id == each.manifest.id;
+    if (!copy && history.contains(each.manifest.stamp())) found.push_back(&each);
+  }
+  return found;
+}
+
+void CheckpointFolder::check_newest_is_readable() const {
+  const StoredCheckpoint* const newest = newest_since_restore();
+  const std::uint64_t known = newest != nullptr ? newest->manifest.serial
+                              : note_           ? note_->last_serial
+                                                : 0;
+  for (const Unreadable& each : unreadable_) {
+    if (each.serial > known || all_.empty()) throw Error(each.error);
+  }
+}
+
+CheckpointFolder::Origin CheckpointFolder::origin() const {
+  check_newest_is_readable();
+  if (const StoredCheckpoint* const newest = newest_since_restore()) {
+    return {newest, newest->manifest.history, newest->manifest.log_segment};
+  }
+  if (!note_) return {};
+  if (!note_->checkpoint) return {.log_segment = note_->log_segment};
+  for (const StoredCheckpoint& each : all_) {
+    if (each.manifest.id == note_->checkpoint) return {&each, note_->history, note_->log_segment};
+  }
+  throw damaged(folder_ / kRestoreNoteName, "says that checkpoint ", to_hex(*note_->checkpoint),
+                " was restored, which is not there",
+                unreadable_.empty() ? "" : ": " + join(problems(), "; "));
+}
+
+std::vector<const StoredCheckpoint*> CheckpointFolder::kept(std::size_t keep) const {
+  std::vector<const StoredCheckpoint*> found = current();
+  std::array<std::size_t, 2> left{};
+  for (const StoredCheckpoint* each : found) ++left.at(each->manifest.automatic ? 1 : 0);
+  std::vector<const StoredCheckpoint*> newest;
+  for (const StoredCheckpoint* each : found) {
+    if (left.at(each->manifest.automatic ? 1 : 0)-- <= keep) newest.push_back(each);
+  }
+  return newest;
+}
+
+const StoredCheckpoint& CheckpointFolder::find(const WhichCheckpoint& which) const {
+  for (const StoredCheckpoint& each : all_) {
+    if (to_hex(each.manifest.id) == which.id) return each;
+  }
+  const std::vector<const StoredCheckpoint*> candidates = current();
+  if (which.id.empty() && !which.version) check_newest_is_readable();
+  for (auto each = candidates.rbegin(); which.id.empty() && each != candidates.rend(); ++each) {
+    if (which.version.value_or((*each)->manifest.version) == (*each)->manifest.version)
+      return **each;
+  }
+  for (auto each = unreadable_.rbegin(); each != unreadable_.rend(); ++each) {
+    if (!which.version || each->name.ends_with(concat("-v", *which.version)))
+      throw Error(each->error);
+  }
+  std::vector<std::string> versions;
+  versions.reserve(candidates.size());
+  for (const StoredCheckpoint* each : candidates)
+    versions.push_back(concat(each->manifest.version));
+  throw Error(ErrorKind::not_found,
+              concat("there is no checkpoint ", which.id.empty() ? "" : quote(which.id) + " ",
+                     which.version ? concat("of version ", *which.version, " ") : "", "in ",
+                     printable(folder_.string()),
+                     versions.empty() ? "" : ", which has versions " + join(versions)));
+}
+
+bool CheckpointFolder::has(std::uint64_t id) const {
+  return std::ranges::any_of(all_, [&](const auto& each) { return each.manifest.id == id; });
+}
+
+std::vector<std::string> CheckpointFolder::problems() const {
+  std::vector<std::string> texts;
+  texts.reserve(unreadable_.size());
+  for (const Unreadable& each : unreadable_) texts.emplace_back(each.error.what());
+  return texts;
+}
+
+void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
+  std::set<const StoredCheckpoint*> unwanted;
+  for (const StoredCheckpoint* each : current()) {
+    // One that a user has renamed is theirs.
+    const Manifest& manifest = each->manifest;
+    if (each->directory.filename() == directory_name(manifest.serial, manifest.version)) {
+      unwanted.insert(each);
+    }
+  }
+  for (const StoredCheckpoint* each : kept(keep)) unwanted.erase(each);
+  std::set<std::uint64_t> needed;
+  for (auto each = all_.rbegin(); each != all_.rend(); ++each) {
+    const bool may_go = unwanted.contains(&*each) && !needed.contains(each->manifest.id);
+    if (const auto claim = may_go ? files.claim(each->directory / kManifestName) : nullptr) {
+      // A crash must not leave half of it under its name, or bring it back without its parent.
+      files.rename(each->directory, each->directory.string() + std::string(kPartial));
+      files.sync_directory(folder_);
+    } else if (each->manifest.parent) {
+      needed.insert(each->manifest.parent->id);
+    }
+  }
+  clear_partial(files, folder_);
+}
+
+void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder) {
+  for (const std::string& name : files.list(folder)) {
+    if (serial_in(name) && name.ends_with(kPartial)) files.remove_directory(folder / name);
+  }
+}
+
+Path locate_checkpoint(ReadableFiles& files, const Path& path) {
+  Path place = std::filesystem::absolute(path).lexically_normal();
+  if (!place.has_filename() || place.filename() == kManifestName) place = place.parent_path();
+  const std::vector<std::string> names = files.list(place);
+  const auto is_tensor_file = [](const std::string& name) {
+    return name.ends_with(".safetensors");
+  };
+  if (includes(names, kManifestName) || std::ranges::any_of(names, is_tensor_file)) return place;
+  if (includes(names, "checkpoints") && includes(names, "lock")) place /= "checkpoints";
+  return CheckpointFolder(files, place).find({}).directory;
+}
+
+}  // namespace embank

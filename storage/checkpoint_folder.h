@@ -1,0 +1,64 @@
+#pragma once
+
+#include "core/checkpoint_requests.h"
+#include "storage/checkpoint_chain.h"
+
+namespace embank {
+
+// What a folder of checkpoints held when this was made.
+class CheckpointFolder {
+ public:
+  // Throws corrupt_checkpoint if its record of a restore is damaged.
+  CheckpointFolder(ReadableFiles& files, Path folder);
+
+  // Where a store that starts from this folder stands, before its log.
+  struct Origin {
+    const StoredCheckpoint* checkpoint = nullptr;
+    History history;
+    std::uint64_t log_segment = 0;
+  };
+  // Throws corrupt_checkpoint if a checkpoint that may be the newest cannot be read.
+  Origin origin() const;
+
+  // Those on the current history, oldest first: the newest `keep` requested and automatic ones.
+  std::vector<const StoredCheckpoint*> kept(std::size_t keep) const;
+
+  // Throws not_found, or corrupt_checkpoint if the one that was meant cannot be read.
+  const StoredCheckpoint& find(const WhichCheckpoint& which) const;
+
+  bool has(std::uint64_t id) const;
+  std::uint64_t last_serial() const { return last_serial_; }
+  // Of the checkpoints that cannot be read.
+  std::vector<std::string> problems() const;
+
+  // Deletes those that are neither kept, nor needed, nor being read. Abandoned and damaged ones
+  // stay.
+  void prune(FileSystem& files, std::size_t keep) const;
+
+  // Deletes what was never published, or was being deleted.
+  static void clear_partial(FileSystem& files, const Path& folder);
+
+  static std::string directory_name(std::uint64_t serial, Version version);
+
+ private:
+  struct Unreadable {
+    std::uint64_t serial = 0;
+    std::string name;
+    Error error;
+  };
+
+  const StoredCheckpoint* newest_since_restore() const;
+  std::vector<const StoredCheckpoint*> current() const;
+  void check_newest_is_readable() const;
+
+  Path folder_;
+  std::vector<StoredCheckpoint> all_;  // By serial.
+  std::vector<Unreadable> unreadable_;
+  std::optional<RestoreNote> note_;
+  std::uint64_t last_serial_ = 0;
+};
+
+// `path` is a checkpoint, or else a folder of them or a data directory, and then it is the newest.
+Path locate_checkpoint(ReadableFiles& files, const Path& path);
+
+}  // namespace embank

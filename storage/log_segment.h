@@ -1,0 +1,94 @@
+// One file of the log: a signature, and then checksummed records.
+#pragma once
+
+#include "storage/file_system.h"
+#include "storage/log_records.h"
+
+namespace embank {
+
+// The log's directory.
+class LogFolder {
+ public:
+  LogFolder(FileSystem& files, Path folder) : files_(&files), folder_(std::move(folder)) {}
+
+  FileSystem& files() const { return *files_; }
+  const Path& path() const { return folder_; }
+  Path segment(std::uint64_t number) const;
+
+  // In order.
+  std::vector<std::uint64_t> segments() const { return numbers(".log"); }
+  // The highest number that a segment has had, even if its file is gone.
+  std::uint64_t newest() const;
+
+  // Leaves a mark by which the loss of this segment would be noticed.
+  void mark_newest(std::uint64_t number) const;
+  void remove_before(std::uint64_t number) const;
+
+ private:
+  std::vector<std::uint64_t> numbers(std::string_view suffix) const;
+  Path file(std::uint64_t number, std::string_view suffix) const;
+
+  FileSystem* files_;
+  Path folder_;
+};
+
+class SegmentWriter {
+ public:
+  static constexpr std::size_t kHeaderBytes = 40;
+
+  // Writes the start under a temporary name. With `syncs`, only sync() settles a record.
+  SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs);
+
+  // Gives it its name, after a sync(). If this fails, it may or may not have that name.
+  void publish();
+
+  // `spare` more bytes can then be appended even if the disk fills. If this fails, the segment is
+  // as good as before.
+  void append(const RecordBody& body, std::uint64_t spare);
+  void sync();
+
+  const SegmentStart& start() const { return start_; }
+  std::uint64_t end() const { return end_; }
+
+ private:
+  LogFolder folder_;
+  SegmentStart start_;
+  bool syncs_;
+  Path partial_;
+  std::unique_ptr<WritableFile> file_;
+  std::uint64_t end_ = 0;
+  std::uint64_t allocated_ = 0;
+  std::uint64_t synced_ = 0;
+};
+
+// Whatever is wrong is thrown as corrupt_checkpoint.
+class SegmentReader {
+ public:
+  struct Record {
+    RecordType type = RecordType::start;
+    Array<const std::byte> body;
+  };
+
+  SegmentReader(ReadableFiles& files, Path path);
+
+  const SegmentStart& start() const { return start_; }
+  // Where the records that next() has given end.
+  std::uint64_t offset() const { return offset_; }
+
+  // Nothing at the first record that is not whole.
+  std::optional<Record> next();
+
+  // What lies beyond that: zeros, the rest of a write that a crash cut short, or records that were
+  // written after this one had been settled.
+  enum class Rest : std::uint8_t { nothing, torn, more_records };
+  Rest rest() const;
+
+ private:
+  ReadableFiles& files_;
+  Path path_;
+  std::uint64_t size_;
+  SegmentStart start_;
+  std::uint64_t offset_ = 0;
+};
+
+}  // namespace embank

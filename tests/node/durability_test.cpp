@@ -1,0 +1,334 @@
+// Whole stores on files that fail, lose power and rot. Each case must end in the old state, the new
+// state or a named error.
+#include <numeric>
+#include <set>
+#include <thread>
+
+#include "node/local_store.h"
+#include "tests/support/checks.h"
+#include "tests/support/memory_files.h"
+
+namespace embank::testing {
+namespace {
+
+using Files = std::shared_ptr<MemoryFiles>;
+
+Store open(const Files& files, Durability durability, const std::string& data = "/d",
+           const std::string& restore = "") {
+  NodeConfig config = load_config({}, {.shards = 2, .data_dir = data, .listens = false});
+  config.store.storage.durability = durability;
+  config.store.storage.restore = restore;
+  config.store.storage.keep = 1;
+  return local_client(start_engine(config, {files, [](const std::string&) {}}));
+}
+
+// All that a store holds.
+std::string state_of(const Store& store) {
+  std::ostringstream text;
+  text << std::hexfloat << "version " << store.version();
+  for (const std::string& name : store.tables()) {
+    const Table table = store.table(name);
+    const Rows rows = table.retrieve(std::array<Id, 6>{0, 1, 2, 3, -1, INT64_MIN});
+    text << ", " << name << " " << table.size() << " " << table.steps();
+    for (const float value : rows.rows) text << " " << value;
+    for (const float value : rows.slots.at(0).values) text << " " << value;
+  }
+  failure_of([&] {
+    const DenseSnapshot dense = store.pull_dense().value();
+    for (const float value : dense.tensors.at(0).values) text << " " << value;
+  });
+  return text.str();
+}
+
+struct Action {
+  enum class Kind : std::uint8_t { change, checkpoint, restore };
+
+  Kind kind;
+  std::function<void(const Store&)> run;
+};
+
+// Every kind of change, a full checkpoint, increments, pruning and a restore.
+std::vector<Action> script() {
+  using Kind = Action::Kind;
+  static const std::array<Id, 4> kIds{1, -1, INT64_MIN, 2};
+  static const std::array kValues{1.0F, -2.0F, 3.0F, 0.5F};
+  const auto create = [](const char* name) {
+    return Action{Kind::change, [=](const Store& store) {
+                    store.create_table({name, 1, Optimizer::adagrad(0.5)});
+                  }};
+  };
+  const auto push = [](std::size_t count) {
+    return Action{Kind::change, [=](const Store& store) {
+                    store.push({{Gradient{{"a", std::span(kIds).first(count)},
+                                          std::span(kValues).first(count)}},
+                                {TensorView{"w", {4}, kValues}}});
+                  }};
+  };
+  const auto checkpoint = [](bool full) {
+    return Action{
+        Kind::checkpoint, [=](const Store& store) {
+          store.checkpoint({{"note", Array<const std::byte>::copy_of(bytes_of("x"))}}, full);
+        }};
+  };
+  const auto change = [](auto run) { return Action{Kind::change, run}; };
+  return {create("a"),
+          change([](const Store& store) {
+            store.init_dense({TensorView{"w", {4}, kValues}}, Optimizer::adam(1));
+          }),
+          push(4),
+          checkpoint(false),
+          create("b"),
+          push(1),
+          change([](const Store& store) { store.table("a").remove(std::span(kIds).last(1)); }),
+          checkpoint(false),
+          change([](const Store& store) { store.table("b").assign(kIds, kValues); }),
+          {Kind::restore, [](const Store& store) { store.restore(); }},
+          change([](const Store& store) { store.drop_table("b"); }),
+          checkpoint(true),
+          push(2),
+          checkpoint(false),
+          push(3),
+          push(4)};
+}
+
+// Before the script, and after each of its actions.
+std::vector<std::string> states_of_a_good_run() {
+  const Store store = open(std::make_shared<MemoryFiles>(), Durability::log);
+  std::vector<std::string> states{state_of(store)};
+  for (const Action& action : script()) {
+    action.run(store);
+    states.push_back(state_of(store));
+  }
+  return states;
+}
+
+struct Outcome {
+  Files killed;
+  std::set<std::string> acknowledged;  // The states that the last answers allow.
+  std::set<std::string> saved;         // The same, by checkpoints and restores alone.
+  bool met_fault = false;
+};
+
+// Runs the script up to its first error.
+Outcome run_with(MemoryFiles::Fault fault, Durability durability,
+                 const std::vector<std::string>& states) {
+  const auto files = std::make_shared<MemoryFiles>();
+  files->set_fault(fault);
+  Outcome outcome{nullptr, {states[0]}, {states[0]}};
+  std::optional<Store> store;
+  std::size_t done = 0;
+  const std::vector<Action> actions = script();
+  const std::optional<Error> error = failure_of([&] {
+    store = open(files, durability);
+    for (const Action& action : actions) {
+      const bool saves = action.kind != Action::Kind::change;
+      try {
+        action.run(*store);
+      } catch (const Error& thrown) {
+        // A change that is refused must stay so. The others may have reached the disk.
+        if (saves || dynamic_cast<const UnknownOutcome*>(&thrown) != nullptr) {
+          outcome.acknowledged.insert(states[done + 1]);
+        }
+        if (saves) outcome.saved.insert(states[done + 1]);
+        throw;
+      }
+      outcome.acknowledged = {states[++done]};
+      if (saves) outcome.saved = outcome.acknowledged;
+    }
+  });
+  outcome.killed = files->after_kill();
+  outcome.met_fault = files->fault_was_met();
+  if (!error) return outcome;
+  INFO(std::string(error->what()));
+  REQUIRE(std::string(error->what()).find("/") != std::string::npos);
+  if (!store) return outcome;
+
+  // The store is as it was and works on, or else it says that it serves no more.
+  files->set_fault({});
+  std::string state;
+  if (const auto refusal = failure_of([&] { state = state_of(*store); })) {
+    REQUIRE(std::string(refusal->what()).find("until it is opened again") != std::string::npos);
+    // A full disk never comes to that, unless it keeps a restored store from starting its log.
+    REQUIRE((!fault.disk_full || actions[done].kind == Action::Kind::restore));
+    return outcome;
+  }
+  REQUIRE(state == states[done]);
+  for (const Action& action : std::span(actions).subspan(done)) action.run(*store);
+  REQUIRE(state_of(*store) == states.back());
+  store->close();
+  REQUIRE(state_of(open(files->after_power_loss(0), durability)) == states.back());
+  return outcome;
+}
+
+void sweep(Durability durability, MemoryFiles::Fault fault) {
+  const std::vector<std::string> states = states_of_a_good_run();
+  for (fault.at = 1;; ++fault.at) {
+    INFO(std::string(durability_name(durability)), ", operation ", fault.at);
+    const Outcome outcome = run_with(fault, durability, states);
+    const auto& allowed =
+        durability == Durability::checkpoint ? outcome.saved : outcome.acknowledged;
+    const Files restarted = outcome.killed->after_kill();
+    const Store store = open(restarted, durability);
+    const std::string served = state_of(store);
+    REQUIRE(allowed.contains(served));
+    if (durability != Durability::log) {
+      REQUIRE(state_of(open(restarted->after_power_loss(0), durability)) == served);
+      for (const std::uint64_t seed : {std::size_t{0}, fault.at}) {
+        REQUIRE(
+            allowed.contains(state_of(open(outcome.killed->after_power_loss(seed), durability))));
+      }
+    } else {
+      // What was never synced may be gone, but no checkpoint is, and nothing is made up.
+      std::string state;
+      const auto error = failure_of(
+          [&] { state = state_of(open(outcome.killed->after_power_loss(0), durability)); });
+      REQUIRE(
+          (error ? error->kind() == ErrorKind::corrupt_checkpoint : outcome.saved.contains(state)));
+    }
+    if (!outcome.met_fault) break;
+  }
+  CHECK(fault.at > 50);
+}
+
+TEST_CASE("the Nth file operation fails, and all after it") {
+  for (const auto durability : {Durability::fsync, Durability::log, Durability::checkpoint}) {
+    sweep(durability, {.lasts = true});
+  }
+}
+
+TEST_CASE("the Nth file operation alone fails") {
+  sweep(Durability::fsync, {});
+}
+
+TEST_CASE("the disk fills at the Nth operation that takes room") {
+  sweep(Durability::fsync, {.lasts = true, .disk_full = true});
+}
+
+Files after_the_script() {
+  const auto files = std::make_shared<MemoryFiles>();
+  const Store store = open(files, Durability::log);
+  for (const Action& action : script()) action.run(store);
+  return files->after_kill();
+}
+
+TEST_CASE(
+    "a start, or one from another store's checkpoint, that fails at any point can be repeated") {
+  const std::vector<std::string> states = states_of_a_good_run();
+  const Files source = after_the_script();
+  for (const bool importing : {false, true}) {
+    const auto start = [&](const Files& files) {
+      return importing ? open(files, Durability::fsync, "/new", "/d/checkpoints")
+                       : open(files, Durability::fsync);
+    };
+    const std::string wanted = importing ? states.end()[-3] : states.back();
+    bool met_fault = true;
+    for (std::size_t at = 1; met_fault; ++at) {
+      INFO("importing ", importing, ", operation ", at);
+      const Files files = source->after_kill();
+      files->set_fault({at, true});
+      failure_of([&] {
+        const Store store = start(files);
+        met_fault = files->fault_was_met();
+        files->set_fault({1, true});
+      });
+      REQUIRE(state_of(start(files->after_kill())) == wanted);
+      if (importing) REQUIRE(state_of(start(files->after_power_loss(0))) == wanted);
+    }
+  }
+}
+
+TEST_CASE("each file in turn is flipped, cut or lost") {
+  const std::vector<std::string> states = states_of_a_good_run();
+  const Files good = after_the_script();
+  std::size_t refusals = 0;
+  for (const Path& file : good->all_files()) {
+    const auto check = [&](const char* how, std::size_t at, auto damage) {
+      INFO(file.string(), " ", std::string(how), " at ", at);
+      const Files files = good->after_kill();
+      damage(*files);
+      std::string state;
+      const auto error = failure_of([&] {
+        const Store store = open(files, Durability::log);
+        state = state_of(store);
+        store.at().verify();
+      });
+      if (error) {
+        INFO(std::string(error->what()));
+        REQUIRE(error->kind() == ErrorKind::corrupt_checkpoint);
+        REQUIRE(std::string(error->what()).find(file.string()) != std::string::npos);
+        ++refusals;
+      } else if (state != states.back()) {
+        // Only the log's end may go: its last record, or all from a cut on.
+        REQUIRE(file.extension() == ".log");
+        REQUIRE((state == states.end()[-2] || (state == states.end()[-3] && how[0] == 'c')));
+      } else {
+        REQUIRE(file.extension() != ".safetensors");
+        REQUIRE(file.filename() != "manifest.json");
+      }
+    };
+    const std::size_t size = good->content(file).size();
+    for (std::size_t at = 0; at < size;
+         at += at + 48 >= size || file.extension() == ".log" ? 3 : 41) {
+      check("flipped", at,
+            [&](MemoryFiles& files) { files.content(file)[at] ^= char(1U << at % 8); });
+      check("cut", at, [&](MemoryFiles& files) { files.content(file).resize(at); });
+    }
+    check("lost", 0, [&](MemoryFiles& files) { files.remove(file); });
+  }
+  CHECK(refusals > 1000);
+}
+
+TEST_CASE("no call sees a version before it is synced, and waiting changes share a sync") {
+  const auto files = std::make_shared<MemoryFiles>();
+  NodeConfig config = load_config({}, {.data_dir = "/d", .durability = "fsync", .listens = false});
+  const auto engine = start_engine(config, {files});
+  const Store store = local_client(engine);
+  const Table table = store.create_table({"t", 1, Optimizer::sgd(1), Initializer::zeros()});
+  const Store impatient = local_client(engine, {.timeout = std::chrono::milliseconds(100)});
+  const std::array<Id, 1> ids{1};
+  const std::size_t before = files->syncs();
+  {
+    std::vector<std::jthread> pushers(16);
+    const auto stalled = files->stall_syncs();
+    for (auto& pusher : pushers) pusher = std::jthread([&] { table.push(ids, std::array{1.0F}); });
+    while (!failure_of([&] { REQUIRE(impatient.version() == 1); })) std::this_thread::yield();
+  }
+  CHECK(table.pull(ids)[0] == -16);
+  CHECK(files->syncs() - before < 16);
+}
+
+TEST_CASE("changes wait when the rows saved for a checkpoint reach their bound") {
+  constexpr std::uint32_t kDim = 4096;
+  constexpr std::size_t kRows = 512;  // 8 MiB.
+  const auto files = std::make_shared<MemoryFiles>();
+  NodeConfig config = load_config({}, {.shards = 1, .listens = false});
+  config.store.storage.checkpoint_dir = "/c";
+  const auto engine = start_engine(config, {files});
+  const Store store = local_client(engine);
+  const Table table = store.create_table({"t", kDim, Optimizer::sgd(1), Initializer::zeros()});
+  const std::vector<float> ones(kRows * kDim, 1);
+  const auto batch = [](std::size_t number) {
+    std::vector<Id> ids(kRows);
+    std::iota(ids.begin(), ids.end(), number * kRows);
+    return ids;
+  };
+  constexpr std::size_t kBatches = 12;
+  for (std::size_t i = 0; i < kBatches; ++i) table.push(batch(i), ones);
+
+  const Table impatient = local_client(engine, {.timeout = std::chrono::seconds(2)}).table("t");
+  auto stalled = files->stall_writes();
+  const PendingCheckpoint pending = store.begin_checkpoint();
+  std::size_t pushed = 0;
+  while (pushed < kBatches && !failure_of([&] { impatient.push(batch(pushed), ones); })) ++pushed;
+  CHECK(pushed >= 5);
+  CHECK(pushed <= 8);
+  stalled.unlock();
+  CHECK(pending.wait().version == 1 + kBatches);
+  store.restore();
+  for (std::size_t i = 0; i < kBatches; ++i) {
+    CHECK(to_vector(table.pull(batch(i))) == std::vector<float>(ones.size(), -1));
+  }
+}
+
+}  // namespace
+}  // namespace embank::testing
