@@ -145,17 +145,20 @@ Outcome run_with(MemoryFiles::Fault fault, Durability durability,
 
   // The store is as it was and works on, or else it says that it serves no more.
   files->set_fault({});
-  std::string state;
-  if (const auto refusal = failure_of([&] { state = state_of(*store); })) {
+  std::vector<std::string> seen;
+  const std::optional<Error> refusal = failure_of([&] {
+    seen.push_back(state_of(*store));
+    for (const Action& action : std::span(actions).subspan(done)) action.run(*store);
+    seen.push_back(state_of(*store));
+    store->close();
+  });
+  if (refusal) {
     REQUIRE(std::string(refusal->what()).find("until it is opened again") != std::string::npos);
     // A full disk never comes to that, unless it keeps a restored store from starting its log.
     REQUIRE((!fault.disk_full || actions[done].kind == Action::Kind::restore));
     return outcome;
   }
-  REQUIRE(state == states[done]);
-  for (const Action& action : std::span(actions).subspan(done)) action.run(*store);
-  REQUIRE(state_of(*store) == states.back());
-  store->close();
+  REQUIRE(seen == std::vector{states[done], states.back()});
   REQUIRE(state_of(open(files->after_power_loss(0), durability)) == states.back());
   return outcome;
 }
@@ -291,7 +294,9 @@ TEST_CASE("no call sees a version before it is synced, and waiting changes share
     std::vector<std::jthread> pushers(16);
     const auto stalled = files->stall_syncs();
     for (auto& pusher : pushers) pusher = std::jthread([&] { table.push(ids, std::array{1.0F}); });
-    while (!failure_of([&] { REQUIRE(impatient.version() == 1); })) std::this_thread::yield();
+    Version seen = 1;
+    while (seen == 1 && !failure_of([&] { seen = impatient.version(); })) std::this_thread::yield();
+    CHECK(seen == 1);
   }
   CHECK(table.pull(ids)[0] == -16);
   CHECK(files->syncs() - before < 16);
