@@ -19,12 +19,12 @@ def settings(**sections):
     return "\n".join([*lines, ""])
 
 
-def eventually(condition, pause=0.01):
+def eventually(condition):
     """Waits for work that the store does by itself, and gives the condition's value."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(pause)
+        time.sleep(0.01)
     return value
 
 

@@ -51,7 +51,7 @@ def applied(store):
 
 
 def _note(*words):
-    os.write(1, (" ".join(map(str, words)) + "\n").encode())  # One write, which a kill cannot tear.
+    os.write(1, (" ".join(map(str, words)) + "\n").encode())  # A kill cannot tear one on a pipe.
 
 
 def _work(store, worker):

@@ -36,21 +36,14 @@ def put_back(file):
     file.write_bytes(data)
 
 
-def naming(file):
-    """A folder that lost its manifest is no checkpoint, so the error may name the folder alone."""
-    if file.name == "manifest.json":
-        return re.escape(file.parent.name)
-    return re.escape(f"{file.parent.name}/{file.name}")
-
-
 def assert_found(store, newest, file):
-    match = naming(file) if file.name != "manifest.json" else r"manifest\.json|" + naming(file)
+    match = re.escape(str(file))
     with pytest.raises(CORRUPT, match=match):
         embank.Checkpoint(newest.path).verify()
-    # Only a parent's extra is of no use to anybody.
     with contextlib.suppress(CORRUPT):
         assert read_everything(newest.path) == (state_after(12), {"a": b"part"})
-    if "extra" not in file.name:
+    # The increment has dense parameters and an extra of its own, so its parent's may go unread.
+    if file.parent == Path(newest) or file.stem not in ("dense", "extra"):
         with pytest.raises(CORRUPT, match=match):
             embank.open(restore=newest.path)
         with refused(store, CORRUPT, match=match):
@@ -162,6 +155,17 @@ def test_a_start_does_not_pass_over_a_damaged_checkpoint_in_silence(embedded, na
         with pytest.raises(CORRUPT, match=re.escape(file.name)):
             embank.Checkpoint(part.parent).verify()
     assert state(embedded.open()) == state_after(12)
+
+
+@pytest.mark.filterwarnings("ignore:there is no log")
+def test_with_the_newest_and_the_log_set_aside_the_one_before_serves(embedded, tmp_path):
+    _, part = chain_in(embedded.open())
+    embedded.stop()
+    for path in part, embedded.path / "log":
+        path.rename(tmp_path / path.name)
+    train(embedded.open(), 8, 10)
+    embedded.crash()
+    assert state(embedded.open()) == state_after(10)
 
 
 def test_a_damaged_record_of_a_restore_stops_the_start(embedded):

@@ -1,15 +1,19 @@
 """The files are what docs/checkpoint-format.md says, and those of format 1 stay readable."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 import embank
-from checks import DTYPES, OPTIMIZERS, exact_table, noise, state
+from checks import DTYPES, OPTIMIZERS, contents, exact_table, noise, state
 from data_directory import versions
 from format_reader import read_extra, read_state
 from history import train, trained
+from support import ROOT
 
 # Written once, by samples/write_sample.py. A later release must read it as it is.
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -25,11 +29,25 @@ def test_a_reader_without_embank(embedded, name, dtype):
         lambda: (store.drop_table("t"), exact_table(store).push([1], noise(0, 1, 2))),
     ]:
         act()
-        extra = {"z": b"odd", "": b"", "version": str(store.version).encode()}
+        extra = {"z": b"odd", "empty": b"", "version": str(store.version).encode()}
         folder = Path(store.checkpoint(extra))
         same = read_state(folder) == state(store)
         assert same
         assert read_extra(folder) == extra
+
+
+def test_the_reader_on_the_page(embedded):
+    page = (ROOT / "docs/checkpoint-format.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    scope = {"json": json, "safetensors": safetensors}
+    exec(code, scope)
+    store = trained(embedded.open(), shards=3)
+    store.checkpoint()
+    exact_table(store, "late").push([1], noise(0, 1, 2))
+    folder = Path(train(store, 8, 16).checkpoint())
+    for name in store.tables():
+        rows = {id_: row.tobytes() for id_, row in scope["read_table"](folder, name).items()}
+        assert rows == {id_: row for id_, (row, _) in contents(store.table(name)).items()}
 
 
 @pytest.fixture

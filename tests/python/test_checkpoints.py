@@ -152,7 +152,13 @@ def test_an_extra_larger_than_a_message(directory):
 
 @pytest.mark.parametrize(
     ("extra", "word"),
-    [([b"a"], "dict"), ({1: b"a"}, "name"), ({"a": "text"}, "'a'.*bytes"), ({"a": 5}, "bytes")],
+    [
+        ([b"a"], "dict"),
+        ({1: b"a"}, "name"),
+        ({"": b"a"}, "name"),
+        ({"a": "text"}, "'a'.*bytes"),
+        ({"a": 5}, "bytes"),
+    ],
 )
 def test_a_bad_extra_is_refused(tmp_path, extra, word):
     with embank.open(tmp_path) as store:
@@ -230,8 +236,8 @@ def test_every_5_versions_keeping_3(directory):
     assert versions(store) == [90, 95, 100]
     assert all(each.automatic for each in store.checkpoints())
     assert store.at(95).table("t").pull(1)[0] == -94
-    with pytest.raises(embank.NotFoundError, match="85"):
-        store.at(85)
+    with pytest.raises(embank.NotFoundError, match="99"):
+        store.at(99)
 
 
 def test_requested_and_automatic_checkpoints_are_kept_apart(embedded):
@@ -278,6 +284,7 @@ def test_keep_spares_a_checkpoint_that_is_being_read(directory, reader):
     eventually(lambda: [Path(store.checkpoint(full=True))] == directory.folders())
 
 
+@pytest.mark.filterwarnings("ignore:there is no log")
 def test_checkpoints_can_lie_apart_from_the_data(directory, tmp_path):
     config = settings(checkpoint={"dir": "elsewhere"})
     store = trained(directory.open(config))

@@ -38,7 +38,7 @@ def test_inspect(embedded):
     store.init_dense({"bias": ones(3)}, version=987)
     written = store.checkpoint({"position": b"17"})
     text = run("inspect", written)
-    assert all(word in text for word in ["users", "321", "987", "bias", "position"])
+    assert all(word in text for word in ["users", "321", "987", "dense", "position"])
     described = json.loads(run_embank("inspect", Path(written).parent, "--json").stdout)
     assert (described["id"], described["version"]) == (written.id, 987)
 
@@ -72,8 +72,8 @@ def nudge_slot(store):
     [
         (lambda store: store.table("tags").assign([4242], 2 * ones(1, 3)), "4242"),
         (nudge_slot, "4242"),
-        (lambda store: store.table("tags").remove([4242]), "4242"),
-        (lambda store: store.table("tags").assign([4343], ones(1, 3)), "4343"),
+        (lambda store: store.table("tags").remove([4242]), "1 are only in the first"),
+        (lambda store: store.table("tags").assign([4343], ones(1, 3)), "1 only in the second"),
         (lambda store: store.table("tags").assign([], [], steps=77), "77"),
         (lambda store: store.drop_table("tags"), "tags"),
         (lambda store: store.assign_dense({"bias": 9.0}), "bias"),
@@ -85,7 +85,8 @@ def test_diff_names_what_differs(embedded, change, word):
     store.table("tags").assign([4242], ones(1, 3))
     before = store.checkpoint()
     change(store)
-    assert word in run("diff", before, store.checkpoint(), status=1)
+    output = run("diff", before, store.checkpoint(), status=1)
+    assert word in output
 
 
 def test_a_path_with_no_checkpoint(tmp_path):

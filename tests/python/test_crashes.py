@@ -13,7 +13,7 @@ import pytest
 
 import embank
 import ledger
-from data_directory import PATIENCE, eventually, settings
+from data_directory import PATIENCE, settings
 
 # Without Python in front of it, a kill soon after the start falls into the recovery.
 BINARY = Path(embank.__file__).parent / "bin" / "embank"
@@ -54,13 +54,15 @@ def prepared(config_file):
 
 
 @contextlib.contextmanager
-def killed_at_the_end(*command, stdout):
-    with subprocess.Popen(command, stdout=stdout, text=True) as process:
+def killed_at_the_end(*command, last_lines=None):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
             assert process.poll() is None, "it ended by itself"
         finally:
             process.kill()
+        if last_lines is not None:
+            last_lines += process.stdout
 
 
 class Worker:
@@ -97,7 +99,7 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
         stack.callback(lambda: [worker.store.close() for worker in workers])
         for moment in [*moments(generator, kills), "audit"]:
             command, start = (BINARY, "serve", config, "--listen", address), time.monotonic()
-            with killed_at_the_end(*command, stdout=subprocess.PIPE) as node:
+            with killed_at_the_end(*command) as node:
                 if moment == "recovery":
                     time.sleep(generator.uniform(0, start_up))
                     continue
@@ -131,31 +133,34 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
     assert any(worker.rollbacks for worker in workers) == (durability == "checkpoint")
 
 
+@pytest.mark.filterwarnings("ignore:.*a record that is not whole")
 @runs({"log": 6, "fsync": 3, "checkpoint": 3}, {"log": 200, "fsync": 40, "checkpoint": 40})
-def test_a_trainer_is_killed_with_its_store(prepared, tmp_path, durability, kills):
+def test_a_trainer_is_killed_with_its_store(prepared, durability, kills):
     config, generator = prepared(durability), random.Random(f"trainer {durability} {kills}")
-    notes, start_up = tmp_path / "notes", 0
+    lines, start_up = [], 0
+
+    def read_until(trainer, word):
+        for line in trainer.stdout:
+            lines.append(line)
+            if line.startswith(word):
+                return
+        pytest.fail(f"the trainer ended by itself, after {lines[-1:]}")
+
     for life, moment in enumerate(moments(generator, kills)):
-        known = notes.stat().st_size if life else 0
-
-        def told(word, times=1, known=known):
-            with notes.open() as file:
-                file.seek(known)
-                return file.read().count(word) >= times
-
         command = sys.executable, ledger.__file__, config, str(3 * life), str(moment != "load")
-        with notes.open("a") as file, killed_at_the_end(*command, stdout=file) as trainer:
-            eventually(lambda: told("opening") or trainer.poll(), pause=0.001)
+        with killed_at_the_end(*command, last_lines=lines) as trainer:
+            read_until(trainer, "opening")
             start = time.monotonic()
             if moment == "recovery":
                 time.sleep(generator.uniform(0, start_up))
                 continue
-            eventually(lambda: told("opened") or trainer.poll(), pause=0.001)
-            start_up, count = time.monotonic() - start, generator.randint(3, 400)
-            eventually(lambda count=count: told("pushed", count) or trainer.poll())
+            read_until(trainer, "opened")
+            start_up = time.monotonic() - start
+            for _ in range(generator.randint(3, 400)):
+                read_until(trainer, "pushed")
 
     with embank.open(config=config) as store:
-        lines = [*notes.read_text().splitlines(), f"opened {store.version}"]
+        lines.append(f"opened {store.version}")
         marks = ledger.applied(store)
     kept, in_doubt = audit(lines, may_go_back=durability == "checkpoint")
     assert kept <= marks <= kept | in_doubt
@@ -178,6 +183,6 @@ def audit(lines, may_go_back):
                 assert int(version) >= safe, "an acknowledged change was lost"
                 versions = {mark: v for mark, v in versions.items() if v <= int(version)}
             case _:
-                assert line == "opening"
+                assert line == "opening\n"
     assert len(set(versions.values())) == len(versions)
     return set(versions), in_doubt

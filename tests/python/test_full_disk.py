@@ -1,6 +1,7 @@
 """A full disk fails the checkpoint or refuses the push, and all works again once there is room."""
 
 import contextlib
+import re
 import resource
 import subprocess
 from concurrent.futures import wait
@@ -39,7 +40,7 @@ def test_the_rows_of_a_failed_checkpoint_go_into_the_next(served, size):
     base = store.checkpoint()
     before = sorted((served.path / "checkpoints").iterdir())
     with files_limited(served, size):
-        with pytest.raises(FULL, match="checkpoints"):
+        with pytest.raises(FULL, match=re.escape(str(served.path))):
             train(store, 8, 12).checkpoint()
         assert store.status()["storage"]["checkpoint_error"]
         assert store.checkpoints() == [base]

@@ -1,5 +1,6 @@
 """A store comes back from its directory: the log, its damage, and who may open it."""
 
+import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -210,7 +211,8 @@ def test_a_torn_last_record_is_cut_off(embedded, tmp_path, rest):
     for size in start + 9, start + 30, (start + end) // 2, end - 1:
         shutil.copytree(whole, embedded.path)
         log.write_bytes(data[:size] + bytes(len(data) - size if rest == "zeros" else 0))
-        store = embedded.open()
+        with pytest.warns(UserWarning, match=re.escape(log.name)):
+            store = embedded.open()
         assert state(store) == state_after(8)
         train(store, 8, 10)
         embedded.crash()
@@ -244,6 +246,41 @@ def test_damage_before_the_end_stops_the_start(embedded, stride):
             embedded.open()
         flip_bit(log, offset)
     assert state(embedded.open()) == state_after(5)
+
+
+@pytest.mark.parametrize("advice", ["cut", "move"])
+def test_the_advice_about_a_damaged_log_works(served, tmp_path, advice):
+    witness = trained(served.open())
+    witness.checkpoint()
+    train(witness, 8, 20)
+    served.crash()
+    served.open()
+    train(witness, 20, 22)
+    served.crash()
+    log = served.logs()[0]
+    flip_bit(log, used(log) // 2)
+    failed = run_embank("serve", "--listen", "127.0.0.1:0", "--data", served.path)
+    assert failed.returncode == 1
+
+    if advice == "cut":
+        pattern = r"from version (\d+).* cut (\S+) to (\d+) bytes and remove the files with higher"
+        version, file, size = re.search(pattern, failed.stderr).groups()
+        os.truncate(file, int(size))
+        for other in log.parent.iterdir():
+            if other.stem > log.stem:
+                other.unlink()
+    else:
+        pattern = r"move (\S+) aside.* of version (\d+)"
+        folder, version = re.search(pattern, failed.stderr).groups()
+        shutil.move(folder, tmp_path / "aside")
+    changes = int(version) - 3  # The tables and the dense parameters came first.
+    assert state(served.open()) == state_after(changes)
+    with pytest.raises(embank.RolledBackError) as caught:
+        witness.tables()
+    assert caught.value.version == int(version)
+    train(witness, changes, 24)
+    served.crash()
+    assert state(served.open()) == state_after(24)
 
 
 def test_a_missing_or_foreign_log_stops_the_start(embedded, tmp_path):

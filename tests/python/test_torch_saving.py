@@ -163,6 +163,7 @@ def run_one_rank(rank, address, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.long
 def test_two_ranks_save_and_load_together(served, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = served.open(settings(training={"mode": "sync", "grads_to_wait": 2}))
