@@ -293,3 +293,26 @@ def test_checkpoints_can_lie_apart_from_the_data(directory, tmp_path):
     directory.crash()
     shutil.rmtree(directory.path)
     assert state(directory.open(config)) == expected
+
+
+def test_calls_about_checkpoints_end_by_their_deadline_on_a_frozen_node(served, connect):
+    trained(served.open()).checkpoint()
+    store = connect(served, timeout=0.3)
+    with served.node.frozen():
+        for call in store.checkpoint, store.checkpoints, store.at, store.restore:
+            with pytest.raises(embank.TimeoutError):
+                call()
+
+
+def test_a_checkpoint_that_a_crash_cuts_short_is_either_listed_or_an_error(served):
+    store = served.open()
+    exact_table(store, dim=256).push(range(20_000), ones(20_000, 256))
+    future = store.checkpoint(wait=False)
+    served.crash()
+    served.open()
+    if future.exception() is None:
+        assert store.checkpoints() == [future.result()]
+    else:
+        assert isinstance(future.exception(), embank.UnavailableError)
+    assert store.checkpoint().version == 2
+    assert not list(served.path.glob("checkpoints/*.partial"))

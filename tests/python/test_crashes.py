@@ -125,7 +125,7 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
                         # Closing a store would wait for this checkpoint.
                         client = embank._native.connect([address], None, PATIENCE)
                         client.begin_checkpoint({}, True)
-                        time.sleep(generator.uniform(0, duration))
+                        time.sleep(generator.uniform(0, duration / 2))
 
     noted = {mark: version for worker in workers for mark, version in worker.versions.items()}
     assert marks == noted.keys()
