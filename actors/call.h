@@ -75,4 +75,8 @@ using AnyCall =
                  CallPtr<ReadDense>, CallPtr<Change>, CallPtr<Resolve>, CallPtr<JobRequest>,
                  CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
+inline CallState& state_of(const AnyCall& call) {
+  return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);
+}
+
 }  // namespace embank

@@ -31,6 +31,7 @@ void CheckpointJobs::submit(const CallPtr<JobRequest>& call) {
   if (!job) {
     job = requested_.emplace_back(
         std::make_shared<Job>(Job{call->request, call->request.kind == Kind::last}));
+    job->seen = call->seen;
   }
   job->asked_until = call->deadline;
   job->waiters.push_back(call);
@@ -53,6 +54,7 @@ void CheckpointJobs::answer(Job& job, Clock::time_point now) const {
     call->reply.state = job.state;
     call->reply.progress = working.progress->done;
     call->reply.checkpoint = job.checkpoint;
+    call->reply.stamp = job.restored_to.value_or(call->reply.stamp);
     call->finish_part(job.failure);
     return true;
   });
@@ -94,7 +96,8 @@ void CheckpointJobs::note_started() {
 
 void CheckpointJobs::finish(std::optional<Error> failure, Clock::time_point now) {
   const std::shared_ptr<Job> job = std::exchange(running_, nullptr);
-  if (job->request.kind != Kind::restore) {
+  const bool turned_away = failure && failure->kind() == ErrorKind::rolled_back;
+  if (job->request.kind != Kind::restore && !turned_away) {
     failure_ = failure;
     pause_ = failure ? std::clamp(2 * pause_, kFirstPause, kLongestPause) : Clock::duration();
     retry_at_ = failure ? std::optional(now + pause_) : std::nullopt;

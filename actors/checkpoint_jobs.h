@@ -15,6 +15,8 @@ class CheckpointJobs {
     JobRequest request;
     bool automatic = false;
     JobState state = JobState::queued;
+    Stamp seen;  // By its caller.
+    std::optional<Stamp> restored_to;
     CheckpointInfo checkpoint;
     std::optional<Error> failure;
     std::shared_ptr<Progress> progress = std::make_shared<Progress>();

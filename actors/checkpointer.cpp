@@ -41,6 +41,7 @@ Checkpointer::News Checkpointer::run(const SnapshotPiece& piece) {
   News news;
   if (writer_ && writer_->task().snapshot == piece.snapshot) {
     const std::optional<Error> failure = failure_of([&] {
+      if (piece.log_segment > 0) site_.log().make_durable(piece.log_segment);
       writer_->add(piece);
       if (writer_->is_complete()) news = publish();
     });
@@ -93,14 +94,16 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
 Checkpointer::News Checkpointer::run(const RecordRestoreTask& task) {
   const std::optional<CheckpointChain> chain = std::exchange(verified_, {});
   if (!task.wanted) return std::nullopt;
-  return JobNews{Kind::recorded,
-                 failure_of([&] { record_restore(site_, chain.value().newest().manifest); })};
+  return JobNews{Kind::recorded, failure_of([&] {
+                   record_restore(site_, chain.value().newest().manifest, task.history);
+                 })};
 }
 
 Checkpointer::News Checkpointer::run(const ReloadTask& task) {
   JobNews news{Kind::reloaded};
   news.failure = failure_of([&] {
     news.state = std::make_shared<StoreState>(recover(site_, task.layouts, *task.progress));
+    store_ = news.state->store;
     base_ = news.state->base;
   });
   return news;

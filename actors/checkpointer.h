@@ -13,6 +13,7 @@ struct VerifyTask {
 };
 struct RecordRestoreTask {
   bool wanted = false;
+  History history;  // The running store's.
 };
 struct ReloadTask {
   Layouts layouts;
@@ -47,7 +48,8 @@ struct JobNews {
 // actor has a thread of its own. No call throws.
 class Checkpointer {
  public:
-  Checkpointer(const Site& site, std::optional<Base> base) : site_(site), base_(std::move(base)) {}
+  Checkpointer(const Site& site, const StoreState& state)
+      : site_(site), store_(state.store), base_(state.base) {}
 
   std::optional<JobNews> handle(const CheckpointerTask& task, Clock::time_point now);
 
@@ -70,9 +72,12 @@ class Checkpointer {
 
   JobNews publish();
   void tidy(std::uint64_t log_segment);
-  CheckpointFolder folder() const { return {*site_.files, site_.checkpoints()}; }
+  CheckpointFolder folder() const {
+    return {*site_.files, site_.checkpoints(), StoreIdentity{store_, "this one"}};
+  }
 
   const Site& site_;
+  std::uint64_t store_;
   std::optional<Base> base_;
   std::optional<CheckpointWriter> writer_;
   std::optional<CheckpointChain> verified_;

@@ -11,10 +11,6 @@ Error shutdown_error() {
   return {ErrorKind::unavailable, "the store is shutting down"};
 }
 
-CallState& state_of(const AnyCall& call) {
-  return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);
-}
-
 ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpec& spec,
                           std::uint64_t& budget) {
   if (part.device) return {{.dim = spec.dim, .rows = part.out}};
@@ -72,23 +68,25 @@ void Coordinator::admit(const AnyCall& call) {
 std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const {
   if (failure_) return failure_;
   if (shutting_down_) return shutdown_error();
-  if (call.seen.epoch == 0) return std::nullopt;
-  if (call.seen.epoch == history_.current() && call.seen.version > catalog().version) {
-    return Error(ErrorKind::rolled_back,
-                 concat("this client has seen version ", call.seen.version,
-                        ", but the store is at version ", catalog().version),
-                 catalog().version);
+  return rollback_since(call.seen);
+}
+
+std::optional<Error> Coordinator::rollback_since(Stamp seen) const {
+  const bool same_epoch = seen.epoch == history_.current();
+  if (seen.epoch == 0 ||
+      (same_epoch ? seen.version <= catalog().version : history_.contains(seen))) {
+    return std::nullopt;
   }
-  if (history_.contains(call.seen)) return std::nullopt;
-  const Version version = history_.went_back_to(call.seen);
+  const Version version = same_epoch ? catalog().version : history_.went_back_to(seen);
   const std::string node = concat("node ", quote(settings_.node_name));
-  return Error(
-      ErrorKind::rolled_back,
-      version == 0 && history_.epochs.size() == 1
+  const std::string text =
+      same_epoch ? concat("this client has seen version ", seen.version,
+                          ", but the store is at version ", version)
+      : version == 0 && history_.epochs.size() == 1
           ? node + " started afresh: the store went back to version 0, and its tables are lost"
           : concat(node, " was restored or restarted: the store went back to version ", version,
-                   ", and this client has seen version ", call.seen.version),
-      version);
+                   ", and this client has seen version ", seen.version);
+  return Error(ErrorKind::rolled_back, text, version, history_.current());
 }
 
 void Coordinator::send_part(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
@@ -304,6 +302,7 @@ void Coordinator::tick(Clock::time_point now) {
                                          " in time: it is at version ", catalog().version)));
     return true;
   });
+  expire_paused(now);
   if (settings_.storage.has_checkpoints()) jobs_.tick(now);
   advance();
 }
@@ -312,6 +311,9 @@ std::optional<Clock::time_point> Coordinator::next_deadline() const {
   std::optional<Clock::time_point> earliest = lead_.next_deadline();
   if (const auto due = settings_.storage.has_checkpoints() ? jobs_.next_deadline() : std::nullopt) {
     earliest = std::min(*due, earliest.value_or(*due));
+  }
+  for (const AnyCall& call : paused_) {
+    earliest = std::min(state_of(call).deadline, earliest.value_or(state_of(call).deadline));
   }
   for (const WaitingRead& read : waiting_reads_) {
     earliest = std::min(read.deadline, earliest.value_or(read.deadline));

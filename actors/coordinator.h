@@ -99,6 +99,7 @@ class Coordinator {
   void start(const CallPtr<ReadCheckpoint>& call);
 
   std::optional<Error> reason_to_refuse(const CallState& call) const;
+  std::optional<Error> rollback_since(Stamp seen) const;
   template <class Request>
   bool must_wait(const CallPtr<Request>& call);
   void send_part(CallState& call, TableId table, std::uint32_t shard, ShardTask task);
@@ -126,6 +127,7 @@ class Coordinator {
   void release_held();
   void fail(const Error& reason);
   bool must_pause(const AnyCall& call) const;
+  void expire_paused(Clock::time_point now);
   template <class Request>
   bool refuse_without_folder(const CallPtr<Request>& call) const;
   void advance();

@@ -22,7 +22,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
   behavior_type make_behavior() override {
     const std::shared_ptr<StoreState> state = std::exchange(first_state_, nullptr);
     if (site_.settings.storage.has_checkpoints()) {
-      checkpointer_ = spawn_checkpointer(system(), site_, state->base, address());
+      checkpointer_ = spawn_checkpointer(system(), site_, *state, address());
     }
     adopt(*state);
     machine_.resume(*state, *this);

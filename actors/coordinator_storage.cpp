@@ -76,6 +76,20 @@ bool Coordinator::must_pause(const AnyCall& call) const {
   return restore_step_ != RestoreStep::none || (changes && log_is_full() && !jobs_.failure());
 }
 
+void Coordinator::expire_paused(Clock::time_point now) {
+  std::erase_if(paused_, [&](const AnyCall& call) {
+    CallState& state = state_of(call);
+    if (state.deadline > now && !state.abandoned()) return false;
+    // Not a timeout, which would tell the client that an earlier attempt was withdrawn too.
+    state.finish_part(
+        Error(ErrorKind::unavailable,
+              restore_step_ != RestoreStep::none
+                  ? "the store is still being restored"
+                  : "the log is full, and the checkpoint that cuts it is still running"));
+    return true;
+  });
+}
+
 template <class Request>
 bool Coordinator::refuse_without_folder(const CallPtr<Request>& call) const {
   if (settings_.storage.has_checkpoints()) return false;
@@ -111,6 +125,9 @@ void Coordinator::advance() {
       storage_->send(VerifyTask{job->request.which, job->progress});
     } else if (failure_) {
       jobs_.finish(failure_, {});
+    } else if (std::optional<Error> rollback = rollback_since(job->seen)) {
+      // A restore came first, so its extra belongs to rows that are gone.
+      jobs_.finish(std::move(rollback), {});
     } else if (job->request.kind == JobRequest::Kind::last &&
                catalog().version == jobs_.covered().value_or(0)) {
       jobs_.running()->checkpoint.version = catalog().version;
@@ -210,7 +227,7 @@ void Coordinator::record_restore() {
   const bool stands_there =
       restore_to_.version == catalog().version && history_.contains(restore_to_);
   const bool wanted = !stands_there && !failure_;
-  storage_->send(RecordRestoreTask{wanted});
+  storage_->send(RecordRestoreTask{wanted, history_});
   restore_step_ = RestoreStep::replacing;
   if (!wanted) finish_restore(failure_);
 }
@@ -229,6 +246,7 @@ void Coordinator::reload() {
 
 void Coordinator::finish_restore(std::optional<Error> failure) {
   restore_step_ = RestoreStep::none;
+  jobs_.running()->restored_to = stamp();
   jobs_.finish(std::move(failure), {});
 }
 

@@ -57,6 +57,6 @@ DenseActor spawn_dense_shard(caf::actor_system& system, std::shared_ptr<DenseSha
 LogActor spawn_log(caf::actor_system& system, std::shared_ptr<LogKeeper> machine,
                    const caf::actor_addr& coordinator);
 CheckpointActor spawn_checkpointer(caf::actor_system& system, const Site& site,
-                                   std::optional<Base> base, const caf::actor_addr& coordinator);
+                                   const StoreState& state, const caf::actor_addr& coordinator);
 
 }  // namespace embank

@@ -15,7 +15,7 @@ LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durabil
       segment_(folder, start, syncs_),
       committed_(start.version) {
   segment_.sync();
-  segment_.publish();
+  segment_.publish(true);
 }
 
 void LogKeeper::check_intact() const {
@@ -90,8 +90,10 @@ std::uint64_t LogKeeper::cut(Version version) {
   SegmentWriter next(folder_, start, syncs_);
   // They are written again, so that no segment needs an earlier one.
   for (const auto& each : undecided_) next.append(encode(each.second), reserved_);
-  next.sync();
-  if (const std::optional<Error> error = failure_of([&] { next.publish(); })) {
+  // Pushes would wait for this sync. If they are promised none, it is left to the checkpointer.
+  const bool durably = syncs_ || !start.has_changes;
+  if (durably) next.sync();
+  if (const std::optional<Error> error = failure_of([&] { next.publish(durably); })) {
     or_fail_for_good([&] {
       if (folder_.newest() >= start.number) throw Error(*error);
     });

@@ -27,7 +27,7 @@ class LogReplay {
   SegmentStart run(const CheckpointFolder::Origin& origin) {
     const std::uint64_t first = std::max<std::uint64_t>(origin.log_segment, 1);
     const std::uint64_t newest = log_.newest();
-    if (newest < first && origin.checkpoint != nullptr && !origin.history.epochs.back().restored) {
+    if (newest == 0 && origin.checkpoint != nullptr) {
       site_.warn(concat("there is no log in ", printable(log_.path().string()),
                         ", so the store starts from the checkpoint of version ", version()));
     }
@@ -125,6 +125,21 @@ class LogReplay {
   bool torn_ = false;
 };
 
+StoreIdentity identity_in_log(const Site& site) {
+  if (site.settings.storage.data_dir.empty()) return {};
+  for (const std::uint64_t number : site.log().segments()) {
+    try {
+      const Path path = site.log().segment(number);
+      const std::uint64_t store = SegmentReader(*site.files, path).start().store;
+      return {store, path};
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::corrupt_checkpoint)
+        throw;  // If it matters, the replay will say.
+    }
+  }
+  return {};
+}
+
 void write_note(const Site& site, const RestoreNote& note) {
   const Path file = site.checkpoints() / kRestoreNoteName;
   const std::string text = to_file_text(note);
@@ -198,9 +213,12 @@ std::vector<std::shared_ptr<void>> lock_directories(const Site& site) {
   return locks;
 }
 
-void record_restore(const Site& site, const Manifest& manifest) {
+void record_restore(const Site& site, const Manifest& manifest, const History& running) {
   RestoreNote note{manifest.id, CheckpointFolder(*site.files, site.checkpoints()).last_serial()};
-  note.history = manifest.history;
+  // Epochs that began at this very version stay, for the clients that saw no more of them.
+  note.history = running.contains(manifest.stamp()) ? running : manifest.history;
+  std::erase_if(note.history.epochs,
+                [&](const Epoch& epoch) { return epoch.start > manifest.version; });
   note.history.open({new_id(), manifest.version, true});
   if (!site.settings.storage.data_dir.empty()) note.log_segment = site.log().newest() + 1;
   write_note(site, note);
@@ -213,30 +231,36 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress) {
   Loader loader(site, std::move(layouts), epoch, progress);
   StoreState& state = loader.state();
   SegmentStart next;
-  std::uint64_t first_needed = 0;
+  RestoreNote note;
   if (storage.has_checkpoints()) {
     CheckpointFolder::clear_partial(*site.files, site.checkpoints());
     site.files->sync_directory(site.checkpoints());
-    const CheckpointFolder folder(*site.files, site.checkpoints());
+    const CheckpointFolder folder(*site.files, site.checkpoints(), identity_in_log(site));
     const CheckpointFolder::Origin origin = folder.origin();
     for (const std::string& problem : folder.problems()) site.warn(problem);
+    if (!origin.warning.empty()) site.warn(origin.warning);
+    note = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
     state.history = origin.history;
     if (origin.checkpoint != nullptr) {
       const CheckpointChain chain(site.files, origin.checkpoint->directory);
       progress.total += chain.bytes();
       loader.load(chain);
       state.base = Base::of(chain);
+      note.checkpoint = chain.newest().manifest.id;
     }
     if (!storage.data_dir.empty()) next = LogReplay(site, loader, progress).run(origin);
-    first_needed = origin.log_segment;
   }
   if (state.store == 0) state.store = new_id();
   const Version version = state.lead.catalog().version;
   state.history.open({epoch, version});
   if (!storage.data_dir.empty()) {
     next = {state.store, next.number, epoch, version, next.previous_end, storage.logs_changes()};
+    site.log().remove_before(note.log_segment);  // First, in case the disk is full.
     state.log = std::make_shared<LogKeeper>(site.log(), next, storage.durability);
-    site.log().remove_before(first_needed);
+  } else if (storage.has_checkpoints()) {
+    // With no log to hold the new epoch, the next start would not know its clients.
+    note.history = state.history;
+    write_note(site, note);
   }
   return std::move(state);
 }
@@ -245,7 +269,7 @@ StoreState open_store(const Site& site, Progress& progress) {
   const StorageSettings& storage = site.settings.storage;
   Layouts layouts{site.settings.tables};
   StoreState state = recover(site, layouts, progress);
-  if (storage.restore.empty() || state.base || state.lead.catalog().version > 0) return state;
+  if (storage.restore.empty() || state.lead.catalog().version > 0) return state;
 
   layouts.node_shards_win = true;
   const CheckpointChain chain(site.files, locate_checkpoint(*site.files, storage.restore));

@@ -18,6 +18,6 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress);
 
 // Makes this checkpoint of the site's folder what recover() gives. If it throws, nothing has
 // changed.
-void record_restore(const Site& site, const Manifest& manifest);
+void record_restore(const Site& site, const Manifest& manifest, const History& running = {});
 
 }  // namespace embank

@@ -48,10 +48,10 @@ class LogShell final : public LogActor::base {
 
 class CheckpointShell final : public CheckpointActor::base {
  public:
-  CheckpointShell(caf::actor_config& config, const Site* site, std::optional<Base> base,
+  CheckpointShell(caf::actor_config& config, const Site* site, const StoreState* state,
                   caf::actor_addr coordinator)
       : CheckpointActor::base(config),
-        machine_(std::in_place, *site, std::move(base)),
+        machine_(std::in_place, *site, *state),
         coordinator_(std::move(coordinator)) {}
 
   behavior_type make_behavior() override {
@@ -80,8 +80,8 @@ LogActor spawn_log(caf::actor_system& system, std::shared_ptr<LogKeeper> machine
 }
 
 CheckpointActor spawn_checkpointer(caf::actor_system& system, const Site& site,
-                                   std::optional<Base> base, const caf::actor_addr& coordinator) {
-  return system.spawn<CheckpointShell, caf::detached>(&site, std::move(base), coordinator);
+                                   const StoreState& state, const caf::actor_addr& coordinator) {
+  return system.spawn<CheckpointShell, caf::detached>(&site, &state, coordinator);
 }
 
 }  // namespace embank

@@ -66,7 +66,7 @@ CheckpointInfo Store::restore(std::optional<Version> version, const std::string&
   client_->pushes().wait_for_earlier(session.deadline());
   const JobReply reply = run_job(
       session, {.kind = JobRequest::Kind::restore, .job = random_bits(), .which = {id, version}});
-  session.start_over();
+  session.start_over(reply.stamp);
   client_->pushes().forget_rollbacks();
   return reply.checkpoint;
 }

@@ -60,7 +60,14 @@ JobReply run_job(Session& session, JobRequest request) {
                          stalled.timeout_seconds(), " s. The node may yet finish it"));
     }
     if (session.options().on_progress) session.options().on_progress(reply.progress);
-    const JobReply earlier = std::exchange(reply, call_unstamped(session, again));
+    const JobReply earlier = reply;
+    try {
+      reply = call_unstamped(session, again);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::rolled_back)
+        session.start_over({error.epoch(), error.version()});
+      throw;
+    }
     if (reply.progress != earlier.progress || reply.state != earlier.state)
       stalled = session.deadline();
   }

@@ -91,18 +91,19 @@ void Session::note(Stamp stamp, const CallContext& context) {
   if (all_was_checked || late) seen_ = stamp;
 }
 
-void Session::note_rollback(std::uint64_t era) {
+void Session::note_rollback(std::uint64_t era, const Error& rollback) {
   const std::lock_guard lock(mutex_);
   if (era != era_) return;
   if (seen_.version == 0) empty_lost_era_ = era;
-  seen_ = {};
+  // The caller reloads its model from there, and must hear if that is lost too.
+  seen_ = {rollback.epoch(), rollback.version()};
   client_ = 0;
   ++era_;
 }
 
-void Session::start_over() {
+void Session::start_over(Stamp seen) {
   const std::lock_guard lock(mutex_);
-  seen_ = {};
+  seen_ = seen;
   client_ = 0;
   ++era_;
 }

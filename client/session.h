@@ -29,8 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // For a call that does not depend on what this client has seen.
   static CallContext unstamped(const Deadline& deadline) { return {{}, deadline}; }
 
-  // Forgets what it has seen, as after a rollback.
-  void start_over();
+  // Forgets what it knew, as after a rollback, and has then seen only this.
+  void start_over(Stamp seen);
 
   template <class Request>
   typename Request::Reply call(const Request& request, const CallContext& context) {
@@ -55,7 +55,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   std::shared_ptr<Transport> transport() const;
   void note(Stamp stamp, const CallContext& context);
-  void note_rollback(std::uint64_t era);
+  void note_rollback(std::uint64_t era, const Error& rollback);
   ChangeId open_change(const CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
@@ -85,7 +85,7 @@ typename Request::Reply Session::call(Transport& transport, const Request& reque
     note(reply.stamp, context);
     return reply;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era);
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
     throw;
   }
 }

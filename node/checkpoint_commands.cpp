@@ -101,9 +101,14 @@ void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, L
     example = std::min(id, example.value_or(id));
   });
   if (!example && index.size() == 0) return;
+  if (!example) {
+    for_each_row(one, progress, [&](Id id, std::uint64_t) {
+      if (index.find(id) != kNoPlace) example = std::min(id, example.value_or(id));
+    });
+  }
   lines.push_back(concat("table ", quote(one.stored().spec.name), ": ", changed, " rows differ, ",
                          index.size(), " are only in the first, and ", added, " only in the second",
-                         example ? concat(", such as id ", *example) : ""));
+                         ", such as id ", example.value()));
 }
 
 // Calls compare(label, first, second) for each name that both have.

@@ -120,7 +120,7 @@ interface Store {
 
   restore @19 (context :Context, job :UInt64, target :WhichCheckpoint) -> JobReply;
   # Takes the store back to one of its checkpoints, as a job of the same kind. Leave the context's
-  # epoch 0, and afterwards call `hello` with epoch 0.
+  # epoch 0. Afterwards call `hello`, with the epoch and version of the last reply.
 
   awaitJob @20 (context :Context, job :UInt64, until :JobState = done) -> JobReply;
   # A job that failed gives its error. The node remembers the last 4,096, until it is restarted.
@@ -211,7 +211,7 @@ enum ErrorKind {
   outOfCapacity @4;    # Free rows, memory or disk.
   unavailable @5;      # Try later. For a retry, this says nothing about the earlier attempt.
   timeout @6;          # The call waited until its timeout. A push was withdrawn.
-  rolledBack @7;       # Call `hello` with epoch 0, and reload whatever depends on the store.
+  rolledBack @7;       # Call `hello` with this status's epoch and version, and reload the model.
   unknownClient @8;    # The node has no record to judge this `ChangeId` by, and did not apply it.
   corruptCheckpoint @9;  # Use another checkpoint.
   outcomeUnknown @10;    # The log failed under this change. `resolve` it once the node is restarted.

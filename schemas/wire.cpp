@@ -99,7 +99,7 @@ Stamp read(schema::Status::Reader from) {
   // A newer node may know more kinds.
   const bool known = from.getError() <= schema::ErrorKind::OUTCOME_UNKNOWN;
   throw Error(known ? static_cast<ErrorKind>(from.getError()) : ErrorKind::unavailable,
-              read(from.getMessage()), from.getVersion());
+              read(from.getMessage()), from.getVersion(), from.getEpoch());
 }
 
 void write(schema::Settings::Builder to, const StoreSettings& settings) {

@@ -23,13 +23,25 @@ bool includes(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
+// One that a user has renamed, moved away behind a link, or added to, is theirs.
+bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest;
+  std::set<std::string> own{kManifestName};
+  for (const FileRecord& file : manifest.files()) own.insert(file.name);
+  return checkpoint.directory.filename() ==
+             CheckpointFolder::directory_name(manifest.serial, manifest.version) &&
+         !files.is_link(checkpoint.directory) &&
+         std::ranges::includes(own, files.list(checkpoint.directory));
+}
+
 }  // namespace
 
 std::string CheckpointFolder::directory_name(std::uint64_t serial, Version version) {
   return concat(std::setfill('0'), std::setw(6), serial, "-v", version);
 }
 
-CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder) : folder_(std::move(folder)) {
+CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store)
+    : folder_(std::move(folder)) {
   for (const std::string& name : files.list(folder_)) {
     const Path path = folder_ / name;
     if (name == kRestoreNoteName) {
@@ -56,6 +68,23 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder) : folder_(
     }
   }
   std::ranges::stable_sort(all_, {}, [](const auto& each) { return each.manifest.serial; });
+  set_foreign_aside(std::move(store));
+}
+
+void CheckpointFolder::set_foreign_aside(StoreIdentity store) {
+  // A store takes on the identity of a checkpoint that is copied in.
+  for (const StoredCheckpoint& each : all_) {
+    if (note_ && each.manifest.id == note_->checkpoint)
+      store = {each.manifest.store, each.directory};
+  }
+  std::erase_if(all_, [&](const StoredCheckpoint& each) {
+    const bool from_before = note_ && each.manifest.serial <= note_->last_serial;
+    if (store.id == 0 || each.manifest.store == store.id || from_before) return false;
+    unreadable_.push_back({0, each.directory.filename(),
+                           damaged(each.directory / kManifestName, "is of another store than ",
+                                   printable(store.known_from))});
+    return true;
+  });
 }
 
 const StoredCheckpoint* CheckpointFolder::newest_since_restore() const {
@@ -92,13 +121,21 @@ CheckpointFolder::Origin CheckpointFolder::origin() const {
     return {newest, newest->manifest.history, newest->manifest.log_segment};
   }
   if (!note_) return {};
-  if (!note_->checkpoint) return {.log_segment = note_->log_segment};
+  if (!note_->checkpoint) return {nullptr, note_->history, note_->log_segment};
   for (const StoredCheckpoint& each : all_) {
     if (each.manifest.id == note_->checkpoint) return {&each, note_->history, note_->log_segment};
   }
-  throw damaged(folder_ / kRestoreNoteName, "says that checkpoint ", to_hex(*note_->checkpoint),
-                " was restored, which is not there",
-                unreadable_.empty() ? "" : ": " + join(problems(), "; "));
+  if (!unreadable_.empty()) throw Error(unreadable_.back().error);
+  const Error gone =
+      damaged(folder_ / kRestoreNoteName, "says that the store went on from checkpoint ",
+              to_hex(*note_->checkpoint), ", which is not there");
+  const std::vector<const StoredCheckpoint*> earlier = current();
+  if (earlier.empty()) {
+    throw Error(gone.kind(), concat(gone.what(), ". Put it back, or move the folder aside"));
+  }
+  const Manifest& instead = earlier.back()->manifest;
+  return {earlier.back(), instead.history, instead.log_segment,
+          concat(gone.what(), ", so it takes that of version ", instead.version)};
 }
 
 std::vector<const StoredCheckpoint*> CheckpointFolder::kept(std::size_t keep) const {
@@ -151,11 +188,7 @@ std::vector<std::string> CheckpointFolder::problems() const {
 void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
   std::set<const StoredCheckpoint*> unwanted;
   for (const StoredCheckpoint* each : current()) {
-    // One that a user has renamed is theirs.
-    const Manifest& manifest = each->manifest;
-    if (each->directory.filename() == directory_name(manifest.serial, manifest.version)) {
-      unwanted.insert(each);
-    }
+    if (is_as_written(files, *each)) unwanted.insert(each);
   }
   for (const StoredCheckpoint* each : kept(keep)) unwanted.erase(each);
   std::set<std::uint64_t> needed;
@@ -174,7 +207,8 @@ void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
 
 void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder) {
   for (const std::string& name : files.list(folder)) {
-    if (serial_in(name) && name.ends_with(kPartial)) files.remove_directory(folder / name);
+    if (!serial_in(name) || !name.ends_with(kPartial) || files.is_link(folder / name)) continue;
+    failure_of([&] { files.remove_directory(folder / name); });
   }
 }
 

@@ -5,17 +5,24 @@
 
 namespace embank {
 
+struct StoreIdentity {
+  std::uint64_t id = 0;  // 0 if it is not known.
+  std::string known_from;
+};
+
 // What a folder of checkpoints held when this was made.
 class CheckpointFolder {
  public:
   // Throws corrupt_checkpoint if its record of a restore is damaged.
-  CheckpointFolder(ReadableFiles& files, Path folder);
+  // If the store's identity is known, checkpoints of others count as damaged.
+  CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store = {});
 
   // Where a store that starts from this folder stands, before its log.
   struct Origin {
     const StoredCheckpoint* checkpoint = nullptr;
     History history;
     std::uint64_t log_segment = 0;
+    std::string warning;
   };
   // Throws corrupt_checkpoint if a checkpoint that may be the newest cannot be read.
   Origin origin() const;
@@ -35,7 +42,7 @@ class CheckpointFolder {
   // stay.
   void prune(FileSystem& files, std::size_t keep) const;
 
-  // Deletes what was never published, or was being deleted.
+  // Deletes what was never published, or was being deleted, as far as it can.
   static void clear_partial(FileSystem& files, const Path& folder);
 
   static std::string directory_name(std::uint64_t serial, Version version);
@@ -50,6 +57,7 @@ class CheckpointFolder {
   const StoredCheckpoint* newest_since_restore() const;
   std::vector<const StoredCheckpoint*> current() const;
   void check_newest_is_readable() const;
+  void set_foreign_aside(StoreIdentity store);
 
   Path folder_;
   std::vector<StoredCheckpoint> all_;  // By serial.

@@ -55,6 +55,7 @@ class FileSystem : public ReadableFiles {
   virtual void rename(const Path& from, const Path& to) = 0;
   // A file, or an empty directory.
   virtual void remove(const Path& path) = 0;
+  virtual bool is_link(const Path& path) = 0;
   // Makes the names in it durable.
   virtual void sync_directory(const Path& directory) = 0;
 

@@ -199,6 +199,11 @@ class LocalFileSystem final : public FileSystem {
     if (::remove(path.c_str()) != 0) fail("remove", path);
   }
 
+  bool is_link(const Path& path) override {
+    std::error_code ignored;
+    return std::filesystem::is_symlink(path, ignored);
+  }
+
   void sync_directory(const Path& directory) override {
     const LocalFile opened(directory, O_RDONLY | O_DIRECTORY);
     // EINVAL: this file system has no such thing.

@@ -78,6 +78,11 @@ void LogFolder::mark_newest(std::uint64_t number) const {
                 : files_->rename(file(marks.back(), ".newest"), file(number, ".newest"));
 }
 
+void LogFolder::make_durable(std::uint64_t number) const {
+  files_->reopen(segment(number))->sync();
+  files_->sync_directory(folder_);
+}
+
 void LogFolder::remove_before(std::uint64_t number) const {
   for (const std::uint64_t old : segments()) {
     if (old < number) files_->remove(segment(old));
@@ -97,10 +102,10 @@ SegmentWriter::SegmentWriter(const LogFolder& folder, const SegmentStart& start,
   append(encode(start), 0);
 }
 
-void SegmentWriter::publish() {
+void SegmentWriter::publish(bool durably) {
   FileSystem& files = folder_.files();
   files.rename(partial_, folder_.segment(start_.number));
-  files.sync_directory(folder_.path());
+  if (durably) files.sync_directory(folder_.path());
   file_ = files.reopen(folder_.segment(start_.number));  // For its name in errors.
   failure_of([&] { folder_.mark_newest(start_.number); });
 }

@@ -22,6 +22,8 @@ class LogFolder {
 
   // Leaves a mark by which the loss of this segment would be noticed.
   void mark_newest(std::uint64_t number) const;
+  // Syncs a segment that has been published, and its name.
+  void make_durable(std::uint64_t number) const;
   void remove_before(std::uint64_t number) const;
 
  private:
@@ -39,8 +41,8 @@ class SegmentWriter {
   // Writes the start under a temporary name. With `syncs`, only sync() settles a record.
   SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs);
 
-  // Gives it its name, after a sync(). If this fails, it may or may not have that name.
-  void publish();
+  // Gives it its name: `durably`, after a sync(). If this fails, it may or may not have that name.
+  void publish(bool durably);
 
   // `spare` more bytes can then be appended even if the disk fills. If this fails, the segment is
   // as good as before.

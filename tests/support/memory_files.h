@@ -43,6 +43,7 @@ class MemoryFiles final : public FileSystem {
   bool make_directory(const Path& directory) override;
   void rename(const Path& from, const Path& to) override;
   void remove(const Path& path) override;
+  bool is_link(const Path&) override { return false; }
   void sync_directory(const Path& directory) override;
   std::shared_ptr<void> pin(const Path&) override { return nullptr; }
   std::shared_ptr<void> claim(const Path&) override { return std::make_shared<int>(); }

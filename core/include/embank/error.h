@@ -26,17 +26,20 @@ enum class ErrorKind : std::uint8_t {
 // Every failure that embank reports. The text names the cause, and the table, id or node.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message, Version version = 0)
-      : std::runtime_error(message), kind_(kind), version_(version) {}
+  Error(ErrorKind kind, const std::string& message, Version version = 0, std::uint64_t epoch = 0)
+      : std::runtime_error(message), kind_(kind), version_(version), epoch_(epoch) {}
 
   ErrorKind kind() const { return kind_; }
 
   // For rolled_back: the version that the store went back to.
   Version version() const { return version_; }
+  // And the epoch that it is in now, or 0.
+  std::uint64_t epoch() const { return epoch_; }
 
  private:
   ErrorKind kind_;
   Version version_;
+  std::uint64_t epoch_;
 };
 
 }  // namespace embank
