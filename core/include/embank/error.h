@@ -14,27 +14,32 @@ enum class ErrorKind : std::uint8_t {
   invalid_argument = 1,  // Fix the call. Nothing changed.
   not_found,             // Fix the call. Nothing changed.
   stale_push,            // Pull again and recompute. Nothing changed.
-  out_of_capacity,       // Free rows or memory. Nothing changed.
+  out_of_capacity,       // Free rows, memory or disk. Nothing changed.
   unavailable,           // Try later. For a change, see UnknownOutcome in client.h.
   timeout,               // The same.
   rolled_back,           // The store went back to version(): reload the rest of the model.
   unknown_client,        // Between node and client library only: the node forgot this client.
+  corrupt_checkpoint,  // A checkpoint or the log is damaged. Use another; the text names the file.
+  outcome_unknown,     // Between node and client library only: it becomes an UnknownOutcome.
 };
 
 // Every failure that embank reports. The text names the cause, and the table, id or node.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message, Version version = 0)
-      : std::runtime_error(message), kind_(kind), version_(version) {}
+  Error(ErrorKind kind, const std::string& message, Version version = 0, std::uint64_t epoch = 0)
+      : std::runtime_error(message), kind_(kind), version_(version), epoch_(epoch) {}
 
   ErrorKind kind() const { return kind_; }
 
   // For rolled_back: the version that the store went back to.
   Version version() const { return version_; }
+  // And the epoch that it is in now, or 0.
+  std::uint64_t epoch() const { return epoch_; }
 
  private:
   ErrorKind kind_;
   Version version_;
+  std::uint64_t epoch_;
 };
 
 }  // namespace embank
