@@ -115,7 +115,7 @@ TensorFile::TensorFile(ReadableFiles& files, const Path& directory, const FileRe
 Array<std::byte> TensorFile::read(const std::string& name) const {
   return reading(path_, [&] {
     const TensorEntry& entry = entries_.at(name);
-    const auto bytes = Array<std::byte>::uninitialized(entry.end - entry.begin);
+    auto bytes = Array<std::byte>::uninitialized(entry.end - entry.begin);
     if (files_.read(path_, data_start_ + entry.begin, bytes) != bytes.size() ||
         checksum(bytes) != entry.checksum) {
       throw invalid_argument("tensor ", quote(name), " does not match its checksum");

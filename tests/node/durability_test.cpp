@@ -140,7 +140,7 @@ Outcome run_with(MemoryFiles::Fault fault, Durability durability,
   outcome.met_fault = files->fault_was_met();
   if (!error) return outcome;
   INFO(std::string(error->what()));
-  REQUIRE(std::string(error->what()).find("/") != std::string::npos);
+  REQUIRE(std::string(error->what()).find('/') != std::string::npos);
   if (!store) return outcome;
 
   // The store is as it was and works on, or else it says that it serves no more.
@@ -272,8 +272,9 @@ TEST_CASE("each file in turn is flipped, cut or lost") {
     const std::size_t size = good->content(file).size();
     for (std::size_t at = 0; at < size;
          at += at + 48 >= size || file.extension() == ".log" ? 3 : 41) {
-      check("flipped", at,
-            [&](MemoryFiles& files) { files.content(file)[at] ^= char(1U << at % 8); });
+      check("flipped", at, [&](MemoryFiles& files) {
+        std::as_writable_bytes(std::span(files.content(file)))[at] ^= std::byte(1U << at % 8);
+      });
       check("cut", at, [&](MemoryFiles& files) { files.content(file).resize(at); });
     }
     check("lost", 0, [&](MemoryFiles& files) { files.remove(file); });
