@@ -156,6 +156,12 @@ TEST_CASE("a table that is filled and emptied over and over finds every id") {
     std::fill_n(&expected[gone], kStored, 1);
     REQUIRE(present == expected);
   }
+  // All at once, so that ids which passed the same bucket leave it together.
+  store->remove(all);
+  std::vector<std::uint8_t> present(ids.size(), 9);
+  store->contains({{ids}}, present.data());
+  finish(*store);
+  CHECK(present == std::vector<std::uint8_t>(ids.size()));
 }
 
 }  // namespace

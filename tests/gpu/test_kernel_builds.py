@@ -35,6 +35,14 @@ struct Plain {
 };
 """
 
+# Which threads meet depends on the salt, so with a random one a fault could go unseen in one run.
+FIXED_SALT = """
+#include <cstdint>
+namespace embank {
+std::uint64_t process_salt() { return 1; }
+}
+"""
+
 
 def sites():
     for path in sorted(KERNELS.glob("*.cu*")):
@@ -61,7 +69,7 @@ def suite_with(path, source, folder):
     changed = folder / path.relative_to(ROOT)
     changed.parent.mkdir(parents=True)
     changed.write_text(source)
-    (folder / "plain.h").write_text(NOT_ATOMIC)
+    (folder / "plain.h").write_text(NOT_ATOMIC + FIXED_SALT)
     unit = changed if path.suffix == ".cu" else ROOT / "tests/gpu/emulation/kernels.cpp"
 
     commands = json.loads((BUILD / "compile_commands.json").read_text())

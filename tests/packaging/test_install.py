@@ -35,7 +35,7 @@ def test_a_cpp_program_builds_with_pkg_config_and_trains(tmp_path):
     program = tmp_path / "train"
     source = ROOT / "examples" / "cpp" / "train.cpp"
     output_of("g++", "-std=c++20", "-Wall", "-Werror", source, *flags, "-o", program)
-    assert "caf" not in output_of("ldd", program, env=environment)
+    assert "libcaf" not in output_of("ldd", program, env=environment)
 
     node = Node("--listen", "127.0.0.1:0")
     try:
