@@ -12,6 +12,10 @@ const Catalog::Entry* Catalog::find(const std::string& name) const {
 }
 
 const Catalog::Entry& Catalog::entry(const std::string& name, TableId id) const {
+  // Most requests know the id, which is quicker to find.
+  if (const auto known = entries_.find(id); known != entries_.end() && id != kDenseTable) {
+    if (known->second.info.spec.name == name) return known->second;
+  }
   const Entry* const found = find(name);
   if (found == nullptr) {
     throw Error(ErrorKind::not_found, concat("table ", quote(name), " does not exist"));
@@ -34,6 +38,12 @@ const Catalog::Entry& Catalog::entry(const TableRef& table) const {
 
 Catalog::Entry& Catalog::entry(const TableRef& table) {
   return entries_.at(std::as_const(*this).entry(table).info.id);
+}
+
+Catalog::Entry& Catalog::entry_with_id(TableId id) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) throw invalid_argument("no table has the id ", id);
+  return found->second;
 }
 
 const Catalog::Dense& Catalog::dense() const {

@@ -33,6 +33,8 @@ class Catalog {
   // For a table that was looked up before, or kDenseTable.
   const Entry& entry(const TableRef& table) const;
   Entry& entry(const TableRef& table);
+  // Throws invalid_argument.
+  Entry& entry_with_id(TableId id);
   const Dense& dense() const;
   Dense& dense();
 

@@ -20,8 +20,7 @@ void check_step(const Touch& touch, const Optimizer& optimizer) {
 }
 
 Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec) {
-  check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
-               part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
+  check_values(spec, kind, part);
   Piece piece{.values = part.values};
   for (const SlotValues& slot : part.slots) {
     if (kind != ChangeKind::assign) throw table_error(spec.name, "only an assign takes slots");
@@ -30,19 +29,40 @@ Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec)
   return piece;
 }
 
-void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog) {
+// Finds a table among the touches, or else gives their number.
+class TouchIndex {
+ public:
+  explicit TouchIndex(const std::vector<Touch>& touches) : touches_(touches) {}
+
+  std::size_t find(TableId table) {
+    constexpr std::size_t kMostSearched = 64;
+    std::size_t i = 0;
+    for (; i < std::min(touches_.size(), kMostSearched); ++i) {
+      if (touches_[i].table.id == table) return i;
+    }
+    return i < kMostSearched ? i : later_.try_emplace(table, touches_.size()).first->second;
+  }
+
+ private:
+  const std::vector<Touch>& touches_;
+  std::map<TableId, std::size_t> later_;
+};
+
+void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
   std::vector<Touch>& touches = plan.proposal.touches;
-  std::map<TableId, std::size_t> touch_of;
+  touches.reserve(change.tables.size() + 1);
+  TouchIndex touch_of(touches);
   std::map<std::pair<TableId, std::uint32_t>, std::vector<Piece>> pieces;
   for (const TablePart& part : change.tables) {
     const TableInfo& table = catalog.entry(part.table.name, part.table.id).info;
-    const auto [known, first] = touch_of.try_emplace(table.id, touches.size());
-    if (first)
+    const std::size_t known = touch_of.find(table.id);
+    if (known == touches.size())
       check_step(touches.emplace_back(Touch{table.ref(), part.step}), table.spec.optimizer);
-    const StepOptions& step = touches[known->second].step;
+    const StepOptions& step = touches[known].step;
     if (step.lr != part.step.lr || step.base_version != part.step.base_version) {
       throw table_error(table.spec.name, "its parts differ in lr or base version");
     }
+    if (change.portion == Portion::outline) continue;
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
     if (!part.device) check_vocabulary(table.spec, part.ids);
 
@@ -53,7 +73,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog)
       if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
       continue;
     }
-    std::vector<Share> shares = route(part.ids, table.spec.shards.value());
+    std::vector<Share> shares = route(part.ids, table.spec.shards.value(), seat);
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
       piece.share = std::move(shares[shard]);
@@ -90,9 +110,11 @@ void check_dense_gradient(const DensePart& part, const Catalog& catalog) {
   }
 }
 
+using Tensors = std::vector<const DensePart*>;
+
 // The tensors that these parts make up, whose stretches must follow one another and leave no gap.
-std::vector<const DensePart*> dense_tensors(const std::vector<DensePart>& parts) {
-  std::vector<const DensePart*> tensors;
+Tensors dense_tensors(const std::vector<DensePart>& parts) {
+  Tensors tensors;
   std::set<std::string_view> names;
   for (auto part = parts.begin(); part != parts.end();) {
     const DensePart& first = *tensors.emplace_back(&*part);
@@ -110,12 +132,23 @@ std::vector<const DensePart*> dense_tensors(const std::vector<DensePart>& parts)
   return tensors;
 }
 
-void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog) {
+void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
   Proposal& proposal = plan.proposal;
   const Optimizer& optimizer = change.kind == ChangeKind::init_dense
                                    ? change.dense_optimizer
                                    : catalog.dense_entry().info.spec.optimizer;
-  for (const DensePart* tensor : dense_tensors(change.dense)) {
+  const bool is_outline = change.portion == Portion::outline;
+  if (is_outline && change.kind != ChangeKind::push) {
+    for (const DensePart& tensor : change.dense) {
+      check_name("dense parameter", tensor.name);
+      element_count(tensor.name, tensor.shape);
+      proposal.dense.push_back({tensor.name, tensor.shape});
+    }
+  }
+  for (const DensePart* tensor : is_outline ? Tensors() : dense_tensors(change.dense)) {
+    if (node_of_dense(tensor->name, seat.nodes) != seat.node) {
+      throw dense_error(tensor->name, "it belongs to another node");
+    }
     if (change.kind == ChangeKind::push) {
       check_dense_gradient(*tensor, catalog);
     } else if (tensor->rows) {
@@ -128,22 +161,27 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog) 
     check_step(proposal.touches.emplace_back(Touch{{"", kDenseTable}, change.dense_step}),
                optimizer);
   }
-  plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
+  if (!is_outline) plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
 }
 
 void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
                const StoreSettings& settings) {
   Proposal& proposal = plan.proposal;
-  check_push_size(payload_bytes(change), settings);
+  if (change.refusal) throw Error(*change.refusal);
+  const std::uint64_t bytes = payload_bytes(change);
+  check_push_size(bytes, settings);
+  if (change.portion == Portion::outline && bytes > 0) {
+    throw invalid_argument("an outline has no ids or numbers");
+  }
   switch (change.kind) {
     case ChangeKind::push:
       proposal.rank = change.rank;
-      plan_tables(plan, change, catalog);
-      if (!change.dense.empty()) plan_dense(plan, change, catalog);
+      plan_tables(plan, change, catalog, settings.seat());
+      if (!change.dense.empty()) plan_dense(plan, change, catalog, settings.seat());
       return;
     case ChangeKind::assign:
     case ChangeKind::remove:
-      plan_tables(plan, change, catalog);
+      plan_tables(plan, change, catalog, settings.seat());
       if (proposal.touches.size() != 1 || !change.dense.empty()) {
         throw invalid_argument("an assign or a remove takes exactly one table");
       }
@@ -170,7 +208,7 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
       [[fallthrough]];
     case ChangeKind::assign_dense:
       if (!change.tables.empty()) throw invalid_argument("a dense change takes no tables");
-      return plan_dense(plan, change, catalog);
+      return plan_dense(plan, change, catalog, settings.seat());
   }
 }
 
@@ -202,6 +240,19 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
     plan.proposal.refusal = std::move(refusal);
   }
   return plan;
+}
+
+Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,
+                       const StoreSettings& settings) {
+  const Proposal proposal =
+      outline ? plan_change(0, *outline, lead.catalog(), settings).proposal : Proposal();
+  if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
+  return lead.replay(decision.version, decision.changes, decision.steps, proposal);
+}
+
+std::string describe_fallback(const TableSpec& spec, const Placement& placement) {
+  return concat("table ", quote(spec.name), " goes to the node's own devices, because its ",
+                placement.why_none);
 }
 
 }  // namespace embank

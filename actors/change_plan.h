@@ -30,4 +30,12 @@ std::uint32_t default_shards(const Placement& placement, const StoreSettings& se
 ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
                        const StoreSettings& settings);
 
+// Makes a node's own copy of the lead take that decision. `outline` is the decision's, with this
+// node's placement. Throws invalid_argument if it does not follow.
+Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,
+                       const StoreSettings& settings);
+
+// The warning for a table whose own placement has no device.
+std::string describe_fallback(const TableSpec& spec, const Placement& placement);
+
 }  // namespace embank

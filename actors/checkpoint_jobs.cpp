@@ -61,7 +61,7 @@ void CheckpointJobs::answer(Job& job, Clock::time_point now) const {
 }
 
 bool CheckpointJobs::automatic_is_due(Version version, std::uint64_t log_bytes) {
-  if (shutting_down_ || retry_at_) return false;
+  if (shutting_down_ || retry_at_ || !settings_.has_checkpoints()) return false;
   if (log_bytes > settings_.max_log_bytes) return true;
   const std::optional<std::uint64_t>& every = settings_.every_versions;
   const bool due =
@@ -89,6 +89,10 @@ CheckpointJobs::Job* CheckpointJobs::start_next(Version version, std::uint64_t l
   return running_.get();
 }
 
+void CheckpointJobs::start_rollback() {
+  running_ = std::make_shared<Job>(Job{JobRequest{Kind::rollback}, true, JobState::running});
+}
+
 void CheckpointJobs::note_started() {
   running_->state = JobState::started;
   answer(*running_);
@@ -97,7 +101,8 @@ void CheckpointJobs::note_started() {
 void CheckpointJobs::finish(std::optional<Error> failure, Clock::time_point now) {
   const std::shared_ptr<Job> job = std::exchange(running_, nullptr);
   const bool turned_away = failure && failure->kind() == ErrorKind::rolled_back;
-  if (job->request.kind != Kind::restore && !turned_away) {
+  const Kind kind = job->request.kind;
+  if (kind != Kind::restore && kind != Kind::rollback && !turned_away) {
     failure_ = failure;
     pause_ = failure ? std::clamp(2 * pause_, kFirstPause, kLongestPause) : Clock::duration();
     retry_at_ = failure ? std::optional(now + pause_) : std::nullopt;

@@ -35,6 +35,11 @@ class CheckpointJobs {
   Job* start_next(Version version, std::uint64_t log_bytes);
   Job* running() { return running_.get(); }
 
+  // None may be running.
+  void start_rollback();
+  // Makes an automatic checkpoint due.
+  void ring() { timer_rang_ = true; }
+
   void note_started();
   void finish(std::optional<Error> failure, Clock::time_point now);
 

@@ -2,7 +2,6 @@
 
 #include <ctime>
 
-#include "core/hash.h"
 #include "storage/checkpoint_folder.h"
 
 namespace embank {
@@ -37,17 +36,23 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, Path folder, BeginTask tas
                                    std::uint64_t serial, const StoredCheckpoint* parent)
     : files_(files), folder_(std::move(folder)), task_(std::move(task)) {
   Manifest& manifest = task_.manifest;
-  manifest.id = random_bits();
+
   manifest.serial = serial;
   manifest.created = time_now();
   if (parent != nullptr) {
     manifest.parent = {parent->manifest.id, parent->directory.filename()};
-    dense_changed_ = manifest.dense && manifest.dense->changed_at > parent->manifest.version;
+    task_.parent_version = parent->manifest.version;
   }
-  directory_ = folder_ / CheckpointFolder::directory_name(serial, manifest.version);
-  partial_ = directory_.string() + ".partial";
+  dense_changed_ = manifest.dense && manifest.dense->changed_at > task_.parent_version;
   files_.make_directories(folder_);
-  CheckpointFolder::clear_partial(files_, folder_);
+  if (task_.seat.leads()) {
+    directory_ = folder_ / CheckpointFolder::directory_name(serial, manifest.version);
+    partial_ = directory_.string() + kPartial;
+    CheckpointFolder::clear_partial(files_, folder_, manifest.id);
+  } else {
+    partial_ =
+        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, task_.seat.node);
+  }
   files_.make_directory(partial_);
   for (std::size_t i = 0; i < kSourcesAtOnce; ++i) drain_next_source();
 }
@@ -86,7 +91,7 @@ void CheckpointWriter::add(const SnapshotPiece& piece) {
   if (source.kind == SourceKind::shard) add_rows(piece);
   if (source.kind == SourceKind::log) manifest.log_segment = piece.log_segment;
   if (source.kind == SourceKind::dense && manifest.dense && dense_changed_) {
-    manifest.dense->file = write_dense(files_, partial_, manifest, piece.dense);
+    manifest.dense->files = {write_dense(files_, partial_, manifest, piece.dense, task_.seat)};
   }
   task_.progress->advance(std::max<std::size_t>(piece.bytes, 1));
 }
@@ -97,10 +102,10 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   constexpr std::size_t kLikelyChangedOneIn = 16;
   const std::size_t chunks =
       piece.places / rows_per_chunk(table.spec) / (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
-  RowFileWriter& writer =
-      shards_
-          .try_emplace(piece.source, files_, partial_, task_.manifest, table, source.shard, chunks)
-          .first->second;
+  RowFileWriter& writer = shards_
+                              .try_emplace(piece.source, files_, partial_, task_.manifest, table,
+                                           task_.seat, source.shard, chunks)
+                              .first->second;
   writer.add_removed(joined(piece.removed));
   writer.add(piece.rows);
   if (piece.kind != SnapshotPiece::Kind::last) return;
@@ -108,14 +113,69 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   shards_.erase(piece.source);
 }
 
+void CheckpointWriter::add(const NodeShare& share) {
+  if (!share.failure.empty()) {
+    throw Error(share.disk_full ? ErrorKind::out_of_capacity : ErrorKind::unavailable,
+                share.failure);
+  }
+  shares_.emplace(share.node, share);
+}
+
+void CheckpointWriter::sync_own_files() {
+  for (const FileRecord& file : task_.manifest.files()) {
+    files_.reopen(partial_ / file.name)->sync();
+    task_.progress->advance(1);
+  }
+}
+
+NodeShare CheckpointWriter::finish_share() {
+  sync_own_files();
+  const Manifest& manifest = task_.manifest;
+  NodeShare share{manifest.id, task_.seat.node};
+  for (const StoredTable& table : manifest.tables) share.tables.push_back(table.shards);
+  if (manifest.dense) share.dense = manifest.dense->files;
+  return share;
+}
+
+// A member never writes where a checkpoint is published, however late it is.
+void CheckpointWriter::take_in(const NodeShare& share) {
+  Manifest& manifest = task_.manifest;
+  const Path from =
+      folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, share.node);
+  const auto move_in = [&](const std::vector<FileRecord>& files) {
+    for (const FileRecord& file : files) {
+      if (!is_plain_name(file.name)) throw invalid_argument("a share names a file elsewhere");
+      try {
+        files_.rename(from / file.name, partial_ / file.name);
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::not_found) throw;
+        throw Error(error.kind(),
+                    concat(error.what(), ". Is [checkpoint] dir shared by all nodes?"));
+      }
+    }
+  };
+  for (std::size_t t = 0; t < manifest.tables.size(); ++t) {
+    for (const StoredShard& shard : share.tables.at(t)) {
+      move_in(manifest.tables[t].shards.emplace_back(shard).files);
+    }
+  }
+  if (!manifest.dense || !dense_changed_) return;
+  move_in(share.dense);
+  manifest.dense->files.push_back(share.dense.at(0));
+}
+
 StoredCheckpoint CheckpointWriter::publish() {
   Manifest& manifest = task_.manifest;
   for (const auto& each : task_.extra) manifest.extra_names.push_back(each.first);
   if (!task_.extra.empty())
     manifest.extra_file = write_extra(files_, partial_, manifest, task_.extra);
-  for (const FileRecord& file : manifest.files()) {
-    files_.reopen(partial_ / file.name)->sync();
-    task_.progress->advance(1);
+  sync_own_files();
+  for (const auto& each : shares_) take_in(each.second);
+  for (StoredTable& table : manifest.tables) {
+    // A large cluster can have more shards than there are partitions.
+    std::erase_if(table.shards, [](const StoredShard& shard) {
+      return shard.first_partition == shard.end_partition;
+    });
   }
   const std::string text = to_file_text(manifest);
   // What a reader would refuse, such as partitions that are not covered once, is not published.

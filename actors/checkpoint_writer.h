@@ -1,5 +1,6 @@
 #pragma once
 
+#include "actors/peer_messages.h"
 #include "actors/tasks.h"
 
 namespace embank {
@@ -19,14 +20,16 @@ struct BeginTask {
   };
 
   std::shared_ptr<Snapshot> snapshot;
-  Manifest manifest;  // Without its name, parent and files.
+  Manifest manifest;  // Without its serial, parent and files.
   Extra extra;
   std::vector<Source> sources;
   std::shared_ptr<Progress> progress;
+  Seat seat;
+  std::optional<Version> parent_version;  // For a member, which does not look at the parent.
 };
 
-// Writes one checkpoint. It drains a few sources at a time, so that few rows are in memory. Any
-// method may throw, and the checkpoint has then failed.
+// Writes one checkpoint, or a member's share of one. It drains a few sources at a time, so that few
+// rows are in memory. Any method may throw, and the checkpoint has then failed.
 class CheckpointWriter {
  public:
   CheckpointWriter(FileSystem& files, Path folder, BeginTask task, std::uint64_t serial,
@@ -34,15 +37,23 @@ class CheckpointWriter {
 
   const BeginTask& task() const { return task_; }
   void add(const SnapshotPiece& piece);
-  bool is_complete() const { return finished_ == task_.sources.size(); }
+  void add(const NodeShare& share);
+  bool is_complete() const {
+    return finished_ == task_.sources.size() &&
+           (!task_.seat.leads() || shares_.size() + 1 == task_.seat.nodes);
+  }
 
   // Syncs the files, writes the manifest, and gives the directory its name.
   StoredCheckpoint publish();
+  // What a member does instead.
+  NodeShare finish_share();
 
   static void settle(const BeginTask& task, bool published);
 
  private:
   void drain_next_source();
+  void sync_own_files();
+  void take_in(const NodeShare& share);
   void add_rows(const SnapshotPiece& piece);
 
   FileSystem& files_;
@@ -52,6 +63,7 @@ class CheckpointWriter {
   Path partial_;
   bool dense_changed_ = true;
   std::map<std::size_t, RowFileWriter> shards_;
+  std::map<NodeNumber, NodeShare> shares_;
   std::size_t next_source_ = 0;
   std::size_t finished_ = 0;
 };

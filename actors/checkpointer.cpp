@@ -7,10 +7,6 @@ using Kind = JobNews::Kind;
 
 constexpr auto kLease = std::chrono::minutes(10);
 
-bool is_plain(const std::string& name) {
-  return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
-}
-
 }  // namespace
 
 std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock::time_point now) {
@@ -19,8 +15,9 @@ std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock:
 }
 
 Checkpointer::News Checkpointer::run(const BeginTask& task) {
+  const bool leads = task.seat.leads();
   std::optional<CheckpointChain> parent;
-  if (!task.snapshot->full) {
+  if (!task.snapshot->full && leads) {
     const auto problem = failure_of([&] { parent.emplace(site_.files, base_.value().directory); });
     if (problem) {
       if (base_) site_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
@@ -29,32 +26,70 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
     }
   }
   const std::optional<Error> failure = failure_of([&] {
-    writer_.emplace(*site_.files, site_.checkpoints(), task, folder().last_serial() + 1,
+    writer_.emplace(*site_.files, site_.checkpoints(), task, leads ? folder().last_serial() + 1 : 0,
                     parent ? &parent->newest() : nullptr);
   });
-  if (!failure) return JobNews{Kind::started};
+  if (failure) return give_up(task, *failure);
+  return leads ? News(JobNews{Kind::started}) : std::nullopt;
+}
+
+JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
+  if (!task.seat.leads()) {
+    return {.kind = Kind::shared,
+            .share = {task.manifest.id, task.seat.node, failure.what(),
+                      failure.kind() == ErrorKind::out_of_capacity}};
+  }
   CheckpointWriter::settle(task, false);
-  return JobNews{Kind::written, failure};
+  failure_of([&] { CheckpointFolder::clear_partial(*site_.files, site_.checkpoints()); });
+  return {Kind::written, failure};
+}
+
+template <class Step>
+Checkpointer::News Checkpointer::write(Step step) {
+  News news;
+  const std::optional<Error> failure = failure_of([&] {
+    step();
+    if (!writer_->is_complete()) return;
+    if (writer_->task().seat.leads()) return void(news = publish());
+    news = {.kind = Kind::shared, .share = writer_->finish_share()};
+    log_segment_of_share_ = writer_->task().manifest.log_segment;
+  });
+  if (failure) news = give_up(writer_->task(), *failure);
+  if (news) writer_.reset();
+  return news;
 }
 
 Checkpointer::News Checkpointer::run(const SnapshotPiece& piece) {
   News news;
   if (writer_ && writer_->task().snapshot == piece.snapshot) {
-    const std::optional<Error> failure = failure_of([&] {
+    news = write([&] {
       if (piece.log_segment > 0) site_.log().make_durable(piece.log_segment);
       writer_->add(piece);
-      if (writer_->is_complete()) news = publish();
     });
-    if (failure) {
-      news = JobNews{Kind::written, failure};
-      CheckpointWriter::settle(writer_->task(), false);
-      failure_of([&] { CheckpointFolder::clear_partial(*site_.files, site_.checkpoints()); });
-    }
-    if (news) writer_.reset();
   }
   piece.snapshot->queued_bytes -= piece.bytes;
   if (piece.on_written) piece.on_written();
   return news;
+}
+
+Checkpointer::News Checkpointer::run(const NodeShare& share) {
+  if (!writer_ || writer_->task().manifest.id != share.checkpoint) return std::nullopt;
+  return write([&] { writer_->add(share); });
+}
+
+Checkpointer::News Checkpointer::run(const EndShareTask& task) {
+  writer_.reset();
+  const std::uint64_t log_segment = std::exchange(log_segment_of_share_, 0);
+  if (!task.published) {
+    const std::string name =
+        CheckpointFolder::share_name(task.checkpoint, task.version, site_.settings.node);
+    failure_of([&] { site_.files->remove_directory(site_.checkpoints() / name); });
+  } else if (log_segment > 0) {
+    if (const auto problem = failure_of([&] { site_.log().remove_before(log_segment); })) {
+      site_.warn(concat("old logs stay for now: ", problem->what()));
+    }
+  }
+  return std::nullopt;
 }
 
 JobNews Checkpointer::publish() {
@@ -62,7 +97,10 @@ JobNews Checkpointer::publish() {
   JobNews news{.kind = Kind::written, .checkpoint = written.info()};
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
-  failure_of([&] { base_ = Base::of(CheckpointChain(site_.files, written.directory)); });
+  if (const auto problem =
+          failure_of([&] { base_ = Base::of(CheckpointChain(site_.files, written.directory)); })) {
+    site_.warn(concat("the checkpoint just written cannot be opened: ", problem->what()));
+  }
   news.next_is_full = !base_ || base_->chain_is_long;
   if (const auto problem = failure_of([&] { tidy(written.manifest.log_segment); })) {
     site_.warn(concat("old checkpoints or logs stay for now: ", problem->what()));
@@ -79,7 +117,11 @@ void Checkpointer::tidy(std::uint64_t log_segment) {
 Checkpointer::News Checkpointer::run(const VerifyTask& task) {
   JobNews news{Kind::verified};
   news.failure = failure_of([&] {
-    verified_.emplace(site_.files, folder().find(task.which).directory);
+    if (!site_.settings.storage.has_checkpoints()) return;
+    const CheckpointFolder all = folder();
+    const auto* const target = task.is_rollback ? all.origin().checkpoint : &all.find(task.which);
+    if (target == nullptr) return;
+    verified_.emplace(site_.files, target->directory);
     verified_->verify(*task.progress);
     news.checkpoint = verified_->newest().info();
     news.stamp = verified_->newest().manifest.stamp();
@@ -95,14 +137,16 @@ Checkpointer::News Checkpointer::run(const RecordRestoreTask& task) {
   const std::optional<CheckpointChain> chain = std::exchange(verified_, {});
   if (!task.wanted) return std::nullopt;
   return JobNews{Kind::recorded, failure_of([&] {
-                   record_restore(site_, chain.value().newest().manifest, task.history);
+                   if (!site_.settings.storage.has_checkpoints()) return;
+                   record_restore(site_, chain ? &chain->newest().manifest : nullptr, task.history);
                  })};
 }
 
 Checkpointer::News Checkpointer::run(const ReloadTask& task) {
   JobNews news{Kind::reloaded};
   news.failure = failure_of([&] {
-    news.state = std::make_shared<StoreState>(recover(site_, task.layouts, *task.progress));
+    news.state = std::make_shared<StoreState>(
+        recover(site_, task.layouts, *task.progress, Occasion::reload));
     store_ = news.state->store;
     base_ = news.state->base;
   });
@@ -124,7 +168,7 @@ Checkpointer::News Checkpointer::run(const CallPtr<ListCheckpoints>& call) {
 Checkpointer::News Checkpointer::run(const CallPtr<ReadCheckpoint>& call) {
   call->do_part([&] {
     const auto& [directory, file, offset, size] = call->request;
-    if (!is_plain(directory) || !is_plain(file) || size > ReadCheckpoint::kMostBytes ||
+    if (!is_plain_name(directory) || !is_plain_name(file) || size > ReadCheckpoint::kMostBytes ||
         offset > std::uint64_t{1} << 62 ||
         !(file == kManifestName || file.ends_with(".safetensors"))) {
       throw invalid_argument("only a checkpoint's own files can be read, up to ",

@@ -10,6 +10,7 @@ namespace embank {
 struct VerifyTask {
   WhichCheckpoint which;
   std::shared_ptr<Progress> progress;
+  bool is_rollback = false;  // To where a start would begin, even if that is the empty store.
 };
 struct RecordRestoreTask {
   bool wanted = false;
@@ -20,9 +21,16 @@ struct ReloadTask {
   std::shared_ptr<Progress> progress;
 };
 
+// For a member: the checkpoint that it wrote a share of is over.
+struct EndShareTask {
+  std::uint64_t checkpoint = 0;
+  Version version = 0;
+  bool published = false;
+};
+
 using CheckpointerTask =
-    std::variant<BeginTask, SnapshotPiece, VerifyTask, RecordRestoreTask, ReloadTask,
-                 CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
+    std::variant<BeginTask, SnapshotPiece, NodeShare, EndShareTask, VerifyTask, RecordRestoreTask,
+                 ReloadTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
 // How a job goes.
 struct JobNews {
@@ -30,6 +38,7 @@ struct JobNews {
     started,
     must_be_full,  // The base is damaged or gone, so nothing was started.
     written,
+    shared,  // A member has written its share, or failed to.
     verified,
     recorded,
     reloaded,
@@ -42,6 +51,7 @@ struct JobNews {
   bool next_is_full = false;
   std::shared_ptr<StoreState> state;
   Clock::time_point when;
+  NodeShare share;
 };
 
 // Does all that touches the folder of checkpoints, one job at a time. It waits for the disk, so its
@@ -64,12 +74,17 @@ class Checkpointer {
 
   News run(const BeginTask& task);
   News run(const SnapshotPiece& piece);
+  News run(const NodeShare& share);
+  News run(const EndShareTask& task);
   News run(const VerifyTask& task);
   News run(const RecordRestoreTask& task);
   News run(const ReloadTask& task);
   News run(const CallPtr<ListCheckpoints>& call);
   News run(const CallPtr<ReadCheckpoint>& call);
 
+  template <class Step>
+  News write(Step step);
+  JobNews give_up(const BeginTask& task, const Error& failure);
   JobNews publish();
   void tidy(std::uint64_t log_segment);
   CheckpointFolder folder() const {
@@ -82,6 +97,7 @@ class Checkpointer {
   std::optional<CheckpointWriter> writer_;
   std::optional<CheckpointChain> verified_;
   std::map<std::string, Lease> leases_;
+  std::uint64_t log_segment_of_share_ = 0;
   Clock::time_point now_;
 };
 

@@ -7,22 +7,13 @@ namespace {
 // buffer while the first is still held.
 constexpr std::uint64_t kLargeChangeBytes = std::uint64_t{16} << 20;
 
-Error shutdown_error() {
-  return {ErrorKind::unavailable, "the store is shutting down"};
-}
-
 ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpec& spec,
                           std::uint64_t& budget) {
   if (part.device) return {{.dim = spec.dim, .rows = part.out}};
   const std::size_t count = part.ids.size();
   if (count > kMaxBatchIds) throw table_error(spec.name, "too many ids");
   check_vocabulary(spec, part.ids);
-  const std::uint64_t bytes = count * reply_bytes_per_id(read.kind, spec);
-  if (bytes > budget) {
-    throw table_error(spec.name, "the reply would be larger than the ",
-                      format_bytes(read.max_reply_bytes), " of one message: split the call");
-  }
-  budget -= bytes;
+  charge_reply(read, spec, count, budget);
   if (read.kind == ReadKind::contains)
     return {.present = Array<std::uint8_t>::uninitialized(count)};
   if (part.out.empty()) return {allocate_rows(spec, count, read.kind == ReadKind::retrieve)};
@@ -32,31 +23,54 @@ ReadResult prepare_result(const Read& read, const ReadPart& part, const TableSpe
 
 }  // namespace
 
-Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox)
+Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox,
+                         ClusterOutbox* cluster)
     : history_{{Epoch{epoch}}},
       settings_(std::move(settings)),
       outbox_(outbox),
       lead_(epoch, settings_.training),
-      jobs_(settings_.storage) {}
+      jobs_(settings_.storage),
+      cluster_(cluster) {}
 
 void Coordinator::submit(const AnyCall& call) {
-  must_pause(call) ? paused_.push_back(call) : admit(call);
+  receive(call);
   advance();
+}
+
+void Coordinator::submit_all(const std::vector<AnyCall>& calls) {
+  for (const AnyCall& call : calls) receive(call);
+  advance();
+}
+
+void Coordinator::receive(const AnyCall& call) {
+  const auto* const hello = std::get_if<CallPtr<Hello>>(&call);
+  if (in_cluster() && hello != nullptr && (*hello)->request.layout_only) {
+    (*hello)->reply.settings = settings_;
+    return (*hello)->finish_part();
+  }
+  const auto* const job = std::get_if<CallPtr<JobRequest>>(&call);
+  if (!leads() && job != nullptr && (*job)->request.kind == JobRequest::Kind::last) {
+    member_.leaving = *job;
+    send_report();
+  } else if (std::optional<Error> refusal = misdirected(call)) {
+    state_of(call).finish_part(std::move(refusal));
+  } else {
+    pause_for(call) != Pause::none ? paused_.push_back(call) : admit(call);
+  }
 }
 
 void Coordinator::admit(const AnyCall& call) {
   std::visit(
       [&]<class Request>(const CallPtr<Request>& typed) {
         typed->reply.stamp = stamp();
-        std::optional<Error> refusal = reason_to_refuse(*typed);
-        if constexpr (std::is_same_v<Request, JobRequest>) {
-          const JobRequest::Kind kind = typed->request.kind;
-          if (kind == JobRequest::Kind::last || kind == JobRequest::Kind::await) refusal.reset();
+        if (auto refusal = reason_to_refuse(call)) return typed->finish_part(std::move(refusal));
+        // A member hears of a version a little later than the client that made it.
+        if (!leads() && typed->seen.epoch != 0 && typed->seen.version > catalog().version) {
+          return waiting_reads_.push_back({call, typed->seen.version, typed->deadline});
         }
-        if (refusal) return typed->finish_part(std::move(refusal));
         if constexpr (requires { typed->request.id.client; }) {
           const bool earlier = typed->seen.epoch != 0 && typed->seen.epoch != history_.current();
-          if (earlier) lead_.readmit(typed->request.id.client);
+          if (earlier && !is_part(call)) lead_.readmit(typed->request.id.client);
         } else {
           hold_until_logged(typed, false);
         }
@@ -65,10 +79,25 @@ void Coordinator::admit(const AnyCall& call) {
       call);
 }
 
-std::optional<Error> Coordinator::reason_to_refuse(const CallState& call) const {
+std::optional<Error> Coordinator::reason_to_refuse(const AnyCall& call) const {
+  if (const auto* const job = std::get_if<CallPtr<JobRequest>>(&call)) {
+    const JobRequest::Kind kind = (*job)->request.kind;
+    if (kind == JobRequest::Kind::last || kind == JobRequest::Kind::await) return std::nullopt;
+  }
   if (failure_) return failure_;
   if (shutting_down_) return shutdown_error();
-  return rollback_since(call.seen);
+  const Stamp seen = state_of(call).seen;
+  if (leads()) return rollback_since(seen);
+  if (seen.epoch == 0 || history_.contains(seen)) return std::nullopt;
+  // Only the lead can say whether that history is lost, or too new for this node.
+  return Error(ErrorKind::outdated, concat(describe_self(), " is out of touch with the lead, ",
+                                           settings_.describe_node(kLeadNode)));
+}
+
+// A cluster's clients wait for a node to come back.
+Error Coordinator::shutdown_error() const {
+  if (in_cluster()) return {ErrorKind::outdated, describe_self() + " is shutting down"};
+  return {ErrorKind::unavailable, "the store is shutting down"};
 }
 
 std::optional<Error> Coordinator::rollback_since(Stamp seen) const {
@@ -78,7 +107,7 @@ std::optional<Error> Coordinator::rollback_since(Stamp seen) const {
     return std::nullopt;
   }
   const Version version = same_epoch ? catalog().version : history_.went_back_to(seen);
-  const std::string node = concat("node ", quote(settings_.node_name));
+  const std::string node = in_cluster() ? "the cluster" : "node " + quote(settings_.node_name);
   const std::string text =
       same_epoch ? concat("this client has seen version ", seen.version,
                           ", but the store is at version ", version)
@@ -108,6 +137,7 @@ void Coordinator::start(const CallPtr<Describe>& call) {
       reply.tables.push_back(catalog().entry(name).info);
     if (request.everything) {
       if (settings_.storage.has_checkpoints()) reply.storage = storage_status();
+      if (in_cluster() && leads()) reply.nodes = node_statuses();
       reply.tables.clear();
       for (const TableInfo* table : catalog().tables()) reply.tables.push_back(*table);
     }
@@ -139,6 +169,7 @@ void Coordinator::start(const CallPtr<Read>& call) {
     const Read& request = call->request;
     ReadReply& reply = call->reply;
     reply.oldest_version = reply.stamp.version;
+    std::vector<std::vector<Share>> routed;
     // All is checked and allocated first, so that a refused read leaves the caller's arrays alone.
     std::vector<const TableInfo*> tables;
     std::uint64_t budget = request.max_reply_bytes;
@@ -146,6 +177,8 @@ void Coordinator::start(const CallPtr<Read>& call) {
       const TableInfo& table = catalog().entry(part.table.name, part.table.id).info;
       tables.push_back(&table);
       reply.parts.push_back(prepare_result(request, part, table.spec, budget));
+      routed.push_back(part.device ? std::vector<Share>()
+                                   : route(part.ids, table.spec.shards.value(), settings_.seat()));
     }
     const Writes writes = writes_for(request.max_reply_bytes - budget);
     for (std::size_t part = 0; part < tables.size(); ++part) {
@@ -156,7 +189,7 @@ void Coordinator::start(const CallPtr<Read>& call) {
         send_part(*call, table.id, asked.device->shard, ReadTask{call, part, {asked.ids}});
         continue;
       }
-      std::vector<Share> shares = route(asked.ids, table.spec.shards.value());
+      std::vector<Share>& shares = routed[part];
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
         send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard]), writes});
@@ -170,7 +203,14 @@ void Coordinator::start(const CallPtr<Scan>& call) {
     const Scan& request = call->request;
     const TableInfo& table = catalog().entry(request.table.name, request.table.id).info;
     check_shard(table.spec, request.shard);
-    send_part(*call, table.id, request.shard, ScanTask{call});
+    // A member's restart gives its rows new places within one epoch.
+    const auto tag = static_cast<std::uint32_t>(in_cluster() ? incarnation_ : 0);
+    if (in_cluster() && request.cursor != 0 && request.cursor >> 32 != tag) {
+      throw Error(ErrorKind::unavailable,
+                  concat("table ", quote(table.spec.name), ": ", describe_self(),
+                         " was restarted during the scan: scan again"));
+    }
+    send_part(*call, table.id, request.shard, ScanTask{call, tag});
   });
 }
 
@@ -186,6 +226,7 @@ void Coordinator::start(const CallPtr<ReadDense>& call) {
 }
 
 void Coordinator::start(const CallPtr<Change>& call) {
+  if (call->request.portion == Portion::part) return stage_part(call);
   const Ticket ticket = ++last_ticket_;
   const bool large = host_bytes(call->request) > kLargeChangeBytes;
   // The shards hold what they need of the payload, and free it as soon as it is applied.
@@ -196,13 +237,25 @@ void Coordinator::start(const CallPtr<Change>& call) {
   change.large = large;
   change.shards = plan.shards();
   change.unanswered = change.shards.size();
-  if (logs_changes() && !change.proposal.refusal) send_to_log(ticket, std::move(request), change);
+  if (in_cluster()) {
+    claim_parts(request, change);
+  } else if (log_is_full()) {
+    change.proposal.unlogged = full_log_error();
+  } else if (logs_changes() && !change.proposal.refusal) {
+    change.logged = true;
+    ++change.unanswered;
+    send_to_log(ticket, std::move(request));
+  }
+  send_to_shards(std::move(plan));
+  staging_[change.proposal.id.client].push_back(ticket);
+  propose_staged(change.proposal.id.client);
+}
+
+void Coordinator::send_to_shards(ChangePlan plan) {
   for (ChangePlan::ShardPart& part : plan.shard_parts) {
     outbox_.send(part.table, part.shard, std::move(part.task));
   }
   if (plan.dense_part) outbox_.send(std::move(*plan.dense_part));
-  staging_[change.proposal.id.client].push_back(ticket);
-  propose_staged(change.proposal.id.client);
 }
 
 void Coordinator::start(const CallPtr<Resolve>& call) {
@@ -213,6 +266,10 @@ void Coordinator::start(const CallPtr<Resolve>& call) {
 }
 
 void Coordinator::on_staged(const Staged& staged) {
+  if (in_cluster()) {
+    on_part_staged(staged);
+    return advance();
+  }
   InFlight& change = changes_.at(staged.ticket);
   std::optional<Error>& refusal =
       staged.by_log ? change.proposal.unlogged : change.proposal.refusal;
@@ -242,29 +299,36 @@ void Coordinator::drop_orphans() {
 }
 
 void Coordinator::carry_out(const Decisions& decisions) {
-  for (const Commit& commit : decisions.commits) apply(commit);
+  for (const Commit& commit : decisions.commits) in_cluster() ? decide(commit) : apply(commit);
+  // Before any answer, so that a client seldom gets to a member first.
+  if (in_cluster() && !logs_changes() && !decisions.commits.empty()) feed_members();
   for (const auto& [ticket, verdict] : decisions.verdicts) answer(ticket, verdict);
-  for (auto read = waiting_reads_.begin(); read != waiting_reads_.end();) {
-    if (read->min_version > catalog().version) {
-      ++read;
-      continue;
-    }
-    admit(read->call);
-    read = waiting_reads_.erase(read);
+  wake_waiting();
+}
+
+void Coordinator::wake_waiting(bool all) {
+  for (WaitingRead& read : std::exchange(waiting_reads_, {})) {
+    const bool may_go = all || read.min_version <= catalog().version;
+    may_go ? admit(read.call) : waiting_reads_.push_back(std::move(read));
   }
 }
 
 void Coordinator::apply(const Commit& commit) {
-  if (logs_changes()) storage_->send(LoggedCommit{commit.version, commit.tickets, commit.steps});
-  if (commit.kind == ChangeKind::create_table) outbox_.start_shards(*commit.table);
-  if (commit.kind == ChangeKind::drop_table) {
-    outbox_.stop_shards(commit.table->id);
-    std::erase_if(applied_, [&](const auto& each) { return each.first.first == commit.table->id; });
-  }
+  if (logs_changes()) to_log(LoggedCommit{commit.version, commit.tickets, commit.steps});
   std::map<ShardName, std::vector<Ticket>> staged;
   for (const Ticket ticket : commit.tickets) {
     for (const ShardName& shard : changes_.at(ticket).shards) staged[shard].push_back(ticket);
     changes_.at(ticket).applied = true;
+  }
+  apply_to_shards(commit, std::move(staged));
+}
+
+void Coordinator::apply_to_shards(const Commit& commit,
+                                  std::map<ShardName, std::vector<Ticket>> staged) {
+  if (commit.kind == ChangeKind::create_table) outbox_.start_shards(*commit.table);
+  if (commit.kind == ChangeKind::drop_table) {
+    outbox_.stop_shards(commit.table->id);
+    std::erase_if(applied_, [&](const auto& each) { return each.first.first == commit.table->id; });
   }
   for (auto& [shard, tickets] : staged) {
     applied_[shard] = commit.version;
@@ -282,7 +346,8 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
       send_part(*change.call, table, shard, FenceTask{change.call});
     }
   }
-  if (!change.applied && change.log_bytes > 0) storage_->send(LogTask(DiscardTask{ticket}));
+  if (!change.applied && change.logged) to_log(DiscardTask{ticket});
+  release_parts(change);
   hold_until_logged(change.call, verdict.outcome.applied);
   *change.outcome = verdict.outcome;
   change.outcome->stamp = stamp();
@@ -295,21 +360,29 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
 void Coordinator::tick(Clock::time_point now) {
   drop_orphans();
   carry_out(lead_.expire(now));
-  waiting_reads_.remove_if([&](const WaitingRead& read) {
-    if (read.deadline > now && !state_of(read.call).abandoned()) return false;
-    state_of(read.call).finish_part(
-        Error(ErrorKind::timeout, concat("the store did not reach min_version ", read.min_version,
-                                         " in time: it is at version ", catalog().version)));
+  std::erase_if(waiting_reads_, [&](const WaitingRead& read) {
+    CallState& call = state_of(read.call);
+    if (read.deadline > now && !call.abandoned()) return false;
+    call.finish_part(
+        !leads() && call.seen.epoch != 0 && call.seen.version > catalog().version
+            ? Error(ErrorKind::unavailable,
+                    concat(describe_self(), " has not heard of version ", call.seen.version,
+                           " from the lead, ", settings_.describe_node(kLeadNode)))
+            : Error(ErrorKind::timeout,
+                    concat(leads() ? "the store" : describe_self(), " did not reach min_version ",
+                           read.min_version, " in time: it is at version ", catalog().version)));
     return true;
   });
   expire_paused(now);
-  if (settings_.storage.has_checkpoints()) jobs_.tick(now);
+  if (runs_jobs()) jobs_.tick(now);
+  if (in_cluster()) beat_if_due(now);
   advance();
 }
 
 std::optional<Clock::time_point> Coordinator::next_deadline() const {
   std::optional<Clock::time_point> earliest = lead_.next_deadline();
-  if (const auto due = settings_.storage.has_checkpoints() ? jobs_.next_deadline() : std::nullopt) {
+  if (in_cluster()) earliest = std::min(next_beat_, earliest.value_or(next_beat_));
+  if (const auto due = runs_jobs() ? jobs_.next_deadline() : std::nullopt) {
     earliest = std::min(*due, earliest.value_or(*due));
   }
   for (const AnyCall& call : paused_) {
@@ -332,6 +405,7 @@ void Coordinator::end_waiting(const Error& reason) {
   for (const WaitingRead& read : std::exchange(waiting_reads_, {})) {
     state_of(read.call).finish_part(reason);
   }
+  refuse_unanswered_parts(reason);
   jobs_.shut_down(reason);
 }
 

@@ -1,15 +1,22 @@
 #pragma once
 
-#include <list>
-
 #include "actors/change_plan.h"
 #include "actors/checkpoint_jobs.h"
 #include "actors/checkpointer.h"
+#include "actors/roster.h"
+#include "actors/staged_parts.h"
 
 namespace embank {
 
+// From another node of the cluster.
+struct PeerEvent {
+  NodeNumber node = 0;
+  std::optional<std::string> message;  // Empty as the link comes up, and none as it breaks.
+};
+
 // A node's front door. It queues reads and changes to its shards in one order, so that a read sees
 // one version. A change is staged on its shards, committed by the lead, and then applied.
+// In a cluster, every node keeps a copy of the lead's state, which follows the lead's decisions.
 //
 // It has no thread, clock or socket: events come in as calls, and actions go out through Outbox.
 class Coordinator {
@@ -38,16 +45,31 @@ class Coordinator {
     virtual void warn(const std::string& text) = 0;
   };
 
+  class ClusterOutbox {
+   public:
+    virtual ~ClusterOutbox() = default;
+    // It may be lost.
+    virtual void send(NodeNumber to, std::string message) = 0;
+    virtual Placement placement(const std::string& device) = 0;
+    // The node has joined the others, or found them away.
+    virtual void ready() = 0;
+    // This node can never serve as it was started.
+    virtual void stop(const Error& reason) = 0;
+  };
+
   // An empty store in memory.
-  Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox);
+  Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& outbox,
+              ClusterOutbox* cluster = nullptr);
 
   // Goes on from that state, whose lead it takes. Its shards must have been adopted.
   void resume(StoreState& state, StorageOutbox& storage);
 
   void submit(const AnyCall& call);
+  void submit_all(const std::vector<AnyCall>& calls);
   void on_staged(const Staged& staged);
   void on_logged(const Logged& logged);
   void on_news(const JobNews& news);
+  void on_peer(const PeerEvent& event);
 
   // Ends the waiting calls whose deadline has passed or whose caller is gone. Call it then, and at
   // next_deadline(), which any event can move.
@@ -68,7 +90,11 @@ class Coordinator {
     std::size_t unanswered = 0;
     bool large = false;
     bool applied = false;
-    std::uint64_t log_bytes = 0;  // 0 unless it was sent to the log.
+    bool logged = false;
+    // Of an outline.
+    ChangeId id;
+    std::vector<PartTicket> parts;          // Those that it holds the claim to.
+    std::shared_ptr<const Change> outline;  // Unless it is a push.
   };
 
   struct Held {
@@ -86,6 +112,52 @@ class Coordinator {
     Clock::time_point deadline;
   };
 
+  // Of a cluster's lead, within one epoch.
+  struct Leading {
+    bool awaits_all = false;
+    bool tables_are_due = true;
+    bool must_go_back = false;
+    bool job_awaits_members = false;
+    std::uint32_t beats_until_rollback = 0;  // After one has failed.
+    std::optional<Marker> marker;
+    std::uint64_t published = 0;
+  };
+
+  // Of a member. Report and Feed explain most of it.
+  struct Following {
+    struct Share {
+      std::uint64_t checkpoint = 0;
+      Version version = 0;
+      std::vector<ShardName> shards;
+      std::optional<NodeShare> written;
+    };
+
+    std::uint64_t lead_epoch = 0;
+    std::uint64_t last_feed = 0;
+    std::uint64_t nonce = 0;
+    std::uint64_t reports = 0;
+    std::uint64_t reports_at_switch = 0;  // To that epoch.
+    std::uint64_t silent_beats = 0;
+    std::uint64_t reloaded_for = 0;
+    std::uint64_t published = 0;
+    Version reported = 0;
+    Version checkpoint = 0;
+    bool joined = false;
+    bool has_served = false;
+
+    bool lost_part = false;
+    bool missed_feed = false;
+    std::string reason;
+    std::string checkpoint_error;
+    std::optional<Share> share;
+    std::shared_ptr<Progress> progress = std::make_shared<Progress>();
+    CallPtr<JobRequest> leaving;
+  };
+
+  // About what the log's records take besides a change's ids and numbers.
+  static constexpr std::uint64_t kRecordsOverhead = 256;
+
+  void receive(const AnyCall& call);
   void admit(const AnyCall& call);
   void start(const CallPtr<Hello>& call);
   void start(const CallPtr<Describe>& call);
@@ -98,7 +170,8 @@ class Coordinator {
   void start(const CallPtr<ListCheckpoints>& call);
   void start(const CallPtr<ReadCheckpoint>& call);
 
-  std::optional<Error> reason_to_refuse(const CallState& call) const;
+  std::optional<Error> reason_to_refuse(const AnyCall& call) const;
+  Error shutdown_error() const;
   std::optional<Error> rollback_since(Stamp seen) const;
   template <class Request>
   bool must_wait(const CallPtr<Request>& call);
@@ -112,32 +185,97 @@ class Coordinator {
     }
   }
 
+  void send_to_shards(ChangePlan plan);
   void propose_staged(ClientId client);
   void drop_orphans();
   void carry_out(const Decisions& decisions);
+  void wake_waiting(bool all = false);
   void apply(const Commit& commit);
+  void apply_to_shards(const Commit& commit, std::map<ShardName, std::vector<Ticket>> staged);
   void answer(Ticket ticket, const Verdict& verdict);
   void end_waiting(const Error& reason);
 
   // In coordinator_storage.cpp.
   bool logs_changes() const { return settings_.storage.logs_changes(); }
+  bool runs_jobs() const { return leads() && settings_.storage.has_checkpoints(); }
   bool log_is_full() const;
-  void send_to_log(Ticket ticket, Change change, InFlight& flight);
+  std::string checkpoint_error() const;
+  Error full_log_error() const;
+  void to_log(LogTask task);
+  void flush_decisions();
+  void send_to_log(Ticket ticket, Change change);
   void hold_until_logged(const std::shared_ptr<CallState>& call, bool took_version);
   void release_held();
   void fail(const Error& reason);
-  bool must_pause(const AnyCall& call) const;
+  enum class Pause : std::uint8_t { none, restore, log, forming, joining, parts, backlog };
+  Pause pause_for(const AnyCall& call) const;
+  std::string describe(Pause pause) const;
   void expire_paused(Clock::time_point now);
   template <class Request>
   bool refuse_without_folder(const CallPtr<Request>& call) const;
   void advance();
+  void start_jobs();
   void begin_checkpoint();
+  std::vector<ShardName> mark_and_begin(BeginTask task);
   void finish_checkpoint(const JobNews& news);
   void record_restore();
+  void close_log();
   void reload();
+  void take_reloaded(const JobNews& news);
   void finish_restore(std::optional<Error> failure);
   StorageStatus storage_status();
 
+  // In coordinator_parts.cpp.
+  void resume_in_cluster(StoreState& state);
+  std::optional<Error> misdirected(const AnyCall& call) const;
+  static bool is_part(const AnyCall& call);
+  bool holds_enough_parts() const;
+  void stage_part(const CallPtr<Change>& call);
+  void on_part_staged(const Staged& staged);
+  void answer_part(Ticket ticket);
+  void refuse_unanswered_parts(const Error& reason);
+  void free_part(Ticket ticket);
+  void apply(const Commit& commit, const std::shared_ptr<const Decision>& decision);
+  void say_ready();
+  void beat_if_due(Clock::time_point now);
+
+  // In coordinator_lead.cpp.
+  void resume_as_lead(StoreState& state);
+  const Roster::Standing& standing();
+  void claim_parts(Change& outline, InFlight& flight);
+  void release_parts(const InFlight& flight);
+  void decide(const Commit& commit);
+  void feed_members();
+  void on_member_event(const PeerEvent& event);
+  void accept(NodeNumber node, Report report);
+  void take_share(NodeNumber node, NodeShare share);
+  void fail_share(NodeNumber node, const std::string& why);
+  void announce_checkpoint(const BeginTask& task);
+  void end_checkpoint_in_cluster(bool published);
+  std::uint64_t longest_log() const;
+  void beat_as_lead();
+  void watch_members();
+  void create_configured_tables();
+  std::vector<NodeStatus> node_statuses() const;
+
+  // In coordinator_member.cpp.
+  void resume_as_member(const StoreState& state);
+  void send_report(std::vector<Ticket> expired = {});
+  void on_lead_event(const PeerEvent& event);
+  void obey(const Feed& feed);
+  void follow(const Feed& feed);
+  void adopt(const Belonging& belonging);
+  bool follow(const std::shared_ptr<const Decision>& decision);
+  bool wake(Ticket ticket);
+  void heed(const Marker& marker);
+  void end_share(bool published);
+  void on_member_news(const JobNews& news);
+  void watch_lead();
+
+  bool in_cluster() const { return !settings_.nodes.empty(); }
+  // A node that is alone does too.
+  bool leads() const { return settings_.seat().leads(); }
+  std::string describe_self() const { return settings_.describe_node(settings_.node); }
   const Catalog& catalog() const { return lead_.catalog(); }
   Stamp stamp() const { return {history_.current(), catalog().version}; }
 
@@ -148,7 +286,7 @@ class Coordinator {
   std::map<Ticket, InFlight> changes_;
   Ticket last_ticket_ = 0;
   std::map<ClientId, std::deque<Ticket>> staging_;  // Not yet proposed.
-  std::list<WaitingRead> waiting_reads_;
+  std::vector<WaitingRead> waiting_reads_;
   bool shutting_down_ = false;
 
   StorageOutbox* storage_ = nullptr;
@@ -164,6 +302,20 @@ class Coordinator {
   Stamp restore_to_;
   std::deque<AnyCall> paused_;
   std::optional<Error> failure_;  // Once it is set, every call is refused.
+  std::uint64_t incarnation_ = 0;
+  std::uint64_t checkpoints_begun_ = 0;
+
+  ClusterOutbox* cluster_;
+  Clock::time_point next_beat_;
+  // A lead that starts gives its members this long to join, before it serves without them.
+  std::uint32_t beats_of_grace_ = 6;
+  bool said_ready_ = false;
+  StagedParts parts_;
+  DecisionBatch unsent_decisions_;
+  Roster roster_{settings_};
+  Roster::Standing standing_;
+  Leading leading_;
+  Following member_;
 };
 
 }  // namespace embank

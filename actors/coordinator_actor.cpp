@@ -11,17 +11,20 @@ namespace {
 
 class CoordinatorShell final : public CoordinatorActor::base,
                                private Coordinator::Outbox,
-                               private Coordinator::StorageOutbox {
+                               private Coordinator::StorageOutbox,
+                               private Coordinator::ClusterOutbox {
  public:
-  CoordinatorShell(caf::actor_config& config, const Site* site, std::shared_ptr<StoreState> state)
+  CoordinatorShell(caf::actor_config& config, const Site* site, std::shared_ptr<StoreState> state,
+                   ClusterHooks hooks)
       : CoordinatorActor::base(config),
         site_(*site),
         first_state_(std::move(state)),
-        machine_(0, site->settings, *this) {}
+        hooks_(std::move(hooks)),
+        machine_(0, site->settings, *this, this) {}
 
   behavior_type make_behavior() override {
     const std::shared_ptr<StoreState> state = std::exchange(first_state_, nullptr);
-    if (site_.settings.storage.has_checkpoints()) {
+    if (site_.settings.storage.has_checkpoints() || !site_.settings.seat().is_alone()) {
       checkpointer_ = spawn_checkpointer(system(), site_, *state, address());
     }
     adopt(*state);
@@ -29,9 +32,11 @@ class CoordinatorShell final : public CoordinatorActor::base,
     set_alarm();
     return {
         [this](const AnyCall& call) { react(&Coordinator::submit, call); },
+        [this](const std::vector<AnyCall>& calls) { react(&Coordinator::submit_all, calls); },
         [this](const Staged& staged) { react(&Coordinator::on_staged, staged); },
         [this](const Logged& logged) { react(&Coordinator::on_logged, logged); },
         [this](const JobNews& news) { react(&Coordinator::on_news, news); },
+        [this](const PeerEvent& event) { react(&Coordinator::on_peer, event); },
         [this](caf::tick_atom) {
           if (alarm_ <= Clock::now()) alarm_.reset();
           react(&Coordinator::tick, Clock::now());
@@ -110,6 +115,13 @@ class CoordinatorShell final : public CoordinatorActor::base,
 
   void warn(const std::string& text) override { site_.warn(text); }
 
+  void send(NodeNumber to, std::string message) override { hooks_.send(to, std::move(message)); }
+  Placement placement(const std::string& device) override {
+    return site_.devices.placement(device);
+  }
+  void ready() override { hooks_.ready(); }
+  void stop(const Error& reason) override { hooks_.stop(reason); }
+
   void set_alarm() {
     const std::optional<Clock::time_point> deadline = machine_.next_deadline();
     if (!deadline || (alarm_ && *alarm_ <= *deadline)) return;
@@ -121,6 +133,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
 
   const Site& site_;
   std::shared_ptr<StoreState> first_state_;
+  ClusterHooks hooks_;
   Coordinator machine_;
   std::unordered_map<TableId, std::vector<ShardActor>> shards_;
   DenseActor dense_;
@@ -132,8 +145,8 @@ class CoordinatorShell final : public CoordinatorActor::base,
 }  // namespace
 
 CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
-                                   std::shared_ptr<StoreState> state) {
-  return system.spawn<CoordinatorShell>(&site, std::move(state));
+                                   std::shared_ptr<StoreState> state, ClusterHooks hooks) {
+  return system.spawn<CoordinatorShell>(&site, std::move(state), std::move(hooks));
 }
 
 }  // namespace embank

@@ -7,6 +7,7 @@ void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   storage_ = &storage;
   store_ = state.store;
   history_ = state.history;
+  incarnation_ = state.incarnation;
   lead_ = std::move(state.lead);
   applied_.clear();
   for (const auto& [table, shards] : state.shards) {
@@ -17,11 +18,12 @@ void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   log_bytes_ = state.log_bytes;
   next_is_full_ = !state.base || state.base->chain_is_long;
   jobs_.reset(catalog().version, state.base ? std::optional(state.base->version) : std::nullopt);
+  if (in_cluster()) resume_in_cluster(state);
 }
 
 // Nobody may learn of a version that a crash could still take back.
 void Coordinator::hold_until_logged(const std::shared_ptr<CallState>& call, bool took_version) {
-  if (!logs_changes() || logged_ >= catalog().version) return;
+  if (!logs_changes() || !leads() || logged_ >= catalog().version) return;
   call->add_parts(1);
   held_.push_back({call, catalog().version, took_version});
   if (failure_) release_held();
@@ -38,15 +40,18 @@ void Coordinator::release_held() {
 
 void Coordinator::on_logged(const Logged& logged) {
   logged.failure ? fail(*logged.failure) : void(logged_ = logged.version);
+  if (in_cluster() && leads()) feed_members();
   release_held();
+  for (const Ticket ticket : logged.parts) on_part_staged({ticket});
+  if (logged.closed) reload();
   advance();
 }
 
 void Coordinator::fail(const Error& reason) {
   if (failure_) return;
-  failure_ = reason;
+  failure_ = in_cluster() ? Error(reason.kind(), describe_self() + ": " + reason.what()) : reason;
   storage_->warn(reason.what());
-  end_waiting(reason);
+  end_waiting(*failure_);
 }
 
 // Past twice its limit, the log waits for a checkpoint to cut it.
@@ -54,26 +59,68 @@ bool Coordinator::log_is_full() const {
   return logs_changes() && log_bytes_ / 2 > settings_.storage.max_log_bytes;
 }
 
-void Coordinator::send_to_log(Ticket ticket, Change change, InFlight& flight) {
-  if (log_is_full()) {
-    flight.proposal.unlogged =
-        Error(ErrorKind::out_of_capacity,
-              concat("the log has grown to twice max_log_bytes, and no checkpoint can be written: ",
-                     jobs_.failure() ? jobs_.failure()->what() : "the store is closing"));
-    return;
-  }
-  constexpr std::uint64_t kRecordsOverhead = 256;
-  flight.log_bytes = payload_bytes(change) + kRecordsOverhead;
-  log_bytes_ += flight.log_bytes;
-  ++flight.unanswered;
-  storage_->send(LoggedChange{ticket, std::move(change)});
+std::string Coordinator::checkpoint_error() const {
+  if (!leads()) return member_.checkpoint_error;
+  return jobs_.failure() ? jobs_.failure()->what() : "";
 }
 
-bool Coordinator::must_pause(const AnyCall& call) const {
-  if (shutting_down_ || failure_ || std::holds_alternative<CallPtr<JobRequest>>(call)) return false;
-  const bool changes = std::holds_alternative<CallPtr<Change>>(call) ||
-                       std::holds_alternative<CallPtr<Resolve>>(call);
-  return restore_step_ != RestoreStep::none || (changes && log_is_full() && !jobs_.failure());
+Error Coordinator::full_log_error() const {
+  const std::string why = checkpoint_error();
+  return {ErrorKind::out_of_capacity,
+          concat("the log has grown to twice max_log_bytes, and no checkpoint can be written: ",
+                 why.empty() ? "the store is closing" : why)};
+}
+
+void Coordinator::to_log(LogTask task) {
+  flush_decisions();
+  storage_->send(std::move(task));
+}
+
+// Those of one event go together, so that they share a sync and a feed.
+void Coordinator::flush_decisions() {
+  if (!unsent_decisions_.empty()) storage_->send(LogTask(std::exchange(unsent_decisions_, {})));
+}
+
+void Coordinator::send_to_log(Ticket ticket, Change change) {
+  log_bytes_ += payload_bytes(change) + kRecordsOverhead;
+  to_log(LoggedChange{ticket, std::move(change)});
+}
+
+Coordinator::Pause Coordinator::pause_for(const AnyCall& call) const {
+  if (shutting_down_ || failure_ || std::holds_alternative<CallPtr<JobRequest>>(call)) {
+    return Pause::none;
+  }
+  if (restore_step_ != RestoreStep::none || leading_.must_go_back) return Pause::restore;
+  if (leading_.awaits_all || (in_cluster() && leads() && beats_of_grace_ > 0))
+    return Pause::forming;
+  if (!leads() && !member_.joined) return Pause::joining;
+  const bool changes = std::holds_alternative<CallPtr<Change>>(call);
+  if (!changes && !std::holds_alternative<CallPtr<Resolve>>(call)) return Pause::none;
+  if (log_is_full() && checkpoint_error().empty()) return Pause::log;
+  if (is_part(call)) return holds_enough_parts() ? Pause::parts : Pause::none;
+  return changes && roster_.backlog().is_full() ? Pause::backlog : Pause::none;
+}
+
+std::string Coordinator::describe(Pause pause) const {
+  const std::string self = in_cluster() ? describe_self() + ": " : "";
+  switch (pause) {
+    case Pause::log:
+      return self + "the log is full, and the checkpoint that cuts it is still running";
+    case Pause::forming:
+      return "the cluster has not formed yet: " + roster_.absentees();
+    case Pause::joining:
+      return concat(self, "it has not been let in by the lead, ",
+                    settings_.describe_node(kLeadNode), member_.reason.empty() ? "" : ", because ",
+                    member_.reason);
+    case Pause::parts:
+      return concat(self, "it holds ", format_bytes(parts_.bytes()),
+                    " of changes that wait for a commit");
+    case Pause::backlog:
+      return concat(settings_.describe_node(roster_.slowest()), " is ", Backlog::kMostDecisions,
+                    " versions behind, so changes wait for it");
+    default:
+      return self + "the store is still being restored";
+  }
 }
 
 void Coordinator::expire_paused(Clock::time_point now) {
@@ -81,11 +128,7 @@ void Coordinator::expire_paused(Clock::time_point now) {
     CallState& state = state_of(call);
     if (state.deadline > now && !state.abandoned()) return false;
     // Not a timeout, which would tell the client that an earlier attempt was withdrawn too.
-    state.finish_part(
-        Error(ErrorKind::unavailable,
-              restore_step_ != RestoreStep::none
-                  ? "the store is still being restored"
-                  : "the log is full, and the checkpoint that cuts it is still running"));
+    state.finish_part(Error(ErrorKind::unavailable, describe(pause_for(call))));
     return true;
   });
 }
@@ -113,14 +156,24 @@ void Coordinator::start(const CallPtr<ReadCheckpoint>& call) {
 
 // After every event.
 void Coordinator::advance() {
-  if (!settings_.storage.has_checkpoints()) return;
+  if (!settings_.storage.has_checkpoints() && !in_cluster()) return;
+  if (in_cluster()) leads() ? watch_members() : watch_lead();
   if (restore_step_ == RestoreStep::quieting && staging_.empty() && held_.empty()) record_restore();
-  while (!paused_.empty() && !must_pause(paused_.front())) {
-    const AnyCall call = std::move(paused_.front());
-    paused_.pop_front();
-    admit(call);
+  if (!paused_.empty()) {
+    for (AnyCall& call : std::exchange(paused_, {})) {
+      pause_for(call) != Pause::none ? paused_.push_back(std::move(call)) : admit(call);
+    }
   }
-  while (const CheckpointJobs::Job* const job = jobs_.start_next(catalog().version, log_bytes_)) {
+  if (runs_jobs()) start_jobs();
+  flush_decisions();
+  if (in_cluster() && leads() && restore_step_ != RestoreStep::replacing) feed_members();
+}
+
+void Coordinator::start_jobs() {
+  // A member that is about to join is waited for.
+  if (!roster_.is_settled() && !shutting_down_) return;
+  while (const CheckpointJobs::Job* const job =
+             jobs_.start_next(catalog().version, longest_log())) {
     if (job->request.kind == JobRequest::Kind::restore) {
       storage_->send(VerifyTask{job->request.which, job->progress});
     } else if (failure_) {
@@ -132,24 +185,35 @@ void Coordinator::advance() {
                catalog().version == jobs_.covered().value_or(0)) {
       jobs_.running()->checkpoint.version = catalog().version;
       jobs_.finish(std::nullopt, {});
+    } else if (const std::string absent = roster_.absentees(); !absent.empty()) {
+      jobs_.running()->checkpoint.version = catalog().version;
+      finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = next_beat_});
     } else {
       begin_checkpoint();
     }
   }
 }
 
-// The marker goes into each shard's queue between the same two changes.
 void Coordinator::begin_checkpoint() {
-  using Source = BeginTask::Source;
   CheckpointJobs::Job& job = *jobs_.running();
   job.checkpoint.version = catalog().version;
   BeginTask task{storage_->make_snapshot(), lead_.manifest(), job.request.extra, {}, job.progress};
   task.snapshot->full = job.request.full || next_is_full_;
+  task.manifest.id = derive_key(~incarnation_, ++checkpoints_begun_);
+  task.manifest.automatic = job.automatic;
+  if (in_cluster()) announce_checkpoint(task);
+  mark_and_begin(std::move(task));
+}
+
+// The marker goes into each shard's queue between the same two changes.
+std::vector<ShardName> Coordinator::mark_and_begin(BeginTask task) {
+  using Source = BeginTask::Source;
+  task.seat = settings_.seat();
   task.manifest.store = store_;
   task.manifest.history = history_;
-  task.manifest.automatic = job.automatic;
+  std::vector<ShardName> marked;
   const auto mark = [&](Source source, ShardName shard) {
-    send_to(shard, MarkTask{task.snapshot, task.sources.size()});
+    send_to(marked.emplace_back(shard), MarkTask{task.snapshot, task.sources.size()});
     source.applied = applied_[shard];
     storage_->connect(shard, source);
     task.sources.push_back(std::move(source));
@@ -161,15 +225,21 @@ void Coordinator::begin_checkpoint() {
       mark({Source::Kind::shard, t, shard}, {table.id, shard});
     }
   }
-  const CutTask cut{catalog().version, MarkTask{task.snapshot, task.sources.size()}};
+  const CutTask cut{catalog().version, MarkTask{task.snapshot, task.sources.size()},
+                    task.manifest.id};
   const bool has_log = !settings_.storage.data_dir.empty();
   if (has_log) task.sources.push_back({Source::Kind::log});
   storage_->send(std::move(task));
-  if (has_log) storage_->send(cut);
+  if (has_log) to_log(cut);
   log_bytes_at_marker_ = log_bytes_;
+  return marked;
 }
 
 void Coordinator::on_news(const JobNews& news) {
+  if (!leads()) {
+    on_member_news(news);
+    return advance();
+  }
   CheckpointJobs::Job& job = *jobs_.running();
   switch (news.kind) {
     case JobNews::Kind::started:
@@ -177,9 +247,14 @@ void Coordinator::on_news(const JobNews& news) {
       break;
     case JobNews::Kind::must_be_full:
       next_is_full_ = true;
-      begin_checkpoint();
+      if (const std::string absent = roster_.absentees(); !absent.empty()) {
+        finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = news.when});
+      } else {
+        begin_checkpoint();
+      }
       break;
     case JobNews::Kind::written:
+    case JobNews::Kind::shared:
       finish_checkpoint(news);
       break;
     case JobNews::Kind::verified:
@@ -188,26 +263,33 @@ void Coordinator::on_news(const JobNews& news) {
       news.failure ? finish_restore(news.failure) : void(restore_step_ = RestoreStep::quieting);
       break;
     case JobNews::Kind::recorded:
-      news.failure ? finish_restore(news.failure) : reload();
+      news.failure ? finish_restore(news.failure) : close_log();
       break;
     case JobNews::Kind::reloaded:
-      if (news.failure) {
-        fail({ErrorKind::unavailable,
-              concat(
-                  "the restore was recorded but could not be loaded, so the store serves no more ",
-                  "until it is opened again: ", news.failure->what())});
-      } else {
-        storage_->adopt(*news.state);
-        resume(*news.state, *storage_);
-      }
-      finish_restore(news.failure ? failure_ : std::nullopt);
+      take_reloaded(news);
+      restore_step_ = RestoreStep::none;
+      job.restored_to = stamp();
+      // Until they have reloaded, the members would answer from what is lost.
+      leading_.job_awaits_members = in_cluster() && !news.failure;
+      if (!leading_.job_awaits_members) finish_restore(news.failure ? failure_ : std::nullopt);
       break;
   }
   advance();
 }
 
+void Coordinator::take_reloaded(const JobNews& news) {
+  if (news.failure) {
+    return fail({ErrorKind::unavailable,
+                 concat("the restore was recorded but could not be loaded, so the store serves no ",
+                        "more until it is opened again: ", news.failure->what())});
+  }
+  storage_->adopt(*news.state);
+  resume(*news.state, *storage_);
+}
+
 void Coordinator::finish_checkpoint(const JobNews& news) {
   CheckpointJobs::Job& job = *jobs_.running();
+  if (leading_.marker) end_checkpoint_in_cluster(!news.failure);
   if (!news.failure) {
     job.checkpoint = news.checkpoint;
     next_is_full_ = news.next_is_full;
@@ -224,29 +306,43 @@ void Coordinator::finish_checkpoint(const JobNews& news) {
 
 // No change is between its arrival and the log now, and new calls wait.
 void Coordinator::record_restore() {
-  const bool stands_there =
-      restore_to_.version == catalog().version && history_.contains(restore_to_);
+  const bool stands_there = restore_to_.version == catalog().version &&
+                            history_.contains(restore_to_) &&
+                            jobs_.running()->request.kind != JobRequest::Kind::rollback;
   const bool wanted = !stands_there && !failure_;
   storage_->send(RecordRestoreTask{wanted, history_});
   restore_step_ = RestoreStep::replacing;
   if (!wanted) finish_restore(failure_);
 }
 
-void Coordinator::reload() {
+// The reload may read the log, so it waits for the last write.
+void Coordinator::close_log() {
   carry_out(lead_.withdraw_all(
       {ErrorKind::rolled_back,
        concat("the store was restored to version ", restore_to_.version, " while this push waited"),
        restore_to_.version}));
+  if (in_cluster()) {
+    refuse_unanswered_parts({ErrorKind::outdated, describe_self() + " is being restored"});
+  }
   for (const WaitingRead& read : std::exchange(waiting_reads_, {})) paused_.push_back(read.call);
-  ReloadTask task{{settings_.tables}, jobs_.running()->progress};
+  settings_.storage.data_dir.empty() ? reload() : to_log(CloseTask());
+}
+
+void Coordinator::reload() {
+  ReloadTask task{{settings_.tables}, leads() ? jobs_.running()->progress : member_.progress};
   for (const TableInfo* table : catalog().tables()) task.layouts.tables.push_back(table->spec);
   storage_->stop_all_shards();
   storage_->send(std::move(task));
 }
 
 void Coordinator::finish_restore(std::optional<Error> failure) {
+  CheckpointJobs::Job& job = *jobs_.running();
+  if (failure && job.request.kind == JobRequest::Kind::rollback) {
+    storage_->warn(concat("the cluster cannot go back: ", failure->what()));
+    leading_.beats_until_rollback = 2 * kBeatsUntilDown;
+  }
   restore_step_ = RestoreStep::none;
-  jobs_.running()->restored_to = stamp();
+  job.restored_to = job.restored_to.value_or(stamp());
   jobs_.finish(std::move(failure), {});
 }
 
@@ -257,7 +353,7 @@ StorageStatus Coordinator::storage_status() {
           storage.checkpoint_dir,
           jobs_.covered(),
           jobs_.running() != nullptr,
-          jobs_.failure() ? jobs_.failure()->what() : ""};
+          checkpoint_error()};
 }
 
 }  // namespace embank

@@ -107,7 +107,8 @@ Engine::Engine(const StoreSettings& settings, EngineOptions options) {
 
   actors_ = std::make_unique<Actors>();
   actors_->is_small.has_rounds = settings.training.grads_to_wait > 1;
-  actors_->coordinator = spawn_coordinator(actors_->system, *site_, std::move(state));
+  actors_->coordinator =
+      spawn_coordinator(actors_->system, *site_, std::move(state), std::move(options.cluster));
   release_logger();
 }
 
@@ -141,12 +142,26 @@ void Engine::shut_down() {
   caf::anon_send(actors_->coordinator, caf::close_atom::value);
 }
 
+void Engine::deliver(NodeNumber from, std::optional<std::string> message) {
+  caf::anon_send(actors_->coordinator, PeerEvent{from, std::move(message)});
+}
+
+std::uint64_t Engine::widest_row() const {
+  return site_->widest_row;
+}
+
 void Engine::abandon(CallState& call) {
   call.abandon();
   caf::anon_send(actors_->coordinator, caf::tick_atom::value);
 }
 
-void Engine::submit(AnyCall call) {
+void Engine::submit(std::vector<AnyCall> calls) {
+  if (calls.size() == 1) return submit(std::move(calls.front()));
+  for (const AnyCall& call : calls) prepare(call);
+  caf::anon_send(actors_->coordinator, std::move(calls));
+}
+
+void Engine::prepare(const AnyCall& call) const {
   // Here, because starting a GPU must not hold up the coordinator.
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
   if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
@@ -156,8 +171,13 @@ void Engine::submit(AnyCall call) {
     constexpr auto kLongestPoll = std::chrono::milliseconds(250);
     (*job)->deadline = std::min((*job)->deadline, Clock::now() + kLongestPoll);
   }
+}
+
+void Engine::submit(AnyCall call) {
+  prepare(call);
   // A shard on a full GPU waits for it, and the caller must not.
-  if ((change != nullptr && devices().used_gpus()) || !std::visit(actors_->is_small, call))
+  if ((std::holds_alternative<CallPtr<Change>>(call) && devices().used_gpus()) ||
+      !std::visit(actors_->is_small, call))
     return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));

@@ -11,12 +11,23 @@ namespace embank {
 class FileSystem;
 struct Site;
 
+// How a node of a cluster reaches beyond its engine. They are called on any thread, and must not
+// wait.
+struct ClusterHooks {
+  std::function<void(NodeNumber to, std::string message)> send;
+  // The node has joined the others, or found them away.
+  std::function<void()> ready;
+  // The node can never serve as it was started.
+  std::function<void(const Error& reason)> stop;
+};
+
 struct EngineOptions {
   std::shared_ptr<FileSystem> files;  // Default: the machine's.
   // Called on any thread, at any time. Default: standard error.
   std::function<void(const std::string&)> warn;
   // Called now and then, on any thread, while the store is loaded. What it throws ends the start.
   std::function<void(const Progress&)> on_progress;
+  ClusterHooks cluster;
 };
 
 // A running store: the actors and their threads. Safe to use from many threads.
@@ -34,6 +45,14 @@ class Engine {
 
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
+  // In this order. Outlines that come together are logged and passed on together.
+  void submit(std::vector<AnyCall> calls);
+
+  // From another node. See PeerEvent.
+  void deliver(NodeNumber from, std::optional<std::string> message);
+
+  // The most bytes that one id of any table has had in a reply.
+  std::uint64_t widest_row() const;
 
   // Its caller is gone. If the call waits for a round or a version, it is dropped.
   void abandon(CallState& call);
@@ -47,6 +66,8 @@ class Engine {
 
  private:
   struct Actors;
+
+  void prepare(const AnyCall& call) const;
 
   std::unique_ptr<const Site> site_;
   std::vector<std::shared_ptr<void>> locks_;

@@ -7,13 +7,16 @@
 #include <caf/typed_actor.hpp>
 
 #include "actors/coordinator.h"
+#include "actors/engine.h"
 
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::AnyCall)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::vector<embank::AnyCall>)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::CheckpointerTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::DenseTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::JobNews)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Logged)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::LogTask)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::PeerEvent)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::ShardTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Staged)
 
@@ -22,12 +25,16 @@ namespace embank {
 using CoordinatorActor = caf::typed_actor<
     // A client's request. It is answered through the call itself.
     caf::reacts_to<AnyCall>,
+    // Several that arrived together.
+    caf::reacts_to<std::vector<AnyCall>>,
     // A shard has checked its part of a change, or the log has written it.
     caf::reacts_to<Staged>,
     // Commits are in the log.
     caf::reacts_to<Logged>,
     // A checkpoint or a restore has come a step further.
     caf::reacts_to<JobNews>,
+    // Another node has spoken, or the link to it has changed.
+    caf::reacts_to<PeerEvent>,
     // A deadline may have passed, or a caller may have gone.
     caf::reacts_to<caf::tick_atom>,
     // End the calls that wait, and take no more.
@@ -48,7 +55,7 @@ using CheckpointActor = caf::typed_actor<caf::reacts_to<CheckpointerTask>>;
 
 // The site must outlive the actors.
 CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
-                                   std::shared_ptr<StoreState> state);
+                                   std::shared_ptr<StoreState> state, ClusterHooks hooks);
 
 // A shard answers the coordinator that sent the task, and ends when no one holds its handle.
 ShardActor spawn_shard(caf::actor_system& system, std::shared_ptr<Shard> machine);

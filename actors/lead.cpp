@@ -19,6 +19,14 @@ bool same_change(const ChangeId& one, const ChangeId& other) {
 
 }  // namespace
 
+const Step& Commit::step_of(TableId table) const {
+  const auto found = std::ranges::lower_bound(steps, table, {}, &TableSteps::value_type::first);
+  if (found == steps.end() || found->first != table) {
+    throw invalid_argument("version ", version, " has no step for a table that it changes");
+  }
+  return found->second;
+}
+
 Lead::Lead(std::uint64_t epoch, TrainingSettings settings) : settings_(settings), records_(epoch) {}
 
 Decisions Lead::propose(Proposal proposal) {
@@ -26,6 +34,8 @@ Decisions Lead::propose(Proposal proposal) {
     decisions_.verdicts.emplace_back(proposal.ticket, std::move(*earlier));
   } else if (Attempt* const first = find_waiting(proposal.id)) {
     first->retries.push_back(proposal.ticket);
+  } else if (proposal.outdated && !proposal.refusal) {
+    decisions_.verdicts.emplace_back(proposal.ticket, Verdict{proposal.outdated});
   } else {
     Attempt attempt{std::move(proposal)};
     try {
@@ -49,7 +59,7 @@ void Lead::decide(Attempt& attempt) {
   switch (proposal.kind) {
     case ChangeKind::push:
       if (settings_.grads_to_wait > 1) return join_round(attempt);
-      return commit_pushes({attempt});
+      return commit_pushes({&attempt, 1});
     case ChangeKind::assign:
     case ChangeKind::remove: {
       TableInfo& table = catalog_.entry(proposal.touches.at(0).table).info;
@@ -121,6 +131,10 @@ std::uint64_t Lead::checked_staleness(const Proposal& push) const {
       throw invalid_argument(describe_table(touch.table), ": base_version ", base,
                              " lies ahead of the store, which is at version ", catalog_.version);
     }
+    // It took no more steps than there were versions.
+    const bool may_be_stale =
+        settings_.max_staleness && catalog_.version - base > *settings_.max_staleness;
+    if (!may_be_stale && !settings_.staleness_modulation) continue;
     const std::uint64_t steps = history.steps_since(base);
     if (settings_.max_staleness && steps > *settings_.max_staleness) {
       throw Error(ErrorKind::stale_push,
@@ -138,59 +152,60 @@ double Lead::lr_of(const Touch& touch) const {
   return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
 }
 
-std::uint64_t Lead::take_step(const TableRef& table) {
-  Catalog::Entry& entry = catalog_.entry(table);
-  entry.history.record(catalog_.version,
+std::uint64_t Lead::take_step(Catalog::Entry& table) {
+  table.history.record(catalog_.version,
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
-  if (table.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
-  return ++entry.info.steps;
+  if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
+  return ++table.info.steps;
 }
 
 // A push's steps come from the log, since the settings that decided them may have changed.
-Commit Lead::replay(const std::vector<Proposal>& proposals, const LoggedCommit& logged) {
-  for (const Proposal& proposal : proposals) {
-    records_.admit(proposal.id.client);
-    records_.note_attempt(proposal.id);
+Commit Lead::replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
+                    const Proposal& proposal) {
+  for (const ChangeId& id : changes) {
+    records_.admit(id.client);
+    records_.note_attempt(id);
   }
-  Attempt first{proposals.front()};
+  Attempt first{proposal};
   bool fits = true;
-  if (first.proposal.kind == ChangeKind::push) {
-    Commit& round = commit(first, catalog_.version + 1);
-    for (const Proposal& proposal : proposals) {
-      for (const Touch& touch : proposal.touches) {
-        if (round.steps.contains(touch.table.id)) continue;
-        const Step step = round.steps[touch.table.id] = logged.steps.at(touch.table.id);
-        fits = take_step(touch.table) == step.number && fits;
-      }
-      settle({proposal}, applied_at(round.version));
+  if (proposal.kind == ChangeKind::push) {
+    commit(first, catalog_.version + 1).steps = steps;
+    for (const auto& [table, step] : steps) {
+      fits = take_step(catalog_.entry_with_id(table)) == step.number && fits;
     }
+    for (const ChangeId& id : changes) records_.settle(id, applied_at(catalog_.version));
   } else {
     decide(first);
   }
-  const Decisions decisions = take_decisions();
-  if (!fits || decisions.commits.size() != 1 || catalog_.version != logged.version) {
-    throw invalid_argument("version ", logged.version,
-                           " does not follow from what comes before it");
+  Decisions decisions = take_decisions();
+  if (!fits || decisions.commits.size() != 1 || catalog_.version != version) {
+    throw invalid_argument("version ", version, " does not follow from what comes before it");
   }
-  return decisions.commits.front();
+  return std::move(decisions.commits.front());
 }
 
-void Lead::commit_pushes(const std::vector<Attempt>& attempts) {
+void Lead::commit_pushes(std::span<const Attempt> attempts) {
   const std::uint64_t staleness = checked_staleness(attempts.front().proposal);
   const auto damping = static_cast<double>(
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
 
   Commit& round = commit(attempts.front(), catalog_.version + 1);
   round.tickets.clear();
+  round.steps.reserve(attempts.front().proposal.touches.size());
   for (const Attempt& attempt : attempts) {
     round.tickets.push_back(attempt.proposal.ticket);
     for (const Touch& touch : attempt.proposal.touches) {
-      if (round.steps.contains(touch.table.id)) continue;
-      round.steps[touch.table.id] = {take_step(touch.table), lr_of(touch) / damping,
-                                     settings_.grads_to_wait};
+      Catalog::Entry& table = catalog_.entry_with_id(touch.table.id);
+      const bool by_earlier_rank =
+          attempts.size() > 1 && table.history.steps_since(round.version - 1) > 0;
+      if (by_earlier_rank) continue;
+      const double lr = touch.step.lr.value_or(table.info.spec.optimizer.lr);
+      round.steps.emplace_back(touch.table.id,
+                               Step{take_step(table), lr / damping, settings_.grads_to_wait});
     }
     settle(attempt, applied_at(round.version));
   }
+  std::ranges::sort(round.steps, {}, &TableSteps::value_type::first);
 }
 
 void Lead::join_round(Attempt& attempt) {

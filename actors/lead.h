@@ -23,6 +23,7 @@ struct Proposal {
   Clock::time_point deadline = Clock::time_point::max();
   std::optional<Error> refusal;   // Staging failed: record an abort.
   std::optional<Error> unlogged;  // The same, unless it would take no version.
+  std::optional<Error> outdated;  // Record nothing: it must be staged again.
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
@@ -38,11 +39,14 @@ struct Commit {
   Version version = 0;
   ChangeKind kind = ChangeKind::push;
   std::vector<Ticket> tickets;             // In rank order.
-  std::map<TableId, Step> steps;           // For a push.
+  TableSteps steps;                        // For a push, by table id.
   std::shared_ptr<const TableInfo> table;  // The one created or dropped.
 
+  // Throws invalid_argument if the table takes no step.
+  const Step& step_of(TableId table) const;
+
   ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const {
-    return {std::move(staged), kind == ChangeKind::push ? steps.at(owner) : Step(), version};
+    return {std::move(staged), kind == ChangeKind::push ? step_of(owner) : Step(), version};
   }
 };
 
@@ -72,8 +76,10 @@ class Lead {
   void restore(const Manifest& manifest);
   const TableInfo& restore_table(const StoredTable& stored, TableSpec spec,
                                  const std::vector<Device>& devices, bool shards_asked);
-  // Commits what the log says was committed. Throws invalid_argument if that cannot be.
-  Commit replay(const std::vector<Proposal>& proposals, const LoggedCommit& logged);
+  // Commits what the log or the lead says was committed. For a push, `proposal` needs only its
+  // kind. Throws invalid_argument if that cannot be.
+  Commit replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
+                const Proposal& proposal);
 
   Decisions propose(Proposal proposal);
 
@@ -105,15 +111,15 @@ class Lead {
   void set_dense(const Attempt& attempt);
   void join_round(Attempt& attempt);
   void advance_rounds();
-  void commit_pushes(const std::vector<Attempt>& attempts);
+  void commit_pushes(std::span<const Attempt> attempts);
   Commit& commit(const Attempt& attempt, Version version);
 
-  // These throw the reason to refuse a push.
+  // These throw the reason to refuse a push. The staleness is exact only where it matters.
   std::uint64_t checked_staleness(const Proposal& push) const;
   void check_lr_agrees(const Proposal& push) const;
 
   double lr_of(const Touch& touch) const;
-  std::uint64_t take_step(const TableRef& table);
+  std::uint64_t take_step(Catalog::Entry& table);
   Attempt* find_waiting(const ChangeId& id);
   template <class Predicate>
   void remove_waiting_if(Predicate predicate);

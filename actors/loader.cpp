@@ -9,14 +9,16 @@ namespace {
 // The new shards of one table, which many threads fill.
 class Filling {
  public:
-  Filling(const Site& site, const TableInfo& table) : locks_(table.devices.size()) {
+  Filling(const Site& site, const TableInfo& table)
+      : seat_(site.settings.seat()), locks_(table.devices.size()) {
     for (const Device device : table.devices) rows.push_back(site.make_rows(table.spec, device));
   }
 
   // Calls work(rows, their share of the ids) for each shard.
   template <class Work>
   void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
-    const std::vector<Share> shares = route(ids, static_cast<std::uint32_t>(rows.size()));
+    const std::vector<Share> shares =
+        route(ids, static_cast<std::uint32_t>(rows.size()), seat_, ForeignIds::skip);
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
       if (shares[shard].ids.empty()) continue;
@@ -29,6 +31,7 @@ class Filling {
   std::vector<std::unique_ptr<RowStore>> rows;
 
  private:
+  Seat seat_;
   std::vector<std::mutex> locks_;
 };
 
@@ -53,6 +56,7 @@ Loader::Loader(const Site& site, Layouts layouts, std::uint64_t epoch, Progress&
       layouts_(std::move(layouts)),
       progress_(progress),
       state_{.lead = Lead(epoch, site.settings.training), .dense = std::make_shared<DenseShard>()} {
+  state_.incarnation = epoch;
   unlimited_.max_push_bytes = ~std::uint64_t{0};
 }
 
@@ -65,8 +69,7 @@ Placement Loader::lay_out(TableSpec& spec) const {
   }
   Placement placement = site_.devices.placement(spec.device);
   if (!placement.devices.empty()) return placement;
-  site_.warn(concat("table ", quote(spec.name), " goes to the node's own devices, because its ",
-                    placement.why_none));
+  site_.warn(describe_fallback(spec, placement));
   return site_.devices.placement("auto");
 }
 
@@ -74,8 +77,10 @@ void Loader::load(const CheckpointChain& chain) {
   const Manifest& manifest = chain.newest().manifest;
   state_.store = manifest.store;
   state_.lead.restore(manifest);
+  state_.backlog = Backlog(manifest.version);
   for (const StoredTable& table : manifest.tables) load_table(chain, table);
-  if (manifest.dense) state_.dense->restore(chain.dense(), manifest.dense->optimizer);
+  if (manifest.dense)
+    state_.dense->restore(chain.dense(site_.settings.seat()), manifest.dense->optimizer);
 }
 
 void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored) {
@@ -86,17 +91,24 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
   const bool asked = stored.shards_asked && spec.shards == stored.spec.shards;
   const TableInfo& table = state_.lead.restore_table(stored, spec, placement.devices, asked);
 
+  const Seat seat = site_.settings.seat();
   Filling filling(site_, table);
   if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
     std::uint64_t rows = 0;
     for (const StoredShard& shard : first->shards) rows += shard.rows;
     // So that the index is built once. Hashing spreads rows more evenly than this allows for.
-    for (const auto& store : filling.rows) store->reserve(rows / filling.rows.size() * 51 / 50);
+    for (const auto& store : filling.rows)
+      store->reserve(rows / seat.nodes / filling.rows.size() * 51 / 50);
   }
   for (const StoredCheckpoint& link : chain.links()) {
     std::vector<RowFile> files;
     std::uint64_t bytes = 0;
     for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
+      if (part.shard->end_partition <= first_partition(seat.node, seat.nodes) ||
+          part.shard->first_partition >= first_partition(seat.node + 1, seat.nodes)) {
+        progress_.advance(part.file->size);
+        continue;
+      }
       bytes += part.file->size;
       const RowFile& file = files.emplace_back(chain.open(link, stored, part));
       for (const RowFile::Chunk& removal : file.removals()) {
@@ -112,14 +124,14 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
   }
 }
 
-void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
+std::vector<ChangePlan> Loader::stage(const std::vector<LoggedChange>& changes) {
   const auto check = [](const std::optional<Error>& refusal) {
     if (!refusal) return;
     if (refusal->kind() == ErrorKind::not_found) throw invalid_argument(refusal->what());
     throw Error(*refusal);
   };
   std::vector<ChangePlan> plans;
-  std::vector<Proposal> proposals;
+
   for (auto [ticket, change] : changes) {
     if (change.kind == ChangeKind::create_table) change.placement = lay_out(change.spec);
     const ChangePlan& plan =
@@ -129,9 +141,24 @@ void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit
       check(state_.shards.at(part.table).at(part.shard)->handle(part.task).value().refusal);
     }
     if (plan.dense_part) check(state_.dense->handle(*plan.dense_part).value().refusal);
-    proposals.push_back(plan.proposal);
   }
-  apply(state_.lead.replay(proposals, commit), plans);
+  return plans;
+}
+
+void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
+  const std::vector<ChangePlan> plans = stage(changes);
+  std::vector<ChangeId> ids;
+  ids.reserve(plans.size());
+  for (const ChangePlan& plan : plans) ids.push_back(plan.proposal.id);
+  apply(state_.lead.replay(commit.version, ids, commit.steps, plans.front().proposal), plans);
+}
+
+void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) {
+  const std::vector<ChangePlan> plans = stage(parts);
+  std::optional<Change> outline = decision.outline;
+  if (outline && outline->kind == ChangeKind::create_table)
+    outline->placement = lay_out(outline->spec);
+  apply(follow_decision(state_.lead, decision, outline, unlimited_), plans);
 }
 
 void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {

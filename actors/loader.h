@@ -22,6 +22,7 @@ class Loader {
 
   // Throws invalid_argument if they do not fit the store.
   void replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit);
+  void replay(const std::vector<LoggedChange>& parts, const Decision& decision);
 
   StoreState& state() { return state_; }
 
@@ -29,6 +30,7 @@ class Loader {
   // Sets the spec's shards, if they are not to be the default, and its device.
   Placement lay_out(TableSpec& spec) const;
   void load_table(const CheckpointChain& chain, const StoredTable& stored);
+  std::vector<ChangePlan> stage(const std::vector<LoggedChange>& changes);
   void apply(const Commit& commit, const std::vector<ChangePlan>& plans);
 
   const Site& site_;

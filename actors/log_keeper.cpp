@@ -3,17 +3,22 @@
 namespace embank {
 namespace {
 
+// For the decisions in which a node of a cluster has no part.
+constexpr std::uint64_t kRoomForOthers = std::uint64_t{16} << 10;
+
 std::uint64_t room_for_commit(const LoggedChange& logged) {
   return SegmentWriter::kHeaderBytes + commit_bytes_for(logged.change);
 }
 
 }  // namespace
 
-LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability)
+LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+                     const std::vector<LoggedChange>& undecided)
     : folder_(folder),
       syncs_(durability == Durability::fsync),
       segment_(folder, start, syncs_),
       committed_(start.version) {
+  for (const LoggedChange& logged : undecided) write(logged);
   segment_.sync();
   segment_.publish(true);
 }
@@ -35,39 +40,81 @@ void LogKeeper::or_fail_for_good(Work work) {
 }
 
 std::optional<Staged> LogKeeper::handle(const LogTask& task) {
-  if (const auto* logged = std::get_if<LoggedChange>(&task)) {
-    std::optional<Error> refusal = failure_of([&] { write(*logged); });
-    if (refusal)
-      refusal = Error(refusal->kind(), concat("the change was not logged: ", refusal->what()));
-    return Staged{logged->ticket, std::move(refusal), true};
-  }
-  if (const auto* commit = std::get_if<LoggedCommit>(&task)) {
-    or_fail_for_good([&] { write(*commit); });
-  } else if (const auto* discard = std::get_if<DiscardTask>(&task)) {
-    if (!undecided_.contains(discard->ticket) || failure_) return std::nullopt;
-    forget(discard->ticket);
-    failure_of([&] { segment_.append(encode_discard(discard->ticket), reserved_); });
-  } else {
-    const auto& [version, mark] = std::get<CutTask>(task);
-    SnapshotPiece piece{mark.snapshot, mark.source, SnapshotPiece::Kind::last};
-    piece.failure = failure_of([&, at = version] { piece.log_segment = cut(at); });
-    mark.snapshot->send(std::move(piece));
-  }
+  if (closed_) return std::nullopt;
+  if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged);
+  std::visit([&](const auto& other) { run(other); }, task);
   return std::nullopt;
+}
+
+std::optional<Staged> LogKeeper::run(const LoggedChange& logged) {
+  std::optional<Error> refusal = failure_of([&] { write(logged); });
+  if (refusal) {
+    refusal = Error(refusal->kind(), concat("the change was not logged: ", refusal->what()));
+  } else if (syncs_ && logged.change.portion == Portion::part) {
+    // Its commit is synced on another node.
+    unsynced_parts_.push_back(logged.ticket);
+    has_news_ = true;
+    return std::nullopt;
+  }
+  return Staged{logged.ticket, std::move(refusal), true};
 }
 
 void LogKeeper::write(const LoggedChange& logged) {
   check_intact();
-  segment_.append(encode(logged), reserved_ + room_for_commit(logged));
+  const std::uint64_t spare = segment_.start().seat.is_alone() ? 0 : kRoomForOthers;
+  segment_.append(encode(logged), reserved_ + room_for_commit(logged) + spare);
   undecided_.emplace(logged.ticket, logged);
   reserved_ += room_for_commit(logged);
 }
 
-void LogKeeper::write(const LoggedCommit& commit) {
-  for (const Ticket ticket : commit.tickets) forget(ticket);
-  segment_.append(encode(commit), reserved_);
-  committed_ = commit.version;
-  has_news_ = true;
+void LogKeeper::run(const LoggedCommit& commit) {
+  or_fail_for_good([&] {
+    for (const Ticket ticket : commit.tickets) forget(ticket);
+    segment_.append(encode(commit), reserved_);
+    committed_ = commit.version;
+    has_news_ = true;
+  });
+}
+
+void LogKeeper::run(const DecisionBatch& decisions) {
+  or_fail_for_good([&] {
+    for (const std::shared_ptr<const Decision>& decision : decisions) {
+      for (const PartTicket& part : decision->parts) {
+        if (part.node == segment_.start().seat.node) forget(part.number);
+      }
+      segment_.append(encode(*decision), reserved_);
+      committed_ = decision->version;
+    }
+    has_news_ = true;
+  });
+}
+
+void LogKeeper::run(const Belonging& belonging) {
+  or_fail_for_good([&] {
+    SegmentStart start = segment_.start();
+    start.version = committed_;
+    if (std::exchange(start.store, belonging.store) != belonging.store) cut(start);
+    segment_.append(encode(belonging), reserved_);
+  });
+}
+
+void LogKeeper::run(const DiscardTask& discard) {
+  if (!undecided_.contains(discard.ticket) || failure_) return;
+  forget(discard.ticket);
+  failure_of([&] { segment_.append(encode_discard(discard.ticket), reserved_); });
+}
+
+void LogKeeper::run(const CutTask& task) {
+  SegmentStart start = segment_.start();
+  start.version = task.version;
+  start.origin = task.checkpoint;
+  SnapshotPiece piece{task.mark.snapshot, task.mark.source, SnapshotPiece::Kind::last};
+  piece.failure = failure_of([&] { piece.log_segment = cut(start); });
+  task.mark.snapshot->send(std::move(piece));
+}
+
+void LogKeeper::run(const CloseTask&) {
+  closed_ = has_news_ = true;
 }
 
 void LogKeeper::forget(Ticket ticket) {
@@ -77,15 +124,13 @@ void LogKeeper::forget(Ticket ticket) {
 Logged LogKeeper::flush() {
   if (syncs_) or_fail_for_good([&] { segment_.sync(); });
   has_news_ = false;
-  return {committed_, failure_};
+  return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_};
 }
 
-std::uint64_t LogKeeper::cut(Version version) {
+std::uint64_t LogKeeper::cut(SegmentStart start) {
   if (syncs_) or_fail_for_good([&] { segment_.sync(); });
   check_intact();
-  SegmentStart start = segment_.start();
-  ++start.number;
-  start.version = version;
+  start.follows = start.number++;
   start.previous_end = segment_.end();
   SegmentWriter next(folder_, start, syncs_);
   // They are written again, so that no segment needs an earlier one.

@@ -10,14 +10,23 @@ namespace embank {
 struct CutTask {
   Version version = 0;
   MarkTask mark;
+  std::uint64_t checkpoint = 0;
 };
 
-using LogTask = std::variant<LoggedChange, LoggedCommit, DiscardTask, CutTask>;
+// The last task. It is answered with Logged::closed.
+struct CloseTask {};
+
+using DecisionBatch = std::vector<std::shared_ptr<const Decision>>;
+
+using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, Belonging, DiscardTask,
+                             CutTask, CloseTask>;
 
 // Every commit up to this version is as durable as the settings ask, or else the log has failed.
 struct Logged {
   Version version = 0;
   std::optional<Error> failure;
+  std::vector<Ticket> parts;  // Whose answer waited for a sync.
+  bool closed = false;
 };
 
 // Writes the log. A change is written while the shards stage it, together with room for its commit.
@@ -25,7 +34,8 @@ struct Logged {
 class LogKeeper {
  public:
   // Starts a segment. This alone throws.
-  LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability);
+  LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+            const std::vector<LoggedChange>& undecided = {});
 
   // A change is answered as a shard would.
   std::optional<Staged> handle(const LogTask& task);
@@ -36,9 +46,15 @@ class LogKeeper {
 
  private:
   void write(const LoggedChange& logged);
-  void write(const LoggedCommit& commit);
+  void run(const LoggedCommit& commit);
+  void run(const DecisionBatch& decisions);
+  void run(const Belonging& belonging);
+  void run(const DiscardTask& discard);
+  void run(const CutTask& task);
+  void run(const CloseTask& task);
+  std::optional<Staged> run(const LoggedChange& logged);
   void forget(Ticket ticket);
-  std::uint64_t cut(Version version);
+  std::uint64_t cut(SegmentStart start);
   void check_intact() const;
   template <class Work>
   void or_fail_for_good(Work work);
@@ -50,6 +66,8 @@ class LogKeeper {
   std::uint64_t reserved_ = 0;
   Version committed_;
   bool has_news_ = false;
+  bool closed_ = false;
+  std::vector<Ticket> unsynced_parts_;
   std::optional<Error> failure_;
 };
 

@@ -6,16 +6,28 @@ machines_lib = static_library(
     'change_plan.cpp',
     'checkpoint_jobs.cpp',
     'checkpoint_writer.cpp',
+    'checkpointer.cpp',
     'coordinator.cpp',
+    'coordinator_lead.cpp',
+    'coordinator_member.cpp',
+    'coordinator_parts.cpp',
     'coordinator_storage.cpp',
     'dense_shard.cpp',
     'gradients.cpp',
     'lead.cpp',
     'lead_manifest.cpp',
+    'loader.cpp',
     'log_keeper.cpp',
+    'log_replay.cpp',
+    'node_devices.cpp',
+    'peer_messages.cpp',
+    'recovery.cpp',
     'retry_records.cpp',
+    'roster.cpp',
     'shard.cpp',
     'shard_snapshot.cpp',
+    'staged_parts.cpp',
+    'store_state.cpp',
   ),
   dependencies: storage,
 )
@@ -29,18 +41,21 @@ assert(caf.found(), 'CAF 0.17 (libcaf-dev) was not found. ' + missing)
 actors_lib = static_library(
   'embank-actors',
   files(
-    'checkpointer.cpp',
     'coordinator_actor.cpp',
     'engine.cpp',
-    'loader.cpp',
-    'node_devices.cpp',
-    'recovery.cpp',
     'shard_actor.cpp',
     'storage_actors.cpp',
-    'store_state.cpp',
   ),
   dependencies: [machines, caf],
 )
 
 # A program adds `gpu`, or the tests' emulation of it.
 actors = declare_dependency(link_with: actors_lib, dependencies: machines)
+
+caf_io = cxx.find_library('caf_io', required: false)
+assert(caf_io.found(), 'The network module of CAF (libcaf-dev) was not found. ' + missing)
+
+# Only a node of a cluster needs it.
+peer_link = declare_dependency(
+  link_with: static_library('embank-peer-link', 'peer_link.cpp', dependencies: [actors, caf, caf_io]),
+)

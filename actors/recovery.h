@@ -10,14 +10,15 @@ namespace embank {
 std::vector<std::shared_ptr<void>> lock_directories(const Site& site);
 
 // The newest checkpoint with the log after it, or for an empty store the settings' `restore`. It
-// opens an epoch, and a segment of the log.
+// opens a segment of the log, and unless it is a member of a cluster, an epoch.
 StoreState open_store(const Site& site, Progress& progress);
 
 // The same without `restore`.
-StoreState recover(const Site& site, Layouts layouts, Progress& progress);
+enum class Occasion : std::uint8_t { start, reload };
+StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasion occasion);
 
-// Makes this checkpoint of the site's folder what recover() gives. If it throws, nothing has
-// changed.
-void record_restore(const Site& site, const Manifest& manifest, const History& running = {});
+// Makes this checkpoint of the site's folder, or else the empty store, what recover() gives. If it
+// throws, nothing has changed.
+void record_restore(const Site& site, const Manifest* manifest, const History& running = {});
 
 }  // namespace embank

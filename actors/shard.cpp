@@ -80,7 +80,8 @@ void Shard::run(const ScanTask& task) {
   task.call->do_part([&] {
     check_intact();
     const std::size_t row_bytes = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_);
-    const std::uint64_t cursor = task.call->request.cursor;
+    const std::uint64_t tag = std::uint64_t{task.tag} << 32;
+    const std::uint64_t cursor = task.call->request.cursor & ~tag;
     const std::size_t end = cursor == 0 ? rows_->places() : std::min(cursor, rows_->places());
     const std::size_t count = std::min(end, kScanPageBytes / row_bytes);
     const auto ids = Array<Id>::uninitialized(count);
@@ -88,8 +89,8 @@ void Shard::run(const ScanTask& task) {
     ScanReply& reply = task.call->reply;
     reply.rows = allocate_rows(spec_, count, true);
     reply.rows.ids = ids;
-    reply.cursor = end - count;
-    rows_->scan(reply.cursor, count, {}, {ids.data(), columns_of(reply.rows), found.get()});
+    reply.cursor = end > count ? tag | (end - count) : 0;
+    rows_->scan(end - count, count, {}, {ids.data(), columns_of(reply.rows), found.get()});
     hold_open(task.call, RowStore::Until::finished,
               [&reply, found] { keep_first(reply.rows, *found); });
   });

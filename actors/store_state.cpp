@@ -12,6 +12,7 @@ std::unique_ptr<RowStore> Site::make_rows(const TableSpec& spec, Device device) 
 
 std::shared_ptr<Shard> Site::make_shard(const TableSpec& spec,
                                         std::unique_ptr<RowStore> rows) const {
+  widest_row = std::max(widest_row.load(), reply_bytes_per_id(ReadKind::retrieve, spec));
   return std::make_shared<Shard>(spec, std::move(rows), settings.storage.has_checkpoints());
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "actors/backlog.h"
 #include "actors/dense_shard.h"
 #include "actors/lead.h"
 #include "actors/log_keeper.h"
@@ -14,6 +15,8 @@ struct Site {
   NodeDevices devices;
   std::shared_ptr<FileSystem> files;
   std::function<void(const std::string&)> warn;
+  std::function<std::uint64_t()> draw = random_bits;
+  mutable std::atomic<std::uint64_t> widest_row = 0;  // With its slots, in bytes.
 
   Path checkpoints() const { return settings.storage.checkpoint_dir; }
   LogFolder log() const { return {*files, Path(settings.storage.data_dir) / "log"}; }
@@ -41,6 +44,12 @@ struct StoreState {
   std::shared_ptr<LogKeeper> log;  // Null without a data directory.
   std::optional<Base> base;
   std::uint64_t log_bytes = 0;  // Since the base.
+  std::uint64_t incarnation = 0;
+
+  // In a cluster.
+  bool log_is_missing = false;
+  Backlog backlog;                      // The lead's.
+  std::vector<LoggedChange> undecided;  // A member's parts.
 };
 
 }  // namespace embank

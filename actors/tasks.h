@@ -19,6 +19,7 @@ struct ReadTask {
 
 struct ScanTask {
   CallPtr<Scan> call;
+  std::uint32_t tag = 0;  // The upper half of a cursor.
 };
 
 struct UsageTask {

@@ -3,3 +3,7 @@ executable(
   'gpu_rows.cpp',
   dependencies: whole ? emulated_gpu : [gpu, cuda_runtime],
 )
+
+if whole
+  executable('lead-bench', 'lead_rate.cpp', dependencies: [local_store, peer_link, gpu])
+endif

@@ -31,7 +31,9 @@ class CheckpointTransport final : public Transport {
     for (const std::string& name : names) {
       const StoredTable& stored = table(name).stored();
       reply.tables.push_back({stored.id, stored.spec, stored.steps});
-      if (request.usage) reply.tables.back().shards.push_back({table(name).size()});
+      if (!request.usage) continue;
+      reply.tables.back().shards.resize(stored.spec.shards.value());
+      reply.tables.back().shards[0].rows = table(name).size();
     }
     return reply;
   }

@@ -10,6 +10,8 @@ namespace embank {
 // When a call must end. Waits are cut into slices, with a check for interruptions between them.
 class Deadline {
  public:
+  static constexpr Clock::duration kLongestSlice = std::chrono::milliseconds(50);
+
   explicit Deadline(Clock::duration timeout, std::function<void()> check_interrupt = {})
       : timeout_(timeout), at_(Clock::now() + timeout), check_(std::move(check_interrupt)) {}
 
@@ -18,8 +20,7 @@ class Deadline {
 
   // How long the next wait may be.
   Clock::duration slice() const {
-    constexpr Clock::duration kLongest = std::chrono::milliseconds(50);
-    return std::clamp(at_ - Clock::now(), Clock::duration(), kLongest);
+    return std::clamp(at_ - Clock::now(), Clock::duration(), kLongestSlice);
   }
 
   // How long a node may let the call wait: a little less, so that its answer arrives in time.
@@ -34,6 +35,17 @@ class Deadline {
     sooner.at_ -=
         (at_ - Clock::now()) / static_cast<Clock::rep>(ways) * static_cast<Clock::rep>(ways - 1);
     return sooner;
+  }
+
+  // A deadline of its own, no later than this one.
+  Deadline within(Clock::duration most) const {
+    return Deadline(std::clamp(at_ - Clock::now(), Clock::duration(), most), check_);
+  }
+
+  Deadline checked_by(std::function<void()> check_interrupt) const {
+    Deadline same = *this;
+    same.check_ = std::move(check_interrupt);
+    return same;
   }
 
   Deadline extended(Clock::duration grace) const {

@@ -3,12 +3,15 @@ client_include = include_directories('include')
 client_lib = static_library(
   'embank-client',
   files(
+    'by_node.cpp',
     'checkpoint.cpp',
     'checkpoint_transport.cpp',
     'client_state.cpp',
+    'cluster_calls.cpp',
     'connection.cpp',
     'device_groups.cpp',
     'device_pull.cpp',
+    'fan_out.cpp',
     'feature_groups.cpp',
     'gradient_sums.cpp',
     'known_tables.cpp',
@@ -16,6 +19,7 @@ client_lib = static_library(
     'pull.cpp',
     'push.cpp',
     'push_queue.cpp',
+    'router.cpp',
     'rpc_calls.cpp',
     'rpc_transport.cpp',
     'session.cpp',

@@ -20,7 +20,9 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
                               const CallContext& context) {
   const auto millis =
       std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
-  auto to = call.initContext();
+  auto to = call.getContext();
+  to.getRouting().setNode(context.seat.node);
+  to.getRouting().setNodes(context.seat.nodes);
   to.setEpoch(context.seen.epoch);
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
@@ -75,11 +77,13 @@ class Destination {
 
 template <class Params>
 Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
-                    const ChangeId& id, const CallContext& context) {
-  wire::write(call.initChange(), id);
+                    const Change& change, const CallContext& context) {
+  wire::write(call.initChange(), change.id);
+  if (change.portion != Portion::whole) wire::write(call.getContext().getRouting(), change);
   const auto reply = send(turn, call, context);
   Outcome outcome{wire::read(reply.getStatus()), reply.getVersion(), reply.getApplied()};
   if (reply.hasTable()) outcome.table = std::make_shared<TableInfo>(wire::read(reply.getTable()));
+  outcome.ticket = wire::read(reply.getTicket());
   return outcome;
 }
 
@@ -110,7 +114,7 @@ Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const Call
     call.setSplit(true);
   }
   write_parts(call, messages.back());
-  return send_change(turn, call, change.id, context);
+  return send_change(turn, call, change, context);
 }
 
 void send_extra(Turn& turn, const Extra& extra) {
@@ -151,8 +155,9 @@ void append(std::vector<Tensor>& tensors, const DensePart& part) {
 
 }  // namespace
 
-Welcome exchange(Turn& turn, const Hello&, const CallContext& context) {
+Welcome exchange(Turn& turn, const Hello& request, const CallContext& context) {
   auto call = turn.store().helloRequest();
+  call.setLayoutOnly(request.layout_only);
   const auto reply = send(turn, call, context);
   return {wire::read(reply.getStatus()), reply.getClient(), wire::read(reply.getSettings())};
 }
@@ -170,6 +175,7 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
                           .tables = wire::read_all(reply.getTables()),
                           .dense_steps = reply.getDenseSteps(),
                           .waiting_pushes = reply.getWaitingPushes()};
+  description.nodes = wire::read_all(reply.getNodes());
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
     description.dense.push_back({part.name, part.shape});
@@ -263,14 +269,14 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
       auto call = turn.store().createTableRequest();
       call.setTable(wire::text(request.spec.name));
       call.setSpec(wire::text(to_text(request.spec)));
-      Outcome outcome = send_change(turn, call, request.id, context);
+      Outcome outcome = send_change(turn, call, request, context);
       KJ_REQUIRE(outcome.table != nullptr, "the node's reply has no table");
       return outcome;
     }
     case ChangeKind::drop_table: {
       auto call = turn.store().dropTableRequest();
       call.setTable(wire::text(request.spec.name));
-      return send_change(turn, call, request.id, context);
+      return send_change(turn, call, request, context);
     }
     case ChangeKind::init_dense: {
       auto call = turn.store().initDenseRequest();
@@ -288,7 +294,7 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
 
 Outcome exchange(Turn& turn, const Resolve& request, const CallContext& context) {
   auto call = turn.store().resolveRequest();
-  return send_change(turn, call, request.id, context);
+  return send_change(turn, call, {.id = request.id}, context);
 }
 
 JobReply exchange(Turn& turn, const JobRequest& request, const CallContext& context) {

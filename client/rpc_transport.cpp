@@ -17,7 +17,9 @@ class RpcTransport final : public Transport {
   Welcome call(const Hello& request, const CallContext& context) override {
     // A node that accepts but does not answer must leave time for the others.
     try {
-      return attempt(request, {context.seen, context.deadline.share(addresses_.size())});
+      CallContext share = context;
+      share.deadline = context.deadline.share(addresses_.size());
+      return attempt(request, share);
     } catch (const NoAnswer& silence) {
       if (silence.maybe_delivered()) preferred_ = (preferred_ + 1) % addresses_.size();
       throw;
@@ -40,9 +42,9 @@ class RpcTransport final : public Transport {
  private:
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
-    // A change sent down a dead connection would have an unknown outcome for no reason.
-    std::unique_ptr<Connection> connection =
-        take(context.deadline, std::is_same_v<Request, Change>);
+    // Down a dead connection, a change would have an unknown outcome for no reason, and a node that
+    // has come back would seem to be away. A read is just sent again.
+    std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);
     std::optional<typename Request::Reply> reply;
     std::optional<Error> refusal;
     {

@@ -61,17 +61,22 @@ void Session::close() {
 CallContext Session::begin(const Deadline& deadline) {
   check_open();
   std::unique_lock lock(mutex_);
-  while (client_ == 0) {
-    const CallContext greeting{seen_, deadline, era_};
-    lock.unlock();
-    const Welcome welcome = call(Hello(), greeting);
-    lock.lock();
-    if (client_ != 0 || era_ != greeting.era) continue;
-    client_ = welcome.client;
-    settings_ = welcome.settings;
-    unconfirmed_.clear();
-  }
+  while (!greeted_) greet(lock, {.layout_only = true}, deadline);
   return {seen_, deadline, era_};
+}
+
+void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
+                    const Deadline& deadline) {
+  const CallContext greeting{seen_, deadline, era_};
+  lock.unlock();
+  const Welcome welcome = call(hello, greeting);
+  lock.lock();
+  if (era_ != greeting.era) return;
+  greeted_ = true;
+  settings_ = welcome.settings;
+  if (client_ != 0) return;
+  client_ = welcome.client;
+  unconfirmed_.clear();
 }
 
 // A reply of another epoch means that the node has restarted, and still has what the request said
@@ -97,6 +102,7 @@ void Session::note_rollback(std::uint64_t era, const Error& rollback) {
   if (seen_.version == 0) empty_lost_era_ = era;
   // The caller reloads its model from there, and must hear if that is lost too.
   seen_ = {rollback.epoch(), rollback.version()};
+  greeted_ = false;
   client_ = 0;
   ++era_;
 }
@@ -104,6 +110,7 @@ void Session::note_rollback(std::uint64_t era, const Error& rollback) {
 void Session::start_over(Stamp seen) {
   const std::lock_guard lock(mutex_);
   seen_ = seen;
+  greeted_ = false;
   client_ = 0;
   ++era_;
 }
@@ -118,16 +125,15 @@ void Session::forget_client(ClientId client) {
   if (client == client_) client_ = 0;
 }
 
-ChangeId Session::open_change(const CallContext& context) {
-  while (true) {
-    begin(context.deadline);
-    const std::lock_guard lock(mutex_);
-    if (client_ == 0) continue;  // Another thread has just found the id void.
-    while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
-    ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
-    unconfirmed_.insert(id.sequence);
-    return id;
-  }
+ChangeId Session::open_change(CallContext& context) {
+  std::unique_lock lock(mutex_);
+  while (client_ == 0) greet(lock, {}, context.deadline);
+  // A node takes a client back after a restart only if it names the epoch that it came from.
+  if (context.seen.epoch == 0 && context.era == era_) context.seen = seen_;
+  while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
+  ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
+  unconfirmed_.insert(id.sequence);
+  return id;
 }
 
 void Session::confirm(const ChangeId& id) {
@@ -135,7 +141,7 @@ void Session::confirm(const ChangeId& id) {
   unconfirmed_.erase(id.sequence);
 }
 
-Outcome Session::commit(Change change, const CallContext& context) {
+Outcome Session::commit(Change change, CallContext context) {
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
     return resolve(*link, change.id, {context.seen, Deadline(kBrief), context.era});

@@ -42,7 +42,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool lost_nothing_of(std::uint64_t era) const;
 
   // Throws UnknownOutcome if the change may have been applied.
-  Outcome commit(Change change, const CallContext& context);
+  Outcome commit(Change change, CallContext context);
 
   // Ends the calls in flight, and refuses later ones.
   void close();
@@ -54,9 +54,10 @@ class Session : public std::enable_shared_from_this<Session> {
                                const CallContext& context, bool& maybe_delivered);
 
   std::shared_ptr<Transport> transport() const;
+  void greet(std::unique_lock<std::mutex>& lock, const Hello& hello, const Deadline& deadline);
   void note(Stamp stamp, const CallContext& context);
   void note_rollback(std::uint64_t era, const Error& rollback);
-  ChangeId open_change(const CallContext& context);
+  ChangeId open_change(CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
   Outcome resolve(Transport& transport, const ChangeId& id, const CallContext& context);
@@ -72,7 +73,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::uint64_t era_ = 1;
   std::uint64_t empty_lost_era_ = 0;
   StoreSettings settings_;
-  ClientId client_ = 0;
+  bool greeted_ = false;
+  ClientId client_ = 0;  // A cluster gives one only when the first change needs it.
   std::uint64_t last_sequence_ = 0;
   std::set<std::uint64_t> unconfirmed_;
 };

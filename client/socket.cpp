@@ -152,6 +152,14 @@ kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
   throw unreachable(address, std::generic_category().message(problem));
 }
 
+int try_to_connect(const Address& address) {
+  try {
+    return connect_to(address, Deadline(std::chrono::seconds(1))).release();
+  } catch (const Error&) {
+    return -1;
+  }
+}
+
 kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket) {
   return kj::heap<SocketStream>(port, socket);
 }

@@ -19,6 +19,26 @@ Json table_json(const TableInfo& table) {
           {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};
 }
 
+Json nodes_json(const Description& description) {
+  const StoreSettings& settings = description.settings;
+  const bool is_alone = description.nodes.empty();
+  const NodeStatus own{.shards = settings.shards, .version = description.stamp.version};
+  Json nodes = Json::array();
+  for (NodeNumber i = 0; i < (is_alone ? 1 : description.nodes.size()); ++i) {
+    const NodeStatus& node = is_alone ? own : description.nodes[i];
+    const bool answered = node.shards > 0;
+    nodes.push_back(
+        {{"name", is_alone ? settings.node_name : settings.nodes.at(i).name},
+         {"address", is_alone ? Json() : Json(settings.nodes.at(i).address)},
+         {"lead", i == kLeadNode},
+         {"state", std::array{"up", "waiting", "down"}.at(static_cast<std::size_t>(node.state))},
+         {"problem", node.problem.empty() ? Json() : Json(node.problem)},
+         {"shards", answered ? Json(node.shards) : Json()},
+         {"version", answered ? Json(node.version) : Json()}});
+  }
+  return nodes;
+}
+
 Json storage_json(const std::optional<StorageStatus>& storage) {
   if (!storage) return nullptr;
   const std::optional<Version>& version = storage->checkpoint_version;
@@ -41,8 +61,7 @@ std::string status_json(const Description& description) {
   return to_text(Json{{"version", description.stamp.version},
                       // As text, because many readers of JSON would round a 64-bit number.
                       {"epoch", concat(std::hex, description.stamp.epoch)},
-                      {"nodes", Json::array({Json{{"name", description.settings.node_name},
-                                                  {"shards", description.settings.shards}}})},
+                      {"nodes", nodes_json(description)},
                       {"training", as_json(description.settings.training)},
                       {"waiting_pushes", description.waiting_pushes},
                       {"limits", {{"max_push_bytes", description.settings.max_push_bytes}}},

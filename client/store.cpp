@@ -39,7 +39,7 @@ Store Store::connect(const std::vector<std::string>& addresses, ClientOptions op
   std::vector<Address> parsed;
   parsed.reserve(addresses.size());
   for (const std::string& address : addresses) parsed.push_back(Address::parse(address));
-  return {make_rpc_transport(std::move(parsed)), std::move(options)};
+  return {make_router(std::move(parsed)), std::move(options)};
 }
 
 Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
@@ -116,11 +116,13 @@ std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
                                                Version min_version) const {
   DenseReply reply = client_->run([&](const CallContext& context) {
     DenseReply answer = client_->session().call(ReadDense{since, min_version}, context);
-    client_->tables().note_dense_pull(context.era, answer.stamp.version);
+    client_->tables().note_dense_pull(context.era,
+                                      answer.oldest_version.value_or(answer.stamp.version));
     return answer;
   });
   if (!reply.changed) return std::nullopt;
-  return DenseSnapshot{reply.stamp.version, std::move(reply.tensors)};
+  return DenseSnapshot{reply.oldest_version.value_or(reply.stamp.version),
+                       std::move(reply.tensors)};
 }
 
 Version Store::version() const {

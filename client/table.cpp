@@ -44,6 +44,10 @@ std::uint64_t Table::size() const {
   return rows;
 }
 
+std::uint32_t Table::num_shards() const {
+  return static_cast<std::uint32_t>(fetch(*client_, name_, true).shards.size());
+}
+
 std::uint64_t Table::steps() const {
   return fetch(*client_, name_).steps;
 }
@@ -80,11 +84,12 @@ Array<std::uint8_t> Table::contains(std::span<const Id> ids) const {
 Scanner Table::scan(std::optional<std::uint32_t> shard) const {
   Stamp seen;
   std::uint64_t era = 0;
-  const TableInfo table = client_->run([&](const CallContext& context) {
+  TableInfo table = client_->run([&](const CallContext& context) {
     seen = context.seen;
     era = context.era;
-    return client_->tables().fetch(name_, context);
+    return client_->tables().fetch(name_, context, true);
   });
+  table.spec.shards = static_cast<std::uint32_t>(table.shards.size());
   if (shard) check_shard(table.spec, *shard);
   const std::uint32_t end = shard ? *shard + 1 : table.spec.shards.value();
   return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end, seen, era,

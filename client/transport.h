@@ -24,6 +24,7 @@ struct CallContext {
   Deadline deadline;
   // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
   std::uint64_t era = 0;
+  Seat seat{0, 0};  // The place that the router takes the node to have.
 };
 
 // Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
@@ -52,13 +53,11 @@ class Transport {
 
 // Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that
 // got no answer may have reached the node.
-template <class Request>
-typename Request::Reply call_until_answered(Transport& transport, const Request& request,
-                                            const CallContext& context, bool& maybe_delivered) {
-  const Deadline& deadline = context.deadline;
+template <class Attempt>
+auto until_answered(const Deadline& deadline, bool& maybe_delivered, Attempt attempt) {
   for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
     try {
-      return transport.call(request, context);
+      return attempt();
     } catch (const NoAnswer& silence) {
       maybe_delivered = maybe_delivered || silence.maybe_delivered();
       pause = std::min(pause, deadline.slice());
@@ -69,7 +68,17 @@ typename Request::Reply call_until_answered(Transport& transport, const Request&
   }
 }
 
-// Cap'n Proto RPC over TCP. It connects on demand, to the first address that accepts.
+template <class Request>
+typename Request::Reply call_until_answered(Transport& transport, const Request& request,
+                                            const CallContext& context, bool& maybe_delivered) {
+  return until_answered(context.deadline, maybe_delivered,
+                        [&] { return transport.call(request, context); });
+}
+
+// To a node that is alone, or to a whole cluster, of which these are any nodes.
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses);
+
+// Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that accepts.
 std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses);
 
 }  // namespace embank

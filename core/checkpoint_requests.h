@@ -26,8 +26,8 @@ struct JobReply {
 // Starts long work, or asks after it. It is answered after a short wait, and then sent again.
 struct JobRequest {
   using Reply = JobReply;
-  // `last` is the engine's own, as it closes.
-  enum class Kind : std::uint8_t { await, checkpoint, restore, last };
+  // `last` is the engine's own, as it closes, and `rollback` is a lead's own.
+  enum class Kind : std::uint8_t { await, checkpoint, restore, last, rollback };
 
   Kind kind = Kind::await;
   std::uint64_t job = 0;

@@ -41,6 +41,12 @@ struct History {
     return own != epochs.rend() && (own == epochs.rbegin() || stamp.version <= (own - 1)->start);
   }
 
+  // The id of the epoch that the latest restore opened, or 0.
+  std::uint64_t last_restore() const {
+    const auto found = std::find_if(epochs.rbegin(), epochs.rend(), std::mem_fn(&Epoch::restored));
+    return found != epochs.rend() ? found->id : 0;
+  }
+
   // For a stamp of an earlier epoch that it does not contain: the version that the store went back
   // to.
   Version went_back_to(Stamp stamp) const {

@@ -39,6 +39,7 @@ core_lib = static_library(
     'requests.cpp',
     'routing.cpp',
     'row_kernels.cpp',
+    'settings.cpp',
     'spec_json.cpp',
     'spec_rules.cpp',
   ),

@@ -69,6 +69,20 @@ void check_matrix(const TableSpec& spec, std::string_view what, std::size_t size
                     ", not ", format_shape(given), " (dim is ", spec.dim, ")");
 }
 
+void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part) {
+  check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
+               part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
+}
+
+void charge_reply(const Read& read, const TableSpec& spec, std::size_t ids, std::uint64_t& budget) {
+  const std::uint64_t bytes = ids * reply_bytes_per_id(read.kind, spec);
+  if (bytes > budget) {
+    throw table_error(spec.name, "the reply would be larger than the ",
+                      format_bytes(read.max_reply_bytes), " of one message: split the call");
+  }
+  budget -= bytes;
+}
+
 std::size_t check_slot(const TableSpec& spec, const SlotValues& slot, std::size_t rows) {
   const std::vector<std::string> names = slot_names(spec.optimizer);
   const auto name = std::find(names.begin(), names.end(), slot.name);

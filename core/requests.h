@@ -61,11 +61,21 @@ struct Welcome {
 
 struct Hello {
   using Reply = Welcome;
+  bool layout_only = false;  // A node of a cluster then answers by itself, and gives no client id.
 };
 
 struct DenseShape {
   std::string name;
   Shape shape;
+};
+
+struct NodeStatus {
+  enum class State : std::uint8_t { up, waiting, down };
+
+  State state = State::up;
+  std::string problem;  // Unless it is up.
+  std::uint32_t shards = 0;
+  Version version = 0;
 };
 
 struct Description {
@@ -76,6 +86,7 @@ struct Description {
   std::uint64_t dense_steps = 0;
   std::uint64_t waiting_pushes = 0;
   std::optional<StorageStatus> storage;  // Only if `everything` was asked for.
+  std::vector<NodeStatus> nodes;         // The same, and only in a cluster.
 };
 
 struct Describe {
@@ -140,6 +151,7 @@ struct DenseReply {
   Stamp stamp;
   bool changed = false;
   std::vector<Tensor> tensors;
+  std::optional<Version> oldest_version;  // If the nodes were at different ones.
 };
 
 struct ReadDense {
@@ -197,12 +209,23 @@ struct DensePart {
   std::optional<Array<const Id>> rows;  // If set, this is a gradient for these rows alone.
 };
 
+// In a cluster, each owner stages its part of a change. The lead then commits the outline: the
+// change without its ids and numbers, and with the parts' tickets.
+enum class Portion : std::uint8_t { whole, part, outline };
+
+struct PartTicket {
+  NodeNumber node = 0;
+  Ticket number = 0;
+  std::uint64_t seal = 0;
+};
+
 struct Outcome {
   Stamp stamp;
   Version version = 0;
   // False if there was nothing to do: the table or the dense parameters were there already.
   bool applied = false;
   std::shared_ptr<const TableInfo> table;  // For create_table.
+  PartTicket ticket;                       // For a part.
 };
 
 struct Change {
@@ -220,6 +243,9 @@ struct Change {
   Version min_version = 0;             // init_dense
   // The client library in this process made the gradients distinct and finite. Never set by RPC.
   bool gradients_checked = false;
+  Portion portion = Portion::whole;
+  std::vector<PartTicket> parts;  // outline
+  std::optional<Error> refusal;   // outline: a part was refused, so the change is to be aborted.
 };
 
 // Asks for a change's outcome, and aborts it for good if it has none yet.
@@ -251,6 +277,12 @@ std::uint64_t reply_bytes_per_id(ReadKind kind, const TableSpec& spec);
 // Throws unless `size` numbers make `rows` rows of `width`.
 void check_matrix(const TableSpec& spec, std::string_view what, std::size_t size, std::size_t rows,
                   std::size_t width);
+
+// Throws unless the part has as many numbers as that kind of change needs for its ids.
+void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part);
+
+// Takes the reply for that many ids off the budget, or throws if it is too large.
+void charge_reply(const Read& read, const TableSpec& spec, std::size_t ids, std::uint64_t& budget);
 
 // Throws unless the optimizer has this slot, and the values are that slot of `rows` rows.
 // Returns the slot's number.

@@ -1,8 +1,10 @@
 #include "core/routing.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
+#include "core/errors.h"
 #include "core/hash.h"
 
 namespace embank {
@@ -25,14 +27,11 @@ void side_by_side(std::span<const std::uint32_t> values, Visit visit) {
     visit(kStretches - 1, i, values[i]);
 }
 
-}  // namespace
-
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards) {
-  if (shards == 1) return {Share{ids, {}}};
-
+template <class Owner>
+std::vector<Share> sort_by_owner(const Array<const Id>& ids, std::uint32_t shards, Owner owner_of) {
   const std::size_t count = ids.size();
   const auto owners = Array<std::uint32_t>::uninitialized(count);
-  for (std::size_t i = 0; i < count; ++i) owners[i] = shard_of(ids[i], shards);
+  for (std::size_t i = 0; i < count; ++i) owners[i] = owner_of(ids[i]);
   std::vector<std::array<std::uint32_t, kStretches>> next(shards);
   side_by_side(owners, [&](std::size_t stretch, std::size_t, std::uint32_t owner) {
     ++next[owner][stretch];
@@ -56,6 +55,29 @@ std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards) {
     positions[target] = static_cast<std::uint32_t>(i);
   });
   for (std::size_t i = 0; i < count; ++i) sorted[i] = ids[positions[i]];
+  return shares;
+}
+
+}  // namespace
+
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards) {
+  if (shards == 1) return {Share{ids, {}}};
+  return sort_by_owner(ids, shards, [shards](Id id) { return shard_of(id, shards); });
+}
+
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, Seat seat,
+                         ForeignIds foreign) {
+  if (seat.is_alone()) return route(ids, shards);
+  // Other nodes' ids go to one more share.
+  const auto owner_of = [=](Id id) {
+    return std::min(shard_of(id, shards * seat.nodes) - seat.node * shards, shards);
+  };
+  if (shards == 1 && std::ranges::none_of(ids, owner_of)) return route(ids, 1);
+  std::vector<Share> shares = sort_by_owner(ids, shards + 1, owner_of);
+  if (foreign == ForeignIds::refuse && !shares.back().ids.empty()) {
+    throw invalid_argument("id ", shares.back().ids[0], " belongs to another node");
+  }
+  shares.pop_back();
   return shares;
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/seat.h"
 #include "core/selection.h"
 
 namespace embank {
@@ -19,5 +20,10 @@ struct Share {
 
 // One share for each shard.
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards);
+
+// The same for the shards of one node of a cluster. Ids of other nodes are an error, or left out.
+enum class ForeignIds : std::uint8_t { refuse, skip };
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, Seat seat,
+                         ForeignIds foreign = ForeignIds::refuse);
 
 }  // namespace embank

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/seat.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -44,6 +45,13 @@ struct StorageSettings {
   bool logs_changes() const { return !data_dir.empty() && durability != Durability::checkpoint; }
 };
 
+struct NodeAddress {
+  std::string name;
+  std::string address;  // Where clients reach it.
+
+  bool operator==(const NodeAddress&) const = default;
+};
+
 // What a store needs to know of its configuration.
 struct StoreSettings {
   std::string node_name = "embank";
@@ -53,7 +61,13 @@ struct StoreSettings {
   TrainingSettings training;
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
   StorageSettings storage;
-  std::vector<TableSpec> tables;  // To create at start.
+  std::vector<TableSpec> tables;   // To create at start.
+  std::vector<NodeAddress> nodes;  // Empty unless there are several.
+  NodeNumber node = 0;
+
+  Seat seat() const { return {node, nodes.empty() ? 1 : static_cast<NodeNumber>(nodes.size())}; }
+  // Such as "node 'b' (10.0.0.2:7400)".
+  std::string describe_node(NodeNumber number) const;
 };
 
 }  // namespace embank

@@ -57,11 +57,15 @@ void check_eps(const Optimizer& optimizer) {
           optimizer.eps, "above 0 while the squared gradients can sum to 0");
 }
 
+std::string described(OptionError::Path path, const std::string& problem) {
+  std::erase_if(path, OptionError::is_element);
+  return path.empty() ? problem : concat(printable(join(path, ".")), " ", problem);
+}
+
 }  // namespace
 
 OptionError::OptionError(Path path, const std::string& problem)
-    : Error(ErrorKind::invalid_argument,
-            path.empty() ? problem : concat(printable(join(path, ".")), " ", problem)),
+    : Error(ErrorKind::invalid_argument, described(path, problem)),
       path_(std::move(path)),
       problem_(problem) {}
 

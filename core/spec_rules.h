@@ -17,6 +17,10 @@ class OptionError : public Error {
 
   OptionError(Path path, const std::string& problem);
 
+  // A step of a path that picks one of a list. It finds the line, and is not shown.
+  static std::string element(std::size_t index) { return '\xff' + std::to_string(index); }
+  static bool is_element(const std::string& step) { return step.starts_with('\xff'); }
+
   // Such as {"optimizer", "lr"}.
   const Path& path() const { return path_; }
   const std::string& problem() const { return problem_; }

@@ -50,9 +50,13 @@ class StepHistory {
 
   // Exact as far back as steps are remembered. Before that, never too low.
   std::uint64_t steps_since(Version base) const {
-    const auto first_later = std::upper_bound(versions_.begin(), versions_.end(), base);
+    if (versions_.empty() || versions_.back() <= base) return 0;
+    // No version has two steps.
+    const auto most = std::min<std::uint64_t>(versions_.back() - base, versions_.size());
+    const auto first_later = std::upper_bound(versions_.end() - static_cast<std::ptrdiff_t>(most),
+                                              versions_.end(), base);
     const auto steps = static_cast<std::uint64_t>(versions_.end() - first_later);
-    if (steps == 0 || first_later != versions_.begin()) return steps;
+    if (first_later != versions_.begin()) return steps;
     return steps + std::min(forgotten_, versions_.front() - base - 1);
   }
 

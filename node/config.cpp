@@ -3,6 +3,7 @@
 #include "core/cpu.h"
 #include "core/errors.h"
 #include "core/spec_json.h"
+#include "node/cluster_config.h"
 #include "node/toml_file.h"
 
 namespace embank {
@@ -16,7 +17,8 @@ constexpr std::uint64_t kMostStaleness = 1 << 20;
 
 const std::map<std::string, Names> kSectionKeys{
     {"cluster", {"insecure", "token_file"}},
-    {"node", {"name", "listen", "shards", "devices", "peer", "http", "data_dir", "memory"}},
+    {"node",
+     {"name", "listen", "advertise", "shards", "devices", "peer", "http", "data_dir", "memory"}},
     {"training", {"mode", "grads_to_wait", "max_staleness", "staleness_modulation"}},
     {"limits", {"max_push_bytes"}},
     {"storage", {"durability", "max_log_bytes"}},
@@ -97,44 +99,47 @@ class ConfigReader {
   }
 
   void read_nodes(const Json& nodes) {
-    if (!nodes.is_array()) return read_node(section(nodes, "node"));
-    if (nodes.size() > 1) {
-      throw OptionError({}, concat("is given ", nodes.size(), " times, but this release runs one"));
+    if (!nodes.is_array()) return read_node(section(nodes, "node"), {"node"}, true);
+    if (nodes.size() > kMaxNodes) {
+      throw OptionError({},
+                        concat("is given ", nodes.size(), " times, and the most is ", kMaxNodes));
     }
-    for (const Json& node : nodes) read_node(section(node, "node"));
+    for (const Json& node : nodes) {
+      const std::string index = OptionError::element(config_.nodes.size());
+      within(index, [&] { read_node(section(node, "node"), {"node", index}, nodes.size() == 1); });
+    }
   }
 
-  void read_node(const Options& options) {
+  void read_node(const Options& options, const OptionError::Path& path, bool is_alone) {
+    NodeEntry& node = config_.nodes.emplace_back(NodeEntry{config_.nodes.size()});
+    const auto no_effect = [&](const std::string& key, const std::string& because) {
+      OptionError::Path whole = path;
+      whole.push_back(key);
+      if (options.has(key)) warn(whole, "has no effect: " + because);
+    };
+    if (!is_alone && !options.has("name")) throw OptionError({}, "needs a name in a cluster");
     options.with("name", [&](const Json& name) {
-      config_.store.node_name = as_string(name);
-      if (config_.store.node_name.empty()) throw OptionError({}, "must not be empty");
+      node.name = as_string(name);
+      if (node.name.empty()) throw OptionError({}, "must not be empty");
     });
-    options.with("listen", [&](const Json& value) { config_.listen = as_address(value); });
+    options.with("listen", [&](const Json& value) { node.listen = as_address(value); });
+    options.with("advertise", [&](const Json& value) { node.advertise = as_address(value); });
+    options.with("peer", [&](const Json& value) { node.peer = as_address(value); });
     options.with("shards", [&](const Json& shards) {
-      config_.store.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
-      config_.store.shards_given = true;
+      node.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
     });
     options.with("devices", [&](const Json& devices) {
       if (!devices.is_array() || devices.empty())
         throw OptionError({}, "must be a list like [\"cpu\"]");
       for (const Json& device : devices) {
-        check_device(config_.store.devices.emplace_back(lowercase(as_string(device))));
+        check_device(node.devices.emplace_back(lowercase(as_string(device))));
       }
     });
-    options.with("peer", [&](const Json& value) {
-      as_address(value);
-      warn({"node", "peer"}, "has no effect: this release runs one node");
-    });
-    options.with("http", [&](const Json& value) {
-      as_address(value);
-      warn({"node", "http"}, "has no effect: this release serves no HTTP");
-    });
-    options.with("memory", [&](const Json& value) {
-      as_bytes(value);
-      warn({"node", "memory"}, "has no effect: this release does not limit its memory");
-    });
-    options.with("data_dir",
-                 [&](const Json& path) { config_.store.storage.data_dir = as_path(path); });
+    options.with("data_dir", [&](const Json& value) { node.data_dir = as_path(value); });
+    options.with("http", as_address);
+    options.with("memory", as_bytes);
+    no_effect("http", "this release serves no HTTP");
+    no_effect("memory", "this release does not limit its memory");
   }
 
   std::string as_path(const Json& value) const {
@@ -205,16 +210,40 @@ void apply(const ConfigOverrides& overrides, StorageSettings& storage) {
   if (overrides.durability) {
     storage.durability = static_cast<Durability>(as_choice(*overrides.durability, kDurabilities));
   }
-  if (!storage.data_dir.empty() && storage.checkpoint_dir.empty()) {
-    storage.checkpoint_dir = std::filesystem::path(storage.data_dir) / "checkpoints";
-  }
 }
 
-void apply(const ConfigOverrides& overrides, bool has_file_node, NodeConfig& config) {
-  apply(overrides, config.store.storage);
-  if (overrides.node && has_file_node && *overrides.node != config.store.node_name) {
+void take_own_node(const ConfigOverrides& overrides, NodeConfig& config) {
+  if (config.nodes.empty()) return;
+  Names names;
+  for (const NodeEntry& node : config.nodes) names.push_back(quote(node.name));
+  if (config.nodes.size() > 1 && !overrides.listens) {
+    throw OptionError({"node", OptionError::element(1)},
+                      "makes this a cluster: run its nodes with embank serve, and connect");
+  }
+  if (config.nodes.size() > 1 && !overrides.node && !overrides.any_node) {
+    throw invalid_argument("the configuration has nodes ", join(names), ": choose one with --node");
+  }
+  const auto own = std::ranges::find(config.nodes, overrides.node.value_or(config.nodes[0].name),
+                                     &NodeEntry::name);
+  if (own == config.nodes.end()) {
     throw invalid_argument("the configuration has no node ", quote(*overrides.node), ", only ",
-                           quote(config.store.node_name));
+                           join(names));
+  }
+  config.listen = own->listen;
+  config.store.node = static_cast<NodeNumber>(own->index);
+  config.store.node_name = own->name;
+  config.store.shards = own->shards.value_or(config.store.shards);
+  config.store.shards_given = own->shards.has_value();
+  config.store.devices = own->devices;
+  config.store.storage.data_dir = own->data_dir;
+}
+
+void apply(const ConfigOverrides& overrides, NodeConfig& config) {
+  take_own_node(overrides, config);
+  StorageSettings& storage = config.store.storage;
+  apply(overrides, storage);
+  if (config.nodes.size() <= 1 && !storage.data_dir.empty() && !storage.has_checkpoints()) {
+    storage.checkpoint_dir = std::filesystem::path(storage.data_dir) / "checkpoints";
   }
   config.store.node_name = overrides.node.value_or(config.store.node_name);
   config.listen = overrides.listen.value_or(config.listen);
@@ -232,7 +261,7 @@ void apply(const ConfigOverrides& overrides, bool has_file_node, NodeConfig& con
                "can read and change every table. To allow that, set insecure = true under ",
                "[cluster], or pass --insecure");
     if (overrides.listen) throw invalid_argument("--listen ", problem);
-    throw OptionError({"node", "listen"}, problem);
+    throw OptionError({"node", OptionError::element(config.store.node), "listen"}, problem);
   }
 }
 
@@ -267,13 +296,15 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
   NodeConfig config;
   config.store.shards = std::min(usable_cores(), kMostDefaultShards);
   if (!path) {
-    apply(overrides, false, config);
+    apply(overrides, config);
     return config;
   }
   const TomlFile file(*path);
   try {
     ConfigReader(file, path->parent_path(), config).read();
-    apply(overrides, file.root().contains("node"), config);
+    apply(overrides, config);
+    if (config.nodes.size() > 1)
+      settle_cluster(config, path->parent_path(), overrides.listen.has_value());
     const StorageSettings& storage = config.store.storage;
     if (file.root().contains("storage") && storage.data_dir.empty() &&
         storage.durability != Durability::checkpoint) {
@@ -297,14 +328,28 @@ std::string to_toml(const NodeConfig& config) {
   const auto unless_empty = [](const std::string& path) {
     return path.empty() ? Json() : Json(path);
   };
-  Names sections{toml_section("[cluster]", {{"insecure", config.insecure}}),
-                 toml_section("[[node]]", {{"name", config.store.node_name},
-                                           {"listen", config.listen.to_string()},
-                                           {"shards", shards ? Json(*shards) : Json()},
-                                           {"devices", config.store.devices},
-                                           {"data_dir", unless_empty(storage.data_dir)}}),
-                 toml_section("[training]", as_json(config.store.training)),
-                 toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}})};
+  Names sections{toml_section("[cluster]", {{"insecure", config.insecure}})};
+  const bool is_alone = config.store.seat().is_alone();
+  if (is_alone) {
+    sections.push_back(toml_section("[[node]]", {{"name", config.store.node_name},
+                                                 {"listen", config.listen.to_string()},
+                                                 {"shards", shards ? Json(*shards) : Json()},
+                                                 {"devices", config.store.devices},
+                                                 {"data_dir", unless_empty(storage.data_dir)}}));
+  }
+  for (std::size_t i = 0; i < config.store.nodes.size(); ++i) {
+    const NodeEntry& node = config.nodes[i];
+    sections.push_back(
+        toml_section("[[node]]", {{"name", node.name},
+                                  {"listen", node.listen.to_string()},
+                                  {"advertise", config.store.nodes[i].address},
+                                  {"peer", node.peer ? Json(node.peer->to_string()) : Json()},
+                                  {"shards", node.shards ? Json(*node.shards) : Json()},
+                                  {"devices", node.devices.empty() ? Names{"auto"} : node.devices},
+                                  {"data_dir", unless_empty(node.data_dir)}}));
+  }
+  sections.push_back(toml_section("[training]", as_json(config.store.training)));
+  sections.push_back(toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}}));
   if (!storage.data_dir.empty()) {
     sections.push_back(
         toml_section("[storage]", {{"durability", durability_name(storage.durability)},
@@ -319,7 +364,7 @@ std::string to_toml(const NodeConfig& config) {
          {"keep", storage.keep}}));
   }
   for (TableSpec spec : config.store.tables) {
-    if (!spec.shards) spec.shards = shards;
+    if (!spec.shards && is_alone) spec.shards = shards;
     sections.push_back(toml_section(concat("[tables.", toml_value(spec.name), "]"), as_json(spec)));
   }
   return join(sections, "\n");

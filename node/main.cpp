@@ -48,7 +48,8 @@ NodeConfig load(Arguments arguments) {
 void add_serve(CLI::App& app, Arguments& arguments) {
   CLI::App* command = app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
   command->add_option("CONFIG", arguments.config, "A TOML file; flags override it");
-  command->add_option("--node", arguments.overrides.node, "The node's name")->type_name("NAME");
+  command->add_option("--node", arguments.overrides.node, "Which of the file's nodes to run")
+      ->type_name("NAME");
   command
       ->add_option("--listen", arguments.listen, "Default 127.0.0.1:7400; port 0 takes a free one")
       ->type_name("HOST:PORT");
@@ -75,11 +76,15 @@ void add_check(CLI::App& app, Arguments& arguments) {
   CLI::App* command =
       app.add_subcommand("check", "Validate a configuration, and print the settings in force");
   command->add_option("CONFIG", arguments.config, "A TOML file")->required();
-  command->callback([&] { std::cout << to_toml(load(arguments)); });
+  command->callback([&] {
+    arguments.overrides.any_node = true;
+    std::cout << to_toml(load(arguments));
+  });
 }
 
 void add_status(CLI::App& app, Arguments& arguments) {
-  CLI::App* command = app.add_subcommand("status", "Show a running node's version and tables");
+  CLI::App* command =
+      app.add_subcommand("status", "Show a running store's nodes, version and tables");
   command->add_option("ADDRESS", arguments.address, "HOST:PORT")->required();
   command->add_flag("--json", arguments.json, "Print JSON");
   command->add_option("--timeout", arguments.timeout, "Seconds to wait for the node; default 5");

@@ -5,7 +5,7 @@ spdlog = dependency('spdlog', not_found_message: missing)
 # A store inside a program needs this much of a node.
 local_store_lib = static_library(
   'embank-local-store',
-  files('config.cpp', 'local_store.cpp', 'toml_file.cpp'),
+  files('cluster_config.cpp', 'config.cpp', 'local_store.cpp', 'toml_file.cpp'),
   dependencies: [actors, client, toml],
 )
 
@@ -26,8 +26,11 @@ command_lib = static_library(
   'embank-command',
   files(
     'checkpoint_commands.cpp',
+    'client_link.cpp',
     'main.cpp',
     'progress_line.cpp',
+    'relay.cpp',
+    'rpc_front.cpp',
     'rpc_service.cpp',
     'serve.cpp',
     'status_report.cpp',
@@ -36,7 +39,7 @@ command_lib = static_library(
   dependencies: [local_store, cli11, spdlog],
 )
 
-command = declare_dependency(link_whole: command_lib, dependencies: [local_store, spdlog])
+command = declare_dependency(link_whole: command_lib, dependencies: [local_store, peer_link, spdlog])
 
 embank_binary = executable(
   'embank',

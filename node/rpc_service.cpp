@@ -13,7 +13,8 @@ namespace embank {
 namespace {
 
 // Submits a call, and resolves on this thread when it is done. Dropping the promise abandons it.
-kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& state, AnyCall call) {
+template <class Submit>
+kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& state, Submit submit) {
   struct Handover {
     std::mutex mutex;
     std::atomic<bool> done = false;
@@ -25,7 +26,7 @@ kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& sta
     handover->done = true;
     if (handover->waiter.get() != nullptr) handover->waiter->fulfill();
   };
-  engine.submit(std::move(call));
+  submit();
 
   // A small call is done already, and needs no wake-up from another thread.
   const std::lock_guard lock(handover->mutex);
@@ -43,15 +44,44 @@ void append(std::vector<T>& to, std::vector<T> more) {
   to.insert(to.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
 }
 
+// The most that a call's request or reply holds, as far as the front can know.
+struct LikelyBytes {
+  const Engine& engine;
+
+  std::uint64_t operator()(const Read& read) const {
+    // In a cluster, the table may be one that this node has not heard of yet.
+    const std::uint64_t widest = std::max<std::uint64_t>(engine.widest_row(), 1024);
+    std::uint64_t ids = 0;
+    for (const ReadPart& part : read.parts) ids += part.ids.size();
+    return std::min<std::uint64_t>(ids * widest, schema::MAX_PAYLOAD_BYTES);
+  }
+  // A client must be able to have every rank of a round in flight.
+  std::uint64_t operator()(const Change& change) const {
+    return payload_bytes(change) / (change.kind == ChangeKind::push ? ranks : 1);
+  }
+  std::uint64_t operator()(const Scan&) const { return ReadCheckpoint::kMostBytes; }
+  std::uint64_t operator()(const ReadDense&) const { return schema::MAX_PAYLOAD_BYTES; }
+  std::uint64_t operator()(const ReadCheckpoint& read) const {
+    return std::min(read.size, ReadCheckpoint::kMostBytes);
+  }
+  std::uint64_t operator()(const auto&) const { return 0; }
+
+  std::uint32_t ranks = 1;
+};
+
 class RpcService final : public schema::Store::Server {
  public:
-  RpcService(Engine& engine, const StoreSettings& settings, std::weak_ptr<ClientLink> link)
-      : engine_(engine), settings_(settings), link_(std::move(link)) {}
+  RpcService(NodeParts node, std::weak_ptr<ClientLink> link)
+      : engine_(node.engine),
+        calls_(node.calls),
+        settings_(node.settings),
+        relay_(node.relay),
+        link_(std::move(link)) {}
 
  protected:
   kj::Promise<void> hello(HelloContext context) override {
     return serve<Hello>(
-        context, [](auto) { return Hello(); },
+        context, [](auto params) { return Hello{params.getLayoutOnly()}; },
         [](auto results, const Welcome& welcome) {
           results.setClient(welcome.client);
           wire::write(results.initSettings(), welcome.settings);
@@ -74,6 +104,7 @@ class RpcService final : public schema::Store::Server {
           }
           results.setDenseSteps(description.dense_steps);
           results.setWaitingPushes(description.waiting_pushes);
+          wire::write_all(results.initNodes(description.nodes.size()), description.nodes);
           if (description.storage) wire::write(results.initStorage(), *description.storage);
         });
   }
@@ -287,6 +318,7 @@ class RpcService final : public schema::Store::Server {
     const auto params = context.getParams();
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
+    call->seat = {header.getRouting().getNode(), header.getRouting().getNodes()};
     call->deadline = Clock::now() + std::chrono::milliseconds(header.getTimeoutMillis());
     try {
       call->request = decode(params);
@@ -296,11 +328,23 @@ class RpcService final : public schema::Store::Server {
     }
     context.releaseParams();
     context.allowCancellation();
-    return run_call(engine_, call, call).then([context, call, encode]() mutable {
-      auto results = context.getResults();
-      wire::write(results.initStatus(), call->reply.stamp, call->error());
-      if (!call->error()) encode(results, call->reply);
-    });
+    bool is_relayed = relay_ != nullptr && call->seat.nodes == 0;
+    if constexpr (std::is_same_v<Request, Hello>)
+      is_relayed = is_relayed && !call->request.layout_only;
+    // Once the reply is in the queue, it counts there.
+    auto charge =
+        link()->charge(LikelyBytes{engine_, settings_.training.grads_to_wait}(call->request));
+    const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : calls_.submit(call); };
+    return run_call(engine_, call, submit)
+        .then([context, call, encode]() mutable {
+          // The default is a first segment of 8 KiB, which is zeroed.
+          constexpr capnp::MessageSize kOutcomeSize{32, 0};
+          auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
+                                                         : context.getResults();
+          wire::write(results.initStatus(), call->reply.stamp, call->error());
+          if (!call->error()) encode(results, call->reply);
+        })
+        .attach(std::move(charge));
   }
 
   // For calls that concern only this connection.
@@ -340,6 +384,7 @@ class RpcService final : public schema::Store::Server {
             change.tables = std::move(parts.tables);
             change.dense = std::move(parts.dense);
           }
+          wire::read(params.getContext().getRouting(), change);
           decode_options(params, change);
           return change;
         },
@@ -349,6 +394,7 @@ class RpcService final : public schema::Store::Server {
   static void write_outcome(schema::ChangeReply::Builder results, const Outcome& outcome) {
     results.setApplied(outcome.applied);
     results.setVersion(outcome.version);
+    if (outcome.ticket.number != 0) wire::write(results.initTicket(), outcome.ticket);
     if (outcome.table) wire::write(results.initTable(), *outcome.table);
   }
 
@@ -412,7 +458,10 @@ class RpcService final : public schema::Store::Server {
   }
 
   Engine& engine_;
+  CallGatherer& calls_;
   const StoreSettings& settings_;
+  Relay* relay_;
+  Relay::Order order_;
   std::weak_ptr<ClientLink> link_;
   std::optional<Split> split_;
   std::deque<MessageParts> unsent_dense_;
@@ -423,22 +472,8 @@ class RpcService final : public schema::Store::Server {
 
 }  // namespace
 
-ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket)
-    : socket_(kj::mv(socket)),
-      messages_(*socket_),
-      network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
-      keeping_(*this) {}
-
-void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
-  // By the time the loop has nothing else to do, the reply is in the queue, or sent, or cancelled.
-  keeping_.add(kj::evalLast([this] {
-                 return messages_.when_written(network_.getCurrentQueueCount());
-               }).attach(std::move(arrays)));
-}
-
-schema::Store::Client make_rpc_service(Engine& engine, const StoreSettings& settings,
-                                       std::weak_ptr<ClientLink> link) {
-  return kj::heap<RpcService>(engine, settings, std::move(link));
+schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientLink> link) {
+  return kj::heap<RpcService>(node, std::move(link));
 }
 
 }  // namespace embank

@@ -1,35 +1,21 @@
 #pragma once
 
-#include <capnp/rpc-twoparty.h>
-
-#include "actors/engine.h"
+#include "node/call_gatherer.h"
+#include "node/client_link.h"
+#include "node/relay.h"
 #include "schemas/wire.h"
 
 namespace embank {
 
-// One client's socket, as its service sees it.
-class ClientLink final : private kj::TaskSet::ErrorHandler {
- public:
-  explicit ClientLink(kj::Own<kj::AsyncIoStream> socket);
-  ~ClientLink() noexcept(false) = default;
-
-  const PooledMessageStream& messages() const { return messages_; }
-  capnp::TwoPartyVatNetwork& network() { return network_; }
-
-  // A reply refers to large arrays in place, and is written some time after its handler returns.
-  void keep_until_sent(std::shared_ptr<const void> arrays);
-
- private:
-  void taskFailed(kj::Exception&&) override {}
-
-  kj::Own<kj::AsyncIoStream> socket_;
-  PooledMessageStream messages_;
-  capnp::TwoPartyVatNetwork network_;
-  kj::TaskSet keeping_;
+// They must outlive all calls.
+struct NodeParts {
+  Engine& engine;
+  CallGatherer& calls;
+  const StoreSettings& settings;
+  Relay* relay = nullptr;  // In a cluster.
 };
 
-// The schema's Store for one connection. Calls may outlive the link, but not the engine.
-schema::Store::Client make_rpc_service(Engine& engine, const StoreSettings& settings,
-                                       std::weak_ptr<ClientLink> link);
+// The schema's Store for one connection. Calls may outlive the link.
+schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientLink> link);
 
 }  // namespace embank

@@ -1,62 +1,50 @@
 #include "node/serve.h"
 
 #include <kj/async-unix.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
+#include <kj/debug.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <iostream>
 
-#include "actors/engine.h"
+#include "actors/peer_link.h"
+#include "client/socket.h"
 #include "node/local_store.h"
 #include "node/progress_line.h"
-#include "node/rpc_service.h"
+#include "node/rpc_front.h"
 
 namespace embank {
 namespace {
 
-// Accepts clients, and gives each a service of its own.
-class RpcFront final : private kj::TaskSet::ErrorHandler {
+// How a node of a cluster is told to end. It then stops as on SIGTERM.
+class Ending {
  public:
-  RpcFront(Engine& engine, const StoreSettings& settings, kj::Timer& timer)
-      : engine_(engine), settings_(settings), timer_(timer), clients_(*this) {}
+  void request(const Error& reason) {
+    const std::lock_guard lock(mutex_);
+    if (!reason_) reason_ = reason;
+    kill(getpid(), SIGTERM);
+  }
 
-  // Never ends by itself.
-  kj::Promise<void> accept_from(kj::ConnectionReceiver& listener) {
-    return kj::evalNow([&] { return listener.accept(); })
-        .then([this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); })
-        .catch_([this](const kj::Exception& failure) {
-          // Most likely out of descriptors. The clients wait in the backlog until some are free.
-          spdlog::warn("cannot accept a client: {}", failure.getDescription().cStr());
-          return timer_.afterDelay(250 * kj::MILLISECONDS);
-        })
-        .then([this, &listener] { return accept_from(listener); });
+  bool was_requested() {
+    const std::lock_guard lock(mutex_);
+    return reason_.has_value();
+  }
+
+  void throw_reason() {
+    const std::lock_guard lock(mutex_);
+    if (reason_) throw Error(*reason_);
   }
 
  private:
-  void admit(kj::Own<kj::AsyncIoStream> socket) {
-    const int on = 1;
-    socket->setsockopt(IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    socket->setsockopt(SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
-    auto link = std::make_shared<ClientLink>(kj::mv(socket));
-    auto rpc =
-        kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(engine_, settings_, link)));
-    auto disconnected = link->network().onDisconnect();
-    clients_.add(disconnected.attach(kj::mv(rpc)).attach(kj::mv(link)));
-  }
-
-  void taskFailed(kj::Exception&& failure) override {
-    spdlog::warn("dropped a client: {}", printable(failure.getDescription().cStr()));
-  }
-
-  Engine& engine_;
-  const StoreSettings& settings_;
-  kj::Timer& timer_;
-  kj::TaskSet clients_;
+  std::mutex mutex_;
+  std::optional<Error> reason_;
 };
+
+void warn(const std::string& text) {
+  spdlog::warn("{}", text);
+}
 
 kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io) {
   try {
@@ -67,7 +55,7 @@ kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoCon
   }
 }
 
-std::shared_ptr<Engine> load(const NodeConfig& config) {
+std::shared_ptr<Engine> load(const NodeConfig& config, ClusterHooks hooks) {
   ProgressLine line("loaded");
   const auto on_progress = [&](const Progress& progress) {
     line.show(progress.done, progress.total);
@@ -77,8 +65,8 @@ std::shared_ptr<Engine> load(const NodeConfig& config) {
       throw Error(ErrorKind::unavailable, "stopped while the store was being loaded");
     }
   };
-  return start_engine(config, {.warn = [](const std::string& text) { spdlog::warn("{}", text); },
-                               .on_progress = on_progress});
+  return start_engine(config,
+                      {.warn = warn, .on_progress = on_progress, .cluster = std::move(hooks)});
 }
 
 std::string where_it_keeps(const StorageSettings& storage) {
@@ -86,6 +74,18 @@ std::string where_it_keeps(const StorageSettings& storage) {
   if (storage.data_dir.empty()) return "with checkpoints in " + printable(storage.checkpoint_dir);
   return concat("in ", printable(storage.data_dir), " with durability ",
                 durability_name(storage.durability));
+}
+
+void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
+  for (const std::string& warning : engine->devices().warnings()) warn(warning);
+  std::vector<std::string> devices;
+  for (const Device device : engine->devices().defaults()) devices.push_back(device_name(device));
+  const Seat seat = settings.seat();
+  spdlog::info("node {} {}, on {}, and keeps its tables {}", quote(settings.node_name),
+               seat.is_alone() ? concat("is at version ", local_client(engine).version())
+               : seat.leads()  ? concat("leads ", seat.nodes, " nodes")
+                               : "follows " + settings.describe_node(kLeadNode),
+               join(devices), where_it_keeps(settings.storage));
 }
 
 // The usual soft limit of 1,024 would be a limit on trainers.
@@ -109,17 +109,38 @@ void serve(const NodeConfig& config) {
   kj::AsyncIoContext io = kj::setupAsyncIo();
   kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
   const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
-  const std::shared_ptr<Engine> engine = load(config);
+  const StoreSettings& settings = config.store;
+  const Seat seat = settings.seat();
+  Ending ending;
+  const auto end = [&](const Error& reason) { ending.request(reason); };
+  const auto say_ready = [&] {
+    if (!ending.was_requested())
+      std::cout << "ready on " + address.to_string() + "\n" << std::flush;
+  };
+  std::optional<PeerLink> peers;
+  std::optional<Relay> relay;
+  if (!seat.is_alone()) {
+    peers.emplace(settings);
+    relay.emplace(settings, address);
+  }
+  const auto send = [&](NodeNumber to, std::string message) {
+    peers->send(to, std::move(message));
+  };
+  const std::shared_ptr<Engine> engine = load(config, {send, say_ready, end});
+  CallGatherer calls(*engine);
+  KJ_DEFER(if (peers) peers->stop());
+  if (peers) {
+    const auto deliver = [&](NodeNumber from, std::optional<std::string> message) {
+      engine->deliver(from, std::move(message));
+    };
+    peers->start(config.lead_peer,
+                 {deliver, [&] { return try_to_connect(config.lead_peer); }, warn, end});
+  }
   {
     kj::Timer& timer = io.provider->getTimer();
-    RpcFront front(*engine, config.store, timer);
-    for (const std::string& warning : engine->devices().warnings()) spdlog::warn("{}", warning);
-    std::vector<std::string> devices;
-    for (const Device device : engine->devices().defaults()) devices.push_back(device_name(device));
-    spdlog::info("node {} is at version {}, on {}, and keeps its tables {}",
-                 quote(config.store.node_name), local_client(engine).version(), join(devices),
-                 where_it_keeps(config.store.storage));
-    std::cout << "ready on " << address.to_string() << std::endl;
+    RpcFront front({*engine, calls, settings, relay ? &*relay : nullptr}, timer);
+    introduce(settings, engine);
+    if (seat.is_alone()) say_ready();
 
     io.unixEventPort.onSignal(SIGTERM)
         .exclusiveJoin(io.unixEventPort.onSignal(SIGINT))
@@ -134,7 +155,9 @@ void serve(const NodeConfig& config) {
     timer.afterDelay(200 * kj::MILLISECONDS).wait(io.waitScope);
   }
   io.waitScope.cancelAllDetached();
+  relay.reset();
   engine->close();
+  ending.throw_reason();
 }
 
 }  // namespace embank

@@ -28,6 +28,24 @@ std::string storage_lines(const Json& storage) {
                 error.is_null() ? "" : "\nFAILED    " + printable(as_string(error)), "\n");
 }
 
+std::string node_lines(const Json& nodes) {
+  std::string lines;
+  for (const Json& node : nodes) {
+    lines += "node      " + printable(as_string(node["name"]));
+    if (nodes.size() > 1) {
+      const Json& problem = node["problem"];
+      lines += concat(" at ", printable(as_string(node["address"])),
+                      as_bool(node["lead"]) ? ", lead" : "",
+                      problem.is_null()         ? concat(": up, at version ", node["version"])
+                      : node["state"] == "down" ? ": DOWN, "
+                                                : ": WAITING, ",
+                      problem.is_null() ? "" : printable(as_string(problem)));
+    }
+    lines += "\n";
+  }
+  return lines;
+}
+
 std::string training_line(const Json& status) {
   const Json& training = status["training"];
   std::string line = as_string(training["mode"]);
@@ -60,9 +78,8 @@ std::string columns(const std::vector<Row>& rows) {
 
 std::string status_report(const std::string& status_json) {
   const Json status = Json::parse(status_json);
-  std::string report =
-      concat("node      ", printable(as_string(status["nodes"][0]["name"])), "\nversion   ",
-             status["version"], "\ntraining  ", training_line(status), "\n");
+  std::string report = concat(node_lines(status["nodes"]), "version   ", status["version"],
+                              "\ntraining  ", training_line(status), "\n");
   if (!status["storage"].is_null()) report += storage_lines(status["storage"]);
   if (const Json& dense = status["dense"]; !dense["shapes"].empty()) {
     report +=

@@ -50,7 +50,12 @@ Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_
   }
   if (const toml::array* array = node.as_array()) {
     Json list = Json::array();
-    for (const toml::node& element : *array) list.push_back(convert(element, path, lines));
+    for (const toml::node& element : *array) {
+      Path child = path;
+      child.push_back(OptionError::element(list.size()));
+      lines.try_emplace(child, element.source().begin.line);
+      list.push_back(convert(element, child, lines));
+    }
     return list;
   }
   if (node.is_integer()) return node.as_integer()->get();
@@ -74,8 +79,13 @@ TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.str
 }
 
 std::string TomlFile::describe(const OptionError& error) const {
-  Path path = error.path();
-  while (!path.empty() && !lines_.contains(path)) path.pop_back();
+  Path path;
+  for (const std::string& step : error.path()) {
+    path.push_back(step);
+    if (lines_.contains(path)) continue;
+    path.pop_back();
+    if (!OptionError::is_element(step)) break;  // One table may stand for a list of one.
+  }
   return concat(name_, ":", path.empty() ? 1 : lines_.at(path), ": ", error.what());
 }
 

@@ -19,6 +19,12 @@
 # A read with a larger reply is refused: split it. A larger change goes through `beginSplit`.
 # A message over 64 MiB, or of more than 512 segments, closes the connection.
 #
+# Clusters. Any node takes any call, and routes it for you. The parts of a read then come from the
+# reply's version or a later one. To spare that hop, route calls yourself: see `Routing`.
+#
+# Flow. A node reads no further call from a connection while about 64 MiB of its requests and
+# replies, or 2,048 of its calls, are outstanding. Read replies as they come.
+#
 # Bags. The node deals in rows. A client pools the rows that it pulled, and spreads a bag's gradient
 # over its ids, so a bag is summed in one place whatever the layout.
 
@@ -28,16 +34,19 @@ $Cxx.namespace("embank::schema");
 const maxPayloadBytes :UInt64 = 33554432;
 
 interface Store {
-  hello @0 (context :Context) -> (status :Status, client :UInt64, settings :Settings);
-  # Gives a new client id, for `ChangeId`. No other call needs it.
+  hello @0 (context :Context, layoutOnly :Bool)
+      -> (status :Status, client :UInt64, settings :Settings);
+  # Gives a new client id, for `ChangeId`. No other call needs it. With `layoutOnly`, a node of a
+  # cluster gives just its settings, and needs no other node for that.
 
   describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
-          denseSteps :UInt64, waitingPushes :UInt64, storage :Storage);
+          denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus));
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments,
   # this just reports the version. `waitingPushes` counts those that wait for a sync round.
+  # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
 
   pull @2 ReadRequest -> ReadReply;
   # A row for each id, in order. An id that is not stored reads as its initial row.
@@ -52,7 +61,8 @@ interface Store {
       -> (status :Status, rows :Rows, cursor :UInt64);
   # A few MiB of one shard's ids, rows and slots; possibly none. Start with cursor 0, and pass each
   # reply's cursor on until it is 0 again. This is no snapshot, but an id that is stored throughout
-  # comes exactly once. A cursor holds only within the epoch of its reply.
+  # comes exactly once. A cursor holds only within the epoch of its reply. In a cluster the shards
+  # are numbered on from node to node, as `describe` lists them.
 
   pullDense @6 (context :Context, since :Int64 = -1, minVersion :UInt64) -> DenseReply;
   # All dense parameters, unless none changed after version `since`. `notFound` before `initDense`.
@@ -188,6 +198,59 @@ struct Context {
 
   timeoutMillis @2 :UInt32 = 30000;
   # How long the node lets the call wait for a sync round or for `minVersion`.
+
+  routing @3 :Routing;
+}
+
+struct Routing {
+  # For a client that sends rows straight to their owners. `Settings.nodes` is the layout.
+  #
+  # An id's partition is the top 12 bits of SplitMix64's output for the state `id`, and its node is
+  # partition * nodes / 4096, rounded down. A dense parameter's node is the XXH3-64 of its name,
+  # modulo nodes. Reads and `describe` concern the called node's own share, and it waits until it has
+  # heard of the context's version. All other calls go to the lead, node 0.
+  #
+  # A change takes two steps. Send each owner its `part`, and get a ticket. Then send the lead the
+  # `outline`, with the tickets. Both have the same `ChangeId`, and name the same tables, with their
+  # ids, in the same order. A part that is not committed is freed after ten seconds or more.
+
+  node @0 :UInt32;
+  nodes @1 :UInt32;
+  # The place that the client takes the called node to have. If `nodes` is 0, the node routes.
+
+  portion @2 :Portion;
+  tickets @3 :List(Ticket);
+
+  refusal @4 :Status;
+  # In an outline: why a part was refused. The lead aborts the change with this error, unless an
+  # earlier attempt was applied, and has the parts freed. With `outdated` it only frees them.
+
+  enum Portion {
+    whole @0;
+    part @1;
+    outline @2;  # No ids or values. A push names one dense parameter if it has any, others all.
+  }
+}
+
+struct Ticket {
+  # Good for one outline, until its node or the lead restarts.
+
+  node @0 :UInt32;
+  number @1 :UInt64;
+  seal @2 :UInt64;
+}
+
+struct NodeStatus {
+  state @0 :State;
+  problem @1 :Text;  # Unless it is up.
+  shards @2 :UInt32;
+  version @3 :UInt64;
+
+  enum State {
+    up @0;
+    waiting @1;  # It answers, but does not serve.
+    down @2;
+  }
 }
 
 struct Status {
@@ -214,7 +277,8 @@ enum ErrorKind {
   rolledBack @7;       # Call `hello` with this status's epoch and version, and reload the model.
   unknownClient @8;    # The node has no record to judge this `ChangeId` by, and did not apply it.
   corruptCheckpoint @9;  # Use another checkpoint.
-  outcomeUnknown @10;    # The log failed under this change. `resolve` it once the node is restarted.
+  outcomeUnknown @10;    # The log or the way to the lead failed. Retry the change, or `resolve` it.
+  outdated @11;          # Only with `Routing`: check the context and layout with the lead, and retry.
 }
 
 struct Settings {
@@ -227,6 +291,12 @@ struct Settings {
   maxStaleness @4 :Int64;  # -1: no limit.
   stalenessModulation @5 :Bool;
   maxPushBytes @6 :UInt64;
+  nodes @7 :List(Node);  # Empty unless there are several. The first one leads.
+
+  struct Node {
+    name @0 :Text;
+    address @1 :Text;
+  }
 }
 
 struct TableInfo {
@@ -330,4 +400,5 @@ struct ChangeReply {
   applied @1 :Bool;
   version @2 :UInt64;   # The version that the change took.
   table @3 :TableInfo;  # From `createTable`.
+  ticket @4 :Ticket;    # For a part.
 }

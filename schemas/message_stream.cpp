@@ -64,6 +64,11 @@ std::size_t PooledMessageStream::expected_bytes() const {
 kj::Promise<MaybeMessage> PooledMessageStream::tryReadMessage(kj::ArrayPtr<kj::AutoCloseFd>,
                                                               capnp::ReaderOptions options,
                                                               kj::ArrayPtr<capnp::word>) {
+  if (gate_) {
+    KJ_IF_MAYBE (closed, gate_()) {
+      return closed->then([this, options] { return tryReadMessage(nullptr, options, nullptr); });
+    }
+  }
   if (const std::size_t bytes = expected_bytes()) return read_body(bytes, options);
   auto room = ahead_.asBytes().slice(ahead_bytes_, kAheadWords * kWord);
   return stream_.tryRead(room.begin(), 1, room.size())
@@ -92,14 +97,22 @@ kj::Promise<MaybeMessage> PooledMessageStream::read_body(std::size_t bytes,
 
 kj::Promise<void> PooledMessageStream::writeMessage(
     kj::ArrayPtr<const int>, kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>> segments) {
-  return capnp::writeMessage(stream_, segments).then([this] { count_written(1); });
+  return counting(capnp::writeMessage(stream_, segments), 1);
 }
 
 kj::Promise<void> PooledMessageStream::writeMessages(
     kj::ArrayPtr<kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>> messages) {
-  return capnp::writeMessages(stream_, messages).then([this, count = messages.size()] {
-    count_written(count);
-  });
+  return counting(capnp::writeMessages(stream_, messages), messages.size());
+}
+
+kj::Promise<void> PooledMessageStream::counting(kj::Promise<void> write, std::size_t messages) {
+  return write.then([this, messages] { count_written(messages); },
+                    [this](kj::Exception&& failure) {
+                      // No later message is written either.
+                      for (auto& watcher : write_watchers_) watcher.second->reject(kj::cp(failure));
+                      write_watchers_.clear();
+                      kj::throwFatalException(kj::mv(failure));
+                    });
 }
 
 void PooledMessageStream::count_written(std::size_t messages) {

@@ -3,6 +3,7 @@
 #include <capnp/serialize-async.h>
 
 #include <deque>
+#include <functional>
 #include <map>
 
 #include "embank/array.h"
@@ -24,6 +25,11 @@ class PooledMessageStream final : public capnp::MessageStream {
 
   // Resolves once that many more messages have been written.
   kj::Promise<void> when_written(std::size_t messages);
+  std::size_t written() const { return written_; }
+
+  // It is asked before each message is read, and again after any promise that it gives.
+  using Gate = std::function<kj::Maybe<kj::Promise<void>>()>;
+  void set_gate(Gate gate) { gate_ = std::move(gate); }
 
   kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> tryReadMessage(
       kj::ArrayPtr<kj::AutoCloseFd> fds, capnp::ReaderOptions options,
@@ -43,9 +49,11 @@ class PooledMessageStream final : public capnp::MessageStream {
   std::size_t expected_bytes() const;
   kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> read_body(std::size_t bytes,
                                                                capnp::ReaderOptions options);
+  kj::Promise<void> counting(kj::Promise<void> write, std::size_t messages);
   void count_written(std::size_t messages);
 
   kj::AsyncIoStream& stream_;
+  Gate gate_;
   // Small messages are read ahead into this, several with one system call.
   kj::Array<capnp::word> ahead_;
   std::size_t ahead_bytes_ = 0;

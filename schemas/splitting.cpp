@@ -73,12 +73,12 @@ std::vector<MessageParts> split_parts(const std::vector<TablePart>& tables,
       throw dense_error(part.name, "a gradient may address at most ", max_bytes / sizeof(Id),
                         " rows");
     }
-    packer.pack(
-        part.values.size(), sizeof(float), part.rows ? part.rows->size_bytes() : 0,
-        [&](MessageParts& message, std::size_t first, std::size_t count) {
-          message.dense.push_back({part.name, part.shape, first, part.values.slice(first, count),
-                                   first == 0 ? part.rows : std::nullopt});
-        });
+    packer.pack(part.values.size(), sizeof(float), part.rows ? part.rows->size_bytes() : 0,
+                [&](MessageParts& message, std::size_t first, std::size_t count) {
+                  message.dense.push_back({part.name, part.shape, part.offset + first,
+                                           part.values.slice(first, count),
+                                           first == 0 ? part.rows : std::nullopt});
+                });
   }
   return packer.take();
 }

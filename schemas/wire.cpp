@@ -97,7 +97,7 @@ void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& 
 Stamp read(schema::Status::Reader from) {
   if (from.getError() == schema::ErrorKind::NONE) return {from.getEpoch(), from.getVersion()};
   // A newer node may know more kinds.
-  const bool known = from.getError() <= schema::ErrorKind::OUTCOME_UNKNOWN;
+  const bool known = from.getError() <= schema::ErrorKind::OUTDATED;
   throw Error(known ? static_cast<ErrorKind>(from.getError()) : ErrorKind::unavailable,
               read(from.getMessage()), from.getVersion(), from.getEpoch());
 }
@@ -110,16 +110,26 @@ void write(schema::Settings::Builder to, const StoreSettings& settings) {
   to.setMaxStaleness(or_minus_one(settings.training.max_staleness));
   to.setStalenessModulation(settings.training.staleness_modulation);
   to.setMaxPushBytes(settings.max_push_bytes);
+  auto nodes = to.initNodes(settings.nodes.size());
+  for (unsigned i = 0; i < nodes.size(); ++i) {
+    nodes[i].setName(text(settings.nodes[i].name));
+    nodes[i].setAddress(text(settings.nodes[i].address));
+  }
 }
 
 StoreSettings read(schema::Settings::Reader from) {
+  check_list_size(from.getNodes().size());
+  std::vector<NodeAddress> nodes;
+  for (const auto node : from.getNodes())
+    nodes.push_back({read(node.getName()), read(node.getAddress())});
   return {.node_name = read(from.getNodeName()),
           .shards = from.getShards(),
           .training = {.mode = from.getSync() ? TrainingMode::sync : TrainingMode::async,
                        .grads_to_wait = from.getGradsToWait(),
                        .max_staleness = unless_negative(from.getMaxStaleness()),
                        .staleness_modulation = from.getStalenessModulation()},
-          .max_push_bytes = from.getMaxPushBytes()};
+          .max_push_bytes = from.getMaxPushBytes(),
+          .nodes = std::move(nodes)};
 }
 
 void write(schema::TableInfo::Builder to, const TableInfo& table) {
@@ -169,13 +179,13 @@ StepOptions read(schema::StepOptions::Reader from) {
 void write(schema::TablePart::Builder to, const ReadPart& part) {
   to.setTable(text(part.table.name));
   to.setTableId(part.table.id);
-  to.adoptIds(blob(to, part.ids));
+  if (!part.ids.empty()) to.adoptIds(blob(to, part.ids));
 }
 
 void write(schema::TablePart::Builder to, const TablePart& part) {
   write(to, ReadPart{part.table, part.ids});
-  to.adoptValues(blob(to, part.values));
-  write_slots(to.initSlots(part.slots.size()), part.slots);
+  if (!part.values.empty()) to.adoptValues(blob(to, part.values));
+  if (!part.slots.empty()) write_slots(to.initSlots(part.slots.size()), part.slots);
   write(to.initStep(), part.step);
 }
 

@@ -1,5 +1,7 @@
 #include "storage/checkpoint_chain.h"
 
+#include <deque>
+
 #include "core/parallel.h"
 #include "core/row_format.h"
 #include "storage/damage.h"
@@ -49,7 +51,7 @@ StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child) const
   if (failure && failure->kind() != ErrorKind::corrupt_checkpoint) throw Error(*failure);
   // It may have been renamed.
   for (const std::string& name : found ? std::vector<std::string>() : files_->list(folder)) {
-    if (!found && !name.ends_with(".partial")) look_in(name);
+    if (!found && !name.ends_with(kPartial)) look_in(name);
   }
   if (found) return std::move(*found);
   const Path expected = folder / wanted.directory / kManifestName;
@@ -79,22 +81,30 @@ RowFile CheckpointChain::open(const StoredCheckpoint& link, const StoredTable& t
   return {*files_, link.directory, link.manifest, table.spec, *part.file};
 }
 
-std::vector<DenseValues> CheckpointChain::dense() const {
+std::vector<DenseValues> CheckpointChain::dense(Seat seat) const {
   const std::optional<StoredDense>& stored = newest().manifest.dense;
   if (!stored) return {};
   const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
-    return each.manifest.dense && each.manifest.dense->file;
+    return each.manifest.dense && !each.manifest.dense->files.empty();
   });
   if (link == links_.rend()) {
     throw damaged(newest().directory / kManifestName, "has dense parameters, but no file of them");
   }
-  const TensorFile file(*files_, link->directory, *link->manifest.dense->file,
-                        link->manifest.labels());
+  std::deque<TensorFile> files;
+  for (const FileRecord& record : link->manifest.dense.value().files) {
+    files.emplace_back(*files_, link->directory, record, link->manifest.labels());
+  }
   const std::uint64_t slots = slot_names(stored->optimizer).size();
   const bool rowwise = stored->optimizer.kind == Optimizer::Kind::rowwise_adagrad;
   std::vector<DenseValues> all;
-  for (const auto& [name, shape] : stored->parameters) {
-    const std::string prefix = concat(all.size(), ".");
+  for (std::size_t i = 0; i < stored->parameters.size(); ++i) {
+    const auto& [name, shape] = stored->parameters[i];
+    if (node_of_dense(name, seat.nodes) != seat.node) continue;
+    const std::string prefix = concat(i, ".");
+    // If no file has it, the last one says so.
+    const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
+      return each.entries().contains(prefix + "values");
+    });
     const auto values = file.read<float>(prefix + "values", "F32", shape);
     const std::uint64_t width =
         rowwise && !values.empty() && !shape.empty() ? shape[0] : values.size();
@@ -130,14 +140,16 @@ void CheckpointChain::verify(Progress& progress) const {
 }
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters) {
+                       const std::vector<DenseValues>& parameters, Seat seat) {
   std::size_t rank = 2;
   for (const DenseValues& parameter : parameters) rank = std::max(rank, parameter.shape.size());
-  TensorFileWriter file(files, directory / "dense.safetensors", manifest.labels(),
-                        parameters.size(), 2, rank);
+  TensorFileWriter file(files, directory / (file_prefix(seat) + "dense.safetensors"),
+                        manifest.labels(), parameters.size(), 2, rank);
   const std::uint64_t slots = slot_names(manifest.dense.value().optimizer).size();
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const auto& [name, shape, values, state] = parameters[i];
+  // Both lists are in the order of the names.
+  std::size_t i = 0;
+  for (const auto& [name, shape, values, state] : parameters) {
+    while (manifest.dense->parameters.at(i).name != name) ++i;
     file.add({{concat(i, ".values"), "F32", shape, std::as_bytes(std::span(values))},
               {concat(i, ".slots"), "F32", Shape{slots, slots > 0 ? state.size() / slots : 0},
                std::as_bytes(std::span(state))}});

@@ -45,7 +45,8 @@ class CheckpointChain {
   std::vector<Part> parts(const StoredCheckpoint& link, const StoredTable& table) const;
   RowFile open(const StoredCheckpoint& link, const StoredTable& table, const Part& part) const;
 
-  std::vector<DenseValues> dense() const;
+  // Those that live on that node.
+  std::vector<DenseValues> dense(Seat seat = {}) const;
   Extra extra() const;
 
   // Reads every byte.
@@ -60,7 +61,7 @@ class CheckpointChain {
 };
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters);
+                       const std::vector<DenseValues>& parameters, Seat seat);
 FileRecord write_extra(FileSystem& files, const Path& directory, const Manifest& manifest,
                        const Extra& extra);
 

@@ -9,8 +9,6 @@
 namespace embank {
 namespace {
 
-constexpr std::string_view kPartial = ".partial";
-
 // Of a name that directory_name gave.
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
@@ -38,6 +36,10 @@ bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
 
 std::string CheckpointFolder::directory_name(std::uint64_t serial, Version version) {
   return concat(std::setfill('0'), std::setw(6), serial, "-v", version);
+}
+
+std::string CheckpointFolder::share_name(std::uint64_t id, Version version, NodeNumber node) {
+  return concat(directory_name(0, version), "-", to_hex(id), "-node", node, kPartial);
 }
 
 CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store)
@@ -118,12 +120,14 @@ void CheckpointFolder::check_newest_is_readable() const {
 CheckpointFolder::Origin CheckpointFolder::origin() const {
   check_newest_is_readable();
   if (const StoredCheckpoint* const newest = newest_since_restore()) {
-    return {newest, newest->manifest.history, newest->manifest.log_segment};
+    return {newest, newest->manifest.history, newest->manifest.log_segment, newest->manifest.id};
   }
   if (!note_) return {};
-  if (!note_->checkpoint) return {nullptr, note_->history, note_->log_segment};
+  const std::uint64_t key = note_->history.current();
+  if (!note_->checkpoint) return {nullptr, note_->history, note_->log_segment, key};
   for (const StoredCheckpoint& each : all_) {
-    if (each.manifest.id == note_->checkpoint) return {&each, note_->history, note_->log_segment};
+    if (each.manifest.id == note_->checkpoint)
+      return {&each, note_->history, note_->log_segment, key};
   }
   if (!unreadable_.empty()) throw Error(unreadable_.back().error);
   const Error gone =
@@ -134,7 +138,7 @@ CheckpointFolder::Origin CheckpointFolder::origin() const {
     throw Error(gone.kind(), concat(gone.what(), ". Put it back, or move the folder aside"));
   }
   const Manifest& instead = earlier.back()->manifest;
-  return {earlier.back(), instead.history, instead.log_segment,
+  return {earlier.back(), instead.history, instead.log_segment, instead.id,
           concat(gone.what(), ", so it takes that of version ", instead.version)};
 }
 
@@ -196,7 +200,7 @@ void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
     const bool may_go = unwanted.contains(&*each) && !needed.contains(each->manifest.id);
     if (const auto claim = may_go ? files.claim(each->directory / kManifestName) : nullptr) {
       // A crash must not leave half of it under its name, or bring it back without its parent.
-      files.rename(each->directory, each->directory.string() + std::string(kPartial));
+      files.rename(each->directory, each->directory.string() + kPartial);
       files.sync_directory(folder_);
     } else if (each->manifest.parent) {
       needed.insert(each->manifest.parent->id);
@@ -205,9 +209,10 @@ void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
   clear_partial(files, folder_);
 }
 
-void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder) {
+void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder, std::uint64_t spared) {
   for (const std::string& name : files.list(folder)) {
     if (!serial_in(name) || !name.ends_with(kPartial) || files.is_link(folder / name)) continue;
+    if (spared != 0 && name.find(to_hex(spared)) != std::string::npos) continue;
     failure_of([&] { files.remove_directory(folder / name); });
   }
 }

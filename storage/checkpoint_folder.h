@@ -22,6 +22,7 @@ class CheckpointFolder {
     const StoredCheckpoint* checkpoint = nullptr;
     History history;
     std::uint64_t log_segment = 0;
+    std::uint64_t key = 0;  // Differs for each checkpoint, and for each restore.
     std::string warning;
   };
   // Throws corrupt_checkpoint if a checkpoint that may be the newest cannot be read.
@@ -42,10 +43,13 @@ class CheckpointFolder {
   // stay.
   void prune(FileSystem& files, std::size_t keep) const;
 
-  // Deletes what was never published, or was being deleted, as far as it can.
-  static void clear_partial(FileSystem& files, const Path& folder);
+  // Deletes what was never published, or was being deleted, as far as it can. The shares of the
+  // checkpoint with the id `spared` stay.
+  static void clear_partial(FileSystem& files, const Path& folder, std::uint64_t spared = 0);
 
   static std::string directory_name(std::uint64_t serial, Version version);
+  // Where a node that does not lead writes its files, for the lead to move into the checkpoint.
+  static std::string share_name(std::uint64_t id, Version version, NodeNumber node);
 
  private:
   struct Unreadable {

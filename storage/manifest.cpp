@@ -46,8 +46,7 @@ std::uint64_t from_hex(const Json& digits) {
 
 std::string plain_name(const Json& name) {
   std::string text = name;
-  expect(!text.empty() && text[0] != '.' && text.find_first_of({"/\0", 2}) == std::string::npos,
-         "it names a file elsewhere");
+  expect(is_plain_name(text), "it names a file elsewhere");
   return text;
 }
 
@@ -168,7 +167,7 @@ Json dense_json(const StoredDense& dense) {
                                  [](const DenseShape& each) {
                                    return Json{{"name", each.name}, {"shape", each.shape}};
                                  })},
-          {"file", or_null(dense.file, file_json)}};
+          {"files", list_of(dense.files, file_json)}};
 }
 
 StoredDense read_dense(const Json& from) {
@@ -183,7 +182,7 @@ StoredDense read_dense(const Json& from) {
     parameter.shape = each.at("shape").get<Shape>();
     element_count(parameter.name, parameter.shape);
   }
-  dense.file = unless_null(from.at("file"), read_file);
+  dense.files = read_list(from.at("files"), read_file);
   return dense;
 }
 
@@ -208,6 +207,10 @@ StoredClient read_client(const Json& from) {
 
 }  // namespace
 
+bool is_plain_name(const std::string& name) {
+  return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
+}
+
 std::uint32_t first_partition(std::uint32_t shard, std::uint32_t shards) {
   return (shard * kPartitions + shards - 1) / shards;
 }
@@ -224,7 +227,7 @@ std::vector<FileRecord> Manifest::files() const {
       all.insert(all.end(), shard.files.begin(), shard.files.end());
     }
   }
-  if (dense && dense->file) all.push_back(*dense->file);
+  if (dense) all.insert(all.end(), dense->files.begin(), dense->files.end());
   if (extra_file) all.push_back(*extra_file);
   return all;
 }

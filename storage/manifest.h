@@ -11,6 +11,8 @@ namespace embank {
 
 inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kRestoreNoteName = "history.json";
+// Ends the name of a directory that is being written or deleted.
+inline constexpr const char* kPartial = ".partial";
 
 struct StoredShard {
   std::uint32_t first_partition = 0;
@@ -35,7 +37,7 @@ struct StoredDense {
   StepHistory recent_steps;
   Version changed_at = 0;
   std::vector<DenseShape> parameters;
-  std::optional<FileRecord> file;  // Absent if nothing changed since the parent.
+  std::vector<FileRecord> files;  // One for each node, or none if nothing changed since the parent.
 };
 
 // What makes a client's retries safe.
@@ -90,6 +92,9 @@ std::string to_file_text(const RestoreNote& note);
 // These throw corrupt_checkpoint.
 Manifest parse_manifest(const Path& file, const std::string& text);
 RestoreNote parse_restore_note(const Path& file, const std::string& text);
+
+// Whether it names something within a directory, and nothing hidden.
+bool is_plain_name(const std::string& name);
 
 // The first partition of a shard, or for `shard == shards` their number.
 std::uint32_t first_partition(std::uint32_t shard, std::uint32_t shards);

@@ -26,17 +26,23 @@ std::size_t rows_per_chunk(const TableSpec& spec) {
   return kChunkBytes / (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec));
 }
 
+std::string file_prefix(Seat seat) {
+  return seat.is_alone() ? "" : concat("node", seat.node, "-");
+}
+
 RowFileWriter::RowFileWriter(FileSystem& files, Path directory, const Manifest& manifest,
-                             const StoredTable& table, std::uint32_t shard,
+                             const StoredTable& table, Seat seat, std::uint32_t shard,
                              std::size_t expected_chunks)
     : files_(files),
       directory_(std::move(directory)),
       labels_(manifest.labels()),
       spec_(table.spec),
-      stem_(concat("table", table.id, "-shard", shard, "-part")),
-      shard_{first_partition(shard, spec_.shards.value()),
-             first_partition(shard + 1, spec_.shards.value())},
-      groups_per_file_(std::min(2 * expected_chunks + 2, kMostGroupsPerFile)) {}
+      stem_(concat(file_prefix(seat), "table", table.id, "-shard", shard, "-part")),
+      groups_per_file_(std::min(2 * expected_chunks + 2, kMostGroupsPerFile)) {
+  const std::uint32_t shards = spec_.shards.value();
+  shard_.first_partition = first_partition(seat.node * shards + shard, seat.nodes * shards);
+  shard_.end_partition = first_partition(seat.node * shards + shard + 1, seat.nodes * shards);
+}
 
 void RowFileWriter::add(const Rows& rows) {
   const std::size_t least = rows_per_chunk(spec_) / kLeastChunkShare;

@@ -34,6 +34,20 @@ unit_tests = executable(
   override_options: ['optimization=1'],
 )
 
+simulation = executable(
+  'simulation',
+  files(
+    'actors/cluster_simulation_test.cpp',
+    'actors/simulated_client.cpp',
+    'actors/simulated_cluster.cpp',
+    'support/memory_files.cpp',
+    '../client/by_node.cpp',
+    '../gpu/absent.cpp',
+  ),
+  dependencies: [doctest, machines],
+  override_options: ['optimization=1'],
+)
+
 store_tests = executable(
   'store-tests',
   files('client/store_test.cpp', 'node/durability_test.cpp', 'support/memory_files.cpp'),
@@ -43,4 +57,5 @@ store_tests = executable(
 )
 
 test('unit', unit_tests, timeout: 600)
+test('simulation', simulation, timeout: 1200)
 test('store', store_tests, depends: embank_binary, timeout: 600)

@@ -204,7 +204,8 @@ class Table:
 
     @property
     def num_shards(self) -> int:
-        return self.spec.shards
+        """On all nodes. `spec.shards` counts for one."""
+        return self._client().num_shards(self.name)
 
     @property
     def steps(self) -> int:

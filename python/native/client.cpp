@@ -309,6 +309,9 @@ void bind_table_calls(nb::class_<Client>& client) {
       .def(
           "size", [](const Client& self, Name name) { return self.table(name).size(); }, released)
       .def(
+          "num_shards", [](const Client& self, Name name) { return self.table(name).num_shards(); },
+          released)
+      .def(
           "steps", [](const Client& self, Name name) { return self.table(name).steps(); }, released)
       .def(
           "lr", [](const Client& self, Name name) { return self.table(name).lr(); }, released)

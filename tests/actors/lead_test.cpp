@@ -71,7 +71,7 @@ TEST_CASE("staleness counts the steps of the push's own tables") {
   for (int i = 0; i < 5; ++i) store.propose(store.push_to("b"));
   for (const double lr : {6.0, 6.0, 3.0}) {
     store.propose(store.push_to("a", {.lr = 6, .base_version = 2}));
-    CHECK(store.commits.back().steps.at(1).lr == lr);
+    CHECK(store.commits.back().step_of(1).lr == lr);
   }
   store.check_refused(store.propose(store.push_to("a", {.base_version = 2})),
                       ErrorKind::stale_push);
@@ -103,7 +103,7 @@ TEST_CASE("a round is one version in rank order, and a rank's next push joins th
   store.push_as(0);
   store.push_as(1);
   CHECK(store.version_of(early) == 4);
-  CHECK(store.commits.back().steps.at(1).number == 2);
+  CHECK(store.commits.back().step_of(1).number == 2);
 }
 
 TEST_CASE("a push that waited for the next round is judged when it joins") {

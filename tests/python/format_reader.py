@@ -69,8 +69,10 @@ def read_state(newest):
             rows = rows_by_table_id.setdefault(table["id"], {})
             for shard in table["shards"]:
                 apply_shard(rows, [read_tensors(folder, manifest, f) for f in shard["files"]])
-        if manifest["dense"] and manifest["dense"]["file"]:
-            tensors = read_tensors(folder, manifest, manifest["dense"]["file"])
+        if manifest["dense"] and manifest["dense"]["files"]:
+            tensors = {}
+            for file in manifest["dense"]["files"]:
+                tensors |= read_tensors(folder, manifest, file)
             dense = {
                 parameter["name"]: (tuple(parameter["shape"]), tensors[f"{i}.values"].tobytes())
                 for i, parameter in enumerate(manifest["dense"]["parameters"])

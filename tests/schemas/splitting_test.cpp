@@ -64,5 +64,15 @@ TEST_CASE("a read is split by the size of its reply, and only if it must be") {
   CHECK(next == ids.size());
 }
 
+TEST_CASE("a stretch of a tensor that is split again keeps its place") {
+  const DensePart stretch{"w", {9000}, 1000, Array<float>::uninitialized(8000)};
+  std::uint64_t next = stretch.offset;
+  for (const MessageParts& message : split_parts({}, {stretch}, 16384)) {
+    CHECK(message.dense.at(0).offset == next);
+    next += message.dense[0].values.size();
+  }
+  CHECK(next == 9000);
+}
+
 }  // namespace
 }  // namespace embank

@@ -196,6 +196,8 @@ class Table {
   // As this client last knew it, so usually with no round trip.
   std::uint32_t dim() const;
   std::uint64_t size() const;
+  // On all nodes. The spec's `shards` counts for one.
+  std::uint32_t num_shards() const;
   std::uint64_t steps() const;
   // What this client's pushes use: the stored lr, until create_table or set_lr gives another.
   double lr() const;

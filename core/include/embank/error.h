@@ -21,6 +21,7 @@ enum class ErrorKind : std::uint8_t {
   unknown_client,        // Between node and client library only: the node forgot this client.
   corrupt_checkpoint,  // A checkpoint or the log is damaged. Use another; the text names the file.
   outcome_unknown,     // Between node and client library only: it becomes an UnknownOutcome.
+  outdated,  // Between node and client library only: ask the lead, and send the call again.
 };
 
 // Every failure that embank reports. The text names the cause, and the table, id or node.

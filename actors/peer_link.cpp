@@ -1,0 +1,206 @@
+#include "actors/peer_link.h"
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/event_based_actor.hpp>
+#include <caf/io/basp_broker.hpp>
+#include <caf/io/middleman.hpp>
+#include <caf/scoped_actor.hpp>
+#include <caf/send.hpp>
+
+#include <condition_variable>
+#include <thread>
+
+#include "actors/peer_messages.h"
+
+namespace embank {
+namespace {
+
+constexpr auto kGreetingTime = std::chrono::seconds(2);
+
+// The messages, which no later protocol version may change, so that it can be told of:
+//
+//   join_atom, name, node number, terms, actor -> the reason to refuse, or ""
+//   node number of the sender, bytes
+struct LinkConfig : caf::actor_system_config {
+  LinkConfig() {
+    load<caf::io::middleman>();
+    set("scheduler.policy", caf::atom("sharing"));
+    set("scheduler.max-threads", 1);
+    set("middleman.workers", 0);
+    // Without these, a link to a frozen node, or through a broken network, would stay for ever.
+    set("middleman.heartbeat-interval", caf::timespan(5 * kHeartbeat));
+    set("middleman.connection-timeout", caf::timespan(kBeatsUntilDown * kHeartbeat));
+  }
+};
+
+}  // namespace
+
+class PeerLink::Impl {
+ public:
+  explicit Impl(const StoreSettings& settings)
+      : settings_(settings), terms_(terms_of(settings)), peers_(settings.nodes.size()) {}
+
+  void start(const Address& lead, Handlers handlers) {
+    handlers_ = std::move(handlers);
+    self_ = system_.spawn(
+        [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
+    if (!settings_.seat().leads()) {
+      caller_ = std::thread([this, port = lead.port] { keep_calling(port); });
+      return;
+    }
+    const auto port = system_.middleman().publish(self_, lead.port, lead.host.c_str(), true);
+    if (port) return;
+    throw Error(ErrorKind::unavailable,
+                concat("cannot listen for other nodes on ", lead.to_string(), ": ",
+                       printable(system_.render(port.error()))));
+  }
+
+  void stop() {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    lock.unlock();
+    changed_.notify_all();
+    if (caller_.joinable()) caller_.join();
+    if (self_) caf::anon_send_exit(std::exchange(self_, nullptr), caf::exit_reason::user_shutdown);
+    system_.await_all_actors_done();
+    lock.lock();
+    std::ranges::fill(peers_, nullptr);
+  }
+
+  void send(NodeNumber to, std::string message) {
+    if (const caf::actor receiver = peer(to))
+      caf::anon_send(receiver, settings_.node, std::move(message));
+  }
+
+ private:
+  caf::behavior behave(caf::event_based_actor* self) {
+    self->set_down_handler([this](const caf::down_msg& down) { lose(down.source); });
+    self->set_default_handler(caf::drop);
+    return {
+        [this, self](caf::join_atom, const std::string& name, NodeNumber node,
+                     const std::string& terms, const caf::actor& member) {
+          std::string refusal = difference_in_terms(terms_, terms);
+          if (refusal.empty() && (node >= peers_.size() || node == kLeadNode || !member)) {
+            refusal = "it has no place in the cluster";
+          }
+          refusal.empty()
+              ? link(self, node, member)
+              : warn_once(concat("node ", quote(name), " is refused, because ", refusal));
+          return refusal;
+        },
+        // From this node's own caller.
+        [this, self](caf::link_atom, const caf::actor& lead) {
+          link(self, kLeadNode, lead);
+          handlers_.deliver(kLeadNode, "");
+          return true;
+        },
+        [this](NodeNumber from, std::string& message) {
+          if (from < peers_.size() && peer(from)) handlers_.deliver(from, std::move(message));
+        },
+    };
+  }
+
+  caf::actor peer(NodeNumber node) {
+    const std::lock_guard lock(mutex_);
+    return peers_.at(node);
+  }
+
+  void link(caf::event_based_actor* self, NodeNumber node, const caf::actor& other) {
+    self->monitor(other);
+    const std::lock_guard lock(mutex_);
+    peers_[node] = other;
+  }
+
+  void lose(const caf::actor_addr& gone) {
+    const std::lock_guard lock(mutex_);
+    for (NodeNumber node = 0; node < peers_.size(); ++node) {
+      if (!peers_[node] || peers_[node].address() != gone) continue;
+      peers_[node] = nullptr;
+      if (!stopping_) handlers_.deliver(node, std::nullopt);
+    }
+    changed_.notify_all();
+  }
+
+  void warn_once(const std::string& text) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(last_warning_, text) != text) handlers_.warn(text);
+  }
+
+  void keep_calling(std::uint16_t port) {
+    const caf::scoped_actor caller(system_, true);
+    std::unique_lock lock(mutex_);
+    while (!stopping_) {
+      lock.unlock();
+      const bool linked = call(caller, port);
+      if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
+      lock.lock();
+      if (linked) changed_.wait(lock, [&] { return stopping_ || !peers_[kLeadNode]; });
+      changed_.wait_for(lock, kHeartbeat, [&] { return stopping_; });
+    }
+  }
+
+  // The middleman's own connect has no deadline, so its broker is given a connected socket.
+  bool call(const caf::scoped_actor& caller, std::uint16_t port) {
+    const int socket = handlers_.connect_to_lead();
+    if (socket < 0) return false;
+    caf::io::middleman& middleman = system_.middleman();
+    const auto ignore = [](const caf::error&) {};
+    caf::actor lead;
+    caller
+        ->request(middleman.named_broker<caf::io::basp_broker>(caf::atom("BASP")), kGreetingTime,
+                  caf::connect_atom::value, middleman.backend().new_scribe(socket), port)
+        .receive([&](const caf::node_id&, const caf::strong_actor_ptr& found,
+                     const std::set<std::string>&) { lead = caf::actor_cast<caf::actor>(found); },
+                 ignore);
+    if (!lead) return false;
+    std::optional<std::string> refusal;
+    caller
+        ->request(lead, kGreetingTime, caf::join_atom::value, settings_.node_name, settings_.node,
+                  terms_, self_)
+        .receive([&](const std::string& answer) { refusal = answer; }, ignore);
+    if (refusal && !refusal->empty()) {
+      const Error error =
+          invalid_argument(settings_.describe_node(kLeadNode), " refuses node ",
+                           quote(settings_.node_name), ", because ", printable(*refusal));
+      was_let_in_ ? warn_once(error.what()) : handlers_.refused(error);
+    }
+    if (refusal != "") return false;
+    caller->request(self_, caf::infinite, caf::link_atom::value, lead).receive([](bool) {}, ignore);
+    return was_let_in_ = true;
+  }
+
+  const StoreSettings& settings_;
+  const std::string terms_;
+  Handlers handlers_;
+  LinkConfig config_;
+  caf::actor_system system_{config_};
+  caf::actor self_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<caf::actor> peers_;
+  std::string last_warning_;
+  bool stopping_ = false;
+  bool was_let_in_ = false;
+  std::thread caller_;
+};
+
+PeerLink::PeerLink(const StoreSettings& settings) : impl_(std::make_unique<Impl>(settings)) {}
+
+PeerLink::~PeerLink() {
+  stop();
+}
+
+void PeerLink::start(const Address& lead, Handlers handlers) {
+  impl_->start(lead, std::move(handlers));
+}
+
+void PeerLink::stop() {
+  impl_->stop();
+}
+
+void PeerLink::send(NodeNumber to, std::string message) {
+  impl_->send(to, std::move(message));
+}
+
+}  // namespace embank

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/address.h"
+#include "core/errors.h"
+#include "core/settings.h"
+
+namespace embank {
+
+// Carries messages between the lead and its members, through CAF's distributed actors. The lead
+// publishes an actor, and each member connects to it, again and again if need be. The two compare
+// their terms first, and then monitor each other. Safe for many threads.
+class PeerLink {
+ public:
+  // They are called on any thread.
+  struct Handlers {
+    // As Engine::deliver.
+    std::function<void(NodeNumber from, std::optional<std::string> message)> deliver;
+    // Gives a connected socket within a few seconds, or -1.
+    std::function<int()> connect_to_lead;
+    std::function<void(const std::string&)> warn;
+    // The lead has refused this node, which it had never let in.
+    std::function<void(const Error&)> refused;
+  };
+
+  explicit PeerLink(const StoreSettings& settings);
+  ~PeerLink();
+
+  // Throws if the lead cannot listen at that address.
+  void start(const Address& lead, Handlers handlers);
+  // Once this returns, no handler is called.
+  void stop();
+
+  // It is dropped if there is no link.
+  void send(NodeNumber to, std::string message);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace embank

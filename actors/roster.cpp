@@ -1,0 +1,178 @@
+#include "actors/roster.h"
+
+#include <utility>
+
+#include "core/text.h"
+
+namespace embank {
+
+using Order = Feed::Order;
+
+Roster::Roster(const StoreSettings& settings)
+    : settings_(settings), members_(settings.seat().nodes) {
+  for (NodeNumber node = 0; node < members_.size(); ++node) {
+    if (node != kLeadNode) others_.push_back(node);
+  }
+}
+
+void Roster::open_epoch(std::uint64_t epoch, Backlog backlog) {
+  epoch_ = epoch;
+  backlog_ = std::move(backlog);
+  for (Member& member : members_) member = {.nonce = epoch, .silent_beats = member.silent_beats};
+}
+
+Feed Roster::feed_to(const Member& member, const Report& report, Order order) {
+  return {report.incarnation, epoch_, ++feeds_, report.serial, member.nonce, order};
+}
+
+std::optional<Feed> Roster::challenge(NodeNumber node, const Report& report) {
+  Member& member = members_.at(node);
+  member.silent_beats = 0;
+  if (report.incarnation == member.report.incarnation || report.nonce == member.nonce) return {};
+  return feed_to(member, report, Order::answer);
+}
+
+bool Roster::accept(NodeNumber node, Report report, const Standing& lead) {
+  Member& member = members_.at(node);
+  if (report.incarnation != member.report.incarnation) {
+    // So that a late report of an earlier incarnation cannot pass for a new one.
+    member.nonce = mix64(member.nonce);
+    member.order = Order::answer;
+    member.voids.clear();
+    member.tickets.open({report.incarnation, epoch_});
+  } else if (report.serial <= member.report.serial) {
+    return false;
+  }
+  member.report = std::move(report);
+  member.is_due = true;
+  const bool followed = member.order == Order::follow;
+  judge(member, lead);
+  if (member.order != Order::follow) return true;
+
+  const Report& now = member.report;
+  member.sent =
+      followed && !now.missed_feed ? std::max(member.sent, now.stamp.version) : now.stamp.version;
+  member.logged = now.logged;
+  backlog_.drop_through(members_[slowest()].logged);
+  for (const Ticket ticket : now.expired) {
+    if (member.tickets.give_up(ticket)) member.voids.push_back(ticket);
+  }
+  member.tickets.forget_before(now.oldest_ticket);
+  return true;
+}
+
+void Roster::judge(Member& member, const Standing& lead) const {
+  const Report& report = member.report;
+  const auto order = [&](Order what, std::string reason = "") {
+    member.order = what;
+    member.reason = std::move(reason);
+  };
+  const auto reload = [&] {
+    if (report.reloaded_for != order_id(lead)) return order(Order::reload);
+    order(Order::leave, concat("it does not see the lead's checkpoints in ",
+                               printable(settings_.storage.checkpoint_dir),
+                               ": [checkpoint] dir must be one folder that all nodes share"));
+  };
+  if (report.loading) return order(Order::reload);
+
+  const History& history = lead.belonging.history;
+  const Version version = report.stamp.version;
+  const bool missed_restore =
+      history.last_restore() != 0 && history.last_restore() != report.last_restore;
+  const bool foreign = report.store != 0 && report.store != lead.belonging.store;
+  if (foreign && !lead.is_blank && !(missed_restore && version == 0)) {
+    return order(Order::leave,
+                 concat("it belongs to another store: its identity is ", to_hex(report.store),
+                        ", and the lead's is ", to_hex(lead.belonging.store)));
+  }
+  if (missed_restore) return reload();
+
+  const bool strayed = foreign || version > lead.version ||
+                       (report.stamp.epoch != 0 && !history.contains(report.stamp));
+  if (!strayed && version >= backlog_.start() && !report.lost_part) return order(Order::follow);
+
+  // With no log, a reload alone takes it back to the checkpoint.
+  const bool reload_helps =
+      strayed && !settings_.storage.logs_changes() && report.reloaded_for != order_id(lead);
+  if (reload_helps || report.checkpoint < lead.checkpoint) return reload();
+  order(Order::wait, strayed ? concat("it is at version ", version, ", which the lead has lost")
+                             : concat("it has lost what came after version ", version));
+}
+
+void Roster::beat() {
+  for (const NodeNumber node : others_) {
+    std::uint32_t& beats = members_[node].silent_beats;
+    beats = std::min(beats + 1, kBeatsUntilDown);
+  }
+}
+
+void Roster::lose(NodeNumber node) {
+  members_.at(node).silent_beats = kBeatsUntilDown;
+}
+
+void Roster::make_all_due() {
+  for (Member& member : members_) member.is_due = member.order == Order::follow;
+}
+
+std::optional<Feed> Roster::next_feed(NodeNumber node, const Standing& lead) {
+  Member& member = members_[node];
+  std::vector<std::shared_ptr<const Decision>> decisions;
+  if (member.order == Order::follow && member.sent < lead.logged) {
+    const std::size_t unlogged = backlog_.count(member.logged, member.sent);
+    decisions = backlog_.between(member.sent, lead.logged, kWindow - std::min(unlogged, kWindow));
+  }
+  if (!std::exchange(member.is_due, false) && decisions.empty()) return std::nullopt;
+
+  Feed feed = feed_to(member, member.report, member.order);
+  feed.order_id = order_id(lead);
+  feed.reason = member.reason;
+  if (member.order != Order::follow) return feed;
+  if (!belongs(member)) feed.belonging = lead.belonging;
+  feed.after = member.sent;
+  if (!decisions.empty()) member.sent = decisions.back()->version;
+  feed.decisions = std::move(decisions);
+  feed.void_after = lead.version;
+  feed.voids = std::exchange(member.voids, {});
+  return feed;
+}
+
+std::string Roster::problem_of(NodeNumber node) const {
+  const Member& member = members_[node];
+  if (member.silent_beats >= kBeatsUntilDown) return "the lead does not hear from it";
+  if (member.order == Order::leave) return "it is refused, because " + member.reason;
+  return member.order == Order::wait ? member.reason : member.report.failure;
+}
+
+bool Roster::has_joined(NodeNumber node) const {
+  const Member& member = members_[node];
+  return member.order == Order::follow && belongs(member) &&
+         member.silent_beats < kBeatsUntilDown && member.report.failure.empty();
+}
+
+bool Roster::is_settled() const {
+  return std::ranges::all_of(
+      others_, [&](NodeNumber node) { return has_joined(node) || !problem_of(node).empty(); });
+}
+
+std::string Roster::absentees() const {
+  std::vector<std::string> all;
+  for (const NodeNumber node : others_) {
+    if (has_joined(node)) continue;
+    const std::string problem = problem_of(node);
+    all.push_back(concat(settings_.describe_node(node),
+                         " is missing: ", problem.empty() ? "it has not joined yet" : problem));
+  }
+  return join(all, "; ");
+}
+
+std::optional<NodeNumber> Roster::straggler() const {
+  const auto found = std::ranges::find(others_, Order::wait,
+                                       [&](NodeNumber node) { return members_[node].order; });
+  return found != others_.end() ? std::optional(*found) : std::nullopt;
+}
+
+NodeNumber Roster::slowest() const {
+  return std::ranges::min(others_, {}, [&](NodeNumber node) { return members_[node].logged; });
+}
+
+}  // namespace embank

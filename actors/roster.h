@@ -1,0 +1,91 @@
+#pragma once
+
+#include "actors/backlog.h"
+#include "actors/peer_messages.h"
+#include "actors/ticket_book.h"
+
+namespace embank {
+
+// The lead's view of its members: who is there, whether its state fits the lead's, and what it has
+// still to be told. It has no thread, clock or socket.
+class Roster {
+ public:
+  // A member is sent no more decisions than this beyond what it has logged.
+  static constexpr std::size_t kWindow = 4096;
+
+  // How the lead itself stands.
+  struct Standing {
+    Belonging belonging;
+    Version version = 0;
+    Version logged = 0;  // Nobody may hear of more.
+    Version checkpoint = 0;
+    // It has nothing, and has not met all members. Their store may be the one that it has lost.
+    bool is_blank = false;
+  };
+
+  struct Member {
+    Report report;  // The latest that was accepted.
+    Feed::Order order = Feed::Order::answer;
+    std::string reason;  // For `wait` and `leave`.
+    std::uint64_t nonce = 0;
+    std::uint32_t silent_beats = 0;
+    Version logged = 0;
+    Version sent = 0;
+    bool owes_share = false;
+    bool is_due = false;  // For a feed, even one with no decision.
+    std::vector<Ticket> voids;
+    TicketBook tickets;
+  };
+
+  explicit Roster(const StoreSettings& settings);
+
+  // The lead has started or been restored. Every member must join anew.
+  void open_epoch(std::uint64_t epoch, Backlog backlog);
+
+  // A report of an unknown incarnation is not accepted, and gets this answer instead.
+  std::optional<Feed> challenge(NodeNumber node, const Report& report);
+  // False if it was overtaken.
+  bool accept(NodeNumber node, Report report, const Standing& lead);
+
+  void beat();
+  void lose(NodeNumber node);
+
+  // Nothing if there is no news for it. The caller adds what concerns checkpoints.
+  std::optional<Feed> next_feed(NodeNumber node, const Standing& lead);
+  void make_all_due();
+
+  Backlog& backlog() { return backlog_; }
+  const Backlog& backlog() const { return backlog_; }
+  // The lead's own entry serves for its tickets alone.
+  Member& operator[](NodeNumber node) { return members_.at(node); }
+  const Member& operator[](NodeNumber node) const { return members_.at(node); }
+  const std::vector<NodeNumber>& others() const { return others_; }
+
+  bool has_joined(NodeNumber node) const;
+  // Why it will not join soon. Empty if it has, or may.
+  std::string problem_of(NodeNumber node) const;
+  // Whether each has joined, or has a problem.
+  bool is_settled() const;
+  // Names those that have not joined, with their problems. Empty if all have.
+  std::string absentees() const;
+  // One whose state the cluster must go back for.
+  std::optional<NodeNumber> straggler() const;
+  NodeNumber slowest() const;
+
+ private:
+  void judge(Member& member, const Standing& lead) const;
+  bool belongs(const Member& member) const {
+    return member.report.stamp.epoch == epoch_ && member.report.store != 0;
+  }
+  std::uint64_t order_id(const Standing& lead) const { return derive_key(epoch_, lead.checkpoint); }
+  Feed feed_to(const Member& member, const Report& report, Feed::Order order);
+
+  const StoreSettings& settings_;
+  std::vector<Member> members_;
+  std::vector<NodeNumber> others_;
+  Backlog backlog_;
+  std::uint64_t epoch_ = 0;
+  std::uint64_t feeds_ = 0;
+};
+
+}  // namespace embank

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <set>
+
+#include "core/requests.h"
+
+namespace embank {
+
+// Ties a ticket to one incarnation of its node, one epoch of the lead, and one change with these
+// very tables. A client can then neither make one up nor use one that is out of date.
+class Sealer {
+ public:
+  Sealer(std::uint64_t incarnation, std::uint64_t epoch)
+      : secret_(derive_key(incarnation, epoch)) {}
+
+  // The same for a change's parts and its outline.
+  static std::uint64_t digest(const Change& change) {
+    std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
+    bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
+    for (const TablePart& part : change.tables) bits = mix64(bits ^ part.table.id);
+    return bits;
+  }
+
+  std::uint64_t seal(Ticket number, std::uint64_t digest) const {
+    return derive_key(derive_key(secret_, number), digest) ^ secret_;
+  }
+
+ private:
+  std::uint64_t secret_;
+};
+
+// The lead's record of one node's tickets. Each is used at most once, and never after the node has
+// been told that it may free the part.
+class TicketBook {
+ public:
+  // Tickets of earlier incarnations are no longer taken, but those in use stay so.
+  void open(Sealer sealer) {
+    sealer_ = sealer;
+    closed_.clear();
+    oldest_ = 0;
+  }
+
+  // If it is good, it is in use until release().
+  bool claim(const PartTicket& ticket, std::uint64_t digest) {
+    if (!sealer_ || ticket.seal != sealer_->seal(ticket.number, digest) ||
+        ticket.number < oldest_ || !closed_.insert(ticket.number).second) {
+      return false;
+    }
+    in_use_.insert(ticket.number);
+    return true;
+  }
+  void release(Ticket number) { in_use_.erase(number); }
+
+  // False if it is in use.
+  bool give_up(Ticket number) {
+    if (in_use_.contains(number)) return false;
+    closed_.insert(number);
+    return true;
+  }
+
+  // The node holds no part with a lower number.
+  void forget_before(Ticket oldest) {
+    oldest_ = std::max(oldest_, oldest);
+    closed_.erase(closed_.begin(), closed_.lower_bound(oldest_));
+  }
+
+ private:
+  std::optional<Sealer> sealer_;
+  Ticket oldest_ = 0;
+  std::set<Ticket> closed_;
+  std::set<Ticket> in_use_;
+};
+
+}  // namespace embank

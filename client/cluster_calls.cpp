@@ -1,0 +1,331 @@
+#include "client/cluster_calls.h"
+
+#include "client/by_node.h"
+#include "core/errors.h"
+
+namespace embank {
+namespace {
+
+// How long a node is waited for where the call can do without it.
+constexpr auto kGlance = std::chrono::milliseconds(500);
+constexpr auto kProbe = std::chrono::milliseconds(1500);
+
+CallContext until(CallContext context, const Deadline& deadline) {
+  context.deadline = deadline;
+  return context;
+}
+
+CallContext briefly(const CallContext& context, Clock::duration most) {
+  return until(context, context.deadline.share(2).within(most));
+}
+
+CallContext having_seen(CallContext context, Stamp seen) {
+  context.seen = seen;
+  return context;
+}
+
+// The newest stamp of some replies, and their oldest version.
+class Span {
+ public:
+  void add(Stamp stamp, Version oldest) {
+    if (newest_.epoch != 0 && newest_.epoch != stamp.epoch) {
+      throw Error(ErrorKind::outdated, "not all nodes have heard of the lead's restart or restore");
+    }
+    newest_ = {stamp.epoch, std::max(newest_.version, stamp.version)};
+    oldest_ = std::min(oldest_, oldest);
+  }
+
+  Stamp newest() const { return newest_; }
+  Version oldest() const { return oldest_; }
+
+ private:
+  Stamp newest_;
+  Version oldest_ = ~Version{0};
+};
+
+void add_usage(Description& total, const Description& more) {
+  for (TableInfo& table : total.tables) {
+    const auto same = std::ranges::find(more.tables, table.id, &TableInfo::id);
+    if (same == more.tables.end()) continue;
+    table.shards.insert(table.shards.end(), same->shards.begin(), same->shards.end());
+  }
+  if (total.storage && more.storage) total.storage->log_bytes += more.storage->log_bytes;
+}
+
+bool says_nothing_of_the_change(const Error& error) {
+  const ErrorKind kind = error.kind();
+  return kind == ErrorKind::unavailable || kind == ErrorKind::timeout ||
+         kind == ErrorKind::outdated || kind == ErrorKind::rolled_back;
+}
+
+}  // namespace
+
+template <class Request>
+typename Request::Reply ClusterCalls::ask(NodeNumber node, const Request& request,
+                                          const CallContext& context) {
+  bool maybe_delivered = false;
+  try {
+    return until_answered(context.deadline, maybe_delivered,
+                          [&] { return ask_once(node, request, context); });
+  } catch (const NoAnswer& silence) {
+    throw NoAnswer(silence.kind(), silence.what(), false);
+  }
+}
+
+std::optional<Stamp> ClusterCalls::glance_at_lead(const CallContext& context) {
+  try {
+    return ask_once(kLeadNode, Describe(), briefly(context, kGlance)).stamp;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unavailable && error.kind() != ErrorKind::timeout) throw;
+    return std::nullopt;
+  }
+}
+
+// A member may not yet have heard of what another client has just created.
+template <class Work>
+auto ClusterCalls::with_fresh_catalog(const CallContext& context, Work work) {
+  const bool has_seen = context.seen.epoch != 0;
+  try {
+    return work(has_seen ? context
+                         : having_seen(context, glance_at_lead(context).value_or(Stamp())));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+  }
+  return work(having_seen(context, ask(kLeadNode, Describe(), context).stamp));
+}
+
+// So that pulls go on without the lead.
+Description ClusterCalls::describe_anywhere(const Describe& request, const CallContext& context) {
+  try {
+    return ask_once(kLeadNode, request, briefly(context, kGlance));
+  } catch (const NoAnswer&) {
+    for (NodeNumber node = 0; node < size(); ++node) {
+      std::optional<Description> found;
+      try {
+        if (node != kLeadNode) found = ask_once(node, request, briefly(context, kGlance));
+      } catch (const Error&) {
+        context.deadline.check_interrupt();  // Only the lead's refusal counts.
+      }
+      if (found) return std::move(*found);
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unavailable) throw;
+  }
+  return ask_once(kLeadNode, request, context);
+}
+
+Description ClusterCalls::call(const Describe& request, const CallContext& context) {
+  if (request.everything && request.usage) return status(request, context);
+  if (!request.usage) {
+    const bool wants_version = request.tables.empty() && !request.everything;
+    return wants_version ? ask_once(kLeadNode, request, context)
+                         : describe_anywhere(request, context);
+  }
+  Description total = ask_once(kLeadNode, request, context);
+  std::vector<Description> others(size());
+  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+    if (node == kLeadNode) return;
+    others[node] = ask(node, request, having_seen(until(context, deadline), total.stamp));
+  });
+  for (const Description& more : others) add_usage(total, more);
+  return total;
+}
+
+Description ClusterCalls::status(const Describe& request, const CallContext& context) {
+  std::vector<std::optional<Description>> replies(size());
+  std::vector<NodeStatus> nodes(size());
+  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+    try {
+      replies[node] = ask_once(node, request, briefly(until(context, deadline), kProbe));
+      nodes[node] = {.shards = replies[node]->settings.shards,
+                     .version = replies[node]->stamp.version};
+    } catch (const NoAnswer& silence) {
+      nodes[node] = {NodeStatus::State::down, silence.what()};
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::unavailable && error.kind() != ErrorKind::outdated) throw;
+      nodes[node] = {NodeStatus::State::waiting, error.what()};
+    }
+  });
+  if (std::ranges::all_of(nodes,
+                          [](auto& each) { return each.state == NodeStatus::State::down; })) {
+    throw NoAnswer(ErrorKind::unavailable, nodes[kLeadNode].problem, false);
+  }
+  std::optional<Description> total;
+  for (const std::optional<Description>& reply : replies) {
+    if (reply) total ? add_usage(*total, *reply) : void(total = reply);
+  }
+  if (!total) total = {context.seen, settings_};
+  // The lead knows of those that this client reaches, and it does not.
+  for (std::size_t node = 0; node < std::min(total->nodes.size(), nodes.size()); ++node) {
+    const NodeStatus& by_lead = total->nodes[node];
+    if (by_lead.state == NodeStatus::State::up || nodes[node].state == NodeStatus::State::down)
+      continue;
+    nodes[node].state = by_lead.state;
+    nodes[node].problem = by_lead.problem;
+  }
+  total->nodes = std::move(nodes);
+  return std::move(*total);
+}
+
+// For a caller that knows only names. It has then seen the version at which they were looked up.
+std::vector<TableInfo> ClusterCalls::look_up(std::vector<std::string> names, CallContext& context) {
+  Description found = describe_anywhere({std::move(names)}, context);
+  context.seen = found.stamp;
+  return std::move(found.tables);
+}
+
+ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
+  if (std::ranges::all_of(request.parts, [](auto& part) { return part.bytes_per_id > 0; })) {
+    return with_fresh_catalog(context,
+                              [&](const CallContext& fresh) { return read(request, fresh); });
+  }
+  std::vector<std::string> names;
+  names.reserve(request.parts.size());
+  for (const ReadPart& part : request.parts) names.push_back(part.table.name);
+  CallContext fresh = context;
+  const std::vector<TableInfo> tables = look_up(std::move(names), fresh);
+  Read known = request;
+  std::uint64_t budget = request.max_reply_bytes;
+  for (std::size_t i = 0; i < known.parts.size(); ++i) {
+    ReadPart& part = known.parts[i];
+    if (part.table.id == 0) part.table.id = tables.at(i).id;
+    part.bytes_per_id = reply_bytes_per_id(request.kind, tables.at(i).spec);
+    charge_reply(request, tables[i].spec, part.ids.size(), budget);
+  }
+  return read(known, fresh);
+}
+
+ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
+  SplitRead split(request, size());
+  std::vector<SplitRead::Leg>& legs = split.legs();
+  fan_out(waiters_, legs.size(), context.deadline, [&](std::size_t i, const Deadline& deadline) {
+    legs[i].reply = ask(legs[i].node, legs[i].request, until(context, deadline));
+  });
+  Span span;
+  for (const SplitRead::Leg& leg : legs) span.add(leg.reply.stamp, leg.reply.oldest_version);
+  ReadReply reply = split.join();
+  reply.stamp = span.newest();
+  reply.oldest_version = span.oldest();
+  return reply;
+}
+
+// The shards are numbered on from node to node.
+ScanReply ClusterCalls::call(const Scan& request, const CallContext& context) {
+  return with_fresh_catalog(context, [&](const CallContext& fresh) {
+    Scan own = request;
+    TableSpec whole;
+    for (NodeNumber node = 0; node < size(); ++node) {
+      whole = ask(node, Describe{{request.table.name}}, fresh).tables.at(0).spec;
+      if (own.shard < whole.shards) return ask(node, own, fresh);
+      own.shard -= whole.shards.value();
+    }
+    whole.shards = request.shard - own.shard;
+    check_shard(whole, request.shard);
+    return ScanReply();
+  });
+}
+
+DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& context) {
+  const CallContext fresh = having_seen(context, glance_at_lead(context).value_or(context.seen));
+  std::vector<DenseReply> replies(size());
+  const auto ask_all = [&](const ReadDense& each) {
+    fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+      replies[node] = ask(node, each, until(fresh, deadline));
+    });
+    return std::ranges::count(replies, true, &DenseReply::changed);
+  };
+  // If only some have heard of a change, all must send what they have.
+  if (const auto changed = ask_all(request); changed != 0 && changed != size()) {
+    ask_all({{}, request.min_version});
+  }
+  DenseReply total{.changed = replies[0].changed};
+  Span span;
+  for (const DenseReply& reply : replies) {
+    span.add(reply.stamp, reply.stamp.version);
+    total.tensors.insert(total.tensors.end(), reply.tensors.begin(), reply.tensors.end());
+  }
+  std::ranges::sort(total.tensors, {}, &Tensor::name);
+  total.stamp = span.newest();
+  total.oldest_version = span.oldest();
+  return total;
+}
+
+void ClusterCalls::stage(const Change& change, Change& outline, const CallContext& context) {
+  check_push_size(payload_bytes(change), settings_);
+  const std::vector<PartOnNode> parts = parts_of(change, size());
+  if (parts.empty()) return;
+  with_fresh_catalog(context, [&](const CallContext& fresh) {
+    outline.parts.assign(parts.size(), {});
+    try {
+      fan_out(waiters_, parts.size(), fresh.deadline, [&](std::size_t i, const Deadline& deadline) {
+        outline.parts[i] = ask(parts[i].node, parts[i].change, until(fresh, deadline)).ticket;
+      });
+    } catch (...) {
+      give_back(outline);
+      outline.parts.clear();
+      throw;
+    }
+  });
+}
+
+// So that the other nodes need not hold their parts until their time is up. Nobody waits for it.
+void ClusterCalls::give_back(Change outline) {
+  std::erase_if(outline.parts, [](const PartTicket& ticket) { return ticket.number == 0; });
+  if (outline.parts.empty()) return;
+  outline.refusal = Error(ErrorKind::outdated, "the parts are given back");
+  const CallContext context{{}, Deadline(kProbe), 0, {kLeadNode, size()}};
+  failure_of([&] {
+    waiters_.post([lead = nodes_[kLeadNode], outline, context] {
+      failure_of([&] { lead->call(outline, context); });
+    });
+  });
+}
+
+Outcome ClusterCalls::call(const Change& request, const CallContext& context) {
+  Change outline = outline_of(request);
+  try {
+    // Every node must take a name for the same table.
+    if (std::ranges::all_of(request.tables, [](auto& part) { return part.table.id != 0; })) {
+      stage(request, outline, context);
+    } else {
+      std::vector<std::string> names;
+      for (const TablePart& part : request.tables) names.push_back(part.table.name);
+      CallContext fresh = context;
+      const std::vector<TableInfo> tables = look_up(std::move(names), fresh);
+      Change known = request;
+      for (std::size_t i = 0; i < known.tables.size(); ++i) {
+        TablePart& part = known.tables[i];
+        if (part.table.id == 0) outline.tables[i].table.id = part.table.id = tables.at(i).id;
+        check_values(tables.at(i).spec, request.kind, part);
+      }
+      stage(known, outline, fresh);
+    }
+  } catch (const NoAnswer& silence) {
+    throw NoAnswer(silence.kind(), silence.what(), false);
+  } catch (const Error& error) {
+    context.deadline.check_interrupt();  // Its error is no node's refusal.
+    if (says_nothing_of_the_change(error)) throw;
+    // An earlier attempt may have been applied, so the lead has the last word.
+    outline.refusal = error;
+  }
+  return commit(outline, context);
+}
+
+Outcome ClusterCalls::commit(const Change& outline, const CallContext& context) {
+  bool maybe_delivered = false;
+  std::optional<NoAnswer> in_doubt;
+  // The same tickets serve for as long as the lead cannot have seen them.
+  const Outcome outcome = until_answered(context.deadline, maybe_delivered, [&] {
+    try {
+      return ask_once(kLeadNode, outline, context);
+    } catch (const NoAnswer& silence) {
+      if (!silence.maybe_delivered()) throw;
+      in_doubt.emplace(silence.kind(), silence.what(), !outline.refusal);
+      return Outcome();
+    }
+  });
+  if (in_doubt) throw NoAnswer(*in_doubt);
+  return outcome;
+}
+
+}  // namespace embank

@@ -1,0 +1,120 @@
+#include <mutex>
+
+#include "client/cluster_calls.h"
+#include "core/errors.h"
+
+namespace embank {
+namespace {
+
+// Learns the layout from any node that it was given, and sends each call where it belongs.
+class Router final : public Transport {
+ public:
+  explicit Router(std::vector<Address> addresses)
+      : contact_(make_rpc_transport(std::move(addresses))) {}
+
+  bool shares_memory() const override { return false; }
+
+  Welcome call(const Hello& request, const CallContext& context) override {
+    if (!request.layout_only) return attempt(request, context);
+    Welcome welcome = learn_layout(context);
+    // A cluster tells of its history once it is asked for more, so a client can connect while the
+    // lead is away.
+    if (!welcome.settings.nodes.empty()) welcome.stamp = context.seen;
+    return welcome;
+  }
+  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
+  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
+  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
+  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
+  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
+  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
+  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
+  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
+    return attempt(r, c);
+  }
+
+ private:
+  Welcome learn_layout(const CallContext& context) {
+    Welcome welcome = contact_->call(Hello{true}, context);
+    const std::vector<NodeAddress>& nodes = welcome.settings.nodes;
+    const std::lock_guard lock(mutex_);
+    knows_layout_ = true;
+    if (nodes.empty()) {
+      cluster_ = nullptr;
+    } else if (!cluster_ || cluster_->settings().nodes != nodes) {
+      std::vector<std::shared_ptr<Transport>> transports;
+      transports.reserve(nodes.size());
+      for (const NodeAddress& node : nodes) {
+        transports.push_back(make_rpc_transport({Address::parse(node.address)}));
+      }
+      cluster_ = std::make_shared<ClusterCalls>(welcome.settings, std::move(transports));
+    }
+    return welcome;
+  }
+
+  // Null for a node that is alone.
+  std::shared_ptr<ClusterCalls> cluster(const CallContext& context) {
+    constexpr auto kBrief = std::chrono::milliseconds(250);
+    if (!knows_layout_) {
+      try {
+        learn_layout({{}, context.deadline});
+      } catch (const NoAnswer& silence) {
+        throw NoAnswer(silence.kind(), silence.what(), false);
+      }
+    } else if (doubts_layout_.exchange(false)) {
+      failure_of([&] {
+        learn_layout({{}, context.deadline.share(4).within(kBrief).checked_by({})});
+      });
+    }
+    const std::lock_guard lock(mutex_);
+    return cluster_;
+  }
+
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, CallContext context) {
+    const std::shared_ptr<ClusterCalls> calls = cluster(context);
+    try {
+      if (calls) return calls->call(request, context);
+      context.seat = Seat();
+      return contact_->call(request, context);
+    } catch (const NoAnswer&) {
+      if (calls) doubts_layout_ = true;
+      throw;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      catch_up(calls.get(), context);
+      throw NoAnswer(ErrorKind::unavailable, error.what(), false);
+    }
+  }
+
+  // Throws if the reason is a rollback.
+  void catch_up(ClusterCalls* calls, const CallContext& context) {
+    try {
+      if (calls == nullptr || !calls->glance_at_lead(context)) doubts_layout_ = true;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      doubts_layout_ = true;
+    }
+    // An attempt with no time left would blame whichever node it asked.
+    while (context.deadline.time_for_node() == Clock::duration() && !context.deadline.passed()) {
+      std::this_thread::sleep_for(context.deadline.slice());
+    }
+  }
+
+  const std::shared_ptr<Transport> contact_;
+  std::atomic<bool> knows_layout_ = false;
+  std::atomic<bool> doubts_layout_ = false;
+  std::mutex mutex_;
+  std::shared_ptr<ClusterCalls> cluster_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses) {
+  return std::make_shared<Router>(std::move(addresses));
+}
+
+}  // namespace embank

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <kj/async.h>
+
+#include <utility>
+
+#include "actors/engine.h"
+
+namespace embank {
+
+// Hands calls to the engine in their order. Outlines are held until the event loop has nothing else
+// to do, so that a busy lead takes many at once, and an idle one makes none wait.
+class CallGatherer {
+ public:
+  explicit CallGatherer(Engine& engine) : engine_(engine) {}
+
+  void submit(AnyCall call) {
+    const auto* const change = std::get_if<CallPtr<Change>>(&call);
+    if (change == nullptr || (*change)->request.portion != Portion::outline) {
+      flush();
+      return engine_.submit(std::move(call));
+    }
+    if (held_.empty()) flushing_ = kj::evalLast([this] { flush(); }).eagerlyEvaluate(nullptr);
+    held_.push_back(std::move(call));
+    constexpr std::size_t kMostHeld = 16;
+    if (held_.size() == kMostHeld) flush();
+  }
+
+ private:
+  void flush() {
+    if (!held_.empty()) engine_.submit(std::exchange(held_, {}));
+  }
+
+  Engine& engine_;
+  std::vector<AnyCall> held_;
+  kj::Promise<void> flushing_ = nullptr;
+};
+
+}  // namespace embank

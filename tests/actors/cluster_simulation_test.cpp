@@ -1,0 +1,267 @@
+// Whole clusters under lost, repeated and delayed messages, and crashes between any two events.
+//
+// EMBANK_SEEDS is how many seeds to run, and EMBANK_FIRST_SEED the one to start with.
+#include <doctest/doctest.h>
+
+#include "core/spec_json.h"
+#include "storage/checkpoint_table.h"
+#include "tests/actors/simulated_client.h"
+
+namespace embank::testing {
+namespace {
+
+constexpr const char* kFolder = "/checkpoints";
+constexpr std::uint64_t kStormyBeats = 40;
+constexpr std::uint64_t kBeatsToRecover = 400;
+
+struct Totals {
+  std::uint64_t acknowledged = 0;
+  std::uint64_t crashes = 0;
+  std::uint64_t rollbacks = 0;
+  std::uint64_t checkpoints = 0;
+  std::uint64_t sightings = 0;
+};
+
+StoreSettings settings_for(std::uint64_t seed) {
+  StoreSettings settings;
+  if (seed % 4 == 3) settings.training = {TrainingMode::sync, 2};
+  for (const char* name : kTables) {
+    settings.tables.push_back(parse_spec(name, concat(R"({"dim": )", kMostPushes, R"(,
+        "initializer": "zeros", "optimizer": {"kind": "sgd", "lr": 1}})")));
+  }
+  StorageSettings& storage = settings.storage;
+  storage.every.reset();
+  storage.keep = 2;
+  if (seed % 11 != 0) storage.checkpoint_dir = kFolder;
+  if (seed % 11 > 1) storage.data_dir = "/data";
+  if (seed % 11 == 2) storage.durability = Durability::checkpoint;
+  if (seed % 11 > 7) storage.durability = Durability::fsync;
+  return settings;
+}
+
+class Run {
+ public:
+  Run(std::uint64_t seed, Totals& totals)
+      : settings_(settings_for(seed)),
+        cluster_(seed, settings_, seed % 3 == 0 ? 2 : 3),
+        totals_(totals) {
+    for (std::uint32_t rank = 0; rank < 2; ++rank) clients_.emplace_back(cluster_, ledger_, rank);
+    // In most runs nothing excuses a loss.
+    may_lose_ = !settings_.storage.logs_changes() || cluster_.chance(35);
+  }
+
+  void storm() {
+    const auto share = [&] { return static_cast<unsigned>(cluster_.draw(3) * 7); };
+    cluster_.weather = {share(), share(), share()};
+    const std::uint64_t steps_between_faults = 100 + cluster_.draw(900);
+    while (cluster_.beats() < kStormyBeats) {
+      if (cluster_.draw(steps_between_faults) == 0) strike();
+      if (cluster_.step() && cluster_.draw(150) != 0) continue;
+      for (NodeNumber node = 0; node < cluster_.size(); ++node) {
+        if (!cluster_.is_running(node) && cluster_.chance(50)) cluster_.start(node);
+      }
+      if (settings_.storage.has_checkpoints()) administer();
+      beat(true);
+    }
+  }
+
+  // The faults end, and the cluster must answer everybody.
+  void calm() {
+    cluster_.weather = {};
+    for (NodeNumber node = 0; node < cluster_.size(); ++node) {
+      if (!cluster_.is_running(node)) cluster_.start(node);
+    }
+    // Past any message that was delayed.
+    while (!is_quiet() || cluster_.beats() < kStormyBeats + 21) {
+      REQUIRE(cluster_.beats() < kStormyBeats + kBeatsToRecover);
+      beat(false);
+      while (cluster_.step()) continue;
+    }
+  }
+
+  void check() {
+    const Sighting last = look_at_everything();
+    std::vector<bool> stands(ledger_.pushes.size());
+    for (std::size_t k = 0; k < stands.size(); ++k) stands[k] = check_push(k, last);
+    for (const Sighting& sighting : ledger_.sightings) check_sighting(sighting, stands);
+    if (settings_.storage.has_checkpoints()) check_checkpoints(stands);
+    REQUIRE((may_lose_ || ledger_.rollbacks == 0));
+    totals_.rollbacks += ledger_.rollbacks;
+  }
+
+ private:
+  void beat(bool may_begin) {
+    cluster_.beat();
+    for (SimulatedClient& client : clients_) client.act(may_begin);
+  }
+
+  void strike() {
+    const auto node = static_cast<NodeNumber>(cluster_.draw(cluster_.size()));
+    const std::uint64_t kind = cluster_.draw(10);
+    if (kind < 2) return cluster_.freeze(node, cluster_.chance(10) ? 110 : cluster_.draw(12));
+    ++totals_.crashes;
+    if (kind < 5 && settings_.storage.durability == Durability::fsync) return cluster_.lose_power();
+    cluster_.kill(node);
+    if (!may_lose_ || settings_.storage.data_dir.empty()) return;
+    if (kind == 8) cluster_.wipe(node);
+    if (kind == 7 || kind == 9) cluster_.cut_log_short(node);
+  }
+
+  void administer() {
+    JobRequest job{JobRequest::Kind::checkpoint, 1 + cluster_.beats()};
+    job.full = cluster_.chance(20);
+    if (may_lose_ && cluster_.chance(20)) job.kind = JobRequest::Kind::restore;
+    if (cluster_.chance(10)) cluster_.send<JobRequest>(kLeadNode, job, {}, 3, [](const auto&) {});
+  }
+
+  template <class Request>
+  std::optional<typename Request::Reply> ask_lead(const Request& request, Stamp seen = {}) {
+    std::optional<typename Request::Reply> reply;
+    const auto waits = std::make_shared<bool>(true);
+    cluster_.send<Request>(kLeadNode, request, seen, 0, [&, waits](const Call<Request>& call) {
+      if (*waits && !call.error()) reply = call.reply;
+    });
+    while (cluster_.step()) continue;
+    *waits = false;
+    return reply;
+  }
+
+  // No client waits, no job runs, and every node has heard of the last version.
+  bool is_quiet() {
+    if (cluster_.beats() < kStormyBeats + 21) return false;
+    if (!std::ranges::all_of(clients_, &SimulatedClient::is_idle)) return false;
+    const std::optional<Description> lead = ask_lead(Describe{.everything = true});
+    if (!lead || lead->waiting_pushes > 0 || (lead->storage && lead->storage->checkpoint_running)) {
+      return false;
+    }
+    last_ = lead->stamp;
+    const auto caught_up = std::make_shared<std::size_t>();
+    for (NodeNumber node = 0; node < cluster_.size(); ++node) {
+      look(cluster_, ledger_, node, last_, [caught_up](Stamp) { ++*caught_up; });
+    }
+    while (cluster_.step()) continue;
+    return *caught_up == cluster_.size();
+  }
+
+  Sighting look_at_everything() const {
+    Sighting all{last_};
+    for (const Sighting& each : ledger_.sightings) {
+      if (each.stamp.epoch == last_.epoch && each.stamp.version == last_.version) {
+        all.cells.insert(each.cells.begin(), each.cells.end());
+      }
+    }
+    REQUIRE(all.cells.size() >= kIds * kTables.size());
+    return all;
+  }
+
+  // As a client that had seen it would be told.
+  bool is_in_history(Stamp stamp) {
+    const auto [known, is_new] = in_history_.try_emplace({stamp.epoch, stamp.version});
+    if (is_new) known->second = ask_lead(Describe(), stamp).has_value();
+    REQUIRE((known->second || may_lose_));
+    return known->second;
+  }
+
+  // Whether the push is applied there: in all its cells or in none (P1), and once (P2).
+  bool is_applied(std::size_t k, const Sighting& sighting) const {
+    std::optional<float> times;
+    for (const auto& [cell, columns] : sighting.cells) {
+      const float expected =
+          ledger_.pushes[k].cells.contains(cell) ? times.emplace(times.value_or(columns[k])) : 0;
+      if (columns[k] != expected || (expected != 0 && expected != 1)) {
+        FAIL("push ", k, " was applied ", columns[k], " times to ", cell.first, " ", cell.second);
+      }
+    }
+    return times == 1;
+  }
+
+  bool shows(const Sighting& sighting, std::size_t k) const {
+    return std::ranges::any_of(ledger_.pushes[k].cells,
+                               [&](const Cell& cell) { return sighting.cells.contains(cell); });
+  }
+
+  bool check_push(std::size_t k, const Sighting& last) {
+    INFO("push ", k);
+    const Ledger::Push& push = ledger_.pushes[k];
+    const bool stands = is_applied(k, last);
+    REQUIRE(!(push.refused && stands));
+    if (!push.acknowledged || push.cells.empty()) return stands;
+    ++totals_.acknowledged;
+    REQUIRE((stands || !is_in_history(*push.acknowledged)));  // P5
+    return stands;
+  }
+
+  // It has exactly the pushes up to its version.
+  void check_sighting(const Sighting& sighting, const std::vector<bool>& stands) {
+    const bool counts = is_in_history(sighting.stamp);
+    for (std::size_t k = 0; k < stands.size(); ++k) {
+      const bool applied = is_applied(k, sighting);
+      const std::optional<Stamp>& acknowledged = ledger_.pushes[k].acknowledged;
+      if (!counts || !shows(sighting, k) || (stands[k] && !acknowledged)) continue;
+      if (applied != (stands[k] && acknowledged->version <= sighting.stamp.version)) {
+        FAIL("version ", sighting.stamp.version, applied ? " has push " : " lacks push ", k);
+      }
+    }
+    ++totals_.sightings;
+  }
+
+  // P4
+  void check_checkpoints(const std::vector<bool>& stands) {
+    std::array<Id, kIds> ids{};
+    std::iota(ids.begin(), ids.end(), 0);
+    const CheckpointFolder folder(*cluster_.files(), kFolder);
+    for (const StoredCheckpoint* stored : folder.kept(settings_.storage.keep)) {
+      const auto chain =
+          std::make_shared<const CheckpointChain>(cluster_.files(), stored->directory);
+      Sighting sighting{stored->manifest.stamp()};
+      for (const StoredTable& table : chain->newest().manifest.tables) {
+        if (table.spec.dim != kMostPushes) continue;
+        const Rows rows = allocate_rows(table.spec, kIds, false);
+        CheckpointTable(*chain, table).read(ids, rows);
+        sighting.add(table.spec.name, ids, rows.rows);
+      }
+      for (const DenseValues& each : chain->dense()) sighting.add(each.name, {{0}}, each.values);
+      INFO("checkpoint ", stored->directory.string());
+      check_sighting(sighting, stands);
+      ++totals_.checkpoints;
+    }
+  }
+
+  StoreSettings settings_;
+  Ledger ledger_;
+  SimulatedCluster cluster_;
+  Totals& totals_;
+  std::list<SimulatedClient> clients_;
+  bool may_lose_ = false;
+  Stamp last_;
+  std::map<std::pair<std::uint64_t, Version>, bool> in_history_;
+};
+
+std::uint64_t setting(const char* name, std::uint64_t otherwise) {
+  const char* const text = std::getenv(name);
+  return text != nullptr ? std::stoull(text) : otherwise;
+}
+
+TEST_CASE("a cluster keeps its promises under any faults") {
+  const std::uint64_t first = setting("EMBANK_FIRST_SEED", 0);
+  const std::uint64_t seeds = setting("EMBANK_SEEDS", 10000);
+  Totals totals;
+  for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
+    INFO("seed ", seed);
+    Run run(seed, totals);
+    REQUIRE_NOTHROW(run.storm());
+    REQUIRE_NOTHROW(run.calm());
+    REQUIRE_NOTHROW(run.check());
+  }
+  MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.crashes,
+          " crashes, ", totals.rollbacks, " rollbacks met, ", totals.checkpoints,
+          " checkpoints and ", totals.sightings, " reads checked");
+  if (seeds < 100) return;
+  CHECK(totals.acknowledged > 4 * seeds);
+  CHECK(totals.crashes > seeds);
+  CHECK(totals.rollbacks > seeds / 10);
+  CHECK(totals.checkpoints > seeds / 2);
+}
+
+}  // namespace
+}  // namespace embank::testing

@@ -1,0 +1,90 @@
+// The real coordinators, shards, logs and checkpointers of a cluster in one thread, on a clock and
+// files of their own. Each mailbox keeps its order, and all else is up to a seed.
+#pragma once
+
+#include <random>
+
+#include "actors/coordinator.h"
+#include "tests/support/memory_files.h"
+
+namespace embank::testing {
+
+class SimulatedCluster {
+ public:
+  // Of messages between processes, in percent.
+  struct Weather {
+    unsigned dropped = 0;
+    unsigned repeated = 0;
+    unsigned delayed = 0;
+  };
+
+  // `settings` has no nodes yet. Any data_dir gets the node's number added.
+  SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes);
+  ~SimulatedCluster();
+
+  NodeNumber size() const { return static_cast<NodeNumber>(processes_.size()); }
+  std::uint64_t draw(std::uint64_t below) { return random_() % below; }
+  bool chance(unsigned percent) { return draw(100) < percent; }
+  std::uint64_t beats() const { return beats_; }
+  const std::shared_ptr<MemoryFiles>& files() const { return files_; }
+
+  Weather weather;
+
+  // Handles one message. False if none is due.
+  bool step();
+  void beat();
+
+  bool is_running(NodeNumber node) const { return processes_[node] != nullptr; }
+  void start(NodeNumber node);
+  void kill(NodeNumber node);
+  void freeze(NodeNumber node, std::uint64_t beats);
+  // These are for nodes that are not running.
+  void wipe(NodeNumber node);
+  void cut_log_short(NodeNumber node);
+  // All are killed, and lose what they had not synced.
+  void lose_power();
+
+  // Through the network: `answered` may run never, once or twice.
+  template <class Request>
+  void send(NodeNumber node, const Request& request, Stamp seen, std::uint64_t beats,
+            std::function<void(const Call<Request>&)> answered) {
+    carry(node, true, [=, this] {
+      const auto call = std::make_shared<Call<Request>>();
+      call->request = request;
+      call->seen = seen;
+      call->deadline = now() + beats * kHeartbeat;
+      call->on_done = [=, this, weak = std::weak_ptr(call)] {
+        carry(std::nullopt, false, [=, done = weak.lock()] { answered(*done); });
+      };
+      submit(node, call);
+    });
+  }
+
+ private:
+  class Process;
+
+  struct Packet {
+    std::uint64_t due = 0;
+    std::optional<NodeNumber> to;  // Or else a client.
+    std::uint64_t process = 0;     // If not 0, it ends with that one.
+    std::function<void()> arrive;
+  };
+
+  Clock::time_point now() const {
+    return Clock::time_point(std::chrono::hours(1)) + beats_ * kHeartbeat;
+  }
+  void carry(std::optional<NodeNumber> to, bool same_process, const std::function<void()>& arrive);
+  void submit(NodeNumber node, const AnyCall& call);
+  bool is_awake(NodeNumber node) const;
+  StoreSettings settings_of(NodeNumber node) const;
+
+  std::mt19937_64 random_;
+  StoreSettings settings_;
+  std::shared_ptr<MemoryFiles> files_ = std::make_shared<MemoryFiles>();
+  std::vector<std::unique_ptr<Process>> processes_;
+  std::uint64_t started_ = 0;
+  std::vector<Packet> packets_;
+  std::uint64_t beats_ = 0;
+};
+
+}  // namespace embank::testing
