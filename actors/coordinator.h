@@ -270,6 +270,7 @@ class Coordinator {
   void heed(const Marker& marker);
   void end_share(bool published);
   void on_member_news(const JobNews& news);
+  void leave();
   void watch_lead();
 
   bool in_cluster() const { return !settings_.nodes.empty(); }
@@ -312,6 +313,7 @@ class Coordinator {
   bool said_ready_ = false;
   StagedParts parts_;
   DecisionBatch unsent_decisions_;
+  std::optional<Error> no_room_;  // In the log.
   Roster roster_{settings_};
   Roster::Standing standing_;
   Leading leading_;

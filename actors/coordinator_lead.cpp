@@ -39,6 +39,10 @@ void Coordinator::claim_parts(Change& outline, InFlight& flight) {
     flight.proposal.outdated = std::exchange(flight.proposal.refusal, std::nullopt);
   }
   if (log_is_full()) flight.proposal.unlogged = full_log_error();
+  if (no_room_) {
+    flight.proposal.unlogged =
+        Error(no_room_->kind(), concat(describe_self(), ": ", no_room_->what()));
+  }
   flight.id = outline.id;
   if (outline.kind != ChangeKind::push)
     flight.outline = std::make_shared<Change>(std::move(outline));
@@ -188,9 +192,8 @@ void Coordinator::watch_members() {
   const std::optional<NodeNumber> straggler = roster_.straggler();
   leading_.must_go_back = straggler && leading_.beats_until_rollback == 0 && !shutting_down_;
   if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
-    storage_->warn(concat("the cluster goes back from version ", catalog().version, " to ",
-                          jobs_.covered().value_or(0), " for ", settings_.describe_node(*straggler),
-                          ": ", roster_[*straggler].reason));
+    storage_->warn(concat("the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
+                          settings_.describe_node(*straggler), ": ", roster_[*straggler].reason));
     leading_.tables_are_due = true;
     jobs_.start_rollback();
     storage_->send(VerifyTask{{}, jobs_.running()->progress, true});

@@ -62,7 +62,7 @@ void Coordinator::on_lead_event(const PeerEvent& event) {
   member_.silent_beats = 0;
   if (feed.order == Feed::Order::answer) return send_report();
   if (restore_step_ == RestoreStep::none && !failure_) obey(feed);
-  if (feed.may_leave && member_.leaving) std::exchange(member_.leaving, nullptr)->finish_part();
+  if (feed.may_leave && member_.leaving) leave();
 }
 
 void Coordinator::obey(const Feed& feed) {
@@ -192,13 +192,25 @@ void Coordinator::on_member_news(const JobNews& news) {
   send_report();
 }
 
+void Coordinator::leave() {
+  // The lead may have stopped between publishing that share and saying so.
+  const std::optional<Following::Share>& share = member_.share;
+  const bool has_shared = share && share->written && share->written->failure.empty();
+  const Version saved = has_shared ? share->version : member_.checkpoint;
+  std::optional<Error> failure;
+  if (saved < catalog().version && member_.has_served) {
+    failure = Error(ErrorKind::unavailable,
+                    concat("no checkpoint has the changes after version ", member_.checkpoint,
+                           member_.checkpoint_error.empty() ? "" : ": ", member_.checkpoint_error));
+  }
+  std::exchange(member_.leaving, nullptr)->finish_part(std::move(failure));
+}
+
 // After every event.
 void Coordinator::watch_lead() {
   const bool lead_is_away = member_.silent_beats >= kBeatsOfPatience;
   if (member_.joined || lead_is_away) say_ready();
-  if (member_.leaving && (lead_is_away || !member_.joined || failure_)) {
-    std::exchange(member_.leaving, nullptr)->finish_part();
-  }
+  if (member_.leaving && (lead_is_away || !member_.joined || failure_)) leave();
   // So that the window stays open between heartbeats.
   const Version logged = logs_changes() ? logged_ : catalog().version;
   if (member_.joined && logged >= member_.reported + Roster::kWindow / 4) send_report();

@@ -40,6 +40,7 @@ void Coordinator::release_held() {
 
 void Coordinator::on_logged(const Logged& logged) {
   logged.failure ? fail(*logged.failure) : void(logged_ = logged.version);
+  no_room_ = logged.closed ? std::nullopt : logged.no_room;
   if (in_cluster() && leads()) feed_members();
   release_held();
   for (const Ticket ticket : logged.parts) on_part_staged({ticket});

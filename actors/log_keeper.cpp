@@ -4,7 +4,7 @@ namespace embank {
 namespace {
 
 // For the decisions in which a node of a cluster has no part.
-constexpr std::uint64_t kRoomForOthers = std::uint64_t{16} << 10;
+constexpr std::uint64_t kRoomForOthers = std::uint64_t{64} << 10;
 
 std::uint64_t room_for_commit(const LoggedChange& logged) {
   return SegmentWriter::kHeaderBytes + commit_bytes_for(logged.change);
@@ -61,6 +61,7 @@ std::optional<Staged> LogKeeper::run(const LoggedChange& logged) {
 
 void LogKeeper::write(const LoggedChange& logged) {
   check_intact();
+  if (!unwritten_.empty()) write_decisions();
   const std::uint64_t spare = segment_.start().seat.is_alone() ? 0 : kRoomForOthers;
   segment_.append(encode(logged), reserved_ + room_for_commit(logged) + spare);
   undecided_.emplace(logged.ticket, logged);
@@ -77,16 +78,24 @@ void LogKeeper::run(const LoggedCommit& commit) {
 }
 
 void LogKeeper::run(const DecisionBatch& decisions) {
+  unwritten_.insert(unwritten_.end(), decisions.begin(), decisions.end());
+  has_news_ = true;
   or_fail_for_good([&] {
-    for (const std::shared_ptr<const Decision>& decision : decisions) {
-      for (const PartTicket& part : decision->parts) {
-        if (part.node == segment_.start().seat.node) forget(part.number);
-      }
-      segment_.append(encode(*decision), reserved_);
-      committed_ = decision->version;
-    }
-    has_news_ = true;
+    no_room_ = failure_of([&] { write_decisions(); });
+    if (no_room_ && no_room_->kind() != ErrorKind::out_of_capacity) throw Error(*no_room_);
   });
+}
+
+void LogKeeper::write_decisions() {
+  for (; !unwritten_.empty(); unwritten_.pop_front()) {
+    const Decision& decision = *unwritten_.front();
+    segment_.append(encode(decision), 0);
+    for (const PartTicket& part : decision.parts) {
+      if (part.node == segment_.start().seat.node) forget(part.number);
+    }
+    committed_ = decision.version;
+  }
+  segment_.keep_room(reserved_ + kRoomForOthers);
 }
 
 void LogKeeper::run(const Belonging& belonging) {
@@ -109,7 +118,11 @@ void LogKeeper::run(const CutTask& task) {
   start.version = task.version;
   start.origin = task.checkpoint;
   SnapshotPiece piece{task.mark.snapshot, task.mark.source, SnapshotPiece::Kind::last};
-  piece.failure = failure_of([&] { piece.log_segment = cut(start); });
+  piece.failure = failure_of([&] {
+    check_intact();
+    if (!unwritten_.empty()) write_decisions();
+    piece.log_segment = cut(start);
+  });
   task.mark.snapshot->send(std::move(piece));
 }
 
@@ -124,7 +137,7 @@ void LogKeeper::forget(Ticket ticket) {
 Logged LogKeeper::flush() {
   if (syncs_) or_fail_for_good([&] { segment_.sync(); });
   has_news_ = false;
-  return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_};
+  return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_, no_room_};
 }
 
 std::uint64_t LogKeeper::cut(SegmentStart start) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <deque>
+#include <map>
+
 #include "actors/tasks.h"
 #include "storage/log_segment.h"
 
@@ -27,10 +30,13 @@ struct Logged {
   std::optional<Error> failure;
   std::vector<Ticket> parts;  // Whose answer waited for a sync.
   bool closed = false;
+  // In a cluster: the disk is full. A batch of decisions, even an empty one, tries again.
+  std::optional<Error> no_room;
 };
 
 // Writes the log. A change is written while the shards stage it, together with room for its commit.
-// So a full disk refuses a change, and never a commit. No call throws.
+// So a full disk refuses a change, and never a commit. In a cluster, decisions come unannounced:
+// they use some spare room, and past that wait in memory. No call throws.
 class LogKeeper {
  public:
   // Starts a segment. This alone throws.
@@ -53,6 +59,7 @@ class LogKeeper {
   void run(const CutTask& task);
   void run(const CloseTask& task);
   std::optional<Staged> run(const LoggedChange& logged);
+  void write_decisions();
   void forget(Ticket ticket);
   std::uint64_t cut(SegmentStart start);
   void check_intact() const;
@@ -68,6 +75,8 @@ class LogKeeper {
   bool has_news_ = false;
   bool closed_ = false;
   std::vector<Ticket> unsynced_parts_;
+  std::deque<std::shared_ptr<const Decision>> unwritten_;
+  std::optional<Error> no_room_;
   std::optional<Error> failure_;
 };
 

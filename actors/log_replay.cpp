@@ -178,6 +178,30 @@ SegmentStart replay_log(const Site& site, const CheckpointFolder::Origin& origin
   return LogReplay(site, loader, progress).run(origin);
 }
 
+void check_log_is_own(const Site& site, std::optional<std::uint64_t> store) {
+  const std::vector<std::uint64_t> numbers = site.log().segments();
+  if (numbers.empty()) return;
+  const Path path = site.log().segment(numbers.back());
+  std::optional<SegmentReader> reader;
+  if (failure_of([&] { reader.emplace(*site.files, path); })) return;  // The replay will say.
+  const SegmentStart& start = reader.value().start();
+  if (start.seat.node != site.settings.node) {
+    throw Error(ErrorKind::unavailable,
+                concat(printable(site.settings.storage.data_dir), " is the data_dir of node ",
+                       start.seat.node + 1, " of ", start.seat.nodes, ", and this is node ",
+                       site.settings.node + 1, ". A node in a new place needs an empty one"));
+  }
+  if (start.store == 0 || start.store == store.value_or(start.store)) return;
+  bool has_changes = start.version > 0;
+  while (const auto record = has_changes ? std::nullopt : reader->next()) {
+    has_changes = record->type == RecordType::commit || record->type == RecordType::decision;
+  }
+  if (!has_changes) return;
+  throw damaged(path, "is of another store than the checkpoints in ",
+                printable(site.settings.storage.checkpoint_dir), ": its identity is ",
+                to_hex(start.store));
+}
+
 StoreIdentity identity_in_log(const Site& site) {
   if (site.settings.storage.data_dir.empty()) return {};
   std::vector<std::uint64_t> numbers = site.log().segments();

@@ -10,6 +10,10 @@ namespace embank {
 SegmentStart replay_log(const Site& site, const CheckpointFolder::Origin& origin, Loader& loader,
                         Progress& progress);
 
+// Throws if the log is another node's, or holds changes of another store than that. Going on would
+// take this node for one that has lost its log, and in the end delete the other's.
+void check_log_is_own(const Site& site, std::optional<std::uint64_t> store);
+
 // The store that the log is of, if it says.
 StoreIdentity identity_in_log(const Site& site);
 

@@ -18,6 +18,10 @@ namespace {
 
 constexpr auto kGreetingTime = std::chrono::seconds(2);
 
+// The other may be its own predecessor, whose link has yet to time out.
+constexpr const char* kPlaceIsTaken = "another process is connected under that name";
+constexpr std::uint32_t kCallsForPredecessor = 2 * kBeatsUntilDown;
+
 // The messages, which no later protocol version may change, so that it can be told of:
 //
 //   join_atom, name, node number, terms, actor -> the reason to refuse, or ""
@@ -84,6 +88,7 @@ class PeerLink::Impl {
           if (refusal.empty() && (node >= peers_.size() || node == kLeadNode || !member)) {
             refusal = "it has no place in the cluster";
           }
+          if (refusal.empty() && peer(node) && peer(node) != member) refusal = kPlaceIsTaken;
           refusal.empty()
               ? link(self, node, member)
               : warn_once(concat("node ", quote(name), " is refused, because ", refusal));
@@ -159,6 +164,8 @@ class PeerLink::Impl {
         ->request(lead, kGreetingTime, caf::join_atom::value, settings_.node_name, settings_.node,
                   terms_, self_)
         .receive([&](const std::string& answer) { refusal = answer; }, ignore);
+    times_taken_ = refusal == kPlaceIsTaken ? times_taken_ + 1 : 0;
+    if (times_taken_ > 0 && times_taken_ < kCallsForPredecessor) return false;
     if (refusal && !refusal->empty()) {
       const Error error =
           invalid_argument(settings_.describe_node(kLeadNode), " refuses node ",
@@ -182,6 +189,7 @@ class PeerLink::Impl {
   std::string last_warning_;
   bool stopping_ = false;
   bool was_let_in_ = false;
+  std::uint32_t times_taken_ = 0;
   std::thread caller_;
 };
 

@@ -124,6 +124,11 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasi
     if (!origin.warning.empty()) site.warn(origin.warning);
     note = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
     state.history = origin.history;
+    if (!storage.data_dir.empty() && occasion == Occasion::start) {
+      check_log_is_own(site, origin.checkpoint != nullptr
+                                 ? std::optional(origin.checkpoint->manifest.store)
+                                 : std::nullopt);
+    }
     if (origin.checkpoint != nullptr) {
       const CheckpointChain chain(site.files, origin.checkpoint->directory);
       progress.total += chain.bytes();

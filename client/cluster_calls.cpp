@@ -1,6 +1,5 @@
 #include "client/cluster_calls.h"
 
-#include "client/by_node.h"
 #include "core/errors.h"
 
 namespace embank {
@@ -250,6 +249,20 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
   return total;
 }
 
+// A node that is out of touch is waited for here, or the others would stage and log their parts
+// over and over.
+PartTicket ClusterCalls::stage(const PartOnNode& part, const CallContext& context) {
+  while (true) {
+    try {
+      return ask(part.node, part.change, context).ticket;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      glance_at_lead(context);
+      if (!context.deadline.pause(Deadline::kLongestSlice)) throw;
+    }
+  }
+}
+
 void ClusterCalls::stage(const Change& change, Change& outline, const CallContext& context) {
   check_push_size(payload_bytes(change), settings_);
   const std::vector<PartOnNode> parts = parts_of(change, size());
@@ -258,7 +271,7 @@ void ClusterCalls::stage(const Change& change, Change& outline, const CallContex
     outline.parts.assign(parts.size(), {});
     try {
       fan_out(waiters_, parts.size(), fresh.deadline, [&](std::size_t i, const Deadline& deadline) {
-        outline.parts[i] = ask(parts[i].node, parts[i].change, until(fresh, deadline)).ticket;
+        outline.parts[i] = stage(parts[i], until(fresh, deadline));
       });
     } catch (...) {
       give_back(outline);
@@ -282,6 +295,23 @@ void ClusterCalls::give_back(Change outline) {
 }
 
 Outcome ClusterCalls::call(const Change& request, const CallContext& context) {
+  constexpr Clock::duration kLongestPause = std::chrono::seconds(2);
+  CallContext fresh = context;
+  for (Clock::duration pause = std::chrono::milliseconds(10);;
+       pause = std::min(2 * pause, kLongestPause)) {
+    const Change outline = prepare(request, fresh);
+    try {
+      return commit(outline, context);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated || !context.deadline.pause(pause)) throw;
+    }
+    // A node that has not heard of this epoch then stages nothing until it has.
+    fresh.seen = ask(kLeadNode, Describe(), context).stamp;
+  }
+}
+
+// Stages the parts, and gives the outline to commit.
+Change ClusterCalls::prepare(const Change& request, const CallContext& context) {
   Change outline = outline_of(request);
   try {
     // Every node must take a name for the same table.
@@ -308,7 +338,7 @@ Outcome ClusterCalls::call(const Change& request, const CallContext& context) {
     // An earlier attempt may have been applied, so the lead has the last word.
     outline.refusal = error;
   }
-  return commit(outline, context);
+  return outline;
 }
 
 Outcome ClusterCalls::commit(const Change& outline, const CallContext& context) {

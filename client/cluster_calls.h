@@ -1,5 +1,6 @@
 #pragma once
 
+#include "client/by_node.h"
 #include "client/fan_out.h"
 #include "client/transport.h"
 #include "core/text.h"
@@ -60,6 +61,8 @@ class ClusterCalls {
   Description status(const Describe& request, const CallContext& context);
   std::vector<TableInfo> look_up(std::vector<std::string> names, CallContext& context);
   ReadReply read(const Read& request, const CallContext& context);
+  Change prepare(const Change& request, const CallContext& context);
+  PartTicket stage(const PartOnNode& part, const CallContext& context);
   void stage(const Change& change, Change& outline, const CallContext& context);
   void give_back(Change outline);
   Outcome commit(const Change& outline, const CallContext& context);

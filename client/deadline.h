@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <thread>
 
 #include "core/requests.h"
 
@@ -57,6 +58,18 @@ class Deadline {
   // Throws if the user, or close(), wants the call to end.
   void check_interrupt() const {
     if (check_) check_();
+  }
+
+  // Sleeps, and says whether another attempt would have time. If not, it sleeps to the end: an
+  // attempt with no time left would blame whichever node it asked.
+  bool pause(Clock::duration length) const {
+    const Clock::time_point end = Clock::now() + length;
+    while (!passed() && (Clock::now() < end || time_for_node() == Clock::duration())) {
+      std::this_thread::sleep_for(Clock::now() < end ? std::min(slice(), end - Clock::now())
+                                                     : slice());
+      check_interrupt();
+    }
+    return !passed();
   }
 
   // False if the deadline passed first.

@@ -98,10 +98,7 @@ class Router final : public Transport {
       if (error.kind() != ErrorKind::outdated) throw;
       doubts_layout_ = true;
     }
-    // An attempt with no time left would blame whichever node it asked.
-    while (context.deadline.time_for_node() == Clock::duration() && !context.deadline.passed()) {
-      std::this_thread::sleep_for(context.deadline.slice());
-    }
+    context.deadline.pause({});
   }
 
   const std::shared_ptr<Transport> contact_;

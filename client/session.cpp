@@ -61,7 +61,9 @@ void Session::close() {
 CallContext Session::begin(const Deadline& deadline) {
   check_open();
   std::unique_lock lock(mutex_);
-  while (!greeted_) greet(lock, {.layout_only = true}, deadline);
+  while (!greeted_ || !unchecked_.empty()) {
+    greeted_ ? check_one_stamp(lock, deadline) : greet(lock, {.layout_only = true}, deadline);
+  }
   return {seen_, deadline, era_};
 }
 
@@ -79,21 +81,44 @@ void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
   unconfirmed_.clear();
 }
 
-// A reply of another epoch means that the node has restarted, and still has what the request said
-// this client had seen.
+// A reply of another epoch means that the lead has restarted, and still has what the request said
+// this client had seen. Whatever else it saw of the old epoch has yet to be checked.
 void Session::note(Stamp stamp, const CallContext& context) {
   const std::lock_guard lock(mutex_);
   if (context.era != era_) return;
   if (stamp.epoch == seen_.epoch) {
     seen_.version = std::max(seen_.version, stamp.version);
-    return;
+  } else if (context.seen.epoch == seen_.epoch) {
+    if (seen_.version > context.seen.version) note_unchecked(seen_);
+    seen_ = stamp;
+  } else if (context.seen.epoch != 0) {
+    note_unchecked(stamp);
   }
-  // If other calls have seen more of the old epoch meanwhile, or this is a late reply from it, that
-  // is for the next call to have checked.
-  const bool all_was_checked =
-      seen_.epoch == context.seen.epoch && seen_.version == context.seen.version;
-  const bool late = stamp.epoch == context.seen.epoch && stamp.version > context.seen.version;
-  if (all_was_checked || late) seen_ = stamp;
+}
+
+void Session::note_unchecked(Stamp stamp) {
+  unchecked_[stamp.epoch] = std::max(unchecked_[stamp.epoch], stamp.version);
+}
+
+// Throws if the store has lost it.
+void Session::check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline) {
+  const auto [epoch, version] = *unchecked_.begin();
+  const CallContext context{{epoch, version}, deadline, era_};
+  lock.unlock();
+  Stamp now;
+  try {
+    bool maybe_delivered = false;
+    now = call_until_answered(*transport(), Describe(), context, maybe_delivered).stamp;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
+    throw;
+  }
+  lock.lock();
+  if (context.era != era_) return;
+  const auto checked = unchecked_.find(epoch);
+  if (checked != unchecked_.end() && checked->second == version) unchecked_.erase(checked);
+  if (now.epoch != seen_.epoch) note_unchecked(std::exchange(seen_, now));
+  seen_.version = std::max(seen_.version, now.version);
 }
 
 void Session::note_rollback(std::uint64_t era, const Error& rollback) {
@@ -102,6 +127,7 @@ void Session::note_rollback(std::uint64_t era, const Error& rollback) {
   if (seen_.version == 0) empty_lost_era_ = era;
   // The caller reloads its model from there, and must hear if that is lost too.
   seen_ = {rollback.epoch(), rollback.version()};
+  unchecked_.clear();
   greeted_ = false;
   client_ = 0;
   ++era_;
@@ -110,6 +136,7 @@ void Session::note_rollback(std::uint64_t era, const Error& rollback) {
 void Session::start_over(Stamp seen) {
   const std::lock_guard lock(mutex_);
   seen_ = seen;
+  unchecked_.clear();
   greeted_ = false;
   client_ = 0;
   ++era_;
@@ -128,8 +155,9 @@ void Session::forget_client(ClientId client) {
 ChangeId Session::open_change(CallContext& context) {
   std::unique_lock lock(mutex_);
   while (client_ == 0) greet(lock, {}, context.deadline);
-  // A node takes a client back after a restart only if it names the epoch that it came from.
-  if (context.seen.epoch == 0 && context.era == era_) context.seen = seen_;
+  // A push that waited in the queue must not be applied if those before it are lost.
+  const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
+  if (is_behind && context.era == era_) context.seen = seen_;
   while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
   ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
   unconfirmed_.insert(id.sequence);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -56,6 +57,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<Transport> transport() const;
   void greet(std::unique_lock<std::mutex>& lock, const Hello& hello, const Deadline& deadline);
   void note(Stamp stamp, const CallContext& context);
+  void note_unchecked(Stamp stamp);
+  void check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
   void note_rollback(std::uint64_t era, const Error& rollback);
   ChangeId open_change(CallContext& context);
   void confirm(const ChangeId& id);
@@ -68,8 +71,9 @@ class Session : public std::enable_shared_from_this<Session> {
   const ClientOptions options_;
   const bool shares_memory_;
   mutable std::mutex mutex_;
-  std::shared_ptr<Transport> transport_;  // Null once closed.
-  Stamp seen_;                            // Epoch 0 until the node is greeted.
+  std::shared_ptr<Transport> transport_;        // Null once closed.
+  Stamp seen_;                                  // Epoch 0 until the node is greeted.
+  std::map<std::uint64_t, Version> unchecked_;  // Seen in other epochs, by calls that overlapped.
   std::uint64_t era_ = 1;
   std::uint64_t empty_lost_era_ = 0;
   StoreSettings settings_;

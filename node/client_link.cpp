@@ -1,5 +1,8 @@
 #include "node/client_link.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
+
 #include <utility>
 
 namespace embank {
@@ -19,7 +22,7 @@ ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket)
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
       keeping_(*this) {
   messages_.set_gate([this]() -> kj::Maybe<kj::Promise<void>> {
-    if (account_->charged > kBudget) return when_within_budget();
+    if (account_->is_overdrawn()) return when_within_budget();
     if (!is_clogged()) return nullptr;
     // The queue's count lags a turn of the loop behind its writes.
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
@@ -39,9 +42,11 @@ kj::Promise<void> ClientLink::when_within_budget() {
 ClientLink::Charge ClientLink::charge(std::uint64_t bytes) {
   bytes = std::max(bytes, kLeastCharge);
   account_->charged += bytes;
+  ++account_->calls;
   return {nullptr, [account = account_, bytes](const void*) {
             account->charged -= bytes;
-            if (account->charged > kBudget || account->reader.get() == nullptr) return;
+            --account->calls;
+            if (account->is_overdrawn() || account->reader.get() == nullptr) return;
             account->reader->fulfill();
             account->reader = nullptr;
           }};
@@ -54,8 +59,21 @@ void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
                }).attach(std::move(arrays)));
 }
 
-bool ClientLink::is_stalled() {
-  return std::exchange(written_, messages_.written()) == written_ && unsent_bytes() > 0;
+ClientLink::Health ClientLink::check_health() {
+  if (!account_->is_overdrawn() && unsent_bytes() == 0) {
+    stalled_checks_ = 0;
+    return Health::fine;
+  }
+  constexpr std::uint8_t kEstablished = 1;
+  tcp_info info{};
+  kj::uint size = sizeof info;
+  kj::runCatchingExceptions([&] { socket_->getsockopt(IPPROTO_TCP, TCP_INFO, &info, &size); });
+  // A socket that is not being read would not tell.
+  if (info.tcpi_state > kEstablished) return Health::gone;
+  const bool moved =
+      std::exchange(acknowledged_bytes_, info.tcpi_bytes_acked) != info.tcpi_bytes_acked;
+  stalled_checks_ = moved || unsent_bytes() == 0 ? 0 : stalled_checks_ + 1;
+  return stalled_checks_ >= 2 ? Health::not_reading : Health::fine;
 }
 
 }  // namespace embank

@@ -30,12 +30,17 @@ class ClientLink final : private kj::TaskSet::ErrorHandler {
 
   // Of replies that wait for the client to read them.
   std::uint64_t unsent_bytes() { return network_.getCurrentQueueSize(); }
-  // Whether nothing has been written since the last time that this was asked.
-  bool is_stalled();
+  // Call it about once a second.
+  enum class Health : std::uint8_t { fine, not_reading, gone };
+  Health check_health();
 
  private:
   struct Account {
+    // One call, however large, leaves the socket being read, so that its end is seen at once.
+    bool is_overdrawn() const { return charged > kBudget && calls > 1; }
+
     std::uint64_t charged = 0;
+    std::size_t calls = 0;
     kj::Own<kj::PromiseFulfiller<void>> reader;
   };
 
@@ -48,7 +53,8 @@ class ClientLink final : private kj::TaskSet::ErrorHandler {
   PooledMessageStream messages_;
   capnp::TwoPartyVatNetwork network_;
   kj::TaskSet keeping_;
-  std::size_t written_ = 0;
+  std::uint64_t acknowledged_bytes_ = 0;
+  std::uint32_t stalled_checks_ = 0;
 };
 
 }  // namespace embank

@@ -46,7 +46,9 @@ kj::Promise<void> RpcFront::watch_readers() {
   std::uint64_t unsent = 0;
   for (const auto& each : droppers_) unsent += each.first->unsent_bytes();
   for (auto& [link, dropper] : droppers_) {
-    if (!link->is_stalled() || unsent <= kMostUnsentBytes) continue;
+    const ClientLink::Health health = link->check_health();
+    if (health == ClientLink::Health::gone) dropper->fulfill();
+    if (health != ClientLink::Health::not_reading || unsent <= kMostUnsentBytes) continue;
     spdlog::warn("dropped a client that left {} of replies unread",
                  format_bytes(link->unsent_bytes()));
     unsent -= link->unsent_bytes();

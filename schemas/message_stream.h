@@ -25,7 +25,6 @@ class PooledMessageStream final : public capnp::MessageStream {
 
   // Resolves once that many more messages have been written.
   kj::Promise<void> when_written(std::size_t messages);
-  std::size_t written() const { return written_; }
 
   // It is asked before each message is read, and again after any promise that it gives.
   using Gate = std::function<kj::Maybe<kj::Promise<void>>()>;

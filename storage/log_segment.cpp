@@ -118,18 +118,21 @@ void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
   header.body_checksum = checksum(std::span(pieces).subspan(1));
   header.own_checksum = header.checksum_at(end_, start_);
 
-  const std::uint64_t end = end_ + sizeof header + header.size;
-  if (end + spare > allocated_) {
-    constexpr std::uint64_t kMostAhead = std::uint64_t{4} << 20;
-    const auto extend = [&](std::uint64_t size) {
-      file_->allocate(allocated_, size - allocated_);
-      allocated_ = size;
-    };
-    if (failure_of([&] { extend(end + spare + std::min(end / 16, kMostAhead)); }))
-      extend(end + spare);
-  }
+  const std::uint64_t size = sizeof header + header.size;
+  keep_room(size + spare);
   file_->write(end_, pieces);
-  end_ = end;
+  end_ += size;
+}
+
+void SegmentWriter::keep_room(std::uint64_t spare) {
+  constexpr std::uint64_t kMostAhead = std::uint64_t{4} << 20;
+  const std::uint64_t needed = end_ + spare;
+  if (needed <= allocated_) return;
+  const auto extend = [&](std::uint64_t size) {
+    file_->allocate(allocated_, size - allocated_);
+    allocated_ = size;
+  };
+  if (failure_of([&] { extend(needed + std::min(needed / 16, kMostAhead)); })) extend(needed);
 }
 
 void SegmentWriter::sync() {

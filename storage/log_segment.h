@@ -47,6 +47,8 @@ class SegmentWriter {
   // `spare` more bytes can then be appended even if the disk fills. If this fails, the segment is
   // as good as before.
   void append(const RecordBody& body, std::uint64_t spare);
+  // The same without a record.
+  void keep_room(std::uint64_t spare);
   void sync();
 
   const SegmentStart& start() const { return start_; }
