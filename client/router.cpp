@@ -7,33 +7,25 @@ namespace embank {
 namespace {
 
 // Learns the layout from any node that it was given, and sends each call where it belongs.
-class Router final : public Transport {
+class Router final : public UniformTransport<Router> {
  public:
   explicit Router(std::vector<Address> addresses)
       : contact_(make_rpc_transport(std::move(addresses))) {}
 
   bool shares_memory() const override { return false; }
 
-  Welcome call(const Hello& request, const CallContext& context) override {
-    if (!request.layout_only) return attempt(request, context);
+  Welcome attempt(const Hello& request, const CallContext& context) {
+    if (!request.layout_only) return route(request, context);
     Welcome welcome = learn_layout(context);
     // A cluster tells of its history once it is asked for more, so a client can connect while the
     // lead is away.
     if (!welcome.settings.nodes.empty()) welcome.stamp = context.seen;
     return welcome;
   }
-  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
-  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
-  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
-  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
-  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
-  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
-    return attempt(r, c);
-  }
-  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
-    return attempt(r, c);
+
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    return route(request, context);
   }
 
  private:
@@ -74,7 +66,7 @@ class Router final : public Transport {
   }
 
   template <class Request>
-  typename Request::Reply attempt(const Request& request, CallContext context) {
+  typename Request::Reply route(const Request& request, CallContext context) {
     const std::shared_ptr<ClusterCalls> calls = cluster(context);
     try {
       if (calls) return calls->call(request, context);

@@ -8,40 +8,32 @@ namespace embank {
 namespace {
 
 // A connection for each call in flight, so that a push that waits for its round holds up no pull.
-class RpcTransport final : public Transport {
+class RpcTransport final : public UniformTransport<RpcTransport> {
  public:
   explicit RpcTransport(std::vector<Address> addresses) : addresses_(std::move(addresses)) {}
 
   bool shares_memory() const override { return false; }
 
-  Welcome call(const Hello& request, const CallContext& context) override {
+  Welcome attempt(const Hello& request, const CallContext& context) {
     // A node that accepts but does not answer must leave time for the others.
     try {
       CallContext share = context;
       share.deadline = context.deadline.share(addresses_.size());
-      return attempt(request, share);
+      return send(request, share);
     } catch (const NoAnswer& silence) {
       if (silence.maybe_delivered()) preferred_ = (preferred_ + 1) % addresses_.size();
       throw;
     }
   }
-  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
-  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
-  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
-  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
-  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
-  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
-    return attempt(r, c);
-  }
-  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
-    return attempt(r, c);
+
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    return send(request, context);
   }
 
  private:
   template <class Request>
-  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+  typename Request::Reply send(const Request& request, const CallContext& context) {
     // Down a dead connection, a change would have an unknown outcome for no reason, and a node that
     // has come back would seem to be away. A read is just sent again.
     std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);

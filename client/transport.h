@@ -51,6 +51,29 @@ class Transport {
   virtual void close() {}
 };
 
+// For a transport that treats all requests alike, in a template `attempt(request, context)`.
+template <class Self>
+class UniformTransport : public Transport {
+ public:
+  Welcome call(const Hello& r, const CallContext& c) final { return self().attempt(r, c); }
+  Description call(const Describe& r, const CallContext& c) final { return self().attempt(r, c); }
+  ReadReply call(const Read& r, const CallContext& c) final { return self().attempt(r, c); }
+  ScanReply call(const Scan& r, const CallContext& c) final { return self().attempt(r, c); }
+  DenseReply call(const ReadDense& r, const CallContext& c) final { return self().attempt(r, c); }
+  Outcome call(const Change& r, const CallContext& c) final { return self().attempt(r, c); }
+  Outcome call(const Resolve& r, const CallContext& c) final { return self().attempt(r, c); }
+  JobReply call(const JobRequest& r, const CallContext& c) final { return self().attempt(r, c); }
+  CheckpointList call(const ListCheckpoints& r, const CallContext& c) final {
+    return self().attempt(r, c);
+  }
+  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) final {
+    return self().attempt(r, c);
+  }
+
+ private:
+  Self& self() { return static_cast<Self&>(*this); }
+};
+
 // Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that
 // got no answer may have reached the node.
 template <class Attempt>

@@ -12,7 +12,7 @@ struct Completion {
   bool done = false;
 };
 
-class LocalTransport final : public Transport {
+class LocalTransport final : public UniformTransport<LocalTransport> {
  public:
   explicit LocalTransport(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
@@ -22,22 +22,6 @@ class LocalTransport final : public Transport {
 
   bool shares_memory() const override { return true; }
 
-  Welcome call(const Hello& r, const CallContext& c) override { return attempt(r, c); }
-  Description call(const Describe& r, const CallContext& c) override { return attempt(r, c); }
-  ReadReply call(const Read& r, const CallContext& c) override { return attempt(r, c); }
-  ScanReply call(const Scan& r, const CallContext& c) override { return attempt(r, c); }
-  DenseReply call(const ReadDense& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Change& r, const CallContext& c) override { return attempt(r, c); }
-  Outcome call(const Resolve& r, const CallContext& c) override { return attempt(r, c); }
-  JobReply call(const JobRequest& r, const CallContext& c) override { return attempt(r, c); }
-  CheckpointList call(const ListCheckpoints& r, const CallContext& c) override {
-    return attempt(r, c);
-  }
-  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) override {
-    return attempt(r, c);
-  }
-
- private:
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
     const auto call = std::make_shared<Call<Request>>();
@@ -67,6 +51,7 @@ class LocalTransport final : public Transport {
     return std::move(call->reply);
   }
 
+ private:
   std::shared_ptr<Engine> engine_;
 };
 
