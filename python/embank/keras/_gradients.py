@@ -1,0 +1,96 @@
+"""How row gradients, which have no variable, travel from a tape to an optimizer.
+
+A layer has one small weight for each table: its anchor. The backward pass of a lookup leaves its
+row gradients in a ledger, at the next free place, and gives the anchor a gradient that holds their
+norm at that place and zeros elsewhere. Keras and the user may then sum, scale, clip or discard
+anchor gradients like any others. What reaches the optimizer says which entries of the ledger to
+push, and by what factor.
+"""
+
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import embank
+from embank._arrays import Floats, Ids, Owner
+
+PLACES = 512
+# Half, so that a step with too many lookups is sure to name an empty place.
+MAX_ENTRIES = PLACES // 2
+# Gradients that were computed but not applied are dropped after this many steps.
+MAX_STEPS_PASSED_OVER = 8
+# Keeps a gradient of zeros visible: its rows are still updated.
+_LEAST_NORM = np.float32(2.0**-60)
+
+Pairs = list[tuple[Ids, Floats]]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    pairs: Pairs
+    norm: np.float32
+    version: int
+    step: int
+
+
+class Ledger:
+    """The row gradients that one layer has gathered for one table."""
+
+    def __init__(self, table: embank.Table, learning_rate: Any) -> None:
+        self.table = table
+        self.learning_rate = learning_rate
+        self._entries: dict[int, _Entry] = {}
+        self._recorded = 0
+        self._steps = 0
+        self._lock = threading.Lock()
+
+    def record(self, pairs: Pairs, version: int) -> Floats:
+        """Keeps a copy of one backward pass, and gives the anchor's gradient for it."""
+        pairs = [(ids.copy(), gradients.copy()) for ids, gradients in pairs]
+        with np.errstate(over="ignore", invalid="ignore"):  # Loss scaling expects overflows.
+            squares = np.float32(sum(np.vdot(gradients, gradients) for _, gradients in pairs))
+        norm = np.maximum(np.sqrt(squares), _LEAST_NORM)
+        with self._lock:
+            place = self._recorded % PLACES
+            self._recorded += 1
+            self._entries[place] = _Entry(pairs, norm, version, self._steps)
+            self._entries.pop((place - MAX_ENTRIES) % PLACES, None)
+            neglected = self._steps == 0 and self._recorded == MAX_ENTRIES + 1
+        if neglected:
+            warnings.warn(
+                f"table {self.table.name!r} is not being trained: none of its {MAX_ENTRIES} "
+                "gradients reached a Keras optimizer. Apply them with one, or set trainable=False",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        gradient = np.zeros(PLACES, np.float32)
+        gradient[place] = norm
+        return gradient
+
+    def take(self, gradient: Floats) -> tuple[Pairs, list[int]]:
+        """The row gradients that an anchor's gradient stands for, and their pulls' versions."""
+        with self._lock:
+            named = {int(p): self._entries.pop(int(p), None) for p in np.flatnonzero(gradient)}
+            self._steps += 1
+            oldest = self._steps - MAX_STEPS_PASSED_OVER
+            self._entries = {p: e for p, e in self._entries.items() if e.step >= oldest}
+        owner = Owner(self.table.name)
+        if not np.isfinite(gradient).all():
+            raise owner.error("the gradients hold a NaN or an infinity, so nothing was pushed")
+        pairs: Pairs = []
+        versions = []
+        for place, entry in named.items():
+            if entry is None:
+                raise owner.error(
+                    "these gradients are gone, so nothing was pushed. A step can apply up to "
+                    f"{MAX_ENTRIES} calls of a layer, once, within {MAX_STEPS_PASSED_OVER} steps, "
+                    "and their gradients may only be summed and scaled"
+                )
+            factor = gradient[place] / entry.norm
+            for ids, rows in entry.pairs:
+                pairs.append((ids, rows if factor == 1 else np.multiply(rows, factor, out=rows)))
+            versions.append(entry.version)
+        return pairs, versions

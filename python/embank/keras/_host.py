@@ -1,0 +1,47 @@
+"""Runs Python inside a TensorFlow graph, and gets embank's errors back out of it."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+import embank
+
+# Dense, ragged, sparse or symbolic. Neither framework ships its types.
+Tensor: TypeAlias = Any
+
+# TensorFlow passes on only an exception's text.
+_recent_errors: collections.deque[embank.Error] = collections.deque(maxlen=16)
+
+
+def on_host(
+    function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], dtypes: Sequence[Any]
+) -> list[Tensor]:
+    """Calls `function` with numpy arrays. In a graph, such calls keep their order and all run."""
+    if tf.executing_eagerly():
+        results = function(*(tensor.numpy() for tensor in inputs))
+        return [tf.convert_to_tensor(*each) for each in zip(results, dtypes, strict=True)]
+
+    def remembering_errors(*arrays: Any) -> list[Any]:
+        try:
+            return list(function(*arrays))
+        except embank.Error as error:
+            _recent_errors.append(error)
+            raise error.with_traceback(None) from None  # Its frames would keep the batch alive.
+
+    outputs = tf.numpy_function(remembering_errors, inputs, list(dtypes), name="embank")
+    return list(tf.nest.flatten(outputs))
+
+
+@contextlib.contextmanager
+def unwrap_errors() -> Iterator[None]:
+    """In this block, an embank error inside a graph is raised as itself, not as an `OpError`."""
+    try:
+        yield
+    except tf.errors.OpError as wrapper:
+        for error in reversed(list(_recent_errors)):
+            if f"{type(error).__name__}: {error}" in wrapper.message:
+                raise error from None
+        raise

@@ -1,0 +1,75 @@
+"""Lets Keras's optimizers and initializers stand for embank's."""
+
+from typing import Any
+
+import keras
+
+import embank
+
+
+def as_optimizer(given: Any) -> Any:
+    """The rule that a Keras optimizer has for the rows that a step names."""
+    if isinstance(given, keras.optimizers.LossScaleOptimizer):
+        given = given.inner_optimizer
+    if not isinstance(given, keras.optimizers.Optimizer):
+        return given
+    kind, optimizers = type(given), keras.optimizers
+    # A schedule may start at 0, and each push names its own rate anyway.
+    lr: Any = None if schedule_of(given) else float(str(given.learning_rate.numpy()))
+    shared = {"lr": lr, "weight_decay": given.weight_decay or 0.0, "flavor": "tensorflow"}
+    if kind is optimizers.SGD:
+        return embank.SGD(momentum=given.momentum, nesterov=given.nesterov, **shared)
+    if kind is optimizers.Adagrad:
+        start = given.initial_accumulator_value
+        return embank.Adagrad(initial_accumulator=start, eps=given.epsilon, **shared)
+    if kind in (optimizers.Adam, optimizers.AdamW):
+        betas = (given.beta_1, given.beta_2)
+        return embank.Adam(betas=betas, eps=given.epsilon, amsgrad=given.amsgrad, **shared)
+    if kind is optimizers.Ftrl and not given.weight_decay:
+        return embank.Ftrl(
+            lr=lr,
+            lr_power=given.learning_rate_power,
+            initial_accumulator=given.initial_accumulator_value,
+            l1=given.l1_regularization_strength,
+            l2=given.l2_regularization_strength,
+            l2_shrinkage=given.l2_shrinkage_regularization_strength,
+            beta=given.beta,
+        )
+    raise embank.InvalidArgumentError(
+        f"a table cannot be trained by this {kind.__name__}: use SGD, Adagrad, Adam, AdamW, or "
+        "Ftrl without weight decay"
+    )
+
+
+def rate_of(given: Any) -> Any:
+    """Where the rate of a table's optimizer comes from, if not from the table."""
+    if isinstance(given, keras.optimizers.LossScaleOptimizer):
+        given = given.inner_optimizer
+    if not isinstance(given, keras.optimizers.Optimizer):
+        return None
+    return schedule_of(given) or given
+
+
+def schedule_of(optimizer: Any) -> Any:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def as_initializer(given: Any) -> Any:
+    if not isinstance(given, keras.Initializer):
+        return given
+    kind, initializers = type(given), keras.initializers
+    if kind is initializers.RandomUniform:
+        return embank.Uniform(given.minval, given.maxval)
+    if kind is initializers.RandomNormal:
+        return embank.Normal(given.mean, given.stddev)
+    if kind is initializers.TruncatedNormal:
+        return embank.TruncatedNormal(given.mean, given.stddev)
+    if kind is initializers.Constant:
+        return embank.Constant(given.value)
+    if kind in (initializers.Zeros, initializers.Ones):
+        return kind.__name__.lower()
+    raise embank.InvalidArgumentError(
+        f"a table cannot start from {kind.__name__}, since its rows are drawn one by one: use "
+        "RandomUniform, RandomNormal, TruncatedNormal, Constant, Zeros or Ones"
+    )

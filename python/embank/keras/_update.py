@@ -1,0 +1,114 @@
+"""Makes the step of every Keras optimizer push the row gradients that it is handed."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import embank
+from embank._arrays import Floats, Owner
+from embank.keras._config import FOLLOW_OPTIMIZER
+from embank.keras._gradients import Ledger, Pairs
+from embank.keras._host import Tensor, on_host
+
+_LEDGER = "_embank_ledger"
+
+
+def mark_anchor(variable: Any, ledger: Ledger) -> None:
+    if isinstance(variable, tf.Variable):  # It is a plain tensor while Keras infers shapes.
+        setattr(variable, _LEDGER, ledger)
+
+
+def extend_optimizers() -> None:
+    """Wraps the one method that sees all of a step's gradients at once, and in their final form.
+
+    Keras calls it after unscaling, accumulating and clipping, and not at all after an overflow.
+    A step without anchors goes through unchanged.
+    """
+    update = getattr(keras.optimizers.Optimizer, "_backend_update_step", None)
+    if update is None or keras.backend.backend() != "tensorflow":
+        raise ImportError(
+            "embank.keras needs Keras 3 with KERAS_BACKEND=tensorflow, and cannot drive the "
+            f"optimizers of Keras {keras.__version__} on {keras.backend.backend()}"
+        )
+
+    @functools.wraps(update)
+    def update_with_rows(
+        optimizer: Any,
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Any],
+        learning_rate: Any,
+    ) -> Any:
+        anchors, dense_grads, dense_variables = [], [], []
+        for gradient, variable in zip(grads, trainable_variables, strict=True):
+            value = variable.value if isinstance(variable, keras.Variable) else variable
+            if (ledger := getattr(value, _LEDGER, None)) is not None:
+                anchors.append((ledger, gradient))
+            else:
+                dense_grads.append(gradient)
+                dense_variables.append(variable)
+        if not anchors:
+            return update(optimizer, grads, trainable_variables, learning_rate)
+        # A push that is refused leaves the dense weights as they were, too.
+        with tf.control_dependencies(_push(anchors, optimizer, learning_rate)):
+            return update(optimizer, dense_grads, dense_variables, learning_rate)
+
+    keras.optimizers.Optimizer._backend_update_step = update_with_rows
+
+
+def _push(anchors: list[tuple[Ledger, Tensor]], optimizer: Any, dense_rate: Tensor) -> list[Tensor]:
+    ledgers = [ledger for ledger, _ in anchors]
+    _check_step(ledgers, optimizer)
+    store = ledgers[0].table.store
+    rated = [ledger for ledger in ledgers if ledger.learning_rate is not None]
+    rates = [_rate(ledger.learning_rate, optimizer, dense_rate) for ledger in rated]
+
+    def push(gradients: Floats, rates: Floats) -> list[np.int64]:
+        updates: dict[str, Pairs] = {}
+        bases: dict[str, int] = {}
+        for ledger, gradient in zip(ledgers, gradients, strict=True):
+            pairs, versions = ledger.take(gradient)
+            if pairs:
+                name = ledger.table.name
+                updates.setdefault(name, []).extend(pairs)
+                bases[name] = min(*versions, bases.get(name, versions[0]))
+        lr: dict[str, float] = {}
+        for ledger, rate in zip(rated, rates.tolist(), strict=True):
+            name = ledger.table.name
+            if name in updates and lr.setdefault(name, rate) != rate:
+                raise Owner(name).error(f"its layers ask for the rates {lr[name]:g} and {rate:g}")
+        return [np.int64(store.push(updates, base_version=bases, lr=lr))]
+
+    gradients = tf.stack([gradient for _, gradient in anchors])
+    return on_host(push, [gradients, tf.convert_to_tensor(rates, tf.float32)], [tf.int64])
+
+
+def _rate(wanted: Any, optimizer: Any, dense_rate: Tensor) -> Tensor:
+    if wanted is optimizer or wanted == FOLLOW_OPTIMIZER:
+        rate = dense_rate
+    elif isinstance(wanted, keras.optimizers.Optimizer):
+        rate = wanted.learning_rate
+    else:
+        rate = wanted(optimizer.iterations) if callable(wanted) else wanted
+    return tf.cast(tf.convert_to_tensor(rate), tf.float32)
+
+
+def _check_step(ledgers: list[Ledger], optimizer: Any) -> None:
+    first = ledgers[0].table
+    for ledger in ledgers:
+        if ledger.table.store is not first.store:
+            raise embank.InvalidArgumentError(
+                f"tables {first.name!r} and {ledger.table.name!r} use different stores or "
+                "connections, but a step is one push: apply their gradients with two optimizers"
+            )
+    if optimizer.clipvalue:
+        raise Owner(first.name).error(
+            "clipvalue cannot reach rows: use clipnorm or global_clipnorm"
+        )
+    if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        raise Owner(first.name).error(
+            "it cannot be trained by several replicas of a tf.distribute strategy"
+        )
