@@ -1,20 +1,24 @@
 """The counterpart of `torch.nn.Embedding`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 
 import embank
-from embank.torch._inputs import copy_integers
-from embank.torch._layer import Layer, never_compiled, store_side
-from embank.torch._lookups import RowLookup
+from embank.torch._inputs import bag_input, copy_integers, refusal, sequence_length
+from embank.torch._layer import TableLayer, never_compiled
+from embank.torch._pretrained import Pretrained, copy_tables
+from embank.torch._reads import Read, read_rows, read_sequences
 
 
-class Embedding(Layer):
+class Embedding(TableLayer):
     """Looks up a row for each id, in the table `name`, which it creates if need be.
 
-    The id `padding_idx` reads as zeros and is never trained. Other keywords go to
-    `store.create_table`.
+    The id `padding_idx` reads as zeros and is never trained. With `max_sequence_length`, the
+    input is a batch of sequences, each cut to that length or padded with zeros. `sparse` changes
+    nothing: gradients always are. Other keywords go to `store.create_table`.
     """
 
     def __init__(
@@ -24,17 +28,65 @@ class Embedding(Layer):
         dim: int,
         *,
         padding_idx: int | None = None,
+        max_sequence_length: int | None = None,
+        include_last_offset: bool = False,
+        sparse: bool = True,
         **table_options: Any,
     ) -> None:
+        length = sequence_length(max_sequence_length, name)
         super().__init__(store, name, dim, padding_idx, "mean", table_options)
+        self.max_sequence_length = length
+        self.include_last_offset = include_last_offset
+        self._blank_padding = True
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        store: embank.Store,
+        name: str,
+        embeddings: Any,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        *,
+        max_sequence_length: int | None = None,
+        include_last_offset: bool = False,
+        sparse: bool = True,
+        **table_options: Any,
+    ) -> Embedding:
+        """A layer whose id i has row i of the matrix `embeddings`. As in torch, it starts frozen.
+
+        The rows are copied only if this call creates the table. `padding_idx` reads its own row.
+        """
+        length = sequence_length(max_sequence_length, name)
+        source = Pretrained(name, embeddings, "mean", table_options)
+        padding_idx = source.padding_id(padding_idx)
+        copy_tables(store, [source])
+        layer = cls(
+            store,
+            name,
+            source.dim,
+            padding_idx=padding_idx,
+            max_sequence_length=length,
+            include_last_offset=include_last_offset,
+            **source.options_in(store),
+        )
+        layer._blank_padding = padding_idx is None or padding_idx not in layer.table
+        return source.placed(layer).requires_grad_(not freeze)
 
     @never_compiled
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """Rows of shape `input.shape + (dim,)`."""
-        device = self._output_device(input)
-        ids = copy_integers(input, store_side(device), "ids", self.table.name)
-        rows, version = self._pull(ids)
-        if self.padding_idx is not None:
-            rows.masked_fill_((ids == self.padding_idx).unsqueeze(-1), 0)
-        lookup = RowLookup(ids if ids.ndim == 1 else ids.view(-1), self.padding_idx)
-        return self._watched(rows.to(device, self.placement.dtype), lookup, version)
+    def forward(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
+        """Rows of shape `input.shape + (dim,)`, or `(sequences, max_sequence_length, dim)`.
+
+        Sequences are given like bags: 2-D ids, or 1-D ids and `offsets`.
+        """
+        return self._forward(input, offsets)
+
+    def _read(self, side: torch.device, input: Any, offsets: Any = None) -> Read:
+        name = self.table.name
+        if self.max_sequence_length is not None:
+            given = bag_input(input, offsets, None, self.include_last_offset, side, name)
+            return read_sequences(name, given, self.max_sequence_length, self.padding_idx)
+        if offsets is not None:
+            raise refusal(name, "an Embedding takes offsets only with max_sequence_length")
+        ids = copy_integers(input, side, "ids", name)
+        return read_rows(name, ids, self.padding_idx, self._blank_padding)

@@ -1,21 +1,25 @@
 """The counterpart of `torch.nn.EmbeddingBag`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 
 import embank
-from embank.torch._inputs import bag_input, refusal
-from embank.torch._layer import Layer, never_compiled, store_side
-from embank.torch._lookups import BagLookup, RowLookup
-from embank.torch._pooling import MODES, pool
+from embank.torch._inputs import bag_input
+from embank.torch._layer import TableLayer, never_compiled
+from embank.torch._pooling import pooling_mode
+from embank.torch._pretrained import Pretrained, copy_tables
+from embank.torch._reads import Read, read_bags
 
 
-class EmbeddingBag(Layer):
+class EmbeddingBag(TableLayer):
     """Pools the rows of each bag of ids, in the table `name`, which it creates if need be.
 
     `mode` is "sum", "mean" or "sqrtn"; it defaults to the `combiner` keyword, or else "mean".
-    The id `padding_idx` is left out of its bag. Other keywords go to `store.create_table`.
+    The id `padding_idx` is left out of its bag. `sparse` changes nothing: gradients always are.
+    Other keywords go to `store.create_table`.
     """
 
     def __init__(
@@ -27,15 +31,39 @@ class EmbeddingBag(Layer):
         mode: str | None = None,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
+        sparse: bool = True,
         **table_options: Any,
     ) -> None:
-        if mode is None:
-            mode = table_options.get("combiner", "mean")
-        if mode not in MODES:
-            raise refusal(name, f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
+        mode = _mode(mode, name, table_options)
         super().__init__(store, name, dim, padding_idx, mode, table_options)
         self.mode = mode
         self.include_last_offset = include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        store: embank.Store,
+        name: str,
+        embeddings: Any,
+        freeze: bool = True,
+        *,
+        mode: str | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        sparse: bool = True,
+        **table_options: Any,
+    ) -> EmbeddingBag:
+        """A layer whose id i has row i of the matrix `embeddings`. As in torch, it starts frozen.
+
+        The rows are copied only if this call creates the table.
+        """
+        mode = _mode(mode, name, table_options)
+        source = Pretrained(name, embeddings, mode, table_options)
+        padding_idx = source.padding_id(padding_idx)
+        copy_tables(store, [source])
+        options = {"include_last_offset": include_last_offset, **source.options_in(store)}
+        layer = cls(store, name, source.dim, mode=mode, padding_idx=padding_idx, **options)
+        return source.placed(layer).requires_grad_(not freeze)
 
     @never_compiled
     def forward(
@@ -45,29 +73,18 @@ class EmbeddingBag(Layer):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """One row for each line of a 2-D `input`, or for each bag that `offsets` starts."""
-        name, device, dtype = self.table.name, self._output_device(input), self.placement.dtype
-        given = bag_input(
-            input, offsets, per_sample_weights, self.include_last_offset, store_side(device), name
-        )
-        learned = (
-            given.weights is not None and given.weights.requires_grad and torch.is_grad_enabled()
-        )
-        # The store checks offsets where they are, but only those that reach it as they were given.
-        if offsets is not None and (learned or self.padding_idx is not None):
-            given.check_offsets(name)
-        bags = given if self.padding_idx is None else given.without(self.padding_idx)
-        if learned and bags.weights is not None:
-            # A weight's gradient needs its row, which a pooled reply no longer holds.
-            rows, version = self._pull(bags.ids)
-            unpooled = self._watched(rows.to(device), RowLookup(bags.ids), version)
-            return pool(unpooled, bags.weights, bags.offsets, self.mode).to(dtype)
-        lookup = BagLookup(bags.ids, bags.offsets, bags.copy_weights(), self.mode)
-        try:
-            rows, version = self._pull(lookup.feature())
-        except embank.InvalidArgumentError:
-            given.check_offsets(name)  # Names a fault in the terms of this layer's arguments.
-            raise
-        return self._watched(rows.to(device, dtype), lookup, version)
+        return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def _read(
+        self, side: torch.device, input: Any, offsets: Any = None, per_sample_weights: Any = None
+    ) -> Read:
+        name = self.table.name
+        given = bag_input(input, offsets, per_sample_weights, self.include_last_offset, side, name)
+        return read_bags(name, given, self.mode, self.padding_idx)
+
+
+def _mode(mode: str | None, name: str, table_options: dict[str, Any]) -> str:
+    return pooling_mode(table_options.get("combiner", "mean") if mode is None else mode, name)

@@ -6,10 +6,10 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 import embank
+from embank._arrays import Owner, as_count, as_ids
 from embank._gpu_arrays import holds_integers, signed
 
 
@@ -19,10 +19,9 @@ def refusal(table: str, cause: str) -> Exception:
 
 def copy_integers(values: Any, device: torch.device, what: str, table: str) -> torch.Tensor:
     if not isinstance(values, torch.Tensor):
-        array = np.asarray(values)
-        if array.size and array.dtype.kind not in "iu":
-            raise refusal(table, f"{what} must be integers, not {array.dtype}")
-        return torch.from_numpy(array.astype(np.int64, order="C")).to(device)
+        return torch.from_numpy(as_ids(values, Owner(table), what).copy()).to(device)
+    if values.layout is not torch.strided or values.is_nested:
+        raise refusal(table, f"{what} must be a plain tensor, not a sparse or nested one")
     if not holds_integers(values):
         raise refusal(table, f"{what} must be integers, not {values.dtype}")
     return signed(values).to(device, torch.int64, copy=True, memory_format=torch.contiguous_format)
@@ -47,13 +46,21 @@ def padding_id(padding_idx: int | None, vocabulary_size: int | None, table: str)
     return index % vocabulary_size
 
 
-@dataclass(frozen=True)
+def sequence_length(length: int | None, table: str) -> int | None:
+    """None for a feature that is no sequence, which TensorFlow's configs write as 0."""
+    if length is None:
+        return None
+    return as_count(length, f"table {table!r}: max_sequence_length") or None
+
+
+@dataclass(slots=True)
 class BagInput:
     """Flat ids, with one more offset than there are bags. The weights keep their graph."""
 
     ids: torch.Tensor
     offsets: torch.Tensor
     weights: torch.Tensor | None
+    regular: bool = False  # The offsets were made here, and need no check.
 
     def without(self, padding: int) -> BagInput:
         kept = places_of_ids(self.ids, padding)
@@ -68,6 +75,8 @@ class BagInput:
 
     def check_offsets(self, table: str) -> None:
         """Reads them on the host, so it waits for a GPU."""
+        if self.regular:
+            return
         bounds, id_count = self.offsets.numpy(force=True), len(self.ids)
         if not len(bounds) or bounds[0] != 0:
             raise refusal(table, "offsets must start at 0") from None
@@ -76,7 +85,7 @@ class BagInput:
             raise refusal(table, cause) from None
         if bounds[-1] != id_count:
             cause = f"the last offset is {bounds[-1]}, but there are {id_count} ids"
-            raise refusal(table, f"with include_last_offset, {cause}") from None
+            raise refusal(table, cause) from None
 
 
 def bag_input(
@@ -97,7 +106,8 @@ def bag_input(
         weights = weights.reshape(-1).to(device)
     if ids.ndim == 2 and offsets is None:
         bags, length = ids.shape
-        return BagInput(ids.view(-1), torch.arange(bags + 1, device=device).mul_(length), weights)
+        bounds = torch.arange(bags + 1, device=device).mul_(length)
+        return BagInput(ids.view(-1), bounds, weights, regular=True)
     if ids.ndim == 1 and offsets is not None:
         bounds = copy_integers(offsets, device, "offsets", table)
         if bounds.ndim != 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,29 +12,34 @@ from embank.torch._inputs import places_of_ids
 from embank.torch._pooling import bag_of_each_id, shares
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowLookup:
-    """One row for each of the flat `ids`. The id `padding` takes no gradient."""
+    """One row for each of `ids`, which have any shape. The id `padding` takes no gradient."""
 
     ids: torch.Tensor
     padding: int | None = None
 
-    def feature(self) -> torch.Tensor:
-        return self.ids
+    def feature(self) -> Any:
+        return for_store(self.ids)
+
+    def content(self) -> tuple[Any, ...]:
+        """Equal for lookups that read the same."""
+        return self.ids.shape, _bytes(self.ids)
 
     def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
-        """The lookup and a copy of its gradient, both without padding."""
+        """The lookup and a copy of its gradient, both flat and without padding."""
+        flat = self if self.ids.ndim == 1 else RowLookup(self.ids.view(-1))
         if self.padding is None:
-            return self, _copy_as_matrix(gradient)
-        kept = places_of_ids(self.ids, self.padding)
+            return flat, _copy_as_matrix(gradient)
+        kept = places_of_ids(flat.ids, self.padding)
         rows = gradient.reshape(-1, gradient.shape[-1]).index_select(0, kept.to(gradient.device))
-        return RowLookup(self.ids.index_select(0, kept)), rows.float()
+        return RowLookup(flat.ids.index_select(0, kept)), rows.float()
 
     def gradient_of_each_id(self, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class BagLookup:
     """One row for each bag, pooled by the store. Padding has already left the bags."""
 
@@ -43,7 +49,12 @@ class BagLookup:
     mode: str
 
     def feature(self) -> embank.Bags:
-        return embank.Bags(self.ids, self.offsets, weights=self.weights, combiner=self.mode)
+        weights = None if self.weights is None else for_store(self.weights)
+        return embank.Bags(for_store(self.ids), for_store(self.offsets), weights, self.mode)
+
+    def content(self) -> tuple[Any, ...]:
+        weights = None if self.weights is None else _bytes(self.weights)
+        return self.mode, _bytes(self.ids), _bytes(self.offsets), weights
 
     def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
         return self, _copy_as_matrix(gradient)
@@ -57,6 +68,15 @@ class BagLookup:
 
 
 Lookup = RowLookup | BagLookup
+
+
+def for_store(tensor: torch.Tensor) -> Any:
+    """The store takes an array with fewer checks than a tensor."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def _bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.numpy(force=True).tobytes()
 
 
 def _copy_as_matrix(gradient: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,10 @@ import torch
 
 import embank
 from embank.torch._layer import Layer, extend_zero_grad, layers_of
+from embank.torch._lookups import for_store
 from embank.torch._norms import norm_of_rows, norm_of_tensors
+from embank.torch._overflow import overflow_on_any_rank
+from embank.torch._prefetch import prefetches_across_step
 from embank.torch._ranks import world_size
 from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
@@ -34,9 +37,10 @@ class Optimizer(torch.optim.Optimizer):
         self.average = average
         by_table: dict[str, list[Layer]] = {}
         for layer in layers:
-            by_table.setdefault(layer.table.name, []).append(layer)
+            for name in layer.tables:
+                by_table.setdefault(name, []).append(layer)
         groups = [
-            {"params": [StandIn(readers)], "name": name, "lr": readers[-1].table.lr}
+            {"params": [StandIn(readers, name)], "name": name, "lr": readers[-1].tables[name].lr}
             for name, readers in by_table.items()
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
@@ -54,8 +58,9 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         try:
-            if not getattr(self, "found_inf", False):
-                self._push()
+            if not self._overflowed():
+                with prefetches_across_step(self.store, [table.name for table in self._tables()]):
+                    self._push()
         except BaseException:
             # GradScaler removes these only after a success, and would compound the old scale.
             vars(self).pop("grad_scale", None)
@@ -119,20 +124,28 @@ class Optimizer(torch.optim.Optimizer):
     def _ranks_to_average(self) -> int:
         return world_size() if self.average else 1
 
+    def _overflowed(self) -> bool:
+        found = getattr(self, "found_inf", None)  # Set by GradScaler, for this step alone.
+        if found is None:
+            return False
+        flags = [flag for table in self._tables() for flag in table.overflow_flags]
+        return overflow_on_any_rank(found, flags)
+
     def _push(self) -> None:
         loss_scale = getattr(self, "grad_scale", None)
         factor = 1 / (self._ranks_to_average() * (1.0 if loss_scale is None else loss_scale))
+        gathered = [table.entries() for table in self._tables()]
+        scale_all((entry.gradient for entries in gathered for entry in entries), factor)
         updates: dict[str, Any] = {}
         versions: dict[str, int] = {}
         rates: dict[Any, float] = {}
-        for group, table in zip(self.param_groups, self._tables(), strict=True):
-            entries = table.entries()
+        for group, entries in zip(self.param_groups, gathered, strict=True):
             if not entries:
                 continue  # as in torch, a table without a gradient takes no step
-            table.scale(factor)
-            updates[table.name] = [(entry.lookup.feature(), entry.gradient) for entry in entries]
-            versions[table.name] = min(entry.version for entry in entries)
-            rates[table.name] = float(group["lr"])
+            name = group["params"][0].gradients.name
+            updates[name] = [(each.lookup.feature(), for_store(each.gradient)) for each in entries]
+            versions[name] = min([entry.version for entry in entries])
+            rates[name] = float(group["lr"])
         self.store.push(updates, base_version=versions, lr=rates)
 
 
@@ -148,7 +161,8 @@ def _check_one_store(layers: list[Layer]) -> None:
         raise embank.InvalidArgumentError("the model has no embank layers")
     for layer in layers:
         if layer.store is not layers[0].store:
+            one, other = (next(iter(each.tables)) for each in (layers[0], layer))
             raise embank.InvalidArgumentError(
-                f"tables {layers[0].table.name!r} and {layer.table.name!r} use different stores "
+                f"tables {one!r} and {other!r} use different stores "
                 "or connections, but a step is one push: make an Optimizer for each"
             )

@@ -2,7 +2,15 @@
 
 import torch
 
+from embank.torch._inputs import refusal
+
 MODES = ("sum", "mean", "sqrtn")
+
+
+def pooling_mode(mode: str, table: str) -> str:
+    if mode not in MODES:
+        raise refusal(table, f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
+    return mode
 
 
 def sum_by_place(values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:

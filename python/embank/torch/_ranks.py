@@ -16,6 +16,19 @@ def world_size() -> int:
     return 1
 
 
+def is_first_rank() -> bool:
+    return world_size() == 1 or torch.distributed.get_rank() == 0
+
+
+def true_on_any_rank(flag: torch.Tensor) -> bool:
+    """Whether any rank's `flag`, a float, is other than 0. Every rank must call it."""
+    shared = flag.clone()
+    if shared.is_cpu and torch.distributed.get_backend() == "nccl":
+        shared = shared.cuda()
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
+    return bool(shared)
+
+
 def from_every_rank(value: T) -> list[T]:
     """Each rank's `value`, in rank order. Every rank must call it."""
     values: list[Any] = [None] * world_size()
@@ -42,7 +55,7 @@ def from_first_rank(action: Callable[[], T]) -> T:
     """Rank 0 acts, and every rank gets its result or its error."""
     if world_size() == 1:
         return action()
-    shared: list[Any] = [together(action if torch.distributed.get_rank() == 0 else lambda: None)]
+    shared: list[Any] = [together(action if is_first_rank() else lambda: None)]
     torch.distributed.broadcast_object_list(shared, src=0)
     result: T = shared[0]
     return result

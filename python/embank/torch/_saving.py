@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import embank
+from embank.torch._prefetch import drop_prefetches, settle_prefetches
 from embank.torch._ranks import from_every_rank, from_first_rank, together, world_size
 from embank.torch._state import from_bytes, to_bytes
 from embank.torch._table_gradients import drop_gradients
@@ -21,6 +22,7 @@ def save(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
     """
 
     def flush() -> None:
+        settle_prefetches(store)
         store.flush()
         _ = store.version  # A rank whose pushes were lost must stop the others from saving.
 
@@ -75,6 +77,7 @@ def _newest_saved(store: embank.Store) -> embank.CheckpointInfo | None:
 def _catch_up(store: embank.Store) -> None:
     """Leaves nothing in flight, and takes the news of a rollback, which a client gets once."""
     drop_gradients(store)
+    drop_prefetches(store)
     with contextlib.suppress(embank.RolledBackError):
         store.flush()
     with contextlib.suppress(embank.RolledBackError):

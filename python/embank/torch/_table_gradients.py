@@ -11,30 +11,32 @@ import torch
 
 import embank
 from embank.torch._layer import Layer
+from embank.torch._overflow import noting_overflow_flag
 from embank.torch._tape import Entry
 
 _ALL: weakref.WeakSet[TableGradients] = weakref.WeakSet()
 
 
 class TableGradients:
-    """Claims the tapes of `layers`, which share a table, for as long as it lives."""
+    """Claims the tapes of `layers` for the table `name`, for as long as it lives."""
 
-    def __init__(self, layers: list[Layer]) -> None:
+    def __init__(self, layers: list[Layer], name: str) -> None:
         self.layers = layers
-        self.name = layers[0].table.name
-        for layer in layers:
-            layer.tape.claimants.add(self)
+        self.name = name
+        self.overflow_flags: list[torch.Tensor] = []
+        self._tapes = [layer.tapes[name] for layer in layers]
+        self._joined: tuple[list[Entry], torch.Tensor] | None = None
+        for tape in self._tapes:
+            tape.claimants.add(self)
         _ALL.add(self)
 
     def entries(self) -> list[Entry]:
-        return [entry for layer in self.layers for entry in layer.tape.entries]
+        return [entry for tape in self._tapes for entry in tape.entries]
 
     def clear(self) -> None:
-        for layer in self.layers:
-            layer.tape.clear()
-
-    def scale(self, factor: float | torch.Tensor) -> None:
-        scale_all((entry.gradient for entry in self.entries()), factor)
+        self._joined = None
+        for tape in self._tapes:
+            tape.clear()
 
     def joined(self) -> torch.Tensor:
         """All gradients as one tensor. Editing it in place edits what will be pushed."""
@@ -43,11 +45,14 @@ class TableGradients:
             return self._no_rows()
         if len(entries) == 1:
             return entries[0].gradient
+        if self._joined is not None and self._joined[0] == entries:
+            return self._joined[1]  # GradScaler asks several times over.
         device = entries[0].gradient.device
         joined = torch.cat([entry.gradient.to(device) for entry in entries])
         parts = joined.split([len(entry.gradient) for entry in entries])  # type: ignore[no-untyped-call]
         for entry, part in zip(entries, parts, strict=True):
             entry.gradient = part
+        self._joined = entries, joined
         return joined
 
     def of_each_id(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,7 +68,7 @@ class TableGradients:
 
     def _no_rows(self) -> torch.Tensor:
         layer = self.layers[0]
-        return layer.placement.new_empty((0, layer.embedding_dim), dtype=torch.float32)
+        return layer.placement.new_empty((0, layer.dims[self.name]), dtype=torch.float32)
 
 
 def drop_gradients(store: embank.Store) -> None:
@@ -92,15 +97,15 @@ class StandIn(torch.nn.Parameter):
 
     gradients: TableGradients
 
-    def __new__(cls, layers: list[Layer]) -> StandIn:
+    def __new__(cls, layers: list[Layer], name: str) -> StandIn:
         stand_in: StandIn = super().__new__(cls, torch.empty(0))
-        stand_in.gradients = TableGradients(layers)
+        stand_in.gradients = TableGradients(layers, name)
         return stand_in
 
     @property
     def grad(self) -> torch.Tensor | None:
         # Never None: GradScaler refuses an optimizer in which it found nothing to check.
-        return self.gradients.joined()
+        return noting_overflow_flag(self.gradients.joined(), self.gradients.overflow_flags)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -109,7 +114,7 @@ class StandIn(torch.nn.Parameter):
         self.gradients.clear()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return StandIn, (self.gradients.layers,)
+        return StandIn, (self.gradients.layers, self.gradients.name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StandIn:
-        return StandIn(copy.deepcopy(self.gradients.layers, memo))
+        return StandIn(copy.deepcopy(self.gradients.layers, memo), self.gradients.name)

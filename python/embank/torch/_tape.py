@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from embank.torch._lookups import Lookup
 MAX_UNCLAIMED_LOOKUPS = 64
 
 
-@dataclass
+@dataclass(slots=True, eq=False)
 class Entry:
     lookup: Lookup
     version: int
@@ -23,7 +24,7 @@ class Entry:
 
 
 class Tape:
-    """One layer's gradients since the last step. A copy or a pickle of it starts empty."""
+    """A layer's gradients for one table since the last step. A copy or a pickle starts empty."""
 
     def __init__(self, table: str) -> None:
         self.entries: list[Entry] = []
@@ -34,21 +35,11 @@ class Tape:
     def __reduce__(self) -> tuple[Any, ...]:
         return Tape, (self._table,)
 
-    def watch(self, rows: torch.Tensor, lookup: Lookup, version: int) -> torch.Tensor:
-        """`rows` as a tensor whose gradient ends up on this tape."""
-        # Autograd runs a function's backward only if one of its inputs wants a gradient. Backward
-        # runs on the forward's stream, and the caller then waits only for the streams of leaves,
-        # so this leaf must be on the device of the rows.
-        anchor = torch.empty(0, device=rows.device, requires_grad=True)
-        # An input that came back as the output would be a view, and could not be edited in place.
-        watched: torch.Tensor = _Watch.apply(anchor, [rows], self, lookup, version)
-        return watched
-
     def record(self, lookup: Lookup, version: int, gradient: torch.Tensor) -> None:
         if not self.claimants and (self._abandoned or len(self.entries) >= MAX_UNCLAIMED_LOOKUPS):
             self._abandon()
             return
-        pushed, owned = lookup.to_push(gradient.detach())
+        pushed, owned = lookup.to_push(gradient.detach() if gradient.requires_grad else gradient)
         self.entries.append(Entry(pushed, version, owned))
 
     def clear(self) -> None:
@@ -67,20 +58,37 @@ class Tape:
             )
 
 
+def watch(
+    rows: list[torch.Tensor], sources: list[tuple[Tape, Lookup]], version: int
+) -> Sequence[torch.Tensor]:
+    """`rows`, all on one device, as tensors whose gradients end up on the tapes of `sources`."""
+    # Autograd runs a function's backward only if one of its inputs wants a gradient. Backward
+    # runs on the forward's stream, and the caller then waits only for the streams of leaves,
+    # so this leaf must be on the device of the rows.
+    anchor = torch.empty(0, device=rows[0].device, requires_grad=True)
+    # An input that came back as an output would be a view, and could not be edited in place.
+    watched: Sequence[torch.Tensor] = _Watch.apply(anchor, rows, sources, version)
+    return watched
+
+
 class _Watch(torch.autograd.Function):
+    """One node of the graph for a whole pull."""
+
     @staticmethod
     def forward(
         ctx: Any,
         anchor: torch.Tensor,
         rows: list[torch.Tensor],
-        tape: Tape,
-        lookup: Lookup,
+        sources: list[tuple[Tape, Lookup]],
         version: int,
-    ) -> torch.Tensor:
-        ctx.tape, ctx.lookup, ctx.version = tape, lookup, version
-        return rows[0]
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.sources, ctx.version = sources, version
+        ctx.set_materialize_grads(False)  # Zeros would be an update, under momentum or decay.
+        return tuple(rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
-        ctx.tape.record(ctx.lookup, ctx.version, gradient)
-        return (None,) * 5
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
+        for (tape, lookup), gradient in zip(ctx.sources, gradients, strict=True):
+            if gradient is not None:
+                tape.record(lookup, ctx.version, gradient)
+        return (None,) * 4

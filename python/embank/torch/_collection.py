@@ -1,0 +1,163 @@
+"""Many features on many tables, served by one pull."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import embank
+from embank.torch._feature import Feature, in_vocabulary, read_feature
+from embank.torch._inputs import refusal
+from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
+from embank.torch._layer import CPU, Layer, never_compiled, store_side
+from embank.torch._pooling import MODES
+from embank.torch._prefetch import start_prefetch
+from embank.torch._pretrained import Pretrained, copy_tables
+from embank.torch._reads import Read
+from embank.torch._tables import open_table
+
+_Features = Mapping[str, str | Feature] | None
+
+
+class EmbeddingCollection(Layer):
+    """Looks up many features in one round trip, and creates their tables if need be.
+
+    `tables` gives each name a dim, or a dict of arguments for `store.create_table`, which override
+    the other keywords. `features` gives each name a `Feature`, or just a table's name. By default
+    each table has one feature, of its own name.
+    """
+
+    def __init__(
+        self,
+        store: embank.Store,
+        tables: Mapping[str, int | Mapping[str, Any]],
+        features: _Features = None,
+        **table_options: Any,
+    ) -> None:
+        _require_tables(tables, "a dim or a dict of options")
+        options = {name: _options(name, entry, table_options) for name, entry in tables.items()}
+        chosen = _features(
+            features, {n: each.get("vocabulary_size") for n, each in options.items()}
+        )
+        opened = [
+            open_table(store, name, each.pop("dim"), _combiner(name, chosen), each)
+            for name, each in options.items()
+        ]
+        super().__init__(store, opened)
+        self.features = chosen
+        self._combiners = {table.name: table.spec.combiner for table in opened}
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        store: embank.Store,
+        embeddings: Mapping[str, Any],
+        features: _Features = None,
+        freeze: bool = True,
+        **table_options: Any,
+    ) -> EmbeddingCollection:
+        """A collection with a table for each matrix of `embeddings`. As in torch, it starts frozen.
+
+        A matrix is copied only if this call creates its table.
+        """
+        _require_tables(embeddings, "a matrix")
+        chosen = _features(features, dict.fromkeys(embeddings))
+        sources = {
+            name: Pretrained(name, matrix, _combiner(name, chosen), table_options)
+            for name, matrix in embeddings.items()
+        }
+        chosen = _features(features, {n: each.vocabulary_size for n, each in sources.items()})
+        copy_tables(store, list(sources.values()))
+        tables = {n: {"dim": each.dim, **each.options_in(store)} for n, each in sources.items()}
+        first = next(iter(sources.values()))
+        return first.placed(cls(store, tables, chosen)).requires_grad_(not freeze)
+
+    @never_compiled
+    def forward(self, inputs: Any) -> dict[str, torch.Tensor]:
+        """The output of each feature that `inputs` holds, in the order of `features`.
+
+        `inputs` is a KeyedJaggedTensor, or a dict by feature of ids, `embank.Bags`, JaggedTensors,
+        or tuples of `EmbeddingBag`'s arguments.
+        """
+        values = self._values(inputs)
+        first = next(iter(values.values()))
+        device = self._output_device(first.ids if isinstance(first, Jagged) else first)
+        outputs = self._serve(self._reads(values, store_side(device)), device)
+        return dict(zip(values, outputs, strict=True))
+
+    @never_compiled
+    def prefetch(self, inputs: Any) -> None:
+        """Starts the pull for a later call with equal inputs, which gets the rows of now."""
+        start_prefetch(self.store, self._reads(self._values(inputs), CPU))
+
+    def extra_repr(self) -> str:
+        return f"tables={self.dims}, features={list(self.features)}"
+
+    def _values(self, inputs: Any) -> dict[str, Any]:
+        features = self.features
+        if isinstance(inputs, Mapping):
+            if unknown := [name for name in inputs if name not in features]:
+                raise embank.InvalidArgumentError(
+                    f"there is no feature {unknown[0]!r}: the collection has {list(features)}"
+                )
+        elif is_keyed_jagged_tensor(inputs):
+            inputs = split_by_key(inputs, features)  # It may feed other collections too.
+        else:
+            raise embank.InvalidArgumentError(
+                "the inputs must be a dict by feature or a KeyedJaggedTensor, "
+                f"not a {type(inputs).__name__}"
+            )
+        if not inputs:
+            raise embank.InvalidArgumentError(f"the inputs hold none of {list(features)}")
+        return {name: as_ids_or_jagged(inputs[name]) for name in features if name in inputs}
+
+    def _reads(self, values: dict[str, Any], side: torch.device) -> list[Read]:
+        reads = []
+        features, combiners = self.features, self._combiners
+        for name, value in values.items():
+            feature = features[name]
+            try:
+                reads.append(read_feature(feature, value, combiners[feature.table], side))
+            except embank.InvalidArgumentError as error:
+                raise embank.InvalidArgumentError(f"feature {name!r}, {error}") from None
+        return reads
+
+
+def _require_tables(tables: Any, entry: str) -> None:
+    if not isinstance(tables, Mapping) or not tables:
+        raise embank.InvalidArgumentError(
+            f"the tables must be a dict that gives at least one name {entry}"
+        )
+
+
+def _options(name: str, entry: int | Mapping[str, Any], common: dict[str, Any]) -> dict[str, Any]:
+    options = {**common, **(entry if isinstance(entry, Mapping) else {"dim": entry})}
+    if "dim" not in options:
+        raise refusal(name, "its options lack a dim")
+    return options
+
+
+def _features(given: _Features, vocabulary_sizes: dict[str, int | None]) -> dict[str, Feature]:
+    if given is None:
+        return {table: Feature(table) for table in vocabulary_sizes}
+    if not isinstance(given, Mapping) or not given:
+        raise embank.InvalidArgumentError(
+            "the features must be a dict that gives at least one name a Feature or a table's name"
+        )
+    features = {}
+    for name, entry in given.items():
+        feature = Feature(entry) if isinstance(entry, str) else entry
+        if not isinstance(feature, Feature) or feature.table not in vocabulary_sizes:
+            raise embank.InvalidArgumentError(
+                f"feature {name!r} must be a Feature of one of the tables "
+                f"{list(vocabulary_sizes)}, or that table's name, not {entry!r}"
+            )
+        features[name] = in_vocabulary(feature, vocabulary_sizes[feature.table])
+    return features
+
+
+def _combiner(table: str, features: dict[str, Feature]) -> str:
+    modes = (feature.mode for feature in features.values() if feature.table == table)
+    return next((str(mode) for mode in modes if mode in MODES), "mean")

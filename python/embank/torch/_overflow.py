@@ -1,0 +1,56 @@
+"""Makes the ranks' `GradScaler`s agree on an overflow of row gradients.
+
+DDP shares dense gradients, so every rank sees an overflow in them. Row gradients stay on their
+rank. A scaler shows an optimizer only a copy of its flag, so the flag itself is noted as the
+scaler checks the gradients, and raised once the ranks have spoken.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from embank.torch._ranks import true_on_any_rank, world_size
+
+
+class _Noting(torch.Tensor):
+    flags: list[torch.Tensor]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch._amp_foreach_non_finite_check_and_unscale_:
+            gradients, flag = args[:2]
+            for gradient in gradients:
+                if isinstance(gradient, cls):
+                    gradient.flags[:] = [flag]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def noting_overflow_flag(gradient: torch.Tensor, flags: list[torch.Tensor]) -> torch.Tensor:
+    """`gradient`. With several ranks, a scaler that checks it leaves its flag in `flags`."""
+    if world_size() == 1:
+        return gradient
+    noting = gradient.as_subclass(_Noting)
+    noting.flags = flags
+    return noting
+
+
+def overflow_on_any_rank(found: torch.Tensor, flags: list[torch.Tensor]) -> bool:
+    """`found` is this rank's own answer. Every rank must call it."""
+    if world_size() == 1:
+        return bool(found)
+    if not true_on_any_rank(found):
+        return False
+    if not flags:
+        warnings.warn(
+            "this scaler cannot be told of another rank's overflow, so the scales may differ",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    for flag in flags:
+        flag.fill_(1)
+    return True

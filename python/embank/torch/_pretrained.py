@@ -1,0 +1,107 @@
+"""Copies weight matrices into new tables, a few MiB at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+import embank
+from embank._arrays import Floats, Owner, as_count, as_floats, as_name
+from embank._spec import dtype_name
+from embank.torch._copy_claims import copy_once, is_embedded, is_whole, wait_for_first_rank
+from embank.torch._inputs import padding_id, refusal
+from embank.torch._ranks import is_first_rank
+from embank.torch._tables import open_table
+
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+
+PART_BYTES = 4 << 20
+_HALF_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Pretrained:
+    """A matrix whose row i is to be id i of the table `name`."""
+
+    def __init__(self, name: str, matrix: Any, combiner: str, options: dict[str, Any]) -> None:
+        self.name = as_name(name)
+        if isinstance(matrix, torch.Tensor):
+            if matrix.layout is not torch.strided or matrix.is_nested:
+                raise refusal(name, "the weights must be a plain tensor, not sparse or nested")
+            matrix = matrix.detach()
+        elif not isinstance(matrix, np.ndarray):
+            matrix = as_floats(matrix, Owner(name), "the weights")
+        if matrix.ndim != 2 or 0 in matrix.shape:
+            cause = f"the weights must be a matrix with rows and columns, not {tuple(matrix.shape)}"
+            raise refusal(name, cause)
+        self._matrix = matrix
+        self.rows: int = matrix.shape[0]
+        self.dim: int = matrix.shape[1]
+        self._combiner, self._given = combiner, options
+        dtype = dtype_name(matrix.dtype)
+        stored = dtype if dtype in _HALF_DTYPES else "float32"
+        self._new = {"vocabulary_size": self.rows, "dtype": stored, **options}
+        limit = self.vocabulary_size = self._new["vocabulary_size"]
+        if limit is not None and as_count(limit, f"table {name!r}: vocabulary_size") < self.rows:
+            raise refusal(name, f"{self.rows} rows do not fit a vocabulary_size of {limit}")
+
+    def padding_id(self, padding_idx: int | None) -> int | None:
+        return padding_id(padding_idx, self.vocabulary_size, self.name)
+
+    def options_in(self, store: embank.Store) -> dict[str, Any]:
+        """The options for the table that exists, which need not have come from such a matrix."""
+        spec = store.table(self.name).spec
+        limit = None if spec.vocabulary_size is None else self.rows
+        return {"vocabulary_size": limit, "dtype": spec.dtype, **self._given}
+
+    def placed(self, layer: ModuleT) -> ModuleT:
+        """`layer`, with the output dtype and device that torch's would have for this matrix."""
+        matrix = self._matrix
+        if not isinstance(matrix, torch.Tensor) or not matrix.is_floating_point():
+            return layer
+        return layer.to(matrix.dtype) if matrix.is_meta else layer.to(matrix.device, matrix.dtype)
+
+    def check_values(self) -> None:
+        if getattr(self._matrix, "is_meta", False):
+            raise refusal(self.name, "the weights are on the meta device, and have no values")
+        dtype = dtype_name(self._new["dtype"])
+        for ids, part in self._parts():
+            stored = torch.tensor(part, dtype=_HALF_DTYPES.get(dtype, torch.float32), device="cpu")
+            finite = stored.isfinite().all(dim=1).numpy()
+            if not finite.all():
+                cause = f"holds a NaN, an infinity or a number too large for {dtype}"
+                raise refusal(self.name, f"row {ids[finite.argmin()]} of the weights {cause}")
+
+    def check_fits(self, store: embank.Store) -> None:
+        open_table(store, self.name, self.dim, self._combiner, self.options_in(store))
+
+    def copy(self, store: embank.Store) -> Iterator[None]:
+        table = store.create_table(self.name, self.dim, **{"combiner": self._combiner, **self._new})
+        for ids, part in self._parts():
+            yield
+            table.assign(ids, part)
+
+    def _parts(self) -> Iterator[tuple[Any, Floats]]:
+        count = max(PART_BYTES // (4 * self.dim + 8), 1)
+        for start in range(0, self.rows, count):
+            part = as_floats(self._matrix[start : start + count], Owner(self.name), "the weights")
+            yield np.arange(start, start + len(part)), part
+
+
+def copy_tables(store: embank.Store, sources: list[Pretrained]) -> None:
+    """Returns when all their tables are whole. One that was there already keeps its rows."""
+    names = store.tables()
+    missing = [source for source in sources if not is_whole(names, source.name)]
+    for source in missing:
+        source.check_values()
+    for source in sources:
+        if source not in missing:
+            source.check_fits(store)
+    # As DDP does with dense parameters, all start from the weights of rank 0.
+    deferring = not (is_first_rank() or is_embedded(store))
+    for source in missing:
+        deferring = deferring and wait_for_first_rank(store, source.name)
+        copy_once(store, source.name, source.rows, functools.partial(source.copy, store))

@@ -1,0 +1,69 @@
+"""One feature's way from its ids to its output: what to pull, and what to make of the rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from embank.torch._inputs import BagInput, refusal
+from embank.torch._lookups import BagLookup, Lookup, RowLookup
+from embank.torch._pooling import bag_of_each_id, pool
+
+
+@dataclass(slots=True)
+class Read:
+    table: str
+    lookup: Lookup
+    blank: int | None = None  # An id whose rows read as zeros.
+    finish: Callable[[torch.Tensor], torch.Tensor] | None = None  # Runs under autograd.
+    unchecked: BagInput | None = None  # Its offsets are left for the store to check.
+
+    def then(self, step: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        before = self.finish
+        self.finish = step if before is None else lambda rows: step(before(rows))
+
+
+def read_rows(table: str, ids: torch.Tensor, padding: int | None, blank: bool = True) -> Read:
+    return Read(table, RowLookup(ids, padding), padding if blank else None)
+
+
+def read_bags(table: str, given: BagInput, mode: str, padding: int | None) -> Read:
+    learned = given.weights is not None and given.weights.requires_grad and torch.is_grad_enabled()
+    # The store checks offsets where they are, but only those that reach it as they were given.
+    if learned or padding is not None:
+        given.check_offsets(table)
+    bags = given if padding is None else given.without(padding)
+    if learned and bags.weights is not None:
+        # A weight's gradient needs its row, which a pooled reply no longer holds.
+        finish = functools.partial(pool, weights=bags.weights, offsets=bags.offsets, mode=mode)
+        return Read(table, RowLookup(bags.ids), finish=finish)
+    lookup = BagLookup(bags.ids, bags.offsets, bags.copy_weights(), mode)
+    return Read(table, lookup, unchecked=given)
+
+
+def read_sequences(table: str, given: BagInput, length: int, padding: int | None) -> Read:
+    """Each position is a bag of one id or of none, so the store does the padding with zeros."""
+    if given.weights is not None:
+        raise refusal(table, "a sequence is not pooled, so it takes no weights")
+    given.check_offsets(table)
+    ids, offsets, count = given.ids, given.offsets, len(given.offsets) - 1
+    sequence = bag_of_each_id(offsets, len(ids))
+    position = torch.arange(len(ids), device=ids.device) - offsets.index_select(0, sequence)
+    wanted = position < length if padding is None else (position < length) & (ids != padding)
+    kept = wanted.nonzero().view(-1)
+    places = (sequence * length + position).index_select(0, kept)
+    bounds = torch.searchsorted(places, torch.arange(count * length + 1, device=ids.device))
+    lookup = BagLookup(ids.index_select(0, kept), bounds, None, "sum")
+    return Read(table, lookup, finish=lambda rows: rows.view(count, length, rows.shape[-1]))
+
+
+def as_request(reads: list[Read]) -> dict[str, Any]:
+    """The argument of `store.pull`. Every table's entry is a tuple, in the order of `reads`."""
+    request: dict[str, tuple[Any, ...]] = {}
+    for read in reads:
+        request[read.table] = (*request.get(read.table, ()), read.lookup.feature())
+    return request
