@@ -1,0 +1,1 @@
+"""A DLRM on Criteo-format files, with sync or async trainers, that resumes after a kill."""
