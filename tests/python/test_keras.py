@@ -1,6 +1,7 @@
 """embank.keras against plain Keras and TensorFlow."""
 
 import copy
+import re
 import threading
 import warnings
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 import embank
 import embank.keras
 from embank.keras import Embedding, EmbeddingBag, EmbeddingCollection, FeatureConfig, TableConfig
-from support import reference_cases
+from support import ROOT, reference_cases, run_python
 
 VOCABULARY, DIM, LR = 12, 3, 0.3
 ALL = np.arange(VOCABULARY)
@@ -303,6 +304,18 @@ def test_a_subclassed_model_fits_on_ragged_and_sparse_ids(store):
     assert (len(store.table("t")), store.table("t").steps) == (8, 20)
 
 
+def test_the_example_of_the_manual_trains_its_table():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/keras.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["store"].table("users").steps == 10
+
+
+def test_embank_itself_imports_no_framework():
+    loaded = run_python("import sys, embank; print(*sys.modules)").split()
+    assert not {"tensorflow", "keras", "torch"} & set(loaded)
+
+
 # Custom loops
 
 
@@ -520,6 +533,13 @@ def test_a_model_is_saved_cloned_and_copied_without_its_rows(tmp_path):
         loaded = embank.keras.load_model(tmp_path / "model.keras", restored)
         loaded.optimizer.learning_rate = LR / 4
         close(fit(loaded, epochs=1), expected)
+
+
+def test_a_saved_model_that_could_not_run_is_refused(store, tmp_path):
+    model = on_top(users(store))
+    model(examples()[0])
+    with pytest.raises(ValueError, match="cannot hold embank's layers"):
+        model.export(tmp_path / "exported", verbose=False)
 
 
 def test_a_config_from_another_process_asks_for_the_store(store):

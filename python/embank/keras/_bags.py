@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
 from embank._arrays import Ids, Owner
 from embank.keras._host import Tensor, on_host
+
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 class Bags(NamedTuple):
@@ -82,7 +83,7 @@ def flat_ids(ids: Tensor, owner: Owner) -> Tensor:
         hint = "; embank.hash_ids makes ids of texts" if flat.dtype == tf.string else ""
         raise owner.error(f"ids must be integers, not {flat.dtype.name}{hint}")
     dtype = flat.dtype.name
-    limit = 2 ** (int(ml_dtypes.finfo(flat.dtype.as_numpy_dtype).nmant) + 1)
+    limit = 2 ** _SIGNIFICANT_BITS.get(dtype, 0)
 
     # keras.Input is float32 unless told otherwise, so many working models have such ids.
     def exactly(values: Any) -> list[Ids]:

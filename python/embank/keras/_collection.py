@@ -1,6 +1,7 @@
 """The layer that serves many features in one round trip."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ class EmbeddingCollection(Layer):
         return self._like(inputs, outputs)
 
     def compute_output_spec(self, inputs: Any, weights: Any = None) -> Any:
-        return self._map(inputs, lambda *both: _features.output_spec(*both, self.output_dtype))
+        return self._map(inputs, functools.partial(_features.output_spec, dtype=self.output_dtype))
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
         return self._map(inputs, _features.mask)

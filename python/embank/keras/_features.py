@@ -64,7 +64,7 @@ def mask(feature: FeatureConfig, ids: Tensor) -> Tensor | None:
 
 
 @keras.saving.register_keras_serializable("embank")
-class Mask(keras.Operation):
+class Mask(keras.Operation):  # type: ignore[misc]
     """True where the output has a real id's row. A functional model keeps it as a node."""
 
     def __init__(self, masked_id: int, length: int, name: str | None = None) -> None:

@@ -12,6 +12,11 @@ import embank
 # Dense, ragged, sparse or symbolic. Neither framework ships its types.
 Tensor: TypeAlias = Any
 
+_NOT_EXPORTABLE = (
+    "A SavedModel cannot hold embank's layers, which call Python. Use model.save and "
+    "embank.keras.load_model, or take the tables out with `embank export`."
+)
+
 # TensorFlow passes on only an exception's text.
 _recent_errors: collections.deque[embank.Error] = collections.deque(maxlen=16)
 
@@ -31,6 +36,8 @@ def on_host(
             _recent_errors.append(error)
             raise error.with_traceback(None) from None  # Its frames would keep the batch alive.
 
+    if tf.inside_function():
+        tf.compat.v1.get_default_graph().mark_as_unsaveable(_NOT_EXPORTABLE)
     outputs = tf.numpy_function(remembering_errors, inputs, list(dtypes), name="embank")
     return list(tf.nest.flatten(outputs))
 

@@ -17,7 +17,7 @@ from embank.keras._tables import Tables
 from embank.keras._update import mark_anchor
 
 
-class Layer(keras.layers.Layer):
+class Layer(keras.layers.Layer):  # type: ignore[misc]
     """Its only weights are the anchors, which stay zero. The rows are in the store."""
 
     def __init__(
@@ -28,6 +28,7 @@ class Layer(keras.layers.Layer):
         optimizer: Any = None,
         learning_rate: Any = None,
         dtype: Any = None,
+        trainable: bool = True,
         **layer_options: Any,
     ) -> None:
         # Sequential casts its input to the dtype of its first layer, and floats would lose ids.
@@ -49,7 +50,7 @@ class Layer(keras.layers.Layer):
             )
             for number in range(len(self._tables.ledgers))
         ]
-        self.trainable = self.trainable  # Reaches the anchors.
+        self.trainable = trainable  # Only now does it reach the anchors.
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
