@@ -70,6 +70,7 @@ def test_layers_are_swapped_in_place_and_named_by_path(shared_store):
     assert torch.equal(model.a(ALL), weight)
     with refused(shared_store, match="vocabulary"):
         model.a(ALL + 1)
+    assert not model.requires_grad_(False).a(ALL).requires_grad
     with pytest.raises(AttributeError, match="rows are in the store"):
         _ = model.a.weight
 
@@ -85,6 +86,18 @@ def test_the_options_of_bags_are_kept(shared_store, mode):
     layer = nn.EmbeddingBag(ROWS, DIM, mode=mode, include_last_offset=True, padding_idx=-ROWS)
     weights = torch.rand(len(IDS)) if mode == "sum" else None
     assert_converts(shared_store, layer, lambda layer: layer(IDS, STARTS, weights))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors_are_bags(shared_store, layout):
+    ids, weights = (
+        torch.nested.nested_tensor([*values.split([3, 0, 5])], layout=layout)
+        for values in (IDS, torch.rand(len(IDS)))
+    )
+    layer = nn.EmbeddingBag(ROWS, DIM, mode="sum")
+    expected = layer(IDS, torch.tensor([0, 3, 3]), torch.cat(weights.unbind()))
+    assert_close(convert(layer, shared_store)(ids, per_sample_weights=weights), expected)
 
 
 def test_a_padding_row_keeps_its_values(shared_store):
@@ -303,6 +316,26 @@ def test_of_many_who_copy_at_once_one_does(new_store):
     assert len(seen.unique()) == 1
     assert store.tables() == ["t"]
     assert store.version <= version + 1 + 4 + 2 * 4  # The table, its parts, and claims.
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("rival", ["finishes", "dies"])
+def test_a_rival_who_comes_between_the_look_and_the_claim(serve, connect, rival):
+    node, ours, theirs = serve(), matrix(), matrix()
+    store, other = connect(node), connect(node)
+
+    def create_table(name, dim, **options):
+        del store.create_table
+        if rival == "finishes":
+            Embedding.from_pretrained(other, "t", theirs)
+        else:
+            other.create_table(name, dim, vocabulary_size=1)
+        return store.create_table(name, dim, **options)
+
+    store.create_table = create_table
+    rows = Embedding.from_pretrained(store, "t", ours)(ALL)
+    assert torch.equal(rows, theirs if rival == "finishes" else ours)
+    assert store.tables() == ["t"]
 
 
 @pytest.mark.usefixtures("impatient")

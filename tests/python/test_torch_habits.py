@@ -87,6 +87,15 @@ def test_evaluation_between_backward_and_step_leaves_no_trace(sides, mode):
     assert_alike(sides, loop)
 
 
+def test_freezing_a_parent_for_a_while(sides):
+    def loop(side):
+        for number, ids in enumerate(batches(3)):
+            side.model.requires_grad_(number != 1).head.requires_grad_()
+            side.train(ids)
+
+    assert_alike(sides, loop)
+
+
 @pytest.mark.parametrize("max_norm", [None, 0.1])
 def test_autocast_with_a_scale_that_overflows_float16(sides, max_norm):
     def loop(side):

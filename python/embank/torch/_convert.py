@@ -10,6 +10,7 @@ from torch import nn
 import embank
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
+from embank.torch._layer import reach_layers_from
 from embank.torch._pretrained import Pretrained, copy_tables
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
@@ -64,6 +65,7 @@ def convert(
         if path:
             parent, _, attribute = path.rpartition(".")
             model.get_submodule(parent).register_module(attribute, swaps[layer])
+    reach_layers_from(model)
     return swaps[places[""]] if "" in places else model
 
 

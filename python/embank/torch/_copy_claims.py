@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 import embank
 from embank._arrays import as_name
 from embank.torch._inputs import refusal
+from embank.torch._ranks import is_embedded, is_first_rank
 
 POLL_SECONDS = 0.05
 IDLE_POLLS = 200  # A copy that stands still for this many is taken for dead.
@@ -119,10 +120,6 @@ class _Claim:
             self._store.drop_table(name)
 
 
-def is_embedded(store: embank.Store) -> bool:
-    return store._handle.source is None
-
-
 def _copy_lock(store: embank.Store) -> contextlib.AbstractContextManager[object]:
     return _EMBEDDED_COPIES if is_embedded(store) else contextlib.nullcontext()
 
@@ -130,10 +127,11 @@ def _copy_lock(store: embank.Store) -> contextlib.AbstractContextManager[object]
 def _tables_once_quiet(store: embank.Store, name: str) -> list[str]:
     """Waits while a copy makes progress. Any claim in the result is dead."""
     seen, idle = None, 0
+    patience = IDLE_POLLS if is_first_rank() else 2 * IDLE_POLLS
     while claims := _claims(names := store.tables(), name):
         progress = claims, _size(store, name)
         seen, idle = progress, (idle + 1 if progress == seen else 0)
-        if is_embedded(store) or idle >= IDLE_POLLS:
+        if is_embedded(store) or idle >= patience:
             break
         time.sleep(POLL_SECONDS)
     return names

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import embank
+from embank.torch._inputs import offsets_of
 
 
 @dataclass(slots=True)
@@ -27,18 +28,16 @@ class Jagged:
 
 def as_ids_or_jagged(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        if value.is_nested and value.ndim == 2:
-            bags = value.unbind()
-            lengths = torch.tensor([len(bag) for bag in bags])
-            return Jagged(torch.cat(bags), _offsets(lengths), closed=True)
-        return value
+        return Jagged(value) if value.is_nested else value
     if isinstance(value, embank.Bags):
         return Jagged(value.ids, value.offsets, value.weights, True, value.combiner)
     # A DataLoader turns a tuple into a list.
     if isinstance(value, tuple | list) and 2 <= len(value) <= 3 and _has_axes(value[0], value):
         return Jagged(*value)
     if _is_jagged_tensor(value):
-        return Jagged(value.values(), _offsets(value.lengths()), _weights(value), True, keyed=True)
+        return Jagged(
+            value.values(), offsets_of(value.lengths()), _weights(value), True, keyed=True
+        )
     return value
 
 
@@ -49,7 +48,7 @@ def is_keyed_jagged_tensor(value: Any) -> bool:
 def split_by_key(batch: Any, wanted: Container[str]) -> dict[str, Jagged]:
     """The `wanted` features of a KeyedJaggedTensor. The host waits once for a GPU."""
     keys, ids, weights = list(batch.keys()), batch.values(), _weights(batch)
-    offsets = _offsets(batch.lengths())
+    offsets = offsets_of(batch.lengths())
     bags = len(offsets) - 1
     variable = _optional(batch, "variable_stride_per_key")
     strides = batch.stride_per_key() if variable else [bags // max(len(keys), 1)] * len(keys)
@@ -93,10 +92,6 @@ def _optional(value: Any, method: str) -> Any:
 
 def _weights(value: Any) -> Any:
     return _optional(value, "weights_or_none")
-
-
-def _offsets(lengths: torch.Tensor) -> torch.Tensor:
-    return torch.constant_pad_nd(lengths.reshape(-1).cumsum(0), (1, 0))
 
 
 def _malformed(cause: str) -> Exception:

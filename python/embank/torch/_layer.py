@@ -152,19 +152,26 @@ def layers_of(model: torch.nn.Module) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
 
 
-def extend_zero_grad(model: torch.nn.Module) -> None:
-    """Makes `zero_grad()` of `model`, and of its parts, reach the layers inside.
+def reach_layers_from(model: torch.nn.Module) -> None:
+    """Makes `zero_grad` and `requires_grad_` of `model`, and of its parts, reach the layers inside.
 
-    torch's visits only parameters and has no hook. A loop that discards a batch with it would
-    otherwise push that batch's row gradients with the next one.
+    torch's visit only parameters and have no hook. A loop that discards a batch would otherwise
+    push that batch's row gradients with the next one, and a frozen tower would go on learning.
     """
     for module in model.modules():
         if not isinstance(module, Layer) and layers_of(module):
             # A partial, unlike a closure, follows its module through deepcopy and pickle.
             vars(module).setdefault("zero_grad", functools.partial(_zero_grad, module))
+            vars(module).setdefault("requires_grad_", functools.partial(_requires_grad, module))
 
 
 def _zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
     type(module).zero_grad(module, *args, **kwargs)
     for layer in layers_of(module):
         layer.zero_grad()
+
+
+def _requires_grad(module: torch.nn.Module, requires_grad: bool = True) -> torch.nn.Module:
+    for layer in layers_of(module):
+        layer.requires_grad_(requires_grad)
+    return type(module).requires_grad_(module, requires_grad)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import embank
-from embank.torch._layer import Layer, extend_zero_grad, layers_of
+from embank.torch._layer import Layer, layers_of, reach_layers_from
 from embank.torch._lookups import for_store
 from embank.torch._norms import norm_of_rows, norm_of_tensors
 from embank.torch._overflow import overflow_on_any_rank
@@ -45,7 +45,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
         for module in modules:
-            extend_zero_grad(module)
+            reach_layers_from(module)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes what `backward` gathered, atomically, even if that is nothing.

@@ -20,6 +20,11 @@ def is_first_rank() -> bool:
     return world_size() == 1 or torch.distributed.get_rank() == 0
 
 
+def is_embedded(store: embank.Store) -> bool:
+    """A store in this process is this rank's alone."""
+    return store._handle.source is None
+
+
 def true_on_any_rank(flag: torch.Tensor) -> bool:
     """Whether any rank's `flag`, a float, is other than 0. Every rank must call it."""
     shared = flag.clone()

@@ -28,6 +28,8 @@ class Read:
 
 
 def read_rows(table: str, ids: torch.Tensor, padding: int | None, blank: bool = True) -> Read:
+    if padding is not None and ids.is_cpu and padding not in ids.numpy():
+        padding = None  # Looking costs less than masking the rows and then their gradients.
     return Read(table, RowLookup(ids, padding), padding if blank else None)
 
 

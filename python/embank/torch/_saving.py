@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import embank
 from embank.torch._prefetch import drop_prefetches, settle_prefetches
-from embank.torch._ranks import from_every_rank, from_first_rank, together, world_size
+from embank.torch._ranks import from_every_rank, from_first_rank, is_embedded, together, world_size
 from embank.torch._state import from_bytes, to_bytes
 from embank.torch._table_gradients import drop_gradients
 
@@ -56,7 +56,7 @@ def load(store: embank.Store, *, weights_only: bool = True) -> Any:
 
 def _once(store: embank.Store, action: Callable[[], _Result]) -> _Result:
     """One rank acts on a node. A store in this process is this rank's alone."""
-    return together(action) if store._handle.source is None else from_first_rank(action)
+    return together(action) if is_embedded(store) else from_first_rank(action)
 
 
 def _write(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
