@@ -113,6 +113,11 @@ def test_the_dlrm_follows_plain_pytorch_on_criteo(dlrm):
     assert gap_in(output) < 1e-4
 
 
+def test_sync_trainers_follow_plain_pytorch_with_an_empty_share(dlrm, tmp_path):
+    clicks = write_clicks(tmp_path / "clicks.tsv", 129)
+    assert gap_in(dlrm(clicks, "--trainers", 3, "--epochs", 3, "--compare")) < 1e-4
+
+
 def test_async_trainers_learn(dlrm):
     losses = losses_in(dlrm("--trainers", 2, "--mode", "async"))
     assert len(losses) == 4
@@ -171,10 +176,10 @@ def test_a_killed_sync_run_ends_as_one_that_was_never_interrupted(dlrm, tmp_path
     kill_after([*arguments, "--dir", killed, "--epochs", 10**6], b"step 6:")
     with embank.Checkpoint(killed / "checkpoints") as newest:
         epochs = newest.table("C1").steps // 5 + 2
-    resumed = dlrm(*arguments, "--dir", killed, "--epochs", epochs, "--compare")
+    resumed = dlrm(*arguments, "--dir", killed, "--epochs", epochs)
     uninterrupted = dlrm(*arguments, "--dir", whole, "--epochs", epochs)
     assert int(re.search(r"resuming after step (\d+)", resumed)[1]) >= 6
-    assert f"over {5 * epochs} steps" in resumed
+    assert f"step {5 * epochs}:" in resumed
     assert losses_in(resumed)[-1] == losses_in(uninterrupted)[-1]
     assert contents(killed) == contents(whole)
 
