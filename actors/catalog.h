@@ -22,6 +22,7 @@ class Catalog {
   struct Dense {
     std::map<std::string, Shape> shapes;
     Version changed_at = 0;
+    bool imported = false;  // The first init_dense then sets their optimizer.
   };
 
   Version version = 0;

@@ -1,8 +1,7 @@
 #include "actors/checkpoint_writer.h"
 
-#include <ctime>
-
 #include "storage/checkpoint_folder.h"
+#include "storage/publishing.h"
 
 namespace embank {
 namespace {
@@ -11,14 +10,6 @@ using SourceKind = BeginTask::Source::Kind;
 
 constexpr std::size_t kSourcesAtOnce = 2;
 constexpr std::size_t kPiecesAhead = 2;
-
-std::string time_now() {
-  const std::time_t now = std::time(nullptr);
-  std::tm parts{};
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&now, &parts));
-  return text.data();
-}
 
 // Many small removals would otherwise be as many tensors.
 Array<const Id> joined(const std::vector<Array<const Id>>& lists) {
@@ -164,11 +155,10 @@ void CheckpointWriter::take_in(const NodeShare& share) {
   manifest.dense->files.push_back(share.dense.at(0));
 }
 
-StoredCheckpoint CheckpointWriter::publish() {
+StoredCheckpoint CheckpointWriter::publish(const Extra& carried) {
   Manifest& manifest = task_.manifest;
-  for (const auto& each : task_.extra) manifest.extra_names.push_back(each.first);
-  if (!task_.extra.empty())
-    manifest.extra_file = write_extra(files_, partial_, manifest, task_.extra);
+  task_.extra.insert(carried.begin(), carried.end());
+  add_extra(files_, partial_, manifest, task_.extra);
   sync_own_files();
   for (const auto& each : shares_) take_in(each.second);
   for (StoredTable& table : manifest.tables) {
@@ -177,17 +167,7 @@ StoredCheckpoint CheckpointWriter::publish() {
       return shard.first_partition == shard.end_partition;
     });
   }
-  const std::string text = to_file_text(manifest);
-  // What a reader would refuse, such as partitions that are not covered once, is not published.
-  parse_manifest(partial_ / kManifestName, text);
-  const Bytes bytes = bytes_of(text);
-  const auto file = files_.create(partial_ / kManifestName);
-  file->write(0, {&bytes, 1});
-  file->sync();
-  files_.sync_directory(partial_);
-  files_.rename(partial_, directory_);
-  files_.sync_directory(folder_);
-  return {directory_, manifest, text.size()};
+  return publish_checkpoint(files_, directory_, manifest);
 }
 
 }  // namespace embank

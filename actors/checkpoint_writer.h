@@ -44,7 +44,7 @@ class CheckpointWriter {
   }
 
   // Syncs the files, writes the manifest, and gives the directory its name.
-  StoredCheckpoint publish();
+  StoredCheckpoint publish(const Extra& carried);
   // What a member does instead.
   NodeShare finish_share();
 

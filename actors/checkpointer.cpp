@@ -93,7 +93,7 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
 }
 
 JobNews Checkpointer::publish() {
-  const StoredCheckpoint written = writer_->publish();
+  const StoredCheckpoint written = writer_->publish(carried_);
   JobNews news{.kind = Kind::written, .checkpoint = written.info()};
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
@@ -149,6 +149,7 @@ Checkpointer::News Checkpointer::run(const ReloadTask& task) {
         recover(site_, task.layouts, *task.progress, Occasion::reload));
     store_ = news.state->store;
     base_ = news.state->base;
+    carried_ = news.state->carried;
   });
   return news;
 }

@@ -59,7 +59,7 @@ struct JobNews {
 class Checkpointer {
  public:
   Checkpointer(const Site& site, const StoreState& state)
-      : site_(site), store_(state.store), base_(state.base) {}
+      : site_(site), store_(state.store), base_(state.base), carried_(state.carried) {}
 
   std::optional<JobNews> handle(const CheckpointerTask& task, Clock::time_point now);
 
@@ -94,6 +94,7 @@ class Checkpointer {
   const Site& site_;
   std::uint64_t store_;
   std::optional<Base> base_;
+  Extra carried_;
   std::optional<CheckpointWriter> writer_;
   std::optional<CheckpointChain> verified_;
   std::map<std::string, Lease> leases_;

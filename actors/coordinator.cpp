@@ -325,10 +325,22 @@ void Coordinator::apply(const Commit& commit) {
 
 void Coordinator::apply_to_shards(const Commit& commit,
                                   std::map<ShardName, std::vector<Ticket>> staged) {
-  if (commit.kind == ChangeKind::create_table) outbox_.start_shards(*commit.table);
-  if (commit.kind == ChangeKind::drop_table) {
+  const auto forget = [this](TableId table) {
+    std::erase_if(applied_, [table](const auto& each) { return each.first.first == table; });
+  };
+  if (commit.predecessor != 0) {
+    outbox_.hand_over(commit.predecessor, *commit.table);
+    forget(commit.predecessor);
+  } else if (commit.kind == ChangeKind::create_table) {
+    outbox_.start_shards(*commit.table);
+  } else if (commit.kind == ChangeKind::drop_table) {
     outbox_.stop_shards(commit.table->id);
-    std::erase_if(applied_, [&](const auto& each) { return each.first.first == commit.table->id; });
+    forget(commit.table->id);
+  } else if (commit.dense_optimizer) {
+    const ShardName dense{kDenseTable, 0};
+    for (const Ticket ticket : staged[dense]) outbox_.send(DiscardTask{ticket});
+    applied_[dense] = commit.version;
+    return outbox_.send(SetOptimizerTask{*commit.dense_optimizer, commit.version});
   }
   for (auto& [shard, tickets] : staged) {
     applied_[shard] = commit.version;

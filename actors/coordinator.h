@@ -27,6 +27,8 @@ class Coordinator {
     virtual ~Outbox() = default;
     virtual void start_shards(const TableInfo& table) = 0;
     virtual void stop_shards(TableId table) = 0;
+    // The shards of `from` serve `to` from now on.
+    virtual void hand_over(TableId from, const TableInfo& to) = 0;
     virtual void send(TableId table, std::uint32_t shard, ShardTask task) = 0;
     virtual void send(DenseTask task) = 0;
   };

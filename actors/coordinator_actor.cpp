@@ -69,6 +69,13 @@ class CoordinatorShell final : public CoordinatorActor::base,
 
   void stop_shards(TableId table) override { shards_.erase(table); }
 
+  void hand_over(TableId from, const TableInfo& to) override {
+    shards_[to.id] = std::move(shards_.extract(from).mapped());
+    for (std::uint32_t shard = 0; shard < to.devices.size(); ++shard) {
+      send(to.id, shard, site_.make_succession(to, shard));
+    }
+  }
+
   void send(TableId table, std::uint32_t shard, ShardTask task) override {
     Base::send(shards_.at(table).at(shard), std::move(task));
   }

@@ -135,6 +135,25 @@ void DenseShard::run(const DiscardTask& task) {
   staged_.erase(task.ticket);
 }
 
+void DenseShard::run(const SetOptimizerTask& task) {
+  const auto renew = [&](Parameters& parameters) {
+    for (auto& [name, parameter] : parameters) {
+      parameter = std::make_shared<DenseParameter>(name, parameter->shape(), parameter->values(),
+                                                   task.optimizer);
+    }
+  };
+  const std::optional<Error> failure = failure_of([&] {
+    renew(parameters_);
+    for (auto& [ticket, change] : staged_) {
+      change.optimizer = task.optimizer;
+      renew(change.parameters);
+    }
+  });
+  if (failure) broken_ = lost_change("the shard of dense parameters", *failure);
+  shared_.clear();
+  applied_ = task.version;
+}
+
 void DenseShard::restore(const std::vector<DenseValues>& parameters, const Optimizer& optimizer) {
   for (const auto& [name, shape, values, slots] : parameters) {
     parameters_[name] = std::make_shared<DenseParameter>(name, shape, values, optimizer);

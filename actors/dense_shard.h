@@ -34,6 +34,7 @@ class DenseShard {
   Staged run(const StageDenseTask& task);
   void run(const ApplyTask& task);
   void run(const DiscardTask& task);
+  void run(const SetOptimizerTask& task);
   void run(const MarkTask& task);
   void run(const DrainTask& task);
   void run(const SettleTask& task);

@@ -1,6 +1,7 @@
 #include "actors/lead.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/spec_json.h"
 
@@ -15,6 +16,14 @@ Verdict applied_at(Version version, std::shared_ptr<const TableInfo> table = nul
 
 bool same_change(const ChangeId& one, const ChangeId& other) {
   return one.client != 0 && one.client == other.client && one.sequence == other.sequence;
+}
+
+bool does_nothing(const Catalog& catalog, const Proposal& proposal) {
+  if (proposal.kind == ChangeKind::init_dense)
+    return catalog.has_dense() && !catalog.dense().imported;
+  if (proposal.kind != ChangeKind::create_table) return false;
+  const Catalog::Entry* const stored = catalog.find(proposal.spec.name);
+  return stored != nullptr && (!stored->info.spec.imported || proposal.spec.imported);
 }
 
 }  // namespace
@@ -52,10 +61,7 @@ void Lead::decide(Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.refusal) throw Error(*proposal.refusal);
   // So that a worker's script can start while the disk is full.
-  const bool does_nothing =
-      (proposal.kind == ChangeKind::create_table && catalog_.find(proposal.spec.name) != nullptr) ||
-      (proposal.kind == ChangeKind::init_dense && catalog_.has_dense());
-  if (proposal.unlogged && !does_nothing) throw Error(*proposal.unlogged);
+  if (proposal.unlogged && !does_nothing(catalog_, proposal)) throw Error(*proposal.unlogged);
   switch (proposal.kind) {
     case ChangeKind::push:
       if (settings_.grads_to_wait > 1) return join_round(attempt);
@@ -85,7 +91,14 @@ Commit& Lead::commit(const Attempt& attempt, Version version) {
 void Lead::create_table(const Attempt& attempt) {
   const TableSpec& spec = attempt.proposal.spec;
   if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
-    if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
+    if (!does_nothing(catalog_, attempt.proposal)) return settle_import(attempt);
+    // A load asks with an imported spec whether its rows fit into this table.
+    if (spec.imported) {
+      if (const auto conflict = import_conflict(spec, stored->info.spec)) {
+        throw table_error(spec.name, "it exists with another spec: the imported table's ",
+                          *conflict);
+      }
+    } else if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
       throw table_error(spec.name, "it exists with another spec: its ", *conflict);
     }
     return settle(attempt, {.outcome = {.version = catalog_.version,
@@ -100,17 +113,48 @@ void Lead::create_table(const Attempt& attempt) {
   settle(attempt, applied_at(catalog_.version, table));
 }
 
+// The table gets a new id, so that clients and checkpoints keep nothing of the old spec.
+void Lead::settle_import(const Attempt& attempt) {
+  TableSpec spec = attempt.proposal.spec;
+  Catalog::Entry imported = *catalog_.find(spec.name);
+  if (const auto conflict = import_conflict(imported.info.spec, spec)) {
+    throw table_error(spec.name, "it was imported, and its ", *conflict);
+  }
+  const Placement& placement = attempt.proposal.placement;
+  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
+  spec.shards = imported.info.spec.shards;
+  catalog_.drop_table(imported.info.ref());
+  Catalog::Entry& entry = catalog_.add_table(std::move(spec), placement.devices);
+  entry.info.steps = imported.info.steps;
+  entry.history = std::move(imported.history);
+  entry.shards_asked = imported.shards_asked;
+  Commit& made = commit(attempt, catalog_.version + 1);
+  made.table = std::make_shared<TableInfo>(entry.info);
+  made.predecessor = imported.info.id;
+  settle(attempt, applied_at(catalog_.version, made.table));
+  withdraw_pushes_to_lost_tables();
+}
+
 void Lead::drop_table(const Attempt& attempt) {
   const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
   catalog_.drop_table(table->ref());
   commit(attempt, catalog_.version + 1).table = table;
   settle(attempt, applied_at(catalog_.version));
+  withdraw_pushes_to_lost_tables();
+}
+
+void Lead::withdraw_pushes_to_lost_tables() {
   withdraw_if([&](const Proposal& push) { return failure_of([&] { checked_staleness(push); }); });
 }
 
 void Lead::set_dense(const Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.kind == ChangeKind::init_dense) {
+    if (catalog_.has_dense() && std::exchange(catalog_.dense().imported, false)) {
+      catalog_.entry(TableRef{"", kDenseTable}).info.spec.optimizer = proposal.spec.optimizer;
+      commit(attempt, catalog_.version + 1).dense_optimizer = proposal.spec.optimizer;
+      catalog_.dense().changed_at = catalog_.version;
+    }
     if (catalog_.has_dense()) return settle(attempt, {.outcome = {.version = catalog_.version}});
     catalog_.add_dense(proposal.spec.optimizer);
   }

@@ -38,9 +38,11 @@ struct Proposal {
 struct Commit {
   Version version = 0;
   ChangeKind kind = ChangeKind::push;
-  std::vector<Ticket> tickets;             // In rank order.
-  TableSteps steps;                        // For a push, by table id.
-  std::shared_ptr<const TableInfo> table;  // The one created or dropped.
+  std::vector<Ticket> tickets;               // In rank order.
+  TableSteps steps;                          // For a push, by table id.
+  std::shared_ptr<const TableInfo> table;    // The one created or dropped.
+  TableId predecessor = 0;                   // The imported table whose rows `table` takes over.
+  std::optional<Optimizer> dense_optimizer;  // Set for imported parameters, whose values stay.
 
   // Throws invalid_argument if the table takes no step.
   const Step& step_of(TableId table) const;
@@ -107,7 +109,9 @@ class Lead {
 
   void decide(Attempt& attempt);
   void create_table(const Attempt& attempt);
+  void settle_import(const Attempt& attempt);
   void drop_table(const Attempt& attempt);
+  void withdraw_pushes_to_lost_tables();
   void set_dense(const Attempt& attempt);
   void join_round(Attempt& attempt);
   void advance_rounds();

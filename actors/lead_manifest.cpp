@@ -17,6 +17,7 @@ Manifest Lead::manifest() const {
     const Catalog::Entry& entry = catalog_.dense_entry();
     manifest.dense = StoredDense{entry.info.spec.optimizer, entry.info.steps, entry.history,
                                  catalog_.dense().changed_at};
+    manifest.dense->imported = catalog_.dense().imported;
     for (const auto& [name, shape] : catalog_.dense().shapes) {
       manifest.dense->parameters.push_back({name, shape});
     }
@@ -35,6 +36,7 @@ void Lead::restore(const Manifest& manifest) {
   entry.info.steps = manifest.dense->steps;
   entry.history = manifest.dense->recent_steps;
   catalog_.dense().changed_at = manifest.dense->changed_at;
+  catalog_.dense().imported = manifest.dense->imported;
   for (const auto& [name, shape] : manifest.dense->parameters)
     catalog_.dense().shapes[name] = shape;
 }

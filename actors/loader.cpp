@@ -79,6 +79,11 @@ void Loader::load(const CheckpointChain& chain) {
   state_.lead.restore(manifest);
   state_.backlog = Backlog(manifest.version);
   for (const StoredTable& table : manifest.tables) load_table(chain, table);
+  const auto is_carried = [](const std::string& name) { return name.starts_with(kCarriedExtra); };
+  if (site_.settings.seat().leads() && std::ranges::any_of(manifest.extra_names, is_carried)) {
+    state_.carried = chain.extra();
+    std::erase_if(state_.carried, [&](const auto& each) { return !is_carried(each.first); });
+  }
   if (manifest.dense)
     state_.dense->restore(chain.dense(site_.settings.seat()), manifest.dense->optimizer);
 }
@@ -163,7 +168,18 @@ void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& deci
 
 void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {
   if (commit.kind == ChangeKind::drop_table) state_.shards.erase(commit.table->id);
-  if (commit.kind == ChangeKind::create_table) {
+  if (commit.dense_optimizer) {
+    for (const ChangePlan& plan : plans) state_.dense->handle(DiscardTask{plan.proposal.ticket});
+    state_.dense->handle(SetOptimizerTask{*commit.dense_optimizer, commit.version});
+    return;
+  }
+  if (commit.predecessor != 0) {
+    auto& shards = state_.shards[commit.table->id];
+    shards = std::move(state_.shards.extract(commit.predecessor).mapped());
+    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+      shards[shard]->handle(site_.make_succession(*commit.table, shard));
+    }
+  } else if (commit.kind == ChangeKind::create_table) {
     const TableSpec& spec = commit.table->spec;
     for (const Device device : commit.table->devices) {
       state_.shards[commit.table->id].push_back(

@@ -26,6 +26,7 @@ machines_lib = static_library(
     'roster.cpp',
     'shard.cpp',
     'shard_snapshot.cpp',
+    'shard_succession.cpp',
     'staged_parts.cpp',
     'store_state.cpp',
   ),

@@ -2,7 +2,7 @@
 
 #include "actors/gradients.h"
 #include "core/matrix_kernels.h"
-#include "core/spec_rules.h"
+#include "storage/row_checks.h"
 
 namespace embank {
 namespace {
@@ -134,7 +134,8 @@ void Shard::stage(const StageTask& task) {
     check_gradients(change.pieces);
   }
   for (const Piece& piece : change.pieces) {
-    if (task.kind == ChangeKind::assign) check_assigned(piece);
+    if (task.kind == ChangeKind::assign)
+      check_assigned(spec_, piece.share.selection(), matrices_of(piece));
     // Any id may be new by the time this is applied. Room that is not used costs no memory.
     if (task.kind != ChangeKind::remove) change.reserved += piece.share.ids.size();
   }
@@ -147,35 +148,6 @@ void Shard::check_gradients(const std::vector<Piece>& pieces) const {
     const auto bad = find_overflowing_row(piece.values.data(), piece.share.selection(), spec_.dim,
                                           overflow_threshold(DType::float32));
     if (bad) throw gradient_not_finite(spec_.name, piece.share.ids[*bad]);
-  }
-}
-
-void Shard::check_assigned(const Piece& piece) const {
-  const Selection batch = piece.share.selection();
-  if (const auto bad = find_overflowing_row(piece.values.data(), batch, spec_.dim,
-                                            overflow_threshold(spec_.dtype))) {
-    throw table_error(spec_.name, "the row for id ", batch.ids[*bad],
-                      " has a NaN, an infinity or a value too large for the table's dtype");
-  }
-  const std::vector<std::string> names = slot_names(spec_.optimizer);
-  const std::size_t width = slot_width(spec_.optimizer, spec_.dim);
-  for (std::size_t slot = 0; slot < names.size(); ++slot) {
-    const float* const values = piece.slots.at(slot).data();
-    if (values == nullptr) continue;
-    const auto refuse = [&](std::size_t i, const char* what) {
-      return table_error(spec_.name, "slot ", quote(names[slot]), " of id ", batch.ids[i], what);
-    };
-    if (const auto bad =
-            find_overflowing_row(values, batch, width, overflow_threshold(DType::float32))) {
-      throw refuse(*bad, " has a NaN or an infinity");
-    }
-    if (!is_second_moment(names[slot])) continue;
-    for (std::size_t i = 0; i < batch.size(); ++i) {
-      const float* const row = values + batch.position(i) * width;
-      if (std::any_of(row, row + width, [](float value) { return value < 0; })) {
-        throw refuse(i, " is negative, but it holds squares");
-      }
-    }
   }
 }
 

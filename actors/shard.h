@@ -49,6 +49,8 @@ class Shard {
     Version applied = 0;
     std::size_t removals = 0;  // Of `removed_`, those before the marker.
     bool finished = false;
+    TableSpec spec;
+    std::shared_ptr<RowStore> rows;  // Not the shard's own, once it serves another table.
   };
 
   void run(const ReadTask& task);
@@ -62,6 +64,7 @@ class Shard {
   void run(const MarkTask& task);
   void run(const DrainTask& task);
   void run(const SettleTask& task);
+  void run(const std::shared_ptr<const SucceedTask>& task);
 
   // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
   template <class Then>
@@ -76,7 +79,7 @@ class Shard {
   // `pieces` gets the arrays that the rows are given.
   void apply(const ApplyTask& task, std::vector<Piece>& pieces);
   void check_gradients(const std::vector<Piece>& pieces) const;
-  void check_assigned(const Piece& piece) const;
+
   void check_intact() const;
 
   template <class Fill>
@@ -86,7 +89,7 @@ class Shard {
   void answer_after_checkpointer(Ticket ticket);
 
   TableSpec spec_;
-  std::unique_ptr<RowStore> rows_;
+  std::shared_ptr<RowStore> rows_;
   Mailbox mailbox_;
   std::map<Ticket, StagedChange> staged_;
   std::size_t reserved_ = 0;

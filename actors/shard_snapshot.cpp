@@ -11,7 +11,8 @@ namespace embank {
 
 void Shard::run(const MarkTask& task) {
   const Generations wanted{task.snapshot->full ? 0 : published_generation_, generation_};
-  drain_ = {task.snapshot, task.source, wanted, 0, rows_->places(), applied_, removed_.size()};
+  drain_ = {task.snapshot, task.source,     wanted, 0,     rows_->places(),
+            applied_,      removed_.size(), false,  spec_, rows_};
   rows_->set_generation(++generation_);
 }
 
@@ -29,27 +30,30 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
   piece.source = drain_->source;
   piece.places = drain_->end;
   piece.applied = drain_->applied;
+  const TableSpec& spec = drain_->spec;
   const auto found = std::make_shared<std::size_t>(0);
   piece.failure = failure_of([&] {
     check_intact();
     const auto ids = Array<Id>::uninitialized(room);
-    piece.rows = allocate_rows(spec_, room, true);
+    piece.rows = allocate_rows(spec, room, true);
     piece.rows.ids = ids;
     fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get()});
+    if (drain_->rows == rows_) return;
+    if (const std::optional<Error> failure = wait_for(*drain_->rows)) throw Error(*failure);
   });
   after(RowStore::Until::finished,
-        [this, piece, found, room](std::optional<Error> failure) mutable {
+        [spec, piece, found, room](std::optional<Error> failure) mutable {
           if (!piece.failure) piece.failure = std::move(failure);
           if (!piece.failure) {
             piece.failure = failure_of([&] {
               keep_first(piece.rows, *found);
               if (*found < room - room / 4)
-                piece.rows = join_rows(spec_, {piece.rows});  // Frees the rest.
+                piece.rows = join_rows(spec, {piece.rows});  // Frees the rest.
             });
           }
           if (piece.kind == SnapshotPiece::Kind::saved && *found == 0 && !piece.failure)
             return Answer();
-          piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_));
+          piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec));
           const std::shared_ptr<Snapshot> snapshot = piece.snapshot;
           snapshot->queued_bytes += piece.bytes;
           snapshot->send(std::move(piece));
@@ -60,7 +64,7 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
 void Shard::run(const DrainTask& task) {
   if (!drain_ || drain_->snapshot != task.snapshot || drain_->finished) return;
   const std::size_t first = drain_->next;
-  const std::size_t count = std::min(rows_per_chunk(spec_), drain_->end - first);
+  const std::size_t count = std::min(rows_per_chunk(drain_->spec), drain_->end - first);
   drain_->next += count;
   drain_->finished = drain_->next == drain_->end;
   SnapshotPiece piece;
@@ -69,12 +73,13 @@ void Shard::run(const DrainTask& task) {
     piece.removed.assign(removed_.begin(),
                          removed_.begin() + static_cast<std::ptrdiff_t>(drain_->removals));
   }
-  send_rows(std::move(piece), count,
-            [&](const RowStore::Page& page) { rows_->scan(first, count, drain_->wanted, page); });
+  send_rows(std::move(piece), count, [&](const RowStore::Page& page) {
+    drain_->rows->scan(first, count, drain_->wanted, page);
+  });
 }
 
 void Shard::save_before_change(const Piece& piece, bool is_distinct) {
-  if (!drain_ || drain_->next == drain_->end) return;
+  if (!drain_ || drain_->next == drain_->end || drain_->rows != rows_) return;
   std::span<const Id> ids = piece.share.ids;
   Array<const Id> distinct;
   if (!is_distinct) ids = distinct = find_distinct({&ids, 1}).ids;

@@ -23,6 +23,8 @@ struct Site {
 
   std::unique_ptr<RowStore> make_rows(const TableSpec& spec, Device device) const;
   std::shared_ptr<Shard> make_shard(const TableSpec& spec, std::unique_ptr<RowStore> rows) const;
+  // For the shard that is to become this one of the table's.
+  ShardTask make_succession(const TableInfo& table, std::size_t shard) const;
 };
 
 // The checkpoint that the next one can be an increment of.
@@ -45,6 +47,7 @@ struct StoreState {
   std::optional<Base> base;
   std::uint64_t log_bytes = 0;  // Since the base.
   std::uint64_t incarnation = 0;
+  Extra carried;  // What an import kept. It goes into every checkpoint.
 
   // In a cluster.
   bool log_is_missing = false;

@@ -82,9 +82,24 @@ struct FinishedTask {
   std::optional<Error> failure;
 };
 
-using ShardTask = std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask,
-                               FenceTask, FinishedTask, MarkTask, DrainTask, SettleTask>;
+class RowStore;
+
+// Become the shard of another table, and move the rows into its empty store.
+struct SucceedTask {
+  TableSpec spec;
+  std::shared_ptr<RowStore> rows;
+};
+
+// Every parameter keeps its values and gets fresh slots.
+struct SetOptimizerTask {
+  Optimizer optimizer;
+  Version version = 0;
+};
+
+using ShardTask =
+    std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask, FenceTask,
+                 FinishedTask, MarkTask, DrainTask, SettleTask, std::shared_ptr<const SucceedTask>>;
 using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask, MarkTask,
-                               DrainTask, SettleTask>;
+                               DrainTask, SettleTask, SetOptimizerTask>;
 
 }  // namespace embank

@@ -56,6 +56,7 @@ Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warni
   });
   client_->tables().learn(*outcome.table, era);
   const double lr = wanted.optimizer.lr;
+  if (wanted.imported) return {client_, spec.name};  // Its lr and initializer are only guesses.
   client_->tables().set_lr(
       spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt, era,
       outcome.table->id);

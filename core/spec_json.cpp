@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "core/options.h"
+#include "core/row_format.h"
 
 namespace embank {
 namespace {
@@ -80,6 +81,18 @@ Json or_null(const std::optional<T>& value) {
 std::uint64_t as_seed(const Json& value) {
   if (value.is_number_integer()) return value.get<std::uint64_t>();  // By bit pattern.
   return as_count(value, 0, std::numeric_limits<std::uint64_t>::max());
+}
+
+Imported imported_from_json(const Json& value) {
+  Imported imported;
+  Options(value, {"least_vocabulary"}).with("least_vocabulary", [&](const Json& size) {
+    imported.least_vocabulary = as_count(size, 0, std::uint64_t{1} << 63);
+  });
+  return imported;
+}
+
+std::string differ(const std::string& field, const Json& was, const Json& now) {
+  return concat(field, " is ", to_text(was), ", not ", to_text(now));
 }
 
 // The interface reserves these keywords. Only the values that ask for nothing are accepted.
@@ -166,9 +179,9 @@ Json as_json(const Optimizer& optimizer) {
 }
 
 TableSpec spec_from_json(const std::string& name, const Json& value) {
-  const Options options(
-      value, {"dim", "optimizer", "initializer", "seed", "dtype", "combiner", "vocabulary_size",
-              "shards", "device", "admit_after", "max_pending", "ttl_steps", "max_rows"});
+  const Options options(value, {"dim", "optimizer", "initializer", "seed", "dtype", "combiner",
+                                "vocabulary_size", "shards", "device", "admit_after", "max_pending",
+                                "ttl_steps", "max_rows", "imported"});
   if (!options.has("dim")) throw OptionError({"dim"}, "is missing");
   TableSpec spec;
   spec.name = name;
@@ -189,20 +202,25 @@ TableSpec spec_from_json(const std::string& name, const Json& value) {
     spec.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
   });
   options.with("device", [&](const Json& device) { spec.device = lowercase(as_string(device)); });
+  options.with("imported", [&](const Json& given) { spec.imported = imported_from_json(given); });
   refuse_eviction(options);
   return with_defaults(std::move(spec));
 }
 
 Json as_json(const TableSpec& spec) {
-  return {{"dim", spec.dim},
-          {"optimizer", as_json(spec.optimizer)},
-          {"initializer", spec.initializer ? as_json(*spec.initializer) : Json()},
-          {"seed", or_null(spec.seed)},
-          {"dtype", entry(kDTypes, spec.dtype)},
-          {"combiner", entry(kCombiners, spec.combiner)},
-          {"vocabulary_size", or_null(spec.vocabulary_size)},
-          {"shards", or_null(spec.shards)},
-          {"device", spec.device}};
+  Json all{{"dim", spec.dim},
+           {"optimizer", as_json(spec.optimizer)},
+           {"initializer", spec.initializer ? as_json(*spec.initializer) : Json()},
+           {"seed", or_null(spec.seed)},
+           {"dtype", entry(kDTypes, spec.dtype)},
+           {"combiner", entry(kCombiners, spec.combiner)},
+           {"vocabulary_size", or_null(spec.vocabulary_size)},
+           {"shards", or_null(spec.shards)},
+           {"device", spec.device}};
+  if (spec.imported) {
+    all["imported"] = {{"least_vocabulary", or_null(spec.imported->least_vocabulary)}};
+  }
+  return all;
 }
 
 Json as_json(const TrainingSettings& training) {
@@ -246,12 +264,36 @@ TableSpec normalized(const TableSpec& spec) {
   return for_table(spec.name, [&] { return spec_from_json(spec.name, as_json(spec)); });
 }
 
+std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted) {
+  const Json was = as_json(imported);
+  const Json now = as_json(wanted);
+  if (imported.dim != wanted.dim) return differ("dim", was["dim"], now["dim"]);
+  if (imported.dtype != wanted.dtype && wanted.dtype != DType::float32) {
+    return differ("dtype", was["dtype"], now["dtype"]);
+  }
+  if (wanted.vocabulary_size) {
+    const std::optional<std::uint64_t> least = imported.imported.value().least_vocabulary;
+    if (!least) return "ids include a negative one, which no vocabulary_size holds";
+    if (*least > *wanted.vocabulary_size) {
+      return concat("ids need a vocabulary_size of ", *least, ", not ", *wanted.vocabulary_size);
+    }
+  }
+  const Names slots = slot_names(imported.optimizer);
+  const Names kept = slot_names(wanted.optimizer);
+  const auto lost = [&](const std::string& slot) { return std::ranges::count(kept, slot) == 0; };
+  // The two flavors of momentum store different things.
+  const bool same_meaning = imported.optimizer.kind == wanted.optimizer.kind &&
+                            (wanted.optimizer.kind != Optimizer::Kind::sgd ||
+                             imported.optimizer.flavor == wanted.optimizer.flavor);
+  if (slots.empty() || (same_meaning && std::ranges::none_of(slots, lost))) return std::nullopt;
+  return concat("slots (", join(slots), ") are those of the optimizer ", to_text(was["optimizer"]),
+                ", and would be lost with ", to_text(now["optimizer"]));
+}
+
 std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted) {
   const Json stored_json = as_json(stored);
   const Json wanted_json = as_json(wanted);
-  const auto differ = [](const std::string& field, const Json& was, const Json& now) {
-    return concat(field, " is ", to_text(was), ", not ", to_text(now));
-  };
+
   for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size"}) {
     if (stored_json[key] != wanted_json[key])
       return differ(key, stored_json[key], wanted_json[key]);

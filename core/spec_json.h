@@ -40,4 +40,7 @@ TableSpec normalized(const TableSpec& spec);
 // seed, lr, shards and device do not count.
 std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted);
 
+// What keeps the rows and slots of an imported table from training on as `wanted`.
+std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted);
+
 }  // namespace embank

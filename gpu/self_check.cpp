@@ -201,7 +201,8 @@ void check_kernels(Gpu& gpu) {
 
 void check_copies(Gpu& rows, Gpu& caller) {
   const std::string name = "a caller on " + device_name(caller.device());
-  Trial(rows, TableSpec{name, 4, {}, Initializer::normal(), random_bits()}).run_from(caller);
+  const TableSpec spec{name, 4, Optimizer(), Initializer::normal(), random_bits()};
+  Trial(rows, spec).run_from(caller);
 }
 
 }  // namespace embank::gpu

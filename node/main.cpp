@@ -136,6 +136,16 @@ void add_offline(CLI::App& app, Arguments& arguments) {
   });
 }
 
+// The Python package's `embank` command runs these itself. They are here for --help.
+void add_python_commands(CLI::App& app) {
+  for (const auto& [name, job] : {std::pair("import", "Make a checkpoint from another format"),
+                                  std::pair("export", "Write a checkpoint in another format")}) {
+    app.add_subcommand(name, job)->allow_extras()->callback([] {
+      throw invalid_argument("import and export need the Python package: run `python -m embank`");
+    });
+  }
+}
+
 int run(int count, char** words) {
   spdlog::set_default_logger(spdlog::stderr_color_mt("embank"));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$: %v");
@@ -149,6 +159,7 @@ int run(int count, char** words) {
   add_status(app, arguments);
   add_checkpoint(app, arguments);
   add_offline(app, arguments);
+  add_python_commands(app);
   app.add_subcommand("schema", "Print the Cap'n Proto schema of the protocol")->callback([] {
     std::cout << kSchemaText;
   });

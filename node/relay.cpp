@@ -53,7 +53,7 @@ struct Relay::Shared {
     }
     lock.unlock();
     deadline.check_interrupt();
-    call.reply = route(*router, std::exchange(call.request, {}), {call.seen, deadline});
+    call.reply = route(*router, std::exchange(call.request, Request()), {call.seen, deadline});
     if constexpr (std::is_same_v<Request, Read>)
       call.reply.stamp.version = call.reply.oldest_version;
     if constexpr (std::is_same_v<Request, ReadDense>) {

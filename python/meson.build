@@ -40,7 +40,12 @@ endforeach
 
 bindings_lib = static_library(
   'embank-bindings',
-  files('native/checkpoints.cpp', 'native/client.cpp', 'native/module.cpp'),
+  files(
+    'native/builder.cpp',
+    'native/checkpoints.cpp',
+    'native/client.cpp',
+    'native/module.cpp',
+  ),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   gnu_symbol_visibility: 'inlineshidden',
@@ -68,5 +73,10 @@ install_subdir(
   'embank',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+  exclude_directories: [
+    '__pycache__',
+    'formats/__pycache__',
+    'keras/__pycache__',
+    'torch/__pycache__',
+  ],
 )

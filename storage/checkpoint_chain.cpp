@@ -157,14 +157,4 @@ FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest&
   return file.finish();
 }
 
-FileRecord write_extra(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const Extra& extra) {
-  TensorFileWriter file(files, directory / "extra.safetensors", manifest.labels(), extra.size(), 1,
-                        1);
-  std::size_t number = 0;
-  for (const auto& [name, bytes] : extra)
-    file.add({{concat(number++), "U8", {bytes.size()}, bytes}});
-  return file.finish();
-}
-
 }  // namespace embank

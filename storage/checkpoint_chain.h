@@ -62,7 +62,5 @@ class CheckpointChain {
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
                        const std::vector<DenseValues>& parameters, Seat seat);
-FileRecord write_extra(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const Extra& extra);
 
 }  // namespace embank

@@ -7,8 +7,9 @@
 
 namespace embank {
 
-// A table of a checkpoint, read where it lies. The first call reads and indexes the ids; rows are
-// read a chunk at a time. Safe for many threads.
+// A table of a checkpoint, read where it lies. Rows are read a chunk at a time. The ids of its
+// increments are indexed at the first call, and the others at the first lookup, so a scan takes
+// little memory. Safe for many threads.
 class CheckpointTable {
  public:
   // The chain must outlive it.
@@ -35,13 +36,20 @@ class CheckpointTable {
     Place first_row = 0;
   };
 
-  void build_index();
+  void open();
+  void index_first_link();
+  Place find(Id id) const;
+  // False if a later checkpoint changed or removed it.
+  bool is_current(const Chunk& chunk, std::size_t row, Id id) const;
 
   const CheckpointChain& chain_;
   const StoredTable& table_;
   std::mutex mutex_;
-  std::optional<IdIndex> index_;
   std::vector<Chunk> chunks_;
+  std::size_t first_link_chunks_ = 0;  // Of the oldest checkpoint that has rows.
+  std::optional<IdIndex> first_link_;
+  std::optional<IdIndex> later_;  // It overrules the first link, and also has the removed ids.
+  std::optional<std::uint64_t> size_;
 };
 
 }  // namespace embank

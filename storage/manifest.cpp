@@ -167,7 +167,8 @@ Json dense_json(const StoredDense& dense) {
                                  [](const DenseShape& each) {
                                    return Json{{"name", each.name}, {"shape", each.shape}};
                                  })},
-          {"files", list_of(dense.files, file_json)}};
+          {"files", list_of(dense.files, file_json)},
+          {"imported", dense.imported}};
 }
 
 StoredDense read_dense(const Json& from) {
@@ -176,6 +177,7 @@ StoredDense read_dense(const Json& from) {
   dense.steps = from.at("steps");
   dense.recent_steps = read_steps(from.at("recent_steps"));
   dense.changed_at = from.at("changed_at");
+  dense.imported = from.value("imported", false);
   for (const Json& each : from.at("parameters")) {
     DenseShape& parameter = dense.parameters.emplace_back();
     parameter.name = each.at("name");

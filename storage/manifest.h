@@ -14,6 +14,9 @@ inline constexpr const char* kRestoreNoteName = "history.json";
 // Ends the name of a directory that is being written or deleted.
 inline constexpr const char* kPartial = ".partial";
 
+// Starts the names of the extras that a store carries from one checkpoint into the next.
+inline constexpr const char* kCarriedExtra = "imported/";
+
 struct StoredShard {
   std::uint32_t first_partition = 0;
   std::uint32_t end_partition = 0;
@@ -38,6 +41,7 @@ struct StoredDense {
   Version changed_at = 0;
   std::vector<DenseShape> parameters;
   std::vector<FileRecord> files;  // One for each node, or none if nothing changed since the parent.
+  bool imported = false;
 };
 
 // What makes a client's retries safe.

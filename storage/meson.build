@@ -2,6 +2,7 @@ storage_lib = static_library(
   'embank-storage',
   files(
     'block_array.cpp',
+    'checkpoint_builder.cpp',
     'checkpoint_chain.cpp',
     'checkpoint_folder.cpp',
     'checkpoint_table.cpp',
@@ -13,6 +14,8 @@ storage_lib = static_library(
     'log_records.cpp',
     'log_segment.cpp',
     'manifest.cpp',
+    'publishing.cpp',
+    'row_checks.cpp',
     'row_files.cpp',
     'tensor_file.cpp',
   ),

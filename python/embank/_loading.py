@@ -1,14 +1,13 @@
 """Copies tables from a checkpoint into a running store."""
 
-import dataclasses
+import json
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from embank._arrays import Owner, as_name
 from embank._checkpoint import Checkpoint
-from embank._spec import TableSpec
 from embank._table import Table
 from embank.errors import InvalidArgumentError
 
@@ -22,13 +21,13 @@ def load_tables(store: "Store", checkpoint: Checkpoint, names: str | Iterable[st
     # Whatever can be refused is refused before the first change.
     for source in sources:
         if source.name in present:
-            _check_fits(store.table(source.name), source.spec)
+            _check_fits(store.table(source.name), source)
     checkpoint.verify()
     for source in sources:
         _check_finite(source)
     for source in sources:
         exists = source.name in present
-        _copy(source, store.table(source.name) if exists else _create(store, source.spec))
+        _copy(source, store.table(source.name) if exists else _create(store, source))
 
 
 def _chosen(checkpoint: Checkpoint, names: str | Iterable[str] | None) -> list[str]:
@@ -41,16 +40,19 @@ def _chosen(checkpoint: Checkpoint, names: str | Iterable[str] | None) -> list[s
     return list(dict.fromkeys(as_name(name) for name in names))
 
 
-def _create(store: "Store", spec: TableSpec) -> Table:
+def _create(store: "Store", source: Table, lr: float | None = None) -> Table:
     """The layout is the store's affair: the checkpoint may come from a machine with GPUs."""
-    options: dict[str, Any] = {**vars(spec), "shards": None, "device": "auto"}
-    return store.create_table(**options)
+    spec = {**json.loads(source._client().spec(source.name)), "shards": None, "device": "auto"}
+    if lr is not None:
+        spec["optimizer"]["lr"] = lr
+    return store._create_table(source.name, json.dumps(spec))
 
 
-def _check_fits(table: Table, spec: TableSpec) -> None:
+def _check_fits(table: Table, source: Table) -> None:
     """Creating a table that exists compares the specs. With its own lr, it changes nothing."""
-    optimizer = dataclasses.replace(spec.optimizer, lr=table.lr)
-    _create(table.store, dataclasses.replace(spec, optimizer=optimizer))
+    if table.spec.imported and not source.spec.imported:
+        raise Owner(table.name).error("it was imported: call create_table before loading into it")
+    _create(table.store, source, None if source.spec.imported else table.lr)
 
 
 def _check_finite(table: Table) -> None:

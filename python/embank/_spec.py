@@ -22,12 +22,14 @@ class TableSpec:
     vocabulary_size: int | None
     shards: int
     device: str
+    imported: bool = False  # If so, the first `create_table` sets the optimizer and the like.
 
 
 def spec_from(name: str, text: str) -> TableSpec:
     options = json.loads(text)
     options["optimizer"] = optimizer_from(options["optimizer"])
     options["initializer"] = initializer_from(options["initializer"])
+    options["imported"] = "imported" in options
     return TableSpec(name, **options)
 
 

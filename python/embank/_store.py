@@ -79,6 +79,8 @@ class Store:
         Another initializer or seed gives a warning, and the stored ones stay. Another lr is used
         for this client's pushes. `shards` and `device` are not compared. Any other difference is
         an error. The default optimizer is SGD(lr=0.01). The last four arguments are reserved.
+
+        The first call for an imported table sets its spec, and keeps its rows, slots and steps.
         """
         options = {
             "dim": dim,
@@ -100,10 +102,13 @@ class Store:
             spec = to_json(options)
         except InvalidArgumentError as error:
             raise owner.error(str(error)) from None
+        return self._create_table(name, spec)
+
+    def _create_table(self, name: str, spec: str) -> Table:
         lr, notes = self._handle.client().create_table(name, spec)
         self._handle.learning_rates[name] = lr
         for note in notes:
-            warnings.warn(note, stacklevel=2)
+            warnings.warn(note, stacklevel=3)
         return Table(self, name)
 
     def table(self, name: str) -> Table:
@@ -202,7 +207,8 @@ class Store:
     ) -> bool:
         """True for the first caller. Later ones change nothing.
 
-        It takes the larger of `version` and the next version.
+        It takes the larger of `version` and the next version. Imported parameters keep their
+        values: the first caller sets only their optimizer, and gets False.
         """
         return self._handle.client().init_dense(
             as_tensors(parameters),

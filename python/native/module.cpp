@@ -5,6 +5,7 @@
 #include "core/spec_json.h"
 #include "embank/client.h"
 #include "python/native/arrays.h"
+#include "python/native/builder.h"
 #include "python/native/client.h"
 #include "python/native/gil.h"
 
@@ -64,6 +65,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   python::bind_client(module);
+  python::bind_builder(module);
   module.attr("version") = EMBANK_VERSION;
   module.def("hash_ids", python::hash_ids);
   module.def("complete_optimizer",

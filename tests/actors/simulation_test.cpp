@@ -49,6 +49,7 @@ class Simulation final : public Coordinator::Outbox {
     }
   }
   void stop_shards(TableId table) override { shards_.erase(table); }
+  void hand_over(TableId, const TableInfo&) override { FAIL("no table was imported"); }
   void send(TableId table, std::uint32_t shard, ShardTask task) override {
     post({table, shard}, shards_.at(table).at(shard), std::move(task));
   }

@@ -3,8 +3,10 @@
 import pytest
 
 import embank
-from checks import DTYPES, OPTIMIZERS, devices_of, state
+from checks import DTYPES, OPTIMIZERS, contents, devices_of, state
 from history import state_after, train, trained
+from imported_table import build, expected
+from imported_table import train as train_imported
 from support import on_devices
 
 
@@ -51,3 +53,11 @@ def test_load_puts_a_gpu_table_where_the_store_would(embedded):
         store.load(written)
         assert devices(store) == {"cpu"}
         assert state(store)["rows"] == state(embedded.store)["rows"]
+
+
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda:0"), ("cuda:0", "cpu")])
+def test_an_imported_table_moves_where_create_table_asks(embedded, tmp_path, source, target):
+    store = embedded.open(on_devices(source), restore=build(tmp_path / "imported"))
+    table = store.create_table("t", 4, optimizer=OPTIMIZERS["adam"], device=target)
+    assert devices(store) == {target}
+    assert contents(train_imported(table)) == expected(optimizer=OPTIMIZERS["adam"], device="cpu")

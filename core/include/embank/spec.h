@@ -79,6 +79,12 @@ struct Optimizer {
   static Optimizer ftrl(double lr) { return of(Kind::ftrl, Flavor::torch, lr); }
 };
 
+// Marks a table whose source did not say how it is trained. The first create_table without this
+// mark sets the rest of the spec.
+struct Imported {
+  std::optional<std::uint64_t> least_vocabulary;  // That holds its ids. None if one is negative.
+};
+
 // The spec of a stored table has its initializer, seed and shards filled in.
 struct TableSpec {
   std::string name;
@@ -91,6 +97,7 @@ struct TableSpec {
   std::optional<std::uint64_t> vocabulary_size;  // If set, ids must lie in [0, vocabulary_size).
   std::optional<std::uint32_t> shards;           // Default: the node's setting.
   std::string device = "auto";
+  std::optional<Imported> imported;
 };
 
 }  // namespace embank

@@ -1,0 +1,50 @@
+// How the shard of an imported table goes on as the table that create_table asked for.
+#include "actors/shard.h"
+#include "storage/row_files.h"
+
+namespace embank {
+namespace {
+
+void finish(RowStore& rows) {
+  if (const std::optional<Error> failure = wait_for(rows)) throw Error(*failure);
+}
+
+void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const TableSpec& to_spec) {
+  ShardUsage usage;
+  from.usage(usage);
+  finish(from);
+  to.reserve(usage.rows);
+  const std::size_t page = rows_per_chunk(to_spec);
+  const auto ids = Array<Id>::uninitialized(page);
+  const Rows rows = allocate_rows(from_spec, page, true);
+  const Columns<float> in = columns_of(rows);
+  for (std::size_t first = 0; first < from.places(); first += page) {
+    std::size_t found = 0;
+    from.scan(first, std::min(page, from.places() - first), {}, {ids.data(), in, &found});
+    finish(from);
+    if (found == 0) continue;
+    to.reserve(found);
+    // Within a kind of optimizer, further slots come last.
+    to.assign({{ids.data(), found}}, {in.rows, {in.slots[0], in.slots[1], in.slots[2]}});
+    finish(to);
+  }
+}
+
+}  // namespace
+
+// This waits even for a GPU. It happens once, and no later task could run before it ends.
+void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
+  if (has_checkpoints_) task->rows->set_generation(generation_);
+  const std::optional<Error> failure = failure_of([&] {
+    check_intact();
+    copy_rows(*rows_, spec_, *task->rows, task->spec);
+  });
+  if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+  spec_ = task->spec;
+  rows_ = task->rows;
+  staged_.clear();
+  reserved_ = 0;
+  applied_ = 0;
+}
+
+}  // namespace embank
