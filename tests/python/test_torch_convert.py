@@ -211,6 +211,25 @@ def test_a_table_made_otherwise_is_left_as_it_is(shared_store):
         convert(model_of(new=nn.Embedding(2, 2), a=nn.Embedding(2, 2)), shared_store)
 
 
+def test_an_imported_table_keeps_its_rows_and_takes_the_layers_options(tmp_path):
+    weights = matrix()
+    np.save(tmp_path / "a.npy", weights.numpy())
+    embank.import_checkpoint("npy", tmp_path / "a.npy", tmp_path / "imported")
+    rule = embank.Adagrad(lr=0.5)
+    for make in (
+        lambda store: convert(model_of(a=nn.EmbeddingBag(ROWS, DIM, mode="sum")), store, rule).a,
+        lambda store: EmbeddingBag.from_pretrained(
+            store, "a", matrix(), mode="sum", optimizer=rule
+        ),
+        lambda store: EmbeddingBag(store, "a", DIM, mode="sum", optimizer=rule),
+    ):
+        with embank.open(restore=tmp_path / "imported") as store:
+            layer = make(store)
+            assert torch.equal(layer(ALL.view(-1, 1)), weights)
+            spec = layer.table.spec
+            assert (spec.imported, spec.combiner, spec.optimizer) == (False, "sum", rule)
+
+
 def test_from_pretrained_starts_frozen_and_takes_any_matrix(shared_store):
     weights = matrix()
     forms = [weights, nn.Parameter(weights), np.asfortranarray(weights.double()), weights.tolist()]
