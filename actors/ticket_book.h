@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "core/requests.h"
@@ -13,11 +14,16 @@ class Sealer {
   Sealer(std::uint64_t incarnation, std::uint64_t epoch)
       : secret_(derive_key(incarnation, epoch)) {}
 
-  // The same for a change's parts and its outline.
+  // The same for a change's parts and its outline, into however many pieces a table was cut.
   static std::uint64_t digest(const Change& change) {
     std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
     bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
-    for (const TablePart& part : change.tables) bits = mix64(bits ^ part.table.id);
+    std::vector<TableId> tables;
+    tables.reserve(change.tables.size());
+    for (const TablePart& part : change.tables) tables.push_back(part.table.id);
+    std::ranges::sort(tables);
+    tables.erase(std::unique(tables.begin(), tables.end()), tables.end());
+    for (const TableId table : tables) bits = mix64(bits ^ table);
     return bits;
   }
 

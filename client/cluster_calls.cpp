@@ -149,6 +149,18 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
                           [](auto& each) { return each.state == NodeStatus::State::down; })) {
     throw NoAnswer(ErrorKind::unavailable, nodes[kLeadNode].problem, false);
   }
+  // A member that is a moment behind the lead would count too few rows.
+  const Stamp lead = replies[kLeadNode] ? replies[kLeadNode]->stamp : Stamp();
+  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+    if (!replies[node] || nodes[node].version >= lead.version) return;
+    try {
+      const CallContext fresh = having_seen(until(context, deadline), lead);
+      replies[node] = ask_once(node, request, briefly(fresh, kProbe));
+      nodes[node].version = replies[node]->stamp.version;
+    } catch (const Error&) {
+      deadline.check_interrupt();  // Otherwise its first reply stands.
+    }
+  });
   std::optional<Description> total;
   for (const std::optional<Description>& reply : replies) {
     if (reply) total ? add_usage(*total, *reply) : void(total = reply);

@@ -42,7 +42,8 @@ def _chosen(checkpoint: Checkpoint, names: str | Iterable[str] | None) -> list[s
 
 def _create(store: "Store", source: Table, lr: float | None = None) -> Table:
     """The layout is the store's affair: the checkpoint may come from a machine with GPUs."""
-    spec = {**json.loads(source._client().spec(source.name)), "shards": None, "device": "auto"}
+    spec = json.loads(source._client().spec(source.name))
+    spec.update(shards=None, device="auto")
     if lr is not None:
         spec["optimizer"]["lr"] = lr
     return store._create_table(source.name, json.dumps(spec))
