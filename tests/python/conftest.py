@@ -4,9 +4,30 @@ import itertools
 import pytest
 
 import embank
+from cluster import Cluster
 from data_directory import EmbeddedDirectory, ServedDirectory
 from proxy import Proxy
 from support import Node
+
+# They count the shards of one node, or need a pull to come from one version.
+ONE_NODE_ONLY = {
+    "test_a_pull_sees_all_of_a_push_or_none_of_it",
+    "test_a_table_that_exists_keeps_its_other_rows_its_layout_and_its_lr",
+    "test_shards_default_to_the_setting_of_the_store",
+    "test_tables_from_the_configuration",
+    "test_unknown_shard_is_refused",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--nodes", type=int, default=1, help="how many serve the remote `store` and `shared_store`"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("nodes") > 1 and item.originalname in ONE_NODE_ONLY:
+        pytest.skip("holds for one node only")
 
 
 @pytest.fixture
@@ -37,7 +58,21 @@ def serve(config_file):
 
 
 @pytest.fixture
-def connect(serve):
+def new_cluster(tmp_path):
+    """new_cluster(size=3, config="", **options) gives a Cluster, by default a running one."""
+    with contextlib.ExitStack() as stack:
+        numbers = itertools.count()
+
+        def make(size=3, config="", start=True, **options):
+            cluster = Cluster(tmp_path / f"cluster{next(numbers)}", size, config, **options)
+            stack.callback(cluster.close)
+            return cluster.start() if start else cluster
+
+        yield make
+
+
+@pytest.fixture
+def connect(serve, new_cluster):
     """connect(node, **options) makes a client that is closed before the nodes are killed."""
     stores = []
 
@@ -52,13 +87,15 @@ def connect(serve):
 
 
 @pytest.fixture(params=["embedded", "remote"])
-def new_store(request, config_file, serve, connect):
+def new_store(request, config_file, serve, new_cluster, connect):
     """new_store(config="", **options) gives an empty store: once in process, once over RPC."""
+    nodes = request.config.getoption("nodes")
     with contextlib.ExitStack() as stack:
 
         def start(config="", **options):
             if request.param == "remote":
-                return connect(serve(config), **options)
+                server = serve(config) if nodes == 1 else new_cluster(nodes, config)
+                return connect(server, **options)
             return stack.enter_context(embank.open(config=config_file(config), **options))
 
         yield start
@@ -89,7 +126,11 @@ def directory(request):
 
 
 @pytest.fixture(scope="module")
-def shared_node():
+def shared_node(request, tmp_path_factory):
+    if (nodes := request.config.getoption("nodes")) > 1:
+        with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"), nodes)) as cluster:
+            yield cluster.start()
+        return
     node = Node("--listen", "127.0.0.1:0")
     yield node
     node.kill()

@@ -34,9 +34,9 @@ def marks_of(worker):
     return itertools.count(worker << 24)
 
 
-def push(store, mark):
+def push(store, mark, wait=True):
     tables = {"marks": ([mark], [[-1.0]]), "ballast": (_ballast_ids(mark), -_ONES)}
-    return store.push(tables, dense={"count": -1.0})
+    return store.push(tables, dense={"count": -1.0}, wait=wait)
 
 
 def applied(store):

@@ -1,6 +1,7 @@
-"""A TCP proxy on loopback that breaks connections at a chosen point."""
+"""A TCP proxy on loopback that breaks connections at a chosen point, or partitions their ends."""
 
 import contextlib
+import itertools
 import socket
 import threading
 
@@ -20,11 +21,13 @@ class Proxy:
     """Forwards to `target`. Each fault is armed by a method, and happens once.
 
     With `stay_down`, new connections are closed at once after the fault, until `down` is cleared.
+    The partitions `stall`, `sever` and `abandon` begin at once, and last until `heal`.
     """
 
     def __init__(self, target):
         self.cuts = 0
         self.down = False
+        self.carried = 0  # Bytes, in both directions.
         self._target = endpoint(target)
         self._lock = threading.Lock()
         self._fault = None
@@ -32,7 +35,10 @@ class Proxy:
         self._allowance = 0
         self._held = None
         self._answered = threading.Event()
-        self._sockets = []
+        self._flowing = {"request": threading.Event(), "reply": threading.Event()}
+        self.heal()
+        self._connections = []  # Pairs of sockets: to the client, and to the node.
+        self._abandoned = set()
         self._threads = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -57,13 +63,38 @@ class Proxy:
         node.sendall(data)
         assert self._answered.wait(30)
 
+    def stall(self, directions=("request", "reply")):
+        """Connections stay open, and their bytes wait."""
+        for direction in directions:
+            self._flowing[direction].clear()
+
+    def sever(self):
+        """Both ends see their connections close."""
+        self.down = True
+        with self._lock:
+            hang_up(*itertools.chain(*self._connections))
+
+    def abandon(self):
+        """Clients see their connections close. The node is left with its ends, open and silent."""
+        self.down = True
+        with self._lock:
+            for client, node in self._connections:
+                self._abandoned.add(node)
+                hang_up(client)
+
+    def heal(self):
+        self.down = False
+        for flowing in self._flowing.values():
+            flowing.set()
+
     def close(self):
         hang_up(self._listener)
         self._acceptor.join()
-        hang_up(*self._sockets)
+        self.sever()
+        self.heal()
         for thread in self._threads:
             thread.join()
-        for each in [self._listener, *self._sockets]:
+        for each in itertools.chain([self._listener], *self._connections):
             each.close()
 
     def _arm(self, fault, stay_down, allowance):
@@ -87,20 +118,35 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                if self.down:
+                if self.down or not (node := self._dial()):
                     client.close()
                     continue
-                node = socket.create_connection(self._target)
                 for each in client, node:
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.append(each)
-                for route in (client, node, "request"), (node, client, "reply"):
-                    self._threads.append(threading.Thread(target=self._pump, args=route))
-                    self._threads[-1].start()
+                with self._lock:
+                    self._connections.append((client, node))
+                self._threads.append(threading.Thread(target=self._carry, args=(client, node)))
+                self._threads[-1].start()
+
+    def _dial(self):
+        with contextlib.suppress(OSError):
+            return socket.create_connection(self._target)
+
+    def _carry(self, client, node):
+        replies = threading.Thread(target=self._pump, args=(node, client, "reply"))
+        replies.start()
+        self._pump(client, node, "request")
+        replies.join()
+        with self._lock:
+            if node not in self._abandoned:
+                self._connections.remove((client, node))
+                client.close()
+                node.close()
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 20):
+                self._flowing[direction].wait()
                 if self._held and self._held[0] is source:
                     self._answered.set()
                     continue
@@ -109,10 +155,13 @@ class Proxy:
                     hang_up(source)
                     return
                 passed = self._cut_point(direction, len(data))
+                with self._lock:
+                    self.carried += len(data[:passed])
                 sink.sendall(data[:passed])
                 if passed is not None:
                     break
-        hang_up(source, sink)
+        self._flowing[direction].wait()
+        hang_up(*{source, sink} - self._abandoned)
 
     @staticmethod
     def _read_until_quiet(source):

@@ -135,10 +135,9 @@ def test_loopback_has_many_names(check, host):
     ("text", "word"),
     [
         ('[cluster]\ntoken_file = "secret"\n', "token_file"),
-        ('[[node]]\nname = "a"\n[[node]]\nname = "b"\nlisten = "127.0.0.1:7555"\n', "node"),
         ("[tables.t]\ndim = 2\nttl_steps = 5\n", "ttl_steps"),
     ],
-    ids=["token_file", "two nodes", "ttl_steps"],
+    ids=["token_file", "ttl_steps"],
 )
 def test_unsupported_settings_are_refused_not_ignored(check, text, word):
     assert word in complaint(check(text))
