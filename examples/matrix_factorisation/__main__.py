@@ -13,7 +13,7 @@ def main() -> int:
     options = parse_options()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # titles, in an ASCII locale
-    # These would otherwise end the process without unwinding, and leave the node running.
+    # These would otherwise end the process without unwinding, and leave the nodes running.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -48,7 +48,7 @@ def _run(options: argparse.Namespace) -> None:
 
     from matrix_factorisation.demo import run_demo
 
-    run_demo(ratings, favourite, options.epochs, options.seed, options.compare)
+    run_demo(ratings, favourite, options)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ import argparse
 import os
 from pathlib import Path
 
+MAX_PROCESSES = 16  # of each kind; they all run on this machine
+
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/demo",
-        description="Start an embank node, train matrix factorisation on it, and print the "
+        description="Start embank, train matrix factorisation on it, and print the "
         "held-out RMSE and some nearest items.",
     )
     parser.add_argument(
@@ -24,6 +26,16 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--epochs", type=_epochs, default=10, metavar="N", help="default: 10")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    parser.add_argument(
+        "--nodes", type=_processes, default=1, metavar="N", help="a cluster of N; default: 1"
+    )
+    parser.add_argument(
+        "--trainers",
+        type=_processes,
+        default=1,
+        metavar="N",
+        help="processes that share each batch, in sync mode; default: 1",
+    )
     hints = parser.add_argument_group("for a --data file that does not explain itself")
     hints.add_argument(
         "--columns",
@@ -58,6 +70,14 @@ def _readable_file(text: str) -> Path:
 def _epochs(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _processes(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_PROCESSES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from 1 to {MAX_PROCESSES}"
+        )
     return int(text)
 
 

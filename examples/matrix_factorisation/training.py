@@ -23,6 +23,18 @@ class Examples(NamedTuple):
         return Examples(*(column[which] for column in self))
 
 
+class Plan(NamedTuple):
+    """What every trainer must agree on."""
+
+    examples: Examples
+    epochs: int
+    seed: int
+
+    @property
+    def mean(self) -> float:
+        return float(self.examples.ratings.double().mean())
+
+
 def split(ratings: Ratings) -> tuple[Examples, Examples]:
     """The examples to train on, and those held out: every tenth."""
     examples = Examples(*map(torch.from_numpy, (ratings.users, ratings.items, ratings.values)))
@@ -33,18 +45,22 @@ def split(ratings: Ratings) -> tuple[Examples, Examples]:
 def train(
     model: MatrixFactorisation,
     optimizer: torch.optim.Optimizer,
-    examples: Examples,
-    epochs: int,
-    seed: int,
-    label: str,
+    plan: Plan,
+    label: str | None,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> None:
+    """Each rank takes its share of every batch. With a label, it shows its progress."""
+    examples, epochs, seed = plan
     count = len(examples.ratings)
     generator = torch.Generator().manual_seed(seed)
-    with tqdm(total=epochs * math.ceil(count / BATCH_SIZE), desc=label, unit="step") as progress:
+    steps = epochs * math.ceil(count / BATCH_SIZE)
+    with tqdm(total=steps, desc=label, unit="step", disable=label is None) as progress:
         for _ in range(epochs):
             for batch in torch.split(torch.randperm(count, generator=generator), BATCH_SIZE):
+                share = examples.take(batch[rank::ranks])
                 optimizer.zero_grad()
-                model.loss(*examples.take(batch)).backward()  # type: ignore[no-untyped-call]
+                model.loss(*share).backward()  # type: ignore[no-untyped-call]
                 optimizer.step()
                 progress.update()
 

@@ -1,4 +1,4 @@
-"""The demo as its user runs it, with a real node."""
+"""The demo as its user runs it, with real nodes."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from matrix_factorisation.errors import DemoError
-from matrix_factorisation.node import running_node
+from matrix_factorisation.nodes import running_nodes
 from support import ROOT, shared_file
 
 DEMO = [sys.executable, "-m", "matrix_factorisation"]
@@ -55,8 +55,8 @@ def is_listening(address):
         return probe.connect_ex((host, int(port))) == 0
 
 
-def node_address(output):
-    return re.search(r"node on (\S+)", output)[1]
+def node_addresses(output):
+    return re.search(r"nodes? on (.+)", output)[1].split(", ")
 
 
 def test_learns_a_planted_structure_and_stops_its_node(two_camps, monkeypatch):
@@ -70,7 +70,18 @@ def test_learns_a_planted_structure_and_stops_its_node(two_camps, monkeypatch):
     assert film == 0
     assert [neighbour % 2 for neighbour in neighbours] == [0] * 10
     assert "100%" in done.stderr
-    assert not is_listening(node_address(done.stdout))
+    assert not any(map(is_listening, node_addresses(done.stdout)))
+
+
+def test_a_cluster_with_two_trainers_learns_what_one_process_does(tmp_path):
+    # 1,025 ratings to train on: the second trainer's share of the last batch is empty.
+    path = tmp_path / "ratings.csv"
+    path.write_text("".join(f"{n // 30},{n % 31},{1 + n % 31 % 5}\n" for n in range(1138)))
+    alone = scores(run_demo("--data", path).stdout)
+    output = run_demo("--data", path, "--nodes", "3", "--trainers", "2").stdout
+    assert scores(output) == pytest.approx(alone, abs=0.0002)
+    assert alone["embank"] < alone["predicting the mean"] / 2
+    assert [is_listening(address) for address in node_addresses(output)] == [False] * 3
 
 
 @pytest.mark.long
@@ -93,8 +104,9 @@ def test_matches_torch_on_movielens(file, mean, reference):
     [(os.killpg, signal.SIGINT), (os.kill, signal.SIGINT), (os.kill, signal.SIGTERM)],
     ids=["ctrl-c", "sigint", "sigterm"],
 )
-def test_a_signal_stops_the_node_with_no_traceback(two_camps, send, number):
-    command = [*DEMO, "--data", two_camps, "--epochs", "1000000"]
+@pytest.mark.parametrize("layout", [[], ["--nodes=3", "--trainers=2"]], ids=["alone", "cluster"])
+def test_a_signal_stops_every_process_with_no_traceback(two_camps, send, number, layout):
+    command = [*DEMO, "--data", two_camps, "--epochs", "1000000", *layout]
     # A test run in a shell's background ignores SIGINT, and its children would too.
     as_in_a_terminal = {
         "start_new_session": True,
@@ -102,7 +114,7 @@ def test_a_signal_stops_the_node_with_no_traceback(two_camps, send, number):
     }
     with subprocess.Popen(command, **as_in_a_terminal, **CAPTURED) as demo:
         try:
-            address = node_address(next(line for line in demo.stdout if "node on" in line))
+            assert any(line.startswith("Started") for line in demo.stdout)
             assert demo.stderr.read(1)  # the progress bar has appeared
             send(demo.pid, number)
             _, errors = demo.communicate(timeout=30)
@@ -111,18 +123,19 @@ def test_a_signal_stops_the_node_with_no_traceback(two_camps, send, number):
                 os.killpg(demo.pid, signal.SIGKILL)
     assert demo.returncode == 128 + number
     assert "Traceback" not in errors
-    assert not is_listening(address)
+    with pytest.raises(ProcessLookupError):
+        os.killpg(demo.pid, 0)
 
 
 def test_an_error_stops_the_node():
-    with pytest.raises(ZeroDivisionError), running_node() as address:
+    with pytest.raises(ZeroDivisionError), running_nodes() as (address,):
         _ = is_listening(address) / 0
     assert not is_listening(address)
 
 
 def test_a_node_that_does_not_start_is_quoted(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", executable(tmp_path / "python", "echo no ports >&2"))
-    with pytest.raises(DemoError, match=r"did not start\.\nno ports"), running_node():
+    with pytest.raises(DemoError, match=r"did not start\.\nno ports"), running_nodes():
         pass
 
 
@@ -168,6 +181,8 @@ def test_the_script_sets_up_and_stays_in_the_callers_folder(script, two_camps):
         (["--data", "absent.csv"], 2, "there is no file"),
         (["--data", "."], 2, "is a folder"),
         (["--epochs", "0"], 2, "above 0"),
+        (["--nodes", "0"], 2, "from 1 to 16"),
+        (["--trainers", "two"], 2, "from 1 to 16"),
     ],
 )
 def test_the_script_answers_before_it_builds(script, arguments, status, answer):

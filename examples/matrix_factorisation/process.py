@@ -1,38 +1,45 @@
-"""Runs `embank serve` for the length of a `with` block."""
+"""Runs a child process for the length of a `with` block."""
 
 import contextlib
 import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from matrix_factorisation.errors import DemoError
 
-START_SECONDS = 60
+START_SECONDS = 120
 STOP_SECONDS = 10
 
 
 @contextlib.contextmanager
-def running_node() -> Iterator[str]:
-    """Starts a node on a free port, and gives its address."""
-    command = [sys.executable, "-m", "embank", "serve", "--listen", "127.0.0.1:0"]
+def running_module(what: str, *arguments: str) -> Iterator[Callable[[], str]]:
+    """Starts `python -m ARGUMENTS`. Gives a function that waits for its "ready" line."""
     # The log goes to a file, because on the terminal it would break up the progress bar.
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, text=True
+            [sys.executable, "-m", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
         ) as process,
     ):
-        try:
+
+        def ready_line() -> str:
             assert process.stdout is not None
             readable, _, _ = select.select([process.stdout], [], [], START_SECONDS)
-            line = process.stdout.readline() if readable else ""
-            if not line.startswith("ready on "):
+            line: str = process.stdout.readline() if readable else ""
+            if not line.startswith("ready"):
                 _stop(process)
                 log.seek(0)
-                raise DemoError(f"the node did not start.\n{line}{log.read()}".strip())
-            yield line.split()[-1]
+                raise DemoError(f"{what} did not start.\n{line}{log.read()}".strip())
+            return line
+
+        try:
+            yield ready_line
         finally:
             _stop(process)
 
