@@ -36,6 +36,7 @@ from embank.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from embank.formats import export_checkpoint, import_checkpoint
 
 __version__: str = _native.version
 
@@ -73,6 +74,8 @@ __all__ = [
     "Uniform",
     "Zeros",
     "connect",
+    "export_checkpoint",
     "hash_ids",
+    "import_checkpoint",
     "open",
 ]

@@ -1,4 +1,7 @@
-"""The `embank` command: this process becomes the node's binary, so signals reach it directly."""
+"""The `embank` command.
+
+Except to import or export, this process becomes the node's binary, so signals reach it directly.
+"""
 
 import os
 import signal
@@ -8,6 +11,10 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] in (["import"], ["export"]):
+        from embank.formats._command import run
+
+        sys.exit(run(sys.argv[1:]))
     # Python ignores SIGPIPE, which would outlive exec: `embank schema | head` should end quietly.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(Path(__file__).parent / "bin" / "embank", ["embank", *sys.argv[1:]])

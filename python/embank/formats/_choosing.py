@@ -1,0 +1,114 @@
+"""Lets the options of an import override the best reading, and checks what comes of it."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+
+from embank.errors import InvalidArgumentError
+from embank.formats._dtypes import FLOATS, is_integer
+from embank.formats._files import damaged
+from embank.formats._report import listed
+from embank.formats._slots import optimizer_with
+from embank.formats._source import Layout, Request, Source, is_matrix, matches
+
+# Tensors outside tables are held in memory, which the slots of a large table would not fit.
+_MAX_STATE_BYTES = 256 << 20
+
+
+def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[str]]:
+    """The tables by name, and the keys of the other tensors that are imported."""
+    candidates = [*source.tables.items(), *source.layers.items()]
+    known = [*(name for name, _ in candidates), *map(source.name_of, source.tensors)]
+    require_matches(
+        [*request.dense, *request.skip], [*known, *source.tensors, *request.skipped], request.path
+    )
+    matrices = [*(name for name, _ in candidates), *(layout.rows for _, layout in candidates)]
+    require_matches(request.tables, matrices, request.path, "matrix of floats")
+
+    tables: dict[str, Layout] = {}
+    used: set[str] = set()
+    for name, layout in candidates:
+        names = (name, layout.rows)
+        guessed = source.tables.get(name) is layout and not matches(request.dense, *names)
+        if matches(request.skip, *names):
+            used.update(layout.keys)
+        elif guessed or matches(request.tables, *names):
+            table = tables[name] = _checked(name, layout, source, request)
+            used.update(table.keys if request.slots else layout.keys)
+    others = [
+        key
+        for key in source.tensors
+        if key not in used and not matches(request.skip, key, source.name_of(key))
+    ]
+    too_large = [
+        k for k in others if k in source.state and source.tensors[k].bytes > _MAX_STATE_BYTES
+    ]
+    if too_large:
+        request.report.warn(f"left out, as too large to keep outside a table: {listed(too_large)}")
+    new_names = renamed(tables, request.rename, request.path)
+    tables = {new_names[name]: layout for name, layout in tables.items()}
+    return tables, [key for key in others if key not in too_large]
+
+
+def require_matches(
+    patterns: Iterable[str], names: Collection[str], where: object, what: str = "tensor"
+) -> None:
+    for pattern in patterns:
+        if not matches([pattern], *names):
+            present = listed(list(dict.fromkeys(names))) or "none"
+            raise InvalidArgumentError(
+                f"{where} has no {what} called {pattern!r}. It has {present}"
+            )
+
+
+def renamed(names: Collection[str], changes: Mapping[str, str], where: object) -> dict[str, str]:
+    for name in changes:
+        if name not in names:
+            present = listed(list(names)) or "none"
+            raise InvalidArgumentError(f"{where} has no table {name!r} to rename. It has {present}")
+    new_names = {name: changes.get(name, name) for name in names}
+    for name in changes.values():
+        if list(new_names.values()).count(name) > 1:
+            raise InvalidArgumentError(f"two tables would be called {name!r}")
+    return new_names
+
+
+def _checked(name: str, layout: Layout, source: Source, request: Request) -> Layout:
+    rows = source.tensors[layout.rows]
+    if not is_matrix(rows):
+        raise damaged(
+            rows.file,
+            f"table {name!r} needs a matrix of floats with 1 to 16,384 columns, "
+            f"not {rows.dtype} {rows.shape}",
+        )
+    if layout.ids is not None:
+        ids = source.tensors[layout.ids]
+        if not is_integer(ids.dtype) or ids.width != 1:
+            raise damaged(
+                ids.file, f"the ids of {name!r} must be integers, not {ids.dtype} {ids.shape}"
+            )
+    slots = layout.slots if request.slots else {}
+    for key in dataclasses.replace(layout, slots=slots).keys:
+        if (tensor := source.tensors[key]).height != rows.height:
+            raise damaged(
+                tensor.file,
+                f"{key!r} has {tensor.height:,} rows, and {layout.rows!r} has {rows.height:,}",
+            )
+    widths = {slot: source.tensors[key].width for slot, key in slots.items()}
+    optimizer = optimizer_with(widths, rows.width)
+    if optimizer is None or any(source.tensors[key].dtype not in FLOATS for key in slots.values()):
+        request.report.warn(
+            f"table {name!r}: no optimizer here has the slots {listed(list(slots))} "
+            f"as they are, so it starts without any"
+        )
+        slots, optimizer = {}, {"kind": "sgd"}
+    options = {"optimizer": optimizer, **layout.options}
+    if slots != layout.slots:
+        options["optimizer"] = optimizer
+    options["dtype"] = request.dtype or options.get("dtype") or rows.dtype.replace("64", "32")
+    steps = layout.steps if request.steps is None else request.steps
+    if "m" in slots and steps == 0 and request.steps is None and not source.has_notes:
+        request.report.warn(
+            f"table {name!r}: the source has no step count, so Adam's t starts again. "
+            f"Give it with --steps"
+        )
+    return Layout(layout.rows, layout.ids, slots, options, steps)

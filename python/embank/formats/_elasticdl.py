@@ -1,0 +1,253 @@
+"""ElasticDL's checkpoint: `version-V/variables-I-of-N.ckpt`, each a protocol buffer."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from embank._arrays import Ids
+from embank.errors import InvalidArgumentError
+from embank.formats._dtypes import STRING, Array
+from embank.formats._elasticdl_shard import Shard
+from embank.formats._files import damaged, missing
+from embank.formats._model import Loose, Model
+from embank.formats._planning import Abilities, Plan
+from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
+from embank.formats._source import Layout, Request, Source, is_matrix
+from embank.formats._staging import require_free, require_room, staged_folder
+from embank.formats._stored_table import ROWS
+from embank.formats._tensors import FileTensor, Tensor, bytes_of, joined
+
+IMPORT_OPTIONS = ()
+EXPORT_OPTIONS = ("shards",)
+
+_VERSION = re.compile(r"version-([0-9]+)")
+_FILE = re.compile(r"variables-([0-9]+)-of-([0-9]+)\.ckpt")
+_MAX_MESSAGE_BYTES = 2**31 - 1
+_USUAL_SHARD_BYTES = 1 << 30
+_INITIALIZERS = ("zeros", "ones", "uniform", "normal", "truncated_normal")
+_ABILITIES = Abilities("always", slots=False, floats=("float32", "float64"))
+
+
+def read(request: Request) -> Source:
+    shards = [Shard(file) for file in _files_to_read(request)]
+    _check_agreement(shards)
+    source = Source({}, version=shards[0].version)
+    for shard in shards:
+        for name, tensor in shard.dense.items():
+            if name in source.tensors:
+                raise damaged(shard.file, f"{name!r} is also in {source.tensors[name].file}")
+            source.tensors[name] = tensor
+    source.layers = {key: Layout(key) for key, each in source.tensors.items() if is_matrix(each)}
+    for name, (dim, initializer) in shards[0].infos.items():
+        layout = source.tables[name] = Layout(f"{name}/rows", f"{name}/ids")
+        if (kind := re.sub("^random_?", "", initializer.lower())) in _INITIALIZERS:
+            layout.options["initializer"] = kind
+        if taken := [key for key in layout.keys if key in source.tensors]:
+            raise damaged(
+                source.tensors[taken[0]].file, f"{taken[0]!r} is named like a table's part"
+            )
+        source.tensors.update(zip(layout.keys, _table(name, dim, shards), strict=True))
+    initializers = {name: info[1] for name, info in shards[0].infos.items()}
+    source.details = {"shards": len(shards), "initializers": initializers}
+    return source
+
+
+def _files_to_read(request: Request) -> list[Path]:
+    folder = request.path.parent if _FILE.fullmatch(request.path.name) else request.path
+    versions = {int(m[1]): f for f in folder.iterdir() if (m := _VERSION.fullmatch(f.name))}
+    if not versions:
+        return _shard_files(folder)
+    if request.version is not None:
+        if request.version not in versions:
+            raise missing(folder / f"version-{request.version}")
+        return _shard_files(versions[request.version])
+    passed_over: list[KeyError] = []
+    for version in sorted(versions, reverse=True):
+        try:
+            files = _shard_files(versions[version])
+        except KeyError as incomplete:
+            passed_over.append(incomplete)
+            continue
+        for error in passed_over:
+            request.report.warn(f"a newer version is passed over: {error}")
+        return files
+    raise passed_over[0]
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    counts = {int(m[2]): file for file in folder.iterdir() if (m := _FILE.fullmatch(file.name))}
+    if not counts:
+        raise missing(folder / "variables-0-of-N.ckpt")
+    if len(counts) > 1 or 0 in counts:
+        names = " and ".join(sorted(file.name for file in counts.values()))
+        raise damaged(folder, f"{names} are not of one checkpoint")
+    files = []
+    for index in range(count := min(counts)):
+        files.append(folder / _file_name(index, count))
+        if not files[-1].exists():
+            raise missing(files[-1])
+    return files
+
+
+def _file_name(index: int, count: int) -> str:
+    return f"variables-{index}-of-{count}.ckpt"
+
+
+def _check_agreement(shards: list[Shard]) -> None:
+    named = _VERSION.fullmatch(shards[0].file.parent.name)
+    versions = [shard.version for shard in shards] + ([int(named[1])] if named else [])
+    usual = max(shards, key=lambda shard: versions.count(shard.version))
+    fullest = max(shards, key=lambda shard: len(shard.infos))
+    for shard in shards:
+        if shard.version != usual.version:
+            raise damaged(
+                shard.file,
+                f"it is of version {shard.version}, and {usual.file.name} of {usual.version}",
+            )
+        # A protocol buffer has no end mark, so this is all that shows a cut between two fields.
+        for name in {**fullest.infos, **shard.infos, **shard.tables}:
+            if name not in shard.infos or name not in shard.tables or name not in fullest.infos:
+                raise damaged(
+                    shard.file, f"it is cut short, or of another model: see table {name!r}"
+                )
+
+
+def _table(name: str, dim: int, shards: list[Shard]) -> tuple[Tensor, Tensor]:
+    filled = [shard.tables[name] for shard in shards if shard.tables[name][0].height]
+    for _, rows in filled:
+        if rows.shape[1:] != (dim,):
+            raise damaged(rows.file, f"table {name!r} has dim {dim}, but rows of {rows.shape[1:]}")
+    if not filled:
+        return shards[0].tables[name][0], FileTensor(shards[0].file, "float32", [0, dim], 0)
+    return joined([ids for ids, _ in filled]), joined([rows for _, rows in filled])
+
+
+def write(model: Model) -> None:
+    if model.version > _MAX_MESSAGE_BYTES:
+        raise InvalidArgumentError(f"version {model.version} is too large for ElasticDL's int32")
+    plans = [Plan(model, name, _ABILITIES) for name in model.tables]
+    tensors = model.tensors_in(lambda dtype: dtype in DTYPE_CODES and dtype != STRING)
+    size = sum(part.bytes for plan in plans for part in plan.parts)
+    count = model.order.shards or max(
+        model.details.get("shards", 1), -(-size // _USUAL_SHARD_BYTES)
+    )
+    folder = model.order.path
+    if not (named := _VERSION.fullmatch(folder.name)):
+        folder = folder / f"version-{model.version}"
+    elif int(named[1]) != model.version:
+        raise InvalidArgumentError(f"{folder}: the checkpoint is of version {model.version}")
+    require_free(folder)
+    with staged_folder(folder, ".ckpt") as stage:
+        require_room(stage, size)
+        files = [stage / _file_name(index, count) for index in range(count)]
+        head = b"\x08" + varint(model.version) + b"".join(_info(model, plan) for plan in plans)
+        for file in files:
+            file.write_bytes(head)
+        for tensor in tensors:
+            _append_dense(files[_dense_owner(tensor.name, count)], tensor)
+        for plan in plans:
+            _append_table(files, plan)
+    model.report.items += [item._replace(remark="") for plan in plans for item in plan.items()]
+    model.report.items += [tensor.item()._replace(remark="") for tensor in tensors]
+
+
+def _info(model: Model, plan: Plan) -> bytes:
+    spec = plan.table.spec
+    initializer = model.details.get("initializers", {}).get(plan.table.name)
+    if initializer is None:
+        initializer = spec.initializer.kind if spec.initializer.kind in _INITIALIZERS else "uniform"
+    info = message(
+        "TableInfo",
+        name=plan.name.encode(),
+        dim=spec.dim,
+        initializer=initializer.encode(),
+        dtype=DTYPE_CODES[plan.values[ROWS].dtype],
+    ).SerializeToString()
+    return field_head(2, len(info)) + bytes(info)
+
+
+def _dense_owner(name: str, count: int) -> int:
+    return int(hashlib.sha256(name.encode()).hexdigest(), 32) % count
+
+
+def _nested(number: int, head: bytes, rest: int) -> bytes:
+    """The start of a field that holds `head`, and then `rest` bytes more."""
+    return field_head(number, len(head) + rest) + head
+
+
+def _entry_head(number: int, name: str, value_head: bytes, rest: int) -> bytes:
+    return _nested(number, _nested(1, name.encode(), 0) + _nested(2, value_head, rest), rest)
+
+
+def _tensor_head(dtype: str, shape: tuple[int, ...], size: int) -> bytes:
+    dims = {"dim": [{"size": extent} for extent in shape]}
+    head = message("TensorHead", dtype=DTYPE_CODES[dtype], shape=dims)
+    return bytes(head.SerializeToString()) + field_head(4, size)
+
+
+def _reserve(file: Path, head: bytes, rest: int) -> int:
+    """Appends `head`, and gives where the room for the `rest` starts."""
+    with file.open("ab") as stream:
+        stream.write(head)
+        start = stream.tell()
+        if start + rest > _MAX_MESSAGE_BYTES:
+            raise InvalidArgumentError(
+                f"{file.name} would pass a protocol buffer's limit of 2 GiB: use more --shards"
+            )
+        stream.truncate(start + rest)
+    return start
+
+
+def _write_at(file: Path, position: int, data: bytes | memoryview) -> int:
+    with file.open("r+b") as stream:
+        stream.seek(position, os.SEEK_SET)
+        return position + stream.write(data)
+
+
+def _append_dense(file: Path, tensor: Loose) -> None:
+    data = bytes_of(tensor.values)
+    head = _tensor_head(tensor.dtype, tensor.values.shape, len(data))
+    _write_at(file, _reserve(file, _entry_head(3, tensor.name, head, len(data)), len(data)), data)
+
+
+def _append_table(files: list[Path], plan: Plan) -> None:
+    """A field starts with its size, so one scan measures and a second one writes."""
+    count, part = len(files), plan.values[ROWS]
+    heights, id_bytes = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    for page in plan.table.pages(lambda _: None):
+        heights += np.bincount(page.ids % count, minlength=count)
+        id_bytes += np.bincount(page.ids % count, _varint_sizes(page.ids), count).astype(np.int64)
+    rows_at, ids_at = [], []
+    for file, height, packed in zip(files, heights.tolist(), id_bytes.tolist(), strict=True):
+        own = part._replace(shape=(height, part.shape[1]))
+        ids_head = field_head(2, packed)
+        rest = own.bytes + len(ids_head) + packed
+        head = _nested(1, _tensor_head(own.dtype, own.shape, own.bytes), own.bytes)
+        rows_at.append(_reserve(file, _entry_head(4, plan.name, head, rest), rest))
+        ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
+    for page_ids, (page_rows,) in plan.pages():
+        for owner, ids, rows in _by_owner(page_ids, page_rows, count):
+            rows_at[owner] = _write_at(files[owner], rows_at[owner], bytes_of(rows))
+            ids_at[owner] = _write_at(files[owner], ids_at[owner], _packed(ids))
+
+
+def _by_owner(ids: Ids, rows: Array, count: int) -> Iterator[tuple[int, Ids, Array]]:
+    owners = (ids % count).astype(np.min_scalar_type(count))
+    ends = np.cumsum(np.bincount(owners))[:-1]
+    for owner, picks in enumerate(np.split(np.argsort(owners, kind="stable"), ends)):
+        if len(picks):
+            yield owner, ids[picks], rows.take(picks, axis=0)
+
+
+def _varint_sizes(ids: Ids) -> Array:
+    limits = np.array([1 << bits for bits in range(7, 64, 7)], np.uint64)
+    return 1 + np.searchsorted(limits, ids.view(np.uint64), side="right")
+
+
+def _packed(ids: Ids) -> bytes:
+    field = bytes(message("Ids", ids=ids.tolist()).SerializeToString())
+    return field[-int(_varint_sizes(ids).sum()) :]

@@ -1,0 +1,98 @@
+"""Errors that name a file, and file names that stand for any text."""
+
+import contextlib
+import errno
+import importlib
+import os
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from embank.errors import (
+    CorruptCheckpointError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfCapacityError,
+)
+
+NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<index>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
+
+# What would leave the folder, hide a file, or be lost from a path.
+_UNSAFE = re.compile(r"[%\\\x00-\x1f\x7f]|^[/._]|(?<=/)[/._]|/\Z")
+
+
+def damaged(file: object, problem: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"{file}: {problem}")
+
+
+def missing(file: object, why: str = "") -> NotFoundError:
+    return NotFoundError(f"{file} is missing" + (f": {why}" if why else ""))
+
+
+@contextlib.contextmanager
+def system_errors(path: object) -> Iterator[None]:
+    """Turns the operating system's errors into embank's. `path` is named if they name no file."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        kind: type[Error] = InvalidArgumentError
+        if error.errno == errno.ENOENT:
+            kind = NotFoundError
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            kind = OutOfCapacityError
+        raise kind(f"{error.filename or path}: {error.strerror or error}") from None
+
+
+def library(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InvalidArgumentError(
+            f"this needs {module} ({error}): pip install 'embank[{extra}]'"
+        ) from None
+
+
+def to_file_name(name: str) -> str:
+    """A relative path that stays inside its folder. Slashes make subfolders."""
+    return _UNSAFE.sub(lambda unsafe: f"%{ord(unsafe[0]):02X}", name)
+
+
+def from_file_name(file_name: str) -> str:
+    return urllib.parse.unquote(file_name)
+
+
+def files_below(folder: Path, suffix: str) -> list[Path]:
+    """In the order of the numbers in their names, without hidden ones."""
+    found = []
+    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
+    return sorted((path for path in found if path.suffix.lower() == suffix), key=natural_order)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def natural_order(name: object) -> list[Any]:
+    pieces = re.split(r"([0-9]+)", str(name))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def check_numbered_shards(files: Iterable[Path]) -> None:
+    """Of `NAME-00001-of-00003.SUFFIX`, all must be there. They may count from 0 or from 1."""
+    groups: dict[tuple[Path, str, str, str, int], set[int]] = {}
+    for file in files:
+        if match := NUMBERED_SHARD.fullmatch(file.name):
+            group = (file.parent, match["stem"], match["count"], match["suffix"])
+            groups.setdefault((*group, len(match["index"])), set()).add(int(match["index"]))
+    for (folder, stem, count, suffix, digits), present in groups.items():
+        first = 0 if 0 in present or (suffix == ".parquet" and int(count) not in present) else 1
+        for index in range(first, first + int(count)):
+            if index not in present and len(str(index)) <= digits:
+                raise missing(folder / f"{stem}-{index:0{digits}}-of-{count}{suffix}")

@@ -1,0 +1,182 @@
+"""NumPy's formats: one .npy file, an .npz archive, or a folder of .npy files."""
+
+import dataclasses
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from embank.errors import InvalidArgumentError
+from embank.formats._dtypes import in_numpy
+from embank.formats._files import files_below, from_file_name, to_file_name
+from embank.formats._guessing import attach_ids, guess_tables
+from embank.formats._model import Model
+from embank.formats._notes import apply_notes
+from embank.formats._npy_file import (
+    ArchivedTensor,
+    NotNumbersError,
+    join_chunks,
+    npy_bytes,
+    npy_header,
+    read_npy,
+    start_npy,
+    zip_errors,
+)
+from embank.formats._placing import Target
+from embank.formats._planning import Abilities, Contents, Plan
+from embank.formats._report import listed
+from embank.formats._source import Request, Source, matches
+from embank.formats._staging import staged_file, staged_folder
+from embank.formats._tensors import Tensor, bytes_of
+
+IMPORT_OPTIONS = ("ids",)
+EXPORT_OPTIONS = ("layout", "rows")
+
+_NOTES = "embank.json"
+_MAX_ZIP_COMMENT = 65_535
+_MANY_ARRAYS = Abilities("when needed", floats=("float16", "float32", "float64"))
+_ONE_ARRAY = dataclasses.replace(
+    _MANY_ARRAYS, ids="never", slots=False, advice="export to a folder or an .npz, which keep ids"
+)
+
+
+def read(request: Request) -> Source:
+    path, notes = request.path, b""
+    if path.is_dir():
+        files = files_below(path, ".npy")
+        keys = (from_file_name(str(file.relative_to(path).with_suffix(""))) for file in files)
+        tensors = _numbers(
+            {k: partial(read_npy, f) for k, f in zip(keys, files, strict=True)}, request
+        )
+        if (path / _NOTES).exists():
+            notes = (path / _NOTES).read_bytes()
+        else:
+            tensors = join_chunks(tensors)
+    elif _is_archive(path):
+        tensors, notes = _read_archive(request)
+    else:
+        tensors = {path.stem: read_npy(path)}
+    source = Source(tensors)
+    if notes and path.is_dir():
+        apply_notes(source, request, notes, path / _NOTES, file_of=partial(_file_of, path))
+    elif not (notes and apply_notes(source, request, notes, path)):
+        guess_tables(source, request)
+    if request.ids is not None:
+        key = request.ids
+        if key not in tensors and key.endswith(".npy"):
+            ids = read_npy(Path(key))
+            same = (
+                k for k, t in tensors.items() if path.is_dir() and Path(t.file).samefile(ids.file)
+            )
+            key = next(same, key)
+            tensors[key] = ids
+        attach_ids(source, request, key)
+    return source
+
+
+def _file_of(folder: Path, key: str) -> Path:
+    return folder / f"{to_file_name(key)}.npy"
+
+
+def _is_archive(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(2) == b"PK"
+
+
+def _read_archive(request: Request) -> tuple[dict[str, Tensor], bytes]:
+    with zip_errors(request.path):
+        archive = request.cleanup.enter_context(zipfile.ZipFile(request.path))
+        names = archive.namelist()
+        notes = archive.read(_NOTES) if _NOTES in names else archive.comment
+    if any(name.endswith(".pkl") for name in names):
+        raise InvalidArgumentError(
+            f"{request.path}: it holds a pickle, as from torch.save, and loading it could run any "
+            f"code. Save it as safetensors instead"
+        )
+    members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+    readers = {
+        m.filename.removesuffix(".npy"): partial(ArchivedTensor, archive, m) for m in members
+    }
+    return _numbers(readers, request), notes if b"embank-notes" in notes else b""
+
+
+def _numbers(readers: Mapping[str, Callable[[], Tensor]], request: Request) -> dict[str, Tensor]:
+    tensors = {}
+    for key, read_tensor in readers.items():
+        try:
+            tensors[key] = read_tensor()
+        except InvalidArgumentError as error:
+            if matches(request.skip, key):
+                request.skipped.append(key)
+            elif isinstance(error, NotNumbersError) and not key.endswith(("ids", "keys")):
+                request.report.warn(f"left out: {error}")
+            else:
+                raise InvalidArgumentError(f"{error}. To leave it out: --skip {key}") from None
+    return tensors
+
+
+def write(model: Model) -> None:
+    path = model.order.path
+    if path.suffix.lower() == ".npy" and not model.order.wants_folder:
+        with staged_file(path) as file:
+            _write_one(model, file)
+    elif path.suffix.lower() == ".npz":
+        with staged_file(path) as file:
+            _write_archive(Contents(model, _MANY_ARRAYS, in_numpy), file)
+    else:
+        with staged_folder(path, ".npy") as folder:
+            _write_folder(Contents(model, _MANY_ARRAYS, in_numpy), folder)
+
+
+def _write_one(model: Model, file: Path) -> None:
+    tensors = model.tensors_in(in_numpy)
+    names = list(model.tables) or [tensor.name for tensor in tensors]
+    if len(names) != 1:
+        raise InvalidArgumentError(
+            f"an .npy file holds one array, not {listed(names) or 'none'}: choose one with --only, "
+            f"or export to a folder or an .npz"
+        )
+    if not model.tables:
+        file.write_bytes(npy_bytes(tensors[0].values, tensors[0].big_endian))
+        model.report.items.append(tensors[0].item())
+        return
+    if tensors:
+        lost = listed([tensor.name for tensor in tensors])
+        model.report.warn(f"left out, as an .npy file holds one array: the dense {lost}")
+    plan = Plan(model, names[0], _ONE_ARRAY)
+    (part,) = plan.parts
+    plan.write({part.key: Target(start_npy(file, part.dtype, part.shape))}, file.parent)
+    model.report.items += plan.items()
+
+
+def _write_folder(contents: Contents, folder: Path) -> None:
+    files = {
+        part.key: start_npy(_file_of(folder, part.key), part.dtype, part.shape)
+        for part in contents.parts
+    }
+    for plan in contents.plans:
+        plan.write({part.key: Target(files[part.key]) for part in plan.parts}, folder)
+    for tensor in contents.tensors:
+        Path(files[tensor.key].file).write_bytes(npy_bytes(tensor.values, tensor.big_endian))
+    if contents.needs_notes:
+        (folder / _NOTES).write_text(contents.notes)
+
+
+def _write_archive(contents: Contents, file: Path) -> None:
+    scratch = file.with_suffix(".rows")
+    with zipfile.ZipFile(file, "w") as archive:
+        for plan in contents.plans:
+            for key, tensor in plan.write_bare(scratch).items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    member.write(npy_header(tensor.dtype, tensor.shape))
+                    for block in tensor.blocks():
+                        member.write(bytes_of(block))
+            shutil.rmtree(scratch)
+        for loose in contents.tensors:
+            archive.writestr(f"{loose.key}.npy", npy_bytes(loose.values, loose.big_endian))
+        # As a member, np.load would list the notes among the arrays.
+        if contents.needs_notes and len(contents.notes) <= _MAX_ZIP_COMMENT:
+            archive.comment = contents.notes.encode()
+        elif contents.needs_notes:
+            archive.writestr(_NOTES, contents.notes)

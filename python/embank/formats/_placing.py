@@ -1,0 +1,110 @@
+"""Writes rows that come in no order to their places in files, in bounded memory.
+
+A write for each row would be slow. So rows are first appended to the band of the matrix that
+they belong to, and then each band is put in order where it lies.
+"""
+
+import bisect
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from embank._arrays import Ids
+from embank.formats._dtypes import Array, storage
+from embank.formats._tensors import FileTensor, bytes_of, rows_per_block
+
+Page: TypeAlias = tuple[Ids, list[Array]]
+"""Ids, and their rows for each target."""
+
+
+class Target:
+    """The room for a tensor's rows: in one file, or one after the other in several."""
+
+    def __init__(self, *chunks: FileTensor) -> None:
+        self.chunks = chunks
+        self.row_bytes = chunks[0].row_bytes
+        self._ends = list(itertools.accumulate(chunk.height for chunk in chunks))
+
+    def write(self, start: int, rows: Array) -> None:
+        self._transfer(start, np.ascontiguousarray(rows), os.pwritev)
+
+    def read(self, start: int, count: int) -> Array:
+        rows = np.empty((count, self.chunks[0].width), storage(self.chunks[0].dtype))
+        self._transfer(start, rows, os.preadv)
+        return rows
+
+    def _transfer(self, start: int, rows: Array, move: Callable[..., int]) -> None:
+        while rows.size:
+            index = bisect.bisect_right(self._ends, start)
+            chunk = self.chunks[index]
+            first = start - (self._ends[index] - chunk.height)
+            own, rows = rows[: chunk.height - first], rows[chunk.height - first :]
+            rest, position = bytes_of(own), chunk.offset + first * self.row_bytes
+            descriptor = os.open(chunk.file, os.O_RDWR)
+            try:
+                while rest:
+                    if not (moved := move(descriptor, [rest], position)):
+                        raise OSError(f"{chunk.file} was cut short by another program")
+                    rest, position = rest[moved:], position + moved
+            finally:
+                os.close(descriptor)
+            start += len(own)
+
+
+def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
+    start = 0
+    for arrays in pages:
+        for target, rows in zip(targets, arrays, strict=True):
+            target.write(start, rows)
+        start += len(arrays[0])
+
+
+def place(
+    pages: Iterable[Page],
+    targets: Sequence[Target],
+    height: int,
+    filler: Callable[[Ids], list[Array]],
+    scratch: Path,
+) -> None:
+    """Row i gets the id i. The ids are distinct and below `height`, and `filler` has the others."""
+    band = rows_per_block(8 + sum(target.row_bytes for target in targets))
+    filled = np.zeros(-(-height // band), np.int64)
+    with tempfile.NamedTemporaryFile(dir=scratch) as file:
+        arrivals = Target(FileTensor(file.name, "int64", [height], 0))
+        for ids, arrays in pages:
+            _distribute(ids // band, [ids, *arrays], [arrivals, *targets], filled, band)
+        for index, count in enumerate(filled.tolist()):
+            start, size = index * band, min(band, height - index * band)
+            places = arrivals.read(start, count).reshape(-1) - start
+            if count == size and (places[1:] > places[:-1]).all():
+                continue
+            # For each place, which of the stored rows, or of the filler after them, goes there.
+            picks = np.full(size, -1)
+            picks[places] = np.arange(count)
+            gaps = np.flatnonzero(picks < 0)
+            picks[gaps] = np.arange(count, size)
+            fillings = filler(start + gaps) if len(gaps) else []
+            for number, target in enumerate(targets):
+                rows = target.read(start, count)
+                if fillings:
+                    rows = np.concatenate([rows, fillings[number]])
+                target.write(start, rows.take(picks, axis=0))
+
+
+def _distribute(
+    bands: Ids, arrays: list[Array], targets: list[Target], filled: Ids, band: int
+) -> None:
+    if (bands[1:] < bands[:-1]).any():
+        order = np.argsort(bands.astype(np.min_scalar_type(len(filled))), kind="stable")
+        bands, arrays = bands[order], [array.take(order, axis=0) for array in arrays]
+    starts = np.flatnonzero(np.diff(bands, prepend=-1)).tolist()
+    for first, end in zip(starts, [*starts[1:], len(bands)], strict=False):
+        index = int(bands[first])
+        for target, array in zip(targets, arrays, strict=True):
+            target.write(index * band + int(filled[index]), array[first:end])
+        filled[index] += end - first
