@@ -182,10 +182,10 @@ def test_a_file_lost_from_an_exported_folder_is_named(format, lost, tmp_path):
         imported(format, tmp_path / "out", tmp_path / "in")
 
 
-@pytest.mark.parametrize("change", [{"format_version": 2}, {"tables": [1]}, {"version": -1}])
+@pytest.mark.parametrize("change", [None, {"format_version": 2}, {"tables": [1]}, {"version": -1}])
 def test_notes_that_cannot_be_read_are_refused(change, tmp_path):
     exported("npy", checkpoint_of(tmp_path / "data", {"t": [1]}), tmp_path / "out")
     notes = tmp_path / "out" / "embank.json"
-    notes.write_text(json.dumps(json.loads(notes.read_text()) | change))
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | change) if change else "")
     with refusal(tmp_path, notes):
         imported("npy", tmp_path / "out", tmp_path / "in")

@@ -81,6 +81,7 @@ def test_ambiguous_columns_must_be_chosen(tmp_path):
         read(tmp_path, columns, ids="b")
     report = read(tmp_path, columns, ids="b", columns="x", skip="y")
     assert_same(contents(report), KEYED)
+    assert "ids from the column b" in str(report)
     assert ["'a', 'title'" in warning for warning in report.warnings] == [True]
 
 

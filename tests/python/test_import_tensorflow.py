@@ -210,3 +210,13 @@ def test_a_damaged_short_or_missing_file_is_named(suffix, tmp_path):
         assert_refused()
     file.unlink()
     assert_refused()
+
+
+def test_a_folders_state_file_names_the_checkpoint(tmp_path):
+    state = copy_of_case("tensorflow", tmp_path).with_name("checkpoint")
+    state.touch()
+    with refusal(tmp_path, state, "names no checkpoint"):
+        imported("tensorflow", state.parent, tmp_path / "in")
+    state.write_bytes(b'model_checkpoint_path: "/elsewhere/model.ckpt-100"\r\nother: 1\r\n')
+    report = imported("tensorflow", state.parent, tmp_path / "in")
+    assert_same(contents(report), expected("tensorflow"))

@@ -12,7 +12,7 @@ from embank._checkpoint import Checkpoint
 from embank._pushes import require_mapping
 from embank._spec import dtype_name
 from embank.errors import InvalidArgumentError
-from embank.formats._dtypes import Array, in_numpy
+from embank.formats._dtypes import ROW_DTYPES, Array, in_numpy
 from embank.formats._files import system_errors
 from embank.formats._importing import write_checkpoint
 from embank.formats._model import Model, Order
@@ -57,7 +57,7 @@ def import_checkpoint(
         skip=_names(skip, "skip"),
         rename={old: as_name(new) for old, new in _by_table(rename, "rename").items()},
         slots=slots,
-        dtype=_one_of(dtype_name(dtype), "dtype", ("float32", "float16", "bfloat16")),
+        dtype=_one_of(dtype_name(dtype), "dtype", ROW_DTYPES),
         steps=None if steps is None else as_count(steps, "steps"),
         version=None if version is None else as_count(version, "version"),
         ids=None if ids is None else as_path(ids, "ids"),

@@ -10,6 +10,7 @@ from embank._arrays import Floats
 Array: TypeAlias = NDArray[Any]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+ROW_DTYPES = ("float32", "float16", "bfloat16")
 STRING = "string"  # TensorFlow's: an array of bytes objects.
 
 _HELD_AS = {"bfloat16": "uint16", STRING: "object"}

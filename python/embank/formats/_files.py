@@ -32,6 +32,11 @@ def missing(file: object, why: str = "") -> NotFoundError:
     return NotFoundError(f"{file} is missing" + (f": {why}" if why else ""))
 
 
+def why(error: Exception) -> str:
+    """What went wrong in reading a structure, such as parsed JSON."""
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
+
+
 @contextlib.contextmanager
 def system_errors(path: object) -> Iterator[None]:
     """Turns the operating system's errors into embank's. `path` is named if they name no file."""

@@ -86,13 +86,14 @@ class _Import:
             self.report.warn(f"table {name!r}: its {rows.dtype} values are rounded to {dtype}")
             if rows.dtype == "float64" and layout.ids is None and rows.bytes <= _MAX_FLOAT64_BYTES:
                 self.origin.keep(layout.rows, rows.read())
-        remark = "row i has id i" if layout.ids is None else f"ids from {layout.ids}"
+        captions = {key: tensor.caption or key for key, tensor in tensors.items()}
+        remark = "row i has id i" if layout.ids is None else f"ids from {captions[layout.ids]}"
         if layout.slots:
             remark += f", {layout.options['optimizer']['kind']} after {layout.steps} steps"
         self.report.items.append(Item("table", name, dtype, rows.shape, remark))
         for slot, key in layout.slots.items():
             shape = tensors[key].shape
-            self.report.items.append(Item("slot", slot, "float32", shape, f"from {key}"))
+            self.report.items.append(Item("slot", slot, "float32", shape, f"from {captions[key]}"))
 
     def _add_rows(self, layout: Layout, tensors: dict[str, Tensor]) -> bool:
         """Gives whether the table holds every value exactly."""

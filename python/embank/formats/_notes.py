@@ -8,7 +8,10 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from embank.formats._files import damaged, missing
+from embank._initializers import initializer_from
+from embank._optimizers import optimizer_from
+from embank.formats._dtypes import ROW_DTYPES
+from embank.formats._files import damaged, missing, why
 from embank.formats._source import Layout, Request, Source, is_matrix
 
 _FORMAT_VERSION = 1
@@ -52,7 +55,7 @@ def apply_notes(
         wanted = [*(key for layout in tables.values() for key in layout.keys), *names]
         absent = [key for key in wanted if key not in source.tensors]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(file, f"embank's notes cannot be read: {error!r}") from None
+        raise damaged(file, f"embank's notes cannot be read: {why(error)}") from None
     if absent and file_of:
         raise missing(file_of(absent[0]), f"{file} lists it. Remove that file to do without")
     if absent:
@@ -71,7 +74,12 @@ def apply_notes(
 def _layout(fields: dict[str, Any]) -> Layout:
     layout = Layout(**fields)
     layout.options = {key: value for key, value in layout.options.items() if key in OPTIONS}
-    _typed(layout.options.get("optimizer", {}), dict)
+    if "optimizer" in layout.options:
+        optimizer_from(_typed(layout.options["optimizer"], dict))
+    if "initializer" in layout.options:
+        initializer_from(_typed(layout.options["initializer"], dict))
+    if layout.options.get("dtype", ROW_DTYPES[0]) not in ROW_DTYPES:
+        raise ValueError(f"{layout.options['dtype']!r} is no dtype of a table")
     _typed(layout.steps, int)
     return layout
 

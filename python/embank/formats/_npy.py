@@ -42,37 +42,42 @@ _ONE_ARRAY = dataclasses.replace(
 
 
 def read(request: Request) -> Source:
-    path, notes = request.path, b""
-    if path.is_dir():
-        files = files_below(path, ".npy")
-        keys = (from_file_name(str(file.relative_to(path).with_suffix(""))) for file in files)
-        tensors = _numbers(
-            {k: partial(read_npy, f) for k, f in zip(keys, files, strict=True)}, request
-        )
-        if (path / _NOTES).exists():
-            notes = (path / _NOTES).read_bytes()
-        else:
-            tensors = join_chunks(tensors)
-    elif _is_archive(path):
-        tensors, notes = _read_archive(request)
+    if request.path.is_dir():
+        source = _read_folder(request)
+    elif _is_archive(request.path):
+        source = _read_archive(request)
     else:
-        tensors = {path.stem: read_npy(path)}
-    source = Source(tensors)
-    if notes and path.is_dir():
-        apply_notes(source, request, notes, path / _NOTES, file_of=partial(_file_of, path))
-    elif not (notes and apply_notes(source, request, notes, path)):
+        source = Source({request.path.stem: read_npy(request.path)})
+    if not source.has_notes:
         guess_tables(source, request)
     if request.ids is not None:
-        key = request.ids
-        if key not in tensors and key.endswith(".npy"):
-            ids = read_npy(Path(key))
-            same = (
-                k for k, t in tensors.items() if path.is_dir() and Path(t.file).samefile(ids.file)
-            )
-            key = next(same, key)
-            tensors[key] = ids
-        attach_ids(source, request, key)
+        attach_ids(source, request, _key_of_ids(request.ids, source))
     return source
+
+
+def _read_folder(request: Request) -> Source:
+    folder = request.path
+    readers = {
+        from_file_name(str(file.relative_to(folder).with_suffix(""))): partial(read_npy, file)
+        for file in files_below(folder, ".npy")
+    }
+    tensors, notes = _numbers(readers, request), folder / _NOTES
+    if not notes.exists():
+        return Source(join_chunks(tensors))
+    source = Source(tensors)
+    apply_notes(source, request, notes.read_bytes(), notes, file_of=partial(_file_of, folder))
+    return source
+
+
+def _key_of_ids(ids: str, source: Source) -> str:
+    """They may be given as a file, inside the source or not."""
+    if ids in source.tensors or not ids.endswith(".npy"):
+        return ids
+    for key, tensor in source.tensors.items():
+        if Path(tensor.file).resolve() == Path(ids).resolve():
+            return key
+    source.tensors[ids] = read_npy(Path(ids))
+    return ids
 
 
 def _file_of(folder: Path, key: str) -> Path:
@@ -84,7 +89,7 @@ def _is_archive(path: Path) -> bool:
         return stream.read(2) == b"PK"
 
 
-def _read_archive(request: Request) -> tuple[dict[str, Tensor], bytes]:
+def _read_archive(request: Request) -> Source:
     with zip_errors(request.path):
         archive = request.cleanup.enter_context(zipfile.ZipFile(request.path))
         names = archive.namelist()
@@ -98,7 +103,10 @@ def _read_archive(request: Request) -> tuple[dict[str, Tensor], bytes]:
     readers = {
         m.filename.removesuffix(".npy"): partial(ArchivedTensor, archive, m) for m in members
     }
-    return _numbers(readers, request), notes if b"embank-notes" in notes else b""
+    source = Source(_numbers(readers, request))
+    if b"embank-notes" in notes:
+        apply_notes(source, request, notes, request.path)
+    return source
 
 
 def _numbers(readers: Mapping[str, Callable[[], Tensor]], request: Request) -> dict[str, Tensor]:

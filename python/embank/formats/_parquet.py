@@ -16,6 +16,7 @@ from embank.formats._files import (
     files_below,
     from_file_name,
     to_file_name,
+    why,
 )
 from embank.formats._model import Loose, Model
 from embank.formats._notes import apply_notes
@@ -49,7 +50,7 @@ def read(request: Request) -> Source:
             notes = (parquet.schema_arrow.metadata or {}).get(_NOTES_KEY, b"")
     else:
         notes = notes_file.read_bytes() if notes_file.exists() else b""
-        groups = _files_by_table(path, one_each=bool(notes))
+        groups = _files_by_table(path, one_each=notes_file.exists())
         if (path / _TENSORS).exists():
             source.tensors = _read_tensors(path / _TENSORS)
     source.layers = {key: Layout(key) for key, each in source.tensors.items() if is_matrix(each)}
@@ -62,7 +63,7 @@ def read(request: Request) -> Source:
         source.tables[name] = Layout(
             f"{name}/rows", f"{name}/ids" if "ids" in parts else None, slots
         )
-    if notes and path.is_dir():
+    if notes_file.exists():
         apply_notes(source, request, notes, notes_file, file_of=lambda key: _file_of(path, key))
     elif notes:
         apply_notes(source, request, notes, path)
@@ -119,7 +120,7 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
                 for row in parquet.read().to_pylist()
             }
         except (KeyError, TypeError, AttributeError) as error:
-            raise damaged(file, f"it is no list of tensors: {error!r}") from None
+            raise damaged(file, f"it is no list of tensors: {why(error)}") from None
 
 
 def write(model: Model) -> None:

@@ -1,7 +1,6 @@
 """Reads the columns of one Parquet file as ids, rows and slots."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +45,7 @@ class Columns(Tensor):
     def __init__(self, file: Path, names: Sequence[str], dtype: str, shape: Sequence[int]) -> None:
         super().__init__(file, dtype, shape)
         self._names = list(names)
+        self.caption = f"the column {names[0]}"
 
     def reader(self) -> Reader:
         return reader_of(self._batches(), self)
@@ -84,6 +84,7 @@ class IdRange(Tensor):
     def __init__(self, file: Path, ids: range) -> None:
         super().__init__(file, "int64", [len(ids)])
         self._ids = ids
+        self.caption = "the index"
 
     def reader(self) -> Reader:
         step = rows_per_block(8)
@@ -102,37 +103,34 @@ def tensors_of(file: Path, request: Request) -> dict[str, Tensor]:
             request.skipped.append(name)
             del types[name]
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        id_column = _id_column(file, types, index, request)
-        roles = {"ids": [id_column]} if id_column else {}
-        rest = {name: kind for name, kind in types.items() if name != id_column}
-        slots = {
-            n: n.removeprefix("slots/")
-            for n in rest
-            if _is_list(rest[n]) and n.removeprefix("slots/") in SLOT_NAMES
-        }
-        if len(slots) == sum(map(_is_list, rest.values())) == 1 and not any(
-            "/" in n for n in slots
-        ):
-            slots = {}  # A lone "v" is a vector.
-        roles["rows"] = _row_columns(
-            file, {n: k for n, k in rest.items() if n not in slots}, request
-        )
-        roles.update({f"slots/{slot}": [name] for name, slot in slots.items()})
-
+        roles = _roles(file, types, index, request)
         tensors: dict[str, Tensor] = {}
         for role, names in roles.items():
             kinds = [types[name] for name in names]
             shape = [height] if role == "ids" else [height, len(names)]
             if _is_list(kinds[0]):
                 shape[1], kinds = _width(parquet, names[0], kinds[0]), [kinds[0].value_type]
-            dtype = np.result_type(*(kind.to_pandas_dtype() for kind in kinds)).name
+            dtype = np.result_type(*(_to_numpy(pa.array([], kind)) for kind in kinds)).name
             tensors[role] = Columns(file, names, dtype, shape)
-    if id_column is None and (ids := _index_range(index, height)) is not None:
+    if "ids" not in roles and (ids := _index_range(index, height)) is not None:
         tensors["ids"] = IdRange(file, ids)
     used = {name for names in roles.values() for name in names}
     if unused := [name for name in types if name not in used and not name.startswith("__index")]:
         request.report.warn(f"left out: the columns {listed(unused)} of {request.path}")
     return tensors
+
+
+def _roles(
+    file: Path, types: dict[str, Any], index: list[Any], request: Request
+) -> dict[str, list[str]]:
+    id_column = _id_column(file, types, index, request)
+    roles = {} if id_column is None else {"ids": [id_column]}
+    lists = [name for name in types if _is_list(types[name])]
+    for name in lists if len(lists) > 1 else ():  # A lone "v" is a vector, and no slot.
+        if (slot := name.removeprefix("slots/")) in SLOT_NAMES:
+            roles[f"slots/{slot}"] = [name]
+    rest = {name: kind for name, kind in types.items() if [name] not in roles.values()}
+    return {**roles, "rows": _row_columns(file, rest, request)}
 
 
 def _id_column(file: Path, types: dict[str, Any], index: list[Any], request: Request) -> str | None:
@@ -142,6 +140,7 @@ def _id_column(file: Path, types: dict[str, Any], index: list[Any], request: Req
     for candidates in (
         [request.ids] if request.ids is not None else [],
         [name for name in free if name.strip().lower() in _ID_NAMES],
+        [name for name in free if name in index and not name.startswith("__index")],
         [name for name in free if name.endswith(("_id", "_ids", "Id", "ID", "_key"))],
         [name for name in free if pa.types.is_integer(types[name]) and name not in index],
         [name for name in free if name in index],
@@ -188,7 +187,7 @@ def _width(parquet: Any, name: str, kind: Any) -> int:
     if pa.types.is_fixed_size_list(kind):
         return int(kind.list_size)
     for batch in parquet.iter_batches(1, columns=[name]):
-        return len(batch.column(0)[0].as_py() or [math.nan])
+        return len(batch.column(0)[0].as_py() or ()) or 1  # Reading it tells what is wrong.
     return int((parquet.schema_arrow.field(name).metadata or {}).get(b"width", 0))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import storage
-from embank.formats._files import check_numbered_shards, damaged, library, missing
+from embank.formats._files import check_numbered_shards, damaged, library, missing, why
 from embank.formats._guessing import attach_ids, guess_tables
 from embank.formats._model import Model
 from embank.formats._notes import apply_notes
@@ -80,7 +80,7 @@ def _files(path: Path) -> list[Path]:
             path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, f"it is no index of safetensors files: {error!r}") from None
+        raise damaged(path, f"it is no index of safetensors files: {why(error)}") from None
     for file in files:
         if not file.exists():
             raise missing(file, f"{path.name} lists it")

@@ -14,7 +14,7 @@ import numpy as np
 from embank._optimizers import Adam
 from embank.errors import InvalidArgumentError, OutOfCapacityError
 from embank.formats._dtypes import STRING, Array
-from embank.formats._files import library, missing, natural_order
+from embank.formats._files import damaged, library, missing, natural_order
 from embank.formats._guessing import guess_tables
 from embank.formats._model import Model
 from embank.formats._notes import apply_notes
@@ -109,12 +109,7 @@ def _prefix(path: Path) -> Path:
     elif (path / "variables").is_dir():
         prefix = path / "variables" / "variables"
     elif (path / "checkpoint").is_file():
-        state = (path / "checkpoint").read_bytes()
-        prefix = path / os.fsdecode(
-            parse_text("State", state, path / "checkpoint").model_checkpoint_path
-        )
-        if (path / f"{prefix.name}.index").exists():  # The folder may have been moved.
-            prefix = path / prefix.name
+        prefix = _newest_in(path / "checkpoint")
     else:
         names = sorted((index.stem for index in path.glob("*.index")), key=natural_order)
         if len({re.sub(r"\d+", "", name) for name in names}) != 1:
@@ -125,6 +120,14 @@ def _prefix(path: Path) -> Path:
     if not Path(f"{prefix}.index").is_file():
         raise missing(f"{prefix}.index")
     return prefix
+
+
+def _newest_in(state: Path) -> Path:
+    named = os.fsdecode(parse_text("State", state.read_bytes(), state).model_checkpoint_path)
+    if not named:
+        raise damaged(state, "it names no checkpoint: give the prefix")
+    beside = state.parent / Path(named).name  # The folder may have been moved.
+    return beside if Path(f"{beside}.index").exists() else state.parent / named
 
 
 def _notes_are_about(notes: Path, index: Path) -> bool:

@@ -27,6 +27,7 @@ class Tensor(ABC):
     """Its rows lie along the first axis. A scalar has one row."""
 
     big_endian = False
+    caption = ""  # What users know it as, if not by its key.
 
     def __init__(self, file: object, dtype: str, shape: Sequence[int]) -> None:
         self.file = str(file)
@@ -127,6 +128,7 @@ class Assembled(Tensor):
 
     def __init__(self, shape: Sequence[int], pieces: Sequence[tuple[Shape, Tensor]]) -> None:
         super().__init__(pieces[0][1].file, pieces[0][1].dtype, shape)
+        self.caption = pieces[0][1].caption
         self.pieces = [(corner, piece) for corner, piece in pieces if piece.bytes]
 
     def file_of(self, row: int) -> str:
