@@ -181,6 +181,20 @@ def test_the_options_of_a_keras_optimizer_reach_the_rows(store, options):
     assert layer.table.steps == 16 // options.get("gradient_accumulation_steps", 1)
 
 
+@pytest.mark.parametrize("eager", [True, False])
+def test_accumulation_goes_on_after_a_refused_push(store, eager):
+    layer, (ids, targets) = users(store), examples()
+    model = on_top(layer)
+    model.compile(sgd(gradient_accumulation_steps=2)(), "mse", run_eagerly=eager)
+    model.train_on_batch(ids, targets * np.nan)
+    with pytest.raises(embank.InvalidArgumentError, match="NaN"), embank.keras.unwrap_errors():
+        model.train_on_batch(ids, targets)
+    for _ in range(2):
+        model.train_on_batch(ids, targets)
+    assert layer.table.steps == 1
+    assert np.isfinite(model(ids)).all()
+
+
 def test_a_fixed_loss_scale_is_taken_out_again(store):
     layer = users(store, initializer="zeros")
     step(layer, ALL, by=64.0, optimizer=keras.optimizers.SGD(loss_scale_factor=64.0))
@@ -533,6 +547,21 @@ def test_a_model_is_saved_cloned_and_copied_without_its_rows(tmp_path):
         loaded = embank.keras.load_model(tmp_path / "model.keras", restored)
         loaded.optimizer.learning_rate = LR / 4
         close(fit(loaded, epochs=1), expected)
+
+
+def test_a_config_keeps_the_activity_regularizer(store):
+    layer = Embedding.from_config(users(store, activity_regularizer="l2").get_config())
+    rows = layer(ALL)
+    close(layer.losses, [keras.regularizers.L2()(rows) / len(ALL)])
+
+
+def test_an_imported_table_keeps_its_rows_and_takes_the_layers_options(tmp_path):
+    np.save(tmp_path / "t.npy", np.ones((VOCABULARY, DIM), np.float32))
+    embank.import_checkpoint("npy", tmp_path / "t.npy", tmp_path / "imported")
+    with embank.open(restore=tmp_path / "imported") as store:
+        layer = EmbeddingBag(store, "t", DIM, mode="sum", optimizer=embank.Adam())
+        close(layer(ALL[None]), np.full((1, DIM), VOCABULARY))
+        assert (layer.table.spec.combiner, layer.table.spec.optimizer) == ("sum", embank.Adam())
 
 
 def test_a_saved_model_that_could_not_run_is_refused(store, tmp_path):

@@ -54,8 +54,13 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
-        config = {"name": self.name, "trainable": self.trainable, "dtype": self.row_policy}
-        return {**config, **describe(self._tables)}
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": self.row_policy,
+            "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
+            **describe(self._tables),
+        }
 
     def _look_up(self, ids: Sequence[Tensor], weights: Sequence[Tensor | None]) -> list[Tensor]:
         """The output of each feature."""

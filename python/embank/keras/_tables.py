@@ -43,8 +43,8 @@ class Tables:
         self.ledgers: dict[str, Ledger] = {}
         for name, (options, rate) in plans.items():
             # Pooling is the layer's work, so layers that pool differently can share a table.
-            if name in existing:
-                options["combiner"] = store.table(name).spec.combiner
+            if name in existing and not (spec := store.table(name).spec).imported:
+                options["combiner"] = spec.combiner
             table = store.create_table(name, **{"dtype": dtype, **options})
             self.ledgers[name] = Ledger(table, rate)
 

@@ -52,11 +52,21 @@ def extend_optimizers() -> None:
                 dense_variables.append(variable)
         if not anchors:
             return update(optimizer, grads, trainable_variables, learning_rate)
-        # A push that is refused leaves the dense weights as they were, too.
-        with tf.control_dependencies(_push(anchors, optimizer, learning_rate)):
+        with tf.control_dependencies(_empty_accumulators(optimizer)):
+            pushed = _push(anchors, optimizer, learning_rate)
+        # If the push is refused, the dense weights take no step either.
+        with tf.control_dependencies(pushed):
             return update(optimizer, dense_grads, dense_variables, learning_rate)
 
     keras.optimizers.Optimizer._backend_update_step = update_with_rows
+
+
+def _empty_accumulators(optimizer: Any) -> list[Tensor]:
+    """Keras does so only after the step. Then a refused push would spoil every later one."""
+    if not optimizer.gradient_accumulation_steps:
+        return []
+    sums = [each.value for each in optimizer._accumulated_gradients if each is not None]
+    return [each.assign(tf.zeros(each.shape, each.dtype), read_value=False) for each in sums]
 
 
 def _push(anchors: list[tuple[Ledger, Tensor]], optimizer: Any, dense_rate: Tensor) -> list[Tensor]:
