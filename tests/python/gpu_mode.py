@@ -87,7 +87,7 @@ def _use_emulated_build(build, config):
     (package / "bin" / "embank").symlink_to(emulated / "embank")
     (package / modules[0].name).symlink_to(modules[0])
     for path in Path(importlib.util.find_spec("embank").origin).parent.iterdir():
-        if path.suffix == ".py" or path.name == "torch":
+        if path.suffix == ".py" or (path / "__init__.py").exists():
             (package / path.name).symlink_to(path)
     sys.path.insert(0, folder.name)
     paths = [folder.name, *filter(None, [os.environ.get("PYTHONPATH")])]
