@@ -4,7 +4,14 @@ project(
   version: '0.1.0',
   license: 'Apache-2.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'warning_level=2',
+    # Files are compiled in groups, so that headers are read less often.
+    'unity=on',
+    'unity_size=10',
+  ],
 )
 
 cxx = meson.get_compiler('cpp')
@@ -21,6 +28,11 @@ add_project_arguments(
   '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)',
   language: 'cpp',
 )
+
+if cxx.get_id() == 'gcc'
+  # Both fire on correct code once files are compiled in groups.
+  add_project_arguments('-Wno-maybe-uninitialized', '-Wno-subobject-linkage', language: 'cpp')
+endif
 
 assert(host_machine.endian() == 'little', 'embank sends numbers as they lie in memory')
 

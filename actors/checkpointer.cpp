@@ -3,7 +3,7 @@
 namespace embank {
 namespace {
 
-using Kind = JobNews::Kind;
+using NewsKind = JobNews::Kind;
 
 constexpr auto kLease = std::chrono::minutes(10);
 
@@ -22,7 +22,7 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
     if (problem) {
       if (base_) site_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
       CheckpointWriter::settle(task, false);
-      return JobNews{Kind::must_be_full};
+      return JobNews{NewsKind::must_be_full};
     }
   }
   const std::optional<Error> failure = failure_of([&] {
@@ -30,18 +30,18 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
                     parent ? &parent->newest() : nullptr);
   });
   if (failure) return give_up(task, *failure);
-  return leads ? News(JobNews{Kind::started}) : std::nullopt;
+  return leads ? News(JobNews{NewsKind::started}) : std::nullopt;
 }
 
 JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
   if (!task.seat.leads()) {
-    return {.kind = Kind::shared,
+    return {.kind = NewsKind::shared,
             .share = {task.manifest.id, task.seat.node, failure.what(),
                       failure.kind() == ErrorKind::out_of_capacity}};
   }
   CheckpointWriter::settle(task, false);
   failure_of([&] { CheckpointFolder::clear_partial(*site_.files, site_.checkpoints()); });
-  return {Kind::written, failure};
+  return {NewsKind::written, failure};
 }
 
 template <class Step>
@@ -51,7 +51,7 @@ Checkpointer::News Checkpointer::write(Step step) {
     step();
     if (!writer_->is_complete()) return;
     if (writer_->task().seat.leads()) return void(news = publish());
-    news = {.kind = Kind::shared, .share = writer_->finish_share()};
+    news = {.kind = NewsKind::shared, .share = writer_->finish_share()};
     log_segment_of_share_ = writer_->task().manifest.log_segment;
   });
   if (failure) news = give_up(writer_->task(), *failure);
@@ -94,7 +94,7 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
 
 JobNews Checkpointer::publish() {
   const StoredCheckpoint written = writer_->publish(carried_);
-  JobNews news{.kind = Kind::written, .checkpoint = written.info()};
+  JobNews news{.kind = NewsKind::written, .checkpoint = written.info()};
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
   if (const auto problem =
@@ -115,7 +115,7 @@ void Checkpointer::tidy(std::uint64_t log_segment) {
 }
 
 Checkpointer::News Checkpointer::run(const VerifyTask& task) {
-  JobNews news{Kind::verified};
+  JobNews news{NewsKind::verified};
   news.failure = failure_of([&] {
     if (!site_.settings.storage.has_checkpoints()) return;
     const CheckpointFolder all = folder();
@@ -136,14 +136,14 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
 Checkpointer::News Checkpointer::run(const RecordRestoreTask& task) {
   const std::optional<CheckpointChain> chain = std::exchange(verified_, {});
   if (!task.wanted) return std::nullopt;
-  return JobNews{Kind::recorded, failure_of([&] {
+  return JobNews{NewsKind::recorded, failure_of([&] {
                    if (!site_.settings.storage.has_checkpoints()) return;
                    record_restore(site_, chain ? &chain->newest().manifest : nullptr, task.history);
                  })};
 }
 
 Checkpointer::News Checkpointer::run(const ReloadTask& task) {
-  JobNews news{Kind::reloaded};
+  JobNews news{NewsKind::reloaded};
   news.failure = failure_of([&] {
     news.state = std::make_shared<StoreState>(
         recover(site_, task.layouts, *task.progress, Occasion::reload));

@@ -44,6 +44,8 @@ core_lib = static_library(
     'spec_rules.cpp',
   ),
   dependencies: [plain_core, highway, json, xxhash_headers],
+  # Highway's files include themselves, once for each instruction set.
+  override_options: ['unity=off'],
 )
 
 core = declare_dependency(link_with: core_lib, dependencies: [plain_core, json])

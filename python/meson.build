@@ -22,7 +22,7 @@ nanobind_lib = static_library(
   cpp_args: '-fno-strict-aliasing',
   dependencies: nanobind_headers,
   gnu_symbol_visibility: 'hidden',
-  override_options: ['warning_level=0'],
+  override_options: ['warning_level=0', 'unity=off'],
 )
 
 # The module loads these copies of Cap'n Proto. The script says why.

@@ -13,6 +13,7 @@ schemas_lib = static_library(
   files('message_stream.cpp', 'splitting.cpp', 'wire.cpp', 'wire_checkpoints.cpp', 'wire_cluster.cpp'),
   schema_code,
   dependencies: [core, capnp_rpc],
+  override_options: ['unity=off'],
 )
 
 schemas = declare_dependency(

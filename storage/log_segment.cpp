@@ -9,12 +9,12 @@
 namespace embank {
 namespace {
 
-constexpr std::uint64_t kFormatVersion = 1;
+constexpr std::uint64_t kLogFormatVersion = 1;
 constexpr std::uint32_t kRecordMark = 0x52424d45;  // "EMBR"
 
 struct Signature {
   std::array<char, 8> name{'e', 'm', 'b', 'a', 'n', 'k', 'L', 'G'};
-  std::uint64_t version = kFormatVersion;
+  std::uint64_t version = kLogFormatVersion;
 };
 
 struct Header {
@@ -149,9 +149,10 @@ SegmentReader::SegmentReader(ReadableFiles& files, Path path)
     offset_ = files_.read(path_, 0, raw(signature));
     expect(offset_ == sizeof signature && signature.name == Signature().name,
            "it is not a log of embank");
-    if (signature.version != kFormatVersion) {
+    if (signature.version != kLogFormatVersion) {
       throw damaged(path_, "has format version ", signature.version,
-                    ", and this release reads up to ", kFormatVersion, ": it needs a newer embank");
+                    ", and this release reads up to ", kLogFormatVersion,
+                    ": it needs a newer embank");
     }
     const std::optional<Record> first = next();
     expect(first && first->type == RecordType::start,

@@ -28,6 +28,7 @@ unit_tests = executable(
     'schemas/splitting_test.cpp',
     'storage/host_backend.cpp',
     'storage/id_index_test.cpp',
+    '../gpu/absent.cpp',
     '../gpu/reference_table.cpp',
   ),
   dependencies: [row_store_suite, machines, schemas, highway],

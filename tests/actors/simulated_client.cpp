@@ -99,12 +99,14 @@ Change SimulatedClient::make_push() {
 
 void SimulatedClient::begin() {
   if (!has_dense_) {
-    change_ = {.kind = ChangeKind::init_dense, .dense_optimizer = Optimizer::sgd(1)};
+    change_.emplace().kind = ChangeKind::init_dense;
+    change_->dense_optimizer = Optimizer::sgd(1);
     for (const char* name : kParameters) {
       change_->dense.push_back({name, {1, kMostPushes}, 0, gradients(1, 0, 0)});
     }
   } else if (cluster_.chance(10)) {
-    change_ = {.kind = cluster_.chance(60) ? ChangeKind::create_table : ChangeKind::drop_table};
+    change_.emplace().kind =
+        cluster_.chance(60) ? ChangeKind::create_table : ChangeKind::drop_table;
     change_->spec.name = "other";
     change_->spec.dim = 1;
   } else if (ledger_.pushes.size() < kMostPushes) {
@@ -112,7 +114,7 @@ void SimulatedClient::begin() {
   } else {
     return;
   }
-  outline_ = {};
+  outline_ = Change();
   is_resolving_ = false;
   attempt();
 }

@@ -19,7 +19,7 @@ emulated_kernels_lib = static_library(
     sanitized ? [] : ['-fsanitize=thread', '--param=tsan-instrument-func-entry-exit=0']
   ),
   dependencies: emulation_headers,
-  override_options: ['optimization=' + (sanitized ? '1' : '2')],
+  override_options: ['optimization=' + (sanitized ? '1' : '2'), 'unity=off'],
 )
 
 emulation_lib = static_library(
