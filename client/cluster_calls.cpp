@@ -331,6 +331,7 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
       stage(request, outline, context);
     } else {
       std::vector<std::string> names;
+      names.reserve(request.tables.size());
       for (const TablePart& part : request.tables) names.push_back(part.table.name);
       CallContext fresh = context;
       const std::vector<TableInfo> tables = look_up(std::move(names), fresh);
@@ -357,7 +358,7 @@ Outcome ClusterCalls::commit(const Change& outline, const CallContext& context) 
   bool maybe_delivered = false;
   std::optional<NoAnswer> in_doubt;
   // The same tickets serve for as long as the lead cannot have seen them.
-  const Outcome outcome = until_answered(context.deadline, maybe_delivered, [&] {
+  Outcome outcome = until_answered(context.deadline, maybe_delivered, [&] {
     try {
       return ask_once(kLeadNode, outline, context);
     } catch (const NoAnswer& silence) {

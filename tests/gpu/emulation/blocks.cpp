@@ -1,7 +1,10 @@
 #include "tests/gpu/emulation/blocks.h"
 
+#if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/common_interface_defs.h>
+#elif defined(__SANITIZE_THREAD__)
 #include <sanitizer/tsan_interface.h>
+#endif
 #include <boost/context/detail/fcontext.hpp>
 
 #include <algorithm>
