@@ -183,3 +183,58 @@ def test_a_value_that_no_table_holds_is_refused(value, dtype, tmp_path):
     np.save(tmp_path / "t.npy", rows)
     with refusal(tmp_path, "t.npy", "33"):
         imported("npy", tmp_path / "t.npy", tmp_path / "new" / "in", dtype=dtype)
+
+
+def test_ids_that_no_table_takes_are_pointed_out(tmp_path):
+    np.savez(tmp_path / "t.npz", item_ids=ODD_IDS, factors=noise(1, 6, 2))
+    (warning,) = imported("npy", tmp_path / "t.npz", tmp_path / "in").warnings
+    assert "'item_ids'" in warning
+    assert imported("npy", tmp_path / "t.npz", tmp_path / "keyed", ids="item_ids").warnings == []
+
+
+def test_one_of_two_matrices_beside_ids_can_be_skipped(tmp_path):
+    np.savez(tmp_path / "t.npz", ids=ODD_IDS, embeddings=noise(1, 6, 2), weights=noise(2, 6, 2))
+    with refusal(tmp_path, "'embeddings' and 'weights'", "--skip"):
+        imported("npy", tmp_path / "t.npz", tmp_path / "in")
+    for seed, skip in enumerate(["weights", "embeddings"], 1):
+        report = imported("npy", tmp_path / "t.npz", tmp_path / skip, skip=skip)
+        assert_same(contents(report), {"t/ids": ODD_IDS, "t/rows": noise(seed, 6, 2)})
+
+
+def test_a_tables_ids_and_slots_can_be_skipped(tmp_path):
+    rows = noise(1, 6, 2)
+    np.savez(tmp_path / "t.npz", **{"t/ids": [5], "t/rows": rows, "t/slots/momentum": rows})
+    report = imported("npy", tmp_path / "t.npz", tmp_path / "in", skip=["t/ids", "*/slots/*"])
+    assert_same(contents(report), matrix("t", rows))
+    assert (report.kept, len(report.warnings)) == ([], 1)
+
+
+def test_the_file_of_the_ids_is_found_in_the_source(tmp_path):
+    np.save(tmp_path / "t.npy", noise(1, 6, 2))
+    np.save(tmp_path / "who.npy", ODD_IDS)
+    report = imported("npy", tmp_path, tmp_path / "in", ids="who.npy")
+    assert_same(contents(report), {"t/ids": ODD_IDS, "t/rows": noise(1, 6, 2)})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbered_shards_are_joined_and_a_missing_one_is_named(first, tmp_path):
+    rows = noise(1, 12, 2)
+    for number, row in enumerate(rows, first):
+        np.save(tmp_path / f"t-{number}-of-12.npy", [row])
+    assert_same(contents(imported("npy", tmp_path, tmp_path / "all")), matrix("t", rows))
+    (tmp_path / "t-11-of-12.npy").unlink()
+    with refusal(tmp_path, "t-11-of-12.npy"):
+        imported("npy", tmp_path, tmp_path / "in")
+
+
+def test_a_table_is_named_by_a_link_and_not_by_its_target(tmp_path):
+    np.savez(tmp_path / "3f9a.npz", ids=ODD_IDS, rows=noise(1, 6, 2))
+    (tmp_path / "users.npz").symlink_to("3f9a.npz")
+    assert imported("npy", tmp_path / "users.npz", tmp_path / "in").tables == ["users"]
+
+
+def test_ids_given_for_one_table_do_not_replace_anothers(tmp_path):
+    rows = noise(1, 6, 2)
+    np.savez(tmp_path / "t.npz", a_ids=np.arange(6), a_rows=rows, who=ODD_IDS, t=rows)
+    report = imported("npy", tmp_path / "t.npz", tmp_path / "in", ids="who")
+    assert_same(contents(report), matrix("a", rows) | {"t/ids": ODD_IDS, "t/rows": rows})

@@ -1,6 +1,7 @@
 """Lets the options of an import override the best reading, and checks what comes of it."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 from embank.errors import InvalidArgumentError
@@ -12,6 +13,7 @@ from embank.formats._source import Layout, Request, Source, is_matrix, matches
 
 # Tensors outside tables are held in memory, which the slots of a large table would not fit.
 _MAX_STATE_BYTES = 256 << 20
+_LIKE_IDS = re.compile(r"(?:^|[^a-z])(?:ids?|keys)$|[a-z]Ids?$")
 
 
 def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[str]]:
@@ -32,7 +34,8 @@ def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[st
         if matches(request.skip, *names):
             used.update(layout.keys)
         elif guessed or matches(request.tables, *names):
-            table = tables[name] = _checked(name, layout, source, request)
+            wanted = _unskipped(name, layout, source, request)
+            table = tables[name] = _checked(name, wanted, source, request)
             used.update(table.keys if request.slots else layout.keys)
     others = [
         key
@@ -44,6 +47,7 @@ def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[st
     ]
     if too_large:
         request.report.warn(f"left out, as too large to keep outside a table: {listed(too_large)}")
+    _point_out_ids(tables, others, source, request)
     new_names = renamed(tables, request.rename, request.path)
     tables = {new_names[name]: layout for name, layout in tables.items()}
     return tables, [key for key in others if key not in too_large]
@@ -70,6 +74,34 @@ def renamed(names: Collection[str], changes: Mapping[str, str], where: object) -
         if list(new_names.values()).count(name) > 1:
             raise InvalidArgumentError(f"two tables would be called {name!r}")
     return new_names
+
+
+def _unskipped(name: str, layout: Layout, source: Source, request: Request) -> Layout:
+    def stays(key: str) -> bool:
+        return not matches(request.skip, key, source.name_of(key))
+
+    if layout.ids is not None and not stays(layout.ids):
+        request.report.warn(f"table {name!r}: {layout.ids!r} is skipped, so row i has id i")
+        layout = dataclasses.replace(layout, ids=None)
+    if not all(map(stays, layout.slots.values())):
+        slots = {slot: key for slot, key in layout.slots.items() if stays(key)}
+        options = {option: each for option, each in layout.options.items() if option != "optimizer"}
+        layout = dataclasses.replace(layout, slots=slots, options=options)
+    return layout
+
+
+def _point_out_ids(
+    tables: Mapping[str, Layout], others: list[str], source: Source, request: Request
+) -> None:
+    """Nothing else would show that every row got the wrong id."""
+    for key in others if not source.has_notes else ():
+        if _LIKE_IDS.search(source.name_of(key)) and (ids := source.tensors[key]).width == 1:
+            for name, layout in tables.items():
+                if layout.ids is None and source.tensors[layout.rows].shape[:1] == ids.shape[:1]:
+                    request.report.warn(
+                        f"table {name!r}: row i has id i, although {key!r} may be its ids"
+                        + (". See --ids" if is_integer(ids.dtype) else "")
+                    )
 
 
 def _checked(name: str, layout: Layout, source: Source, request: Request) -> Layout:

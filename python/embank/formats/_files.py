@@ -71,6 +71,11 @@ def from_file_name(file_name: str) -> str:
     return urllib.parse.unquote(file_name)
 
 
+def stem_of(path: Path) -> str:
+    """Also of ".". A link counts by its own name, as its target's may be only a hash."""
+    return Path(os.path.abspath(path)).stem
+
+
 def files_below(folder: Path, suffix: str) -> list[Path]:
     """In the order of the numbers in their names, without hidden ones."""
     found = []
@@ -91,13 +96,14 @@ def natural_order(name: object) -> list[Any]:
 
 def check_numbered_shards(files: Iterable[Path]) -> None:
     """Of `NAME-00001-of-00003.SUFFIX`, all must be there. They may count from 0 or from 1."""
-    groups: dict[tuple[Path, str, str, str, int], set[int]] = {}
+    groups: dict[tuple[Path, str, str, str], list[str]] = {}
     for file in files:
         if match := NUMBERED_SHARD.fullmatch(file.name):
             group = (file.parent, match["stem"], match["count"], match["suffix"])
-            groups.setdefault((*group, len(match["index"])), set()).add(int(match["index"]))
-    for (folder, stem, count, suffix, digits), present in groups.items():
-        first = 0 if 0 in present or (suffix == ".parquet" and int(count) not in present) else 1
+            groups.setdefault(group, []).append(match["index"])
+    for (folder, stem, count, suffix), indexes in groups.items():
+        present, digits = set(map(int, indexes)), min(map(len, indexes))
+        first = 0 if 0 in present or (suffix != ".safetensors" and int(count) not in present) else 1
         for index in range(first, first + int(count)):
-            if index not in present and len(str(index)) <= digits:
+            if index not in present:
                 raise missing(folder / f"{stem}-{index:0{digits}}-of-{count}{suffix}")

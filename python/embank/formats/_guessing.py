@@ -7,7 +7,7 @@ import numpy as np
 
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import is_integer, to_float32
-from embank.formats._files import damaged
+from embank.formats._files import damaged, stem_of
 from embank.formats._report import listed
 from embank.formats._source import Layout, Request, Source, is_matrix, matches
 from embank.formats._tensors import Tensor
@@ -53,10 +53,15 @@ def guess_tables(
             if layout.ids or (rows[2] == "rows" and rows[1][-1:] in ("", "/")):
                 name, certain = rows[1][:-1], True
         layout.slots = slots.get(name, {})
-        name = name or request.path.resolve().stem
-        if name in source.tables:
-            other = source.tables[name].rows
-            raise damaged(request.path, f"both {other!r} and {key!r} would be the table {name!r}")
+        name = name or stem_of(request.path)
+        if name in source.tables and matches(request.skip, key, source.name_of(key)):
+            continue
+        other = source.tables[name].rows if name in source.tables else None
+        if other is not None and not matches(request.skip, other, source.name_of(other)):
+            raise InvalidArgumentError(
+                f"{request.path}: both {other!r} and {key!r} would be the table {name!r}. "
+                f"Give --dense or --skip for one"
+            )
         if certain or layout.slots or source.tensors[key].bytes >= _LARGER_THAN_LAYERS:
             is_table: bool | None = True
         elif key in sliced:
@@ -115,7 +120,7 @@ def _strip_dense_prefix(source: Source) -> None:
 
 
 def attach_ids(source: Source, request: Request, key: str) -> None:
-    """Makes the tensor `key` the ids of the tables that have as many rows."""
+    """Makes the tensor `key` the ids of the tables with as many rows, or of those that lack ids."""
     if key not in source.tensors:
         raise InvalidArgumentError(
             f"{request.path} has no tensor {key!r} to take the ids from, "
@@ -126,5 +131,7 @@ def attach_ids(source: Source, request: Request, key: str) -> None:
     fitting = [layout for layout in layouts if source.tensors[layout.rows].height == height]
     if not fitting:
         raise damaged(source.tensors[key].file, f"no matrix has a row for each of {height:,} ids")
+    if any(each.ids is None and each in fitting for each in source.tables.values()):
+        fitting = [layout for layout in fitting if layout.ids is None]
     for layout in fitting:
         layout.ids = key

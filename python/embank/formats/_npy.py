@@ -9,7 +9,14 @@ from pathlib import Path
 
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import in_numpy
-from embank.formats._files import files_below, from_file_name, to_file_name
+from embank.formats._files import (
+    NUMBERED_SHARD,
+    check_numbered_shards,
+    damaged,
+    files_below,
+    from_file_name,
+    to_file_name,
+)
 from embank.formats._guessing import attach_ids, guess_tables
 from embank.formats._model import Model
 from embank.formats._notes import apply_notes
@@ -27,8 +34,8 @@ from embank.formats._placing import Target
 from embank.formats._planning import Abilities, Contents, Plan
 from embank.formats._report import listed
 from embank.formats._source import Request, Source, matches
-from embank.formats._staging import staged_file, staged_folder
-from embank.formats._tensors import Tensor, bytes_of
+from embank.formats._staging import require_free, staged_file, staged_folder
+from embank.formats._tensors import Tensor, bytes_of, joined
 
 IMPORT_OPTIONS = ("ids",)
 EXPORT_OPTIONS = ("layout", "rows")
@@ -57,16 +64,31 @@ def read(request: Request) -> Source:
 
 def _read_folder(request: Request) -> Source:
     folder = request.path
+    files = files_below(folder, ".npy")
     readers = {
         from_file_name(str(file.relative_to(folder).with_suffix(""))): partial(read_npy, file)
-        for file in files_below(folder, ".npy")
+        for file in files
     }
     tensors, notes = _numbers(readers, request), folder / _NOTES
     if not notes.exists():
-        return Source(join_chunks(tensors))
+        check_numbered_shards(files)
+        return Source(join_chunks(_join_shards(tensors)))
     source = Source(tensors)
     apply_notes(source, request, notes.read_bytes(), notes, file_of=partial(_file_of, folder))
     return source
+
+
+def _join_shards(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`NAME-0-of-2` and `NAME-1-of-2`, which come in order, become `NAME`."""
+    groups: dict[str, list[Tensor]] = {}
+    counts: dict[str, str | None] = {}
+    for key, tensor in tensors.items():
+        shard = NUMBERED_SHARD.fullmatch(f"{key}.npy")
+        name, count = (shard["stem"], shard["count"]) if shard else (key, None)
+        if counts.setdefault(name, count) != count:
+            raise damaged(tensor.file, f"{groups[name][0].file} has the same rows of {name!r}")
+        groups.setdefault(name, []).append(tensor)
+    return {name: joined(shards) for name, shards in groups.items()}
 
 
 def _key_of_ids(ids: str, source: Source) -> str:
@@ -76,6 +98,8 @@ def _key_of_ids(ids: str, source: Source) -> str:
     for key, tensor in source.tensors.items():
         if Path(tensor.file).resolve() == Path(ids).resolve():
             return key
+    if not Path(ids).exists() and (key := ids.removesuffix(".npy")) in source.tensors:
+        return key
     source.tensors[ids] = read_npy(Path(ids))
     return ids
 
@@ -134,6 +158,7 @@ def write(model: Model) -> None:
             _write_archive(Contents(model, _MANY_ARRAYS, in_numpy), file)
     else:
         with staged_folder(path, ".npy") as folder:
+            require_free(path / _NOTES)
             _write_folder(Contents(model, _MANY_ARRAYS, in_numpy), folder)
 
 
