@@ -189,3 +189,46 @@ def test_notes_that_cannot_be_read_are_refused(change, tmp_path):
     notes.write_text(json.dumps(json.loads(notes.read_text()) | change) if change else "")
     with refusal(tmp_path, notes):
         imported("npy", tmp_path / "out", tmp_path / "in")
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to("elsewhere")])
+def test_a_pipe_or_a_link_is_not_replaced(make, tmp_path):
+    path = checkpoint_of(tmp_path / "data", {"t": [1]})
+    make(tmp_path / "out")
+    with refusal(tmp_path, tmp_path / "out", "exists"):
+        exported("safetensors", path, tmp_path / "out")
+
+
+def test_old_notes_are_not_left_to_describe_new_files(tmp_path):
+    exported("npy", checkpoint_of(tmp_path / "data", {"t": [0]}), tmp_path / "out")
+    (tmp_path / "out/t.npy").rename(tmp_path / "t.npy")
+    untouched = imported("npy", tmp_path / "t.npy", tmp_path / "in")
+    with refusal(tmp_path, "embank.json"):
+        exported("npy", untouched, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("format", "dest"), [*LOSSLESS, ("parquet", "out.parquet"), ("elasticdl", "out")]
+)
+def test_a_table_renamed_by_its_import_goes_back_under_its_old_name(format, dest, tmp_path):
+    path = checkpoint_of(tmp_path / "data", {"old": ODD_IDS})
+    exported(format, path, tmp_path / "first" / dest)
+    renamed = imported(format, tmp_path / "first" / dest, tmp_path / "in", rename={"old": "new"})
+    exported(format, renamed, tmp_path / dest)
+    again = imported(format, tmp_path / dest, tmp_path / "again")
+    name = "old" if format == "elasticdl" else "new"  # Notes know the new one.
+    assert (again.tables, again.warnings) == ([name], [])
+    np.testing.assert_array_equal(contents(again)[f"{name}/rows"], contents(path)["old/rows"])
+
+
+def test_rows_are_not_ignored_beside_ids(tmp_path):
+    path = checkpoint_of(tmp_path / "data", {"t": ODD_IDS})
+    with refusal(tmp_path, "--rows", "keyed"):
+        exported("npy", path, tmp_path / "out", rows={"t": 3}, layout="keyed")
+
+
+def test_a_checkpoint_is_not_taken_for_a_model_in_safetensors(tmp_path):
+    np.save(tmp_path / "t.npy", noise(1, 2, 2))
+    report = imported("npy", tmp_path / "t.npy", tmp_path / "in")
+    with refusal(tmp_path, report.path, "--restore"):
+        imported("safetensors", report, tmp_path / "again")

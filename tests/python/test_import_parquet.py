@@ -144,3 +144,76 @@ def test_damage_to_an_export_is_found(tmp_path):
     file.write_bytes(data)
     with refusal(tmp_path, file):
         imported("parquet", file, tmp_path / "in")
+
+
+def read_parts(tmp_path, frames):
+    """`frames` is by the number of the part."""
+    (tmp_path / "t").mkdir(exist_ok=True)
+    for number, frame in frames.items():
+        frame.to_parquet(tmp_path / f"t/part-{number}.parquet")
+    return lambda **options: imported("parquet", tmp_path / "t", tmp_path / "in", **options)
+
+
+def frame(index=None, **columns):
+    return pd.DataFrame(ROWS, index, columns=[*"xyz"]).assign(**columns)
+
+
+def test_the_columns_of_parts_are_matched_by_name(tmp_path):
+    whole = frame(id=ODD_IDS)
+    for change in ({"z": "w"}, {"id": "item_id"}):
+        read = read_parts(tmp_path, {0: whole[:4], 1: whole[4:].rename(columns=change)})
+        with refusal(tmp_path, "part-1.parquet", *map(repr, change.values())):
+            read()
+    read = read_parts(tmp_path, {0: whole[:4], 1: whole[4:][[*"zyx", "id"]]})
+    assert_same(contents(read()), KEYED)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_data_frame_can_be_cut_into_parts(restarts, tmp_path):
+    rest = frame()[4:].reset_index(drop=True) if restarts else frame()[4:]
+    assert_same(contents(read_parts(tmp_path, {0: frame()[:4], 1: rest})()), matrix("t", ROWS))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("ids", [None, "user"])
+def test_a_named_range_index_beats_a_column_of_counts(start, ids, tmp_path):
+    index = pd.RangeIndex(start, start + 6, name="user")
+    report = read_parts(tmp_path, {0: frame(index, count=ODD_IDS)})(ids=ids)
+    assert_same(contents(report), {"t/ids": index.to_numpy(), "t/rows": ROWS})
+
+
+def test_an_unnamed_index_beside_integers_is_ambiguous(tmp_path):
+    read = read_parts(tmp_path, {0: frame(ODD_IDS, count=np.arange(6))})
+    with refusal(tmp_path, "--ids", "'count', '__index_level_0__'"):
+        read()
+    assert_same(contents(read(ids="__index_level_0__")), KEYED)
+
+
+def test_a_gap_among_the_parts_is_named(tmp_path):
+    with_ids, bare = frame(id=ODD_IDS), frame()[:3]
+    read = read_parts(tmp_path, {0: bare, 2: bare})
+    with refusal(tmp_path, "part 1,", "part-2.parquet"):
+        read()
+    (warning,) = read_parts(tmp_path, {0: with_ids[:3], 2: with_ids[3:]})().warnings
+    assert "part 1" in warning
+
+
+def test_partition_columns_are_not_dropped_in_silence(tmp_path):
+    frame(user=ODD_IDS).to_parquet(tmp_path / "t", partition_cols=["user"])
+    (warning,) = imported("parquet", tmp_path / "t", tmp_path / "in").warnings
+    assert "partition columns 'user'" in warning
+
+
+def test_ten_or_more_shards_need_no_padding(tmp_path):
+    rows = noise(1, 12, 3)
+    for number, row in enumerate(rows):
+        pq.write_table(pa.table({"row": [row]}), tmp_path / f"t-{number}-of-12.parquet")
+    assert_same(contents(imported("parquet", tmp_path, tmp_path / "in")), matrix("t", rows))
+
+
+@pytest.mark.parametrize(
+    "index", [pd.RangeIndex(4, 10), pd.Index([3] * 6, name="__null_dask_index__")]
+)
+def test_an_index_left_by_slicing_or_by_dask_is_passed_over(index, tmp_path):
+    column = "user_id" if index.name else "who"
+    assert_same(contents(read_parts(tmp_path, {0: frame(index, **{column: ODD_IDS})})()), KEYED)

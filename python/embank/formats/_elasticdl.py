@@ -14,7 +14,7 @@ from embank.formats._dtypes import STRING, Array
 from embank.formats._elasticdl_shard import Shard
 from embank.formats._files import damaged, missing
 from embank.formats._model import Loose, Model
-from embank.formats._planning import Abilities, Plan
+from embank.formats._planning import Abilities, Plan, check_distinct_keys
 from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
 from embank.formats._source import Layout, Request, Source, is_matrix
 from embank.formats._staging import require_free, require_room, staged_folder
@@ -130,6 +130,7 @@ def write(model: Model) -> None:
     if model.version > _MAX_MESSAGE_BYTES:
         raise InvalidArgumentError(f"version {model.version} is too large for ElasticDL's int32")
     plans = [Plan(model, name, _ABILITIES) for name in model.tables]
+    check_distinct_keys([plan.stem for plan in plans])
     tensors = model.tensors_in(lambda dtype: dtype in DTYPE_CODES and dtype != STRING)
     size = sum(part.bytes for plan in plans for part in plan.parts)
     count = model.order.shards or max(
@@ -151,7 +152,9 @@ def write(model: Model) -> None:
             _append_dense(files[_dense_owner(tensor.name, count)], tensor)
         for plan in plans:
             _append_table(files, plan)
-    model.report.items += [item._replace(remark="") for plan in plans for item in plan.items()]
+    for plan in plans:
+        remark = "" if plan.stem == plan.name else f"as {plan.stem}"
+        model.report.items += [item._replace(remark=remark) for item in plan.items()]
     model.report.items += [tensor.item()._replace(remark="") for tensor in tensors]
 
 
@@ -162,7 +165,7 @@ def _info(model: Model, plan: Plan) -> bytes:
         initializer = spec.initializer.kind if spec.initializer.kind in _INITIALIZERS else "uniform"
     info = message(
         "TableInfo",
-        name=plan.name.encode(),
+        name=plan.stem.encode(),
         dim=spec.dim,
         initializer=initializer.encode(),
         dtype=DTYPE_CODES[plan.values[ROWS].dtype],
@@ -227,7 +230,7 @@ def _append_table(files: list[Path], plan: Plan) -> None:
         ids_head = field_head(2, packed)
         rest = own.bytes + len(ids_head) + packed
         head = _nested(1, _tensor_head(own.dtype, own.shape, own.bytes), own.bytes)
-        rows_at.append(_reserve(file, _entry_head(4, plan.name, head, rest), rest))
+        rows_at.append(_reserve(file, _entry_head(4, plan.stem, head, rest), rest))
         ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
     for page_ids, (page_rows,) in plan.pages():
         for owner, ids, rows in _by_owner(page_ids, page_rows, count):

@@ -15,6 +15,8 @@ from embank.formats._files import (
     damaged,
     files_below,
     from_file_name,
+    missing,
+    stem_of,
     to_file_name,
     why,
 )
@@ -25,7 +27,7 @@ from embank.formats._parquet_columns import opened, pa, pq, tensors_of
 from embank.formats._planning import Abilities, Contents, Plan
 from embank.formats._report import listed
 from embank.formats._source import Layout, Request, Source, is_matrix
-from embank.formats._staging import staged_file, staged_folder
+from embank.formats._staging import require_free, staged_file, staged_folder
 from embank.formats._stored_table import ROWS
 from embank.formats._tensors import MemoryTensor, Tensor, joined
 
@@ -38,6 +40,7 @@ _NOTES_FILE = "_embank.json"
 _NOTES_KEY = b"embank"
 # As Spark, Dask, Arrow, DuckDB and Hive name the parts of one table.
 _PART = re.compile(r"part[-._]?\d.*|data_\d+|[0-9a-f]{32}-\d+|[\d_]+")
+_NUMBERED_PART = re.compile(r"(?:part[-._]?|data_)([0-9]+).*")
 _ABILITIES = Abilities("always", floats=("float32", "float64"))
 
 
@@ -58,6 +61,8 @@ def read(request: Request) -> Source:
         groups = {_table_in(notes) or path.stem: [path]}
     for name, files in groups.items():
         parts = _joined_parts(files, request)
+        if path.is_dir() and not notes:
+            _check_folder(files, "ids" in parts, request)
         source.tensors.update({f"{name}/{role}": tensor for role, tensor in parts.items()})
         slots = {role[6:]: f"{name}/{role}" for role in parts if role.startswith("slots/")}
         source.tables[name] = Layout(
@@ -71,9 +76,10 @@ def read(request: Request) -> Source:
 
 
 def _table_in(notes: bytes) -> str | None:
-    with contextlib.suppress(ValueError, KeyError, TypeError):  # apply_notes says what is wrong.
-        (name,) = json.loads(notes)["tables"]
-        return str(name)
+    # apply_notes says what is wrong.
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        (layout,) = json.loads(notes)["tables"].values()
+        return str(layout["rows"]).removesuffix("/rows")
     return None
 
 
@@ -94,20 +100,43 @@ def _files_by_table(folder: Path, *, one_each: bool) -> dict[str, list[Path]]:
             shard = NUMBERED_SHARD.fullmatch(file.name)
             stem = "" if _PART.fullmatch(stem) else shard["stem"] if shard else stem
         name = from_file_name("/".join(filter(None, [*parents, stem])))
-        groups.setdefault(name or folder.resolve().stem, []).append(file)
+        groups.setdefault(name or stem_of(folder), []).append(file)
     return groups
 
 
 def _joined_parts(files: list[Path], request: Request) -> dict[str, Tensor]:
     parts = [tensors_of(file, request) for file in files]
     parts = [part for part in parts if part["rows"].height] or parts[:1]
+    # pandas's default index starts again in each part, unless they were cut from one frame.
+    if all("ids" not in part or part["ids"].is_row_number for part in parts):
+        parts = [{role: part[role] for role in part if role != "ids"} for part in parts]
+    first = parts[0]
     for part in parts:
-        if set(part) != set(parts[0]):
+        own, wanted = (sorted(n for c in each.values() for n in c.names) for each in (part, first))
+        if own != wanted or set(part) != set(first):
             raise damaged(
                 part["rows"].file,
-                f"it has {listed([*part])}, and {parts[0]['rows'].file} {listed([*parts[0]])}",
+                f"its columns differ from those of {first['rows'].file} in "
+                f"{listed(sorted(set(own) ^ set(wanted)) or own)}",
             )
-    return {role: joined([part[role] for part in parts]) for role in parts[0]}
+        part["rows"].names = first["rows"].names  # Their order may differ.
+    return {role: joined([part[role] for part in parts]) for role in first}
+
+
+def _check_folder(files: list[Path], has_ids: bool, request: Request) -> None:
+    """Of one table's files, for what only their paths show."""
+    folders = {name for file in files for name in file.relative_to(request.path).parent.parts}
+    if columns := sorted({name.partition("=")[0] for name in folders if "=" in name}):
+        request.report.warn(f"left out: the partition columns {listed(columns)} of {request.path}")
+    numbered = {int(m[1]): file for file in files if (m := _NUMBERED_PART.fullmatch(file.stem))}
+    for expected, number in enumerate(sorted(numbered), 0 if 0 in numbered else 1):
+        if number != expected:
+            absent = f"part {expected}, before {numbered[number]},"
+            if not has_ids:
+                raise missing(absent, "the later rows would get the wrong ids")
+            # Spark writes no file for an empty partition.
+            request.report.warn(f"{absent} is missing, unless it had no rows")
+            break
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
@@ -126,14 +155,16 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
 def write(model: Model) -> None:
     path = model.order.path
     contents = Contents(model, _ABILITIES, lambda dtype: True)
+    model.report.items = [item._replace(remark="") for item in model.report.items]
     named_as_file = path.suffix.lower() in (".parquet", ".pq") and not model.order.wants_folder
     if named_as_file and len(contents.plans) == 1 and not contents.tensors:
         with staged_file(path) as file:
             _write_table(contents.plans[0], file, {_NOTES_KEY: contents.notes})
         return
     with staged_folder(path, ".parquet") as folder:
+        require_free(path / _NOTES_FILE)
         for plan in contents.plans:
-            _write_table(plan, folder / f"{to_file_name(plan.name)}.parquet", None)
+            _write_table(plan, folder / f"{to_file_name(plan.stem)}.parquet", None)
         if contents.tensors:
             _write_tensors(contents.tensors, folder / _TENSORS)
         (folder / _NOTES_FILE).write_text(contents.notes)

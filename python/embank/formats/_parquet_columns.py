@@ -20,6 +20,7 @@ pq = library("pyarrow.parquet", "parquet")
 
 _ID_NAMES = ("id", "ids", "key", "keys")
 _ROW_NAMES = ("row", "rows", "embedding", "embeddings", "vector", "values", "features", "weights")
+_UNNAMED_INDEX = "__index_level_0__"
 
 
 @contextlib.contextmanager
@@ -42,9 +43,11 @@ def opened(file: Path) -> Iterator[Any]:
 class Columns(Tensor):
     """A column of numbers, a column of lists of them, or several columns side by side."""
 
+    is_row_number = False
+
     def __init__(self, file: Path, names: Sequence[str], dtype: str, shape: Sequence[int]) -> None:
         super().__init__(file, dtype, shape)
-        self._names = list(names)
+        self.names = list(names)
         self.caption = f"the column {names[0]}"
 
     def reader(self) -> Reader:
@@ -53,8 +56,8 @@ class Columns(Tensor):
     def _batches(self) -> Iterator[Array]:
         start, size = 0, min(rows_per_block(self.row_bytes), 1 << 16)
         with opened(Path(self.file)) as parquet:
-            for batch in parquet.iter_batches(size, columns=self._names, use_threads=False):
-                arrays = [self._numbers(batch.column(name), name, start) for name in self._names]
+            for batch in parquet.iter_batches(size, columns=self.names, use_threads=False):
+                arrays = [self._numbers(batch.column(name), name, start) for name in self.names]
                 rows = arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1)
                 yield rows.astype(storage(self.dtype), copy=False).reshape(-1, *self.shape[1:])
                 start += len(batch)
@@ -78,12 +81,13 @@ class Columns(Tensor):
         return _to_numpy(column)
 
 
-class IdRange(Tensor):
+class IdRange(Columns):
     """pandas stores an index that is a range only in the metadata."""
 
-    def __init__(self, file: Path, ids: range) -> None:
-        super().__init__(file, "int64", [len(ids)])
+    def __init__(self, file: Path, name: str, ids: range) -> None:
+        super().__init__(file, [name], "int64", [len(ids)])
         self._ids = ids
+        self.is_row_number = name == _UNNAMED_INDEX and ids == range(len(ids))
         self.caption = "the index"
 
     def reader(self) -> Reader:
@@ -92,19 +96,23 @@ class IdRange(Tensor):
         return reader_of((np.arange(each.start, each.stop, each.step) for each in parts), self)
 
 
-def tensors_of(file: Path, request: Request) -> dict[str, Tensor]:
+def tensors_of(file: Path, request: Request) -> dict[str, Columns]:
     """By "ids", if it has any, "rows" and "slots/NAME"."""
     with opened(file) as parquet:
         schema, height = parquet.schema_arrow, parquet.metadata.num_rows
         if len(set(schema.names)) < len(schema.names):
             raise damaged(file, "two of its columns have the same name")
         types = {column.name: _plain(column.type) for column in schema}
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranged = _index_range(file, index, height, schema.names)
+        unnamed = ranged is not None and ranged.names == [_UNNAMED_INDEX]
+        if ranged and not unnamed:
+            index, types[ranged.names[0]] = ranged.names, pa.int64()
         for name in [name for name in types if matches(request.skip, name)]:
             request.skipped.append(name)
             del types[name]
-        index = (schema.pandas_metadata or {}).get("index_columns", [])
         roles = _roles(file, types, index, request)
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Columns] = {}
         for role, names in roles.items():
             kinds = [types[name] for name in names]
             shape = [height] if role == "ids" else [height, len(names)]
@@ -112,10 +120,10 @@ def tensors_of(file: Path, request: Request) -> dict[str, Tensor]:
                 shape[1], kinds = _width(parquet, names[0], kinds[0]), [kinds[0].value_type]
             dtype = np.result_type(*(_to_numpy(pa.array([], kind)) for kind in kinds)).name
             tensors[role] = Columns(file, names, dtype, shape)
-    if "ids" not in roles and (ids := _index_range(index, height)) is not None:
-        tensors["ids"] = IdRange(file, ids)
+    if ranged and (roles["ids"] == ranged.names if "ids" in roles else unnamed):
+        tensors["ids"] = ranged
     used = {name for names in roles.values() for name in names}
-    if unused := [name for name in types if name not in used and not name.startswith("__index")]:
+    if unused := [name for name in types if name not in used and not name.startswith("__")]:
         request.report.warn(f"left out: the columns {listed(unused)} of {request.path}")
     return tensors
 
@@ -140,10 +148,9 @@ def _id_column(file: Path, types: dict[str, Any], index: list[Any], request: Req
     for candidates in (
         [request.ids] if request.ids is not None else [],
         [name for name in free if name.strip().lower() in _ID_NAMES],
-        [name for name in free if name in index and not name.startswith("__index")],
+        [name for name in free if name in index and not name.startswith("__")],
         [name for name in free if name.endswith(("_id", "_ids", "Id", "ID", "_key"))],
-        [name for name in free if pa.types.is_integer(types[name]) and name not in index],
-        [name for name in free if name in index],
+        [name for name in free if pa.types.is_integer(types[name]) or name in index],
     ):
         if len(candidates) > 1:
             raise InvalidArgumentError(
@@ -191,11 +198,12 @@ def _width(parquet: Any, name: str, kind: Any) -> int:
     return int((parquet.schema_arrow.field(name).metadata or {}).get(b"width", 0))
 
 
-def _index_range(index: list[Any], height: int) -> range | None:
+def _index_range(file: Path, index: list[Any], height: int, columns: list[str]) -> IdRange | None:
     if len(index) == 1 and isinstance(index[0], dict) and index[0].get("kind") == "range":
         ids = range(index[0]["start"], index[0]["stop"], index[0]["step"])
-        if len(ids) == height and ids != range(height):
-            return ids
+        name = _UNNAMED_INDEX if index[0].get("name") is None else str(index[0]["name"])
+        if len(ids) == height and name not in columns:
+            return IdRange(file, name, ids)
     return None
 
 

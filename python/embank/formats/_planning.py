@@ -78,6 +78,11 @@ class Plan:
         self.parts = [*([self.ids] if self.ids else []), *self.values.values()]
         self._digits = model.origin.kept(imported.rows) if imported else None
 
+    @property
+    def stem(self) -> str:
+        """What formats that always have ids call it, which is its old name if it was renamed."""
+        return self.values[ROWS].key.removesuffix("/rows")
+
     def _ids_part(self, old: Layout | None) -> Part:
         if old is None or old.ids is None:
             return Part(f"{self.name}/ids", "int64", (self.height,))
@@ -189,6 +194,8 @@ def _matrix_height(
     layout, asked = model.order.layout, model.order.rows.get(table.name)
     if layout == "keyed" and abilities.ids == "never":
         raise InvalidArgumentError(f"this export cannot hold ids: {abilities.advice}")
+    if layout == "keyed" and asked is not None:
+        raise InvalidArgumentError("--rows makes a matrix, and so does not go with --layout keyed")
     if layout == "keyed" or abilities.ids == "always":
         return None
     if asked is not None:

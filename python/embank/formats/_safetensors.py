@@ -67,6 +67,9 @@ def read(request: Request) -> Source:
 
 def _files(path: Path) -> list[Path]:
     if path.is_dir():
+        manifest = path / "manifest.json"
+        if manifest.is_file() and b'"embank-checkpoint"' in manifest.read_bytes():
+            raise InvalidArgumentError(f"{path} is a checkpoint already: give it to --restore")
         indexes = sorted(path.glob("*.safetensors.index.json"))
         if len(indexes) != 1:
             files = sorted(file for file in path.glob("*.safetensors") if file.name[0] != ".")

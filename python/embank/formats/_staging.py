@@ -13,7 +13,13 @@ from embank.formats._files import files_below
 
 def require_free(path: Path) -> None:
     """An empty file or folder is only a name that was reserved."""
-    if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+    if path.is_dir():
+        taken = any(path.iterdir())
+    else:  # A device or a pipe has no size either.
+        taken = path.is_symlink() or (
+            path.exists() and (not path.is_file() or path.stat().st_size > 0)
+        )
+    if taken:
         raise InvalidArgumentError(f"{path} exists: remove it, or export to another place")
 
 
