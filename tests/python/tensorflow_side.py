@@ -17,6 +17,10 @@ OPTIMIZERS = {
     "adagrad": lambda: keras.optimizers.Adagrad(0.05),
     "momentum": lambda: keras.optimizers.SGD(0.05, momentum=0.9),
     "ftrl": lambda: keras.optimizers.Ftrl(0.05),
+    "adamw": lambda: keras.optimizers.AdamW(0.05),
+    "averaged": lambda: keras.optimizers.Adam(0.05, use_ema=True),
+    "accumulating": lambda: keras.optimizers.Adam(0.05, gradient_accumulation_steps=3),
+    "scaled": lambda: keras.optimizers.LossScaleOptimizer(OPTIMIZERS["adam"](), initial_scale=1.0),
     "rmsprop": lambda: keras.optimizers.RMSprop(0.05),
 }
 
@@ -57,7 +61,11 @@ class Unnamed:
     def __init__(self, kind):
         self.users, self.items = (tf.Variable(noise(seed, 9, 3)) for seed in (100, 101))
         self.optimizer = OPTIMIZERS[kind]()
-        self.optimizer.build([self.users, self.items])
+        # A model builds it so, which shows in the names of the inner optimizer's slots.
+        with (
+            keras.name_scope(self.optimizer.name) if kind == "scaled" else contextlib.nullcontext()
+        ):
+            self.optimizer.build([self.users, self.items])
         self.checkpoint = tf.train.Checkpoint(**vars(self))
 
     def step(self, step):
@@ -78,7 +86,8 @@ def train_unnamed(kind, prefix):
 def resume_unnamed(kind, prefix, step):
     model = Unnamed(kind)
     model.checkpoint.read(str(prefix)).assert_consumed()
-    return int(model.optimizer.iterations), model.step(step)
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    return int(optimizer.iterations), model.step(step)
 
 
 def train_keras(folder):

@@ -62,7 +62,9 @@ def test_tensorflow_reads_an_export_under_a_relative_prefix(shards, tf, tmp_path
         tf("export", first, tmp_path / "out/ckpt")
 
 
-@pytest.mark.parametrize("kind", ["adam", "amsgrad", "adagrad", "momentum", "ftrl"])
+@pytest.mark.parametrize(
+    "kind", ["adam", "amsgrad", "adamw", "averaged", "scaled", "adagrad", "momentum", "ftrl"]
+)
 def test_training_goes_on_here_and_then_in_keras_again(kind, tf, tmp_path):
     fourth, fifth = tf("train_unnamed", kind, tmp_path / "tf/ckpt")
     report = imported("tensorflow", tmp_path / "tf", tmp_path / "in")
@@ -73,6 +75,14 @@ def test_training_goes_on_here_and_then_in_keras_again(kind, tf, tmp_path):
     steps, rows = tf("resume_unnamed", kind, tmp_path / "back", 4)
     assert steps == 4
     assert_close(rows[IDS], fifth[IDS])
+
+
+def test_a_step_count_that_includes_accumulated_batches_is_pointed_out(tf, tmp_path):
+    tf("train_unnamed", "accumulating", tmp_path / "ckpt")
+    (warning,) = imported("tensorflow", tmp_path / "ckpt", tmp_path / "in").warnings
+    assert "--steps" in warning
+    report = imported("tensorflow", tmp_path / "ckpt", tmp_path / "told", steps=1)
+    assert (report.warnings, "users/slots/v" in contents(report)) == ([], True)
 
 
 def test_training_goes_on_from_a_saver_and_back(tf, tmp_path):
@@ -177,6 +187,28 @@ def test_any_ids_can_be_written_beside_their_rows(tf, tmp_path):
     assert_same(
         contents(imported("tensorflow", tmp_path / "ckpt", tmp_path / "in")), contents(path)
     )
+
+
+def test_tensorflow_finds_an_export_by_its_folder(tf, tmp_path):
+    path = checkpoint_of(tmp_path / "data", {"t": [0]})
+    assert tf("export", path, f"{tmp_path}/out/").warnings == []
+    assert list(tf("read", tmp_path / "out")) == ["t"]
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used/checkpoint").write_text('model_checkpoint_path: "older"')
+    (warning,) = tf("export", path, tmp_path / "used").warnings
+    assert "used/checkpoint" in warning
+
+
+def test_a_prefix_need_not_be_utf_8(tf, tmp_path):
+    path, prefix = checkpoint_of(tmp_path / "data", {"t": [0]}), tmp_path / os.fsdecode(b"\xe9/c")
+    tf("export", path, prefix)
+    assert_same(contents(imported("tensorflow", prefix, tmp_path / "in")), contents(path))
+
+
+def test_a_variable_can_be_the_ids(tf, tmp_path):
+    tf("save", tmp_path / "ckpt", ("t", "", noise(1, 6, 2)), ("who", "", ODD_IDS))
+    report = imported("tensorflow", tmp_path / "ckpt", tmp_path / "in", ids="who")
+    assert_same(contents(report), {"t/ids": ODD_IDS, "t/rows": noise(1, 6, 2)})
 
 
 def test_notes_are_passed_over_once_tensorflow_has_saved_over_them(tf, tmp_path):

@@ -15,7 +15,7 @@ from embank._optimizers import Adam
 from embank.errors import InvalidArgumentError, OutOfCapacityError
 from embank.formats._dtypes import STRING, Array
 from embank.formats._files import damaged, library, missing, natural_order
-from embank.formats._guessing import guess_tables
+from embank.formats._guessing import attach_ids, guess_tables
 from embank.formats._model import Model
 from embank.formats._notes import apply_notes
 from embank.formats._planning import Abilities, Contents
@@ -28,11 +28,11 @@ from embank.formats._tensorflow_optimizers import Optimizers
 from embank.formats._tensorflow_variables import Variables
 from embank.formats._tensors import FileTensor
 
-IMPORT_OPTIONS = ()
+IMPORT_OPTIONS = ("ids",)
 EXPORT_OPTIONS = ("layout", "rows", "shards")
 
 _NOTES = ".embank.json"
-_SHARD_BYTES = 64 << 20  # TensorFlow needs all of a shard in memory to write it.
+_SHARD_BYTES = 32 << 20  # TensorFlow needs all of a shard in memory to write it.
 _OPTIMIZER_NAMES = {"sgd": "SGD", "rowwise_adagrad": "RowwiseAdagrad"}
 
 
@@ -65,6 +65,8 @@ def read(request: Request) -> Source:
     )
     if not noted:
         guess_tables(source, request, sliced=bundle.sliced, hints=variables.labels)
+    if request.ids is not None:
+        attach_ids(source, request, variables.keys.get(request.ids, request.ids))
     for name, layout in [*source.tables.items(), *source.layers.items()]:
         trained = optimizers.of(layout.rows)
         steps, counters = optimizers.steps(trained)
@@ -95,6 +97,11 @@ def _attach_optimizer(
         )
     else:
         layout.slots, layout.options = slots, {"optimizer": options}
+        if "gradient_accumulator" in trained.slots and "v" in slots and request.steps is None:
+            request.report.warn(
+                "the optimizer accumulates gradients, so its step count is one of batches: "
+                "give Adam's t with --steps"
+            )
 
 
 def _prefix(path: Path) -> Path:
@@ -112,10 +119,10 @@ def _prefix(path: Path) -> Path:
         prefix = _newest_in(path / "checkpoint")
     else:
         names = sorted((index.stem for index in path.glob("*.index")), key=natural_order)
+        if not names:
+            raise missing(path / "*.index")
         if len({re.sub(r"\d+", "", name) for name in names}) != 1:
-            raise InvalidArgumentError(
-                f"{path} has the prefixes {listed(names) or 'of none'}: give one"
-            )
+            raise InvalidArgumentError(f"{path} has the prefixes {listed(names)}: give one")
         prefix = path / names[-1]
     if not Path(f"{prefix}.index").is_file():
         raise missing(f"{prefix}.index")
@@ -149,8 +156,8 @@ class _Piece(NamedTuple):
 
 
 def write(model: Model) -> None:
-    prefix = model.order.path
-    if model.order.wants_folder:
+    prefix, whole_folder = model.order.path, model.order.wants_folder
+    if whole_folder:
         prefix = prefix / "model.ckpt"
         model.report.path = str(prefix.absolute())
     require_free(Path(f"{prefix}.index"))
@@ -168,13 +175,15 @@ def write(model: Model) -> None:
         ]
         whole = [_Piece(t.key, "", t.dtype, t.values) for t in contents.tensors]
         whole += [_Piece(key, "", t.dtype, t.read()) for key, t in tables if not t.height]
-        parts: list[str] = []
+        parts: list[bytes] = []
         try:
             for pieces in _shards([each for each in tables if each[1].height], whole, shards):
-                parts.append(str(scratch / f"part-{len(parts):05}"))
+                parts.append(os.fsencode(scratch / f"part-{len(parts):05}"))
                 _save(tf, parts[-1], pieces)
             tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=parts, destination_prefix=str(merged), delete_old_dirs=False
+                checkpoint_prefixes=parts,
+                destination_prefix=os.fsencode(merged),
+                delete_old_dirs=False,
             )
         except tf.errors.OpError as error:
             full = isinstance(error, tf.errors.ResourceExhaustedError)
@@ -187,6 +196,11 @@ def write(model: Model) -> None:
             notes = json.loads(contents.notes)
             notes["index_crc32c"] = checksum(Path(f"{merged}.index").read_bytes())
             Path(f"{merged}{_NOTES}").write_text(json.dumps(notes))
+        # TensorFlow finds a folder's checkpoint only through this file.
+        if whole_folder and (state := prefix.with_name("checkpoint")).exists():
+            model.report.warn(f"{state} is left as it is, so give {prefix} to load the export")
+        elif whole_folder:
+            (stage / "checkpoint").write_text(f'model_checkpoint_path: "{prefix.name}"\n')
 
 
 def _tensorflow() -> Any:
@@ -246,7 +260,7 @@ def _slice(key: str, tensor: FileTensor, start: int, height: int) -> _Piece:
     return _Piece(key, " ".join([*map(str, tensor.shape), extents]), tensor.dtype, values)
 
 
-def _save(tf: Any, prefix: str, pieces: list[_Piece]) -> None:
+def _save(tf: Any, prefix: bytes, pieces: list[_Piece]) -> None:
     """Empties `pieces`, so that their memory is free before the next are read."""
     names, extents, tensors = [], [], []
     with tf.device("/cpu:0"):

@@ -35,7 +35,10 @@ _OBJECT_SLOT = re.compile(r"(.+)/\.OPTIMIZER_SLOT/(.+)/([^/]+)")
 _LISTED_SLOT = re.compile(r"(?:(.+)/)?_variables/(\d+)")
 _NAMED_SLOT = re.compile(rf"(.+)/({_KNOWN})(?:_(\d+))?(?:/([^/]+))?", re.IGNORECASE)
 _SCOPED_SLOT = re.compile(rf"((?:.+/)?({_KNOWN})(?:_\d+)?)/(.+)/([^/]+)", re.IGNORECASE)
-_KERAS_SLOT = re.compile(r"(.+?)_(velocity_hat|momentum|velocity|accumulator|linear|[a-z]+)")
+_KERAS_SLOT = re.compile(r"(.+?)_(gradient_accumulator|velocity_hat|[a-z]+)")
+# Any optimizer of Keras may have these beside its own slots.
+_BESIDE = ("average", "gradient_accumulator")
+_INNER = "/inner_optimizer"
 _POWER = re.compile(r"(.*/)?beta[12]_power(_\d+)?")
 _BOOKKEEPING = re.compile(r"keras_api/.*|(.*/)?_?metrics/.*|save_counter|(.*/)?global_step")
 
@@ -48,6 +51,7 @@ _HYPERPARAMETERS = {
 }
 _OPTIONS_OF = {"sgd": ("momentum",), "ftrl": ("lr_power", "l1", "l2")}
 _USUAL_BETAS = (0.9, 0.999)
+_USUAL_WEIGHT_DECAY = 0.004
 
 
 @dataclass
@@ -66,13 +70,14 @@ class Trained:
     def own_slots(self) -> dict[str, str] | None:
         """By embank's names, or None if embank has no such optimizer."""
         names = _SLOTS.get(self.kind, {})
+        slots = {slot: key for slot, key in self.slots.items() if slot not in _BESIDE}
         if self.kind not in (*_SLOTS, *_OTHERS):  # Named by its user.
             fitting = (_ADAM, _ADAGRAD, _SLOTS["ftrl"], _MOMENTUM)
-            fitting = fitting[::-1] if len(self.slots) == 1 else fitting
-            names = next((each for each in fitting if set(self.slots) <= set(each)), {})
-        if not set(self.slots) <= set(names):
+            fitting = fitting[::-1] if len(slots) == 1 else fitting
+            names = next((each for each in fitting if set(slots) <= set(each)), {})
+        if not set(slots) <= set(names):
             return None
-        return {names[slot]: key for slot, key in sorted(self.slots.items())}
+        return {names[slot]: key for slot, key in sorted(slots.items())}
 
 
 class Optimizers:
@@ -129,7 +134,11 @@ class Optimizers:
         orders = {scope: variables.trained_by(scope) for scope in {each[0] for each in listed}}
         seen: Counter[tuple[str, str]] = Counter()
         for scope, _, key in listed:
-            optimizer, _, rest = variables.labels.get(key, "").partition("/")
+            label = variables.labels.get(key, "")
+            if scope.endswith(_INNER):  # The LossScaleOptimizer's own name may come first.
+                counter = variables.keys.get(f"{scope.removesuffix(_INNER)}/_iterations", "")
+                label = label.removeprefix(variables.labels.get(counter, "").split("/")[0] + "/")
+            optimizer, _, rest = label.partition("/")
             if "/" in rest:
                 slot, _, owner = rest.partition("/")
             else:
@@ -147,7 +156,8 @@ class Optimizers:
 
     def of(self, key: str) -> Trained:
         """A variable without slots was trained by the only optimizer, if there is just one."""
-        only = next(iter(self._scopes)) if len(self._scopes) == 1 else ""
+        scopes = [scope for scope in self._scopes if scope + _INNER not in self._scopes]
+        only = scopes[0] if len(scopes) == 1 else ""
         return self.trained.get(key) or Trained("", only, 2)
 
     def options(self, trained: Trained, widths: dict[str, int], dim: int) -> dict[str, Any] | None:
@@ -161,6 +171,8 @@ class Optimizers:
                 each[1] if each else usual for each, usual in zip(found, _USUAL_BETAS, strict=True)
             ]
             options.update(betas=betas, flavor="torch" if trained.generation == 1 else "tensorflow")
+            if trained.kind == "adamw" and trained.generation == 3:
+                options["weight_decay"] = _USUAL_WEIGHT_DECAY
         elif kind == "adagrad" and trained.generation < 3:  # Its eps is outside the root.
             options.update(lr=0.001, initial_accumulator=0.1)
             options.update({"eps": 1e-7} if trained.generation == 2 else {})
