@@ -57,7 +57,8 @@ def test_load_puts_a_gpu_table_where_the_store_would(embedded):
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "cuda:0"), ("cuda:0", "cpu")])
 def test_an_imported_table_moves_where_create_table_asks(embedded, tmp_path, source, target):
-    store = embedded.open(on_devices(source), restore=build(tmp_path / "imported"))
+    store = embedded.open(on_devices(source, target), restore=build(tmp_path / "imported"))
+    assert source in devices(store)
     table = store.create_table("t", 4, optimizer=OPTIMIZERS["adam"], device=target)
     assert devices(store) == {target}
     assert contents(train_imported(table)) == expected(optimizer=OPTIMIZERS["adam"], device="cpu")
