@@ -93,6 +93,16 @@ void CheckpointJobs::start_rollback() {
   running_ = std::make_shared<Job>(Job{JobRequest{Kind::rollback}, true, JobState::running});
 }
 
+void CheckpointJobs::ring() {
+  timer_rang_ = true;
+  retry_at_.reset();
+}
+
+void CheckpointJobs::retry_now() {
+  retry_at_.reset();
+  if (timer_rang_) failure_.reset();
+}
+
 void CheckpointJobs::note_started() {
   running_->state = JobState::started;
   answer(*running_);

@@ -38,7 +38,9 @@ class CheckpointJobs {
   // None may be running.
   void start_rollback();
   // Makes an automatic checkpoint due.
-  void ring() { timer_rang_ = true; }
+  void ring();
+  // What made an automatic checkpoint fail may be over.
+  void retry_now();
 
   void note_started();
   void finish(std::optional<Error> failure, Clock::time_point now);

@@ -364,8 +364,8 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
   *change.outcome = verdict.outcome;
   change.outcome->stamp = stamp();
   // To learn that a change was refused is a good answer to resolve().
-  const bool settled =
-      change.resolving && verdict.refusal && verdict.refusal->kind() != ErrorKind::unknown_client;
+  const bool settled = change.resolving && verdict.is_promised;
+  if (settled) hold_until_abort_is_logged(change);
   change.call->finish_part(settled ? std::nullopt : verdict.refusal);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "actors/change_plan.h"
 #include "actors/checkpoint_jobs.h"
 #include "actors/checkpointer.h"
@@ -119,6 +121,7 @@ class Coordinator {
     bool awaits_all = false;
     bool tables_are_due = true;
     bool must_go_back = false;
+    bool all_have_joined = false;
     bool job_awaits_members = false;
     std::uint32_t beats_until_rollback = 0;  // After one has failed.
     std::optional<Marker> marker;
@@ -207,6 +210,7 @@ class Coordinator {
   void flush_decisions();
   void send_to_log(Ticket ticket, Change change);
   void hold_until_logged(const std::shared_ptr<CallState>& call, bool took_version);
+  void hold_until_abort_is_logged(const InFlight& resolving);
   void release_held();
   void fail(const Error& reason);
   enum class Pause : std::uint8_t { none, restore, log, forming, joining, parts, backlog };
@@ -257,6 +261,7 @@ class Coordinator {
   std::uint64_t longest_log() const;
   void beat_as_lead();
   void watch_members();
+  void note_comings_and_goings();
   void create_configured_tables();
   std::vector<NodeStatus> node_statuses() const;
 
@@ -294,6 +299,7 @@ class Coordinator {
 
   StorageOutbox* storage_ = nullptr;
   std::uint64_t store_ = 0;
+  std::uint64_t folder_id_ = 0;
   std::map<ShardName, Version> applied_;  // For a checkpoint to check the shards against.
   Version logged_ = 0;
   std::deque<Held> held_;
@@ -318,6 +324,7 @@ class Coordinator {
   std::optional<Error> no_room_;  // In the log.
   Roster roster_{settings_};
   Roster::Standing standing_;
+  std::set<NodeNumber> reported_down_;
   Leading leading_;
   Following member_;
 };

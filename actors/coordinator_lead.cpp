@@ -11,6 +11,7 @@ void Coordinator::resume_as_lead(StoreState& state) {
   leading_ = {.awaits_all = catalog().version == 0 || state.log_is_missing,
               .tables_are_due = leading_.tables_are_due};
   standing_.belonging = {store_, history_};
+  standing_.folder_id = folder_id_;
 }
 
 const Roster::Standing& Coordinator::standing() {
@@ -193,14 +194,14 @@ void Coordinator::watch_members() {
   leading_.must_go_back = straggler && leading_.beats_until_rollback == 0 && !shutting_down_;
   if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
     storage_->warn(concat("the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
-                          settings_.describe_node(*straggler), ": ", roster_[*straggler].reason));
+                          settings_.describe_node(*straggler), ": ", roster_[*straggler].reason,
+                          logs_changes() ? ". Each node sets its log aside in its data_dir" : ""));
     leading_.tables_are_due = true;
     jobs_.start_rollback();
     storage_->send(VerifyTask{{}, jobs_.running()->progress, true});
   }
-  const auto has_joined = [this](NodeNumber node) { return roster_.has_joined(node); };
-  if ((leading_.awaits_all || beats_of_grace_ > 0) &&
-      std::ranges::all_of(roster_.others(), has_joined)) {
+  note_comings_and_goings();
+  if (leading_.all_have_joined) {
     leading_.awaits_all = false;
     beats_of_grace_ = 0;
   }
@@ -210,6 +211,21 @@ void Coordinator::watch_members() {
     leading_.tables_are_due = false;
     create_configured_tables();
   }
+}
+
+void Coordinator::note_comings_and_goings() {
+  bool all = true;
+  for (const NodeNumber node : roster_.others()) {
+    const bool has_joined = roster_.has_joined(node);
+    all = all && has_joined;
+    if (has_joined && reported_down_.erase(node) > 0) {
+      storage_->warn(settings_.describe_node(node) + " is up");
+    } else if (roster_[node].silent_beats >= kBeatsUntilDown && !shutting_down_ &&
+               reported_down_.insert(node).second) {
+      storage_->warn(concat(settings_.describe_node(node), " is down: ", roster_.problem_of(node)));
+    }
+  }
+  if (!std::exchange(leading_.all_have_joined, all) && all) jobs_.retry_now();
 }
 
 void Coordinator::create_configured_tables() {

@@ -22,6 +22,7 @@ void Coordinator::send_report(std::vector<Ticket> expired) {
                                .serial = ++member_.reports,
                                .nonce = member_.nonce,
                                .store = store_,
+                               .folder_id = folder_id_,
                                .stamp = stamp(),
                                .last_restore = history_.last_restore(),
                                .logged = member_.reported,

@@ -6,6 +6,7 @@ namespace embank {
 void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   storage_ = &storage;
   store_ = state.store;
+  folder_id_ = state.folder_id;
   history_ = state.history;
   incarnation_ = state.incarnation;
   lead_ = std::move(state.lead);
@@ -27,6 +28,14 @@ void Coordinator::hold_until_logged(const std::shared_ptr<CallState>& call, bool
   call->add_parts(1);
   held_.push_back({call, catalog().version, took_version});
   if (failure_) release_held();
+}
+
+// In a cluster, another node may be routing an attempt, and would go on after the lead's restart.
+void Coordinator::hold_until_abort_is_logged(const InFlight& resolving) {
+  if (!in_cluster() || !logs_changes() || restore_step_ == RestoreStep::replacing) return;
+  resolving.call->add_parts(1);
+  log_bytes_ += kRecordsOverhead;
+  to_log(AbortTask{resolving.proposal.id, resolving.call});
 }
 
 void Coordinator::release_held() {
@@ -111,8 +120,10 @@ std::string Coordinator::describe(Pause pause) const {
       return "the cluster has not formed yet: " + roster_.absentees();
     case Pause::joining:
       return concat(self, "it has not been let in by the lead, ",
-                    settings_.describe_node(kLeadNode), member_.reason.empty() ? "" : ", because ",
-                    member_.reason);
+                    settings_.describe_node(kLeadNode),
+                    member_.silent_beats >= kBeatsUntilDown ? ", whose peer port it does not reach"
+                    : member_.reason.empty()                ? ""
+                                                            : ", because " + member_.reason);
     case Pause::parts:
       return concat(self, "it holds ", format_bytes(parts_.bytes()),
                     " of changes that wait for a commit");

@@ -349,31 +349,43 @@ Decisions Lead::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) 
 }
 
 Decisions Lead::resolve(Ticket ticket, const ChangeId& id) {
-  const Error aborted(ErrorKind::timeout, "the change was aborted at its client's request");
   withdraw_if([&](const Proposal& push) {
-    return same_change(push.id, id) ? std::optional(aborted) : std::nullopt;
+    return same_change(push.id, id) ? std::optional(aborted_on_request()) : std::nullopt;
   });
-  if (std::optional<Verdict> earlier = records_.note_attempt(id)) {
-    decisions_.verdicts.emplace_back(ticket, std::move(*earlier));
-  } else {
-    settle({{.ticket = ticket, .id = id}}, {aborted});
-  }
+  decisions_.verdicts.emplace_back(ticket, records_.resolve(id));
   return take_decisions();
 }
 
-Decisions Lead::expire(Clock::time_point now) {
+void Lead::replay_abort(const ChangeId& id) {
+  records_.admit(id.client);
+  records_.resolve(id);
+}
+
+Error Lead::round_is_late() const {
   std::vector<std::string> missing;
   constexpr std::size_t kMostNamed = 16;
   for (std::uint32_t rank = 0; rank < settings_.grads_to_wait && missing.size() < kMostNamed;
        ++rank) {
     if (!round_.contains(rank)) missing.push_back(std::to_string(rank));
   }
-  const Error late(
+  return {
       ErrorKind::timeout,
       concat("the round did not fill in time: ", round_.size(), " of ", settings_.grads_to_wait,
-             " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn"));
-  withdraw_if([&](const Proposal& push) {
-    return push.deadline <= now ? std::optional(late) : std::nullopt;
+             " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn")};
+}
+
+Decisions Lead::expire(Clock::time_point now) {
+  if (round_.empty() || next_deadline() > now) return take_decisions();
+  const Error late = round_is_late();
+  for (auto& [rank, attempt] : round_) {
+    if (round_.size() < attempt.most_seated) continue;
+    attempt.most_seated = round_.size();
+    attempt.lateness = late;
+  }
+  remove_waiting_if([&](const Attempt& attempt) {
+    if (attempt.proposal.deadline > now) return false;
+    settle(attempt, {attempt.lateness.value_or(late)});
+    return true;
   });
   return take_decisions();
 }

@@ -82,6 +82,7 @@ class Lead {
   // kind. Throws invalid_argument if that cannot be.
   Commit replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
                 const Proposal& proposal);
+  void replay_abort(const ChangeId& id);
 
   Decisions propose(Proposal proposal);
 
@@ -105,6 +106,9 @@ class Lead {
   struct Attempt {
     Proposal proposal;
     std::vector<Ticket> retries;  // They wait for the same verdict.
+    // Its round at its fullest, so that it blames no rank that gave up a moment earlier.
+    std::size_t most_seated = 0;
+    std::optional<Error> lateness;
   };
 
   void decide(Attempt& attempt);
@@ -122,6 +126,7 @@ class Lead {
   std::uint64_t checked_staleness(const Proposal& push) const;
   void check_lr_agrees(const Proposal& push) const;
 
+  Error round_is_late() const;
   double lr_of(const Touch& touch) const;
   std::uint64_t take_step(Catalog::Entry& table);
   Attempt* find_waiting(const ChangeId& id);

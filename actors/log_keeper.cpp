@@ -105,12 +105,24 @@ void LogKeeper::run(const Belonging& belonging) {
     if (std::exchange(start.store, belonging.store) != belonging.store) cut(start);
     segment_.append(encode(belonging), reserved_);
   });
+  failure_of([&] { folder_.set_aside_before(std::exchange(first_kept_, 0)); });
 }
 
 void LogKeeper::run(const DiscardTask& discard) {
   if (!undecided_.contains(discard.ticket) || failure_) return;
   forget(discard.ticket);
   failure_of([&] { segment_.append(encode_discard(discard.ticket), reserved_); });
+}
+
+void LogKeeper::run(const AbortTask& task) {
+  std::optional<Error> no_room;
+  or_fail_for_good([&] {
+    no_room = failure_of([&] { segment_.append(encode_abort(task.id), 0); });
+    if (no_room && no_room->kind() != ErrorKind::out_of_capacity) throw Error(*no_room);
+  });
+  if (no_room && !failure_) return task.call->finish_part(std::move(no_room));
+  unsynced_aborts_.push_back(task.call);
+  has_news_ = true;
 }
 
 void LogKeeper::run(const CutTask& task) {
@@ -137,6 +149,7 @@ void LogKeeper::forget(Ticket ticket) {
 Logged LogKeeper::flush() {
   if (syncs_) or_fail_for_good([&] { segment_.sync(); });
   has_news_ = false;
+  for (const auto& call : std::exchange(unsynced_aborts_, {})) call->finish_part(failure_);
   return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_, no_room_};
 }
 

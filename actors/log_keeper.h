@@ -16,13 +16,19 @@ struct CutTask {
   std::uint64_t checkpoint = 0;
 };
 
+// Holds a part of the call until the abort is as durable as a commit.
+struct AbortTask {
+  ChangeId id;
+  std::shared_ptr<CallState> call;
+};
+
 // The last task. It is answered with Logged::closed.
 struct CloseTask {};
 
 using DecisionBatch = std::vector<std::shared_ptr<const Decision>>;
 
 using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, Belonging, DiscardTask,
-                             CutTask, CloseTask>;
+                             AbortTask, CutTask, CloseTask>;
 
 // Every commit up to this version is as durable as the settings ask, or else the log has failed.
 struct Logged {
@@ -43,6 +49,9 @@ class LogKeeper {
   LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
             const std::vector<LoggedChange>& undecided = {});
 
+  // For a member. This happens only once the lead has let it in, for the directory may be wrong.
+  void abandon_on_joining(std::uint64_t first_kept) { first_kept_ = first_kept; }
+
   // A change is answered as a shard would.
   std::optional<Staged> handle(const LogTask& task);
 
@@ -56,6 +65,7 @@ class LogKeeper {
   void run(const DecisionBatch& decisions);
   void run(const Belonging& belonging);
   void run(const DiscardTask& discard);
+  void run(const AbortTask& task);
   void run(const CutTask& task);
   void run(const CloseTask& task);
   std::optional<Staged> run(const LoggedChange& logged);
@@ -74,7 +84,9 @@ class LogKeeper {
   Version committed_;
   bool has_news_ = false;
   bool closed_ = false;
+  std::uint64_t first_kept_ = 0;
   std::vector<Ticket> unsynced_parts_;
+  std::vector<std::shared_ptr<CallState>> unsynced_aborts_;
   std::deque<std::shared_ptr<const Decision>> unwritten_;
   std::optional<Error> no_room_;
   std::optional<Error> failure_;

@@ -37,9 +37,10 @@ class LogReplay {
                         "after a crash. It is left out: the store is at version ", version()));
     }
     // The lead's own are void, for it starts a new epoch.
-    for (auto& each : seat_.leads() ? Staged() : std::move(staged_)) {
-      state_.undecided.push_back(std::move(each.second));
-    }
+    if (seat_.leads()) staged_.clear();
+    if (!staged_.empty()) check_same_layout();  // The lead may have committed them.
+    for (auto& each : staged_) state_.undecided.push_back(std::move(each.second));
+    state_.first_segment = first;
     return {.number = std::max(newest + 1, first), .previous_end = end_, .follows = last_};
   }
 
@@ -127,6 +128,8 @@ class LogReplay {
         if (seat_.leads()) state_.backlog.add(decision);
         return;
       }
+      case RecordType::abort:
+        return state_.lead.replay_abort(decode_abort(record.body));
       case RecordType::belonging:
         if (written_at_ == seat_) state_.history = decode_belonging(record.body).history;
         return;
@@ -137,17 +140,20 @@ class LogReplay {
 
   void stage(LoggedChange logged) {
     if (!seat_.is_alone()) logged.change.portion = Portion::part;
-    if (written_at_ == seat_) staged_[logged.ticket] = std::move(logged);
+    staged_[logged.ticket] = std::move(logged);
+  }
+
+  void check_same_layout() const {
+    if (written_at_ == seat_) return;
+    throw Error(ErrorKind::unavailable,
+                concat("the layout has changed: ", printable(last_path_.string()),
+                       " holds changes of node ", written_at_.node + 1, " of ", written_at_.nodes,
+                       " that no checkpoint has, and this is node ", seat_.node + 1, " of ",
+                       seat_.nodes, ". Start the old layout and write a checkpoint first"));
   }
 
   std::vector<LoggedChange> take(const std::vector<Ticket>& tickets) {
-    if (written_at_ != seat_) {
-      throw Error(ErrorKind::unavailable,
-                  concat("the layout has changed: ", printable(last_path_.string()),
-                         " holds changes of node ", written_at_.node + 1, " of ", written_at_.nodes,
-                         " that no checkpoint has, and this is node ", seat_.node + 1, " of ",
-                         seat_.nodes, ". Start the old layout and write a checkpoint first"));
-    }
+    check_same_layout();
     std::vector<LoggedChange> changes;
     for (const Ticket ticket : tickets) {
       auto found = staged_.extract(ticket);

@@ -18,6 +18,9 @@ namespace {
 
 constexpr auto kGreetingTime = std::chrono::seconds(2);
 
+// Nodes that are started together should not warn of each other.
+constexpr auto kTimeBeforeWarning = std::chrono::seconds(2);
+
 // The other may be its own predecessor, whose link has yet to time out.
 constexpr const char* kPlaceIsTaken = "another process is connected under that name";
 constexpr std::uint32_t kCallsForPredecessor = 2 * kBeatsUntilDown;
@@ -50,7 +53,7 @@ class PeerLink::Impl {
     self_ = system_.spawn(
         [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
     if (!settings_.seat().leads()) {
-      caller_ = std::thread([this, port = lead.port] { keep_calling(port); });
+      caller_ = std::thread([this, lead] { keep_calling(lead); });
       return;
     }
     const auto port = system_.middleman().publish(self_, lead.port, lead.host.c_str(), true);
@@ -132,33 +135,41 @@ class PeerLink::Impl {
     if (std::exchange(last_warning_, text) != text) handlers_.warn(text);
   }
 
-  void keep_calling(std::uint16_t port) {
+  void keep_calling(const Address& lead) {
     const caf::scoped_actor caller(system_, true);
+    auto away_since = std::chrono::steady_clock::now();
     std::unique_lock lock(mutex_);
     while (!stopping_) {
       lock.unlock();
-      const bool linked = call(caller, port);
+      bool linked = false;
+      const std::optional<Error> problem = failure_of([&] { linked = call(caller, lead); });
       if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
+      if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
+        warn_once(concat("the lead's peer port is out of reach: ", problem->what()));
+      }
       lock.lock();
-      if (linked) changed_.wait(lock, [&] { return stopping_ || !peers_[kLeadNode]; });
+      if (linked) {
+        changed_.wait(lock, [&] { return stopping_ || !peers_[kLeadNode]; });
+        away_since = std::chrono::steady_clock::now();
+        last_warning_.clear();
+      }
       changed_.wait_for(lock, kHeartbeat, [&] { return stopping_; });
     }
   }
 
   // The middleman's own connect has no deadline, so its broker is given a connected socket.
-  bool call(const caf::scoped_actor& caller, std::uint16_t port) {
+  bool call(const caf::scoped_actor& caller, const Address& address) {
     const int socket = handlers_.connect_to_lead();
-    if (socket < 0) return false;
     caf::io::middleman& middleman = system_.middleman();
     const auto ignore = [](const caf::error&) {};
     caf::actor lead;
     caller
         ->request(middleman.named_broker<caf::io::basp_broker>(caf::atom("BASP")), kGreetingTime,
-                  caf::connect_atom::value, middleman.backend().new_scribe(socket), port)
+                  caf::connect_atom::value, middleman.backend().new_scribe(socket), address.port)
         .receive([&](const caf::node_id&, const caf::strong_actor_ptr& found,
                      const std::set<std::string>&) { lead = caf::actor_cast<caf::actor>(found); },
                  ignore);
-    if (!lead) return false;
+    if (!lead) throw Error(ErrorKind::unavailable, "no lead answers at " + address.to_string());
     std::optional<std::string> refusal;
     caller
         ->request(lead, kGreetingTime, caf::join_atom::value, settings_.node_name, settings_.node,

@@ -18,7 +18,7 @@ class PeerLink {
   struct Handlers {
     // As Engine::deliver.
     std::function<void(NodeNumber from, std::optional<std::string> message)> deliver;
-    // Gives a connected socket within a few seconds, or -1.
+    // Gives a connected socket within a few seconds, or throws.
     std::function<int()> connect_to_lead;
     std::function<void(const std::string&)> warn;
     // The lead has refused this node, which it had never let in.

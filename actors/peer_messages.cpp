@@ -30,10 +30,11 @@ void code_share(auto& coder, auto& share) {
 }
 
 void code_report(auto& coder, auto& report) {
-  code(coder, report.incarnation, report.serial, report.nonce, report.store, report.stamp.epoch,
-       report.stamp.version, report.last_restore, report.logged, report.checkpoint,
-       report.reloaded_for, report.loading, report.lost_part, report.missed_feed, report.leaving,
-       report.failure, report.oldest_ticket, report.published, report.log_bytes, report.progress);
+  code(coder, report.incarnation, report.serial, report.nonce, report.store, report.folder_id,
+       report.stamp.epoch, report.stamp.version, report.last_restore, report.logged,
+       report.checkpoint, report.reloaded_for, report.loading, report.lost_part, report.missed_feed,
+       report.leaving, report.failure, report.oldest_ticket, report.published, report.log_bytes,
+       report.progress);
   code_numbers(coder, report.expired);
   coder.maybe(report.share, [&](auto& share) { code_share(coder, share); });
 }

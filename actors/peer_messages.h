@@ -31,6 +31,7 @@ struct Report {
   std::uint64_t nonce = 0;  // From the latest feed. It shows that this incarnation is alive now.
 
   std::uint64_t store = 0;  // 0 if it is empty.
+  std::uint64_t folder_id = 0;
   Stamp stamp;
   std::uint64_t last_restore = 0;
   Version logged = 0;

@@ -111,6 +111,8 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasi
   StoreState& state = loader.state();
   SegmentStart next;
   RestoreNote note;
+  // A cluster may go back for no better reason than a mistyped data_dir.
+  bool keeps_abandoned_log = false;
   if (storage.has_checkpoints()) {
     if (seat.leads()) {
       CheckpointFolder::clear_partial(*site.files, site.checkpoints());
@@ -138,6 +140,11 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasi
     }
     if (!storage.data_dir.empty()) next = replay_log(site, origin, loader, progress);
     next.origin = origin.key;
+    if (!seat.is_alone()) {
+      if (seat.leads()) ensure_folder_id(*site.files, site.checkpoints(), new_id(site));
+      state.folder_id = folder_id(*site.files, site.checkpoints());
+    }
+    keeps_abandoned_log = !seat.is_alone() && storage.logs_changes() && origin.is_restore();
     // So that the lead refuses the directory of another store, and does not take it for empty.
     if (!seat.leads() && state.store == 0) state.store = identity.id;
   }
@@ -151,9 +158,11 @@ StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasi
     next = {state.store, next.number,       epoch,
             version,     next.previous_end, storage.logs_changes(),
             seat,        next.origin,       next.follows};
+    if (seat.leads() && keeps_abandoned_log) site.log().set_aside_before(note.log_segment);
     if (seat.leads())
       site.log().remove_before(note.log_segment);  // First, in case the disk is full.
     state.log = std::make_shared<LogKeeper>(site.log(), next, storage.durability, state.undecided);
+    if (!seat.leads() && keeps_abandoned_log) state.log->abandon_on_joining(state.first_segment);
   } else if (storage.has_checkpoints() && seat.leads()) {
     // With no log to hold the new epoch, the next start would not know its clients.
     note.history = state.history;

@@ -6,6 +6,17 @@
 #include "core/hash.h"
 
 namespace embank {
+namespace {
+
+Verdict promised_abort() {
+  return {.refusal = aborted_on_request(), .is_promised = true};
+}
+
+}  // namespace
+
+Error aborted_on_request() {
+  return {ErrorKind::timeout, "the change was aborted at its client's request"};
+}
 
 ClientId RetryRecords::add_client() {
   // Keyed by the epoch, so that an id from before a restart is not someone else's now.
@@ -30,8 +41,8 @@ void RetryRecords::readmit(ClientId client) {
   if (!forgot_changes_) admit(client);
 }
 
-// A change that was refused or did nothing can be decided anew: its client never heard of that. So
-// can the creation of a table.
+// A change that did nothing, or was refused without a promise, can be decided anew: a client that
+// sends it again never heard of that. So can the creation of a table.
 void RetryRecords::save(Manifest& manifest) const {
   manifest.forgot_clients = forgot_changes_;
   for (auto client = clients_.rbegin(); client != clients_.rend(); ++client) {
@@ -40,6 +51,7 @@ void RetryRecords::save(Manifest& manifest) const {
     for (const auto& [sequence, verdict] : client->open) {
       const bool took_version = verdict && verdict->outcome.applied && !verdict->outcome.table;
       stored.open[sequence] = took_version ? std::optional(verdict->outcome.version) : std::nullopt;
+      if (verdict && verdict->is_promised) stored.open[sequence] = StoredClient::kAborted;
     }
   }
 }
@@ -53,7 +65,11 @@ void RetryRecords::restore(const Manifest& manifest) {
     client.newest = stored.newest;
     for (const auto& [sequence, version] : stored.open) {
       std::optional<Verdict>& verdict = client.open[sequence];
-      if (version) verdict.emplace().outcome = {.version = *version, .applied = true};
+      if (version == StoredClient::kAborted) {
+        verdict = promised_abort();
+      } else if (version) {
+        verdict.emplace().outcome = {.version = *version, .applied = true};
+      }
     }
   }
 }
@@ -93,11 +109,28 @@ std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {
   return record->second;
 }
 
-void RetryRecords::settle(const ChangeId& id, const Verdict& verdict) {
+std::optional<Verdict>* RetryRecords::record_of(const ChangeId& id) {
   const auto known = by_id_.find(id.client);
-  if (known == by_id_.end()) return;
+  if (known == by_id_.end()) return nullptr;
   const auto record = known->second->open.find(id.sequence);
-  if (record != known->second->open.end()) record->second = verdict;
+  return record != known->second->open.end() ? &record->second : nullptr;
+}
+
+void RetryRecords::settle(const ChangeId& id, const Verdict& verdict) {
+  if (std::optional<Verdict>* const record = record_of(id)) *record = verdict;
+}
+
+Verdict RetryRecords::resolve(const ChangeId& id) {
+  const std::optional<Verdict> earlier = note_attempt(id);
+  if (!earlier) {
+    settle(id, promised_abort());
+    return promised_abort();
+  }
+  std::optional<Verdict>* const record = record_of(id);
+  if (record == nullptr || !*record) return *earlier;
+  Verdict& verdict = record->value();
+  verdict.is_promised = verdict.refusal.has_value();
+  return verdict;
 }
 
 }  // namespace embank

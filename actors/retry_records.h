@@ -12,7 +12,10 @@ namespace embank {
 struct Verdict {
   std::optional<Error> refusal;
   Outcome outcome;
+  bool is_promised = false;  // A client was told that it will never be applied.
 };
+
+Error aborted_on_request();
 
 // Remembers the verdict on each change until its client confirms it, so that a retry is applied
 // once. The clients that were silent longest are forgotten first.
@@ -31,6 +34,9 @@ class RetryRecords {
 
   void settle(const ChangeId& id, const Verdict& verdict);
 
+  // The verdict that stands. Unless the change has been decided, that is now an abort.
+  Verdict resolve(const ChangeId& id);
+
   // For a client from before a restart. Only changes are logged, so one that is not known has made
   // none, unless a client that had was ever forgotten.
   void readmit(ClientId client);
@@ -47,6 +53,8 @@ class RetryRecords {
     // A sequence number up to `newest` that is not here has been confirmed.
     std::map<std::uint64_t, std::optional<Verdict>> open;
   };
+
+  std::optional<Verdict>* record_of(const ChangeId& id);
 
   std::uint64_t epoch_;
   std::size_t max_clients_;

@@ -85,7 +85,9 @@ void Roster::judge(Member& member, const Standing& lead) const {
                  concat("it belongs to another store: its identity is ", to_hex(report.store),
                         ", and the lead's is ", to_hex(lead.belonging.store)));
   }
-  if (missed_restore) return reload();
+  // One that has changes may have the right folder, and the lead the wrong one.
+  const bool has_other_folder = report.folder_id != lead.folder_id;
+  if (missed_restore || (has_other_folder && version == 0)) return reload();
 
   const bool strayed = foreign || version > lead.version ||
                        (report.stamp.epoch != 0 && !history.contains(report.stamp));
@@ -94,7 +96,8 @@ void Roster::judge(Member& member, const Standing& lead) const {
   // With no log, a reload alone takes it back to the checkpoint.
   const bool reload_helps =
       strayed && !settings_.storage.logs_changes() && report.reloaded_for != order_id(lead);
-  if (reload_helps || report.checkpoint < lead.checkpoint) return reload();
+  // The cluster must not go back for one that cannot follow it there.
+  if (reload_helps || has_other_folder || report.checkpoint < lead.checkpoint) return reload();
   order(Order::wait, strayed ? concat("it is at version ", version, ", which the lead has lost")
                              : concat("it has lost what came after version ", version));
 }

@@ -16,6 +16,7 @@ class Roster {
   // How the lead itself stands.
   struct Standing {
     Belonging belonging;
+    std::uint64_t folder_id = 0;
     Version version = 0;
     Version logged = 0;  // Nobody may hear of more.
     Version checkpoint = 0;

@@ -51,6 +51,8 @@ struct StoreState {
 
   // In a cluster.
   bool log_is_missing = false;
+  std::uint64_t first_segment = 0;      // Of those that it goes on from.
+  std::uint64_t folder_id = 0;          // The same on nodes that share their folder of checkpoints.
   Backlog backlog;                      // The lead's.
   std::vector<LoggedChange> undecided;  // A member's parts.
 };

@@ -21,6 +21,7 @@
 #include "client/socket.h"
 #include "node/config.h"
 #include "schemas/wire.h"
+#include "storage/checkpoint_folder.h"
 
 namespace embank {
 namespace {
@@ -35,9 +36,9 @@ class StandIn {
   explicit StandIn(NodeConfig config) : config_(std::move(config)), link_(config_.store) {
     report_.incarnation = random_bits();
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
-      if (message) message->empty() ? report() : take(decode_feed(*message));
+      if (message) message->empty() ? greet() : take(decode_feed(*message));
     };
-    const auto connect = [this] { return try_to_connect(config_.lead_peer); };
+    const auto connect = [this] { return connect_briefly(config_.lead_peer); };
     link_.start(config_.lead_peer,
                 {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
   }
@@ -63,6 +64,13 @@ class StandIn {
   }
 
  private:
+  void greet() {
+    std::unique_lock lock(mutex_);
+    report_.folder_id = folder_id(*local_file_system(), config_.store.storage.checkpoint_dir);
+    lock.unlock();
+    report();
+  }
+
   void take(const Feed& feed) {
     std::unique_lock lock(mutex_);
     report_.nonce = feed.nonce;

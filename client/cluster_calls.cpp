@@ -94,12 +94,14 @@ auto ClusterCalls::with_fresh_catalog(const CallContext& context, Work work) {
 }
 
 // So that pulls go on without the lead.
-Description ClusterCalls::describe_anywhere(const Describe& request, const CallContext& context) {
+template <class Request>
+typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
+                                                   const CallContext& context) {
   try {
     return ask_once(kLeadNode, request, briefly(context, kGlance));
   } catch (const NoAnswer&) {
     for (NodeNumber node = 0; node < size(); ++node) {
-      std::optional<Description> found;
+      std::optional<typename Request::Reply> found;
       try {
         if (node != kLeadNode) found = ask_once(node, request, briefly(context, kGlance));
       } catch (const Error&) {
@@ -117,8 +119,7 @@ Description ClusterCalls::call(const Describe& request, const CallContext& conte
   if (request.everything && request.usage) return status(request, context);
   if (!request.usage) {
     const bool wants_version = request.tables.empty() && !request.everything;
-    return wants_version ? ask_once(kLeadNode, request, context)
-                         : describe_anywhere(request, context);
+    return wants_version ? ask_once(kLeadNode, request, context) : ask_anywhere(request, context);
   }
   Description total = ask_once(kLeadNode, request, context);
   std::vector<Description> others(size());
@@ -180,7 +181,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
 
 // For a caller that knows only names. It has then seen the version at which they were looked up.
 std::vector<TableInfo> ClusterCalls::look_up(std::vector<std::string> names, CallContext& context) {
-  Description found = describe_anywhere({std::move(names)}, context);
+  Description found = ask_anywhere(Describe{std::move(names)}, context);
   context.seen = found.stamp;
   return std::move(found.tables);
 }
@@ -209,8 +210,13 @@ ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
 ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
   SplitRead split(request, size());
   std::vector<SplitRead::Leg>& legs = split.legs();
+  const bool needs_no_node =
+      request.min_version == 0 &&
+      std::ranges::all_of(request.parts, [](auto& part) { return part.ids.empty(); });
   fan_out(waiters_, legs.size(), context.deadline, [&](std::size_t i, const Deadline& deadline) {
-    legs[i].reply = ask(legs[i].node, legs[i].request, until(context, deadline));
+    const CallContext own = until(context, deadline);
+    legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
+                                  : ask(legs[i].node, legs[i].request, own);
   });
   Span span;
   for (const SplitRead::Leg& leg : legs) span.add(leg.reply.stamp, leg.reply.oldest_version);

@@ -56,8 +56,9 @@ class ClusterCalls {
   typename Request::Reply ask(NodeNumber node, const Request& request, const CallContext& context);
   template <class Work>
   auto with_fresh_catalog(const CallContext& context, Work work);
+  template <class Request>
+  typename Request::Reply ask_anywhere(const Request& request, const CallContext& context);
 
-  Description describe_anywhere(const Describe& request, const CallContext& context);
   Description status(const Describe& request, const CallContext& context);
   std::vector<TableInfo> look_up(std::vector<std::string> names, CallContext& context);
   ReadReply read(const Read& request, const CallContext& context);

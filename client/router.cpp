@@ -10,7 +10,7 @@ namespace {
 class Router final : public UniformTransport<Router> {
  public:
   explicit Router(std::vector<Address> addresses)
-      : contact_(make_rpc_transport(std::move(addresses))) {}
+      : given_(make_rpc_transport(std::move(addresses))), contact_(given_) {}
 
   bool shares_memory() const override { return false; }
 
@@ -29,8 +29,29 @@ class Router final : public UniformTransport<Router> {
   }
 
  private:
+  std::shared_ptr<Transport> contact() {
+    const std::lock_guard lock(mutex_);
+    return contact_;
+  }
+
+  // The nodes that it was given may have left the cluster, so those that it has learned of take
+  // turns.
+  Welcome ask_for_layout(const CallContext& context) {
+    try {
+      return contact()->call(Hello{true}, context);
+    } catch (const NoAnswer&) {
+      const std::lock_guard lock(mutex_);
+      if (!cluster_) throw;
+      const std::vector<NodeAddress>& nodes = cluster_->settings().nodes;
+      const std::size_t turn = turns_++ % (nodes.size() + 1);
+      contact_ =
+          turn < nodes.size() ? make_rpc_transport({Address::parse(nodes[turn].address)}) : given_;
+      throw;
+    }
+  }
+
   Welcome learn_layout(const CallContext& context) {
-    Welcome welcome = contact_->call(Hello{true}, context);
+    Welcome welcome = ask_for_layout(context);
     const std::vector<NodeAddress>& nodes = welcome.settings.nodes;
     const std::lock_guard lock(mutex_);
     knows_layout_ = true;
@@ -71,7 +92,7 @@ class Router final : public UniformTransport<Router> {
     try {
       if (calls) return calls->call(request, context);
       context.seat = Seat();
-      return contact_->call(request, context);
+      return contact()->call(request, context);
     } catch (const NoAnswer&) {
       if (calls) doubts_layout_ = true;
       throw;
@@ -93,10 +114,12 @@ class Router final : public UniformTransport<Router> {
     context.deadline.pause({});
   }
 
-  const std::shared_ptr<Transport> contact_;
+  const std::shared_ptr<Transport> given_;
   std::atomic<bool> knows_layout_ = false;
   std::atomic<bool> doubts_layout_ = false;
   std::mutex mutex_;
+  std::shared_ptr<Transport> contact_;
+  std::size_t turns_ = 0;
   std::shared_ptr<ClusterCalls> cluster_;
 };
 

@@ -152,12 +152,8 @@ kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
   throw unreachable(address, std::generic_category().message(problem));
 }
 
-int try_to_connect(const Address& address) {
-  try {
-    return connect_to(address, Deadline(std::chrono::seconds(1))).release();
-  } catch (const Error&) {
-    return -1;
-  }
+int connect_briefly(const Address& address) {
+  return connect_to(address, Deadline(std::chrono::seconds(1))).release();
 }
 
 kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket) {

@@ -10,8 +10,8 @@ namespace embank {
 // A connected, non-blocking socket. Throws NoAnswer.
 kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline);
 
-// The same for the caller to close, or -1 after at most a second.
-int try_to_connect(const Address& address);
+// The same within a second, for the caller to close.
+int connect_briefly(const Address& address);
 
 // KJ's own socket streams are tied to one thread's event loop. This one runs on any event port.
 kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket);

@@ -19,6 +19,10 @@ Json table_json(const TableInfo& table) {
           {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};
 }
 
+bool answered(const NodeStatus& node) {
+  return node.shards > 0;
+}
+
 Json nodes_json(const Description& description) {
   const StoreSettings& settings = description.settings;
   const bool is_alone = description.nodes.empty();
@@ -26,15 +30,14 @@ Json nodes_json(const Description& description) {
   Json nodes = Json::array();
   for (NodeNumber i = 0; i < (is_alone ? 1 : description.nodes.size()); ++i) {
     const NodeStatus& node = is_alone ? own : description.nodes[i];
-    const bool answered = node.shards > 0;
     nodes.push_back(
         {{"name", is_alone ? settings.node_name : settings.nodes.at(i).name},
          {"address", is_alone ? Json() : Json(settings.nodes.at(i).address)},
          {"lead", i == kLeadNode},
          {"state", std::array{"up", "waiting", "down"}.at(static_cast<std::size_t>(node.state))},
          {"problem", node.problem.empty() ? Json() : Json(node.problem)},
-         {"shards", answered ? Json(node.shards) : Json()},
-         {"version", answered ? Json(node.version) : Json()}});
+         {"shards", answered(node) ? Json(node.shards) : Json()},
+         {"version", answered(node) ? Json(node.version) : Json()}});
   }
   return nodes;
 }
@@ -58,7 +61,9 @@ std::string status_json(const Description& description) {
   for (const TableInfo& table : description.tables) tables[table.spec.name] = table_json(table);
   Json shapes = Json::object();
   for (const auto& [name, shape] : description.dense) shapes[name] = shape;
-  return to_text(Json{{"version", description.stamp.version},
+  const bool is_known =
+      description.nodes.empty() || std::ranges::any_of(description.nodes, answered);
+  return to_text(Json{{"version", is_known ? Json(description.stamp.version) : Json()},
                       // As text, because many readers of JSON would round a 64-bit number.
                       {"epoch", concat(std::hex, description.stamp.epoch)},
                       {"nodes", nodes_json(description)},

@@ -134,7 +134,7 @@ void serve(const NodeConfig& config) {
       engine->deliver(from, std::move(message));
     };
     peers->start(config.lead_peer,
-                 {deliver, [&] { return try_to_connect(config.lead_peer); }, warn, end});
+                 {deliver, [&] { return connect_briefly(config.lead_peer); }, warn, end});
   }
   {
     kj::Timer& timer = io.provider->getTimer();

@@ -78,6 +78,10 @@ std::string columns(const std::vector<Row>& rows) {
 
 std::string status_report(const std::string& status_json) {
   const Json status = Json::parse(status_json);
+  if (status["version"].is_null()) {
+    return node_lines(status["nodes"]) +
+           "\nno node serves, so the version and the tables are not known\n";
+  }
   std::string report = concat(node_lines(status["nodes"]), "version   ", status["version"],
                               "\ntraining  ", training_line(status), "\n");
   if (!status["storage"].is_null()) report += storage_lines(status["storage"]);

@@ -9,6 +9,8 @@
 namespace embank {
 namespace {
 
+constexpr const char* kFolderIdName = ".folder-id";
+
 // Of a name that directory_name gave.
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
@@ -215,6 +217,16 @@ void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder, std:
     if (spared != 0 && name.find(to_hex(spared)) != std::string::npos) continue;
     failure_of([&] { files.remove_directory(folder / name); });
   }
+}
+
+std::uint64_t folder_id(ReadableFiles& files, const Path& folder) {
+  if (!includes(files.list(folder), kFolderIdName)) return 0;
+  return checksum(bytes_of(files.read_all(folder / kFolderIdName)));
+}
+
+void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t random) {
+  if (folder_id(files, folder) == 0)
+    files.replace(folder / kFolderIdName, bytes_of(to_hex(random)));
 }
 
 Path locate_checkpoint(ReadableFiles& files, const Path& path) {

@@ -24,6 +24,8 @@ class CheckpointFolder {
     std::uint64_t log_segment = 0;
     std::uint64_t key = 0;  // Differs for each checkpoint, and for each restore.
     std::string warning;
+
+    bool is_restore() const { return key != (checkpoint != nullptr ? checkpoint->manifest.id : 0); }
   };
   // Throws corrupt_checkpoint if a checkpoint that may be the newest cannot be read.
   Origin origin() const;
@@ -69,6 +71,11 @@ class CheckpointFolder {
   std::optional<RestoreNote> note_;
   std::uint64_t last_serial_ = 0;
 };
+
+// By this, the nodes of a cluster tell that they share the folder. 0 if the lead has left none
+// there.
+std::uint64_t folder_id(ReadableFiles& files, const Path& folder);
+void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t random);
 
 // `path` is a checkpoint, or else a folder of them or a data directory, and then it is the newest.
 Path locate_checkpoint(ReadableFiles& files, const Path& path);

@@ -142,6 +142,10 @@ RecordBody encode_discard(Ticket ticket) {
   return record(RecordType::discard, [&](Encoder& to) { to(ticket); });
 }
 
+RecordBody encode_abort(const ChangeId& id) {
+  return record(RecordType::abort, [&](Encoder& to) { code_id(to, id); });
+}
+
 SegmentStart decode_start(const Array<const std::byte>& body) {
   return read_record<SegmentStart>(body, code_start<Decoder, SegmentStart>);
 }
@@ -166,6 +170,10 @@ Belonging decode_belonging(const Array<const std::byte>& body) {
 
 Ticket decode_discard(const Array<const std::byte>& body) {
   return read_record<Ticket>(body, [](Decoder& from, Ticket& to) { from(to); });
+}
+
+ChangeId decode_abort(const Array<const std::byte>& body) {
+  return read_record<ChangeId>(body, code_id<Decoder, ChangeId>);
 }
 
 std::size_t commit_bytes_for(const Change& change) {

@@ -11,7 +11,15 @@ class Encoder;
 class Decoder;
 }  // namespace coding
 
-enum class RecordType : std::uint32_t { start = 1, change, commit, discard, decision, belonging };
+enum class RecordType : std::uint32_t {
+  start = 1,
+  change,
+  commit,
+  discard,
+  decision,
+  belonging,
+  abort
+};
 
 // The first record of a segment.
 struct SegmentStart {
@@ -74,6 +82,8 @@ RecordBody encode(const Decision& decision);
 RecordBody encode(const Belonging& belonging);
 // Says that a change will have no commit, so that a replay need not keep it.
 RecordBody encode_discard(Ticket ticket);
+// Says that no attempt of a change may be applied, not even one that is still on its way.
+RecordBody encode_abort(const ChangeId& id);
 
 // No commit of this change alone has a larger body, and no commit of several has more than their
 // sum.
@@ -86,6 +96,7 @@ LoggedCommit decode_commit(const Array<const std::byte>& body);
 Decision decode_decision(const Array<const std::byte>& body);
 Belonging decode_belonging(const Array<const std::byte>& body);
 Ticket decode_discard(const Array<const std::byte>& body);
+ChangeId decode_abort(const Array<const std::byte>& body);
 
 // Within a message. A node is told of its own parts alone.
 void code_decision(coding::Encoder& encoder, const Decision& decision,

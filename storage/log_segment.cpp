@@ -89,6 +89,18 @@ void LogFolder::remove_before(std::uint64_t number) const {
   }
 }
 
+void LogFolder::set_aside_before(std::uint64_t number) const {
+  std::vector<std::uint64_t> abandoned = segments();
+  std::erase_if(abandoned, [&](std::uint64_t each) { return each >= number; });
+  if (abandoned.empty()) return;
+  const LogFolder aside(
+      *files_, concat(folder_.string(), "-abandoned-", segment(abandoned.front()).stem().string()));
+  files_->make_directories(aside.path());
+  std::ranges::reverse(abandoned);  // After a crash, the rest then goes to the same folder.
+  for (const std::uint64_t old : abandoned) files_->rename(segment(old), aside.segment(old));
+  files_->sync_directory(aside.path());
+}
+
 SegmentWriter::SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs)
     : folder_(folder),
       start_(start),

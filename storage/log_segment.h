@@ -25,6 +25,8 @@ class LogFolder {
   // Syncs a segment that has been published, and its name.
   void make_durable(std::uint64_t number) const;
   void remove_before(std::uint64_t number) const;
+  // Moves them into a folder beside this one, which is named for the first of them.
+  void set_aside_before(std::uint64_t number) const;
 
  private:
   std::vector<std::uint64_t> numbers(std::string_view suffix) const;

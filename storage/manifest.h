@@ -46,6 +46,8 @@ struct StoredDense {
 
 // What makes a client's retries safe.
 struct StoredClient {
+  static constexpr Version kAborted = 0;  // No change takes this version.
+
   ClientId id = 0;
   std::uint64_t newest = 0;
   // For each sequence number that is not confirmed: the version that it took, if any.

@@ -130,6 +130,14 @@ TEST_CASE("waiting pushes end at their deadline, or with their table") {
   CHECK_FALSE(store.lead.next_deadline());
 }
 
+TEST_CASE("a push that times out later blames no rank that gave up before it") {
+  Fixture store(kThreeRanks);
+  for (const Ticket ticket : {store.push_as(0), store.push_as(2)}) {
+    store.record(store.lead.expire(store.lead.next_deadline().value()));
+    store.check_refused(ticket, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1.");
+  }
+}
+
 TEST_CASE("a retry gets the first attempt's verdict") {
   Fixture store;
   const ClientId client = store.lead.add_client();

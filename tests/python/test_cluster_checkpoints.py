@@ -148,6 +148,19 @@ def test_a_cluster_is_resized_through_a_checkpoint(
     assert state(connect(new.start())) == state_after(18, **OPTIONS)
 
 
+@pytest.mark.parametrize("after", [1, 2])
+def test_a_client_finds_the_store_after_its_node_has_left(new_cluster, connect, after):
+    cluster = new_cluster(config=settings(checkpoint={"dir": "checkpoints"}), durable=True)
+    store = trained(connect(cluster["c"]))
+    store.checkpoint()
+    cluster.stop()
+    del cluster.nodes[after:]
+    for node in cluster.nodes:
+        shutil.rmtree(node.data_dir)
+    cluster.start()
+    assert state(train(store, 8, 12)) == state_after(12)
+
+
 def test_from_a_process_to_a_cluster_and_back(new_cluster, connect, embedded):
     written = trained(embedded.open()).checkpoint()
     cluster = new_cluster(config=settings(checkpoint={"dir": "checkpoints"}), start=False)

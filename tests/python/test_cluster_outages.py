@@ -1,6 +1,7 @@
 """While a node is dead, frozen or cut off: it is named, and what does not need it goes on."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,6 +47,7 @@ def test_pulls_that_do_not_need_the_node_go_on(cluster, connect, outage, name):
         eventually(lambda: states(old)[name] == "down")
         for store in old, connect(cluster["b"]):
             assert (store.table("t").pull(ids) == -1).all()
+            assert store.table("t").pull(ids[:0]).shape == (0, 2)
 
 
 @OUTAGES
@@ -89,6 +91,23 @@ def test_status_names_the_node(cluster, connect, outage, name):
     assert (down["name"], bool(down["problem"])) == (name, True)
     assert any(down["address"] in line and "DOWN" in line for line in text.stdout.splitlines())
     eventually(lambda: set(states(store).values()) == {"up"})
+
+
+def test_status_does_not_call_a_store_empty_that_no_node_serves(cluster, connect):
+    cluster.kill()
+    cluster["b"].start()
+    assert connect(cluster["b"]).status()["version"] is None
+    text = run_embank("status", cluster["b"].address).stdout
+    assert ("not known" in text, "no tables" in text) == (True, False)
+
+
+def test_the_lead_logs_who_goes_and_comes(cluster):
+    def said(state):
+        return re.search(f"node 'c'.* is {state}", cluster.lead.stderr())
+
+    with cluster["c"].dead():
+        eventually(lambda: said("down"))
+    eventually(lambda: said("up"))
 
 
 def test_a_node_that_has_not_joined_a_new_lead_is_not_up(cluster, connect):

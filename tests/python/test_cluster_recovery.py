@@ -8,6 +8,7 @@ import pytest
 
 import embank
 from checks import exact_table, let_it_arrive, ones, state
+from cluster import states
 from data_directory import PATIENCE, eventually, settings, versions
 from history import change, state_after, train, trained
 
@@ -200,6 +201,30 @@ def test_a_rollback_is_not_undone_by_the_logs_that_the_others_kept(new_cluster, 
         assert state(connect(cluster)) == state_after(12)
 
 
+@pytest.mark.parametrize("name", "ac")
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_a_rollback_for_a_mistyped_directory_can_be_undone(new_cluster, connect, name, checkpoints):
+    cluster = new_cluster(durable=True)
+    store = trained(connect(cluster), 4)
+    kept = [store.checkpoint().version for _ in range(checkpoints)]
+    train(store, 4, 8)
+    cluster[name].kill()
+    cluster[name].start("--data", cluster.folder / "typo")
+    cluster.await_up()
+    assert_told_once(store, max(kept, default=0))
+    if checkpoints:  # The typo is corrected before anybody thinks of undoing it.
+        cluster[name].restart()
+        cluster.await_up()
+
+    cluster.stop()
+    for node in cluster.nodes:
+        if abandoned := sorted(node.data_dir.glob("log-abandoned-*")):
+            shutil.rmtree(node.data_dir / "log")
+            abandoned[0].rename(node.data_dir / "log")
+    (cluster.folder / "checkpoints" / "history.json").unlink()
+    assert state(connect(cluster.start())) == state_after(8)
+
+
 def test_a_node_that_was_down_during_a_rollback_goes_back_too(new_cluster, connect):
     cluster = new_cluster(durable=True)
     trained(connect(cluster)).checkpoint()
@@ -264,6 +289,25 @@ def test_a_node_that_is_told_to_stop_takes_a_checkpoint_first(new_cluster, conne
     cluster.start()
     assert state(store) == state_after(8)
     assert versions(store) == [store.version]
+
+
+def test_failed_checkpoints_during_an_outage_do_not_hold_up_the_last_one(new_cluster, connect):
+    config = settings(storage={"durability": "checkpoint"}, checkpoint={"every_versions": 2})
+    cluster = new_cluster(config=config, durable=True, proxies=True)
+    store = connect(cluster.lead)
+    table, ids = exact_table(store), cluster.lead.ids(1)
+    cluster["b"].uplink.sever()
+    eventually(lambda: states(store)["b"] == "down")
+    table.push(ids, ones(1, 2))
+    for _ in range(7):  # The pause before the next automatic one doubles with each.
+        with pytest.raises(embank.UnavailableError):
+            store.checkpoint()
+    cluster["b"].uplink.heal()
+    cluster.await_up()
+    table.push(ids, ones(1, 2))
+    cluster["c"].stop()
+    cluster.start()
+    assert table.pull(ids).tolist() == [[-2, -2]]
 
 
 def test_a_node_stops_although_the_lead_is_frozen(new_cluster, connect):

@@ -3,12 +3,14 @@
 import contextlib
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from checks import state
-from cluster import BINARY, free_address
-from data_directory import settings
+import embank
+from checks import exact_table, ones, state
+from cluster import BINARY, free_address, sync
+from data_directory import PATIENCE, eventually, settings
 from history import state_after, train, trained
 
 
@@ -92,6 +94,69 @@ def test_old_directories_are_refused_under_a_new_number_of_nodes(new_cluster, co
     assert "node" in cluster.lead.refusal().splitlines()[-1]
     cluster.nodes.append(last)
     assert state(connect(cluster.start())) == state_after(8)
+
+
+def test_a_start_with_a_wrong_number_of_nodes_keeps_the_parts_in_the_log(new_cluster, connect):
+    cluster = new_cluster(config=sync(2), durable=True)
+    stores = [connect(cluster.lead, rank=rank, timeout=PATIENCE) for rank in range(2)]
+    tables = [exact_table(store) for store in stores]
+    stores[0].checkpoint()
+    with ThreadPoolExecutor(1) as pool:
+        pushing = pool.submit(tables[0].push, cluster["b"].ids(1), ones(1, 2))
+        eventually(lambda: stores[1].status()["waiting_pushes"] == 1)
+        cluster["b"].kill()
+        assert tables[1].push(cluster["a"].ids(1), ones(1, 2)) == pushing.result() == 2
+    last = cluster.nodes.pop()
+    assert "layout" in cluster["b"].refusal().splitlines()[-1]
+    cluster.nodes.append(last)
+    cluster.start()
+    assert tables[0].pull(cluster["b"].ids(1)).tolist() == [[-1, -1]]
+
+
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_a_node_that_is_started_in_another_folder_takes_nothing_back(
+    new_cluster, connect, checkpoints
+):
+    cluster = new_cluster(durable=True)
+    store = trained(connect(cluster), 4)
+    for _ in range(checkpoints):
+        store.checkpoint()
+    train(store, 4, 8)
+    cluster["b"].kill()
+    elsewhere = appended(checkpoint={"dir": "elsewhere/checkpoints"})
+    flags = "--data", cluster.folder / "elsewhere" / "b"
+    assert "[checkpoint] dir" in cluster["b"].refusal(*flags, edit=elsewhere).splitlines()[-1]
+    cluster.start()
+    assert state(store) == state_after(8)
+
+
+def test_a_new_cluster_refuses_a_node_with_another_folder_of_checkpoints(new_cluster):
+    cluster = new_cluster(durable=True, start=False)
+    cluster.lead.start()
+    elsewhere = appended(checkpoint={"dir": "elsewhere"})
+    assert "[checkpoint] dir" in cluster["b"].refusal(edit=elsewhere).splitlines()[-1]
+
+
+def test_a_new_cluster_sets_aside_the_log_that_it_finds_in_a_directory(new_cluster, connect):
+    theirs, ours = new_cluster(durable=True), new_cluster(durable=True, start=False)
+    trained(connect(theirs))
+    theirs.kill()
+    log = {path.name: path.read_bytes() for path in theirs["b"].data_dir.glob("log/*.log")}
+    ours["b"].keys["data_dir"] = str(theirs["b"].data_dir)
+    store = trained(connect(ours.start()))
+    for _ in range(2):
+        store.checkpoint()
+    aside = theirs["b"].data_dir.glob("log-abandoned-*/*.log")
+    assert log.items() <= {path.name: path.read_bytes() for path in aside}.items()
+
+
+def test_a_peer_port_that_is_out_of_reach_is_named(new_cluster):
+    cluster = new_cluster(start=False)
+    wrong = free_address()
+    cluster["b"].launch(edit=lambda text: text.replace(cluster.lead.keys["peer"], wrong))
+    eventually(lambda: wrong in cluster["b"].stderr())
+    with embank.connect(cluster["b"].address) as store:
+        assert store.status()["nodes"][1]["state"] == "waiting"
 
 
 def test_a_second_process_with_the_name_of_a_live_node_is_kept_out(new_cluster, connect):

@@ -1,12 +1,13 @@
 """A pycapnp client does no routing: any node takes any call."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import test_stock_client as alone
-from checks import contents
+from checks import contents, let_it_arrive
 from data_directory import settings
 from test_stock_client import EXACT, dial, float32s, numbers, part, pytestmark, schema  # noqa: F401
 
@@ -111,6 +112,29 @@ def test_a_change_that_is_repeated_through_other_nodes_is_applied_once(cluster, 
     line = dial(cluster.start())
     assert line.ok("push", change=change, tables=[EVERYWHERE])["version"] == 2
     assert line.pull(IDS) == [-1] * 120
+
+
+def test_a_change_that_is_being_routed_stays_resolved_when_the_lead_restarts(cluster, lines):
+    a, b = lines("ab")
+    change = {"client": b.ok("hello")["client"], "sequence": 1}
+    with ThreadPoolExecutor(1) as pool:
+        cluster["c"].kill()
+        pushing = pool.submit(b.call, "push", change=change, tables=[EVERYWHERE])
+        let_it_arrive()
+        assert not a.ok("resolve", change=change)["applied"]
+        cluster.lead.kill()
+        cluster.start()
+        assert not pushing.result()["applied"]
+    assert b.pull(IDS) == [0] * 120
+
+
+def test_a_resolved_change_stays_so_once_a_checkpoint_has_cut_the_log(cluster, lines, connect):
+    (b,) = lines("b")
+    change = {"client": b.ok("hello")["client"], "sequence": 1}
+    assert not b.ok("resolve", change=change)["applied"]
+    connect(cluster).checkpoint()
+    cluster.lead.restart()
+    assert "aborted" in b.refused("push", "timeout", change=change, tables=[EVERYWHERE])
 
 
 def test_a_split_change_is_one_change(lines):
