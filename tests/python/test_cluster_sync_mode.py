@@ -173,7 +173,7 @@ def test_a_round_that_never_fills_says_how_many_arrived_and_is_withdrawn(new_clu
         futures = [store.push(gradient(1), wait=False) for store in hasty]
         errors = [future.exception() for future in futures]
     assert [(type(error), error.applied) for error in errors] == [(embank.TimeoutError, False)] * 2
-    assert any(re.search(r"\b2\b.*\b3\b", str(error)) for error in errors)
+    assert all(re.search(r"\b2\b.*\b3\b", str(error)) for error in errors)
     assert (patient[0].version, len(table)) == (1, 0)
 
     futures = [store.push(gradient(10), wait=False) for store in patient]

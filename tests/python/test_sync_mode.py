@@ -207,7 +207,7 @@ def test_a_round_that_never_fills_times_out_and_the_push_is_withdrawn(ranks):
         futures = [store.push(gradient(1, "users"), wait=False) for store in stores[:2]]
         errors = [future.exception() for future in futures]
     assert [(type(error), error.applied) for error in errors] == [(embank.TimeoutError, False)] * 2
-    assert any(re.search(r"\b2\b.*\b3\b", str(error)) for error in errors)
+    assert all(re.search(r"\b2\b.*\b3\b", str(error)) for error in errors)
     assert (stores[0].version, len(table)) == (1, 0)
 
     futures = [store.push(gradient(10, "users"), wait=False) for store in reversed(stores)]
