@@ -305,6 +305,7 @@ class Coordinator {
   std::deque<Held> held_;
   std::uint64_t log_bytes_ = 0;
   std::uint64_t log_bytes_at_marker_ = 0;
+  std::size_t cuts_due_ = 0;  // A checkpoint may fail before the log gets to its cut.
   CheckpointJobs jobs_;
   bool next_is_full_ = true;
   RestoreStep restore_step_ = RestoreStep::none;

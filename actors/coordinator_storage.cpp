@@ -50,6 +50,7 @@ void Coordinator::release_held() {
 void Coordinator::on_logged(const Logged& logged) {
   logged.failure ? fail(*logged.failure) : void(logged_ = logged.version);
   no_room_ = logged.closed ? std::nullopt : logged.no_room;
+  cuts_due_ -= logged.cuts;
   if (in_cluster() && leads()) feed_members();
   release_held();
   for (const Ticket ticket : logged.parts) on_part_staged({ticket});
@@ -170,7 +171,8 @@ void Coordinator::start(const CallPtr<ReadCheckpoint>& call) {
 void Coordinator::advance() {
   if (!settings_.storage.has_checkpoints() && !in_cluster()) return;
   if (in_cluster()) leads() ? watch_members() : watch_lead();
-  if (restore_step_ == RestoreStep::quieting && staging_.empty() && held_.empty()) record_restore();
+  const bool is_quiet = staging_.empty() && held_.empty() && cuts_due_ == 0;
+  if (restore_step_ == RestoreStep::quieting && is_quiet) record_restore();
   if (!paused_.empty()) {
     for (AnyCall& call : std::exchange(paused_, {})) {
       pause_for(call) != Pause::none ? paused_.push_back(std::move(call)) : admit(call);
@@ -242,7 +244,10 @@ std::vector<ShardName> Coordinator::mark_and_begin(BeginTask task) {
   const bool has_log = !settings_.storage.data_dir.empty();
   if (has_log) task.sources.push_back({Source::Kind::log});
   storage_->send(std::move(task));
-  if (has_log) to_log(cut);
+  if (has_log) {
+    ++cuts_due_;
+    to_log(cut);
+  }
   log_bytes_at_marker_ = log_bytes_;
   return marked;
 }
@@ -291,6 +296,7 @@ void Coordinator::on_news(const JobNews& news) {
 
 void Coordinator::take_reloaded(const JobNews& news) {
   if (news.failure) {
+    parts_ = StagedParts(last_ticket_);  // Their shards are gone.
     return fail({ErrorKind::unavailable,
                  concat("the restore was recorded but could not be loaded, so the store serves no ",
                         "more until it is opened again: ", news.failure->what())});
@@ -316,7 +322,8 @@ void Coordinator::finish_checkpoint(const JobNews& news) {
   jobs_.finish(failure, news.when);
 }
 
-// No change is between its arrival and the log now, and new calls wait.
+// No change is between its arrival and the log now, no segment is about to begin, and new calls
+// wait.
 void Coordinator::record_restore() {
   const bool stands_there = restore_to_.version == catalog().version &&
                             history_.contains(restore_to_) &&

@@ -136,6 +136,8 @@ void LogKeeper::run(const CutTask& task) {
     piece.log_segment = cut(start);
   });
   task.mark.snapshot->send(std::move(piece));
+  ++cuts_;
+  has_news_ = true;
 }
 
 void LogKeeper::run(const CloseTask&) {
@@ -150,7 +152,8 @@ Logged LogKeeper::flush() {
   if (syncs_) or_fail_for_good([&] { segment_.sync(); });
   has_news_ = false;
   for (const auto& call : std::exchange(unsynced_aborts_, {})) call->finish_part(failure_);
-  return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_, no_room_};
+  return {committed_, failure_, std::exchange(unsynced_parts_, {}),
+          closed_,    no_room_, std::exchange(cuts_, 0)};
 }
 
 std::uint64_t LogKeeper::cut(SegmentStart start) {

@@ -38,6 +38,7 @@ struct Logged {
   bool closed = false;
   // In a cluster: the disk is full. A batch of decisions, even an empty one, tries again.
   std::optional<Error> no_room;
+  std::size_t cuts = 0;  // Those made or given up since the last news.
 };
 
 // Writes the log. A change is written while the shards stage it, together with room for its commit.
@@ -84,6 +85,7 @@ class LogKeeper {
   Version committed_;
   bool has_news_ = false;
   bool closed_ = false;
+  std::size_t cuts_ = 0;
   std::uint64_t first_kept_ = 0;
   std::vector<Ticket> unsynced_parts_;
   std::vector<std::shared_ptr<CallState>> unsynced_aborts_;

@@ -38,6 +38,7 @@ unit_tests = executable(
 simulation = executable(
   'simulation',
   files(
+    'actors/cluster_restore_test.cpp',
     'actors/cluster_simulation_test.cpp',
     'actors/simulated_client.cpp',
     'actors/simulated_cluster.cpp',

@@ -52,7 +52,7 @@ class Run {
 
   void storm() {
     const auto share = [&] { return static_cast<unsigned>(cluster_.draw(3) * 7); };
-    cluster_.weather = {share(), share(), share()};
+    cluster_.weather = {share(), share(), share(), SimulatedCluster::Actor(cluster_.draw(4))};
     const std::uint64_t steps_between_faults = 100 + cluster_.draw(900);
     while (cluster_.beats() < kStormyBeats) {
       if (cluster_.draw(steps_between_faults) == 0) strike();

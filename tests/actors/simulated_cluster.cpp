@@ -30,10 +30,16 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
     box->messages.push_back(std::move(message));
   }
 
-  std::size_t busy_actors() const { return mailboxes_.size(); }
+  std::size_t busy_actors() const {
+    return std::ranges::count_if(mailboxes_,
+                                 [this](const Mailbox& box) { return !is(cluster_.stalled, box); });
+  }
 
   void serve(std::size_t actor) {
-    const auto box = mailboxes_.begin() + static_cast<std::ptrdiff_t>(actor);
+    const auto box = std::ranges::find_if(mailboxes_, [&](const Mailbox& each) {
+      return !is(cluster_.stalled, each) && actor-- == 0;
+    });
+    if (is(cluster_.weather.sluggish, *box) && cluster_.chance(90)) return;
     const std::function<void()> message = std::move(box->messages.front());
     box->messages.pop_front();
     if (box->messages.empty()) mailboxes_.erase(box);
@@ -49,6 +55,12 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
     const void* owner = nullptr;
     std::list<std::function<void()>> messages;
   };
+
+  bool is(Actor kind, const Mailbox& box) const {
+    if (box.owner == this) return false;
+    if (box.owner == log_.get()) return kind == Actor::log;
+    return kind == (box.owner == &checkpointer_ ? Actor::checkpointer : Actor::shard);
+  }
 
   template <class Machine, class Task>
   void post_task(const std::shared_ptr<Machine>& machine, Task task) {

@@ -11,11 +11,15 @@ namespace embank::testing {
 
 class SimulatedCluster {
  public:
-  // Of messages between processes, in percent.
+  enum class Actor : std::uint8_t { none, log, checkpointer, shard };
+
   struct Weather {
+    // Of messages between processes, in percent.
     unsigned dropped = 0;
     unsigned repeated = 0;
     unsigned delayed = 0;
+    // These mostly pass their turn, so that their work arrives long after it was asked for.
+    Actor sluggish = Actor::none;
   };
 
   // `settings` has no nodes yet. Any data_dir gets the node's number added.
@@ -29,6 +33,7 @@ class SimulatedCluster {
   const std::shared_ptr<MemoryFiles>& files() const { return files_; }
 
   Weather weather;
+  Actor stalled = Actor::none;
 
   // Handles one message. False if none is due.
   bool step();
