@@ -66,11 +66,12 @@ TEST_CASE("a restore waits for the log to be cut for a checkpoint that has alrea
   store.submit(JobRequest::Kind::checkpoint);
   store.run(1);
   store.cluster.kill(1);
-  store.submit(JobRequest::Kind::restore);
   store.run(2 * kBeatsUntilDown);
+  store.submit(JobRequest::Kind::restore);
+  store.run(1);
   store.cluster.stalled = SimulatedCluster::Actor::none;
   store.run(10);
-  CHECK(store.version() == 1);
+  CHECK(store.version().value_or(0) == 1);
 }
 
 TEST_CASE("a lead that could not load a restore outlives the parts that it had staged") {
