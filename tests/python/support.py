@@ -12,8 +12,12 @@ from pathlib import Path
 
 import pytest
 
+import embank
+
 ROOT = Path(__file__).resolve().parents[2]
 EMBANK = [sys.executable, "-m", "embank"]
+# What that command turns into. Hundreds of nodes start sooner with no Python before them.
+BINARY = Path(embank.__file__).parent / "bin" / "embank"
 
 
 def on_devices(*devices):
@@ -59,7 +63,7 @@ class Node:
 
     def __init__(self, *args, **options):
         self.process = subprocess.Popen(
-            [*EMBANK, "serve", *map(os.fspath, args)], stdout=subprocess.PIPE, text=True, **options
+            [BINARY, "serve", *map(os.fspath, args)], stdout=subprocess.PIPE, text=True, **options
         )
         readable, _, _ = select.select([self.process.stdout], [], [], 60)
         line = self.process.stdout.readline() if readable else ""

@@ -79,7 +79,7 @@ void note(const void* address, bool writes, bool atomic) {
 }  // namespace embank::emulation::races
 
 #if !defined(__SANITIZE_THREAD__)
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(clang-diagnostic-reserved-*)
 #define EMBANK_HOOKS(size, ...)                            \
   void __tsan_read##size(void* address, ##__VA_ARGS__) {   \
     embank::emulation::races::note(address, false, false); \
@@ -98,5 +98,5 @@ EMBANK_HOOKS(_range, std::size_t)
 void __tsan_init() {}
 void __tsan_vptr_update(void**, void*) {}
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-*)
 #endif

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <functional>
 
-// NOLINTBEGIN(bugprone-reserved-identifier, performance-no-int-to-ptr): these are CUDA's.
+// NOLINTBEGIN(clang-diagnostic-reserved-*, performance-no-int-to-ptr): these are CUDA's.
 #define EMBANK_EMULATED_CUDA
 #define CUDART_VERSION 13000
 #define __global__
@@ -180,4 +180,4 @@ inline std::uint32_t __float_as_uint(float value) {
 [[noreturn]] inline void __trap() {
   embank::emulation::fail("a kernel trapped");
 }
-// NOLINTEND(bugprone-reserved-identifier, performance-no-int-to-ptr)
+// NOLINTEND(clang-diagnostic-reserved-*, performance-no-int-to-ptr)
