@@ -16,8 +16,8 @@ import numpy as np
 import embank
 from data_directory import PATIENCE, eventually, settings
 from proxy import Proxy
+from support import BINARY
 
-BINARY = Path(embank.__file__).parent / "bin" / "embank"
 NAMES = "abcdefgh"
 NO_ANSWER = (embank.UnavailableError, embank.TimeoutError)
 

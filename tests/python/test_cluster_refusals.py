@@ -9,9 +9,10 @@ import pytest
 
 import embank
 from checks import exact_table, ones, state
-from cluster import BINARY, free_address, sync
+from cluster import free_address, sync
 from data_directory import PATIENCE, eventually, settings
 from history import state_after, train, trained
+from support import BINARY
 
 
 def appended(**sections):

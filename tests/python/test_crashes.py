@@ -7,16 +7,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import embank
 import ledger
 from data_directory import PATIENCE, settings
+from support import BINARY
 
-# Without Python in front of it, a kill soon after the start falls into the recovery.
-BINARY = Path(embank.__file__).parent / "bin" / "embank"
 MOMENTS = ["load", "checkpoint", "recovery"]
 
 
@@ -98,6 +96,7 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
     with ThreadPoolExecutor(3) as pool, contextlib.ExitStack() as stack:
         stack.callback(lambda: [worker.store.close() for worker in workers])
         for moment in [*moments(generator, kills), "audit"]:
+            # With no Python before the node, a kill soon after the start falls into the recovery.
             command, start = (BINARY, "serve", config, "--listen", address), time.monotonic()
             with killed_at_the_end(*command) as node:
                 if moment == "recovery":
