@@ -21,7 +21,7 @@ void check_step(const Touch& touch, const Optimizer& optimizer) {
 
 Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec) {
   check_values(spec, kind, part);
-  Piece piece{.values = part.values};
+  Piece piece{.values = part.values, .counts = part.counts};
   for (const SlotValues& slot : part.slots) {
     if (kind != ChangeKind::assign) throw table_error(spec.name, "only an assign takes slots");
     piece.slots.at(check_slot(spec, slot, part.ids.size())) = slot.values;
@@ -73,7 +73,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
       if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
       continue;
     }
-    std::vector<Share> shares = route(part.ids, table.spec.shards.value(), seat);
+    std::vector<Share> shares = route(part.ids, table.spec, seat);
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
       piece.share = std::move(shares[shard]);
@@ -221,6 +221,10 @@ std::uint32_t default_shards(const Placement& placement, const StoreSettings& se
   const auto count = static_cast<std::uint32_t>(devices.size());
   const bool has_cpu = std::count(devices.begin(), devices.end(), kCpu) > 0;
   return has_cpu ? std::max(settings.shards, count) : count;
+}
+
+void ChangePlan::mark_committed() {
+  for (ShardPart& part : shard_parts) part.task.is_committed = true;
 }
 
 std::vector<ShardName> ChangePlan::shards() const {

@@ -4,9 +4,6 @@
 
 namespace embank {
 
-// A table, or kDenseTable, and one of its shards.
-using ShardName = std::pair<TableId, std::uint32_t>;
-
 // A change, checked against the catalog and split by owner.
 struct ChangePlan {
   struct ShardPart {
@@ -20,6 +17,7 @@ struct ChangePlan {
   std::optional<StageDenseTask> dense_part;
 
   std::vector<ShardName> shards() const;
+  void mark_committed();
 };
 
 // For a table that does not say.

@@ -11,16 +11,6 @@ using SourceKind = BeginTask::Source::Kind;
 constexpr std::size_t kSourcesAtOnce = 2;
 constexpr std::size_t kPiecesAhead = 2;
 
-// Many small removals would otherwise be as many tensors.
-Array<const Id> joined(const std::vector<Array<const Id>>& lists) {
-  std::size_t total = 0;
-  for (const auto& list : lists) total += list.size();
-  const auto all = Array<Id>::uninitialized(total);
-  Id* end = all.data();
-  for (const auto& list : lists) end = std::copy(list.begin(), list.end(), end);
-  return all;
-}
-
 }  // namespace
 
 CheckpointWriter::CheckpointWriter(FileSystem& files, Path folder, BeginTask task,
@@ -97,8 +87,14 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
                               .try_emplace(piece.source, files_, partial_, task_.manifest, table,
                                            task_.seat, source.shard, chunks)
                               .first->second;
-  writer.add_removed(joined(piece.removed));
-  writer.add(piece.rows);
+  for (const Array<const Id>& ids : piece.removed) writer.add_removed(ids);
+  if (piece.ages) {
+    writer.add_removed(piece.ages->expired);
+    writer.add_pending(piece.ages->pending);
+    writer.add(piece.rows, piece.ages->last_steps);
+  } else {
+    writer.add(piece.rows);
+  }
   if (piece.kind != SnapshotPiece::Kind::last) return;
   table.shards.at(source.shard) = writer.finish();
   shards_.erase(piece.source);
@@ -162,7 +158,7 @@ StoredCheckpoint CheckpointWriter::publish(const Extra& carried) {
   sync_own_files();
   for (const auto& each : shares_) take_in(each.second);
   for (StoredTable& table : manifest.tables) {
-    // A large cluster can have more shards than there are partitions.
+    // A table can have more shards than partitions.
     std::erase_if(table.shards, [](const StoredShard& shard) {
       return shard.first_partition == shard.end_partition;
     });

@@ -178,7 +178,7 @@ void Coordinator::start(const CallPtr<Read>& call) {
       tables.push_back(&table);
       reply.parts.push_back(prepare_result(request, part, table.spec, budget));
       routed.push_back(part.device ? std::vector<Share>()
-                                   : route(part.ids, table.spec.shards.value(), settings_.seat()));
+                                   : route(part.ids, table.spec, settings_.seat()));
     }
     const Writes writes = writes_for(request.max_reply_bytes - budget);
     for (std::size_t part = 0; part < tables.size(); ++part) {
@@ -342,6 +342,7 @@ void Coordinator::apply_to_shards(const Commit& commit,
     applied_[dense] = commit.version;
     return outbox_.send(SetOptimizerTask{*commit.dense_optimizer, commit.version});
   }
+  commit.add_bystanders(staged);
   for (auto& [shard, tickets] : staged) {
     applied_[shard] = commit.version;
     send_to(shard, commit.task_for(shard.first, std::move(tickets)));

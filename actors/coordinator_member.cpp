@@ -152,6 +152,7 @@ bool Coordinator::wake(Ticket ticket) {
   ChangePlan plan = plan_change(ticket, *std::exchange(part->dormant, {}), catalog(), settings_);
   if (plan.proposal.refusal) return false;
   part->shards = plan.shards();
+  plan.mark_committed();
   send_to_shards(std::move(plan));
   return true;
 }

@@ -167,6 +167,9 @@ void Engine::prepare(const AnyCall& call) const {
   if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
     (*change)->request.placement = devices().placement((*change)->request.spec.device);
   }
+  if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
+    (*describe)->reply.memory = site_->memory->status();
+  }
   if (const auto* const job = std::get_if<CallPtr<JobRequest>>(&call)) {
     constexpr auto kLongestPoll = std::chrono::milliseconds(250);
     (*job)->deadline = std::min((*job)->deadline, Clock::now() + kLongestPoll);

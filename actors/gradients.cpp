@@ -4,8 +4,24 @@
 #include "core/matrix_kernels.h"
 
 namespace embank {
+namespace {
 
-std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim) {
+Array<const std::uint32_t> sum_counts(const std::vector<Piece>& pieces, const Distinct& distinct) {
+  const auto sums = Array<std::uint32_t>::uninitialized(distinct.ids.size());
+  std::ranges::fill(sums, 0);
+  const std::uint32_t* number = distinct.numbers.data();
+  for (const Piece& piece : pieces) {
+    const Batch batch = piece.batch();
+    for (std::size_t i = 0; i < batch.size(); ++i, ++number) {
+      sums[*number] += std::min(batch.count(i), kMaxAdmitAfter - sums[*number]);
+    }
+  }
+  return sums;
+}
+
+}  // namespace
+
+std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim, bool with_counts) {
   std::vector<std::span<const Id>> batches;
   batches.reserve(pieces.size());
   for (const Piece& piece : pieces) batches.emplace_back(piece.share.ids);
@@ -20,7 +36,9 @@ std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim) 
     numbers += piece.share.ids.size();
   }
   sums.finish();
-  return {Piece{.share = {distinct.ids}, .values = merged}};
+  Piece all{.share = {distinct.ids}, .values = merged};
+  if (with_counts) all.counts = sum_counts(pieces, distinct);
+  return {all};
 }
 
 }  // namespace embank

@@ -9,6 +9,7 @@ namespace embank {
 namespace {
 
 constexpr std::uint64_t kRememberedSteps = 16384;
+constexpr std::uint64_t kLatestClock = std::uint64_t{1} << 63;
 
 Verdict applied_at(Version version, std::shared_ptr<const TableInfo> table = nullptr) {
   return {.outcome = {.version = version, .applied = true, .table = std::move(table)}};
@@ -26,7 +27,26 @@ bool does_nothing(const Catalog& catalog, const Proposal& proposal) {
   return stored != nullptr && (!stored->info.spec.imported || proposal.spec.imported);
 }
 
+void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
+  if (!table.spec.has_retention()) return;
+  commit.clocks[table.id] = {table.clock(),
+                             table.spec.ttl_steps && has_moved ? table.spec.shards.value() : 0};
+}
+
 }  // namespace
+
+void Commit::add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const {
+  for (const auto& [owner, time] : clocks) {
+    for (std::uint32_t shard = 0; shard < time.shards_to_tell; ++shard)
+      staged.try_emplace({owner, shard});
+  }
+}
+
+ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> staged) const {
+  const auto time = clocks.find(owner);
+  return {std::move(staged), kind == ChangeKind::push ? step_of(owner) : Step(), version,
+          time != clocks.end() ? time->second.clock : 0};
+}
 
 const Step& Commit::step_of(TableId table) const {
   const auto found = std::ranges::lower_bound(steps, table, {}, &TableSteps::value_type::first);
@@ -67,11 +87,8 @@ void Lead::decide(Attempt& attempt) {
       if (settings_.grads_to_wait > 1) return join_round(attempt);
       return commit_pushes({&attempt, 1});
     case ChangeKind::assign:
-    case ChangeKind::remove: {
-      TableInfo& table = catalog_.entry(proposal.touches.at(0).table).info;
-      table.steps = proposal.steps.value_or(table.steps);
-      return settle(attempt, applied_at(commit(attempt, catalog_.version + 1).version));
-    }
+    case ChangeKind::remove:
+      return set_rows(attempt);
     case ChangeKind::create_table:
       return create_table(attempt);
     case ChangeKind::drop_table:
@@ -86,6 +103,19 @@ Commit& Lead::commit(const Attempt& attempt, Version version) {
   catalog_.version = version;
   return decisions_.commits.emplace_back(
       Commit{version, attempt.proposal.kind, {attempt.proposal.ticket}});
+}
+
+void Lead::set_rows(const Attempt& attempt) {
+  TableInfo& table = catalog_.entry(attempt.proposal.touches.at(0).table).info;
+  const std::uint64_t steps = attempt.proposal.steps.value_or(table.steps);
+  const std::uint64_t clock = table.clock();
+  if (steps > table.steps && steps + table.steps_rewound > kLatestClock) {
+    throw table_error(table.spec.name, "its rows cannot age by more than 2^63 steps in all");
+  }
+  if (table.spec.has_retention() && steps < table.steps) table.steps_rewound += table.steps - steps;
+  table.steps = steps;
+  note_clock(commit(attempt, catalog_.version + 1), table, table.clock() != clock);
+  settle(attempt, applied_at(catalog_.version));
 }
 
 void Lead::create_table(const Attempt& attempt) {
@@ -119,6 +149,11 @@ void Lead::settle_import(const Attempt& attempt) {
   Catalog::Entry imported = *catalog_.find(spec.name);
   if (const auto conflict = import_conflict(imported.info.spec, spec)) {
     throw table_error(spec.name, "it was imported, and its ", *conflict);
+  }
+  if (partition_bits(spec) != partition_bits(imported.info.spec)) {
+    throw table_error(spec.name, "it was imported, and so small a max_rows or max_pending would ",
+                      "move its rows between shards: create the table in a store that does not ",
+                      "have it, and copy the rows in with store.load()");
   }
   const Placement& placement = attempt.proposal.placement;
   if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
@@ -200,7 +235,9 @@ std::uint64_t Lead::take_step(Catalog::Entry& table) {
   table.history.record(catalog_.version,
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
   if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
-  return ++table.info.steps;
+  ++table.info.steps;
+  note_clock(decisions_.commits.back(), table.info, true);
+  return table.info.steps;
 }
 
 // A push's steps come from the log, since the settings that decided them may have changed.

@@ -34,6 +34,15 @@ struct Proposal {
   Version min_version = 0;
 };
 
+// A table, or kDenseTable, and one of its shards.
+using ShardName = std::pair<TableId, std::uint32_t>;
+
+// Where a change leaves the clock of a table with retention.
+struct TableClock {
+  std::uint64_t clock = 0;
+  std::uint32_t shards_to_tell = 0;  // Even if they have no part in the change.
+};
+
 // One version. Every shard that staged one of the tickets applies it.
 struct Commit {
   Version version = 0;
@@ -43,13 +52,15 @@ struct Commit {
   std::shared_ptr<const TableInfo> table;    // The one created or dropped.
   TableId predecessor = 0;                   // The imported table whose rows `table` takes over.
   std::optional<Optimizer> dense_optimizer;  // Set for imported parameters, whose values stay.
+  std::map<TableId, TableClock> clocks;
 
   // Throws invalid_argument if the table takes no step.
   const Step& step_of(TableId table) const;
 
-  ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const {
-    return {std::move(staged), kind == ChangeKind::push ? step_of(owner) : Step(), version};
-  }
+  // Adds the shards that staged nothing, and whose rows grow older all the same.
+  void add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const;
+
+  ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const;
 };
 
 // Carry out the commits in order, and then answer the tickets.
@@ -112,6 +123,7 @@ class Lead {
   };
 
   void decide(Attempt& attempt);
+  void set_rows(const Attempt& attempt);
   void create_table(const Attempt& attempt);
   void settle_import(const Attempt& attempt);
   void drop_table(const Attempt& attempt);

@@ -11,6 +11,7 @@ Manifest Lead::manifest() const {
     const Catalog::Entry& entry = catalog_.entry(table->ref());
     manifest.tables.push_back(
         {table->id, table->spec, entry.shards_asked, table->steps, entry.history});
+    manifest.tables.back().steps_rewound = table->steps_rewound;
     manifest.tables.back().shards.resize(table->devices.size());
   }
   if (catalog_.has_dense()) {
@@ -45,6 +46,7 @@ const TableInfo& Lead::restore_table(const StoredTable& stored, TableSpec spec,
                                      const std::vector<Device>& devices, bool shards_asked) {
   Catalog::Entry& entry = catalog_.add_table(std::move(spec), devices, stored.id);
   entry.info.steps = stored.steps;
+  entry.info.steps_rewound = stored.steps_rewound;
   entry.history = stored.recent_steps;
   entry.shards_asked = shards_asked;
   return entry.info;

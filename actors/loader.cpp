@@ -10,15 +10,14 @@ namespace {
 class Filling {
  public:
   Filling(const Site& site, const TableInfo& table)
-      : seat_(site.settings.seat()), locks_(table.devices.size()) {
+      : spec_(table.spec), seat_(site.settings.seat()), locks_(table.devices.size()) {
     for (const Device device : table.devices) rows.push_back(site.make_rows(table.spec, device));
   }
 
   // Calls work(rows, their share of the ids) for each shard.
   template <class Work>
   void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
-    const std::vector<Share> shares =
-        route(ids, static_cast<std::uint32_t>(rows.size()), seat_, ForeignIds::skip);
+    const std::vector<Share> shares = route(ids, spec_, seat_, ForeignIds::skip);
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
       if (shares[shard].ids.empty()) continue;
@@ -31,6 +30,7 @@ class Filling {
   std::vector<std::unique_ptr<RowStore>> rows;
 
  private:
+  const TableSpec& spec_;
   Seat seat_;
   std::vector<std::mutex> locks_;
 };
@@ -39,12 +39,19 @@ void load_file(const RowFile& file, Filling& filling, std::size_t turn, Progress
   for (const RowFile::Chunk& chunk : file.chunks()) {
     const Array<const Id> ids = file.ids(chunk);
     const Rows rows = file.rows(chunk, true);
-    const Columns<float> in = columns_of(rows);
+    const Array<const std::uint64_t> last_steps = file.last_steps(chunk);
     filling.share_out(ids, turn, [&](RowStore& store, Selection own) {
-      store.reserve(own.size());
-      store.assign(own, {in.rows, {in.slots[0], in.slots[1], in.slots[2]}});
+      load_rows(store, own, rows, last_steps.empty() ? nullptr : last_steps.data());
     });
     progress.advance(chunk.bytes);
+  }
+  for (const RowFile::Chunk& chunk : file.pendings()) {
+    const PendingIds pending = file.pending(chunk);
+    filling.share_out(Array<const Id>::borrow(pending.ids), turn,
+                      [&](RowStore& store, Selection own) {
+                        store.reserve(own.size());
+                        store.retention()->load_pending(own, pending);
+                      });
   }
 }
 
@@ -109,8 +116,8 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
     std::vector<RowFile> files;
     std::uint64_t bytes = 0;
     for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
-      if (part.shard->end_partition <= first_partition(seat.node, seat.nodes) ||
-          part.shard->first_partition >= first_partition(seat.node + 1, seat.nodes)) {
+      if (part.shard->end_partition <= first_partition(spec, seat.node, seat.nodes) ||
+          part.shard->first_partition >= first_partition(spec, seat.node + 1, seat.nodes)) {
         progress_.advance(part.file->size);
         continue;
       }
@@ -124,6 +131,9 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
     parallel_until_failure(files.size(), bytes,
                            [&](std::size_t i) { load_file(files[i], filling, i, progress_); });
   }
+  parallel_until_failure(
+      spec.has_retention() ? filling.rows.size() : 0, chain.bytes(),
+      [&](std::size_t i) { filling.rows[i]->retention()->resume(stored.clock()); });
   for (auto& rows : filling.rows) {
     state_.shards[table.id].push_back(site_.make_shard(table.spec, std::move(rows)));
   }
@@ -139,9 +149,10 @@ std::vector<ChangePlan> Loader::stage(const std::vector<LoggedChange>& changes) 
 
   for (auto [ticket, change] : changes) {
     if (change.kind == ChangeKind::create_table) change.placement = lay_out(change.spec);
-    const ChangePlan& plan =
+    ChangePlan& plan =
         plans.emplace_back(plan_change(ticket, change, state_.lead.catalog(), unlimited_));
     check(plan.proposal.refusal);
+    plan.mark_committed();
     for (const ChangePlan::ShardPart& part : plan.shard_parts) {
       check(state_.shards.at(part.table).at(part.shard)->handle(part.task).value().refusal);
     }
@@ -190,6 +201,7 @@ void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {
   for (const ChangePlan& plan : plans) {
     for (const ShardName& shard : plan.shards()) staged[shard].push_back(plan.proposal.ticket);
   }
+  commit.add_bystanders(staged);
   for (const auto& [shard, tickets] : staged) {
     const ApplyTask task = commit.task_for(shard.first, tickets);
     shard.first == kDenseTable ? state_.dense->handle(task)

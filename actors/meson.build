@@ -25,6 +25,7 @@ machines_lib = static_library(
     'retry_records.cpp',
     'roster.cpp',
     'shard.cpp',
+    'shard_room.cpp',
     'shard_snapshot.cpp',
     'shard_succession.cpp',
     'staged_parts.cpp',

@@ -22,7 +22,8 @@ void code_share(auto& coder, auto& share) {
   code(coder, share.checkpoint, share.node, share.failure, share.disk_full);
   coder.list(share.tables, [&](auto& shards) {
     coder.list(shards, [&](auto& shard) {
-      code(coder, shard.first_partition, shard.end_partition, shard.rows, shard.removed);
+      code(coder, shard.first_partition, shard.end_partition, shard.rows, shard.removed,
+           shard.pending);
       code_files(coder, shard.files);
     });
   });

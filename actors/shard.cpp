@@ -2,6 +2,7 @@
 
 #include "actors/gradients.h"
 #include "core/matrix_kernels.h"
+#include "storage/retention.h"
 #include "storage/row_checks.h"
 
 namespace embank {
@@ -23,9 +24,30 @@ Columns<const float> matrices_of(const Piece& piece) {
 
 }  // namespace
 
-Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints)
-    : spec_(std::move(spec)), rows_(std::move(rows)), has_checkpoints_(has_checkpoints) {
+Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints,
+             std::shared_ptr<MemoryBudget> budget)
+    : spec_(std::move(spec)),
+      rows_(std::move(rows)),
+      room_(std::move(budget)),
+      has_checkpoints_(has_checkpoints) {
   if (has_checkpoints) rows_->set_generation(generation_);
+  listen_to_rows();
+  room_.report(*rows_);
+}
+
+void Shard::listen_to_rows() {
+  if (rows_->retention() == nullptr) return;
+  rows_->retention()->set_listener(
+      [this](const Array<const Id>& ids, std::span<const Id> outdated) {
+        save_before_change({{ids}}, true);
+        note_removed(outdated);
+        room_.note_leaving(ids.size());
+      });
+}
+
+// A copy, so that it keeps no whole message alive.
+void Shard::note_removed(std::span<const Id> ids) {
+  if (has_checkpoints_ && !ids.empty()) removed_.push_back(Array<const Id>::copy_of(ids));
 }
 
 std::optional<Staged> Shard::handle(const ShardTask& task) {
@@ -61,6 +83,7 @@ void Shard::run(const ReadTask& task) {
     const ReadResult& result = call->reply.parts[task.part];
     Batch batch{task.share.selection(), {}, {call, &call->lent_memory()}};
     if (device) batch.device = device->arrays;
+    if (spec_.ttl_steps) rows_->retention()->drop_expired(batch.ids);
     if (call->request.kind == ReadKind::contains) {
       rows_->contains(batch, result.present.data());
     } else if (device && device->bags) {
@@ -130,17 +153,15 @@ void Shard::stage(const StageTask& task) {
   check_intact();
   StagedChange change{task.kind, task.pieces};
   if (task.kind == ChangeKind::push && !task.gradients_checked) {
-    change.pieces = merge_duplicates(std::move(change.pieces), spec_.dim);
+    change.pieces = merge_duplicates(std::move(change.pieces), spec_.dim, spec_.admit_after > 1);
     check_gradients(change.pieces);
   }
   for (const Piece& piece : change.pieces) {
     if (task.kind == ChangeKind::assign)
       check_assigned(spec_, piece.share.selection(), matrices_of(piece));
-    // Any id may be new by the time this is applied. Room that is not used costs no memory.
-    if (task.kind != ChangeKind::remove) change.reserved += piece.share.ids.size();
   }
-  rows_->reserve(reserved_ + change.reserved);
-  reserved_ += staged_.emplace(task.ticket, std::move(change)).first->second.reserved;
+  room_.claim(*rows_, task, change.pieces);
+  staged_.emplace(task.ticket, std::move(change));
 }
 
 void Shard::check_gradients(const std::vector<Piece>& pieces) const {
@@ -154,12 +175,13 @@ void Shard::check_gradients(const std::vector<Piece>& pieces) const {
 void Shard::run(const ApplyTask& task) {
   std::vector<Piece> pieces;
   if (!broken_) {
-    // Only finding duplicates allocates. If that fails, the change is half applied.
+    // Only finding duplicates and retention allocate. If that fails, the change is half applied.
     if (const auto failure = failure_of([&] { apply(task, pieces); })) {
       broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
     }
   }
   for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
+  if (task.tickets.empty()) room_.report(*rows_);
   applied_ = task.version;
   ++being_applied_;
   after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
@@ -174,27 +196,36 @@ void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
     const std::vector<Piece>& more = staged_.at(ticket).pieces;
     pieces.insert(pieces.end(), more.begin(), more.end());
   }
-  const ChangeKind kind = staged_.at(task.tickets.front()).kind;
-  const bool is_push = kind == ChangeKind::push;
-  if (task.tickets.size() > 1) pieces = merge_duplicates(std::move(pieces), spec_.dim);
-  const UpdateRule rule =
-      is_push ? update_rule(spec_.optimizer, task.step.lr, task.step.number) : UpdateRule();
-  for (const Piece& piece : pieces) {
-    save_before_change(piece, is_push);
-    if (is_push) {
-      rows_->update({piece.share.selection(), piece.device}, piece.values.data(), rule);
-    } else if (kind == ChangeKind::assign) {
-      rows_->assign(piece.share.selection(), matrices_of(piece));
-    } else {
-      // A copy, so that it keeps no whole message alive.
-      if (has_checkpoints_) removed_.push_back(Array<const Id>::copy_of(piece.share.ids));
-      rows_->remove(piece.share.ids);
-    }
+  const ChangeKind kind =
+      task.tickets.empty() ? ChangeKind::assign : staged_.at(task.tickets.front()).kind;
+  if (task.tickets.size() > 1)
+    pieces = merge_duplicates(std::move(pieces), spec_.dim, spec_.admit_after > 1);
+  const UpdateRule rule = kind == ChangeKind::push
+                              ? update_rule(spec_.optimizer, task.step.lr, task.step.number)
+                              : UpdateRule();
+  Retention* const retention = rows_->retention();
+  if (retention != nullptr) retention->begin(task.clock);
+  for (const Piece& piece : pieces) apply(kind, piece, rule);
+  if (retention != nullptr) retention->finish();
+}
+
+void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
+  if (spec_.ttl_steps) rows_->retention()->drop_expired(piece.share.ids);
+  save_before_change(piece, kind == ChangeKind::push);
+  if (kind == ChangeKind::push) {
+    rows_->update(piece.batch(), piece.values.data(), rule);
+  } else if (kind == ChangeKind::assign) {
+    rows_->assign(piece.share.selection(), matrices_of(piece));
+  } else {
+    note_removed(piece.share.ids);
+    room_.note_leaving(piece.share.ids.size());
+    rows_->remove(piece.share.ids);
   }
 }
 
 void Shard::run(const DiscardTask& task) {
-  if (const auto change = staged_.extract(task.ticket)) reserved_ -= change.mapped().reserved;
+  staged_.erase(task.ticket);
+  room_.release(*rows_, task.ticket);
 }
 
 }  // namespace embank

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "actors/tasks.h"
-#include "storage/row_store.h"
+#include "actors/shard_room.h"
 
 namespace embank {
 
@@ -18,7 +17,8 @@ class Shard {
   static constexpr Generation kLoadedGeneration = 1;
 
   // For checkpoints, the rows must have been given that generation.
-  Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints = false);
+  Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints = false,
+        std::shared_ptr<MemoryBudget> budget = nullptr);
 
   // Until it has one, it waits for its rows on the calling thread.
   void set_mailbox(Mailbox mailbox) { mailbox_ = std::move(mailbox); }
@@ -36,7 +36,6 @@ class Shard {
   struct StagedChange {
     ChangeKind kind = ChangeKind::push;
     std::vector<Piece> pieces;
-    std::size_t reserved = 0;
   };
 
   // Its part in the checkpoint that is being written.
@@ -48,6 +47,7 @@ class Shard {
     std::size_t end = 0;
     Version applied = 0;
     std::size_t removals = 0;  // Of `removed_`, those before the marker.
+    std::uint64_t clock = 0;
     bool finished = false;
     TableSpec spec;
     std::shared_ptr<RowStore> rows;  // Not the shard's own, once it serves another table.
@@ -78,6 +78,9 @@ class Shard {
   void stage(const StageTask& task);
   // `pieces` gets the arrays that the rows are given.
   void apply(const ApplyTask& task, std::vector<Piece>& pieces);
+  void apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule);
+  void listen_to_rows();
+  void note_removed(std::span<const Id> ids);
   void check_gradients(const std::vector<Piece>& pieces) const;
 
   void check_intact() const;
@@ -92,7 +95,7 @@ class Shard {
   std::shared_ptr<RowStore> rows_;
   Mailbox mailbox_;
   std::map<Ticket, StagedChange> staged_;
-  std::size_t reserved_ = 0;
+  ShardRoom room_;
   std::map<std::uint64_t, Sequel> sequels_;
   std::uint64_t last_sequel_ = 0;
   std::size_t being_applied_ = 0;

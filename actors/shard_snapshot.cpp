@@ -11,8 +11,9 @@ namespace embank {
 
 void Shard::run(const MarkTask& task) {
   const Generations wanted{task.snapshot->full ? 0 : published_generation_, generation_};
-  drain_ = {task.snapshot, task.source,     wanted, 0,     rows_->places(),
-            applied_,      removed_.size(), false,  spec_, rows_};
+  const std::uint64_t clock = spec_.has_retention() ? rows_->retention()->clock() : 0;
+  drain_ = {task.snapshot, task.source, wanted, 0,    rows_->places(), applied_, removed_.size(),
+            clock,         false,       spec_,  rows_};
   rows_->set_generation(++generation_);
 }
 
@@ -37,7 +38,8 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
     const auto ids = Array<Id>::uninitialized(room);
     piece.rows = allocate_rows(spec, room, true);
     piece.rows.ids = ids;
-    fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get()});
+    if (spec.has_retention()) piece.ages = std::make_shared<Ages>(Ages{drain_->clock});
+    fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get(), piece.ages.get()});
     if (drain_->rows == rows_) return;
     if (const std::optional<Error> failure = wait_for(*drain_->rows)) throw Error(*failure);
   });
@@ -51,9 +53,10 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
                 piece.rows = join_rows(spec, {piece.rows});  // Frees the rest.
             });
           }
-          if (piece.kind == SnapshotPiece::Kind::saved && *found == 0 && !piece.failure)
+          piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec)) +
+                        (piece.ages ? piece.ages->bytes() : 0);
+          if (piece.kind == SnapshotPiece::Kind::saved && piece.bytes == 0 && !piece.failure)
             return Answer();
-          piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec));
           const std::shared_ptr<Snapshot> snapshot = piece.snapshot;
           snapshot->queued_bytes += piece.bytes;
           snapshot->send(std::move(piece));

@@ -17,15 +17,14 @@ void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const T
   const std::size_t page = rows_per_chunk(to_spec);
   const auto ids = Array<Id>::uninitialized(page);
   const Rows rows = allocate_rows(from_spec, page, true);
-  const Columns<float> in = columns_of(rows);
   for (std::size_t first = 0; first < from.places(); first += page) {
     std::size_t found = 0;
-    from.scan(first, std::min(page, from.places() - first), {}, {ids.data(), in, &found});
+    from.scan(first, std::min(page, from.places() - first), {},
+              {ids.data(), columns_of(rows), &found});
     finish(from);
     if (found == 0) continue;
-    to.reserve(found);
     // Within a kind of optimizer, further slots come last.
-    to.assign({{ids.data(), found}}, {in.rows, {in.slots[0], in.slots[1], in.slots[2]}});
+    load_rows(to, {{ids.data(), found}}, rows, nullptr);
     finish(to);
   }
 }
@@ -38,12 +37,17 @@ void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
   const std::optional<Error> failure = failure_of([&] {
     check_intact();
     copy_rows(*rows_, spec_, *task->rows, task->spec);
+    if (Retention* const retention = task->rows->retention()) {
+      retention->resume(task->clock);
+      retention->finish();
+    }
   });
   if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
   spec_ = task->spec;
   rows_ = task->rows;
   staged_.clear();
-  reserved_ = 0;
+  listen_to_rows();
+  room_.release_all(*rows_);
   applied_ = 0;
 }
 

@@ -31,7 +31,8 @@ struct SnapshotPiece {
   Kind kind = Kind::saved;
   std::optional<Error> failure;
   Rows rows;
-  std::size_t bytes = 0;  // As counted in queued_bytes.
+  std::shared_ptr<Ages> ages;  // Of a table with retention.
+  std::size_t bytes = 0;       // As counted in queued_bytes.
   std::vector<Array<const Id>> removed;
   std::vector<DenseValues> dense;
   std::uint64_t log_segment = 0;

@@ -17,6 +17,7 @@ struct Site {
   std::function<void(const std::string&)> warn;
   std::function<std::uint64_t()> draw = random_bits;
   mutable std::atomic<std::uint64_t> widest_row = 0;  // With its slots, in bytes.
+  std::shared_ptr<MemoryBudget> memory = std::make_shared<MemoryBudget>(settings.memory);
 
   Path checkpoints() const { return settings.storage.checkpoint_dir; }
   LogFolder log() const { return {*files, Path(settings.storage.data_dir) / "log"}; }

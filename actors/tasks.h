@@ -7,6 +7,7 @@
 #include "actors/snapshot.h"
 #include "core/routing.h"
 #include "core/row_format.h"
+#include "storage/row_store.h"
 
 namespace embank {
 
@@ -37,6 +38,11 @@ struct Piece {
   Array<const float> values;
   std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
   std::optional<OnDevice> device;
+  Array<const std::uint32_t> counts;
+
+  Batch batch() const {
+    return {share.selection(), device, {}, counts.empty() ? nullptr : counts.data()};
+  }
 };
 
 // Check this and make room for it, but change nothing. Answered with Staged.
@@ -45,6 +51,8 @@ struct StageTask {
   ChangeKind kind = ChangeKind::push;
   std::vector<Piece> pieces;
   bool gradients_checked = false;
+  bool is_committed =
+      false;  // As in a replay. The node's memory limit is then no reason to refuse.
 };
 
 struct StageDenseTask {
@@ -60,11 +68,13 @@ struct Staged {
   bool by_log = false;
 };
 
-// Make these staged changes one change: the pushes of a round come in rank order.
+// Make these staged changes one change: the pushes of a round come in rank order. A shard of
+// a table with expiry also gets one, with no tickets, for each step that has no ids for it.
 struct ApplyTask {
   std::vector<Ticket> tickets;
   Step step;
   Version version = 0;
+  std::uint64_t clock = 0;  // Of a table with retention, afterwards.
 };
 
 struct DiscardTask {
@@ -82,12 +92,11 @@ struct FinishedTask {
   std::optional<Error> failure;
 };
 
-class RowStore;
-
 // Become the shard of another table, and move the rows into its empty store.
 struct SucceedTask {
   TableSpec spec;
   std::shared_ptr<RowStore> rows;
+  std::uint64_t clock = 0;
 };
 
 // Every parameter keeps its values and gets fresh slots.

@@ -23,10 +23,17 @@ Array<const float> rows_of(const Array<const float>& matrix, const TablePart& pa
   return rows;
 }
 
+Array<const std::uint32_t> counts_of(const TablePart& part, const Share& share) {
+  if (part.counts.empty()) return {};
+  const auto counts = Array<std::uint32_t>::uninitialized(share.ids.size());
+  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[share.positions[i]];
+  return counts;
+}
+
 std::vector<Share> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
                                   NodeNumber nodes) {
   if (ids.size() > kMaxBatchIds) throw table_error(table.name, "too many ids");
-  return route(ids, nodes);
+  return route(ids, nodes, table.partition_bits.value_or(kPartitionBits));
 }
 
 template <class T>
@@ -54,6 +61,7 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
     own.dense_step = change.dense_step;
     own.steps = change.steps;
     own.dense_optimizer = change.dense_optimizer;
+    own.sent_as = change.sent_as;
     own.portion = Portion::part;
   }
   parallel_for(change.tables.size(), payload_bytes(change.tables, {}), [&](std::size_t i) {
@@ -65,6 +73,7 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
       own.ids = shares[node].ids;
       own.values = rows_of(whole.values, whole, shares[node]);
       own.step = whole.step;
+      own.counts = counts_of(whole, shares[node]);
       for (const SlotValues& slot : whole.slots) {
         const Array<const float> values = rows_of(slot.values, whole, shares[node]);
         own.slots.push_back({slot.name, values});
@@ -96,6 +105,7 @@ SplitRead::SplitRead(const Read& read, NodeNumber nodes) : read_(read) {
     shares_.push_back(route_to_nodes(part.table, part.ids, nodes));
   const auto add_leg = [&](NodeNumber node) {
     Read request{read.kind, {}, read.min_version};
+    request.sent_as = read.sent_as;
     for (std::size_t i = 0; i < read.parts.size(); ++i) {
       const ReadPart& part = read.parts[i];
       request.parts.push_back({part.table, shares_[i][node].ids, {}, part.bytes_per_id, true});

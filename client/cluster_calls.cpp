@@ -51,6 +51,12 @@ void add_usage(Description& total, const Description& more) {
   if (total.storage && more.storage) total.storage->log_bytes += more.storage->log_bytes;
 }
 
+// If it was meant for an earlier table of that name, the nodes refuse it.
+void complete(TableRef& table, const TableInfo& found) {
+  if (table.id == 0) table.id = found.id;
+  table.partition_bits = partition_bits(found.spec);
+}
+
 bool says_nothing_of_the_change(const Error& error) {
   const ErrorKind kind = error.kind();
   return kind == ErrorKind::unavailable || kind == ErrorKind::timeout ||
@@ -138,7 +144,8 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
     try {
       replies[node] = ask_once(node, request, briefly(until(context, deadline), kProbe));
       nodes[node] = {.shards = replies[node]->settings.shards,
-                     .version = replies[node]->stamp.version};
+                     .version = replies[node]->stamp.version,
+                     .memory = replies[node]->memory};
     } catch (const NoAnswer& silence) {
       nodes[node] = {NodeStatus::State::down, silence.what()};
     } catch (const Error& error) {
@@ -158,6 +165,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
       const CallContext fresh = having_seen(until(context, deadline), lead);
       replies[node] = ask_once(node, request, briefly(fresh, kProbe));
       nodes[node].version = replies[node]->stamp.version;
+      nodes[node].memory = replies[node]->memory;
     } catch (const Error&) {
       deadline.check_interrupt();  // Otherwise its first reply stands.
     }
@@ -200,7 +208,7 @@ ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
   std::uint64_t budget = request.max_reply_bytes;
   for (std::size_t i = 0; i < known.parts.size(); ++i) {
     ReadPart& part = known.parts[i];
-    if (part.table.id == 0) part.table.id = tables.at(i).id;
+    complete(part.table, tables.at(i));
     part.bytes_per_id = reply_bytes_per_id(request.kind, tables.at(i).spec);
     charge_reply(request, tables[i].spec, part.ids.size(), budget);
   }
@@ -333,7 +341,8 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
   Change outline = outline_of(request);
   try {
     // Every node must take a name for the same table.
-    if (std::ranges::all_of(request.tables, [](auto& part) { return part.table.id != 0; })) {
+    if (std::ranges::all_of(request.tables,
+                            [](auto& part) { return part.table.partition_bits.has_value(); })) {
       stage(request, outline, context);
     } else {
       std::vector<std::string> names;
@@ -344,7 +353,8 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
       Change known = request;
       for (std::size_t i = 0; i < known.tables.size(); ++i) {
         TablePart& part = known.tables[i];
-        if (part.table.id == 0) outline.tables[i].table.id = part.table.id = tables.at(i).id;
+        complete(part.table, tables.at(i));
+        outline.tables[i].table = part.table;
         check_values(tables.at(i).spec, request.kind, part);
       }
       stage(known, outline, fresh);

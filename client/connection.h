@@ -36,8 +36,12 @@ class Connection {
     T wait(kj::Promise<T> promise) {
       std::optional<T> result;
       wait_for(promise.then([&](T&& value) { result.emplace(kj::mv(value)); }));
+      connection_.lent_.clear();
       return kj::mv(result.value());
     }
+
+    // For an array that a message refers to. It stays for as long as the message may be written.
+    void keep(std::shared_ptr<const void> array) { connection_.lent_.push_back(std::move(array)); }
 
     // True after a wait that threw. The connection must then not be used again.
     bool left_unanswered() const { return waiting_; }
@@ -64,6 +68,7 @@ class Connection {
     schema::Store::Client store;
   };
 
+  std::vector<std::shared_ptr<const void>> lent_;
   std::string node_;
   kj::AutoCloseFd socket_;
   kj::UnixEventPort port_;

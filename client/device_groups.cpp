@@ -36,7 +36,9 @@ std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const 
 
 bool takes_device_arrays(const FeatureGroup& group) {
   const std::vector<Device>& devices = group.table.info->devices;
-  return !devices.empty() && std::count(devices.begin(), devices.end(), kCpu) == 0;
+  // Retention is decided on the host, which needs the ids.
+  return !group.spec().has_retention() && !devices.empty() &&
+         std::count(devices.begin(), devices.end(), kCpu) == 0;
 }
 
 DeviceTable device_table(const FeatureGroup& group) {

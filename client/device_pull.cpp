@@ -30,7 +30,9 @@ DevicePull::DevicePull(DeviceGroups stream, const std::vector<Lookup>& lookups, 
   std::vector<DeviceTable> direct;
   std::vector<DeviceTable> others;
   for (const FeatureGroup* group : stream_.groups) {
-    const bool beside = group->table.info->devices == std::vector{stream_.stream.device};
+    // Only the host knows which rows have expired.
+    const bool beside = group->table.info->devices == std::vector{stream_.stream.device} &&
+                        !group->spec().ttl_steps;
     (beside ? direct : others).push_back(table_with_results(*group, lookups));
     beside ? direct_groups.push_back(group) : fetches_.push_back({group});
   }

@@ -9,6 +9,26 @@ std::optional<std::size_t> find_not_finite(std::span<const float> values) {
   return find_overflow(values, overflow_threshold(DType::float32));
 }
 
+Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids) {
+  const auto counts = Array<std::uint32_t>::uninitialized(ids);
+  std::ranges::fill(counts, 0);
+  for (const std::uint32_t number : numbers) ++counts[number];
+  return counts;
+}
+
+// The GPU has summed the duplicates without counting them.
+Array<const std::uint32_t> count_on_host(const FeatureGroup& group, std::span<const Id> distinct,
+                                         DeviceBatch& batch) {
+  std::vector<Array<const Id>> copies;
+  std::vector<std::span<const Id>> all{distinct};
+  for (const Feature* feature : group.features) {
+    all.emplace_back(copies.emplace_back(batch.on_host(feature->ids)));
+  }
+  const Distinct numbered = find_distinct(all);
+  if (numbered.ids.size() != distinct.size()) throw_unexplained();
+  return count_each(std::span(numbered.numbers).subspan(distinct.size()), distinct.size());
+}
+
 // Throws the error that the same gradients would get on the host.
 [[noreturn]] void refuse_gradients(const DeviceGroups& stream,
                                    const std::vector<Gradient>& gradients) {
@@ -70,7 +90,11 @@ TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& 
   if (const auto bad = sums.bound < kSurelyFinite ? std::nullopt : find_not_finite(values)) {
     throw gradient_not_finite(spec.name, distinct.ids[*bad / spec.dim]);
   }
-  return {group.table.info->ref(), distinct.ids, values};
+  TablePart part{group.table.info->ref(), distinct.ids, values};
+  if (spec.admit_after > 1 && distinct.had_duplicates()) {
+    part.counts = count_each(distinct.numbers, distinct.ids.size());
+  }
+  return part;
 }
 
 std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
@@ -105,6 +129,9 @@ std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
     const auto& [ids, shard_sizes, sums] = (*distinct)[t];
     if (!stays(t)) {
       parts[t].push_back({table, host_ids[on_host], host_sums[on_host]});
+      if (stream.groups[t]->spec().admit_after > 1) {
+        parts[t].back().counts = count_on_host(*stream.groups[t], host_ids[on_host], batch);
+      }
       ++on_host;
       continue;
     }

@@ -67,7 +67,7 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
     fetches[i].distinct = distinct_if_useful(groups[i], lookups, session.shares_memory());
   });
 
-  Read read{.min_version = min_version};
+  Read read{.min_version = min_version, .sent_as = session.options().wire_dtype};
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const TableSpec& spec = groups[i].spec();
     const TableRef table = groups[i].table.info->ref();

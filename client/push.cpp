@@ -48,7 +48,8 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
                 .tables = std::vector<TablePart>(grouped.groups.size()),
                 .dense = copy_tensors(push.dense),
                 .rank = session.options().rank,
-                .gradients_checked = true};
+                .gradients_checked = true,
+                .sent_as = session.options().wire_dtype};
   const auto step_of = [&](const FeatureGroup& group) {
     const std::string& name = group.spec().name;
     return StepOptions{choose(push.lr, name, group.table.step.lr),
@@ -69,6 +70,12 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
       }
     }
   }
+
+  parallel_for(change.tables.size(), change.sent_as == DType::float32 ? 0 : grouped.row_bytes,
+               [&](std::size_t i) {
+                 const TablePart& part = change.tables[i];
+                 check_sendable(part.table.name, "gradient", part.ids, part.values, change.sent_as);
+               });
 
   StepOptions& dense = change.dense_step;
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;

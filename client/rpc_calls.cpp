@@ -33,8 +33,9 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
 // Joins the replies for the slices of one part.
 class Destination {
  public:
-  Destination(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream)
-      : part_(part), slice_(slice), stream_(stream) {}
+  Destination(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream,
+              bool was_widened)
+      : part_(part), slice_(slice), stream_(stream), was_widened_(was_widened) {}
 
   void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
     if (kind == ReadKind::contains) return place(reply.present, 1, target.present);
@@ -60,7 +61,8 @@ class Destination {
     KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
     if (reply.empty()) return;
     // No copy, unless a small result would keep a large message alive.
-    const bool most_of_message = reply.size_bytes() * 2 >= stream_.buffer_of(reply.data()).size();
+    const bool most_of_message =
+        was_widened_ || reply.size_bytes() * 2 >= stream_.buffer_of(reply.data()).size();
     if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
       target = reply;
       return;
@@ -73,6 +75,7 @@ class Destination {
   const ReadPart& part_;
   const ReadSlice& slice_;
   const PooledMessageStream& stream_;
+  bool was_widened_;  // Then the rows are in no message.
 };
 
 template <class Params>
@@ -88,9 +91,13 @@ Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& cal
 }
 
 template <class Call>
-void write_parts(Call& call, const MessageParts& parts) {
+void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) {
   if constexpr (requires { call.initTables(0); }) {
-    wire::write_all(call.initTables(parts.tables.size()), parts.tables);
+    auto tables = call.initTables(parts.tables.size());
+    if (type == DType::float32) wire::write_all(tables, parts.tables);
+    for (unsigned i = 0; type != DType::float32 && i < tables.size(); ++i) {
+      turn.keep(wire::write_narrow(tables[i], parts.tables[i], type).owner());
+    }
   }
   if constexpr (requires { call.initDense(0); }) {
     wire::write_all(call.initDense(parts.dense.size()), parts.dense);
@@ -108,12 +115,12 @@ Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const Call
     wire::read(send(turn, begin).getStatus());
     for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
       auto add = turn.store().addPartsRequest();
-      write_parts(add, messages[i]);
+      write_parts(turn, add, messages[i], change.sent_as);
       wire::read(send(turn, add).getStatus());
     }
     call.setSplit(true);
   }
-  write_parts(call, messages.back());
+  write_parts(turn, call, messages.back(), change.sent_as);
   return send_change(turn, call, change, context);
 }
 
@@ -177,6 +184,8 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
                           .waiting_pushes = reply.getWaitingPushes()};
   description.nodes = wire::read_all(reply.getNodes());
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
+  description.memory = wire::read(reply.getMemory());
+  if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
   for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
     description.dense.push_back({part.name, part.shape});
   }
@@ -192,6 +201,7 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
                 : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
                                                      : turn.store().containsRequest();
     call.setMinVersion(request.min_version);
+    call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
     auto parts = call.initTables(slices.size());
     for (unsigned i = 0; i < parts.size(); ++i) {
       const ReadPart& part = request.parts[slices[i].part];
@@ -205,7 +215,7 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const std::size_t part = slices[i].part;
-      Destination(request.parts[part], slices[i], turn.stream())
+      Destination(request.parts[part], slices[i], turn.stream(), request.sent_as != DType::float32)
           .place(request.kind, results[i], result.parts[part]);
     }
   }

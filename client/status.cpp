@@ -8,25 +8,60 @@ namespace {
 
 Json table_json(const TableInfo& table) {
   ShardUsage total;
+  std::uint64_t fullest = 0;
   Json shards = Json::array();
   for (const ShardUsage& shard : table.shards) {
     total.rows += shard.rows;
     total.bytes += shard.bytes;
+    total.pending += shard.pending;
+    total.turnover.admissions += shard.turnover.admissions;
+    total.turnover.evictions += shard.turnover.evictions;
+    total.turnover.expirations += shard.turnover.expirations;
+    fullest = std::max(fullest, shard.rows);
     shards.push_back(
         {{"rows", shard.rows}, {"bytes", shard.bytes}, {"device", device_name(shard.device)}});
   }
-  return {{"dim", table.spec.dim}, {"rows", total.rows}, {"bytes", total.bytes},
-          {"steps", table.steps},  {"shards", shards},   {"spec", as_json(table.spec)}};
+  const double balance = total.rows == 0 ? 1.0
+                                         : static_cast<double>(fullest * table.shards.size()) /
+                                               static_cast<double>(total.rows);
+  return {{"dim", table.spec.dim},
+          {"rows", total.rows},
+          {"bytes", total.bytes},
+          {"steps", table.steps},
+          {"pending", total.pending},
+          {"admissions", total.turnover.admissions},
+          {"evictions", total.turnover.evictions},
+          {"expirations", total.turnover.expirations},
+          {"balance", balance},
+          {"partitions", 1U << partition_bits(table.spec)},
+          {"shards", shards},
+          {"spec", as_json(table.spec)}};
 }
 
 bool answered(const NodeStatus& node) {
   return node.shards > 0;
 }
 
+Json memory_json(const MemoryStatus& memory) {
+  return memory.limit == 0 ? Json() : Json{{"limit", memory.limit}, {"used", memory.used}};
+}
+
+Json follower_json(const std::optional<FollowerStatus>& follower) {
+  if (!follower) return nullptr;
+  return {{"folder", follower->folder},
+          {"checkpoint", follower->checkpoint},
+          {"newest_version", follower->newest_version},
+          {"lag_seconds", follower->lag_seconds},
+          {"age_seconds", follower->age_seconds},
+          {"problem", follower->problem.empty() ? Json() : Json(follower->problem)}};
+}
+
 Json nodes_json(const Description& description) {
   const StoreSettings& settings = description.settings;
   const bool is_alone = description.nodes.empty();
-  const NodeStatus own{.shards = settings.shards, .version = description.stamp.version};
+  const NodeStatus own{.shards = settings.shards,
+                       .version = description.stamp.version,
+                       .memory = description.memory};
   Json nodes = Json::array();
   for (NodeNumber i = 0; i < (is_alone ? 1 : description.nodes.size()); ++i) {
     const NodeStatus& node = is_alone ? own : description.nodes[i];
@@ -37,7 +72,8 @@ Json nodes_json(const Description& description) {
          {"state", std::array{"up", "waiting", "down"}.at(static_cast<std::size_t>(node.state))},
          {"problem", node.problem.empty() ? Json() : Json(node.problem)},
          {"shards", answered(node) ? Json(node.shards) : Json()},
-         {"version", answered(node) ? Json(node.version) : Json()}});
+         {"version", answered(node) ? Json(node.version) : Json()},
+         {"memory", memory_json(node.memory)}});
   }
   return nodes;
 }
@@ -71,6 +107,7 @@ std::string status_json(const Description& description) {
                       {"waiting_pushes", description.waiting_pushes},
                       {"limits", {{"max_push_bytes", description.settings.max_push_bytes}}},
                       {"storage", storage_json(description.storage)},
+                      {"follower", follower_json(description.follower)},
                       {"tables", tables},
                       {"dense", {{"steps", description.dense_steps}, {"shapes", shapes}}}},
                  2);

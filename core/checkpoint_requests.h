@@ -72,4 +72,13 @@ struct StorageStatus {
   std::string checkpoint_error;
 };
 
+struct FollowerStatus {
+  std::string folder;
+  std::string checkpoint;
+  Version newest_version = 0;
+  double lag_seconds = 0;
+  double age_seconds = 0;
+  std::string problem;
+};
+
 }  // namespace embank

@@ -27,9 +27,12 @@ EMBANK_HOST_DEVICE std::uint32_t partition_of(std::int64_t id) {
   return static_cast<std::uint32_t>(mix64(static_cast<std::uint64_t>(id)) >> (64 - kPartitionBits));
 }
 
-// Each shard owns a contiguous range of partitions.
-EMBANK_HOST_DEVICE std::uint32_t shard_of(std::int64_t id, std::uint32_t shards) {
-  return partition_of(id) * shards / kPartitions;
+// Each shard owns a contiguous range of partitions. A table with fewer bits has each run of
+// partitions that share those bits as one, which goes wherever the run's first would.
+EMBANK_HOST_DEVICE std::uint32_t shard_of(std::int64_t id, std::uint32_t shards,
+                                          std::uint32_t partition_bits = kPartitionBits) {
+  const std::uint32_t unused = kPartitionBits - partition_bits;
+  return (partition_of(id) >> unused << unused) * shards / kPartitions;
 }
 
 // Drawn once per process. It salts the tables in memory, so that no set of ids is slow everywhere.

@@ -34,6 +34,7 @@ core_lib = static_library(
     'checksum.cpp',
     'cpu.cpp',
     'matrix_kernels.cpp',
+    'memory_limit.cpp',
     'options.cpp',
     'parallel.cpp',
     'requests.cpp',

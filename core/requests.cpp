@@ -3,11 +3,12 @@
 #include "core/errors.h"
 #include "core/matrix_kernels.h"
 #include "core/row_format.h"
+#include "core/spec_json.h"
 
 namespace embank {
 
 std::uint64_t payload_bytes(const TablePart& part) {
-  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes();
+  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes() + part.counts.size_bytes();
   for (const SlotValues& slot : part.slots) bytes += slot.values.size_bytes();
   return bytes;
 }
@@ -72,6 +73,21 @@ void check_matrix(const TableSpec& spec, std::string_view what, std::size_t size
 void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part) {
   check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
                part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
+  if (part.counts.empty()) return;
+  if (kind != ChangeKind::push) throw table_error(spec.name, "only a push takes counts");
+  if (part.counts.size() != part.ids.size() || std::ranges::count(part.counts, 0U) > 0) {
+    throw table_error(spec.name, "counts must have a number above 0 for each id");
+  }
+}
+
+void check_sendable(const std::string& table, const char* what, std::span<const Id> ids,
+                    std::span<const float> values, DType type) {
+  if (type == DType::float32) return;
+  const auto bad = find_overflow(values, overflow_threshold(type));
+  if (!bad) return;
+  throw table_error(table, "the ", what, " for id ", ids[*bad / (values.size() / ids.size())],
+                    " holds ", values[*bad], ", which cannot be sent as ", name_of(type),
+                    ": use a wider wire_dtype");
 }
 
 void charge_reply(const Read& read, const TableSpec& spec, std::size_t ids, std::uint64_t& budget) {

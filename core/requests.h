@@ -9,6 +9,7 @@
 #include "core/checkpoint_requests.h"
 #include "core/device.h"
 #include "core/matrix_kernels.h"
+#include "core/routing.h"
 #include "core/settings.h"
 #include "embank/data.h"
 #include "embank/error.h"
@@ -35,22 +36,36 @@ struct Step {
 struct TableRef {
   std::string name;
   TableId id = 0;
+  std::optional<std::uint32_t> partition_bits;  // For routing in a cluster. Never sent.
+};
+
+// The ids that came and went in a shard since it was loaded. Only tables with retention count them.
+struct Turnover {
+  std::uint64_t admissions = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t expirations = 0;
 };
 
 struct ShardUsage {
   std::uint64_t rows = 0;
   std::uint64_t bytes = 0;
   Device device = kCpu;
+  std::uint64_t pending = 0;
+  Turnover turnover;
 };
 
 struct TableInfo {
   TableId id = 0;
   TableSpec spec;
   std::uint64_t steps = 0;
-  std::vector<ShardUsage> shards;  // Only if usage was asked for.
-  std::vector<Device> devices;     // Of each shard. Known only within the node's process.
+  std::vector<ShardUsage> shards;   // Only if usage was asked for.
+  std::vector<Device> devices;      // Of each shard. Known only within the node's process.
+  std::uint64_t steps_rewound = 0;  // By assigns, in a table with retention. The same.
 
-  TableRef ref() const { return {spec.name, id}; }
+  // What rows age by. Unlike the step count, it never goes back.
+  std::uint64_t clock() const { return steps + steps_rewound; }
+
+  TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
 };
 
 struct Welcome {
@@ -69,6 +84,12 @@ struct DenseShape {
   Shape shape;
 };
 
+// Of the host's memory, in bytes.
+struct MemoryStatus {
+  std::uint64_t limit = 0;
+  std::uint64_t used = 0;
+};
+
 struct NodeStatus {
   enum class State : std::uint8_t { up, waiting, down };
 
@@ -76,6 +97,7 @@ struct NodeStatus {
   std::string problem;  // Unless it is up.
   std::uint32_t shards = 0;
   Version version = 0;
+  MemoryStatus memory;  // Filled in by the client.
 };
 
 struct Description {
@@ -87,6 +109,8 @@ struct Description {
   std::uint64_t waiting_pushes = 0;
   std::optional<StorageStatus> storage;  // Only if `everything` was asked for.
   std::vector<NodeStatus> nodes;         // The same, and only in a cluster.
+  MemoryStatus memory;
+  std::optional<FollowerStatus> follower;
 };
 
 struct Describe {
@@ -132,6 +156,7 @@ struct Read {
   std::vector<ReadPart> parts;
   Version min_version = 0;
   std::uint64_t max_reply_bytes = ~std::uint64_t{0};  // The RPC front sets what a message holds.
+  DType sent_as = DType::float32;                     // How the rows travel over RPC.
 };
 
 struct ScanReply {
@@ -198,6 +223,7 @@ struct TablePart {
   std::vector<SlotValues> slots;
   StepOptions step;
   std::optional<DevicePart> device;
+  Array<const std::uint32_t> counts;  // In a push: how many ids each stands for. Default: 1.
 };
 
 // A tensor, or a stretch of one that starts `offset` numbers in.
@@ -243,6 +269,7 @@ struct Change {
   Version min_version = 0;             // init_dense
   // The client library in this process made the gradients distinct and finite. Never set by RPC.
   bool gradients_checked = false;
+  DType sent_as = DType::float32;  // push: how the tables' gradients travel over RPC.
   Portion portion = Portion::whole;
   std::vector<PartTicket> parts;  // outline
   std::optional<Error> refusal;   // outline: a part was refused, so the change is to be aborted.
@@ -280,6 +307,10 @@ void check_matrix(const TableSpec& spec, std::string_view what, std::size_t size
 
 // Throws unless the part has as many numbers as that kind of change needs for its ids.
 void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part);
+
+// Throws if a row of `values` would be infinite as that type. `what` is "row" or "gradient".
+void check_sendable(const std::string& table, const char* what, std::span<const Id> ids,
+                    std::span<const float> values, DType type);
 
 // Takes the reply for that many ids off the budget, or throws if it is too large.
 void charge_reply(const Read& read, const TableSpec& spec, std::size_t ids, std::uint64_t& budget);

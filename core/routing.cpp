@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "core/errors.h"
@@ -60,17 +61,28 @@ std::vector<Share> sort_by_owner(const Array<const Id>& ids, std::uint32_t shard
 
 }  // namespace
 
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards) {
-  if (shards == 1) return {Share{ids, {}}};
-  return sort_by_owner(ids, shards, [shards](Id id) { return shard_of(id, shards); });
+std::uint32_t partition_bits(const TableSpec& spec) {
+  constexpr std::uint64_t kFewestRows = 1024;
+  constexpr std::uint64_t kFewestPending = 256;
+  std::uint64_t most = kPartitions;
+  if (spec.max_rows) most = std::min(most, *spec.max_rows / kFewestRows);
+  if (spec.admit_after > 1) most = std::min(most, spec.max_pending / kFewestPending);
+  return static_cast<std::uint32_t>(std::bit_width(most / 2));
 }
 
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, Seat seat,
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::uint32_t bits) {
+  if (shards == 1) return {Share{ids, {}}};
+  return sort_by_owner(ids, shards, [=](Id id) { return shard_of(id, shards, bits); });
+}
+
+std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
                          ForeignIds foreign) {
-  if (seat.is_alone()) return route(ids, shards);
+  const std::uint32_t shards = spec.shards.value();
+  const std::uint32_t bits = partition_bits(spec);
+  if (seat.is_alone()) return route(ids, shards, bits);
   // Other nodes' ids go to one more share.
   const auto owner_of = [=](Id id) {
-    return std::min(shard_of(id, shards * seat.nodes) - seat.node * shards, shards);
+    return std::min(shard_of(id, shards * seat.nodes, bits) - seat.node * shards, shards);
   };
   if (shards == 1 && std::ranges::none_of(ids, owner_of)) return route(ids, 1);
   std::vector<Share> shares = sort_by_owner(ids, shards + 1, owner_of);

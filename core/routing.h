@@ -4,6 +4,7 @@
 
 #include "core/seat.h"
 #include "core/selection.h"
+#include "embank/spec.h"
 
 namespace embank {
 
@@ -18,12 +19,17 @@ struct Share {
   Selection selection() const { return {ids, positions.empty() ? nullptr : positions.data()}; }
 };
 
-// One share for each shard.
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards);
+// The table has 2^bits partitions: fewer than usual if a small limit is to be split among them.
+// This is part of the format.
+std::uint32_t partition_bits(const TableSpec& spec);
 
-// The same for the shards of one node of a cluster. Ids of other nodes are an error, or left out.
+// One share for each shard.
+std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards,
+                         std::uint32_t bits = kPartitionBits);
+
+// The same for a table's shards on one node. Ids of other nodes are an error, or left out.
 enum class ForeignIds : std::uint8_t { refuse, skip };
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, Seat seat,
+std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
                          ForeignIds foreign = ForeignIds::refuse);
 
 }  // namespace embank

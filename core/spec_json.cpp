@@ -95,18 +95,14 @@ std::string differ(const std::string& field, const Json& was, const Json& now) {
   return concat(field, " is ", to_text(was), ", not ", to_text(now));
 }
 
-// The interface reserves these keywords. Only the values that ask for nothing are accepted.
-void refuse_eviction(const Options& options) {
-  const auto refuse = [](const Json&) {
-    throw OptionError({}, "is not available in this release, which keeps every row");
-  };
+void read_retention(const Options& options, TableSpec& spec) {
   constexpr auto kAny = std::numeric_limits<std::uint64_t>::max();
-  options.with("admit_after", [&](const Json& value) {
-    if (as_count(value, 1, kAny) != 1) refuse(value);
+  options.with("admit_after", [&](const Json& count) {
+    spec.admit_after = static_cast<std::uint32_t>(as_count(count, 1, kMaxAdmitAfter));
   });
-  options.with("max_pending", [](const Json& value) { as_count(value, 1, kAny); });
-  options.with("ttl_steps", refuse);
-  options.with("max_rows", refuse);
+  options.with("max_pending", [&](const Json& ids) { spec.max_pending = as_count(ids, 1, kAny); });
+  options.with("ttl_steps", [&](const Json& steps) { spec.ttl_steps = as_count(steps, 1, kAny); });
+  options.with("max_rows", [&](const Json& rows) { spec.max_rows = as_count(rows, 1, kAny); });
 }
 
 template <class Work>
@@ -203,7 +199,7 @@ TableSpec spec_from_json(const std::string& name, const Json& value) {
   });
   options.with("device", [&](const Json& device) { spec.device = lowercase(as_string(device)); });
   options.with("imported", [&](const Json& given) { spec.imported = imported_from_json(given); });
-  refuse_eviction(options);
+  read_retention(options, spec);
   return with_defaults(std::move(spec));
 }
 
@@ -216,7 +212,11 @@ Json as_json(const TableSpec& spec) {
            {"combiner", entry(kCombiners, spec.combiner)},
            {"vocabulary_size", or_null(spec.vocabulary_size)},
            {"shards", or_null(spec.shards)},
-           {"device", spec.device}};
+           {"device", spec.device},
+           {"admit_after", spec.admit_after},
+           {"max_pending", spec.max_pending},
+           {"ttl_steps", or_null(spec.ttl_steps)},
+           {"max_rows", or_null(spec.max_rows)}};
   if (spec.imported) {
     all["imported"] = {{"least_vocabulary", or_null(spec.imported->least_vocabulary)}};
   }
@@ -254,6 +254,14 @@ std::string to_text(const Optimizer& optimizer) {
 
 std::string to_text(const TableSpec& spec) {
   return to_text(as_json(spec));
+}
+
+DType parse_dtype(const char* option, const std::string& name) {
+  return within(option, [&] { return static_cast<DType>(as_choice(name, kDTypes)); });
+}
+
+const std::string& name_of(DType dtype) {
+  return entry(kDTypes, dtype);
 }
 
 Combiner parse_combiner(const std::string& name) {
@@ -294,7 +302,8 @@ std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpe
   const Json stored_json = as_json(stored);
   const Json wanted_json = as_json(wanted);
 
-  for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size"}) {
+  for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size", "admit_after",
+                          "max_pending", "ttl_steps", "max_rows"}) {
     if (stored_json[key] != wanted_json[key])
       return differ(key, stored_json[key], wanted_json[key]);
   }

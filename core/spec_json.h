@@ -31,6 +31,8 @@ std::string to_text(const Optimizer& optimizer);
 std::string to_text(const TableSpec& spec);
 
 Combiner parse_combiner(const std::string& name);
+DType parse_dtype(const char* option, const std::string& name);
+const std::string& name_of(DType dtype);
 
 // A spec as a node would read it: checked, with defaults, and without options that its kind of
 // optimizer does not have. Throws Error.

@@ -111,6 +111,46 @@ void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, L
                          ", such as id ", example.value()));
 }
 
+// Each id's age and count, which is 0 for a row. Rows that never leave have no age that matters.
+using Standings = std::map<Id, std::pair<std::uint64_t, std::uint32_t>>;
+
+Standings standings_of(const CheckpointChain& chain, const StoredTable& table) {
+  Standings all;
+  const bool rows_leave = table.spec.ttl_steps || table.spec.max_rows;
+  for (const StoredCheckpoint& link : chain.links()) {
+    for (const CheckpointChain::Part& part : chain.parts(link, table)) {
+      const RowFile file = chain.open(link, table, part);
+      for (const RowFile::Chunk& chunk : file.removals()) {
+        for (const Id id : file.removed(chunk)) all.erase(id);
+      }
+      for (const RowFile::Chunk& chunk : file.chunks()) {
+        const Array<const Id> ids = file.ids(chunk);
+        const Array<const std::uint64_t> steps = file.last_steps(chunk);
+        for (std::size_t i = 0; i < steps.size(); ++i) {
+          rows_leave ? void(all[ids[i]] = {table.clock() - steps[i], 0}) : void(all.erase(ids[i]));
+        }
+      }
+      for (const RowFile::Chunk& chunk : file.pendings()) {
+        const PendingIds pending = file.pending(chunk);
+        for (std::size_t i = 0; i < pending.ids.size(); ++i) {
+          all[pending.ids[i]] = {table.clock() - pending.since[i], pending.counts[i]};
+        }
+      }
+    }
+  }
+  return all;
+}
+
+void diff_standings(const std::string& label, const Standings& one, const Standings& other,
+                    Lines& lines) {
+  const auto [first, second] = std::ranges::mismatch(one, other);
+  if (first == one.end() && second == other.end()) return;
+  const Id id = first == one.end()      ? second->first
+                : second == other.end() ? first->first
+                                        : std::min(first->first, second->first);
+  lines.push_back(concat(label, ": the ages or admission counts differ, such as for id ", id));
+}
+
 // Calls compare(label, first, second) for each name that both have.
 template <class Value, class Compare>
 void diff_by_name(const char* what, const std::map<std::string, Value>& one,
@@ -222,6 +262,8 @@ Lines diff_checkpoints(const std::string& one, const std::string& other) {
                [&](const std::string& label, const StoredTable* a, const StoredTable* b) {
                  diff_options(label, options_of(*a), options_of(*b), lines);
                  diff_rows({first, *a}, {second, *b}, progress, lines);
+                 if (!a->spec.has_retention() || !b->spec.has_retention()) return;
+                 diff_standings(label, standings_of(first, *a), standings_of(second, *b), lines);
                });
   diff_by_name("dense parameter", dense_of(first), dense_of(second), lines,
                [&](const std::string& label, const DenseValues& a, const DenseValues& b) {

@@ -2,6 +2,7 @@
 
 #include "core/cpu.h"
 #include "core/errors.h"
+#include "core/memory_limit.h"
 #include "core/spec_json.h"
 #include "node/cluster_config.h"
 #include "node/toml_file.h"
@@ -137,9 +138,8 @@ class ConfigReader {
     });
     options.with("data_dir", [&](const Json& value) { node.data_dir = as_path(value); });
     options.with("http", as_address);
-    options.with("memory", as_bytes);
+    options.with("memory", [&](const Json& bytes) { node.memory = as_bytes(bytes); });
     no_effect("http", "this release serves no HTTP");
-    no_effect("memory", "this release does not limit its memory");
   }
 
   std::string as_path(const Json& value) const {
@@ -235,10 +235,12 @@ void take_own_node(const ConfigOverrides& overrides, NodeConfig& config) {
   config.store.shards = own->shards.value_or(config.store.shards);
   config.store.shards_given = own->shards.has_value();
   config.store.devices = own->devices;
+  config.store.memory = own->memory.value_or(config.store.memory);
   config.store.storage.data_dir = own->data_dir;
 }
 
 void apply(const ConfigOverrides& overrides, NodeConfig& config) {
+  config.store.memory = default_memory_limit(usable_memory());
   take_own_node(overrides, config);
   StorageSettings& storage = config.store.storage;
   apply(overrides, storage);
@@ -335,6 +337,7 @@ std::string to_toml(const NodeConfig& config) {
                                                  {"listen", config.listen.to_string()},
                                                  {"shards", shards ? Json(*shards) : Json()},
                                                  {"devices", config.store.devices},
+                                                 {"memory", config.store.memory},
                                                  {"data_dir", unless_empty(storage.data_dir)}}));
   }
   for (std::size_t i = 0; i < config.store.nodes.size(); ++i) {
@@ -346,6 +349,7 @@ std::string to_toml(const NodeConfig& config) {
                                   {"peer", node.peer ? Json(node.peer->to_string()) : Json()},
                                   {"shards", node.shards ? Json(*node.shards) : Json()},
                                   {"devices", node.devices.empty() ? Names{"auto"} : node.devices},
+                                  {"memory", node.memory ? Json(*node.memory) : Json()},
                                   {"data_dir", unless_empty(node.data_dir)}}));
   }
   sections.push_back(toml_section("[training]", as_json(config.store.training)));

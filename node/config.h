@@ -20,6 +20,7 @@ struct NodeEntry {
   std::optional<std::uint32_t> shards;
   std::vector<std::string> devices;
   std::string data_dir;
+  std::optional<std::uint64_t> memory;
 };
 
 struct NodeConfig {

@@ -53,7 +53,11 @@ struct Relay::Shared {
     }
     lock.unlock();
     deadline.check_interrupt();
-    call.reply = route(*router, std::exchange(call.request, Request()), {call.seen, deadline});
+    // A change's payload is freed early. A read's ids are still needed for the reply.
+    call.reply =
+        route(*router,
+              std::is_same_v<Request, Read> ? call.request : std::exchange(call.request, Request()),
+              {call.seen, deadline});
     if constexpr (std::is_same_v<Request, Read>)
       call.reply.stamp.version = call.reply.oldest_version;
     if constexpr (std::is_same_v<Request, ReadDense>) {

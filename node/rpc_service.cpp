@@ -44,6 +44,13 @@ void append(std::vector<T>& to, std::vector<T> more) {
   to.insert(to.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
 }
 
+void check_fit(const Read& read, const ReadReply& reply) {
+  for (std::size_t i = 0; i < read.parts.size(); ++i) {
+    check_sendable(read.parts[i].table.name, "row", read.parts[i].ids, reply.parts.at(i).rows.rows,
+                   read.sent_as);
+  }
+}
+
 // The most that a call's request or reply holds, as far as the front can know.
 struct LikelyBytes {
   const Engine& engine;
@@ -106,6 +113,8 @@ class RpcService final : public schema::Store::Server {
           results.setWaitingPushes(description.waiting_pushes);
           wire::write_all(results.initNodes(description.nodes.size()), description.nodes);
           if (description.storage) wire::write(results.initStorage(), *description.storage);
+          wire::write(results.initMemory(), description.memory);
+          if (description.follower) wire::write(results.initFollower(), *description.follower);
         });
   }
 
@@ -342,7 +351,15 @@ class RpcService final : public schema::Store::Server {
           auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
                                                          : context.getResults();
           wire::write(results.initStatus(), call->reply.stamp, call->error());
-          if (!call->error()) encode(results, call->reply);
+          if (call->error()) return;
+          if constexpr (std::is_same_v<Request, Read>) {
+            if (const auto error = failure_of([&] { check_fit(call->request, call->reply); })) {
+              return wire::write(results.getStatus(), call->reply.stamp, error);
+            }
+            encode(results, call->reply, call->request.sent_as);
+          } else {
+            encode(results, call->reply);
+          }
         })
         .attach(std::move(charge));
   }
@@ -360,13 +377,18 @@ class RpcService final : public schema::Store::Server {
         context,
         [&](schema::ReadRequest::Reader params) {
           Read request{kind, {}, params.getMinVersion(), schema::MAX_PAYLOAD_BYTES};
+          request.sent_as = wire::read(params.getRowsType());
           for (TablePart& part : wire::read_all(params.getTables(), link()->messages())) {
             request.parts.push_back({std::move(part.table), std::move(part.ids)});
           }
           return request;
         },
-        [this](auto results, const ReadReply& reply) {
-          wire::write_all(results.initTables(reply.parts.size()), reply.parts);
+        [this](auto results, const ReadReply& reply, DType type) {
+          auto parts = results.initTables(reply.parts.size());
+          if (type == DType::float32) wire::write_all(parts, reply.parts);
+          for (unsigned i = 0; type != DType::float32 && i < parts.size(); ++i) {
+            keep_until_sent(wire::write_narrow(parts[i], reply.parts[i], type));
+          }
           if (std::any_of(reply.parts.begin(), reply.parts.end(), wire::is_lent)) {
             keep_until_sent(reply);
           }

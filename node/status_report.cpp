@@ -28,6 +28,44 @@ std::string storage_lines(const Json& storage) {
                 error.is_null() ? "" : "\nFAILED    " + printable(as_string(error)), "\n");
 }
 
+std::string follower_lines(const Json& follower) {
+  const auto lag = follower["lag_seconds"].get<double>();
+  const Json& problem = follower["problem"];
+  return concat(
+      "follows   ", printable(as_string(follower["folder"])), ", read-only\nserves    ",
+      printable(as_string(follower["checkpoint"])),
+      fmt::format(", {:.1f} s old\nlag       ", follower["age_seconds"].get<double>()),
+      lag > 0 ? concat(fmt::format("{:.1f} s", lag), " behind version ", follower["newest_version"])
+              : "none",
+      problem.is_null() ? "" : "\nBEHIND    " + printable(as_string(problem)), "\n");
+}
+
+std::string memory_line(const Json& nodes) {
+  Row each;
+  for (const Json& node : nodes) {
+    const Json& memory = node["memory"];
+    if (memory.is_null()) continue;
+    each.push_back(concat(format_bytes(memory["used"].get<std::uint64_t>()), " of ",
+                          format_bytes(memory["limit"].get<std::uint64_t>()),
+                          nodes.size() > 1 ? " on " + printable(as_string(node["name"])) : ""));
+  }
+  return each.empty() ? "" : concat("memory    ", join(each), "\n");
+}
+
+std::string turnover_table(const Json& tables) {
+  std::vector<Row> rows{{"PENDING", "ADMITTED", "EVICTED", "EXPIRED", "TABLE"}};
+  for (const auto& entry : tables.items()) {
+    const Json& table = entry.value();
+    const Json& spec = table["spec"];
+    if (spec["admit_after"] == 1 && spec["ttl_steps"].is_null() && spec["max_rows"].is_null())
+      continue;
+    rows.push_back({to_text(table["pending"]), to_text(table["admissions"]),
+                    to_text(table["evictions"]), to_text(table["expirations"]),
+                    printable(entry.key())});
+  }
+  return rows.size() > 1 ? "\n" + columns(rows) : "";
+}
+
 std::string node_lines(const Json& nodes) {
   std::string lines;
   for (const Json& node : nodes) {
@@ -84,6 +122,8 @@ std::string status_report(const std::string& status_json) {
   }
   std::string report = concat(node_lines(status["nodes"]), "version   ", status["version"],
                               "\ntraining  ", training_line(status), "\n");
+  report += memory_line(status["nodes"]);
+  if (!status["follower"].is_null()) report += follower_lines(status["follower"]);
   if (!status["storage"].is_null()) report += storage_lines(status["storage"]);
   if (const Json& dense = status["dense"]; !dense["shapes"].empty()) {
     report +=
@@ -91,16 +131,17 @@ std::string status_report(const std::string& status_json) {
   }
   if (status["tables"].empty()) return report + "\nno tables\n";
 
-  std::vector<Row> rows{
-      {"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "DEVICES", "STEPS", "TABLE"}};
+  std::vector<Row> rows{{"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "BALANCE",
+                         "DEVICES", "STEPS", "TABLE"}};
   for (const auto& entry : status["tables"].items()) {
     const Json& table = entry.value();
     rows.push_back({to_text(table["rows"]), format_bytes(table["bytes"].get<std::uint64_t>()),
                     to_text(table["dim"]), as_string(table["spec"]["dtype"]),
                     as_string(table["spec"]["optimizer"]["kind"]), concat(table["shards"].size()),
-                    devices_of(table), to_text(table["steps"]), printable(entry.key())});
+                    fmt::format("{:.2f}", table["balance"].get<double>()), devices_of(table),
+                    to_text(table["steps"]), printable(entry.key())});
   }
-  return report + "\n" + columns(rows);
+  return report + "\n" + columns(rows) + turnover_table(status["tables"]);
 }
 
 }  // namespace embank

@@ -4,7 +4,8 @@
 # Connect with two-party Cap'n Proto RPC over TCP. The bootstrap capability is a `Store`.
 #
 # Numbers. Ids and matrices travel as `Data`: little-endian, row-major, with no padding. An id is an
-# int64, and any value is valid. Every other number is a float32, whatever dtype a table stores.
+# int64, and any value is valid. Every other number is a float32, whatever dtype a table stores,
+# unless a call asks for another `NumberType`.
 #
 # Errors. A call that is refused still returns: check `status.error` in every reply. A refused
 # change has changed nothing. An RPC exception means that the connection broke or that a message was
@@ -41,12 +42,14 @@ interface Store {
 
   describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
-          denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus));
+          denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus),
+          memory :Memory, follower :Follower);
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments,
   # this just reports the version. `waitingPushes` counts those that wait for a sync round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
+  # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
 
   pull @2 ReadRequest -> ReadReply;
   # A row for each id, in order. An id that is not stored reads as its initial row.
@@ -188,6 +191,29 @@ struct Storage {
   checkpointError @5 :Text;  # If the latest one failed.
 }
 
+struct Memory {
+  limit @0 :UInt64;  # In bytes, for the node's tables.
+  used @1 :UInt64;
+}
+
+struct Follower {
+  folder @0 :Text;
+  checkpoint @1 :Text;       # The name of the one that is served.
+  newestVersion @2 :UInt64;  # Of the newest checkpoint that it has seen.
+  lagSeconds @3 :Float64;    # How long it has known of one that it does not serve, or 0.
+  ageSeconds @4 :Float64;    # Since the served one was begun.
+  problem @5 :Text;          # Why it is behind, if it cannot go on.
+}
+
+enum NumberType {
+  # 16-bit numbers are rounded to the nearest, and count as four bytes towards every limit on sizes.
+  # A value that does not fit is an `invalidArgument`.
+
+  float32 @0;
+  float16 @1;
+  bfloat16 @2;
+}
+
 struct Context {
   # May be left out.
 
@@ -206,7 +232,10 @@ struct Routing {
   # For a client that sends rows straight to their owners. `Settings.nodes` is the layout.
   #
   # An id's partition is the top 12 bits of SplitMix64's output for the state `id`, and its node is
-  # partition * nodes / 4096, rounded down. A dense parameter's node is the XXH3-64 of its name,
+  # partition * nodes / 4096, rounded down. For a table with fewer `partitionBits`, first clear the
+  # partition's lower bits.
+  #
+  # A dense parameter's node is the XXH3-64 of its name,
   # modulo nodes. Reads and `describe` concern the called node's own share, and it waits until it has
   # heard of the context's version. All other calls go to the lead, node 0.
   #
@@ -306,11 +335,18 @@ struct TableInfo {
   spec @3 :Text;    # JSON, with every default filled in.
   steps @4 :UInt64;
   shards @5 :List(Shard);
+  partitionBits @6 :UInt8 = 12;  # Fewer with a small max_rows or max_pending.
 
   struct Shard {
     rows @0 :UInt64;
     bytes @1 :UInt64;
     gpu @2 :Int32 = -1;  # The number of the GPU that holds it, or -1 for the CPU.
+    pending @3 :UInt64;   # Ids that are counted, and have no row yet.
+
+    admissions @4 :UInt64;
+    evictions @5 :UInt64;
+    expirations @6 :UInt64;
+    # Since the node was started or restored, and only with admit_after, ttl_steps or max_rows.
   }
 }
 
@@ -318,6 +354,7 @@ struct ReadRequest {
   context @0 :Context;
   tables @1 :List(TablePart);  # Only `table`, `tableId` and `ids` are read.
   minVersion @2 :UInt64;       # Wait until the store has reached this version.
+  rowsType @3 :NumberType;     # For the reply's `rows`. Slots stay float32.
 }
 
 struct ReadReply {
@@ -331,6 +368,7 @@ struct Rows {
   slots @2 :List(Slot);
   ids @3 :Data;      # Only from `scan`.
   present @4 :Data;  # One byte for each id: 1 if it is stored.
+  rowsType @5 :NumberType;
 }
 
 struct Slot {
@@ -349,6 +387,12 @@ struct TablePart {
   values @3 :Data;     # `dim` numbers for each id: gradients for `push`, rows for `assign`.
   slots @4 :List(Slot);
   step @5 :StepOptions;
+
+  counts @6 :Data;
+  # For a push whose duplicates are summed already: a uint32 for each id, that says how often it
+  # appeared. A table with admit_after counts by these. If left out, each is 1.
+
+  valuesType @7 :NumberType;
 }
 
 struct StepOptions {

@@ -53,6 +53,7 @@ TablePart slice(const TablePart& part, std::size_t first, std::size_t count) {
   TablePart result{part.table, part.ids.slice(first, count), rows_of(part.values), {}, part.step};
   for (const SlotValues& slot : part.slots)
     result.slots.push_back({slot.name, rows_of(slot.values)});
+  if (!part.counts.empty()) result.counts = part.counts.slice(first, count);
   return result;
 }
 

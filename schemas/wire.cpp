@@ -2,7 +2,10 @@
 
 #include <capnp/orphan.h>
 
+#include <utility>
+
 #include "core/errors.h"
+#include "core/row_kernels.h"
 #include "core/spec_json.h"
 
 namespace embank::wire {
@@ -37,6 +40,31 @@ Array<T> view(capnp::Data::Reader bytes, const PooledMessageStream& stream, std:
   const Array<std::byte>& buffer = stream.buffer_of(bytes.begin());
   const auto offset = reinterpret_cast<const std::byte*>(bytes.begin()) - buffer.data();
   return {buffer.owner(), reinterpret_cast<T*>(buffer.data() + offset), bytes.size() / sizeof(T)};
+}
+
+// As float32, whatever they were sent as.
+Array<float> numbers(capnp::Data::Reader bytes, DType type, const PooledMessageStream& stream,
+                     std::string_view owner, const char* field) {
+  if (type == DType::float32) return view<float>(bytes, stream, owner, field);
+  const Halves halves = view<const std::uint16_t>(bytes, stream, owner, field);
+  // Widening is made for stored rows, and would take these for large numbers.
+  constexpr std::uint16_t kExponent = 0x7c00;
+  std::uint16_t highest = 0;
+  for (const std::uint16_t bits : type == DType::float16 ? halves : Halves()) {
+    highest = std::max<std::uint16_t>(highest, bits & kExponent);
+  }
+  if (highest == kExponent) {
+    throw invalid_argument(quote(owner), ": ", field, " is not finite: it has a NaN or infinity");
+  }
+  const auto wide = Array<float>::uninitialized(halves.size());
+  widen_numbers(type, halves, wide.data());
+  return wide;
+}
+
+Halves narrowed(std::span<const float> values, DType type) {
+  const auto halves = Array<std::uint16_t>::uninitialized(values.size());
+  narrow_numbers(type, values, halves.data());
+  return halves;
 }
 
 template <class Slots>
@@ -132,17 +160,31 @@ StoreSettings read(schema::Settings::Reader from) {
           .nodes = std::move(nodes)};
 }
 
+void write(schema::Memory::Builder to, const MemoryStatus& memory) {
+  to.setLimit(memory.limit);
+  to.setUsed(memory.used);
+}
+
+MemoryStatus read(schema::Memory::Reader from) {
+  return {from.getLimit(), from.getUsed()};
+}
+
 void write(schema::TableInfo::Builder to, const TableInfo& table) {
   to.setName(text(table.spec.name));
   to.setId(table.id);
   to.setDim(table.spec.dim);
   to.setSpec(text(to_text(table.spec)));
   to.setSteps(table.steps);
+  to.setPartitionBits(static_cast<std::uint8_t>(partition_bits(table.spec)));
   auto shards = to.initShards(table.shards.size());
   for (unsigned i = 0; i < shards.size(); ++i) {
     shards[i].setRows(table.shards[i].rows);
     shards[i].setBytes(table.shards[i].bytes);
     shards[i].setGpu(table.shards[i].device);
+    shards[i].setPending(table.shards[i].pending);
+    shards[i].setAdmissions(table.shards[i].turnover.admissions);
+    shards[i].setEvictions(table.shards[i].turnover.evictions);
+    shards[i].setExpirations(table.shards[i].turnover.expirations);
   }
 }
 
@@ -150,7 +192,9 @@ TableInfo read(schema::TableInfo::Reader from) {
   TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
                   from.getSteps()};
   for (const auto shard : from.getShards()) {
-    table.shards.push_back({shard.getRows(), shard.getBytes(), shard.getGpu()});
+    table.shards.push_back(
+        {shard.getRows(), shard.getBytes(), shard.getGpu(), shard.getPending(),
+         Turnover{shard.getAdmissions(), shard.getEvictions(), shard.getExpirations()}});
   }
   return table;
 }
@@ -186,7 +230,29 @@ void write(schema::TablePart::Builder to, const TablePart& part) {
   write(to, ReadPart{part.table, part.ids});
   if (!part.values.empty()) to.adoptValues(blob(to, part.values));
   if (!part.slots.empty()) write_slots(to.initSlots(part.slots.size()), part.slots);
+  if (!part.counts.empty()) to.adoptCounts(blob(to, part.counts));
   write(to.initStep(), part.step);
+}
+
+Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type) {
+  const Halves halves = narrowed(std::exchange(part.values, {}), type);
+  write(to, part);
+  to.adoptValues(blob(to, halves));
+  to.setValuesType(static_cast<schema::NumberType>(type));
+  return halves;
+}
+
+Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type) {
+  const Halves halves = narrowed(std::exchange(result.rows.rows, {}), type);
+  write(to, result);
+  to.adoptRows(blob(to, halves));
+  to.setRowsType(static_cast<schema::NumberType>(type));
+  return halves;
+}
+
+DType read(schema::NumberType from) {
+  if (from > schema::NumberType::BFLOAT16) throw invalid_argument("a number type is unknown");
+  return static_cast<DType>(from);
 }
 
 TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream) {
@@ -194,7 +260,8 @@ TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream
                  .step = read(from.getStep())};
   const std::string& name = part.table.name;
   part.ids = view<const Id>(from.getIds(), stream, name, "ids");
-  part.values = view<const float>(from.getValues(), stream, name, "values");
+  part.values = numbers(from.getValues(), read(from.getValuesType()), stream, name, "values");
+  part.counts = view<const std::uint32_t>(from.getCounts(), stream, name, "counts");
   constexpr std::size_t kMostSlots = 16;
   for (const auto slot : from.getSlots()) {
     if (part.slots.size() == kMostSlots) throw table_error(name, "no optimizer has so many slots");
@@ -234,10 +301,11 @@ void write(schema::Rows::Builder to, const ReadResult& result) {
 }
 
 ReadResult read(schema::Rows::Reader from, const PooledMessageStream& stream) {
-  ReadResult result{Rows{.ids = view<const Id>(from.getIds(), stream, "reply", "ids"),
-                         .dim = from.getDim(),
-                         .rows = view<float>(from.getRows(), stream, "reply", "rows")},
-                    view<std::uint8_t>(from.getPresent(), stream, "reply", "present")};
+  ReadResult result{
+      Rows{.ids = view<const Id>(from.getIds(), stream, "reply", "ids"),
+           .dim = from.getDim(),
+           .rows = numbers(from.getRows(), read(from.getRowsType()), stream, "reply", "rows")},
+      view<std::uint8_t>(from.getPresent(), stream, "reply", "present")};
   for (const auto slot : from.getSlots()) {
     result.rows.slots.push_back({read(slot.getName()), slot.getWidth(),
                                  view<float>(slot.getValues(), stream, "reply", "a slot")});

@@ -18,6 +18,8 @@ void write(schema::ChangeId::Builder to, const ChangeId& id);
 void write(schema::WhichCheckpoint::Builder to, const WhichCheckpoint& which);
 void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info);
 void write(schema::Storage::Builder to, const StorageStatus& storage);
+void write(schema::Memory::Builder to, const MemoryStatus& memory);
+void write(schema::Follower::Builder to, const FollowerStatus& follower);
 void write(schema::Ticket::Builder to, const PartTicket& ticket);
 void write(schema::NodeStatus::Builder to, const NodeStatus& node);
 void write(schema::Routing::Builder to, const Change& change);
@@ -27,6 +29,11 @@ void write(schema::TablePart::Builder to, const ReadPart& part);
 void write(schema::DensePart::Builder to, const DensePart& part);
 void write(schema::Rows::Builder to, const Rows& rows);
 void write(schema::Rows::Builder to, const ReadResult& result);
+
+// With the values or rows as 16-bit numbers. These return the array to keep alive.
+using Halves = Array<const std::uint16_t>;
+Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type);
+Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type);
 
 template <class List, class Item>
 void write_all(List to, const std::vector<Item>& items) {
@@ -48,6 +55,9 @@ ChangeId read(schema::ChangeId::Reader from);
 WhichCheckpoint read(schema::WhichCheckpoint::Reader from);
 CheckpointInfo read(schema::CheckpointInfo::Reader from);
 StorageStatus read(schema::Storage::Reader from);
+MemoryStatus read(schema::Memory::Reader from);
+FollowerStatus read(schema::Follower::Reader from);
+DType read(schema::NumberType from);
 PartTicket read(schema::Ticket::Reader from);
 NodeStatus read(schema::NodeStatus::Reader from);
 void read(schema::Routing::Reader from, Change& change);

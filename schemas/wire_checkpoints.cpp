@@ -41,4 +41,18 @@ StorageStatus read(schema::Storage::Reader from) {
           from.getCheckpointRunning(),   read(from.getCheckpointError())};
 }
 
+void write(schema::Follower::Builder to, const FollowerStatus& follower) {
+  to.setFolder(text(follower.folder));
+  to.setCheckpoint(text(follower.checkpoint));
+  to.setNewestVersion(follower.newest_version);
+  to.setLagSeconds(follower.lag_seconds);
+  to.setAgeSeconds(follower.age_seconds);
+  to.setProblem(text(follower.problem));
+}
+
+FollowerStatus read(schema::Follower::Reader from) {
+  return {read(from.getFolder()), read(from.getCheckpoint()), from.getNewestVersion(),
+          from.getLagSeconds(),   from.getAgeSeconds(),       read(from.getProblem())};
+}
+
 }  // namespace embank::wire

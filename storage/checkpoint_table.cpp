@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/errors.h"
-#include "core/hash.h"
+#include "core/routing.h"
 #include "storage/row_store.h"
 
 namespace embank {
@@ -133,9 +133,10 @@ void CheckpointTable::contains(std::span<const Id> ids, std::uint8_t* out) {
 Rows CheckpointTable::scan(std::uint32_t shard, std::uint64_t& cursor) {
   open();
   const std::uint32_t shards = table_.spec.shards.value();
+  const std::uint32_t bits = partition_bits(table_.spec);
   const auto overlaps = [&](const Chunk& chunk) {
-    return chunk.shard->first_partition < first_partition(shard + 1, shards) &&
-           first_partition(shard, shards) < chunk.shard->end_partition;
+    return chunk.shard->first_partition < first_partition(table_.spec, shard + 1, shards) &&
+           first_partition(table_.spec, shard, shards) < chunk.shard->end_partition;
   };
   while (cursor < chunks_.size() && !overlaps(chunks_[cursor])) ++cursor;
   if (cursor >= chunks_.size()) {
@@ -148,7 +149,7 @@ Rows CheckpointTable::scan(std::uint32_t shard, std::uint64_t& cursor) {
   const auto kept = Array<Id>::uninitialized(ids.size());
   std::size_t count = 0;
   for (std::size_t row = 0; row < ids.size(); ++row) {
-    if (!is_current(chunk, row, ids[row]) || shard_of(ids[row], shards) != shard) continue;
+    if (!is_current(chunk, row, ids[row]) || shard_of(ids[row], shards, bits) != shard) continue;
     if (count != row) copy_row(rows, row, rows, count);
     kept[count++] = ids[row];
   }

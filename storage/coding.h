@@ -60,6 +60,9 @@ class Encoder {
     for (const T& item : items) each(item);
   }
 
+  // Whether fields follow that a record may end without.
+  static bool goes_on(bool needed) { return needed; }
+
   std::string take_fields() {
     const std::uint64_t size = fields_.size();
     std::memcpy(fields_.data(), &size, kWord);
@@ -119,6 +122,8 @@ class Decoder {
   void list(std::vector<T>& items, Each each) {
     for (std::uint64_t left = word(); left > 0; --left) each(items.emplace_back());
   }
+
+  bool goes_on(bool /*needed*/) const { return next_field_ < fields_end_; }
 
  private:
   static void require(bool holds, const char* otherwise) {

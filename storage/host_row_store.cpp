@@ -30,6 +30,13 @@ class HostRowStore final : public RowStore {
     out = {index_.size(), live_.size() * (format_.record_bytes + sizeof(Id)) + index_.bytes()};
   }
 
+  Footprint footprint(Growth more) const override {
+    const std::size_t row_bytes =
+        format_.record_bytes + sizeof(Id) + sizeof(Generation) + IdIndex::kMostBytesPerId;
+    const std::size_t rows = index_.size() + more.rows;
+    return {rows * row_bytes, std::max(rows, live_.size()) * row_bytes};
+  }
+
   void reserve(std::size_t more) override {
     const std::size_t total = index_.size() + more;
     if (total > kNoPlace) throw shard_is_full();
@@ -99,12 +106,15 @@ class HostRowStore final : public RowStore {
   }
 
   void remove(std::span<const Id> ids) override {
-    for (const Id id : ids) {
-      const Place place = index_.erase(id);
-      if (place == kNoPlace) continue;
-      live_[place] = false;
-      id_at(place) = std::exchange(first_free_, place);
-    }
+    // The lookup brings the buckets into the cache.
+    for_each_chunk({ids}, [&](Selection chunk, const Places&) {
+      for (const Id id : chunk.ids) {
+        const Place place = index_.erase(id);
+        if (place == kNoPlace) continue;
+        live_[place] = false;
+        id_at(place) = std::exchange(first_free_, place);
+      }
+    });
   }
 
   std::size_t places() const override { return live_.size(); }

@@ -25,6 +25,7 @@ class IdIndex {
   void reserve(std::size_t total);
 
   static constexpr std::size_t kMaxBatch = 512;
+  static constexpr std::size_t kMostBytesPerId = 24;  // Just after it has grown.
 
   // kNoPlace for an absent id. Takes at most kMaxBatch ids, whose cache misses overlap.
   void find(std::span<const Id> ids, Place* places) const;

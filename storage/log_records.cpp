@@ -69,6 +69,9 @@ void code_change(auto& coder, auto& change) {
 void code_logged_change(auto& coder, auto& logged) {
   coder(logged.ticket);
   code_change(coder, logged.change);
+  const auto has_counts = [](const TablePart& part) { return !part.counts.empty(); };
+  if (!coder.goes_on(std::ranges::any_of(logged.change.tables, has_counts))) return;
+  for (auto& part : logged.change.tables) coder(part.counts);
 }
 
 void code_steps(auto& coder, auto& steps) {

@@ -4,6 +4,7 @@
 
 #include "core/hash.h"
 #include "core/options.h"
+#include "core/routing.h"
 #include "core/spec_json.h"
 #include "storage/damage.h"
 
@@ -126,10 +127,12 @@ Json table_json(const StoredTable& table) {
           {"spec", as_json(table.spec)},
           {"shards_asked", table.shards_asked},
           {"steps", table.steps},
+          {"steps_rewound", table.steps_rewound},
           {"recent_steps", steps_json(table.recent_steps)},
           {"shards", list_of(table.shards, [](const StoredShard& shard) {
              return Json{{"partitions", {shard.first_partition, shard.end_partition}},
                          {"rows", shard.rows},
+                         {"pending", shard.pending},
                          {"removed", shard.removed},
                          {"files", list_of(shard.files, file_json)}};
            })}};
@@ -141,6 +144,7 @@ StoredTable read_table(const Json& from) {
   table.spec = spec_from_json(from.at("name"), from.at("spec"));
   table.shards_asked = from.at("shards_asked");
   table.steps = from.at("steps");
+  table.steps_rewound = from.value("steps_rewound", std::uint64_t{0});
   table.recent_steps = read_steps(from.at("recent_steps"));
   std::uint32_t covered = 0;
   for (const Json& each : from.at("shards")) {
@@ -148,6 +152,7 @@ StoredTable read_table(const Json& from) {
     shard.first_partition = each.at("partitions").at(0);
     shard.end_partition = each.at("partitions").at(1);
     shard.rows = each.at("rows");
+    shard.pending = each.value("pending", std::uint64_t{0});
     shard.removed = each.at("removed");
     shard.files = read_list(each.at("files"), read_file);
     expect(shard.first_partition == covered && covered < shard.end_partition,
@@ -213,8 +218,9 @@ bool is_plain_name(const std::string& name) {
   return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
 }
 
-std::uint32_t first_partition(std::uint32_t shard, std::uint32_t shards) {
-  return (shard * kPartitions + shards - 1) / shards;
+std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::uint32_t shards) {
+  const std::uint32_t bits = partition_bits(spec);
+  return ((shard << bits) + shards - 1) / shards << (kPartitionBits - bits);
 }
 
 const StoredTable* Manifest::find_table(TableId table) const {
@@ -237,7 +243,8 @@ std::vector<FileRecord> Manifest::files() const {
 std::uint64_t Manifest::row_count() const {
   std::uint64_t count = 0;
   for (const StoredTable& table : tables) {
-    for (const StoredShard& shard : table.shards) count += shard.rows + shard.removed;
+    for (const StoredShard& shard : table.shards)
+      count += shard.rows + shard.pending + shard.removed;
   }
   return count;
 }

@@ -23,6 +23,7 @@ struct StoredShard {
   std::uint64_t rows = 0;
   std::uint64_t removed = 0;
   std::vector<FileRecord> files;
+  std::uint64_t pending = 0;
 };
 
 struct StoredTable {
@@ -32,6 +33,10 @@ struct StoredTable {
   std::uint64_t steps = 0;
   StepHistory recent_steps;
   std::vector<StoredShard> shards;
+  std::uint64_t steps_rewound = 0;
+
+  // As in TableInfo.
+  std::uint64_t clock() const { return steps + steps_rewound; }
 };
 
 struct StoredDense {
@@ -80,7 +85,7 @@ struct Manifest {
   Stamp stamp() const { return {history.current(), version}; }
   const StoredTable* find_table(TableId table) const;
   std::vector<FileRecord> files() const;
-  std::uint64_t row_count() const;  // Stored and removed, in this checkpoint's own files.
+  std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
   // What each of its files records.
   Labels labels() const;
 };
@@ -103,6 +108,6 @@ RestoreNote parse_restore_note(const Path& file, const std::string& text);
 bool is_plain_name(const std::string& name);
 
 // The first partition of a shard, or for `shard == shards` their number.
-std::uint32_t first_partition(std::uint32_t shard, std::uint32_t shards);
+std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::uint32_t shards);
 
 }  // namespace embank

@@ -10,14 +10,19 @@ namespace {
 
 constexpr std::size_t kLeastChunkShare = 16;
 constexpr std::size_t kMostGroupsPerFile = 1024;
+constexpr std::size_t kMostIds = kChunkBytes / sizeof(Id);
 
 const char* dtype_name(DType dtype) {
   return dtype == DType::float32 ? "F32" : dtype == DType::float16 ? "F16" : "BF16";
 }
 
-template <class T>
-Bytes as_bytes(const Array<T>& array) {
+Bytes as_bytes(const auto& array) {
   return std::as_bytes(std::span(array.data(), array.size()));
+}
+
+template <class T>
+void append_all(std::vector<T>& to, const auto& more) {
+  to.insert(to.end(), more.begin(), more.end());
 }
 
 }  // namespace
@@ -40,15 +45,17 @@ RowFileWriter::RowFileWriter(FileSystem& files, Path directory, const Manifest& 
       stem_(concat(file_prefix(seat), "table", table.id, "-shard", shard, "-part")),
       groups_per_file_(std::min(2 * expected_chunks + 2, kMostGroupsPerFile)) {
   const std::uint32_t shards = spec_.shards.value();
-  shard_.first_partition = first_partition(seat.node * shards + shard, seat.nodes * shards);
-  shard_.end_partition = first_partition(seat.node * shards + shard + 1, seat.nodes * shards);
+  shard_.first_partition = first_partition(spec_, seat.node * shards + shard, seat.nodes * shards);
+  shard_.end_partition =
+      first_partition(spec_, seat.node * shards + shard + 1, seat.nodes * shards);
 }
 
-void RowFileWriter::add(const Rows& rows) {
+void RowFileWriter::add(const Rows& rows, std::span<const std::uint64_t> last_steps) {
   const std::size_t least = rows_per_chunk(spec_) / kLeastChunkShare;
   if (rows.ids.empty()) return;
-  if (rows.ids.size() >= least) return write_chunk(rows);
+  if (rows.ids.size() >= least) return write_chunk(rows, last_steps);
   gathered_.push_back(rows);
+  append_all(gathered_steps_, last_steps);
   gathered_rows_ += rows.ids.size();
   if (gathered_rows_ >= least) write_gathered();
 }
@@ -56,12 +63,13 @@ void RowFileWriter::add(const Rows& rows) {
 void RowFileWriter::write_gathered() {
   const Rows all = join_rows(spec_, std::exchange(gathered_, {}));
   gathered_rows_ = 0;
-  if (!all.ids.empty()) write_chunk(all);
+  if (!all.ids.empty()) write_chunk(all, std::exchange(gathered_steps_, {}));
 }
 
-void RowFileWriter::write_chunk(const Rows& rows) {
+void RowFileWriter::write_chunk(const Rows& rows, std::span<const std::uint64_t> last_steps) {
   const std::uint64_t count = rows.ids.size();
   std::vector<TensorFileWriter::Tensor> tensors{{"ids", "I64", {count}, as_bytes(rows.ids)}};
+  if (!last_steps.empty()) tensors.push_back({"last_steps", "U64", {count}, as_bytes(last_steps)});
   for (const Slot& slot : rows.slots) {
     tensors.push_back({"slots." + slot.name, "F32", {count, slot.width}, as_bytes(slot.values)});
   }
@@ -76,13 +84,37 @@ void RowFileWriter::write_chunk(const Rows& rows) {
   shard_.rows += count;
 }
 
+void RowFileWriter::add_pending(const PendingIds& more) {
+  append_all(pending_.ids, more.ids);
+  append_all(pending_.since, more.since);
+  append_all(pending_.counts, more.counts);
+  if (pending_.ids.size() >= kMostIds / 4) write_pending();
+}
+
+void RowFileWriter::write_pending() {
+  const PendingIds all = std::exchange(pending_, {});
+  const Shape shape{all.ids.size()};
+  if (all.ids.empty()) return;
+  write_group({{"pending", "I64", shape, as_bytes(all.ids)},
+               {"since", "U64", shape, as_bytes(all.since)},
+               {"counts", "U32", shape, as_bytes(all.counts)}});
+  shard_.pending += all.ids.size();
+}
+
 void RowFileWriter::add_removed(std::span<const Id> ids) {
-  constexpr std::size_t kMostIds = kChunkBytes / sizeof(Id);
-  for (std::size_t first = 0; first < ids.size(); first += kMostIds) {
-    const auto some = ids.subspan(first, std::min(kMostIds, ids.size() - first));
-    write_group({{"removed", "I64", {some.size()}, std::as_bytes(some)}});
+  while (!ids.empty()) {
+    const auto some = ids.first(std::min(kMostIds - removed_.size(), ids.size()));
+    append_all(removed_, some);
+    ids = ids.subspan(some.size());
+    if (removed_.size() == kMostIds) write_removed();
   }
-  shard_.removed += ids.size();
+}
+
+void RowFileWriter::write_removed() {
+  if (removed_.empty()) return;
+  write_group({{"removed", "I64", {removed_.size()}, as_bytes(removed_)}});
+  shard_.removed += removed_.size();
+  removed_.clear();
 }
 
 void RowFileWriter::write_group(std::vector<TensorFileWriter::Tensor> tensors) {
@@ -93,7 +125,8 @@ void RowFileWriter::write_group(std::vector<TensorFileWriter::Tensor> tensors) {
   }
   if (!file_) {
     file_.emplace(files_, directory_ / concat(stem_, shard_.files.size(), ".safetensors"), labels_,
-                  groups_per_file_, 2 + slot_names(spec_.optimizer).size(), 2);
+                  groups_per_file_,
+                  (spec_.has_retention() ? 3 : 2) + slot_names(spec_.optimizer).size(), 2);
     next_group_ = 0;
   }
   for (auto& tensor : tensors) tensor.name = concat(next_group_, ".", tensor.name);
@@ -103,6 +136,8 @@ void RowFileWriter::write_group(std::vector<TensorFileWriter::Tensor> tensors) {
 
 StoredShard RowFileWriter::finish() {
   write_gathered();
+  write_pending();
+  write_removed();
   if (file_) shard_.files.push_back(file_->finish());
   return shard_;
 }
@@ -117,6 +152,7 @@ RowFile::RowFile(ReadableFiles& files, const Path& directory, const Manifest& ma
     const Chunk chunk{name.substr(0, name.find('.') + 1), rows, rows * row_bytes};
     if (name == chunk.prefix + "ids") by_offset.emplace_back(entry.begin, chunk);
     if (name == chunk.prefix + "removed") removals_.push_back(chunk);
+    if (name == chunk.prefix + "pending") pendings_.push_back(chunk);
     if (chunk.prefix == "padding.") file_.read(name);  // So that no byte goes unchecked.
   }
   // In the file's order, for the kernel's read-ahead.
@@ -130,6 +166,25 @@ Array<const Id> RowFile::removed(const Chunk& removal) const {
 
 Array<const Id> RowFile::ids(const Chunk& chunk) const {
   return file_.read<Id>(chunk.prefix + "ids", "I64", {chunk.rows});
+}
+
+PendingIds RowFile::pending(const Chunk& pending) const {
+  PendingIds all;
+  const Shape shape{pending.rows};
+  append_all(all.ids, file_.read<Id>(pending.prefix + "pending", "I64", shape));
+  append_all(all.since, file_.read<std::uint64_t>(pending.prefix + "since", "U64", shape));
+  append_all(all.counts, file_.read<std::uint32_t>(pending.prefix + "counts", "U32", shape));
+  const auto fits = [&](std::uint32_t count) { return count > 0 && count < spec_.admit_after; };
+  if (!std::ranges::all_of(all.counts, fits)) {
+    throw damaged(file_.path(), "has a count that does not fit the table's admit_after");
+  }
+  return all;
+}
+
+Array<const std::uint64_t> RowFile::last_steps(const Chunk& chunk) const {
+  const std::string name = chunk.prefix + "last_steps";
+  if (!file_.entries().contains(name)) return {};
+  return file_.read<std::uint64_t>(name, "U64", {chunk.rows});
 }
 
 Rows RowFile::rows(const Chunk& chunk, bool with_slots) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "storage/manifest.h"
+#include "storage/retention.h"
 
 namespace embank {
 
@@ -20,14 +21,17 @@ class RowFileWriter {
                 const StoredTable& table, Seat seat, std::uint32_t shard,
                 std::size_t expected_chunks);
 
-  // With all their slots.
-  void add(const Rows& rows);
+  // With all their slots. Without `last_steps`, the table's clock stands for them.
+  void add(const Rows& rows, std::span<const std::uint64_t> last_steps = {});
+  void add_pending(const PendingIds& more);
   void add_removed(std::span<const Id> ids);
   StoredShard finish();
 
  private:
-  void write_chunk(const Rows& rows);
+  void write_chunk(const Rows& rows, std::span<const std::uint64_t> last_steps);
   void write_gathered();
+  void write_pending();
+  void write_removed();
   void write_group(std::vector<TensorFileWriter::Tensor> tensors);
 
   FileSystem& files_;
@@ -41,6 +45,9 @@ class RowFileWriter {
   std::size_t next_group_ = 0;
   std::vector<Rows> gathered_;  // Too few for a chunk of their own.
   std::size_t gathered_rows_ = 0;
+  std::vector<std::uint64_t> gathered_steps_;
+  PendingIds pending_;
+  std::vector<Id> removed_;
 };
 
 // Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
@@ -57,9 +64,13 @@ class RowFile {
 
   const std::vector<Chunk>& chunks() const { return chunks_; }
   const std::vector<Chunk>& removals() const { return removals_; }
+  const std::vector<Chunk>& pendings() const { return pendings_; }
 
   Array<const Id> removed(const Chunk& removal) const;
   Array<const Id> ids(const Chunk& chunk) const;
+  PendingIds pending(const Chunk& pending) const;
+  // Empty if the file has none.
+  Array<const std::uint64_t> last_steps(const Chunk& chunk) const;
   // Without the ids.
   Rows rows(const Chunk& chunk, bool with_slots) const;
 
@@ -68,6 +79,7 @@ class RowFile {
   TableSpec spec_;
   std::vector<Chunk> chunks_;
   std::vector<Chunk> removals_;
+  std::vector<Chunk> pendings_;
 };
 
 }  // namespace embank

@@ -18,7 +18,26 @@ struct Batch : Selection {
   std::optional<OnDevice> device;
   // Set if the arrays of a read are lent, for a store that uses them in the background.
   std::shared_ptr<LentMemory> lent;
+  // For admission: how often each row of the gradients was pushed. Null means once.
+  const std::uint32_t* counts = nullptr;
+
+  std::uint32_t count(std::size_t i) const { return counts != nullptr ? counts[position(i)] : 1; }
 };
+
+// What a change would add.
+struct Growth {
+  std::size_t rows = 0;
+  std::size_t pending = 0;
+};
+
+// Of the host's memory, in bytes. A removed row's place is held until another takes it.
+struct Footprint {
+  std::uint64_t used = 0;
+  std::uint64_t held = 0;
+};
+
+class Retention;
+struct Ages;
 
 // The rows and slots of one shard. Used by one thread at a time.
 //
@@ -42,8 +61,14 @@ class RowStore {
 
   virtual void usage(ShardUsage& out) const = 0;
 
+  // As it would be with that much more.
+  virtual Footprint footprint(Growth /*more*/) const { return {}; }
+
+  // Null unless ids come and go by the rules of the table's spec.
+  virtual Retention* retention() { return nullptr; }
+
   // Makes room for `more` rows beyond those stored. Throws Error or std::bad_alloc, and then
-  // nothing has changed. update() and assign() must have room for every id that they are given.
+  // nothing has changed. update() and assign() must have room for every id that is new.
   virtual void reserve(std::size_t more) = 0;
 
   // Fills the matrices that are given. An id that is not stored reads as its initial values.
@@ -70,6 +95,7 @@ class RowStore {
     Id* ids = nullptr;
     Columns<float> columns;
     std::size_t* found = nullptr;
+    Ages* ages = nullptr;  // For a checkpoint of a store with retention.
   };
 
   // From now on, a row that is added or changed bears this number, which is at least 1. A store

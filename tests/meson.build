@@ -20,6 +20,8 @@ unit_tests = executable(
   'unit-tests',
   files(
     'actors/lead_test.cpp',
+    'actors/memory_limit_test.cpp',
+    'actors/retention_test.cpp',
     'actors/simulation_test.cpp',
     'core/arithmetic_test.cpp',
     'core/batches_test.cpp',

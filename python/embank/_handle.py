@@ -26,9 +26,10 @@ class Remote:
     addresses: tuple[str, ...]
     rank: int | None
     timeout: float
+    wire_dtype: str = "float32"
 
     def connect(self) -> _native.Client:
-        return _native.connect(self.addresses, self.rank, self.timeout)
+        return _native.connect(self.addresses, self.rank, self.timeout, self.wire_dtype)
 
     def __str__(self) -> str:
         return "at " + ", ".join(self.addresses)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from embank import _native
 from embank._arrays import as_count, as_number, as_path
 from embank._handle import Handle, Remote
+from embank._spec import dtype_name
 from embank._store import Store
 from embank.errors import InvalidArgumentError
 
@@ -69,11 +70,15 @@ def connect(
     token: str | None = None,
     ca_file: str | os.PathLike[str] | None = None,
     timeout: float = 30.0,
+    wire_dtype: object = "float32",
 ) -> Store:
     """A client of the node at "HOST:PORT", or of the first in a list that answers.
 
     Sync mode needs a `rank`; under torch.distributed it defaults to the process's. `timeout` bounds
     each call, this one too, in seconds and with retries. `token` and `ca_file` are reserved.
+
+    With a `wire_dtype` of "bfloat16" or "float16", pulled rows and the tables' gradients are
+    rounded to that type on the way, which halves their bytes. The caller still sees float32.
     """
     _refuse_given("has no authentication or TLS", token=token, ca_file=ca_file)
     several = isinstance(address, Iterable) and not isinstance(address, str)
@@ -84,5 +89,6 @@ def connect(
         tuple(map(str, addresses)),
         _distributed_rank() if rank is None else as_count(rank, "rank", 2**32),
         as_number(timeout, "timeout"),
+        str(dtype_name(wire_dtype)).encode(errors="replace").decode(),
     )
     return Store(Handle(remote.connect(), remote))

@@ -22,6 +22,10 @@ class TableSpec:
     vocabulary_size: int | None
     shards: int
     device: str
+    admit_after: int
+    max_pending: int
+    ttl_steps: int | None
+    max_rows: int | None
     imported: bool = False  # If so, the first `create_table` sets the optimizer and the like.
 
 

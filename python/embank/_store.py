@@ -78,7 +78,11 @@ class Store:
 
         Another initializer or seed gives a warning, and the stored ones stay. Another lr is used
         for this client's pushes. `shards` and `device` are not compared. Any other difference is
-        an error. The default optimizer is SGD(lr=0.01). The last four arguments are reserved.
+        an error. The default optimizer is SGD(lr=0.01).
+
+        An id gets a row once it has been pushed `admit_after` times, and up to `max_pending` ids
+        are counted meanwhile. A row goes when `ttl_steps` steps have not touched it, or when it is
+        the oldest beyond `max_rows`.
 
         The first call for an imported table sets its spec, and keeps its rows, slots and steps.
         """

@@ -364,10 +364,13 @@ void bind_client(nb::module_& module) {
   module.def(
       "connect",
       [](const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
-         double timeout) {
-        return Client(Store::connect(addresses, client_options(timeout, rank)));
+         double timeout, const std::string& wire_dtype) {
+        ClientOptions options = client_options(timeout, rank);
+        options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
+        return Client(Store::connect(addresses, std::move(options)));
       },
-      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), released);
+      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), nb::arg("wire_dtype"),
+      released);
 }
 
 }  // namespace embank::python

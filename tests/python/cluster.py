@@ -34,7 +34,7 @@ def free_address():
 
 
 def owners(ids, nodes):
-    """The number of the node that holds each id."""
+    """The number of the node that holds each id, in a table with 4,096 partitions."""
     bits = np.asarray(ids, np.int64).view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)

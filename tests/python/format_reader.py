@@ -19,7 +19,7 @@ def as_array(tensor):
     if tensor["dtype"] == "BF16":
         numbers = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
     else:
-        kinds = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "U8": "u1"}
+        kinds = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "U8": "u1", "U32": "<u4", "U64": "<u8"}
         numbers = np.frombuffer(tensor["data"], kinds[tensor["dtype"]])
     return numbers.reshape(tensor["shape"])
 
@@ -83,6 +83,34 @@ def read_state(newest):
         "rows": {table["name"]: rows_by_table_id[table["id"]] for table in manifest["tables"]},
         "dense": dense,
     }
+
+
+def read_books(newest, name):
+    """{id: (step, count)} for a table with retention. A row's count is 0."""
+    links = chain(newest)
+    (table_id,) = (table["id"] for table in links[-1][1]["tables"] if table["name"] == name)
+    books = {}
+    for folder, manifest in links:
+        shards = [s for t in manifest["tables"] if t["id"] == table_id for s in t["shards"]]
+        files = [read_tensors(folder, manifest, f) for shard in shards for f in shard["files"]]
+        groups = [
+            {
+                key.partition(".")[2]: v.tolist()
+                for key, v in file.items()
+                if key.startswith(n + ".")
+            }
+            for file in files
+            for n in {key.partition(".")[0] for key in file}
+        ]
+        for id_ in (id_ for group in groups for id_ in group.get("removed", [])):
+            books.pop(id_, None)
+        for group in groups:
+            if "ids" in group:
+                books |= {i: (s, 0) for i, s in zip(group["ids"], group["last_steps"], strict=True)}
+            if "pending" in group:
+                standings = zip(group["since"], group["counts"], strict=True)
+                books.update(zip(group["pending"], standings, strict=True))
+    return books
 
 
 def read_extra(folder):

@@ -36,6 +36,8 @@ def lines(cluster, dial):  # noqa: F811
     "test",
     [
         alone.test_create_push_and_pull,
+        alone.test_counts_and_the_routing_of_a_small_cap,
+        alone.test_numbers_of_16_bits,
         alone.test_dense,
         alone.test_bad_table_parts_are_refused_whole,
         alone.test_bad_dense_parts_are_refused_whole,

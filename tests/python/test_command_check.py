@@ -131,13 +131,5 @@ def test_loopback_has_many_names(check, host):
     assert check(f'[[node]]\nlisten = "{host}:7555"\n').returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "word"),
-    [
-        ('[cluster]\ntoken_file = "secret"\n', "token_file"),
-        ("[tables.t]\ndim = 2\nttl_steps = 5\n", "ttl_steps"),
-    ],
-    ids=["token_file", "ttl_steps"],
-)
-def test_unsupported_settings_are_refused_not_ignored(check, text, word):
-    assert word in complaint(check(text))
+def test_unsupported_settings_are_refused_not_ignored(check):
+    assert "token_file" in complaint(check('[cluster]\ntoken_file = "secret"\n'))

@@ -59,9 +59,10 @@ def test_a_full_gpu_changes_nothing_and_takes_rows_again_after_a_remove(small_gp
     assert not table.contains(new_ids).any()
     assert (table.pull([0, taken * BATCH - 1]) == -1).all()
 
+    table.push(*batch(0))
     table.remove(batch(1)[0])
     table.push(new_ids, grads)
-    assert table.pull([0, BATCH, taken * BATCH])[:, -1].tolist() == [-1, 0, -1]
+    assert table.pull([0, BATCH, taken * BATCH])[:, -1].tolist() == [-2, 0, -1]
 
 
 def test_a_dropped_table_gives_its_memory_back(small_gpu):

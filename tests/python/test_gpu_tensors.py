@@ -347,3 +347,16 @@ def test_work_is_ordered_on_the_callers_stream(shared_store, cuda, request):
         torch.cuda._sleep(100_000_000)
         total = table.pull(ids.add_(5_000)).sum()
         assert total.item() == -5_000 * 64
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rules", [{"admit_after": 3, "max_rows": 40}, {"ttl_steps": 2}])
+def test_retention_counts_and_expires_ids_that_lie_on_a_gpu(pair, gpu, layout, rules):
+    table, twin = pair(**layout, **rules)
+    for step in range(5):
+        ids, grads = np.random.default_rng(step).integers(0, 150, 120), noise(step, 124, DIM)
+        assert_same_bits(table.pull(gpu(ids)).cpu().numpy(), twin.pull(ids))
+        bags = embank.Bags(gpu(IDS), gpu(OFFSETS))
+        table.store.push({"t": [(gpu(ids), gpu(grads[4:])), (bags, gpu(grads[:4]))]})
+        twin.store.push({"t": [(ids, grads[4:]), (embank.Bags(IDS, OFFSETS), grads[:4])]})
+    assert contents(table) == contents(twin)

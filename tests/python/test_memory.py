@@ -103,6 +103,35 @@ def test_the_memory_of_removed_rows_and_dropped_tables_is_used_again(measure, wh
     assert measure(where, script) < 80 * MIB  # One filling takes 49.
 
 
+@pytest.mark.parametrize(
+    ("ids", "cap", "rules"),
+    [
+        (8_000_000, 200_000, {}),
+        long(100_000_000, 1_000_000, {}),
+        long(100_000_000, 1_000_000, {"admit_after": 2, "ttl_steps": 500}),
+    ],
+)
+def test_a_capped_table_stays_flat_under_a_stream_of_new_ids(measure, tmp_path, ids, cap, rules):
+    script = f"""
+        store = embank.open({str(tmp_path)!r}, durability="checkpoint")
+        table = store.create_table("t", 16, optimizer="adagrad", max_rows={cap}, **{rules})
+        random, grads = np.random.default_rng(0), np.ones((22_000, 16), np.float32)
+        for step, new in enumerate(batches({ids}, 20_000)):
+            table.push(np.concatenate([new, random.integers(0, {cap}, 2000)]), grads)
+            if step == {cap} // 10_000:
+                store.checkpoint()
+            if step == {ids} // 100_000:
+                warm = peak = memory("VmRSS")
+            elif step > {ids} // 100_000:
+                peak = max(peak, memory("VmRSS"))
+        print([len(table), warm, peak])
+    """
+    stored, warm, peak = measure("embedded", script)
+    print(f"{stored} rows, {warm / MIB:.1f} MiB after warm-up, and at most {peak / MIB:.1f}")
+    assert stored == cap or (rules and 0 < stored < cap)
+    assert peak <= 1.05 * warm
+
+
 def test_a_scan_does_not_copy_the_table(measure):
     script = """
         table = store.create_table("t", 256, initializer="zeros")

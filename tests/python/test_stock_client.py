@@ -117,6 +117,39 @@ def test_create_push_and_pull(stock):
     assert (again["applied"], again["table"]["steps"], stock.version()) == (False, 2, 3)
 
 
+def test_counts_and_the_routing_of_a_small_cap(stock):
+    spec = json.dumps(EXACT | {"admit_after": 3, "max_rows": 2048})
+    table = stock.ok("createTable", table="u", spec=spec)["table"]
+    assert table["partitionBits"] == 1
+
+    def counted(ids, counts):
+        counts = np.array(counts, "<u4").tobytes()
+        return part(ids, np.ones((len(ids), 2)), "u", counts=counts, tableId=table["id"])
+
+    stock.ok("push", tables=[counted([1, 1, 1, 2, 2], [])])
+    stock.ok("push", tables=[counted([3, 4, 4], [2, 2**32 - 1, 1]), counted([5], [3])])
+    present = stock.ok("contains", tables=[part(range(1, 6), table="u")])["tables"][0]["present"]
+    assert list(present) == [1, 0, 0, 1, 1]
+    for bad in [1], [1, 0], [1, 1, 1]:
+        assert "counts" in stock.refused("push", tables=[counted([1, 2], bad)])
+    assert "counts" in stock.refused("assign", tables=[counted([1], [1])])
+
+
+def test_numbers_of_16_bits(stock):
+    def halves(values):
+        return part([1], valuesType="float16") | {"values": np.array(values, "<f2").tobytes()}
+
+    stock.ok("push", tables=[halves([0.5, 3])])
+    (rows,) = stock.ok("pull", tables=[part([1])], rowsType="float16")["tables"]
+    assert (rows["rowsType"], np.frombuffer(rows["rows"], "<f2").tolist()) == (
+        "float16",
+        [-0.5, -3],
+    )
+    for bad in np.inf, np.nan:
+        assert "not finite" in stock.refused("push", tables=[halves([1, bad])])
+    assert "shape" in stock.refused("push", tables=[halves([1, 2, 3, 4])])
+
+
 def test_the_other_verbs(stock):
     spec = {"dim": 1, "optimizer": {"kind": "adam"}, "shards": 1}
     stock.ok("createTable", table="u", spec=json.dumps(spec))

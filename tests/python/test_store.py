@@ -158,12 +158,3 @@ def test_checkpoints_need_a_directory(shared_store, call):
     assert shared_store.status()["storage"] is None
     with refused(shared_store, match="directory"):
         getattr(shared_store, call)()
-
-
-@pytest.mark.parametrize(
-    ("option", "value"),
-    [("admit_after", 2), ("ttl_steps", 10), ("max_rows", 10)],
-)
-def test_unsupported_table_option_is_refused_not_ignored(shared_store, option, value):
-    with refused(shared_store, match=f"{option}|{value}"):
-        shared_store.create_table("t", 2, **{option: value})

@@ -71,6 +71,8 @@ struct ClientOptions {
   std::function<void(std::uint64_t)> on_progress;
   // Needed for arrays on a GPU. Only builds that link gpu/, such as the Python package, have one.
   const Accelerator* accelerator = nullptr;
+  // How pulled rows and the tables' summed gradients travel over RPC.
+  DType wire_dtype = DType::float32;
 };
 
 // Ids of one table: a row for each, or with `offsets`, a pooled row for each bag.

@@ -10,8 +10,9 @@ namespace embank {
 inline constexpr std::uint32_t kMaxDim = 16384;
 inline constexpr std::uint32_t kMaxShards = 1024;
 inline constexpr std::size_t kMaxNameBytes = 255;
+inline constexpr std::uint32_t kMaxAdmitAfter = 1U << 31;
 
-// How rows are stored. They always travel as float32, and slots are always float32.
+// How rows are stored, or sent. Slots are always float32.
 enum class DType : std::uint8_t { float32, float16, bfloat16 };
 
 // A bag's weighted sum is divided by 1, the sum of its weights, or the root of their squares.
@@ -98,6 +99,14 @@ struct TableSpec {
   std::optional<std::uint32_t> shards;           // Default: the node's setting.
   std::string device = "auto";
   std::optional<Imported> imported;
+
+  // Which ids get a row, and for how long. docs/retention.md has the rules.
+  std::uint32_t admit_after = 1;
+  std::uint64_t max_pending = 1 << 20;
+  std::optional<std::uint64_t> ttl_steps;
+  std::optional<std::uint64_t> max_rows;
+
+  bool has_retention() const { return admit_after > 1 || ttl_steps || max_rows; }
 };
 
 }  // namespace embank

@@ -100,4 +100,8 @@ def _table_config(store: embank.Store, saved: dict[str, Any]) -> TableConfig:
         learning_rate=keras.saving.deserialize_keras_object(saved["learning_rate"]),
         seed=spec.seed,
         dtype=spec.dtype,
+        admit_after=spec.admit_after,
+        max_pending=spec.max_pending,
+        ttl_steps=spec.ttl_steps,
+        max_rows=spec.max_rows,
     )

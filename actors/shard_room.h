@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+
+#include "actors/memory_budget.h"
+#include "actors/tasks.h"
+
+namespace embank {
+
+// The room that a shard keeps for its staged changes, in its rows and in the node's budget.
+class ShardRoom {
+ public:
+  // Without a budget, only the rows can be full.
+  explicit ShardRoom(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
+  ShardRoom(const ShardRoom&) = delete;
+  ShardRoom& operator=(const ShardRoom&) = delete;
+  ~ShardRoom();
+
+  // Throws out_of_capacity, but never for a change whose ids are all stored.
+  void claim(RowStore& rows, const StageTask& task, const std::vector<Piece>& pieces);
+  void release(const RowStore& rows, Ticket ticket);
+  void release_all(const RowStore& rows);
+
+  // A staged change may have counted on those ids.
+  void note_leaving(std::size_t ids);
+
+  // Tells the budget what the rows and the claims take now.
+  void report(const RowStore& rows);
+
+ private:
+  struct Claim {
+    std::size_t ids = 0;
+    std::size_t places = 0;  // That it could take, at worst.
+    Growth growth;           // What it is likely to add.
+  };
+
+  static Claim exact_claim(RowStore& rows, ChangeKind kind, const std::vector<Piece>& pieces);
+  std::optional<Error> try_claim(RowStore& rows, Ticket ticket, const Claim& claim,
+                                 MemoryBudget::Need need);
+
+  std::shared_ptr<MemoryBudget> budget_;
+  std::map<Ticket, Claim> claims_;
+  std::size_t places_ = 0;  // The sums of the claims.
+  Growth growth_;
+  Footprint share_;
+};
+
+}  // namespace embank

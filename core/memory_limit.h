@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace embank {
+
+// The memory that this process may use: the machine's, or the lowest limit of its cgroup and those
+// above it. `root` stands for "/".
+std::uint64_t usable_memory(const std::filesystem::path& root = "/");
+
+// How much of that the tables get by default. The rest is for messages, checkpoints and the like.
+std::uint64_t default_memory_limit(std::uint64_t usable);
+
+}  // namespace embank

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "storage/ledger.h"
+
+namespace embank {
+
+// Finds a shard's expired rows. Each row's place is filed once, under its last step or an earlier
+// one. Only when that is due does it move on, so touching a row costs nothing here.
+class ExpiryWheel {
+ public:
+  ExpiryWheel(Ledger& ledger, std::uint64_t ttl_steps) : ledger_(ledger), ttl_(ttl_steps) {}
+
+  bool has_expired(const Ledger::Entry& entry, std::uint64_t clock) const {
+    return entry.is_row() && is_too_old(entry.step, clock);
+  }
+
+  // For a new row.
+  void file(Place place);
+
+  // If not, no row has expired.
+  bool is_due(std::uint64_t clock) const {
+    return !slots_.empty() && is_too_old(slots_.begin()->first, clock);
+  }
+
+  // Looks at up to `most` places, and appends the expired ones. The caller erases them.
+  void take_expired(std::uint64_t clock, std::size_t most, std::vector<Place>& leaving);
+
+  std::size_t count_expired(std::uint64_t clock) const;
+
+ private:
+  // During a change, a step can lie ahead of the clock.
+  bool is_too_old(std::uint64_t step, std::uint64_t clock) const {
+    return clock >= ttl_ && step <= clock - ttl_;
+  }
+  void append(std::uint64_t step, Place place);
+
+  Ledger& ledger_;
+  std::uint64_t ttl_;
+  std::multimap<std::uint64_t, std::vector<Place>> slots_;  // By step. None is empty.
+};
+
+}  // namespace embank

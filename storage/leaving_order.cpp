@@ -1,0 +1,103 @@
+#include "storage/leaving_order.h"
+
+#include "core/hash.h"
+
+namespace embank {
+
+LeavingOrder::LeavingOrder(Ledger& ledger, std::uint64_t limit, std::uint32_t partition_bits)
+    : ledger_(ledger), limit_(limit), bits_(partition_bits), groups_(kPartitions / kGroup) {}
+
+std::uint32_t LeavingOrder::partition(Id id) const {
+  return partition_of(id) >> (kPartitionBits - bits_);
+}
+
+std::uint64_t LeavingOrder::limit(std::uint32_t partition) const {
+  return (limit_ >> bits_) + (partition < (limit_ & ((1U << bits_) - 1)) ? 1 : 0);
+}
+
+LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
+  auto& group = groups_[partition / kGroup];
+  if (!group) group = std::make_unique<std::array<Queue, kGroup>>();
+  return (*group)[partition % kGroup];
+}
+
+void LeavingOrder::file(Place place, bool is_new) {
+  Ledger::Entry& entry = ledger_[place];
+  const std::uint32_t own = partition(entry.id);
+  Queue& to = queue(own);
+  ++entry.mark;
+  if (to.later.size() == to.later.capacity()) make_room(to, own);
+  to.later.push_back({place, entry.mark});
+  if (is_new && to.size++ == limit(own)) overfull_.push_back(own);
+}
+
+// The spare room differs between partitions, so that they do not all get here in the same step.
+void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) const {
+  constexpr std::size_t kAhead = 16;
+  std::vector<Ledger::Filing>& later = queue.later;
+  std::size_t kept = 0;
+  for (std::size_t i = std::exchange(queue.head, 0); i < later.size(); ++i) {
+    if (i + kAhead < later.size()) ledger_.prefetch(later[i + kAhead].place);
+    later[kept] = later[i];
+    kept += ledger_.holds(later[i]) ? 1 : 0;
+  }
+  later.resize(kept);
+  if (later.capacity() <= kept + kept / 2) later.reserve(8 + kept * (112 + partition % 48) / 64);
+  if (queue.oldest.size() <= 2 * std::size_t{queue.size}) return;
+  std::erase_if(queue.oldest, [&](const Oldest& each) { return !ledger_.holds(each.filing); });
+  std::make_heap(queue.oldest.begin(), queue.oldest.end());
+}
+
+Place LeavingOrder::take_oldest(Queue& queue) const {
+  constexpr std::size_t kAhead = 4;
+  std::vector<Oldest>& oldest = queue.oldest;
+  const auto pop = [&] {
+    std::pop_heap(oldest.begin(), oldest.end());
+    const Place place = oldest.back().filing.place;
+    oldest.pop_back();
+    return place;
+  };
+  while (!oldest.empty() && !ledger_.holds(oldest.front().filing)) pop();
+  // An assign takes no step, so more may have joined the oldest since the last time.
+  for (; queue.head < queue.later.size(); ++queue.head) {
+    if (queue.head + kAhead < queue.later.size())
+      ledger_.prefetch(queue.later[queue.head + kAhead].place);
+    const Ledger::Filing filing = queue.later[queue.head];
+    if (!ledger_.holds(filing)) continue;
+    const Ledger::Entry& entry = ledger_[filing.place];
+    if (!oldest.empty() && entry.step != queue.oldest_step) break;
+    queue.oldest_step = entry.step;
+    oldest.push_back({entry.id, filing});
+    std::push_heap(oldest.begin(), oldest.end());
+  }
+  return pop();
+}
+
+void LeavingOrder::take_excess(std::vector<Place>& leaving) {
+  std::ranges::sort(overfull_);
+  overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
+  // Each partition is a chain of cache misses, whose links are fetched in earlier turns.
+  constexpr std::size_t kAhead = 4;
+  for (std::size_t i = 0; i < overfull_.size(); ++i) {
+    if (i + 2 * kAhead < overfull_.size()) {
+      const Queue& far = queue(overfull_[i + 2 * kAhead]);
+      __builtin_prefetch(far.later.data() + far.head);
+      __builtin_prefetch(far.oldest.data());
+    }
+    if (i + kAhead < overfull_.size()) {
+      const Queue& near = queue(overfull_[i + kAhead]);
+      const std::size_t end = std::min<std::size_t>(near.head + kAhead, near.later.size());
+      for (std::size_t at = near.head; at < end; ++at) ledger_.prefetch(near.later[at].place);
+      if (!near.oldest.empty()) ledger_.prefetch(near.oldest.front().filing.place);
+    }
+    Queue& from = queue(overfull_[i]);
+    for (std::uint64_t size = from.size; size > limit(overfull_[i]); --size) {
+      leaving.push_back(take_oldest(from));
+    }
+    constexpr std::size_t kMostKept = 256;
+    if (from.oldest.empty() && from.oldest.capacity() > kMostKept) from.oldest.shrink_to_fit();
+  }
+  overfull_.clear();
+}
+
+}  // namespace embank

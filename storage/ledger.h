@@ -1,0 +1,106 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "core/errors.h"
+#include "core/selection.h"
+#include "storage/block_array.h"
+#include "storage/id_index.h"
+
+namespace embank {
+
+// An entry for each id that has a row or is pending. It keeps its place for as long as it is there.
+class Ledger {
+ public:
+  struct Entry {
+    static constexpr std::uint32_t kFree = 0xffffffff;
+
+    Id id;                          // For a free place: the next free place.
+    std::uint64_t step;             // The clock at a row's last change, or at a pending id's first.
+    std::uint32_t count;            // 0 for a row.
+    std::uint32_t mark : 31;        // Changes whenever its Filing becomes void.
+    std::uint32_t is_on_wheel : 1;  // Of the place, whoever has it.
+    Generation changed;
+    Generation born;
+
+    bool is_row() const { return count == 0; }
+    bool is_free() const { return count == kFree; }
+  };
+  static_assert(sizeof(Entry) == 32);
+
+  // An entry in a queue. It is not taken out when the entry changes, but skipped later.
+  struct Filing {
+    Place place = kNoPlace;
+    std::uint32_t mark = 0;
+  };
+
+  std::size_t size() const { return index_.size(); }
+  std::size_t places() const { return places_; }
+  std::size_t bytes() const { return places_ * sizeof(Entry) + index_.bytes(); }
+
+  Entry& operator[](std::size_t place) const {
+    return *reinterpret_cast<Entry*>(entries_.at(place));
+  }
+  // Inlined by force: GCC removes a call to a function that only prefetches.
+  [[gnu::always_inline]] void prefetch(Place place) const {
+    __builtin_prefetch(entries_.at(place));
+  }
+  Place find(Id id) const { return index_.find(id); }
+  bool holds(Filing filing) const { return (*this)[filing.place].mark == filing.mark; }
+
+  // Calls visit(i, the place of ids[i] or kNoPlace). A place may have been looked up before the
+  // visits to earlier ids.
+  template <class Visit>
+  void for_each(std::span<const Id> ids, Visit visit) const {
+    constexpr std::size_t kAhead = 16;
+    std::array<Place, IdIndex::kMaxBatch + kAhead> places;
+    for (std::size_t first = 0; first < ids.size(); first += IdIndex::kMaxBatch) {
+      const std::size_t count = std::min(IdIndex::kMaxBatch, ids.size() - first);
+      index_.find(ids.subspan(first, count), places.data());
+      std::fill_n(places.begin() + count, kAhead, kNoPlace);
+      for (std::size_t i = 0; i < kAhead; ++i) {
+        if (places[i] != kNoPlace) prefetch(places[i]);
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        if (places[i + kAhead] != kNoPlace) prefetch(places[i + kAhead]);
+        visit(first + i, places[i]);
+      }
+    }
+  }
+
+  // Throws Error or std::bad_alloc, and then nothing has changed.
+  void reserve(std::size_t more) {
+    if (size() + more > kNoPlace) throw shard_is_full();
+    entries_.reserve(size() + more, places_);
+    index_.reserve(size() + more);
+  }
+
+  // The caller sets the step and the count.
+  Place add(Id id, Generation generation) {
+    const Place place = first_free_ != kNoPlace ? first_free_ : static_cast<Place>(places_++);
+    Entry& entry = (*this)[place];
+    if (place == first_free_) first_free_ = static_cast<Place>(entry.id);
+    if (first_free_ != kNoPlace) prefetch(first_free_);
+    entry.id = id;
+    entry.born = generation;
+    index_.insert(id, place);
+    return place;
+  }
+
+  void erase(Place place) {
+    Entry& entry = (*this)[place];
+    index_.erase(entry.id);
+    entry.id = std::exchange(first_free_, place);
+    entry.count = Entry::kFree;
+    ++entry.mark;
+  }
+
+ private:
+  IdIndex index_;
+  BlockArray entries_{sizeof(Entry)};  // They start as zeros.
+  std::size_t places_ = 0;
+  Place first_free_ = kNoPlace;
+};
+
+}  // namespace embank

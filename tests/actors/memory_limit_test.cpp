@@ -1,0 +1,59 @@
+#include "core/memory_limit.h"
+
+#include <doctest/doctest.h>
+
+#include <fstream>
+#include <numeric>
+
+#include "actors/shard.h"
+#include "core/spec_rules.h"
+
+namespace embank {
+namespace {
+
+TEST_CASE("a push of stored ids keeps its room when they are removed before it is applied") {
+  const TableSpec spec = with_defaults({.name = "t", .dim = 1024});
+  const auto budget = std::make_shared<MemoryBudget>(1200 << 10);
+  Shard shard(spec, make_host_row_store(spec), false, budget);
+  const auto stage = [&](Ticket ticket, ChangeKind kind, Id first, std::size_t count) {
+    const auto ids = Array<Id>::uninitialized(count);
+    std::iota(ids.begin(), ids.end(), first);
+    const auto zeros = Array<float>::uninitialized(count * spec.dim);
+    std::ranges::fill(zeros, 0.0F);
+    return !shard.handle(StageTask{ticket, kind, {Piece{{ids}, zeros}}}).value().refusal;
+  };
+  const auto apply = [&](Ticket ticket) { shard.handle(ApplyTask{{ticket}, {1, 1}}); };
+  REQUIRE(stage(1, ChangeKind::push, 0, 256));  // They fill the first block.
+  apply(1);
+  REQUIRE(!stage(2, ChangeKind::push, 1000, 100));
+  REQUIRE(stage(3, ChangeKind::push, 0, 256));
+  REQUIRE(stage(4, ChangeKind::remove, 0, 200));
+  apply(4);
+  REQUIRE(stage(5, ChangeKind::push, 1000, 200));
+  apply(5);
+  apply(3);
+  CHECK(budget->status().used / (spec.dim * sizeof(float)) >= 456);
+}
+
+TEST_CASE("the usable memory is the lowest limit above the process's cgroup") {
+  const std::filesystem::path root =
+      std::filesystem::temp_directory_path() / concat("embank-", random_bits());
+  const auto write = [&](const char* file, const char* text) {
+    std::filesystem::create_directories((root / file).parent_path());
+    std::ofstream(root / file) << text;
+  };
+  const std::uint64_t machine = usable_memory(root);
+  write("proc/self/cgroup", "0::/pod/a:b\n");
+  write("sys/fs/cgroup/pod/a:b/memory.max", "max\n");
+  CHECK(usable_memory(root) == machine);
+  write("sys/fs/cgroup/pod/memory.max", "3000000\n");
+  write("sys/fs/cgroup/memory.max", "4000000\n");
+  CHECK(usable_memory(root) == 3'000'000);
+  write("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/not-mounted\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
+  CHECK(usable_memory(root) == 2'000'000);
+  std::filesystem::remove_all(root);
+}
+
+}  // namespace
+}  // namespace embank
