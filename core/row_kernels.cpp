@@ -20,6 +20,8 @@ namespace {
 #include "core/arithmetic/optimizers-inl.h"
 #include "core/arithmetic/random-inl.h"
 #include "core/arithmetic/simd_lanes-inl.h"
+// After the lanes that it is made of.
+#include "core/arithmetic/four_lanes-inl.h"
 
 using Formula = UpdateRule::Formula;
 
@@ -34,12 +36,25 @@ HWY_INLINE void pipeline(std::size_t count, std::size_t bytes, Fetch fetch, Visi
   }
 }
 
+// The initial values of the columns from `first` on, before they are rounded to a dtype.
+HWY_NOINLINE HWY_FLATTEN void draw_numbers(InitialRule rule, Id id, std::size_t first, float* out,
+                                           std::size_t count) {
+  const std::uint64_t key = derive_key(rule.key, static_cast<std::uint64_t>(id));
+  const auto draw = [&]<class L>(L, std::size_t i) HWY_ATTR {
+    L::store(initial_value<L>(rule, key, static_cast<std::uint32_t>(first + i)), out + i);
+  };
+  std::size_t done = 0;
+  for (; done + FourLanes::kCount <= count; done += FourLanes::kCount) draw(FourLanes(), done);
+  for_each_column(count - done, [&](auto lanes, std::size_t i) HWY_ATTR { draw(lanes, done + i); });
+}
+
 // Initial values as a row of this dtype would hold them, so that storing a row does not change it.
 template <DType kType>
-HWY_NOINLINE void initial_numbers(InitialRule rule, Id id, float* out, std::size_t width) {
-  const std::uint64_t key = derive_key(rule.key, static_cast<std::uint64_t>(id));
+HWY_NOINLINE void initial_numbers(const InitialRule& rule, Id id, float* out, std::size_t width) {
+  draw_numbers(rule, id, 0, out, width);
+  if constexpr (kType == DType::float32) return;
   for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
-    const auto value = initial_value<L>(rule, key, static_cast<std::uint32_t>(column));
+    const auto value = L::load(out + column);
     L::store(Codec<kType>::template widen<L>(Codec<kType>::template nearest<L>(value)),
              out + column);
   });
@@ -65,7 +80,8 @@ HWY_NOINLINE HWY_FLATTEN void read_column(const InitialRule& initial, std::size_
       batch.size(), bytes,
       [&](std::size_t i) HWY_ATTR {
         if (records[i] != nullptr) prefetch(records[i] + offset, bytes);
-        if (!writer.streams()) prefetch(out + batch.position(i) * width, width * sizeof(float));
+        if (!writer.streams() || records[i] == nullptr)
+          prefetch(out + batch.position(i) * width, width * sizeof(float));
       },
       [&](std::size_t i) HWY_ATTR {
         float* const target = out + batch.position(i) * width;
@@ -81,18 +97,24 @@ HWY_NOINLINE HWY_FLATTEN void read_column(const InitialRule& initial, std::size_
 template <DType kType>
 HWY_NOINLINE void write_column(InitialRule initial, std::size_t offset, std::size_t width,
                                std::byte* const* records, Selection batch, const float* in) {
-  for (std::size_t i = 0; i < batch.size(); ++i) {
-    if (in != nullptr) {
-      narrow_row<kType>(in + batch.position(i) * width, records[i] + offset, width);
-      continue;
-    }
-    auto* const stored = reinterpret_cast<typename Codec<kType>::Stored*>(records[i] + offset);
-    const std::uint64_t key = derive_key(initial.key, static_cast<std::uint64_t>(batch.ids[i]));
-    for_each_column(width, [&]<class L>(L, std::size_t column) HWY_ATTR {
-      const auto value = initial_value<L>(initial, key, static_cast<std::uint32_t>(column));
-      L::store(Codec<kType>::template nearest<L>(value), stored + column);
-    });
-  }
+  using Stored = typename Codec<kType>::Stored;
+  const std::size_t bytes = width * sizeof(Stored);
+  pipeline(
+      batch.size(), bytes, [&](std::size_t i) HWY_ATTR { prefetch(records[i] + offset, bytes); },
+      [&](std::size_t i) HWY_ATTR {
+        auto* const stored = reinterpret_cast<Stored*>(records[i] + offset);
+        if (in != nullptr) return narrow_row<kType>(in + batch.position(i) * width, stored, width);
+        if constexpr (kType == DType::float32) {
+          draw_numbers(initial, batch.ids[i], 0, stored, width);
+        } else {
+          std::array<float, 256> drawn;
+          for (std::size_t first = 0; first < width; first += drawn.size()) {
+            const std::size_t count = std::min(drawn.size(), width - first);
+            draw_numbers(initial, batch.ids[i], first, drawn.data(), count);
+            narrow_row<kType>(drawn.data(), stored + first, count);
+          }
+        }
+      });
 }
 
 HWY_INLINE float mean_square(const float* values, std::size_t width) {

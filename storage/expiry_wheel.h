@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "storage/ledger.h"
@@ -22,7 +21,7 @@ class ExpiryWheel {
 
   // If not, no row has expired.
   bool is_due(std::uint64_t clock) const {
-    return !slots_.empty() && is_too_old(slots_.begin()->first, clock);
+    return !by_step_.empty() && is_too_old(by_step_.front().first, clock);
   }
 
   // Looks at up to `most` places, and appends the expired ones. The caller erases them.
@@ -31,15 +30,22 @@ class ExpiryWheel {
   std::size_t count_expired(std::uint64_t clock) const;
 
  private:
+  using SlotNumber = Place;
+
   // During a change, a step can lie ahead of the clock.
   bool is_too_old(std::uint64_t step, std::uint64_t clock) const {
     return clock >= ttl_ && step <= clock - ttl_;
   }
   void append(std::uint64_t step, Place place);
+  void append_all(std::span<const Id> steps, const Place* places);
+  void close_oldest_slot();
 
   Ledger& ledger_;
   std::uint64_t ttl_;
-  std::multimap<std::uint64_t, std::vector<Place>> slots_;  // By step. None is empty.
+  std::vector<std::vector<Place>> slots_;  // Each has places of one step, or is free.
+  std::vector<SlotNumber> free_slots_;
+  std::vector<std::pair<std::uint64_t, SlotNumber>> by_step_;  // A heap, with the oldest first.
+  IdIndex open_slots_;                                         // From a step to its slot with room.
 };
 
 }  // namespace embank

@@ -6,6 +6,7 @@
 #include "core/hash.h"
 #include "storage/block_array.h"
 #include "storage/id_index.h"
+#include "storage/place_pool.h"
 #include "storage/row_store.h"
 
 namespace embank {
@@ -42,6 +43,7 @@ class HostRowStore final : public RowStore {
     if (total > kNoPlace) throw shard_is_full();
     records_.reserve(total, live_.size());
     ids_.reserve(total, live_.size());
+    pool_.reserve(total);
     if (generation_ != 0) generations_.reserve(total, live_.size());
     if (total > live_.capacity()) live_.reserve(total + total / 2);
     index_.reserve(total);
@@ -112,7 +114,7 @@ class HostRowStore final : public RowStore {
         const Place place = index_.erase(id);
         if (place == kNoPlace) continue;
         live_[place] = false;
-        id_at(place) = std::exchange(first_free_, place);
+        pool_.give_back(place);
       }
     });
   }
@@ -195,14 +197,10 @@ class HostRowStore final : public RowStore {
   Id& id_at(std::size_t place) const { return *reinterpret_cast<Id*>(ids_.at(place)); }
 
   Place add(Id id) {
-    Place place = first_free_;
-    if (place != kNoPlace) {
-      first_free_ = static_cast<Place>(id_at(place));
-      live_[place] = true;
-    } else {
-      place = static_cast<Place>(live_.size());
-      live_.push_back(true);
-    }
+    const Place place = pool_.take();
+    if (const Place soon = pool_.upcoming(); soon != kNoPlace) __builtin_prefetch(ids_.at(soon));
+    if (place == live_.size()) live_.push_back(true);
+    live_[place] = true;
     id_at(place) = id;
     index_.insert(id, place);
     return place;
@@ -212,9 +210,9 @@ class HostRowStore final : public RowStore {
   std::uint64_t seed_;
   IdIndex index_;
   BlockArray records_;
-  BlockArray ids_{sizeof(Id)};  // For a free place: the next free place.
-  std::vector<bool> live_;      // One for each place that was ever used.
-  Place first_free_ = kNoPlace;
+  BlockArray ids_{sizeof(Id)};
+  std::vector<bool> live_;  // One for each place that was ever used.
+  PlacePool pool_;
   Generation generation_ = 0;  // While it is 0, none is kept.
   BlockArray generations_{sizeof(Generation)};
 };

@@ -1,5 +1,7 @@
 #include "storage/leaving_order.h"
 
+#include <utility>
+
 #include "core/hash.h"
 
 namespace embank {
@@ -22,13 +24,28 @@ LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
 }
 
 void LeavingOrder::file(Place place, bool is_new) {
+  constexpr std::size_t kMostUnqueued = 256;
   Ledger::Entry& entry = ledger_[place];
   const std::uint32_t own = partition(entry.id);
-  Queue& to = queue(own);
   ++entry.mark;
-  if (to.later.size() == to.later.capacity()) make_room(to, own);
-  to.later.push_back({place, entry.mark});
-  if (is_new && to.size++ == limit(own)) overfull_.push_back(own);
+  unqueued_.push_back({{place, entry.mark}, own});
+  if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
+  if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
+  if (unqueued_.size() == kMostUnqueued) enqueue_all();
+}
+
+void LeavingOrder::enqueue_all() {
+  for (const Unqueued& each : unqueued_) __builtin_prefetch(&queue(each.partition));
+  for (const Unqueued& each : unqueued_) {
+    const std::vector<Ledger::Filing>& later = queue(each.partition).later;
+    __builtin_prefetch(later.data() + later.size());
+  }
+  for (const Unqueued& each : unqueued_) {
+    Queue& to = queue(each.partition);
+    if (to.later.size() == to.later.capacity()) make_room(to, each.partition);
+    to.later.push_back(each.filing);
+  }
+  unqueued_.clear();
 }
 
 // The spare room differs between partitions, so that they do not all get here in the same step.
@@ -36,14 +53,17 @@ void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) const {
   constexpr std::size_t kAhead = 16;
   std::vector<Ledger::Filing>& later = queue.later;
   std::size_t kept = 0;
-  for (std::size_t i = std::exchange(queue.head, 0); i < later.size(); ++i) {
+  const std::size_t head = std::exchange(queue.head, 0);
+  for (std::size_t i = head; i < std::min(head + kAhead, later.size()); ++i)
+    ledger_.prefetch(later[i].place);
+  for (std::size_t i = head; i < later.size(); ++i) {
     if (i + kAhead < later.size()) ledger_.prefetch(later[i + kAhead].place);
     later[kept] = later[i];
     kept += ledger_.holds(later[i]) ? 1 : 0;
   }
   later.resize(kept);
-  if (later.capacity() <= kept + kept / 2) later.reserve(8 + kept * (112 + partition % 48) / 64);
-  if (queue.oldest.size() <= 2 * std::size_t{queue.size}) return;
+  if (later.capacity() <= kept + kept / 2) later.reserve(16 + kept * (112 + partition % 48) / 64);
+  if (queue.oldest.size() <= 2 * std::size_t{sizes_[partition]}) return;
   std::erase_if(queue.oldest, [&](const Oldest& each) { return !ledger_.holds(each.filing); });
   std::make_heap(queue.oldest.begin(), queue.oldest.end());
 }
@@ -74,6 +94,7 @@ Place LeavingOrder::take_oldest(Queue& queue) const {
 }
 
 void LeavingOrder::take_excess(std::vector<Place>& leaving) {
+  enqueue_all();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
   // Each partition is a chain of cache misses, whose links are fetched in earlier turns.
@@ -91,7 +112,7 @@ void LeavingOrder::take_excess(std::vector<Place>& leaving) {
       if (!near.oldest.empty()) ledger_.prefetch(near.oldest.front().filing.place);
     }
     Queue& from = queue(overfull_[i]);
-    for (std::uint64_t size = from.size; size > limit(overfull_[i]); --size) {
+    for (std::uint64_t size = sizes_[overfull_[i]]; size > limit(overfull_[i]); --size) {
       leaving.push_back(take_oldest(from));
     }
     constexpr std::size_t kMostKept = 256;

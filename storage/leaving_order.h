@@ -16,7 +16,7 @@ class LeavingOrder {
   // Entries must be filed in the order of their steps, and again whenever the step changes.
   void file(Place place, bool is_new);
   // Before the entry is erased or filed elsewhere.
-  void forget(Id id) { --queue(partition(id)).size; }
+  void forget(Id id) { --sizes_[partition(id)]; }
 
   // Appends the entries that must leave. The caller forgets and erases them.
   void take_excess(std::vector<Place>& leaving);
@@ -33,8 +33,12 @@ class LeavingOrder {
     std::vector<Ledger::Filing> later;  // By step, from `head` on.
     std::vector<Oldest> oldest;         // A heap of those with `oldest_step`.
     std::uint64_t oldest_step = 0;
-    std::uint32_t head = 0;
-    std::uint32_t size = 0;
+    std::size_t head = 0;
+  };
+
+  struct Unqueued {
+    Ledger::Filing filing;
+    std::uint32_t partition = 0;
   };
 
   // A shard has only some of the partitions, so they are made in groups.
@@ -43,6 +47,7 @@ class LeavingOrder {
   std::uint32_t partition(Id id) const;
   std::uint64_t limit(std::uint32_t partition) const;
   Queue& queue(std::uint32_t partition);
+  void enqueue_all();
   void make_room(Queue& queue, std::uint32_t partition) const;
   Place take_oldest(Queue& queue) const;
 
@@ -50,6 +55,8 @@ class LeavingOrder {
   std::uint64_t limit_;
   std::uint32_t bits_;
   std::vector<std::unique_ptr<std::array<Queue, kGroup>>> groups_;
+  std::vector<std::uint32_t> sizes_;
+  std::vector<Unqueued> unqueued_;  // Queued many at a time, so that their cache misses overlap.
   std::vector<std::uint32_t> overfull_;  // It may repeat a partition.
 };
 

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 
 #include "core/errors.h"
 #include "core/selection.h"
 #include "storage/block_array.h"
 #include "storage/id_index.h"
+#include "storage/place_pool.h"
 
 namespace embank {
 
@@ -16,7 +16,7 @@ class Ledger {
   struct Entry {
     static constexpr std::uint32_t kFree = 0xffffffff;
 
-    Id id;                          // For a free place: the next free place.
+    Id id;
     std::uint64_t step;             // The clock at a row's last change, or at a pending id's first.
     std::uint32_t count;            // 0 for a row.
     std::uint32_t mark : 31;        // Changes whenever its Filing becomes void.
@@ -36,8 +36,8 @@ class Ledger {
   };
 
   std::size_t size() const { return index_.size(); }
-  std::size_t places() const { return places_; }
-  std::size_t bytes() const { return places_ * sizeof(Entry) + index_.bytes(); }
+  std::size_t places() const { return pool_.end(); }
+  std::size_t bytes() const { return places() * sizeof(Entry) + index_.bytes(); }
 
   Entry& operator[](std::size_t place) const {
     return *reinterpret_cast<Entry*>(entries_.at(place));
@@ -53,7 +53,7 @@ class Ledger {
   // visits to earlier ids.
   template <class Visit>
   void for_each(std::span<const Id> ids, Visit visit) const {
-    constexpr std::size_t kAhead = 16;
+    constexpr std::size_t kAhead = 48;
     std::array<Place, IdIndex::kMaxBatch + kAhead> places;
     for (std::size_t first = 0; first < ids.size(); first += IdIndex::kMaxBatch) {
       const std::size_t count = std::min(IdIndex::kMaxBatch, ids.size() - first);
@@ -72,16 +72,16 @@ class Ledger {
   // Throws Error or std::bad_alloc, and then nothing has changed.
   void reserve(std::size_t more) {
     if (size() + more > kNoPlace) throw shard_is_full();
-    entries_.reserve(size() + more, places_);
+    entries_.reserve(size() + more, places());
+    pool_.reserve(size() + more);
     index_.reserve(size() + more);
   }
 
   // The caller sets the step and the count.
   Place add(Id id, Generation generation) {
-    const Place place = first_free_ != kNoPlace ? first_free_ : static_cast<Place>(places_++);
+    const Place place = pool_.take();
     Entry& entry = (*this)[place];
-    if (place == first_free_) first_free_ = static_cast<Place>(entry.id);
-    if (first_free_ != kNoPlace) prefetch(first_free_);
+    if (const Place soon = pool_.upcoming(); soon != kNoPlace) prefetch(soon);
     entry.id = id;
     entry.born = generation;
     index_.insert(id, place);
@@ -91,7 +91,7 @@ class Ledger {
   void erase(Place place) {
     Entry& entry = (*this)[place];
     index_.erase(entry.id);
-    entry.id = std::exchange(first_free_, place);
+    pool_.give_back(place);
     entry.count = Entry::kFree;
     ++entry.mark;
   }
@@ -99,8 +99,7 @@ class Ledger {
  private:
   IdIndex index_;
   BlockArray entries_{sizeof(Entry)};  // They start as zeros.
-  std::size_t places_ = 0;
-  Place first_free_ = kNoPlace;
+  PlacePool pool_;
 };
 
 }  // namespace embank

@@ -1,5 +1,7 @@
 #include "storage/retention.h"
 
+#include <utility>
+
 #include "storage/expiry_wheel.h"
 #include "storage/leaving_order.h"
 
@@ -60,27 +62,26 @@ class RetainingStore final : public RowStore, private Retention {
   }
 
   void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
-    const auto ids = Array<Id>::uninitialized(batch.size());
-    const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
-    std::size_t admitted = 0;
-    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
-      const bool is_row = place != kNoPlace && ledger_[place].is_row();
-      if (!is_row && !is_admitted(place, batch.count(i))) {
-        return add_count(batch.ids[i], place, batch.count(i));
-      }
-      touch(batch.ids[i], place);
-      ids[admitted] = batch.ids[i];
-      positions[admitted++] = static_cast<std::uint32_t>(batch.position(i));
-    });
     sweep_due_ += 2 * batch.size();
-    rows_->update({{{ids.data(), admitted}, positions.data()}}, grads, rule);
-    keep_until_done(std::pair(ids, positions));
+    if (rows_->works_in_background()) {
+      const auto ids = Array<Id>::uninitialized(batch.size());
+      const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
+      rows_->update({admit(batch, 0, batch.size(), ids.data(), positions.data())}, grads, rule);
+      return keep_until_done(std::pair(ids, positions));
+    }
+    std::array<Id, IdIndex::kMaxBatch> ids;
+    std::array<std::uint32_t, IdIndex::kMaxBatch> positions;
+    for (std::size_t first = 0; first < batch.size(); first += ids.size()) {
+      const std::size_t count = std::min(ids.size(), batch.size() - first);
+      rows_->update({admit(batch, first, count, ids.data(), positions.data())}, grads, rule);
+    }
   }
 
   void assign(Selection batch, Columns<const float> in) override {
     ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
       // A duplicate may have added the id since it was looked up.
-      touch(batch.ids[i], place != kNoPlace ? place : ledger_.find(batch.ids[i]));
+      if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
+      place != kNoPlace&& ledger_[place].is_row() ? touch_row(place) : add_row(batch.ids[i], place);
     });
     sweep_due_ += 2 * batch.size();
     rows_->assign(batch, in);
@@ -221,6 +222,25 @@ class RetainingStore final : public RowStore, private Retention {
     return (place == kNoPlace ? 0 : ledger_[place].count) + more >= admit_after_;
   }
 
+  // Enters a stretch of a push into the books. Gives its ids that have rows, in the two arrays.
+  Selection admit(const Batch& batch, std::size_t first, std::size_t count, Id* ids,
+                  std::uint32_t* positions) {
+    std::size_t admitted = 0;
+    ledger_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, Place place) {
+      const std::size_t i = first + nth;
+      if (place != kNoPlace && ledger_[place].is_row()) {
+        touch_row(place);
+      } else if (is_admitted(place, batch.count(i))) {
+        add_row(batch.ids[i], place);
+      } else {
+        return add_count(batch.ids[i], place, batch.count(i));
+      }
+      ids[admitted] = batch.ids[i];
+      positions[admitted++] = static_cast<std::uint32_t>(batch.position(i));
+    });
+    return {{ids, admitted}, positions};
+  }
+
   void add_count(Id id, Place place, std::uint32_t more) {
     if (place == kNoPlace) {
       place = ledger_.add(id, generation_);
@@ -232,26 +252,27 @@ class RetainingStore final : public RowStore, private Retention {
     ledger_[place].changed = generation_;
   }
 
-  // It has a row from now on.
-  void touch(Id id, Place place) {
-    const bool is_new = place == kNoPlace || !ledger_[place].is_row();
+  void add_row(Id id, Place place) {
     if (place == kNoPlace) {
       place = ledger_.add(id, generation_);
-    } else if (is_new) {
+    } else {
       pending_order_.forget(id);
-      ++ledger_[place].mark;
     }
+    Ledger::Entry& entry = ledger_[place];
+    ++entry.mark;
+    entry.step = next_clock_;
+    entry.count = 0;
+    entry.changed = generation_;
+    ++row_count_;
+    ++turnover_.admissions;
+    file_new_row(place);
+  }
+
+  void touch_row(Place place) {
     Ledger::Entry& entry = ledger_[place];
     entry.changed = generation_;
     const bool has_moved = std::exchange(entry.step, next_clock_) != next_clock_;
-    if (is_new) {
-      entry.count = 0;
-      ++row_count_;
-      ++turnover_.admissions;
-      file_new_row(place);
-    } else if (row_order_ && has_moved) {
-      row_order_->file(place, false);
-    }
+    if (row_order_ && has_moved) row_order_->file(place, false);
   }
 
   void file_new_row(Place place) {

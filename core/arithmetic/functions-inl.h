@@ -63,13 +63,15 @@ EMBANK_HOST_DEVICE Float power(Float base, float exponent) {
 }
 
 // For -1 < x < 1. The coefficients are from M. Giles, "Approximating the erfinv function".
+// `is_central` promises that |x| < 0.99, which spares the tail and changes no bit.
 template <class L, class Float = typename L::Float>
-EMBANK_HOST_DEVICE Float inverse_erf(Float x) {
+EMBANK_HOST_DEVICE Float inverse_erf(Float x, bool is_central = false) {
   const Float one = L::number(1);
   const Float w = L::number(0) - natural_log<L>((one - x) * (one + x));
   const Float centre = polynomial<L>(
       w - L::number(2.5F), 1.50140941F, 0.246640727F, -0.00417768164F, -0.00125372503F,
       0.00021858087F, -4.39150654e-06F, -3.5233877e-06F, 3.43273939e-07F, 2.81022636e-08F);
+  if (is_central) return x * centre;
   const Float tail =
       polynomial<L>(L::sqrt(larger<L>(w, one)) - L::number(3), 2.83297682F, 1.00167406F,
                     0.00943887047F, -0.0076224613F, 0.00573950773F, -0.00367342844F, 0.00134934322F,

@@ -29,8 +29,9 @@ EMBANK_HOST_DEVICE typename L::Float initial_value(const InitialRule& rule, std:
   } else {
     // Spread evenly over (-1, 1), or over the part of it that erf maps two deviations to.
     draw = (draw - L::number(8388607.5F)) * L::number(0x1p-23F);
-    if (rule.draw == Draw::truncated_normal) draw = draw * L::number(0.95449974F);
-    draw = inverse_erf<L>(draw) * L::number(1.41421356F);
+    const bool is_truncated = rule.draw == Draw::truncated_normal;
+    if (is_truncated) draw = draw * L::number(0.95449974F);
+    draw = inverse_erf<L>(draw, is_truncated) * L::number(1.41421356F);
   }
   return clamped<L>(L::number(rule.offset) + L::number(rule.scale) * draw, rule.lowest,
                     rule.highest);

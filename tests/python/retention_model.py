@@ -1,6 +1,6 @@
 """The rules of docs/retention.md on plain dicts, for a table with SGD(lr=1, momentum=1).
 
-On small whole numbers that is exact in any order, and the momentum shows whether slots start afresh.
+On small whole numbers that is exact in any order. The momentum shows whether slots start afresh.
 """
 
 import collections
