@@ -77,7 +77,11 @@ class HostRowStore final : public RowStore {
   void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
     UpdateRule seeded = rule;
     seeded.rounding_key = derive_key(seed_, rule.rounding_key);
-    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+    Places own;
+    for (std::size_t first = 0; first < batch.size(); first += kChunk) {
+      const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
+      Place* const places = batch.places != nullptr ? batch.places + first : own.data();
+      batch.places != nullptr ? find_unknown(chunk.ids, places) : index_.find(chunk.ids, places);
       Records records;
       Records new_records;
       std::array<Id, kChunk> new_ids;
@@ -87,12 +91,13 @@ class HostRowStore final : public RowStore {
           records[i] = to_change(places[i]);
         } else {
           new_ids[added] = chunk.ids[i];
-          new_records[added++] = records[i] = to_change(add(chunk.ids[i]));
+          places[i] = add(chunk.ids[i]);
+          new_records[added++] = records[i] = to_change(places[i]);
         }
       }
       if (added > 0) write_records(format_, new_records.data(), {{new_ids.data(), added}}, {});
       update_records(format_, seeded, records.data(), chunk, grads);
-    });
+    }
   }
 
   void assign(Selection batch, Columns<const float> in) override {
@@ -191,6 +196,20 @@ class HostRowStore final : public RowStore {
       const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
       index_.find(chunk.ids, places.data());
       visit(chunk, places);
+    }
+  }
+
+  void find_unknown(std::span<const Id> ids, Place* places) const {
+    std::array<Id, kChunk> unknown;
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (places[i] == kNoPlace) unknown[count++] = ids[i];
+    }
+    if (count == 0) return;
+    Places found;
+    index_.find({unknown.data(), count}, found.data());
+    for (std::size_t i = 0, next = 0; next < count; ++i) {
+      if (places[i] == kNoPlace) places[i] = found[next++];
     }
   }
 

@@ -14,18 +14,28 @@ namespace embank {
 class Ledger {
  public:
   struct Entry {
-    static constexpr std::uint32_t kFree = 0xffffffff;
+    enum class Kind : std::uint32_t { free, pending, row };
 
     Id id;
-    std::uint64_t step;             // The clock at a row's last change, or at a pending id's first.
-    std::uint32_t count;            // 0 for a row.
-    std::uint32_t mark : 31;        // Changes whenever its Filing becomes void.
+    std::uint64_t step;  // The clock at a row's last change, or at a pending id's first.
+    // A pending id's count. For a row, its place in the store of rows, or kNoPlace if not known.
+    std::uint32_t number;
+    Kind kind : 2;
+    std::uint32_t mark : 29;        // Changes whenever its Filing becomes void.
     std::uint32_t is_on_wheel : 1;  // Of the place, whoever has it.
     Generation changed;
     Generation born;
 
-    bool is_row() const { return count == 0; }
-    bool is_free() const { return count == kFree; }
+    bool is_row() const { return kind == Kind::row; }
+    bool is_free() const { return kind == Kind::free; }
+
+    // A count of 0 stands for a row.
+    void set(std::uint64_t clock, std::uint32_t count, Generation generation) {
+      step = clock;
+      number = count > 0 ? count : kNoPlace;
+      kind = count > 0 ? Kind::pending : Kind::row;
+      changed = generation;
+    }
   };
   static_assert(sizeof(Entry) == 32);
 
@@ -77,7 +87,7 @@ class Ledger {
     index_.reserve(size() + more);
   }
 
-  // The caller sets the step and the count.
+  // The caller must set() the entry.
   Place add(Id id, Generation generation) {
     const Place place = pool_.take();
     Entry& entry = (*this)[place];
@@ -92,7 +102,7 @@ class Ledger {
     Entry& entry = (*this)[place];
     index_.erase(entry.id);
     pool_.give_back(place);
-    entry.count = Entry::kFree;
+    entry.kind = Entry::Kind::free;
     ++entry.mark;
   }
 

@@ -63,18 +63,16 @@ class RetainingStore final : public RowStore, private Retention {
 
   void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
     sweep_due_ += 2 * batch.size();
-    if (rows_->works_in_background()) {
-      const auto ids = Array<Id>::uninitialized(batch.size());
-      const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
-      rows_->update({admit(batch, 0, batch.size(), ids.data(), positions.data())}, grads, rule);
-      return keep_until_done(std::pair(ids, positions));
-    }
-    std::array<Id, IdIndex::kMaxBatch> ids;
-    std::array<std::uint32_t, IdIndex::kMaxBatch> positions;
-    for (std::size_t first = 0; first < batch.size(); first += ids.size()) {
-      const std::size_t count = std::min(ids.size(), batch.size() - first);
-      rows_->update({admit(batch, first, count, ids.data(), positions.data())}, grads, rule);
-    }
+    if (!rows_->works_in_background()) return update_on_host(batch, grads, rule);
+    const auto ids = Array<Id>::uninitialized(batch.size());
+    const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
+    std::size_t count = 0;
+    admit(batch, 0, batch.size(), [&](std::size_t i, const Ledger::Entry&) {
+      ids[count] = batch.ids[i];
+      positions[count++] = static_cast<std::uint32_t>(batch.position(i));
+    });
+    rows_->update({{{ids.data(), count}, positions.data()}}, grads, rule);
+    keep_until_done(std::pair(ids, positions));
   }
 
   void assign(Selection batch, Columns<const float> in) override {
@@ -186,8 +184,8 @@ class RetainingStore final : public RowStore, private Retention {
       if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
       Ledger::Entry& entry =
           ledger_[place != kNoPlace ? place : ledger_.add(batch.ids[i], generation_)];
-      std::tie(entry.step, entry.count) = of(batch.position(i));
-      entry.changed = generation_;
+      const auto [step, count] = of(batch.position(i));
+      entry.set(step, count, generation_);
     });
   }
 
@@ -219,40 +217,58 @@ class RetainingStore final : public RowStore, private Retention {
 
   // For an id that has no row.
   bool is_admitted(Place place, std::uint64_t more) const {
-    return (place == kNoPlace ? 0 : ledger_[place].count) + more >= admit_after_;
+    return (place == kNoPlace ? 0 : ledger_[place].number) + more >= admit_after_;
   }
 
-  // Enters a stretch of a push into the books. Gives its ids that have rows, in the two arrays.
-  Selection admit(const Batch& batch, std::size_t first, std::size_t count, Id* ids,
-                  std::uint32_t* positions) {
-    std::size_t admitted = 0;
+  // Enters a stretch of a push into the books, and calls take(i, entry) for its ids that have rows.
+  template <class Take>
+  void admit(const Batch& batch, std::size_t first, std::size_t count, Take take) {
     ledger_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, Place place) {
       const std::size_t i = first + nth;
       if (place != kNoPlace && ledger_[place].is_row()) {
-        touch_row(place);
+        take(i, touch_row(place));
       } else if (is_admitted(place, batch.count(i))) {
-        add_row(batch.ids[i], place);
+        take(i, add_row(batch.ids[i], place));
       } else {
-        return add_count(batch.ids[i], place, batch.count(i));
+        add_count(batch.ids[i], place, batch.count(i));
       }
-      ids[admitted] = batch.ids[i];
-      positions[admitted++] = static_cast<std::uint32_t>(batch.position(i));
     });
-    return {{ids, admitted}, positions};
+  }
+
+  // The ledger remembers where the rows are, so that an id is looked up only once.
+  void update_on_host(const Batch& batch, const float* grads, const UpdateRule& rule) {
+    constexpr std::size_t kAtOnce = IdIndex::kMaxBatch;
+    std::array<Id, kAtOnce> ids;
+    std::array<std::uint32_t, kAtOnce> positions;
+    std::array<Place, kAtOnce> places;
+    std::array<Ledger::Entry*, kAtOnce> entries;
+    for (std::size_t first = 0; first < batch.size(); first += kAtOnce) {
+      std::size_t count = 0;
+      admit(batch, first, std::min(kAtOnce, batch.size() - first),
+            [&](std::size_t i, Ledger::Entry& entry) {
+              ids[count] = batch.ids[i];
+              positions[count] = static_cast<std::uint32_t>(batch.position(i));
+              places[count] = entry.number;
+              entries[count++] = &entry;
+            });
+      Batch admitted{{{ids.data(), count}, positions.data()}};
+      admitted.places = places.data();
+      rows_->update(admitted, grads, rule);
+      for (std::size_t i = 0; i < count; ++i) entries[i]->number = places[i];
+    }
   }
 
   void add_count(Id id, Place place, std::uint32_t more) {
-    if (place == kNoPlace) {
-      place = ledger_.add(id, generation_);
-      ledger_[place].step = next_clock_;
-      ledger_[place].count = 0;
-      pending_order_.file(place, true);
+    if (place != kNoPlace) {
+      Ledger::Entry& entry = ledger_[place];
+      return entry.set(entry.step, entry.number + more, generation_);
     }
-    ledger_[place].count += more;
-    ledger_[place].changed = generation_;
+    place = ledger_.add(id, generation_);
+    ledger_[place].set(next_clock_, more, generation_);
+    pending_order_.file(place, true);
   }
 
-  void add_row(Id id, Place place) {
+  Ledger::Entry& add_row(Id id, Place place) {
     if (place == kNoPlace) {
       place = ledger_.add(id, generation_);
     } else {
@@ -260,19 +276,19 @@ class RetainingStore final : public RowStore, private Retention {
     }
     Ledger::Entry& entry = ledger_[place];
     ++entry.mark;
-    entry.step = next_clock_;
-    entry.count = 0;
-    entry.changed = generation_;
+    entry.set(next_clock_, 0, generation_);
     ++row_count_;
     ++turnover_.admissions;
     file_new_row(place);
+    return entry;
   }
 
-  void touch_row(Place place) {
+  Ledger::Entry& touch_row(Place place) {
     Ledger::Entry& entry = ledger_[place];
     entry.changed = generation_;
     const bool has_moved = std::exchange(entry.step, next_clock_) != next_clock_;
     if (row_order_ && has_moved) row_order_->file(place, false);
+    return entry;
   }
 
   void file_new_row(Place place) {
@@ -324,7 +340,7 @@ class RetainingStore final : public RowStore, private Retention {
     } else if (ages != nullptr) {
       ages->pending.ids.push_back(entry.id);
       ages->pending.since.push_back(entry.step);
-      ages->pending.counts.push_back(entry.count);
+      ages->pending.counts.push_back(entry.number);
     }
   }
 

@@ -20,6 +20,9 @@ struct Batch : Selection {
   std::shared_ptr<LentMemory> lent;
   // For admission: how often each row of the gradients was pushed. Null means once.
   const std::uint32_t* counts = nullptr;
+  // For an update of a store on the host: where each id's row is, or kNoPlace if the caller does
+  // not know. That spares lookups, and the store fills in the rest.
+  Place* places = nullptr;
 
   std::uint32_t count(std::size_t i) const { return counts != nullptr ? counts[position(i)] : 1; }
 };

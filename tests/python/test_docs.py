@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT, run_embank, run_python
 
-PAGES = ["README.md", "docs/python.md", "docs/pytorch.md", "docs/protocol.md"]
+PAGES = ["README.md", "docs/python.md", "docs/pytorch.md", "docs/protocol.md", "docs/retention.md"]
 
 
 def example_of(page, node):

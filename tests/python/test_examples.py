@@ -113,6 +113,17 @@ def test_the_dlrm_follows_plain_pytorch_on_criteo(dlrm):
     assert gap_in(output) < 1e-4
 
 
+def test_admission_keeps_the_ids_that_came_often_enough(tmp_path):
+    clicks = write_clicks(tmp_path / "clicks.tsv", 200)
+    ids = read(clicks).ids[:160]
+    counts = np.concatenate(
+        [np.unique(c[c != criteo.MISSING], return_counts=True)[1] for c in ids.T]
+    )
+    output = run("admission.py", clicks, "--admit-after", 1, 3, "--runs", 1)
+    table = [list(map(int, line.split()[:3])) for line in output.splitlines()[2:]]
+    assert table == [[n, (counts >= n).sum(), (counts < n).sum()] for n in (1, 3)]
+
+
 def test_sync_trainers_follow_plain_pytorch_with_an_empty_share(dlrm, tmp_path):
     clicks = write_clicks(tmp_path / "clicks.tsv", 129)
     assert gap_in(dlrm(clicks, "--trainers", 3, "--epochs", 3, "--compare")) < 1e-4

@@ -1,0 +1,87 @@
+"""Shows what `admit_after` costs and saves: rows kept against held-out log loss, on click logs.
+
+It trains the DLRM for one pass over a Criteo-format file, and holds out the last fifth.
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import embank
+import embank.torch
+from dlrm import criteo
+from dlrm.model import ADAGRAD, COLUMNS, DLRM
+
+DIM, BATCH = 16, 32
+
+
+def train_and_score(
+    training: criteo.Batch, held_out: criteo.Batch, admit_after: int, seed: int
+) -> tuple[int, int, float]:
+    """The rows, the ids that are still pending, and the log loss."""
+    with embank.open() as store:
+        embeddings = embank.torch.EmbeddingCollection(
+            store,
+            tables=dict.fromkeys(COLUMNS, DIM),
+            features={c: embank.torch.Feature(c, padding_idx=criteo.MISSING) for c in COLUMNS},
+            optimizer=ADAGRAD,
+            initializer=embank.Uniform(-0.05, 0.05),
+            admit_after=admit_after,
+        )
+        model = DLRM(embeddings, DIM)
+        dense = torch.optim.Adagrad(model.parameters(), lr=ADAGRAD.lr)
+        sparse = embank.torch.Optimizer(model)
+        order = np.random.default_rng(seed).permutation(len(training.labels))
+        for first in range(0, len(order), BATCH):
+            lines = order[first : first + BATCH]
+            loss = model.total_loss(criteo.Batch(*(part[lines] for part in training))) / len(lines)
+            loss.backward()  # type: ignore[no-untyped-call]
+            for optimizer in dense, sparse:
+                optimizer.step()
+                optimizer.zero_grad()
+        with torch.no_grad():
+            score = float(model.total_loss(held_out)) / len(held_out.labels)
+        tables = store.status()["tables"].values()
+        return sum(t["rows"] for t in tables), sum(t["pending"] for t in tables), score
+
+
+def read(path: Path, most: int) -> tuple[criteo.Batch, criteo.Batch]:
+    lines = next(criteo.batches([path], most))
+    cut = len(lines) * 4 // 5
+    if cut == 0:
+        raise criteo.BadFileError(f"{path}: it needs at least two examples")
+    return criteo.parse(lines[:cut]), criteo.parse(lines[cut:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="click logs; the first million lines are read")
+    parser.add_argument("--admit-after", type=int, nargs="+", default=[1, 2, 3, 5, 10, 30, 100])
+    parser.add_argument("--runs", type=int, default=5, help="each in another order; default: 5")
+    arguments = parser.parse_args()
+    if min(arguments.runs, *arguments.admit_after) < 1:
+        parser.error("--admit-after and --runs must be at least 1")
+    try:
+        training, held_out = read(arguments.file, 1_000_000)
+    except criteo.BadFileError as error:
+        sys.exit(str(error))
+
+    torch.set_num_threads(1)
+    rate = np.clip(training.labels.mean(), 1e-6, 1 - 1e-6)
+    guess = -np.log(np.where(held_out.labels == 1, rate, 1 - rate)).mean()
+    print(f"Always guessing the click rate gives a log loss of {guess:.4f}.")
+    print(f"{'admit_after':>11}{'rows':>9}{'pending':>9}{'log loss':>10}  lowest and highest")
+    for count in arguments.admit_after:
+        runs = [train_and_score(training, held_out, count, seed) for seed in range(arguments.runs)]
+        rows, pending, _ = runs[0]
+        losses = [run[2] for run in runs]
+        figures = f"{statistics.mean(losses):>10.4f}  {min(losses):.4f} {max(losses):.4f}"
+        print(f"{count:>11}{rows:>9}{pending:>9}{figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
