@@ -1,10 +1,8 @@
 #include "actors/gradients.h"
 
-#include "core/distinct.h"
 #include "core/matrix_kernels.h"
 
 namespace embank {
-namespace {
 
 Array<const std::uint32_t> sum_counts(const std::vector<Piece>& pieces, const Distinct& distinct) {
   const auto sums = Array<std::uint32_t>::uninitialized(distinct.ids.size());
@@ -19,13 +17,15 @@ Array<const std::uint32_t> sum_counts(const std::vector<Piece>& pieces, const Di
   return sums;
 }
 
-}  // namespace
-
-std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim, bool with_counts) {
+Distinct distinct_ids(const std::vector<Piece>& pieces) {
   std::vector<std::span<const Id>> batches;
   batches.reserve(pieces.size());
   for (const Piece& piece : pieces) batches.emplace_back(piece.share.ids);
-  const Distinct distinct = find_distinct(batches);
+  return find_distinct(batches);
+}
+
+std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim, bool with_counts) {
+  const Distinct distinct = distinct_ids(pieces);
   if (!distinct.had_duplicates()) return pieces;
 
   const auto merged = Array<float>::uninitialized(distinct.ids.size() * dim);

@@ -10,8 +10,7 @@ namespace embank {
 class MemoryBudget {
  public:
   enum class Need : std::uint8_t {
-    fact,   // It is not asked for, but reported.
-    guess,  // It may be far less. Granted only well below the limit, where it crowds nobody out.
+    fact,  // It is not asked for, but reported.
     rows,
     counts,  // Of pending ids alone.
   };
@@ -23,28 +22,42 @@ class MemoryBudget {
     return {limit_, total_.held};
   }
 
+  // Rows stop this far short of the limit. So removing some makes room at once, even if the new
+  // ones fall into other shards.
+  std::uint64_t slack() const { return limit_ / 16; }
+
   // Changes a shard's `share` to `wanted`, or returns false.
   bool change(Footprint& share, Footprint wanted, Need need) {
     const std::lock_guard lock(mutex_);
     const Footprint total{total_.used - share.used + wanted.used,
                           total_.held - share.held + wanted.held};
-    if (need != Need::fact && wanted.held > share.held && !allows(total, need)) return false;
+    const bool fits =
+        total.held <= limit_ && (need == Need::counts || total.used <= limit_ - slack());
+    if (need != Need::fact && wanted.held > share.held && !fits) return false;
     total_ = total;
     share = wanted;
     return true;
   }
 
- private:
-  // Rows stop a little short of the limit. So removing some makes room at once, even if the new
-  // ones fall into other shards.
-  bool allows(Footprint total, Need need) const {
-    if (need == Need::guess) return total.held <= limit_ - limit_ / 8;
-    return total.held <= limit_ && (need == Need::counts || total.used <= limit_ - limit_ / 16);
+  // For a change that needs at most that much, and probably far less. Such guesses stand in
+  // nobody's way: together they stay within the slack, and are granted only well below the limit.
+  bool begin_guess(std::uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (guessed_ + bytes > slack() || total_.held > limit_ - 2 * slack()) return false;
+    guessed_ += bytes;
+    return true;
   }
 
+  void end_guess(std::uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    guessed_ -= bytes;
+  }
+
+ private:
   std::uint64_t limit_;
   mutable std::mutex mutex_;
   Footprint total_;
+  std::uint64_t guessed_ = 0;
 };
 
 }  // namespace embank

@@ -4,6 +4,7 @@
 
 #include "actors/memory_budget.h"
 #include "actors/tasks.h"
+#include "storage/retention.h"
 
 namespace embank {
 
@@ -29,14 +30,19 @@ class ShardRoom {
 
  private:
   struct Claim {
+    ChangeKind kind = ChangeKind::push;
+    std::vector<Piece> pieces;
     std::size_t ids = 0;
     std::size_t places = 0;  // That it could take, at worst.
-    Growth growth;           // What it is likely to add.
+    Growth growth;           // What it is charged for, unless that was guessed.
+    std::uint64_t guessed_bytes = 0;
   };
 
-  static Claim exact_claim(RowStore& rows, ChangeKind kind, const std::vector<Piece>& pieces);
-  std::optional<Error> try_claim(RowStore& rows, Ticket ticket, const Claim& claim,
-                                 MemoryBudget::Need need);
+  bool claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
+  std::optional<Error> claim_exactly(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
+  Forecast beside_others(RowStore& rows, const Claim& claim) const;
+  std::optional<Error> reserve(RowStore& rows, Ticket ticket, const Claim& claim);
+  void drop(const Claim& claim);
 
   std::shared_ptr<MemoryBudget> budget_;
   std::map<Ticket, Claim> claims_;

@@ -111,43 +111,60 @@ void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, L
                          ", such as id ", example.value()));
 }
 
-// Each id's age and count, which is 0 for a row. Rows that never leave have no age that matters.
-using Standings = std::map<Id, std::pair<std::uint64_t, std::uint32_t>>;
+// An id's age and count, which is 0 for a row.
+struct Standing {
+  Id id = 0;
+  std::uint64_t age = 0;
+  std::uint32_t count = 0;
+  bool matters = true;
 
-Standings standings_of(const CheckpointChain& chain, const StoredTable& table) {
-  Standings all;
+  bool operator==(const Standing&) const = default;
+};
+
+void add_standings(const RowFile& file, const StoredTable& table, std::vector<Standing>& all) {
   const bool rows_leave = table.spec.ttl_steps || table.spec.max_rows;
-  for (const StoredCheckpoint& link : chain.links()) {
-    for (const CheckpointChain::Part& part : chain.parts(link, table)) {
-      const RowFile file = chain.open(link, table, part);
+  for (const RowFile::Chunk& chunk : file.chunks()) {
+    const Array<const Id> ids = file.ids(chunk);
+    const Array<const std::uint64_t> steps = file.last_steps(chunk);
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      all.push_back({ids[i], table.clock() - steps[i], 0, rows_leave});
+    }
+  }
+  for (const RowFile::Chunk& chunk : file.pendings()) {
+    const PendingIds pending = file.pending(chunk);
+    for (std::size_t i = 0; i < pending.ids.size(); ++i) {
+      all.push_back({pending.ids[i], table.clock() - pending.since[i], pending.counts[i]});
+    }
+  }
+}
+
+// By id. Newer ones are gathered first, so that they overrule the rest.
+std::vector<Standing> standings_of(const CheckpointChain& chain, const StoredTable& table) {
+  std::vector<Standing> all;
+  for (auto link = chain.links().rbegin(); link != chain.links().rend(); ++link) {
+    std::vector<RowFile> files;
+    for (const CheckpointChain::Part& part : chain.parts(*link, table)) {
+      add_standings(files.emplace_back(chain.open(*link, table, part)), table, all);
+    }
+    for (const RowFile& file : files) {
       for (const RowFile::Chunk& chunk : file.removals()) {
-        for (const Id id : file.removed(chunk)) all.erase(id);
-      }
-      for (const RowFile::Chunk& chunk : file.chunks()) {
-        const Array<const Id> ids = file.ids(chunk);
-        const Array<const std::uint64_t> steps = file.last_steps(chunk);
-        for (std::size_t i = 0; i < steps.size(); ++i) {
-          rows_leave ? void(all[ids[i]] = {table.clock() - steps[i], 0}) : void(all.erase(ids[i]));
-        }
-      }
-      for (const RowFile::Chunk& chunk : file.pendings()) {
-        const PendingIds pending = file.pending(chunk);
-        for (std::size_t i = 0; i < pending.ids.size(); ++i) {
-          all[pending.ids[i]] = {table.clock() - pending.since[i], pending.counts[i]};
-        }
+        for (const Id id : file.removed(chunk)) all.push_back({.id = id, .matters = false});
       }
     }
   }
+  std::ranges::stable_sort(all, {}, &Standing::id);
+  all.erase(std::ranges::unique(all, {}, &Standing::id).begin(), all.end());
+  std::erase_if(all, [](const Standing& each) { return !each.matters; });
   return all;
 }
 
-void diff_standings(const std::string& label, const Standings& one, const Standings& other,
-                    Lines& lines) {
+void diff_standings(const std::string& label, const std::vector<Standing>& one,
+                    const std::vector<Standing>& other, Lines& lines) {
   const auto [first, second] = std::ranges::mismatch(one, other);
   if (first == one.end() && second == other.end()) return;
-  const Id id = first == one.end()      ? second->first
-                : second == other.end() ? first->first
-                                        : std::min(first->first, second->first);
+  const Id id = first == one.end()      ? second->id
+                : second == other.end() ? first->id
+                                        : std::min(first->id, second->id);
   lines.push_back(concat(label, ": the ages or admission counts differ, such as for id ", id));
 }
 

@@ -16,6 +16,9 @@ class BlockArray {
   // May move the items of the first block. Throws std::bad_alloc.
   void reserve(std::size_t items, std::size_t items_in_use);
 
+  // The memory that so many items take. A huge page is taken whole.
+  std::size_t bytes_for(std::size_t items) const;
+
   std::byte* at(std::size_t index) const {
     return blocks_[index >> block_shift_].data() + (index & block_mask_) * item_bytes_;
   }

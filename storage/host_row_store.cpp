@@ -32,10 +32,11 @@ class HostRowStore final : public RowStore {
   }
 
   Footprint footprint(Growth more) const override {
-    const std::size_t row_bytes =
-        format_.record_bytes + sizeof(Id) + sizeof(Generation) + IdIndex::kMostBytesPerId;
+    constexpr std::size_t kSmallParts = sizeof(Generation) + IdIndex::kMostBytesPerId;
     const std::size_t rows = index_.size() + more.rows;
-    return {rows * row_bytes, std::max(rows, live_.size()) * row_bytes};
+    const std::size_t places = std::max(rows, live_.size());
+    return {rows * (format_.record_bytes + sizeof(Id) + kSmallParts),
+            records_.bytes_for(places) + ids_.bytes_for(places) + places * kSmallParts};
   }
 
   void reserve(std::size_t more) override {

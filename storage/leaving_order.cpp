@@ -19,7 +19,10 @@ std::uint64_t LeavingOrder::limit(std::uint32_t partition) const {
 
 LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
   auto& group = groups_[partition / kGroup];
-  if (!group) group = std::make_unique<std::array<Queue, kGroup>>();
+  if (!group) {
+    group = std::make_unique<std::array<Queue, kGroup>>();
+    bytes_ += sizeof *group;
+  }
   return (*group)[partition % kGroup];
 }
 
@@ -32,6 +35,15 @@ void LeavingOrder::file(Place place, bool is_new) {
   if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
   if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
   if (unqueued_.size() == kMostUnqueued) enqueue_all();
+}
+
+std::size_t LeavingOrder::count_lasting(std::span<const Id> ids) const {
+  if (ids.empty()) return 0;
+  std::vector<std::uint32_t> sizes = sizes_;
+  sizes.resize(std::size_t{1} << bits_);
+  std::size_t count = 0;
+  for (const Id id : ids) count += sizes[partition(id)]++ < limit(partition(id)) ? 1 : 0;
+  return count;
 }
 
 void LeavingOrder::enqueue_all() {
@@ -49,7 +61,7 @@ void LeavingOrder::enqueue_all() {
 }
 
 // The spare room differs between partitions, so that they do not all get here in the same step.
-void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) const {
+void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) {
   constexpr std::size_t kAhead = 16;
   std::vector<Ledger::Filing>& later = queue.later;
   std::size_t kept = 0;
@@ -62,7 +74,12 @@ void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) const {
     kept += ledger_.holds(later[i]) ? 1 : 0;
   }
   later.resize(kept);
-  if (later.capacity() <= kept + kept / 2) later.reserve(16 + kept * (112 + partition % 48) / 64);
+  if (const std::size_t before = later.capacity(); before <= kept + kept / 2) {
+    constexpr std::size_t kAllocatorsShare = 16;
+    later.reserve(7 + kept * (112 + partition % 48) / 64);
+    bytes_ +=
+        (later.capacity() - before) * sizeof(Ledger::Filing) + (before == 0 ? kAllocatorsShare : 0);
+  }
   if (queue.oldest.size() <= 2 * std::size_t{sizes_[partition]}) return;
   std::erase_if(queue.oldest, [&](const Oldest& each) { return !ledger_.holds(each.filing); });
   std::make_heap(queue.oldest.begin(), queue.oldest.end());
@@ -112,11 +129,13 @@ void LeavingOrder::take_excess(std::vector<Place>& leaving) {
       if (!near.oldest.empty()) ledger_.prefetch(near.oldest.front().filing.place);
     }
     Queue& from = queue(overfull_[i]);
+    bytes_ -= from.oldest.capacity() * sizeof(Oldest);
     for (std::uint64_t size = sizes_[overfull_[i]]; size > limit(overfull_[i]); --size) {
       leaving.push_back(take_oldest(from));
     }
     constexpr std::size_t kMostKept = 256;
     if (from.oldest.empty() && from.oldest.capacity() > kMostKept) from.oldest.shrink_to_fit();
+    bytes_ += from.oldest.capacity() * sizeof(Oldest);
   }
   overfull_.clear();
 }

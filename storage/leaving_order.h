@@ -18,6 +18,13 @@ class LeavingOrder {
   // Before the entry is erased or filed elsewhere.
   void forget(Id id) { --sizes_[partition(id)]; }
 
+  // How many more it would hold in the end, if these ids were added.
+  std::size_t count_lasting(std::span<const Id> ids) const;
+
+  std::size_t bytes() const {
+    return bytes_ + sizes_.size() * sizeof(std::uint32_t) + unqueued_.capacity() * sizeof(Unqueued);
+  }
+
   // Appends the entries that must leave. The caller forgets and erases them.
   void take_excess(std::vector<Place>& leaving);
 
@@ -48,7 +55,7 @@ class LeavingOrder {
   std::uint64_t limit(std::uint32_t partition) const;
   Queue& queue(std::uint32_t partition);
   void enqueue_all();
-  void make_room(Queue& queue, std::uint32_t partition) const;
+  void make_room(Queue& queue, std::uint32_t partition);
   Place take_oldest(Queue& queue) const;
 
   Ledger& ledger_;
@@ -56,6 +63,7 @@ class LeavingOrder {
   std::uint32_t bits_;
   std::vector<std::unique_ptr<std::array<Queue, kGroup>>> groups_;
   std::vector<std::uint32_t> sizes_;
+  std::size_t bytes_ = 0;           // Of the groups and their vectors.
   std::vector<Unqueued> unqueued_;  // Queued many at a time, so that their cache misses overlap.
   std::vector<std::uint32_t> overfull_;  // It may repeat a partition.
 };

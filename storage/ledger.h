@@ -7,6 +7,7 @@
 #include "storage/block_array.h"
 #include "storage/id_index.h"
 #include "storage/place_pool.h"
+#include "storage/row_store.h"
 
 namespace embank {
 
@@ -48,6 +49,14 @@ class Ledger {
   std::size_t size() const { return index_.size(); }
   std::size_t places() const { return pool_.end(); }
   std::size_t bytes() const { return places() * sizeof(Entry) + index_.bytes(); }
+
+  // With that many more entries, and a place for each in an expiry wheel.
+  Footprint footprint(std::size_t more) const {
+    constexpr std::size_t kSmallParts = IdIndex::kMostBytesPerId + 2 * sizeof(Place);
+    const std::size_t most = std::max(size() + more, places());
+    return {(size() + more) * (sizeof(Entry) + kSmallParts),
+            entries_.bytes_for(most) + most * kSmallParts};
+  }
 
   Entry& operator[](std::size_t place) const {
     return *reinterpret_cast<Entry*>(entries_.at(place));

@@ -12,9 +12,6 @@ namespace {
 // and costs a step little even if a whole table expires at once.
 constexpr std::size_t kLeastSweep = 1024;
 
-// Generous: its share of the index and of the queues.
-constexpr std::size_t kBytesPerEntry = sizeof(Ledger::Entry) + IdIndex::kMostBytesPerId + 24;
-
 class RetainingStore final : public RowStore, private Retention {
  public:
   RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows)
@@ -34,16 +31,15 @@ class RetainingStore final : public RowStore, private Retention {
     rows_->usage(*inner);
     keep_until_done(inner);
     const std::size_t expired = wheel_ ? wheel_->count_expired(clock_) : 0;
-    out = {row_count_ - expired, inner->bytes + ledger_.bytes(), inner->device,
+    out = {row_count_ - expired, inner->bytes + ledger_.bytes() + queue_bytes(), inner->device,
            ledger_.size() - row_count_, turnover_};
     out.turnover.expirations += expired;
   }
 
   Footprint footprint(Growth more) const override {
     const Footprint inner = rows_->footprint(more);
-    const std::size_t entries = ledger_.size() + more.rows + more.pending;
-    return {inner.used + entries * kBytesPerEntry,
-            inner.held + std::max(entries, ledger_.places()) * kBytesPerEntry};
+    const Footprint books = ledger_.footprint(more.rows + more.pending);
+    return {inner.used + books.used + queue_bytes(), inner.held + books.held + queue_bytes()};
   }
 
   void reserve(std::size_t more) override {
@@ -151,17 +147,21 @@ class RetainingStore final : public RowStore, private Retention {
   }
 
   Forecast forecast(const Batch& batch, ChangeKind kind) const override {
-    Forecast result;
+    std::size_t absent = 0;
+    std::vector<Id> rows;
+    std::vector<Id> pending;
     ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
       if (place != kNoPlace && ledger_[place].is_row()) return;
-      ++result.absent;
+      ++absent;
       if (kind == ChangeKind::assign || is_admitted(place, batch.count(i))) {
-        ++result.growth.rows;
+        rows.push_back(batch.ids[i]);
       } else if (place == kNoPlace) {
-        ++result.growth.pending;
+        pending.push_back(batch.ids[i]);
       }
     });
-    return result;
+    return {absent, Growth{rows.size(), pending.size()},
+            Growth{row_order_ ? row_order_->count_lasting(rows) : rows.size(),
+                   pending_order_.count_lasting(pending)}};
   }
 
   void load_rows(Selection batch, Columns<const float> in,
@@ -204,6 +204,10 @@ class RetainingStore final : public RowStore, private Retention {
     for (const auto& [step, place] : by_step) {
       ledger_[place].is_row() ? file_new_row(place) : pending_order_.file(place, true);
     }
+  }
+
+  std::size_t queue_bytes() const {
+    return pending_order_.bytes() + (row_order_ ? row_order_->bytes() : 0);
   }
 
   template <class Kept>

@@ -29,6 +29,13 @@ struct Ages {
   }
 };
 
+// What a change would add, if it were applied now.
+struct Forecast {
+  std::size_t absent = 0;  // Ids with no row. Other pushes could get them all admitted first.
+  Growth peak;
+  Growth lasting;  // After its evictions.
+};
+
 // The owner of such a store puts each change between begin() and finish(), and passes the ids of
 // each change and each read to drop_expired() first.
 class Retention {
@@ -50,10 +57,7 @@ class Retention {
   // Looks at up to that many rows. False if none was left to look at.
   virtual bool sweep(std::size_t most) = 0;
 
-  struct Forecast {
-    Growth growth;
-    std::size_t absent = 0;  // Ids with no row. Other pushes could get them all admitted first.
-  };
+  // For distinct ids.
   virtual Forecast forecast(const Batch& batch, ChangeKind kind) const = 0;
 
   // These fill a new store, which needs room for the ids. Then resume() must be called.

@@ -1,5 +1,6 @@
 """Copies tables from a checkpoint into a running store."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import numpy as np
 from embank._arrays import Owner, as_name
 from embank._checkpoint import Checkpoint
 from embank._table import Table
-from embank.errors import InvalidArgumentError
+from embank.errors import Error, InvalidArgumentError, OutOfCapacityError
 
 if TYPE_CHECKING:
     from embank._store import Store
@@ -25,9 +26,18 @@ def load_tables(store: "Store", checkpoint: Checkpoint, names: str | Iterable[st
     checkpoint.verify()
     for source in sources:
         _check_finite(source)
-    for source in sources:
-        exists = source.name in present
-        _copy(source, store.table(source.name) if exists else _create(store, source))
+    created: list[str] = []
+    try:
+        for source in sources:
+            if source.name not in present:
+                created.append(_create(store, source).name)
+            _copy(source, store.table(source.name))
+    except OutOfCapacityError:
+        # Half a table could pass for a whole one. A full disk may refuse this too.
+        with contextlib.suppress(Error):
+            for name in created:
+                store.drop_table(name)
+        raise
 
 
 def _chosen(checkpoint: Checkpoint, names: str | Iterable[str] | None) -> list[str]:

@@ -369,8 +369,8 @@ void bind_client(nb::module_& module) {
         options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
         return Client(Store::connect(addresses, std::move(options)));
       },
-      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), nb::arg("wire_dtype"),
-      released);
+      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"),
+      nb::arg("wire_dtype") = "float32", released);
 }
 
 }  // namespace embank::python

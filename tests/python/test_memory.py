@@ -132,6 +132,25 @@ def test_a_capped_table_stays_flat_under_a_stream_of_new_ids(measure, tmp_path, 
     assert peak <= 1.05 * warm
 
 
+@pytest.mark.parametrize(
+    ("tables", "dim", "rules"), [(10, 64, {}), (200, 4, {"admit_after": 2, "max_rows": 10**8})]
+)
+def test_resident_memory_stays_near_the_limit(measure, config_file, tables, dim, rules):
+    config = config_file('[[node]]\nmemory = "128MiB"\nshards = 8\n')
+    script = f"""
+        store = embank.open(config={str(config)!r})
+        tables = [store.create_table(str(i), {dim}, **{rules}) for i in range({tables})]
+        start, grads = memory("VmRSS"), np.ones((5000, {dim}), np.float32)
+        try:
+            for step, ids in enumerate(batches(10**8, 5000)):
+                ids[:2000] = ids[2000:4000]
+                tables[step % len(tables)].push(ids, grads)
+        except embank.OutOfCapacityError:
+            print(memory("VmRSS") - start)
+    """
+    assert 64 * MIB < measure("embedded", script) < 1.2 * 128 * MIB
+
+
 def test_a_scan_does_not_copy_the_table(measure):
     script = """
         table = store.create_table("t", 256, initializer="zeros")

@@ -1,17 +1,19 @@
 """At a node's `memory` limit, only what needs new rows is refused."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import embank
 from checks import exact_table, ones, refused
+from cluster import sync
 from data_directory import eventually, settings
 from support import run_embank
 
-DIM, BATCH, LIMIT = 256, 500, 8 << 20
-CONFIG = settings(node={"memory": "8MiB", "shards": 2})
+DIM, BATCH, LIMIT = 256, 500, 24 << 20
+CONFIG = settings(node={"memory": "24MiB", "shards": 2})
 
 
 def batch(number):
@@ -33,8 +35,8 @@ def test_all_else_goes_on_at_the_limit(directory):
     table, other = exact_table(store, "big", DIM), exact_table(store, "other")
     other.push([1], ones(1, 2))
     taken = fill(table)
-    assert 0.8 * LIMIT < taken * BATCH * DIM * 4 < LIMIT
-    with refused(store, embank.OutOfCapacityError, r"'big'.*memory limit of 8 MiB"):
+    assert 0.7 * LIMIT < taken * BATCH * DIM * 4 < LIMIT
+    with refused(store, embank.OutOfCapacityError, r"'big'.*memory limit of 24 MiB"):
         store.push({"other": ([1], ones(1, 2)), "big": [batch(0), batch(taken)]})
     with refused(store, embank.OutOfCapacityError):
         table.assign(*batch(taken))
@@ -62,34 +64,62 @@ def test_refusals_dropped_tables_and_restores_leave_nothing_charged(embedded):
 
 def test_a_store_over_its_limit_still_opens_whole(directory):
     table = exact_table(directory.open(), dim=DIM)
-    for number in range(24):
+    for number in range(60):
         table.push(*batch(number))
-        if number == 18:
+        if number == 52:
             directory.store.checkpoint()
     directory.crash()
     table = directory.open(CONFIG).table("t")
-    table.push(*batch(23))
-    assert (len(table), fill(table, 24)) == (24 * BATCH, 24)
+    table.push(*batch(59))
+    assert (len(table), fill(table, 60) < 70) == (60 * BATCH, True)
 
 
-def test_a_capped_table_goes_on_in_the_room_that_it_has(new_store):
-    store = new_store(CONFIG)
-    capped = exact_table(store, "capped", DIM, max_rows=1000)
-    for number in range(3):
-        capped.push(*batch(number))
+def test_a_full_capped_table_goes_on(directory):
+    store = directory.open(CONFIG)
+    exact_table(store, "capped", DIM, max_rows=4096).push(np.arange(6000), ones(6000, DIM))
+    directory.stop()
+    store = directory.open(CONFIG)
     fill(exact_table(store, dim=DIM))
-    for number in range(3, 30):
-        capped.push(*batch(number))
-    assert len(capped) == 1000
+    for number in range(20, 60):
+        store.table("capped").push(*batch(number))
+    assert len(store.table("capped")) == 4096
+
+
+def test_only_what_is_new_is_charged(new_store):
+    store = new_store(CONFIG)
+    old, new = exact_table(store, "old", DIM), exact_table(store, "new", DIM)
+    counting = exact_table(store, "counting", DIM, admit_after=5)
+    many = np.arange(10_000), ones(10_000, DIM)
+    old.push(*many)
+    store.push({"old": many, "counting": many, "new": (many[0][:3000], many[1][:3000])})
+    new.assign(np.full(30_000, -1), ones(30_000, DIM))
+    assert (len(old), len(counting), len(new)) == (10_000, 0, 3001)
+
+
+def test_the_ranks_of_a_round_are_charged_once_for_an_id(serve, connect):
+    node = serve(CONFIG + sync(4))
+    tables = [exact_table(connect(node, rank=rank), dim=DIM) for rank in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda table: table.push(np.arange(8000), ones(8000, DIM)), tables))
+    assert tables[0].pull([7999])[0, 0] == -4
+
+
+def test_a_load_that_does_not_fit_leaves_no_half_table(embedded, new_store):
+    exact_table(embedded.open(), dim=DIM).push(np.arange(30_000), ones(30_000, DIM))
+    store = new_store(CONFIG)
+    with pytest.raises(embank.OutOfCapacityError):
+        store.load(embedded.store.checkpoint())
+    assert store.tables() == []
 
 
 def test_ids_are_still_counted_at_the_limit(new_store):
     store = new_store(CONFIG)
     counting = exact_table(store, "counting", DIM, admit_after=2)
     fill(exact_table(store, dim=DIM))
-    counting.push(*batch(0))
+    ids, grads = np.arange(6000), ones(6000, DIM)
+    counting.push(ids, grads)
     with refused(store, embank.OutOfCapacityError):
-        counting.push(*batch(0))
+        counting.push(ids, grads)
 
 
 def test_expired_rows_make_room_though_no_step_has_freed_them(new_store):

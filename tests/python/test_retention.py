@@ -177,6 +177,20 @@ def test_diff_sees_counts_and_ages(tmp_path):
         assert (result.returncode, f"such as for id {id_}" in result.stdout) == (1, True)
 
 
+def test_diff_takes_a_checkpoints_removals_before_its_rows(embedded):
+    store = embedded.open()
+    table = exact_table(store, dim=2048, ttl_steps=9, shards=1)
+    ids, grads = np.arange(1000), ones(1000, 2048)
+    table.push(ids, grads)
+    store.checkpoint()
+    table.remove(ids)
+    table.push(ids, grads)
+    increment = store.checkpoint()
+    assert not increment.full
+    assert len(list(Path(increment).glob("table*"))) > 1
+    assert run_embank("diff", increment.path, store.checkpoint(full=True).path).returncode == 0
+
+
 def test_the_stored_sample(tmp_path):
     with embank.open(shutil.copytree(SAMPLE, tmp_path / "sample")) as store:
         table = store.table("t")

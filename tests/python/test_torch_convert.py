@@ -371,3 +371,14 @@ def test_a_copier_that_stalled_gives_way(serve, connect):
 
     with mock.patch.object(_pretrained.Pretrained, "_parts", stall):
         assert torch.equal(Embedding.from_pretrained(store, "t", matrix())(ALL), weights)
+
+
+def test_a_cap_loses_no_pretrained_row_in_silence():
+    weights = torch.ones(20_000, 2)
+    with embank.open() as store:
+        with pytest.raises(embank.InvalidArgumentError, match="max_rows of 19999"):
+            embank.torch.Embedding.from_pretrained(store, "a", weights, max_rows=19_999)
+        with pytest.warns(UserWarning, match="evicted"):
+            embank.torch.Embedding.from_pretrained(store, "b", weights, max_rows=20_000)
+        embank.torch.Embedding.from_pretrained(store, "c", weights, max_rows=24_000)
+        assert (store.tables(), len(store.table("c"))) == (["b", "c"], 20_000)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -47,6 +48,9 @@ class Pretrained:
         limit = self.vocabulary_size = self._new["vocabulary_size"]
         if limit is not None and as_count(limit, f"table {name!r}: vocabulary_size") < self.rows:
             raise refusal(name, f"{self.rows} rows do not fit a vocabulary_size of {limit}")
+        cap = options.get("max_rows")
+        if cap is not None and as_count(cap, f"table {name!r}: max_rows") < self.rows:
+            raise refusal(name, f"{self.rows} rows do not fit a max_rows of {cap}")
 
     def padding_id(self, padding_idx: int | None) -> int | None:
         return padding_id(padding_idx, self.vocabulary_size, self.name)
@@ -83,6 +87,12 @@ class Pretrained:
         for ids, part in self._parts():
             yield
             table.assign(ids, part)
+        if self._new.get("max_rows") is not None and (lost := self.rows - len(table)) > 0:
+            warnings.warn(
+                f"table {self.name!r}: max_rows holds for each partition, and evicted {lost} of "
+                f"the {self.rows} pretrained rows. Set it 20% above their number to keep all",
+                stacklevel=1,
+            )
 
     def _parts(self) -> Iterator[tuple[Any, Floats]]:
         count = max(PART_BYTES // (4 * self.dim + 8), 1)
