@@ -28,8 +28,10 @@ bool ClientState::worth_repeating(const Error& error, const std::vector<std::str
   try {
     // Briefly, so that a dead node does not hold back the news of a bad argument.
     constexpr std::size_t kShareOfTime = 30;
-    return tables_.refresh(names,
-                           {context.seen, context.deadline.share(kShareOfTime), context.era});
+    const bool replaced =
+        tables_.refresh(names, {context.seen, context.deadline.share(kShareOfTime), context.era});
+    // Another thread may have learned of the new table first.
+    return replaced || (error.kind() == ErrorKind::not_found && !names.empty());
   } catch (const NoAnswer&) {
     return false;
   }
