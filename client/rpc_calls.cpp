@@ -50,7 +50,10 @@ class Destination {
       place(slot.values, slot.width, joined.values);
       numbers += slot.width;
     }
-    KJ_REQUIRE(numbers * sizeof(float) == part_.bytes_per_id,
+    // A follower has no slots.
+    const bool rows_alone = kind == ReadKind::retrieve && reply.rows.slots.empty();
+    const std::size_t bytes = numbers * sizeof(float);
+    KJ_REQUIRE(rows_alone ? bytes > 0 && bytes <= part_.bytes_per_id : bytes == part_.bytes_per_id,
                "the node's rows have the wrong width");
   }
 
@@ -196,11 +199,15 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
   ReadReply result;
   for (const ReadPart& part : request.parts) result.parts.push_back({{.rows = part.out}});
   std::optional<Version> oldest;
-  for (const auto& slices : split_read(request, schema::MAX_PAYLOAD_BYTES)) {
+  std::optional<CallContext> continued;
+  const auto messages = split_read(request, schema::MAX_PAYLOAD_BYTES);
+  for (const auto& slices : messages) {
     auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
                 : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
                                                      : turn.store().containsRequest();
     call.setMinVersion(request.min_version);
+    call.setMore(&slices != &messages.back());
+    call.setContinues(&slices != &messages.front());
     call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
     auto parts = call.initTables(slices.size());
     for (unsigned i = 0; i < parts.size(); ++i) {
@@ -208,8 +215,10 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
       wire::write(parts[i], ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
     }
 
-    const auto reply = send(turn, call, context);
+    const auto reply = send(turn, call, continued ? *continued : context);
     result.stamp = wire::read(reply.getStatus());
+    // So that a rollback between two messages is noticed.
+    if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;
     result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
     const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.stream());
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");

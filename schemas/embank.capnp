@@ -55,7 +55,7 @@ interface Store {
   # A row for each id, in order. An id that is not stored reads as its initial row.
 
   retrieve @3 ReadRequest -> ReadReply;
-  # The same, with the optimizer's slots.
+  # The same, with the optimizer's slots. A follower has none, here or in `scan`.
 
   contains @4 ReadRequest -> ReadReply;
   # Fills `present` alone.
@@ -355,6 +355,12 @@ struct ReadRequest {
   tables @1 :List(TablePart);  # Only `table`, `tableId` and `ids` are read.
   minVersion @2 :UInt64;       # Wait until the store has reached this version.
   rowsType @3 :NumberType;     # For the reply's `rows`. Slots stay float32.
+
+  more @4 :Bool;
+  continues @5 :Bool;
+  # For a read that is split over several calls on one connection: `more` in all but the last, and
+  # `continues` in all but the first. A follower then answers them from one version, unless that was
+  # replaced more than five seconds ago. Other nodes ignore both.
 }
 
 struct ReadReply {
