@@ -5,16 +5,21 @@
 #include <utility>
 
 #include "actors/engine.h"
+#include "node/backend.h"
 
 namespace embank {
 
 // Hands calls to the engine in their order. Outlines are held until the event loop has nothing else
 // to do, so that a busy lead takes many at once, and an idle one makes none wait.
-class CallGatherer {
+class CallGatherer final : public Backend {
  public:
   explicit CallGatherer(Engine& engine) : engine_(engine) {}
+  ~CallGatherer() noexcept override {}  // A promise's own destructor may throw.
 
-  void submit(AnyCall call) {
+  void abandon(CallState& call) override { engine_.abandon(call); }
+  std::uint64_t widest_row() const override { return engine_.widest_row(); }
+
+  void submit(AnyCall call) override {
     const auto* const change = std::get_if<CallPtr<Change>>(&call);
     if (change == nullptr || (*change)->request.portion != Portion::outline) {
       flush();

@@ -45,6 +45,24 @@ NodeConfig load(Arguments arguments) {
   return config;
 }
 
+NodeConfig load_for_follower(Arguments arguments) {
+  if (arguments.data) {
+    throw invalid_argument("--follow does not go with --data: a follower writes nothing");
+  }
+  if (arguments.restore) {
+    throw invalid_argument(
+        "--follow does not go with --restore: to serve one checkpoint, follow it");
+  }
+  arguments.overrides.any_node = true;  // So that a cluster gets the error below.
+  NodeConfig config = load(arguments);
+  if (config.nodes.size() > 1) {
+    throw invalid_argument("--follow does not go with the ", config.nodes.size(), " nodes of ",
+                           printable(arguments.config.value()),
+                           ": a follower is one node, also for a cluster's checkpoints");
+  }
+  return config;
+}
+
 void add_serve(CLI::App& app, Arguments& arguments) {
   CLI::App* command = app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
   command->add_option("CONFIG", arguments.config, "A TOML file; flags override it");
@@ -61,14 +79,19 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->add_option("--restore", arguments.restore,
                    "A checkpoint to start from, if the store is empty")
       ->type_name("PATH");
+  command
+      ->add_option("--follow", arguments.follow,
+                   "Serve the newest checkpoint of this folder, read-only, as they appear")
+      ->type_name("DIR");
   // Reserved flags get a better answer than "unexpected argument".
   command->add_option("--http", arguments.http)->group("");
-  command->add_option("--follow", arguments.follow)->group("");
-  command->footer("Example:\n  embank serve --listen 127.0.0.1:7400 --data data");
+  command->footer(
+      "Examples:\n  embank serve --listen 127.0.0.1:7400 --data data\n"
+      "  embank serve --listen 127.0.0.1:7500 --follow data");
   command->callback([&] {
-    if (arguments.follow) throw invalid_argument("--follow is not available in this release");
     if (arguments.http) spdlog::warn("--http has no effect: this release serves no HTTP");
-    serve(load(arguments));
+    arguments.follow ? follow(load_for_follower(arguments), *arguments.follow)
+                     : serve(load(arguments));
   });
 }
 

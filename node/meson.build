@@ -22,6 +22,21 @@ schema_text = configure_file(
   configuration: {'SCHEMA': import('fs').read(schema_file[0]).replace(cxx_annotation, '')},
 )
 
+follower_lib = static_library(
+  'embank-follower',
+  files(
+    'follower/answers.cpp',
+    'follower/followed_folder.cpp',
+    'follower/overlay.cpp',
+    'follower/replica.cpp',
+    'follower/served_version.cpp',
+    'follower/table_update.cpp',
+    'follower/tracker.cpp',
+    'follower/version_loader.cpp',
+  ),
+  dependencies: machines,
+)
+
 command_lib = static_library(
   'embank-command',
   files(
@@ -39,7 +54,10 @@ command_lib = static_library(
   dependencies: [local_store, cli11, spdlog],
 )
 
-command = declare_dependency(link_whole: command_lib, dependencies: [local_store, peer_link, spdlog])
+command = declare_dependency(
+  link_whole: [command_lib, follower_lib],
+  dependencies: [local_store, peer_link, spdlog],
+)
 
 embank_binary = executable(
   'embank',

@@ -14,7 +14,8 @@ namespace {
 
 // Submits a call, and resolves on this thread when it is done. Dropping the promise abandons it.
 template <class Submit>
-kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& state, Submit submit) {
+kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& state,
+                           Submit submit) {
   struct Handover {
     std::mutex mutex;
     std::atomic<bool> done = false;
@@ -33,8 +34,8 @@ kj::Promise<void> run_call(Engine& engine, const std::shared_ptr<CallState>& sta
   if (handover->done) return kj::READY_NOW;
   auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
   handover->waiter = kj::mv(pair.fulfiller);
-  return pair.promise.attach(kj::defer([&engine, state, handover] {
-    if (!handover->done) engine.abandon(*state);
+  return pair.promise.attach(kj::defer([&backend, state, handover] {
+    if (!handover->done) backend.abandon(*state);
   }));
 }
 
@@ -53,11 +54,11 @@ void check_fit(const Read& read, const ReadReply& reply) {
 
 // The most that a call's request or reply holds, as far as the front can know.
 struct LikelyBytes {
-  const Engine& engine;
+  const Backend& backend;
 
   std::uint64_t operator()(const Read& read) const {
     // In a cluster, the table may be one that this node has not heard of yet.
-    const std::uint64_t widest = std::max<std::uint64_t>(engine.widest_row(), 1024);
+    const std::uint64_t widest = std::max<std::uint64_t>(backend.widest_row(), 1024);
     std::uint64_t ids = 0;
     for (const ReadPart& part : read.parts) ids += part.ids.size();
     return std::min<std::uint64_t>(ids * widest, schema::MAX_PAYLOAD_BYTES);
@@ -79,8 +80,7 @@ struct LikelyBytes {
 class RpcService final : public schema::Store::Server {
  public:
   RpcService(NodeParts node, std::weak_ptr<ClientLink> link)
-      : engine_(node.engine),
-        calls_(node.calls),
+      : backend_(node.backend),
         settings_(node.settings),
         relay_(node.relay),
         link_(std::move(link)) {}
@@ -342,9 +342,9 @@ class RpcService final : public schema::Store::Server {
       is_relayed = is_relayed && !call->request.layout_only;
     // Once the reply is in the queue, it counts there.
     auto charge =
-        link()->charge(LikelyBytes{engine_, settings_.training.grads_to_wait}(call->request));
-    const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : calls_.submit(call); };
-    return run_call(engine_, call, submit)
+        link()->charge(LikelyBytes{backend_, settings_.training.grads_to_wait}(call->request));
+    const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : hand_over(call); };
+    return run_call(backend_, call, submit)
         .then([context, call, encode]() mutable {
           // The default is a first segment of 8 KiB, which is zeroed.
           constexpr capnp::MessageSize kOutcomeSize{32, 0};
@@ -364,6 +364,12 @@ class RpcService final : public schema::Store::Server {
         .attach(std::move(charge));
   }
 
+  void hand_over(AnyCall call) { backend_.submit(std::move(call)); }
+
+  void hand_over(const CallPtr<Read>& call) {
+    split_read_ ? backend_.submit_piece(call, split_read_) : backend_.submit(call);
+  }
+
   // For calls that concern only this connection.
   template <class Context, class Work>
   kj::Promise<void> answer_now(Context& context, Stamp stamp, Work work) {
@@ -373,6 +379,11 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> read(PullContext context, ReadKind kind) {
+    const bool more = context.getParams().getMore();
+    if (!context.getParams().getContinues()) {
+      split_read_ = more ? std::make_shared<SplitRead>() : nullptr;
+    }
+    KJ_DEFER(if (!more) split_read_ = nullptr);
     return serve<Read>(
         context,
         [&](schema::ReadRequest::Reader params) {
@@ -479,13 +490,13 @@ class RpcService final : public schema::Store::Server {
     kj::throwFatalException(KJ_EXCEPTION(DISCONNECTED, "the client is gone"));
   }
 
-  Engine& engine_;
-  CallGatherer& calls_;
+  Backend& backend_;
   const StoreSettings& settings_;
   Relay* relay_;
   Relay::Order order_;
   std::weak_ptr<ClientLink> link_;
   std::optional<Split> split_;
+  std::shared_ptr<SplitRead> split_read_;
   std::deque<MessageParts> unsent_dense_;
   Stamp dense_stamp_;
   std::map<std::string, std::vector<std::byte>> extra_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "node/call_gatherer.h"
+#include "node/backend.h"
 #include "node/client_link.h"
 #include "node/relay.h"
 #include "schemas/wire.h"
@@ -9,8 +9,7 @@ namespace embank {
 
 // They must outlive all calls.
 struct NodeParts {
-  Engine& engine;
-  CallGatherer& calls;
+  Backend& backend;
   const StoreSettings& settings;
   Relay* relay = nullptr;  // In a cluster.
 };

@@ -10,7 +10,11 @@
 #include <iostream>
 
 #include "actors/peer_link.h"
+#include "actors/store_state.h"
 #include "client/socket.h"
+#include "gpu/gpus.h"
+#include "node/call_gatherer.h"
+#include "node/follower/tracker.h"
 #include "node/local_store.h"
 #include "node/progress_line.h"
 #include "node/rpc_front.h"
@@ -18,7 +22,7 @@
 namespace embank {
 namespace {
 
-// How a node of a cluster is told to end. It then stops as on SIGTERM.
+// How a node of a cluster, or a follower, is told to end. It then stops as on SIGTERM.
 class Ending {
  public:
   void request(const Error& reason) {
@@ -76,16 +80,20 @@ std::string where_it_keeps(const StorageSettings& storage) {
                 durability_name(storage.durability));
 }
 
+std::string default_devices(const NodeDevices& devices) {
+  std::vector<std::string> names;
+  for (const Device device : devices.defaults()) names.push_back(device_name(device));
+  return join(names);
+}
+
 void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
   for (const std::string& warning : engine->devices().warnings()) warn(warning);
-  std::vector<std::string> devices;
-  for (const Device device : engine->devices().defaults()) devices.push_back(device_name(device));
   const Seat seat = settings.seat();
   spdlog::info("node {} {}, on {}, and keeps its tables {}", quote(settings.node_name),
                seat.is_alone() ? concat("is at version ", local_client(engine).version())
                : seat.leads()  ? concat("leads ", seat.nodes, " nodes")
                                : "follows " + settings.describe_node(kLeadNode),
-               join(devices), where_it_keeps(settings.storage));
+               default_devices(engine->devices()), where_it_keeps(settings.storage));
 }
 
 // The usual soft limit of 1,024 would be a limit on trainers.
@@ -96,16 +104,62 @@ void allow_many_sockets() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-}  // namespace
-
-void serve(const NodeConfig& config) {
+void prepare_process() {
   // This blocks the signals, and later threads inherit that, so only the event loop sees them.
   kj::UnixEventPort::captureSignal(SIGTERM);
   kj::UnixEventPort::captureSignal(SIGINT);
   std::signal(SIGXFSZ,
               SIG_IGN);  // A limit on the size of files is then an error, like a full disk.
   allow_many_sockets();
+}
 
+void announce_ready(const Address& address) {
+  std::cout << "ready on " + address.to_string() + "\n" << std::flush;
+}
+
+// `shut_down` ends the calls that wait.
+void answer_until_signal(NodeParts node, kj::AsyncIoContext& io,
+                         kj::Own<kj::ConnectionReceiver> listener,
+                         const std::function<void()>& shut_down) {
+  {
+    kj::Timer& timer = io.provider->getTimer();
+    RpcFront front(node, timer);
+    io.unixEventPort.onSignal(SIGTERM)
+        .exclusiveJoin(io.unixEventPort.onSignal(SIGINT))
+        .ignoreResult()
+        .exclusiveJoin(front.accept_from(*listener))
+        .wait(io.waitScope);
+
+    spdlog::info("shutting down");
+    listener = nullptr;
+    shut_down();
+    // Time for the answers to calls in flight, so that their clients know the outcome.
+    timer.afterDelay(200 * kj::MILLISECONDS).wait(io.waitScope);
+  }
+  io.waitScope.cancelAllDetached();
+}
+
+// A follower may share its file with the trainer, and then leaves the trainer's part alone.
+StoreSettings follower_settings(StoreSettings settings, const std::filesystem::path& path) {
+  if (path.empty()) throw invalid_argument("--follow needs a path that is not empty");
+  std::error_code unknown;
+  if (std::filesystem::exists(path, unknown) && !std::filesystem::is_directory(path, unknown) &&
+      path.filename() != kManifestName) {
+    throw invalid_argument("--follow takes a directory, and ", printable(path.string()),
+                           " is none");
+  }
+  if (settings.storage.has_checkpoints()) {
+    warn("data_dir and [checkpoint] have no effect with --follow: a follower writes nothing");
+  }
+  settings.storage = {};
+  settings.training = {};
+  return settings;
+}
+
+}  // namespace
+
+void serve(const NodeConfig& config) {
+  prepare_process();
   kj::AsyncIoContext io = kj::setupAsyncIo();
   kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
   const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
@@ -114,8 +168,7 @@ void serve(const NodeConfig& config) {
   Ending ending;
   const auto end = [&](const Error& reason) { ending.request(reason); };
   const auto say_ready = [&] {
-    if (!ending.was_requested())
-      std::cout << "ready on " + address.to_string() + "\n" << std::flush;
+    if (!ending.was_requested()) announce_ready(address);
   };
   std::optional<PeerLink> peers;
   std::optional<Relay> relay;
@@ -136,27 +189,41 @@ void serve(const NodeConfig& config) {
     peers->start(config.lead_peer,
                  {deliver, [&] { return connect_briefly(config.lead_peer); }, warn, end});
   }
-  {
-    kj::Timer& timer = io.provider->getTimer();
-    RpcFront front({*engine, calls, settings, relay ? &*relay : nullptr}, timer);
-    introduce(settings, engine);
-    if (seat.is_alone()) say_ready();
-
-    io.unixEventPort.onSignal(SIGTERM)
-        .exclusiveJoin(io.unixEventPort.onSignal(SIGINT))
-        .ignoreResult()
-        .exclusiveJoin(front.accept_from(*listener))
-        .wait(io.waitScope);
-
-    spdlog::info("shutting down");
-    listener = nullptr;
-    engine->shut_down();
-    // Time for the answers to calls in flight, so that their clients know the outcome.
-    timer.afterDelay(200 * kj::MILLISECONDS).wait(io.waitScope);
-  }
-  io.waitScope.cancelAllDetached();
+  introduce(settings, engine);
+  if (seat.is_alone()) say_ready();
+  answer_until_signal({calls, settings, relay ? &*relay : nullptr}, io, kj::mv(listener),
+                      [&] { engine->shut_down(); });
   relay.reset();
   engine->close();
+  ending.throw_reason();
+}
+
+void follow(const NodeConfig& config, const std::filesystem::path& path) {
+  const StoreSettings settings = follower_settings(config.store, path);
+  prepare_process();
+  kj::AsyncIoContext io = kj::setupAsyncIo();
+  kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
+  const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
+  const Site site{settings, NodeDevices(settings.devices), local_file_system(), warn};
+  for (const std::string& warning : site.devices.warnings()) warn(warning);
+  KJ_DEFER(if (site.devices.used_gpus()) gpu::drain());
+
+  Ending ending;
+  ProgressLine line("loaded");
+  const auto ready = [&](const ServedVersion& served) {
+    line.clear();
+    spdlog::info("node {} is at version {}, on {}, and follows {}", quote(settings.node_name),
+                 served.lineage.version, default_devices(site.devices), printable(path.string()));
+    announce_ready(address);
+  };
+  Replica replica(site);
+  const Tracker tracker(
+      site, path, replica,
+      {.on_first_load = [&](const Progress& progress) { line.show(progress.done, progress.total); },
+       .ready = ready,
+       .inform = [](const std::string& text) { spdlog::info("{}", text); },
+       .give_up = [&](const Error& reason) { ending.request(reason); }});
+  answer_until_signal({replica, settings}, io, kj::mv(listener), [&] { replica.shut_down(); });
   ending.throw_reason();
 }
 

@@ -81,7 +81,10 @@ def test_serve_refuses_a_bad_file_or_flag(config_file, tmp_path):
         (["--shads", "2"], "--shads"),
         (["--data", path], path.name),
         (["--restore", tmp_path / "nowhere"], "nowhere"),
-        (["--follow", tmp_path], "follow"),
+        (["--follow", path], path.name),
+        (["--follow", ""], "empty"),
+        (["--follow", tmp_path, "--data", tmp_path], "--data"),
+        (["--follow", tmp_path, "--restore", tmp_path], "--restore"),
     ]:
         assert_fails(run_embank("serve", *args, "--listen", "127.0.0.1:0"), word)
 
