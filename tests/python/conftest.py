@@ -6,6 +6,7 @@ import pytest
 import embank
 from cluster import Cluster
 from data_directory import EmbeddedDirectory, ServedDirectory
+from following import Follower
 from proxy import Proxy
 from support import Node
 
@@ -157,3 +158,19 @@ def proxy_for():
     """proxy_for(node) starts a Proxy in front of the node. It is closed after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda node: stack.enter_context(contextlib.closing(Proxy(node.address)))
+
+
+@pytest.fixture
+def follow(tmp_path, config_file):
+    """follow(path, config="") gives a Follower, by default a ready one."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def start(path, config="", listen="127.0.0.1:0", ready=True):
+            log = tmp_path / f"follower{next(numbers)}.log"
+            follower = Follower(path, config_file(config), listen, log)
+            stack.callback(follower.kill)
+            stack.callback(lambda: follower.store and follower.store.close())
+            return follower.await_ready() if ready else follower
+
+        yield start

@@ -23,6 +23,7 @@ SHARED_FILES = {
     "test_async_mode.py",
     "test_checkpoint_exactness.py",
     "test_dtypes.py",
+    "test_follower.py",
     "test_futures.py",
     "test_ids.py",
     "test_initializers.py",
