@@ -38,7 +38,10 @@ def train_and_score(
         order = np.random.default_rng(seed).permutation(len(training.labels))
         for first in range(0, len(order), BATCH):
             lines = order[first : first + BATCH]
-            loss = model.total_loss(criteo.Batch(*(part[lines] for part in training))) / len(lines)
+            batch = criteo.Batch(
+                training.labels[lines], training.numbers[lines], training.ids[lines]
+            )
+            loss = model.total_loss(batch) / len(lines)
             loss.backward()  # type: ignore[no-untyped-call]
             for optimizer in dense, sparse:
                 optimizer.step()

@@ -112,16 +112,16 @@ void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, L
 }
 
 // An id's age and count, which is 0 for a row.
-struct Standing {
+struct IdAge {
   Id id = 0;
   std::uint64_t age = 0;
   std::uint32_t count = 0;
   bool matters = true;
 
-  bool operator==(const Standing&) const = default;
+  bool operator==(const IdAge&) const = default;
 };
 
-void add_standings(const RowFile& file, const StoredTable& table, std::vector<Standing>& all) {
+void add_ages(const RowFile& file, const StoredTable& table, std::vector<IdAge>& all) {
   const bool rows_leave = table.spec.ttl_steps || table.spec.max_rows;
   for (const RowFile::Chunk& chunk : file.chunks()) {
     const Array<const Id> ids = file.ids(chunk);
@@ -139,12 +139,12 @@ void add_standings(const RowFile& file, const StoredTable& table, std::vector<St
 }
 
 // By id. Newer ones are gathered first, so that they overrule the rest.
-std::vector<Standing> standings_of(const CheckpointChain& chain, const StoredTable& table) {
-  std::vector<Standing> all;
+std::vector<IdAge> ages_of(const CheckpointChain& chain, const StoredTable& table) {
+  std::vector<IdAge> all;
   for (auto link = chain.links().rbegin(); link != chain.links().rend(); ++link) {
     std::vector<RowFile> files;
     for (const CheckpointChain::Part& part : chain.parts(*link, table)) {
-      add_standings(files.emplace_back(chain.open(*link, table, part)), table, all);
+      add_ages(files.emplace_back(chain.open(*link, table, part)), table, all);
     }
     for (const RowFile& file : files) {
       for (const RowFile::Chunk& chunk : file.removals()) {
@@ -152,14 +152,14 @@ std::vector<Standing> standings_of(const CheckpointChain& chain, const StoredTab
       }
     }
   }
-  std::ranges::stable_sort(all, {}, &Standing::id);
-  all.erase(std::ranges::unique(all, {}, &Standing::id).begin(), all.end());
-  std::erase_if(all, [](const Standing& each) { return !each.matters; });
+  std::ranges::stable_sort(all, {}, &IdAge::id);
+  all.erase(std::ranges::unique(all, {}, &IdAge::id).begin(), all.end());
+  std::erase_if(all, [](const IdAge& each) { return !each.matters; });
   return all;
 }
 
-void diff_standings(const std::string& label, const std::vector<Standing>& one,
-                    const std::vector<Standing>& other, Lines& lines) {
+void diff_ages(const std::string& label, const std::vector<IdAge>& one,
+               const std::vector<IdAge>& other, Lines& lines) {
   const auto [first, second] = std::ranges::mismatch(one, other);
   if (first == one.end() && second == other.end()) return;
   const Id id = first == one.end()      ? second->id
@@ -280,7 +280,7 @@ Lines diff_checkpoints(const std::string& one, const std::string& other) {
                  diff_options(label, options_of(*a), options_of(*b), lines);
                  diff_rows({first, *a}, {second, *b}, progress, lines);
                  if (!a->spec.has_retention() || !b->spec.has_retention()) return;
-                 diff_standings(label, standings_of(first, *a), standings_of(second, *b), lines);
+                 diff_ages(label, ages_of(first, *a), ages_of(second, *b), lines);
                });
   diff_by_name("dense parameter", dense_of(first), dense_of(second), lines,
                [&](const std::string& label, const DenseValues& a, const DenseValues& b) {

@@ -32,6 +32,8 @@ SHARED_FILES = {
     "test_optimizers.py",
     "test_pooling.py",
     "test_reproducible.py",
+    "test_retention.py",
+    "test_retention_model.py",
     "test_rows.py",
     "test_scan.py",
     "test_sync_mode.py",
