@@ -39,7 +39,15 @@ bool ClientState::worth_repeating(const Error& error, const std::vector<std::str
 
 Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version) {
   return run(session_->deadline(), tables_of(lookups), [&](const CallContext& context) {
-    return embank::pull(lookups, min_version, *session_, tables_, context);
+    try {
+      return embank::pull(lookups, min_version, *session_, tables_, context);
+    } catch (const Error& error) {
+      // The table may be there by that version. This waits for it, and the pull is then repeated.
+      if (error.kind() == ErrorKind::not_found && min_version > 0) {
+        session_->call(Read{.min_version = min_version}, context);
+      }
+      throw;
+    }
   });
 }
 

@@ -53,8 +53,9 @@ class Destination {
     // A follower has no slots.
     const bool rows_alone = kind == ReadKind::retrieve && reply.rows.slots.empty();
     const std::size_t bytes = numbers * sizeof(float);
-    KJ_REQUIRE(rows_alone ? bytes > 0 && bytes <= part_.bytes_per_id : bytes == part_.bytes_per_id,
-               "the node's rows have the wrong width");
+    const bool fits =
+        rows_alone ? bytes > 0 && bytes <= part_.bytes_per_id : bytes == part_.bytes_per_id;
+    KJ_REQUIRE(fits, "the node's rows have the wrong width");
   }
 
  private:

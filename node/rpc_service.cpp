@@ -345,19 +345,21 @@ class RpcService final : public schema::Store::Server {
         link()->charge(LikelyBytes{backend_, settings_.training.grads_to_wait}(call->request));
     const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : hand_over(call); };
     return run_call(backend_, call, submit)
-        .then([context, call, encode]() mutable {
+        .then([=, this]() mutable {
           // The default is a first segment of 8 KiB, which is zeroed.
           constexpr capnp::MessageSize kOutcomeSize{32, 0};
           auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
                                                          : context.getResults();
           wire::write(results.initStatus(), call->reply.stamp, call->error());
-          if (call->error()) return;
           if constexpr (std::is_same_v<Request, Read>) {
-            if (const auto error = failure_of([&] { check_fit(call->request, call->reply); })) {
+            if (const auto error = call->error() ? call->error() : failure_of([&] {
+                  check_fit(call->request, call->reply);
+                })) {
+              split_read_ = nullptr;  // No more of it will come.
               return wire::write(results.getStatus(), call->reply.stamp, error);
             }
             encode(results, call->reply, call->request.sent_as);
-          } else {
+          } else if (!call->error()) {
             encode(results, call->reply);
           }
         })

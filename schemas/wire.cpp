@@ -56,7 +56,7 @@ Array<float> numbers(capnp::Data::Reader bytes, DType type, const PooledMessageS
   if (highest == kExponent) {
     throw invalid_argument(quote(owner), ": ", field, " is not finite: it has a NaN or infinity");
   }
-  const auto wide = Array<float>::uninitialized(halves.size());
+  auto wide = Array<float>::uninitialized(halves.size());
   widen_numbers(type, halves, wide.data());
   return wide;
 }
@@ -235,7 +235,7 @@ void write(schema::TablePart::Builder to, const TablePart& part) {
 }
 
 Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type) {
-  const Halves halves = narrowed(std::exchange(part.values, {}), type);
+  Halves halves = narrowed(std::exchange(part.values, {}), type);
   write(to, part);
   to.adoptValues(blob(to, halves));
   to.setValuesType(static_cast<schema::NumberType>(type));
@@ -243,7 +243,7 @@ Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type) {
 }
 
 Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type) {
-  const Halves halves = narrowed(std::exchange(result.rows.rows, {}), type);
+  Halves halves = narrowed(std::exchange(result.rows.rows, {}), type);
   write(to, result);
   to.adoptRows(blob(to, halves));
   to.setRowsType(static_cast<schema::NumberType>(type));

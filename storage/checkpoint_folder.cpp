@@ -54,8 +54,10 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
       continue;
     }
     const std::optional<std::uint64_t> serial = serial_in(name);
-    if (name.ends_with(kPartial) || (!serial && !includes(files.list(path), kManifestName)))
-      continue;
+    // It may have been renamed. What cannot be listed, such as lost+found, is somebody else's.
+    bool is_checkpoint = serial.has_value();
+    if (!serial) failure_of([&] { is_checkpoint = includes(files.list(path), kManifestName); });
+    if (name.ends_with(kPartial) || !is_checkpoint) continue;
     last_serial_ = std::max(last_serial_, serial.value_or(0));
     try {
       const StoredCheckpoint& found = all_.emplace_back(StoredCheckpoint::at(files, path));
@@ -229,14 +231,22 @@ void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t rando
     files.replace(folder / kFolderIdName, bytes_of(to_hex(random)));
 }
 
+bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
+  const auto is_tensor_file = [](const std::string& name) {
+    return name.ends_with(".safetensors");
+  };
+  const auto holds_checkpoints = [](const std::string& name) {
+    return name == "checkpoints" || serial_in(name).has_value();
+  };
+  return includes(names, kManifestName) || (std::ranges::any_of(names, is_tensor_file) &&
+                                            std::ranges::none_of(names, holds_checkpoints));
+}
+
 Path locate_checkpoint(ReadableFiles& files, const Path& path) {
   Path place = std::filesystem::absolute(path).lexically_normal();
   if (!place.has_filename() || place.filename() == kManifestName) place = place.parent_path();
   const std::vector<std::string> names = files.list(place);
-  const auto is_tensor_file = [](const std::string& name) {
-    return name.ends_with(".safetensors");
-  };
-  if (includes(names, kManifestName) || std::ranges::any_of(names, is_tensor_file)) return place;
+  if (are_files_of_a_checkpoint(names)) return place;
   if (includes(names, "checkpoints") && includes(names, "lock")) place /= "checkpoints";
   return CheckpointFolder(files, place).find({}).directory;
 }

@@ -80,4 +80,7 @@ void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t rando
 // `path` is a checkpoint, or else a folder of them or a data directory, and then it is the newest.
 Path locate_checkpoint(ReadableFiles& files, const Path& path);
 
+// Even if its manifest is lost.
+bool are_files_of_a_checkpoint(const std::vector<std::string>& names);
+
 }  // namespace embank

@@ -14,12 +14,6 @@ bool has_name(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
-  return std::ranges::any_of(names, [](const std::string& name) {
-    return name == kManifestName || name.ends_with(".safetensors");
-  });
-}
-
 // By its name, for a checkpoint whose manifest cannot be read.
 std::optional<Version> version_with_serial(const std::vector<std::string>& names,
                                            std::uint64_t serial) {
@@ -120,6 +114,7 @@ std::string FollowedFolder::fingerprint() const {
   std::string text;
   const std::optional<Error> failure = failure_of([&] {
     const Path folder = place();
+    text = std::filesystem::weakly_canonical(folder);  // A link may move between equal names.
     for (const std::string& name : files_.list(folder)) {
       if (!name.ends_with(kPartial)) text += name + "/";
       if (name == kRestoreNoteName) text += files_.read_all(folder / name);

@@ -246,25 +246,25 @@ def test_another_store_is_passed_over_until_it_is_the_only_one(embedded, follow,
 
 def test_a_checkpoint_that_does_not_fit_is_a_problem(embedded, follow):
     trainer = embedded.open()
-    table, ids = exact_table(trainer, dim=256), np.arange(3000)
-    table.assign(ids, ones(3000, 256))
+    table, ids = exact_table(trainer, dim=1024), np.arange(3000)
+    table.assign(ids, ones(3000, 1024))
     trainer.checkpoint()
-    waiting = follow(embedded.path, settings(node={"memory": "2MiB"}), ready=False)
-    follower = follow(embedded.path, settings(node={"memory": "4MiB"}))
-    eventually(lambda: "memory limit of 2 MiB" in waiting.log())
+    waiting = follow(embedded.path, settings(node={"memory": "8MiB", "shards": 2}), ready=False)
+    follower = follow(embedded.path, settings(node={"memory": "16MiB", "shards": 2}))
+    eventually(lambda: "memory limit of 8 MiB" in waiting.log())
     assert not waiting.has_spoken()
 
     # It has no room for a second copy, and needs none.
-    table.push(ids[:100], ones(100, 256))
+    table.push(ids[:100], ones(100, 1024))
     fits = trainer.checkpoint(full=True)
     follower.assert_reaches(fits)
     expected = held_by(fits)
-    table.assign(ids + 3000, ones(3000, 256))
+    table.assign(ids + 3000, ones(3000, 1024))
     trainer.checkpoint()
-    follower.problem("memory limit of 4 MiB")
+    follower.problem("memory limit of 16 MiB")
     assert state(follower.store) == expected
     memory = follower.store.status()["nodes"][0]["memory"]
-    assert 3000 * 1024 < memory["used"] < memory["limit"] == 4 << 20
+    assert 3000 * 4096 < memory["used"] < memory["limit"] == 16 << 20
 
     table.remove(np.arange(1000, 6000))
     newest = trainer.checkpoint(full=True)
@@ -307,3 +307,29 @@ def test_a_signal_ends_it_while_it_loads_and_a_client_waits(embedded, follow, co
         follower.stop()
         assert isinstance(pull.exception(), embank.UnavailableError | embank.TimeoutError)
     assert "goes on serving" not in follower.log()
+
+
+def test_min_version_waits_for_a_table_that_is_still_to_come(embedded, follow):
+    trainer = embedded.open()
+    trainer.checkpoint()
+    follower = follow(embedded.path)
+    version = exact_table(trainer).push([1], ones(1, 2))
+    with ThreadPoolExecutor() as pool:
+        pulled = pool.submit(follower.store.pull, {"t": [1]}, min_version=version)
+        let_it_arrive()
+        trainer.checkpoint()
+        assert pulled.result()["t"].tolist() == [[-1, -1]]
+    with pytest.raises(embank.NotFoundError):
+        follower.store.pull({"never": [1]}, min_version=version)
+
+
+@pytest.mark.parametrize("place", [".", "checkpoints"])
+def test_other_peoples_files_are_passed_over(embedded, follow, place):
+    trainer = trained(embedded.open())
+    trainer.checkpoint()
+    (embedded.path / place / "model.safetensors").write_text("not ours")
+    (embedded.path / place / "unlistable").symlink_to("unlistable")
+    follower = follow(embedded.path)
+    written = train(trainer, 8, 10).checkpoint()
+    follower.assert_reaches(written)
+    assert embank.Checkpoint(embedded.path).version == written.version
