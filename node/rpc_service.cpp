@@ -345,21 +345,17 @@ class RpcService final : public schema::Store::Server {
         link()->charge(LikelyBytes{backend_, settings_.training.grads_to_wait}(call->request));
     const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : hand_over(call); };
     return run_call(backend_, call, submit)
-        .then([=, this]() mutable {
+        .then([this, context, call, encode]() mutable {
           // The default is a first segment of 8 KiB, which is zeroed.
           constexpr capnp::MessageSize kOutcomeSize{32, 0};
           auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
                                                          : context.getResults();
-          wire::write(results.initStatus(), call->reply.stamp, call->error());
+          const std::optional<Error> error = this->final_error(*call);
+          wire::write(results.initStatus(), call->reply.stamp, error);
+          if (error) return;
           if constexpr (std::is_same_v<Request, Read>) {
-            if (const auto error = call->error() ? call->error() : failure_of([&] {
-                  check_fit(call->request, call->reply);
-                })) {
-              split_read_ = nullptr;  // No more of it will come.
-              return wire::write(results.getStatus(), call->reply.stamp, error);
-            }
             encode(results, call->reply, call->request.sent_as);
-          } else if (!call->error()) {
+          } else {
             encode(results, call->reply);
           }
         })
@@ -370,6 +366,16 @@ class RpcService final : public schema::Store::Server {
 
   void hand_over(const CallPtr<Read>& call) {
     split_read_ ? backend_.submit_piece(call, split_read_) : backend_.submit(call);
+  }
+
+  template <class Request>
+  std::optional<Error> final_error(const Call<Request>& call) {
+    std::optional<Error> error = call.error();
+    if constexpr (std::is_same_v<Request, Read>) {
+      if (!error) error = failure_of([&] { check_fit(call.request, call.reply); });
+      if (error) split_read_ = nullptr;  // No more of it will come.
+    }
+    return error;
   }
 
   // For calls that concern only this connection.
