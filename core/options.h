@@ -14,6 +14,8 @@ namespace embank {
 using Json = nlohmann::ordered_json;
 
 Json parse_json(std::string_view text);
+// The same for a file, which may have any length.
+Json parse_long_json(std::string_view text);
 
 // Never throws, whatever bytes the strings hold.
 std::string to_text(const Json& value, int indent = -1);

@@ -28,7 +28,7 @@ std::string sealed(const char* format, const Json& fields) {
 }
 
 Json unsealed(const char* format, const Path& file, const std::string& text) {
-  Json all = parse_json(text);
+  Json all = parse_long_json(text);
   expect(all.is_object() && all.value("format", Json()) == format, "embank did not write it");
   if (const Json& version = all.at("format_version"); version != kFormatVersion) {
     throw damaged(file, "has format version ", to_text(version), ", and this release reads up to ",

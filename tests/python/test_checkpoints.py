@@ -316,3 +316,15 @@ def test_a_checkpoint_that_a_crash_cuts_short_is_either_listed_or_an_error(serve
         assert isinstance(future.exception(), embank.UnavailableError)
     assert store.checkpoint().version == 2
     assert not list(served.path.glob("checkpoints/*.partial"))
+
+
+def test_a_manifest_may_be_long(directory):
+    store = directory.open()
+    for number in range(300):
+        exact_table(store, '[{"\\' * 20 + str(number), shards=1)
+    store.table(store.tables()[0]).push([1], ones(1, 2))
+    written, before = store.checkpoint(), state(store)
+    assert (Path(written) / "manifest.json").stat().st_size > 200_000
+    assert state(store.at(written)) == before
+    directory.stop()
+    assert state(directory.open()) == before
