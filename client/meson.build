@@ -1,3 +1,5 @@
+openssl = dependency('openssl', version: '>=3.0', not_found_message: missing)
+
 client_include = include_directories('include')
 
 client_lib = static_library(
@@ -27,22 +29,23 @@ client_lib = static_library(
     'status.cpp',
     'store.cpp',
     'table.cpp',
+    'tls_setup.cpp',
   ),
   include_directories: client_include,
-  dependencies: [schemas, storage],
+  dependencies: [schemas, storage, openssl],
 )
 
 client = declare_dependency(
   link_with: client_lib,
   include_directories: client_include,
-  dependencies: [schemas, storage],
+  dependencies: [schemas, storage, openssl],
 )
 
 # What C++ programs link against. It needs no CAF.
 client_shared = shared_library(
   'embank',
   link_whole: [client_lib, schemas_lib, storage_lib, core_lib, plain_core_lib],
-  dependencies: [capnp_rpc, highway, threads],
+  dependencies: [capnp_rpc, openssl, highway, threads],
   version: meson.project_version(),
   install: true,
 )

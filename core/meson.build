@@ -30,6 +30,7 @@ endif
 core_lib = static_library(
   'embank-core',
   files(
+    'access.cpp',
     'address.cpp',
     'checksum.cpp',
     'cpu.cpp',

@@ -1,0 +1,52 @@
+#include "client/tls_setup.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <system_error>
+
+#include "core/errors.h"
+
+namespace embank {
+namespace {
+
+void check_loaded(int result, const char* key, const std::string& path) {
+  const unsigned long first = ERR_get_error();
+  ERR_clear_error();
+  if (result == 1) return;
+  const char* const reason = ERR_reason_error_string(first);
+  throw invalid_argument(
+      "cannot use ", key, " ", printable(path), ": ",
+      ERR_SYSTEM_ERROR(first) ? std::generic_category().message(ERR_GET_REASON(first))
+      : ERR_GET_REASON(first) == X509_R_KEY_VALUES_MISMATCH
+          ? "it is not the key of the certificate"
+          : concat("it must be in PEM format, with no password (", reason ? reason : "?", ")"));
+}
+
+}  // namespace
+
+void present_certificate(ssl_ctx_st* context, const TlsFiles& files) {
+  SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  // OpenSSL would ask for a password on the terminal.
+  SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return -1; });
+  // Nobody resumes a session, and a ticket would only look like a reply.
+  SSL_CTX_set_num_tickets(context, 0);
+  SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION);
+  check_loaded(SSL_CTX_use_certificate_chain_file(context, files.cert_file.c_str()), "cert_file",
+               files.cert_file);
+  check_loaded(SSL_CTX_use_PrivateKey_file(context, files.key_file.c_str(), SSL_FILETYPE_PEM),
+               "key_file", files.key_file);
+  if (SSL_CTX_check_private_key(context) != 1) {
+    ERR_clear_error();
+    throw invalid_argument("cannot use key_file ", printable(files.key_file),
+                           ": it is not the key of the certificate");
+  }
+}
+
+void trust_authorities(ssl_ctx_st* context, const std::string& ca_file) {
+  SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  check_loaded(SSL_CTX_load_verify_file(context, ca_file.c_str()), "ca_file", ca_file);
+}
+
+}  // namespace embank

@@ -1,0 +1,17 @@
+// How embank sets up OpenSSL, for KJ's streams and Asio's alike. These throw Error, which names
+// the file.
+#pragma once
+
+#include "core/access.h"
+
+struct ssl_ctx_st;
+
+namespace embank {
+
+// The context then shows the certificate, and speaks TLS 1.2 or later.
+void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
+
+// The context then trusts the certificates of that file.
+void trust_authorities(ssl_ctx_st* context, const std::string& ca_file);
+
+}  // namespace embank

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/access.h"
+#include "core/address.h"
+#include "core/requests.h"
+#include "node/traffic.h"
+
+namespace embank {
+
+// How the HTTP front learns of its node. It may call these on any thread. Each may take two
+// seconds, and throws Error if the node does not serve: it is loading, stopping or cut off.
+struct NodeView {
+  // With this node's shards alone. It succeeds exactly when the node is ready.
+  std::function<Description()> own_share;
+  // With the other nodes of a cluster, and their shards.
+  std::function<Description()> whole_store;
+};
+
+// They must outlive the front.
+struct HttpParts {
+  const StoreSettings& settings;
+  const Tokens& tokens;
+  const TlsFiles* tls;  // Null for none.
+  const Traffic& traffic;
+  NodeView view;
+};
+
+// Serves /healthz, /readyz, /metrics and the status page, on threads of its own.
+class HttpFront {
+ public:
+  // It keeps at most this many sockets open.
+  static constexpr std::size_t kMostConnections = 64;
+
+  // Throws Error if it cannot listen.
+  HttpFront(const Address& address, HttpParts parts);
+  // Once this returns, the view is no longer called.
+  ~HttpFront();
+
+  std::uint16_t port() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace embank
