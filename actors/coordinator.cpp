@@ -1,5 +1,6 @@
 #include "actors/coordinator.h"
 
+#include "actors/catalog_limits.h"
 namespace embank {
 namespace {
 
@@ -169,31 +170,32 @@ void Coordinator::start(const CallPtr<Read>& call) {
     const Read& request = call->request;
     ReadReply& reply = call->reply;
     reply.oldest_version = reply.stamp.version;
-    std::vector<std::vector<Share>> routed;
+    struct Routed {
+      TableId table;
+      std::uint32_t shard;
+      ReadTask task;
+    };
+    std::vector<Routed> routed;
     // All is checked and allocated first, so that a refused read leaves the caller's arrays alone.
-    std::vector<const TableInfo*> tables;
     std::uint64_t budget = request.max_reply_bytes;
-    for (const ReadPart& part : request.parts) {
-      const TableInfo& table = catalog().entry(part.table.name, part.table.id).info;
-      tables.push_back(&table);
-      reply.parts.push_back(prepare_result(request, part, table.spec, budget));
-      routed.push_back(part.device ? std::vector<Share>()
-                                   : route(part.ids, table.spec, settings_.seat()));
-    }
-    const Writes writes = writes_for(request.max_reply_bytes - budget);
-    for (std::size_t part = 0; part < tables.size(); ++part) {
-      const TableInfo& table = *tables[part];
+    for (std::size_t part = 0; part < request.parts.size(); ++part) {
       const ReadPart& asked = request.parts[part];
-      if (asked.device) {
-        if (asked.out.empty()) continue;
-        send_part(*call, table.id, asked.device->shard, ReadTask{call, part, {asked.ids}});
-        continue;
+      const TableInfo& table = catalog().entry(asked.table.name, asked.table.id).info;
+      reply.parts.push_back(prepare_result(request, asked, table.spec, budget));
+      if (asked.device && !asked.out.empty()) {
+        routed.push_back({table.id, asked.device->shard, ReadTask{call, part, {asked.ids}}});
       }
-      std::vector<Share>& shares = routed[part];
+      if (asked.device || asked.ids.empty()) continue;
+      std::vector<Share> shares = route(asked.ids, table.spec, settings_.seat());
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
-        send_part(*call, table.id, shard, ReadTask{call, part, std::move(shares[shard]), writes});
+        routed.push_back({table.id, shard, ReadTask{call, part, std::move(shares[shard])}});
       }
+    }
+    const Writes writes = writes_for(request.max_reply_bytes - budget);
+    for (auto& [table, shard, task] : routed) {
+      task.writes = writes;
+      send_part(*call, table, shard, std::move(task));
     }
   });
 }
@@ -285,7 +287,9 @@ void Coordinator::propose_staged(ClientId client) {
   for (; !queue.empty() && changes_.at(queue.front()).unanswered == 0; queue.pop_front()) {
     InFlight& change = changes_.at(queue.front());
     const bool abandoned = change.call->abandoned();
-    if (shutting_down_ || failure_) change.proposal.refusal = failure_.value_or(shutdown_error());
+    std::optional<Error>& refusal = change.proposal.refusal;
+    if (shutting_down_ || failure_) refusal = failure_.value_or(shutdown_error());
+    if (!refusal) refusal = exceeded_limit(change.proposal, catalog(), settings_);
     carry_out(change.resolving ? lead_.resolve(queue.front(), change.proposal.id)
                                : lead_.propose(std::move(change.proposal)));
     if (abandoned) drop_orphans();

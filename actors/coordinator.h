@@ -308,6 +308,7 @@ class Coordinator {
   std::size_t cuts_due_ = 0;  // A checkpoint may fail before the log gets to its cut.
   CheckpointJobs jobs_;
   bool next_is_full_ = true;
+  std::string checkpoint_created_;
   RestoreStep restore_step_ = RestoreStep::none;
   Stamp restore_to_;
   std::deque<AnyCall> paused_;

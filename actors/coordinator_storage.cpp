@@ -1,5 +1,6 @@
 // The coordinator's dealings with the log and the checkpointer.
 #include "actors/coordinator.h"
+#include "core/wall_time.h"
 
 namespace embank {
 
@@ -18,6 +19,7 @@ void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   logged_ = catalog().version;
   log_bytes_ = state.log_bytes;
   next_is_full_ = !state.base || state.base->chain_is_long;
+  checkpoint_created_ = state.base ? state.base->created : "";
   jobs_.reset(catalog().version, state.base ? std::optional(state.base->version) : std::nullopt);
   if (in_cluster()) resume_in_cluster(state);
 }
@@ -311,6 +313,7 @@ void Coordinator::finish_checkpoint(const JobNews& news) {
   if (!news.failure) {
     job.checkpoint = news.checkpoint;
     next_is_full_ = news.next_is_full;
+    checkpoint_created_ = news.checkpoint.created;
     log_bytes_ -= log_bytes_at_marker_;
     return jobs_.finish(std::nullopt, news.when);
   }
@@ -370,9 +373,11 @@ StorageStatus Coordinator::storage_status() {
   return {durability_name(storage.data_dir.empty() ? Durability::checkpoint : storage.durability),
           log_bytes_,
           storage.checkpoint_dir,
-          jobs_.covered(),
-          jobs_.running() != nullptr,
-          checkpoint_error()};
+          leads() || member_.checkpoint == 0 ? jobs_.covered() : member_.checkpoint,
+          jobs_.running() != nullptr || member_.share.has_value(),
+          checkpoint_error(),
+          leads() && jobs_.covered() ? std::optional(seconds_since(checkpoint_created_))
+                                     : std::nullopt};
 }
 
 }  // namespace embank

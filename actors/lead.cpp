@@ -210,10 +210,6 @@ std::uint64_t Lead::checked_staleness(const Proposal& push) const {
       throw invalid_argument(describe_table(touch.table), ": base_version ", base,
                              " lies ahead of the store, which is at version ", catalog_.version);
     }
-    // It took no more steps than there were versions.
-    const bool may_be_stale =
-        settings_.max_staleness && catalog_.version - base > *settings_.max_staleness;
-    if (!may_be_stale && !settings_.staleness_modulation) continue;
     const std::uint64_t steps = history.steps_since(base);
     if (settings_.max_staleness && steps > *settings_.max_staleness) {
       throw Error(ErrorKind::stale_push,
@@ -271,6 +267,8 @@ void Lead::commit_pushes(std::span<const Attempt> attempts) {
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
 
   Commit& round = commit(attempts.front(), catalog_.version + 1);
+  Verdict verdict = applied_at(round.version);
+  verdict.outcome.staleness = staleness;  // The first rank's stands for its round.
   round.tickets.clear();
   round.steps.reserve(attempts.front().proposal.touches.size());
   for (const Attempt& attempt : attempts) {
@@ -284,7 +282,7 @@ void Lead::commit_pushes(std::span<const Attempt> attempts) {
       round.steps.emplace_back(touch.table.id,
                                Step{take_step(table), lr / damping, settings_.grads_to_wait});
     }
-    settle(attempt, applied_at(round.version));
+    settle(attempt, verdict);
   }
   std::ranges::sort(round.steps, {}, &TableSteps::value_type::first);
 }

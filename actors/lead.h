@@ -134,7 +134,7 @@ class Lead {
   void commit_pushes(std::span<const Attempt> attempts);
   Commit& commit(const Attempt& attempt, Version version);
 
-  // These throw the reason to refuse a push. The staleness is exact only where it matters.
+  // These throw the reason to refuse a push.
   std::uint64_t checked_staleness(const Proposal& push) const;
   void check_lr_agrees(const Proposal& push) const;
 

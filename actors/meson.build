@@ -3,6 +3,7 @@ machines_lib = static_library(
   'embank-machines',
   files(
     'catalog.cpp',
+    'catalog_limits.cpp',
     'change_plan.cpp',
     'checkpoint_jobs.cpp',
     'checkpoint_writer.cpp',

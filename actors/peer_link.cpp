@@ -5,6 +5,7 @@
 #include <caf/event_based_actor.hpp>
 #include <caf/io/basp_broker.hpp>
 #include <caf/io/middleman.hpp>
+#include <caf/io/scribe.hpp>
 #include <caf/scoped_actor.hpp>
 #include <caf/send.hpp>
 
@@ -17,6 +18,9 @@ namespace embank {
 namespace {
 
 constexpr auto kGreetingTime = std::chrono::seconds(2);
+
+// CAF knows a published actor by a port, even if it does not listen there.
+constexpr std::uint16_t kActorPort = 1;
 
 // Nodes that are started together should not warn of each other.
 constexpr auto kTimeBeforeWarning = std::chrono::seconds(2);
@@ -52,15 +56,12 @@ class PeerLink::Impl {
     handlers_ = std::move(handlers);
     self_ = system_.spawn(
         [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
-    if (!settings_.seat().leads()) {
-      caller_ = std::thread([this, lead] { keep_calling(lead); });
-      return;
-    }
-    const auto port = system_.middleman().publish(self_, lead.port, lead.host.c_str(), true);
-    if (port) return;
-    throw Error(ErrorKind::unavailable,
-                concat("cannot listen for other nodes on ", lead.to_string(), ": ",
-                       printable(system_.render(port.error()))));
+    if (!settings_.seat().leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
+  }
+
+  void admit(int socket) {
+    caf::anon_send(broker(), caf::publish_atom::value, scribe_for(socket), kActorPort,
+                   caf::actor_cast<caf::strong_actor_ptr>(self_), std::set<std::string>());
   }
 
   void stop() {
@@ -81,6 +82,14 @@ class PeerLink::Impl {
   }
 
  private:
+  caf::actor broker() {
+    return system_.middleman().named_broker<caf::io::basp_broker>(caf::atom("BASP"));
+  }
+
+  caf::io::scribe_ptr scribe_for(int socket) {
+    return system_.middleman().backend().new_scribe(socket);
+  }
+
   caf::behavior behave(caf::event_based_actor* self) {
     self->set_down_handler([this](const caf::down_msg& down) { lose(down.source); });
     self->set_default_handler(caf::drop);
@@ -135,6 +144,10 @@ class PeerLink::Impl {
     if (std::exchange(last_warning_, text) != text) handlers_.warn(text);
   }
 
+  void take_refusal(const Error& refusal) {
+    was_let_in_ ? warn_once(refusal.what()) : handlers_.refused(refusal);
+  }
+
   void keep_calling(const Address& lead) {
     const caf::scoped_actor caller(system_, true);
     auto away_since = std::chrono::steady_clock::now();
@@ -144,7 +157,9 @@ class PeerLink::Impl {
       bool linked = false;
       const std::optional<Error> problem = failure_of([&] { linked = call(caller, lead); });
       if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
-      if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
+      if (problem && problem->kind() == ErrorKind::unauthorized) {
+        take_refusal(*problem);
+      } else if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
         warn_once(concat("the lead's peer port is out of reach: ", problem->what()));
       }
       lock.lock();
@@ -160,12 +175,10 @@ class PeerLink::Impl {
   // The middleman's own connect has no deadline, so its broker is given a connected socket.
   bool call(const caf::scoped_actor& caller, const Address& address) {
     const int socket = handlers_.connect_to_lead();
-    caf::io::middleman& middleman = system_.middleman();
     const auto ignore = [](const caf::error&) {};
     caf::actor lead;
     caller
-        ->request(middleman.named_broker<caf::io::basp_broker>(caf::atom("BASP")), kGreetingTime,
-                  caf::connect_atom::value, middleman.backend().new_scribe(socket), address.port)
+        ->request(broker(), kGreetingTime, caf::connect_atom::value, scribe_for(socket), kActorPort)
         .receive([&](const caf::node_id&, const caf::strong_actor_ptr& found,
                      const std::set<std::string>&) { lead = caf::actor_cast<caf::actor>(found); },
                  ignore);
@@ -178,10 +191,8 @@ class PeerLink::Impl {
     times_taken_ = refusal == kPlaceIsTaken ? times_taken_ + 1 : 0;
     if (times_taken_ > 0 && times_taken_ < kCallsForPredecessor) return false;
     if (refusal && !refusal->empty()) {
-      const Error error =
-          invalid_argument(settings_.describe_node(kLeadNode), " refuses node ",
-                           quote(settings_.node_name), ", because ", printable(*refusal));
-      was_let_in_ ? warn_once(error.what()) : handlers_.refused(error);
+      take_refusal(invalid_argument(settings_.describe_node(kLeadNode), " refuses node ",
+                                    quote(settings_.node_name), ", because ", printable(*refusal)));
     }
     if (refusal != "") return false;
     caller->request(self_, caf::infinite, caf::link_atom::value, lead).receive([](bool) {}, ignore);
@@ -212,6 +223,10 @@ PeerLink::~PeerLink() {
 
 void PeerLink::start(const Address& lead, Handlers handlers) {
   impl_->start(lead, std::move(handlers));
+}
+
+void PeerLink::admit(int socket) {
+  impl_->admit(socket);
 }
 
 void PeerLink::stop() {

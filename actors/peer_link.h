@@ -9,16 +9,16 @@
 
 namespace embank {
 
-// Carries messages between the lead and its members, through CAF's distributed actors. The lead
-// publishes an actor, and each member connects to it, again and again if need be. The two compare
-// their terms first, and then monitor each other. Safe for many threads.
+// Carries messages between the lead and its members, through CAF's distributed actors. Each member
+// connects to the lead's actor, again and again if need be. The two compare their terms first, and
+// then monitor each other. It opens no socket, and trusts those it is given. Safe for many threads.
 class PeerLink {
  public:
   // They are called on any thread.
   struct Handlers {
     // As Engine::deliver.
     std::function<void(NodeNumber from, std::optional<std::string> message)> deliver;
-    // Gives a connected socket within a few seconds, or throws.
+    // Gives a connected socket within a few seconds, or throws. `unauthorized` is a refusal.
     std::function<int()> connect_to_lead;
     std::function<void(const std::string&)> warn;
     // The lead has refused this node, which it had never let in.
@@ -28,8 +28,9 @@ class PeerLink {
   explicit PeerLink(const StoreSettings& settings);
   ~PeerLink();
 
-  // Throws if the lead cannot listen at that address.
   void start(const Address& lead, Handlers handlers);
+  // For the lead: takes over the socket of a member that has connected.
+  void admit(int socket);
   // Once this returns, no handler is called.
   void stop();
 

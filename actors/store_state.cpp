@@ -31,7 +31,7 @@ Base Base::of(const CheckpointChain& chain) {
   }
   const bool outgrown = added > 0 && added >= chain.links().front().manifest.row_count();
   return {chain.newest().directory, chain.newest().manifest.version,
-          outgrown || chain.links().size() > kMostIncrements};
+          outgrown || chain.links().size() > kMostIncrements, chain.newest().manifest.created};
 }
 
 }  // namespace embank

@@ -33,6 +33,7 @@ struct Base {
   Path directory;
   Version version = 0;
   bool chain_is_long = false;
+  std::string created;
 
   static Base of(const CheckpointChain& chain);
 };

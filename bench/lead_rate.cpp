@@ -20,6 +20,7 @@
 #include "actors/roster.h"
 #include "client/socket.h"
 #include "node/config.h"
+#include "node/peer_gate.h"
 #include "schemas/wire.h"
 #include "storage/checkpoint_folder.h"
 
@@ -38,7 +39,7 @@ class StandIn {
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
       if (message) message->empty() ? greet() : take(decode_feed(*message));
     };
-    const auto connect = [this] { return connect_briefly(config_.lead_peer); };
+    const auto connect = [this] { return gate_.connect(config_.lead_peer); };
     link_.start(config_.lead_peer,
                 {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
   }
@@ -88,6 +89,7 @@ class StandIn {
   }
 
   const NodeConfig config_;
+  PeerGate gate_{"", {}};
   PeerLink link_;
   std::mutex mutex_;
   Report report_;

@@ -5,5 +5,5 @@ executable(
 )
 
 if whole
-  executable('lead-bench', 'lead_rate.cpp', dependencies: [local_store, peer_link, gpu])
+  executable('lead-bench', 'lead_rate.cpp', dependencies: [local_store, peer_link, peer_gate, gpu])
 endif

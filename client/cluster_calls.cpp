@@ -60,7 +60,8 @@ void complete(TableRef& table, const TableInfo& found) {
 bool says_nothing_of_the_change(const Error& error) {
   const ErrorKind kind = error.kind();
   return kind == ErrorKind::unavailable || kind == ErrorKind::timeout ||
-         kind == ErrorKind::outdated || kind == ErrorKind::rolled_back;
+         kind == ErrorKind::outdated || kind == ErrorKind::rolled_back ||
+         kind == ErrorKind::unauthorized;
 }
 
 }  // namespace

@@ -4,7 +4,8 @@
 #include <sys/socket.h>
 
 #include "client/socket.h"
-#include "core/text.h"
+#include "client/tls.h"
+#include "core/errors.h"
 
 namespace embank {
 namespace {
@@ -18,17 +19,53 @@ schema::Store::Client bootstrap(capnp::RpcSystem<capnp::rpc::twoparty::VatId>& s
 
 }  // namespace
 
-Connection::Rpc::Rpc(kj::UnixEventPort& port, int socket)
-    : bytes(socket_stream(port, socket)),
+void throw_refusal(const Error& refusal) {
+  if (refusal.kind() != ErrorKind::busy) throw Error(refusal);
+  throw NoAnswer(ErrorKind::unavailable, refusal.what(), false);
+}
+
+Connection::Rpc::Rpc(kj::Own<kj::AsyncIoStream> stream)
+    : bytes(kj::mv(stream)),
       messages(*bytes),
       network(messages, capnp::rpc::twoparty::Side::CLIENT, reader_options()),
       system(capnp::makeRpcClient(network)),
       store(bootstrap(system)) {}
 
 Connection::Connection(const Address& address, const Deadline& deadline)
-    : node_(address.to_string()), socket_(connect_to(address, deadline)) {
-  const kj::WaitScope scope(loop_);
-  rpc_ = kj::heap<Rpc>(port_, socket_.get());
+    : node_(address.to_string()), socket_(connect_to(address, deadline)) {}
+
+std::unique_ptr<Connection> Connection::open(const Address& address, const Credentials& credentials,
+                                             const Deadline& deadline) {
+  std::unique_ptr<Connection> connection(new Connection(address, deadline));
+  try {
+    connection->shake_hands(address.host, credentials, deadline);
+  } catch (const NoAnswer& silence) {
+    throw NoAnswer(silence.kind(), silence.what(), false);
+  } catch (const kj::Exception& failure) {
+    if (const std::optional<std::string> objection = tls_objection(failure)) {
+      throw Error(ErrorKind::unauthorized,
+                  concat("TLS with node ", connection->node_, " failed: ", *objection));
+    }
+    throw NoAnswer(ErrorKind::unavailable,
+                   concat("lost the connection to node ", connection->node_, ": ",
+                          printable(failure.getDescription().cStr())),
+                   false);
+  }
+  return connection;
+}
+
+void Connection::shake_hands(const std::string& host, const Credentials& credentials,
+                             const Deadline& deadline) {
+  Turn turn(*this, deadline);
+  kj::Own<kj::AsyncIoStream> stream = socket_stream(port_, socket_.get());
+  if (credentials.tls) stream = turn.wait(credentials.tls->connect(kj::mv(stream), host));
+  rpc_ = kj::heap<Rpc>(kj::mv(stream));
+  if (credentials.token.empty()) return;
+  auto login = turn.store().loginRequest();
+  login.setToken(wire::text(credentials.token));
+  const auto reply = turn.wait<capnp::Response<schema::Store::LoginResults>>(login.send());
+  if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
+    throw_refusal(*refusal);
 }
 
 Connection::~Connection() {

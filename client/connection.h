@@ -13,8 +13,9 @@ namespace embank {
 // hand-over to an I/O thread. For one thread at a time, inside a Turn.
 class Connection {
  public:
-  // Throws NoAnswer.
-  Connection(const Address& address, const Deadline& deadline);
+  // Connects and logs in. Throws NoAnswer, or Error if either end does not trust the other.
+  static std::unique_ptr<Connection> open(const Address& address, const Credentials& credentials,
+                                          const Deadline& deadline);
   ~Connection();
 
   // Whether the node has closed this connection while it was idle.
@@ -59,7 +60,7 @@ class Connection {
 
  private:
   struct Rpc {
-    Rpc(kj::UnixEventPort& port, int socket);
+    explicit Rpc(kj::Own<kj::AsyncIoStream> stream);
 
     kj::Own<kj::AsyncIoStream> bytes;
     PooledMessageStream messages;
@@ -68,6 +69,10 @@ class Connection {
     schema::Store::Client store;
   };
 
+  Connection(const Address& address, const Deadline& deadline);
+  void shake_hands(const std::string& host, const Credentials& credentials,
+                   const Deadline& deadline);
+
   std::vector<std::shared_ptr<const void>> lent_;
   std::string node_;
   kj::AutoCloseFd socket_;
@@ -75,5 +80,8 @@ class Connection {
   kj::EventLoop loop_{port_};
   kj::Own<Rpc> rpc_;
 };
+
+// A node that is busy has not begun the call, so that becomes a NoAnswer, which is tried again.
+[[noreturn]] void throw_refusal(const Error& refusal);
 
 }  // namespace embank

@@ -1,4 +1,5 @@
 openssl = dependency('openssl', version: '>=3.0', not_found_message: missing)
+kj_tls = cxx.find_library('kj-tls')
 
 client_include = include_directories('include')
 
@@ -11,6 +12,7 @@ client_lib = static_library(
     'client_state.cpp',
     'cluster_calls.cpp',
     'connection.cpp',
+    'credentials.cpp',
     'device_groups.cpp',
     'device_pull.cpp',
     'fan_out.cpp',
@@ -29,6 +31,7 @@ client_lib = static_library(
     'status.cpp',
     'store.cpp',
     'table.cpp',
+    'tls.cpp',
     'tls_setup.cpp',
   ),
   include_directories: client_include,
@@ -38,14 +41,14 @@ client_lib = static_library(
 client = declare_dependency(
   link_with: client_lib,
   include_directories: client_include,
-  dependencies: [schemas, storage, openssl],
+  dependencies: [schemas, storage, kj_tls, openssl],
 )
 
 # What C++ programs link against. It needs no CAF.
 client_shared = shared_library(
   'embank',
   link_whole: [client_lib, schemas_lib, storage_lib, core_lib, plain_core_lib],
-  dependencies: [capnp_rpc, openssl, highway, threads],
+  dependencies: [capnp_rpc, kj_tls, openssl, highway, threads],
   version: meson.project_version(),
   install: true,
 )

@@ -9,8 +9,10 @@ namespace {
 // Learns the layout from any node that it was given, and sends each call where it belongs.
 class Router final : public UniformTransport<Router> {
  public:
-  explicit Router(std::vector<Address> addresses)
-      : given_(make_rpc_transport(std::move(addresses))), contact_(given_) {}
+  Router(std::vector<Address> addresses, Credentials credentials)
+      : credentials_(std::move(credentials)),
+        given_(make_rpc_transport(std::move(addresses), credentials_)),
+        contact_(given_) {}
 
   bool shares_memory() const override { return false; }
 
@@ -29,6 +31,10 @@ class Router final : public UniformTransport<Router> {
   }
 
  private:
+  std::shared_ptr<Transport> transport_to(const NodeAddress& node) const {
+    return make_rpc_transport({Address::parse(node.address)}, credentials_);
+  }
+
   std::shared_ptr<Transport> contact() {
     const std::lock_guard lock(mutex_);
     return contact_;
@@ -44,8 +50,7 @@ class Router final : public UniformTransport<Router> {
       if (!cluster_) throw;
       const std::vector<NodeAddress>& nodes = cluster_->settings().nodes;
       const std::size_t turn = turns_++ % (nodes.size() + 1);
-      contact_ =
-          turn < nodes.size() ? make_rpc_transport({Address::parse(nodes[turn].address)}) : given_;
+      contact_ = turn < nodes.size() ? transport_to(nodes[turn]) : given_;
       throw;
     }
   }
@@ -60,9 +65,7 @@ class Router final : public UniformTransport<Router> {
     } else if (!cluster_ || cluster_->settings().nodes != nodes) {
       std::vector<std::shared_ptr<Transport>> transports;
       transports.reserve(nodes.size());
-      for (const NodeAddress& node : nodes) {
-        transports.push_back(make_rpc_transport({Address::parse(node.address)}));
-      }
+      for (const NodeAddress& node : nodes) transports.push_back(transport_to(node));
       cluster_ = std::make_shared<ClusterCalls>(welcome.settings, std::move(transports));
     }
     return welcome;
@@ -114,6 +117,7 @@ class Router final : public UniformTransport<Router> {
     context.deadline.pause({});
   }
 
+  const Credentials credentials_;
   const std::shared_ptr<Transport> given_;
   std::atomic<bool> knows_layout_ = false;
   std::atomic<bool> doubts_layout_ = false;
@@ -125,8 +129,8 @@ class Router final : public UniformTransport<Router> {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_router(std::vector<Address> addresses) {
-  return std::make_shared<Router>(std::move(addresses));
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials) {
+  return std::make_shared<Router>(std::move(addresses), std::move(credentials));
 }
 
 }  // namespace embank

@@ -10,7 +10,8 @@ namespace {
 // A connection for each call in flight, so that a push that waits for its round holds up no pull.
 class RpcTransport final : public UniformTransport<RpcTransport> {
  public:
-  explicit RpcTransport(std::vector<Address> addresses) : addresses_(std::move(addresses)) {}
+  RpcTransport(std::vector<Address> addresses, Credentials credentials)
+      : addresses_(std::move(addresses)), credentials_(std::move(credentials)) {}
 
   bool shares_memory() const override { return false; }
 
@@ -53,8 +54,10 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
                        true);
       }
     }
-    give_back(std::move(connection));
-    if (refusal) throw Error(*refusal);
+    // The node closes a connection that has no token.
+    if (!refusal || refusal->kind() != ErrorKind::unauthorized || !credentials_.token.empty())
+      give_back(std::move(connection));
+    if (refusal) throw_refusal(*refusal);
     return std::move(reply.value());
   }
 
@@ -72,7 +75,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
       // A host that drops packets must leave time for the others.
       const Deadline share = deadline.share(left);
       try {
-        return std::make_unique<Connection>(addresses_[index], share);
+        return Connection::open(addresses_[index], credentials_, share);
       } catch (const NoAnswer&) {
         preferred_ = (index + 1) % addresses_.size();
         if (left == 1) throw;
@@ -90,6 +93,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
   }
 
   const std::vector<Address> addresses_;
+  const Credentials credentials_;
   std::atomic<std::size_t> preferred_ = 0;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> idle_;
@@ -97,8 +101,9 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses) {
-  return std::make_shared<RpcTransport>(std::move(addresses));
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
+                                              Credentials credentials) {
+  return std::make_shared<RpcTransport>(std::move(addresses), std::move(credentials));
 }
 
 }  // namespace embank

@@ -194,7 +194,8 @@ Outcome Session::commit(Change change, CallContext context) {
       if (forgotten) forget_client(change.id.client);
       // These are not the lead's verdict, so they say nothing about an earlier attempt.
       const bool no_verdict = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
-                              error.kind() == ErrorKind::unavailable;
+                              error.kind() == ErrorKind::unavailable ||
+                              error.kind() == ErrorKind::unauthorized;
       if ((maybe_delivered && no_verdict) || error.kind() == ErrorKind::outcome_unknown)
         throw unknown_outcome(error, link, change.id, context);
       confirm(change.id);

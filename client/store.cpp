@@ -39,7 +39,8 @@ Store Store::connect(const std::vector<std::string>& addresses, ClientOptions op
   std::vector<Address> parsed;
   parsed.reserve(addresses.size());
   for (const std::string& address : addresses) parsed.push_back(Address::parse(address));
-  return {make_router(std::move(parsed)), std::move(options)};
+  Credentials credentials = Credentials::from(options);
+  return {make_router(std::move(parsed), std::move(credentials)), std::move(options)};
 }
 
 Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)

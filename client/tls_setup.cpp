@@ -2,13 +2,21 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <openssl/x509v3.h>
 
+#include <memory>
 #include <system_error>
 
 #include "core/errors.h"
 
 namespace embank {
 namespace {
+
+std::shared_ptr<SSL_CTX> trial_context() {
+  SSL_CTX* const context = SSL_CTX_new(TLS_method());
+  if (context == nullptr) throw std::bad_alloc();
+  return {context, SSL_CTX_free};
+}
 
 void check_loaded(int result, const char* key, const std::string& path) {
   const unsigned long first = ERR_get_error();
@@ -47,6 +55,25 @@ void present_certificate(ssl_ctx_st* context, const TlsFiles& files) {
 void trust_authorities(ssl_ctx_st* context, const std::string& ca_file) {
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   check_loaded(SSL_CTX_load_verify_file(context, ca_file.c_str()), "ca_file", ca_file);
+}
+
+CertificateFacts check_certificate(const TlsFiles& files, const std::string& host) {
+  const std::shared_ptr<SSL_CTX> context = trial_context();
+  present_certificate(context.get(), files);
+  X509* const certificate = SSL_CTX_get0_certificate(context.get());
+  int days = 0;
+  int seconds = 0;
+  ASN1_TIME_diff(&days, &seconds, nullptr, X509_get0_notAfter(certificate));
+  const int as_address = X509_check_ip_asc(certificate, host.c_str(), 0);
+  const bool names_host =
+      as_address >= 0 ? as_address == 1
+                      : X509_check_host(certificate, host.c_str(), host.size(), 0, nullptr) == 1;
+  ERR_clear_error();
+  return {days - (seconds < 0), names_host};
+}
+
+void check_authorities(const std::string& ca_file) {
+  trust_authorities(trial_context().get(), ca_file);
 }
 
 }  // namespace embank

@@ -14,4 +14,13 @@ void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
 // The context then trusts the certificates of that file.
 void trust_authorities(ssl_ctx_st* context, const std::string& ca_file);
 
+struct CertificateFacts {
+  int days_left = 0;  // Negative once it has expired.
+  bool names_host = false;
+};
+
+// Only for their errors, and for what the certificate says.
+CertificateFacts check_certificate(const TlsFiles& files, const std::string& host = {});
+void check_authorities(const std::string& ca_file);
+
 }  // namespace embank

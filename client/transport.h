@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "client/credentials.h"
 #include "client/deadline.h"
 #include "core/address.h"
 
@@ -99,9 +100,10 @@ typename Request::Reply call_until_answered(Transport& transport, const Request&
 }
 
 // To a node that is alone, or to a whole cluster, of which these are any nodes.
-std::shared_ptr<Transport> make_router(std::vector<Address> addresses);
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials);
 
 // Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that accepts.
-std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses);
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
+                                              Credentials credentials);
 
 }  // namespace embank

@@ -9,8 +9,6 @@
 namespace embank {
 namespace {
 
-constexpr std::size_t kLongestToken = 4096;
-
 bool is_same_secret(std::string_view offered, std::string_view secret) {
   if (secret.empty()) return false;
   volatile std::size_t difference = offered.size() ^ secret.size();
@@ -36,22 +34,25 @@ std::string_view bare_token(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-std::string read_token_file(const std::string& path) {
+std::string read_token_file(std::string_view given_as, const std::string& path) {
+  const auto refuse = [&](const auto&... why) {
+    return invalid_argument("cannot use ", given_as, " ", printable(path), ": ", why...);
+  };
   std::ifstream file(path, std::ios::binary);
   std::string text(kLongestToken + 1, '\0');
   file.read(text.data(), static_cast<std::streamsize>(text.size()));
-  if (file) throw invalid_argument("it has more than ", kLongestToken, " bytes");
-  if (!file.eof()) throw invalid_argument(std::generic_category().message(errno));
+  if (file) throw refuse("it has more than ", kLongestToken, " bytes");
+  if (!file.eof()) throw refuse(std::generic_category().message(errno));
   text.resize(static_cast<std::size_t>(file.gcount()));
 
   std::string token(bare_token(text));
-  if (token.empty()) throw invalid_argument("it is empty");
+  if (token.empty()) throw refuse("it is empty");
   if (token.starts_with("\xff\xfe") || token.starts_with("\xfe\xff")) {
-    throw invalid_argument("it is UTF-16: save it as UTF-8");
+    throw refuse("it is UTF-16: save it as UTF-8");
   }
   const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
   if (!is_utf8(token) || std::ranges::any_of(token, is_control)) {
-    throw invalid_argument("it must hold one line of text, such as from `openssl rand -hex 32`");
+    throw refuse("it must hold one line of text, such as from `openssl rand -hex 32`");
   }
   return token;
 }

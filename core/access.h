@@ -6,6 +6,8 @@
 
 namespace embank {
 
+inline constexpr std::size_t kLongestToken = 4096;
+
 enum class Rights : std::uint8_t { none, read, write };
 
 // A node's secrets. Never put one into a message.
@@ -20,8 +22,8 @@ struct Tokens {
 // Without the white space round it, or a byte order mark.
 std::string_view bare_token(std::string_view text);
 
-// Throws Error, which does not name the file and shows nothing of what it holds.
-std::string read_token_file(const std::string& path);
+// `given_as` is the key or flag. Throws Error, which shows nothing of what the file holds.
+std::string read_token_file(std::string_view given_as, const std::string& path);
 
 // Paths of PEM files, or empty.
 struct TlsFiles {

@@ -70,6 +70,7 @@ struct StorageStatus {
   std::optional<Version> checkpoint_version;
   bool checkpoint_running = false;
   std::string checkpoint_error;
+  std::optional<double> checkpoint_age_seconds;
 };
 
 struct FollowerStatus {

@@ -1,5 +1,6 @@
 #include "core/memory_limit.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,6 +37,15 @@ std::uint64_t usable_memory(const std::filesystem::path& root) {
     bytes = std::min(bytes, lowest_limit(mount / "memory", path, "memory.limit_in_bytes"));
   }
   return bytes;
+}
+
+std::uint64_t default_bytes_in_flight() {
+  std::uint64_t usable = usable_memory();
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
+      usable = std::min<std::uint64_t>(usable, limit.rlim_cur);
+  }
+  return std::clamp(usable / 16, std::uint64_t{64} << 20, std::uint64_t{2} << 30);
 }
 
 std::uint64_t default_memory_limit(std::uint64_t usable) {

@@ -12,6 +12,7 @@ plain_core_lib = static_library(
     'spec.cpp',
     'text.cpp',
     'update_rule.cpp',
+    'wall_time.cpp',
   ),
   include_directories: [root_include, core_include],
   dependencies: threads,

@@ -252,6 +252,7 @@ struct Outcome {
   bool applied = false;
   std::shared_ptr<const TableInfo> table;  // For create_table.
   PartTicket ticket;                       // For a part.
+  std::optional<std::uint64_t> staleness;  // Of a push, in steps. Known only within the lead.
 };
 
 struct Change {

@@ -60,6 +60,7 @@ struct StoreSettings {
   std::vector<std::string> devices;  // See NodeDevices.
   TrainingSettings training;
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
+  std::uint64_t max_tables = 16384;
   std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
   StorageSettings storage;
   std::vector<TableSpec> tables;   // To create at start.

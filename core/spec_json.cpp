@@ -316,4 +316,11 @@ std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpe
   return std::nullopt;
 }
 
+void check_same_table(const TableSpec& stored, const TableSpec& wanted) {
+  const auto conflict = wanted.imported   ? import_conflict(wanted, stored)
+                        : stored.imported ? import_conflict(stored, wanted)
+                                          : spec_conflict(stored, wanted);
+  if (conflict) throw table_error(wanted.name, "it exists with another spec: its ", *conflict);
+}
+
 }  // namespace embank

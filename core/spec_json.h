@@ -45,4 +45,7 @@ std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpe
 // What keeps the rows and slots of an imported table from training on as `wanted`.
 std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted);
 
+// For a create_table that may change nothing. Throws if `wanted` cannot be the stored table.
+void check_same_table(const TableSpec& stored, const TableSpec& wanted);
+
 }  // namespace embank

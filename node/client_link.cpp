@@ -5,32 +5,177 @@
 
 #include <utility>
 
+#include "core/text.h"
+
 namespace embank {
 namespace {
 
 // So that the number of calls is bounded too.
 constexpr std::uint64_t kLeastCharge = std::uint64_t{32} << 10;
 
-// For the replies that the RPC system gives by itself, which nobody is charged for.
+// For the replies that nobody is charged for. Each has a first segment of that size.
 constexpr std::size_t kMostUnsentReplies = 4096;
+constexpr std::uint64_t kLeastReplyBytes = std::uint64_t{8} << 10;
+
+// Enough to try every method, and to learn what is wrong.
+constexpr std::uint64_t kMostMessagesWithoutRights = 128;
+
+// A client that never pauses gives way to the others after this many messages of 16 KiB.
+constexpr std::uint64_t kMostWorkInARow = 128;
+
+constexpr std::uint32_t kChecksUntilStalled = 3;
 
 }  // namespace
 
-ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket)
+ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
+                       std::optional<Error> refusal)
     : socket_(kj::mv(socket)),
-      messages_(*socket_),
+      commons_(commons),
+      who_(remote_address(*socket_)),
+      refusal_(std::move(refusal)),
+      rights_(refusal_ ? Rights::none : commons.tokens.rights_of("")),
+      account_(std::make_shared<Account>(Account{commons})),
+      messages_(*socket_, this),
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
-      keeping_(*this) {
-  messages_.set_gate([this]() -> kj::Maybe<kj::Promise<void>> {
-    if (account_->is_overdrawn()) return when_within_budget();
-    if (!is_clogged()) return nullptr;
-    // The queue's count lags a turn of the loop behind its writes.
+      keeping_(*this) {}
+
+ClientLink::~ClientLink() noexcept(false) {
+  account_->give_back(commons_.budget, incoming_ + backlog_);
+}
+
+void ClientLink::log_in(std::string_view token) {
+  if (refusal_) return;
+  rights_ = commons_.tokens.rights_of(token);
+  if (rights_ == Rights::none)
+    refusal_ = Error(ErrorKind::unauthorized, "the node does not know this token");
+}
+
+Error ClientLink::refusal() const {
+  return refusal_.value_or(
+      Error(ErrorKind::unauthorized, "the node needs a token, and none was given"));
+}
+
+void ClientLink::Account::take(FlightBudget& budget, std::uint64_t bytes) {
+  held += bytes;
+  budget.take(bytes);
+  commons.traffic.bytes_in_flight.add(bytes);
+}
+
+void ClientLink::Account::give_back(FlightBudget& budget, std::uint64_t bytes) {
+  held -= bytes;
+  budget.give_back(bytes);
+  commons.traffic.bytes_in_flight.subtract(bytes);
+  if (held > 0) return;
+  commons.budget.dismiss(this);
+  commons.relay_budget.dismiss(this);
+}
+
+ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_relayed) {
+  const bool is_call = use != Use::gathered;
+  if (is_call) bytes = std::max(bytes, kLeastCharge);
+  FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
+  const std::uint64_t in_call = is_call ? bytes : 0;
+  const std::uint64_t in_change = use == Use::change ? bytes : 0;
+  last_call_ = commons_.timer.now();
+  account_->take(budget, bytes);
+  account_->in_calls += in_call;
+  account_->in_changes += in_change;
+  account_->calls += is_call;
+  return {account_.get(), [account = account_, &budget, bytes, in_call, in_change](const void*) {
+            account->give_back(budget, bytes);
+            account->in_calls -= in_call;
+            account->in_changes -= in_change;
+            account->calls -= in_call > 0;
+            if (account->reader.get() == nullptr || account->is_overdrawn()) return;
+            account->reader->fulfill();
+            account->reader = nullptr;
+          }};
+}
+
+void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
+  FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
+  // The message itself has been let in already.
+  if (account_->held - incoming_ + bytes <= kAllowance || budget.admits(account_.get())) return;
+  const std::string text = concat("calls in progress hold ", format_bytes(budget.used()),
+                                  ", and max_bytes_in_flight is ", format_bytes(budget.limit()));
+  commons_.note(Traffic::busy, concat("asked ", who_, " to try again: ", text));
+  throw Error(ErrorKind::busy, "the node is busy: " + text);
+}
+
+void ClientLink::resize(std::uint64_t& share, std::uint64_t bytes) {
+  if (bytes > share) account_->take(commons_.budget, bytes - share);
+  if (bytes < share) account_->give_back(commons_.budget, share - bytes);
+  share = bytes;
+}
+
+// One small reply is left out: the queue's count lags a turn of the loop behind its writes.
+void ClientLink::count_backlog() {
+  const std::size_t replies = network_.getCurrentQueueCount();
+  const std::uint64_t unsent =
+      network_.getCurrentQueueSize() + (replies - (replies > 0)) * kLeastReplyBytes;
+  const std::uint64_t uncharged = unsent - std::min(unsent, account_->in_calls);
+  resize(backlog_, (uncharged > kLeastReplyBytes ? uncharged : 0) + questions_.excess_bytes());
+}
+
+kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
+  awaits_budget_ = false;
+  resize(incoming_, 0);
+  count_backlog();
+  if (account_->is_overdrawn()) return when_within_budget();
+  if (is_clogged()) {
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
-  });
+  }
+  if (account_->held > kAllowance && (account_->calls > 1 || backlog_ > 0) &&
+      !commons_.budget.admits(account_.get())) {
+    // Its own calls may end, and its replies be read, while the others hold on.
+    return when_budget_changes().exclusiveJoin(commons_.timer.afterDelay(20 * kj::MILLISECONDS));
+  }
+  if (work_in_a_row_ < kMostWorkInARow) return nullptr;
+  work_in_a_row_ = 0;
+  return after_other_sockets(commons_.timer);
+}
+
+// A header is only a claim. Unless memory is plentiful, the buffer grows as the bytes come.
+kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t received) {
+  if (rights_ == Rights::none)
+    refuse_message("a message may have at most 8 KiB until login has succeeded");
+  constexpr std::size_t kFirstRoom = std::size_t{64} << 10;
+  FlightBudget& budget = commons_.budget;
+  const bool is_plentiful = budget.used() + bytes <= budget.limit() / 8;
+  const std::size_t room =
+      is_plentiful ? bytes : std::min(bytes, std::max(kFirstRoom, 4 * received));
+  awaits_budget_ = false;
+  if (account_->held - incoming_ + room > kAllowance && !budget.admits(account_.get())) {
+    return when_budget_changes().then(
+        [this, bytes, received] { return room_for(bytes, received); });
+  }
+  resize(incoming_, room);
+  return room;
+}
+
+void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes) {
+  last_message_bytes_ = bytes;
+  work_in_a_row_ += 1 + (bytes >> 14);
+  commons_.traffic.bytes_received.add(bytes);
+  if (rights_ == Rights::none && ++messages_without_rights_ > kMostMessagesWithoutRights) {
+    refuse_message("too many calls were made without a login");
+  }
+  questions_.inspect(message);
+}
+
+void ClientLink::after_write(std::size_t bytes) {
+  commons_.traffic.bytes_sent.add(bytes);
+}
+
+void ClientLink::after_failure(const kj::Exception& failure) {
+  if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
+  commons_.note(Traffic::bad_message, concat("closed the connection of ", who_, ": ",
+                                             printable(failure.getDescription().cStr())));
 }
 
 bool ClientLink::is_clogged() {
-  return network_.getCurrentQueueCount() > kMostUnsentReplies || unsent_bytes() > kBudget;
+  return network_.getCurrentQueueCount() > kMostUnsentReplies ||
+         network_.getCurrentQueueSize() > kBudget;
 }
 
 kj::Promise<void> ClientLink::when_within_budget() {
@@ -39,17 +184,9 @@ kj::Promise<void> ClientLink::when_within_budget() {
   return kj::mv(pair.promise);
 }
 
-ClientLink::Charge ClientLink::charge(std::uint64_t bytes) {
-  bytes = std::max(bytes, kLeastCharge);
-  account_->charged += bytes;
-  ++account_->calls;
-  return {nullptr, [account = account_, bytes](const void*) {
-            account->charged -= bytes;
-            --account->calls;
-            if (account->is_overdrawn() || account->reader.get() == nullptr) return;
-            account->reader->fulfill();
-            account->reader = nullptr;
-          }};
+kj::Promise<void> ClientLink::when_budget_changes() {
+  awaits_budget_ = true;
+  return commons_.budget.when_changed();
 }
 
 void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
@@ -60,20 +197,35 @@ void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
 }
 
 ClientLink::Health ClientLink::check_health() {
-  if (!account_->is_overdrawn() && unsent_bytes() == 0) {
+  count_backlog();
+  if (account_->held == 0) {
     stalled_checks_ = 0;
-    return Health::fine;
+    return {};
   }
   constexpr std::uint8_t kEstablished = 1;
   tcp_info info{};
   kj::uint size = sizeof info;
   kj::runCatchingExceptions([&] { socket_->getsockopt(IPPROTO_TCP, TCP_INFO, &info, &size); });
-  // A socket that is not being read would not tell.
-  if (info.tcpi_state > kEstablished) return Health::gone;
-  const bool moved =
-      std::exchange(acknowledged_bytes_, info.tcpi_bytes_acked) != info.tcpi_bytes_acked;
-  stalled_checks_ = moved || unsent_bytes() == 0 ? 0 : stalled_checks_ + 1;
-  return stalled_checks_ >= 2 ? Health::not_reading : Health::fine;
+  // A socket that is not being read would not tell. One that is may still have calls to read.
+  const bool is_read = !awaits_budget_ && !account_->is_overdrawn() && !has_unsent_replies();
+  if (info.tcpi_state > kEstablished && !is_read) return {.is_gone = true};
+
+  const std::uint64_t to_free = account_->held - account_->in_changes;
+  const std::uint64_t moved = messages_.bytes_read() + info.tcpi_bytes_acked;
+  const bool waits_for_us =
+      awaits_budget_ && !has_unsent_replies() && account_->in_calls == account_->in_changes;
+  if (to_free == 0 || waits_for_us ||
+      moved - moved_bytes_ >= std::max(to_free / 64, kLeastCharge)) {
+    moved_bytes_ = moved;
+    stalled_checks_ = 0;
+  } else {
+    ++stalled_checks_;
+  }
+  return {.stalled_bytes = stalled_checks_ >= kChecksUntilStalled ? to_free : 0};
+}
+
+std::optional<kj::TimePoint> ClientLink::last_active() const {
+  return account_->in_changes > 0 ? commons_.timer.now() : last_call_;
 }
 
 }  // namespace embank

@@ -3,58 +3,113 @@
 #include <capnp/rpc-twoparty.h>
 
 #include "core/requests.h"
+#include "node/commons.h"
+#include "node/open_questions.h"
 #include "schemas/message_stream.h"
 
 namespace embank {
 
-// One client's socket, as its service sees it. It reads no further call while the calls in
-// progress, or the replies that are not yet written, come to more than kBudget.
-class ClientLink final : private kj::TaskSet::ErrorHandler {
+// One client's socket, as its service sees it: its rights, and the memory that it holds. It reads
+// no further call while the calls in progress, or the replies that are not yet written, come to
+// more than kBudget.
+class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet::ErrorHandler {
  public:
   static constexpr std::uint64_t kBudget = std::uint64_t{64} << 20;
+  // Every connection may hold this much, however much the others do.
+  static constexpr std::uint64_t kAllowance = std::uint64_t{256} << 10;
 
-  // Counts against the budget while it lives.
-  using Charge = std::shared_ptr<const void>;
-
-  explicit ClientLink(kj::Own<kj::AsyncIoStream> socket);
-  ~ClientLink() noexcept(false) = default;
+  // With a `refusal`, that is the answer to every call.
+  ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
+             std::optional<Error> refusal = {});
+  ~ClientLink() noexcept(false) override;
 
   const PooledMessageStream& messages() const { return messages_; }
   capnp::TwoPartyVatNetwork& network() { return network_; }
+  Commons& commons() const { return commons_; }
+  const std::string& who() const { return who_; }
 
-  // For a call whose request or reply may have that size.
-  Charge charge(std::uint64_t bytes);
+  // A wrong token takes all rights away, for good.
+  void log_in(std::string_view token);
+  Rights rights() const { return rights_; }
+  // Why it has no rights.
+  Error refusal() const;
+
+  // Counts against the budgets while it lives.
+  using Charge = std::shared_ptr<const void>;
+  enum class Use : std::uint8_t {
+    read,      // A call in progress, or its reply.
+    change,    // The same, but closing the connection would not free it.
+    gathered,  // What the connection keeps between calls.
+  };
+  Charge charge(std::uint64_t bytes, Use use, bool is_relayed = false);
+
+  // Throws `busy` unless there is room for that much more.
+  void check_room(std::uint64_t bytes, bool is_relayed);
+
+  std::size_t last_message_bytes() const { return last_message_bytes_; }
 
   // A reply refers to large arrays in place, and is written some time after its handler returns.
   void keep_until_sent(std::shared_ptr<const void> arrays);
+  bool has_unsent_replies() { return network_.getCurrentQueueCount() > 0; }
 
-  // Of replies that wait for the client to read them.
-  std::uint64_t unsent_bytes() { return network_.getCurrentQueueSize(); }
-  // Call it about once a second.
-  enum class Health : std::uint8_t { fine, not_reading, gone };
+  struct Health {
+    bool is_gone = false;
+    std::uint64_t stalled_bytes = 0;  // What it has held for a while, and moved hardly any bytes.
+  };
+  // Call it about twice a second.
   Health check_health();
 
+  // When it last had a call, unless it has a change in progress. Never, if it has made none.
+  std::optional<kj::TimePoint> last_active() const;
+
  private:
+  // It outlives the link if a call does.
   struct Account {
     // One call, however large, leaves the socket being read, so that its end is seen at once.
-    bool is_overdrawn() const { return charged > kBudget && calls > 1; }
+    bool is_overdrawn() const { return in_calls > kBudget && calls > 1; }
+    void take(FlightBudget& budget, std::uint64_t bytes);
+    void give_back(FlightBudget& budget, std::uint64_t bytes);
 
-    std::uint64_t charged = 0;
+    Commons& commons;
+    std::uint64_t held = 0;  // Of both budgets.
+    std::uint64_t in_calls = 0;
+    std::uint64_t in_changes = 0;
     std::size_t calls = 0;
     kj::Own<kj::PromiseFulfiller<void>> reader;
   };
 
+  kj::Maybe<kj::Promise<void>> before_message() override;
+  kj::Promise<std::size_t> room_for(std::size_t bytes, std::size_t received) override;
+  void after_message(capnp::MessageReader& message, std::size_t bytes) override;
+  void after_write(std::size_t bytes) override;
+  void after_failure(const kj::Exception& failure) override;
   void taskFailed(kj::Exception&&) override {}
+
   kj::Promise<void> when_within_budget();
+  kj::Promise<void> when_budget_changes();
   bool is_clogged();
+  void resize(std::uint64_t& share, std::uint64_t bytes);
+  void count_backlog();
 
   kj::Own<kj::AsyncIoStream> socket_;
-  std::shared_ptr<Account> account_ = std::make_shared<Account>();
+  Commons& commons_;
+  const std::string who_;
+  std::optional<Error> refusal_;
+  Rights rights_;
+  std::shared_ptr<Account> account_;
+  std::uint64_t incoming_ = 0;  // Its share for the message that is being read.
+  std::uint64_t backlog_ = 0;   // And for what the RPC system holds, with no charge for it.
+  bool awaits_budget_ = false;
+  OpenQuestions questions_;
+  std::size_t last_message_bytes_ = 0;
+  std::uint64_t messages_without_rights_ = 0;
+  std::uint64_t work_in_a_row_ = 0;
+  std::optional<kj::TimePoint> last_call_;
+  std::uint64_t moved_bytes_ = 0;
+  std::uint32_t stalled_checks_ = 0;
   PooledMessageStream messages_;
   capnp::TwoPartyVatNetwork network_;
   kj::TaskSet keeping_;
-  std::uint64_t acknowledged_bytes_ = 0;
-  std::uint32_t stalled_checks_ = 0;
 };
 
 }  // namespace embank

@@ -54,10 +54,6 @@ void settle_cluster(NodeConfig& config, const std::filesystem::path& folder, boo
   config.lead_peer = *lead.peer;
   const bool leads = config.store.node == kLeadNode;
   if (!leads && is_wildcard(config.lead_peer)) config.lead_peer.host = public_address(lead).host;
-  if (leads && !config.lead_peer.is_loopback() && !config.insecure) {
-    throw node_error("peer", lead, "is beyond loopback, where anyone who reaches it can join the ",
-                     "cluster. To allow that, set insecure = true under [cluster]");
-  }
 
   StorageSettings& storage = config.store.storage;
   for (const NodeEntry& node : config.nodes) {

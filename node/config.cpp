@@ -1,10 +1,14 @@
 #include "node/config.h"
 
+#include <ranges>
+
 #include "core/cpu.h"
 #include "core/errors.h"
 #include "core/memory_limit.h"
 #include "core/spec_json.h"
+#include "node/access_config.h"
 #include "node/cluster_config.h"
+#include "node/config_advice.h"
 #include "node/toml_file.h"
 
 namespace embank {
@@ -15,20 +19,24 @@ using Names = std::vector<std::string>;
 constexpr std::uint32_t kMostDefaultShards = 16;  // More would only make each message smaller.
 constexpr std::uint64_t kMostRanks = 1 << 20;
 constexpr std::uint64_t kMostStaleness = 1 << 20;
+constexpr std::uint64_t kMostTables = 1 << 15;  // Their description must fit a message.
 
 const std::map<std::string, Names> kSectionKeys{
-    {"cluster", {"insecure", "token_file"}},
+    {"cluster", {"insecure", "token_file", "read_token_file"}},
+    {"tls", {"cert_file", "key_file", "ca_file", "clients"}},
+    {"log", {"format", "level"}},
     {"node",
-     {"name", "listen", "advertise", "shards", "devices", "peer", "http", "data_dir", "memory"}},
+     {"name", "listen", "advertise", "shards", "devices", "peer", "http", "data_dir", "memory",
+      "cert_file", "key_file"}},
     {"training", {"mode", "grads_to_wait", "max_staleness", "staleness_modulation"}},
-    {"limits", {"max_push_bytes"}},
+    {"limits", {"max_push_bytes", "max_tables", "max_connections", "max_bytes_in_flight"}},
     {"storage", {"durability", "max_log_bytes"}},
     {"checkpoint", {"dir", "every", "every_versions", "keep"}}};
 
 const Names kDurabilities{"checkpoint", "log", "fsync"};
 
 std::string absolute_path(const std::filesystem::path& path) {
-  if (path.empty()) throw invalid_argument("a directory's path must not be empty");
+  if (path.empty()) throw invalid_argument("a path must not be empty");
   const std::filesystem::path whole = std::filesystem::absolute(path).lexically_normal();
   return whole.has_filename() || !whole.has_relative_path() ? whole : whole.parent_path();
 }
@@ -45,9 +53,12 @@ Address as_address(const Json& value) {
 // A key in the wrong section gets a better hint than the nearest name there.
 void check_placement(const Json& object, const std::string& section) {
   require_object(object);
-  for (const auto& [home, keys] : kSectionKeys) {
+  const auto own = kSectionKeys.find(section);
+  for (const auto& [home, keys] : kSectionKeys | std::views::reverse) {
     for (const std::string& key : keys) {
-      if (home == section || !object.contains(key)) continue;
+      if (!object.contains(key) ||
+          (own != kSectionKeys.end() && std::ranges::count(own->second, key) > 0))
+        continue;
       throw OptionError({key}, concat("is an unknown key here; it belongs under ",
                                       home == "node" ? "[[node]]" : concat("[", home, "]")));
     }
@@ -61,16 +72,14 @@ class ConfigReader {
 
   void read() {
     check_placement(file_.root(), "");
-    const Options root(
-        file_.root(), {"cluster", "node", "training", "limits", "storage", "checkpoint", "tables"});
+    const Options root(file_.root(), {"cluster", "tls", "node", "training", "limits", "log",
+                                      "storage", "checkpoint", "tables"});
     root.with("cluster", [&](const Json& value) { read_cluster(section(value, "cluster")); });
     root.with("node", [&](const Json& value) { read_nodes(value); });
     root.with("training", [&](const Json& value) { read_training(section(value, "training")); });
-    root.with("limits", [&](const Json& value) {
-      section(value, "limits").with("max_push_bytes", [&](const Json& bytes) {
-        config_.store.max_push_bytes = as_bytes(bytes);
-      });
-    });
+    root.with("tls", [&](const Json& value) { read_tls(section(value, "tls")); });
+    root.with("limits", [&](const Json& value) { read_limits(section(value, "limits")); });
+    root.with("log", [&](const Json& value) { read_log(section(value, "log")); });
     root.with("storage", [&](const Json& value) { read_storage(section(value, "storage")); });
     root.with("checkpoint",
               [&](const Json& value) { read_checkpoint(section(value, "checkpoint")); });
@@ -83,41 +92,64 @@ class ConfigReader {
     return {value, kSectionKeys.at(name)};
   }
 
-  // For reserved keys that it would be dangerous to ignore.
-  static void refuse(const Options& options, const std::string& key, const char* because) {
-    options.with(key, [&](const Json&) {
-      throw OptionError({}, concat("is not available in this release, which ", because));
-    });
-  }
-
-  void warn(OptionError::Path path, const std::string& problem) {
-    config_.warnings.push_back(file_.describe({std::move(path), problem}));
+  void read_path(const Options& options, const std::string& key, std::string& path) const {
+    options.with(key, [&](const Json& value) { path = as_path(value); });
   }
 
   void read_cluster(const Options& options) {
-    options.read("insecure", config_.insecure);
-    refuse(options, "token_file", "has no authentication");
+    options.read("insecure", config_.access.insecure);
+    read_path(options, "token_file", config_.access.token_file);
+    read_path(options, "read_token_file", config_.access.read_token_file);
+  }
+
+  void read_certificate(const Options& options, TlsFiles& files) const {
+    read_path(options, "cert_file", files.cert_file);
+    read_path(options, "key_file", files.key_file);
+    if (files.cert_file.empty() == files.key_file.empty()) return;
+    throw files.key_file.empty() ? OptionError({"cert_file"}, "needs a key_file")
+                                 : OptionError({"key_file"}, "needs a cert_file");
+  }
+
+  void read_tls(const Options& options) {
+    read_certificate(options, config_.access.shared_tls);
+    read_path(options, "ca_file", config_.access.shared_tls.ca_file);
+    options.read("clients", config_.access.tls_for_clients);
+  }
+
+  void read_limits(const Options& options) {
+    constexpr std::uint64_t kMost = 1 << 20;
+    options.with("max_push_bytes",
+                 [&](const Json& bytes) { config_.store.max_push_bytes = as_bytes(bytes); });
+    options.with("max_tables", [&](const Json& count) {
+      config_.store.max_tables = as_count(count, 1, kMostTables);
+    });
+    options.with("max_connections",
+                 [&](const Json& count) { config_.max_connections = as_count(count, 1, kMost); });
+    options.with("max_bytes_in_flight", [&](const Json& bytes) {
+      config_.max_bytes_in_flight = as_bytes(bytes);
+      if (config_.max_bytes_in_flight < kMost) throw OptionError({}, "must be at least 1MiB");
+    });
+  }
+
+  void read_log(const Options& options) {
+    options.read("format", LogSettings::kFormats, config_.log.format);
+    options.read("level", LogSettings::kLevels, config_.log.level);
   }
 
   void read_nodes(const Json& nodes) {
-    if (!nodes.is_array()) return read_node(section(nodes, "node"), {"node"}, true);
+    if (!nodes.is_array()) return read_node(section(nodes, "node"), true);
     if (nodes.size() > kMaxNodes) {
       throw OptionError({},
                         concat("is given ", nodes.size(), " times, and the most is ", kMaxNodes));
     }
     for (const Json& node : nodes) {
       const std::string index = OptionError::element(config_.nodes.size());
-      within(index, [&] { read_node(section(node, "node"), {"node", index}, nodes.size() == 1); });
+      within(index, [&] { read_node(section(node, "node"), nodes.size() == 1); });
     }
   }
 
-  void read_node(const Options& options, const OptionError::Path& path, bool is_alone) {
+  void read_node(const Options& options, bool is_alone) {
     NodeEntry& node = config_.nodes.emplace_back(NodeEntry{config_.nodes.size()});
-    const auto no_effect = [&](const std::string& key, const std::string& because) {
-      OptionError::Path whole = path;
-      whole.push_back(key);
-      if (options.has(key)) warn(whole, "has no effect: " + because);
-    };
     if (!is_alone && !options.has("name")) throw OptionError({}, "needs a name in a cluster");
     options.with("name", [&](const Json& name) {
       node.name = as_string(name);
@@ -136,10 +168,10 @@ class ConfigReader {
         check_device(node.devices.emplace_back(lowercase(as_string(device))));
       }
     });
-    options.with("data_dir", [&](const Json& value) { node.data_dir = as_path(value); });
-    options.with("http", as_address);
+    read_path(options, "data_dir", node.data_dir);
+    options.with("http", [&](const Json& value) { node.http = as_address(value); });
     options.with("memory", [&](const Json& bytes) { node.memory = as_bytes(bytes); });
-    no_effect("http", "this release serves no HTTP");
+    read_certificate(options, node.tls);
   }
 
   std::string as_path(const Json& value) const {
@@ -161,7 +193,7 @@ class ConfigReader {
   void read_checkpoint(const Options& options) {
     constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
     StorageSettings& storage = config_.store.storage;
-    options.with("dir", [&](const Json& path) { storage.checkpoint_dir = as_path(path); });
+    read_path(options, "dir", storage.checkpoint_dir);
     options.with("every", [&](const Json& time) { storage.every = as_interval(time); });
     options.with("every_versions",
                  [&](const Json& count) { storage.every_versions = as_count(count, 1, kMost); });
@@ -230,6 +262,7 @@ void take_own_node(const ConfigOverrides& overrides, NodeConfig& config) {
                            join(names));
   }
   config.listen = own->listen;
+  config.http = own->http;
   config.store.node = static_cast<NodeNumber>(own->index);
   config.store.node_name = own->name;
   config.store.shards = own->shards.value_or(config.store.shards);
@@ -249,7 +282,10 @@ void apply(const ConfigOverrides& overrides, NodeConfig& config) {
   }
   config.store.node_name = overrides.node.value_or(config.store.node_name);
   config.listen = overrides.listen.value_or(config.listen);
-  config.insecure = config.insecure || overrides.insecure;
+  if (overrides.http) config.http = overrides.http;
+  config.access.insecure = config.access.insecure || overrides.insecure;
+  if (overrides.token_file) config.access.token_file = absolute_path(*overrides.token_file);
+  if (config.max_bytes_in_flight == 0) config.max_bytes_in_flight = default_bytes_in_flight();
   config.store.shards = overrides.shards.value_or(config.store.shards);
   config.store.shards_given = config.store.shards_given || overrides.shards;
   // A store inside a program leaves the GPUs to that program, unless it is told otherwise.
@@ -257,38 +293,6 @@ void apply(const ConfigOverrides& overrides, NodeConfig& config) {
   if (config.store.shards < 1 || config.store.shards > kMaxShards) {
     throw invalid_argument("shards must be from 1 to ", kMaxShards, ", not ", config.store.shards);
   }
-  if (overrides.listens && !config.listen.is_loopback() && !config.insecure) {
-    const std::string problem =
-        concat("is ", config.listen.to_string(), ", beyond loopback, where anyone who reaches it ",
-               "can read and change every table. To allow that, set insecure = true under ",
-               "[cluster], or pass --insecure");
-    if (overrides.listen) throw invalid_argument("--listen ", problem);
-    throw OptionError({"node", OptionError::element(config.store.node), "listen"}, problem);
-  }
-}
-
-// JSON's numbers and lists are also TOML's.
-std::string toml_value(const Json& value) {
-  if (value.is_number_unsigned()) {
-    // TOML's integers are signed. A seed is read back by its bit pattern.
-    return std::to_string(value.get<std::int64_t>());
-  }
-  if (value.is_string()) return toml_string(value.get<std::string>());
-  if (!value.is_object()) return to_text(value);
-  Names entries;
-  for (const auto& item : value.items()) {
-    entries.push_back(concat(item.key(), " = ", toml_value(item.value())));
-  }
-  return entries.empty() ? "{}" : concat("{ ", join(entries), " }");
-}
-
-std::string toml_section(const std::string& header, const Json& keys) {
-  std::string text = header + "\n";
-  for (const auto& item : keys.items()) {
-    text += item.value().is_null() ? concat("# ", item.key(), " is not set\n")
-                                   : concat(item.key(), " = ", toml_value(item.value()), "\n");
-  }
-  return text;
 }
 
 }  // namespace
@@ -299,6 +303,9 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
   config.store.shards = std::min(usable_cores(), kMostDefaultShards);
   if (!path) {
     apply(overrides, config);
+    settle_access(config, overrides);
+    for (const OptionError& doubt : likely_mistakes(config, overrides))
+      config.warnings.emplace_back(doubt.what());
     return config;
   }
   const TomlFile file(*path);
@@ -307,6 +314,9 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
     apply(overrides, config);
     if (config.nodes.size() > 1)
       settle_cluster(config, path->parent_path(), overrides.listen.has_value());
+    settle_access(config, overrides);
+    for (const OptionError& doubt : likely_mistakes(config, overrides))
+      config.warnings.push_back(file.describe(doubt));
     const StorageSettings& storage = config.store.storage;
     if (file.root().contains("storage") && storage.data_dir.empty() &&
         storage.durability != Durability::checkpoint) {
@@ -320,58 +330,6 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
     throw invalid_argument(file.describe(error));
   }
   return config;
-}
-
-std::string to_toml(const NodeConfig& config) {
-  // On GPUs the default is one for each, and their number is known only once the node starts.
-  const bool fixed = config.store.shards_given || config.store.devices == Names{"cpu"};
-  const auto shards = fixed ? std::optional(config.store.shards) : std::nullopt;
-  const StorageSettings& storage = config.store.storage;
-  const auto unless_empty = [](const std::string& path) {
-    return path.empty() ? Json() : Json(path);
-  };
-  Names sections{toml_section("[cluster]", {{"insecure", config.insecure}})};
-  const bool is_alone = config.store.seat().is_alone();
-  if (is_alone) {
-    sections.push_back(toml_section("[[node]]", {{"name", config.store.node_name},
-                                                 {"listen", config.listen.to_string()},
-                                                 {"shards", shards ? Json(*shards) : Json()},
-                                                 {"devices", config.store.devices},
-                                                 {"memory", config.store.memory},
-                                                 {"data_dir", unless_empty(storage.data_dir)}}));
-  }
-  for (std::size_t i = 0; i < config.store.nodes.size(); ++i) {
-    const NodeEntry& node = config.nodes[i];
-    sections.push_back(
-        toml_section("[[node]]", {{"name", node.name},
-                                  {"listen", node.listen.to_string()},
-                                  {"advertise", config.store.nodes[i].address},
-                                  {"peer", node.peer ? Json(node.peer->to_string()) : Json()},
-                                  {"shards", node.shards ? Json(*node.shards) : Json()},
-                                  {"devices", node.devices.empty() ? Names{"auto"} : node.devices},
-                                  {"memory", node.memory ? Json(*node.memory) : Json()},
-                                  {"data_dir", unless_empty(node.data_dir)}}));
-  }
-  sections.push_back(toml_section("[training]", as_json(config.store.training)));
-  sections.push_back(toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes}}));
-  if (!storage.data_dir.empty()) {
-    sections.push_back(
-        toml_section("[storage]", {{"durability", durability_name(storage.durability)},
-                                   {"max_log_bytes", storage.max_log_bytes}}));
-  }
-  if (storage.has_checkpoints()) {
-    sections.push_back(toml_section(
-        "[checkpoint]",
-        {{"dir", storage.checkpoint_dir},
-         {"every", storage.every ? concat(storage.every->count(), "ms") : "never"},
-         {"every_versions", storage.every_versions ? Json(*storage.every_versions) : Json()},
-         {"keep", storage.keep}}));
-  }
-  for (TableSpec spec : config.store.tables) {
-    if (!spec.shards && is_alone) spec.shards = shards;
-    sections.push_back(toml_section(concat("[tables.", toml_value(spec.name), "]"), as_json(spec)));
-  }
-  return join(sections, "\n");
 }
 
 }  // namespace embank

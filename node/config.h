@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/access.h"
 #include "core/address.h"
 #include "core/settings.h"
 #include "embank/spec.h"
@@ -21,28 +22,61 @@ struct NodeEntry {
   std::vector<std::string> devices;
   std::string data_dir;
   std::optional<std::uint64_t> memory;
+  std::optional<Address> http;
+  TlsFiles tls;  // Its own certificate and key, in place of those under [tls].
+};
+
+struct AccessConfig {
+  bool insecure = false;
+  std::string token_file;
+  std::string read_token_file;
+  TlsFiles shared_tls;
+  bool tls_for_clients = true;
+
+  // For this node.
+  Tokens tokens;
+  TlsFiles tls;
+  bool has_tls() const { return !tls.cert_file.empty(); }
+  bool clients_speak_tls() const { return has_tls() && tls_for_clients; }
+};
+
+struct LogSettings {
+  enum class Format : std::uint8_t { text, json };
+  enum class Level : std::uint8_t { info, warning, error };
+  static const inline std::vector<std::string> kFormats{"text", "json"};
+  static const inline std::vector<std::string> kLevels{"info", "warning", "error"};
+
+  Format format = Format::text;
+  Level level = Level::info;
 };
 
 struct NodeConfig {
   Address listen{"127.0.0.1", 7400};
-  bool insecure = false;
+  std::optional<Address> http;
+  AccessConfig access;
+  std::uint64_t max_connections = 16384;
+  std::uint64_t max_bytes_in_flight = 0;  // Its default depends on the machine.
+  LogSettings log;
   StoreSettings store;
   std::vector<NodeEntry> nodes;
   Address lead_peer;                  // In a cluster: where the lead listens for the other nodes.
-  std::vector<std::string> warnings;  // Keys that were accepted but have no effect.
+  std::vector<std::string> warnings;  // Of settings that have no effect, or are likely mistakes.
 };
 
 // What flags or arguments say. They win over the file.
 struct ConfigOverrides {
   std::optional<std::string> node;
   std::optional<Address> listen;
+  std::optional<Address> http;
   bool insecure = false;
+  std::optional<std::filesystem::path> token_file;
   std::optional<std::uint32_t> shards;
   std::optional<std::filesystem::path> data_dir;
   std::optional<std::filesystem::path> restore;
   std::optional<std::string> durability;
-  bool listens = true;    // False for a store inside a program.
-  bool any_node = false;  // Without `node`, take the first of a cluster.
+  bool listens = true;      // False for a store inside a program.
+  bool any_node = false;    // Without `node`, take the first of a cluster.
+  bool opens_files = true;  // Those of tokens and certificates, if it listens.
 };
 
 // The defaults if there is no file. Throws Error, which names the file, the line and the key.

@@ -1,16 +1,10 @@
 #include "node/local_store.h"
 
 #include "actors/engine.h"
-#include "client/transport.h"
+#include "node/blocking_call.h"
 
 namespace embank {
 namespace {
-
-struct Completion {
-  std::mutex mutex;
-  std::condition_variable changed;
-  bool done = false;
-};
 
 class LocalTransport final : public UniformTransport<LocalTransport> {
  public:
@@ -24,31 +18,7 @@ class LocalTransport final : public UniformTransport<LocalTransport> {
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
-    const auto call = std::make_shared<Call<Request>>();
-    const auto completion = std::make_shared<Completion>();
-    call->request = request;
-    call->seen = context.seen;
-    call->deadline = Clock::now() + context.deadline.time_for_node();
-    call->on_done = [completion] {
-      const std::lock_guard lock(completion->mutex);
-      completion->done = true;
-      completion->changed.notify_one();
-    };
-    engine_->submit(call);
-    try {
-      std::unique_lock lock(completion->mutex);
-      if (!context.deadline.wait(completion->changed, lock, [&] { return completion->done; })) {
-        throw NoAnswer(ErrorKind::timeout,
-                       concat("the store did not finish the call within ",
-                              context.deadline.timeout_seconds(), " s"),
-                       true);
-      }
-    } catch (...) {
-      call->abandon();
-      throw;
-    }
-    if (const std::optional<Error>& error = call->error()) throw Error(*error);
-    return std::move(call->reply);
+    return call_and_wait(request, context, [&](AnyCall call) { engine_->submit(std::move(call)); });
   }
 
  private:

@@ -1,13 +1,12 @@
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
-
 #include <CLI/CLI.hpp>
 #include <iostream>
 
 #include "core/errors.h"
+#include "core/options.h"
 #include "embank/client.h"
 #include "node/checkpoint_commands.h"
 #include "node/config.h"
+#include "node/logging.h"
 #include "node/progress_line.h"
 #include "node/schema_text.h"
 #include "node/serve.h"
@@ -26,6 +25,10 @@ struct Arguments {
   std::optional<std::string> follow;
   std::optional<std::string> data;
   std::optional<std::string> restore;
+  std::optional<std::string> token_file;
+  std::optional<std::string> ca_file;
+  std::optional<std::string> log_format;
+  std::optional<std::string> log_level;
   std::string path;
   std::string other_path;
   bool full = false;
@@ -36,12 +39,26 @@ struct Arguments {
   double timeout = 5;
 };
 
+void configure_log(const Arguments& arguments, LogSettings settings) {
+  if (arguments.log_format)
+    settings.format =
+        static_cast<LogSettings::Format>(as_choice(*arguments.log_format, LogSettings::kFormats));
+  if (arguments.log_level)
+    settings.level =
+        static_cast<LogSettings::Level>(as_choice(*arguments.log_level, LogSettings::kLevels));
+  configure_log(settings);
+}
+
 NodeConfig load(Arguments arguments) {
+  configure_log(arguments, {});
+  if (arguments.http) arguments.overrides.http = Address::parse(*arguments.http);
+  arguments.overrides.token_file = arguments.token_file;
   if (arguments.listen) arguments.overrides.listen = Address::parse(*arguments.listen);
   arguments.overrides.data_dir = arguments.data;
   arguments.overrides.restore = arguments.restore;
   NodeConfig config = load_config(arguments.config, arguments.overrides);
-  for (const std::string& warning : config.warnings) spdlog::warn("{}", warning);
+  configure_log(arguments, config.log);
+  for (const std::string& warning : config.warnings) log_warning(warning);
   return config;
 }
 
@@ -71,8 +88,16 @@ void add_serve(CLI::App& app, Arguments& arguments) {
   command
       ->add_option("--listen", arguments.listen, "Default 127.0.0.1:7400; port 0 takes a free one")
       ->type_name("HOST:PORT");
+  command
+      ->add_option("--http", arguments.http,
+                   "Serve the status page, /metrics, /healthz and /readyz")
+      ->type_name("HOST:PORT");
+  command
+      ->add_option("--token-file", arguments.token_file,
+                   "Clients must give the token that this file holds")
+      ->type_name("FILE");
   command->add_flag("--insecure", arguments.overrides.insecure,
-                    "Allow listening beyond loopback, with no authentication");
+                    "Allow listening beyond loopback, with no token");
   command->add_option("--data", arguments.data, "Keep the log and the checkpoints here")
       ->type_name("DIR");
   command
@@ -83,13 +108,18 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->add_option("--follow", arguments.follow,
                    "Serve the newest checkpoint of this folder, read-only, as they appear")
       ->type_name("DIR");
-  // Reserved flags get a better answer than "unexpected argument".
-  command->add_option("--http", arguments.http)->group("");
+  command->add_option("--log-format", arguments.log_format, "Of standard error; default text")
+      ->transform(CLI::IsMember(LogSettings::kFormats, CLI::ignore_case))
+      ->type_name("");
+  command->add_option("--log-level", arguments.log_level, "The least that is logged; default info")
+      ->transform(CLI::IsMember(LogSettings::kLevels, CLI::ignore_case))
+      ->type_name("");
   command->footer(
-      "Examples:\n  embank serve --listen 127.0.0.1:7400 --data data\n"
+      "Examples:\n  embank serve --data data --http 127.0.0.1:7402\n"
+      "  embank serve --listen 0.0.0.0:7400 --token-file secret\n"
+      "  embank serve cluster.toml --node a --log-format json\n"
       "  embank serve --listen 127.0.0.1:7500 --follow data");
   command->callback([&] {
-    if (arguments.http) spdlog::warn("--http has no effect: this release serves no HTTP");
     arguments.follow ? follow(load_for_follower(arguments), *arguments.follow)
                      : serve(load(arguments));
   });
@@ -99,28 +129,55 @@ void add_check(CLI::App& app, Arguments& arguments) {
   CLI::App* command =
       app.add_subcommand("check", "Validate a configuration, and print the settings in force");
   command->add_option("CONFIG", arguments.config, "A TOML file")->required();
+  command
+      ->add_option("--node", arguments.overrides.node,
+                   "Also check this node's own certificate and memory")
+      ->type_name("NAME");
+  command->footer("Examples:\n  embank check node.toml\n  embank check cluster.toml --node b");
   command->callback([&] {
     arguments.overrides.any_node = true;
     std::cout << to_toml(load(arguments));
   });
 }
 
+void add_connection_options(CLI::App& command, Arguments& arguments) {
+  command.add_option("ADDRESS", arguments.address, "HOST:PORT of any node")->required();
+  command
+      .add_option("--token-file", arguments.token_file,
+                  "Default: $EMBANK_TOKEN, or $EMBANK_TOKEN_FILE")
+      ->type_name("FILE");
+  command
+      .add_option("--ca-file", arguments.ca_file,
+                  "Speak TLS, and trust these authorities; default: $EMBANK_CA_FILE")
+      ->type_name("FILE");
+}
+
+Store connect(const Arguments& arguments, ClientOptions options) {
+  if (arguments.token_file) options.token = read_token_file("--token-file", *arguments.token_file);
+  options.ca_file = arguments.ca_file;
+  return Store::connect(arguments.address, std::move(options));
+}
+
 void add_status(CLI::App& app, Arguments& arguments) {
   CLI::App* command =
       app.add_subcommand("status", "Show a running store's nodes, version and tables");
-  command->add_option("ADDRESS", arguments.address, "HOST:PORT")->required();
+  add_connection_options(*command, arguments);
+  command->footer(
+      "Examples:\n  embank status 127.0.0.1:7400\n  embank status a.internal:7400 --token-file "
+      "secret --ca-file ca.pem --json");
   command->add_flag("--json", arguments.json, "Print JSON");
   command->add_option("--timeout", arguments.timeout, "Seconds to wait for the node; default 5");
   command->callback([&] {
     const ClientOptions options{.timeout = std::chrono::duration<double>(arguments.timeout)};
-    const std::string status = Store::connect(arguments.address, options).status();
+    const std::string status = connect(arguments, options).status();
     std::cout << (arguments.json ? status + "\n" : status_report(status));
   });
 }
 
 void add_checkpoint(CLI::App& app, Arguments& arguments) {
   CLI::App* command = app.add_subcommand("checkpoint", "Have a running node write a checkpoint");
-  command->add_option("ADDRESS", arguments.address, "HOST:PORT")->required();
+  add_connection_options(*command, arguments);
+  command->footer("Example:\n  embank checkpoint 127.0.0.1:7400 --full");
   command->add_flag("--full", arguments.full, "One that needs no earlier checkpoint");
   const CLI::Option* timeout = command->add_option("--timeout", arguments.timeout,
                                                    "Seconds to wait without progress; default 30");
@@ -128,8 +185,7 @@ void add_checkpoint(CLI::App& app, Arguments& arguments) {
     ProgressLine line("written");
     ClientOptions options{.on_progress = [&](std::uint64_t bytes) { line.show(bytes, 0); }};
     if (*timeout) options.timeout = std::chrono::duration<double>(arguments.timeout);
-    const CheckpointInfo info =
-        Store::connect(arguments.address, options).checkpoint({}, arguments.full);
+    const CheckpointInfo info = connect(arguments, options).checkpoint({}, arguments.full);
     line.clear();
     std::cout << "version " << info.version << ", " << (info.full ? "full, " : "incremental, ")
               << format_bytes(info.bytes) << "\n"
@@ -142,16 +198,19 @@ void add_offline(CLI::App& app, Arguments& arguments) {
   CLI::App* inspect = app.add_subcommand("inspect", "Show what a checkpoint holds");
   inspect->add_option("PATH", arguments.path, what)->required();
   inspect->add_flag("--json", arguments.json, "Print JSON");
+  inspect->footer("Example:\n  embank inspect data/checkpoints");
   inspect->callback([&] { std::cout << inspect_checkpoint(arguments.path, arguments.json); });
 
   CLI::App* verify =
       app.add_subcommand("verify", "Check every byte of a checkpoint; exit 1 on damage");
   verify->add_option("PATH", arguments.path, what)->required();
+  verify->footer("Example:\n  embank verify data/checkpoints");
   verify->callback([&] { std::cout << verify_checkpoints(arguments.path); });
 
   CLI::App* diff = app.add_subcommand("diff", "Compare two checkpoints; exit 1 if they differ");
   diff->add_option("A", arguments.path, what)->required();
   diff->add_option("B", arguments.other_path, what)->required();
+  diff->footer("Example:\n  embank diff data/checkpoints backup");
   diff->callback([&] {
     const std::vector<std::string> lines = diff_checkpoints(arguments.path, arguments.other_path);
     std::cout << (lines.empty() ? "no difference" : join(lines, "\n")) << "\n";
@@ -170,9 +229,6 @@ void add_python_commands(CLI::App& app) {
 }
 
 int run(int count, char** words) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("embank"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$: %v");
-
   CLI::App app("An embedding store for recommender training.", "embank");
   app.set_version_flag("--version", "embank " EMBANK_VERSION);
   app.require_subcommand(0, 1);
@@ -183,9 +239,13 @@ int run(int count, char** words) {
   add_checkpoint(app, arguments);
   add_offline(app, arguments);
   add_python_commands(app);
-  app.add_subcommand("schema", "Print the Cap'n Proto schema of the protocol")->callback([] {
-    std::cout << kSchemaText;
-  });
+  app.add_subcommand("schema", "Print the Cap'n Proto schema of the protocol")
+      ->footer("Example:\n  embank schema > embank.capnp")
+      ->callback([] { std::cout << kSchemaText; });
+  app.footer(
+      "Examples:\n  embank serve --data data --http 127.0.0.1:7402\n  embank status "
+      "127.0.0.1:7400\n  embank serve --help\n\n"
+      "Exit status: 0, 1 after an error, damage or a difference, 2 for a wrong command line.");
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {
@@ -206,7 +266,11 @@ int main(int count, char** words) {
   try {
     return embank::run(count, words);
   } catch (const std::exception& error) {
-    std::cerr << "embank: " << error.what() << "\n";
+    if (embank::log_is_json()) {
+      embank::log_error(error.what());
+    } else {
+      std::cerr << "embank: " << error.what() << "\n";
+    }
     return embank::kFailure;
   }
 }

@@ -5,7 +5,15 @@ spdlog = dependency('spdlog', not_found_message: missing)
 # A store inside a program needs this much of a node.
 local_store_lib = static_library(
   'embank-local-store',
-  files('cluster_config.cpp', 'config.cpp', 'local_store.cpp', 'toml_file.cpp'),
+  files(
+    'access_config.cpp',
+    'cluster_config.cpp',
+    'config.cpp',
+    'config_advice.cpp',
+    'config_text.cpp',
+    'local_store.cpp',
+    'toml_file.cpp',
+  ),
   dependencies: [actors, client, toml],
 )
 
@@ -37,16 +45,44 @@ follower_lib = static_library(
   dependencies: machines,
 )
 
+peer_gate = declare_dependency(
+  link_with: static_library(
+    'embank-peer-gate',
+    files('listening.cpp', 'peer_gate.cpp', 'peer_proof.cpp'),
+    dependencies: client,
+  ),
+  dependencies: client,
+)
+
+rpc_front_lib = static_library(
+  'embank-rpc-front',
+  files(
+    'call_costs.cpp',
+    'client_link.cpp',
+    'gathered.cpp',
+    'method_rights.cpp',
+    'open_questions.cpp',
+    'relay.cpp',
+    'rpc_front.cpp',
+    'rpc_service.cpp',
+  ),
+  dependencies: [machines, peer_gate],
+)
+
+rpc_front = declare_dependency(link_with: rpc_front_lib, dependencies: [machines, peer_gate])
+
+subdir('http')
+
 command_lib = static_library(
   'embank-command',
   files(
     'checkpoint_commands.cpp',
-    'client_link.cpp',
+    'fronts.cpp',
+    'logging.cpp',
+    'lookout.cpp',
     'main.cpp',
+    'process.cpp',
     'progress_line.cpp',
-    'relay.cpp',
-    'rpc_front.cpp',
-    'rpc_service.cpp',
     'serve.cpp',
     'status_report.cpp',
   ),
@@ -56,7 +92,7 @@ command_lib = static_library(
 
 command = declare_dependency(
   link_whole: [command_lib, follower_lib],
-  dependencies: [local_store, peer_link, spdlog],
+  dependencies: [local_store, peer_link, rpc_front, http_front, spdlog],
 )
 
 embank_binary = executable(

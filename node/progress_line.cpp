@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "node/logging.h"
 
 namespace embank {
 namespace {
@@ -18,13 +19,14 @@ void ProgressLine::show(std::uint64_t done, std::uint64_t total) {
   const std::lock_guard lock(mutex_);
   const auto now = std::chrono::steady_clock::now();
   if (now < next_) return;
-  drawn_ = isatty(STDERR_FILENO) != 0;
+  drawn_ = isatty(STDERR_FILENO) != 0 && !log_is_json();
   next_ = now + std::chrono::milliseconds(drawn_ ? 200 : 10000);
   const std::string share = total >= done && total > 0 ? concat(" of ", format_bytes(total), " (",
                                                                 100 * done / total, "%)")
                                                        : "";
-  std::cerr << concat(drawn_ ? kEraseLine : "", verb_, " ", format_bytes(done), share,
-                      drawn_ ? "" : "\n");
+  const std::string text = concat(verb_, " ", format_bytes(done), share);
+  if (!drawn_) return log_info(text);
+  std::cerr << kEraseLine + text;
 }
 
 void ProgressLine::clear() {

@@ -66,9 +66,9 @@ struct Relay::Shared {
   }
 };
 
-Relay::Relay(const StoreSettings& settings, const Address& own)
+Relay::Relay(const StoreSettings& settings, std::shared_ptr<Transport> router)
     : has_rounds_(settings.training.grads_to_wait > 1), shared_(std::make_shared<Shared>()) {
-  shared_->router = make_router({own});
+  shared_->router = std::move(router);
 }
 
 Relay::~Relay() {

@@ -4,9 +4,10 @@
 
 #include "actors/call.h"
 #include "client/fan_out.h"
-#include "core/address.h"
 
 namespace embank {
+
+class Transport;
 
 // Does the routing for clients that do none, such as one generated from the schema. It is a client
 // of the cluster itself. For one thread, but a call's `on_done` runs on any.
@@ -16,8 +17,7 @@ class Relay {
   // Keeps the changes of one connection in their order.
   using Order = std::map<std::optional<std::uint32_t>, std::shared_ptr<Turn>>;
 
-  // `own` is where this node listens.
-  Relay(const StoreSettings& settings, const Address& own);
+  Relay(const StoreSettings& settings, std::shared_ptr<Transport> router);
   // Interrupts the calls, and waits for them.
   ~Relay();
 

@@ -1,64 +1,208 @@
 #include "node/rpc_front.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
-#include <spdlog/spdlog.h>
+#include <kj/async-unix.h>
 #include <sys/socket.h>
+
+#include "client/tls.h"
+#include "core/text.h"
 
 namespace embank {
 namespace {
 
-constexpr auto kPause = 250 * kj::MILLISECONDS;
+constexpr auto kTimeToLogIn = 10 * kj::SECONDS;
+constexpr auto kTimeToBeIdle = 2 * kj::SECONDS;
+constexpr auto kTimeToHearRefusal = 1 * kj::SECONDS;
+constexpr std::size_t kMostSurplus = 16;
+
+// While there is room for all, stalled clients may hold this much, or a quarter of the budget.
+constexpr std::uint64_t kStalledBytesToBear = 3 * ClientLink::kBudget;
+
+// A stream whose first byte has been read, to see whether TLS follows.
+class Rewound final : public kj::AsyncIoStream {
+ public:
+  explicit Rewound(kj::Own<kj::AsyncIoStream> socket) : socket_(kj::mv(socket)) {}
+
+  kj::Promise<bool> starts_with_tls() {
+    constexpr kj::byte kHandshakeRecord = 0x16;
+    return socket_->read(&first_, 1).then([this] { return first_ == kHandshakeRecord; });
+  }
+
+  kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
+    if (most == 0 || std::exchange(gave_first_, true)) return socket_->tryRead(buffer, least, most);
+    auto* const bytes = static_cast<kj::byte*>(buffer);
+    bytes[0] = first_;
+    if (least <= 1) return std::size_t{1};
+    return socket_->tryRead(bytes + 1, least - 1, most - 1).then([](std::size_t count) {
+      return count + 1;
+    });
+  }
+
+  kj::Promise<void> write(const void* buffer, std::size_t size) override {
+    return socket_->write(buffer, size);
+  }
+  kj::Promise<void> write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) override {
+    return socket_->write(pieces);
+  }
+  kj::Promise<void> whenWriteDisconnected() override { return socket_->whenWriteDisconnected(); }
+  void shutdownWrite() override { socket_->shutdownWrite(); }
+  void getsockopt(int level, int option, void* value, kj::uint* size) override {
+    socket_->getsockopt(level, option, value, size);
+  }
+  void getpeername(sockaddr* address, kj::uint* size) override {
+    socket_->getpeername(address, size);
+  }
+
+ private:
+  kj::Own<kj::AsyncIoStream> socket_;
+  kj::byte first_ = 0;
+  bool gave_first_ = false;
+};
 
 }  // namespace
 
-RpcFront::RpcFront(NodeParts node, kj::Timer& timer) : node_(node), timer_(timer), tasks_(*this) {
-  tasks_.add(watch_readers());
+RpcFront::RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections)
+    : node_(node), commons_(commons), tls_(tls), max_connections_(max_connections), tasks_(*this) {
+  tasks_.add(watch());
 }
 
 kj::Promise<void> RpcFront::accept_from(kj::ConnectionReceiver& listener) {
-  const auto again = [this, &listener] { return accept_from(listener); };
-  if (droppers_.size() >= kMostClients) return timer_.afterDelay(kPause).then(kj::cp(again));
-  return kj::evalNow([&] { return listener.accept(); })
-      .then([this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); })
-      .catch_([this](const kj::Exception& failure) {
-        // Most likely out of descriptors. The clients wait in the backlog until some are free.
-        spdlog::warn("cannot accept a client: {}", failure.getDescription().cStr());
-        return timer_.afterDelay(kPause);
-      })
-      .then(kj::cp(again));
+  return accept_for_ever(
+      listener, commons_.timer,
+      [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, commons_.warn);
 }
 
 void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
-  const int on = 1;
-  socket->setsockopt(IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  socket->setsockopt(SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
-  auto link = std::make_shared<ClientLink>(kj::mv(socket));
-  auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
-  auto drop = kj::newPromiseAndFulfiller<void>();
-  droppers_[link.get()] = kj::mv(drop.fulfiller);
-  auto forget = kj::defer([this, key = link.get()] { droppers_.erase(key); });
-  auto ended = link->network().onDisconnect().exclusiveJoin(kj::mv(drop.promise));
-  tasks_.add(ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(link)));
+  std::optional<Error> refusal;
+  if (guests_.size() - surplus_ >= max_connections_ && !make_room()) {
+    const std::string text =
+        concat("max_connections is ", max_connections_, ", and all of them are in use");
+    commons_.note(Traffic::too_many_connections,
+                  concat("turned ", remote_address(*socket), " away: ", text));
+    refusal = Error(ErrorKind::busy, "the node is busy: " + text);
+    if (surplus_ == kMostSurplus) {
+      drop(std::ranges::find_if(guests_, [](const auto& each) {
+             return each.second.is_surplus;
+           })->first);
+    }
+    ++surplus_;
+  }
+  const std::uint64_t number = ++arrivals_;
+  auto dropped = kj::newPromiseAndFulfiller<void>();
+  guests_.emplace(number,
+                  Guest{commons_.timer.now(), refusal.has_value(), kj::mv(dropped.fulfiller)});
+  commons_.traffic.connections.set(guests_.size());
+  auto forget = kj::defer([this, number] { drop(number); });
+  auto talk = tls_ != nullptr ? secure(number, kj::mv(socket), refusal)
+                              : converse(number, kj::mv(socket), refusal);
+  tasks_.add(talk.exclusiveJoin(kj::mv(dropped.promise)).attach(kj::mv(forget)));
 }
 
-kj::Promise<void> RpcFront::watch_readers() {
-  std::uint64_t unsent = 0;
-  for (const auto& each : droppers_) unsent += each.first->unsent_bytes();
-  for (auto& [link, dropper] : droppers_) {
-    const ClientLink::Health health = link->check_health();
-    if (health == ClientLink::Health::gone) dropper->fulfill();
-    if (health != ClientLink::Health::not_reading || unsent <= kMostUnsentBytes) continue;
-    spdlog::warn("dropped a client that left {} of replies unread",
-                 format_bytes(link->unsent_bytes()));
-    unsent -= link->unsent_bytes();
-    dropper->fulfill();
+// Closes the oldest that has never made a call, or else the one that has been idle longest.
+bool RpcFront::make_room() {
+  std::optional<std::uint64_t> idlest;
+  kj::TimePoint since = commons_.timer.now() - kTimeToBeIdle;
+  for (const auto& [number, guest] : guests_) {
+    if (guest.is_surplus) continue;
+    const std::optional<kj::TimePoint> active =
+        guest.link != nullptr ? guest.link->last_active() : std::nullopt;
+    if (active && *active >= since) continue;
+    idlest = number;
+    if (!active) break;
+    since = *active;
   }
-  return timer_.afterDelay(4 * kPause).then([this] { return watch_readers(); });
+  if (idlest)
+    drop(*idlest, Traffic::idle, concat("it was idle, and max_connections is ", max_connections_));
+  return idlest.has_value();
+}
+
+kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                                   std::optional<Error> refusal) {
+  const std::string who = remote_address(*socket);
+  auto stream = kj::heap<Rewound>(kj::mv(socket));
+  kj::Promise<bool> is_tls = stream->starts_with_tls();
+  return is_tls.then([=, this, stream = kj::mv(stream),
+                      refusal = std::move(refusal)](bool speaks_tls) mutable {
+    if (!speaks_tls) {
+      return converse(
+          number, kj::mv(stream),
+          Error(ErrorKind::unauthorized, "the node speaks TLS: give the client a ca_file"));
+    }
+    return tls_->accept(kj::mv(stream))
+        .then([=, this](Tls::Stream secured) { return converse(number, kj::mv(secured), refusal); },
+              [=, this](const kj::Exception& failure) -> kj::Promise<void> {
+                if (const std::optional<std::string> objection = tls_objection(failure)) {
+                  commons_.note(Traffic::unauthorized,
+                                concat("TLS with ", who, " failed: ", *objection));
+                }
+                return kj::READY_NOW;
+              });
+  });
+}
+
+kj::Promise<void> RpcFront::converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                                     std::optional<Error> refusal) {
+  const auto guest = guests_.find(number);
+  if (guest == guests_.end()) return kj::READY_NOW;
+  auto link = std::make_shared<ClientLink>(kj::mv(socket), commons_, std::move(refusal));
+  auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
+  guest->second.link = link.get();
+  auto forget = kj::defer([this, number] { drop(number); });
+  kj::Promise<void> ended = link->network().onDisconnect();
+  return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(link));
+}
+
+void RpcFront::drop(std::uint64_t number) {
+  const auto gone = guests_.extract(number);
+  if (gone.empty()) return;
+  surplus_ -= gone.mapped().is_surplus;
+  gone.mapped().dropper->fulfill();
+  commons_.traffic.connections.set(guests_.size());
+}
+
+void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because) {
+  const ClientLink* const link = guests_.at(number).link;
+  commons_.note(
+      reason,
+      concat("closed ", link != nullptr ? "the connection of " + link->who() : "a connection", ": ",
+             because));
+  drop(number);
+}
+
+kj::Promise<void> RpcFront::watch() {
+  std::multimap<std::uint64_t, std::uint64_t, std::greater<>> stalled;  // By their bytes.
+  std::uint64_t stalled_bytes = 0;
+  for (auto next = guests_.begin(); next != guests_.end();) {
+    const auto& [number, guest] = *next++;
+    const kj::Duration age = commons_.timer.now() - guest.arrived;
+    const auto health = guest.link != nullptr ? guest.link->check_health() : ClientLink::Health();
+    if (health.is_gone || (guest.is_surplus && age > kTimeToHearRefusal)) {
+      drop(number);
+    } else if (age > kTimeToLogIn &&
+               (guest.link == nullptr || guest.link->rights() == Rights::none)) {
+      drop(number, Traffic::idle, "it did not log in within ten seconds");
+    } else if (health.stalled_bytes > 0) {
+      stalled.emplace(health.stalled_bytes, number);
+      stalled_bytes += health.stalled_bytes;
+    }
+  }
+  const bool was_short = std::max(commons_.budget.was_short(), commons_.relay_budget.was_short());
+  const std::uint64_t borne =
+      std::max(was_short ? 0 : kStalledBytesToBear, commons_.budget.limit() / 4);
+  for (auto each = stalled.begin(); stalled_bytes > borne || (was_short && each != stalled.end() &&
+                                                              each->first > ClientLink::kAllowance);
+       ++each) {
+    stalled_bytes -= each->first;
+    drop(each->second, Traffic::stalled,
+         concat("it held ", format_bytes(each->first),
+                " of max_bytes_in_flight, and neither read nor sent"));
+  }
+  return commons_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
 }
 
 void RpcFront::taskFailed(kj::Exception&& failure) {
-  spdlog::warn("dropped a client: {}", printable(failure.getDescription().cStr()));
+  if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
+  commons_.note(Traffic::bad_message,
+                "closed a connection: " + printable(failure.getDescription().cStr()));
 }
 
 }  // namespace embank

@@ -8,27 +8,44 @@
 
 namespace embank {
 
-// Accepts clients, and gives each a service of its own.
+class Tls;
+
+// Accepts clients, gives each a service of its own, and closes those that stand in others' way.
 class RpcFront final : private kj::TaskSet::ErrorHandler {
  public:
-  // More wait in the listener's backlog.
-  static constexpr std::size_t kMostClients = 16384;
-  // Past this, over all clients, those that do not read their replies are dropped.
-  static constexpr std::uint64_t kMostUnsentBytes = std::uint64_t{512} << 20;
-
-  RpcFront(NodeParts node, kj::Timer& timer);
+  // `tls` may be null.
+  RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections);
 
   // Never ends by itself.
   kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
 
  private:
+  struct Guest {
+    kj::TimePoint arrived;
+    bool is_surplus = false;  // It stays only to be told so.
+    kj::Own<kj::PromiseFulfiller<void>> dropper;
+    ClientLink* link = nullptr;  // Null during a handshake.
+  };
+  using Guests = std::map<std::uint64_t, Guest>;
+
   void admit(kj::Own<kj::AsyncIoStream> socket);
-  kj::Promise<void> watch_readers();
+  bool make_room();
+  kj::Promise<void> secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                           std::optional<Error> refusal);
+  kj::Promise<void> converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                             std::optional<Error> refusal);
+  void drop(std::uint64_t number);
+  void drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because);
+  kj::Promise<void> watch();
   void taskFailed(kj::Exception&& failure) override;
 
   NodeParts node_;
-  kj::Timer& timer_;
-  std::map<ClientLink*, kj::Own<kj::PromiseFulfiller<void>>> droppers_;
+  Commons& commons_;
+  const Tls* tls_;
+  const std::size_t max_connections_;
+  Guests guests_;  // The oldest first.
+  std::size_t surplus_ = 0;
+  std::uint64_t arrivals_ = 0;
   kj::TaskSet tasks_;
 };
 

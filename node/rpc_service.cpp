@@ -3,11 +3,13 @@
 #include <kj/debug.h>
 
 #include <deque>
-#include <map>
+#include <set>
 
 #include "core/spec_json.h"
 #include "core/spec_rules.h"
-#include "schemas/splitting.h"
+#include "node/call_costs.h"
+#include "node/gathered.h"
+#include "node/method_rights.h"
 
 namespace embank {
 namespace {
@@ -39,12 +41,6 @@ kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& s
   }));
 }
 
-template <class T>
-void append(std::vector<T>& to, std::vector<T> more) {
-  wire::check_list_size(to.size() + more.size());
-  to.insert(to.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
-}
-
 void check_fit(const Read& read, const ReadReply& reply) {
   for (std::size_t i = 0; i < read.parts.size(); ++i) {
     check_sendable(read.parts[i].table.name, "row", read.parts[i].ids, reply.parts.at(i).rows.rows,
@@ -52,30 +48,18 @@ void check_fit(const Read& read, const ReadReply& reply) {
   }
 }
 
-// The most that a call's request or reply holds, as far as the front can know.
-struct LikelyBytes {
-  const Backend& backend;
-
-  std::uint64_t operator()(const Read& read) const {
-    // In a cluster, the table may be one that this node has not heard of yet.
-    const std::uint64_t widest = std::max<std::uint64_t>(backend.widest_row(), 1024);
-    std::uint64_t ids = 0;
-    for (const ReadPart& part : read.parts) ids += part.ids.size();
-    return std::min<std::uint64_t>(ids * widest, schema::MAX_PAYLOAD_BYTES);
+// A table that is named many times would make a small request a huge reply.
+void check_repeats(const Describe& request) {
+  constexpr std::size_t kMostNames = 1 << 16;
+  constexpr std::size_t kMostRepeats = 64;
+  const std::vector<std::string>& names = request.tables;
+  if (names.size() > kMostNames)
+    throw invalid_argument("describe takes at most ", kMostNames, " names");
+  if (request.usage &&
+      names.size() > std::set<std::string_view>(names.begin(), names.end()).size() + kMostRepeats) {
+    throw invalid_argument("describe with usage takes each name once");
   }
-  // A client must be able to have every rank of a round in flight.
-  std::uint64_t operator()(const Change& change) const {
-    return payload_bytes(change) / (change.kind == ChangeKind::push ? ranks : 1);
-  }
-  std::uint64_t operator()(const Scan&) const { return ReadCheckpoint::kMostBytes; }
-  std::uint64_t operator()(const ReadDense&) const { return schema::MAX_PAYLOAD_BYTES; }
-  std::uint64_t operator()(const ReadCheckpoint& read) const {
-    return std::min(read.size, ReadCheckpoint::kMostBytes);
-  }
-  std::uint64_t operator()(const auto&) const { return 0; }
-
-  std::uint32_t ranks = 1;
-};
+}
 
 class RpcService final : public schema::Store::Server {
  public:
@@ -85,8 +69,41 @@ class RpcService final : public schema::Store::Server {
         relay_(node.relay),
         link_(std::move(link)) {}
 
+  // No handler runs without the rights for it.
+  DispatchCallResult dispatchCall(
+      std::uint64_t interface, std::uint16_t method,
+      capnp::CallContext<capnp::AnyPointer, capnp::AnyPointer> context) override {
+    const std::shared_ptr<ClientLink> client = link();
+    if (client->rights() >= rights_needed(method))
+      return Server::dispatchCall(interface, method, context);
+    // Every reply starts with its status, and this one has nothing else.
+    constexpr capnp::MessageSize kRefusalSize{32, 0};
+    auto results = context.getResults(kRefusalSize).initAs<schema::Store::AddPartsResults>();
+    refuse(results.initStatus(),
+           client->rights() == Rights::none ? client->refusal() : read_only_error(method));
+    return {kj::READY_NOW, false};
+  }
+
  protected:
+  kj::Promise<void> login(LoginContext context) override {
+    const std::shared_ptr<ClientLink> client = link();
+    client->log_in(wire::read(context.getParams().getToken()));
+    if (client->rights() == Rights::none)
+      refuse(context.getResults().initStatus(), client->refusal());
+    context.getResults().setReadOnly(is_reader());
+    return kj::READY_NOW;
+  }
+
   kj::Promise<void> hello(HelloContext context) override {
+    // A real client id would push another client out of the lead's records.
+    if (is_reader() && (settings_.seat().is_alone() || !context.getParams().getLayoutOnly())) {
+      return serve<Describe>(
+          context, [](auto) { return Describe(); },
+          [](auto results, const Description& description) {
+            results.setClient(1);
+            wire::write(results.initSettings(), description.settings);
+          });
+    }
     return serve<Hello>(
         context, [](auto params) { return Hello{params.getLayoutOnly()}; },
         [](auto results, const Welcome& welcome) {
@@ -99,8 +116,10 @@ class RpcService final : public schema::Store::Server {
     return serve<Describe>(
         context,
         [](auto params) {
-          return Describe{wire::read_all(params.getTables()), params.getEverything(),
-                          params.getUsage()};
+          Describe request{wire::read_all(params.getTables()), params.getEverything(),
+                           params.getUsage()};
+          check_repeats(request);
+          return request;
         },
         [](auto results, const Description& description) {
           wire::write(results.initSettings(), description.settings);
@@ -157,6 +176,7 @@ class RpcService final : public schema::Store::Server {
           const auto messages = split_parts({}, parts, schema::MAX_PAYLOAD_BYTES);
           unsent_dense_.assign(messages.begin(), messages.end());
           dense_stamp_ = reply.stamp;
+          dense_charge_ = link()->charge(payload_bytes({}, parts), ClientLink::Use::gathered);
           send_dense(results);
         });
   }
@@ -169,6 +189,7 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> createTable(CreateTableContext context) override {
+    if (is_reader()) return find_table(context);
     return change(context, ChangeKind::create_table, [](auto params, Change& change) {
       change.spec = parse_spec(wire::read(params.getTable()), wire::read(params.getSpec()));
     });
@@ -212,15 +233,13 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> beginSplit(BeginSplitContext context) override {
-    return answer_now(context, {}, [&] {
-      split_.reset();
-      check_push_size(context.getParams().getBytes(), settings_);
-      split_ = {context.getParams().getBytes()};
-    });
+    return answer_now(context, {},
+                      [&] { split_.begin(context.getParams().getBytes(), settings_); });
   }
 
   kj::Promise<void> addParts(AddPartsContext context) override {
-    return answer_now(context, {}, [&] { split_ = continue_split(context.getParams()); });
+    return answer_now(context, {},
+                      [&] { split_.add(*link(), [&] { return parts_of(context.getParams()); }); });
   }
 
   kj::Promise<void> resolve(ResolveContext context) override {
@@ -232,11 +251,7 @@ class RpcService final : public schema::Store::Server {
   kj::Promise<void> checkpoint(CheckpointContext context) override {
     return job(context, JobRequest::Kind::checkpoint, [this](auto params, JobRequest& request) {
       request.full = params.getFull();
-      extra_bytes_ = 0;
-      for (auto& [name, bytes] : std::exchange(extra_, {})) {
-        const auto kept = std::make_shared<std::vector<std::byte>>(std::move(bytes));
-        request.extra[name] = {kept, kept->data(), kept->size()};
-      }
+      request.extra = extra_.take();
     });
   }
 
@@ -252,17 +267,9 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> addExtra(AddExtraContext context) override {
     return answer_now(context, {}, [&] {
-      // Any error ends what was gathered.
-      auto extra = std::exchange(extra_, {});
-      const std::string name = wire::read(context.getParams().getName());
       const auto data = context.getParams().getBytes();
-      const auto bytes = std::as_bytes(std::span(data.begin(), data.size()));
-      const std::uint64_t total = std::exchange(extra_bytes_, 0) + name.size() + bytes.size();
-      check_name("part of extra", name);
-      check_push_size(total, settings_);
-      extra[name].insert(extra[name].end(), bytes.begin(), bytes.end());
-      extra_ = std::move(extra);
-      extra_bytes_ = total;
+      extra_.add(*link(), wire::read(context.getParams().getName()),
+                 std::as_bytes(std::span(data.begin(), data.size())), settings_);
     });
   }
 
@@ -314,52 +321,148 @@ class RpcService final : public schema::Store::Server {
         });
   }
 
-  // The parts of a change so far, and how many of the declared bytes are still to come.
-  struct Split {
-    std::uint64_t missing_bytes = 0;
-    MessageParts parts;
-  };
+  bool is_reader() const { return link()->rights() == Rights::read; }
+
+  void refuse(schema::Status::Builder status, const Error& refusal) const {
+    const std::shared_ptr<ClientLink> client = link();
+    wire::write(status, {}, refusal);
+    if (refusal.kind() != ErrorKind::unauthorized) return;
+    client->commons().note(Traffic::unauthorized,
+                           concat("refused ", client->who(), ": ", refusal.what()));
+  }
+
+  // So that a model's layers can be built with the read-only token.
+  kj::Promise<void> find_table(CreateTableContext context) {
+    const auto wanted = std::make_shared<TableSpec>();
+    return serve<Describe>(
+               context,
+               [&](auto params) {
+                 *wanted = normalized(
+                     parse_spec(wire::read(params.getTable()), wire::read(params.getSpec())));
+                 return Describe{{wanted->name}};
+               },
+               [wanted](auto results, const Description& found) {
+                 const auto conflict =
+                     failure_of([&] { check_same_table(found.tables.at(0).spec, *wanted); });
+                 if (conflict) return wire::write(results.initStatus(), found.stamp, conflict);
+                 results.setVersion(found.stamp.version);
+                 wire::write(results.initTable(), found.tables.at(0));
+               })
+        .then([this, context, wanted]() mutable {
+          auto status = context.getResults().getStatus();
+          if (status.getError() == schema::ErrorKind::NOT_FOUND)
+            refuse(status, read_only_error("creating table " + quote(wanted->name)));
+        });
+  }
 
   // decode(params) makes the request. encode(results, reply) runs only if it succeeds.
   template <class Request, class Context, class Decode, class Encode>
   kj::Promise<void> serve(Context context, Decode decode, Encode encode) {
+    const Clock::time_point start = Clock::now();
     const auto call = std::make_shared<Call<Request>>();
     const auto params = context.getParams();
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
     call->seat = {header.getRouting().getNode(), header.getRouting().getNodes()};
-    call->deadline = Clock::now() + std::chrono::milliseconds(header.getTimeoutMillis());
+    call->deadline = start + std::chrono::milliseconds(header.getTimeoutMillis());
+    message_bytes_ = link()->last_message_bytes();
+    std::shared_ptr<Visit> visit;
     try {
       call->request = decode(params);
+      visit = admit(*call, start);
     } catch (const Error& error) {
+      link()->commons().traffic.calls[count_of(call->request).method].errors.add();
       wire::write(context.getResults().initStatus(), {}, error);
       return kj::READY_NOW;
     }
     context.releaseParams();
     context.allowCancellation();
-    bool is_relayed = relay_ != nullptr && call->seat.nodes == 0;
-    if constexpr (std::is_same_v<Request, Hello>)
-      is_relayed = is_relayed && !call->request.layout_only;
-    // Once the reply is in the queue, it counts there.
-    auto charge =
-        link()->charge(LikelyBytes{backend_, settings_.training.grads_to_wait}(call->request));
-    const auto submit = [&] { is_relayed ? relay_->submit(call, order_) : hand_over(call); };
-    return run_call(backend_, call, submit)
-        .then([this, context, call, encode]() mutable {
-          // The default is a first segment of 8 KiB, which is zeroed.
-          constexpr capnp::MessageSize kOutcomeSize{32, 0};
-          auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
-                                                         : context.getResults();
-          const std::optional<Error> error = this->final_error(*call);
-          wire::write(results.initStatus(), call->reply.stamp, error);
-          if (error) return;
-          if constexpr (std::is_same_v<Request, Read>) {
-            encode(results, call->reply, call->request.sent_as);
-          } else {
-            encode(results, call->reply);
-          }
-        })
-        .attach(std::move(charge));
+    const auto submit = [&] { visit->is_relayed ? relay_->submit(call, order_) : hand_over(call); };
+    return run_call(backend_, call, submit).then([this, context, call, encode, visit]() mutable {
+      // The default is a first segment of 8 KiB, which is zeroed.
+      constexpr capnp::MessageSize kOutcomeSize{32, 0};
+      auto results =
+          std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize) : context.getResults();
+      const std::optional<Error> error = this->final_error(*call);
+      wire::write(results.initStatus(), call->reply.stamp, error);
+      if constexpr (std::is_same_v<Request, Read>) {
+        if (!error) encode(results, call->reply, call->request.sent_as);
+      } else {
+        if (!error) encode(results, call->reply);
+      }
+      this->dismiss(*visit, call->reply, error);
+    });
+  }
+
+  // A call, from its admission to its answer.
+  struct Visit {
+    Visit(Traffic& all, CallCount own, Clock::time_point since)
+        : traffic(all), count(own), start(since) {
+      traffic.calls_in_progress.add();
+    }
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit() { traffic.calls_in_progress.subtract(); }
+
+    Traffic& traffic;
+    CallCount count;
+    Clock::time_point start;
+    bool is_relayed = false;
+    std::uint64_t bytes = 0;
+    std::string deed;  // For the log, if it is applied.
+    ClientLink::Charge charge;
+  };
+
+  // Throws `busy`.
+  template <class Request>
+  std::shared_ptr<Visit> admit(const Call<Request>& call, Clock::time_point start) {
+    constexpr bool kChanges = std::is_same_v<Request, Change>;
+    const std::shared_ptr<ClientLink> client = link();
+    auto visit = std::make_shared<Visit>(client->commons().traffic, count_of(call.request), start);
+    visit->is_relayed = relay_ != nullptr && call.seat.nodes == 0;
+    if constexpr (std::is_same_v<Request, Hello>) visit->is_relayed &= !call.request.layout_only;
+    if constexpr (kChanges) {
+      const Change& change = call.request;
+      if (change.kind == ChangeKind::create_table)
+        visit->deed = "created table " + quote(change.spec.name);
+      if (change.kind == ChangeKind::drop_table)
+        visit->deed = "dropped table " + quote(change.spec.name);
+    }
+    // In a cluster, the table may be one that this node has not heard of yet.
+    const std::uint64_t widest =
+        std::max<std::uint64_t>(backend_.widest_row(), relay_ != nullptr ? 1024 : 0);
+    visit->bytes =
+        LikelyBytes{message_bytes_, widest, settings_.training.grads_to_wait}(call.request);
+    // What a change or a checkpoint brings is here already, and refusing it would save nothing.
+    if (!std::is_same_v<Request, JobRequest> && (!kChanges || visit->is_relayed))
+      client->check_room(visit->bytes, visit->is_relayed);
+    visit->charge =
+        client->charge(visit->bytes, kChanges ? ClientLink::Use::change : ClientLink::Use::read,
+                       visit->is_relayed);
+    return visit;
+  }
+
+  template <class Reply>
+  void dismiss(Visit& visit, const Reply& reply, const std::optional<Error>& error) {
+    Traffic& traffic = visit.traffic;
+    // A relayed call is counted where its parts arrive.
+    if (!visit.is_relayed) {
+      Traffic::Calls& calls = traffic.calls[visit.count.method];
+      calls.seconds.record(std::chrono::duration<double>(Clock::now() - visit.start).count());
+      error ? calls.errors.add() : calls.ids.add(visit.count.ids);
+      if (error && error->kind() == ErrorKind::stale_push) traffic.refusals[Traffic::stale].add();
+    }
+    if constexpr (std::is_same_v<Reply, Outcome>) {
+      if (!error && reply.staleness)
+        traffic.staleness.record(static_cast<double>(*reply.staleness));
+      if (!error && reply.applied && !visit.deed.empty() && !visit.is_relayed) {
+        link()->commons().inform(
+            concat(link()->who(), " ", visit.deed, " at version ", reply.version));
+      }
+    } else if (const auto client = link();
+               visit.bytes > ClientLink::kAllowance || client->has_unsent_replies()) {
+      client->keep_until_sent(std::move(visit.charge));
+    }
   }
 
   void hand_over(AnyCall call) { backend_.submit(std::move(call)); }
@@ -451,31 +554,11 @@ class RpcService final : public schema::Store::Server {
     return parts;
   }
 
-  // Takes the split change away from the connection, so that any error ends it.
-  template <class Params>
-  Split continue_split(Params params) {
-    if (!split_) throw invalid_argument("no split change is open: call beginSplit first");
-    Split split = std::move(*split_);
-    split_.reset();
-    MessageParts more = parts_of(params);
-    const std::uint64_t bytes = payload_bytes(more.tables, more.dense);
-    if (bytes > split.missing_bytes) {
-      throw invalid_argument("the split change has more bytes than beginSplit declared");
-    }
-    split.missing_bytes -= bytes;
-    append(split.parts.tables, std::move(more.tables));
-    append(split.parts.dense, std::move(more.dense));
-    return split;
-  }
-
   template <class Params>
   MessageParts finish_split(Params params) {
-    Split split = continue_split(params);
-    if (split.missing_bytes > 0) {
-      throw invalid_argument("the split change lacks ", split.missing_bytes,
-                             " of the bytes that beginSplit declared");
-    }
-    return std::move(split.parts);
+    SplitChange::Whole whole = split_.finish(*link(), [&] { return parts_of(params); });
+    message_bytes_ = whole.message_bytes;
+    return std::move(whole.parts);
   }
 
   void send_dense(schema::DenseReply::Builder results) {
@@ -483,6 +566,7 @@ class RpcService final : public schema::Store::Server {
     unsent_dense_.pop_front();
     results.setChanged(true);
     results.setMore(!unsent_dense_.empty());
+    if (unsent_dense_.empty()) dense_charge_ = nullptr;
     wire::write_all(results.initDense(parts.size()), parts);
     keep_until_sent(parts);
   }
@@ -503,12 +587,13 @@ class RpcService final : public schema::Store::Server {
   Relay* relay_;
   Relay::Order order_;
   std::weak_ptr<ClientLink> link_;
-  std::optional<Split> split_;
+  std::uint64_t message_bytes_ = 0;  // Of the call that is being decoded.
+  SplitChange split_;
   std::shared_ptr<SplitRead> split_read_;
   std::deque<MessageParts> unsent_dense_;
   Stamp dense_stamp_;
-  std::map<std::string, std::vector<std::byte>> extra_;
-  std::uint64_t extra_bytes_ = 0;
+  ClientLink::Charge dense_charge_;
+  GatheredExtra extra_;
 };
 
 }  // namespace

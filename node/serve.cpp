@@ -1,23 +1,22 @@
 #include "node/serve.h"
 
-#include <kj/async-unix.h>
 #include <kj/debug.h>
-#include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
-#include <iostream>
 
 #include "actors/peer_link.h"
 #include "actors/store_state.h"
-#include "client/socket.h"
+#include "client/transport.h"
 #include "gpu/gpus.h"
 #include "node/call_gatherer.h"
 #include "node/follower/tracker.h"
+#include "node/fronts.h"
 #include "node/local_store.h"
+#include "node/logging.h"
+#include "node/peer_gate.h"
+#include "node/process.h"
 #include "node/progress_line.h"
-#include "node/rpc_front.h"
 
 namespace embank {
 namespace {
@@ -46,31 +45,16 @@ class Ending {
   std::optional<Error> reason_;
 };
 
-void warn(const std::string& text) {
-  spdlog::warn("{}", text);
-}
-
-kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io) {
-  try {
-    return io.provider->getNetwork().parseAddress(address.to_string()).wait(io.waitScope)->listen();
-  } catch (const kj::Exception& failure) {
-    throw Error(ErrorKind::unavailable, concat("cannot listen on ", address.to_string(), ": ",
-                                               failure.getDescription().cStr()));
-  }
-}
-
 std::shared_ptr<Engine> load(const NodeConfig& config, ClusterHooks hooks) {
   ProgressLine line("loaded");
   const auto on_progress = [&](const Progress& progress) {
     line.show(progress.done, progress.total);
-    sigset_t pending;
-    sigpending(&pending);
-    if (sigismember(&pending, SIGTERM) != 0 || sigismember(&pending, SIGINT) != 0) {
+    if (stop_is_pending()) {
       throw Error(ErrorKind::unavailable, "stopped while the store was being loaded");
     }
   };
-  return start_engine(config,
-                      {.warn = warn, .on_progress = on_progress, .cluster = std::move(hooks)});
+  return start_engine(
+      config, {.warn = log_warning, .on_progress = on_progress, .cluster = std::move(hooks)});
 }
 
 std::string where_it_keeps(const StorageSettings& storage) {
@@ -87,56 +71,24 @@ std::string default_devices(const NodeDevices& devices) {
 }
 
 void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
-  for (const std::string& warning : engine->devices().warnings()) warn(warning);
+  for (const std::string& warning : engine->devices().warnings()) log_warning(warning);
   const Seat seat = settings.seat();
-  spdlog::info("node {} {}, on {}, and keeps its tables {}", quote(settings.node_name),
-               seat.is_alone() ? concat("is at version ", local_client(engine).version())
-               : seat.leads()  ? concat("leads ", seat.nodes, " nodes")
-                               : "follows " + settings.describe_node(kLeadNode),
-               default_devices(engine->devices()), where_it_keeps(settings.storage));
+  const std::string role = seat.is_alone()
+                               ? concat("is at version ", local_client(engine).version())
+                           : seat.leads() ? concat("leads ", seat.nodes, " nodes")
+                                          : "follows " + settings.describe_node(kLeadNode);
+  log_info(concat("node ", quote(settings.node_name), " ", role, ", on ",
+                  default_devices(engine->devices()), ", and keeps its tables ",
+                  where_it_keeps(settings.storage)));
 }
 
-// The usual soft limit of 1,024 would be a limit on trainers.
-void allow_many_sockets() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-void prepare_process() {
-  // This blocks the signals, and later threads inherit that, so only the event loop sees them.
-  kj::UnixEventPort::captureSignal(SIGTERM);
-  kj::UnixEventPort::captureSignal(SIGINT);
-  std::signal(SIGXFSZ,
-              SIG_IGN);  // A limit on the size of files is then an error, like a full disk.
-  allow_many_sockets();
-}
-
-void announce_ready(const Address& address) {
-  std::cout << "ready on " + address.to_string() + "\n" << std::flush;
-}
-
-// `shut_down` ends the calls that wait.
-void answer_until_signal(NodeParts node, kj::AsyncIoContext& io,
-                         kj::Own<kj::ConnectionReceiver> listener,
-                         const std::function<void()>& shut_down) {
-  {
-    kj::Timer& timer = io.provider->getTimer();
-    RpcFront front(node, timer);
-    io.unixEventPort.onSignal(SIGTERM)
-        .exclusiveJoin(io.unixEventPort.onSignal(SIGINT))
-        .ignoreResult()
-        .exclusiveJoin(front.accept_from(*listener))
-        .wait(io.waitScope);
-
-    spdlog::info("shutting down");
-    listener = nullptr;
-    shut_down();
-    // Time for the answers to calls in flight, so that their clients know the outcome.
-    timer.afterDelay(200 * kj::MILLISECONDS).wait(io.waitScope);
-  }
-  io.waitScope.cancelAllDetached();
+// The node as a client of its own cluster, with all rights: its callers' have been checked.
+std::shared_ptr<Transport> own_router(const NodeConfig& config, const Address& listening) {
+  const AccessConfig& access = config.access;
+  if (!access.clients_speak_tls()) return make_router({listening}, {access.tokens.write});
+  // That is the name on its certificate.
+  return make_router({Address::parse(config.store.nodes[config.store.node].address)},
+                     {access.tokens.write, std::make_shared<Tls>(Tls::Role::client, access.tls)});
 }
 
 // A follower may share its file with the trainer, and then leaves the trainer's part alone.
@@ -149,7 +101,8 @@ StoreSettings follower_settings(StoreSettings settings, const std::filesystem::p
                            " is none");
   }
   if (settings.storage.has_checkpoints()) {
-    warn("data_dir and [checkpoint] have no effect with --follow: a follower writes nothing");
+    log_warning(
+        "data_dir and [checkpoint] have no effect with --follow: a follower writes nothing");
   }
   settings.storage = {};
   settings.training = {};
@@ -160,39 +113,51 @@ StoreSettings follower_settings(StoreSettings settings, const std::filesystem::p
 
 void serve(const NodeConfig& config) {
   prepare_process();
-  kj::AsyncIoContext io = kj::setupAsyncIo();
-  kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
-  const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
   const StoreSettings& settings = config.store;
   const Seat seat = settings.seat();
+  Fronts fronts(config, settings);
   Ending ending;
   const auto end = [&](const Error& reason) { ending.request(reason); };
-  const auto say_ready = [&] {
-    if (!ending.was_requested()) announce_ready(address);
+  // In a cluster, the engine may find itself ready before the lookout knows of it.
+  std::atomic<int> steps_until_ready = 2;
+  const auto near_ready = [&] {
+    if (--steps_until_ready == 0 && !ending.was_requested()) fronts.announce_ready();
   };
+  std::optional<PeerGate> gate;
   std::optional<PeerLink> peers;
   std::optional<Relay> relay;
+  const auto router = seat.is_alone() ? nullptr : own_router(config, fronts.address());
   if (!seat.is_alone()) {
+    gate.emplace(config.access.tokens.write, config.access.tls);
     peers.emplace(settings);
-    relay.emplace(settings, address);
+    relay.emplace(settings, router);
   }
   const auto send = [&](NodeNumber to, std::string message) {
     peers->send(to, std::move(message));
   };
-  const std::shared_ptr<Engine> engine = load(config, {send, say_ready, end});
+  const std::shared_ptr<Engine> engine = load(config, {send, near_ready, end});
   CallGatherer calls(*engine);
-  KJ_DEFER(if (peers) peers->stop());
+  KJ_DEFER({
+    fronts.lookout().close();
+    if (gate) gate->stop_listening();
+    if (peers) peers->stop();
+  });
   if (peers) {
     const auto deliver = [&](NodeNumber from, std::optional<std::string> message) {
       engine->deliver(from, std::move(message));
     };
     peers->start(config.lead_peer,
-                 {deliver, [&] { return connect_briefly(config.lead_peer); }, warn, end});
+                 {deliver, [&] { return gate->connect(config.lead_peer); }, log_warning, end});
+    if (seat.leads())
+      gate->listen(
+          config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
   }
+  fronts.lookout().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
   introduce(settings, engine);
-  if (seat.is_alone()) say_ready();
-  answer_until_signal({calls, settings, relay ? &*relay : nullptr}, io, kj::mv(listener),
-                      [&] { engine->shut_down(); });
+  near_ready();
+  if (seat.is_alone()) near_ready();
+  fronts.answer_until_signal({calls, settings, relay ? &*relay : nullptr},
+                             [&] { engine->shut_down(); });
   relay.reset();
   engine->close();
   ending.throw_reason();
@@ -201,29 +166,30 @@ void serve(const NodeConfig& config) {
 void follow(const NodeConfig& config, const std::filesystem::path& path) {
   const StoreSettings settings = follower_settings(config.store, path);
   prepare_process();
-  kj::AsyncIoContext io = kj::setupAsyncIo();
-  kj::Own<kj::ConnectionReceiver> listener = listen_on(config.listen, io);
-  const Address address{config.listen.host, static_cast<std::uint16_t>(listener->getPort())};
-  const Site site{settings, NodeDevices(settings.devices), local_file_system(), warn};
-  for (const std::string& warning : site.devices.warnings()) warn(warning);
+  Fronts fronts(config, settings);
+  const Site site{settings, NodeDevices(settings.devices), local_file_system(), log_warning};
+  for (const std::string& warning : site.devices.warnings()) log_warning(warning);
   KJ_DEFER(if (site.devices.used_gpus()) gpu::drain());
 
   Ending ending;
   ProgressLine line("loaded");
   const auto ready = [&](const ServedVersion& served) {
     line.clear();
-    spdlog::info("node {} is at version {}, on {}, and follows {}", quote(settings.node_name),
-                 served.lineage.version, default_devices(site.devices), printable(path.string()));
-    announce_ready(address);
+    log_info(concat("node ", quote(settings.node_name), " is at version ", served.lineage.version,
+                    ", on ", default_devices(site.devices), ", and follows ",
+                    printable(path.string())));
+    fronts.announce_ready();
   };
   Replica replica(site);
+  fronts.lookout().open([&](AnyCall call) { replica.submit(std::move(call)); }, nullptr);
+  KJ_DEFER(fronts.lookout().close());
   const Tracker tracker(
       site, path, replica,
       {.on_first_load = [&](const Progress& progress) { line.show(progress.done, progress.total); },
        .ready = ready,
-       .inform = [](const std::string& text) { spdlog::info("{}", text); },
+       .inform = log_info,
        .give_up = [&](const Error& reason) { ending.request(reason); }});
-  answer_until_signal({replica, settings}, io, kj::mv(listener), [&] { replica.shut_down(); });
+  fronts.answer_until_signal({replica, settings}, [&] { replica.shut_down(); });
   ending.throw_reason();
 }
 

@@ -20,9 +20,11 @@ std::string devices_of(const Json& table) {
 std::string storage_lines(const Json& storage) {
   const Json& version = storage["checkpoint_version"];
   const Json& error = storage["checkpoint_error"];
+  const Json& age = storage["checkpoint_age_seconds"];
   return concat("storage   durability ", as_string(storage["durability"]), ", ",
                 format_bytes(storage["log_bytes"].get<std::uint64_t>()), " of log\nsaved     ",
-                version.is_null() ? "no checkpoint yet" : concat("version ", version), " in ",
+                version.is_null() ? "no checkpoint yet" : concat("version ", version),
+                age.is_null() ? "" : fmt::format(", {:.0f} s ago,", age.get<double>()), " in ",
                 printable(as_string(storage["checkpoint_dir"])),
                 as_bool(storage["checkpoint_running"]) ? ", and one is running" : "",
                 error.is_null() ? "" : "\nFAILED    " + printable(as_string(error)), "\n");

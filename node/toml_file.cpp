@@ -30,6 +30,44 @@ std::string read_text(const std::filesystem::path& path, const std::string& name
   return text;
 }
 
+// Of the first such word of that line that is in no string.
+bool lower_boolean(std::string& text, std::size_t line) {
+  std::size_t at = 0;
+  for (; line > 1 && at < text.size(); ++at) line -= text[at] == '\n';
+  char open_quote = 0;
+  for (; at < text.size() && text[at] != '\n'; ++at) {
+    const char letter = text[at];
+    if (open_quote == '"' && letter == '\\') ++at;
+    if (letter == open_quote) {
+      open_quote = 0;
+    } else if (open_quote == 0 && (letter == '"' || letter == '\'')) {
+      open_quote = letter;
+    }
+    if (open_quote != 0 || letter != '=') continue;
+    const std::size_t start = std::min(text.size(), text.find_first_not_of(" \t", at + 1));
+    const std::string word = text.substr(
+        start, std::min<std::size_t>(6, text.find_first_of(" \t\r\n,}#", start) - start));
+    const std::string lower = lowercase(word);
+    if (word == lower || (lower != "true" && lower != "false")) continue;
+    text.replace(start, word.size(), lower);
+    return true;
+  }
+  return false;
+}
+
+// TOML knows only true and false. Where the parser stumbles over True or FALSE, it gets another
+// try.
+toml::table parse_leniently(std::string text) {
+  constexpr int kMostTries = 64;
+  for (int tries = 1;; ++tries) {
+    try {
+      return toml::parse(text);
+    } catch (const toml::parse_error& error) {
+      if (tries == kMostTries || !lower_boolean(text, error.source().begin.line)) throw;
+    }
+  }
+}
+
 // Elements of an array add nothing to a path: they are told apart by their own keys.
 Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_t>& lines) {
   if (const toml::table* table = node.as_table()) {
@@ -69,7 +107,7 @@ Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_
 
 TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.string())) {
   try {
-    root_ = convert(toml::parse(read_text(path, name_)), {}, lines_);
+    root_ = convert(parse_leniently(read_text(path, name_)), {}, lines_);
   } catch (const toml::parse_error& error) {
     throw invalid_argument(name_, ":", error.source().begin.line, ": ",
                            printable(error.description()));

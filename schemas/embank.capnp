@@ -3,6 +3,10 @@
 #
 # Connect with two-party Cap'n Proto RPC over TCP. The bootstrap capability is a `Store`.
 #
+# Access. If the node has a token, call `login` first, within ten seconds; other calls may follow it
+# at once. Until then every call gets `unauthorized`, and a message over 8 KiB closes the connection.
+# If the node has a certificate, speak TLS.
+#
 # Numbers. Ids and matrices travel as `Data`: little-endian, row-major, with no padding. An id is an
 # int64, and any value is valid. Every other number is a float32, whatever dtype a table stores,
 # unless a call asks for another `NumberType`.
@@ -18,13 +22,17 @@
 #
 # Sizes. Keep the ids and numbers of one message, in either direction, within `maxPayloadBytes`.
 # A read with a larger reply is refused: split it. A larger change goes through `beginSplit`.
-# A message over 64 MiB, or of more than 512 segments, closes the connection.
+# A list has at most 262,144 elements. A message over 64 MiB, of more than 512 segments, or nested
+# more than 32 deep closes the connection, with an abort that says why. So does any use of the RPC
+# protocol beyond calls of the bootstrap capability.
 #
 # Clusters. Any node takes any call, and routes it for you. The parts of a read then come from the
 # reply's version or a later one. To spare that hop, route calls yourself: see `Routing`.
 #
 # Flow. A node reads no further call from a connection while about 64 MiB of its requests and
-# replies, or 2,048 of its calls, are outstanding. Read replies as they come.
+# replies, or 2,048 of its calls, are outstanding. Read replies as they come. While all connections
+# together hold the node's max_bytes_in_flight, large messages wait, large reads get `busy`, and a
+# connection that holds memory and moves no bytes is closed. At max_connections, an idle one is.
 #
 # Bags. The node deals in rows. A client pools the rows that it pulled, and spreads a bag's gradient
 # over its ids, so a bag is summed in one place whatever the layout.
@@ -149,6 +157,12 @@ interface Store {
       -> (status :Status, fileSize :UInt64, bytes :Data);
   # Up to 8 MiB of a checkpoint's manifest or tensor file. `directory` is the last part of its path.
   # The checkpoint is then not pruned for ten minutes.
+
+  login @24 (token :Text) -> (status :Status, readOnly :Bool);
+  # Holds for this connection. White space round the token is ignored, and a node that has no token
+  # takes any. After a wrong one the connection is of no more use. The read-only token allows hello,
+  # describe, pull, retrieve, contains, scan, pullDense, moreDense and checkpoints, and createTable
+  # for a table that exists.
 }
 
 enum JobState {
@@ -189,6 +203,7 @@ struct Storage {
   checkpointVersion @3 :Int64 = -1;
   checkpointRunning @4 :Bool;
   checkpointError @5 :Text;  # If the latest one failed.
+  checkpointAgeSeconds @6 :Float64 = -1;  # Since that version's was begun. Only the lead knows.
 }
 
 struct Memory {
@@ -308,6 +323,8 @@ enum ErrorKind {
   corruptCheckpoint @9;  # Use another checkpoint.
   outcomeUnknown @10;    # The log or the way to the lead failed. Retry the change, or `resolve` it.
   outdated @11;          # Only with `Routing`: check the context and layout with the lead, and retry.
+  unauthorized @12;      # Call `login` with the right token, on a new connection.
+  busy @13;              # A limit of the node was reached, and the call was not begun. Send it again.
 }
 
 struct Settings {

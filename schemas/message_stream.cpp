@@ -4,21 +4,26 @@
 #include <kj/debug.h>
 
 #include <cstring>
+#include <utility>
 
 namespace embank {
 namespace {
 
 constexpr std::size_t kWord = sizeof(capnp::word);
-constexpr std::size_t kAheadWords = 1024;  // More than the largest segment table.
+constexpr std::size_t kLeastRead = std::size_t{64} << 10;
 constexpr std::uint32_t kMaxSegments = 512;
 
 using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
 
 }  // namespace
 
+void refuse_message(const char* why) {
+  kj::throwFatalException({kj::Exception::Type::FAILED, __FILE__, __LINE__, kj::heapString(why)});
+}
+
 capnp::ReaderOptions reader_options() {
   // Each call of a getter counts against the limit, and some fields are fetched twice.
-  return {.traversalLimitInWords = 2 * kMaxMessageBytes / kWord};
+  return {.traversalLimitInWords = 2 * kMaxMessageBytes / kWord, .nestingLimit = 32};
 }
 
 class PooledMessageStream::Reader final : public capnp::FlatArrayMessageReader {
@@ -36,8 +41,8 @@ class PooledMessageStream::Reader final : public capnp::FlatArrayMessageReader {
   Buffers::iterator entry_;
 };
 
-PooledMessageStream::PooledMessageStream(kj::AsyncIoStream& stream)
-    : stream_(stream), ahead_(kj::heapArray<capnp::word>(kAheadWords)) {}
+PooledMessageStream::PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate)
+    : stream_(stream), gate_(gate), ahead_(kj::heapArray<capnp::word>(kAheadBytes / kWord)) {}
 
 const Array<std::byte>& PooledMessageStream::buffer_of(const void* inside) const {
   const auto after = buffers_->upper_bound(inside);
@@ -52,67 +57,107 @@ std::size_t PooledMessageStream::expected_bytes() const {
   if (ahead_bytes_ < kWord) return 0;
   std::uint32_t last_segment = 0;
   std::memcpy(&last_segment, ahead_.begin(), sizeof last_segment);
-  KJ_REQUIRE(last_segment < kMaxSegments, "the message has too many segments");
+  if (last_segment >= kMaxSegments) refuse_message("a message may have at most 512 segments");
   if (ahead_bytes_ < (last_segment + 3) / 2 * kWord) return 0;
   const std::size_t bytes =
       capnp::expectedSizeInWordsFromPrefix(kj::arrayPtr(ahead_.begin(), ahead_bytes_ / kWord)) *
       kWord;
-  KJ_REQUIRE(bytes <= kMaxMessageBytes, "the message is larger than 64 MiB");
+  if (bytes > kMaxMessageBytes) refuse_message("a message may have at most 64 MiB");
   return bytes;
 }
 
 kj::Promise<MaybeMessage> PooledMessageStream::tryReadMessage(kj::ArrayPtr<kj::AutoCloseFd>,
                                                               capnp::ReaderOptions options,
                                                               kj::ArrayPtr<capnp::word>) {
-  if (gate_) {
-    KJ_IF_MAYBE (closed, gate_()) {
-      return closed->then([this, options] { return tryReadMessage(nullptr, options, nullptr); });
-    }
-  }
-  if (const std::size_t bytes = expected_bytes()) return read_body(bytes, options);
-  auto room = ahead_.asBytes().slice(ahead_bytes_, kAheadWords * kWord);
-  return stream_.tryRead(room.begin(), 1, room.size())
-      .then([this, options](std::size_t count) -> kj::Promise<MaybeMessage> {
-        if (count == 0) return MaybeMessage(nullptr);
-        ahead_bytes_ += count;
-        return tryReadMessage(nullptr, options, nullptr);
+  options_ = options;
+  if (gate_ == nullptr) return read_message();
+  return kj::evalNow([this] { return read_message(); })
+      .catch_([this](kj::Exception&& failure) -> MaybeMessage {
+        gate_->after_failure(failure);
+        kj::throwFatalException(kj::mv(failure));
       });
 }
 
-kj::Promise<MaybeMessage> PooledMessageStream::read_body(std::size_t bytes,
-                                                         capnp::ReaderOptions options) {
-  const auto buffer = Array<std::byte>::uninitialized(bytes);
+kj::Promise<MaybeMessage> PooledMessageStream::read_message() {
+  if (gate_ != nullptr) {
+    KJ_IF_MAYBE (closed, gate_->before_message()) {
+      return closed->then([this] { return read_message(); });
+    }
+  }
+  const std::size_t bytes = expected_bytes();
+  if (bytes > kAheadBytes || (bytes > 0 && bytes <= ahead_bytes_)) return read_body(bytes);
+  auto room = ahead_.asBytes().slice(ahead_bytes_, kAheadBytes);
+  return stream_.tryRead(room.begin(), 1, room.size())
+      .then([this](std::size_t count) -> kj::Promise<MaybeMessage> {
+        if (count == 0) return MaybeMessage(nullptr);
+        ahead_bytes_ += count;
+        bytes_read_ += count;
+        return read_message();
+      });
+}
+
+kj::Promise<MaybeMessage> PooledMessageStream::read_body(std::size_t bytes) {
   const std::size_t here = std::min(bytes, ahead_bytes_);
+  const auto buffer = Array<std::byte>::uninitialized(here);
   std::memcpy(buffer.data(), ahead_.begin(), here);
   ahead_bytes_ -= here;
   std::memmove(ahead_.asBytes().begin(), ahead_.asBytes().begin() + here, ahead_bytes_);
+  return read_rest(buffer, here, bytes);
+}
 
-  auto message = [this, buffer, options] {
-    return MaybeMessage(
-        capnp::MessageReaderAndFds{kj::heap<Reader>(buffer, buffers_, options), nullptr});
-  };
-  if (here == bytes) return message();
-  return stream_.read(buffer.data() + here, bytes - here).then(kj::mv(message));
+kj::Promise<MaybeMessage> PooledMessageStream::read_rest(Array<std::byte> buffer,
+                                                         std::size_t received, std::size_t bytes) {
+  if (received == bytes) return message_in(buffer);
+  if (received == buffer.size()) {
+    kj::Promise<std::size_t> room = gate_ != nullptr ? gate_->room_for(bytes, received) : bytes;
+    return room.then([this, full = std::move(buffer), bytes](std::size_t size) mutable {
+      const Array<std::byte> start = std::exchange(full, {});
+      const auto larger = Array<std::byte>::uninitialized(size);
+      std::ranges::copy(start, larger.data());
+      return read_rest(larger, start.size(), bytes);
+    });
+  }
+  // Not all at once, so that a slow sender can be told from one that has stopped.
+  const std::size_t room = buffer.size() - received;
+  return stream_.read(buffer.data() + received, std::min(room, kLeastRead), room)
+      .then([this, buffer, received, bytes](std::size_t count) mutable {
+        bytes_read_ += count;
+        return read_rest(std::exchange(buffer, {}), received + count, bytes);
+      });
+}
+
+MaybeMessage PooledMessageStream::message_in(const Array<std::byte>& buffer) {
+  auto reader = kj::heap<Reader>(buffer, buffers_, options_);
+  if (gate_ != nullptr) gate_->after_message(*reader, buffer.size());
+  return capnp::MessageReaderAndFds{kj::mv(reader), nullptr};
 }
 
 kj::Promise<void> PooledMessageStream::writeMessage(
     kj::ArrayPtr<const int>, kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>> segments) {
-  return counting(capnp::writeMessage(stream_, segments), 1);
+  return counting(capnp::writeMessage(stream_, segments), 1,
+                  capnp::computeSerializedSizeInWords(segments) * kWord);
 }
 
 kj::Promise<void> PooledMessageStream::writeMessages(
     kj::ArrayPtr<kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>> messages) {
-  return counting(capnp::writeMessages(stream_, messages), messages.size());
+  std::size_t words = 0;
+  for (const auto& segments : messages) words += capnp::computeSerializedSizeInWords(segments);
+  return counting(capnp::writeMessages(stream_, messages), messages.size(), words * kWord);
 }
 
-kj::Promise<void> PooledMessageStream::counting(kj::Promise<void> write, std::size_t messages) {
-  return write.then([this, messages] { count_written(messages); },
-                    [this](kj::Exception&& failure) {
-                      // No later message is written either.
-                      for (auto& watcher : write_watchers_) watcher.second->reject(kj::cp(failure));
-                      write_watchers_.clear();
-                      kj::throwFatalException(kj::mv(failure));
-                    });
+kj::Promise<void> PooledMessageStream::counting(kj::Promise<void> write, std::size_t messages,
+                                                std::size_t bytes) {
+  return write.then(
+      [this, messages, bytes] {
+        if (gate_ != nullptr) gate_->after_write(bytes);
+        count_written(messages);
+      },
+      [this](kj::Exception&& failure) {
+        // No later message is written either.
+        for (auto& watcher : write_watchers_) watcher.second->reject(kj::cp(failure));
+        write_watchers_.clear();
+        kj::throwFatalException(kj::mv(failure));
+      });
 }
 
 void PooledMessageStream::count_written(std::size_t messages) {

@@ -3,7 +3,6 @@
 #include <capnp/serialize-async.h>
 
 #include <deque>
-#include <functional>
 #include <map>
 
 #include "embank/array.h"
@@ -14,11 +13,31 @@ inline constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 20;
 
 capnp::ReaderOptions reader_options();
 
+// Throws what closes the connection, with an abort that has this text.
+[[noreturn]] void refuse_message(const char* why);
+
 // Cap'n Proto's standard framing, read into pooled buffers that can outlive their message. Rows
 // then go from the socket to a shard, or to the user, with no copy and no page faults.
 class PooledMessageStream final : public capnp::MessageStream {
  public:
-  explicit PooledMessageStream(kj::AsyncIoStream& stream);
+  // A message up to this size needs no room from the gate.
+  static constexpr std::size_t kAheadBytes = std::size_t{8} << 10;
+
+  // Decides what a node reads, and when. What it throws ends the connection.
+  class Gate {
+   public:
+    virtual ~Gate() noexcept(false) = default;
+    // It is asked again after any promise that it gives.
+    virtual kj::Maybe<kj::Promise<void>> before_message() = 0;
+    // How large a buffer to read a message of that size into, once `received` of it are here. It
+    // must be more than that.
+    virtual kj::Promise<std::size_t> room_for(std::size_t bytes, std::size_t received) = 0;
+    virtual void after_message(capnp::MessageReader& message, std::size_t bytes) = 0;
+    virtual void after_write(std::size_t bytes) = 0;
+    virtual void after_failure(const kj::Exception& failure) = 0;
+  };
+
+  explicit PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate = nullptr);
 
   // The whole buffer of the live message that `inside` points into.
   const Array<std::byte>& buffer_of(const void* inside) const;
@@ -26,9 +45,8 @@ class PooledMessageStream final : public capnp::MessageStream {
   // Resolves once that many more messages have been written.
   kj::Promise<void> when_written(std::size_t messages);
 
-  // It is asked before each message is read, and again after any promise that it gives.
-  using Gate = std::function<kj::Maybe<kj::Promise<void>>()>;
-  void set_gate(Gate gate) { gate_ = std::move(gate); }
+  // With those of a message that has not all arrived.
+  std::uint64_t bytes_read() const { return bytes_read_; }
 
   kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> tryReadMessage(
       kj::ArrayPtr<kj::AutoCloseFd> fds, capnp::ReaderOptions options,
@@ -43,16 +61,22 @@ class PooledMessageStream final : public capnp::MessageStream {
 
  private:
   using Buffers = std::map<const void*, Array<std::byte>>;
+  using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
   class Reader;
 
   std::size_t expected_bytes() const;
-  kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> read_body(std::size_t bytes,
-                                                               capnp::ReaderOptions options);
-  kj::Promise<void> counting(kj::Promise<void> write, std::size_t messages);
+  kj::Promise<MaybeMessage> read_message();
+  kj::Promise<MaybeMessage> read_body(std::size_t bytes);
+  kj::Promise<MaybeMessage> read_rest(Array<std::byte> buffer, std::size_t received,
+                                      std::size_t bytes);
+  MaybeMessage message_in(const Array<std::byte>& buffer);
+  kj::Promise<void> counting(kj::Promise<void> write, std::size_t messages, std::size_t bytes);
   void count_written(std::size_t messages);
 
   kj::AsyncIoStream& stream_;
-  Gate gate_;
+  Gate* gate_;
+  capnp::ReaderOptions options_;
+  std::uint64_t bytes_read_ = 0;
   // Small messages are read ahead into this, several with one system call.
   kj::Array<capnp::word> ahead_;
   std::size_t ahead_bytes_ = 0;

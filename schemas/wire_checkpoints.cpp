@@ -33,12 +33,18 @@ void write(schema::Storage::Builder to, const StorageStatus& storage) {
   to.setCheckpointVersion(or_minus_one(storage.checkpoint_version));
   to.setCheckpointRunning(storage.checkpoint_running);
   to.setCheckpointError(text(storage.checkpoint_error));
+  to.setCheckpointAgeSeconds(storage.checkpoint_age_seconds.value_or(-1));
 }
 
 StorageStatus read(schema::Storage::Reader from) {
-  return {read(from.getDurability()),    from.getLogBytes(),
-          read(from.getCheckpointDir()), unless_negative(from.getCheckpointVersion()),
-          from.getCheckpointRunning(),   read(from.getCheckpointError())};
+  const double age = from.getCheckpointAgeSeconds();
+  return {read(from.getDurability()),
+          from.getLogBytes(),
+          read(from.getCheckpointDir()),
+          unless_negative(from.getCheckpointVersion()),
+          from.getCheckpointRunning(),
+          read(from.getCheckpointError()),
+          age >= 0 ? std::optional(age) : std::nullopt};
 }
 
 void write(schema::Follower::Builder to, const FollowerStatus& follower) {

@@ -133,11 +133,7 @@ void answer(const ServedVersion& served, const Change& request, Outcome& reply) 
     throw table_error(wanted.name, "it is not in checkpoint ", printable(served.name),
                       ", and a read-only follower cannot create it");
   }
-  const TableSpec& stored = table->info.spec;
-  const auto conflict = wanted.imported   ? import_conflict(wanted, stored)
-                        : stored.imported ? import_conflict(stored, wanted)
-                                          : spec_conflict(stored, wanted);
-  if (conflict) throw table_error(wanted.name, "it exists with another spec: its ", *conflict);
+  check_same_table(table->info.spec, wanted);
   reply.version = served.lineage.version;
   reply.table = std::make_shared<TableInfo>(table->info);
 }

@@ -1,21 +1,11 @@
 #include "node/follower/replica.h"
 
-#include <ctime>
-
 #include "actors/store_state.h"
+#include "core/wall_time.h"
 #include "node/follower/answers.h"
 
 namespace embank {
 namespace {
-
-// `created` is ISO 8601, in UTC.
-double seconds_since(const std::string& created) {
-  std::tm parts{};
-  if (strptime(created.c_str(), "%FT%T", &parts) == nullptr) return 0;
-  const auto age =
-      std::chrono::system_clock::now() - std::chrono::system_clock::from_time_t(timegm(&parts));
-  return std::max(0.0, std::chrono::duration<double>(age).count());
-}
 
 Version min_version_of(const AnyCall& call) {
   if (const auto* const read = std::get_if<CallPtr<Read>>(&call)) {

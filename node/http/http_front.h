@@ -17,6 +17,8 @@ struct NodeView {
   std::function<Description()> own_share;
   // With the other nodes of a cluster, and their shards.
   std::function<Description()> whole_store;
+  // Oldest first. It also throws if the store keeps none.
+  std::function<std::vector<CheckpointInfo>()> checkpoints;
 };
 
 // They must outlive the front.

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from embank import _native
@@ -27,9 +27,13 @@ class Remote:
     rank: int | None
     timeout: float
     wire_dtype: str = "float32"
+    token: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
 
     def connect(self) -> _native.Client:
-        return _native.connect(self.addresses, self.rank, self.timeout, self.wire_dtype)
+        return _native.connect(
+            self.addresses, self.rank, self.timeout, self.wire_dtype, self.token, self.ca_file
+        )
 
     def __str__(self) -> str:
         return "at " + ", ".join(self.addresses)

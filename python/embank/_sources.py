@@ -13,12 +13,6 @@ from embank._store import Store
 from embank.errors import InvalidArgumentError
 
 
-def _refuse_given(because: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise InvalidArgumentError(f"{name} is not available in this release, which {because}")
-
-
 def open(
     path: str | os.PathLike[str] | None = None,
     *,
@@ -75,12 +69,16 @@ def connect(
     """A client of the node at "HOST:PORT", or of the first in a list that answers.
 
     Sync mode needs a `rank`; under torch.distributed it defaults to the process's. `timeout` bounds
-    each call, this one too, in seconds and with retries. `token` and `ca_file` are reserved.
+    each call, this one too, in seconds and with retries.
+
+    `token` defaults to $EMBANK_TOKEN, or to what the file $EMBANK_TOKEN_FILE holds. With a
+    `ca_file`, by default $EMBANK_CA_FILE, the client speaks TLS and trusts that file's authorities.
 
     With a `wire_dtype` of "bfloat16" or "float16", pulled rows and the tables' gradients are
     rounded to that type on the way, which halves their bytes. The caller still sees float32.
     """
-    _refuse_given("has no authentication or TLS", token=token, ca_file=ca_file)
+    if not isinstance(token, str | None):
+        raise InvalidArgumentError(f"token must be a text, not of type {type(token).__name__}")
     several = isinstance(address, Iterable) and not isinstance(address, str)
     addresses = tuple(address) if several else (address,)
     if not all(isinstance(one, str) and one.isascii() for one in addresses):
@@ -90,5 +88,7 @@ def connect(
         _distributed_rank() if rank is None else as_count(rank, "rank", 2**32),
         as_number(timeout, "timeout"),
         str(dtype_name(wire_dtype)).encode(errors="replace").decode(),
+        token and token.encode(errors="replace").decode(),
+        None if ca_file is None else os.path.abspath(as_path(ca_file, "ca_file")),
     )
     return Store(Handle(remote.connect(), remote))

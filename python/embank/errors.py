@@ -75,7 +75,7 @@ class CorruptCheckpointError(Error):
 
 
 class UnauthorizedError(Error):
-    """Reserved: this release has no tokens."""
+    """Give the right token, or the right `ca_file`. Nothing changed."""
 
 
 # By the numbers of embank::ErrorKind.
@@ -88,6 +88,7 @@ _KINDS: dict[int, type[Error]] = {
     6: TimeoutError,
     7: RolledBackError,
     9: CorruptCheckpointError,
+    12: UnauthorizedError,
 }
 
 

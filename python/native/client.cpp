@@ -364,13 +364,16 @@ void bind_client(nb::module_& module) {
   module.def(
       "connect",
       [](const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
-         double timeout, const std::string& wire_dtype) {
+         double timeout, const std::string& wire_dtype, const std::optional<std::string>& token,
+         const std::optional<std::filesystem::path>& ca_file) {
         ClientOptions options = client_options(timeout, rank);
         options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
+        options.token = token;
+        options.ca_file = ca_file;
         return Client(Store::connect(addresses, std::move(options)));
       },
-      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"),
-      nb::arg("wire_dtype") = "float32", released);
+      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), nb::arg("wire_dtype"),
+      nb::arg("token").none(), nb::arg("ca_file").none(), released);
 }
 
 }  // namespace embank::python

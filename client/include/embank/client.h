@@ -73,6 +73,11 @@ struct ClientOptions {
   const Accelerator* accelerator = nullptr;
   // How pulled rows and the tables' summed gradients travel over RPC.
   DType wire_dtype = DType::float32;
+  // Default: $EMBANK_TOKEN, or what the file $EMBANK_TOKEN_FILE holds. Empty for none.
+  std::optional<std::string> token;
+  // Speak TLS, and trust the authorities of this PEM file. Default: $EMBANK_CA_FILE. Empty for
+  // none.
+  std::optional<std::string> ca_file;
 };
 
 // Ids of one table: a row for each, or with `offsets`, a pooled row for each bag.

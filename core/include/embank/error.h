@@ -21,7 +21,9 @@ enum class ErrorKind : std::uint8_t {
   unknown_client,        // Between node and client library only: the node forgot this client.
   corrupt_checkpoint,  // A checkpoint or the log is damaged. Use another; the text names the file.
   outcome_unknown,     // Between node and client library only: it becomes an UnknownOutcome.
-  outdated,  // Between node and client library only: ask the lead, and send the call again.
+  outdated,      // Between node and client library only: ask the lead, and send the call again.
+  unauthorized,  // Give the right token, or the right ca_file. Nothing changed.
+  busy,  // Between node and client library only: a limit was reached, so send the call again.
 };
 
 // Every failure that embank reports. The text names the cause, and the table, id or node.

@@ -1,0 +1,11 @@
+// The times that checkpoints record: ISO 8601, in UTC.
+#pragma once
+
+#include <string>
+
+namespace embank {
+
+// Never negative, and 0 for a text that is no such time.
+double seconds_since(const std::string& time);
+
+}  // namespace embank

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "actors/call.h"
+#include "client/transport.h"
+
+namespace embank {
+
+// Hands a request to `submit`, and waits for its reply. Throws its Error, or NoAnswer.
+template <class Request, class Submit>
+typename Request::Reply call_and_wait(const Request& request, const CallContext& context,
+                                      Submit submit) {
+  struct Completion {
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool done = false;
+  };
+  const auto call = std::make_shared<Call<Request>>();
+  const auto completion = std::make_shared<Completion>();
+  call->request = request;
+  call->seen = context.seen;
+  call->deadline = Clock::now() + context.deadline.time_for_node();
+  call->on_done = [completion] {
+    const std::lock_guard lock(completion->mutex);
+    completion->done = true;
+    completion->changed.notify_one();
+  };
+  submit(call);
+  try {
+    std::unique_lock lock(completion->mutex);
+    if (!context.deadline.wait(completion->changed, lock, [&] { return completion->done; })) {
+      throw NoAnswer(ErrorKind::timeout,
+                     concat("the store did not finish the call within ",
+                            context.deadline.timeout_seconds(), " s"),
+                     true);
+    }
+  } catch (...) {
+    call->abandon();
+    throw;
+  }
+  if (const std::optional<Error>& error = call->error()) throw Error(*error);
+  return std::move(call->reply);
+}
+
+}  // namespace embank

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <kj/async.h>
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace embank {
+
+// The memory that all connections hold together: messages on their way, calls in progress and
+// replies that are not yet written. Once it is used up, one connection at a time may go on, so that
+// those which each hold half a message cannot all wait for each other. For one thread.
+class FlightBudget {
+ public:
+  using Holder = const void*;
+
+  explicit FlightBudget(std::uint64_t limit) : limit_(limit) {}
+
+  std::uint64_t limit() const { return limit_; }
+  std::uint64_t used() const { return used_; }
+
+  // Whether the holder may take more.
+  bool admits(Holder holder) {
+    if (used_ >= limit_ && favoured_ == nullptr) favoured_ = holder;
+    const bool is_admitted = used_ < limit_ || favoured_ == holder;
+    was_short_ = was_short_ || !is_admitted;
+    return is_admitted;
+  }
+
+  // Whether anybody was turned away since this was last asked, or still waits.
+  bool was_short() {
+    std::erase_if(waiters_, [](auto& waiter) { return !waiter->isWaiting(); });
+    return std::exchange(was_short_, false) || !waiters_.empty();
+  }
+
+  void take(std::uint64_t bytes) { used_ += bytes; }
+
+  void give_back(std::uint64_t bytes) {
+    used_ -= bytes;
+    if (used_ < limit_) wake();
+  }
+
+  // The holder has given back all but a trifle.
+  void dismiss(Holder holder) {
+    if (favoured_ != holder) return;
+    favoured_ = nullptr;
+    wake();
+  }
+
+  // Resolves when it is worth asking again.
+  kj::Promise<void> when_changed() {
+    auto pair = kj::newPromiseAndFulfiller<void>();
+    waiters_.push_back(kj::mv(pair.fulfiller));
+    return kj::mv(pair.promise);
+  }
+
+ private:
+  void wake() {
+    for (auto& waiter : waiters_) waiter->fulfill();
+    waiters_.clear();
+  }
+
+  std::uint64_t limit_;
+  std::uint64_t used_ = 0;
+  Holder favoured_ = nullptr;
+  bool was_short_ = false;
+  std::vector<kj::Own<kj::PromiseFulfiller<void>>> waiters_;
+};
+
+}  // namespace embank

@@ -1,0 +1,72 @@
+#include "node/fronts.h"
+
+#include <kj/async-unix.h>
+
+#include <iostream>
+
+#include "node/logging.h"
+#include "node/process.h"
+#include "node/rpc_front.h"
+
+namespace embank {
+namespace {
+
+// KJ would write its own lines to standard error, as many as a client makes it.
+class LibraryLog final : public kj::ExceptionCallback {
+ public:
+  void logMessage(kj::LogSeverity, const char*, int, int, kj::String&& text) override {
+    if (const auto line = lines_.pass(concat("RPC: ", printable(text.cStr())))) log_warning(*line);
+  }
+
+ private:
+  RareWarning lines_;
+};
+
+}  // namespace
+
+Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
+    : config_(config),
+      listener_(listen_on(config.listen, io_)),
+      address_{config.listen.host, static_cast<std::uint16_t>(listener_->getPort())} {
+  const AccessConfig& access = config.access;
+  if (access.clients_speak_tls()) tls_.emplace(Tls::Role::server, access.tls);
+  if (!config.http) return;
+  http_.emplace(*config.http, HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr,
+                                        traffic_, lookout_.view()});
+  log_info(concat("status page on ", tls_ ? "https://" : "http://",
+                  Address{config.http->host, http_->port()}.to_string(), "/"));
+}
+
+void Fronts::announce_ready() const {
+  std::cout << "ready on " + address_.to_string() + "\n" << std::flush;
+  tell_service_manager("READY=1");
+}
+
+void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& shut_down) {
+  LibraryLog library_log;
+  const std::uint64_t connections = affordable_connections(config_.max_connections);
+  if (connections < std::min<std::uint64_t>(config_.max_connections, 2048)) {
+    log_warning(concat("the limit on open files leaves room for only ", connections,
+                       " connections: raise it, as with ulimit -n"));
+  }
+  kj::Timer& timer = io_.provider->getTimer();
+  Commons commons(config_.access.tokens, config_.max_bytes_in_flight, traffic_, timer, log_warning,
+                  log_info);
+  KJ_DEFER(io_.waitScope.cancelAllDetached());
+  RpcFront front(node, commons, tls_ ? &*tls_ : nullptr, connections);
+  io_.unixEventPort.onSignal(SIGTERM)
+      .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
+      .ignoreResult()
+      .exclusiveJoin(front.accept_from(*listener_))
+      .wait(io_.waitScope);
+
+  log_info("shutting down");
+  tell_service_manager("STOPPING=1");
+  lookout_.close();
+  listener_ = nullptr;
+  shut_down();
+  // Time for the answers to calls in flight, so that their clients know the outcome.
+  timer.afterDelay(200 * kj::MILLISECONDS).wait(io_.waitScope);
+}
+
+}  // namespace embank

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <kj/async-io.h>
+
+#include "client/tls.h"
+#include "node/config.h"
+#include "node/lookout.h"
+#include "node/rpc_service.h"
+
+namespace embank {
+
+// A node's ports for clients and for HTTP, and the event loop of the calling thread. HTTP is served
+// from the start, so that probes are answered while the store is loaded.
+class Fronts {
+ public:
+  // Throws Error if it cannot listen. The arguments must outlive it.
+  Fronts(const NodeConfig& config, const StoreSettings& settings);
+
+  const Address& address() const { return address_; }
+  Lookout& lookout() { return lookout_; }
+
+  // On any thread.
+  void announce_ready() const;
+
+  // Serves clients until SIGTERM or SIGINT. `shut_down` ends the calls that wait.
+  void answer_until_signal(NodeParts node, const std::function<void()>& shut_down);
+
+ private:
+  const NodeConfig& config_;
+  kj::AsyncIoContext io_ = kj::setupAsyncIo();
+  std::optional<Tls> tls_;
+  kj::Own<kj::ConnectionReceiver> listener_;
+  Address address_;
+  Traffic traffic_;
+  Lookout lookout_;
+  std::optional<HttpFront> http_;
+};
+
+}  // namespace embank

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <mutex>
+
+#include "actors/call.h"
+#include "node/http/http_front.h"
+
+namespace embank {
+
+class Transport;
+
+// Answers the HTTP front's questions, from before the store is loaded until after it has stopped.
+// Safe for many threads.
+class Lookout {
+ public:
+  using Submit = std::function<void(AnyCall)>;
+
+  // `router` reaches the nodes of a cluster, and is null for a node that is alone.
+  void open(Submit submit, std::shared_ptr<Transport> router);
+  // Once this returns, `submit` is no longer called.
+  void close();
+
+  NodeView view();
+
+ private:
+  template <class Request>
+  typename Request::Reply ask_here(const Request& request);
+  template <class Request>
+  typename Request::Reply ask_store(const Request& request);
+
+  std::mutex mutex_;
+  Submit submit_;
+  std::shared_ptr<Transport> router_;
+  const char* why_closed_ = "the store is being loaded";
+};
+
+}  // namespace embank

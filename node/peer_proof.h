@@ -1,0 +1,20 @@
+// How two nodes show each other that they have the same token, without sending it:
+//
+//   member: a greeting and a random challenge
+//   lead:   a random challenge
+//   member: HMAC-SHA256 of "member" and both challenges, keyed by the token
+//   lead:   the same of "lead", or zeros if the member's was wrong
+#pragma once
+
+#include <kj/async-io.h>
+
+#include <string>
+
+namespace embank {
+
+// These give false if the other has another token, and break if it is no embank node. The
+// arguments must outlive the promise.
+kj::Promise<bool> prove_as_member(kj::AsyncIoStream& stream, const std::string& token);
+kj::Promise<bool> prove_as_lead(kj::AsyncIoStream& stream, const std::string& token);
+
+}  // namespace embank
