@@ -156,12 +156,12 @@ class PeerLink::Impl {
       lock.unlock();
       bool linked = false;
       const std::optional<Error> problem = failure_of([&] { linked = call(caller, lead); });
-      if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
       if (problem && problem->kind() == ErrorKind::unauthorized) {
         take_refusal(*problem);
       } else if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
         warn_once(concat("the lead's peer port is out of reach: ", problem->what()));
       }
+      if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
       lock.lock();
       if (linked) {
         changed_.wait(lock, [&] { return stopping_ || !peers_[kLeadNode]; });

@@ -34,13 +34,13 @@ ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
       who_(remote_address(*socket_)),
       refusal_(std::move(refusal)),
       rights_(refusal_ ? Rights::none : commons.tokens.rights_of("")),
-      account_(std::make_shared<Account>(Account{commons})),
+      account_(std::make_shared<Account>(commons)),
       messages_(*socket_, this),
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
       keeping_(*this) {}
 
 ClientLink::~ClientLink() noexcept(false) {
-  account_->give_back(commons_.budget, incoming_ + backlog_);
+  account_->give_back(account_->own, incoming_ + backlog_);
 }
 
 void ClientLink::log_in(std::string_view token) {
@@ -55,37 +55,34 @@ Error ClientLink::refusal() const {
       Error(ErrorKind::unauthorized, "the node needs a token, and none was given"));
 }
 
-void ClientLink::Account::take(FlightBudget& budget, std::uint64_t bytes) {
-  held += bytes;
-  budget.take(bytes);
-  commons.traffic.bytes_in_flight.add(bytes);
+void ClientLink::Account::take(FlightBudget::Share& share, std::uint64_t bytes) {
+  share.take(bytes);
+  traffic.bytes_in_flight.add(bytes);
 }
 
-void ClientLink::Account::give_back(FlightBudget& budget, std::uint64_t bytes) {
-  held -= bytes;
-  budget.give_back(bytes);
-  commons.traffic.bytes_in_flight.subtract(bytes);
-  if (held > 0) return;
-  commons.budget.dismiss(this);
-  commons.relay_budget.dismiss(this);
+void ClientLink::Account::give_back(FlightBudget::Share& share, std::uint64_t bytes) {
+  share.give_back(bytes);
+  traffic.bytes_in_flight.subtract(bytes);
 }
 
 ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_relayed) {
   const bool is_call = use != Use::gathered;
-  if (is_call) bytes = std::max(bytes, kLeastCharge);
-  FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
-  const std::uint64_t in_call = is_call ? bytes : 0;
-  const std::uint64_t in_change = use == Use::change ? bytes : 0;
+  const bool is_change = use == Use::change || use == Use::round;
+  const std::uint64_t in_call = is_call ? std::max(bytes, kLeastCharge) : 0;
+  const std::uint64_t held = use == Use::round ? 0 : std::max(bytes, in_call);
+  FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
   last_call_ = commons_.timer.now();
-  account_->take(budget, bytes);
+  account_->take(share, held);
   account_->in_calls += in_call;
-  account_->in_changes += in_change;
   account_->calls += is_call;
-  return {account_.get(), [account = account_, &budget, bytes, in_call, in_change](const void*) {
-            account->give_back(budget, bytes);
+  account_->in_changes += is_change ? held : 0;
+  account_->changes += is_change;
+  return {account_.get(), [=, account = account_, &share](const void*) {
+            account->give_back(share, held);
             account->in_calls -= in_call;
-            account->in_changes -= in_change;
-            account->calls -= in_call > 0;
+            account->calls -= is_call;
+            account->in_changes -= is_change ? held : 0;
+            account->changes -= is_change;
             if (account->reader.get() == nullptr || account->is_overdrawn()) return;
             account->reader->fulfill();
             account->reader = nullptr;
@@ -93,18 +90,19 @@ ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_rela
 }
 
 void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
-  FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
+  FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
   // The message itself has been let in already.
-  if (account_->held - incoming_ + bytes <= kAllowance || budget.admits(account_.get())) return;
-  const std::string text = concat("calls in progress hold ", format_bytes(budget.used()),
-                                  ", and max_bytes_in_flight is ", format_bytes(budget.limit()));
+  if (account_->held() - incoming_ + bytes <= kAllowance || share.may_grow()) return;
+  const std::string text =
+      concat("calls in progress hold ", format_bytes(share.budget().used()),
+             ", and max_bytes_in_flight is ", format_bytes(share.budget().limit()));
   commons_.note(Traffic::busy, concat("asked ", who_, " to try again: ", text));
   throw Error(ErrorKind::busy, "the node is busy: " + text);
 }
 
 void ClientLink::resize(std::uint64_t& share, std::uint64_t bytes) {
-  if (bytes > share) account_->take(commons_.budget, bytes - share);
-  if (bytes < share) account_->give_back(commons_.budget, share - bytes);
+  if (bytes > share) account_->take(account_->own, bytes - share);
+  if (bytes < share) account_->give_back(account_->own, share - bytes);
   share = bytes;
 }
 
@@ -125,8 +123,8 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
   if (is_clogged()) {
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
   }
-  if (account_->held > kAllowance && (account_->calls > 1 || backlog_ > 0) &&
-      !commons_.budget.admits(account_.get())) {
+  if (account_->own.bytes() > kAllowance && (account_->calls > 1 || backlog_ > 0) &&
+      !account_->own.may_grow()) {
     // Its own calls may end, and its replies be read, while the others hold on.
     return when_budget_changes().exclusiveJoin(commons_.timer.afterDelay(20 * kj::MILLISECONDS));
   }
@@ -140,12 +138,12 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
   if (rights_ == Rights::none)
     refuse_message("a message may have at most 8 KiB until login has succeeded");
   constexpr std::size_t kFirstRoom = std::size_t{64} << 10;
-  FlightBudget& budget = commons_.budget;
+  const FlightBudget& budget = commons_.budget;
   const bool is_plentiful = budget.used() + bytes <= budget.limit() / 8;
   const std::size_t room =
       is_plentiful ? bytes : std::min(bytes, std::max(kFirstRoom, 4 * received));
   awaits_budget_ = false;
-  if (account_->held - incoming_ + room > kAllowance && !budget.admits(account_.get())) {
+  if (account_->own.bytes() - incoming_ + room > kAllowance && !account_->own.may_grow()) {
     return when_budget_changes().then(
         [this, bytes, received] { return room_for(bytes, received); });
   }
@@ -198,7 +196,7 @@ void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
 
 ClientLink::Health ClientLink::check_health() {
   count_backlog();
-  if (account_->held == 0) {
+  if (account_->held() == 0 && !account_->is_overdrawn()) {
     stalled_checks_ = 0;
     return {};
   }
@@ -210,22 +208,24 @@ ClientLink::Health ClientLink::check_health() {
   const bool is_read = !awaits_budget_ && !account_->is_overdrawn() && !has_unsent_replies();
   if (info.tcpi_state > kEstablished && !is_read) return {.is_gone = true};
 
-  const std::uint64_t to_free = account_->held - account_->in_changes;
+  const std::uint64_t to_free = account_->held() - account_->in_changes;
   const std::uint64_t moved = messages_.bytes_read() + info.tcpi_bytes_acked;
-  const bool waits_for_us =
-      awaits_budget_ && !has_unsent_replies() && account_->in_calls == account_->in_changes;
-  if (to_free == 0 || waits_for_us ||
-      moved - moved_bytes_ >= std::max(to_free / 64, kLeastCharge)) {
+  // Its time starts anew once it has the room that it waited for.
+  const bool waits =
+      awaits_budget_ && !has_unsent_replies() && account_->calls == account_->changes;
+  const bool got_room = std::exchange(was_waiting_, waits) && !waits;
+  if (to_free == 0 || got_room || moved - moved_bytes_ >= std::max(to_free / 64, kLeastCharge)) {
     moved_bytes_ = moved;
     stalled_checks_ = 0;
   } else {
     ++stalled_checks_;
   }
-  return {.stalled_bytes = stalled_checks_ >= kChecksUntilStalled ? to_free : 0};
+  return {.stalled_bytes = stalled_checks_ >= kChecksUntilStalled ? to_free : 0,
+          .waits_for_room = waits};
 }
 
 std::optional<kj::TimePoint> ClientLink::last_active() const {
-  return account_->in_changes > 0 ? commons_.timer.now() : last_call_;
+  return account_->changes > 0 ? commons_.timer.now() : last_call_;
 }
 
 }  // namespace embank

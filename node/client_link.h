@@ -39,6 +39,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   enum class Use : std::uint8_t {
     read,      // A call in progress, or its reply.
     change,    // The same, but closing the connection would not free it.
+    round,     // A push that waits for others, and so must leave them the node's budget.
     gathered,  // What the connection keeps between calls.
   };
   Charge charge(std::uint64_t bytes, Use use, bool is_relayed = false);
@@ -55,6 +56,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   struct Health {
     bool is_gone = false;
     std::uint64_t stalled_bytes = 0;  // What it has held for a while, and moved hardly any bytes.
+    bool waits_for_room = false;      // Then that may not be its fault.
   };
   // Call it about twice a second.
   Health check_health();
@@ -67,14 +69,20 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   struct Account {
     // One call, however large, leaves the socket being read, so that its end is seen at once.
     bool is_overdrawn() const { return in_calls > kBudget && calls > 1; }
-    void take(FlightBudget& budget, std::uint64_t bytes);
-    void give_back(FlightBudget& budget, std::uint64_t bytes);
 
-    Commons& commons;
-    std::uint64_t held = 0;  // Of both budgets.
+    explicit Account(Commons& commons)
+        : own(commons.budget), relayed(commons.relay_budget), traffic(commons.traffic) {}
+    std::uint64_t held() const { return own.bytes() + relayed.bytes(); }
+    void take(FlightBudget::Share& share, std::uint64_t bytes);
+    void give_back(FlightBudget::Share& share, std::uint64_t bytes);
+
+    FlightBudget::Share own;
+    FlightBudget::Share relayed;
+    Traffic& traffic;
     std::uint64_t in_calls = 0;
     std::uint64_t in_changes = 0;
     std::size_t calls = 0;
+    std::size_t changes = 0;
     kj::Own<kj::PromiseFulfiller<void>> reader;
   };
 
@@ -100,6 +108,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   std::uint64_t incoming_ = 0;  // Its share for the message that is being read.
   std::uint64_t backlog_ = 0;   // And for what the RPC system holds, with no charge for it.
   bool awaits_budget_ = false;
+  bool was_waiting_ = false;
   OpenQuestions questions_;
   std::size_t last_message_bytes_ = 0;
   std::uint64_t messages_without_rights_ = 0;

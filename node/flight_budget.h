@@ -13,39 +13,46 @@ namespace embank {
 // those which each hold half a message cannot all wait for each other. For one thread.
 class FlightBudget {
  public:
-  using Holder = const void*;
+  // What one connection holds. It must be empty when it is destroyed.
+  class Share {
+   public:
+    explicit Share(FlightBudget& budget) : budget_(budget) {}
+    Share(const Share&) = delete;
+    Share& operator=(const Share&) = delete;
+    ~Share() { give_back(0); }
+
+    const FlightBudget& budget() const { return budget_; }
+    std::uint64_t bytes() const { return bytes_; }
+
+    bool may_grow() { return budget_.admits(this); }
+
+    void take(std::uint64_t bytes) {
+      bytes_ += bytes;
+      budget_.used_ += bytes;
+    }
+
+    void give_back(std::uint64_t bytes) {
+      bytes_ -= bytes;
+      budget_.used_ -= bytes;
+      const bool ends_favour = bytes_ == 0 && budget_.favoured_ == this;
+      if (ends_favour) budget_.favoured_ = nullptr;
+      if (ends_favour || budget_.used_ < budget_.limit_) budget_.wake();
+    }
+
+   private:
+    FlightBudget& budget_;
+    std::uint64_t bytes_ = 0;
+  };
 
   explicit FlightBudget(std::uint64_t limit) : limit_(limit) {}
 
   std::uint64_t limit() const { return limit_; }
   std::uint64_t used() const { return used_; }
 
-  // Whether the holder may take more.
-  bool admits(Holder holder) {
-    if (used_ >= limit_ && favoured_ == nullptr) favoured_ = holder;
-    const bool is_admitted = used_ < limit_ || favoured_ == holder;
-    was_short_ = was_short_ || !is_admitted;
-    return is_admitted;
-  }
-
   // Whether anybody was turned away since this was last asked, or still waits.
   bool was_short() {
     std::erase_if(waiters_, [](auto& waiter) { return !waiter->isWaiting(); });
     return std::exchange(was_short_, false) || !waiters_.empty();
-  }
-
-  void take(std::uint64_t bytes) { used_ += bytes; }
-
-  void give_back(std::uint64_t bytes) {
-    used_ -= bytes;
-    if (used_ < limit_) wake();
-  }
-
-  // The holder has given back all but a trifle.
-  void dismiss(Holder holder) {
-    if (favoured_ != holder) return;
-    favoured_ = nullptr;
-    wake();
   }
 
   // Resolves when it is worth asking again.
@@ -56,6 +63,13 @@ class FlightBudget {
   }
 
  private:
+  bool admits(const Share* holder) {
+    if (used_ >= limit_ && favoured_ == nullptr) favoured_ = holder;
+    const bool is_admitted = used_ < limit_ || favoured_ == holder;
+    was_short_ = was_short_ || !is_admitted;
+    return is_admitted;
+  }
+
   void wake() {
     for (auto& waiter : waiters_) waiter->fulfill();
     waiters_.clear();
@@ -63,7 +77,7 @@ class FlightBudget {
 
   std::uint64_t limit_;
   std::uint64_t used_ = 0;
-  Holder favoured_ = nullptr;
+  const Share* favoured_ = nullptr;
   bool was_short_ = false;
   std::vector<kj::Own<kj::PromiseFulfiller<void>>> waiters_;
 };

@@ -10,7 +10,7 @@ namespace embank {
 namespace {
 
 constexpr auto kTimeToLogIn = 10 * kj::SECONDS;
-constexpr auto kTimeToBeIdle = 2 * kj::SECONDS;
+constexpr auto kTimeToBeIdle = 1 * kj::SECONDS;
 constexpr auto kTimeToHearRefusal = 1 * kj::SECONDS;
 constexpr std::size_t kMostSurplus = 16;
 
@@ -169,8 +169,7 @@ void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::st
 }
 
 kj::Promise<void> RpcFront::watch() {
-  std::multimap<std::uint64_t, std::uint64_t, std::greater<>> stalled;  // By their bytes.
-  std::uint64_t stalled_bytes = 0;
+  std::vector<Stalled> stalled;
   for (auto next = guests_.begin(); next != guests_.end();) {
     const auto& [number, guest] = *next++;
     const kj::Duration age = commons_.timer.now() - guest.arrived;
@@ -181,22 +180,41 @@ kj::Promise<void> RpcFront::watch() {
                (guest.link == nullptr || guest.link->rights() == Rights::none)) {
       drop(number, Traffic::idle, "it did not log in within ten seconds");
     } else if (health.stalled_bytes > 0) {
-      stalled.emplace(health.stalled_bytes, number);
-      stalled_bytes += health.stalled_bytes;
+      stalled.push_back({number, health});
     }
   }
+  drop_some(std::move(stalled));
+  return commons_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
+}
+
+void RpcFront::drop_some(std::vector<Stalled> stalled) {
   const bool was_short = std::max(commons_.budget.was_short(), commons_.relay_budget.was_short());
   const std::uint64_t borne =
       std::max(was_short ? 0 : kStalledBytesToBear, commons_.budget.limit() / 4);
-  for (auto each = stalled.begin(); stalled_bytes > borne || (was_short && each != stalled.end() &&
-                                                              each->first > ClientLink::kAllowance);
-       ++each) {
-    stalled_bytes -= each->first;
-    drop(each->second, Traffic::stalled,
-         concat("it held ", format_bytes(each->first),
-                " of max_bytes_in_flight, and neither read nor sent"));
+  std::uint64_t total = 0;
+  for (const auto& [number, health] : stalled)
+    total += health.waits_for_room ? 0 : health.stalled_bytes;
+  std::ranges::sort(stalled, std::greater(),
+                    [](const Stalled& each) { return each.health.stalled_bytes; });
+  const auto close = [&](const Stalled& each) {
+    drop(each.number, Traffic::stalled,
+         concat("it held ", format_bytes(each.health.stalled_bytes),
+                " of max_bytes_in_flight, and moved hardly any bytes"));
+  };
+  bool found_culprit = false;
+  for (const Stalled& each : stalled) {
+    const bool is_in_the_way =
+        total > borne || (was_short && each.health.stalled_bytes > ClientLink::kAllowance);
+    if (each.health.waits_for_room || !is_in_the_way) continue;
+    total -= each.health.stalled_bytes;
+    found_culprit = true;
+    close(each);
   }
-  return commons_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
+  // Those that queue behind a culprit may all be like it, and finding out one by one would take
+  // minutes. A good client among them just connects again.
+  for (const Stalled& each : stalled) {
+    if (found_culprit && each.health.waits_for_room) close(each);
+  }
 }
 
 void RpcFront::taskFailed(kj::Exception&& failure) {

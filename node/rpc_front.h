@@ -26,7 +26,10 @@ class RpcFront final : private kj::TaskSet::ErrorHandler {
     kj::Own<kj::PromiseFulfiller<void>> dropper;
     ClientLink* link = nullptr;  // Null during a handshake.
   };
-  using Guests = std::map<std::uint64_t, Guest>;
+  struct Stalled {
+    std::uint64_t number = 0;
+    ClientLink::Health health;
+  };
 
   void admit(kj::Own<kj::AsyncIoStream> socket);
   bool make_room();
@@ -37,13 +40,14 @@ class RpcFront final : private kj::TaskSet::ErrorHandler {
   void drop(std::uint64_t number);
   void drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because);
   kj::Promise<void> watch();
+  void drop_some(std::vector<Stalled> stalled);
   void taskFailed(kj::Exception&& failure) override;
 
   NodeParts node_;
   Commons& commons_;
   const Tls* tls_;
   const std::size_t max_connections_;
-  Guests guests_;  // The oldest first.
+  std::map<std::uint64_t, Guest> guests_;  // The oldest first.
   std::size_t surplus_ = 0;
   std::uint64_t arrivals_ = 0;
   kj::TaskSet tasks_;

@@ -421,8 +421,12 @@ class RpcService final : public schema::Store::Server {
     auto visit = std::make_shared<Visit>(client->commons().traffic, count_of(call.request), start);
     visit->is_relayed = relay_ != nullptr && call.seat.nodes == 0;
     if constexpr (std::is_same_v<Request, Hello>) visit->is_relayed &= !call.request.layout_only;
+    auto use = ClientLink::Use::read;
     if constexpr (kChanges) {
       const Change& change = call.request;
+      const bool joins_round = change.kind == ChangeKind::push && change.portion != Portion::part &&
+                               settings_.training.grads_to_wait > 1;
+      use = joins_round ? ClientLink::Use::round : ClientLink::Use::change;
       if (change.kind == ChangeKind::create_table)
         visit->deed = "created table " + quote(change.spec.name);
       if (change.kind == ChangeKind::drop_table)
@@ -434,11 +438,10 @@ class RpcService final : public schema::Store::Server {
     visit->bytes =
         LikelyBytes{message_bytes_, widest, settings_.training.grads_to_wait}(call.request);
     // What a change or a checkpoint brings is here already, and refusing it would save nothing.
-    if (!std::is_same_v<Request, JobRequest> && (!kChanges || visit->is_relayed))
-      client->check_room(visit->bytes, visit->is_relayed);
-    visit->charge =
-        client->charge(visit->bytes, kChanges ? ClientLink::Use::change : ClientLink::Use::read,
-                       visit->is_relayed);
+    const bool may_be_refused = kChanges ? visit->is_relayed && use != ClientLink::Use::round
+                                         : !std::is_same_v<Request, JobRequest>;
+    if (may_be_refused) client->check_room(visit->bytes, visit->is_relayed);
+    visit->charge = client->charge(visit->bytes, use, visit->is_relayed);
     return visit;
   }
 

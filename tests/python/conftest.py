@@ -8,6 +8,7 @@ from cluster import Cluster
 from data_directory import EmbeddedDirectory, ServedDirectory
 from following import Follower
 from proxy import Proxy
+from raw_client import RawClient
 from support import Node
 
 # They count the shards of one node, or need a pull to come from one version.
@@ -158,6 +159,30 @@ def proxy_for():
     """proxy_for(node) starts a Proxy in front of the node. It is closed after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda node: stack.enter_context(contextlib.closing(Proxy(node.address)))
+
+
+@pytest.fixture
+def raw():
+    """raw(node, tls=None) gives a RawClient. It is closed after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda node, tls=None: stack.enter_context(
+            contextlib.closing(RawClient(node.address, tls))
+        )
+
+
+@pytest.fixture
+def serve_logged(serve, tmp_path):
+    """Like `serve`, and the node's log() gives its standard error."""
+    numbers = itertools.count()
+
+    def start(*arguments, **options):
+        path = tmp_path / f"node{next(numbers)}.log"
+        with path.open("w") as log:
+            node = serve(*arguments, stderr=log, **options)
+        node.log = path.read_text
+        return node
+
+    return start
 
 
 @pytest.fixture

@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from certificates import Authority
+from data_directory import settings
+from guards import READ_TOKEN, TOKEN, assert_no_token_in, with_tokens
 from support import run_embank
 
 CONFIG = """\
@@ -131,5 +134,89 @@ def test_loopback_has_many_names(check, host):
     assert check(f'[[node]]\nlisten = "{host}:7555"\n').returncode == 0
 
 
-def test_unsupported_settings_are_refused_not_ignored(check):
-    assert "token_file" in complaint(check('[cluster]\ntoken_file = "secret"\n'))
+@pytest.mark.parametrize("word", ["True", "TRUE", "tRUE"])
+def test_a_boolean_in_another_case(check, word):
+    text = '[[node]]\nname = "a = False"\n[training]\nstaleness_modulation = {} # = TRUE\n'
+    result = check(text.format(word))
+    assert (result.returncode, result.stdout) == (0, check(text.format("true")).stdout)
+
+
+def cluster_at(*hosts):
+    return "".join(settings(node={"name": host, "listen": f"{host}:7400"}) for host in hosts)
+
+
+@pytest.mark.parametrize("key", ["listen", "http"])
+def test_a_token_allows_listening_beyond_loopback(check, tmp_path, key):
+    text = settings(node={key: "0.0.0.0:7555"})
+    assert all(word in complaint(check(text)) for word in [key, "token_file"])
+    result = check(with_tokens(tmp_path) + text)
+    assert (result.returncode, "token_file" in result.stdout) == (0, True)
+    assert_no_token_in(result.stdout + result.stderr)
+
+
+def test_a_peer_port_beyond_loopback_needs_mutual_tls(check, tmp_path):
+    text = with_tokens(tmp_path) + cluster_at("10.0.0.1", "10.0.0.2")
+    assert "mutual TLS" in complaint(check(text))
+    tls = Authority(tmp_path).issue(hosts="IP:10.0.0.1,IP:10.0.0.2")
+    assert "ca_file" in complaint(
+        check(text + settings(tls={k: tls[k] for k in ["cert_file", "key_file"]}))
+    )
+    printed = check(text + settings(tls=tls))
+    assert (printed.returncode, check(printed.stdout).stdout) == (0, printed.stdout)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b" \r\n", "empty"),
+        (TOKEN.encode("utf-16"), "UTF-16"),
+        (f"{TOKEN}\n{TOKEN}".encode(), "one line"),
+        (TOKEN.encode() * 1000, "4096"),
+        (READ_TOKEN.encode(), "same token"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_token_file_that_will_not_do(check, tmp_path, content, words):
+    text = with_tokens(tmp_path)
+    (tmp_path / "token").unlink() if content is None else (tmp_path / "token").write_bytes(content)
+    message = complaint(check(text))
+    assert re.match(r":[23]: cluster\.\w*token_file", message)
+    assert words in message
+    assert_no_token_in(message)
+
+
+def test_certificates_that_will_not_do(check, tmp_path):
+    authority = Authority(tmp_path)
+    tls, other = authority.issue(), authority.issue("other")
+    for keys, words in [
+        (tls | {"key_file": other["key_file"]}, "not the key of the certificate"),
+        (tls | {"cert_file": tls["key_file"]}, "PEM"),
+        (tls | {"ca_file": "absent"}, "No such file"),
+        ({"cert_file": tls["cert_file"]}, "needs a key_file"),
+        ({"ca_file": tls["ca_file"]}, "needs a cert_file"),
+    ]:
+        assert words in complaint(check(settings(tls=keys)))
+
+
+def test_likely_mistakes_get_a_warning(check, tmp_path):
+    (tmp_path / "short").write_text("1234")
+    authority, exposed = Authority(tmp_path), settings(node={"listen": "0.0.0.0:7400"})
+    insecure = settings(cluster={"insecure": True})
+    for text, words in [
+        (insecure + exposed, "lets in anyone"),
+        (with_tokens(tmp_path) + exposed, "sees the token"),
+        (with_tokens(tmp_path) + exposed, "every user of this machine"),
+        (settings(cluster={"token_file": "short"}), "guess"),
+        (settings(tls=authority.issue(days=2)), "expires within"),
+        (
+            settings(tls=authority.issue("far")) + cluster_at("127.0.0.2", "127.0.0.3"),
+            "not name 127.0.0.2",
+        ),
+        (insecure + cluster_at("10.0.0.1", "127.0.0.1"), "cannot reach"),
+        (settings(node={"memory": "900TiB"}), "would be killed"),
+        (settings(checkpoint={"dir": "saved", "every": "never"}), "a crash loses"),
+        (settings(training={"mode": "sync"}), "grads_to_wait is 1"),
+    ]:
+        result = check(text)
+        assert (result.returncode, words in result.stderr) == (0, True), result.stderr

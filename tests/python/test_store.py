@@ -122,9 +122,16 @@ def test_a_port_that_is_nearly_right_is_refused(shared_node):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("timeout", 0), ("timeout", -1), ("timeout", float("nan")), ("rank", -1), ("token", "abc")],
+    [
+        ("timeout", 0),
+        ("timeout", -1),
+        ("timeout", float("nan")),
+        ("rank", -1),
+        ("token", 5),
+        ("ca_file", "absent.pem"),
+    ],
 )
-def test_bad_or_unsupported_connect_option(shared_node, option, value):
+def test_bad_connect_option(shared_node, option, value):
     with pytest.raises(embank.InvalidArgumentError, match=option):
         embank.connect(shared_node.address, **{option: value})
 

@@ -1,0 +1,255 @@
+"""Who may make which call on the client port."""
+
+import os
+import pickle
+import time
+from types import SimpleNamespace
+
+import pytest
+
+import embank
+from checks import SLACK, exact_table, ones, state
+from data_directory import eventually, settings
+from guards import READ_TOKEN, TOKEN, WRONG_TOKEN, assert_no_token_in, with_tokens
+from raw_client import call_message, header, is_closed, methods, part
+from support import run_embank
+
+SPEC = '{"dim": 2, "optimizer": {"kind": "sgd", "lr": 1.0}, "initializer": "zeros"}'
+DENSE = [{"name": "w", "shape": [2], "values": ones(2).tobytes()}]
+READS = {
+    "hello": {},
+    "describe": {"everything": True, "usage": True},
+    "pull": {"tables": [part([1])]},
+    "retrieve": {"tables": [part([1])]},
+    "contains": {"tables": [part([1])]},
+    "scan": {"table": "t"},
+    "pullDense": {},
+    "moreDense": {},
+    "checkpoints": {},
+}
+
+
+def changes(checkpoint):
+    """Each would succeed with all rights, in this order."""
+    return {
+        "createTable": {"table": "new", "spec": SPEC},
+        "push": {"tables": [part([1], [1, 1])]},
+        "assign": {"tables": [part([2], [5, 5])]},
+        "remove": {"tables": [part([1])]},
+        "initDense": {"dense": DENSE},
+        "assignDense": {"dense": DENSE},
+        "beginSplit": {"bytes": 16},
+        "addParts": {"tables": [part([3], [1, 1])]},
+        "addExtra": {"name": "x", "bytes": b"y"},
+        "readCheckpoint": {"directory": os.path.basename(checkpoint.path), "file": "manifest.json"},
+        "dropTable": {"table": "t"},
+        "checkpoint": {"job": 1},
+        "awaitJob": {"job": 1},
+        "resolve": {"change": {"client": 1, "sequence": 1}},
+        "restore": {"job": 2},
+    }
+
+
+@pytest.fixture(params=[1, 3], ids=["alone", "cluster"])
+def guarded(request, tmp_path, monkeypatch, new_cluster, connect):
+    monkeypatch.setenv("EMBANK_TOKEN", TOKEN)
+    cluster = new_cluster(request.param, with_tokens(tmp_path), durable=True)
+    monkeypatch.delenv("EMBANK_TOKEN")
+    store = connect(cluster, token=TOKEN)
+    exact_table(store).push([1], ones(1, 2))
+    store.init_dense({"w": ones(2)})
+    checkpoint = store.checkpoint()
+    exact_table(store).push([1], ones(1, 2))
+    yield SimpleNamespace(address=cluster.address, store=store, checkpoint=checkpoint)
+    assert_no_token_in("".join(node.stderr() for node in cluster.nodes))
+
+
+@pytest.fixture
+def node(tmp_path, serve_logged):
+    return serve_logged(with_tokens(tmp_path))
+
+
+def without_status(reply):
+    return {key: value for key, value in reply.items() if key != "status"}
+
+
+def has_content(value):
+    if isinstance(value, dict):
+        return any(map(has_content, value.values()))
+    return value not in (0, -1, 12, "", b"", [], "queued", "float32", None)
+
+
+def test_every_method_with_every_token(guarded, raw):
+    writes = changes(guarded.checkpoint)
+    assert sorted([*READS, *writes, "login"]) == sorted(methods())
+    before = state(guarded.store), guarded.store.version, len(guarded.store.checkpoints())
+
+    for token in None, "", WRONG_TOKEN, TOKEN[:-1], TOKEN + TOKEN, READ_TOKEN:
+        client = raw(guarded)
+        if token is not None:
+            assert (client.error("login", token=token) == "none") == (token == READ_TOKEN)
+        for method, arguments in (READS | writes).items():
+            reply = client.call(method, **arguments)
+            if token == READ_TOKEN and method in READS:
+                expected = "invalidArgument" if method == "moreDense" else "none"
+                assert reply["status"]["error"] == expected, method
+                continue
+            assert reply["status"]["error"] == "unauthorized", (token, method)
+            assert not has_content(without_status(reply)), method
+            assert token == READ_TOKEN or reply["status"]["epoch"] == 0
+    assert (state(guarded.store), guarded.store.version, len(guarded.store.checkpoints())) == before
+
+    client = raw(guarded)
+    client.send("login", token=TOKEN)  # The calls need not wait for it.
+    client.send("push", tables=[part(range(10_000), ones(10_000, 2))])
+    assert [client.receive()["status"]["error"] for _ in range(2)] == ["none", "none"]
+    for method, arguments in writes.items():
+        assert client.error(method, **arguments) == (
+            "unknownClient" if method == "resolve" else "none"
+        ), method
+
+
+def test_the_read_only_token_serves_inference(guarded, connect):
+    store = connect(guarded, token=READ_TOKEN)
+    table = exact_table(store)
+    assert table.pull([1, 2]).tolist() == [[-2, -2], [0, 0]]
+    assert (len(table), store.tables(), store.pull_dense()["w"].tolist()) == (1, ["t"], [1, 1])
+    assert [each.version for each in store.checkpoints()] == [guarded.checkpoint.version]
+    with pytest.raises(embank.InvalidArgumentError, match="dim"):
+        exact_table(store, dim=3)
+    version = store.version
+    for change in (
+        lambda: table.push([1], ones(1, 2)),
+        lambda: store.push({"t": ([1], ones(1, 2))}, wait=False).result(),
+        lambda: table.assign([1], ones(1, 2)),
+        lambda: table.remove([1]),
+        lambda: exact_table(store, "new"),
+        lambda: store.drop_table("t"),
+        lambda: store.assign_dense({"w": ones(2)}),
+        store.checkpoint,
+        store.restore,
+    ):
+        with pytest.raises(embank.UnauthorizedError, match="read-only"):
+            change()
+    assert store.version == version
+
+    guarded.store.restore()
+    with pytest.raises(embank.RolledBackError):
+        table.pull([1])
+    assert table.pull([1]).tolist() == [[-1, -1]]
+
+
+@pytest.mark.parametrize(("token", "words"), [(None, "needs a token"), (WRONG_TOKEN, "not know")])
+def test_connect_fails_at_once(node, token, words):
+    start = time.monotonic()
+    with pytest.raises(embank.UnauthorizedError, match=words) as caught:
+        embank.connect(node.address, token=token, timeout=10 * SLACK)
+    assert time.monotonic() - start < SLACK
+    assert "refused 127.0.0.1:" in node.log()
+    assert_no_token_in(node.log() + str(caught.value))
+
+
+def test_a_wrong_token_leaves_no_second_guess(node, raw):
+    client = raw(node)
+    assert [client.error("login", token=each) for each in (WRONG_TOKEN, TOKEN)] == [
+        "unauthorized"
+    ] * 2
+
+
+@pytest.mark.parametrize("text", ["{}", "  {}\n\n", "\ufeff{}\r\n", "\t{} "])
+def test_white_space_round_a_token(tmp_path, serve, connect, text):
+    (path := tmp_path / "secret").write_bytes(text.format(TOKEN).encode())
+    node = serve(flags=["--token-file", path])
+    assert connect(node, token=TOKEN).version == connect(node, token=path.read_text()).version == 0
+    with pytest.raises(embank.UnauthorizedError):
+        connect(node)
+
+
+def test_a_node_without_a_token_takes_any(serve, connect):
+    assert exact_table(connect(serve(), token=TOKEN)).push([1], ones(1, 2)) == 2
+
+
+def test_the_environment_has_the_default_token(node, tmp_path, monkeypatch, connect):
+    monkeypatch.setenv("EMBANK_TOKEN_FILE", str(tmp_path / "token"))
+    exact_table(connect(node))
+    monkeypatch.setenv("EMBANK_TOKEN", READ_TOKEN)
+    with pytest.raises(embank.UnauthorizedError, match="read-only"):
+        connect(node).drop_table("t")
+    assert connect(node, token=TOKEN).drop_table("t") == 2
+
+
+def test_the_command_takes_a_token(node, tmp_path):
+    refused = run_embank("status", node.address)
+    assert (refused.returncode, "token" in refused.stderr) == (1, True)
+    assert (
+        run_embank("status", node.address, "--token-file", tmp_path / "read-token").returncode == 0
+    )
+
+
+def test_a_copy_of_a_store_has_its_token_and_does_not_show_it(node, connect):
+    store = connect(node, token=TOKEN)
+    with pickle.loads(pickle.dumps(store)) as copy:
+        assert exact_table(copy).push([1], ones(1, 2)) == 2
+    assert_no_token_in(f"{store!r} {store.table('t')!r} {store.status()} {vars(store._handle)}")
+
+
+def test_a_new_token_locks_out_the_clients_of_the_old(tmp_path, serve, connect):
+    config = with_tokens(tmp_path) + settings(node={"data_dir": "data"})
+    node = serve(config)
+    table = exact_table(connect(node, token=TOKEN))
+    node.kill()
+    (tmp_path / "token").write_text(WRONG_TOKEN)
+    serve(config, listen=node.address)
+    with pytest.raises(embank.UnauthorizedError):
+        table.push([1], ones(1, 2))
+    assert connect(node, token=WRONG_TOKEN).version == 1
+
+
+def test_a_follower_is_guarded_too(tmp_path, embedded, follow, monkeypatch, connect):
+    store = embedded.open()
+    exact_table(store).push([1], ones(1, 2))
+    store.checkpoint()
+    monkeypatch.setenv("EMBANK_TOKEN", READ_TOKEN)
+    follower = follow(embedded.path, with_tokens(tmp_path))
+    assert exact_table(follower.store).pull([1]).tolist() == [[-1, -1]]
+    with pytest.raises(embank.UnauthorizedError):
+        connect(follower, token="")
+
+
+def test_a_stranger_gets_no_memory(node, raw):
+    client = raw(node)
+    client.socket.sendall(header(1 << 20))
+    assert "8 KiB until login" in client.abort_reason()
+    client = raw(node)
+    client.socket.sendall(b"".join(call_message(number, "hello") for number in range(1, 200)))
+    eventually(lambda: is_closed(client.socket))
+
+
+@pytest.mark.long
+def test_a_stranger_is_closed_after_ten_seconds(node, raw):
+    stranger, member = raw(node), raw(node)
+    member.call("login", token=READ_TOKEN)
+    eventually(lambda: is_closed(stranger.socket))
+    assert member.error("hello") == "none"
+
+
+def test_no_call_reaches_a_file_outside_the_checkpoints(served, raw):
+    store = served.open()
+    exact_table(store)
+    name = os.path.basename(store.checkpoint().path)
+    (served.path / "manifest.json").write_text("private")
+    (served.path / "private.safetensors").write_text("private")
+    client = raw(served.node)
+    for directory, file in [
+        ("..", "manifest.json"),
+        (str(served.path), "manifest.json"),
+        (f"{name}/../..", "private.safetensors"),
+        (name, "../../private.safetensors"),
+        (name, str(served.path / "private.safetensors")),
+        ("", "history.json"),
+        (name + "\0/..", "manifest.json"),
+    ]:
+        reply = client.call("readCheckpoint", directory=directory, file=file, size=100)
+        assert (reply["status"]["error"], reply["bytes"]) == ("invalidArgument", b"")
+    for target in "..", str(served.path / "checkpoints" / name):
+        assert client.error("restore", job=len(target), target={"id": target}) == "notFound"
