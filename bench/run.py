@@ -4,11 +4,15 @@ import argparse
 import contextlib
 import ctypes
 import os
+import secrets
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 # PyTorch at its best: large tensors on huge pages. It reads this when it loads.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -33,15 +37,33 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def served_store() -> Iterator[embank.Store]:
-    command = [sys.executable, "-m", "embank", "serve", "--listen", "127.0.0.1:0"]
+def served_store(*flags: str, **options: Any) -> Iterator[embank.Store]:
+    command = [sys.executable, "-m", "embank", "serve", *flags, "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
         try:
             assert node.stdout is not None
-            with embank.connect(node.stdout.readline().split()[-1]) as store:
+            with embank.connect(node.stdout.readline().split()[-1], **options) as store:
                 yield store
         finally:
             node.terminate()
+
+
+@contextlib.contextmanager
+def guarded_store() -> Iterator[embank.Store]:
+    """With a token and TLS."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, token = Path(name), secrets.token_hex()
+        making = (
+            "openssl req -x509 -newkey rsa:2048 -nodes -out node.pem -keyout node.key"
+            " -subj /CN=node -addext subjectAltName=IP:127.0.0.1"
+        )
+        subprocess.run(making.split(), cwd=folder, check=True, capture_output=True)
+        (folder / "token").write_text(token)
+        (config := folder / "node.toml").write_text(
+            '[cluster]\ntoken_file = "token"\n[tls]\ncert_file = "node.pem"\nkey_file = "node.key"'
+        )
+        with served_store(str(config), token=token, ca_file=folder / "node.pem") as store:
+            yield store
 
 
 def timed_round(contender: Contender, batches: list[Ids], probe: Ids) -> float:
@@ -120,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(runners), help="one workload; default: both")
     parser.add_argument("--rounds", type=int, default=9, help="timed rounds; default: 9")
+    parser.add_argument("--tls", action="store_true", help="also a node with a token and TLS")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -129,8 +152,14 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"embank {embank.__version__}, PyTorch {torch.__version__}, {cores} cores")
     for name in [arguments.only] if arguments.only else runners:
-        with embank.open() as embedded, served_store() as remote:
-            runners[name]({"embank, embedded": embedded, "embank, TCP": remote}, arguments.rounds)
+        with contextlib.ExitStack() as stack:
+            stores = {
+                "embank, embedded": stack.enter_context(embank.open()),
+                "embank, TCP": stack.enter_context(served_store()),
+            }
+            if arguments.tls:
+                stores["embank, TLS"] = stack.enter_context(guarded_store())
+            runners[name](stores, arguments.rounds)
 
 
 if __name__ == "__main__":
