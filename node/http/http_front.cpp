@@ -1,19 +1,119 @@
 #include "node/http/http_front.h"
 
 #include "core/errors.h"
+#include "node/http/exposition.h"
+#include "node/http/gate.h"
+#include "node/http/metrics.h"
+#include "node/http/page_data.h"
+#include "node/http/page_files.h"
+#include "node/http/server.h"
+#include "node/http/slow_route.h"
 
 namespace embank {
+namespace {
 
-class HttpFront::Impl {};
+constexpr const char* kJsonType = "application/json";
+constexpr const char* kPagePolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'";
 
-HttpFront::HttpFront(const Address&, HttpParts) {
-  throw invalid_argument("this build serves no HTTP");
+// Without the query, and without the scheme and host that a proxy may leave in.
+std::string_view path_of(std::string_view target) {
+  target = target.substr(0, target.find('?'));
+  const std::size_t scheme_end = target.find("://");
+  if (target.starts_with('/') || scheme_end == std::string_view::npos) return target;
+  const std::size_t slash = target.find('/', scheme_end + 3);
+  return slash == std::string_view::npos ? "/" : target.substr(slash);
 }
+
+// Anybody may ask, so it does not give the reason, which may name a table or a file.
+HttpResponse readiness_of(const NodeView& view) {
+  return failure_of(view.own_share) ? line_response(503, "not ready") : line_response(200, "ready");
+}
+
+double unix_time() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace
+
+class HttpFront::Impl {
+ public:
+  Impl(const Address& address, HttpParts parts)
+      : node_(std::move(parts)),
+        gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
+        server_(address, node_.tls, kMostConnections) {
+    add_routes();
+    server_.start([this](const HttpRequest& request, Respond respond) {
+      if (const auto refusal = refusal_of(request)) return respond(*refusal);
+      routes_.at(path_of(request.target))(std::move(respond));
+    });
+  }
+
+  // The slow routes end after this, and the server that they respond to after them.
+  ~Impl() { server_.stop(); }
+
+  std::uint16_t port() const { return server_.port(); }
+
+ private:
+  void add_routes() {
+    add_constant("/healthz", line_response(200, "ok"));
+    routes_["/readyz"] = std::bind_front(&SlowRoute::ask, &readiness_);
+    routes_["/metrics"] = std::bind_front(&SlowRoute::ask, &metrics_);
+    routes_["/store.json"] = std::bind_front(&SlowRoute::ask, &store_);
+    routes_["/traffic.json"] = [this](const Respond& respond) {
+      respond(content_response(kJsonType, traffic_json(node_.traffic, start_time_)));
+    };
+    for (const PageFile& file : kPageFiles) {
+      HttpResponse response = content_response(file.content_type, std::string(file.text));
+      response.headers = {{"Content-Security-Policy", kPagePolicy}};
+      add_constant(file.path, response);
+    }
+  }
+
+  void add_constant(std::string_view path, const HttpResponse& response) {
+    routes_[path] = [response](const Respond& respond) { respond(response); };
+  }
+
+  std::optional<HttpResponse> refusal_of(const HttpRequest& request) const {
+    const std::string_view path = path_of(request.target);
+    if (path != "/healthz" && path != "/readyz") {
+      if (auto refusal = gate_.refusal_of(request)) return refusal;
+    }
+    if (!routes_.contains(path)) {
+      return line_response(404, "not found; there are /, /metrics, /healthz and /readyz");
+    }
+    if (request.method != "GET" && request.method != "HEAD") {
+      HttpResponse response = line_response(405, "only GET and HEAD are served");
+      response.headers = {{"Allow", "GET, HEAD"}};
+      return response;
+    }
+    if (request.has_body) return line_response(413, "a request must have no body");
+    return std::nullopt;
+  }
+
+  const HttpParts node_;
+  const HttpGate gate_;
+  const double start_time_ = unix_time();
+  std::map<std::string_view, std::function<void(Respond)>> routes_;
+  HttpServer server_;
+  // A thread each, so that a page that waits for other nodes holds up no probe or scrape.
+  SlowRoute readiness_{"http-ready", [this] { return readiness_of(node_.view); }};
+  SlowRoute metrics_{"http-metrics", [this] {
+                       return content_response(Exposition::kContentType,
+                                               metrics_text(node_, start_time_));
+                     }};
+  SlowRoute store_{"http-store", [this] { return content_response(kJsonType, store_json(node_)); }};
+};
+
+HttpFront::HttpFront(const Address& address, HttpParts parts)
+    : impl_(std::make_unique<Impl>(address, std::move(parts))) {}
 
 HttpFront::~HttpFront() = default;
 
 std::uint16_t HttpFront::port() const {
-  return 0;
+  return impl_->port();
 }
 
 }  // namespace embank

@@ -1,3 +1,59 @@
-http_front = declare_dependency(
-  link_with: static_library('embank-http-front', 'http_front.cpp', dependencies: client),
+boost = dependency('boost', version: '>=1.74', not_found_message: missing)
+
+content_types = {
+  'html': 'text/html; charset=utf-8',
+  'css': 'text/css; charset=utf-8',
+  'js': 'text/javascript; charset=utf-8',
+  'svg': 'image/svg+xml',
+}
+page_entries = ''
+foreach name : [
+  'index.html',
+  'icon.svg',
+  'page.css',
+  'page.js',
+  'dom.js',
+  'format.js',
+  'plot.js',
+  'store.js',
+  'tables.js',
+  'traffic.js',
+]
+  page_entries += '    PageFile{"/@0@", "@1@", R"embank('.format(
+    name == 'index.html' ? '' : name,
+    content_types[name.split('.')[-1]],
+  )
+  page_entries += import('fs').read('page' / name) + ')embank"},\n'
+endforeach
+configure_file(
+  input: 'page_files.h.in',
+  output: 'page_files.h',
+  configuration: {'FILES': page_entries},
 )
+
+# Apart from the rest, because Beast takes long to compile.
+http_server_lib = static_library(
+  'embank-http-server',
+  'server.cpp',
+  cpp_args: '-DBOOST_BEAST_USE_STD_STRING_VIEW',
+  dependencies: [client, boost],
+)
+
+http_front_lib = static_library(
+  'embank-http-front',
+  files(
+    'crowding.cpp',
+    'exposition.cpp',
+    'gate.cpp',
+    'http_front.cpp',
+    'metrics.cpp',
+    'page_data.cpp',
+    'process_metrics.cpp',
+    'slow_route.cpp',
+  ),
+  cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
+  link_whole: http_server_lib,
+  dependencies: client,
+)
+
+http_front = declare_dependency(link_with: http_front_lib, dependencies: client)

@@ -1,0 +1,155 @@
+#include "node/http/metrics.h"
+
+#include <numeric>
+
+#include "core/errors.h"
+#include "node/http/process_metrics.h"
+#include "node/http/readings.h"
+
+namespace embank {
+namespace {
+
+void expose_calls(Exposition& out, const Traffic& traffic) {
+  const auto each_method = [&](const auto& write) {
+    for (std::size_t i = 0; i < traffic.calls.size(); ++i) {
+      write(traffic.calls[i], Exposition::Label{"method", Traffic::kMethodNames[i]});
+    }
+  };
+  out.counter("embank_calls_total", "Calls that this node answered, with or without an error.");
+  each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
+    const auto counts = counts_of(calls.seconds);
+    out.sample(std::reduce(counts.begin(), counts.end()), {method});
+  });
+  out.counter("embank_call_errors_total", "Calls that this node answered with an error.");
+  each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
+    out.sample(calls.errors.get(), {method});
+  });
+  out.counter("embank_ids_total", "Ids in the calls that succeeded.");
+  each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
+    out.sample(calls.ids.get(), {method});
+  });
+  out.histogram("embank_call_duration_seconds", "From a request's arrival to its reply.");
+  each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
+    out.buckets(kSecondsBounds, counts_of(calls.seconds), calls.seconds.sum.get(), {method});
+  });
+}
+
+void expose_traffic(Exposition& out, const Traffic& traffic) {
+  expose_calls(out, traffic);
+  out.histogram("embank_push_staleness_steps",
+                "Steps between a committed push and the pull that it was based on.")
+      .buckets(kStepsBounds, counts_of(traffic.staleness), traffic.staleness.sum.get());
+  out.counter("embank_refusals_total",
+              "Calls that were refused, and connections that were closed.");
+  for (std::size_t i = 0; i < traffic.refusals.size(); ++i) {
+    out.sample(traffic.refusals[i].get(), {{"reason", Traffic::kRefusalNames[i]}});
+  }
+  out.counter("embank_received_bytes_total", "Bytes from clients.")
+      .sample(traffic.bytes_received.get());
+  out.counter("embank_sent_bytes_total", "Bytes to clients.").sample(traffic.bytes_sent.get());
+  out.gauge("embank_connections", "Open connections of clients.").sample(traffic.connections.get());
+  out.gauge("embank_calls_in_progress", "Calls that have arrived and are not yet answered.")
+      .sample(traffic.calls_in_progress.get());
+  out.gauge("embank_in_flight_bytes", "Bytes that are held for calls in progress.")
+      .sample(traffic.bytes_in_flight.get());
+}
+
+void expose_tables(Exposition& out, const std::vector<TableInfo>& tables) {
+  out.gauge("embank_tables", "Tables in the store.").sample(std::uint64_t{tables.size()});
+  const auto each_table = [&](const auto& value_of) {
+    for (const TableInfo& table : tables) out.sample(value_of(table), {{"table", table.spec.name}});
+  };
+  out.gauge("embank_table_rows", "Rows of a table on this node.");
+  each_table([](const TableInfo& table) { return total_usage(table).rows; });
+  out.gauge("embank_table_bytes", "Memory of a table on this node, on the host or on GPUs.");
+  each_table([](const TableInfo& table) { return total_usage(table).bytes; });
+  out.gauge("embank_table_steps", "Steps applied to a table. Every node has the whole count.");
+  each_table([](const TableInfo& table) { return table.steps; });
+
+  // The others would only add series that are always 0.
+  const auto each_with_retention = [&](const auto& value_of) {
+    for (const TableInfo& table : tables) {
+      if (!table.spec.has_retention()) continue;
+      out.sample(value_of(total_usage(table)), {{"table", table.spec.name}});
+    }
+  };
+  out.gauge("embank_table_pending_ids", "Ids on this node that are counted but not yet admitted.");
+  each_with_retention([](const ShardUsage& usage) { return usage.pending; });
+  out.counter("embank_table_admissions_total", "Ids that got a row on this node.");
+  each_with_retention([](const ShardUsage& usage) { return usage.turnover.admissions; });
+  out.counter("embank_table_evictions_total", "Rows that max_rows removed from this node.");
+  each_with_retention([](const ShardUsage& usage) { return usage.turnover.evictions; });
+  out.counter("embank_table_expirations_total", "Rows that ttl_steps removed from this node.");
+  each_with_retention([](const ShardUsage& usage) { return usage.turnover.expirations; });
+}
+
+void expose_storage(Exposition& out, const StorageStatus& storage, bool leads) {
+  out.gauge("embank_log_bytes", "This node's log since the last checkpoint.")
+      .sample(storage.log_bytes);
+  if (!leads) return;
+  if (storage.checkpoint_version) {
+    out.gauge("embank_checkpoint_version", "The version of the newest checkpoint.")
+        .sample(*storage.checkpoint_version);
+  }
+  if (storage.checkpoint_age_seconds) {
+    out.gauge("embank_checkpoint_age_seconds", "The age of the newest checkpoint.")
+        .sample(*storage.checkpoint_age_seconds);
+  }
+  out.gauge("embank_checkpoint_running", "1 while a checkpoint is written.")
+      .flag(storage.checkpoint_running);
+  out.gauge("embank_checkpoint_failed", "1 if the latest checkpoint failed.")
+      .flag(!storage.checkpoint_error.empty());
+}
+
+void expose_follower(Exposition& out, const FollowerStatus& follower) {
+  out.gauge("embank_follower_lag_seconds", "How long it has known of a newer checkpoint, or 0.")
+      .sample(follower.lag_seconds);
+  out.gauge("embank_follower_age_seconds", "The age of the checkpoint that it serves.")
+      .sample(follower.age_seconds);
+  out.gauge("embank_follower_newest_version", "The version of the newest checkpoint it has seen.")
+      .sample(follower.newest_version);
+  out.gauge("embank_follower_stuck", "1 if a problem keeps it from catching up.")
+      .flag(!follower.problem.empty());
+}
+
+void expose_members(Exposition& out, const std::vector<NodeStatus>& nodes,
+                    const StoreSettings& settings) {
+  out.gauge("embank_node_up", "1 if the lead counts that node as up.");
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    out.flag(nodes[i].state == NodeStatus::State::up, {{"node", settings.nodes.at(i).name}});
+  }
+}
+
+void expose_store(Exposition& out, const Description& share, const StoreSettings& settings) {
+  out.gauge("embank_version", "The newest version that this node has.").sample(share.stamp.version);
+  out.gauge("embank_waiting_pushes", "Pushes that wait for their round, in sync mode.")
+      .sample(share.waiting_pushes);
+  out.gauge("embank_memory_used_bytes", "Host memory that counts towards this node's limit.")
+      .sample(share.memory.used);
+  if (has_limit(share.memory)) {
+    out.gauge("embank_memory_limit_bytes", "This node's limit on memory for tables.")
+        .sample(share.memory.limit);
+  }
+  if (!share.nodes.empty()) expose_members(out, share.nodes, settings);
+  if (share.storage) expose_storage(out, *share.storage, settings.seat().leads());
+  if (share.follower) expose_follower(out, *share.follower);
+  expose_tables(out, share.tables);
+}
+
+}  // namespace
+
+std::string metrics_text(const HttpParts& node, double start_time) {
+  std::optional<Description> share;
+  failure_of([&] { share = node.view.own_share(); });
+
+  Exposition out;
+  out.gauge("embank_build_info", "Always 1. The labels give the release and the node's name.")
+      .flag(true, {{"version", EMBANK_VERSION}, {"name", node.settings.node_name}});
+  out.gauge("embank_ready", "1 if this node serves.").flag(share.has_value());
+  expose_process(out, start_time);
+  expose_traffic(out, node.traffic);
+  if (share) expose_store(out, *share, node.settings);
+  return out.finish();
+}
+
+}  // namespace embank
