@@ -9,6 +9,7 @@ const TONES = { up: "good", waiting: "warn", down: "bad" };
 function showSummary({ version, nodes, tables, storage, follower }) {
   const up = nodes.filter((node) => node.state === "up");
   const saved = storage?.checkpoint_age_seconds ?? null;
+  const unsaved = nodes[0].version === null ? UNKNOWN : "none"; // Only the lead knows.
   const tiles = [
     ["Version", count(nodes.some((node) => node.version !== null) ? version : null)],
     ["Nodes up", `${up.length} of ${nodes.length}`],
@@ -17,7 +18,7 @@ function showSummary({ version, nodes, tables, storage, follower }) {
     ["Memory of tables", bytes(sum(tables.map((table) => table.bytes)))],
     follower
       ? ["Lag", follower.lag_seconds > 0 ? age(follower.lag_seconds) : "none"]
-      : ["Last checkpoint", saved === null ? "none" : `${age(saved)} ago`],
+      : ["Last checkpoint", saved === null ? unsaved : `${age(saved)} ago`],
   ];
   const tile = ([title, value]) => html("div", {}, html("dt", {}, title), html("dd", {}, value));
   show(byId("summary"), tiles.map(tile));
