@@ -17,52 +17,58 @@ class StepHistory {
     Version first = 0;
     std::uint64_t stride = 0;
     std::uint64_t count = 0;
+
+    Version last() const { return first + (count - 1) * stride; }
   };
 
   StepHistory() = default;
-  StepHistory(const std::vector<Run>& runs, std::uint64_t forgotten) : forgotten_(forgotten) {
-    for (const Run& run : runs) {
-      for (std::uint64_t i = 0; i < run.count; ++i) versions_.push_back(run.first + i * run.stride);
-    }
+  // No run is empty, and their versions rise.
+  StepHistory(const std::vector<Run>& runs, std::uint64_t forgotten)
+      : forgotten_(forgotten), taken_(forgotten) {
+    for (const Run& run : runs) runs_.push_back({run, taken_ += run.count});
   }
 
   std::uint64_t forgotten() const { return forgotten_; }
-  std::vector<Run> runs() const {
-    std::vector<Run> all;
-    for (const Version version : versions_) {
-      if (!all.empty() && all.back().count == 1) all.back().stride = version - all.back().first;
-      if (all.empty() || version != all.back().first + all.back().count * all.back().stride) {
-        all.push_back({version});
-      }
-      ++all.back().count;
-    }
-    return all;
-  }
+  std::vector<Run> runs() const { return {runs_.begin(), runs_.end()}; }
 
   // Remembers at least `remembered` steps.
   void record(Version version, std::size_t remembered) {
-    versions_.push_back(version);
-    if (versions_.size() > remembered) {
-      versions_.pop_front();
-      ++forgotten_;
+    if (!runs_.empty() && runs_.back().count == 1)
+      runs_.back().stride = version - runs_.back().first;
+    if (runs_.empty() || version != runs_.back().last() + runs_.back().stride) {
+      runs_.push_back({Run{version}});
     }
+    ++runs_.back().count;
+    runs_.back().taken_by_end = ++taken_;
+    if (taken_ - forgotten_ > remembered) forget_oldest();
   }
 
   // Exact as far back as steps are remembered. Before that, never too low.
   std::uint64_t steps_since(Version base) const {
-    if (versions_.empty() || versions_.back() <= base) return 0;
+    const auto run = std::ranges::upper_bound(runs_, base, {}, &Run::last);
+    if (run == runs_.end()) return 0;
+    const std::uint64_t earlier = run->first > base ? 0 : (base - run->first) / run->stride + 1;
+    const std::uint64_t steps = taken_ - run->taken_by_end + run->count - earlier;
+    if (run != runs_.begin() || earlier > 0) return steps;
     // No version has two steps.
-    const auto most = std::min<std::uint64_t>(versions_.back() - base, versions_.size());
-    const auto first_later = std::upper_bound(versions_.end() - static_cast<std::ptrdiff_t>(most),
-                                              versions_.end(), base);
-    const auto steps = static_cast<std::uint64_t>(versions_.end() - first_later);
-    if (first_later != versions_.begin()) return steps;
-    return steps + std::min(forgotten_, versions_.front() - base - 1);
+    return steps + std::min(forgotten_, run->first - base - 1);
   }
 
  private:
-  std::deque<Version> versions_;
+  struct CountedRun : Run {
+    std::uint64_t taken_by_end = 0;
+  };
+
+  void forget_oldest() {
+    ++forgotten_;
+    runs_.front().first += runs_.front().stride;
+    if (--runs_.front().count == 0) runs_.pop_front();
+  }
+
+  // Not the versions themselves, or a few bytes of a manifest could ask for gigabytes.
+  std::deque<CountedRun> runs_;
   std::uint64_t forgotten_ = 0;
+  std::uint64_t taken_ = 0;  // With the forgotten ones.
 };
 
 }  // namespace embank

@@ -90,6 +90,28 @@ TEST_CASE("staleness beyond the remembered steps is never too low") {
   CHECK(history.steps_since(0) == 10);
 }
 
+TEST_CASE("staleness is exact for steps at uneven versions, also after a checkpoint") {
+  constexpr std::size_t kRemembered = 20;
+  std::mt19937_64 random(1);
+  StepHistory history;
+  std::vector<Version> versions{1};
+  for (int step = 0; step < 200; ++step) {
+    history.record(versions.back(), kRemembered);
+    if (step % 7 == 0) history = StepHistory(history.runs(), history.forgotten());
+    for (Version base = 0; base <= versions.back() + 1; ++base) {
+      const std::uint64_t exact = versions.end() - std::ranges::upper_bound(versions, base);
+      const std::uint64_t told = history.steps_since(base);
+      REQUIRE((exact < kRemembered ? told == exact : told >= exact));
+    }
+    versions.push_back(versions.back() + 1 + random() % 5 / 3);
+  }
+}
+
+TEST_CASE("a long run of steps takes no memory") {
+  constexpr std::uint64_t kSteps = std::uint64_t{1} << 40;
+  CHECK(StepHistory({{2, 2, kSteps}}, 0).steps_since(5) == kSteps - 2);
+}
+
 TEST_CASE("a round is one version in rank order, and a rank's next push joins the next") {
   Fixture store(kThreeRanks);
   const Ticket last = store.push_as(2);
