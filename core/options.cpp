@@ -21,8 +21,10 @@ std::string squeezed(std::string_view name) {
   return result;
 }
 
+}  // namespace
+
 // The parser's own hook for this takes quadratic time on a long list.
-void check_depth(std::string_view text) {
+bool is_nested_too_deeply(std::string_view text) {
   constexpr int kMaxDepth = 16;
   std::int64_t depth = 0;
   bool in_string = false;
@@ -32,13 +34,10 @@ void check_depth(std::string_view text) {
     if (letter == '"') in_string = !in_string;
     if (in_string) continue;
     if (letter == ']' || letter == '}') --depth;
-    if ((letter == '[' || letter == '{') && ++depth > kMaxDepth) {
-      throw OptionError({}, "the options are nested too deeply");
-    }
+    if ((letter == '[' || letter == '{') && ++depth > kMaxDepth) return true;
   }
+  return false;
 }
-
-}  // namespace
 
 Json parse_json(std::string_view text) {
   constexpr std::size_t kMaxBytes = 64 << 10;
@@ -47,7 +46,7 @@ Json parse_json(std::string_view text) {
 }
 
 Json parse_long_json(std::string_view text) {
-  check_depth(text);
+  if (is_nested_too_deeply(text)) throw OptionError({}, "the options are nested too deeply");
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
@@ -81,6 +80,10 @@ std::uint64_t as_count(const Json& value, std::uint64_t lowest, std::uint64_t hi
     throw wrong_value(concat("a whole number from ", lowest, " to ", highest), value);
   }
   return value.get<std::uint64_t>();
+}
+
+std::uint64_t as_natural(const Json& value) {
+  return as_count(value, 0, ~std::uint64_t{0});
 }
 
 std::uint64_t as_bytes(const Json& value) {

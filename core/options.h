@@ -16,6 +16,8 @@ using Json = nlohmann::ordered_json;
 Json parse_json(std::string_view text);
 // The same for a file, which may have any length.
 Json parse_long_json(std::string_view text);
+// Those two refuse such a text.
+bool is_nested_too_deeply(std::string_view text);
 
 // Never throws, whatever bytes the strings hold.
 std::string to_text(const Json& value, int indent = -1);
@@ -24,6 +26,7 @@ double as_number(const Json& value);
 bool as_bool(const Json& value);
 std::string as_string(const Json& value);
 std::uint64_t as_count(const Json& value, std::uint64_t lowest, std::uint64_t highest);
+std::uint64_t as_natural(const Json& value);
 // A number of bytes, or a text like "2GiB".
 std::uint64_t as_bytes(const Json& value);
 // A number of seconds, a text like "10m", or "never", which gives nothing.

@@ -17,6 +17,8 @@ constexpr const char* kNoteFormat = "embank-history";
 // The text ends with its checksum's digits, and then this.
 constexpr std::string_view kEnding = "\"\n}\n";
 constexpr std::size_t kDigits = 16;
+// Above any version or clock that a store reaches, and far from wrapping around.
+constexpr std::uint64_t kLargestCounter = std::uint64_t{3} << 62;
 
 std::string sealed(const char* format, const Json& fields) {
   Json all{{"format", format}, {"format_version", kFormatVersion}};
@@ -39,6 +41,16 @@ Json unsealed(const char* format, const Path& file, const std::string& text) {
       text.substr(digits) == to_hex(checksum(bytes_of(text).first(digits))) + std::string(kEnding),
       "it does not match its checksum");
   return all;
+}
+
+// The library's own conversion takes any number, and is undefined for most of the others.
+std::uint64_t number_at(const Json& object, const char* key,
+                        std::uint64_t most = ~std::uint64_t{0}) {
+  return within(key, [&] { return as_count(object.at(key), 0, most); });
+}
+
+std::uint64_t counter_at(const Json& object, const char* key) {
+  return number_at(object, key, kLargestCounter);
 }
 
 std::uint64_t from_hex(const Json& digits) {
@@ -82,7 +94,7 @@ Json file_json(const FileRecord& file) {
 FileRecord read_file(const Json& file) {
   FileRecord record;
   record.name = plain_name(file.at("name"));
-  record.size = file.at("size");
+  record.size = number_at(file, "size");
   record.checksum = from_hex(file.at("xxh3"));
   return record;
 }
@@ -95,7 +107,7 @@ Json history_json(const History& history) {
 
 History read_history(const Json& epochs) {
   return {read_list(epochs, [](const Json& epoch) {
-    return Epoch{from_hex(epoch.at("epoch")), epoch.at("start"), epoch.at("restored")};
+    return Epoch{from_hex(epoch.at("epoch")), counter_at(epoch, "start"), epoch.at("restored")};
   })};
 }
 
@@ -108,17 +120,18 @@ Json steps_json(const StepHistory& steps) {
   return {{"forgotten", steps.forgotten()}, {"versions", join(runs, " ")}};
 }
 
-StepHistory read_steps(const Json& steps) {
-  constexpr std::uint64_t kMostSteps = std::uint64_t{1} << 28;
+StepHistory read_steps(const Json& steps, Version version) {
   std::vector<StepHistory::Run> runs;
   std::istringstream text(steps.at("versions").get<std::string>());
-  std::uint64_t total = 0;
   char sign = 0;
   for (StepHistory::Run run; text >> run.first >> sign >> run.stride >> sign >> run.count;) {
-    expect(run.count <= kMostSteps - total, "it lists too many steps");
-    total += runs.emplace_back(run).count;
+    const bool follows = runs.empty() || runs.back().last() < run.first;
+    const bool rises = run.count == 1 || (run.count > 1 && run.stride > 0 &&
+                                          run.count - 1 <= (~Version{0} - run.first) / run.stride);
+    expect(follows && rises && run.last() <= version, "its steps are not in the order of versions");
+    runs.push_back(run);
   }
-  return {runs, steps.at("forgotten")};
+  return {runs, counter_at(steps, "forgotten")};
 }
 
 Json table_json(const StoredTable& table) {
@@ -138,23 +151,33 @@ Json table_json(const StoredTable& table) {
            })}};
 }
 
-StoredTable read_table(const Json& from) {
+StoredShard read_shard(const Json& from) {
+  StoredShard shard;
+  shard.first_partition = as_count(from.at("partitions").at(0), 0, kPartitions);
+  shard.end_partition = as_count(from.at("partitions").at(1), 0, kPartitions);
+  shard.files = read_list(from.at("files"), read_file);
+  // Room is made for the rows before they are read, and after the files' sizes are checked.
+  std::uint64_t most_ids = 0;
+  for (const FileRecord& file : shard.files) most_ids += file.size / sizeof(Id);
+  shard.rows = number_at(from, "rows", most_ids);
+  if (from.contains("pending")) shard.pending = number_at(from, "pending", most_ids);
+  shard.removed = number_at(from, "removed", most_ids);
+  return shard;
+}
+
+StoredTable read_table(const Json& from, Version version) {
   StoredTable table;
-  table.id = from.at("id");
+  table.id = counter_at(from, "id");
   table.spec = spec_from_json(from.at("name"), from.at("spec"));
   table.shards_asked = from.at("shards_asked");
-  table.steps = from.at("steps");
-  table.steps_rewound = from.value("steps_rewound", std::uint64_t{0});
-  table.recent_steps = read_steps(from.at("recent_steps"));
+  table.steps = counter_at(from, "steps");
+  if (from.contains("steps_rewound")) {
+    table.steps_rewound = number_at(from, "steps_rewound", kLargestCounter - table.steps);
+  }
+  table.recent_steps = read_steps(from.at("recent_steps"), version);
   std::uint32_t covered = 0;
   for (const Json& each : from.at("shards")) {
-    StoredShard& shard = table.shards.emplace_back();
-    shard.first_partition = each.at("partitions").at(0);
-    shard.end_partition = each.at("partitions").at(1);
-    shard.rows = each.at("rows");
-    shard.pending = each.value("pending", std::uint64_t{0});
-    shard.removed = each.at("removed");
-    shard.files = read_list(each.at("files"), read_file);
+    const StoredShard& shard = table.shards.emplace_back(read_shard(each));
     expect(shard.first_partition == covered && covered < shard.end_partition,
            "a table's shards do not follow one another");
     covered = shard.end_partition;
@@ -176,17 +199,17 @@ Json dense_json(const StoredDense& dense) {
           {"imported", dense.imported}};
 }
 
-StoredDense read_dense(const Json& from) {
+StoredDense read_dense(const Json& from, Version version) {
   StoredDense dense;
   dense.optimizer = optimizer_from_json(from.at("optimizer"));
-  dense.steps = from.at("steps");
-  dense.recent_steps = read_steps(from.at("recent_steps"));
-  dense.changed_at = from.at("changed_at");
+  dense.steps = counter_at(from, "steps");
+  dense.recent_steps = read_steps(from.at("recent_steps"), version);
+  dense.changed_at = number_at(from, "changed_at", version);
   dense.imported = from.value("imported", false);
   for (const Json& each : from.at("parameters")) {
     DenseShape& parameter = dense.parameters.emplace_back();
     parameter.name = each.at("name");
-    parameter.shape = each.at("shape").get<Shape>();
+    parameter.shape = read_list(each.at("shape"), as_natural);
     element_count(parameter.name, parameter.shape);
   }
   dense.files = read_list(from.at("files"), read_file);
@@ -204,10 +227,9 @@ Json client_json(const StoredClient& client) {
 StoredClient read_client(const Json& from) {
   StoredClient client;
   client.id = from_hex(from.at("id"));
-  client.newest = from.at("newest");
+  client.newest = number_at(from, "newest");
   for (const auto& item : from.at("open").items()) {
-    client.open[std::stoull(item.key())] =
-        unless_null(item.value(), [](const Json& version) { return version.get<Version>(); });
+    client.open[std::stoull(item.key())] = unless_null(item.value(), as_natural);
   }
   return client;
 }
@@ -283,21 +305,23 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
     const Json from = unsealed(kManifestFormat, file, text);
     Manifest manifest;
     manifest.id = from_hex(from.at("id"));
-    manifest.serial = from.at("serial");
+    manifest.serial = counter_at(from, "serial");
     manifest.store = from_hex(from.at("store"));
-    manifest.version = from.at("version");
+    manifest.version = counter_at(from, "version");
     manifest.created = from.at("created");
     manifest.automatic = from.at("automatic");
     manifest.parent = unless_null(from.at("parent"), [](const Json& parent) {
       return Manifest::Parent{from_hex(parent.at("id")), plain_name(parent.at("directory"))};
     });
-    manifest.tables = read_list(from.at("tables"), read_table);
-    manifest.dense = unless_null(from.at("dense"), read_dense);
+    manifest.tables = read_list(
+        from.at("tables"), [&](const Json& table) { return read_table(table, manifest.version); });
+    manifest.dense = unless_null(
+        from.at("dense"), [&](const Json& dense) { return read_dense(dense, manifest.version); });
     manifest.extra_names = from.at("extra").at("names").get<std::vector<std::string>>();
     manifest.extra_file = unless_null(from.at("extra").at("file"), read_file);
     manifest.history = read_history(from.at("history"));
-    manifest.log_segment = from.at("log_segment");
-    manifest.last_table_id = from.at("last_table_id");
+    manifest.log_segment = counter_at(from, "log_segment");
+    manifest.last_table_id = counter_at(from, "last_table_id");
     manifest.clients = read_list(from.at("clients"), read_client);
     manifest.forgot_clients = from.at("forgot_clients");
 
@@ -326,9 +350,9 @@ RestoreNote parse_restore_note(const Path& file, const std::string& text) {
     const Json from = unsealed(kNoteFormat, file, text);
     RestoreNote note;
     note.checkpoint = unless_null(from.at("checkpoint"), from_hex);
-    note.last_serial = from.at("last_serial");
+    note.last_serial = counter_at(from, "last_serial");
     note.history = read_history(from.at("history"));
-    note.log_segment = from.at("log_segment");
+    note.log_segment = counter_at(from, "log_segment");
     return note;
   });
 }

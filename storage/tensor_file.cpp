@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "core/options.h"
 #include "storage/damage.h"
 
 namespace embank {
@@ -12,6 +13,11 @@ namespace {
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 constexpr std::uint64_t kMostHeaderBytes = 100'000'000;  // As in the safetensors library.
 const std::string kChecksumPrefix = "xxh3:";
+
+std::uint64_t natural(const nlohmann::json& number) {
+  expect(number.is_number_unsigned(), "a tensor's shape or offset is not a whole number");
+  return number;
+}
 
 }  // namespace
 
@@ -89,7 +95,11 @@ TensorFile::TensorFile(ReadableFiles& files, const Path& directory, const FileRe
     std::string text(data_start_ = kLengthBytes + length, '\0');
     files.read(path_, 0, std::as_writable_bytes(std::span(text)));
     const bool intact = checksum(bytes_of(text)) == record.checksum;
-    auto header = nlohmann::json::parse(text.begin() + kLengthBytes, text.end(), nullptr, intact);
+    const std::string_view json = std::string_view(text).substr(kLengthBytes);
+    // Copying or comparing JSON recurses.
+    const bool shallow = !is_nested_too_deeply(json);
+    expect(shallow || !intact, "its header is nested too deeply");
+    auto header = shallow ? nlohmann::json::parse(json, nullptr, intact) : nlohmann::json();
     // Even of a file that fails its checksum, so that the error can say what it is.
     const bool labelled = header.is_object() && header.contains("__metadata__");
     const nlohmann::json own = labelled ? header["__metadata__"] : nlohmann::json::object();
@@ -103,9 +113,12 @@ TensorFile::TensorFile(ReadableFiles& files, const Path& directory, const FileRe
     for (const auto& item : header.items()) {
       const nlohmann::json& offsets = item.value().at("data_offsets");
       const std::string digits = own.at(kChecksumPrefix + item.key());
-      const TensorEntry& entry =
-          entries_[item.key()] = {item.value().at("dtype"), item.value().at("shape"), offsets.at(0),
-                                  offsets.at(1), std::stoull(digits, {}, 16)};
+      TensorEntry& entry = entries_[item.key()];
+      entry.dtype = item.value().at("dtype");
+      for (const auto& extent : item.value().at("shape")) entry.shape.push_back(natural(extent));
+      entry.begin = natural(offsets.at(0));
+      entry.end = natural(offsets.at(1));
+      entry.checksum = std::stoull(digits, {}, 16);
       expect(entry.begin <= entry.end && entry.end <= record.size - data_start_,
              "a tensor lies outside it");
     }

@@ -44,6 +44,7 @@ simulation = executable(
     'actors/cluster_simulation_test.cpp',
     'actors/simulated_client.cpp',
     'actors/simulated_cluster.cpp',
+    'storage/forged_checkpoint_test.cpp',
     'support/memory_files.cpp',
     '../client/by_node.cpp',
     '../gpu/absent.cpp',
