@@ -246,6 +246,19 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
   return plan;
 }
 
+void check_tickets(const Change& outline, const StoreSettings& settings) {
+  if (outline.kind == ChangeKind::push) return;
+  std::set<NodeNumber> nodes;
+  for (const PartTicket& part : outline.parts) {
+    if (!nodes.insert(part.node).second) throw invalid_argument("an outline has one ticket a node");
+  }
+  if (outline.kind != ChangeKind::init_dense && outline.kind != ChangeKind::assign_dense) return;
+  for (const DensePart& tensor : outline.dense) {
+    if (nodes.contains(node_of_dense(tensor.name, settings.seat().nodes))) continue;
+    throw dense_error(tensor.name, "the outline has no ticket of the node that owns it");
+  }
+}
+
 Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,
                        const StoreSettings& settings) {
   const Proposal proposal =

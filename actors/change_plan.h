@@ -28,6 +28,9 @@ std::uint32_t default_shards(const Placement& placement, const StoreSettings& se
 ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
                        const StoreSettings& settings);
 
+// Throws invalid_argument if the parts that the outline names cannot make up its change.
+void check_tickets(const Change& outline, const StoreSettings& settings);
+
 // Makes a node's own copy of the lead take that decision. `outline` is the decision's, with this
 // node's placement. Throws invalid_argument if it does not follow.
 Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,

@@ -23,12 +23,22 @@ const Roster::Standing& Coordinator::standing() {
 }
 
 void Coordinator::claim_parts(Change& outline, InFlight& flight) {
+  if (!flight.proposal.refusal) {
+    flight.proposal.refusal = failure_of([&] { check_tickets(outline, settings_); });
+  }
   const std::uint64_t digest = Sealer::digest(outline);
+  const auto claim = [&](const PartTicket& part) {
+    TicketBook& book = roster_[part.node].tickets;
+    // A node's part of a push may have none of its dense gradients.
+    return book.claim(part,
+                      Sealer::with_dense(digest, outline, {part.node, settings_.seat().nodes})) ||
+           (outline.kind == ChangeKind::push && book.claim(part, digest));
+  };
   for (const PartTicket& part : std::exchange(outline.parts, {})) {
     const bool is_known = part.node < settings_.nodes.size();
     const bool follows =
         part.node == kLeadNode || (is_known && roster_[part.node].order == Feed::Order::follow);
-    if (follows && roster_[part.node].tickets.claim(part, digest)) {
+    if (follows && claim(part)) {
       flight.parts.push_back(part);
       continue;
     }

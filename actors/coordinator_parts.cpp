@@ -46,11 +46,16 @@ void Coordinator::stage_part(const CallPtr<Change>& call) {
   Change request = std::exchange(call->request, {});
   ChangePlan plan = plan_change(ticket, request, catalog(), settings_);
   if (plan.proposal.refusal) return call->finish_part(plan.proposal.refusal);
+  // By the time of its outline, the name alone may be another table's.
+  if (std::ranges::any_of(request.tables,
+                          [](const TablePart& each) { return each.table.id == 0; })) {
+    return call->finish_part(invalid_argument("a part must give the ids of its tables"));
+  }
   if (log_is_full()) return call->finish_part(full_log_error());
 
   StagedParts::Part& part = parts_.add(ticket, request);
   part.call = call;
-  part.digest = Sealer::digest(request);
+  part.digest = Sealer::with_dense(Sealer::digest(request), request, settings_.seat());
   part.shards = plan.shards();
   part.unanswered = part.shards.size() + (logs_changes() ? 1 : 0);
   if (logs_changes()) send_to_log(ticket, std::move(request));

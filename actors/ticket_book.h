@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "core/checksum.h"
 #include "core/requests.h"
+#include "core/spec_json.h"
+#include "core/text.h"
 
 namespace embank {
 
@@ -18,13 +21,27 @@ class Sealer {
   static std::uint64_t digest(const Change& change) {
     std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
     bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
+    if (change.kind == ChangeKind::init_dense) bits ^= hash_of(to_text(change.dense_optimizer));
     std::vector<TableId> tables;
     tables.reserve(change.tables.size());
-    for (const TablePart& part : change.tables) tables.push_back(part.table.id);
+    for (const TablePart& part : change.tables) {
+      tables.push_back(part.table.id != 0 ? part.table.id : hash_of(part.table.name));
+    }
     std::ranges::sort(tables);
     tables.erase(std::unique(tables.begin(), tables.end()), tables.end());
     for (const TableId table : tables) bits = mix64(bits ^ table);
     return bits;
+  }
+
+  // Adds what the part of this node and the outline must say alike of the dense parameters.
+  static std::uint64_t with_dense(std::uint64_t digest, const Change& change, Seat seat) {
+    if (change.kind == ChangeKind::push) return change.dense.empty() ? digest : mix64(digest);
+    for (const DensePart& tensor : change.dense) {
+      const bool goes_on = change.portion != Portion::outline && tensor.offset > 0;
+      if (goes_on || node_of_dense(tensor.name, seat.nodes) != seat.node) continue;
+      digest += hash_of(concat(tensor.name, format_shape(tensor.shape)));
+    }
+    return digest;
   }
 
   std::uint64_t seal(Ticket number, std::uint64_t digest) const {
@@ -32,6 +49,8 @@ class Sealer {
   }
 
  private:
+  static std::uint64_t hash_of(const std::string& text) { return checksum(bytes_of(text)); }
+
   std::uint64_t secret_;
 };
 

@@ -1,0 +1,88 @@
+// A client that stages one change on a cluster's nodes, and asks the lead to commit another.
+#include <doctest/doctest.h>
+
+#include "client/by_node.h"
+#include "core/spec_json.h"
+#include "tests/actors/simulated_cluster.h"
+
+namespace embank::testing {
+namespace {
+
+class Forger {
+ public:
+  Forger() : cluster_(0, settings(), 2) {
+    for (NodeNumber node = 0; node < cluster_.size(); ++node) cluster_.start(node);
+    run(10);
+  }
+
+  static Change dense(ChangeKind kind, std::uint64_t size, Optimizer optimizer = {}) {
+    const auto values = Array<const float>::copy_of(std::vector(size, 1.0F));
+    return {
+        .kind = kind, .dense = {DensePart{"w", {size}, 0, values}}, .dense_optimizer = optimizer};
+  }
+
+  static Change removal(TableId table) {
+    return {.kind = ChangeKind::remove,
+            .tables = {TablePart{TableRef{"t", table}, Array<const Id>::copy_of({{7}})}}};
+  }
+
+  std::optional<Outcome> send(NodeNumber node, const Change& change) {
+    std::optional<Outcome> outcome;
+    cluster_.send<Change>(node, change, {}, 10, [&](const Call<Change>& call) {
+      if (!call.error()) outcome = call.reply;
+    });
+    run(1);
+    return outcome;
+  }
+
+  std::optional<Outcome> stage(const Change& change) {
+    const PartOnNode part = parts_of(change, cluster_.size()).at(0);
+    return send(part.node, part.change);
+  }
+
+  bool commits(const std::vector<Change>& staged, const Change& outlined) {
+    Change outline = outline_of(outlined);
+    for (const Change& change : staged) outline.parts.push_back(stage(change).value().ticket);
+    return send(kLeadNode, outline).has_value();
+  }
+
+ private:
+  static StoreSettings settings() {
+    StoreSettings settings;
+    settings.tables = {parse_spec("t", R"({"dim": 1})")};
+    return settings;
+  }
+
+  void run(int beats) {
+    for (; beats > 0; --beats) {
+      cluster_.beat();
+      while (cluster_.step()) continue;
+    }
+  }
+
+  SimulatedCluster cluster_;
+};
+
+TEST_CASE("an outline must have the dense shapes and the optimizer of its parts") {
+  Forger client;
+  const Change init = Forger::dense(ChangeKind::init_dense, 2);
+  CHECK_FALSE(client.commits({init}, Forger::dense(ChangeKind::init_dense, 64)));
+  CHECK_FALSE(client.commits({init}, Forger::dense(ChangeKind::init_dense, 2, Optimizer::adam(1))));
+  CHECK_FALSE(client.commits({}, init));
+  CHECK(client.commits({init}, init));
+
+  const Change push = Forger::dense(ChangeKind::push, 2);
+  CHECK_FALSE(client.commits({push}, Change()));
+  CHECK(client.commits({push}, push));
+}
+
+TEST_CASE("a node has one part of a change, which names its tables by their ids") {
+  Forger client;
+  const Change removal = Forger::removal(1);
+  CHECK_FALSE(client.commits({removal, removal}, removal));
+  CHECK(client.commits({removal}, removal));
+  CHECK_FALSE(client.stage(Forger::removal(0)).has_value());
+}
+
+}  // namespace
+}  // namespace embank::testing
