@@ -1,5 +1,6 @@
 #include "actors/loader.h"
 
+#include "actors/ticket_book.h"
 #include "core/hash.h"
 #include "core/parallel.h"
 
@@ -52,6 +53,28 @@ void load_file(const RowFile& file, Filling& filling, std::size_t turn, Progress
                         store.reserve(own.size());
                         store.retention()->load_pending(own, pending);
                       });
+  }
+}
+
+// Only a round of pushes makes one version of several changes.
+void check_kinds(const std::vector<LoggedChange>& changes, ChangeKind kind) {
+  const auto is_of_kind = [&](const LoggedChange& each) { return each.change.kind == kind; };
+  if (std::ranges::all_of(changes, is_of_kind) && (kind == ChangeKind::push || changes.size() < 2))
+    return;
+  throw invalid_argument("a version is made of changes that do not go together");
+}
+
+// What the lead learned from the seals of their tickets.
+void check_parts(const std::vector<LoggedChange>& parts, const std::optional<Change>& outline,
+                 Seat seat) {
+  check_kinds(parts, outline ? outline->kind : ChangeKind::push);
+  if (!outline) return;
+  const std::uint64_t bare = Sealer::digest(*outline);
+  std::uint64_t own = bare;
+  for (const auto& [ticket, part] : parts)
+    own = Sealer::with_dense(Sealer::digest(part), part, seat);
+  if (own != Sealer::with_dense(bare, *outline, seat)) {
+    throw invalid_argument("a decision is of another change than its part");
   }
 }
 
@@ -162,6 +185,7 @@ std::vector<ChangePlan> Loader::stage(const std::vector<LoggedChange>& changes) 
 }
 
 void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
+  check_kinds(changes, changes.front().change.kind);
   const std::vector<ChangePlan> plans = stage(changes);
   std::vector<ChangeId> ids;
   ids.reserve(plans.size());
@@ -170,6 +194,7 @@ void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit
 }
 
 void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) {
+  check_parts(parts, decision.outline, site_.settings.seat());
   const std::vector<ChangePlan> plans = stage(parts);
   std::optional<Change> outline = decision.outline;
   if (outline && outline->kind == ChangeKind::create_table)

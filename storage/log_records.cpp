@@ -1,5 +1,7 @@
 #include "storage/log_records.h"
 
+#include <cmath>
+
 #include "core/spec_json.h"
 #include "storage/coding.h"
 
@@ -80,6 +82,17 @@ void code_steps(auto& coder, auto& steps) {
   });
 }
 
+void check_steps(const TableSteps& steps) {
+  const auto is_usable = [](const auto& each) {
+    return std::isfinite(each.second.lr) && each.second.ranks > 0;
+  };
+  const auto out_of_order =
+      std::ranges::adjacent_find(steps, std::greater_equal(), &TableSteps::value_type::first);
+  if (out_of_order != steps.end() || !std::ranges::all_of(steps, is_usable)) {
+    throw invalid_argument("a version has steps that no store takes");
+  }
+}
+
 void code_commit(auto& coder, auto& commit) {
   coder(commit.version);
   code_numbers(coder, commit.tickets);
@@ -117,6 +130,7 @@ void code_decision(Encoder& encoder, const Decision& decision,
 void code_decision(Decoder& decoder, Decision& decision) {
   code_any_decision(decoder, decision, decision.parts);
   if (decision.changes.empty()) throw invalid_argument("a decision names no change");
+  check_steps(decision.steps);
   if (decision.outline) decision.outline->portion = Portion::outline;
 }
 
@@ -160,6 +174,7 @@ LoggedChange decode_change(const Array<const std::byte>& body) {
 LoggedCommit decode_commit(const Array<const std::byte>& body) {
   auto commit = read_record<LoggedCommit>(body, code_commit<Decoder, LoggedCommit>);
   if (commit.tickets.empty()) throw invalid_argument("a commit names no change");
+  check_steps(commit.steps);
   return commit;
 }
 

@@ -42,6 +42,7 @@ simulation = executable(
   files(
     'actors/cluster_restore_test.cpp',
     'actors/cluster_simulation_test.cpp',
+    'actors/forged_log_test.cpp',
     'actors/forged_outline_test.cpp',
     'actors/simulated_client.cpp',
     'actors/simulated_cluster.cpp',

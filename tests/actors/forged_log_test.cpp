@@ -1,0 +1,93 @@
+// Logs whose records match their checksums, and that no store wrote.
+#include "actors/recovery.h"
+#include "core/spec_json.h"
+#include "tests/support/checks.h"
+#include "tests/support/memory_files.h"
+
+namespace embank::testing {
+namespace {
+
+// Of a lead, or of a node that is alone. At version 1 it has a table.
+class ForgedLog {
+ public:
+  explicit ForgedLog(NodeNumber nodes)
+      : site_{settings(nodes), NodeDevices({"cpu"}), std::make_shared<MemoryFiles>(),
+              [](const std::string&) {}} {
+    lock_directories(site_);
+    writer_.emplace(site_.log(), SegmentStart{1, 1, 1, 0, 0, true, site_.settings.seat()}, false);
+    writer_->publish(false);
+    add(LoggedChange{9,
+                     {.kind = ChangeKind::create_table, .spec = parse_spec("t", R"({"dim": 1})")}});
+    add(LoggedCommit{1, {9}});
+  }
+
+  void add(const auto& record) { writer_->append(encode(record), 0); }
+
+  void add_change(Ticket ticket, ChangeKind kind) {
+    static const auto ids = Array<const Id>::copy_of({{7}});
+    static const auto values = Array<const float>::copy_of({{1}});
+    TablePart part{TableRef{"t"}, ids};
+    if (kind != ChangeKind::remove) part.values = values;
+    add(LoggedChange{ticket, {.kind = kind, .tables = {part}}});
+  }
+
+  Version replay() const {
+    Progress progress;
+    return open_store(site_, progress).lead.catalog().version;
+  }
+
+  void check_is_damaged(std::string_view words) const {
+    check_refused(ErrorKind::corrupt_checkpoint, words, [&] { replay(); });
+  }
+
+ private:
+  static StoreSettings settings(NodeNumber nodes) {
+    StoreSettings settings;
+    settings.storage = {.data_dir = "/data", .checkpoint_dir = "/checkpoints"};
+    if (nodes > 1) settings.nodes.resize(nodes);
+    return settings;
+  }
+
+  Site site_;
+  std::optional<SegmentWriter> writer_;
+};
+
+TEST_CASE("only pushes share a commit") {
+  for (const ChangeKind first : {ChangeKind::push, ChangeKind::assign, ChangeKind::remove}) {
+    for (const ChangeKind second : {ChangeKind::push, ChangeKind::remove}) {
+      ForgedLog log(1);
+      log.add_change(1, first);
+      log.add_change(2, second);
+      log.add(LoggedCommit{2, {1, 2}, {{1, Step{1, 0.5}}}});
+      if (first == ChangeKind::push && second == first) {
+        CHECK(log.replay() == 2);
+      } else {
+        log.check_is_damaged("do not go together");
+      }
+    }
+  }
+}
+
+TEST_CASE("a commit takes one usable step for each table") {
+  for (const TableSteps& steps :
+       {TableSteps{{1, Step{1, 0.5}}, {1, Step{2, 0.5}}}, TableSteps{{1, Step{1, 0.5, 0}}},
+        TableSteps{{1, Step{1, std::numeric_limits<double>::infinity()}}}}) {
+    ForgedLog log(1);
+    log.add_change(1, ChangeKind::push);
+    log.add(LoggedCommit{2, {1}, steps});
+    log.check_is_damaged("steps that no store takes");
+  }
+}
+
+TEST_CASE("a decision's part must be of the change that it outlines") {
+  ForgedLog log(2);
+  Change part{.kind = ChangeKind::init_dense, .dense_optimizer = Optimizer::sgd(1)};
+  Change outline = part;
+  outline.dense_optimizer = Optimizer::adam(1);
+  log.add(LoggedChange{1, part});
+  log.add(Decision{2, {ChangeId()}, {}, {PartTicket{kLeadNode, 1}}, outline});
+  log.check_is_damaged("another change than its part");
+}
+
+}  // namespace
+}  // namespace embank::testing
