@@ -11,6 +11,8 @@ namespace {
 
 using Path = OptionError::Path;
 
+constexpr std::size_t kMaxDepth = 16;
+
 std::string read_text(const std::filesystem::path& path, const std::string& name) {
   constexpr std::size_t kMaxBytes = std::size_t{16} << 20;
   std::ifstream file(path, std::ios::binary);
@@ -55,6 +57,35 @@ bool lower_boolean(std::string& text, std::size_t line) {
   return false;
 }
 
+// Where the string that starts here ends, or the comment.
+std::size_t end_of_quoted(std::string_view text, std::size_t at) {
+  const char mark = text[at];
+  if (mark == '#') return text.find('\n', at);
+  const std::string three(3, mark);
+  const std::string_view closing(three.data(), text.substr(at).starts_with(three) ? 3 : 1);
+  for (at += closing.size(); at < text.size(); ++at) {
+    // A long string may have one or two marks of its own before the closing ones.
+    if (text.substr(at).starts_with(closing))
+      return closing.size() == 1 ? at + 1 : text.find_first_not_of(mark, at);
+    if (mark == '"' && text[at] == '\\') ++at;
+  }
+  return at;
+}
+
+// toml++ bounds the nesting of brackets, but not that of a.b.c, and frees its tables recursively.
+void check_dotted_keys(std::string_view text, const std::string& name) {
+  std::size_t dots = 0;
+  for (std::size_t at = 0; at < text.size();) {
+    const char letter = text[at];
+    if (letter == '=' || letter == ',' || letter == '\n') dots = 0;
+    if (letter == '.' && ++dots == kMaxDepth) {
+      throw invalid_argument(name, ":", 1 + std::ranges::count(text.substr(0, at), '\n'),
+                             ": a key has more than ", kMaxDepth, " parts");
+    }
+    at = letter == '"' || letter == '\'' || letter == '#' ? end_of_quoted(text, at) : at + 1;
+  }
+}
+
 // TOML knows only true and false. Where the parser stumbles over True or FALSE, it gets another
 // try.
 toml::table parse_leniently(std::string text) {
@@ -70,6 +101,7 @@ toml::table parse_leniently(std::string text) {
 
 // Elements of an array add nothing to a path: they are told apart by their own keys.
 Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_t>& lines) {
+  if (path.size() > kMaxDepth) throw OptionError(path, "is nested too deeply");
   if (const toml::table* table = node.as_table()) {
     // toml++ sorts keys by name. Tables are created, and errors found, in the file's order.
     std::vector<std::pair<const toml::key*, const toml::node*>> entries;
@@ -107,7 +139,9 @@ Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_
 
 TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.string())) {
   try {
-    root_ = convert(parse_leniently(read_text(path, name_)), {}, lines_);
+    std::string text = read_text(path, name_);
+    check_dotted_keys(text, name_);
+    root_ = convert(parse_leniently(std::move(text)), {}, lines_);
   } catch (const toml::parse_error& error) {
     throw invalid_argument(name_, ":", error.source().begin.line, ": ",
                            printable(error.description()));

@@ -57,7 +57,12 @@ simulation = executable(
 
 store_tests = executable(
   'store-tests',
-  files('client/store_test.cpp', 'node/durability_test.cpp', 'support/memory_files.cpp'),
+  files(
+    'client/store_test.cpp',
+    'node/durability_test.cpp',
+    'node/toml_file_test.cpp',
+    'support/memory_files.cpp',
+  ),
   cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
   dependencies: [doctest, local_store, gpu],
   override_options: ['optimization=1'],
