@@ -115,7 +115,8 @@ std::string terms_of(const StoreSettings& settings) {
 
 std::string difference_in_terms(const std::string& of_lead, const std::string& of_member) {
   const Json lead = Json::parse(of_lead);
-  const Json member = Json::parse(of_member, nullptr, false);
+  const Json member =
+      is_nested_too_deeply(of_member) ? Json() : Json::parse(of_member, nullptr, false);
   for (const auto& item : lead.items()) {
     const Json other = member.is_object() ? member.value(item.key(), Json()) : Json();
     if (other == item.value()) continue;

@@ -242,6 +242,12 @@ std::uint64_t setting(const char* name, std::uint64_t otherwise) {
   return text != nullptr ? std::stoull(text) : otherwise;
 }
 
+TEST_CASE("a member's terms cannot overflow the lead's stack") {
+  const std::string deep = std::string(200'000, '[') + std::string(200'000, ']');
+  const std::string terms = R"({"the protocol version": )" + deep + "}";
+  CHECK_FALSE(difference_in_terms(terms_of({}), terms).empty());
+}
+
 TEST_CASE("a cluster keeps its promises under any faults") {
   const std::uint64_t first = setting("EMBANK_FIRST_SEED", 0);
   const std::uint64_t seeds = setting("EMBANK_SEEDS", 10000);
