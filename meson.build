@@ -34,6 +34,18 @@ if cxx.get_id() == 'gcc'
   add_project_arguments('-Wno-maybe-uninitialized', '-Wno-subobject-linkage', language: 'cpp')
 endif
 
+if get_option('fuzz')
+  add_project_arguments(
+    '-fsanitize=fuzzer-no-link',
+    '-fsanitize-coverage-ignorelist=' + meson.project_source_root() / 'tests/fuzz/not_ours.txt',
+    '-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION',
+    # Clang needs minutes to sanitize the kernels of all instruction sets.
+    '-DHWY_COMPILE_ONLY_SCALAR',
+    '-include' + meson.project_source_root() / 'scripts/kj_for_clang.h',
+    language: 'cpp',
+  )
+endif
+
 assert(host_machine.endian() == 'little', 'embank sends numbers as they lie in memory')
 
 threads = dependency('threads')

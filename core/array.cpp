@@ -17,7 +17,7 @@ constexpr std::size_t kSmallestPooled = std::size_t{32} << 10;
 constexpr std::size_t kMaxIdleBytes = std::size_t{256} << 20;
 constexpr std::size_t kMaxIdleBlocks = 512;
 
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(__SANITIZE_ADDRESS__) || defined(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
 constexpr bool kUsePool = false;  // So that the sanitizer sees the bounds of every array.
 #else
 constexpr bool kUsePool = true;

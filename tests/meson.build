@@ -15,6 +15,8 @@ if not whole
   subdir_done()
 endif
 
+subdir('fuzz')
+
 # Needs no CAF, so the sanitized build of it is quick.
 unit_tests = executable(
   'unit-tests',
