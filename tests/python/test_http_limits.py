@@ -17,12 +17,10 @@ from data_directory import eventually
 from web import (
     start_with_fronts,
     web_node_fixture,  # noqa: F401
-    with_tables,
 )
 
 MOST_CONNECTIONS = 64
-# With these, /metrics has 8 MB.
-LONG_NAMES = [f"{number:0255}" for number in range(9500)]
+MANY_TABLES = 2000
 
 
 @pytest.fixture
@@ -33,6 +31,17 @@ def sockets():
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.fixture
+def wordy(web_node, connect):
+    """A node whose /metrics has 7 MB."""
+    node = web_node()
+    with connect(node) as store:
+        for number in range(MANY_TABLES):
+            store.create_table(str(number).ljust(255, '"'), 1, shards=1, ttl_steps=1)
+    eventually(lambda: "\nembank_connections 0\n" in node.get("/metrics").text)
+    return node
 
 
 def descriptors(node):
@@ -138,14 +147,13 @@ def test_more_scrapers_than_places_are_all_answered(web_node, sockets):
     assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
 
 
-def test_clients_that_do_not_read_hold_bounded_memory(web_node, sockets):
-    node = web_node(with_tables(LONG_NAMES))
-    size, before = len(node.get("/metrics").text), descriptors(node)
+def test_clients_that_do_not_read_hold_bounded_memory(wordy, sockets):
+    size, before = len(wordy.get("/metrics").text), descriptors(wordy)
     fitting = (64 << 20) // size + 1
     for _ in range(fitting + 3):
-        sockets(ask_without_reading(node))
-    assert descriptors(node) - before <= fitting + 1  # The last may be about to go.
-    assert len(node.metrics().by("embank_table_rows", "table")) == len(LONG_NAMES)
+        sockets(ask_without_reading(wordy))
+    assert descriptors(wordy) - before <= fitting + 1  # The last may be about to go.
+    assert wordy.get("/metrics").text.count("\nembank_table_rows{") == MANY_TABLES
 
 
 def test_running_out_of_descriptors_is_survived_without_spinning(web_node, sockets):
@@ -199,11 +207,10 @@ def test_the_front_sleeps_when_nobody_asks(web_node):
 
 
 @pytest.mark.long
-def test_every_wait_for_a_client_has_a_deadline(web_node, sockets):
-    node = web_node(with_tables(LONG_NAMES))
-    before, start = descriptors(node), time.monotonic()
-    sockets(ask_without_reading(node))
-    idle, dripping, lingering = (sockets(node.dial()) for _ in range(3))
+def test_every_wait_for_a_client_has_a_deadline(wordy, sockets):
+    before, start = descriptors(wordy), time.monotonic()
+    sockets(ask_without_reading(wordy))
+    idle, dripping, lingering = (sockets(wordy.dial()) for _ in range(3))
     lingering.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
     dripping.sendall(b"GET /")
     while not was_closed(dripping):
@@ -212,6 +219,6 @@ def test_every_wait_for_a_client_has_a_deadline(web_node, sockets):
         time.sleep(0.2)
     assert time.monotonic() - start >= 10
     assert idle.recv(1) == b""
-    assert descriptors(node) == before + 1
-    eventually(lambda: descriptors(node) == before)
+    assert descriptors(wordy) == before + 1
+    eventually(lambda: descriptors(wordy) == before)
     assert time.monotonic() - start >= 30

@@ -131,7 +131,7 @@ def start_with_fronts(cluster):
 
 
 def with_tables(names):
-    """A configuration with these tables, which is quicker than creating thousands one by one."""
+    """A configuration with small tables of these names."""
     return "".join(f"[tables.{json.dumps(name)}]\ndim = 1\nshards = 1\n" for name in names)
 
 
