@@ -80,6 +80,8 @@ class Coordinator {
   void tick(Clock::time_point now);
   std::optional<Clock::time_point> next_deadline() const;
 
+  const Catalog& catalog() const { return lead_.catalog(); }
+
   // Ends the calls that wait for others, and refuses new ones.
   void shut_down();
 
@@ -284,7 +286,6 @@ class Coordinator {
   // A node that is alone does too.
   bool leads() const { return settings_.seat().leads(); }
   std::string describe_self() const { return settings_.describe_node(settings_.node); }
-  const Catalog& catalog() const { return lead_.catalog(); }
   Stamp stamp() const { return {history_.current(), catalog().version}; }
 
   History history_;

@@ -29,6 +29,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
     }
     adopt(*state);
     machine_.resume(*state, *this);
+    note_sizes();
     set_alarm();
     return {
         [this](const AnyCall& call) { react(&Coordinator::submit, call); },
@@ -57,17 +58,39 @@ class CoordinatorShell final : public CoordinatorActor::base,
   template <class Method, class Event>
   void react(Method method, const Event& event) {
     (machine_.*method)(event);
+    note_sizes();
     set_alarm();
   }
 
+  void note_sizes() {
+    const Catalog& catalog = machine_.catalog();
+    const std::size_t parameters = catalog.has_dense() ? catalog.dense().shapes.size() : 0;
+    // Parameters are only ever added, and keep their shapes.
+    if (std::exchange(noted_parameters_, parameters) == parameters) return;
+    std::uint64_t dense = 0;
+    std::uint64_t description = ReplySizes::kForName * (shards_.size() + parameters);
+    for (const auto& [table, shards] : shards_)
+      description += ReplySizes::kForShard * shards.size() * site_.settings.seat().nodes;
+    if (parameters > 0) {
+      for (const auto& [name, shape] : catalog.dense().shapes)
+        dense += sizeof(float) * element_count(name, shape);
+    }
+    site_.reply_sizes.dense = dense;
+    site_.reply_sizes.description = description;
+  }
+
   void start_shards(const TableInfo& table) override {
+    noted_parameters_.reset();
     for (const Device device : table.devices) {
       shards_[table.id].push_back(
           spawn_shard(system(), site_.make_shard(table.spec, site_.make_rows(table.spec, device))));
     }
   }
 
-  void stop_shards(TableId table) override { shards_.erase(table); }
+  void stop_shards(TableId table) override {
+    noted_parameters_.reset();
+    shards_.erase(table);
+  }
 
   void hand_over(TableId from, const TableInfo& to) override {
     shards_[to.id] = std::move(shards_.extract(from).mapped());
@@ -85,6 +108,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
   void send(CheckpointerTask task) override { Base::send(checkpointer_, std::move(task)); }
 
   void adopt(const StoreState& state) override {
+    noted_parameters_.reset();
     for (const auto& [table, shards] : state.shards) {
       for (const auto& shard : shards) shards_[table].push_back(spawn_shard(system(), shard));
     }
@@ -147,6 +171,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
   LogActor log_;
   CheckpointActor checkpointer_;
   std::optional<Clock::time_point> alarm_;
+  std::optional<std::size_t> noted_parameters_;  // None once the tables have changed.
 };
 
 }  // namespace

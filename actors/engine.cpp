@@ -146,8 +146,8 @@ void Engine::deliver(NodeNumber from, std::optional<std::string> message) {
   caf::anon_send(actors_->coordinator, PeerEvent{from, std::move(message)});
 }
 
-std::uint64_t Engine::widest_row() const {
-  return site_->widest_row;
+const ReplySizes& Engine::reply_sizes() const {
+  return site_->reply_sizes;
 }
 
 void Engine::abandon(CallState& call) {

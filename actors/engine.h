@@ -4,6 +4,7 @@
 
 #include "actors/call.h"
 #include "actors/node_devices.h"
+#include "actors/reply_sizes.h"
 #include "core/progress.h"
 
 namespace embank {
@@ -51,8 +52,7 @@ class Engine {
   // From another node. See PeerEvent.
   void deliver(NodeNumber from, std::optional<std::string> message);
 
-  // The most bytes that one id of any table has had in a reply.
-  std::uint64_t widest_row() const;
+  const ReplySizes& reply_sizes() const;
 
   // Its caller is gone. If the call waits for a round or a version, it is dropped.
   void abandon(CallState& call);

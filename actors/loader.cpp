@@ -24,7 +24,7 @@ class Filling {
       if (shares[shard].ids.empty()) continue;
       const std::lock_guard lock(locks_[shard]);
       work(*rows[shard], shares[shard].selection());
-      if (const std::optional<Error> failure = wait_for(*rows[shard])) throw Error(*failure);
+      finish_work(*rows[shard]);
     }
   }
 

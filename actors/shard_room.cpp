@@ -21,7 +21,7 @@ std::size_t count_absent(RowStore& rows, const Batch& batch) {
   const auto ids = Array<Id>::uninitialized(batch.size());
   std::size_t found = 0;
   rows.select(batch, 0, {}, {ids.data(), {}, &found});
-  if (const std::optional<Error> failure = wait_for(rows)) throw Error(*failure);
+  finish_work(rows);
   return batch.size() - found;
 }
 

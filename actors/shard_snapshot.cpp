@@ -41,7 +41,7 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
     if (spec.has_retention()) piece.ages = std::make_shared<Ages>(Ages{drain_->clock});
     fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get(), piece.ages.get()});
     if (drain_->rows == rows_) return;
-    if (const std::optional<Error> failure = wait_for(*drain_->rows)) throw Error(*failure);
+    finish_work(*drain_->rows);
   });
   after(RowStore::Until::finished,
         [spec, piece, found, room](std::optional<Error> failure) mutable {

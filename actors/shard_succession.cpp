@@ -5,14 +5,10 @@
 namespace embank {
 namespace {
 
-void finish(RowStore& rows) {
-  if (const std::optional<Error> failure = wait_for(rows)) throw Error(*failure);
-}
-
 void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const TableSpec& to_spec) {
   ShardUsage usage;
   from.usage(usage);
-  finish(from);
+  finish_work(from);
   to.reserve(usage.rows);
   const std::size_t page = rows_per_chunk(to_spec);
   const auto ids = Array<Id>::uninitialized(page);
@@ -21,11 +17,11 @@ void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const T
     std::size_t found = 0;
     from.scan(first, std::min(page, from.places() - first), {},
               {ids.data(), columns_of(rows), &found});
-    finish(from);
+    finish_work(from);
     if (found == 0) continue;
     // Within a kind of optimizer, further slots come last.
     load_rows(to, {{ids.data(), found}}, rows, nullptr);
-    finish(to);
+    finish_work(to);
   }
 }
 

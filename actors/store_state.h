@@ -5,6 +5,7 @@
 #include "actors/lead.h"
 #include "actors/log_keeper.h"
 #include "actors/node_devices.h"
+#include "actors/reply_sizes.h"
 #include "actors/shard.h"
 
 namespace embank {
@@ -16,7 +17,7 @@ struct Site {
   std::shared_ptr<FileSystem> files;
   std::function<void(const std::string&)> warn;
   std::function<std::uint64_t()> draw = random_bits;
-  mutable std::atomic<std::uint64_t> widest_row = 0;  // With its slots, in bytes.
+  mutable ReplySizes reply_sizes;
   std::shared_ptr<MemoryBudget> memory = std::make_shared<MemoryBudget>(settings.memory);
 
   Path checkpoints() const { return settings.storage.checkpoint_dir; }

@@ -17,6 +17,12 @@ schema::Store::Client bootstrap(capnp::RpcSystem<capnp::rpc::twoparty::VatId>& s
   return system.bootstrap(server).castAs<schema::Store>();
 }
 
+// The loop's own clock stands still between calls.
+kj::TimePoint kj_time_in(Clock::duration length) {
+  return kj::systemPreciseMonotonicClock().now() +
+         std::chrono::nanoseconds(length).count() * kj::NANOSECONDS;
+}
+
 }  // namespace
 
 void throw_refusal(const Error& refusal) {
@@ -66,6 +72,7 @@ void Connection::shake_hands(const std::string& host, const Credentials& credent
   const auto reply = turn.wait<capnp::Response<schema::Store::LoginResults>>(login.send());
   if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
     throw_refusal(*refusal);
+  has_served = true;
 }
 
 Connection::~Connection() {
@@ -89,15 +96,17 @@ void Connection::Turn::wait_for(kj::Promise<void> answer) {
   while (waiting_) {
     // By the clock, because a split call is many short waits.
     if (Clock::now() >= next_check_) check_deadline();
-    // The loop's own clock stands still between calls.
-    const kj::TimePoint pause =
-        kj::systemPreciseMonotonicClock().now() +
-        std::chrono::nanoseconds(next_check_ - Clock::now()).count() * kj::NANOSECONDS;
     answered.addBranch()
         .then([this] { waiting_ = false; })
-        .exclusiveJoin(connection_.port_.getTimer().atTime(pause))
+        .exclusiveJoin(connection_.port_.getTimer().atTime(kj_time_in(next_check_ - Clock::now())))
         .wait(*scope_);
   }
+}
+
+bool Connection::Turn::pause(Clock::duration length) {
+  if (deadline_.time_for_node() <= length) return false;
+  wait_for(connection_.port_.getTimer().atTime(kj_time_in(length)));
+  return true;
 }
 
 void Connection::Turn::check_deadline() {

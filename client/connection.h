@@ -23,6 +23,8 @@ class Connection {
 
   const std::string& node() const { return node_; }
 
+  bool has_served = false;  // It has had a login or a call.
+
   // Makes the connection's event loop this thread's, for one call.
   class Turn {
    public:
@@ -43,6 +45,9 @@ class Connection {
 
     // For an array that a message refers to. It stays for as long as the message may be written.
     void keep(std::shared_ptr<const void> array) { connection_.lent_.push_back(std::move(array)); }
+
+    // False, and at once, if the deadline is too near for anything to follow.
+    bool pause(Clock::duration length);
 
     // True after a wait that threw. The connection must then not be used again.
     bool left_unanswered() const { return waiting_; }

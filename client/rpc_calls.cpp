@@ -203,20 +203,29 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
   std::optional<CallContext> continued;
   const auto messages = split_read(request, schema::MAX_PAYLOAD_BYTES);
   for (const auto& slices : messages) {
-    auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
-                : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
-                                                     : turn.store().containsRequest();
-    call.setMinVersion(request.min_version);
-    call.setMore(&slices != &messages.back());
-    call.setContinues(&slices != &messages.front());
-    call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
-    auto parts = call.initTables(slices.size());
-    for (unsigned i = 0; i < parts.size(); ++i) {
-      const ReadPart& part = request.parts[slices[i].part];
-      wire::write(parts[i], ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
+    const auto ask = [&] {
+      auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
+                  : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
+                                                       : turn.store().containsRequest();
+      call.setMinVersion(request.min_version);
+      call.setMore(&slices != &messages.back());
+      call.setContinues(&slices != &messages.front());
+      call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
+      auto parts = call.initTables(slices.size());
+      for (unsigned i = 0; i < parts.size(); ++i) {
+        const ReadPart& part = request.parts[slices[i].part];
+        wire::write(parts[i],
+                    ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
+      }
+      return send(turn, call, continued ? *continued : context);
+    };
+    auto reply = ask();
+    // To start over would waste what the node has sent, just when it is short of room.
+    for (auto pause = std::chrono::milliseconds(1);
+         continued && reply.getStatus().getError() == schema::ErrorKind::BUSY && turn.pause(pause);
+         pause = std::min(2 * pause, std::chrono::milliseconds(16))) {
+      reply = ask();
     }
-
-    const auto reply = send(turn, call, continued ? *continued : context);
     result.stamp = wire::read(reply.getStatus());
     // So that a rollback between two messages is noticed.
     if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;

@@ -54,9 +54,12 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
                        true);
       }
     }
-    // The node closes a connection that has no token.
-    if (!refusal || refusal->kind() != ErrorKind::unauthorized || !credentials_.token.empty())
-      give_back(std::move(connection));
+    // The node soon closes a connection that it has turned away.
+    const bool is_turned_away =
+        refusal && !connection->has_served &&
+        (refusal->kind() == ErrorKind::unauthorized || refusal->kind() == ErrorKind::busy);
+    connection->has_served = true;
+    if (!is_turned_away) give_back(std::move(connection));
     if (refusal) throw_refusal(*refusal);
     return std::move(reply.value());
   }

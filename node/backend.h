@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/call.h"
+#include "actors/reply_sizes.h"
 
 namespace embank {
 
@@ -23,8 +24,7 @@ class Backend {
   // Its caller is gone.
   virtual void abandon(CallState& call) = 0;
 
-  // The most bytes that one id of any table has had in a reply.
-  virtual std::uint64_t widest_row() const = 0;
+  virtual const ReplySizes& reply_sizes() const = 0;
 };
 
 }  // namespace embank

@@ -1,5 +1,6 @@
 #include "node/call_costs.h"
 
+#include "actors/reply_sizes.h"
 #include "schemas/embank.capnp.h"
 
 namespace embank {
@@ -41,7 +42,10 @@ std::uint64_t LikelyBytes::operator()(const Change& change) const {
 }
 
 std::uint64_t LikelyBytes::operator()(const Describe& describe) const {
-  return message_bytes + 2 * kBytesForPart * describe.tables.size();
+  const std::uint64_t named =
+      describe.tables.size() *
+      (ReplySizes::kForName + (describe.usage ? kMaxShards * ReplySizes::kForShard : 0));
+  return message_bytes + named + (describe.everything ? description : 0);
 }
 
 std::uint64_t LikelyBytes::operator()(const Scan&) const {
@@ -49,7 +53,7 @@ std::uint64_t LikelyBytes::operator()(const Scan&) const {
 }
 
 std::uint64_t LikelyBytes::operator()(const ReadDense&) const {
-  return schema::MAX_PAYLOAD_BYTES;
+  return message_bytes + dense;
 }
 
 std::uint64_t LikelyBytes::operator()(const ReadCheckpoint& read) const {

@@ -23,6 +23,8 @@ struct LikelyBytes {
 
   std::uint64_t message_bytes = 0;  // Of all its messages.
   std::uint64_t widest_row = 0;
+  std::uint64_t dense = 0;
+  std::uint64_t description = 0;
   std::uint32_t ranks = 1;
 };
 

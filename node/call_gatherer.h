@@ -17,7 +17,7 @@ class CallGatherer final : public Backend {
   ~CallGatherer() noexcept override {}  // A promise's own destructor may throw.
 
   void abandon(CallState& call) override { engine_.abandon(call); }
-  std::uint64_t widest_row() const override { return engine_.widest_row(); }
+  const ReplySizes& reply_sizes() const override { return engine_.reply_sizes(); }
 
   void submit(AnyCall call) override {
     const auto* const change = std::get_if<CallPtr<Change>>(&call);

@@ -46,6 +46,7 @@ ClientLink::~ClientLink() noexcept(false) {
 void ClientLink::log_in(std::string_view token) {
   if (refusal_) return;
   rights_ = commons_.tokens.rights_of(token);
+  if (rights_ != Rights::none) last_call_ = commons_.timer.now();
   if (rights_ == Rights::none)
     refusal_ = Error(ErrorKind::unauthorized, "the node does not know this token");
 }
@@ -92,7 +93,7 @@ ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_rela
 void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
   FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
   // The message itself has been let in already.
-  if (account_->held() - incoming_ + bytes <= kAllowance || share.may_grow()) return;
+  if (account_->held() - incoming_ + bytes <= FlightBudget::kAllowance || share.may_grow()) return;
   const std::string text =
       concat("calls in progress hold ", format_bytes(share.budget().used()),
              ", and max_bytes_in_flight is ", format_bytes(share.budget().limit()));
@@ -123,7 +124,7 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
   if (is_clogged()) {
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
   }
-  if (account_->own.bytes() > kAllowance && (account_->calls > 1 || backlog_ > 0) &&
+  if (account_->own.bytes() > FlightBudget::kAllowance && (account_->calls > 1 || backlog_ > 0) &&
       !account_->own.may_grow()) {
     // Its own calls may end, and its replies be read, while the others hold on.
     return when_budget_changes().exclusiveJoin(commons_.timer.afterDelay(20 * kj::MILLISECONDS));
@@ -135,6 +136,7 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
 
 // A header is only a claim. Unless memory is plentiful, the buffer grows as the bytes come.
 kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t received) {
+  if (refusal_) refuse_message(refusal_->what());
   if (rights_ == Rights::none)
     refuse_message("a message may have at most 8 KiB until login has succeeded");
   constexpr std::size_t kFirstRoom = std::size_t{64} << 10;
@@ -143,7 +145,8 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
   const std::size_t room =
       is_plentiful ? bytes : std::min(bytes, std::max(kFirstRoom, 4 * received));
   awaits_budget_ = false;
-  if (account_->own.bytes() - incoming_ + room > kAllowance && !account_->own.may_grow()) {
+  if (account_->own.bytes() - incoming_ + room > FlightBudget::kAllowance &&
+      !account_->own.may_grow()) {
     return when_budget_changes().then(
         [this, bytes, received] { return room_for(bytes, received); });
   }
@@ -214,7 +217,11 @@ ClientLink::Health ClientLink::check_health() {
   const bool waits =
       awaits_budget_ && !has_unsent_replies() && account_->calls == account_->changes;
   const bool got_room = std::exchange(was_waiting_, waits) && !waits;
-  if (to_free == 0 || got_room || moved - moved_bytes_ >= std::max(to_free / 64, kLeastCharge)) {
+  const bool has_moved =
+      moved - moved_bytes_ >=
+      std::clamp<std::uint64_t>(to_free / 64, kLeastCharge, kMaxMessageBytes / 64);
+  if (has_moved && rights_ != Rights::none) last_call_ = commons_.timer.now();
+  if (to_free == 0 || got_room || has_moved) {
     moved_bytes_ = moved;
     stalled_checks_ = 0;
   } else {

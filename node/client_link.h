@@ -15,8 +15,6 @@ namespace embank {
 class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet::ErrorHandler {
  public:
   static constexpr std::uint64_t kBudget = std::uint64_t{64} << 20;
-  // Every connection may hold this much, however much the others do.
-  static constexpr std::uint64_t kAllowance = std::uint64_t{256} << 10;
 
   // With a `refusal`, that is the answer to every call.
   ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
@@ -61,7 +59,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   // Call it about twice a second.
   Health check_health();
 
-  // When it last had a call, unless it has a change in progress. Never, if it has made none.
+  // When it last had a call, or moved a good part of one. Now, if it has a change in progress.
   std::optional<kj::TimePoint> last_active() const;
 
  private:

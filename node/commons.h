@@ -32,6 +32,7 @@ struct Commons {
   kj::Timer& timer;
   std::function<void(const std::string&)> warn;
   std::function<void(const std::string&)> inform;
+  std::uint64_t version = 0;  // Of the latest reply.
   FlightBudget budget;
   // A call that the node routes comes back to it in parts, which must not wait for that same call.
   FlightBudget relay_budget;

@@ -13,6 +13,9 @@ namespace embank {
 // those which each hold half a message cannot all wait for each other. For one thread.
 class FlightBudget {
  public:
+  // Every connection may hold this much, however much the others do.
+  static constexpr std::uint64_t kAllowance = std::uint64_t{256} << 10;
+
   // What one connection holds. It must be empty when it is destroyed.
   class Share {
    public:
@@ -34,9 +37,10 @@ class FlightBudget {
     void give_back(std::uint64_t bytes) {
       bytes_ -= bytes;
       budget_.used_ -= bytes;
-      const bool ends_favour = bytes_ == 0 && budget_.favoured_ == this;
-      if (ends_favour) budget_.favoured_ = nullptr;
-      if (ends_favour || budget_.used_ < budget_.limit_) budget_.wake();
+      const bool ends_favour = bytes_ <= kAllowance && budget_.favoured_ == this;
+      if (!ends_favour && budget_.used_ >= budget_.limit_) return;
+      budget_.favoured_ = nullptr;
+      budget_.wake();
     }
 
    private:

@@ -34,7 +34,7 @@ void SplitChange::add(ClientLink& link, const std::function<MessageParts()>& rea
     throw invalid_argument("the split change has more bytes than beginSplit declared");
   }
   // A larger message has waited for its room already.
-  if (held > 2 * link.last_message_bytes() + ClientLink::kAllowance ||
+  if (held > 2 * link.last_message_bytes() + FlightBudget::kAllowance ||
       link.last_message_bytes() <= PooledMessageStream::kAheadBytes) {
     link.check_room(held, false);
   }

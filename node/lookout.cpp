@@ -3,6 +3,11 @@
 #include "node/blocking_call.h"
 
 namespace embank {
+namespace {
+
+constexpr auto kLongestWait = std::chrono::milliseconds(1800);
+
+}  // namespace
 
 void Lookout::open(Submit submit, std::shared_ptr<Transport> router) {
   const std::lock_guard lock(mutex_);
@@ -18,8 +23,8 @@ void Lookout::close() {
 }
 
 template <class Request>
-typename Request::Reply Lookout::ask_here(const Request& request) {
-  return call_and_wait(request, {{}, Deadline(std::chrono::milliseconds(800))}, [&](AnyCall call) {
+typename Request::Reply Lookout::ask_here(const Request& request, Clock::duration patience) {
+  return call_and_wait(request, {{}, Deadline(patience)}, [&](AnyCall call) {
     const std::lock_guard lock(mutex_);
     if (!submit_) throw Error(ErrorKind::unavailable, why_closed_);
     submit_(std::move(call));
@@ -31,13 +36,15 @@ typename Request::Reply Lookout::ask_store(const Request& request) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Transport> router = router_;
   lock.unlock();
-  if (!router) return ask_here(request);
-  return router->call(request, {{}, Deadline(std::chrono::seconds(2))});
+  if (!router) return ask_here(request, kLongestWait);
+  return router->call(request, {{}, Deadline(kLongestWait)});
 }
 
 NodeView Lookout::view() {
   const Describe all{.everything = true, .usage = true};
-  return {[this, all] { return ask_here(all); }, [this, all] { return ask_store(all); },
+  return {[this] { ask_here(Describe(), kLongestWait / 2); },
+          [this, all] { return ask_here(all, kLongestWait); },
+          [this, all] { return ask_store(all); },
           [this] { return ask_store(ListCheckpoints()).checkpoints; }};
 }
 

@@ -24,7 +24,7 @@ class Lookout {
 
  private:
   template <class Request>
-  typename Request::Reply ask_here(const Request& request);
+  typename Request::Reply ask_here(const Request& request, Clock::duration patience);
   template <class Request>
   typename Request::Reply ask_store(const Request& request);
 

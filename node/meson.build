@@ -65,6 +65,7 @@ rpc_front_lib = static_library(
     'relay.cpp',
     'rpc_front.cpp',
     'rpc_service.cpp',
+    'visit.cpp',
   ),
   dependencies: [machines, peer_gate],
 )

@@ -204,7 +204,7 @@ void RpcFront::drop_some(std::vector<Stalled> stalled) {
   bool found_culprit = false;
   for (const Stalled& each : stalled) {
     const bool is_in_the_way =
-        total > borne || (was_short && each.health.stalled_bytes > ClientLink::kAllowance);
+        total > borne || (was_short && each.health.stalled_bytes > FlightBudget::kAllowance);
     if (each.health.waits_for_room || !is_in_the_way) continue;
     total -= each.health.stalled_bytes;
     found_culprit = true;

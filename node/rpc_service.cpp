@@ -7,9 +7,9 @@
 
 #include "core/spec_json.h"
 #include "core/spec_rules.h"
-#include "node/call_costs.h"
 #include "node/gathered.h"
 #include "node/method_rights.h"
+#include "node/visit.h"
 
 namespace embank {
 namespace {
@@ -67,6 +67,7 @@ class RpcService final : public schema::Store::Server {
       : backend_(node.backend),
         settings_(node.settings),
         relay_(node.relay),
+        commons_(link.lock()->commons()),
         link_(std::move(link)) {}
 
   // No handler runs without the rights for it.
@@ -327,8 +328,7 @@ class RpcService final : public schema::Store::Server {
     const std::shared_ptr<ClientLink> client = link();
     wire::write(status, {}, refusal);
     if (refusal.kind() != ErrorKind::unauthorized) return;
-    client->commons().note(Traffic::unauthorized,
-                           concat("refused ", client->who(), ": ", refusal.what()));
+    commons_.note(Traffic::unauthorized, concat("refused ", client->who(), ": ", refusal.what()));
   }
 
   // So that a model's layers can be built with the read-only token.
@@ -366,18 +366,64 @@ class RpcService final : public schema::Store::Server {
     call->seat = {header.getRouting().getNode(), header.getRouting().getNodes()};
     call->deadline = start + std::chrono::milliseconds(header.getTimeoutMillis());
     message_bytes_ = link()->last_message_bytes();
-    std::shared_ptr<Visit> visit;
+    std::optional<Error> malformed;
     try {
       call->request = decode(params);
-      visit = admit(*call, start);
     } catch (const Error& error) {
-      link()->commons().traffic.calls[count_of(call->request).method].errors.add();
-      wire::write(context.getResults().initStatus(), {}, error);
-      return kj::READY_NOW;
+      malformed = error;
     }
+    bool is_relayed = relay_ != nullptr && call->seat.nodes == 0;
+    if constexpr (std::is_same_v<Request, Hello>) is_relayed &= !call->request.layout_only;
+    const auto visit =
+        std::make_shared<Visit>(commons_, call->request, start, message_bytes_, is_relayed);
+    if (malformed) return turn_away(context, *visit, *malformed);
     context.releaseParams();
     context.allowCancellation();
-    const auto submit = [&] { visit->is_relayed ? relay_->submit(call, order_) : hand_over(call); };
+    if constexpr (std::is_same_v<Request, Read> || std::is_same_v<Request, ReadDense>) {
+      if (!is_relayed && call->request.min_version > commons_.version) {
+        // Its reply takes no room while it waits, or it would stand in the way of what it waits
+        // for.
+        const auto busy = failure_of([&] { visit->admit(*link(), call->request, {}, settings_); });
+        if (busy) return turn_away(context, *visit, *busy);
+        return await_version(*call, call->request.min_version).then([=, this, split = split_read_] {
+          return run(context, call, encode, visit, split);
+        });
+      }
+    }
+    return run(context, call, encode, visit, split_read_);
+  }
+
+  template <class Context>
+  kj::Promise<void> turn_away(Context context, Visit& visit, const Error& error) {
+    wire::write(context.getResults().initStatus(), {}, error);
+    visit.end(*link(), error);
+    return kj::READY_NOW;
+  }
+
+  // However that ends, the call that follows will tell.
+  kj::Promise<void> await_version(const CallState& like, Version version) {
+    const auto wait = std::make_shared<Call<Read>>();
+    wait->seen = like.seen;
+    wait->seat = like.seat;
+    wait->deadline = like.deadline;
+    wait->request.min_version = version;
+    return run_call(backend_, wait, [&] { backend_.submit(wait); });
+  }
+
+  template <class Context, class Request, class Encode>
+  kj::Promise<void> run(Context context, const CallPtr<Request>& call, Encode encode,
+                        const std::shared_ptr<Visit>& visit,
+                        const std::shared_ptr<SplitRead>& split) {
+    const auto busy = failure_of(
+        [&] { visit->admit(*link(), call->request, backend_.reply_sizes(), settings_); });
+    if (busy) return turn_away(context, *visit, *busy);
+    const auto submit = [&] {
+      if (visit->is_relayed()) return relay_->submit(call, order_);
+      if constexpr (std::is_same_v<Request, Read>) {
+        if (split) return backend_.submit_piece(call, split);
+      }
+      backend_.submit(call);
+    };
     return run_call(backend_, call, submit).then([this, context, call, encode, visit]() mutable {
       // The default is a first segment of 8 KiB, which is zeroed.
       constexpr capnp::MessageSize kOutcomeSize{32, 0};
@@ -385,93 +431,18 @@ class RpcService final : public schema::Store::Server {
           std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize) : context.getResults();
       const std::optional<Error> error = this->final_error(*call);
       wire::write(results.initStatus(), call->reply.stamp, error);
+      if (!error) commons_.version = call->reply.stamp.version;
       if constexpr (std::is_same_v<Request, Read>) {
         if (!error) encode(results, call->reply, call->request.sent_as);
       } else {
         if (!error) encode(results, call->reply);
       }
-      this->dismiss(*visit, call->reply, error);
-    });
-  }
-
-  // A call, from its admission to its answer.
-  struct Visit {
-    Visit(Traffic& all, CallCount own, Clock::time_point since)
-        : traffic(all), count(own), start(since) {
-      traffic.calls_in_progress.add();
-    }
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
-    ~Visit() { traffic.calls_in_progress.subtract(); }
-
-    Traffic& traffic;
-    CallCount count;
-    Clock::time_point start;
-    bool is_relayed = false;
-    std::uint64_t bytes = 0;
-    std::string deed;  // For the log, if it is applied.
-    ClientLink::Charge charge;
-  };
-
-  // Throws `busy`.
-  template <class Request>
-  std::shared_ptr<Visit> admit(const Call<Request>& call, Clock::time_point start) {
-    constexpr bool kChanges = std::is_same_v<Request, Change>;
-    const std::shared_ptr<ClientLink> client = link();
-    auto visit = std::make_shared<Visit>(client->commons().traffic, count_of(call.request), start);
-    visit->is_relayed = relay_ != nullptr && call.seat.nodes == 0;
-    if constexpr (std::is_same_v<Request, Hello>) visit->is_relayed &= !call.request.layout_only;
-    auto use = ClientLink::Use::read;
-    if constexpr (kChanges) {
-      const Change& change = call.request;
-      const bool joins_round = change.kind == ChangeKind::push && change.portion != Portion::part &&
-                               settings_.training.grads_to_wait > 1;
-      use = joins_round ? ClientLink::Use::round : ClientLink::Use::change;
-      if (change.kind == ChangeKind::create_table)
-        visit->deed = "created table " + quote(change.spec.name);
-      if (change.kind == ChangeKind::drop_table)
-        visit->deed = "dropped table " + quote(change.spec.name);
-    }
-    // In a cluster, the table may be one that this node has not heard of yet.
-    const std::uint64_t widest =
-        std::max<std::uint64_t>(backend_.widest_row(), relay_ != nullptr ? 1024 : 0);
-    visit->bytes =
-        LikelyBytes{message_bytes_, widest, settings_.training.grads_to_wait}(call.request);
-    // What a change or a checkpoint brings is here already, and refusing it would save nothing.
-    const bool may_be_refused = kChanges ? visit->is_relayed && use != ClientLink::Use::round
-                                         : !std::is_same_v<Request, JobRequest>;
-    if (may_be_refused) client->check_room(visit->bytes, visit->is_relayed);
-    visit->charge = client->charge(visit->bytes, use, visit->is_relayed);
-    return visit;
-  }
-
-  template <class Reply>
-  void dismiss(Visit& visit, const Reply& reply, const std::optional<Error>& error) {
-    Traffic& traffic = visit.traffic;
-    // A relayed call is counted where its parts arrive.
-    if (!visit.is_relayed) {
-      Traffic::Calls& calls = traffic.calls[visit.count.method];
-      calls.seconds.record(std::chrono::duration<double>(Clock::now() - visit.start).count());
-      error ? calls.errors.add() : calls.ids.add(visit.count.ids);
-      if (error && error->kind() == ErrorKind::stale_push) traffic.refusals[Traffic::stale].add();
-    }
-    if constexpr (std::is_same_v<Reply, Outcome>) {
-      if (!error && reply.staleness)
-        traffic.staleness.record(static_cast<double>(*reply.staleness));
-      if (!error && reply.applied && !visit.deed.empty() && !visit.is_relayed) {
-        link()->commons().inform(
-            concat(link()->who(), " ", visit.deed, " at version ", reply.version));
+      if constexpr (std::is_same_v<Request, Change>) {
+        visit->end(*link(), error, call->reply);
+      } else {
+        visit->end(*link(), error);
       }
-    } else if (const auto client = link();
-               visit.bytes > ClientLink::kAllowance || client->has_unsent_replies()) {
-      client->keep_until_sent(std::move(visit.charge));
-    }
-  }
-
-  void hand_over(AnyCall call) { backend_.submit(std::move(call)); }
-
-  void hand_over(const CallPtr<Read>& call) {
-    split_read_ ? backend_.submit_piece(call, split_read_) : backend_.submit(call);
+    });
   }
 
   template <class Request>
@@ -497,7 +468,6 @@ class RpcService final : public schema::Store::Server {
     if (!context.getParams().getContinues()) {
       split_read_ = more ? std::make_shared<SplitRead>() : nullptr;
     }
-    KJ_DEFER(if (!more) split_read_ = nullptr);
     return serve<Read>(
         context,
         [&](schema::ReadRequest::Reader params) {
@@ -508,7 +478,10 @@ class RpcService final : public schema::Store::Server {
           }
           return request;
         },
-        [this](auto results, const ReadReply& reply, DType type) {
+        [this, ends = more ? nullptr : split_read_.get()](auto results, const ReadReply& reply,
+                                                          DType type) {
+          // Only now, because a piece that is told `busy` comes again.
+          if (split_read_.get() == ends) split_read_ = nullptr;
           auto parts = results.initTables(reply.parts.size());
           if (type == DType::float32) wire::write_all(parts, reply.parts);
           for (unsigned i = 0; type != DType::float32 && i < parts.size(); ++i) {
@@ -589,6 +562,7 @@ class RpcService final : public schema::Store::Server {
   const StoreSettings& settings_;
   Relay* relay_;
   Relay::Order order_;
+  Commons& commons_;
   std::weak_ptr<ClientLink> link_;
   std::uint64_t message_bytes_ = 0;  // Of the call that is being decoded.
   SplitChange split_;

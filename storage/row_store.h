@@ -124,6 +124,11 @@ inline std::optional<Error> wait_for(RowStore& store,
   return future.get();
 }
 
+// The same, and throws its failure.
+inline void finish_work(RowStore& store) {
+  if (const std::optional<Error> failure = wait_for(store)) throw Error(*failure);
+}
+
 inline Columns<float> columns_of(const Rows& rows) {
   Columns<float> columns{rows.rows.data()};
   for (std::size_t slot = 0; slot < rows.slots.size(); ++slot) {

@@ -15,6 +15,17 @@ Version min_version_of(const AnyCall& call) {
   return dense != nullptr ? (*dense)->request.min_version : 0;
 }
 
+void note_sizes(const ServedVersion& served, ReplySizes& sizes) {
+  std::uint64_t dense = 0;
+  std::uint64_t description =
+      ReplySizes::kForName * (served.tables.size() + served.dense_values.size());
+  for (const Tensor& tensor : served.dense_values) dense += tensor.values.size_bytes();
+  for (const ServedTable& table : served.tables)
+    description += ReplySizes::kForShard * table.shards.size();
+  sizes.dense = dense;
+  sizes.description = description;
+}
+
 }  // namespace
 
 Replica::Replica(const Site& site)
@@ -47,8 +58,8 @@ void Replica::abandon(CallState& call) {
   waiting_changed_.notify_one();
 }
 
-std::uint64_t Replica::widest_row() const {
-  return site_.widest_row;
+const ReplySizes& Replica::reply_sizes() const {
+  return site_.reply_sizes;
 }
 
 void Replica::shut_down() {
@@ -159,6 +170,7 @@ FollowerStatus Replica::status() const {
 }
 
 void Replica::switch_to(std::shared_ptr<const ServedVersion> next, Standing standing) {
+  note_sizes(*next, site_.reply_sizes);
   Offer offer{std::move(next), std::make_shared<char>()};
   const std::lock_guard lock(reads_);
   if (current_.version && !offer.version->lineage.includes(current_.version->lineage.stamp())) {

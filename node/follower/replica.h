@@ -28,7 +28,7 @@ class Replica final : public Backend {
   void submit(AnyCall call) override;
   void submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) override;
   void abandon(CallState& call) override;
-  std::uint64_t widest_row() const override;
+  const ReplySizes& reply_sizes() const override;
 
   // From now on no call waits.
   void shut_down();

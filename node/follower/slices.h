@@ -19,11 +19,6 @@ void for_each_slice(Selection batch, std::size_t most, Visit visit) {
   }
 }
 
-// Waits for a GPU, and throws if it failed.
-inline void finish_work(RowStore& rows) {
-  if (const std::optional<Error> failure = wait_for(rows)) throw Error(*failure);
-}
-
 // Some ids of a batch.
 struct Picks {
   std::vector<Id> ids;

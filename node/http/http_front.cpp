@@ -29,7 +29,8 @@ std::string_view path_of(std::string_view target) {
 
 // Anybody may ask, so it does not give the reason, which may name a table or a file.
 HttpResponse readiness_of(const NodeView& view) {
-  return failure_of(view.own_share) ? line_response(503, "not ready") : line_response(200, "ready");
+  return failure_of(view.check_ready) ? line_response(503, "not ready")
+                                      : line_response(200, "ready");
 }
 
 double unix_time() {

@@ -13,7 +13,8 @@ namespace embank {
 // How the HTTP front learns of its node. It may call these on any thread. Each may take two
 // seconds, and throws Error if the node does not serve: it is loading, stopping or cut off.
 struct NodeView {
-  // With this node's shards alone. It succeeds exactly when the node is ready.
+  std::function<void()> check_ready;
+  // With this node's shards alone.
   std::function<Description()> own_share;
   // With the other nodes of a cluster, and their shards.
   std::function<Description()> whole_store;

@@ -1,9 +1,12 @@
 """Keeps a store's native client right across forks and pickling."""
 
+import contextlib
+import contextvars
 import os
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,6 +14,18 @@ from embank import _native
 from embank._checkpoint_futures import CheckpointWatcher
 from embank._futures import PushWatcher
 from embank.errors import Error, InvalidArgumentError
+
+_pickles_tokens = contextvars.ContextVar("pickles_tokens", default=True)
+
+
+@contextlib.contextmanager
+def without_tokens() -> Iterator[None]:
+    """Stores that are pickled in this block take the token from the environment when they wake."""
+    before = _pickles_tokens.set(False)
+    try:
+        yield
+    finally:
+        _pickles_tokens.reset(before)
 
 
 class Source(Protocol):
@@ -34,6 +49,9 @@ class Remote:
         return _native.connect(
             self.addresses, self.rank, self.timeout, self.wire_dtype, self.token, self.ca_file
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if _pickles_tokens.get() else vars(self) | {"token": None}
 
     def __str__(self) -> str:
         return "at " + ", ".join(self.addresses)

@@ -21,7 +21,7 @@ class ThreadlessNode final : public Backend, Coordinator::Outbox, Coordinator::S
 
   void submit(AnyCall call) override;
   void abandon(CallState& call) override;
-  std::uint64_t widest_row() const override { return site_.widest_row; }
+  const ReplySizes& reply_sizes() const override { return site_.reply_sizes; }
 
   // Until no message is left. False if there was none.
   bool work();

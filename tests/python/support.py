@@ -17,7 +17,8 @@ import embank
 ROOT = Path(__file__).resolve().parents[2]
 EMBANK = [sys.executable, "-m", "embank"]
 # What that command turns into. Hundreds of nodes start sooner with no Python before them.
-BINARY = Path(embank.__file__).parent / "bin" / "embank"
+# scripts/test --long puts a sanitized build in its place.
+BINARY = Path(os.environ.get("EMBANK_BINARY") or Path(embank.__file__).parent / "bin" / "embank")
 
 
 def on_devices(*devices):

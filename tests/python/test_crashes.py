@@ -122,7 +122,9 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
                         checkpointed = store.checkpoint(full=generator.random() < 0.5).version
                         duration = time.monotonic() - start
                         # Closing a store would wait for this checkpoint.
-                        client = embank._native.connect([address], None, PATIENCE, "float32", None, None)
+                        client = embank._native.connect(
+                            [address], None, PATIENCE, "float32", None, None
+                        )
                         client.begin_checkpoint({}, True)
                         time.sleep(generator.uniform(0, duration / 2))
 

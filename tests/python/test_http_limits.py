@@ -147,6 +147,7 @@ def test_more_scrapers_than_places_are_all_answered(web_node, sockets):
     assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
 
 
+@pytest.mark.footprint
 def test_clients_that_do_not_read_hold_bounded_memory(wordy, sockets):
     size, before = len(wordy.get("/metrics").text), descriptors(wordy)
     fitting = (64 << 20) // size + 1
@@ -156,6 +157,7 @@ def test_clients_that_do_not_read_hold_bounded_memory(wordy, sockets):
     assert wordy.get("/metrics").text.count("\nembank_table_rows{") == MANY_TABLES
 
 
+@pytest.mark.footprint
 def test_running_out_of_descriptors_is_survived_without_spinning(web_node, sockets):
     node = web_node()
     limits = resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE)
@@ -189,6 +191,7 @@ def test_health_is_answered_while_the_page_waits_for_another_node(new_cluster, s
         assert time.monotonic() - start < 10
 
 
+@pytest.mark.footprint
 def test_the_front_sleeps_when_nobody_asks(web_node):
     node = web_node()
     assert {node.get(path).status for path in ("/readyz", "/metrics", "/store.json")} == {200}

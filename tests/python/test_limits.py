@@ -14,7 +14,7 @@ import pytest
 
 import embank
 from checks import SLACK, exact_table, noise, ones
-from data_directory import PATIENCE, settings
+from data_directory import PATIENCE, eventually, settings
 from proxy import endpoint
 from raw_client import call_message, header, is_closed, message, part
 
@@ -56,6 +56,12 @@ def knock():
 def greedy(pulls, ids=IDS):
     calls = (call_message(1 + number, "pull", tables=[part(ids)]) for number in range(pulls))
     return message(bootstrap={"questionId": 0}) + b"".join(calls)
+
+
+def await_reply(connection):
+    """Until more than the bootstrap's answer waits to be read."""
+    connection.settimeout(PATIENCE)
+    eventually(lambda: len(connection.recv(1000, socket.MSG_PEEK)) == 1000)
 
 
 def assert_serves(table, ids=IDS):
@@ -110,6 +116,7 @@ def test_messages_that_close_their_connection_say_why(serve_logged, raw):
     assert node.log().count("closed the connection of 127.0.0.1:") == 1
 
 
+@pytest.mark.footprint
 def test_small_requests_for_huge_replies(serve, connect, raw):
     node = serve()
     exact_table(connect(node), dim=DIM, shards=1024)
@@ -160,6 +167,7 @@ def test_an_idle_connection_makes_room_and_its_client_goes_on(serve, connect):
     assert first.pull([1]).tolist() == [[-1, -1]]
 
 
+@pytest.mark.footprint
 def test_idle_connections_leave_descriptors_for_files(tmp_path, serve_logged, connect, knock):
     node = serve_logged(
         flags=["--data", tmp_path / "data"], preexec_fn=capped(resource.RLIMIT_NOFILE, 128)
@@ -173,14 +181,12 @@ def test_idle_connections_leave_descriptors_for_files(tmp_path, serve_logged, co
     assert len(node.log().splitlines()) < 10
 
 
-def test_a_read_past_the_bytes_in_flight_is_refused_before_it_is_begun(serve, connect, raw):
+def test_a_read_past_the_bytes_in_flight_is_refused_before_it_is_begun(serve, connect, raw, knock):
     node = serve(limits(max_bytes_in_flight="8MiB"))
     table = exact_table(connect(node), dim=DIM)
-    waiting = [raw(node), raw(node)]
-    for client in waiting:
-        client.send("pull", tables=[part(IDS)], minVersion=2)
-        client.call("hello")
     client = raw(node)
+    for _ in range(2):
+        await_reply(knock(node, greedy(1)))
     status = client.call("pull", tables=[part(IDS)])["status"]
     assert (status["error"], "max_bytes_in_flight is 8" in status["message"]) == ("busy", True)
     assert client.error("pull", tables=[part([1])]) == "none"
@@ -199,6 +205,61 @@ def test_clients_take_turns_within_a_small_budget(new_cluster, connect, raw, siz
             client.error("assign", tables=[part(IDS + 10**6, ones(len(IDS), DIM), "t4")]) == "none"
         )
         list(work)
+
+
+def test_split_reads_keep_their_pieces_while_they_take_turns(serve, connect):
+    node = serve(limits(max_bytes_in_flight="8MiB"))
+    tables = [exact_table(connect(node, timeout=PATIENCE), dim=DIM) for _ in range(6)]
+    with ThreadPoolExecutor(len(tables)) as pool:
+        assert not any(pool.map(lambda table: table.pull(np.arange(40_000)).any(), tables))
+    written = Path(f"/proc/{node.process.pid}/io").read_text().split("wchar:")[1].split()[0]
+    assert 1 < int(written) / (len(tables) * 40_000 * DIM * 4) < 1.05
+
+
+def test_reads_that_wait_for_a_version_leave_room_for_it(serve, connect, raw):
+    node = serve(limits(max_bytes_in_flight="8MiB"))
+    store = connect(node)
+    table = exact_table(store, dim=DIM)
+    store.init_dense({"w": ones(MIB)})
+    waiting = [raw(node) for _ in range(8)]
+    for client in waiting:
+        client.send("pull", tables=[part(IDS)], minVersion=99)
+        client.send("pullDense", minVersion=99)
+        assert client.error("hello") == "none"
+    assert_serves(table)
+    assert not any(is_closed(client.socket) for client in waiting)
+
+
+def test_a_connection_with_a_small_call_open_does_not_keep_its_turn(serve, connect, raw, knock):
+    node = serve(limits(max_bytes_in_flight="8MiB"))
+    table = exact_table(connect(node, timeout=SLACK), dim=DIM)
+    await_reply(hog := knock(node, greedy(1)))
+    poller = raw(node)
+    poller.send("pull", tables=[part([1])], minVersion=99)
+    assert poller.error("scan", table="t") == "none"
+    hog.close()
+    assert_serves(table, np.arange(20_000))
+
+
+@pytest.mark.parametrize("method", ["pullDense", "describe"])
+@pytest.mark.footprint
+def test_replies_to_tiny_calls_are_reckoned_at_their_size(serve, connect, knock, method):
+    node = serve(limits(max_bytes_in_flight="16MiB"))
+    store = connect(node)
+    if method == "describe":
+        arguments = {"everything": True, "usage": True}
+        for number in range(400):
+            exact_table(store, f"{number:0200}", shards=1)
+    else:
+        arguments = {}
+        store.init_dense({"w": ones(10 * MIB)})
+    start = peak_memory(node)
+    calls = b"".join(call_message(1 + number, method, **arguments) for number in range(200))
+    connections = [knock(node, message(bootstrap={"questionId": 0}) + calls) for _ in range(12)]
+    await_reply(connections[0])
+    assert exact_table(store).push([1], ones(1, 2)) > 0
+    time.sleep(0.5)
+    assert peak_memory(node) - start < 200 * MIB
 
 
 def test_a_round_is_larger_than_the_budget(serve, connect):
@@ -234,6 +295,7 @@ def test_a_client_that_never_pauses_gives_way(serve, connect, raw):
         sender.result()
 
 
+@pytest.mark.footprint
 def test_under_a_memory_cap_a_good_client_is_served_throughout(serve_logged, connect, knock):
     cap = 1536 * MIB
     node = serve_logged(

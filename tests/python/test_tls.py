@@ -17,7 +17,7 @@ from data_directory import PATIENCE, eventually, settings
 from guards import TOKEN, WRONG_TOKEN, assert_no_token_in, with_tokens
 from proxy import endpoint
 from raw_client import is_closed, part
-from support import run_embank, run_python
+from support import run_embank
 
 
 @pytest.fixture
@@ -48,11 +48,11 @@ def test_rows_travel_whole(node, authority, host):
             assert (copy.table("t").pull(ids) == rows).all()
 
 
-def test_the_network_sees_nothing_in_the_clear(node, authority, tmp_path):
+def test_the_network_sees_nothing_in_the_clear(authority):
     with socket.create_server(("127.0.0.1", 0)) as tap:
-        script = "import embank, sys; embank.connect(sys.argv[1], token=sys.argv[2], ca_file=sys.argv[3], timeout=0.3)"
-        with pytest.raises(AssertionError, match="did not answer"):
-            run_python(script, f"127.0.0.1:{tap.getsockname()[1]}", TOKEN, authority.ca_file)
+        address = f"127.0.0.1:{tap.getsockname()[1]}"
+        with pytest.raises(embank.TimeoutError):
+            embank.connect(address, token=TOKEN, ca_file=authority.ca_file, timeout=0.3)
         with tap.accept()[0] as connection:
             heard = connection.recv(1 << 16)
     assert heard.startswith(b"\x16\x03")

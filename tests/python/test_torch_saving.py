@@ -11,6 +11,7 @@ import embank
 import embank.torch
 from checks import refused, state
 from data_directory import settings
+from guards import TOKEN, with_tokens
 
 
 class Trainer:
@@ -169,3 +170,13 @@ def test_two_ranks_save_and_load_together(served, tmp_path, monkeypatch):
     store = served.open(settings(training={"mode": "sync", "grads_to_wait": 2}))
     torch.multiprocessing.spawn(run_one_rank, (served.address, tmp_path), 2)
     assert store.table("users").steps == 8
+
+
+def test_a_whole_model_is_saved_without_its_token(tmp_path, serve, connect):
+    node = serve(with_tokens(tmp_path), flags=["--data", tmp_path / "data"])
+    store = connect(node, token=TOKEN)
+    with pytest.warns(UserWarning, match="holds objects"):
+        embank.torch.save(store, {"model": embank.torch.Embedding(store, "t", 2)})
+    (saved,) = store.checkpoints()[-1].extra.values()
+    assert node.address.encode() in saved
+    assert TOKEN.encode() not in saved
