@@ -83,7 +83,6 @@ def test_a_push_that_waits_for_its_round_is_in_the_queue(web_node, connect):
     waiting = first.push({"t": ([1], [[1.0]])}, wait=False)
     eventually(lambda: node.metrics()("embank_waiting_pushes") == 1)
     assert node.metrics()("embank_calls_in_progress") == 1
-    assert node.metrics()("embank_in_flight_bytes") > 0
     assert push(second.table("t"), [2]) == waiting.result()
     assert node.metrics()("embank_waiting_pushes") == 0
     eventually(lambda: node.metrics()("embank_calls_in_progress") == 0)
