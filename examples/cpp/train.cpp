@@ -2,6 +2,8 @@
 //
 //   g++ -std=c++20 train.cpp $(pkg-config --cflags --libs embank) -o train
 //   ./train 127.0.0.1:7400
+//
+// Or build it with the meson.build beside it.
 #include <embank/client.h>
 
 #include <iostream>

@@ -1,48 +1,76 @@
 """What users install, used from outside the checkout."""
 
+import json
 import os
-import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support import ROOT, Node
+from commands import PATH, output_of
+from support import ROOT
 
 BUILD = ROOT / "build" / "release"
+MESON = [sys.executable, "-m", "mesonbuild.mesonmain"]
+PLAIN = ["--prefix", "/usr/local", "--libdir", "lib"]
 
 
-def output_of(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def build_and_run_the_example(installed, folder):
+    """`installed` is the --destdir of `meson install`."""
+    (description,) = installed.rglob("embank.pc")
+    (command,) = installed.rglob("bin/embank")
+    environment = {
+        **os.environ,
+        "PATH": PATH,
+        "PKG_CONFIG_LIBDIR": str(description.parent),
+        "PKG_CONFIG_SYSROOT_DIR": str(installed),
+        "LD_LIBRARY_PATH": str(description.parent.parent),
+    }
+    project = shutil.copytree(ROOT / "examples" / "cpp", folder / "project")
+    inside = {"cwd": project, "env": environment}
+    output_of(*MESON, "setup", "build", "--buildtype=plain", "--werror", **inside)
+    output_of("ninja", "-C", "build", **inside)
+    assert "libcaf" not in output_of("ldd", "build/train", **inside)
+
+    serve = [command, "serve", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as node:
+        try:
+            address = node.stdout.readline().removeprefix("ready on ").strip()
+            printed = output_of("build/train", address, timeout=60, **inside)
+        finally:
+            node.kill()
+    assert printed == "3 rows, the first starts with 1\n"
 
 
 @pytest.mark.skipif(not BUILD.exists(), reason="needs the build that scripts/setup makes")
-def test_a_cpp_program_builds_with_pkg_config_and_trains(tmp_path):
-    meson = [sys.executable, "-m", "mesonbuild.mesonmain"]
-    install = ["install", "-C", BUILD, "--no-rebuild", "--tags", "runtime,devel"]
-    output_of(*meson, *install, "--destdir", tmp_path)
-    (description,) = tmp_path.rglob("embank.pc")
-    libraries = description.parent.parent
-    environment = {
-        **os.environ,
-        "PKG_CONFIG_PATH": str(description.parent),
-        "PKG_CONFIG_SYSROOT_DIR": str(tmp_path),
-        "LD_LIBRARY_PATH": str(libraries),
-    }
-    flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", "embank", env=environment))
-    program = tmp_path / "train"
-    source = ROOT / "examples" / "cpp" / "train.cpp"
-    output_of("g++", "-std=c++20", "-Wall", "-Werror", source, *flags, "-o", program)
-    assert "libcaf" not in output_of("ldd", program, env=environment)
+def test_an_outside_project_builds_against_the_install_and_trains(tmp_path):
+    # This build has Python on, which puts the node inside the package.
+    output_of(*MESON, "install", "-C", BUILD, "--no-rebuild", "--destdir", tmp_path / "installed")
+    build_and_run_the_example(tmp_path / "installed", tmp_path)
 
-    node = Node("--listen", "127.0.0.1:0")
-    try:
-        printed = output_of(program, node.address, env=environment, timeout=60)
-    finally:
-        node.kill()
-    assert printed == "3 rows, the first starts with 1\n"
+
+def test_an_install_without_python_lists_the_node_and_the_client(tmp_path):
+    output_of(*MESON, "setup", tmp_path, ROOT, *PLAIN, "-Dcuda=disabled")
+    listed = json.loads((tmp_path / "meson-info" / "intro-installed.json").read_text())
+    places = {os.path.relpath(place, "/usr/local") for place in listed.values()}
+    assert {place for place in places if not place.startswith("lib/libembank.so.")} == {
+        "bin/embank",
+        "include/embank",
+        "include/embank/embank.capnp",
+        "lib/libembank.so",
+        "lib/pkgconfig/embank.pc",
+    }
+
+
+@pytest.mark.long
+def test_an_install_without_python_serves_an_outside_project(tmp_path):
+    build = ROOT / "build" / "plain"
+    if not (build / "build.ninja").exists():
+        output_of(*MESON, "setup", build, ROOT, *PLAIN)
+    output_of(*MESON, "install", "-C", build, "--destdir", tmp_path / "installed")
+    build_and_run_the_example(tmp_path / "installed", tmp_path)
+    assert "interface Store" in output_of(tmp_path / "installed/usr/local/bin/embank", "schema")
 
 
 @pytest.mark.long
