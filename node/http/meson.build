@@ -1,4 +1,5 @@
-boost = dependency('boost', version: '>=1.74', not_found_message: missing)
+# dependency('boost') finds nothing unless a compiled Boost library is installed too.
+assert(cxx.has_header('boost/beast.hpp'), 'Boost (libboost-dev) was not found. ' + missing)
 
 content_types = {
   'html': 'text/html; charset=utf-8',
@@ -36,7 +37,7 @@ http_server_lib = static_library(
   'embank-http-server',
   'server.cpp',
   cpp_args: '-DBOOST_BEAST_USE_STD_STRING_VIEW',
-  dependencies: [client, boost],
+  dependencies: client,
 )
 
 http_front_lib = static_library(
