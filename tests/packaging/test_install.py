@@ -13,7 +13,7 @@ from support import ROOT
 
 BUILD = ROOT / "build" / "release"
 MESON = [sys.executable, "-m", "mesonbuild.mesonmain"]
-PLAIN = ["--prefix", "/usr/local", "--libdir", "lib"]
+PLAIN = ["--prefix", "/usr/local", "--libdir", "lib", "-Db_ndebug=true", "-Dcuda=disabled"]
 
 
 def build_and_run_the_example(installed, folder):
@@ -51,7 +51,7 @@ def test_an_outside_project_builds_against_the_install_and_trains(tmp_path):
 
 
 def test_an_install_without_python_lists_the_node_and_the_client(tmp_path):
-    output_of(*MESON, "setup", tmp_path, ROOT, *PLAIN, "-Dcuda=disabled")
+    output_of(*MESON, "setup", tmp_path, ROOT, *PLAIN)
     listed = json.loads((tmp_path / "meson-info" / "intro-installed.json").read_text())
     places = {os.path.relpath(place, "/usr/local") for place in listed.values()}
     assert {place for place in places if not place.startswith("lib/libembank.so.")} == {
