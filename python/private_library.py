@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 _WEAK, _UNIQUE = 2, 10
 
 
-def main(source: Path, target: Path) -> None:
+def copy_privately(source: Path, target: Path) -> None:
     data = bytearray(source.read_bytes())
     library = ELFFile(io.BytesIO(data))
     symbols = library.get_section_by_name(".dynsym")
@@ -29,4 +29,4 @@ def main(source: Path, target: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    copy_privately(*map(Path, sys.argv[1:]))
