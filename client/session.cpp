@@ -76,6 +76,7 @@ void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
   if (era_ != greeting.era) return;
   greeted_ = true;
   settings_ = welcome.settings;
+  settings_.tables = {};  // Every change copies the settings, and none needs these.
   if (client_ != 0) return;
   client_ = welcome.client;
   unconfirmed_.clear();

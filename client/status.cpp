@@ -7,16 +7,10 @@ namespace embank {
 namespace {
 
 Json table_json(const TableInfo& table) {
-  ShardUsage total;
+  const ShardUsage total = total_usage(table);
   std::uint64_t fullest = 0;
   Json shards = Json::array();
   for (const ShardUsage& shard : table.shards) {
-    total.rows += shard.rows;
-    total.bytes += shard.bytes;
-    total.pending += shard.pending;
-    total.turnover.admissions += shard.turnover.admissions;
-    total.turnover.evictions += shard.turnover.evictions;
-    total.turnover.expirations += shard.turnover.expirations;
     fullest = std::max(fullest, shard.rows);
     shards.push_back(
         {{"rows", shard.rows}, {"bytes", shard.bytes}, {"device", device_name(shard.device)}});
@@ -93,6 +87,19 @@ Json storage_json(const std::optional<StorageStatus>& storage) {
 }
 
 }  // namespace
+
+ShardUsage total_usage(const TableInfo& table) {
+  ShardUsage total;
+  for (const ShardUsage& shard : table.shards) {
+    total.rows += shard.rows;
+    total.bytes += shard.bytes;
+    total.pending += shard.pending;
+    total.turnover.admissions += shard.turnover.admissions;
+    total.turnover.evictions += shard.turnover.evictions;
+    total.turnover.expirations += shard.turnover.expirations;
+  }
+  return total;
+}
 
 std::string status_json(const Description& description) {
   Json tables = Json::object();

@@ -32,31 +32,6 @@ std::string read_text(const std::filesystem::path& path, const std::string& name
   return text;
 }
 
-// Of the first such word of that line that is in no string.
-bool lower_boolean(std::string& text, std::size_t line) {
-  std::size_t at = 0;
-  for (; line > 1 && at < text.size(); ++at) line -= text[at] == '\n';
-  char open_quote = 0;
-  for (; at < text.size() && text[at] != '\n'; ++at) {
-    const char letter = text[at];
-    if (open_quote == '"' && letter == '\\') ++at;
-    if (letter == open_quote) {
-      open_quote = 0;
-    } else if (open_quote == 0 && (letter == '"' || letter == '\'')) {
-      open_quote = letter;
-    }
-    if (open_quote != 0 || letter != '=') continue;
-    const std::size_t start = std::min(text.size(), text.find_first_not_of(" \t", at + 1));
-    const std::string word = text.substr(
-        start, std::min<std::size_t>(6, text.find_first_of(" \t\r\n,}#", start) - start));
-    const std::string lower = lowercase(word);
-    if (word == lower || (lower != "true" && lower != "false")) continue;
-    text.replace(start, word.size(), lower);
-    return true;
-  }
-  return false;
-}
-
 // Where the string that starts here ends, or the comment.
 std::size_t end_of_quoted(std::string_view text, std::size_t at) {
   const char mark = text[at];
@@ -86,17 +61,18 @@ void check_dotted_keys(std::string_view text, const std::string& name) {
   }
 }
 
-// TOML knows only true and false. Where the parser stumbles over True or FALSE, it gets another
-// try.
-toml::table parse_leniently(std::string text) {
-  constexpr int kMostTries = 64;
-  for (int tries = 1;; ++tries) {
-    try {
-      return toml::parse(text);
-    } catch (const toml::parse_error& error) {
-      if (tries == kMostTries || !lower_boolean(text, error.source().begin.line)) throw;
+// TOML knows only true and false, and people also write True and FALSE.
+std::string with_lower_booleans(std::string text) {
+  for (std::size_t at = 0; at < text.size();) {
+    const char letter = text[at];
+    at = letter == '"' || letter == '\'' || letter == '#' ? end_of_quoted(text, at) : at + 1;
+    if (letter != '=') continue;
+    at = std::min(text.size(), text.find_first_not_of(" \t", at));
+    for (const std::string_view word : {"true", "false"}) {
+      if (lowercase(text.substr(at, word.size())) == word) text.replace(at, word.size(), word);
     }
   }
+  return text;
 }
 
 // Elements of an array add nothing to a path: they are told apart by their own keys.
@@ -141,7 +117,7 @@ TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.str
   try {
     std::string text = read_text(path, name_);
     check_dotted_keys(text, name_);
-    root_ = convert(parse_leniently(std::move(text)), {}, lines_);
+    root_ = convert(toml::parse(with_lower_booleans(std::move(text))), {}, lines_);
   } catch (const toml::parse_error& error) {
     throw invalid_argument(name_, ":", error.source().begin.line, ": ",
                            printable(error.description()));

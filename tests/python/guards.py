@@ -7,10 +7,10 @@ READ_TOKEN = "read-b83d4a10c6e2497f95aa"
 WRONG_TOKEN = "wrong-02c7e1f5d9a8436bb640"
 
 
-def with_tokens(folder):
+def with_tokens(folder, token=TOKEN, read_token=READ_TOKEN):
     """A [cluster] section, whose files this writes."""
-    (folder / "token").write_text(TOKEN + "\n")
-    (folder / "read-token").write_text(READ_TOKEN + "\n")
+    (folder / "token").write_text(token + "\n")
+    (folder / "read-token").write_text(read_token + "\n")
     files = {"token_file": str(folder / "token"), "read_token_file": str(folder / "read-token")}
     return settings(cluster=files)
 

@@ -15,8 +15,9 @@ import pytest
 
 import embank
 from cluster import free_address
-from data_directory import PATIENCE, eventually, settings
+from data_directory import PATIENCE, eventually
 from exposition import parse_metrics
+from guards import with_tokens
 from support import BINARY, ROOT
 
 HEALTH = ["/healthz", "/readyz"]
@@ -36,10 +37,7 @@ def basic(token, user="anybody"):
 
 
 def token_settings(folder):
-    (folder / "token").write_text(TOKEN + "\n")
-    (folder / "read-token").write_text(READ_TOKEN + "\n")
-    files = {"token_file": str(folder / "token"), "read_token_file": str(folder / "read-token")}
-    return settings(cluster=files)
+    return with_tokens(folder, TOKEN, READ_TOKEN)
 
 
 class Response(NamedTuple):
