@@ -1,6 +1,7 @@
 // A client's bytes, through the RPC front into a store. Also the messages between nodes, which are
 // only decoded.
-#include <kj/debug.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include "node/rpc_front.h"
 #include "tests/fuzz/mutations.h"
@@ -24,7 +25,8 @@ constexpr std::uint8_t kFromPeer = 0xff;
 // One end of a pipe in memory, which takes a socket's options.
 class PipeAsSocket final : public kj::AsyncIoStream {
  public:
-  explicit PipeAsSocket(kj::Own<kj::AsyncIoStream> pipe) : pipe_(kj::mv(pipe)) {}
+  PipeAsSocket(kj::Own<kj::AsyncIoStream> pipe, const bool& client_is_gone)
+      : pipe_(kj::mv(pipe)), client_is_gone_(client_is_gone) {}
 
   kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
     return pipe_->tryRead(buffer, least, most);
@@ -38,11 +40,16 @@ class PipeAsSocket final : public kj::AsyncIoStream {
   kj::Promise<void> whenWriteDisconnected() override { return pipe_->whenWriteDisconnected(); }
   void shutdownWrite() override { pipe_->shutdownWrite(); }
   void setsockopt(int, int, const void*, kj::uint) override {}
-  void getsockopt(int, int, void*, kj::uint*) override {}
+  // By this, the node notices the end of a socket that it is not reading.
+  void getsockopt(int level, int option, void* value, kj::uint*) override {
+    if (level != IPPROTO_TCP || option != TCP_INFO) return;
+    *static_cast<std::uint8_t*>(value) = client_is_gone_ ? TCP_CLOSE_WAIT : TCP_ESTABLISHED;
+  }
   void getpeername(sockaddr*, kj::uint*) override {}
 
  private:
   kj::Own<kj::AsyncIoStream> pipe_;
+  const bool& client_is_gone_;
 };
 
 class OneConnection final : public kj::ConnectionReceiver {
@@ -93,12 +100,13 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
   };
 
   const Tokens tokens = holds(with_tokens) ? Tokens{kWriteToken, kReadToken} : Tokens();
+  bool client_is_gone = false;
   Traffic traffic;
   const auto ignore = [](const std::string&) {};
   Commons commons(tokens, 1 << 20, traffic, timer, ignore, ignore);
   RpcFront front({node, settings}, commons, nullptr, 4);
   kj::TwoWayPipe pipe = kj::newTwoWayPipe();
-  OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0])));
+  OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0]), client_is_gone));
   const auto accepting = front.accept_from(listener).eagerlyEvaluate(nullptr);
   {
     kj::Own<kj::AsyncIoStream> socket = kj::mv(pipe.ends[1]);
@@ -111,10 +119,13 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
       if (!written.poll(scope)) break;
     }
   }
+  client_is_gone = true;
   for (int round = 0; round < 5; ++round) settle(1 * kj::SECONDS);
   require(traffic.connections.get() == 0 && traffic.calls_in_progress.get() == 0 &&
               traffic.bytes_in_flight.get() == 0,
-          "a client that is gone still holds something");
+          concat("a client that is gone leaves ", traffic.connections.get(), " connections, ",
+                 traffic.calls_in_progress.get(), " calls and ", traffic.bytes_in_flight.get(),
+                 " bytes"));
 }
 
 void decode_from_peer(const std::string& bytes) {

@@ -164,6 +164,19 @@ std::string about_checkpoints(const std::string& spec) {
   return talk.stream;
 }
 
+std::string about_large_messages_and_readers(const std::string& spec) {
+  Conversation talk = opening(spec);
+  talk.call<Methods::AddExtraParams>(
+      "addExtra", [](auto params) { params.initBytes(PooledMessageStream::kAheadBytes); });
+  talk.call<Methods::LoginParams>("login", [](auto params) { params.setToken(kReadToken); });
+  talk.call<Methods::HelloParams>("hello", [](auto) {});
+  talk.call<Methods::CreateTableParams>("createTable", [&](auto params) {
+    params.setTable("t");
+    params.setSpec(spec);
+  });
+  return talk.stream;
+}
+
 void mutate_struct(DynamicStruct::Builder value, Dice& dice);
 
 // Of a field or an element that is neither a struct nor a list.
@@ -269,7 +282,8 @@ std::vector<std::string> split_messages(std::string_view stream) {
 std::vector<std::string> sample_conversations() {
   const std::vector<std::string>& specs = sample_specs();
   std::vector<std::string> all{about_dense_parameters(), about_splits_and_retries(specs[0]),
-                               about_checkpoints(specs[1])};
+                               about_checkpoints(specs[1]),
+                               about_large_messages_and_readers(specs[2])};
   for (const std::string& spec : specs) all.push_back(about_rows(spec));
   return all;
 }
