@@ -36,12 +36,16 @@ void OpenQuestions::inspect(capnp::MessageReader& message) {
           call.getParams().getCapTable().size() > 0) {
         refuse_message("a call must be to the bootstrap capability, and pass none");
       }
-      if (++count_ > kMostQuestions)
+      // The RPC system would refuse it too, but then no longer cancel the first call.
+      if (!calls_.insert(call.getQuestionId()).second)
+        refuse_message("a question's id may be used again only after its finish");
+      if (calls_.size() > kMostQuestions)
         refuse_message("at most 1,048,576 calls may be left unfinished");
       break;
     }
     case Message::FINISH:
-      if (std::erase(bootstraps_, root.getFinish().getQuestionId()) == 0 && count_ > 0) --count_;
+      std::erase(bootstraps_, root.getFinish().getQuestionId());
+      calls_.erase(root.getFinish().getQuestionId());
       break;
     case Message::RELEASE:
     case Message::ABORT:
@@ -52,7 +56,8 @@ void OpenQuestions::inspect(capnp::MessageReader& message) {
 }
 
 std::uint64_t OpenQuestions::excess_bytes() const {
-  return (std::max(count_, kUsualQuestions) - kUsualQuestions) * kBytesForQuestion;
+  return (std::max<std::uint64_t>(calls_.size(), kUsualQuestions) - kUsualQuestions) *
+         kBytesForQuestion;
 }
 
 }  // namespace embank

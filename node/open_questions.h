@@ -2,6 +2,8 @@
 
 #include <capnp/message.h>
 
+#include <cstdint>
+#include <unordered_set>
 #include <vector>
 
 namespace embank {
@@ -19,7 +21,7 @@ class OpenQuestions {
 
  private:
   std::vector<std::uint32_t> bootstraps_;
-  std::uint64_t count_ = 0;
+  std::unordered_set<std::uint32_t> calls_;
 };
 
 }  // namespace embank

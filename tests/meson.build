@@ -62,11 +62,12 @@ store_tests = executable(
   files(
     'client/store_test.cpp',
     'node/durability_test.cpp',
+    'node/open_questions_test.cpp',
     'node/toml_file_test.cpp',
     'support/memory_files.cpp',
   ),
   cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
-  dependencies: [doctest, local_store, gpu],
+  dependencies: [doctest, local_store, rpc_front, gpu],
   override_options: ['optimization=1'],
 )
 
