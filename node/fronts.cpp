@@ -22,6 +22,13 @@ class LibraryLog final : public kj::ExceptionCallback {
   RareWarning lines_;
 };
 
+kj::Promise<void> keep_returning_memory(kj::Timer& timer) {
+  return timer.afterDelay(15 * kj::SECONDS).then([&timer] {
+    return_free_memory();
+    return keep_returning_memory(timer);
+  });
+}
+
 }  // namespace
 
 Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
@@ -58,6 +65,7 @@ void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& sh
       .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
       .ignoreResult()
       .exclusiveJoin(front.accept_from(*listener_))
+      .exclusiveJoin(keep_returning_memory(timer))
       .wait(io_.waitScope);
 
   log_info("shutting down");

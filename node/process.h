@@ -10,6 +10,9 @@ void prepare_process();
 
 bool stop_is_pending();
 
+// The allocator would keep whatever a thread has once needed, such as for a checkpoint's manifest.
+void return_free_memory();
+
 // At most `wanted`: as many as leave descriptors for the store's files.
 std::uint64_t affordable_connections(std::uint64_t wanted);
 
