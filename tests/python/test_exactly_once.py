@@ -8,6 +8,7 @@ import pytest
 
 import embank
 from checks import SLACK, exact_table, let_it_arrive, ones, within
+from data_directory import eventually
 from proxy import Proxy
 
 IDS, GRADS = np.arange(1000), ones(1000, 2)
@@ -84,6 +85,7 @@ def test_a_retried_assign_does_not_undo_what_came_after_it(through_proxy):
         assigning = pool.submit(setup.table.assign, [1], ones(1, 2))
         setup.direct.pull({"t": [1]}, min_version=2)
         setup.direct.table("t").assign([1], 5 * ones(1, 2))
+        eventually(lambda: setup.proxy.cuts == 1)
         setup.proxy.down = False
         assert assigning.result() == 2
     assert setup.table.pull([1]).tolist() == [[5, 5]]
