@@ -49,18 +49,14 @@ def fetch(address, route):
 
 
 def train(address, seed, done):
-    """Gives how often it pushed each id. Like a job that restarts, it connects anew at times."""
+    """Gives how often it pushed each id."""
     random, pushed = np.random.default_rng(seed), np.zeros(ROWS, np.int64)
-    while not done.is_set():
-        with embank.connect(address, token=TOKEN, timeout=PATIENCE) as store:
-            exact_table(store, dim=DIM)
-            for _ in range(random.integers(20, 200)):
-                if done.wait(random.uniform(0.1, 0.3)):
-                    break
-                ids, fresh = random.integers(ROWS, size=BATCH), random.integers(2**62, size=32)
-                store.pull({"t": ids, "capped": fresh})
-                store.push({"t": (ids, ones(BATCH, DIM)), "capped": (fresh, ones(32, DIM))})
-                np.add.at(pushed, ids, 1)
+    with embank.connect(address, token=TOKEN, timeout=PATIENCE) as store:
+        while not done.wait(random.uniform(0.1, 0.3)):
+            ids, fresh = random.integers(ROWS, size=BATCH), random.integers(2**62, size=32)
+            store.pull({"t": ids, "capped": fresh})
+            store.push({"t": (ids, ones(BATCH, DIM)), "capped": (fresh, ones(32, DIM))})
+            np.add.at(pushed, ids, 1)
     return pushed
 
 
@@ -79,6 +75,8 @@ def test_memory_descriptors_and_disk_stay_flat(tmp_path, serve, connect):
             while time.monotonic() < end and not any(client.done() for client in clients):
                 time.sleep(1)
                 fetch(http, "/metrics")
+                with embank.connect(node.address, token=TOKEN) as visitor:
+                    visitor.table("t").pull(np.arange(BATCH))
                 samples.append(footprint(node.process, tmp_path / "data"))
         finally:
             done.set()
