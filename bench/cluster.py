@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import ctypes
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -17,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 import embank
-import workloads
-from contenders import EmbankStep
-from workloads import DIM, Ids, random_matrix
+from peers.embank_store import EmbankStep, fill
+from peers.servers import reserved_address
+from worker import cpu_seconds
+from workloads import STEP, Batches, Ids
 
 GOAL = 1.5  # The most CPU time that three nodes may spend for each unit that one spends.
 MODES = {"memory": "in memory", "log": "with the log"}
@@ -37,21 +36,6 @@ class Cost(NamedTuple):
 class Cluster(NamedTuple):
     store: embank.Store
     pids: list[int]
-
-
-def cpu_seconds(pid: int) -> float:
-    clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise OSError(error, os.strerror(error))
-    return time.clock_gettime(clock.value)
-
-
-def reserved_address(stack: contextlib.ExitStack) -> str:
-    """A node can listen on a port that is bound like this, and the kernel gives it to no other."""
-    holder = stack.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 @contextlib.contextmanager
@@ -82,9 +66,9 @@ def running_cluster(size: int, log: bool, shards: int | None) -> Iterator[Cluste
 
 def timed_round(step: EmbankStep, pids: list[int], batches: list[Ids]) -> Cost:
     """The clocks stop only when a pull has seen the last push."""
-    probe = np.ascontiguousarray(batches[-1][..., :64])
+    probe = STEP.probe(batches[-1])
     time.sleep(0.05)  # Lets the other cluster's threads stop spinning.
-    step.read(probe)
+    step.pull(probe)
 
     def clocks() -> list[float]:
         return [time.perf_counter(), sum(map(cpu_seconds, pids)), time.process_time()]
@@ -92,27 +76,27 @@ def timed_round(step: EmbankStep, pids: list[int], batches: list[Ids]) -> Cost:
     start = clocks()
     for batch in batches:
         step.run(batch)
-    step.read(probe)
+    step.pull(probe)
     wall, nodes, client = np.subtract(clocks(), start) * 1e3 / len(batches)
     return Cost(wall, nodes, client, nodes + client)
 
 
 def measure(log: bool, arguments: argparse.Namespace) -> list[list[Cost]]:
     """The rounds of one node and of three, taken in turn on the same fresh batches."""
-    rows = [random_matrix(workloads.TABLE_ROWS, DIM, seed=i) for i in range(workloads.TABLES)]
-    grads = random_matrix(workloads.TABLES, workloads.BATCH, DIM, seed=100)
-    supply = workloads.StepBatches()
+    supply = Batches()
     with (
         running_cluster(1, log, arguments.shards) as one,
         running_cluster(3, log, arguments.shards) as three,
     ):
-        steps = [(EmbankStep(cluster.store, rows, grads), cluster.pids) for cluster in (one, three)]
+        for cluster in one, three:
+            fill(cluster.store, STEP)
+        steps = [(EmbankStep(cluster.store, STEP), cluster.pids) for cluster in (one, three)]
         costs: list[list[Cost]] = [[], []]
         for _ in range(1 + arguments.rounds):
             batches = supply.take(arguments.steps)
             for rounds, (step, pids) in zip(costs, steps, strict=True):
                 rounds.append(timed_round(step, pids, batches))
-        on_one, on_three = (step.read(batches[-1]) for step, _ in steps)
+        on_one, on_three = (step.as_array(step.pull(batches[-1])) for step, _ in steps)
         if not np.array_equal(on_one, on_three):
             sys.exit("one node and three computed different rows")
     return [rounds[1:] for rounds in costs]  # The first round warms up.

@@ -1,98 +1,109 @@
-"""The systems that run the workloads. All start from the same rows."""
+"""The systems that run the workloads, and what each must offer. Their code is in peers/."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import functools
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
-import torch
 
-import embank
-from workloads import DIM, LR, Floats, Ids
+from workloads import Floats, Ids, Workload
 
+# FBGEMM loads only beside the release of PyTorch that it was built for. See scripts/setup.
+FBGEMM_PYTHON = Path(__file__).resolve().parents[1] / "build/fbgemm-venv/bin/python"
 
-class Contender(Protocol):
-    def run(self, batch: Ids) -> object:
-        """One timed operation."""
-
-    def read(self, batch: Ids) -> Floats:
-        """The rows for a batch, once every earlier operation has taken effect."""
+Setting = Mapping[str, int]
 
 
-def _filled_table(store: embank.Store, name: str, rows: Floats) -> embank.Table:
-    table = store.create_table(name, DIM, optimizer=embank.Adagrad(lr=LR))
-    for first in range(0, len(rows), 100_000):
-        part = rows[first : first + 100_000]
-        table.assign(np.arange(first, first + len(part)), part)
-    return table
+class Contender:
+    """One system with a workload's initial rows. A module in peers/ makes it with `start`."""
+
+    version = ""
+    settings: Sequence[Setting] = ({},)  # All are tried, and the fastest is timed.
+    address: str | None = None  # Where more clients can connect.
+
+    def use(self, setting: Setting) -> None:
+        pass
+
+    def prepare(self, batch: Ids) -> Any:
+        """What `pull` and `run` get. It is not timed, so only a limit may do work here."""
+        return batch
+
+    def pull(self, batch: Ids) -> Any:
+        """A row for every id, after every earlier push, in the form that the system gives."""
+        raise NotImplementedError
+
+    def run(self, batch: Ids) -> Any:
+        """One timed operation. Gives the rows that it pulled."""
+        return self.pull(batch)
+
+    def as_array(self, rows: Any) -> Floats | None:
+        """What `run` gave, in the order of the ids. None if it computes no rows."""
+        return np.asarray(rows)
 
 
-class EmbankStep:
-    def __init__(self, store: embank.Store, rows: Sequence[Floats], grads: Floats) -> None:
-        self._store = store
-        self._names = [_filled_table(store, f"step{i}", one).name for i, one in enumerate(rows)]
-        self._grads = grads
+@dataclass(frozen=True)
+class System:
+    name: str
+    module: str
+    role: Literal["embank", "peer", "limit"]
+    networked: bool = False
+    packages: tuple[str, ...] = ()
+    program: str | None = None
+    python: str = sys.executable
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
 
-    def run(self, batch: Ids) -> object:
-        rows = self._store.pull(dict(zip(self._names, batch, strict=True)))
-        pairs = zip(batch, self._grads, strict=True)
-        self._store.push(dict(zip(self._names, pairs, strict=True)))
-        return rows
-
-    def read(self, batch: Ids) -> Floats:
-        return np.stack(list(self._store.pull(dict(zip(self._names, batch, strict=True))).values()))
-
-
-class TorchStep:
-    """Stock PyTorch: sparse `nn.Embedding` and `optim.Adagrad`."""
-
-    def __init__(self, rows: Sequence[Floats], grads: Floats, threads: int) -> None:
-        self._tables = [
-            torch.nn.Embedding(len(one), DIM, sparse=True, _weight=torch.tensor(one))
-            for one in rows
-        ]
-        self._optimizer = torch.optim.Adagrad([table.weight for table in self._tables], lr=LR)
-        self._grads = list(torch.from_numpy(grads))
-        self._threads = threads
-
-    def _forward(self, batch: Ids) -> list[torch.Tensor]:
-        torch.set_num_threads(self._threads)
-        return [
-            table(ids) for table, ids in zip(self._tables, torch.from_numpy(batch), strict=True)
-        ]
-
-    def run(self, batch: Ids) -> object:
-        self._optimizer.zero_grad()
-        rows = self._forward(batch)
-        torch.autograd.backward(rows, self._grads)
-        self._optimizer.step()
-        return rows
-
-    def read(self, batch: Ids) -> Floats:
-        with torch.no_grad():
-            return torch.stack(self._forward(batch)).numpy()
+    def why_not(self, workload: Workload) -> str | None:
+        if self.program and not shutil.which(self.program):
+            return f"{self.program} is not installed"
+        if missing := _missing(self.python, self.packages):
+            return f"{missing} is not installed"
+        if self is FBGEMM and workload.optimizer == "adam":
+            return "it has no Adam on the CPU"
+        return None
 
 
-class EmbankLookup:
-    def __init__(self, store: embank.Store, rows: Floats) -> None:
-        self._table = _filled_table(store, "lookup", rows)
-
-    def run(self, batch: Ids) -> object:
-        return self._table.pull(batch)
-
-    def read(self, batch: Ids) -> Floats:
-        return self._table.pull(batch)
+@functools.cache
+def _missing(python: str, packages: tuple[str, ...]) -> str:
+    code = (
+        "import importlib.util as u, sys; print(*(p for p in sys.argv[1:] if not u.find_spec(p)))"
+    )
+    found = subprocess.run([python, "-c", code, *packages], capture_output=True, text=True)
+    return next(iter(found.stdout.split() if found.returncode == 0 else packages), "")
 
 
-class TorchLookup:
-    """`index_select`: a plain gather, with no hashing."""
+EMBEDDED = System("embank, embedded", "embank_store", "embank")
+TCP = System("embank, TCP", "embank_store", "embank", True, options={"over": "tcp"})
+TLS = System("embank, TLS", "embank_store", "embank", True, (), "openssl", options={"over": "tls"})
+PYTORCH = System("PyTorch", "pytorch", "peer", packages=("torch",))
+FBGEMM = System(
+    "FBGEMM",
+    "fbgemm",
+    "peer",
+    packages=("fbgemm_gpu",),
+    python=str(FBGEMM_PYTHON) if FBGEMM_PYTHON.exists() else sys.executable,
+)
+TORCH_RPC = System("torch RPC server", "torch_rpc", "peer", True, ("torch",))
+TENSORFLOW = System("TensorFlow server", "tensorflow_server", "peer", True, ("tensorflow",))
+REDIS = System("Redis", "redis_values", "peer", True, ("redis", "hiredis", "torch"), "redis-server")
+GATHER = System("index_select", "pytorch", "limit", packages=("torch",))
+RAW_TCP = System("raw TCP", "raw_tcp", "limit", True)
 
-    def __init__(self, rows: Floats, threads: int) -> None:
-        self._rows = torch.from_numpy(rows)
-        self._threads = threads
+# By their names for --peers.
+OTHERS = {
+    "pytorch": PYTORCH,
+    "fbgemm": FBGEMM,
+    "rpc": TORCH_RPC,
+    "tensorflow": TENSORFLOW,
+    "redis": REDIS,
+    "gather": GATHER,
+    "tcp": RAW_TCP,
+}
 
-    def run(self, batch: Ids) -> object:
-        return self._rows.index_select(0, torch.from_numpy(batch))
 
-    def read(self, batch: Ids) -> Floats:
-        torch.set_num_threads(self._threads)
-        return self._rows.index_select(0, torch.from_numpy(batch)).numpy()
+class LeftOutError(Exception):
+    """From `start`: the system cannot run on this machine, for the reason in the text."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import embank
-from workloads import BATCH, DIM, LR, TABLES, Floats, Ids, StepBatches, random_matrix
+from workloads import BATCH, DIM, LR, TABLES, Batches, Floats, Ids, random_matrix
 
 PLAIN = "no rules"
 RULES: dict[str, dict[str, int]] = {
@@ -25,7 +25,7 @@ class ArrivingBatches:
     """The step's batches, in which every 20th id is one that comes only once."""
 
     def __init__(self) -> None:
-        self._batches = StepBatches()
+        self._batches = Batches()
         self._random = np.random.default_rng(1)
 
     def take(self, count: int) -> list[Ids]:
@@ -93,7 +93,7 @@ def main() -> None:
     rounds = max(parser.parse_args().rounds, 1)
 
     grads = random_matrix(TABLES, BATCH, DIM, seed=100)
-    compare("step", StepBatches().take, grads, rounds)
+    compare("step", Batches().take, grads, rounds)
     compare("step, with ids never seen", ArrivingBatches().take, grads, rounds)
 
 

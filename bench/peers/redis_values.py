@@ -1,0 +1,108 @@
+"""Redis with a value for each row. For a step it also holds the row's accumulator.
+
+The client sends each distinct id once, and runs the optimizer. It pipelines its commands on a bare
+connection with hiredis, which is faster than the `Redis` class.
+"""
+
+import contextlib
+import importlib.metadata
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import redis
+import torch
+
+from contenders import Contender, Setting
+from peers import servers
+from peers.tensors import adagrad_change, summed
+from workloads import Floats, Ids, Workload
+
+
+def _keys(ids: Ids) -> list[bytes]:
+    keys: list[bytes] = ids.view("V8").tolist()
+    return keys
+
+
+def _connect() -> Any:
+    with contextlib.ExitStack() as stack:
+        host, port = servers.reserved_address(stack).split(":")
+        server = servers.start("redis-server", "--bind", host, "--port", port, "--save", "")
+        connection = redis.Connection(
+            host=host, port=int(port), socket_timeout=None, socket_read_size=1 << 20
+        )
+        while server.poll() is None:
+            with contextlib.suppress(redis.ConnectionError):
+                connection.connect()
+                return connection
+            time.sleep(0.02)
+    raise ConnectionError("redis-server did not start")
+
+
+class RedisLookup(Contender):
+    settings = tuple({"keys_per_command": count} for count in (256, 1024, 4096))
+
+    def __init__(self, workload: Workload) -> None:
+        torch.set_num_threads(1)  # A second would take the core that the server needs.
+        self._server, self._per_command = _connect(), 1024
+        for table, first, rows in workload.initial_rows():
+            values = np.hstack([rows, np.zeros_like(rows)]) if workload.kind == "step" else rows
+            self._set(_keys(np.arange(len(rows)) + table * workload.rows + first), values)
+        self._server.send_command("INFO", "server")
+        release = self._server.read_response().split(b"redis_version:")[1].split()[0].decode()
+        clients = (f"{name} {importlib.metadata.version(name)}" for name in ("redis", "hiredis"))
+        self.version = f"Redis {release} with {' and '.join(clients)}"
+
+    def use(self, setting: Setting) -> None:
+        self._per_command = setting["keys_per_command"]
+
+    def _pipeline(self, command: str, words: list[bytes], step: int) -> Iterator[Any]:
+        starts = range(0, len(words), step)
+        for first in starts:
+            self._server.send_command(command, *words[first : first + step], check_health=False)
+        return (self._server.read_response() for _ in starts)
+
+    def _get(self, keys: list[bytes]) -> Floats:
+        values: list[bytes] = []
+        for part in self._pipeline("MGET", keys, self._per_command):
+            values += part
+        return np.frombuffer(bytearray().join(values), np.float32).reshape(len(keys), -1)
+
+    def _set(self, keys: list[bytes], values: Floats) -> None:
+        words = keys * 2
+        words[::2], words[1::2] = keys, values.view(f"V{values[0].nbytes}").ravel().tolist()
+        list(self._pipeline("MSET", words, 2 * self._per_command))
+
+    def pull(self, batch: Ids) -> Any:
+        return self._get(_keys(batch))
+
+
+class RedisStep(RedisLookup):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self._starts, self._dim = workload.table_starts(), workload.dim
+        self._grads = torch.tensor(workload.gradients()).flatten(0, 1)
+
+    def _fetch(self, batch: Ids) -> tuple[list[bytes], torch.Tensor, torch.Tensor]:
+        ids, places = torch.unique(
+            torch.from_numpy((batch + self._starts).ravel()), return_inverse=True
+        )
+        keys = _keys(ids.numpy())
+        return keys, torch.from_numpy(self._get(keys)), places
+
+    def pull(self, batch: Ids) -> torch.Tensor:
+        _, values, places = self._fetch(batch)
+        return values[:, : self._dim].index_select(0, places)
+
+    def run(self, batch: Ids) -> torch.Tensor:
+        keys, values, places = self._fetch(batch)
+        distinct, sums = values.chunk(2, dim=1)
+        rows = distinct.index_select(0, places)
+        distinct += adagrad_change(sums, summed(self._grads, places, len(keys)))
+        self._set(keys, values.numpy())
+        return rows
+
+
+def start(workload: Workload) -> Contender:
+    return (RedisStep if workload.kind == "step" else RedisLookup)(workload)

@@ -1,0 +1,122 @@
+"""A parameter server on torch.distributed.rpc, over TCP.
+
+The client sends each distinct id once. It cuts the tables into groups, and overlaps their calls.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import rpc
+
+from contenders import Contender, Setting
+from peers import servers
+from peers.tensors import THREADS, TorchContender, adagrad_change, initial_matrix, summed
+from workloads import Floats, Ids, Workload
+
+_state: dict[str, torch.Tensor] = {}
+
+
+def _join(name: str, rank: int) -> None:
+    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    # They meet through a file, because PyTorch's TCP store would listen on every interface.
+    # Left to itself, TensorPipe would use shared memory.
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=Path("meeting").absolute().as_uri(),
+        num_worker_threads=THREADS[-1],
+        rpc_timeout=300,
+        _transports=["uv"],
+        _channels=["basic"],
+    )
+    rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
+
+
+def serve(workload: Workload) -> None:
+    _state["rows"] = initial_matrix(workload)
+    if workload.kind == "step":
+        _state["sums"] = torch.zeros_like(_state["rows"])
+    _join("server", 0)
+    rpc.shutdown()
+
+
+def _pull(ids: torch.Tensor, threads: int) -> torch.Tensor:
+    _set_threads(threads)
+    return _state["rows"].index_select(0, ids)
+
+
+def _push(ids: torch.Tensor, grads: torch.Tensor, threads: int) -> None:
+    _set_threads(threads)
+    sums = _state["sums"].index_select(0, ids)
+    _state["rows"].index_add_(0, ids, adagrad_change(sums, grads))
+    _state["sums"].index_copy_(0, ids, sums)
+
+
+def _set_threads(threads: int) -> None:
+    """It holds for the calling thread, which is one of a pool."""
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+class _Client(TorchContender):
+    def use(self, setting: Setting) -> None:
+        super().use(setting)
+        self._threads, self._groups = setting["threads"], setting["groups"]
+
+    def _ask(self, function: Any, *tensors: torch.Tensor) -> Any:
+        return rpc.rpc_async("server", function, args=(*tensors, self._threads))
+
+
+class RpcStep(_Client):
+    settings = (
+        {"threads": THREADS[-1], "groups": 1},
+        *({"threads": 1, "groups": groups} for groups in (4, 9, 26)),
+    )
+
+    def __init__(self, workload: Workload) -> None:
+        self._starts = torch.from_numpy(workload.table_starts())
+        self._grads = torch.tensor(workload.gradients())
+
+    def _pull(self, batch: Ids) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, ...]]]:
+        groups, answers = [], []
+        for ids in (torch.from_numpy(batch) + self._starts).chunk(self._groups):
+            groups.append(torch.unique(ids.view(-1), sorted=False, return_inverse=True))
+            answers.append(self._ask(_pull, groups[-1][0]))
+        pairs = zip(answers, groups, strict=True)
+        return [answer.wait().index_select(0, places) for answer, (_, places) in pairs], groups
+
+    def pull(self, batch: Ids) -> list[torch.Tensor]:
+        return self._pull(batch)[0]
+
+    def run(self, batch: Ids) -> list[torch.Tensor]:
+        rows, groups = self._pull(batch)
+        answers = [
+            self._ask(_push, ids, summed(grads.flatten(0, 1), places, len(ids)))
+            for (ids, places), grads in zip(groups, self._grads.chunk(self._groups), strict=True)
+        ]
+        for answer in answers:
+            answer.wait()
+        return rows
+
+    def as_array(self, rows: list[torch.Tensor]) -> Floats:
+        return torch.cat(rows).numpy()
+
+
+class RpcLookup(_Client):
+    settings = (
+        *({"threads": count, "groups": 1} for count in THREADS),
+        {"threads": 1, "groups": 4},
+    )
+
+    def pull(self, batch: Ids) -> Any:
+        if self._groups == 1:
+            return self._ask(_pull, torch.from_numpy(batch)).wait()
+        # Copies, because a view would be sent with all of its storage.
+        parts = [part.clone() for part in torch.from_numpy(batch).chunk(self._groups)]
+        return torch.cat([answer.wait() for answer in [self._ask(_pull, ids) for ids in parts]])
+
+
+def start(workload: Workload) -> Contender:
+    servers.start_python(__name__, workload)
+    _join("client", 1)
+    return RpcStep(workload) if workload.kind == "step" else RpcLookup()

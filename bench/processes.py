@@ -1,0 +1,118 @@
+"""Starts each contender in a process of its own, and leaves none behind."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from contenders import Setting, System
+from workloads import Workload
+
+LONGEST_CALL = 300.0
+
+# The others get huge pages and an allocator that keeps freed memory. embank runs as it comes.
+TUNED = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
+    ":glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824",
+}
+
+
+class BenchError(Exception):
+    pass
+
+
+class Process:
+    """A worker.py, and the servers that it starts: one process group, with one scratch folder."""
+
+    version: str
+    settings: list[Setting]
+    address: str | None
+
+    def __init__(self, system: System, workload: Workload, stack: contextlib.ExitStack) -> None:
+        self.system, self.workload = system, workload
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="embank-bench-"))
+        self._log = Path(scratch) / "output"
+        self.pipe, theirs = multiprocessing.Pipe()
+        stack.enter_context(self.pipe)
+        environment = os.environ | {"TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"}
+        environment |= {"PYTHONPATH": str(Path(__file__).resolve().parent)}
+        with theirs, self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [system.python, "-c", "import worker; worker.main()", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=scratch,
+                env=environment if system.role == "embank" else environment | TUNED,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            stack.callback(self._kill)
+        self.send("start", system, workload)
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self._process.pid, 0)
+        self._process.wait()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` reports it.
+            self.pipe.send((method, arguments))
+
+    def receive(self) -> Any:
+        if not self.pipe.poll(LONGEST_CALL):
+            raise BenchError(f"{self.system.name} gave no answer in {LONGEST_CALL:.0f} s")
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            output = self._log.read_text(errors="replace")[-3000:] or "It may be out of memory."
+            raise BenchError(f"{self.system.name} failed:\n{output}") from None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+
+def adopt_orphans() -> None:
+    """So that `_kill` can wait for a worker's servers, and their memory is free when it returns."""
+    set_child_subreaper = 36
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+_reported: set[str] = set()
+
+
+def _leave_out(system: System, reason: str) -> None:
+    if (line := f"{system.name} is left out: {reason}") not in _reported:
+        _reported.add(line)
+        print(line, flush=True)
+
+
+@contextlib.contextmanager
+def running(entries: Sequence[tuple[System, Workload]]) -> Iterator[list[Process]]:
+    """Those of the systems that can run here, each filled with its workload's rows."""
+    with contextlib.ExitStack() as stack:
+        starting, ready = [], []
+        for system, workload in entries:
+            if reason := system.why_not(workload):
+                _leave_out(system, reason)
+            else:
+                starting.append(Process(system, workload, stack))
+        for process in starting:
+            answer = process.receive()
+            if "left_out" in answer:
+                _leave_out(process.system, answer["left_out"])
+            else:
+                vars(process).update(answer)
+                ready.append(process)
+        yield ready
