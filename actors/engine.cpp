@@ -2,9 +2,7 @@
 
 #include <caf/actor_system.hpp>
 #include <caf/actor_system_config.hpp>
-#include <caf/execution_unit.hpp>
 #include <caf/logger.hpp>
-#include <caf/scheduler/abstract_coordinator.hpp>
 #include <caf/send.hpp>
 #include <caf/thread_hook.hpp>
 
@@ -12,6 +10,7 @@
 #include <iostream>
 
 #include "actors/interfaces.h"
+#include "actors/scheduling.h"
 #include "core/cpu.h"
 #include "core/hash.h"
 #include "gpu/gpus.h"
@@ -28,8 +27,7 @@ struct ResetFloatMode final : caf::thread_hook {
 
 struct SchedulerConfig : caf::actor_system_config {
   SchedulerConfig() {
-    // Work stealing polls: it is slower to wake, and burns CPU while idle.
-    set("scheduler.policy", caf::atom("sharing"));
+    load<caf::scheduler::coordinator<SharedQueue>>();
     set("scheduler.max-threads", usable_cores());
     add_thread_hook<ResetFloatMode>();
   }
@@ -41,48 +39,38 @@ void release_logger() {
   caf::logger::set_current_actor_system(nullptr);
 }
 
-// Runs the idle actors that a message wakes on the sender's thread. Waking a worker, and then the
-// sender again, would cost more than a small request's whole work.
-class CallerThread final : public caf::execution_unit {
- public:
-  using caf::execution_unit::execution_unit;
-
-  void exec_later(caf::resumable* actor) override { ready_.push_back(actor); }
-
-  void run() {
-    // One message for each turn. If that turns out to be much work, the workers take the rest.
-    const Clock::time_point until = Clock::now() + std::chrono::microseconds(250);
-    const StandardFloatMode float_mode;
-    for (std::size_t turn = 0; turn < ready_.size(); ++turn) {
-      caf::resumable* const actor = ready_[turn];
-      if (Clock::now() > until || actor->resume(this, 1) == caf::resumable::resume_later) {
-        system().scheduler().enqueue(actor);
-      } else {
-        intrusive_ptr_release(actor);
-      }
-    }
-  }
-
- private:
-  std::vector<caf::resumable*> ready_;
+// How much of a call's work its own thread does.
+enum class Size : std::uint8_t {
+  small,   // All of it.
+  medium,  // As much as one worker.
+  large,   // None, so that it stays free to give up, or to serve others.
 };
 
-struct IsSmall {
+struct SizeOf {
   bool has_rounds = false;  // A small push may then release the large ones of other ranks.
 
-  bool operator()(const CallPtr<Read>& call) const {
-    constexpr std::size_t kMaxIds = 1024;
+  Size operator()(const CallPtr<Read>& call) const {
+    constexpr std::size_t kMostSmallIds = 1024;
+    constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
+    constexpr std::size_t kUsualBytesPerId = 256;
     std::size_t ids = 0;
-    for (const ReadPart& part : call->request.parts) ids += part.device ? 0 : part.ids.size();
-    return ids <= kMaxIds;
+    std::size_t bytes = 0;
+    for (const ReadPart& part : call->request.parts) {
+      if (part.device) continue;
+      ids += part.ids.size();
+      bytes += part.ids.size() * std::max(part.bytes_per_id, kUsualBytesPerId);
+    }
+    if (ids <= kMostSmallIds) return Size::small;
+    return bytes <= kMostMediumBytes ? Size::medium : Size::large;
   }
-  bool operator()(const CallPtr<Change>& call) const {
+  Size operator()(const CallPtr<Change>& call) const {
     constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
-    return !has_rounds && call->request.kind == ChangeKind::push &&
-           payload_bytes(call->request) <= kMaxBytes;
+    const bool is_small = !has_rounds && call->request.kind == ChangeKind::push &&
+                          payload_bytes(call->request) <= kMaxBytes;
+    return is_small ? Size::small : Size::large;
   }
-  bool operator()(const CallPtr<Describe>&) const { return true; }
-  bool operator()(const auto&) const { return false; }
+  Size operator()(const CallPtr<Describe>&) const { return Size::small; }
+  Size operator()(const auto&) const { return Size::large; }
 };
 
 }  // namespace
@@ -91,7 +79,7 @@ struct Engine::Actors {
   SchedulerConfig config;
   caf::actor_system system{config};
   CoordinatorActor coordinator;
-  IsSmall is_small;
+  SizeOf size_of;
 };
 
 Engine::Engine(const StoreSettings& settings, EngineOptions options) {
@@ -106,7 +94,7 @@ Engine::Engine(const StoreSettings& settings, EngineOptions options) {
   auto state = std::make_shared<StoreState>(open_store(*site_, progress));
 
   actors_ = std::make_unique<Actors>();
-  actors_->is_small.has_rounds = settings.training.grads_to_wait > 1;
+  actors_->size_of.has_rounds = settings.training.grads_to_wait > 1;
   actors_->coordinator =
       spawn_coordinator(actors_->system, *site_, std::move(state), std::move(options.cluster));
   release_logger();
@@ -178,13 +166,14 @@ void Engine::prepare(const AnyCall& call) const {
 
 void Engine::submit(AnyCall call) {
   prepare(call);
+  const Size size = std::visit(actors_->size_of, call);
   // A shard on a full GPU waits for it, and the caller must not.
-  if ((std::holds_alternative<CallPtr<Change>>(call) && devices().used_gpus()) ||
-      !std::visit(actors_->is_small, call))
-    return caf::anon_send(actors_->coordinator, std::move(call));
+  const bool may_wait = devices().used_gpus() &&
+                        (size != Size::small || std::holds_alternative<CallPtr<Change>>(call));
+  if (size == Size::large || may_wait) return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
-  thread.run();
+  thread.run(size == Size::small ? 1 : actors_->system.scheduler().num_workers());
   release_logger();
 }
 

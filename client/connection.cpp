@@ -92,9 +92,15 @@ bool Connection::was_closed() const {
 
 void Connection::Turn::wait_for(kj::Promise<void> answer) {
   waiting_ = true;
+  // By the clock, because a split call is many short waits.
+  if (Clock::now() >= next_check_) check_deadline();
+  if (connection_.poller_.poll([&] { return answer.poll(*scope_); })) {
+    answer.wait(*scope_);
+    waiting_ = false;
+    return;
+  }
   kj::ForkedPromise<void> answered = answer.fork();
   while (waiting_) {
-    // By the clock, because a split call is many short waits.
     if (Clock::now() >= next_check_) check_deadline();
     answered.addBranch()
         .then([this] { waiting_ = false; })

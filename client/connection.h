@@ -5,6 +5,7 @@
 #include <kj/debug.h>
 
 #include "client/transport.h"
+#include "core/poller.h"
 #include "schemas/wire.h"
 
 namespace embank {
@@ -80,6 +81,7 @@ class Connection {
 
   std::vector<std::shared_ptr<const void>> lent_;
   std::string node_;
+  Poller poller_;
   kj::AutoCloseFd socket_;
   kj::UnixEventPort port_;
   kj::EventLoop loop_{port_};

@@ -71,11 +71,12 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
     }
   }
 
-  parallel_for(change.tables.size(), change.sent_as == DType::float32 ? 0 : grouped.row_bytes,
-               [&](std::size_t i) {
-                 const TablePart& part = change.tables[i];
-                 check_sendable(part.table.name, "gradient", part.ids, part.values, change.sent_as);
-               });
+  if (change.sent_as != DType::float32) {
+    parallel_for(change.tables.size(), grouped.row_bytes, [&](std::size_t i) {
+      const TablePart& part = change.tables[i];
+      check_sendable(part.table.name, "gradient", part.ids, part.values, change.sent_as);
+    });
+  }
 
   StepOptions& dense = change.dense_step;
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;

@@ -147,9 +147,25 @@ kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
     if (problem != 0) continue;
     const int on = 1;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    stop_pacing_on_loopback(fd);
     return fd;
   }
   throw unreachable(address, std::generic_category().message(problem));
+}
+
+void stop_pacing_on_loopback(int socket) {
+  sockaddr_storage peer{};
+  socklen_t size = sizeof peer;
+  if (getpeername(socket, reinterpret_cast<sockaddr*>(&peer), &size) != 0) return;
+  const in_addr& v4 = reinterpret_cast<const sockaddr_in&>(peer).sin_addr;
+  const in6_addr& v6 = reinterpret_cast<const sockaddr_in6&>(peer).sin6_addr;
+  const bool is_loopback = peer.ss_family == AF_INET
+                               ? ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET
+                               : IN6_IS_ADDR_LOOPBACK(&v6) || (IN6_IS_ADDR_V4MAPPED(&v6) &&
+                                                               v6.s6_addr[12] == IN_LOOPBACKNET);
+  constexpr std::string_view kPlainest = "reno";  // Every kernel has it, and lets anyone choose it.
+  if (is_loopback)
+    setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kPlainest.data(), kPlainest.size());
 }
 
 int connect_briefly(const Address& address) {

@@ -55,7 +55,7 @@ class BlockPool {
         return block;
       }
     }
-    block.emplace_back(size_class(size));
+    block.push_back(Pages::packed(size_class(size), Pages::Children::inherit));
     return block;
   }
 

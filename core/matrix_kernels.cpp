@@ -1,6 +1,8 @@
 #include "core/matrix_kernels.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <limits>
 
 #include "core/arithmetic/scalar_lanes.h"
@@ -92,13 +94,16 @@ void pool_rows(const float* rows, const std::uint32_t* numbers, const BagLayout&
   }
 }
 
-// Counts a gradient of this id. True if it is the first of a run.
-HWY_INLINE bool starts_run(GradientSums& sums, std::uint32_t number) {
+// Counts a gradient of this id, and gives the row to add it to: `empty` for the first of a run.
+HWY_INLINE const float* sum_so_far(GradientSums& sums, std::uint32_t number, const float* empty) {
   const std::uint32_t earlier = sums.counts[number]++;
-  if (earlier % kRunLength != 0) return false;
-  if (HWY_UNLIKELY(earlier > 0)) sums.close_run(number);
-  return true;
+  // Only a multiple of the run's length has its lowest bit that high. One branch, seldom taken.
+  if (HWY_UNLIKELY((earlier & (0U - earlier)) >= kRunLength)) sums.close_run(number);
+  // No branch could predict which it is.
+  const std::array<const float*, 2> choices{sums.sums + number * sums.dim, empty};
+  return choices[earlier % kRunLength == 0 ? 1 : 0];
 }
+static_assert(std::has_single_bit(kRunLength));
 
 HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
                                const float* grads) {
@@ -106,6 +111,7 @@ HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers,
   const std::size_t dim = sums.dim;
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
   float* const first_sum = sums.sums;
+  const std::vector<float> empty(dim, kEmptySum);
   for (std::size_t i = 0; i < batch.size(); ++i) {
     if (i + distance < batch.size()) {
       prefetch(grads + batch.position(i + distance) * dim, dim * sizeof(float));
@@ -113,15 +119,10 @@ HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers,
     }
     const float* const grad = grads + batch.position(i) * dim;
     float* const sum = first_sum + numbers[i] * dim;
-    if (starts_run(sums, numbers[i])) {
-      for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
-        L::store(largest.note(L::load(grad + column)), sum + column);
-      });
-    } else {
-      for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
-        L::store(L::load(sum + column) + largest.note(L::load(grad + column)), sum + column);
-      });
-    }
+    const float* const so_far = sum_so_far(sums, numbers[i], empty.data());
+    for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
+      L::store(L::load(so_far + column) + largest.note(L::load(grad + column)), sum + column);
+    });
   }
   sums.bound += static_cast<double>(batch.size()) * largest.get();
 }
@@ -130,14 +131,24 @@ void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const B
                        const float* grads) {
   sums.bound = std::numeric_limits<double>::infinity();  // Weights can be any size.
   const std::size_t dim = sums.dim;
+  const auto distance = static_cast<std::int64_t>(prefetch_distance(dim * sizeof(float)));
+  const std::vector<float> empty(dim, kEmptySum);
   for (std::size_t bag = 0; bag + 1 < bags.offsets.size(); ++bag) {
     const std::int64_t first = bags.offsets[bag];
     const std::int64_t end = bags.offsets[bag + 1];
     const float divisor = bag_divisor(bags.combiner, bags.weights, first, end);
+    const float* const grad = grads + bag * dim;
     for (std::int64_t i = first; i < end; ++i) {
+      if (i + distance < bags.offsets.back()) {
+        prefetch(sums.sums + numbers[i + distance] * dim, dim * sizeof(float));
+      }
       float* const sum = sums.sums + numbers[i] * dim;
-      if (starts_run(sums, numbers[i])) fill_row(sum, kEmptySum, dim);
-      add_scaled_row(entry_share(bags.weights, i, divisor), grads + bag * dim, sum, dim);
+      const float* const so_far = sum_so_far(sums, numbers[i], empty.data());
+      const float share = entry_share(bags.weights, i, divisor);
+      for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
+        L::store(L::load(so_far + column) + L::number(share) * L::load(grad + column),
+                 sum + column);
+      });
     }
   }
 }
@@ -164,10 +175,17 @@ std::optional<std::size_t> find_overflow(std::span<const float> values, float th
 std::optional<std::size_t> find_overflowing_row(const float* matrix, Selection batch,
                                                 std::size_t dim, float threshold) {
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
+  Largest largest;
   for (std::size_t i = 0; i < batch.size(); ++i) {
     if (i + distance < batch.size()) {
       prefetch(matrix + batch.position(i + distance) * dim, dim * sizeof(float));
     }
+    const float* const row = matrix + batch.position(i) * dim;
+    for_each_column(
+        dim, [&]<class L>(L, std::size_t column) HWY_ATTR { largest.note(L::load(row + column)); });
+  }
+  if (largest.get() < threshold) return std::nullopt;
+  for (std::size_t i = 0; i < batch.size(); ++i) {
     if (overflows(matrix + batch.position(i) * dim, dim, threshold)) return i;
   }
   return std::nullopt;

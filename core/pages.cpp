@@ -1,9 +1,11 @@
 #include "core/pages.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdint>
+#include <array>
+#include <mutex>
 #include <new>
 
 namespace embank {
@@ -12,6 +14,22 @@ namespace {
 std::size_t round_up(std::size_t size, std::size_t unit) {
   return (size + unit - 1) / unit * unit;
 }
+
+// The unused ends of the mappings that packed blocks are cut from. A block is unmapped when it is
+// freed, so none keeps another's memory alive.
+struct Stock {
+  static Stock& instance() {
+    // Never destroyed. A forked child starts over: it lacks one of the mappings.
+    static Stock* stock = [] {
+      pthread_atfork(nullptr, nullptr, [] { stock = new Stock(); });
+      return new Stock();
+    }();
+    return *stock;
+  }
+
+  std::mutex mutex;
+  std::array<Pages, 2> rests;  // By Pages::Children.
+};
 
 }  // namespace
 
@@ -30,8 +48,30 @@ Pages::Pages(std::size_t size) : size_(round_up(size, static_cast<std::size_t>(g
   madvise(data_, size_, MADV_HUGEPAGE);
 }
 
+Pages Pages::packed(std::size_t size, Children children) {
+  constexpr std::size_t kSmallestPacked = std::size_t{32} << 10;
+  constexpr std::size_t kStockBytes = 8 * kHugePage;
+  const auto map = [children](std::size_t bytes) {
+    Pages pages(bytes);
+    if (children == Children::lack) pages.hide_from_children();
+    return pages;
+  };
+  if (size < kSmallestPacked || size >= kHugePage) return map(size);
+
+  size = round_up(size, static_cast<std::size_t>(getpagesize()));
+  Stock& stock = Stock::instance();
+  const std::lock_guard lock(stock.mutex);
+  Pages& rest = stock.rests.at(static_cast<std::size_t>(children));
+  if (rest.size_ < size) rest = map(kStockBytes);
+  Pages block;
+  block.data_ = std::exchange(rest.data_, rest.data_ + size);
+  block.size_ = size;
+  rest.size_ -= size;
+  return block;
+}
+
 Pages::~Pages() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (size_ > 0) munmap(data_, size_);
 }
 
 void Pages::hide_from_children() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 namespace embank {
@@ -13,6 +14,11 @@ class Pages {
   Pages() = default;
   // Asks for huge pages if it spans one. Throws std::bad_alloc.
   explicit Pages(std::size_t size);
+  // For memory that will all be used, at random. A block of less than a huge page shares one with
+  // others, which spares most misses of the TLB.
+  enum class Children : std::uint8_t { inherit, lack };
+  static Pages packed(std::size_t size, Children children);
+
   Pages(Pages&& other) noexcept { swap(other); }
   Pages& operator=(Pages&& other) noexcept {
     Pages(std::move(other)).swap(*this);

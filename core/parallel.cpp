@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "core/cpu.h"
+#include "core/poller.h"
 
 namespace embank {
 namespace {
@@ -43,6 +44,8 @@ class Job {
   }
 
   void wait() {
+    thread_local Poller poller;
+    if (finished_ != count_) poller.poll([&] { return finished_ == count_; });
     std::unique_lock lock(mutex_);
     all_finished_.wait(lock, [&] { return finished_ == count_; });
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -54,7 +57,7 @@ class Job {
   std::atomic<std::size_t> next_ = 0;
   std::mutex mutex_;
   std::condition_variable all_finished_;
-  std::size_t finished_ = 0;
+  std::atomic<std::size_t> finished_ = 0;
   std::exception_ptr failure_;
   std::size_t failed_index_ = 0;
 };
@@ -105,6 +108,10 @@ class Helpers {
 
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task) {
+  if (count == 1) {
+    const StandardFloatMode float_mode;
+    return task(0);
+  }
   const auto job = std::make_shared<Job>(count, task);
   if (const std::size_t threads = std::min(count, bytes / kBytesPerThread); threads > 1) {
     Helpers::instance().invite(job, threads - 1);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <functional>
 #include <utility>
 
 #include "core/errors.h"
 #include "core/hash.h"
+#include "core/id_kernels.h"
 
 namespace embank {
 namespace {
@@ -28,34 +30,65 @@ void side_by_side(std::span<const std::uint32_t> values, Visit visit) {
     visit(kStretches - 1, i, values[i]);
 }
 
-template <class Owner>
-std::vector<Share> sort_by_owner(const Array<const Id>& ids, std::uint32_t shards, Owner owner_of) {
-  const std::size_t count = ids.size();
-  const auto owners = Array<std::uint32_t>::uninitialized(count);
-  for (std::size_t i = 0; i < count; ++i) owners[i] = owner_of(ids[i]);
+// The two sorts below write the positions of each owner's ids in turn, and give how many each has.
+using Sizes = std::vector<std::size_t>;
+
+Sizes sort_by_scanning(std::span<const std::uint32_t> owners, std::uint32_t shards,
+                       std::uint32_t* positions) {
+  Sizes sizes(shards);
+  for (std::uint32_t shard = 0; shard < shards; ++shard) {
+    sizes[shard] = find_positions(owners, shard, positions);
+    positions += sizes[shard];
+  }
+  return sizes;
+}
+
+Sizes sort_by_counting(std::span<std::uint32_t> owners, std::uint32_t shards,
+                       std::uint32_t* positions) {
   std::vector<std::array<std::uint32_t, kStretches>> next(shards);
   side_by_side(owners, [&](std::size_t stretch, std::size_t, std::uint32_t owner) {
     ++next[owner][stretch];
   });
-
-  const auto sorted = Array<Id>::uninitialized(count);
-  const auto positions = Array<std::uint32_t>::uninitialized(count);
-  std::vector<Share> shares(shards);
+  Sizes sizes(shards);
   std::uint32_t end = 0;
   for (std::uint32_t shard = 0; shard < shards; ++shard) {
     const std::uint32_t first = end;
     for (std::uint32_t& counter : next[shard]) end += std::exchange(counter, end);
-    shares[shard] = {sorted.slice(first, end - first), positions.slice(first, end - first)};
+    sizes[shard] = end - first;
   }
-
-  const Array<std::uint32_t>& targets = owners;  // Each takes its owner's place.
+  const std::span<std::uint32_t> targets = owners;  // Each takes its owner's place.
   side_by_side(owners, [&](std::size_t stretch, std::size_t i, std::uint32_t owner) {
     targets[i] = next[owner][stretch]++;
   });
   side_by_side(targets, [&](std::size_t, std::size_t i, std::uint32_t target) {
     positions[target] = static_cast<std::uint32_t>(i);
   });
-  for (std::size_t i = 0; i < count; ++i) sorted[i] = ids[positions[i]];
+  return sizes;
+}
+
+Array<std::uint32_t> shards_of(std::span<const Id> ids, std::uint32_t shards, std::uint32_t bits) {
+  auto owners = Array<std::uint32_t>::uninitialized(ids.size());
+  find_shards(ids, shards, bits, owners.data());
+  return owners;
+}
+
+// It may overwrite `owners`.
+std::vector<Share> sort_by_owner(std::span<const Id> ids, std::span<std::uint32_t> owners,
+                                 std::uint32_t shards) {
+  constexpr std::uint32_t kMostScans = 16;
+  const auto positions = Array<std::uint32_t>::uninitialized(ids.size() + kPositionsSlack);
+  const Sizes sizes = shards <= kMostScans ? sort_by_scanning(owners, shards, positions.data())
+                                           : sort_by_counting(owners, shards, positions.data());
+  const auto sorted = Array<Id>::uninitialized(ids.size());
+  std::transform(positions.begin(), positions.begin() + ids.size(), sorted.begin(),
+                 [ids](std::uint32_t position) { return ids[position]; });
+  std::vector<Share> shares;
+  shares.reserve(shards);
+  std::size_t first = 0;
+  for (const std::size_t size : sizes) {
+    shares.push_back({sorted.slice(first, size), positions.slice(first, size)});
+    first += size;
+  }
   return shares;
 }
 
@@ -72,7 +105,8 @@ std::uint32_t partition_bits(const TableSpec& spec) {
 
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::uint32_t bits) {
   if (shards == 1) return {Share{ids, {}}};
-  return sort_by_owner(ids, shards, [=](Id id) { return shard_of(id, shards, bits); });
+  const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
+  return sort_by_owner(ids, owners, shards);
 }
 
 std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
@@ -81,11 +115,10 @@ std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat
   const std::uint32_t bits = partition_bits(spec);
   if (seat.is_alone()) return route(ids, shards, bits);
   // Other nodes' ids go to one more share.
-  const auto owner_of = [=](Id id) {
-    return std::min(shard_of(id, shards * seat.nodes, bits) - seat.node * shards, shards);
-  };
-  if (shards == 1 && std::ranges::none_of(ids, owner_of)) return route(ids, 1);
-  std::vector<Share> shares = sort_by_owner(ids, shards + 1, owner_of);
+  const Array<std::uint32_t> owners = shards_of(ids, shards * seat.nodes, bits);
+  for (std::uint32_t& owner : owners) owner = std::min(owner - seat.node * shards, shards);
+  if (shards == 1 && std::ranges::none_of(owners, std::identity())) return route(ids, 1);
+  std::vector<Share> shares = sort_by_owner(ids, owners, shards + 1);
   if (foreign == ForeignIds::refuse && !shares.back().ids.empty()) {
     throw invalid_argument("id ", shares.back().ids[0], " belongs to another node");
   }

@@ -2,6 +2,7 @@
 
 #include "actors/call.h"
 #include "client/transport.h"
+#include "core/poller.h"
 
 namespace embank {
 
@@ -12,7 +13,7 @@ typename Request::Reply call_and_wait(const Request& request, const CallContext&
   struct Completion {
     std::mutex mutex;
     std::condition_variable changed;
-    bool done = false;
+    std::atomic<bool> done = false;
   };
   const auto call = std::make_shared<Call<Request>>();
   const auto completion = std::make_shared<Completion>();
@@ -25,9 +26,12 @@ typename Request::Reply call_and_wait(const Request& request, const CallContext&
     completion->changed.notify_one();
   };
   submit(call);
+  thread_local Poller poller;
+  if (!completion->done) poller.poll([&] { return completion->done.load(); });
   try {
     std::unique_lock lock(completion->mutex);
-    if (!context.deadline.wait(completion->changed, lock, [&] { return completion->done; })) {
+    if (!context.deadline.wait(completion->changed, lock,
+                               [&] { return completion->done.load(); })) {
       throw NoAnswer(ErrorKind::timeout,
                      concat("the store did not finish the call within ",
                             context.deadline.timeout_seconds(), " s"),

@@ -155,6 +155,7 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
 }
 
 void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes) {
+  commons_.loop.note_message();
   last_message_bytes_ = bytes;
   work_in_a_row_ += 1 + (bytes >> 14);
   commons_.traffic.bytes_received.add(bytes);
@@ -165,6 +166,7 @@ void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes)
 }
 
 void ClientLink::after_write(std::size_t bytes) {
+  commons_.loop.note_message();
   commons_.traffic.bytes_sent.add(bytes);
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/access.h"
 #include "node/flight_budget.h"
+#include "node/front_loop.h"
 #include "node/listening.h"
 #include "node/traffic.h"
 
@@ -32,6 +33,7 @@ struct Commons {
   kj::Timer& timer;
   std::function<void(const std::string&)> warn;
   std::function<void(const std::string&)> inform;
+  FrontLoop loop;
   std::uint64_t version = 0;  // Of the latest reply.
   FlightBudget budget;
   // A call that the node routes comes back to it in parts, which must not wait for that same call.

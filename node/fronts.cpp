@@ -61,12 +61,12 @@ void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& sh
                   log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
   RpcFront front(node, commons, tls_ ? &*tls_ : nullptr, connections);
-  io_.unixEventPort.onSignal(SIGTERM)
-      .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
-      .ignoreResult()
-      .exclusiveJoin(front.accept_from(*listener_))
-      .exclusiveJoin(keep_returning_memory(timer))
-      .wait(io_.waitScope);
+  commons.loop.run_until(io_.unixEventPort.onSignal(SIGTERM)
+                             .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
+                             .ignoreResult()
+                             .exclusiveJoin(front.accept_from(*listener_))
+                             .exclusiveJoin(keep_returning_memory(timer)),
+                         io_.waitScope);
 
   log_info("shutting down");
   tell_service_manager("STOPPING=1");

@@ -3,6 +3,7 @@
 #include <kj/async-unix.h>
 #include <sys/socket.h>
 
+#include "client/socket.h"
 #include "client/tls.h"
 #include "core/text.h"
 
@@ -72,6 +73,7 @@ kj::Promise<void> RpcFront::accept_from(kj::ConnectionReceiver& listener) {
 }
 
 void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
+  KJ_IF_MAYBE (descriptor, socket->getFd()) stop_pacing_on_loopback(*descriptor);
   std::optional<Error> refusal;
   if (guests_.size() - surplus_ >= max_connections_ && !make_room()) {
     const std::string text =

@@ -1,8 +1,10 @@
 #include "schemas/message_stream.h"
 
+#include <capnp/rpc.capnp.h>
 #include <capnp/serialize.h>
 #include <kj/debug.h>
 
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -132,10 +134,26 @@ MaybeMessage PooledMessageStream::message_in(const Array<std::byte>& buffer) {
   return capnp::MessageReaderAndFds{kj::mv(reader), nullptr};
 }
 
-kj::Promise<void> PooledMessageStream::writeMessage(
-    kj::ArrayPtr<const int>, kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>> segments) {
-  return counting(capnp::writeMessage(stream_, segments), 1,
-                  capnp::computeSerializedSizeInWords(segments) * kWord);
+// A client's `finish` for one call goes out with its next message, which spares a packet.
+bool PooledMessageStream::hold_back(Segments segments) {
+  if (gate_ != nullptr || held_finish_ != nullptr || segments.size() != 1) return false;
+  capnp::SegmentArrayMessageReader message(segments);
+  if (!message.getRoot<capnp::rpc::Message>().isFinish()) return false;
+  held_finish_ = kj::heapArray<capnp::word>(segments[0].size());
+  std::ranges::copy(segments[0].asBytes(), held_finish_.asBytes().begin());
+  return true;
+}
+
+kj::Promise<void> PooledMessageStream::writeMessage(kj::ArrayPtr<const int>, Segments segments) {
+  if (hold_back(segments)) return kj::READY_NOW;
+  if (held_finish_ == nullptr) {
+    return counting(capnp::writeMessage(stream_, segments), 1,
+                    capnp::computeSerializedSizeInWords(segments) * kWord);
+  }
+  kj::Array<capnp::word> finish = kj::mv(held_finish_);
+  const kj::ArrayPtr<const capnp::word> only_segment = finish;
+  std::array both{Segments(&only_segment, 1), segments};
+  return writeMessages({both.data(), both.size()}).attach(kj::mv(finish));
 }
 
 kj::Promise<void> PooledMessageStream::writeMessages(

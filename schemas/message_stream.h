@@ -62,6 +62,7 @@ class PooledMessageStream final : public capnp::MessageStream {
  private:
   using Buffers = std::map<const void*, Array<std::byte>>;
   using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
+  using Segments = kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>;
   class Reader;
 
   std::size_t expected_bytes() const;
@@ -70,6 +71,7 @@ class PooledMessageStream final : public capnp::MessageStream {
   kj::Promise<MaybeMessage> read_rest(Array<std::byte> buffer, std::size_t received,
                                       std::size_t bytes);
   MaybeMessage message_in(const Array<std::byte>& buffer);
+  bool hold_back(Segments segments);
   kj::Promise<void> counting(kj::Promise<void> write, std::size_t messages, std::size_t bytes);
   void count_written(std::size_t messages);
 
@@ -81,6 +83,7 @@ class PooledMessageStream final : public capnp::MessageStream {
   kj::Array<capnp::word> ahead_;
   std::size_t ahead_bytes_ = 0;
   std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
+  kj::Array<capnp::word> held_finish_;
   std::size_t written_ = 0;
   std::deque<std::pair<std::size_t, kj::Own<kj::PromiseFulfiller<void>>>> write_watchers_;
 };

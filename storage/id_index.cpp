@@ -12,18 +12,18 @@ constexpr std::size_t kFewestBuckets = 64;
 // The old table takes insertions until it is gone. At this pace it fills by 5% at most.
 constexpr std::size_t kBucketsMovedPerInsert = 4;
 
-}  // namespace
-
-Place IdIndex::Bucket::place_of(Id id) const {
-  // An unused entry holds a stale id or 0, but its mark is 0 and adds nothing.
+Place place_of(const IdBucket& bucket, Id id) {
   std::uint32_t mark = 0;
-  for (unsigned i = 0; i < kEntries; ++i) mark |= marks[i] & (0U - (ids[i] == id ? 1U : 0U));
+  for (unsigned i = 0; i < IdBucket::kEntries; ++i) {
+    mark |= bucket.marks[i] & (0U - (bucket.ids[i] == id ? 1U : 0U));
+  }
   return ~mark;
 }
 
-IdIndex::Table::Table(std::size_t buckets) : pages_(buckets * sizeof(Bucket)), buckets_(buckets) {
-  pages_.hide_from_children();
-}
+}  // namespace
+
+IdIndex::Table::Table(std::size_t buckets)
+    : pages_(Pages::packed(buckets * sizeof(Bucket), Pages::Children::lack)), buckets_(buckets) {}
 
 std::size_t IdIndex::Table::home(std::uint64_t hash) const {
   return (hash >> 32) * buckets_ >> 32;
@@ -33,7 +33,7 @@ Place IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
   for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
     const Bucket& bucket = (*this)[at];
-    if (const Place place = bucket.place_of(id); place != kNoPlace) return place;
+    if (const Place place = place_of(bucket, id); place != kNoPlace) return place;
     if (bucket.passed == 0) break;
   }
   return kNoPlace;
@@ -52,7 +52,7 @@ Place IdIndex::Table::erase(Id id, std::size_t home) const {
   const Place place = find(id, home);
   if (place == kNoPlace) return place;
   std::size_t at = home;
-  for (; (*this)[at].place_of(id) == kNoPlace; at = next(at)) --(*this)[at].passed;
+  for (; place_of((*this)[at], id) == kNoPlace; at = next(at)) --(*this)[at].passed;
   Bucket& bucket = (*this)[at];
   const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
                                               bucket.ids.begin());
@@ -116,6 +116,13 @@ void IdIndex::migrate_bucket(std::size_t home) {
   }
 }
 
+const IdBucket* IdIndex::after(const Bucket* bucket) const {
+  for (const Table* table : {&table_, &old_table_}) {
+    if (table->buckets() > 0 && bucket == &(*table)[table->buckets() - 1]) return &(*table)[0];
+  }
+  return bucket + 1;
+}
+
 void IdIndex::find(std::span<const Id> ids, Place* places) const {
   if (size_ == 0) {
     std::fill_n(places, ids.size(), kNoPlace);
@@ -136,27 +143,33 @@ void IdIndex::find(std::span<const Id> ids, Place* places) const {
     locate([&](std::uint64_t bits) -> const Table& { return table_for(bits); });
   }
 
-  // This pass looks at home buckets only, so it has no branch that depends on the data.
-  constexpr std::size_t kAhead = 32;
-  for (std::size_t i = 0; i < std::min(kAhead, count); ++i) __builtin_prefetch(homes[i]);
-  for (std::size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) __builtin_prefetch(homes[i + kAhead]);
-    places[i] = homes[i]->place_of(ids[i]);
-  }
+  probe_buckets(homes.data(), ids, places);
 
-  // The few ids that may lie further on get a pass of their own, once their buckets are under way.
+  // The few ids that may lie further on get passes of their own, one bucket further each time.
   std::array<std::uint16_t, kMaxBatch> unsettled;
-  std::size_t missed = 0;
+  std::size_t left = 0;
   for (std::size_t i = 0; i < count; ++i) {
-    unsettled[missed] = static_cast<std::uint16_t>(i);
-    missed += places[i] == kNoPlace ? 1 : 0;
+    unsettled[left] = static_cast<std::uint16_t>(i);
+    left += places[i] == kNoPlace ? 1 : 0;
   }
-  for (const std::size_t i : std::span(unsettled.data(), missed)) {
-    __builtin_prefetch(homes[i] + (homes[i]->passed > 0 ? 1 : 0));
+  constexpr int kMostPasses = 8;
+  for (int pass = 0; left > 0 && pass < kMostPasses; ++pass) {
+    std::array<Id, kMaxBatch> sought;
+    std::array<const Bucket*, kMaxBatch> buckets;
+    std::size_t kept = 0;
+    for (const std::uint16_t i : std::span(unsettled.data(), left)) {
+      const bool goes_on = (places[i] == kNoPlace) & (homes[i]->passed > 0);
+      buckets[kept] = homes[i] = after(homes[i]);
+      sought[kept] = ids[i];
+      unsettled[kept] = i;
+      kept += goes_on ? 1 : 0;
+    }
+    left = kept;
+    std::array<Place, kMaxBatch> found;
+    probe_buckets(buckets.data(), {sought.data(), left}, found.data());
+    for (std::size_t k = 0; k < left; ++k) places[unsettled[k]] = found[k];
   }
-  for (const std::size_t i : std::span(unsettled.data(), missed)) {
-    if (homes[i]->passed > 0) places[i] = find(ids[i]);
-  }
+  for (const std::size_t i : std::span(unsettled.data(), left)) places[i] = find(ids[i]);
 }
 
 Place IdIndex::find(Id id) const {

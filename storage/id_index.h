@@ -1,12 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 
+#include "core/id_kernels.h"
 #include "core/pages.h"
-#include "core/place.h"
-#include "embank/data.h"
 
 namespace embank {
 
@@ -38,17 +36,7 @@ class IdIndex {
   Place erase(Id id);
 
  private:
-  struct alignas(64) Bucket {
-    static constexpr unsigned kEntries = 5;
-
-    Place place_of(Id id) const;
-
-    std::array<Id, kEntries> ids;
-    std::array<std::uint32_t, kEntries> marks;  // ~place, so that a zeroed entry says kNoPlace.
-    std::uint32_t count : 3;
-    std::uint32_t passed : 29;  // Entries that found this bucket full and lie further on.
-  };
-  static_assert(sizeof(Bucket) == 64);
+  using Bucket = IdBucket;
 
   // Open addressing over buckets.
   class Table {
@@ -75,6 +63,7 @@ class IdIndex {
 
   std::uint64_t hash(Id id) const;
   const Table& table_for(std::uint64_t hash) const;
+  const Bucket* after(const Bucket* bucket) const;
   void migrate(std::size_t buckets);
   void migrate_bucket(std::size_t home);
 

@@ -103,5 +103,5 @@ HWY_INLINE void prefetch(const void* start, std::size_t bytes) {
 
 // How many rows of `bytes` each a loop should look ahead, to cover the latency of memory.
 HWY_INLINE std::size_t prefetch_distance(std::size_t bytes) {
-  return 2 + 4096 / (bytes + 64);
+  return 2 + 10240 / (bytes + 64);
 }

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+
+namespace embank {
+
+// Waits for a moment without sleeping. To wake a core that sleeps takes longer than a small call,
+// above all in a virtual machine. After each wait in vain it sits out twice as many, so it costs
+// little where things come late or the cores are busy. For one thread at a time.
+class Poller {
+ public:
+  static constexpr std::chrono::microseconds kPatience{100};
+
+  // False if the caller has to sleep after all.
+  template <class Ready>
+  bool poll(Ready ready) {
+    if (!takes_turn()) return false;
+    const auto until = std::chrono::steady_clock::now() + kPatience;
+    while (!ready()) {
+      if (std::chrono::steady_clock::now() > until) return give_up();
+    }
+    penalty_ = 0;
+    return true;
+  }
+
+ private:
+  bool takes_turn();
+  bool give_up();
+
+  unsigned penalty_ = 0;
+  unsigned turns_out_ = 0;
+};
+
+}  // namespace embank
