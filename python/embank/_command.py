@@ -1,6 +1,7 @@
 """The `embank` command.
 
-Except to import or export, this process becomes the node's binary, so signals reach it directly.
+Except for import, export and bench, this process becomes the node's binary, so signals reach it
+directly.
 """
 
 import os
@@ -15,6 +16,10 @@ def main() -> NoReturn:
         from embank.formats._command import run
 
         sys.exit(run(sys.argv[1:]))
+    if sys.argv[1:2] == ["bench"]:
+        from embank import _bench
+
+        sys.exit(_bench.run(sys.argv[2:]))
     # Python ignores SIGPIPE, which would outlive exec: `embank schema | head` should end quietly.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(Path(__file__).parent / "bin" / "embank", ["embank", *sys.argv[1:]])

@@ -1,0 +1,370 @@
+"""`embank bench`: the workloads of the manual's performance page, on embank alone."""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import math
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+import embank
+from embank._arrays import Floats, Ids
+from embank.formats._report import printable
+
+_ZIPF = 1.05
+_SMALL_LOOKUP = 16
+_FILL_BYTES = 8 << 20  # For each call, so that other clients of the store never wait long.
+_LONGEST_TOKEN = 4096
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+_Figures = dict[str, Any]
+
+# The default and the meaning of each.
+_SIZES = {
+    "tables": (26, "tables in a step"),
+    "rows": (100_000, "rows in each of them"),
+    "dim": (64, "numbers in a row"),
+    "batch": (4096, "ids for each table in a step"),
+    "lookup_rows": (2_000_000, "rows in the table for lookups"),
+    "lookup_ids": (16_384, f"ids in a large lookup; a small one has {_SMALL_LOOKUP}"),
+}
+
+_DESCRIPTION = """\
+Measure a training step and lookups. A step pulls a row for every id of every
+table (Zipf ids), then pushes a gradient for every id, with Adagrad. A lookup
+pulls uniform ids from one table.
+
+With no ADDRESS it measures an embedded store, and a node that it starts on
+loopback. With one, it loads that store as a busy trainer would, on tables of
+its own that it drops at the end. It refuses a store in sync mode."""
+_EXAMPLES = """\
+examples:
+  embank bench
+  embank bench --tables 8 --dim 128 --json
+  embank bench a.internal:7400 --token-file secret --ca-file ca.pem
+
+Exit status: 0, 1 after an error, 2 for a wrong command line."""
+
+
+class _BenchError(Exception):
+    pass
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Gives the exit status."""
+    options = _parse(arguments)
+    for number in _STOPS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _stop)
+    results: list[_Figures] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            stores = _stores(options, stack)
+            for store in stores.values():
+                _check_store(store.status(), options)
+            for where, store in stores.items():
+                for work, measure in _WORKS.items():
+                    for figures in measure(store, options) if options.only in (None, work) else ():
+                        results.append({"store": where, **figures})
+                        if not options.json:
+                            _print_line(results[-1], options, first=len(results) == 1)
+        if options.json:
+            sizes = {name: getattr(options, name) for name in _SIZES}
+            report = {"version": embank.__version__, "sizes": sizes, "results": results}
+            print(json.dumps(report, indent=2), flush=True)
+    except (embank.Error, _BenchError, MemoryError) as error:
+        _complain(str(error) or "out of memory")
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _complain(text: str) -> None:
+    print(f"embank: {printable(text)}", file=sys.stderr)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    """Unwinds, so that the tables are dropped."""
+    raise SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal takes effect after the block."""
+    caught: list[int] = []
+    before = {one: signal.signal(one, lambda number, _: caught.append(number)) for one in _STOPS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if caught:
+        signal.raise_signal(caught[0])
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "embank bench",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("address", nargs="?", metavar="ADDRESS", help="HOST:PORT of any node")
+    add("--only", choices=list(_WORKS), help="one workload (default: both)")
+    for name, (default, meaning) in _SIZES.items():
+        flag, text = "--" + name.replace("_", "-"), f"{meaning} (default: {default})"
+        add(flag, type=_count, default=default, metavar="N", help=text)
+    add("--seconds", type=_seconds, default=2, metavar="S", help="for each figure (default: 2)")
+    add("--json", action="store_true", help="print JSON")
+    add("--timeout", type=_seconds, default=30, metavar="S", help="for each call (default: 30)")
+    add("--token-file", metavar="FILE", help="default: $EMBANK_TOKEN, or $EMBANK_TOKEN_FILE")
+    add(
+        "--ca-file",
+        metavar="FILE",
+        help="speak TLS, and trust these authorities; default: $EMBANK_CA_FILE",
+    )
+    options = parser.parse_args(arguments)
+    if options.address is None and (options.token_file, options.ca_file) != (None, None):
+        parser.error("--token-file and --ca-file need an ADDRESS")
+    return options
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 13 and int(text) > 0):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no whole number above 0, of at most 12 digits"
+        )
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no number of seconds above 0")
+
+
+def _read_token(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            token = file.read(_LONGEST_TOKEN + 1).decode("utf-8-sig").strip()
+    except OSError as error:
+        raise _BenchError(f"cannot use --token-file {path}: {error.strerror}") from None
+    except UnicodeError:
+        token = ""
+    if not (0 < len(token) <= _LONGEST_TOKEN and token.isprintable()):
+        raise _BenchError(f"cannot use --token-file {path}: it must hold one line of UTF-8 text")
+    return token
+
+
+def _stores(options: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, embank.Store]:
+    def connect(address: str, **credentials: Any) -> embank.Store:
+        return stack.enter_context(embank.connect(address, timeout=options.timeout, **credentials))
+
+    if options.address is not None:
+        token = None if options.token_file is None else _read_token(options.token_file)
+        return {options.address: connect(options.address, token=token, ca_file=options.ca_file)}
+    for name in "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE":
+        os.environ.pop(name, None)  # They are for the user's nodes, not for this one.
+    address = _start_node(stack)
+    embedded = stack.enter_context(embank.open(timeout=options.timeout))
+    return {"embedded": embedded, "TCP": connect(address)}
+
+
+def _start_node(stack: contextlib.ExitStack) -> str:
+    """Gives its address. Ctrl-C does not reach it, but it dies with this process."""
+    prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+    binary = Path(__file__).parent / "bin" / "embank"
+    node = subprocess.Popen(
+        [binary, "serve", "--listen", "127.0.0.1:0", "--log-level", "error"],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: prctl(set_parent_death_signal, signal.SIGKILL, 0, 0, 0),
+    )
+    stack.enter_context(node)
+    stack.callback(node.kill)
+    assert node.stdout is not None
+    if not (line := node.stdout.readline()):
+        raise _BenchError("the node did not start")
+    return line.split()[-1]
+
+
+def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
+    """Raises if the benchmark cannot run there, or would harm a job that does."""
+    if status["follower"] is not None:
+        raise _BenchError(
+            f"{options.address} is a read-only follower, and bench must create tables"
+        )
+    if status["training"]["mode"] == "sync":
+        raise _BenchError(
+            f"{options.address} is in sync mode, where a push would join a training job's round:"
+            " measure a store in async mode"
+        )
+    for node in status["nodes"]:
+        if node["state"] != "up":
+            raise _BenchError(f"node {node['name']!r} is {node['state']}: {node['problem']}")
+
+    sizes = {
+        "step": (options.tables * options.rows, options.tables * options.batch),
+        "lookup": (options.lookup_rows, options.lookup_ids),
+    }
+    rows, ids = map(
+        max, zip(*(sizes[work] for work in sizes if options.only in (None, work)), strict=True)
+    )
+    # A call's rows and gradients, and the client's copies of them.
+    if (calls := 4 * ids * (4 * options.dim + 8)) > os.sysconf("SC_PHYS_PAGES") * os.sysconf(
+        "SC_PAGE_SIZE"
+    ):
+        raise _BenchError(
+            f"a call would take {calls / 2**30:,.0f} GiB here: lower --batch or --lookup-ids"
+        )
+    shards = sum(node["shards"] for node in status["nodes"])
+    for node in filter(lambda node: node["memory"], status["nodes"]):
+        needed = rows * (8 * options.dim + 36) * node["shards"] / shards
+        free = node["memory"]["limit"] - node["memory"]["used"]
+        # On a store that others use, their new rows must still fit.
+        if needed > (allowed := free if options.address is None else free / 2):
+            raise _BenchError(
+                f"the tables would take {needed / 2**20:,.0f} MiB on node {node['name']!r},"
+                f" which can spare {allowed / 2**20:,.0f}: lower --rows or --lookup-rows"
+            )
+
+
+@contextlib.contextmanager
+def _own_tables(store: embank.Store, count: int, rows: int, dim: int) -> Iterator[list[str]]:
+    """The names of new tables that hold the ids 0 to `rows` - 1."""
+    prefix = f"embank-bench-{secrets.token_hex(8)}-"
+    part = _numbers(min(rows, max(1, _FILL_BYTES // (4 * dim))), dim)
+    names: list[str] = []
+    try:
+        for number in range(count):
+            names.append(f"{prefix}{number}")
+            try:
+                with _uninterrupted():  # Or its drop could come before its creation.
+                    table = store.create_table(names[-1], dim, optimizer=embank.Adagrad())
+            except embank.Error as error:
+                if getattr(error, "applied", False) is False:  # Certainly not created.
+                    names.pop()
+                raise
+            for first in range(0, rows, len(part)):
+                table.assign(np.arange(first, min(first + len(part), rows)), part[: rows - first])
+        yield names
+    finally:
+        with _uninterrupted():
+            try:
+                for name in names:
+                    with contextlib.suppress(embank.NotFoundError):
+                        store.drop_table(name)
+            except embank.Error:
+                _complain(f"tables named {prefix}* may be left: remove them with store.drop_table")
+                raise
+
+
+def _numbers(*shape: int) -> Floats:
+    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32) * np.float32(0.01)
+
+
+def _timed(
+    work: str,
+    call: Callable[[Ids], object],
+    draw: Callable[[], Ids],
+    seconds: float,
+    finish: Callable[[Ids], object] = lambda batch: None,
+) -> _Figures:
+    """`draw` gives several fresh batches. They make a round, and the first round warms up."""
+    calls: list[float] = []
+    rounds: list[float] = []
+    spent = 0.0
+    while not rounds or spent < seconds:
+        batches = draw()
+        marks = [time.perf_counter()]
+        for batch in batches:
+            call(batch)
+            marks.append(time.perf_counter())
+        finish(batches[-1])
+        taken = time.perf_counter() - marks[0]
+        if spent:
+            calls += np.diff(marks).tolist()
+            rounds.append(taken / len(batches))
+        spent += taken
+    median = float(np.median(rounds))
+    return {
+        "work": work,
+        "median_ms": median * 1e3,
+        "p99_ms": float(np.percentile(calls, 99)) * 1e3,
+        "ids_per_second": batches[0].size / median,
+        "calls": len(calls),
+    }
+
+
+def _per_round(ids: int) -> int:
+    return max(1, min(200, 1_000_000 // ids))
+
+
+def _step(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
+    random = np.random.default_rng(0)
+    cumulative = np.cumsum(np.arange(1, options.rows + 1, dtype=np.float64) ** -_ZIPF)
+    ids_by_rank = random.permutation(options.rows)
+    shape = _per_round(options.tables * options.batch), options.tables, options.batch
+    grads = _numbers(options.tables, options.batch, options.dim)
+
+    def draw() -> Ids:
+        return ids_by_rank.take(np.searchsorted(cumulative, random.random(shape) * cumulative[-1]))
+
+    def pull(batch: Ids) -> object:
+        return store.pull(dict(zip(names, batch, strict=True)))
+
+    def step(batch: Ids) -> object:
+        rows = pull(batch)
+        store.push(dict(zip(names, zip(batch, grads, strict=True), strict=True)))
+        return rows
+
+    with _own_tables(store, options.tables, options.rows, options.dim) as names:
+        # A push may return before it is applied, but a pull waits for it.
+        return [_timed("step", step, draw, options.seconds, lambda batch: pull(batch[:, :64]))]
+
+
+def _lookups(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
+    random = np.random.default_rng(0)
+
+    def lookup(ids: int) -> _Figures:
+        def draw() -> Ids:
+            return random.integers(0, options.lookup_rows, (_per_round(ids), ids))
+
+        return _timed(f"lookup of {ids:,}", store.table(name).pull, draw, options.seconds)
+
+    with _own_tables(store, 1, options.lookup_rows, options.dim) as (name,):
+        return [lookup(ids) for ids in dict.fromkeys((options.lookup_ids, _SMALL_LOOKUP))]
+
+
+_WORKS = {"step": _step, "lookup": _lookups}
+
+
+def _print_line(result: _Figures, options: argparse.Namespace, first: bool) -> None:
+    width = max(len(printable(result["store"])), len("embedded"))
+    if first:
+        step = f"{options.tables:,} tables of {options.rows:,} rows, {options.batch:,} ids for each"
+        lines = {"step": step, "lookup": f"one table of {options.lookup_rows:,} rows"}
+        print(f"embank {embank.__version__}, dim {options.dim}, float32")
+        for work in [options.only] if options.only else lines:
+            print(f"{work}: {lines[work]}")
+        print(f"\n{'STORE':<{width}}  {'WORK':<20}{'MEDIAN MS':>10}{'P99 MS':>10}{'IDS/S':>14}")
+    print(
+        f"{printable(result['store']):<{width}}  {result['work']:<20}{result['median_ms']:>10.3f}"
+        f"{result['p99_ms']:>10.3f}{result['ids_per_second']:>14,.0f}",
+        flush=True,
+    )

@@ -1,0 +1,26 @@
+"""For tests of what a command leaves running."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+
+def heed_ctrl_c():
+    """A `preexec_fn`. A test run in a shell's background ignores SIGINT, as would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _state_and_parent(pid):
+    with contextlib.suppress(OSError):
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        return state, int(parent)
+    return None, None
+
+
+def is_running(pid):
+    return _state_and_parent(pid)[0] not in (None, "Z")
+
+
+def children_of(pid):
+    everyone = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    return [one for one in everyone if _state_and_parent(one)[1] == pid]
