@@ -27,7 +27,8 @@ def _steps_a_second(rounds: Sequence[Round]) -> float:
 
 def _small_pulls(table: embank.Table, workload: Workload, busy: Sequence[Process]) -> list[float]:
     """Milliseconds for each, until the first of the clients is done."""
-    random, times = np.random.default_rng(), []
+    random = np.random.default_rng()
+    times: list[float] = []
     while True:
         done = wait([process.pipe for process in busy], PAUSE)
         if done and times:

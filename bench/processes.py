@@ -19,8 +19,8 @@ LONGEST_CALL = 300.0
 # The others get huge pages and an allocator that keeps freed memory. embank runs as it comes.
 TUNED = {
     "THP_MEM_ALLOC_ENABLE": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
-    ":glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0"
+    ":glibc.malloc.trim_threshold=4294967296",
 }
 
 

@@ -64,7 +64,7 @@ class Race:
         times: dict[tuple[Process, str], list[float]] = defaultdict(list)
         for turn in range(TRIALS * max(len(process.settings) for process in processes)):
             settings = {one: one.settings[turn % len(one.settings)] for one in processes}
-            for process, taken in self._round(settings, share=0.25):
+            for process, taken in self._round(settings, share=0.2):
                 times[process, describe(settings[process])] += taken.calls
         for (process, setting), calls in times.items():
             self._trials.setdefault(process, {})[setting] = statistics.median(calls) * 1e3

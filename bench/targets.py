@@ -79,7 +79,7 @@ def _targets(results: dict[str, Any]) -> Iterator[Target]:
 
 def assess(results: dict[str, Any]) -> list[dict[str, Any]]:
     """Every target. Its value is None if the run lacks one of its contenders."""
-    assessed = []
+    assessed: list[dict[str, Any]] = []
     for work, what, goal, compute in _targets(results):
         relation, bound = goal.split()[0], float(goal.split()[1])
         try:

@@ -39,7 +39,7 @@ class Workload:
     bag: int = 1  # This many ids are summed into one row, and share one gradient.
     optimizer: Literal["adagrad", "adam"] = "adagrad"
     log: bool = False
-    per_round: int = 12
+    per_round: int = 10
 
     def gradients(self) -> Floats:
         return random_matrix(self.tables, self.ids // self.bag, self.dim, seed=100)

@@ -20,7 +20,7 @@ class TorchStep(TorchContender):
             for rows in initial_matrix(workload).split(workload.rows)  # type: ignore[no-untyped-call]
         ]
         weights = [table.weight for table in self._tables]
-        self._optimizer = (
+        self._optimizer: torch.optim.Optimizer = (
             torch.optim.SparseAdam(weights, lr=LR, eps=ADAM_EPS)
             if workload.optimizer == "adam"
             else torch.optim.Adagrad(weights, lr=LR, eps=ADAGRAD_EPS)

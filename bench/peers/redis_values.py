@@ -6,6 +6,7 @@ connection with hiredis, which is faster than the `Redis` class.
 
 import contextlib
 import importlib.metadata
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 
 from contenders import Contender, Setting
 from peers import servers
-from peers.tensors import adagrad_change, summed
+from peers.tensors import Distinct, adagrad_change
 from workloads import Floats, Ids, Workload
 
 
@@ -28,7 +29,10 @@ def _keys(ids: Ids) -> list[bytes]:
 def _connect() -> Any:
     with contextlib.ExitStack() as stack:
         host, port = servers.reserved_address(stack).split(":")
-        server = servers.start("redis-server", "--bind", host, "--port", port, "--save", "")
+        flags = "--bind", host, "--port", port, "--save", "", "--disable-thp", "no"
+        server = servers.start(
+            "redis-server", *flags, env=os.environ | {"MALLOC_CONF": "thp:always"}
+        )
         connection = redis.Connection(
             host=host, port=int(port), socket_timeout=None, socket_read_size=1 << 20
         )
@@ -84,22 +88,20 @@ class RedisStep(RedisLookup):
         self._starts, self._dim = workload.table_starts(), workload.dim
         self._grads = torch.tensor(workload.gradients()).flatten(0, 1)
 
-    def _fetch(self, batch: Ids) -> tuple[list[bytes], torch.Tensor, torch.Tensor]:
-        ids, places = torch.unique(
-            torch.from_numpy((batch + self._starts).ravel()), return_inverse=True
-        )
-        keys = _keys(ids.numpy())
-        return keys, torch.from_numpy(self._get(keys)), places
+    def _fetch(self, batch: Ids) -> tuple[Distinct, list[bytes], torch.Tensor]:
+        distinct = Distinct(batch + self._starts)
+        keys = _keys(distinct.ids.numpy())
+        return distinct, keys, torch.from_numpy(self._get(keys))
 
     def pull(self, batch: Ids) -> torch.Tensor:
-        _, values, places = self._fetch(batch)
-        return values[:, : self._dim].index_select(0, places)
+        distinct, _, values = self._fetch(batch)
+        return distinct.repeated(values[:, : self._dim])
 
     def run(self, batch: Ids) -> torch.Tensor:
-        keys, values, places = self._fetch(batch)
-        distinct, sums = values.chunk(2, dim=1)
-        rows = distinct.index_select(0, places)
-        distinct += adagrad_change(sums, summed(self._grads, places, len(keys)))
+        distinct, keys, values = self._fetch(batch)
+        stored, sums = values.chunk(2, dim=1)
+        rows = distinct.repeated(stored)
+        stored += adagrad_change(sums, distinct.summed(self._grads))
         self._set(keys, values.numpy())
         return rows
 

@@ -95,7 +95,7 @@ class _Client(Contender):
 
 
 class TensorFlowStep(_Client):
-    settings = tuple({"groups": groups} for groups in (1, 4, 26))
+    settings = tuple({"groups": groups} for groups in (2, 4, 7))
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)

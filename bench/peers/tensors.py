@@ -1,18 +1,20 @@
 """What the peers that compute with PyTorch share."""
 
 import os
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from contenders import Contender, Setting
-from workloads import ADAGRAD_EPS, LR, Workload
+from workloads import ADAGRAD_EPS, LR, Ids, Workload
 
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
 
 
 class TorchContender(Contender):
     version = f"PyTorch {torch.__version__}"
-    settings = tuple({"threads": count} for count in THREADS)
+    settings: Sequence[Setting] = tuple({"threads": count} for count in THREADS)
 
     def use(self, setting: Setting) -> None:
         torch.set_num_threads(setting["threads"])
@@ -27,9 +29,27 @@ def initial_matrix(workload: Workload) -> torch.Tensor:
     return matrix
 
 
-def summed(grads: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
-    """A gradient for each of `count` distinct ids. `places` says to which each one belongs."""
-    return torch.zeros(count, grads.shape[1]).index_add_(0, places, grads)
+class Distinct:
+    """The distinct ones among some ids. Faster than `torch.unique` and `index_add_`."""
+
+    def __init__(self, ids: Ids) -> None:
+        # One sort of small ids, each with its position in the low bits.
+        keys = np.sort(ids.ravel() << 32 | np.arange(ids.size))
+        ordered, order = keys >> 32, keys & 0xFFFFFFFF
+        is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+        starts, places = np.flatnonzero(is_first), np.empty_like(order)
+        places[order] = np.cumsum(is_first) - 1
+        self.ids, self._order, self._starts, self._places = map(
+            torch.from_numpy, (ordered[starts], order, starts, places)
+        )
+
+    def repeated(self, rows: torch.Tensor) -> torch.Tensor:
+        """From a row for each distinct id, a row for every id."""
+        return rows.index_select(0, self._places)
+
+    def summed(self, grads: torch.Tensor) -> torch.Tensor:
+        """From a gradient for every id, a gradient for each distinct id."""
+        return torch.nn.functional.embedding_bag(self._order, grads, self._starts, mode="sum")
 
 
 def adagrad_change(sums: torch.Tensor, grads: torch.Tensor) -> torch.Tensor:

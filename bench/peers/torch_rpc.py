@@ -7,12 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed import rpc
 
 from contenders import Contender, Setting
 from peers import servers
-from peers.tensors import THREADS, TorchContender, adagrad_change, initial_matrix, summed
+from peers.tensors import THREADS, Distinct, TorchContender, adagrad_change, initial_matrix
 from workloads import Floats, Ids, Workload
 
 _state: dict[str, torch.Tensor] = {}
@@ -29,7 +30,7 @@ def _join(name: str, rank: int) -> None:
         _transports=["uv"],
         _channels=["basic"],
     )
-    rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
+    rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)  # type: ignore[no-untyped-call]
 
 
 def serve(workload: Workload) -> None:
@@ -68,22 +69,19 @@ class _Client(TorchContender):
 
 
 class RpcStep(_Client):
-    settings = (
-        {"threads": THREADS[-1], "groups": 1},
-        *({"threads": 1, "groups": groups} for groups in (4, 9, 26)),
-    )
-
     def __init__(self, workload: Workload) -> None:
-        self._starts = torch.from_numpy(workload.table_starts())
+        groups = sorted({min(count, workload.tables) for count in (2, 4, 7)})
+        self.settings = tuple({"threads": 1, "groups": count} for count in groups)
+        self._starts = workload.table_starts()
         self._grads = torch.tensor(workload.gradients())
 
-    def _pull(self, batch: Ids) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, ...]]]:
+    def _pull(self, batch: Ids) -> tuple[list[torch.Tensor], list[Distinct]]:
         groups, answers = [], []
-        for ids in (torch.from_numpy(batch) + self._starts).chunk(self._groups):
-            groups.append(torch.unique(ids.view(-1), sorted=False, return_inverse=True))
-            answers.append(self._ask(_pull, groups[-1][0]))
-        pairs = zip(answers, groups, strict=True)
-        return [answer.wait().index_select(0, places) for answer, (_, places) in pairs], groups
+        for ids in np.array_split(batch + self._starts, self._groups):
+            groups.append(Distinct(ids))
+            answers.append(self._ask(_pull, groups[-1].ids))
+        pairs = zip(groups, answers, strict=True)
+        return [group.repeated(answer.wait()) for group, answer in pairs], groups
 
     def pull(self, batch: Ids) -> list[torch.Tensor]:
         return self._pull(batch)[0]
@@ -91,8 +89,8 @@ class RpcStep(_Client):
     def run(self, batch: Ids) -> list[torch.Tensor]:
         rows, groups = self._pull(batch)
         answers = [
-            self._ask(_push, ids, summed(grads.flatten(0, 1), places, len(ids)))
-            for (ids, places), grads in zip(groups, self._grads.chunk(self._groups), strict=True)
+            self._ask(_push, group.ids, group.summed(grads.flatten(0, 1)))
+            for group, grads in zip(groups, self._grads.tensor_split(self._groups), strict=True)
         ]
         for answer in answers:
             answer.wait()
