@@ -34,6 +34,7 @@ class Process:
     version: str
     settings: list[Setting]
     address: str | None
+    unpaced: bool
 
     def __init__(self, system: System, workload: Workload, stack: contextlib.ExitStack) -> None:
         self.system, self.workload = system, workload
@@ -92,10 +93,14 @@ def adopt_orphans() -> None:
 _reported: set[str] = set()
 
 
-def _leave_out(system: System, reason: str) -> None:
-    if (line := f"{system.name} is left out: {reason}") not in _reported:
+def _say_once(line: str) -> None:
+    if line not in _reported:
         _reported.add(line)
         print(line, flush=True)
+
+
+def _leave_out(system: System, reason: str) -> None:
+    _say_once(f"{system.name} is left out: {reason}")
 
 
 @contextlib.contextmanager
@@ -114,5 +119,7 @@ def running(entries: Sequence[tuple[System, Workload]]) -> Iterator[list[Process
                 _leave_out(process.system, answer["left_out"])
             else:
                 vars(process).update(answer)
+                if not process.unpaced:
+                    _say_once(f"warning: {process.system.name} is slowed by the system's BBR")
                 ready.append(process)
         yield ready

@@ -40,13 +40,18 @@ def _all_cpu_seconds() -> float:
 
 class Worker:
     def start(self, system: System, workload: Workload) -> dict[str, Any]:
+        unpaced = True
+        if system.networked and system.role != "embank":
+            servers.enter_own_network()
+            unpaced = servers.congestion_control() != "bbr"
         module = importlib.import_module(f"peers.{system.module}")
         try:
             self._contender = contender = module.start(workload, **system.options)
         except LeftOutError as error:
             return {"left_out": str(error)}
         self._workload = workload
-        return {name: getattr(contender, name) for name in ("version", "settings", "address")}
+        facts = {name: getattr(contender, name) for name in ("version", "settings", "address")}
+        return facts | {"unpaced": unpaced}
 
     def load(self, batches: list[Ids], setting: Setting) -> None:
         self._contender.use(setting)

@@ -1,12 +1,37 @@
 """The server processes of a contender. They end with the worker's process group."""
 
 import contextlib
+import ctypes
+import fcntl
+import functools
 import socket
+import struct
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 running: list["subprocess.Popen[str]"] = []
+
+
+@functools.cache
+def enter_own_network() -> bool:
+    """Loopback is its only interface. There TCP does not pace, which embank turns off by itself."""
+    new_network, new_user, set_flags, up = 0x40000000, 0x10000000, 0x8914, 1
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.unshare(new_network) and libc.unshare(new_user | new_network):
+        return False
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
+    with contextlib.suppress(OSError):
+        Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
+    return True
+
+
+def congestion_control() -> str:
+    with socket.socket() as any_socket:
+        name = any_socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    return name.rstrip(b"\0").decode()
 
 
 def start(*command: object, **options: Any) -> "subprocess.Popen[str]":

@@ -4,11 +4,7 @@ A step is one run of a graph, in which the gradients wait for the rows. The clie
 distinct id once. It cuts the tables into groups, whose transfers overlap.
 """
 
-import ctypes
-import fcntl
 import os
-import socket
-import struct
 from typing import Any
 
 import numpy as np
@@ -20,16 +16,6 @@ from workloads import ADAGRAD_EPS, LR, Floats, Ids, Workload
 # Any ports will do in a network of our own.
 CLUSTER = {"ps": ["127.0.0.1:7001"], "worker": ["127.0.0.1:7002"]}
 SERVER, CLIENT = "/job:ps/task:0/cpu:0", "/job:worker/task:0/cpu:0"
-
-
-def _enter_own_network() -> None:
-    """TensorFlow listens on every interface, and runs any graph. Here loopback is the only one."""
-    new_network, new_user, set_flags, up = 0x40000000, 0x10000000, 0x8914, 1
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.unshare(new_network) and libc.unshare(new_user | new_network):
-        raise LeftOutError("it listens on every interface, and a network namespace was refused")
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 def _start_task(job: str) -> tuple[Any, Any]:
@@ -156,6 +142,7 @@ class TensorFlowLookup(_Client):
 
 
 def start(workload: Workload) -> Contender:
-    _enter_own_network()
+    if not servers.enter_own_network():  # TensorFlow runs any graph that it is sent.
+        raise LeftOutError("it listens on every interface, and a network namespace was refused")
     servers.start_python(__name__)
     return (TensorFlowStep if workload.kind == "step" else TensorFlowLookup)(workload)
