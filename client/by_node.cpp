@@ -16,10 +16,14 @@ Array<const float> rows_of(const Array<const float>& matrix, const TablePart& pa
                       " rows");
   }
   const std::size_t width = matrix.size() / part.ids.size();
-  const auto rows = Array<float>::uninitialized(share.ids.size() * width);
-  if (!rows.empty()) {
-    expand_rows(matrix.data(), share.positions, width, rows.data(), Writes::cached);
+  const std::size_t count = share.ids.size();
+  if (count == 0) return {};
+  // Summed gradients come sorted by node.
+  if (share.positions[count - 1] - share.positions[0] == count - 1) {
+    return matrix.slice(share.positions[0] * width, count * width);
   }
+  const auto rows = Array<float>::uninitialized(count * width);
+  expand_rows(matrix.data(), share.positions, width, rows.data(), Writes::cached);
   return rows;
 }
 

@@ -1,5 +1,6 @@
 #include "client/feature_groups.h"
 
+#include "core/routing.h"
 #include "core/row_format.h"
 
 namespace embank {
@@ -41,6 +42,10 @@ void check_bags(const Feature& feature) {
 }
 
 }  // namespace
+
+Distinct FeatureGroup::distinct_ids(NodeNumber nodes) const {
+  return find_distinct(ids, {spec().shards.value_or(1) * nodes, partition_bits(spec())});
+}
 
 void check_feature(const Feature& feature, const TableSpec& spec) {
   check_bags(feature);

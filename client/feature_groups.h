@@ -14,6 +14,8 @@ struct FeatureGroup {
   std::vector<std::span<const Id>> ids;
 
   const TableSpec& spec() const { return table.info->spec; }
+  // In the order that suits a store of so many nodes.
+  Distinct distinct_ids(NodeNumber nodes) const;
 };
 
 struct GroupedFeatures {

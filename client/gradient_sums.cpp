@@ -16,6 +16,15 @@ Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, st
   return counts;
 }
 
+// Names the first such id of the batch.
+void refuse_sums(const TableSpec& spec, const Distinct& distinct, std::span<const float> sums) {
+  for (const std::size_t number : distinct.numbers) {
+    if (find_not_finite(sums.subspan(number * spec.dim, spec.dim))) {
+      throw gradient_not_finite(spec.name, distinct.ids[number]);
+    }
+  }
+}
+
 // The GPU has summed the duplicates without counting them.
 Array<const std::uint32_t> count_on_host(const FeatureGroup& group, std::span<const Id> distinct,
                                          DeviceBatch& batch) {
@@ -45,7 +54,7 @@ Array<const std::uint32_t> count_on_host(const FeatureGroup& group, std::span<co
       copy.ids.push_back(feature.feature.ids);
       copies.push_back({feature.feature, values});
     }
-    sum_gradients(copy, copies);
+    sum_gradients(copy, copies, 1);
   }
   throw_unexplained();
 }
@@ -63,9 +72,10 @@ DeviceTable table_with_gradients(const FeatureGroup& group,
 
 }  // namespace
 
-TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients) {
+TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
+                        NodeNumber nodes) {
   const TableSpec& spec = group.spec();
-  const Distinct distinct = find_distinct(group.ids);
+  const Distinct distinct = group.distinct_ids(nodes);
   const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
   GradientSums sums(values.data(), distinct.ids.size(), spec.dim);
   const std::uint32_t* numbers = distinct.numbers.data();
@@ -87,9 +97,7 @@ TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& 
   sums.finish();
   // A NaN or infinity survives any sum, and large gradients can add up to one.
   constexpr double kSurelyFinite = 1e37;
-  if (const auto bad = sums.bound < kSurelyFinite ? std::nullopt : find_not_finite(values)) {
-    throw gradient_not_finite(spec.name, distinct.ids[*bad / spec.dim]);
-  }
+  if (!(sums.bound < kSurelyFinite) && find_not_finite(values)) refuse_sums(spec, distinct, values);
   TablePart part{group.table.info->ref(), distinct.ids, values};
   if (spec.admit_after > 1 && distinct.had_duplicates()) {
     part.counts = count_each(distinct.numbers, distinct.ids.size());

@@ -5,7 +5,8 @@
 
 namespace embank {
 
-TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients);
+TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
+                        NodeNumber nodes);
 
 // The parts of each group. They stay on the GPU, a part for each shard, if `may_stay` and the table
 // can take them there.

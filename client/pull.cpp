@@ -14,15 +14,16 @@ struct Fetch {
 };
 
 std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
-                                           const std::vector<Lookup>& lookups, bool shares_memory) {
+                                           const std::vector<Lookup>& lookups,
+                                           const Session& session) {
   const bool pooled = std::any_of(group.members.begin(), group.members.end(),
                                   [&](std::size_t i) { return lookups[i].feature.offsets; });
-  if (!pooled && shares_memory) return std::nullopt;
-  Distinct distinct = find_distinct(group.ids);
+  if (!pooled && session.shares_memory()) return std::nullopt;
   // If the reply is the whole result, sending a few rows twice costs less than copying all of them.
-  const bool mostly_distinct = distinct.ids.size() * 8 >= distinct.numbers.size() * 7;
-  if (!pooled && mostly_distinct && lookups.size() == 1 && !lookups[0].out) return std::nullopt;
-  return distinct;
+  if (!pooled && lookups.size() == 1 && !lookups[0].out && seem_distinct(group.ids.front())) {
+    return std::nullopt;
+  }
+  return group.distinct_ids(session.nodes());
 }
 
 Array<float> borrowed_out(const Lookup& lookup) {
@@ -64,7 +65,7 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
   const std::size_t work = session.shares_memory() && !any_pooled ? 0 : grouped.row_bytes;
   std::vector<Fetch> fetches(groups.size());
   parallel_for(groups.size(), work, [&](std::size_t i) {
-    fetches[i].distinct = distinct_if_useful(groups[i], lookups, session.shares_memory());
+    fetches[i].distinct = distinct_if_useful(groups[i], lookups, session);
   });
 
   Read read{.min_version = min_version, .sent_as = session.options().wire_dtype};

@@ -56,7 +56,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
                        choose(push.base_version, name, group.table.step.base_version)};
   };
   parallel_for(grouped.groups.size(), grouped.row_bytes, [&](std::size_t i) {
-    change.tables[i] = sum_gradients(grouped.groups[i], push.gradients);
+    change.tables[i] = sum_gradients(grouped.groups[i], push.gradients, session.nodes());
     change.tables[i].step = step_of(grouped.groups[i]);
   });
   for (const DeviceGroups& stream : group_by_stream(grouped, session, context)) {

@@ -29,6 +29,11 @@ StoreSettings Session::settings() const {
   return settings_;
 }
 
+NodeNumber Session::nodes() const {
+  const std::lock_guard lock(mutex_);
+  return settings_.seat().nodes;
+}
+
 Clock::duration Session::timeout() const {
   constexpr std::chrono::duration<double> kForever = std::chrono::years(10);
   return std::chrono::duration_cast<Clock::duration>(std::min(options_.timeout, kForever));

@@ -20,7 +20,7 @@ std::size_t table_size(std::size_t ids) {
 
 }  // namespace
 
-Distinct find_distinct(std::span<const std::span<const Id>> batches) {
+Distinct find_distinct(std::span<const std::span<const Id>> batches, ByShard order) {
   std::size_t total = 0;
   for (const auto batch : batches) total += batch.size();
   if (total == 0) return {};
@@ -60,7 +60,28 @@ Distinct find_distinct(std::span<const std::span<const Id>> batches) {
     count += numbers[i] == i ? 1 : 0;
   }
   for (std::uint32_t& number : numbers) number = count_at[number];
-  return {all.slice(0, count), numbers};
+  if (order.shards == 1) return {all.slice(0, count), numbers};
+
+  const Share sorted = sort_by_shard({all.data(), count}, order.shards, order.partition_bits);
+  std::uint32_t* const new_number = table.data();
+  for (std::uint32_t i = 0; i < count; ++i) new_number[sorted.positions[i]] = i;
+  for (std::uint32_t& number : numbers) number = new_number[number];
+  return {sorted.ids, numbers};
+}
+
+bool seem_distinct(std::span<const Id> ids) {
+  constexpr std::size_t kFewestSampled = 4096;
+  // With a quarter of the ids, a sample has about a sixteenth of the pairs that are alike.
+  const std::size_t gap = ids.size() < kFewestSampled ? 1 : 4;
+  const auto sample = Array<Id>::uninitialized(ids.size());
+  std::size_t size = 0;
+  // Uneven steps, because repeats often lie side by side, or at even distances.
+  for (std::size_t i = 0; i < ids.size(); i += 1 + (gap > 1 ? mix64(size) % 7 : 0)) {
+    sample[size++] = ids[i];
+  }
+  const std::span<const Id> taken(sample.data(), size);
+  const std::size_t repeats = size - find_distinct({&taken, 1}).ids.size();
+  return repeats * gap * gap * 8 <= ids.size();
 }
 
 }  // namespace embank

@@ -72,21 +72,30 @@ Array<std::uint32_t> shards_of(std::span<const Id> ids, std::uint32_t shards, st
   return owners;
 }
 
+struct Sorted {
+  Share all;
+  Sizes sizes;
+};
+
 // It may overwrite `owners`.
-std::vector<Share> sort_by_owner(std::span<const Id> ids, std::span<std::uint32_t> owners,
-                                 std::uint32_t shards) {
+Sorted sort_by_owner(std::span<const Id> ids, std::span<std::uint32_t> owners,
+                     std::uint32_t shards) {
   constexpr std::uint32_t kMostScans = 16;
   const auto positions = Array<std::uint32_t>::uninitialized(ids.size() + kPositionsSlack);
-  const Sizes sizes = shards <= kMostScans ? sort_by_scanning(owners, shards, positions.data())
-                                           : sort_by_counting(owners, shards, positions.data());
+  Sizes sizes = shards <= kMostScans ? sort_by_scanning(owners, shards, positions.data())
+                                     : sort_by_counting(owners, shards, positions.data());
   const auto sorted = Array<Id>::uninitialized(ids.size());
   std::transform(positions.begin(), positions.begin() + ids.size(), sorted.begin(),
                  [ids](std::uint32_t position) { return ids[position]; });
+  return {Share{sorted, positions.slice(0, ids.size())}, std::move(sizes)};
+}
+
+std::vector<Share> cut_up(const Sorted& sorted) {
   std::vector<Share> shares;
-  shares.reserve(shards);
+  shares.reserve(sorted.sizes.size());
   std::size_t first = 0;
-  for (const std::size_t size : sizes) {
-    shares.push_back({sorted.slice(first, size), positions.slice(first, size)});
+  for (const std::size_t size : sorted.sizes) {
+    shares.push_back({sorted.all.ids.slice(first, size), sorted.all.positions.slice(first, size)});
     first += size;
   }
   return shares;
@@ -106,7 +115,12 @@ std::uint32_t partition_bits(const TableSpec& spec) {
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::uint32_t bits) {
   if (shards == 1) return {Share{ids, {}}};
   const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
-  return sort_by_owner(ids, owners, shards);
+  return cut_up(sort_by_owner(ids, owners, shards));
+}
+
+Share sort_by_shard(std::span<const Id> ids, std::uint32_t shards, std::uint32_t bits) {
+  const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
+  return sort_by_owner(ids, owners, shards).all;
 }
 
 std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
@@ -118,7 +132,7 @@ std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat
   const Array<std::uint32_t> owners = shards_of(ids, shards * seat.nodes, bits);
   for (std::uint32_t& owner : owners) owner = std::min(owner - seat.node * shards, shards);
   if (shards == 1 && std::ranges::none_of(owners, std::identity())) return route(ids, 1);
-  std::vector<Share> shares = sort_by_owner(ids, owners, shards + 1);
+  std::vector<Share> shares = cut_up(sort_by_owner(ids, owners, shards + 1));
   if (foreign == ForeignIds::refuse && !shares.back().ids.empty()) {
     throw invalid_argument("id ", shares.back().ids[0], " belongs to another node");
   }

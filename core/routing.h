@@ -27,7 +27,10 @@ std::uint32_t partition_bits(const TableSpec& spec);
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards,
                          std::uint32_t bits = kPartitionBits);
 
-// The same for a table's shards on one node. Ids of other nodes are an error, or left out.
+// Those shares, laid end to end.
+Share sort_by_shard(std::span<const Id> ids, std::uint32_t shards, std::uint32_t bits);
+
+// route() for a table's shards on one node. Ids of other nodes are an error, or left out.
 enum class ForeignIds : std::uint8_t { refuse, skip };
 std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
                          ForeignIds foreign = ForeignIds::refuse);

@@ -220,10 +220,12 @@ void add_offline(CLI::App& app, Arguments& arguments) {
 
 // The Python package's `embank` command runs these itself. They are here for --help.
 void add_python_commands(CLI::App& app) {
-  for (const auto& [name, job] : {std::pair("import", "Make a checkpoint from another format"),
-                                  std::pair("export", "Write a checkpoint in another format")}) {
-    app.add_subcommand(name, job)->allow_extras()->callback([] {
-      throw invalid_argument("import and export need the Python package: run `python -m embank`");
+  for (const auto& [name, job] :
+       {std::pair("import", "Make a checkpoint from another format"),
+        std::pair("export", "Write a checkpoint in another format"),
+        std::pair("bench", "Measure embank on this machine, or on a running store")}) {
+    app.add_subcommand(name, job)->allow_extras()->callback([command = name] {
+      throw invalid_argument(command, " needs the Python package: run `python -m embank`");
     });
   }
 }

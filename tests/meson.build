@@ -28,6 +28,7 @@ unit_tests = executable(
     'core/arithmetic_test.cpp',
     'core/batches_test.cpp',
     'core/kernels_test.cpp',
+    'core/system_test.cpp',
     'core/text_test.cpp',
     'schemas/splitting_test.cpp',
     'storage/host_backend.cpp',

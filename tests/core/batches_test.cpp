@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include "core/distinct.h"
@@ -35,10 +36,41 @@ TEST_CASE("distinct ids are numbered in order of first appearance, across batche
   }
 }
 
+TEST_CASE("distinct ids can be ordered by shard, and keep their order within each") {
+  for (const std::size_t count : {1, 33, 5000}) {
+    const std::vector<Id> ids = random_ids(count, count, 3);
+    const std::span<const Id> batch = ids;
+    for (const ByShard order : {ByShard{2, kPartitionBits}, ByShard{6, 2}, ByShard{40, 9}}) {
+      std::vector<Id> expected = testing::to_vector(find_distinct({&batch, 1}).ids);
+      std::ranges::stable_sort(
+          expected, {}, [&](Id id) { return shard_of(id, order.shards, order.partition_bits); });
+      const Distinct distinct = find_distinct({&batch, 1}, order);
+      CHECK(testing::to_vector(distinct.ids) == expected);
+      std::vector<Id> rebuilt;
+      for (const std::uint32_t number : distinct.numbers) rebuilt.push_back(distinct.ids[number]);
+      CHECK(rebuilt == ids);
+    }
+  }
+}
+
+TEST_CASE("a sample tells whether many ids repeat, wherever the repeats lie") {
+  CHECK(seem_distinct({}));
+  for (const std::size_t count : {16, 4000, 16384, 100000}) {
+    INFO(count);
+    std::vector<Id> ids = random_ids(count, 100 * count, 4);
+    CHECK(seem_distinct(ids));
+    CHECK_FALSE(seem_distinct(random_ids(count, count, 5)));
+    std::copy_n(ids.begin(), count / 2, ids.rbegin());
+    CHECK_FALSE(seem_distinct(ids));
+    std::ranges::sort(ids);
+    CHECK_FALSE(seem_distinct(ids));
+  }
+}
+
 TEST_CASE("routing gives each id to its owner, in order, and spreads them evenly") {
   std::vector<Id> ids(70001);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<Id>(i << 32);
-  for (const std::uint32_t shards : {1, 2, 7}) {
+  for (const std::uint32_t shards : {1, 2, 7, 16, 17, 40}) {
     const std::vector<Share> shares = route(Array<const Id>::borrow(ids), shards);
     REQUIRE(shares.size() == shards);
     for (std::uint32_t shard = 0; shard < shards; ++shard) {
@@ -51,7 +83,7 @@ TEST_CASE("routing gives each id to its owner, in order, and spreads them evenly
       for (std::size_t i = 0; i < share.size(); ++i)
         got.emplace_back(share.ids[i], share.position(i));
       CHECK(got == expected);
-      CHECK(got.size() * shards == doctest::Approx(ids.size()).epsilon(0.05));
+      CHECK(got.size() * shards == doctest::Approx(ids.size()).epsilon(0.1));
     }
   }
 }

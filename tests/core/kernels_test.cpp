@@ -5,6 +5,7 @@
 
 #include "core/distinct.h"
 #include "core/hash.h"
+#include "core/id_kernels.h"
 #include "core/matrix_kernels.h"
 #include "core/row_kernels.h"
 #include "core/spec_json.h"
@@ -15,15 +16,20 @@ namespace {
 
 using namespace testing;
 
-// Runs `compute` on each instruction set that this machine has.
+// Runs `work` on each instruction set that this machine has.
+template <class Work>
+void on_every_target(Work work) {
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    work();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 template <class Compute>
 void check_same_on_every_target(Compute compute) {
   std::vector<std::vector<float>> results;
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    results.push_back(compute());
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  on_every_target([&] { results.push_back(compute()); });
   REQUIRE(results.size() > 1);
   for (const auto& result : results) CHECK(same_bits(result, results.front()));
 }
@@ -81,6 +87,39 @@ TEST_CASE("every instruction set pools and sums to the same bits") {
       return result;
     });
   }
+}
+
+TEST_CASE("every instruction set finds shards and their positions") {
+  std::vector<Id> ids(203);
+  std::iota(ids.begin(), ids.end(), -100);
+  std::vector<std::uint32_t> expected;
+  for (std::uint32_t i = 0; i < ids.size(); ++i) {
+    if (shard_of(ids[i], 3, 5) == 1) expected.push_back(i);
+  }
+  on_every_target([&] {
+    std::vector<std::uint32_t> shards(ids.size());
+    find_shards(ids, 3, 5, shards.data());
+    std::vector<std::uint32_t> positions(expected.size() + kPositionsSlack);
+    positions.resize(find_positions(shards, 1, positions.data()));
+    CHECK(positions == expected);
+  });
+}
+
+TEST_CASE("every instruction set finds an id in a bucket, and nothing else there") {
+  const IdBucket full{{7, -1, 0, 9, 8}, {~10U, ~11U, ~12U, ~0x7fffffffU, ~0U}, 5};
+  // Removals have left a second 7, and a 9.
+  const IdBucket stale{{7, 7, 9}, {~10U}, 1};
+  Id marks_as_id = 0;
+  std::memcpy(&marks_as_id, full.marks.data(), sizeof marks_as_id);
+  const std::vector<Id> ids{7, -1, 0, 9, 8, 6, marks_as_id, 7, 9, 0};
+  std::vector<const IdBucket*> buckets(7, &full);
+  buckets.resize(ids.size(), &stale);
+  on_every_target([&] {
+    std::vector<Place> places(ids.size());
+    probe_buckets(buckets.data(), ids, places.data());
+    CHECK(places == std::vector<Place>{10, 11, 12, 0x7fffffff, 0, kNoPlace, kNoPlace, 10, kNoPlace,
+                                       kNoPlace});
+  });
 }
 
 TEST_CASE("a NaN or an infinity is found at every position") {

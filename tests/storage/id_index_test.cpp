@@ -18,6 +18,9 @@ void check_against_map(std::uint64_t range, std::size_t operations) {
     index.reserve(index.size() + 1);
     const auto id = static_cast<Id>(random() % range) - 2;
     wrong += index.find(id) != expected(id) ? 1 : 0;
+    Place in_batch = 0;
+    index.find({&id, 1}, &in_batch);
+    wrong += in_batch != expected(id) ? 1 : 0;
     if (random() % 4 == 0) {
       wrong += index.erase(id) != expected(id) ? 1 : 0;
       model.erase(id);
