@@ -48,17 +48,22 @@ enum class Size : std::uint8_t {
 
 struct SizeOf {
   bool has_rounds = false;  // A small push may then release the large ones of other ranks.
+  const ReplySizes* reply_sizes = nullptr;
 
   Size operator()(const CallPtr<Read>& call) const {
     constexpr std::size_t kMostSmallIds = 1024;
     constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
     constexpr std::size_t kUsualBytesPerId = 256;
+    // Over RPC, a part does not say how wide its rows are.
+    const std::size_t widest = call->request.kind == ReadKind::pull ? reply_sizes->widest_pulled_row
+                                                                    : reply_sizes->widest_row;
     std::size_t ids = 0;
     std::size_t bytes = 0;
     for (const ReadPart& part : call->request.parts) {
       if (part.device) continue;
       ids += part.ids.size();
-      bytes += part.ids.size() * std::max(part.bytes_per_id, kUsualBytesPerId);
+      bytes += part.ids.size() *
+               std::max(part.bytes_per_id > 0 ? part.bytes_per_id : widest, kUsualBytesPerId);
     }
     if (ids <= kMostSmallIds) return Size::small;
     return bytes <= kMostMediumBytes ? Size::medium : Size::large;
@@ -94,7 +99,7 @@ Engine::Engine(const StoreSettings& settings, EngineOptions options) {
   auto state = std::make_shared<StoreState>(open_store(*site_, progress));
 
   actors_ = std::make_unique<Actors>();
-  actors_->size_of.has_rounds = settings.training.grads_to_wait > 1;
+  actors_->size_of = {settings.training.grads_to_wait > 1, &site_->reply_sizes};
   actors_->coordinator =
       spawn_coordinator(actors_->system, *site_, std::move(state), std::move(options.cluster));
   release_logger();

@@ -12,7 +12,9 @@ struct ReplySizes {
   static constexpr std::uint64_t kForName = 2048;
   static constexpr std::uint64_t kForShard = 128;
 
-  std::atomic<std::uint64_t> widest_row = 0;  // With its slots. It never shrinks.
+  // These two never shrink.
+  std::atomic<std::uint64_t> widest_row = 0;  // With its slots.
+  std::atomic<std::uint64_t> widest_pulled_row = 0;
   std::atomic<std::uint64_t> dense = 0;
   std::atomic<std::uint64_t> description = 0;
 };

@@ -7,6 +7,8 @@ namespace embank {
 std::unique_ptr<RowStore> Site::make_rows(const TableSpec& spec, Device device) const {
   reply_sizes.widest_row =
       std::max(reply_sizes.widest_row.load(), reply_bytes_per_id(ReadKind::retrieve, spec));
+  reply_sizes.widest_pulled_row =
+      std::max(reply_sizes.widest_pulled_row.load(), reply_bytes_per_id(ReadKind::pull, spec));
   auto rows = device == kCpu ? make_host_row_store(spec) : gpu::make_row_store(spec, device);
   if (spec.has_retention()) rows = with_retention(spec, std::move(rows));
   if (settings.storage.has_checkpoints()) rows->set_generation(Shard::kLoadedGeneration);

@@ -43,8 +43,9 @@ void check_bags(const Feature& feature) {
 
 }  // namespace
 
-Distinct FeatureGroup::distinct_ids(NodeNumber nodes) const {
-  return find_distinct(ids, {spec().shards.value_or(1) * nodes, partition_bits(spec())});
+Distinct FeatureGroup::by_shard(Distinct distinct, NodeNumber nodes) const {
+  return order_by_shard(std::move(distinct), spec().shards.value_or(1) * nodes,
+                        partition_bits(spec()));
 }
 
 void check_feature(const Feature& feature, const TableSpec& spec) {

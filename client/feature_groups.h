@@ -14,8 +14,8 @@ struct FeatureGroup {
   std::vector<std::span<const Id>> ids;
 
   const TableSpec& spec() const { return table.info->spec; }
-  // In the order that suits a store of so many nodes.
-  Distinct distinct_ids(NodeNumber nodes) const;
+  // For a store of so many nodes.
+  Distinct by_shard(Distinct distinct, NodeNumber nodes) const;
 };
 
 struct GroupedFeatures {

@@ -75,7 +75,7 @@ DeviceTable table_with_gradients(const FeatureGroup& group,
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
                         NodeNumber nodes) {
   const TableSpec& spec = group.spec();
-  const Distinct distinct = group.distinct_ids(nodes);
+  const Distinct distinct = group.by_shard(find_distinct(group.ids), nodes);
   const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
   GradientSums sums(values.data(), distinct.ids.size(), spec.dim);
   const std::uint32_t* numbers = distinct.numbers.data();

@@ -23,7 +23,12 @@ std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
   if (!pooled && lookups.size() == 1 && !lookups[0].out && seem_distinct(group.ids.front())) {
     return std::nullopt;
   }
-  return group.distinct_ids(session.nodes());
+  Distinct distinct = find_distinct(group.ids);
+  // A large reply comes in messages, one at a time, and each should keep all shards busy.
+  constexpr std::size_t kMostSortedBytes = std::size_t{16} << 20;
+  const std::size_t bytes = distinct.ids.size() * group.spec().dim * sizeof(float);
+  if (!session.shares_memory() && bytes > kMostSortedBytes * session.nodes()) return distinct;
+  return group.by_shard(std::move(distinct), session.nodes());
 }
 
 Array<float> borrowed_out(const Lookup& lookup) {

@@ -20,7 +20,7 @@ std::size_t table_size(std::size_t ids) {
 
 }  // namespace
 
-Distinct find_distinct(std::span<const std::span<const Id>> batches, ByShard order) {
+Distinct find_distinct(std::span<const std::span<const Id>> batches) {
   std::size_t total = 0;
   for (const auto batch : batches) total += batch.size();
   if (total == 0) return {};
@@ -60,13 +60,7 @@ Distinct find_distinct(std::span<const std::span<const Id>> batches, ByShard ord
     count += numbers[i] == i ? 1 : 0;
   }
   for (std::uint32_t& number : numbers) number = count_at[number];
-  if (order.shards == 1) return {all.slice(0, count), numbers};
-
-  const Share sorted = sort_by_shard({all.data(), count}, order.shards, order.partition_bits);
-  std::uint32_t* const new_number = table.data();
-  for (std::uint32_t i = 0; i < count; ++i) new_number[sorted.positions[i]] = i;
-  for (std::uint32_t& number : numbers) number = new_number[number];
-  return {sorted.ids, numbers};
+  return {all.slice(0, count), numbers};
 }
 
 bool seem_distinct(std::span<const Id> ids) {

@@ -6,7 +6,7 @@
 
 namespace embank {
 
-// The distinct ids of some batches, in order of first appearance.
+// The distinct ids of some batches.
 struct Distinct {
   Array<const Id> ids;
   // For each id of the batches, laid end to end: its number in `ids`.
@@ -15,15 +15,8 @@ struct Distinct {
   bool had_duplicates() const { return ids.size() < numbers.size(); }
 };
 
-// Orders the distinct ids by their shard first. Each shard then has a stretch of a matrix to
-// itself, which is faster to read and write than rows that alternate between cores.
-struct ByShard {
-  std::uint32_t shards = 1;  // On all nodes together.
-  std::uint32_t partition_bits = 0;
-};
-
-// Throws Error if there are more than kMaxBatchIds ids.
-Distinct find_distinct(std::span<const std::span<const Id>> batches, ByShard order = {});
+// In order of first appearance. Throws Error if there are more than kMaxBatchIds ids.
+Distinct find_distinct(std::span<const std::span<const Id>> batches);
 
 // From a sample, whether at most an eighth of the ids repeat others. It errs towards false.
 bool seem_distinct(std::span<const Id> ids);

@@ -11,6 +11,8 @@
 namespace embank {
 namespace {
 
+constexpr std::size_t kSmallestPacked = std::size_t{32} << 10;
+
 std::size_t round_up(std::size_t size, std::size_t unit) {
   return (size + unit - 1) / unit * unit;
 }
@@ -49,7 +51,6 @@ Pages::Pages(std::size_t size) : size_(round_up(size, static_cast<std::size_t>(g
 }
 
 Pages Pages::packed(std::size_t size, Children children) {
-  constexpr std::size_t kSmallestPacked = std::size_t{32} << 10;
   constexpr std::size_t kStockBytes = 8 * kHugePage;
   const auto map = [children](std::size_t bytes) {
     Pages pages(bytes);
@@ -71,7 +72,10 @@ Pages Pages::packed(std::size_t size, Children children) {
 }
 
 Pages::~Pages() {
-  if (size_ > 0) munmap(data_, size_);
+  if (size_ == 0) return;
+  // This splits a shared huge page. Otherwise the kernel keeps all of it until memory is short.
+  if (size_ >= kSmallestPacked && size_ < kHugePage) madvise(data_, size_, MADV_COLD);
+  munmap(data_, size_);
 }
 
 void Pages::hide_from_children() const {

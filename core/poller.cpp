@@ -1,14 +1,17 @@
 #include "core/poller.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/cpu.h"
 
 namespace embank {
 
 bool Poller::takes_turn() {
-  static const bool has_other_cores = usable_cores() > 1;
-  if (turns_out_ == 0) return has_other_cores;
+  // Not a guarded static: a fork while another thread held the guard would hang the child.
+  static constinit std::atomic<unsigned> cores = 0;
+  if (cores == 0) cores = usable_cores();
+  if (turns_out_ == 0) return cores > 1;
   --turns_out_;
   return false;
 }

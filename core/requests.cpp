@@ -83,11 +83,19 @@ void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part)
 void check_sendable(const std::string& table, const char* what, std::span<const Id> ids,
                     std::span<const float> values, DType type) {
   if (type == DType::float32) return;
-  const auto bad = find_overflow(values, overflow_threshold(type));
-  if (!bad) return;
-  throw table_error(table, "the ", what, " for id ", ids[*bad / (values.size() / ids.size())],
-                    " holds ", values[*bad], ", which cannot be sent as ", name_of(type),
-                    ": use a wider wire_dtype");
+  const float threshold = overflow_threshold(type);
+  if (!find_overflow(values, threshold)) return;
+  // The lowest such id is named, because their order depends on the shards.
+  const std::size_t dim = values.size() / ids.size();
+  std::optional<std::pair<Id, float>> lowest;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (lowest && ids[i] >= lowest->first) continue;
+    const std::span<const float> row = values.subspan(i * dim, dim);
+    if (const auto bad = find_overflow(row, threshold)) lowest = {ids[i], row[*bad]};
+  }
+  const auto [id, value] = lowest.value();
+  throw table_error(table, "the ", what, " for id ", id, " holds ", value,
+                    ", which cannot be sent as ", name_of(type), ": use a wider wire_dtype");
 }
 
 void charge_reply(const Read& read, const TableSpec& spec, std::size_t ids, std::uint64_t& budget) {

@@ -118,9 +118,16 @@ std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::
   return cut_up(sort_by_owner(ids, owners, shards));
 }
 
-Share sort_by_shard(std::span<const Id> ids, std::uint32_t shards, std::uint32_t bits) {
-  const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
-  return sort_by_owner(ids, owners, shards).all;
+Distinct order_by_shard(Distinct distinct, std::uint32_t shards, std::uint32_t bits) {
+  if (shards == 1 || distinct.ids.empty()) return distinct;
+  const Array<std::uint32_t> owners = shards_of(distinct.ids, shards, bits);
+  const Share sorted = sort_by_owner(distinct.ids, owners, shards).all;
+  const Array<std::uint32_t>& new_number = owners;
+  for (std::uint32_t i = 0; i < owners.size(); ++i) new_number[sorted.positions[i]] = i;
+  const auto numbers = Array<std::uint32_t>::uninitialized(distinct.numbers.size());
+  std::ranges::transform(distinct.numbers, numbers.begin(),
+                         [&](std::uint32_t number) { return new_number[number]; });
+  return {sorted.ids, numbers};
 }
 
 std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,

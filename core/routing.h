@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/distinct.h"
 #include "core/seat.h"
 #include "core/selection.h"
 #include "embank/spec.h"
@@ -27,12 +28,13 @@ std::uint32_t partition_bits(const TableSpec& spec);
 std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards,
                          std::uint32_t bits = kPartitionBits);
 
-// Those shares, laid end to end.
-Share sort_by_shard(std::span<const Id> ids, std::uint32_t shards, std::uint32_t bits);
-
-// route() for a table's shards on one node. Ids of other nodes are an error, or left out.
+// The same for a table's shards on one node. Ids of other nodes are an error, or left out.
 enum class ForeignIds : std::uint8_t { refuse, skip };
 std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
                          ForeignIds foreign = ForeignIds::refuse);
+
+// Gives each shard a stretch of a matrix to itself, which is faster to read and write than rows
+// that alternate between cores. `shards` counts those of all nodes.
+Distinct order_by_shard(Distinct distinct, std::uint32_t shards, std::uint32_t bits);
 
 }  // namespace embank

@@ -40,11 +40,12 @@ TEST_CASE("distinct ids can be ordered by shard, and keep their order within eac
   for (const std::size_t count : {1, 33, 5000}) {
     const std::vector<Id> ids = random_ids(count, count, 3);
     const std::span<const Id> batch = ids;
-    for (const ByShard order : {ByShard{2, kPartitionBits}, ByShard{6, 2}, ByShard{40, 9}}) {
+    for (const auto& order : {std::pair{1U, 12U}, {2U, 12U}, {6U, 2U}, {40U, 9U}}) {
       std::vector<Id> expected = testing::to_vector(find_distinct({&batch, 1}).ids);
-      std::ranges::stable_sort(
-          expected, {}, [&](Id id) { return shard_of(id, order.shards, order.partition_bits); });
-      const Distinct distinct = find_distinct({&batch, 1}, order);
+      std::ranges::stable_sort(expected, {},
+                               [&](Id id) { return shard_of(id, order.first, order.second); });
+      const Distinct distinct =
+          order_by_shard(find_distinct({&batch, 1}), order.first, order.second);
       CHECK(testing::to_vector(distinct.ids) == expected);
       std::vector<Id> rebuilt;
       for (const std::uint32_t number : distinct.numbers) rebuilt.push_back(distinct.ids[number]);
