@@ -39,7 +39,7 @@ def test_a_reader_without_embank(embedded, name, dtype):
 def test_the_reader_on_the_page(embedded):
     page = (ROOT / "docs/checkpoint-format.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    scope = {"json": json, "safetensors": safetensors}
+    scope = {}
     exec(code, scope)
     store = trained(embedded.open(), shards=3)
     store.checkpoint()

@@ -62,6 +62,9 @@ def test_what_does_not_fit_is_an_error(serve, connect):
         table.push([4, 5, 5], [[1, 1], [1, 40_000], [1, 40_000]])
     with refused(store, match=r"row for id 8 holds 70000.*float16"):
         table.pull([7, 8])
+    for lowest in range(10, 20):
+        with refused(store, match=f"gradient for id {lowest} holds 70000"):
+            table.push(np.arange(30, lowest - 1, -1), 70_000 * ones(31 - lowest, 2))
 
 
 def test_the_choice_survives_pickling(serve, connect):
