@@ -1,12 +1,10 @@
 """The files are what docs/checkpoint-format.md says, and those of format 1 stay readable."""
 
-import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.numpy
 
 import embank
 from checks import DTYPES, OPTIMIZERS, contents, exact_table, noise, state
