@@ -1,3 +1,17 @@
+# A group of their own, so that a change to a shard recompiles little.
+shards_lib = static_library(
+  'embank-shards',
+  files(
+    'dense_shard.cpp',
+    'gradients.cpp',
+    'shard.cpp',
+    'shard_room.cpp',
+    'shard_snapshot.cpp',
+    'shard_succession.cpp',
+  ),
+  dependencies: storage,
+)
+
 # The state machines need no CAF, so they are tested, and sanitized, without it.
 machines_lib = static_library(
   'embank-machines',
@@ -13,8 +27,6 @@ machines_lib = static_library(
     'coordinator_member.cpp',
     'coordinator_parts.cpp',
     'coordinator_storage.cpp',
-    'dense_shard.cpp',
-    'gradients.cpp',
     'lead.cpp',
     'lead_manifest.cpp',
     'loader.cpp',
@@ -25,13 +37,10 @@ machines_lib = static_library(
     'recovery.cpp',
     'retry_records.cpp',
     'roster.cpp',
-    'shard.cpp',
-    'shard_room.cpp',
-    'shard_snapshot.cpp',
-    'shard_succession.cpp',
     'staged_parts.cpp',
     'store_state.cpp',
   ),
+  link_whole: shards_lib,
   dependencies: storage,
 )
 
