@@ -9,15 +9,12 @@ namespace embank {
 // little where things come late or the cores are busy. For one thread at a time.
 class Poller {
  public:
-  static constexpr std::chrono::microseconds kPatience{100};
-
   // False if the caller has to sleep after all.
   template <class Ready>
   bool poll(Ready ready) {
     if (!takes_turn()) return false;
-    const auto until = std::chrono::steady_clock::now() + kPatience;
     while (!ready()) {
-      if (std::chrono::steady_clock::now() > until) return give_up();
+      if (!goes_on()) return false;
     }
     penalty_ = 0;
     return true;
@@ -25,8 +22,9 @@ class Poller {
 
  private:
   bool takes_turn();
-  bool give_up();
+  bool goes_on();
 
+  std::chrono::steady_clock::time_point until_;
   unsigned penalty_ = 0;
   unsigned turns_out_ = 0;
 };
