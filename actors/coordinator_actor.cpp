@@ -32,7 +32,11 @@ class CoordinatorShell final : public CoordinatorActor::base,
     note_sizes();
     set_alarm();
     return {
-        [this](const AnyCall& call) { react(&Coordinator::submit, call); },
+        [this](const AnyCall& call) {
+          is_in_hurry_ = is_small_read(call);
+          react(&Coordinator::submit, call);
+          is_in_hurry_ = false;
+        },
         [this](const std::vector<AnyCall>& calls) { react(&Coordinator::submit_all, calls); },
         [this](const Staged& staged) { react(&Coordinator::on_staged, staged); },
         [this](const Logged& logged) { react(&Coordinator::on_logged, logged); },
@@ -100,7 +104,9 @@ class CoordinatorShell final : public CoordinatorActor::base,
   }
 
   void send(TableId table, std::uint32_t shard, ShardTask task) override {
-    Base::send(shards_.at(table).at(shard), std::move(task));
+    const ShardActor& actor = shards_.at(table).at(shard);
+    Base::send(actor, std::move(task));
+    if (is_in_hurry_) hurry(caf::actor_cast<caf::abstract_actor*>(actor));
   }
 
   void send(DenseTask task) override { Base::send(dense_, std::move(task)); }
@@ -170,6 +176,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
   DenseActor dense_;
   LogActor log_;
   CheckpointActor checkpointer_;
+  bool is_in_hurry_ = false;  // While it routes a small read.
   std::optional<Clock::time_point> alarm_;
   std::optional<std::size_t> noted_parameters_;  // None once the tables have changed.
 };

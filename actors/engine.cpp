@@ -46,26 +46,30 @@ enum class Size : std::uint8_t {
   large,   // None, so that it stays free to give up, or to serve others.
 };
 
+bool has_few_ids(const Read& read) {
+  constexpr std::size_t kMostSmallIds = 1024;
+  std::size_t ids = 0;
+  for (const ReadPart& part : read.parts) ids += part.device ? 0 : part.ids.size();
+  return ids <= kMostSmallIds;
+}
+
 struct SizeOf {
   bool has_rounds = false;  // A small push may then release the large ones of other ranks.
   const ReplySizes* reply_sizes = nullptr;
 
   Size operator()(const CallPtr<Read>& call) const {
-    constexpr std::size_t kMostSmallIds = 1024;
+    if (has_few_ids(call->request)) return Size::small;
     constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
     constexpr std::size_t kUsualBytesPerId = 256;
     // Over RPC, a part does not say how wide its rows are.
     const std::size_t widest = call->request.kind == ReadKind::pull ? reply_sizes->widest_pulled_row
                                                                     : reply_sizes->widest_row;
-    std::size_t ids = 0;
     std::size_t bytes = 0;
     for (const ReadPart& part : call->request.parts) {
       if (part.device) continue;
-      ids += part.ids.size();
       bytes += part.ids.size() *
                std::max(part.bytes_per_id > 0 ? part.bytes_per_id : widest, kUsualBytesPerId);
     }
-    if (ids <= kMostSmallIds) return Size::small;
     return bytes <= kMostMediumBytes ? Size::medium : Size::large;
   }
   Size operator()(const CallPtr<Change>& call) const {
@@ -79,6 +83,17 @@ struct SizeOf {
 };
 
 }  // namespace
+
+bool is_small_read(const AnyCall& call) {
+  const auto* const read = std::get_if<CallPtr<Read>>(&call);
+  return read != nullptr && has_few_ids((*read)->request);
+}
+
+void hurry(caf::abstract_actor* actor) {
+  auto& scheduler =
+      static_cast<caf::scheduler::coordinator<SharedQueue>&>(actor->home_system().scheduler());
+  scheduler.data().hurry(static_cast<caf::scheduled_actor*>(actor));
+}
 
 struct Engine::Actors {
   SchedulerConfig config;
@@ -178,6 +193,7 @@ void Engine::submit(AnyCall call) {
   if (size == Size::large || may_wait) return caf::anon_send(actors_->coordinator, std::move(call));
   CallerThread thread(&actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
+  if (size == Size::small) hurry(caf::actor_cast<caf::abstract_actor*>(actors_->coordinator));
   thread.run(size == Size::small ? 1 : actors_->system.scheduler().num_workers());
   release_logger();
 }

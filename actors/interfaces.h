@@ -53,6 +53,12 @@ using LogActor = caf::typed_actor<caf::reacts_to<LogTask>,
 // The folder of checkpoints.
 using CheckpointActor = caf::typed_actor<caf::reacts_to<CheckpointerTask>>;
 
+// A read of so few ids that its time is all waiting.
+bool is_small_read(const AnyCall& call);
+
+// If the actor waits for a worker, it goes ahead of others. Its messages keep their order.
+void hurry(caf::abstract_actor* actor);
+
 // The site must outlive the actors.
 CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
                                    std::shared_ptr<StoreState> state, ClusterHooks hooks);

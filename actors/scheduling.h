@@ -6,8 +6,7 @@
 #include <caf/policy/unprofiled.hpp>
 #include <caf/scheduler/coordinator.hpp>
 
-#include <deque>
-
+#include "actors/waiting_line.h"
 #include "core/cpu.h"
 #include "core/poller.h"
 #include "core/requests.h"
@@ -23,11 +22,17 @@ class SharedQueue final : public caf::policy::unprofiled {
 
     void push(caf::resumable* actor) {
       std::unique_lock lock(mutex);
-      actors.push_back(actor);
+      actors.push(actor);
       waiting = actors.size();
       const bool needs_sleeper = actors.size() > (is_polled ? 1 : 0);
       lock.unlock();
       if (needs_sleeper) filled.notify_one();
+    }
+
+    void hurry(caf::resumable* actor) {
+      if (waiting.load(std::memory_order_relaxed) < 2) return;
+      const std::lock_guard lock(mutex);
+      actors.hurry(actor);
     }
 
     caf::resumable* pop() {
@@ -39,15 +44,14 @@ class SharedQueue final : public caf::policy::unprofiled {
         is_polled = false;
       }
       filled.wait(lock, [this] { return !actors.empty(); });
-      caf::resumable* const actor = actors.front();
-      actors.pop_front();
+      caf::resumable* const actor = actors.pop();
       waiting = actors.size();
       return actor;
     }
 
     std::mutex mutex;
     std::condition_variable filled;
-    std::deque<caf::resumable*> actors;
+    WaitingLine<caf::resumable*> actors;
     std::atomic<std::size_t> waiting = 0;
     bool is_polled = false;
     Poller poller;
@@ -66,7 +70,7 @@ class SharedQueue final : public caf::policy::unprofiled {
   // These two run once the workers have ended.
   void foreach_resumable(auto*, auto) {}
   void foreach_central_resumable(auto* scheduler, auto visit) {
-    for (caf::resumable* actor : std::exchange(d(scheduler).actors, {})) visit(actor);
+    while (!d(scheduler).actors.empty()) visit(d(scheduler).actors.pop());
   }
 };
 

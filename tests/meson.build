@@ -25,6 +25,7 @@ unit_tests = executable(
     'actors/memory_limit_test.cpp',
     'actors/retention_test.cpp',
     'actors/simulation_test.cpp',
+    'actors/waiting_line_test.cpp',
     'core/arithmetic_test.cpp',
     'core/batches_test.cpp',
     'core/kernels_test.cpp',
