@@ -91,6 +91,7 @@ TORCH_RPC = System("torch RPC server", "torch_rpc", "peer", True, ("torch",))
 TENSORFLOW = System("TensorFlow server", "tensorflow_server", "peer", True, ("tensorflow",))
 REDIS = System("Redis", "redis_values", "peer", True, ("redis", "hiredis", "torch"), "redis-server")
 GATHER = System("index_select", "pytorch", "limit", packages=("torch",))
+COPY = System("plain copy", "plain_copy", "limit")
 RAW_TCP = System("raw TCP", "raw_tcp", "limit", True)
 
 # By their names for --peers.
@@ -101,6 +102,7 @@ OTHERS = {
     "tensorflow": TENSORFLOW,
     "redis": REDIS,
     "gather": GATHER,
+    "copy": COPY,
     "tcp": RAW_TCP,
 }
 

@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=list(OTHERS),
         default=list(OTHERS),
         metavar="NAME",
-        help=f"of {', '.join(OTHERS)}, or none; gather and tcp are the limits; default: all",
+        help=f"of {', '.join(OTHERS)}, or none; the last three are the limits; default: all",
     )
     add("--rounds", type=int, default=9, help="timed rounds; default: 9")
     add("--tls", action="store_true", help="also a node with a token and TLS")

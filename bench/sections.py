@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from contenders import EMBEDDED, FBGEMM, GATHER, PYTORCH, TCP, System
+from contenders import COPY, EMBEDDED, FBGEMM, GATHER, PYTORCH, TCP, System
 from processes import running
 from rounds import Figures, Race
 from workloads import STEP, Workload
@@ -56,7 +56,7 @@ def step(plan: Plan) -> Iterator[dict[str, Figures]]:
 
 def lookup(plan: Plan) -> Iterator[dict[str, Figures]]:
     # PyTorch's lookup is index_select, which takes part as a limit.
-    systems = [system for system in plan.systems if system is not PYTORCH]
+    systems = [system for system in plan.systems if system not in (PYTORCH, COPY)]
     with running([(system, plan.sized(LARGE_LOOKUP)) for system in systems]) as ready:
         for workload in LARGE_LOOKUP, SMALL_LOOKUP:
             yield Race([(process, plan.sized(workload)) for process in ready]).run(plan.rounds)

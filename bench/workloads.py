@@ -89,6 +89,12 @@ class Batches:
         return [np.take_along_axis(self._ids_by_rank, batch, axis=1) for batch in ranks]
 
 
+def count_distinct(batch: Ids) -> int:
+    """Within each table."""
+    ordered = np.sort(np.atleast_2d(batch))
+    return len(ordered) + int(np.count_nonzero(np.diff(ordered)))
+
+
 def random_matrix(*shape: int, seed: int) -> Floats:
     matrix = np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
     matrix *= 0.01

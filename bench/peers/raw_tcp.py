@@ -9,7 +9,7 @@ import numpy as np
 
 from contenders import Contender
 from peers import servers
-from workloads import Ids, Workload
+from workloads import Ids, Workload, count_distinct
 
 HEADER = struct.Struct("<II")  # The bytes of this request, and of its answer.
 ID_BYTES = 8
@@ -46,9 +46,7 @@ class RawTcp(Contender):
         self._incoming, self._outgoing = _buffer(size), _buffer(size)
 
     def prepare(self, batch: Ids) -> int:
-        """The number of distinct ids."""
-        ordered = np.sort(np.atleast_2d(batch))
-        return len(ordered) + int(np.count_nonzero(np.diff(ordered)))
+        return count_distinct(batch)
 
     def _exchange(self, request: int, answer: int) -> None:
         HEADER.pack_into(self._outgoing, 0, request, answer)
