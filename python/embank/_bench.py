@@ -323,7 +323,9 @@ def _step(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
     grads = _numbers(options.tables, options.batch, options.dim)
 
     def draw() -> Ids:
-        return ids_by_rank.take(np.searchsorted(cumulative, random.random(shape) * cumulative[-1]))
+        ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
+        ids: Ids = ids_by_rank.take(ranks)
+        return ids
 
     def pull(batch: Ids) -> object:
         return store.pull(dict(zip(names, batch, strict=True)))
