@@ -11,12 +11,15 @@ bool Poller::takes_turn() {
   // Not a guarded static: a fork while another thread held the guard would hang the child.
   static constinit std::atomic<unsigned> cores = 0;
   if (cores == 0) cores = usable_cores();
+  if (cores == 1) return false;
+  if (turns_out_ > 0) {
+    --turns_out_;
+    return false;
+  }
   // Longer than a small call's round trip on a slow core, or polling would fail there.
   constexpr std::chrono::microseconds kPatience{300};
   until_ = std::chrono::steady_clock::now() + kPatience;
-  if (turns_out_ == 0) return cores > 1;
-  --turns_out_;
-  return false;
+  return true;
 }
 
 bool Poller::goes_on() {
