@@ -14,7 +14,7 @@ class PlainCopy(Contender):
     def __init__(self, workload: Workload) -> None:
         self._dim, self._cores = workload.dim, len(os.sched_getaffinity(0))
         self._pool = ThreadPoolExecutor(self._cores)
-        # Together as large as the tables and their slots, so that the cache holds as little of it.
+        # Together as large as the tables and their slots, so that the cache helps it no more.
         size = workload.tables * max(workload.rows, 4 * workload.ids) * workload.dim
         self._source, self._target = np.ones(size, np.float32), np.ones(size, np.float32)
         self._next = 0
