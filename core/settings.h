@@ -35,6 +35,8 @@ struct StorageSettings {
   std::string data_dir;
   std::string checkpoint_dir;
   std::string restore;  // A checkpoint for an empty store to start from.
+  // Consent for this start to go back to the newest state that can be reached.
+  bool accept_loss = false;
   Durability durability = Durability::log;
   std::uint64_t max_log_bytes = std::uint64_t{4} << 30;
   std::optional<std::chrono::milliseconds> every = std::chrono::minutes(10);

@@ -239,6 +239,7 @@ class ConfigReader {
 void apply(const ConfigOverrides& overrides, StorageSettings& storage) {
   if (overrides.data_dir) storage.data_dir = absolute_path(*overrides.data_dir);
   if (overrides.restore) storage.restore = absolute_path(*overrides.restore);
+  storage.accept_loss = overrides.accept_loss;
   if (overrides.durability) {
     storage.durability = static_cast<Durability>(as_choice(*overrides.durability, kDurabilities));
   }

@@ -74,6 +74,7 @@ struct ConfigOverrides {
   std::optional<std::filesystem::path> data_dir;
   std::optional<std::filesystem::path> restore;
   std::optional<std::string> durability;
+  bool accept_loss = false;
   bool listens = true;      // False for a store inside a program.
   bool any_node = false;    // Without `node`, take the first of a cluster.
   bool opens_files = true;  // Those of tokens and certificates, if it listens.

@@ -70,6 +70,9 @@ NodeConfig load_for_follower(Arguments arguments) {
     throw invalid_argument(
         "--follow does not go with --restore: to serve one checkpoint, follow it");
   }
+  if (arguments.overrides.accept_loss) {
+    throw invalid_argument("--follow does not go with --accept-loss: a follower has no log");
+  }
   arguments.overrides.any_node = true;  // So that a cluster gets the error below.
   NodeConfig config = load(arguments);
   if (config.nodes.size() > 1) {
@@ -104,6 +107,8 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->add_option("--restore", arguments.restore,
                    "A checkpoint to start from, if the store is empty")
       ->type_name("PATH");
+  command->add_flag("--accept-loss", arguments.overrides.accept_loss,
+                    "If the log is lost or damaged, go back to the newest state within reach");
   command
       ->add_option("--follow", arguments.follow,
                    "Serve the newest checkpoint of this folder, read-only, as they appear")

@@ -108,6 +108,7 @@ def open(
     path: _Path | None,
     restore: _Path | None,
     durability: str | None,
+    accept_loss: bool,
     /,
 ) -> tuple[Client, list[str]]: ...
 def open_checkpoint(path: _Path, /) -> Checkpoint: ...

@@ -20,6 +20,7 @@ def open(
     restore: str | os.PathLike[str] | None = None,
     shards: int | None = None,
     durability: str | None = None,
+    accept_loss: bool = False,
     timeout: float = 30.0,
 ) -> Store:
     """A store inside this process: in memory, or kept in the directory `path`.
@@ -27,7 +28,12 @@ def open(
     It opens what the directory holds. `restore` is a checkpoint to start from, if that is nothing.
     `durability` is "checkpoint", "log" or "fsync": by default the one in `config`, a TOML file, or
     else "log". `shards` is the default for each table. `timeout` bounds each call, in seconds.
+
+    If the log is lost or damaged, the store does not open. With `accept_loss` it goes back to the
+    newest state that can be reached, and sets aside what it gives up.
     """
+    if not isinstance(accept_loss, bool):
+        raise InvalidArgumentError(f"accept_loss must be True or False, not {accept_loss!r}")
     if durability not in (None, "checkpoint", "log", "fsync"):
         raise InvalidArgumentError(
             f"durability must be 'checkpoint', 'log' or 'fsync', not {durability!r}"
@@ -41,6 +47,7 @@ def open(
         None if path is None else as_path(path, "the directory"),
         None if restore is None else as_path(restore, "restore"),
         durability,
+        accept_loss,
     )
     store = Store(Handle(client, None))
     for note in notes:

@@ -244,7 +244,7 @@ using OptionalPath = const std::optional<std::filesystem::path>&;
 
 std::pair<Client, std::vector<std::string>> open_store(
     OptionalPath file, std::optional<std::uint32_t> shards, double timeout, OptionalPath path,
-    OptionalPath restore, const std::optional<std::string>& durability) {
+    OptionalPath restore, const std::optional<std::string>& durability, bool accept_loss) {
   // What comes up during the start is for Python's warnings. Later, there is no call to carry it.
   struct Warnings {
     std::mutex mutex;
@@ -254,6 +254,7 @@ std::pair<Client, std::vector<std::string>> open_store(
                                                .data_dir = path,
                                                .restore = restore,
                                                .durability = durability,
+                                               .accept_loss = accept_loss,
                                                .listens = false});
   const auto warnings = std::make_shared<Warnings>();
   warnings->gathered = config.warnings;
@@ -353,7 +354,7 @@ void bind_client(nb::module_& module) {
 
   module.def("open", open_store, nb::arg("config").none(), nb::arg("shards").none(),
              nb::arg("timeout"), nb::arg("path").none(), nb::arg("restore").none(),
-             nb::arg("durability").none(), released);
+             nb::arg("durability").none(), nb::arg("accept_loss"), released);
   module.def(
       "gpu_problem",
       [](int device) -> std::optional<std::string> {
