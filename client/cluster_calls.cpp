@@ -1,5 +1,7 @@
 #include "client/cluster_calls.h"
 
+#include <map>
+
 #include "core/errors.h"
 
 namespace embank {
@@ -43,10 +45,13 @@ class Span {
 };
 
 void add_usage(Description& total, const Description& more) {
+  std::map<TableId, const TableInfo*> others;
+  for (const TableInfo& table : more.tables) others.emplace(table.id, &table);
   for (TableInfo& table : total.tables) {
-    const auto same = std::ranges::find(more.tables, table.id, &TableInfo::id);
-    if (same == more.tables.end()) continue;
-    table.shards.insert(table.shards.end(), same->shards.begin(), same->shards.end());
+    const auto same = others.find(table.id);
+    if (same == others.end()) continue;
+    const std::vector<ShardUsage>& shards = same->second->shards;
+    table.shards.insert(table.shards.end(), shards.begin(), shards.end());
   }
   if (total.storage && more.storage) total.storage->log_bytes += more.storage->log_bytes;
 }
@@ -144,9 +149,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
   fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
     try {
       replies[node] = ask_once(node, request, briefly(until(context, deadline), kProbe));
-      nodes[node] = {.shards = replies[node]->settings.shards,
-                     .version = replies[node]->stamp.version,
-                     .memory = replies[node]->memory};
+      nodes[node] = replies[node]->own_status();
     } catch (const NoAnswer& silence) {
       nodes[node] = {NodeStatus::State::down, silence.what()};
     } catch (const Error& error) {
@@ -165,8 +168,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
     try {
       const CallContext fresh = having_seen(until(context, deadline), lead);
       replies[node] = ask_once(node, request, briefly(fresh, kProbe));
-      nodes[node].version = replies[node]->stamp.version;
-      nodes[node].memory = replies[node]->memory;
+      nodes[node] = replies[node]->own_status();
     } catch (const Error&) {
       deadline.check_interrupt();  // Otherwise its first reply stands.
     }

@@ -190,6 +190,7 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   description.memory = wire::read(reply.getMemory());
   if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
+  description.problem = wire::read(reply.getProblem());
   for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
     description.dense.push_back({part.name, part.shape});
   }

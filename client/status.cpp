@@ -53,21 +53,18 @@ Json follower_json(const std::optional<FollowerStatus>& follower) {
 Json nodes_json(const Description& description) {
   const StoreSettings& settings = description.settings;
   const bool is_alone = description.nodes.empty();
-  const NodeStatus own{.shards = settings.shards,
-                       .version = description.stamp.version,
-                       .memory = description.memory};
+  const NodeStatus own = description.own_status();
   Json nodes = Json::array();
   for (NodeNumber i = 0; i < (is_alone ? 1 : description.nodes.size()); ++i) {
     const NodeStatus& node = is_alone ? own : description.nodes[i];
-    nodes.push_back(
-        {{"name", is_alone ? settings.node_name : settings.nodes.at(i).name},
-         {"address", is_alone ? Json() : Json(settings.nodes.at(i).address)},
-         {"lead", i == kLeadNode},
-         {"state", std::array{"up", "waiting", "down"}.at(static_cast<std::size_t>(node.state))},
-         {"problem", node.problem.empty() ? Json() : Json(node.problem)},
-         {"shards", answered(node) ? Json(node.shards) : Json()},
-         {"version", answered(node) ? Json(node.version) : Json()},
-         {"memory", memory_json(node.memory)}});
+    nodes.push_back({{"name", is_alone ? settings.node_name : settings.nodes.at(i).name},
+                     {"address", is_alone ? Json() : Json(settings.nodes.at(i).address)},
+                     {"lead", i == kLeadNode},
+                     {"state", node.state_name()},
+                     {"problem", node.problem.empty() ? Json() : Json(node.problem)},
+                     {"shards", answered(node) ? Json(node.shards) : Json()},
+                     {"version", answered(node) ? Json(node.version) : Json()},
+                     {"memory", memory_json(node.memory)}});
   }
   return nodes;
 }
@@ -102,10 +99,14 @@ ShardUsage total_usage(const TableInfo& table) {
 }
 
 std::string status_json(const Description& description) {
-  Json tables = Json::object();
-  for (const TableInfo& table : description.tables) tables[table.spec.name] = table_json(table);
-  Json shapes = Json::object();
-  for (const auto& [name, shape] : description.dense) shapes[name] = shape;
+  // The names are distinct, and inserting by name would search all the earlier ones.
+  Json::object_t tables;
+  tables.reserve(description.tables.size());
+  for (const TableInfo& table : description.tables) {
+    tables.emplace_back(table.spec.name, table_json(table));
+  }
+  Json::object_t shapes;
+  for (const auto& [name, shape] : description.dense) shapes.emplace_back(name, shape);
   const bool is_known =
       description.nodes.empty() || std::ranges::any_of(description.nodes, answered);
   return to_text(Json{{"version", is_known ? Json(description.stamp.version) : Json()},

@@ -91,13 +91,17 @@ struct MemoryStatus {
 };
 
 struct NodeStatus {
-  enum class State : std::uint8_t { up, waiting, down };
+  enum class State : std::uint8_t { up, waiting, down, broken };
 
   State state = State::up;
   std::string problem;  // Unless it is up.
   std::uint32_t shards = 0;
   Version version = 0;
   MemoryStatus memory;  // Filled in by the client.
+
+  const char* state_name() const {
+    return std::array{"up", "waiting", "down", "broken"}.at(static_cast<std::size_t>(state));
+  }
 };
 
 struct Description {
@@ -111,6 +115,13 @@ struct Description {
   std::vector<NodeStatus> nodes;         // The same, and only in a cluster.
   MemoryStatus memory;
   std::optional<FollowerStatus> follower;
+  std::string problem;  // Why a shard of the node that answered no longer serves, if one does not.
+
+  // Of the node that answered.
+  NodeStatus own_status() const {
+    return {problem.empty() ? NodeStatus::State::up : NodeStatus::State::broken, problem,
+            settings.shards, stamp.version, memory};
+  }
 };
 
 struct Describe {

@@ -42,8 +42,11 @@ typename Request::Reply Lookout::ask_store(const Request& request) {
 
 NodeView Lookout::view() {
   const Describe all{.everything = true, .usage = true};
-  return {[this] { ask_here(Describe(), kLongestWait / 2); },
-          [this, all] { return ask_here(all, kLongestWait); },
+  const auto check_ready = [this] {
+    const std::string problem = ask_here(Describe(), kLongestWait / 2).problem;
+    if (!problem.empty()) throw Error(ErrorKind::unavailable, problem);
+  };
+  return {check_ready, [this, all] { return ask_here(all, kLongestWait); },
           [this, all] { return ask_store(all); },
           [this] { return ask_store(ListCheckpoints()).checkpoints; }};
 }

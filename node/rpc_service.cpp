@@ -135,6 +135,7 @@ class RpcService final : public schema::Store::Server {
           if (description.storage) wire::write(results.initStorage(), *description.storage);
           wire::write(results.initMemory(), description.memory);
           if (description.follower) wire::write(results.initFollower(), *description.follower);
+          if (!description.problem.empty()) results.setProblem(wire::text(description.problem));
         });
   }
 

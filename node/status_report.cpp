@@ -2,6 +2,7 @@
 
 #include <spdlog/fmt/fmt.h>
 
+#include <cctype>
 #include <set>
 
 #include "core/options.h"
@@ -73,13 +74,15 @@ std::string node_lines(const Json& nodes) {
   for (const Json& node : nodes) {
     lines += "node      " + printable(as_string(node["name"]));
     if (nodes.size() > 1) {
-      const Json& problem = node["problem"];
       lines += concat(" at ", printable(as_string(node["address"])),
-                      as_bool(node["lead"]) ? ", lead" : "",
-                      problem.is_null()         ? concat(": up, at version ", node["version"])
-                      : node["state"] == "down" ? ": DOWN, "
-                                                : ": WAITING, ",
-                      problem.is_null() ? "" : printable(as_string(problem)));
+                      as_bool(node["lead"]) ? ", lead" : "");
+    }
+    if (const Json& problem = node["problem"]; !problem.is_null()) {
+      std::string state = as_string(node["state"]);
+      for (char& letter : state) letter = static_cast<char>(std::toupper(letter));
+      lines += concat(": ", state, ", ", printable(as_string(problem)));
+    } else if (nodes.size() > 1) {
+      lines += concat(": up, at version ", node["version"]);
     }
     lines += "\n";
   }

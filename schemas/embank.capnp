@@ -51,13 +51,14 @@ interface Store {
   describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
           denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus),
-          memory :Memory, follower :Follower);
+          memory :Memory, follower :Follower, problem :Text);
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments,
   # this just reports the version. `waitingPushes` counts those that wait for a sync round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
   # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
+  # `problem` is empty unless a shard of that node has missed a change, and no longer serves.
 
   pull @2 ReadRequest -> ReadReply;
   # A row for each id, in order. An id that is not stored reads as its initial row.
@@ -238,7 +239,8 @@ struct Context {
   # fails with `rolledBack`. Epoch 0 skips the check.
 
   timeoutMillis @2 :UInt32 = 30000;
-  # How long the node lets the call wait for a sync round or for `minVersion`.
+  # How long the node lets the call wait for a sync round, for `minVersion`, or for a disk that
+  # has fallen behind.
 
   routing @3 :Routing;
 }
@@ -294,6 +296,7 @@ struct NodeStatus {
     up @0;
     waiting @1;  # It answers, but does not serve.
     down @2;
+    broken @3;  # It serves, but one of its shards does not.
   }
 }
 

@@ -22,7 +22,7 @@ void write(schema::NodeStatus::Builder to, const NodeStatus& node) {
 
 NodeStatus read(schema::NodeStatus::Reader from) {
   return {
-      static_cast<NodeStatus::State>(std::min(from.getState(), schema::NodeStatus::State::DOWN)),
+      static_cast<NodeStatus::State>(std::min(from.getState(), schema::NodeStatus::State::BROKEN)),
       read(from.getProblem()), from.getShards(), from.getVersion()};
 }
 

@@ -21,7 +21,7 @@ Json node_entry(const NodeAddress& address, const NodeStatus& node) {
   const bool answered = node.shards > 0;
   return {{"name", address.name},
           {"address", address.address},
-          {"state", std::array{"up", "waiting", "down"}.at(static_cast<std::size_t>(node.state))},
+          {"state", node.state_name()},
           {"problem", node.problem},
           {"version", answered ? Json(node.version) : Json()},
           {"memory_used", answered ? Json(node.memory.used) : Json()},
@@ -33,11 +33,7 @@ Json node_entries(const Description& store, const StoreSettings& settings) {
   for (std::size_t i = 0; i < store.nodes.size(); ++i) {
     nodes.push_back(node_entry(settings.nodes.at(i), store.nodes[i]));
   }
-  if (nodes.empty()) {
-    const NodeStatus own{
-        .shards = settings.shards, .version = store.stamp.version, .memory = store.memory};
-    nodes.push_back(node_entry({settings.node_name, ""}, own));
-  }
+  if (nodes.empty()) nodes.push_back(node_entry({settings.node_name, ""}, store.own_status()));
   return nodes;
 }
 

@@ -4,7 +4,7 @@ import { byId, cell, html, nameOf, numberCell, show } from "./dom.js";
 import { UNKNOWN, age, bytes, count, sum } from "./format.js";
 import { showTables } from "./tables.js";
 
-const TONES = { up: "good", waiting: "warn", down: "bad" };
+const TONES = { up: "good", waiting: "warn", down: "bad", broken: "bad" };
 
 function showSummary({ version, nodes, tables, storage, follower }) {
   const up = nodes.filter((node) => node.state === "up");
