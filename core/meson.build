@@ -33,9 +33,11 @@ core_lib = static_library(
   files(
     'access.cpp',
     'address.cpp',
+    'cgroup.cpp',
     'checksum.cpp',
     'cpu.cpp',
     'id_kernels.cpp',
+    'local_path.cpp',
     'matrix_kernels.cpp',
     'memory_limit.cpp',
     'options.cpp',

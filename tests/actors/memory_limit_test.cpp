@@ -52,6 +52,12 @@ TEST_CASE("the usable memory is the lowest limit above the process's cgroup") {
   write("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/not-mounted\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
   CHECK(usable_memory(root) == 2'000'000);
+  // As in a container that sees its own group at the top, and has made another inside it.
+  write("proc/self/cgroup", "4:cpu,memory:/a b/inner\n");
+  write("proc/self/mountinfo",
+        "40 36 0:36 /a\\040b /groups rw shared:1 - cgroup x rw,cpu,memory\n");
+  write("groups/inner/memory.limit_in_bytes", "1000000\n");
+  CHECK(usable_memory(root) == 1'000'000);
   std::filesystem::remove_all(root);
 }
 
