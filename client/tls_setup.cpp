@@ -4,6 +4,7 @@
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
+#include <ctime>
 #include <memory>
 #include <system_error>
 
@@ -29,6 +30,12 @@ void check_loaded(int result, const char* key, const std::string& path) {
       : ERR_GET_REASON(first) == X509_R_KEY_VALUES_MISMATCH
           ? "it is not the key of the certificate"
           : concat("it must be in PEM format, with no password (", reason ? reason : "?", ")"));
+}
+
+std::chrono::sys_seconds expiry_of(const X509* certificate) {
+  std::tm utc{};
+  ASN1_TIME_to_tm(X509_get0_notAfter(certificate), &utc);
+  return std::chrono::sys_seconds(std::chrono::seconds(timegm(&utc)));
 }
 
 }  // namespace
@@ -61,15 +68,17 @@ CertificateFacts check_certificate(const TlsFiles& files, const std::string& hos
   const std::shared_ptr<SSL_CTX> context = trial_context();
   present_certificate(context.get(), files);
   X509* const certificate = SSL_CTX_get0_certificate(context.get());
-  int days = 0;
-  int seconds = 0;
-  ASN1_TIME_diff(&days, &seconds, nullptr, X509_get0_notAfter(certificate));
+  std::chrono::sys_seconds expires = expiry_of(certificate);
+  STACK_OF(X509)* chain = nullptr;
+  SSL_CTX_get0_chain_certs(context.get(), &chain);
+  for (int i = 0; i < sk_X509_num(chain); ++i)
+    expires = std::min(expires, expiry_of(sk_X509_value(chain, i)));
   const int as_address = X509_check_ip_asc(certificate, host.c_str(), 0);
   const bool names_host =
       as_address >= 0 ? as_address == 1
                       : X509_check_host(certificate, host.c_str(), host.size(), 0, nullptr) == 1;
   ERR_clear_error();
-  return {days - (seconds < 0), names_host};
+  return {expires, names_host};
 }
 
 void check_authorities(const std::string& ca_file) {

@@ -2,6 +2,8 @@
 // the file.
 #pragma once
 
+#include <chrono>
+
 #include "core/access.h"
 
 struct ssl_ctx_st;
@@ -15,7 +17,8 @@ void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
 void trust_authorities(ssl_ctx_st* context, const std::string& ca_file);
 
 struct CertificateFacts {
-  int days_left = 0;  // Negative once it has expired.
+  // The earliest in its file, which may also hold the certificates that it was signed with.
+  std::chrono::sys_seconds expires;
   bool names_host = false;
 };
 

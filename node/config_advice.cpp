@@ -85,7 +85,10 @@ class Adviser {
     const StoreSettings& store = config_.store;
     const Address address =
         store.nodes.empty() ? config_.listen : Address::parse(store.nodes[store.node].address);
-    const auto [days, names_host] = check_certificate(config_.access.tls, address.host);
+    const auto [expires, names_host] = check_certificate(config_.access.tls, address.host);
+    // In seconds, since a date centuries ahead does not fit the clock's own unit.
+    const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+    const auto days = std::chrono::floor<std::chrono::days>(expires - now).count();
     const OptionError::Path path = tls_key_path(config_, "cert_file");
     if (days < kFewDays)
       doubt(path, days < 0 ? "has expired"
@@ -105,7 +108,7 @@ class Adviser {
         is_this_machine && config_.store.memory > usable) {
       doubt(own("memory"), "is ", format_bytes(config_.store.memory),
             ", and this process may have ", format_bytes(usable),
-            ": it would be killed before it refused rows");
+            ": it would be killed or stalled before it refused rows");
     }
     if (!storage.has_checkpoints()) return;
     if (!storage.logs_changes() && !storage.every && !storage.every_versions) {

@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "client/tls_setup.h"
 #include "node/logging.h"
 #include "node/process.h"
 #include "node/rpc_front.h"
@@ -29,6 +30,11 @@ kj::Promise<void> keep_returning_memory(kj::Timer& timer) {
   });
 }
 
+std::optional<std::chrono::sys_seconds> certificate_expiry(const AccessConfig& access) {
+  if (!access.has_tls()) return std::nullopt;
+  return check_certificate(access.tls).expires;
+}
+
 }  // namespace
 
 Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
@@ -39,7 +45,7 @@ Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
   if (access.clients_speak_tls()) tls_.emplace(Tls::Role::server, access.tls);
   if (!config.http) return;
   http_.emplace(*config.http, HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr,
-                                        traffic_, lookout_.view()});
+                                        traffic_, lookout_.view(), certificate_expiry(access)});
   log_info(concat("status page on ", tls_ ? "https://" : "http://",
                   Address{config.http->host, http_->port()}.to_string(), "/"));
 }

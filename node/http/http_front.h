@@ -29,6 +29,8 @@ struct HttpParts {
   const TlsFiles* tls;  // Null for none.
   const Traffic& traffic;
   NodeView view;
+  // Of the certificate that the node read at its start, even if only its peer port shows it.
+  std::optional<std::chrono::sys_seconds> certificate_expires;
 };
 
 // Serves /healthz, /readyz, /metrics and the status page, on threads of its own.

@@ -145,7 +145,12 @@ std::string metrics_text(const HttpParts& node, double start_time) {
   Exposition out;
   out.gauge("embank_build_info", "Always 1. The labels give the release and the node's name.")
       .flag(true, {{"version", EMBANK_VERSION}, {"name", node.settings.node_name}});
-  out.gauge("embank_ready", "1 if this node serves.").flag(share.has_value());
+  out.gauge("embank_ready", "1 if this node serves.").flag(share && share->problem.empty());
+  if (node.certificate_expires) {
+    out.gauge("embank_certificate_expiry_timestamp_seconds",
+              "When the certificate that this node shows expires, in Unix time.")
+        .sample(static_cast<std::uint64_t>(node.certificate_expires->time_since_epoch().count()));
+  }
   expose_process(out, start_time);
   expose_traffic(out, node.traffic);
   if (share) expose_store(out, *share, node.settings);

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import embank
+from certificates import Authority
 from cluster import sync
 from data_directory import eventually, settings
 from support import ROOT, run_embank
@@ -203,8 +204,22 @@ def test_any_name_is_a_label(fronts_of_every_kind):
     assert sorted(table["name"] for table in tables) == sorted(HOSTILE_NAMES)
 
 
-def test_the_manual_names_every_metric_and_no_other(fronts_of_every_kind):
-    served = {name for front in fronts_of_every_kind for name in front.metrics().families}
+@pytest.fixture
+def peer_tls(tmp_path):
+    """With TLS on the peer port alone, plain HTTP gets the metrics."""
+    return Authority(tmp_path).issue(days=40) | {"clients": False}
+
+
+def test_the_expiry_is_that_of_the_certificate_in_use(web_node, peer_tls, tmp_path):
+    node = web_node(settings(tls=peer_tls))
+    Authority(tmp_path).issue(days=80)
+    seconds_left = node.metrics()("embank_certificate_expiry_timestamp_seconds") - time.time()
+    assert seconds_left == pytest.approx(40 * 86400, abs=300)
+
+
+def test_the_manual_names_every_metric_and_no_other(fronts_of_every_kind, web_node, peer_tls):
+    fronts = [*fronts_of_every_kind, web_node(settings(tls=peer_tls))]
+    served = {name for front in fronts for name in front.metrics().families}
     named = re.findall(r"\b(?:embank|process)_[a-z_]+", MANUAL)
     assert {name.removesuffix("_bucket") for name in named} == served
 

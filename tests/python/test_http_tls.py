@@ -1,12 +1,15 @@
 """With a certificate, the HTTP port speaks HTTPS, and keeps plain HTTP for probes."""
 
 import contextlib
+import re
 import ssl
 
 import pytest
+import yaml
 
 from certificates import Authority
 from data_directory import settings
+from support import ROOT
 from web import GUARDED, HEALTH, READ_TOKEN, TOKEN, WebNode, basic, bearer, token_settings
 
 
@@ -37,6 +40,15 @@ def test_a_route_needs_tls_and_a_token(node, trust, path):
         assert plain.status == 403
         assert "https://" in plain.text
         assert "WWW-Authenticate" not in plain.headers
+
+
+def test_the_prometheus_job_of_the_manual_can_scrape_it(node, trust):
+    scraping = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)
+    (job,) = yaml.safe_load(scraping[1])["scrape_configs"]
+    speaks_tls = job.get("scheme") == "https" and "ca_file" in job["tls_config"]
+    scraped = node.get("/metrics", bearer(READ_TOKEN), tls=trust if speaks_tls else None)
+    assert scraped.status == 200
+    assert "\nembank_certificate_expiry_timestamp_seconds " in scraped.text
 
 
 def test_health_is_served_both_ways(node, trust):
