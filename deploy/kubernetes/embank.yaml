@@ -70,11 +70,14 @@ metadata:
   name: checkpoints
   namespace: embank
 spec:
-  # Every node writes here, so the storage class must be a shared one, such as NFS.
+  # Every node writes here, so name a class of shared storage, such as NFS. The default one is
+  # usually a disk that only one machine can mount.
+  storageClassName: shared
   accessModes: [ReadWriteMany]
   resources:
     requests:
-      storage: 200Gi
+      # Ten times what the tables of three nodes can take.
+      storage: 400Gi
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -119,6 +122,25 @@ spec:
                 labelSelector:
                   matchLabels:
                     app.kubernetes.io/name: embank
+      initContainers:
+        # Most ReadWriteMany volumes ignore fsGroup, and start out writable by root alone. If this
+        # may not change the folder, the node finds it usable as it is, or says that it is not.
+        - name: share-checkpoints
+          image: registry.example.com/embank:0.1.0
+          command: [sh, -c, "chgrp 7400 /srv/embank && chmod g+rwxs /srv/embank || true"]
+          securityContext:
+            # A folder's owner needs no capability to give it to the owner's own group.
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 32Mi}
+          volumeMounts:
+            - {name: checkpoints, mountPath: /srv/embank}
       containers:
         - name: embank
           # Build deploy/Dockerfile, and push it to a registry of yours.

@@ -1,5 +1,6 @@
 """The files under deploy/ fit the command and each other, and pass their validators."""
 
+import os
 import re
 import shutil
 
@@ -55,6 +56,27 @@ def test_each_container_is_the_node_that_its_configuration_describes(containers_
         data_volumes.add(node["data_dir"])
         checkpoint_volumes.add(settings["checkpoint"]["dir"])
     assert (len(data_volumes), len(checkpoint_volumes)) == (3, 1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")
+def test_a_pod_can_write_to_a_shared_volume_that_ignores_its_fs_group(tmp_path):
+    pod = kubernetes_objects()["StatefulSet"]["spec"]["template"]["spec"]
+    volume = tmp_path / "volume"
+    volume.mkdir(mode=0o755)
+
+    def run_in(container, *command):
+        context = pod["securityContext"] | container["securityContext"]
+        assert context["capabilities"] == {"drop": ["ALL"]}
+        user = [f"--reuid={context['runAsUser']}", f"--regid={context['runAsGroup']}"]
+        unprivileged = ["--clear-groups", "--bounding-set=-all", "--inh-caps=-all"]
+        output_of("env", "-C", volume, "setpriv", *user, *unprivileged, *command)
+
+    for container in pod.get("initContainers", []):
+        (inside,) = (
+            m["mountPath"] for m in container["volumeMounts"] if m["name"] == "checkpoints"
+        )
+        run_in(container, *(word.replace(inside, ".") for word in container["command"]))
+    run_in(pod["containers"][0], "mkdir", "checkpoints")
 
 
 def test_the_unit_passes_on_all_that_its_configuration_reads(tmp_path):
