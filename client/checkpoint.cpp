@@ -3,7 +3,8 @@
 #include "client/node_checkpoints.h"
 #include "core/hash.h"
 #include "core/spec_rules.h"
-#include "storage/checkpoint_folder.h"
+#include "storage/checkpoint_chain.h"
+#include "storage/log_ahead.h"
 
 namespace embank {
 namespace {
@@ -17,7 +18,7 @@ std::vector<CheckpointInfo> list(Session& session, std::optional<WhichCheckpoint
 
 Checkpoint Checkpoint::open(const std::string& path, ClientOptions options) {
   const auto files = local_file_system();
-  return {std::make_shared<CheckpointChain>(files, locate_checkpoint(*files, path)),
+  return {std::make_shared<CheckpointChain>(files, locate_current_checkpoint(*files, path)),
           std::move(options)};
 }
 

@@ -3,12 +3,14 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/local_path.h"
 #include "core/options.h"
 #include "core/spec_json.h"
 #include "node/progress_line.h"
 #include "node/status_report.h"
 #include "storage/checkpoint_folder.h"
 #include "storage/checkpoint_table.h"
+#include "storage/log_ahead.h"
 
 namespace embank {
 namespace {
@@ -17,7 +19,7 @@ using Lines = std::vector<std::string>;
 
 CheckpointChain open_chain(const std::string& path) {
   const auto files = local_file_system();
-  return {files, locate_checkpoint(*files, path)};
+  return {files, locate_current_checkpoint(*files, path)};
 }
 
 // A full checkpoint's manifest knows. In a chain, only the ids can tell.
@@ -213,7 +215,13 @@ Json options_of(const StoredTable& table) {
 }  // namespace
 
 std::string inspect_checkpoint(const std::string& path, bool as_json) {
-  const Json all = description(open_chain(path));
+  const auto files = local_file_system();
+  const LocatedCheckpoint located = locate_beside_log(*files, path);
+  const CheckpointChain chain(files, located.directory);
+  const Version version = chain.newest().manifest.version;
+  const Version ahead = located.log_version.value_or(version) - version;
+  Json all = description(chain);
+  all["log_ahead"] = ahead > 0 || located.doubt.empty() ? Json(ahead) : Json();
   if (as_json) return to_text(all, 2) + "\n";
   const std::size_t parents = all["parents"].size();
   std::string report =
@@ -222,6 +230,12 @@ std::string inspect_checkpoint(const std::string& path, bool as_json) {
              as_bool(all["automatic"]) ? ", automatically" : ", on request", "\nkind      ",
              parents == 0 ? "full" : concat("incremental, after ", parents, " earlier"),
              "\nsize      ", format_bytes(all["bytes"].get<std::uint64_t>()), "\n");
+  if (ahead > 0) {
+    report += concat("log       ", ahead, ahead == 1 ? " version" : " versions",
+                     " ahead, at version ", version + ahead, "\n");
+  } else if (!located.doubt.empty()) {
+    report += concat("log       ", located.doubt, "\n");
+  }
   if (!all["dense"].empty()) report += concat("dense     ", all["dense"].size(), " parameters\n");
   for (const Json& name : all["extra"])
     report += concat("extra     ", printable(as_string(name)), "\n");
@@ -238,6 +252,7 @@ std::string inspect_checkpoint(const std::string& path, bool as_json) {
 }
 
 std::string verify_checkpoints(const std::string& path) {
+  check_not_url("the checkpoint's path", path);
   const auto files = local_file_system();
   const Path newest = locate_checkpoint(*files, path);
   std::vector<Path> wanted{newest};

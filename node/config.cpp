@@ -4,6 +4,7 @@
 
 #include "core/cpu.h"
 #include "core/errors.h"
+#include "core/local_path.h"
 #include "core/memory_limit.h"
 #include "core/spec_json.h"
 #include "node/access_config.h"
@@ -180,6 +181,8 @@ class ConfigReader {
       throw OptionError({}, "must be a path");
     if (text[0] == '~')
       throw OptionError({}, "starts with ~, which only a shell expands: write it out");
+    if (const auto url = failure_of([&] { check_not_url("it", text); }))
+      throw OptionError({}, concat("is wrong: ", url->what()));
     return absolute_path(folder_ / text);
   }
 
@@ -237,6 +240,8 @@ class ConfigReader {
 };
 
 void apply(const ConfigOverrides& overrides, StorageSettings& storage) {
+  check_not_url("the data directory", overrides.data_dir.value_or(""));
+  check_not_url("the checkpoint to restore", overrides.restore.value_or(""));
   if (overrides.data_dir) storage.data_dir = absolute_path(*overrides.data_dir);
   if (overrides.restore) storage.restore = absolute_path(*overrides.restore);
   storage.accept_loss = overrides.accept_loss;

@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "core/errors.h"
+#include "core/local_path.h"
 #include "core/options.h"
 #include "embank/client.h"
 #include "node/checkpoint_commands.h"
@@ -73,6 +74,7 @@ NodeConfig load_for_follower(Arguments arguments) {
   if (arguments.overrides.accept_loss) {
     throw invalid_argument("--follow does not go with --accept-loss: a follower has no log");
   }
+  check_not_url("--follow", arguments.follow.value());
   arguments.overrides.any_node = true;  // So that a cluster gets the error below.
   NodeConfig config = load(arguments);
   if (config.nodes.size() > 1) {

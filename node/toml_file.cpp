@@ -9,7 +9,7 @@
 namespace embank {
 namespace {
 
-using Path = OptionError::Path;
+using KeyPath = OptionError::Path;
 
 constexpr std::size_t kMaxDepth = 16;
 
@@ -76,7 +76,7 @@ std::string with_lower_booleans(std::string text) {
 }
 
 // Elements of an array add nothing to a path: they are told apart by their own keys.
-Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_t>& lines) {
+Json convert(const toml::node& node, const KeyPath& path, std::map<KeyPath, std::size_t>& lines) {
   if (path.size() > kMaxDepth) throw OptionError(path, "is nested too deeply");
   if (const toml::table* table = node.as_table()) {
     // toml++ sorts keys by name. Tables are created, and errors found, in the file's order.
@@ -87,7 +87,7 @@ Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_
     });
     Json object = Json::object();
     for (const auto& [key, value] : entries) {
-      Path child = path;
+      KeyPath child = path;
       child.emplace_back(key->str());
       lines.try_emplace(child, key->source().begin.line);
       object[child.back()] = convert(*value, child, lines);
@@ -97,7 +97,7 @@ Json convert(const toml::node& node, const Path& path, std::map<Path, std::size_
   if (const toml::array* array = node.as_array()) {
     Json list = Json::array();
     for (const toml::node& element : *array) {
-      Path child = path;
+      KeyPath child = path;
       child.push_back(OptionError::element(list.size()));
       lines.try_emplace(child, element.source().begin.line);
       list.push_back(convert(element, child, lines));
@@ -127,7 +127,7 @@ TomlFile::TomlFile(const std::filesystem::path& path) : name_(printable(path.str
 }
 
 std::string TomlFile::describe(const OptionError& error) const {
-  Path path;
+  KeyPath path;
   for (const std::string& step : error.path()) {
     path.push_back(step);
     if (lines_.contains(path)) continue;

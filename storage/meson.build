@@ -13,6 +13,7 @@ storage_lib = static_library(
     'id_index.cpp',
     'leaving_order.cpp',
     'local_file_system.cpp',
+    'log_ahead.cpp',
     'log_records.cpp',
     'log_segment.cpp',
     'manifest.cpp',

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
+from embank import _native
 from embank.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def as_path(value: object, what: str) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidArgumentError(f"{what} must be a path, not {value!r}")
+    _native.check_not_url(what, path)
     return path
 
 

@@ -17,6 +17,7 @@ from embank.errors import InvalidArgumentError
 class Checkpoint(CheckpointInfo):
     """A read-only view of the checkpoint at `path`, or of the newest in a folder of them.
 
+    A folder is refused while its store's log has later changes, since the rows would be old.
     Rows are read, and checked, as they are asked for. `keep` spares a checkpoint while it is open.
     After a fork or pickling, the view and its tables open it again.
     """

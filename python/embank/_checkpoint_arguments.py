@@ -38,7 +38,7 @@ def id_or_version(which: Which) -> tuple[str | None, int | None]:
     if isinstance(which, str) and which.isascii() and os.sep not in which:
         return which, None
     if isinstance(which, str | os.PathLike):
-        return _native.open_checkpoint(as_path(which, "the checkpoint")).info()[0], None
+        return _native.checkpoint_id(as_path(which, "the checkpoint")), None
     if isinstance(which, Integral):
         return None, as_count(which, "a checkpoint's version")
     raise InvalidArgumentError(

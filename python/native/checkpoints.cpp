@@ -1,9 +1,12 @@
 #include "python/native/checkpoints.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/local_path.h"
 #include "python/native/gil.h"
+#include "storage/checkpoint_folder.h"
 
 namespace embank::python {
 
@@ -28,6 +31,16 @@ Extra extra_of(const nb::dict& given) {
 }
 
 nb::class_<Checkpoint> bind_checkpoints(nb::module_& module) {
+  module.def("check_not_url",
+             [](const std::string& what, const Path& path) { check_not_url(what, path); });
+  module.def(
+      "checkpoint_id",
+      [](const Path& path) {
+        const auto files = local_file_system();
+        return StoredCheckpoint::at(*files, locate_checkpoint(*files, path)).info().id;
+      },
+      nb::call_guard<WithoutGil>());
+
   nb::class_<PendingCheckpoint>(module, "PendingCheckpoint")
       .def_prop_ro("version", &PendingCheckpoint::version)
       .def("wait", [](const PendingCheckpoint& self) {

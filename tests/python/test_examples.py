@@ -172,6 +172,11 @@ def kill_after(arguments, report):
         time.sleep(0.01)
 
 
+def newest_checkpoint(directory):
+    """By its own path, since the log of a killed run is ahead of it."""
+    return embank.Checkpoint(max(directory.glob("checkpoints/*-v*[0-9]")))
+
+
 def parent_of(stat):
     try:
         return int(stat.read_text().rpartition(")")[2].split()[1])
@@ -185,7 +190,7 @@ def test_a_killed_sync_run_ends_as_one_that_was_never_interrupted(dlrm, tmp_path
     arguments = clicks, "--trainers", trainers, "--batch-size", 32, "--every", 3
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     kill_after([*arguments, "--dir", killed, "--epochs", 10**6], b"step 6:")
-    with embank.Checkpoint(killed / "checkpoints") as newest:
+    with newest_checkpoint(killed) as newest:
         epochs = newest.table("C1").steps // 5 + 2
     resumed = dlrm(*arguments, "--dir", killed, "--epochs", epochs)
     uninterrupted = dlrm(*arguments, "--dir", whole, "--epochs", epochs)
@@ -199,7 +204,7 @@ def test_a_killed_sync_run_ends_as_one_that_was_never_interrupted(dlrm, tmp_path
 def test_async_trainers_resume_and_take_each_step_once(dlrm, tmp_path):
     arguments = "--trainers", 2, "--mode", "async", "--dir", tmp_path
     kill_after([*arguments, "--epochs", 10**6], b"step 20:")
-    with embank.Checkpoint(tmp_path / "checkpoints") as newest:
+    with newest_checkpoint(tmp_path) as newest:
         epochs = newest.table("C1").steps // (2 * 79) + 1
     assert "resuming" in dlrm(*arguments, "--epochs", epochs)
     assert contents(tmp_path)["C1"][0] == 2 * 79 * epochs

@@ -88,8 +88,8 @@ def export_checkpoint(
 ) -> Report:
     """Writes a checkpoint, or the newest in a folder, to `dest`, whole or not at all.
 
-    It replaces nothing. Ids that the format cannot hold are an error, and any other loss is a
-    warning.
+    It replaces nothing. A folder whose store's log has later changes is an error, and so are ids
+    that the format cannot hold. Any other loss is a warning.
     """
     module = _module(format)
     path = Path(as_path(dest, "the destination"))
