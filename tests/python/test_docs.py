@@ -1,10 +1,12 @@
-"""The Python examples of the manual run as they are printed."""
+"""The examples of the manual run as they are printed."""
 
+import os
 import re
+import subprocess
 
 import pytest
 
-from support import ROOT, run_embank, run_python
+from support import BINARY, ROOT, run_embank, run_python
 
 PAGES = ["README.md", "docs/python.md", "docs/pytorch.md", "docs/protocol.md", "docs/retention.md"]
 
@@ -26,6 +28,22 @@ def test_the_example_changes_its_store(page, serve, connect, folder_with_schema)
     code = example_of(page, node).replace("embank.open()", f"embank.connect({node.address!r})")
     run_python(code, cwd=folder_with_schema)
     assert connect(node).table("users").steps > 0
+
+
+def test_the_backup_succeeds_only_with_a_new_checkpoint(served, serve, tmp_path):
+    page = (ROOT / "docs/operations.md").read_text()
+    (recipe,) = re.findall(r"## Backup.*?```sh\n(.*?)```", page, re.DOTALL)
+
+    def back_up(address):
+        script = recipe.replace("127.0.0.1:7400", address).replace("/backup", "backup")
+        environment = os.environ | {"PATH": f"{BINARY.parent}:{os.environ['PATH']}"}
+        return subprocess.run(["sh", "-c", script], cwd=tmp_path, env=environment).returncode
+
+    served.open().create_table("users", 2)
+    assert back_up(served.address) == 0
+    assert "users" in run_embank("inspect", tmp_path / "backup").stdout
+    without_directory = serve()
+    assert back_up(without_directory.address) != 0
 
 
 # Each brings its own release of Cap'n Proto.
