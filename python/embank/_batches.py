@@ -67,8 +67,8 @@ class Pulled(_Versioned[Any]):
 
     The rows of ids on a GPU are a `torch.Tensor` on that GPU.
 
-    All are from `version`. Only a call too large for one message can also hold rows from later
-    versions, up to `newest_version`.
+    They hold every change up to `version`, and none after `newest_version`. The two can differ if
+    the call spanned the nodes of a cluster, or was too large for one message.
     """
 
     def __init__(self, values: dict[str, Any], version: int, newest_version: int) -> None:
@@ -77,7 +77,7 @@ class Pulled(_Versioned[Any]):
 
 
 class DenseParameters(_Versioned[Floats]):
-    """The dense parameters by name, at `version`."""
+    """The dense parameters by name, at `version`. In a cluster, some may be from a later one."""
 
 
 def ids_of(value: ArrayLike | Bags) -> ArrayLike:

@@ -129,8 +129,9 @@ class Store:
         return version
 
     def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
-        """Rows of many tables, from one version, once the store has reached `min_version`.
+        """Rows of many tables, once the store has reached `min_version`.
 
+        They are from one version, unless the call spans nodes or is very large: see `Pulled`.
         A table's entry is ids, `Bags`, or a tuple of those, which gives a tuple. Ids on a GPU
         give a `torch.Tensor` on that GPU, ordered on its current stream.
         """

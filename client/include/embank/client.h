@@ -107,8 +107,8 @@ struct Matrix {
 
 struct Pulled {
   std::vector<Matrix> matrices;  // One for each lookup.
-  // All rows are from `version`, unless the call was too large for one message. Then they are from
-  // between the two.
+  // The rows hold every change up to `version`, and none after `newest_version`. The two can differ
+  // if the call spanned the nodes of a cluster, or was too large for one message.
   Version version = 0;
   Version newest_version = 0;
 };
@@ -144,6 +144,7 @@ struct Push {
 };
 
 struct DenseSnapshot {
+  // The tensors hold every change up to this. In a cluster, some may be from a later version.
   Version version = 0;
   std::vector<Tensor> tensors;
 };
@@ -306,7 +307,8 @@ class Store {
 // thrown as corrupt_checkpoint when the damaged part is read. Safe to share between threads.
 class Checkpoint {
  public:
-  // A checkpoint's directory, or a folder of them, and then the newest.
+  // A checkpoint's directory, or a folder of them, and then the newest. A folder is refused as
+  // invalid_argument while its store's log has later changes.
   static Checkpoint open(const std::string& path, ClientOptions options = {});
 
   Checkpoint(std::shared_ptr<const CheckpointChain> chain, ClientOptions options)
