@@ -286,6 +286,11 @@ void apply(const ConfigOverrides& overrides, NodeConfig& config) {
   if (config.nodes.size() <= 1 && !storage.data_dir.empty() && !storage.has_checkpoints()) {
     storage.checkpoint_dir = std::filesystem::path(storage.data_dir) / "checkpoints";
   }
+  const bool wants_log = storage.durability != Durability::checkpoint;
+  if (overrides.durability && (wants_log ? !storage.logs_changes() : !storage.has_checkpoints())) {
+    throw invalid_argument("durability ", quote(*overrides.durability),
+                           " needs a directory: without one, the store lives in memory only");
+  }
   config.store.node_name = overrides.node.value_or(config.store.node_name);
   config.listen = overrides.listen.value_or(config.listen);
   if (overrides.http) config.http = overrides.http;

@@ -152,6 +152,12 @@ def test_bad_open_option(option, value):
         embank.open(**{option: value})
 
 
+@pytest.mark.parametrize("durability", ["checkpoint", "log", "fsync"])
+def test_a_store_in_memory_promises_no_durability(durability):
+    with pytest.raises(embank.InvalidArgumentError, match="needs a directory"):
+        embank.open(durability=durability)
+
+
 def test_open_names_the_fault_in_its_configuration(config_file, tmp_path):
     path = config_file("[training]\nmax_stalenes = 1\n")
     with pytest.raises(embank.InvalidArgumentError, match=f"{path.name}.*2.*max_staleness"):
