@@ -104,7 +104,7 @@ Change outline_of(const Change& change) {
   return outline;
 }
 
-SplitRead::SplitRead(const Read& read, NodeNumber nodes) : read_(read) {
+ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
   for (const ReadPart& part : read.parts)
     shares_.push_back(route_to_nodes(part.table, part.ids, nodes));
   const auto add_leg = [&](NodeNumber node) {
@@ -125,7 +125,7 @@ SplitRead::SplitRead(const Read& read, NodeNumber nodes) : read_(read) {
   if (legs_.empty()) add_leg(kLeadNode);
 }
 
-ReadResult SplitRead::join(std::size_t part) const {
+ReadResult ReadByNode::join(std::size_t part) const {
   const std::size_t total = read_.parts[part].ids.size();
   ReadResult joined{{.rows = read_.parts[part].out}};
   for (const Leg& leg : legs_) {
@@ -148,7 +148,7 @@ ReadResult SplitRead::join(std::size_t part) const {
   return joined;
 }
 
-ReadReply SplitRead::join() const {
+ReadReply ReadByNode::join() const {
   ReadReply reply{.parts = std::vector<ReadResult>(read_.parts.size())};
   std::size_t bytes = 0;
   for (const ReadPart& part : read_.parts) bytes += part.ids.size() * part.bytes_per_id;

@@ -18,7 +18,7 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes);
 // Without tickets.
 Change outline_of(const Change& change);
 
-class SplitRead {
+class ReadByNode {
  public:
   struct Leg {
     NodeNumber node = 0;
@@ -27,7 +27,7 @@ class SplitRead {
   };
 
   // The read must outlive this.
-  SplitRead(const Read& read, NodeNumber nodes);
+  ReadByNode(const Read& read, NodeNumber nodes);
 
   // At least one.
   std::vector<Leg>& legs() { return legs_; }
