@@ -1,12 +1,11 @@
 #include "embank/array.h"
 
-#include <pthread.h>
-
 #include <bit>
 #include <list>
 #include <mutex>
 #include <new>
 
+#include "core/fork.h"
 #include "core/pages.h"
 
 namespace embank {
@@ -34,12 +33,6 @@ class BlockPool {
  public:
   // A list of one element, so that giving a block back allocates nothing.
   using Block = std::list<Pages>;
-
-  // Never destroyed: arrays may outlive static destructors.
-  static BlockPool& instance() {
-    static auto* const pool = new BlockPool();
-    return *pool;
-  }
 
   Block take(std::size_t size) {
     Block block;
@@ -72,21 +65,16 @@ class BlockPool {
   }
 
  private:
-  BlockPool() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
   std::mutex mutex_;
   std::list<Pages> idle_;
   std::size_t idle_bytes_ = 0;
 };
 
 struct Loan {
-  explicit Loan(std::size_t size) : block(BlockPool::instance().take(size)) {}
+  explicit Loan(std::size_t size) : block(of_this_process<BlockPool>().take(size)) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
-  ~Loan() { BlockPool::instance().give_back(block); }
+  ~Loan() { of_this_process<BlockPool>().give_back(block); }
 
   BlockPool::Block block;
 };

@@ -1,5 +1,6 @@
 #include "core/hash.h"
 
+#include <atomic>
 #include <random>
 
 namespace embank {
@@ -10,7 +11,9 @@ std::uint64_t random_bits() {
 }
 
 std::uint64_t process_salt() {
-  static const std::uint64_t salt = random_bits();
+  // A static with an initializer that runs here would not be safe across a fork: see core/fork.h.
+  static constinit std::atomic<std::uint64_t> salt = 0;
+  if (std::uint64_t none = 0; salt == none) salt.compare_exchange_strong(none, random_bits() | 1);
   return salt;
 }
 

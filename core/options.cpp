@@ -93,8 +93,8 @@ std::uint64_t as_bytes(const Json& value) {
 }
 
 std::optional<std::chrono::milliseconds> as_interval(const Json& value) {
-  static const std::map<std::string, double> kUnits{{"ms", 1e-3}, {"s", 1},    {"m", 60},
-                                                    {"min", 60},  {"h", 3600}, {"d", 86400}};
+  const std::map<std::string, double> units{{"ms", 1e-3}, {"s", 1},    {"m", 60},
+                                            {"min", 60},  {"h", 3600}, {"d", 86400}};
   constexpr double kLongest = 10 * 365 * 86400.0;
   double seconds = value.is_number() ? value.get<double>() : 0;
   if (value.is_string()) {
@@ -102,7 +102,7 @@ std::optional<std::chrono::milliseconds> as_interval(const Json& value) {
     std::erase(text, ' ');
     if (text == "never") return std::nullopt;
     const char* const unit = std::from_chars(text.data(), text.data() + text.size(), seconds).ptr;
-    seconds *= kUnits.contains(unit) ? kUnits.at(unit) : 0;
+    seconds *= units.contains(unit) ? units.at(unit) : 0;
   }
   if (!(seconds >= 1e-3 && seconds <= kLongest)) {
     throw OptionError({}, concat(R"(must be a time like "30s", "10m" or "2h", or "never", not )",

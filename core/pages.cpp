@@ -1,12 +1,13 @@
 #include "core/pages.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
 #include <mutex>
 #include <new>
+
+#include "core/fork.h"
 
 namespace embank {
 namespace {
@@ -20,15 +21,6 @@ std::size_t round_up(std::size_t size, std::size_t unit) {
 // The unused ends of the mappings that packed blocks are cut from. A block is unmapped when it is
 // freed, so none keeps another's memory alive.
 struct Stock {
-  static Stock& instance() {
-    // Never destroyed. A forked child starts over: it lacks one of the mappings.
-    static Stock* stock = [] {
-      pthread_atfork(nullptr, nullptr, [] { stock = new Stock(); });
-      return new Stock();
-    }();
-    return *stock;
-  }
-
   std::mutex mutex;
   std::array<Pages, 2> rests;  // By Pages::Children.
 };
@@ -60,7 +52,7 @@ Pages Pages::packed(std::size_t size, Children children) {
   if (size < kSmallestPacked || size >= kHugePage) return map(size);
 
   size = round_up(size, static_cast<std::size_t>(getpagesize()));
-  Stock& stock = Stock::instance();
+  auto& stock = of_this_process<Stock>();
   const std::lock_guard lock(stock.mutex);
   Pages& rest = stock.rests.at(static_cast<std::size_t>(children));
   if (rest.size_ < size) rest = map(kStockBytes);

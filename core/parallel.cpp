@@ -1,7 +1,5 @@
 #include "core/parallel.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -11,6 +9,7 @@
 #include <utility>
 
 #include "core/cpu.h"
+#include "core/fork.h"
 #include "core/poller.h"
 
 namespace embank {
@@ -62,18 +61,9 @@ class Job {
   std::size_t failed_index_ = 0;
 };
 
-// Never destroyed: its threads sleep until the process ends.
+// Its threads sleep until the process ends.
 class Helpers {
  public:
-  static Helpers& instance() {
-    // A forked child has none of the threads, so it starts over.
-    static Helpers* helpers = [] {
-      pthread_atfork(nullptr, nullptr, [] { helpers = new Helpers(); });
-      return new Helpers();
-    }();
-    return *helpers;
-  }
-
   void invite(const std::shared_ptr<Job>& job, std::size_t wanted) {
     const std::lock_guard lock(mutex_);
     if (most_ == 0) most_ = std::min(usable_cores(), kMaxThreads);
@@ -114,7 +104,7 @@ void parallel_for(std::size_t count, std::size_t bytes,
   }
   const auto job = std::make_shared<Job>(count, task);
   if (const std::size_t threads = std::min(count, bytes / kBytesPerThread); threads > 1) {
-    Helpers::instance().invite(job, threads - 1);
+    of_this_process<Helpers>().invite(job, threads - 1);
   }
   job->work();
   job->wait();

@@ -120,7 +120,7 @@ std::string format_bytes(std::uint64_t bytes) {
 }
 
 std::optional<std::uint64_t> parse_bytes(std::string_view text) {
-  static const std::map<std::string, double> units{
+  const std::map<std::string, double> units{
       {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
       {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   const auto start = std::min(text.find_first_not_of(' '), text.size());

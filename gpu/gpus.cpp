@@ -102,6 +102,9 @@ class Registry final : public Accelerator {
   std::vector<Gpu*> gpus_;
 };
 
+// It is made as the library is loaded, because a fork at that moment would hang the child.
+[[maybe_unused]] const Registry& early_registry = Registry::instance();
+
 }  // namespace
 
 int count() {
