@@ -55,6 +55,8 @@ void Coordinator::receive(const AnyCall& call) {
     send_report();
   } else if (std::optional<Error> refusal = misdirected(call)) {
     state_of(call).finish_part(std::move(refusal));
+  } else if (is_renewal(call)) {
+    renew_part(std::get<CallPtr<Change>>(call));
   } else {
     pause_for(call) != Pause::none ? paused_.push_back(call) : admit(call);
   }

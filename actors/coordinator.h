@@ -237,7 +237,10 @@ class Coordinator {
   void resume_in_cluster(StoreState& state);
   std::optional<Error> misdirected(const AnyCall& call) const;
   static bool is_part(const AnyCall& call);
-  bool holds_enough_parts() const;
+  static bool is_renewal(const AnyCall& call);
+  bool holds_enough_parts() const { return false; }
+  bool lacks_room_for(const AnyCall& call) const;
+  void renew_part(const CallPtr<Change>& call);
   void stage_part(const CallPtr<Change>& call);
   void on_part_staged(const Staged& staged);
   void answer_part(Ticket ticket);

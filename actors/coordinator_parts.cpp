@@ -36,9 +36,29 @@ bool Coordinator::is_part(const AnyCall& call) {
   return change != nullptr && (*change)->request.portion == Portion::part;
 }
 
-bool Coordinator::holds_enough_parts() const {
-  constexpr std::uint64_t kBytesForEachRank = std::uint64_t{1} << 30;
-  return parts_.bytes() >= kBytesForEachRank * settings_.training.grads_to_wait;
+bool Coordinator::is_renewal(const AnyCall& call) {
+  return is_part(call) && !std::get<CallPtr<Change>>(call)->request.parts.empty();
+}
+
+bool Coordinator::lacks_room_for(const AnyCall& call) const {
+  return is_part(call) &&
+         !parts_.has_room_for(std::get<CallPtr<Change>>(call)->request, settings_.max_staged_bytes,
+                              settings_.training.grads_to_wait);
+}
+
+void Coordinator::renew_part(const CallPtr<Change>& call) {
+  const PartTicket& ticket = call->request.parts.front();
+  StagedParts::Part* const part = parts_.find(ticket.number);
+  const Sealer sealer(incarnation_, history_.current());
+  if (part == nullptr || ticket.seal != sealer.seal(ticket.number, part->digest)) {
+    return call->finish_part(
+        Error(ErrorKind::outdated, describe_self() + " no longer holds that part"));
+  }
+  part->renew_lease();
+  if (std::ranges::none_of(paused_, [this](const AnyCall& each) { return lacks_room_for(each); }))
+    return call->finish_part();
+  call->finish_part(
+      Error(ErrorKind::out_of_capacity, describe_self() + ": other parts wait for its room"));
 }
 
 void Coordinator::stage_part(const CallPtr<Change>& call) {

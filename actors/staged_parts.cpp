@@ -1,20 +1,35 @@
 #include "actors/staged_parts.h"
 
+#include "actors/peer_messages.h"
+
 namespace embank {
 namespace {
 
-// Ten seconds, and more for a large one, whose siblings may still be on their way.
-constexpr std::uint64_t kLeaseBeats = 100;
-constexpr std::uint64_t kBytesForOneMoreBeat = std::uint64_t{1} << 20;
+// A large part gets more time, because not every client renews while the siblings are on their way.
+constexpr auto kLease = std::chrono::seconds(10);
+constexpr auto kLeaseForEachMiB = std::chrono::milliseconds(100);
 
 constexpr std::uint64_t kPartOverhead = 4096;
 
 }  // namespace
 
+void StagedParts::Part::renew_lease() {
+  beats_left = (kLease + kLeaseForEachMiB * (bytes >> 20)) / kHeartbeat;
+}
+
+bool StagedParts::has_room_for(const Change& change, std::uint64_t limit,
+                               std::uint32_t ranks) const {
+  std::uint64_t largest = payload_bytes(change) + kPartOverhead;
+  const std::uint64_t total = bytes_ + largest;
+  if (total <= limit) return true;
+  for (const auto& each : parts_) largest = std::max(largest, each.second.bytes);
+  return total - limit <= largest * ranks;
+}
+
 StagedParts::Part& StagedParts::add(Ticket ticket, const Change& change) {
   Part& part = parts_[ticket];
   part.bytes = payload_bytes(change) + kPartOverhead;
-  part.beats_left = kLeaseBeats + part.bytes / kBytesForOneMoreBeat;
+  part.renew_lease();
   bytes_ += part.bytes;
   return part;
 }

@@ -21,6 +21,8 @@ class StagedParts {
     std::uint64_t bytes = 0;
     std::uint64_t beats_left = 0;  // Then the node asks to be rid of it.
     std::optional<Version> void_after;
+
+    void renew_lease();
   };
 
   // Tickets count up from the one after `last`.
@@ -33,6 +35,9 @@ class StagedParts {
   std::vector<Ticket> unanswered() const;
 
   std::uint64_t bytes() const { return bytes_; }
+  // The parts may come to `limit`, and beyond it the largest may be there once for each rank. So a
+  // part of any size gets in, small ones pass beside it, and a sync round can always fill.
+  bool has_room_for(const Change& change, std::uint64_t limit, std::uint32_t ranks) const;
   // Of this incarnation's, which go up to `last`.
   Ticket oldest(Ticket last) const;
 

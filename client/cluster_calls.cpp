@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "client/staging.h"
 #include "core/errors.h"
 
 namespace embank {
@@ -219,8 +220,8 @@ ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
 }
 
 ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
-  SplitRead split(request, size());
-  std::vector<SplitRead::Leg>& legs = split.legs();
+  ReadByNode split(request, size());
+  std::vector<ReadByNode::Leg>& legs = split.legs();
   const bool needs_no_node =
       request.min_version == 0 &&
       std::ranges::all_of(request.parts, [](auto& part) { return part.ids.empty(); });
@@ -230,7 +231,7 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
                                   : ask(legs[i].node, legs[i].request, own);
   });
   Span span;
-  for (const SplitRead::Leg& leg : legs) span.add(leg.reply.stamp, leg.reply.oldest_version);
+  for (const ReadByNode::Leg& leg : legs) span.add(leg.reply.stamp, leg.reply.oldest_version);
   ReadReply reply = split.join();
   reply.stamp = span.newest();
   reply.oldest_version = span.oldest();
@@ -278,48 +279,74 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
   return total;
 }
 
-// A node that is out of touch is waited for here, or the others would stage and log their parts
-// over and over.
-PartTicket ClusterCalls::stage(const PartOnNode& part, const CallContext& context) {
-  while (true) {
-    try {
-      return ask(part.node, part.change, context).ticket;
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::outdated) throw;
-      glance_at_lead(context);
-      if (!context.deadline.pause(Deadline::kLongestSlice)) throw;
+// The calls by which the parts of one change are staged.
+class ClusterCalls::PartCalls final : public Staging::Nodes {
+ public:
+  PartCalls(ClusterCalls& cluster, const std::vector<PartOnNode>& parts, const Change& outline,
+            const CallContext& context)
+      : cluster_(cluster), parts_(parts), outline_(outline), context_(context) {}
+
+  // A node that is out of touch is waited for here, or the others would stage and log their parts
+  // over and over.
+  PartTicket stage(std::size_t part, const Deadline& deadline) override {
+    const CallContext context = until(context_, deadline);
+    while (true) {
+      try {
+        const PartTicket ticket =
+            cluster_.ask(parts_[part].node, parts_[part].change, context).ticket;
+        if (ticket.number != 0) return ticket;
+        throw Error(ErrorKind::unavailable, "the node's reply has no ticket");
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::outdated) throw;
+        cluster_.glance_at_lead(context);
+        if (!deadline.pause(Deadline::kLongestSlice)) throw;
+      }
     }
   }
-}
+
+  Staging::Lease renew(const PartTicket& ticket, const Deadline& deadline) override {
+    const Change renewal{.portion = Portion::part, .parts = {ticket}};
+    const std::optional<Error> error = probe(ticket.node, renewal, deadline);
+    if (error && error->kind() == ErrorKind::outdated) return Staging::Lease::lost;
+    const bool is_wanted = error && error->kind() == ErrorKind::out_of_capacity;
+    return is_wanted ? Staging::Lease::wanted_by_others : Staging::Lease::renewed;
+  }
+
+  bool is_silent(std::size_t part, const Deadline& deadline) override {
+    return probe(parts_[part].node, Describe(), deadline).has_value();
+  }
+
+  void give_back(std::vector<PartTicket> tickets) override {
+    Change outline = outline_;
+    outline.parts = std::move(tickets);
+    outline.refusal = Error(ErrorKind::outdated, "the parts are given back");
+    const CallContext context{{}, Deadline(kProbe), 0, {kLeadNode, cluster_.size()}};
+    failure_of([&] {
+      cluster_.waiters_.post([lead = cluster_.nodes_[kLeadNode], outline, context] {
+        failure_of([&] { lead->call(outline, context); });
+      });
+    });
+  }
+
+ private:
+  template <class Request>
+  std::optional<Error> probe(NodeNumber node, const Request& request, const Deadline& deadline) {
+    return failure_of([&] { cluster_.ask_once(node, request, {{}, deadline.within(kProbe)}); });
+  }
+
+  ClusterCalls& cluster_;
+  const std::vector<PartOnNode>& parts_;
+  const Change& outline_;
+  const CallContext& context_;
+};
 
 void ClusterCalls::stage(const Change& change, Change& outline, const CallContext& context) {
   check_push_size(payload_bytes(change), settings_);
   const std::vector<PartOnNode> parts = parts_of(change, size());
   if (parts.empty()) return;
-  with_fresh_catalog(context, [&](const CallContext& fresh) {
-    outline.parts.assign(parts.size(), {});
-    try {
-      fan_out(waiters_, parts.size(), fresh.deadline, [&](std::size_t i, const Deadline& deadline) {
-        outline.parts[i] = stage(parts[i], until(fresh, deadline));
-      });
-    } catch (...) {
-      give_back(outline);
-      outline.parts.clear();
-      throw;
-    }
-  });
-}
-
-// So that the other nodes need not hold their parts until their time is up. Nobody waits for it.
-void ClusterCalls::give_back(Change outline) {
-  std::erase_if(outline.parts, [](const PartTicket& ticket) { return ticket.number == 0; });
-  if (outline.parts.empty()) return;
-  outline.refusal = Error(ErrorKind::outdated, "the parts are given back");
-  const CallContext context{{}, Deadline(kProbe), 0, {kLeadNode, size()}};
-  failure_of([&] {
-    waiters_.post([lead = nodes_[kLeadNode], outline, context] {
-      failure_of([&] { lead->call(outline, context); });
-    });
+  outline.parts = with_fresh_catalog(context, [&](const CallContext& fresh) {
+    PartCalls calls(*this, parts, outline, fresh);
+    return Staging(calls, parts.size()).run(waiters_, fresh.deadline);
   });
 }
 

@@ -36,6 +36,8 @@ class ClusterCalls {
   std::optional<Stamp> glance_at_lead(const CallContext& context);
 
  private:
+  class PartCalls;
+
   NodeNumber size() const { return static_cast<NodeNumber>(nodes_.size()); }
 
   template <class Request>
@@ -63,9 +65,7 @@ class ClusterCalls {
   std::vector<TableInfo> look_up(std::vector<std::string> names, CallContext& context);
   ReadReply read(const Read& request, const CallContext& context);
   Change prepare(const Change& request, const CallContext& context);
-  PartTicket stage(const PartOnNode& part, const CallContext& context);
   void stage(const Change& change, Change& outline, const CallContext& context);
-  void give_back(Change outline);
   Outcome commit(const Change& outline, const CallContext& context);
 
   const StoreSettings settings_;

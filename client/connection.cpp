@@ -3,8 +3,8 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include "client/socket.h"
 #include "client/tls.h"
+#include "client/token_proof.h"
 #include "core/errors.h"
 
 namespace embank {
@@ -23,6 +23,15 @@ kj::TimePoint kj_time_in(Clock::duration length) {
          std::chrono::nanoseconds(length).count() * kj::NANOSECONDS;
 }
 
+// For the calls that concern the connection itself. Throws the node's refusal.
+template <class Params, class Results>
+capnp::Response<Results> ask(Connection::Turn& turn, capnp::Request<Params, Results> request) {
+  auto reply = turn.wait<capnp::Response<Results>>(request.send());
+  if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
+    throw_refusal(*refusal);
+  return reply;
+}
+
 }  // namespace
 
 void throw_refusal(const Error& refusal) {
@@ -37,25 +46,33 @@ Connection::Rpc::Rpc(kj::Own<kj::AsyncIoStream> stream)
       system(capnp::makeRpcClient(network)),
       store(bootstrap(system)) {}
 
-Connection::Connection(const Address& address, const Deadline& deadline)
-    : node_(address.to_string()), socket_(connect_to(address, deadline)) {}
-
-std::unique_ptr<Connection> Connection::open(const Address& address, const Credentials& credentials,
+std::unique_ptr<Connection> Connection::open(const Endpoint& endpoint,
+                                             const Credentials& credentials,
                                              const Deadline& deadline) {
-  std::unique_ptr<Connection> connection(new Connection(address, deadline));
+  kj::AutoCloseFd socket = connect_to(endpoint, deadline);
+  const ForkGuard guard;
+  std::unique_ptr<Connection> connection;
   try {
-    connection->shake_hands(address.host, credentials, deadline);
+    connection.reset(new Connection(endpoint.address.to_string(), kj::mv(socket)));
+    connection->shake_hands(endpoint.address.host, credentials, deadline);
   } catch (const NoAnswer& silence) {
     throw NoAnswer(silence.kind(), silence.what(), false);
   } catch (const kj::Exception& failure) {
+    if (!connection) {  // Such as when no descriptor is left for the event loop.
+      throw NoAnswer(ErrorKind::unavailable,
+                     concat("cannot connect: ", failure.getDescription().cStr()), false);
+    }
+    if (failure.getType() == kj::Exception::Type::UNIMPLEMENTED) {
+      throw NoAnswer(ErrorKind::unavailable,
+                     concat("node ", connection->node_,
+                            " runs an older release than this client: upgrade the nodes first"),
+                     false);
+    }
     if (const std::optional<std::string> objection = tls_objection(failure)) {
       throw Error(ErrorKind::unauthorized,
                   concat("TLS with node ", connection->node_, " failed: ", *objection));
     }
-    throw NoAnswer(ErrorKind::unavailable,
-                   concat("lost the connection to node ", connection->node_, ": ",
-                          printable(failure.getDescription().cStr())),
-                   false);
+    throw connection->lost(failure, false);
   }
   return connection;
 }
@@ -63,21 +80,53 @@ std::unique_ptr<Connection> Connection::open(const Address& address, const Crede
 void Connection::shake_hands(const std::string& host, const Credentials& credentials,
                              const Deadline& deadline) {
   Turn turn(*this, deadline);
-  kj::Own<kj::AsyncIoStream> stream = socket_stream(port_, socket_.get());
+  kj::Own<kj::AsyncIoStream> stream = socket_stream(port_, socket_.get(), bytes_);
   if (credentials.tls) stream = turn.wait(credentials.tls->connect(kj::mv(stream), host));
   rpc_ = kj::heap<Rpc>(kj::mv(stream));
-  if (credentials.token.empty()) return;
-  auto login = turn.store().loginRequest();
-  login.setToken(wire::text(credentials.token));
-  const auto reply = turn.wait<capnp::Response<schema::Store::LoginResults>>(login.send());
-  if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
-    throw_refusal(*refusal);
-  has_served = true;
+  const auto greeting = ask(turn, turn.store().greetRequest());
+  id_ = greeting.getConnection();
+  const capnp::Data::Reader challenge = greeting.getChallenge();
+  if (challenge.size() == 0) return;
+
+  auto prove = turn.store().proveRequest();
+  prove.setTls(credentials.tls != nullptr);
+  if (!credentials.token.empty()) {
+    const Proof proof = make_proof(credentials.token, client_role(prove.getTls()),
+                                   {challenge.begin(), challenge.size()});
+    prove.setProof({proof.data(), proof.size()});
+  }
+  ask(turn, kj::mv(prove));
+}
+
+void Connection::ping() {
+  auto request = rpc_->store.inspectRequest();
+  request.setConnection(id_);
+  rpc_->ping = request.send().ignoreResult().eagerlyEvaluate([](kj::Exception&&) {});
+}
+
+Connection::View Connection::ask_about(std::uint64_t id, const Deadline& deadline) {
+  Turn turn(*this, deadline);
+  try {
+    auto request = turn.store().inspectRequest();
+    request.setConnection(id);
+    const auto reply = ask(turn, kj::mv(request));
+    return {reply.getOpen(), reply.getHeldBack(), reply.getBytesReceived()};
+  } catch (const kj::Exception& failure) {
+    throw lost(failure, false);
+  }
+}
+
+NoAnswer Connection::lost(const kj::Exception& failure, bool maybe_delivered) const {
+  return {ErrorKind::unavailable,
+          concat("lost the connection to node ", node_, ": ",
+                 printable(failure.getDescription().cStr())),
+          maybe_delivered};
 }
 
 Connection::~Connection() {
   // Unsent messages may refer to arrays that are gone. After this, no write can read them.
   shutdown(socket_, SHUT_RDWR);
+  const ForkGuard guard;
   kj::runCatchingExceptions([&] {
     kj::WaitScope scope(loop_);
     rpc_ = nullptr;
@@ -93,7 +142,7 @@ bool Connection::was_closed() const {
 void Connection::Turn::wait_for(kj::Promise<void> answer) {
   waiting_ = true;
   // By the clock, because a split call is many short waits.
-  if (Clock::now() >= next_check_) check_deadline();
+  if (Clock::now() >= next_check_) end_slice();
   if (connection_.poller_.poll([&] { return answer.poll(*scope_); })) {
     answer.wait(*scope_);
     waiting_ = false;
@@ -101,7 +150,7 @@ void Connection::Turn::wait_for(kj::Promise<void> answer) {
   }
   kj::ForkedPromise<void> answered = answer.fork();
   while (waiting_) {
-    if (Clock::now() >= next_check_) check_deadline();
+    if (Clock::now() >= next_check_) end_slice();
     answered.addBranch()
         .then([this] { waiting_ = false; })
         .exclusiveJoin(connection_.port_.getTimer().atTime(kj_time_in(next_check_ - Clock::now())))
@@ -115,6 +164,12 @@ bool Connection::Turn::pause(Clock::duration length) {
   return true;
 }
 
+void Connection::Turn::end_slice() {
+  check_deadline();
+  if (watcher_ != nullptr) watcher_->look(connection_, deadline_);
+  next_check_ = Clock::now() + deadline_.slice();
+}
+
 void Connection::Turn::check_deadline() {
   if (deadline_.passed()) {
     throw NoAnswer(ErrorKind::timeout,
@@ -125,8 +180,8 @@ void Connection::Turn::check_deadline() {
   // This may run a signal handler that calls the store, and a thread can be in one loop only.
   scope_.reset();
   KJ_DEFER(scope_.emplace(connection_.loop_));
+  const ForkGuard::Lift lift;
   deadline_.check_interrupt();
-  next_check_ = Clock::now() + deadline_.slice();
 }
 
 }  // namespace embank

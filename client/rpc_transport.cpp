@@ -1,8 +1,7 @@
-#include <atomic>
 #include <mutex>
 
 #include "client/rpc_calls.h"
-#include "core/text.h"
+#include "client/watchdog.h"
 
 namespace embank {
 namespace {
@@ -11,18 +10,18 @@ namespace {
 class RpcTransport final : public UniformTransport<RpcTransport> {
  public:
   RpcTransport(std::vector<Address> addresses, Credentials credentials)
-      : addresses_(std::move(addresses)), credentials_(std::move(credentials)) {}
+      : dialer_(std::move(addresses), std::move(credentials)) {}
 
   bool shares_memory() const override { return false; }
 
   Welcome attempt(const Hello& request, const CallContext& context) {
-    // A node that accepts but does not answer must leave time for the others.
+    // A node that is not ready for calls must leave time for the others.
     try {
       CallContext share = context;
-      share.deadline = context.deadline.share(addresses_.size());
+      share.deadline = context.deadline.share(dialer_.addresses());
       return send(request, share);
     } catch (const NoAnswer& silence) {
-      if (silence.maybe_delivered()) preferred_ = (preferred_ + 1) % addresses_.size();
+      if (silence.maybe_delivered()) dialer_.pass_over();
       throw;
     }
   }
@@ -40,26 +39,24 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);
     std::optional<typename Request::Reply> reply;
     std::optional<Error> refusal;
-    {
-      Connection::Turn turn(*connection, context.deadline);
+    try {
+      Watchdog watchdog(dialer_);
+      Connection::Turn turn(*connection, context.deadline, &watchdog);
       try {
         reply = exchange(turn, request, context);
       } catch (const Error& error) {
         if (turn.left_unanswered()) throw;
         refusal = error;
       } catch (const kj::Exception& failure) {
-        throw NoAnswer(ErrorKind::unavailable,
-                       concat("lost the connection to node ", connection->node(), ": ",
-                              printable(failure.getDescription().cStr())),
-                       true);
+        throw connection->lost(failure, true);
       }
+    } catch (const DeadConnection&) {
+      // The idle ones lead to the same host, and to find each of them dead would take as long.
+      const std::lock_guard lock(mutex_);
+      idle_.clear();
+      throw;
     }
-    // The node soon closes a connection that it has turned away.
-    const bool is_turned_away =
-        refusal && !connection->has_served &&
-        (refusal->kind() == ErrorKind::unauthorized || refusal->kind() == ErrorKind::busy);
-    connection->has_served = true;
-    if (!is_turned_away) give_back(std::move(connection));
+    give_back(std::move(connection));
     if (refusal) throw_refusal(*refusal);
     return std::move(reply.value());
   }
@@ -73,20 +70,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
         if (!check_open || !connection->was_closed()) return connection;
       }
     }
-    for (std::size_t left = addresses_.size();; --left) {
-      const std::size_t index = preferred_;
-      // A host that drops packets must leave time for the others.
-      const Deadline share = deadline.share(left);
-      try {
-        return Connection::open(addresses_[index], credentials_, share);
-      } catch (const NoAnswer&) {
-        preferred_ = (index + 1) % addresses_.size();
-        if (left == 1) throw;
-      } catch (const kj::Exception& failure) {  // Such as no descriptor left for the event loop.
-        throw NoAnswer(ErrorKind::unavailable,
-                       concat("cannot connect: ", failure.getDescription().cStr()), false);
-      }
-    }
+    return dialer_.dial(deadline);
   }
 
   void give_back(std::unique_ptr<Connection> connection) {
@@ -95,9 +79,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     if (idle_.size() < kMaxIdle) idle_.push_back(std::move(connection));
   }
 
-  const std::vector<Address> addresses_;
-  const Credentials credentials_;
-  std::atomic<std::size_t> preferred_ = 0;
+  Dialer dialer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> idle_;
 };

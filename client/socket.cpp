@@ -7,43 +7,39 @@
 #include <sys/socket.h>
 
 #include <climits>
+#include <cstring>
 #include <future>
 #include <system_error>
 #include <thread>
 
+#include "client/hedging.h"
+#include "core/fork.h"
 #include "core/text.h"
 
 namespace embank {
 namespace {
-
-using AddressList = std::shared_ptr<addrinfo>;
 
 NoAnswer unreachable(const Address& address, const std::string& why) {
   return {ErrorKind::unavailable, concat("cannot reach node ", address.to_string(), ": ", why),
           false};
 }
 
-AddressList look_up(const Address& address, int flags) {
+// Empty if only numbers are allowed, and the host is a name.
+std::vector<Endpoint> look_up(const Address& address, int flags) {
+  const ForkGuard guard;
   const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   const int problem =
       getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
-  if (problem == 0) return {found, freeaddrinfo};
-  if (flags == AI_NUMERICHOST) return nullptr;
-  throw unreachable(address, gai_strerror(problem));
-}
-
-AddressList resolve(const Address& address, const Deadline& deadline) {
-  if (AddressList numeric = look_up(address, AI_NUMERICHOST)) return numeric;
-  // getaddrinfo has no timeout, so it gets a thread that can be left behind.
-  std::packaged_task<AddressList()> task([address] { return look_up(address, 0); });
-  std::future<AddressList> result = task.get_future();
-  std::thread(std::move(task)).detach();
-  while (result.wait_for(deadline.slice()) != std::future_status::ready) {
-    if (deadline.passed()) throw unreachable(address, "the name lookup did not finish");
-    deadline.check_interrupt();
+  if (problem != 0 && flags == AI_NUMERICHOST) return {};
+  if (problem != 0) throw unreachable(address, gai_strerror(problem));
+  KJ_DEFER(freeaddrinfo(found));
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
+    Endpoint& endpoint = endpoints.emplace_back(Endpoint{address, {}, next->ai_addrlen});
+    std::memcpy(&endpoint.ip, next->ai_addr, next->ai_addrlen);
   }
-  return result.get();
+  return endpoints;
 }
 
 // Returns an errno value.
@@ -71,8 +67,9 @@ ssize_t checked(ssize_t result) {
 
 class SocketStream final : public kj::AsyncIoStream {
  public:
-  SocketStream(kj::UnixEventPort& port, int socket)
+  SocketStream(kj::UnixEventPort& port, int socket, ByteCounts& counts)
       : socket_(socket),
+        counts_(counts),
         observer_(port, socket, kj::UnixEventPort::FdObserver::OBSERVE_READ_WRITE) {}
 
   kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
@@ -106,6 +103,7 @@ class SocketStream final : public kj::AsyncIoStream {
             [=, this] { return read_from(buffer, done, least, most); });
       }
       done += static_cast<std::size_t>(count);
+      counts_.received += static_cast<std::size_t>(count);
     }
     return done;
   }
@@ -119,6 +117,7 @@ class SocketStream final : public kj::AsyncIoStream {
         return observer_.whenBecomesWritable().then([this, piece] { return write_from(piece); });
       }
       auto sent = static_cast<std::size_t>(count);
+      counts_.sent += sent;
       while (piece < unsent_.size() && sent >= unsent_[piece].iov_len) {
         sent -= unsent_[piece++].iov_len;
       }
@@ -131,26 +130,43 @@ class SocketStream final : public kj::AsyncIoStream {
   }
 
   int socket_;
+  ByteCounts& counts_;
   kj::UnixEventPort::FdObserver observer_;
   std::vector<iovec> unsent_;
 };
 
 }  // namespace
 
-kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
-  int problem = 0;
-  const AddressList candidates = resolve(address, deadline);
-  for (const addrinfo* next = candidates.get(); next != nullptr; next = next->ai_next) {
-    kj::AutoCloseFd fd(socket(next->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    problem = fd.get() >= 0 && connect(fd, next->ai_addr, next->ai_addrlen) == 0 ? 0 : errno;
-    if (problem == EINPROGRESS) problem = finish_connecting(fd, deadline);
-    if (problem != 0) continue;
-    const int on = 1;
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    stop_pacing_on_loopback(fd);
-    return fd;
+std::vector<Endpoint> resolve(const Address& address, const Deadline& deadline) {
+  if (auto numeric = look_up(address, AI_NUMERICHOST); !numeric.empty()) return numeric;
+  // getaddrinfo has no timeout, so it gets a thread that can be left behind.
+  std::packaged_task<std::vector<Endpoint>()> task([address] { return look_up(address, 0); });
+  std::future<std::vector<Endpoint>> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  while (result.wait_for(deadline.slice()) != std::future_status::ready) {
+    if (deadline.passed()) throw unreachable(address, "the name lookup did not finish");
+    deadline.check_interrupt();
   }
-  throw unreachable(address, std::generic_category().message(problem));
+  return result.get();
+}
+
+kj::AutoCloseFd connect_to(const Endpoint& endpoint, const Deadline& deadline) {
+  const auto* const ip = reinterpret_cast<const sockaddr*>(&endpoint.ip);
+  kj::AutoCloseFd fd(socket(ip->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  int problem = fd.get() >= 0 && connect(fd, ip, endpoint.ip_size) == 0 ? 0 : errno;
+  if (problem == EINPROGRESS) problem = finish_connecting(fd, deadline);
+  if (problem != 0) throw unreachable(endpoint.address, std::generic_category().message(problem));
+  const int on = 1;
+  setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  stop_pacing_on_loopback(fd);
+  return fd;
+}
+
+kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
+  const std::vector<Endpoint> endpoints = resolve(address, deadline);
+  return first_to_answer(
+      endpoints.size(), deadline, kPatienceForEndpoint,
+      [&](std::size_t i, const Deadline& own) { return connect_to(endpoints[i], own); });
 }
 
 void stop_pacing_on_loopback(int socket) {
@@ -172,8 +188,8 @@ int connect_briefly(const Address& address) {
   return connect_to(address, Deadline(std::chrono::seconds(1))).release();
 }
 
-kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket) {
-  return kj::heap<SocketStream>(port, socket);
+kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket, ByteCounts& counts) {
+  return kj::heap<SocketStream>(port, socket, counts);
 }
 
 }  // namespace embank

@@ -6,6 +6,7 @@
 #include <openssl/x509v3.h>
 
 #include "client/tls_setup.h"
+#include "core/fork.h"
 #include "core/text.h"
 
 namespace embank {
@@ -34,6 +35,7 @@ int verify_name_or_address(X509_STORE_CTX* check, void*) {
 }  // namespace
 
 Tls::Tls(Role role, const TlsFiles& files) {
+  const ForkGuard guard;
   kj::TlsContext::Options options;
   options.useSystemTrustStore = false;
   options.verifyClients = role == Role::peer;
@@ -50,7 +52,10 @@ Tls::Tls(Role role, const TlsFiles& files) {
   SSL_CTX_set_purpose(context, X509_PURPOSE_SSL_SERVER);
 }
 
-Tls::~Tls() = default;
+Tls::~Tls() {
+  const ForkGuard guard;
+  context_ = nullptr;
+}
 
 kj::Promise<Tls::Stream> Tls::accept(Stream socket) const {
   return kj::evalNow([&] { return context_->wrapServer(kj::mv(socket)); });

@@ -102,7 +102,7 @@ typename Request::Reply call_until_answered(Transport& transport, const Request&
 // To a node that is alone, or to a whole cluster, of which these are any nodes.
 std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials);
 
-// Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that accepts.
+// Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that answers.
 std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
                                               Credentials credentials);
 

@@ -63,6 +63,8 @@ struct StoreSettings {
   TrainingSettings training;
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
   std::uint64_t max_tables = 16384;
+  // For the parts that wait for a commit on a node of a cluster. It is max_bytes_in_flight.
+  std::uint64_t max_staged_bytes = std::uint64_t{1} << 30;
   std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
   StorageSettings storage;
   std::vector<TableSpec> tables;   // To create at start.

@@ -5,13 +5,11 @@
 
 #include <utility>
 
+#include "core/hash.h"
 #include "core/text.h"
 
 namespace embank {
 namespace {
-
-// So that the number of calls is bounded too.
-constexpr std::uint64_t kLeastCharge = std::uint64_t{32} << 10;
 
 // For the replies that nobody is charged for. Each has a first segment of that size.
 constexpr std::size_t kMostUnsentReplies = 4096;
@@ -25,27 +23,66 @@ constexpr std::uint64_t kMostWorkInARow = 128;
 
 constexpr std::uint32_t kChecksUntilStalled = 3;
 
+// All zeros if the system does not tell.
+tcp_info tcp_info_of(kj::AsyncIoStream& socket) {
+  tcp_info info{};
+  kj::uint size = sizeof info;
+  kj::runCatchingExceptions([&] { socket.getsockopt(IPPROTO_TCP, TCP_INFO, &info, &size); });
+  return info;
+}
+
 }  // namespace
 
-ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
+Error tls_required() {
+  return {ErrorKind::unauthorized, "the node speaks TLS: give the client a ca_file"};
+}
+
+ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons, bool speaks_tls,
                        std::optional<Error> refusal)
     : socket_(kj::mv(socket)),
       commons_(commons),
       who_(remote_address(*socket_)),
+      id_(random_bits()),
+      speaks_tls_(speaks_tls),
       refusal_(std::move(refusal)),
       rights_(refusal_ ? Rights::none : commons.tokens.rights_of("")),
       account_(std::make_shared<Account>(commons)),
       messages_(*socket_, this),
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
-      keeping_(*this) {}
+      keeping_(*this) {
+  commons_.links[id_] = this;
+}
 
 ClientLink::~ClientLink() noexcept(false) {
+  commons_.links.erase(id_);
   account_->give_back(account_->own, incoming_ + backlog_);
 }
 
+const Challenge& ClientLink::challenge() {
+  if (!challenge_) challenge_ = draw_challenge();
+  return *challenge_;
+}
+
 void ClientLink::log_in(std::string_view token) {
+  grant(commons_.tokens.rights_of(token));
+}
+
+void ClientLink::prove(std::span<const unsigned char> proof, bool client_speaks_tls) {
+  const Tokens& tokens = commons_.tokens;
+  const auto proves = [&](const std::string& token) {
+    return is_same_proof(proof, make_proof(token, client_role(client_speaks_tls), challenge()));
+  };
+  if (tokens.write.empty()) return grant(Rights::write);
+  if (proof.empty()) return;
+  // A node without a certificate may stand behind a proxy that has one, so it takes either kind.
+  if (speaks_tls_ && !client_speaks_tls && !refusal_) refusal_ = tls_required();
+  if (proves(tokens.write)) return grant(Rights::write);
+  grant(!tokens.read.empty() && proves(tokens.read) ? Rights::read : Rights::none);
+}
+
+void ClientLink::grant(Rights rights) {
+  rights_ = refusal_ ? Rights::none : rights;
   if (refusal_) return;
-  rights_ = commons_.tokens.rights_of(token);
   if (rights_ != Rights::none) last_call_ = commons_.timer.now();
   if (rights_ == Rights::none)
     refusal_ = Error(ErrorKind::unauthorized, "the node does not know this token");
@@ -94,11 +131,26 @@ void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
   FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
   // The message itself has been let in already.
   if (account_->held() - incoming_ + bytes <= FlightBudget::kAllowance || share.may_grow()) return;
-  const std::string text =
-      concat("calls in progress hold ", format_bytes(share.budget().used()),
-             ", and max_bytes_in_flight is ", format_bytes(share.budget().limit()));
-  commons_.note(Traffic::busy, concat("asked ", who_, " to try again: ", text));
-  throw Error(ErrorKind::busy, "the node is busy: " + text);
+  refuse_as_busy(concat("calls in progress hold ", format_bytes(share.budget().used()),
+                        ", and max_bytes_in_flight is ", format_bytes(share.budget().limit())));
+}
+
+void ClientLink::check_orphans(bool is_relayed) {
+  const FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
+  if (!budget.is_full_of_orphans()) return;
+  refuse_as_busy(
+      concat("it still works on calls whose clients have left, and max_bytes_in_flight is ",
+             format_bytes(budget.limit())));
+}
+
+void ClientLink::refuse_as_busy(const std::string& why) {
+  commons_.note(Traffic::busy, concat("asked ", who_, " to try again: ", why));
+  throw Error(ErrorKind::busy, "the node is busy: " + why);
+}
+
+// The stream counts only in large steps, and not every system has the kernel's count.
+std::uint64_t ClientLink::bytes_received() {
+  return messages_.bytes_read() + tcp_info_of(*socket_).tcpi_bytes_received;
 }
 
 void ClientLink::resize(std::uint64_t& share, std::uint64_t bytes) {
@@ -206,11 +258,9 @@ ClientLink::Health ClientLink::check_health() {
     return {};
   }
   constexpr std::uint8_t kEstablished = 1;
-  tcp_info info{};
-  kj::uint size = sizeof info;
-  kj::runCatchingExceptions([&] { socket_->getsockopt(IPPROTO_TCP, TCP_INFO, &info, &size); });
+  const tcp_info info = tcp_info_of(*socket_);
   // A socket that is not being read would not tell. One that is may still have calls to read.
-  const bool is_read = !awaits_budget_ && !account_->is_overdrawn() && !has_unsent_replies();
+  const bool is_read = !is_held_back() && !has_unsent_replies();
   if (info.tcpi_state > kEstablished && !is_read) return {.is_gone = true};
 
   const std::uint64_t to_free = account_->held() - account_->in_changes;

@@ -2,6 +2,7 @@
 
 #include <capnp/rpc-twoparty.h>
 
+#include "client/token_proof.h"
 #include "core/requests.h"
 #include "node/commons.h"
 #include "node/open_questions.h"
@@ -15,9 +16,11 @@ namespace embank {
 class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet::ErrorHandler {
  public:
   static constexpr std::uint64_t kBudget = std::uint64_t{64} << 20;
+  // What any call counts as, so that the number of calls is bounded too.
+  static constexpr std::uint64_t kLeastCharge = std::uint64_t{32} << 10;
 
   // With a `refusal`, that is the answer to every call.
-  ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons,
+  ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons, bool speaks_tls,
              std::optional<Error> refusal = {});
   ~ClientLink() noexcept(false) override;
 
@@ -26,8 +29,17 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   Commons& commons() const { return commons_; }
   const std::string& who() const { return who_; }
 
-  // A wrong token takes all rights away, for good.
+  // A random number that names it in Commons::links.
+  std::uint64_t id() const { return id_; }
+
+  // What `prove` must answer. It is the same throughout the connection.
+  const Challenge& challenge();
+
+  // A wrong token or proof takes all rights away, for good.
   void log_in(std::string_view token);
+  void prove(std::span<const unsigned char> proof, bool client_speaks_tls);
+  // Then no token helps.
+  bool is_refused() const { return refusal_.has_value(); }
   Rights rights() const { return rights_; }
   // Why it has no rights.
   Error refusal() const;
@@ -44,6 +56,14 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
 
   // Throws `busy` unless there is room for that much more.
   void check_room(std::uint64_t bytes, bool is_relayed);
+
+  // Throws `busy` while calls whose callers have gone fill the node's budget.
+  void check_orphans(bool is_relayed);
+
+  // Whether the node has chosen not to read from it for now.
+  bool is_held_back() const { return awaits_budget_ || account_->is_overdrawn(); }
+  // A number that grows with each byte that arrives.
+  std::uint64_t bytes_received();
 
   std::size_t last_message_bytes() const { return last_message_bytes_; }
 
@@ -91,6 +111,8 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   void after_failure(const kj::Exception& failure) override;
   void taskFailed(kj::Exception&&) override {}
 
+  void grant(Rights rights);
+  [[noreturn]] void refuse_as_busy(const std::string& why);
   kj::Promise<void> when_within_budget();
   kj::Promise<void> when_budget_changes();
   bool is_clogged();
@@ -100,6 +122,9 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   kj::Own<kj::AsyncIoStream> socket_;
   Commons& commons_;
   const std::string who_;
+  const std::uint64_t id_;
+  const bool speaks_tls_;
+  std::optional<Challenge> challenge_;
   std::optional<Error> refusal_;
   Rights rights_;
   std::shared_ptr<Account> account_;
@@ -118,5 +143,8 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   capnp::TwoPartyVatNetwork network_;
   kj::TaskSet keeping_;
 };
+
+// For a client that speaks no TLS to a node that has a certificate.
+Error tls_required();
 
 }  // namespace embank

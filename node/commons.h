@@ -2,6 +2,8 @@
 
 #include <kj/timer.h>
 
+#include <unordered_map>
+
 #include "core/access.h"
 #include "node/flight_budget.h"
 #include "node/front_loop.h"
@@ -9,6 +11,8 @@
 #include "node/traffic.h"
 
 namespace embank {
+
+class ClientLink;
 
 // What all connections of a node share. It must outlive their calls.
 struct Commons {
@@ -35,6 +39,8 @@ struct Commons {
   std::function<void(const std::string&)> inform;
   FrontLoop loop;
   std::uint64_t version = 0;  // Of the latest reply.
+  bool is_stopping = false;
+  std::unordered_map<std::uint64_t, ClientLink*> links;  // By their ids.
   FlightBudget budget;
   // A call that the node routes comes back to it in parts, which must not wait for that same call.
   FlightBudget relay_budget;

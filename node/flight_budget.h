@@ -2,7 +2,9 @@
 
 #include <kj/async.h>
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -59,6 +61,28 @@ class FlightBudget {
     return std::exchange(was_short_, false) || !waiters_.empty();
   }
 
+  // An orphan is a call whose caller has gone while the store still holds it, as in the queue of a
+  // slow disk. It counts until it is done, or a client could pile them up by connecting again.
+  void add_orphan(std::shared_ptr<const std::atomic<bool>> is_done, std::uint64_t bytes) {
+    orphans_.push_back({std::move(is_done), bytes});
+    orphaned_ += bytes;
+    used_ += bytes;
+  }
+
+  // Call it about twice a second.
+  void release_finished_orphans() {
+    const auto release = [this](const Orphan& orphan) {
+      if (!*orphan.is_done) return false;
+      orphaned_ -= orphan.bytes;
+      used_ -= orphan.bytes;
+      return true;
+    };
+    if (std::erase_if(orphans_, release) > 0) wake();
+  }
+
+  // Then no connection may go beyond the limit, and no further change is taken.
+  bool is_full_of_orphans() const { return orphaned_ >= limit_ / 2 && used_ >= limit_; }
+
   // Resolves when it is worth asking again.
   kj::Promise<void> when_changed() {
     auto pair = kj::newPromiseAndFulfiller<void>();
@@ -67,8 +91,13 @@ class FlightBudget {
   }
 
  private:
+  struct Orphan {
+    std::shared_ptr<const std::atomic<bool>> is_done;
+    std::uint64_t bytes = 0;
+  };
+
   bool admits(const Share* holder) {
-    if (used_ >= limit_ && favoured_ == nullptr) favoured_ = holder;
+    if (used_ >= limit_ && favoured_ == nullptr && !is_full_of_orphans()) favoured_ = holder;
     const bool is_admitted = used_ < limit_ || favoured_ == holder;
     was_short_ = was_short_ || !is_admitted;
     return is_admitted;
@@ -81,6 +110,8 @@ class FlightBudget {
 
   std::uint64_t limit_;
   std::uint64_t used_ = 0;
+  std::vector<Orphan> orphans_;
+  std::uint64_t orphaned_ = 0;
   const Share* favoured_ = nullptr;
   bool was_short_ = false;
   std::vector<kj::Own<kj::PromiseFulfiller<void>>> waiters_;

@@ -11,11 +11,13 @@ Rights rights_needed(std::uint16_t method) {
   static const std::vector<Rights> needed = [] {
     const capnp::InterfaceSchema store = capnp::Schema::from<schema::Store>();
     std::vector<Rights> all(store.getMethods().size(), Rights::write);
-    all[store.getMethodByName("login").getOrdinal()] = Rights::none;
+    for (const char* name : {"login", "greet", "prove"}) {
+      all[store.getMethodByName(name).getOrdinal()] = Rights::none;
+    }
     // Not readCheckpoint, which keeps a checkpoint from being pruned. The handlers of hello and
     // createTable change nothing for a reader.
     for (const char* name : {"hello", "describe", "pull", "retrieve", "contains", "scan",
-                             "pullDense", "moreDense", "checkpoints", "createTable"}) {
+                             "pullDense", "moreDense", "checkpoints", "createTable", "inspect"}) {
       all[store.getMethodByName(name).getOrdinal()] = Rights::read;
     }
     return all;

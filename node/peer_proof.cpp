@@ -1,12 +1,11 @@
 #include "node/peer_proof.h"
 
 #include <kj/debug.h>
-#include <openssl/crypto.h>
-#include <openssl/hmac.h>
-#include <openssl/rand.h>
 
-#include <array>
 #include <memory>
+#include <vector>
+
+#include "client/token_proof.h"
 
 namespace embank {
 namespace {
@@ -16,18 +15,14 @@ using Block = std::array<unsigned char, 32>;
 constexpr Block kGreeting{"embank peer link, version 1\n"};
 
 struct Exchange {
-  Block proof_of(std::string role, const std::string& token) const {
-    role.append(opening[1].begin(), opening[1].end()).append(of_lead.begin(), of_lead.end());
-    Block proof{};
-    const unsigned char* const made = HMAC(
-        EVP_sha256(), token.data(), static_cast<int>(token.size()),
-        reinterpret_cast<const unsigned char*>(role.data()), role.size(), proof.data(), nullptr);
-    KJ_ASSERT(made != nullptr);
-    return proof;
+  Block proof_of(const char* role, const std::string& token) const {
+    std::vector<unsigned char> challenges(opening[1].begin(), opening[1].end());
+    challenges.insert(challenges.end(), of_lead.begin(), of_lead.end());
+    return make_proof(token, role, challenges);
   }
 
   bool heard_proof_of(const char* role, const std::string& token) const {
-    return CRYPTO_memcmp(heard.data(), proof_of(role, token).data(), heard.size()) == 0;
+    return is_same_proof(heard, proof_of(role, token));
   }
 
   std::array<Block, 2> opening{kGreeting};  // And the member's challenge.
@@ -35,11 +30,6 @@ struct Exchange {
   Block said{};
   Block heard{};
 };
-
-void draw_challenge(Block& challenge) {
-  const int drawn = RAND_bytes(challenge.data(), static_cast<int>(challenge.size()));
-  KJ_ASSERT(drawn == 1);
-}
 
 template <class Bytes>
 kj::Promise<void> say_and_hear(kj::AsyncIoStream& stream, const Bytes& said, Block& heard) {
@@ -50,7 +40,7 @@ kj::Promise<void> say_and_hear(kj::AsyncIoStream& stream, const Bytes& said, Blo
 
 kj::Promise<bool> prove_as_member(kj::AsyncIoStream& stream, const std::string& token) {
   const auto exchange = std::make_shared<Exchange>();
-  draw_challenge(exchange->opening[1]);
+  exchange->opening[1] = draw_challenge();
   return say_and_hear(stream, exchange->opening, exchange->of_lead)
       .then([&stream, &token, exchange] {
         exchange->said = exchange->proof_of("member", token);
@@ -61,7 +51,7 @@ kj::Promise<bool> prove_as_member(kj::AsyncIoStream& stream, const std::string& 
 
 kj::Promise<bool> prove_as_lead(kj::AsyncIoStream& stream, const std::string& token) {
   const auto exchange = std::make_shared<Exchange>();
-  draw_challenge(exchange->of_lead);
+  exchange->of_lead = draw_challenge();
   return stream.read(&exchange->opening, sizeof exchange->opening)
       .then([&stream, exchange] {
         if (exchange->opening[0] != kGreeting) {

@@ -67,9 +67,10 @@ RpcFront::RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t
 }
 
 kj::Promise<void> RpcFront::accept_from(kj::ConnectionReceiver& listener) {
-  return accept_for_ever(
+  kj::Promise<void> accepting = accept_for_ever(
       listener, commons_.timer,
       [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, commons_.warn);
+  return accepting.attach(kj::defer([this] { commons_.is_stopping = true; }));
 }
 
 void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
@@ -124,11 +125,7 @@ kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStre
   kj::Promise<bool> is_tls = stream->starts_with_tls();
   return is_tls.then([=, this, stream = kj::mv(stream),
                       refusal = std::move(refusal)](bool speaks_tls) mutable {
-    if (!speaks_tls) {
-      return converse(
-          number, kj::mv(stream),
-          Error(ErrorKind::unauthorized, "the node speaks TLS: give the client a ca_file"));
-    }
+    if (!speaks_tls) return converse(number, kj::mv(stream), tls_required());
     return tls_->accept(kj::mv(stream))
         .then([=, this](Tls::Stream secured) { return converse(number, kj::mv(secured), refusal); },
               [=, this](const kj::Exception& failure) -> kj::Promise<void> {
@@ -145,7 +142,8 @@ kj::Promise<void> RpcFront::converse(std::uint64_t number, kj::Own<kj::AsyncIoSt
                                      std::optional<Error> refusal) {
   const auto guest = guests_.find(number);
   if (guest == guests_.end()) return kj::READY_NOW;
-  auto link = std::make_shared<ClientLink>(kj::mv(socket), commons_, std::move(refusal));
+  auto link =
+      std::make_shared<ClientLink>(kj::mv(socket), commons_, tls_ != nullptr, std::move(refusal));
   auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
   guest->second.link = link.get();
   auto forget = kj::defer([this, number] { drop(number); });
@@ -186,6 +184,8 @@ kj::Promise<void> RpcFront::watch() {
     }
   }
   drop_some(std::move(stalled));
+  commons_.budget.release_finished_orphans();
+  commons_.relay_budget.release_finished_orphans();
   return commons_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
 }
 

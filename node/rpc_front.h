@@ -16,7 +16,7 @@ class RpcFront final : private kj::TaskSet::ErrorHandler {
   // `tls` may be null.
   RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections);
 
-  // Never ends by itself.
+  // Never ends by itself. Drop the promise when the node begins to stop.
   kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
 
  private:

@@ -15,9 +15,10 @@ namespace embank {
 namespace {
 
 // Submits a call, and resolves on this thread when it is done. Dropping the promise abandons it.
+// `visit` is null for a call that holds no memory.
 template <class Submit>
 kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& state,
-                           Submit submit) {
+                           const std::shared_ptr<Visit>& visit, Submit submit) {
   struct Handover {
     std::mutex mutex;
     std::atomic<bool> done = false;
@@ -36,8 +37,10 @@ kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& s
   if (handover->done) return kj::READY_NOW;
   auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
   handover->waiter = kj::mv(pair.fulfiller);
-  return pair.promise.attach(kj::defer([&backend, state, handover] {
-    if (!handover->done) backend.abandon(*state);
+  return pair.promise.attach(kj::defer([&backend, state, visit, handover] {
+    if (handover->done) return;
+    backend.abandon(*state);
+    if (visit) visit->orphan({handover, &handover->done});
   }));
 }
 
@@ -46,6 +49,15 @@ void check_fit(const Read& read, const ReadReply& reply) {
     check_sendable(read.parts[i].table.name, "row", read.parts[i].ids, reply.parts.at(i).rows.rows,
                    read.sent_as);
   }
+}
+
+// Whether its client does its own routing, as the client library does.
+template <class Request>
+bool is_of_library(const Call<Request>& call) {
+  if constexpr (std::is_same_v<Request, Hello>) {
+    if (call.request.layout_only) return true;
+  }
+  return call.seat.nodes != 0;
 }
 
 // A table that is named many times would make a small request a huge reply.
@@ -87,11 +99,37 @@ class RpcService final : public schema::Store::Server {
 
  protected:
   kj::Promise<void> login(LoginContext context) override {
+    link()->log_in(wire::read(context.getParams().getToken()));
+    return tell_rights(context.getResults());
+  }
+
+  kj::Promise<void> greet(GreetContext context) override {
     const std::shared_ptr<ClientLink> client = link();
-    client->log_in(wire::read(context.getParams().getToken()));
-    if (client->rights() == Rights::none)
-      refuse(context.getResults().initStatus(), client->refusal());
-    context.getResults().setReadOnly(is_reader());
+    auto results = context.getResults();
+    if (client->is_refused()) {
+      refuse(results.initStatus(), client->refusal());
+      return kj::READY_NOW;
+    }
+    results.setConnection(client->id());
+    if (!commons_.tokens.write.empty()) {
+      results.setChallenge({client->challenge().data(), client->challenge().size()});
+    }
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> prove(ProveContext context) override {
+    const capnp::Data::Reader proof = context.getParams().getProof();
+    link()->prove({proof.begin(), proof.size()}, context.getParams().getTls());
+    return tell_rights(context.getResults());
+  }
+
+  kj::Promise<void> inspect(InspectContext context) override {
+    const auto found = commons_.links.find(context.getParams().getConnection());
+    auto results = context.getResults();
+    if (found == commons_.links.end()) return kj::READY_NOW;
+    results.setOpen(true);
+    results.setBytesReceived(found->second->bytes_received());
+    results.setHeldBack(found->second->is_held_back());
     return kj::READY_NOW;
   }
 
@@ -325,6 +363,13 @@ class RpcService final : public schema::Store::Server {
 
   bool is_reader() const { return link()->rights() == Rights::read; }
 
+  template <class Results>
+  kj::Promise<void> tell_rights(Results results) const {
+    if (link()->rights() == Rights::none) refuse(results.initStatus(), link()->refusal());
+    results.setReadOnly(is_reader());
+    return kj::READY_NOW;
+  }
+
   void refuse(schema::Status::Builder status, const Error& refusal) const {
     const std::shared_ptr<ClientLink> client = link();
     wire::write(status, {}, refusal);
@@ -373,8 +418,7 @@ class RpcService final : public schema::Store::Server {
     } catch (const Error& error) {
       malformed = error;
     }
-    bool is_relayed = relay_ != nullptr && call->seat.nodes == 0;
-    if constexpr (std::is_same_v<Request, Hello>) is_relayed &= !call->request.layout_only;
+    const bool is_relayed = relay_ != nullptr && !is_of_library(*call);
     const auto visit =
         std::make_shared<Visit>(commons_, call->request, start, message_bytes_, is_relayed);
     if (malformed) return turn_away(context, *visit, *malformed);
@@ -408,7 +452,7 @@ class RpcService final : public schema::Store::Server {
     wait->seat = like.seat;
     wait->deadline = like.deadline;
     wait->request.min_version = version;
-    return run_call(backend_, wait, [&] { backend_.submit(wait); });
+    return run_call(backend_, wait, nullptr, [&] { backend_.submit(wait); });
   }
 
   template <class Context, class Request, class Encode>
@@ -425,30 +469,36 @@ class RpcService final : public schema::Store::Server {
       }
       backend_.submit(call);
     };
-    return run_call(backend_, call, submit).then([this, context, call, encode, visit]() mutable {
-      // The default is a first segment of 8 KiB, which is zeroed.
-      constexpr capnp::MessageSize kOutcomeSize{32, 0};
-      auto results =
-          std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize) : context.getResults();
-      const std::optional<Error> error = this->final_error(*call);
-      wire::write(results.initStatus(), call->reply.stamp, error);
-      if (!error) commons_.version = call->reply.stamp.version;
-      if constexpr (std::is_same_v<Request, Read>) {
-        if (!error) encode(results, call->reply, call->request.sent_as);
-      } else {
-        if (!error) encode(results, call->reply);
-      }
-      if constexpr (std::is_same_v<Request, Change>) {
-        visit->end(*link(), error, call->reply);
-      } else {
-        visit->end(*link(), error);
-      }
-    });
+    return run_call(backend_, call, visit, submit)
+        .then([this, context, call, encode, visit]() mutable {
+          // The default is a first segment of 8 KiB, which is zeroed.
+          constexpr capnp::MessageSize kOutcomeSize{32, 0};
+          auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
+                                                         : context.getResults();
+          const std::optional<Error> error = this->final_error(*call);
+          wire::write(results.initStatus(), call->reply.stamp, error);
+          if (!error) commons_.version = call->reply.stamp.version;
+          if constexpr (std::is_same_v<Request, Read>) {
+            if (!error) encode(results, call->reply, call->request.sent_as);
+          } else {
+            if (!error) encode(results, call->reply);
+          }
+          if constexpr (std::is_same_v<Request, Change>) {
+            visit->end(*link(), error, call->reply);
+          } else {
+            visit->end(*link(), error);
+          }
+        });
   }
 
   template <class Request>
   std::optional<Error> final_error(const Call<Request>& call) {
     std::optional<Error> error = call.error();
+    // The client library sends a call again after `busy`, and so waits for the node to come back.
+    if (commons_.is_stopping && error && error->kind() == ErrorKind::unavailable &&
+        is_of_library(call)) {
+      error = Error(ErrorKind::busy, error->what());
+    }
     if constexpr (std::is_same_v<Request, Read>) {
       if (!error) error = failure_of([&] { check_fit(call.request, call.reply); });
       if (error) split_read_ = nullptr;  // No more of it will come.

@@ -7,12 +7,19 @@ namespace embank {
 void Visit::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
   const bool joins_round =
       has_rounds && change.kind == ChangeKind::push && change.portion != Portion::part;
+  link.check_orphans(is_relayed_);
   // Its message has waited for room, but not in the relay's budget.
   if (is_relayed_ && !joins_round) link.check_room(bytes_, true);
   charge_ = link.charge(bytes_, joins_round ? ClientLink::Use::round : ClientLink::Use::change,
                         is_relayed_);
   if (change.kind == ChangeKind::create_table) deed_ = "created table " + quote(change.spec.name);
   if (change.kind == ChangeKind::drop_table) deed_ = "dropped table " + quote(change.spec.name);
+}
+
+void Visit::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {
+  FlightBudget& budget = is_relayed_ ? commons_.relay_budget : commons_.budget;
+  budget.add_orphan(std::move(is_done),
+                    std::max({bytes_, message_bytes_, ClientLink::kLeastCharge}));
 }
 
 void Visit::count(const std::optional<Error>& error) {

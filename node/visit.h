@@ -44,6 +44,9 @@ class Visit {
     }
   }
 
+  // The caller has gone, and the store holds the call until `is_done`.
+  void orphan(std::shared_ptr<const std::atomic<bool>> is_done);
+
   void end(ClientLink& link, const std::optional<Error>& error);
   void end(ClientLink& link, const std::optional<Error>& error, const Outcome& outcome);
 

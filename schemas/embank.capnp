@@ -3,9 +3,10 @@
 #
 # Connect with two-party Cap'n Proto RPC over TCP. The bootstrap capability is a `Store`.
 #
-# Access. If the node has a token, call `login` first, within ten seconds; other calls may follow it
-# at once. Until then every call gets `unauthorized`, and a message over 8 KiB closes the connection.
-# If the node has a certificate, speak TLS.
+# Access. If the node has a token, show within ten seconds that you have it: by `greet` and `prove`,
+# which keep it secret, or by `login`, which sends it. Other calls may follow at once. Until then
+# they get `unauthorized`, and a message over 8 KiB closes the connection. If the node has a
+# certificate, speak TLS.
 #
 # Numbers. Ids and matrices travel as `Data`: little-endian, row-major, with no padding. An id is an
 # int64, and any value is valid. Every other number is a float32, whatever dtype a table stores,
@@ -162,8 +163,24 @@ interface Store {
   login @24 (token :Text) -> (status :Status, readOnly :Bool);
   # Holds for this connection. White space round the token is ignored, and a node that has no token
   # takes any. After a wrong one the connection is of no more use. The read-only token allows hello,
-  # describe, pull, retrieve, contains, scan, pullDense, moreDense and checkpoints, and createTable
-  # for a table that exists.
+  # describe, pull, retrieve, contains, scan, pullDense, moreDense, checkpoints and inspect, and
+  # createTable for a table that exists.
+
+  greet @25 () -> (status :Status, connection :UInt64, challenge :Data);
+  # Needs no token. `connection` names this connection, for `inspect`. `challenge` is for `prove`:
+  # 32 random bytes that hold for this connection alone, or none if the node has no token.
+
+  prove @26 (proof :Data, tls :Bool) -> (status :Status, readOnly :Bool);
+  # Does what `login` does, without sending the token. `tls` says whether the client speaks TLS, and
+  # a node with a certificate refuses one that does not. `proof` is the HMAC-SHA256, keyed by the
+  # token, of the text "client tls" or else "client tcp", followed by the challenge.
+
+  inspect @27 (connection :UInt64)
+      -> (status :Status, open :Bool, bytesReceived :UInt64, heldBack :Bool);
+  # How a connection looks from the node's end. It is answered at once, so it serves as a ping. If a
+  # ping gets no answer, ask on a new connection: the old one is dead if it is not `open`, or if
+  # `bytesReceived` stands still although it is not `heldBack` by the rules of flow. Only changes of
+  # that number have a meaning.
 }
 
 enum JobState {
@@ -258,7 +275,12 @@ struct Routing {
   #
   # A change takes two steps. Send each owner its `part`, and get a ticket. Then send the lead the
   # `outline`, with the tickets. Both have the same `ChangeId`, and name the same tables, with their
-  # ids, in the same order. A part that is not committed is freed after ten seconds or more.
+  # ids, in the same order.
+  #
+  # A part that is not committed is freed after ten seconds or more. To renew that lease, send its
+  # node a push that is an empty `part` with the ticket. That gives `outdated` if the part is gone,
+  # and `outOfCapacity` if it is renewed but other parts wait for its room. Give it back then, if
+  # you wait for an earlier node or for one that is down, and send it again afterwards.
 
   node @0 :UInt32;
   nodes @1 :UInt32;
@@ -326,8 +348,8 @@ enum ErrorKind {
   corruptCheckpoint @9;  # Use another checkpoint.
   outcomeUnknown @10;    # The log or the way to the lead failed. Retry the change, or `resolve` it.
   outdated @11;          # Only with `Routing`: check the context and layout with the lead, and retry.
-  unauthorized @12;      # Call `login` with the right token, on a new connection.
-  busy @13;              # A limit of the node was reached, and the call was not begun. Send it again.
+  unauthorized @12;      # Show the right token, on a new connection.
+  busy @13;              # The node is at a limit, or is stopping, and did nothing. Send it again.
 }
 
 struct Settings {

@@ -71,8 +71,7 @@ void Replica::shut_down() {
 
 bool Replica::try_to_finish(const Pending& pending) {
   CallState& state = state_of(pending.call);
-  const bool is_routed = state.seat.nodes != 0;
-  if (is_routed && !state.seat.is_alone()) {
+  if (state.seat.nodes != 0 && !state.seat.is_alone()) {
     state.finish_part(Error(ErrorKind::outdated, "this node is a follower, and in no cluster"));
     return true;
   }
@@ -81,9 +80,7 @@ bool Replica::try_to_finish(const Pending& pending) {
   const Offer& offer = is_of_previous ? previous_ : current_;
   if (std::optional<Error> reason = reason_to_wait(pending, offer.version.get())) {
     if (shutting_down_) {
-      // With `outdated`, the client library sends the call again, here or to another address.
-      reason = Error(is_routed ? ErrorKind::outdated : ErrorKind::unavailable,
-                     "the follower is shutting down");
+      reason = Error(ErrorKind::unavailable, "the follower is shutting down");
     } else if (Clock::now() < state.deadline && !state.abandoned()) {
       return false;
     }

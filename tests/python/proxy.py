@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 import threading
+import time
 
 
 def endpoint(address):
@@ -28,6 +29,8 @@ class Proxy:
         self.cuts = 0
         self.down = False
         self.carried = 0  # Bytes, in both directions.
+        self.heard = None  # If it is a bytearray, all that clients send is added to it.
+        self.rate = None  # Bytes a second, for each direction of each connection.
         self._target = endpoint(target)
         self._lock = threading.Lock()
         self._fault = None
@@ -39,6 +42,7 @@ class Proxy:
         self.heal()
         self._connections = []  # Pairs of sockets: to the client, and to the node.
         self._abandoned = set()
+        self._vanished = set()
         self._threads = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -81,6 +85,16 @@ class Proxy:
             for client, node in self._connections:
                 self._abandoned.add(node)
                 hang_up(client)
+
+    def vanish(self):
+        """The open connections swallow their bytes from now on, and neither end is told."""
+        with self._lock:
+            self._vanished.update(*self._connections)
+
+    def clients(self):
+        """The sockets of the connections that are open."""
+        with self._lock:
+            return [client for client, _ in self._connections]
 
     def heal(self):
         self.down = False
@@ -147,6 +161,10 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 20):
                 self._flowing[direction].wait()
+                if source in self._vanished:
+                    continue
+                if self.heard is not None and direction == "request":
+                    self.heard += data
                 if self._held and self._held[0] is source:
                     self._answered.set()
                     continue
@@ -157,11 +175,20 @@ class Proxy:
                 passed = self._cut_point(direction, len(data))
                 with self._lock:
                     self.carried += len(data[:passed])
-                sink.sendall(data[:passed])
+                self._send(sink, data[:passed])
                 if passed is not None:
                     break
         self._flowing[direction].wait()
-        hang_up(*{source, sink} - self._abandoned)
+        if source not in self._vanished:
+            hang_up(*{source, sink} - self._abandoned)
+
+    def _send(self, sink, data):
+        if self.rate is None:
+            return sink.sendall(data)
+        step = self.rate // 20
+        for first in range(0, len(data), step):
+            sink.sendall(piece := data[first : first + step])
+            time.sleep(len(piece) / self.rate)
 
     @staticmethod
     def _read_until_quiet(source):

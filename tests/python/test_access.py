@@ -1,13 +1,15 @@
 """Who may make which call on the client port."""
 
+import hmac
 import os
-import pickle
+import ssl
 import time
 from types import SimpleNamespace
 
 import pytest
 
 import embank
+from certificates import Authority
 from checks import SLACK, exact_table, ones, state
 from data_directory import eventually, settings
 from guards import READ_TOKEN, TOKEN, WRONG_TOKEN, assert_no_token_in, with_tokens
@@ -26,6 +28,7 @@ READS = {
     "pullDense": {},
     "moreDense": {},
     "checkpoints": {},
+    "inspect": {},
 }
 
 
@@ -81,7 +84,7 @@ def has_content(value):
 
 def test_every_method_with_every_token(guarded, raw):
     writes = changes(guarded.checkpoint)
-    assert sorted([*READS, *writes, "login"]) == sorted(methods())
+    assert sorted([*READS, *writes, "login", "greet", "prove"]) == sorted(methods())
     before = state(guarded.store), guarded.store.version, len(guarded.store.checkpoints())
 
     for token in None, "", WRONG_TOKEN, TOKEN[:-1], TOKEN + TOKEN, READ_TOKEN:
@@ -186,11 +189,73 @@ def test_the_command_takes_a_token(node, tmp_path):
     )
 
 
-def test_a_copy_of_a_store_has_its_token_and_does_not_show_it(node, connect):
-    store = connect(node, token=TOKEN)
-    with pickle.loads(pickle.dumps(store)) as copy:
-        assert exact_table(copy).push([1], ones(1, 2)) == 2
-    assert_no_token_in(f"{store!r} {store.table('t')!r} {store.status()} {vars(store._handle)}")
+def test_no_client_of_ours_sends_its_token(tmp_path, monkeypatch, new_cluster, connect, raw):
+    monkeypatch.setenv("EMBANK_TOKEN", TOKEN)
+    cluster = new_cluster(2, with_tokens(tmp_path), start=False, durable=True, proxies=True)
+    for proxy in cluster.proxies():
+        proxy.heard = bytearray()
+    cluster.start()
+    exact_table(connect(cluster)).push(range(100), ones(100, 2))
+    with pytest.raises(embank.UnauthorizedError):
+        connect(cluster, token=WRONG_TOKEN)
+    for command in "status", "checkpoint":
+        assert run_embank(command, cluster.address).returncode == 0
+    # The node that routes for a stock client is itself a client of the others.
+    stock = raw(SimpleNamespace(address=cluster["b"].keys["listen"]))
+    assert stock.error("login", token=READ_TOKEN) == "none"
+    assert stock.error("pull", tables=[part(range(100))]) == "none"
+    for proxy in cluster.proxies():
+        assert proxy.heard
+        assert_no_token_in(proxy.heard.decode("latin-1"))
+
+
+def proof(token, challenge, role=b"client tcp"):
+    return hmac.digest(token.encode(), role + challenge, "sha256")
+
+
+@pytest.mark.parametrize("token", [TOKEN, READ_TOKEN])
+def test_a_proof_holds_for_its_own_connection_alone(node, raw, token):
+    first, second, ungreeted = raw(node), raw(node), raw(node)
+    challenge, its_own = (client.call("greet")["challenge"] for client in (first, second))
+    assert first.error("hello") == "unauthorized"
+    reply = first.call("prove", proof=proof(token, challenge))
+    assert (reply["status"]["error"], reply["readOnly"]) == ("none", token == READ_TOKEN)
+    assert first.error("hello") == "none"
+    for client in second, ungreeted:
+        assert client.error("prove", proof=proof(token, challenge)) == "unauthorized"
+    assert second.error("prove", proof=proof(token, its_own)) == "unauthorized"
+    assert second.error("hello") == "unauthorized"
+
+
+def test_an_empty_token_or_proof_proves_nothing(tmp_path, serve, raw):
+    (path := tmp_path / "secret").write_text(TOKEN)
+    node = serve(flags=["--token-file", path])  # It has no read-only token.
+    for make in lambda challenge: proof("", challenge), lambda _: b"", lambda _: bytes(32):
+        client = raw(node)
+        assert (
+            client.error("prove", proof=make(client.call("greet")["challenge"])) == "unauthorized"
+        )
+        assert client.error("hello") == "unauthorized"
+
+
+def test_a_client_without_a_ca_file_gives_nothing_away(tmp_path, serve, proxy_for, connect, raw):
+    authority = Authority(tmp_path)
+    node = serve(with_tokens(tmp_path) + settings(tls=authority.issue()))
+    proxy = proxy_for(node)
+    proxy.heard = bytearray()
+    with pytest.raises(embank.UnauthorizedError, match="ca_file"):
+        connect(proxy, token=TOKEN)
+    assert_no_token_in(proxy.heard.decode("latin-1"))
+    # Nor is the proof of such a client of use to whoever passes it on within TLS.
+    trust = ssl.create_default_context(cafile=authority.ca_file)
+    for role, claim, error in [
+        (b"client tcp", False, "unauthorized"),
+        (b"client tcp", True, "unauthorized"),
+        (b"client tls", True, "none"),
+    ]:
+        client = raw(node, trust)
+        made = proof(TOKEN, client.call("greet")["challenge"], role)
+        assert client.error("prove", proof=made, tls=claim) == error
 
 
 def test_a_new_token_locks_out_the_clients_of_the_old(tmp_path, serve, connect):
