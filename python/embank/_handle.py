@@ -1,31 +1,16 @@
 """Keeps a store's native client right across forks and pickling."""
 
-import contextlib
-import contextvars
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from embank import _native
 from embank._checkpoint_futures import CheckpointWatcher
 from embank._futures import PushWatcher
+from embank._remote import Remote as Remote  # Models that were saved earlier name it here.
 from embank.errors import Error, InvalidArgumentError
-
-_pickles_tokens = contextvars.ContextVar("pickles_tokens", default=True)
-
-
-@contextlib.contextmanager
-def without_tokens() -> Iterator[None]:
-    """Stores that are pickled in this block take the token from the environment when they wake."""
-    before = _pickles_tokens.set(False)
-    try:
-        yield
-    finally:
-        _pickles_tokens.reset(before)
 
 
 class Source(Protocol):
@@ -34,32 +19,9 @@ class Source(Protocol):
     def connect(self) -> _native.Client: ...
 
 
-@dataclass(frozen=True)
-class Remote:
-    """The source of a connected store."""
-
-    addresses: tuple[str, ...]
-    rank: int | None
-    timeout: float
-    wire_dtype: str = "float32"
-    token: str | None = field(default=None, repr=False)
-    ca_file: str | None = None
-
-    def connect(self) -> _native.Client:
-        return _native.connect(
-            self.addresses, self.rank, self.timeout, self.wire_dtype, self.token, self.ca_file
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if _pickles_tokens.get() else vars(self) | {"token": None}
-
-    def __str__(self) -> str:
-        return "at " + ", ".join(self.addresses)
-
-
 def _close(client: _native.Client, checkpoints: CheckpointWatcher) -> None:
     try:
-        checkpoints.close()
+        checkpoints.flush()
     finally:
         client.close()
 
@@ -89,9 +51,7 @@ class Handle:
         self._client = client
         self.watcher = PushWatcher()
         self.checkpoints = CheckpointWatcher()
-        self._finalizer = weakref.finalize(
-            self, _close_unattended, client, self.checkpoints, os.getpid()
-        )
+        weakref.finalize(self, _close_unattended, client, self.checkpoints, os.getpid())
         self._owner = os.getpid()
 
     def client(self) -> _native.Client:
@@ -126,12 +86,13 @@ class Handle:
         self.checkpoints.flush()
 
     def close(self) -> None:
+        """If this is interrupted, a second call or the finalizer does the rest."""
         self.closed = True
-        if self._owner == os.getpid() and self._finalizer.detach():
+        if self._owner == os.getpid():
             try:
                 _close(self._client, self.checkpoints)
             finally:
-                self.watcher.close()
+                self.watcher.settle_finished()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"closed": self.closed, "learning_rates": self.learning_rates}

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 from embank import _native
 from embank._arrays import as_count, as_number, as_path
-from embank._handle import Handle, Remote
+from embank._handle import Handle
+from embank._remote import Remote
 from embank._spec import dtype_name
 from embank._store import Store
 from embank.errors import InvalidArgumentError

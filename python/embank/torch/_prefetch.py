@@ -6,15 +6,18 @@ A step waits for them before it pushes, so what they read never depends on timin
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import embank
+from embank._background import BackgroundFuture, BackgroundThread
 from embank.torch._reads import Read, as_request
 
 MAX_WAITING = 16  # For the same tables. Beyond that, the oldest is dropped.
@@ -36,7 +39,9 @@ class _Prefetches:
     def __init__(self, may_be_stale: bool) -> None:
         self.process = os.getpid()
         self._may_be_stale = may_be_stale
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="embank-prefetch")
+        self._threads = itertools.cycle(
+            [BackgroundThread("embank-prefetch") for _ in range(_THREADS)]
+        )
         self._lock = threading.RLock()
         self._waiting: list[_Prefetch] = []
 
@@ -47,7 +52,7 @@ class _Prefetches:
             if len(alike) >= MAX_WAITING:
                 self.settle(alike[:1])
                 self._waiting.remove(alike[0])
-            pulled = self._threads.submit(store.pull, request)
+            pulled = self._pull(store, request)
             self._waiting.append(_Prefetch(tables, _content(reads), request, pulled))
 
     def take(self, reads: list[Read]) -> embank.Pulled | None:
@@ -71,7 +76,8 @@ class _Prefetches:
 
     def drop(self) -> None:
         with self._lock:
-            wait([prefetch.pulled for prefetch in self._waiting])
+            for prefetch in self._waiting:
+                prefetch.pulled.exception()
             self._waiting = []
 
     def age(self, store: embank.Store, stepped: set[str]) -> None:
@@ -82,8 +88,13 @@ class _Prefetches:
                     self._waiting.remove(prefetch)
                 elif not self._may_be_stale:
                     self.settle([prefetch])
-                    prefetch.pulled = self._threads.submit(store.pull, prefetch.request)
+                    prefetch.pulled = self._pull(store, prefetch.request)
                 prefetch.outlived_a_step = True
+
+    def _pull(self, store: embank.Store, request: dict[str, Any]) -> Future[embank.Pulled]:
+        future = BackgroundFuture(functools.partial(store.pull, request))
+        next(self._threads).submit(future.settle)
+        return future
 
     def _of(self, tables: list[str]) -> list[_Prefetch]:
         return [prefetch for prefetch in self._waiting if prefetch.tables == tables]

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 import embank
-from embank._handle import without_tokens
 
 _WAY_OUT = (
     "allow their classes with torch.serialization.add_safe_globals, or if you trust the "
@@ -26,8 +25,7 @@ def to_bytes(state: dict[str, Any]) -> bytes:
         )
     file = io.BytesIO()
     try:
-        with without_tokens():
-            torch.save(state, file)
+        torch.save(state, file)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise embank.InvalidArgumentError(f"the state cannot be saved: {error}") from error
     _warn_of_unsafe_objects(file)

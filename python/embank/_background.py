@@ -1,0 +1,121 @@
+"""Threads and futures that a KeyboardInterrupt cannot leave stuck.
+
+Python raises a signal handler's exception in the main thread between any two calls. The standard
+library's Condition, Event and Semaphore are written in Python, so that can happen after one has
+taken its lock and before anything is set up to release it. The next thread that wants the lock then
+waits for ever. Future, Thread.start and ThreadPoolExecutor all rest on them. So the caller's thread
+touches only locks and queues that are written in C, and holds a lock only by `with`.
+"""
+
+import _thread
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, TimeoutError
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+_LONGEST_IDLE = 0.1  # Seconds. Python's exit waits that long.
+
+
+class _FutureLock(_thread.RLock):  # type: ignore[misc]
+    """Stands in for a Future's Condition. Nobody waits on it."""
+
+    def notify_all(self) -> None:
+        pass
+
+
+class BackgroundFuture(Future[_Result]):
+    """The future of work that is on its way already, and cannot be cancelled."""
+
+    def __init__(self, wait: Callable[[], _Result]) -> None:
+        super().__init__()
+        self._condition: Any = _FutureLock()
+        self._wait: Callable[[], _Result] | None = wait
+        self._sleepers: set[_thread.LockType] = set()
+        self.set_running_or_notify_cancel()
+
+    def settle(self) -> None:
+        """Takes the outcome from `wait`. More than one thread may call this."""
+        if (wait := self._wait) is not None:
+            with contextlib.suppress(InvalidStateError):
+                try:
+                    result = wait()
+                except Exception as error:
+                    # Its frames would hold on to the arguments, which may be a whole model.
+                    self.set_exception(error.with_traceback(None))
+                else:
+                    self.set_result(result)
+            self._wait = None
+        self._wake_sleepers()  # Another thread may have been interrupted before it got to that.
+
+    def _invoke_callbacks(self) -> None:
+        self._wake_sleepers()  # A callback may take long, or wait for one of them.
+        super()._invoke_callbacks()  # type: ignore[misc]
+
+    def _wake_sleepers(self) -> None:
+        for sleeper in self._sleepers.copy():
+            with contextlib.suppress(RuntimeError):  # It has been woken already.
+                sleeper.release()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        self._sleepers.add(sleeper)
+        try:
+            if not self.done():
+                sleeper.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self._sleepers.discard(sleeper)
+        if not self.done():
+            raise TimeoutError
+        return super().exception()
+
+    def result(self, timeout: float | None = None) -> _Result:
+        self.exception(timeout)
+        return super().result()
+
+
+class BackgroundThread:
+    """Runs tasks in order, on a thread that ends when it is idle. Python's exit waits for them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._serving = threading.Lock()
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self._tasks.put(task)
+        if self._serving.locked():
+            return
+        started = threading.Lock()
+        started.acquire()
+        try:
+            # Signal handlers run only in the main thread, so another can safely start a Thread.
+            _thread.start_new_thread(self._start, (started,))
+        except RuntimeError:  # Python is exiting, or no thread is to be had.
+            self._serve()
+        else:
+            started.acquire()
+
+    def _start(self, started: _thread.LockType) -> None:
+        try:
+            threading.Thread(target=self._serve, name=self._name, daemon=False).start()
+        except RuntimeError:
+            self._serve()
+        finally:
+            started.release()
+
+    def _serve(self) -> None:
+        # A task may come just as the wait ends, and its sender still finds this thread serving.
+        while not self._tasks.empty():
+            with self._serving, contextlib.suppress(queue.Empty):
+                while True:
+                    self._run(self._tasks.get(timeout=_LONGEST_IDLE))
+
+    @staticmethod
+    def _run(task: Callable[[], object]) -> None:
+        with contextlib.suppress(BaseException):  # A future's callback may call sys.exit.
+            task()
