@@ -40,7 +40,7 @@ class Adviser {
       } else if (!access.clients_speak_tls()) {
         doubt({"cluster", "token_file"},
               "is used beyond loopback with no TLS for clients, so whoever can watch the network "
-              "sees the token");
+              "sees the token of any browser or stock client, and all rows");
       }
     }
     const std::vector<NodeAddress>& nodes = config_.store.nodes;
