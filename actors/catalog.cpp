@@ -73,10 +73,12 @@ Catalog::Entry& Catalog::add_table(TableSpec spec, const std::vector<Device>& de
   for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
     table.devices.push_back(devices[devices.size() > 1 ? shards_spread_++ % devices.size() : 0]);
   }
+  shard_count_ += table.devices.size();
   return entries_[id];
 }
 
 void Catalog::drop_table(const TableRef& table) {
+  shard_count_ -= entry(table).info.devices.size();
   entries_.erase(entry(table).info.id);
   ids_.erase(table.name);
 }

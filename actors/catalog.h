@@ -42,6 +42,9 @@ class Catalog {
   const Entry* find(const std::string& name) const;
   bool has_table(TableId id) const { return entries_.contains(id); }
   bool has_dense() const { return dense_.has_value(); }
+  std::size_t table_count() const { return ids_.size(); }
+  // Of all tables, on this node.
+  std::size_t shard_count() const { return shard_count_; }
 
   // In the order of creation.
   std::vector<const TableInfo*> tables() const;
@@ -59,6 +62,7 @@ class Catalog {
   std::map<TableId, Entry> entries_;
   std::map<std::string, TableId> ids_;
   std::optional<Dense> dense_;
+  std::size_t shard_count_ = 0;
   std::size_t shards_spread_ = 0;
 };
 

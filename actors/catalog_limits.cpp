@@ -16,15 +16,13 @@ Error no_room(const Pieces&... pieces) {
 std::optional<Error> too_many_tables(const TableSpec& spec, const Catalog& catalog,
                                      std::uint64_t max_tables) {
   if (catalog.find(spec.name) != nullptr) return std::nullopt;
-  const std::vector<const TableInfo*> tables = catalog.tables();
   const char* const remedy = ": drop a table, or raise max_tables under [limits]";
-  if (tables.size() >= max_tables) {
-    return no_room("table ", quote(spec.name), ": the store has ", tables.size(),
+  if (catalog.table_count() >= max_tables) {
+    return no_room("table ", quote(spec.name), ": the store has ", catalog.table_count(),
                    " tables, and max_tables is ", max_tables, remedy);
   }
   // Each is an actor, even while it has no rows.
-  std::uint64_t shards = spec.shards.value_or(1);
-  for (const TableInfo* table : tables) shards += table->spec.shards.value();
+  const std::uint64_t shards = catalog.shard_count() + spec.shards.value_or(1);
   const std::uint64_t most = std::max<std::uint64_t>(kShardsForEachTable * max_tables, kMaxShards);
   if (shards <= most) return std::nullopt;
   return no_room("table ", quote(spec.name), ": a node would have ", shards,

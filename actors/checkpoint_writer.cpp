@@ -55,7 +55,6 @@ void CheckpointWriter::drain_next_source() {
 
 void CheckpointWriter::add(const SnapshotPiece& piece) {
   if (piece.failure) throw Error(*piece.failure);
-  if (piece.on_written) return;
   const BeginTask::Source& source = task_.sources.at(piece.source);
   Manifest& manifest = task_.manifest;
   if (piece.applied != source.applied) {

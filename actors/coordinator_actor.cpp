@@ -1,36 +1,27 @@
-#include <caf/actor_system.hpp>
 #include <caf/send.hpp>
-#include <caf/typed_event_based_actor.hpp>
 
 #include <unordered_map>
 
-#include "actors/interfaces.h"
+#include "actors/supervised_actor.h"
 
 namespace embank {
 namespace {
 
-class CoordinatorShell final : public CoordinatorActor::base,
+class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
                                private Coordinator::Outbox,
                                private Coordinator::StorageOutbox,
                                private Coordinator::ClusterOutbox {
  public:
-  CoordinatorShell(caf::actor_config& config, const Site* site, std::shared_ptr<StoreState> state,
-                   ClusterHooks hooks)
-      : CoordinatorActor::base(config),
-        site_(*site),
+  CoordinatorShell(caf::actor_config& config, ActorContext* shared,
+                   std::shared_ptr<StoreState> state, ClusterHooks hooks)
+      : SupervisedActor(config, *shared, "the coordinator"),
+        site_(shared->site),
         first_state_(std::move(state)),
         hooks_(std::move(hooks)),
-        machine_(0, site->settings, *this, this) {}
+        machine_(0, site_.settings, *this, this) {}
 
   behavior_type make_behavior() override {
-    const std::shared_ptr<StoreState> state = std::exchange(first_state_, nullptr);
-    if (site_.settings.storage.has_checkpoints() || !site_.settings.seat().is_alone()) {
-      checkpointer_ = spawn_checkpointer(system(), site_, *state, address());
-    }
-    adopt(*state);
-    machine_.resume(*state, *this);
-    note_sizes();
-    set_alarm();
+    supervised([&] { start(*std::exchange(first_state_, nullptr)); });
     return {
         [this](const AnyCall& call) {
           is_in_hurry_ = is_small_read(call);
@@ -46,7 +37,7 @@ class CoordinatorShell final : public CoordinatorActor::base,
           if (alarm_ <= Clock::now()) alarm_.reset();
           react(&Coordinator::tick, Clock::now());
         },
-        [this](caf::close_atom) { machine_.shut_down(); },
+        [this](caf::close_atom) { supervised([&] { machine_.shut_down(); }); },
     };
   }
 
@@ -59,42 +50,50 @@ class CoordinatorShell final : public CoordinatorActor::base,
  private:
   using Base = CoordinatorActor::base;
 
-  template <class Method, class Event>
-  void react(Method method, const Event& event) {
-    (machine_.*method)(event);
+  void start(StoreState& state) {
+    if (site_.settings.storage.has_checkpoints() || !site_.settings.seat().is_alone()) {
+      checkpointer_ = spawn_checkpointer(system(), shared_, state, address());
+    }
+    adopt(state);
+    machine_.resume(state, *this);
     note_sizes();
     set_alarm();
+  }
+
+  template <class Method, class Event>
+  void react(Method method, const Event& event) {
+    supervised([&] {
+      (machine_.*method)(event);
+      note_sizes();
+      set_alarm();
+    });
   }
 
   void note_sizes() {
     const Catalog& catalog = machine_.catalog();
     const std::size_t parameters = catalog.has_dense() ? catalog.dense().shapes.size() : 0;
+    const std::uint64_t description =
+        ReplySizes::kForName * (shards_.size() + parameters) +
+        ReplySizes::kForShard * catalog.shard_count() * site_.settings.seat().nodes;
+    if (site_.reply_sizes.description != description) site_.reply_sizes.description = description;
     // Parameters are only ever added, and keep their shapes.
     if (std::exchange(noted_parameters_, parameters) == parameters) return;
     std::uint64_t dense = 0;
-    std::uint64_t description = ReplySizes::kForName * (shards_.size() + parameters);
-    for (const auto& [table, shards] : shards_)
-      description += ReplySizes::kForShard * shards.size() * site_.settings.seat().nodes;
     if (parameters > 0) {
       for (const auto& [name, shape] : catalog.dense().shapes)
         dense += sizeof(float) * element_count(name, shape);
     }
     site_.reply_sizes.dense = dense;
-    site_.reply_sizes.description = description;
   }
 
   void start_shards(const TableInfo& table) override {
-    noted_parameters_.reset();
     for (const Device device : table.devices) {
-      shards_[table.id].push_back(
-          spawn_shard(system(), site_.make_shard(table.spec, site_.make_rows(table.spec, device))));
+      shards_[table.id].push_back(spawn_shard(
+          system(), shared_, site_.make_shard(table.spec, site_.make_rows(table.spec, device))));
     }
   }
 
-  void stop_shards(TableId table) override {
-    noted_parameters_.reset();
-    shards_.erase(table);
-  }
+  void stop_shards(TableId table) override { shards_.erase(table); }
 
   void hand_over(TableId from, const TableInfo& to) override {
     shards_[to.id] = std::move(shards_.extract(from).mapped());
@@ -110,16 +109,20 @@ class CoordinatorShell final : public CoordinatorActor::base,
   }
 
   void send(DenseTask task) override { Base::send(dense_, std::move(task)); }
-  void send(LogTask task) override { Base::send(log_, std::move(task)); }
+  void send(LogTask task) override {
+    shared_.log_queue.add(queued_bytes(task));
+    Base::send(log_, std::move(task));
+  }
   void send(CheckpointerTask task) override { Base::send(checkpointer_, std::move(task)); }
 
   void adopt(const StoreState& state) override {
     noted_parameters_.reset();
     for (const auto& [table, shards] : state.shards) {
-      for (const auto& shard : shards) shards_[table].push_back(spawn_shard(system(), shard));
+      for (const auto& shard : shards)
+        shards_[table].push_back(spawn_shard(system(), shared_, shard));
     }
-    dense_ = spawn_dense_shard(system(), state.dense);
-    if (state.log) log_ = spawn_log(system(), state.log, address());
+    dense_ = spawn_dense_shard(system(), shared_, state.dense);
+    if (state.log) log_ = spawn_log(system(), shared_, state.log, address());
   }
 
   void stop_all_shards() override {
@@ -131,7 +134,8 @@ class CoordinatorShell final : public CoordinatorActor::base,
 
   std::shared_ptr<Snapshot> make_snapshot() override {
     auto snapshot = std::make_shared<Snapshot>();
-    snapshot->send = [checkpointer = checkpointer_](SnapshotPiece piece) {
+    snapshot->send = [checkpointer = checkpointer_, &shared = shared_](SnapshotPiece piece) {
+      shared.checkpoint_queue.add(piece.bytes);
       caf::anon_send(checkpointer, CheckpointerTask(std::move(piece)));
     };
     return snapshot;
@@ -178,14 +182,14 @@ class CoordinatorShell final : public CoordinatorActor::base,
   CheckpointActor checkpointer_;
   bool is_in_hurry_ = false;  // While it routes a small read.
   std::optional<Clock::time_point> alarm_;
-  std::optional<std::size_t> noted_parameters_;  // None once the tables have changed.
+  std::optional<std::size_t> noted_parameters_;  // None once the store has been replaced.
 };
 
 }  // namespace
 
-CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
+CoordinatorActor spawn_coordinator(caf::actor_system& system, ActorContext& shared,
                                    std::shared_ptr<StoreState> state, ClusterHooks hooks) {
-  return system.spawn<CoordinatorShell>(&site, std::move(state), std::move(hooks));
+  return system.spawn<CoordinatorShell>(&shared, std::move(state), std::move(hooks));
 }
 
 }  // namespace embank

@@ -20,6 +20,9 @@ class DenseShard {
   // The version of the last change that it was given.
   Version applied() const { return applied_; }
 
+  // Set once it has missed a change. It then refuses all calls.
+  const std::optional<Error>& broken() const { return broken_; }
+
  private:
   // A checkpoint shares them, and one that is shared is copied before it changes.
   using Parameters = std::map<std::string, std::shared_ptr<DenseParameter>>;

@@ -5,12 +5,13 @@
 #include "actors/call.h"
 #include "actors/node_devices.h"
 #include "actors/reply_sizes.h"
+#include "actors/supervisor.h"
 #include "core/progress.h"
 
 namespace embank {
 
 class FileSystem;
-struct Site;
+struct ActorContext;
 
 // How a node of a cluster reaches beyond its engine. They are called on any thread, and must not
 // wait.
@@ -29,6 +30,8 @@ struct EngineOptions {
   // Called now and then, on any thread, while the store is loaded. What it throws ends the start.
   std::function<void(const Progress&)> on_progress;
   ClusterHooks cluster;
+  // An actor has died, or close() has given up on a disk. The hooks above may still be called.
+  Supervisor::OnFailure on_failure;
 };
 
 // A running store: the actors and their threads. Safe to use from many threads.
@@ -40,9 +43,13 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   // Closes, waits for the shards to finish their work, and frees the tables and directories.
+  // Whatever a hung disk holds up is left to a thread in the background.
   ~Engine();
 
   const NodeDevices& devices() const;
+
+  // Once it has failed, new calls are refused, and those in progress may never be done.
+  const Supervisor& supervisor() const;
 
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
@@ -61,17 +68,21 @@ class Engine {
   void shut_down();
 
   // Shuts down, and writes a last checkpoint if anything has changed. Throws if that fails and
-  // there is no log to hold the changes.
-  void close();
+  // no log holds the changes, or if the store has failed. It waits for as long as the disk makes
+  // progress. `patience` is how late one operation on a file may be: at least 5 seconds, and by
+  // default 30.
+  void close(std::optional<std::chrono::duration<double>> patience = std::nullopt);
 
  private:
   struct Actors;
 
-  void prepare(const AnyCall& call) const;
+  // False if the call has been refused.
+  bool prepare(const AnyCall& call) const;
+  void write_last_checkpoint();
 
-  std::unique_ptr<const Site> site_;
-  std::vector<std::shared_ptr<void>> locks_;
+  std::shared_ptr<ActorContext> shared_;
   std::atomic<bool> closed_ = false;
+  std::atomic<Clock::duration> patience_;
   std::unique_ptr<Actors> actors_;
 };
 

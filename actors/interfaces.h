@@ -6,6 +6,7 @@
 #include <caf/replies_to.hpp>
 #include <caf/typed_actor.hpp>
 
+#include "actors/actor_context.h"
 #include "actors/coordinator.h"
 #include "actors/engine.h"
 
@@ -35,7 +36,7 @@ using CoordinatorActor = caf::typed_actor<
     caf::reacts_to<JobNews>,
     // Another node has spoken, or the link to it has changed.
     caf::reacts_to<PeerEvent>,
-    // A deadline may have passed, or a caller may have gone.
+    // A deadline may have passed, a caller may have gone, or a disk has caught up.
     caf::reacts_to<caf::tick_atom>,
     // End the calls that wait, and take no more.
     caf::reacts_to<caf::close_atom>>;
@@ -59,17 +60,18 @@ bool is_small_read(const AnyCall& call);
 // If the actor waits for a worker, it goes ahead of others. Its messages keep their order.
 void hurry(caf::abstract_actor* actor);
 
-// The site must outlive the actors.
-CoordinatorActor spawn_coordinator(caf::actor_system& system, const Site& site,
+CoordinatorActor spawn_coordinator(caf::actor_system& system, ActorContext& shared,
                                    std::shared_ptr<StoreState> state, ClusterHooks hooks);
 
 // A shard answers the coordinator that sent the task, and ends when no one holds its handle.
-ShardActor spawn_shard(caf::actor_system& system, std::shared_ptr<Shard> machine);
-DenseActor spawn_dense_shard(caf::actor_system& system, std::shared_ptr<DenseShard> machine);
+ShardActor spawn_shard(caf::actor_system& system, ActorContext& shared,
+                       std::shared_ptr<Shard> machine);
+DenseActor spawn_dense_shard(caf::actor_system& system, ActorContext& shared,
+                             std::shared_ptr<DenseShard> machine);
 
-LogActor spawn_log(caf::actor_system& system, std::shared_ptr<LogKeeper> machine,
-                   const caf::actor_addr& coordinator);
-CheckpointActor spawn_checkpointer(caf::actor_system& system, const Site& site,
+LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
+                   std::shared_ptr<LogKeeper> machine, const caf::actor_addr& coordinator);
+CheckpointActor spawn_checkpointer(caf::actor_system& system, ActorContext& shared,
                                    const StoreState& state, const caf::actor_addr& coordinator);
 
 }  // namespace embank

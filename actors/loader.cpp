@@ -80,20 +80,21 @@ void check_parts(const std::vector<LoggedChange>& parts, const std::optional<Cha
 
 }  // namespace
 
-Loader::Loader(const Site& site, Layouts layouts, std::uint64_t epoch, Progress& progress)
+Loader::Loader(const Site& site, const Layouts& layouts, std::uint64_t epoch, Progress& progress)
     : site_(site),
       unlimited_(site.settings),
-      layouts_(std::move(layouts)),
+      node_shards_win_(layouts.node_shards_win),
       progress_(progress),
       state_{.lead = Lead(epoch, site.settings.training), .dense = std::make_shared<DenseShard>()} {
+  for (const TableSpec& spec : layouts.tables) wishes_.emplace(spec.name, spec);
   state_.incarnation = epoch;
   unlimited_.max_push_bytes = ~std::uint64_t{0};
 }
 
 Placement Loader::lay_out(TableSpec& spec) const {
-  if (layouts_.node_shards_win && site_.settings.shards_given) spec.shards.reset();
-  for (const TableSpec& wished : layouts_.tables) {
-    if (wished.name != spec.name) continue;
+  if (node_shards_win_ && site_.settings.shards_given) spec.shards.reset();
+  for (auto [each, end] = wishes_.equal_range(spec.name); each != end; ++each) {
+    const TableSpec& wished = each->second;
     if (wished.shards) spec.shards = wished.shards;
     if (wished.device != "auto") spec.device = wished.device;
   }
@@ -135,6 +136,7 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
     for (const auto& store : filling.rows)
       store->reserve(rows / seat.nodes / filling.rows.size() * 51 / 50);
   }
+  std::uint64_t table_bytes = 0;
   for (const StoredCheckpoint& link : chain.links()) {
     std::vector<RowFile> files;
     std::uint64_t bytes = 0;
@@ -153,9 +155,10 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
     }
     parallel_until_failure(files.size(), bytes,
                            [&](std::size_t i) { load_file(files[i], filling, i, progress_); });
+    table_bytes += bytes;
   }
   parallel_until_failure(
-      spec.has_retention() ? filling.rows.size() : 0, chain.bytes(),
+      spec.has_retention() ? filling.rows.size() : 0, table_bytes,
       [&](std::size_t i) { filling.rows[i]->retention()->resume(stored.clock()); });
   for (auto& rows : filling.rows) {
     state_.shards[table.id].push_back(site_.make_shard(table.spec, std::move(rows)));

@@ -15,7 +15,7 @@ struct Layouts {
 // Builds a store on the calling thread, from a checkpoint and from logged changes. Throws Error.
 class Loader {
  public:
-  Loader(const Site& site, Layouts layouts, std::uint64_t epoch, Progress& progress);
+  Loader(const Site& site, const Layouts& layouts, std::uint64_t epoch, Progress& progress);
 
   // At most once, and first.
   void load(const CheckpointChain& chain);
@@ -35,7 +35,8 @@ class Loader {
 
   const Site& site_;
   StoreSettings unlimited_;
-  Layouts layouts_;
+  bool node_shards_win_;
+  std::multimap<std::string, TableSpec> wishes_;  // By name. A later one overrides an earlier.
   Progress& progress_;
   StoreState state_;
 };

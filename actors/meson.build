@@ -4,6 +4,7 @@ shards_lib = static_library(
   files(
     'dense_shard.cpp',
     'gradients.cpp',
+    'removed_ids.cpp',
     'shard.cpp',
     'shard_room.cpp',
     'shard_snapshot.cpp',
@@ -54,9 +55,11 @@ actors_lib = static_library(
   'embank-actors',
   files(
     'coordinator_actor.cpp',
+    'disk_watch.cpp',
     'engine.cpp',
     'shard_actor.cpp',
     'storage_actors.cpp',
+    'supervisor.cpp',
   ),
   dependencies: [machines, caf],
 )

@@ -91,7 +91,17 @@ class PeerLink::Impl {
   }
 
   caf::behavior behave(caf::event_based_actor* self) {
-    self->set_down_handler([this](const caf::down_msg& down) { lose(down.source); });
+    const auto die = [this] {
+      handlers_.died("the link to the other nodes failed, most likely for lack of memory");
+    };
+    self->set_exception_handler([die](std::exception_ptr&) -> caf::error {
+      die();
+      return caf::exit_reason::unhandled_exception;
+    });
+    self->monitor(broker());
+    self->set_down_handler([this, die, network = broker().address()](const caf::down_msg& down) {
+      down.source == network ? die() : lose(down.source);
+    });
     self->set_default_handler(caf::drop);
     return {
         [this, self](caf::join_atom, const std::string& name, NodeNumber node,

@@ -23,6 +23,8 @@ class PeerLink {
     std::function<void(const std::string&)> warn;
     // The lead has refused this node, which it had never let in.
     std::function<void(const Error&)> refused;
+    // One of the link's actors has died, so this node would stay cut off for ever.
+    std::function<void(const char* reason)> died;
   };
 
   explicit PeerLink(const StoreSettings& settings);

@@ -6,6 +6,7 @@
 #include <caf/policy/unprofiled.hpp>
 #include <caf/scheduler/coordinator.hpp>
 
+#include "actors/supervisor.h"
 #include "actors/waiting_line.h"
 #include "core/cpu.h"
 #include "core/poller.h"
@@ -22,7 +23,13 @@ class SharedQueue final : public caf::policy::unprofiled {
 
     void push(caf::resumable* actor) {
       std::unique_lock lock(mutex);
-      actors.push(actor);
+      try {
+        actors.push(actor);
+      } catch (...) {
+        // CAF takes the actor for scheduled, so it would never run again.
+        if (supervisor == nullptr) throw;
+        supervisor->report_death("the scheduler", std::current_exception());
+      }
       waiting = actors.size();
       const bool needs_sleeper = actors.size() > (is_polled ? 1 : 0);
       lock.unlock();
@@ -55,6 +62,7 @@ class SharedQueue final : public caf::policy::unprofiled {
     std::atomic<std::size_t> waiting = 0;
     bool is_polled = false;
     Poller poller;
+    Supervisor* supervisor = nullptr;  // Set before the store's first actor is spawned.
   };
 
   struct worker_data {  // NOLINT(readability-identifier-naming): CAF's name.
@@ -80,7 +88,13 @@ class CallerThread final : public caf::execution_unit {
  public:
   using caf::execution_unit::execution_unit;
 
-  void exec_later(caf::resumable* actor) override { ready_.push_back(actor); }
+  void exec_later(caf::resumable* actor) override {
+    try {
+      ready_.push_back(actor);
+    } catch (const std::bad_alloc&) {
+      system().scheduler().enqueue(actor);
+    }
+  }
 
   // Of the actors that the first one wakes, it keeps one in `ways`, and the workers get the others.
   void run(std::size_t ways) {

@@ -45,9 +45,8 @@ void Shard::listen_to_rows() {
       });
 }
 
-// A copy, so that it keeps no whole message alive.
 void Shard::note_removed(std::span<const Id> ids) {
-  if (has_checkpoints_ && !ids.empty()) removed_.push_back(Array<const Id>::copy_of(ids));
+  if (has_checkpoints_) removed_.add(ids);
 }
 
 std::optional<Staged> Shard::handle(const ShardTask& task) {
@@ -139,10 +138,6 @@ Shard::Answer Shard::run(const StageTask& task) {
   if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
     refusal = Error(refusal->kind(), concat("table ", quote(spec_.name), ": ", refusal->what()));
   }
-  if (!refusal && checkpointer_is_behind()) {
-    answer_after_checkpointer(task.ticket);
-    return std::nullopt;
-  }
   if (refusal || being_applied_ < kMostBeingApplied) return Staged{task.ticket, std::move(refusal)};
   return after(RowStore::Until::finished, [ticket = task.ticket](std::optional<Error> failure) {
     return Answer({ticket, std::move(failure)});
@@ -175,7 +170,7 @@ void Shard::check_gradients(const std::vector<Piece>& pieces) const {
 void Shard::run(const ApplyTask& task) {
   std::vector<Piece> pieces;
   if (!broken_) {
-    // Only finding duplicates and retention allocate. If that fails, the change is half applied.
+    // Only duplicates, removals and retention allocate. If that fails, the change is half applied.
     if (const auto failure = failure_of([&] { apply(task, pieces); })) {
       broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
     }
@@ -210,6 +205,9 @@ void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
 }
 
 void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
+  if (has_checkpoints_) {
+    removed_.keep_bounded(*rows_, kind == ChangeKind::remove ? piece.share.ids.size() : 0);
+  }
   if (spec_.ttl_steps) rows_->retention()->drop_expired(piece.share.ids);
   save_before_change(piece, kind == ChangeKind::push);
   if (kind == ChangeKind::push) {

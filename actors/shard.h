@@ -2,11 +2,12 @@
 
 #include <map>
 
+#include "actors/removed_ids.h"
 #include "actors/shard_room.h"
 
 namespace embank {
 
-// Some partitions of one table. No call throws, and none waits for a GPU that has room.
+// Some partitions of one table. No call throws, and hardly any waits for a GPU that has room.
 class Shard {
  public:
   // For rows that work in the background: gives a function by which any thread can send this shard
@@ -25,6 +26,9 @@ class Shard {
 
   // The version of the last change that it was given.
   Version applied() const { return applied_; }
+
+  // Set once it has missed a change. It then refuses all calls.
+  const std::optional<Error>& broken() const { return broken_; }
 
   // Returns what to tell the coordinator, if anything.
   std::optional<Staged> handle(const ShardTask& task);
@@ -46,7 +50,6 @@ class Shard {
     std::size_t next = 0;  // The places from here to `end` have not been sent.
     std::size_t end = 0;
     Version applied = 0;
-    std::size_t removals = 0;  // Of `removed_`, those before the marker.
     std::uint64_t clock = 0;
     bool finished = false;
     TableSpec spec;
@@ -88,8 +91,6 @@ class Shard {
   template <class Fill>
   void send_rows(SnapshotPiece piece, std::size_t room, Fill fill);
   void save_before_change(const Piece& piece, bool is_distinct);
-  bool checkpointer_is_behind() const;
-  void answer_after_checkpointer(Ticket ticket);
 
   TableSpec spec_;
   std::shared_ptr<RowStore> rows_;
@@ -105,7 +106,7 @@ class Shard {
   bool has_checkpoints_;
   Generation generation_ = kLoadedGeneration + 1;
   Generation published_generation_ = kLoadedGeneration;
-  std::vector<Array<const Id>> removed_;  // Since the last checkpoint that was published.
+  RemovedIds removed_;
   std::optional<Drain> drain_;
 };
 

@@ -10,18 +10,19 @@
 namespace embank {
 
 void Shard::run(const MarkTask& task) {
-  const Generations wanted{task.snapshot->full ? 0 : published_generation_, generation_};
+  removed_.mark();
+  const bool has_all_rows = task.snapshot->full || removed_.marked().covers_all;
+  const Generations wanted{has_all_rows ? 0 : published_generation_, generation_};
   const std::uint64_t clock = spec_.has_retention() ? rows_->retention()->clock() : 0;
-  drain_ = {task.snapshot, task.source, wanted, 0,    rows_->places(), applied_, removed_.size(),
-            clock,         false,       spec_,  rows_};
+  drain_ = {task.snapshot, task.source, wanted, 0,     rows_->places(),
+            applied_,      clock,       false,  spec_, rows_};
   rows_->set_generation(++generation_);
 }
 
 void Shard::run(const SettleTask& task) {
   const std::optional<Drain> drain = std::exchange(drain_, {});
-  if (!task.published || !drain) return;
-  published_generation_ = drain->wanted.newest;
-  removed_.erase(removed_.begin(), removed_.begin() + static_cast<std::ptrdiff_t>(drain->removals));
+  removed_.settle(task.published);
+  if (task.published && drain) published_generation_ = drain->wanted.newest;
 }
 
 // A failure here ends the checkpoint, and never a change.
@@ -58,7 +59,6 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
           if (piece.kind == SnapshotPiece::Kind::saved && piece.bytes == 0 && !piece.failure)
             return Answer();
           const std::shared_ptr<Snapshot> snapshot = piece.snapshot;
-          snapshot->queued_bytes += piece.bytes;
           snapshot->send(std::move(piece));
           return Answer();
         });
@@ -72,10 +72,7 @@ void Shard::run(const DrainTask& task) {
   drain_->finished = drain_->next == drain_->end;
   SnapshotPiece piece;
   piece.kind = drain_->finished ? SnapshotPiece::Kind::last : SnapshotPiece::Kind::drained;
-  if (first == 0 && !task.snapshot->full) {
-    piece.removed.assign(removed_.begin(),
-                         removed_.begin() + static_cast<std::ptrdiff_t>(drain_->removals));
-  }
+  if (first == 0 && !task.snapshot->full) piece.removed = removed_.marked().chunks;
   send_rows(std::move(piece), count, [&](const RowStore::Page& page) {
     drain_->rows->scan(first, count, drain_->wanted, page);
   });
@@ -95,19 +92,6 @@ void Shard::save_before_change(const Piece& piece, bool is_distinct) {
   }
   after(RowStore::Until::finished,
         [kept = distinct](const std::optional<Error>&) { return Answer(); });
-}
-
-bool Shard::checkpointer_is_behind() const {
-  return drain_ && drain_->snapshot->queued_bytes > Snapshot::kMostQueuedBytes;
-}
-
-void Shard::answer_after_checkpointer(Ticket ticket) {
-  sequels_[++last_sequel_] = [ticket](const std::optional<Error>&) {
-    return Answer(Staged{ticket});
-  };
-  SnapshotPiece piece{drain_->snapshot, drain_->source};
-  piece.on_written = [token = last_sequel_, send = mailbox_()] { send({token}); };
-  drain_->snapshot->send(std::move(piece));
 }
 
 }  // namespace embank

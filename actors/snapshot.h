@@ -10,9 +10,6 @@ namespace embank {
 struct SnapshotPiece;
 
 struct Snapshot {
-  // Past this, changes wait for the checkpointer.
-  static constexpr std::size_t kMostQueuedBytes = std::size_t{48} << 20;
-
   bool full = false;
   std::function<void(SnapshotPiece)> send;  // From any thread.
   std::atomic<std::size_t> queued_bytes = 0;
@@ -32,7 +29,7 @@ struct SnapshotPiece {
   std::optional<Error> failure;
   Rows rows;
   std::shared_ptr<Ages> ages;  // Of a table with retention.
-  std::size_t bytes = 0;       // As counted in queued_bytes.
+  std::size_t bytes = 0;       // Of the rows and their ages.
   std::vector<Array<const Id>> removed;
   std::vector<DenseValues> dense;
   std::uint64_t log_segment = 0;

@@ -19,8 +19,8 @@ class WaitingLine {
   void hurry(Item item) {
     const auto found = std::find(usual_.begin(), usual_.end(), item);
     if (found == usual_.end()) return;
+    hurried_.push_back(item);  // First, so that the item is not lost if this throws.
     usual_.erase(found);
-    hurried_.push_back(item);
   }
 
   Item pop() {

@@ -1,15 +1,17 @@
 #pragma once
 
 #include "actors/call.h"
+#include "actors/supervisor.h"
 #include "client/transport.h"
 #include "core/poller.h"
 
 namespace embank {
 
-// Hands a request to `submit`, and waits for its reply. Throws its Error, or NoAnswer.
+// Hands a request to `submit`, and waits for its reply. Throws its Error, or NoAnswer. The wait
+// also ends if the store of that supervisor fails.
 template <class Request, class Submit>
 typename Request::Reply call_and_wait(const Request& request, const CallContext& context,
-                                      Submit submit) {
+                                      Submit submit, const Supervisor* supervisor = nullptr) {
   struct Completion {
     std::mutex mutex;
     std::condition_variable changed;
@@ -30,12 +32,20 @@ typename Request::Reply call_and_wait(const Request& request, const CallContext&
   if (!completion->done) poller.poll([&] { return completion->done.load(); });
   try {
     std::unique_lock lock(completion->mutex);
-    if (!context.deadline.wait(completion->changed, lock,
-                               [&] { return completion->done.load(); })) {
+    const auto is_over = [&] {
+      return completion->done || (supervisor != nullptr && supervisor->has_failed());
+    };
+    if (!context.deadline.wait(completion->changed, lock, is_over)) {
       throw NoAnswer(ErrorKind::timeout,
                      concat("the store did not finish the call within ",
                             context.deadline.timeout_seconds(), " s"),
                      true);
+    }
+    if (supervisor != nullptr && !completion->done) {
+      // A change may have reached the log.
+      throw Error(
+          std::is_same_v<Request, Change> ? ErrorKind::outcome_unknown : ErrorKind::unavailable,
+          supervisor->failure().what());
     }
   } catch (...) {
     call->abandon();

@@ -1,6 +1,7 @@
 #include "node/gathered.h"
 
 #include "core/errors.h"
+#include "core/pages.h"
 #include "core/spec_rules.h"
 #include "node/call_costs.h"
 #include "schemas/wire.h"
@@ -14,11 +15,24 @@ void append(std::vector<T>& to, std::vector<T> more) {
   to.insert(to.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
 }
 
+// Once a message cannot be read for lack of memory, all that is left is to close the connection.
+void check_address_space(std::uint64_t bytes) {
+  try {
+    // The buffers of messages are rounded up. Pages that are never written take no memory.
+    const Pages probe(bytes + bytes / 4);
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::out_of_capacity,
+                concat("the node has no memory for a change of ", format_bytes(bytes),
+                       ": send smaller ones, or raise the limit of its process"));
+  }
+}
+
 }  // namespace
 
 void SplitChange::begin(std::uint64_t declared_bytes, const StoreSettings& settings) {
   open_.reset();
   check_push_size(declared_bytes, settings);
+  check_address_space(declared_bytes);
   constexpr std::uint64_t kRoomForLists = std::uint64_t{256} << 20;
   open_ = {declared_bytes, declared_bytes + std::min(~declared_bytes, kRoomForLists)};
 }

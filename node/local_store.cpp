@@ -9,27 +9,32 @@ namespace {
 
 class LocalTransport final : public UniformTransport<LocalTransport> {
  public:
-  explicit LocalTransport(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+  LocalTransport(std::shared_ptr<Engine> engine, std::chrono::duration<double> timeout)
+      : engine_(std::move(engine)), timeout_(timeout) {}
 
   void close() override {
-    if (engine_.use_count() == 1) engine_->close();
+    if (engine_.use_count() == 1) engine_->close(timeout_);
   }
 
   bool shares_memory() const override { return true; }
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
-    return call_and_wait(request, context, [&](AnyCall call) { engine_->submit(std::move(call)); });
+    return call_and_wait(
+        request, context, [&](AnyCall call) { engine_->submit(std::move(call)); },
+        &engine_->supervisor());
   }
 
  private:
   std::shared_ptr<Engine> engine_;
+  std::chrono::duration<double> timeout_;
 };
 
 }  // namespace
 
 Store local_client(std::shared_ptr<Engine> engine, ClientOptions options) {
-  return {std::make_shared<LocalTransport>(std::move(engine)), std::move(options)};
+  auto transport = std::make_shared<LocalTransport>(std::move(engine), options.timeout);
+  return {std::move(transport), std::move(options)};
 }
 
 std::shared_ptr<Engine> start_engine(const NodeConfig& config, EngineOptions options) {

@@ -3,7 +3,10 @@
 #include <kj/debug.h>
 #include <unistd.h>
 
+#include <condition_variable>
 #include <csignal>
+#include <cstdio>
+#include <thread>
 
 #include "actors/peer_link.h"
 #include "actors/store_state.h"
@@ -45,7 +48,38 @@ class Ending {
   std::optional<Error> reason_;
 };
 
+// For when an orderly end would wait for ever. The files are left as a crash would leave them.
+[[noreturn]] void end_process(const char* reason) {
+  if (failure_of([&] { log_error(reason); })) std::fprintf(stderr, "embank: %s\n", reason);
+  std::_Exit(1);
+}
+
+// Ends the process if this object still lives five seconds after `is_stopping` has become true. It
+// is for work that a stop waits for, and that may hang inside a disk.
+class StopDeadline {
+ public:
+  StopDeadline(std::function<bool()> is_stopping, std::string reason)
+      : thread_([is_stopping = std::move(is_stopping),
+                 reason = std::move(reason)](const std::stop_token& over) {
+          constexpr int kLooks = 50;
+          std::mutex mutex;
+          std::unique_lock lock(mutex);
+          std::condition_variable_any never;
+          for (int looks = 0; looks < kLooks; looks += is_stopping() ? 1 : 0) {
+            never.wait_for(lock, over, std::chrono::milliseconds(100), [] { return false; });
+            if (over.stop_requested()) return;
+          }
+          end_process(reason.c_str());
+        }) {}
+
+ private:
+  std::jthread thread_;
+};
+
 std::shared_ptr<Engine> load(const NodeConfig& config, ClusterHooks hooks) {
+  const StopDeadline deadline(
+      stop_is_pending,
+      "stopped while the store was being loaded, from a disk that is very slow or hangs");
   ProgressLine line("loaded");
   const auto on_progress = [&](const Progress& progress) {
     line.show(progress.done, progress.total);
@@ -53,8 +87,10 @@ std::shared_ptr<Engine> load(const NodeConfig& config, ClusterHooks hooks) {
       throw Error(ErrorKind::unavailable, "stopped while the store was being loaded");
     }
   };
-  return start_engine(
-      config, {.warn = log_warning, .on_progress = on_progress, .cluster = std::move(hooks)});
+  return start_engine(config, {.warn = log_warning,
+                               .on_progress = on_progress,
+                               .cluster = std::move(hooks),
+                               .on_failure = end_process});
 }
 
 std::string where_it_keeps(const StorageSettings& storage) {
@@ -146,8 +182,8 @@ void serve(const NodeConfig& config) {
     const auto deliver = [&](NodeNumber from, std::optional<std::string> message) {
       engine->deliver(from, std::move(message));
     };
-    peers->start(config.lead_peer,
-                 {deliver, [&] { return gate->connect(config.lead_peer); }, log_warning, end});
+    peers->start(config.lead_peer, {deliver, [&] { return gate->connect(config.lead_peer); },
+                                    log_warning, end, end_process});
     if (seat.leads())
       gate->listen(
           config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
@@ -183,13 +219,20 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
   Replica replica(site);
   fronts.lookout().open([&](AnyCall call) { replica.submit(std::move(call)); }, nullptr);
   KJ_DEFER(fronts.lookout().close());
+  std::atomic<bool> is_stopping = false;
+  const StopDeadline deadline([&] { return is_stopping.load(); },
+                              concat("stopped while ", printable(path.string()),
+                                     " was being read: that disk is very slow, or hangs"));
   const Tracker tracker(
       site, path, replica,
       {.on_first_load = [&](const Progress& progress) { line.show(progress.done, progress.total); },
        .ready = ready,
        .inform = log_info,
        .give_up = [&](const Error& reason) { ending.request(reason); }});
-  fronts.answer_until_signal({replica, settings}, [&] { replica.shut_down(); });
+  fronts.answer_until_signal({replica, settings}, [&] {
+    is_stopping = true;
+    replica.shut_down();
+  });
   ending.throw_reason();
 }
 

@@ -85,12 +85,14 @@ Json convert(const toml::node& node, const KeyPath& path, std::map<KeyPath, std:
     std::stable_sort(entries.begin(), entries.end(), [](const auto& one, const auto& other) {
       return one.first->source().begin < other.first->source().begin;
     });
-    Json object = Json::object();
+    // The keys are distinct, and inserting by key would search all the earlier ones.
+    Json::object_t object;
+    object.reserve(entries.size());
     for (const auto& [key, value] : entries) {
       KeyPath child = path;
       child.emplace_back(key->str());
       lines.try_emplace(child, key->source().begin.line);
-      object[child.back()] = convert(*value, child, lines);
+      object.emplace_back(child.back(), convert(*value, child, lines));
     }
     return object;
   }

@@ -185,7 +185,6 @@ class RetentionRun {
 
   void take(const SnapshotPiece& piece) {
     REQUIRE(!piece.failure);
-    piece.snapshot->queued_bytes = 0;
     is_complete_ = piece.kind == SnapshotPiece::Kind::last;
     for (const auto& ids : piece.removed) {
       for (const Id id : ids) kept_.erase(id);
