@@ -21,7 +21,7 @@ class Fault(enum.IntEnum):
     HUNG_READS = 3
     SLOW = 4  # Each of those takes `number` milliseconds.
     EXCEPTION = 5  # Each of those throws what nobody expects.
-    NO_MEMORY = 6  # The `number`th allocation outside the main thread fails.
+    NO_MEMORY = 6  # The `number`th allocation on the actors' threads fails.
 
 
 class Faults:

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -45,6 +46,13 @@ void meet_fault(int descriptor, Fault hang) {
   while (plan->fault == hang) usleep(5000);
 }
 
+// The test's own calls go on, and so does CAF's clock, which could only end the process.
+bool runs_actors() {
+  char name[16] = {};
+  prctl(PR_GET_NAME, name);
+  return gettid() != getpid() && std::strcmp(name, "caf.clock") != 0;
+}
+
 template <class Function>
 Function* real(Function*, const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
@@ -67,10 +75,9 @@ extern "C" int fdatasync(int descriptor) {
   return real(fdatasync, "fdatasync")(descriptor);
 }
 
-// The main thread is spared, so that the test's own calls go on.
 void* operator new(std::size_t size) {
   if (plan != nullptr) __atomic_add_fetch(&plan->allocated_bytes, size, __ATOMIC_RELAXED);
-  const bool fails = plan != nullptr && plan->fault == no_memory && gettid() != getpid() &&
+  const bool fails = plan != nullptr && plan->fault == no_memory && runs_actors() &&
                      __atomic_sub_fetch(&plan->number, 1, __ATOMIC_RELAXED) == 0;
   void* const memory = fails ? nullptr : std::malloc(size);
   if (memory == nullptr) throw std::bad_alloc();
