@@ -15,6 +15,9 @@ struct NoAccelerator final : Accelerator {
   }
 };
 
+// Not a static in its function, which a fork could leave locked: see core/fork.h.
+const NoAccelerator kNoAccelerator;
+
 }  // namespace
 
 int count() {
@@ -30,8 +33,7 @@ std::unique_ptr<RowStore> make_row_store(const TableSpec&, Device) {
 }
 
 const Accelerator& accelerator() {
-  static const NoAccelerator none;
-  return none;
+  return kNoAccelerator;
 }
 
 void drain() {}

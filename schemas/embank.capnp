@@ -16,8 +16,9 @@
 # change has changed nothing. An RPC exception means that the connection broke or that a message was
 # malformed, and leaves the outcome of a change unknown: see `ChangeId`.
 #
-# Versions. Each change takes the store's next version, for all its tables at once. One reply is
-# read from one version, which includes every change that was answered before the call was sent.
+# Versions. Each change takes the store's next version, for all its tables at once. On a single
+# node, a reply is read from one version, which includes every change that was answered before the
+# call was sent.
 # Changes sent on one connection, with one client id or none, are committed in that order, except
 # that others overtake a push that waits for its sync round. Reads are always safe to retry.
 #
@@ -27,8 +28,10 @@
 # more than 32 deep closes the connection, with an abort that says why. So does any use of the RPC
 # protocol beyond calls of the bootstrap capability.
 #
-# Clusters. Any node takes any call, and routes it for you. The parts of a read then come from the
-# reply's version or a later one. To spare that hop, route calls yourself: see `Routing`.
+# Clusters. Any node takes any call, and routes it for you. Each node reads its part from one
+# version: the reply's, or a later one. So a read can see a push on one node and not yet on another.
+# All parts include the changes up to `minVersion` and the context's version. To spare the extra
+# hop, route calls yourself: see `Routing`.
 #
 # Flow. A node reads no further call from a connection while about 64 MiB of its requests and
 # replies, or 2,048 of its calls, are outstanding. Read replies as they come. While all connections
