@@ -25,9 +25,13 @@ constexpr std::uint16_t kActorPort = 1;
 // Nodes that are started together should not warn of each other.
 constexpr auto kTimeBeforeWarning = std::chrono::seconds(2);
 
+// Shorter than a heartbeat, so that a member is back soon after its lead is.
+constexpr auto kPauseBetweenCalls = std::chrono::milliseconds(100);
+constexpr auto kLinkTimeout = kBeatsUntilDown * kHeartbeat;
+
 // The other may be its own predecessor, whose link has yet to time out.
 constexpr const char* kPlaceIsTaken = "another process is connected under that name";
-constexpr std::uint32_t kCallsForPredecessor = 2 * kBeatsUntilDown;
+constexpr std::uint32_t kCallsForPredecessor = 2 * kLinkTimeout / kPauseBetweenCalls;
 
 // The messages, which no later protocol version may change, so that it can be told of:
 //
@@ -40,8 +44,8 @@ struct LinkConfig : caf::actor_system_config {
     set("scheduler.max-threads", 1);
     set("middleman.workers", 0);
     // Without these, a link to a frozen node, or through a broken network, would stay for ever.
-    set("middleman.heartbeat-interval", caf::timespan(5 * kHeartbeat));
-    set("middleman.connection-timeout", caf::timespan(kBeatsUntilDown * kHeartbeat));
+    set("middleman.heartbeat-interval", caf::timespan(kLinkTimeout / 5));
+    set("middleman.connection-timeout", caf::timespan(kLinkTimeout));
   }
 };
 
@@ -178,7 +182,7 @@ class PeerLink::Impl {
         away_since = std::chrono::steady_clock::now();
         last_warning_.clear();
       }
-      changed_.wait_for(lock, kHeartbeat, [&] { return stopping_; });
+      changed_.wait_for(lock, kPauseBetweenCalls, [&] { return stopping_; });
     }
   }
 
