@@ -55,7 +55,8 @@ void Fronts::announce_ready() const {
   tell_service_manager("READY=1");
 }
 
-void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& shut_down) {
+void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& shut_down,
+                                 std::string_view consequence) {
   LibraryLog library_log;
   const std::uint64_t connections = affordable_connections(config_.max_connections);
   if (connections < std::min<std::uint64_t>(config_.max_connections, 2048)) {
@@ -74,7 +75,7 @@ void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& sh
                              .exclusiveJoin(keep_returning_memory(timer)),
                          io_.waitScope);
 
-  log_info("shutting down");
+  log_info(concat("shutting down", consequence));
   tell_service_manager("STOPPING=1");
   lookout_.close();
   listener_ = nullptr;

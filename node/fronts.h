@@ -22,8 +22,10 @@ class Fronts {
   // On any thread.
   void announce_ready() const;
 
-  // Serves clients until SIGTERM or SIGINT. `shut_down` ends the calls that wait.
-  void answer_until_signal(NodeParts node, const std::function<void()>& shut_down);
+  // Serves clients until SIGTERM or SIGINT. `shut_down` ends the calls that wait. `consequence`
+  // is added to the log's line about the stop.
+  void answer_until_signal(NodeParts node, const std::function<void()>& shut_down,
+                           std::string_view consequence = {});
 
  private:
   const NodeConfig& config_;

@@ -192,8 +192,12 @@ void serve(const NodeConfig& config) {
   introduce(settings, engine);
   near_ready();
   if (seat.is_alone()) near_ready();
-  fronts.answer_until_signal({calls, settings, relay ? &*relay : nullptr},
-                             [&] { engine->shut_down(); });
+  const char* const consequence =
+      settings.storage.has_checkpoints()
+          ? ""
+          : ", which ends its tables: to keep them across a stop, give it --data DIR";
+  fronts.answer_until_signal(
+      {calls, settings, relay ? &*relay : nullptr}, [&] { engine->shut_down(); }, consequence);
   relay.reset();
   engine->close();
   ending.throw_reason();

@@ -96,6 +96,14 @@ def test_a_signal_right_after_ready_ends_the_node_cleanly(serve, signum):
     assert node.process.wait(SLACK) == 0
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_node_that_stops_says_if_that_ends_its_tables(serve_logged, tmp_path, keeps):
+    node = serve_logged(flags=["--data", tmp_path / "data"] if keeps else [])
+    node.process.terminate()
+    assert node.process.wait(SLACK) == 0
+    assert ("ends its tables" in node.log()) != keeps
+
+
 @SIGNALS
 def test_a_signal_ends_the_node_although_clients_wait(serve, connect, signum):
     node = serve('[training]\nmode = "sync"\ngrads_to_wait = 2\n')
