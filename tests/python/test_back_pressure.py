@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from checks import exact_table, ones
-from cluster import NO_ANSWER, answered
-from data_directory import PATIENCE, eventually
+from cluster import NO_ANSWER, answered, sync
+from data_directory import PATIENCE, eventually, settings
+from injected_faults import Fault, faults_fixture  # noqa: F401
 from support import run_embank
 
 MIB = 1 << 20
@@ -81,3 +82,28 @@ def test_pushes_that_wait_for_a_frozen_node_do_not_pile_up(new_cluster, connect,
     table.push(ids, grads)
     rows = table.pull(ids)
     assert (rows == rows[0, 0]).all()
+
+
+@pytest.mark.parametrize("config", ["", sync(2)], ids=["async", "sync"])
+def test_pushes_whose_trainers_have_left_do_not_pile_up(faults, new_cluster, connect, config):
+    limit = settings(limits={"max_bytes_in_flight": "4MiB"})
+    cluster = new_cluster(1, limit + config, durable=True)
+    ranks = [connect(cluster, rank=rank, timeout=PATIENCE) for rank in (0, 1)]
+    table, ids = exact_table(ranks[0], dim=DIM), IDS[:512]
+    update = {"t": (ids, ones(len(ids), DIM))}
+    trainers = [
+        answered(lambda: connect(cluster, rank=0, timeout=0.5).table("t")) for _ in range(4)
+    ]
+
+    def push_in_vain(trainer):
+        for _ in range(5):
+            with pytest.raises(NO_ANSWER):
+                trainer.push(ids, 0 * update["t"][1])
+
+    start = cluster.lead.peak_memory()
+    with faults.during(Fault.HUNG_WRITES, cluster.lead.data_dir), ThreadPoolExecutor(4) as pool:
+        list(pool.map(push_in_vain, trainers))
+        assert cluster.lead.peak_memory() - start < 64 * MIB  # They tried to send 160.
+    for push in [store.push(update, wait=False) for store in ranks]:
+        push.result()
+    assert (table.pull(ids) == -2).all()
