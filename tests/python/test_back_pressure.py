@@ -84,6 +84,7 @@ def test_pushes_that_wait_for_a_frozen_node_do_not_pile_up(new_cluster, connect,
     assert (rows == rows[0, 0]).all()
 
 
+@pytest.mark.footprint
 @pytest.mark.parametrize("config", ["", sync(2)], ids=["async", "sync"])
 def test_pushes_whose_trainers_have_left_do_not_pile_up(faults, new_cluster, connect, config):
     limit = settings(limits={"max_bytes_in_flight": "4MiB"})
