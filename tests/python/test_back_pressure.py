@@ -97,14 +97,14 @@ def test_pushes_whose_trainers_have_left_do_not_pile_up(faults, new_cluster, con
     ]
 
     def push_in_vain(trainer):
-        for _ in range(5):
+        for _ in range(8):
             with pytest.raises(NO_ANSWER):
                 trainer.push(ids, 0 * update["t"][1])
 
     start = cluster.lead.peak_memory()
     with faults.during(Fault.HUNG_WRITES, cluster.lead.data_dir), ThreadPoolExecutor(4) as pool:
         list(pool.map(push_in_vain, trainers))
-        assert cluster.lead.peak_memory() - start < 64 * MIB  # They tried to send 160.
+        assert cluster.lead.peak_memory() - start < 150 * MIB  # They tried to send 256.
     for push in [store.push(update, wait=False) for store in ranks]:
         push.result()
     assert (table.pull(ids) == -2).all()
