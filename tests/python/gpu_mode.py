@@ -31,6 +31,7 @@ SHARED_FILES = {
     "test_model.py",
     "test_optimizers.py",
     "test_pooling.py",
+    "test_removed_ids.py",
     "test_reproducible.py",
     "test_retention.py",
     "test_retention_model.py",
@@ -51,6 +52,7 @@ NOT_EMULATED = re.compile(
     | at_any_dim.*-16384
     | lose_no_row.*2\^
     | ids_that_stay_come_once.*1\ shards
+    | removes_between_checkpoints
     """,
     re.VERBOSE,
 )
