@@ -5,11 +5,25 @@
 #include <fstream>
 #include <numeric>
 
+#include "actors/backlog.h"
 #include "actors/shard.h"
 #include "core/spec_rules.h"
 
 namespace embank {
 namespace {
+
+TEST_CASE("the decisions that are kept for an absent member are bounded by their bytes") {
+  constexpr std::size_t kTables = 16384;
+  Backlog backlog;
+  Version version = 0;
+  while (!backlog.is_full() && version < 1000) {
+    backlog.add(std::make_shared<Decision>(Decision{++version, {}, TableSteps(kTables)}));
+  }
+  CHECK(version * kTables * sizeof(Step) < (128 << 20));
+  CHECK(backlog.start() == 0);
+  backlog.drop_through(2);
+  CHECK(!backlog.is_full());
+}
 
 TEST_CASE("a push of stored ids keeps its room when they are removed before it is applied") {
   const TableSpec spec = with_defaults({.name = "t", .dim = 1024});
