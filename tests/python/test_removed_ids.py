@@ -1,5 +1,8 @@
 """Ids that come and go between checkpoints cost bounded memory, and increments stay exact."""
 
+import contextlib
+import resource
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,16 @@ from checks import exact_table, ones, scanned_ids
 from data_directory import settings
 
 MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def full_disk():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.footprint
@@ -25,11 +38,10 @@ def test_removes_between_checkpoints_take_bounded_memory(new_cluster, connect):
 
 @pytest.mark.parametrize("rules", [{}, {"admit_after": 2, "ttl_steps": 6}], ids=["plain", "rules"])
 def test_increments_are_exact_after_any_number_of_removes(embedded, rules):
-    store = embedded.open(settings(node={"shards": 1}))
+    store = embedded.open(settings(node={"shards": 1}, storage={"durability": "checkpoint"}))
     table, random = exact_table(store, dim=1, **rules), np.random.default_rng(0)
     # So that no increment is as large as the full checkpoint.
     exact_table(store, "ballast", 1).push(np.arange(50_000), ones(50_000, 1))
-    folder, away = embedded.path / "checkpoints", embedded.path / "away"
     increments = 0
     for turn in range(30):
         for _ in range(3):
@@ -38,12 +50,8 @@ def test_increments_are_exact_after_any_number_of_removes(embedded, rules):
             if random.random() < 0.25:
                 table.remove(np.arange(-6000, 0))
         if turn % 4 == 2:
-            folder.rename(away)
-            folder.touch()
-            with pytest.raises(embank.Error):
+            with full_disk(), pytest.raises(embank.OutOfCapacityError):
                 store.checkpoint()
-            folder.unlink()
-            away.rename(folder)
             continue
         checkpoint = store.checkpoint()
         increments += not checkpoint.full
