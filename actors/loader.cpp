@@ -84,20 +84,16 @@ Loader::Loader(const Site& site, const Layouts& layouts, std::uint64_t epoch, Pr
     : site_(site),
       unlimited_(site.settings),
       node_shards_win_(layouts.node_shards_win),
+      wishes_(layouts.tables),
       progress_(progress),
       state_{.lead = Lead(epoch, site.settings.training), .dense = std::make_shared<DenseShard>()} {
-  for (const TableSpec& spec : layouts.tables) wishes_.emplace(spec.name, spec);
   state_.incarnation = epoch;
   unlimited_.max_push_bytes = ~std::uint64_t{0};
 }
 
 Placement Loader::lay_out(TableSpec& spec) const {
   if (node_shards_win_ && site_.settings.shards_given) spec.shards.reset();
-  for (auto [each, end] = wishes_.equal_range(spec.name); each != end; ++each) {
-    const TableSpec& wished = each->second;
-    if (wished.shards) spec.shards = wished.shards;
-    if (wished.device != "auto") spec.device = wished.device;
-  }
+  wishes_.apply_to(spec);
   Placement placement = site_.devices.placement(spec.device);
   if (!placement.devices.empty()) return placement;
   site_.warn(describe_fallback(spec, placement));

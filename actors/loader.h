@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/change_plan.h"
+#include "actors/layout_wishes.h"
 #include "actors/store_state.h"
 
 namespace embank {
@@ -36,7 +37,7 @@ class Loader {
   const Site& site_;
   StoreSettings unlimited_;
   bool node_shards_win_;
-  std::multimap<std::string, TableSpec> wishes_;  // By name. A later one overrides an earlier.
+  LayoutWishes wishes_;
   Progress& progress_;
   StoreState state_;
 };

@@ -23,6 +23,7 @@ VersionLoader::VersionLoader(const Site& site, ReadableFiles& files, const Serve
                              std::span<const StoredCheckpoint> links, FairMutex& reads,
                              Progress& progress)
     : site_(site),
+      wishes_(site.settings.tables),
       files_(files),
       served_(served),
       links_(links),
@@ -85,11 +86,7 @@ ServedTable VersionLoader::load_table(const StoredTable& stored) {
 ServedTable VersionLoader::new_table(const StoredTable& stored) const {
   TableSpec spec = stored.spec;
   if (!stored.shards_asked || site_.settings.shards_given) spec.shards.reset();
-  for (const TableSpec& wished : site_.settings.tables) {
-    if (wished.name != spec.name) continue;
-    if (wished.shards) spec.shards = wished.shards;
-    if (wished.device != "auto") spec.device = wished.device;
-  }
+  wishes_.apply_to(spec);
   Placement placement = site_.devices.placement(spec.device);
   if (placement.devices.empty()) {
     site_.warn(describe_fallback(spec, placement));

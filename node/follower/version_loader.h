@@ -1,5 +1,6 @@
 #pragma once
 
+#include "actors/layout_wishes.h"
 #include "node/follower/memory_tally.h"
 #include "node/follower/served_version.h"
 #include "storage/checkpoint_chain.h"
@@ -30,6 +31,7 @@ class VersionLoader {
   std::vector<Tensor> load_dense(const StoredDense& dense);
 
   const Site& site_;
+  LayoutWishes wishes_;
   ReadableFiles& files_;
   const ServedVersion* served_;
   std::span<const StoredCheckpoint> links_;
