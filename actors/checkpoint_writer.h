@@ -26,6 +26,8 @@ struct BeginTask {
   std::shared_ptr<Progress> progress;
   Seat seat;
   std::optional<Version> parent_version;  // For a member, which does not look at the parent.
+  bool was_asked_to_be_full = false;      // Which is how a user gives the store a new folder.
+  bool is_last = false;                   // No change will come after it.
 };
 
 // Writes one checkpoint, or a member's share of one. It drains a few sources at a time, so that few

@@ -16,9 +16,14 @@ std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock:
 
 Checkpointer::News Checkpointer::run(const BeginTask& task) {
   const bool leads = task.seat.leads();
+  if (const auto away = leads ? failure_of([&] { own_folder_->reclaim(task.was_asked_to_be_full); })
+                              : std::nullopt) {
+    CheckpointWriter::settle(task, false);
+    return JobNews{NewsKind::written, away};
+  }
   std::optional<CheckpointChain> parent;
   if (!task.snapshot->full && leads) {
-    const auto problem = failure_of([&] { parent.emplace(site_.files, base_.value().directory); });
+    const auto problem = failure_of([&] { parent = chain_at(base_.value().directory); });
     if (problem) {
       if (base_) site_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
       CheckpointWriter::settle(task, false);
@@ -40,7 +45,10 @@ JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
                       failure.kind() == ErrorKind::out_of_capacity}};
   }
   CheckpointWriter::settle(task, false);
-  failure_of([&] { CheckpointFolder::clear_partial(*site_.files, site_.checkpoints()); });
+  failure_of([&] {
+    own_folder_->check();
+    CheckpointFolder::clear_partial(*site_.files, site_.checkpoints());
+  });
   return {NewsKind::written, failure};
 }
 
@@ -60,16 +68,14 @@ Checkpointer::News Checkpointer::write(Step step) {
 }
 
 Checkpointer::News Checkpointer::run(const SnapshotPiece& piece) {
-  News news;
-  if (writer_ && writer_->task().snapshot == piece.snapshot) {
-    news = write([&] {
-      if (piece.log_segment > 0) site_.log().make_durable(piece.log_segment);
-      writer_->add(piece);
-    });
-  }
-  piece.snapshot->queued_bytes -= piece.bytes;
-  if (piece.on_written) piece.on_written();
-  return news;
+  if (!writer_ || writer_->task().snapshot != piece.snapshot) return std::nullopt;
+  return write([&] {
+    // A segment that waits for room is synced when it is made.
+    if (piece.log_segment > 0 && piece.log_segment <= site_.log().newest()) {
+      site_.log().make_durable(piece.log_segment);
+    }
+    writer_->add(piece);
+  });
 }
 
 Checkpointer::News Checkpointer::run(const NodeShare& share) {
@@ -84,8 +90,8 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
     const std::string name =
         CheckpointFolder::share_name(task.checkpoint, task.version, site_.settings.node);
     failure_of([&] { site_.files->remove_directory(site_.checkpoints() / name); });
-  } else if (log_segment > 0) {
-    if (const auto problem = failure_of([&] { site_.log().remove_before(log_segment); })) {
+  } else if (!task.keeps_log) {
+    if (const auto problem = failure_of([&] { delete_log_before(log_segment); })) {
       site_.warn(concat("old logs stay for now: ", problem->what()));
     }
   }
@@ -93,35 +99,61 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
 }
 
 JobNews Checkpointer::publish() {
+  own_folder_->check();
   const StoredCheckpoint written = writer_->publish(carried_);
-  JobNews news{.kind = NewsKind::written, .checkpoint = written.info()};
+  JobNews news{.kind = NewsKind::written, .checkpoint = written.info(), .id = written.manifest.id};
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
-  if (const auto problem =
-          failure_of([&] { base_ = Base::of(CheckpointChain(site_.files, written.directory)); })) {
+  if (const auto problem = failure_of([&] { base_ = Base::of(chain_at(written.directory)); })) {
     site_.warn(concat("the checkpoint just written cannot be opened: ", problem->what()));
   }
   news.next_is_full = !base_ || base_->chain_is_long;
-  if (const auto problem = failure_of([&] { tidy(written.manifest.log_segment); })) {
+  news.keeps_log = own_folder_->has_stand_in();
+  if (const auto problem = failure_of([&] { tidy(written.manifest, news.keeps_log); })) {
     site_.warn(concat("old checkpoints or logs stay for now: ", problem->what()));
   }
   return news;
 }
 
-void Checkpointer::tidy(std::uint64_t log_segment) {
-  if (log_segment > 0) site_.log().remove_before(log_segment);
+void Checkpointer::tidy(const Manifest& newest, bool keeps_log) {
+  if (writer_->task().is_last || newest.log_segment == 0) own_folder_->unlink_log();
+  if (!keeps_log) {
+    delete_log_before(newest.log_segment);
+  } else if (site_.settings.storage.logs_changes()) {
+    site_.warn(concat("the log is kept, and grows, because the folder that was at ",
+                      printable(site_.checkpoints().string()),
+                      " before may come back. If it will not, delete it, or restart this node"));
+  }
   std::erase_if(leases_, [&](const auto& lease) { return lease.second.until < now_; });
   folder().prune(*site_.files, site_.settings.storage.keep);
+  manifests_.forget_unused();
+}
+
+// A checkpoint takes long, and another store may have been given the directory meanwhile.
+void Checkpointer::delete_log_before(std::uint64_t segment) const {
+  if (segment > 0 && site_.log().id() == log_id_) site_.log().remove_before(segment);
+}
+
+Checkpointer::News Checkpointer::run(const SealTask&) {
+  const std::optional<Error> gone = failure_of([&] {
+    own_folder_->check();
+    if (base_) chain_at(base_->directory);
+  });
+  if (gone) return JobNews{base_ ? NewsKind::must_be_full : NewsKind::sealed};
+  if (const auto problem = failure_of([&] { own_folder_->unlink_log(); }))
+    site_.warn(problem->what());
+  return JobNews{NewsKind::sealed};
 }
 
 Checkpointer::News Checkpointer::run(const VerifyTask& task) {
   JobNews news{NewsKind::verified};
   news.failure = failure_of([&] {
     if (!site_.settings.storage.has_checkpoints()) return;
+    own_folder_->check();
     const CheckpointFolder all = folder();
     const auto* const target = task.is_rollback ? all.origin().checkpoint : &all.find(task.which);
     if (target == nullptr) return;
-    verified_.emplace(site_.files, target->directory);
+    verified_ = chain_at(target->directory);
     verified_->verify(*task.progress);
     news.checkpoint = verified_->newest().info();
     news.stamp = verified_->newest().manifest.stamp();
@@ -148,6 +180,7 @@ Checkpointer::News Checkpointer::run(const ReloadTask& task) {
     news.state = std::make_shared<StoreState>(
         recover(site_, task.layouts, *task.progress, Occasion::reload));
     store_ = news.state->store;
+    log_id_ = news.state->log_id;
     base_ = news.state->base;
     carried_ = news.state->carried;
   });

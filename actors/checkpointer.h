@@ -26,11 +26,16 @@ struct EndShareTask {
   std::uint64_t checkpoint = 0;
   Version version = 0;
   bool published = false;
+  bool keeps_log = false;  // As in JobNews.
 };
+
+// For the lead as it stops, if nothing has changed since the newest checkpoint: see that this is
+// still there, and note that no log goes on from it.
+struct SealTask {};
 
 using CheckpointerTask =
     std::variant<BeginTask, SnapshotPiece, NodeShare, EndShareTask, VerifyTask, RecordRestoreTask,
-                 ReloadTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
+                 ReloadTask, SealTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
 // How a job goes.
 struct JobNews {
@@ -42,6 +47,7 @@ struct JobNews {
     verified,
     recorded,
     reloaded,
+    sealed,
   };
 
   Kind kind = Kind::started;
@@ -52,6 +58,9 @@ struct JobNews {
   std::shared_ptr<StoreState> state;
   Clock::time_point when;
   NodeShare share;
+  std::uint64_t id = 0;  // Of the checkpoint that was written.
+  // The checkpoint lies in a stand-in for the store's folder, so no node may delete its log.
+  bool keeps_log = false;
 };
 
 // Does all that touches the folder of checkpoints, one job at a time. It waits for the disk, so its
@@ -59,7 +68,12 @@ struct JobNews {
 class Checkpointer {
  public:
   Checkpointer(const Site& site, const StoreState& state)
-      : site_(site), store_(state.store), base_(state.base), carried_(state.carried) {}
+      : site_(site),
+        own_folder_(state.folder),
+        store_(state.store),
+        log_id_(state.log_id),
+        base_(state.base),
+        carried_(state.carried) {}
 
   std::optional<JobNews> handle(const CheckpointerTask& task, Clock::time_point now);
 
@@ -79,6 +93,7 @@ class Checkpointer {
   News run(const VerifyTask& task);
   News run(const RecordRestoreTask& task);
   News run(const ReloadTask& task);
+  News run(const SealTask& task);
   News run(const CallPtr<ListCheckpoints>& call);
   News run(const CallPtr<ReadCheckpoint>& call);
 
@@ -86,13 +101,18 @@ class Checkpointer {
   News write(Step step);
   JobNews give_up(const BeginTask& task, const Error& failure);
   JobNews publish();
-  void tidy(std::uint64_t log_segment);
-  CheckpointFolder folder() const {
-    return {*site_.files, site_.checkpoints(), StoreIdentity{store_, "this one"}};
+  void tidy(const Manifest& newest, bool keeps_log);
+  void delete_log_before(std::uint64_t segment) const;
+  CheckpointFolder folder() {
+    return {*site_.files, site_.checkpoints(), StoreIdentity{store_, "this one"}, &manifests_};
   }
+  CheckpointChain chain_at(const Path& directory) { return {site_.files, directory, &manifests_}; }
 
   const Site& site_;
+  std::shared_ptr<OwnFolder> own_folder_;
+  ManifestCache manifests_;
   std::uint64_t store_;
+  std::uint64_t log_id_;
   std::optional<Base> base_;
   Extra carried_;
   std::optional<CheckpointWriter> writer_;

@@ -128,6 +128,8 @@ class Coordinator {
     std::uint32_t beats_until_rollback = 0;  // After one has failed.
     std::optional<Marker> marker;
     std::uint64_t published = 0;
+    bool keeps_logs = false;  // As the news of that checkpoint said.
+    bool is_refused = false;  // It has lost what a member has, and has been told to stop.
   };
 
   // Of a member. Report and Feed explain most of it.
@@ -209,6 +211,7 @@ class Coordinator {
   std::string checkpoint_error() const;
   Error full_log_error() const;
   void to_log(LogTask task);
+  void probe_log();
   void flush_decisions();
   void send_to_log(Ticket ticket, Change change);
   void hold_until_logged(const std::shared_ptr<CallState>& call, bool took_version);
@@ -226,6 +229,7 @@ class Coordinator {
   void begin_checkpoint();
   std::vector<ShardName> mark_and_begin(BeginTask task);
   void finish_checkpoint(const JobNews& news);
+  Error failure_to_stop(const Error& no_checkpoint) const;
   void record_restore();
   void close_log();
   void reload();
@@ -238,7 +242,6 @@ class Coordinator {
   std::optional<Error> misdirected(const AnyCall& call) const;
   static bool is_part(const AnyCall& call);
   static bool is_renewal(const AnyCall& call);
-  bool holds_enough_parts() const { return false; }
   bool lacks_room_for(const AnyCall& call) const;
   void renew_part(const CallPtr<Change>& call);
   void stage_part(const CallPtr<Change>& call);
@@ -262,10 +265,11 @@ class Coordinator {
   void take_share(NodeNumber node, NodeShare share);
   void fail_share(NodeNumber node, const std::string& why);
   void announce_checkpoint(const BeginTask& task);
-  void end_checkpoint_in_cluster(bool published);
+  void end_checkpoint_in_cluster(const JobNews& news);
   std::uint64_t longest_log() const;
   void beat_as_lead();
   void watch_members();
+  void refuse_to_lead(NodeNumber ahead);
   void note_comings_and_goings();
   void create_configured_tables();
   std::vector<NodeStatus> node_statuses() const;
@@ -280,7 +284,7 @@ class Coordinator {
   bool follow(const std::shared_ptr<const Decision>& decision);
   bool wake(Ticket ticket);
   void heed(const Marker& marker);
-  void end_share(bool published);
+  void end_share(bool published, bool keeps_log);
   void on_member_news(const JobNews& news);
   void leave();
   void watch_lead();
@@ -309,7 +313,12 @@ class Coordinator {
   std::deque<Held> held_;
   std::uint64_t log_bytes_ = 0;
   std::uint64_t log_bytes_at_marker_ = 0;
-  std::size_t cuts_due_ = 0;  // A checkpoint may fail before the log gets to its cut.
+  // From the log, for cuts and probes. A checkpoint may fail before the log gets to its cut.
+  std::size_t receipts_due_ = 0;
+  std::optional<Error> log_blocked_;
+  bool log_is_lost_ = false;
+  bool base_is_lost_ = false;  // The checkpoint that the log goes on from.
+  bool has_probed_to_stop_ = false;
   CheckpointJobs jobs_;
   bool next_is_full_ = true;
   std::string checkpoint_created_;
@@ -323,11 +332,10 @@ class Coordinator {
   ClusterOutbox* cluster_;
   Clock::time_point next_beat_;
   // A lead that starts gives its members this long to join, before it serves without them.
-  std::uint32_t beats_of_grace_ = 6;
+  std::uint32_t beats_of_grace_ = std::chrono::milliseconds(750) / kHeartbeat;
   bool said_ready_ = false;
   StagedParts parts_;
   DecisionBatch unsent_decisions_;
-  std::optional<Error> no_room_;  // In the log.
   Roster roster_{settings_};
   Roster::Standing standing_;
   std::set<NodeNumber> reported_down_;

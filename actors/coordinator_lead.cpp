@@ -1,5 +1,6 @@
 // What the lead of a cluster does: it commits outlines, feeds its members, and gathers their shares
 // of a checkpoint.
+#include "actors/consent.h"
 #include "actors/coordinator.h"
 
 namespace embank {
@@ -16,7 +17,8 @@ void Coordinator::resume_as_lead(StoreState& state) {
 
 const Roster::Standing& Coordinator::standing() {
   standing_.version = catalog().version;
-  standing_.logged = logs_changes() ? logged_ : catalog().version;
+  // A lost log keeps nothing, and the members must get to the checkpoint that will.
+  standing_.logged = logs_changes() && !log_is_lost_ ? logged_ : catalog().version;
   standing_.checkpoint = jobs_.covered().value_or(0);
   standing_.is_blank = leading_.awaits_all && catalog().version == 0;
   return standing_;
@@ -50,9 +52,9 @@ void Coordinator::claim_parts(Change& outline, InFlight& flight) {
     flight.proposal.outdated = std::exchange(flight.proposal.refusal, std::nullopt);
   }
   if (log_is_full()) flight.proposal.unlogged = full_log_error();
-  if (no_room_) {
+  if (log_blocked_ && logs_changes()) {
     flight.proposal.unlogged =
-        Error(no_room_->kind(), concat(describe_self(), ": ", no_room_->what()));
+        Error(log_blocked_->kind(), concat(describe_self(), ": ", log_blocked_->what()));
   }
   flight.id = outline.id;
   if (outline.kind != ChangeKind::push)
@@ -95,6 +97,7 @@ void Coordinator::feed_members() {
     feed->marker = leading_.marker;
     if (feed->marker) feed->marker->owed = roster_[node].owes_share;
     feed->published = leading_.published;
+    feed->keeps_log = leading_.keeps_logs;
     if (jobs_.failure()) feed->checkpoint_error = jobs_.failure()->what();
     feed->may_leave = roster_[node].report.leaving && !shutting_down_ && jobs_.running() == nullptr;
     cluster_->send(node, encode(*feed, node));
@@ -123,14 +126,15 @@ void Coordinator::accept(NodeNumber node, Report report) {
   const bool starts_leaving = report.leaving && (is_new || !member.report.leaving);
   const std::uint64_t progress =
       report.progress - std::min(report.progress, member.report.progress);
-  const bool was_refused = member.order == Feed::Order::leave;
+  const bool loses_log = report.log_is_lost && (is_new || !member.report.log_is_lost);
+  const bool was_refused = member.is_refused();
   if (!roster_.accept(node, std::move(report), standing())) return;
 
   if (is_new) fail_share(node, "it was restarted");
-  if (member.order == Feed::Order::leave && (is_new || !was_refused)) {
+  if (member.is_refused() && (is_new || !was_refused)) {
     storage_->warn(concat(settings_.describe_node(node), " is refused, because ", member.reason));
   }
-  if (starts_leaving) jobs_.ring();
+  if (starts_leaving || loses_log) jobs_.ring();
   if (CheckpointJobs::Job* const job = jobs_.running()) job->progress->advance(progress);
   const std::optional<NodeShare>& share = member.report.share;
   if (share && leading_.marker && share->checkpoint == leading_.marker->checkpoint) {
@@ -157,10 +161,14 @@ void Coordinator::announce_checkpoint(const BeginTask& task) {
   roster_.make_all_due();
 }
 
-void Coordinator::end_checkpoint_in_cluster(bool published) {
-  if (published) leading_.published = leading_.marker.value().checkpoint;
-  // One that failed may be in the folder all the same, and a member may start from it.
-  if (!published) next_is_full_ = true;
+void Coordinator::end_checkpoint_in_cluster(const JobNews& news) {
+  if (news.failure) {
+    // It may be in the folder all the same, and a member may start from it.
+    next_is_full_ = true;
+  } else {
+    leading_.published = leading_.marker.value().checkpoint;
+    leading_.keeps_logs = news.keeps_log;
+  }
   leading_.marker.reset();
   for (const NodeNumber node : roster_.others()) roster_[node].owes_share = false;
   roster_.make_all_due();
@@ -202,7 +210,10 @@ void Coordinator::watch_members() {
   }
   const std::optional<NodeNumber> straggler = roster_.straggler();
   leading_.must_go_back = straggler && leading_.beats_until_rollback == 0 && !shutting_down_;
-  if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
+  if (leading_.must_go_back && roster_[*straggler].is_ahead && logs_changes() &&
+      !settings_.storage.accept_loss) {
+    refuse_to_lead(*straggler);
+  } else if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
     storage_->warn(concat("the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
                           settings_.describe_node(*straggler), ": ", roster_[*straggler].reason,
                           logs_changes() ? ". Each node sets its log aside in its data_dir" : ""));
@@ -221,6 +232,21 @@ void Coordinator::watch_members() {
     leading_.tables_are_due = false;
     create_configured_tables();
   }
+}
+
+// The members keep what they have, and wait for a lead with the right directory.
+void Coordinator::refuse_to_lead(NodeNumber ahead) {
+  if (std::exchange(leading_.is_refused, true)) return;
+  const Report& report = roster_[ahead].report;
+  cluster_->stop(
+      invalid_argument(settings_.describe_node(ahead), " is at version ", report.stamp.version,
+                       report.store != store_ ? " of another store" : "",
+                       ", which the log of the lead in ", printable(settings_.storage.data_dir),
+                       " does not have. Start each node with the data_dir that it had. Or, to let "
+                       "the whole cluster ",
+                       describe_going_back(jobs_.covered().value_or(0),
+                                           std::max(report.stamp.version, catalog().version)),
+                       ", start the lead once with ", kAcceptLoss));
 }
 
 void Coordinator::note_comings_and_goings() {

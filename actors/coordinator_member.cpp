@@ -5,7 +5,13 @@ namespace embank {
 namespace {
 
 // A start and a stop wait no longer for a lead that says nothing.
-constexpr std::uint32_t kBeatsOfPatience = 20;
+constexpr std::uint32_t kBeatsOfPatience = std::chrono::seconds(2) / kHeartbeat;
+
+std::uint64_t epoch_that_made(Version version, const History& history) {
+  const auto epoch = std::find_if(history.epochs.rbegin(), history.epochs.rend(),
+                                  [&](const Epoch& each) { return each.start < version; });
+  return epoch != history.epochs.rend() ? epoch->id : 0;
+}
 
 }  // namespace
 
@@ -24,6 +30,7 @@ void Coordinator::send_report(std::vector<Ticket> expired) {
                                .store = store_,
                                .folder_id = folder_id_,
                                .stamp = stamp(),
+                               .made_in = epoch_that_made(catalog().version, history_),
                                .last_restore = history_.last_restore(),
                                .logged = member_.reported,
                                .checkpoint = member_.checkpoint,
@@ -31,6 +38,8 @@ void Coordinator::send_report(std::vector<Ticket> expired) {
                                .loading = restore_step_ != RestoreStep::none,
                                .lost_part = member_.lost_part,
                                .missed_feed = std::exchange(member_.missed_feed, false),
+                               .accepts_loss = settings_.storage.accept_loss,
+                               .log_is_lost = log_is_lost_ && logs_changes(),
                                .leaving = member_.leaving != nullptr,
                                .failure = failure_ ? failure_->what() : "",
                                .oldest_ticket = parts_.oldest(last_ticket_),
@@ -72,14 +81,15 @@ void Coordinator::obey(const Feed& feed) {
   const bool is_news = std::exchange(member_.reason, feed.reason) != feed.reason;
   if (feed.order == Feed::Order::reload && !shutting_down_) {
     member_.reloaded_for = feed.order_id;
-    end_share(false);
+    end_share(false, true);
     restore_step_ = RestoreStep::replacing;
     close_log();
-  } else if (feed.order == Feed::Order::leave && is_news) {
+  } else if (is_news && (feed.order == Feed::Order::leave || feed.order == Feed::Order::lost)) {
     const Error refusal = invalid_argument(settings_.describe_node(kLeadNode), " refuses ",
                                            describe_self(), ", because ", feed.reason);
     // One that has served keeps its rows, for it may be the lead that was started wrongly.
-    member_.has_served ? storage_->warn(refusal.what()) : cluster_->stop(refusal);
+    const bool may_wait = member_.has_served && feed.order == Feed::Order::leave;
+    may_wait ? storage_->warn(refusal.what()) : cluster_->stop(refusal);
   }
 }
 
@@ -93,7 +103,7 @@ void Coordinator::follow(const Feed& feed) {
   member_.reason.clear();
   member_.checkpoint_error = feed.checkpoint_error;
   if (member_.share && (!feed.marker || feed.marker->checkpoint != member_.share->checkpoint)) {
-    end_share(feed.published == member_.share->checkpoint);
+    end_share(feed.published == member_.share->checkpoint, feed.keeps_log);
   }
   member_.published = feed.published;
   for (const Ticket ticket : feed.voids) parts_.mark_void(ticket, feed.void_after);
@@ -164,6 +174,10 @@ void Coordinator::heed(const Marker& marker) {
     share.written = {.checkpoint = marker.checkpoint, .failure = "it is past that version"};
     return;
   }
+  if (marker.parent && *marker.parent < member_.checkpoint) {
+    share.written = {.checkpoint = marker.checkpoint, .failure = "it knows of a later parent"};
+    return;
+  }
   BeginTask task{storage_->make_snapshot(), lead_.manifest(), {}, {}, member_.progress};
   task.snapshot->full = !marker.parent;
   task.parent_version = marker.parent;
@@ -172,12 +186,13 @@ void Coordinator::heed(const Marker& marker) {
 }
 
 // Not through the checkpointer, whose word could come after the next marker.
-void Coordinator::end_share(bool published) {
+void Coordinator::end_share(bool published, bool keeps_log) {
   const std::optional<Following::Share> share = std::exchange(member_.share, {});
   if (!share) return;
   for (const ShardName& shard : share->shards) send_to(shard, SettleTask{published});
-  storage_->send(EndShareTask{share->checkpoint, share->version, published});
+  storage_->send(EndShareTask{share->checkpoint, share->version, published, keeps_log});
   if (!published) return;
+  if (!settings_.storage.data_dir.empty()) to_log(CoveredTask{share->version, share->checkpoint});
   member_.checkpoint = share->version;
   log_bytes_ -= log_bytes_at_marker_;
 }
@@ -195,15 +210,17 @@ void Coordinator::on_member_news(const JobNews& news) {
 }
 
 void Coordinator::leave() {
+  if (receipts_due_ > 0) return;
   // The lead may have stopped between publishing that share and saying so.
   const std::optional<Following::Share>& share = member_.share;
   const bool has_shared = share && share->written && share->written->failure.empty();
   const Version saved = has_shared ? share->version : member_.checkpoint;
   std::optional<Error> failure;
   if (saved < catalog().version && member_.has_served) {
-    failure = Error(ErrorKind::unavailable,
-                    concat("no checkpoint has the changes after version ", member_.checkpoint,
-                           member_.checkpoint_error.empty() ? "" : ": ", member_.checkpoint_error));
+    failure = failure_to_stop(
+        {ErrorKind::unavailable,
+         concat("no checkpoint has the changes after version ", member_.checkpoint,
+                member_.checkpoint_error.empty() ? "" : ": ", member_.checkpoint_error)});
   }
   std::exchange(member_.leaving, nullptr)->finish_part(std::move(failure));
 }

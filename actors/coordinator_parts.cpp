@@ -152,7 +152,7 @@ void Coordinator::beat_if_due(Clock::time_point now) {
   next_beat_ = now + kHeartbeat;
   leads() ? beat_as_lead() : send_report(parts_.beat());
   ++member_.silent_beats;
-  if (no_room_ && restore_step_ == RestoreStep::none) to_log(DecisionBatch());
+  if (log_blocked_ && restore_step_ == RestoreStep::none) to_log(DecisionBatch());
 }
 
 }  // namespace embank

@@ -18,6 +18,7 @@ void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   applied_[{kDenseTable, 0}] = state.dense->applied();
   logged_ = catalog().version;
   log_bytes_ = state.log_bytes;
+  log_blocked_ = state.log_blocked;
   next_is_full_ = !state.base || state.base->chain_is_long;
   checkpoint_created_ = state.base ? state.base->created : "";
   jobs_.reset(catalog().version, state.base ? std::optional(state.base->version) : std::nullopt);
@@ -51,8 +52,12 @@ void Coordinator::release_held() {
 
 void Coordinator::on_logged(const Logged& logged) {
   logged.failure ? fail(*logged.failure) : void(logged_ = logged.version);
-  no_room_ = logged.closed ? std::nullopt : logged.no_room;
-  cuts_due_ -= logged.cuts;
+  log_blocked_ = logged.closed ? std::nullopt : logged.blocked;
+  receipts_due_ -= logged.receipts;
+  if (logged.is_lost && !std::exchange(log_is_lost_, true) && logs_changes()) {
+    storage_->warn(logged.blocked.value().what());
+    leads() ? jobs_.ring() : send_report();
+  }
   if (in_cluster() && leads()) feed_members();
   release_held();
   for (const Ticket ticket : logged.parts) on_part_staged({ticket});
@@ -89,6 +94,13 @@ void Coordinator::to_log(LogTask task) {
   storage_->send(std::move(task));
 }
 
+// Its answer also shows that the log has done all that it was asked before.
+void Coordinator::probe_log() {
+  if (settings_.storage.data_dir.empty() || failure_) return;
+  ++receipts_due_;
+  to_log(ProbeTask());
+}
+
 // Those of one event go together, so that they share a sync and a feed.
 void Coordinator::flush_decisions() {
   if (!unsent_decisions_.empty()) storage_->send(LogTask(std::exchange(unsent_decisions_, {})));
@@ -110,7 +122,7 @@ Coordinator::Pause Coordinator::pause_for(const AnyCall& call) const {
   const bool changes = std::holds_alternative<CallPtr<Change>>(call);
   if (!changes && !std::holds_alternative<CallPtr<Resolve>>(call)) return Pause::none;
   if (log_is_full() && checkpoint_error().empty()) return Pause::log;
-  if (is_part(call)) return holds_enough_parts() ? Pause::parts : Pause::none;
+  if (is_part(call)) return lacks_room_for(call) ? Pause::parts : Pause::none;
   return changes && roster_.backlog().is_full() ? Pause::backlog : Pause::none;
 }
 
@@ -172,8 +184,13 @@ void Coordinator::start(const CallPtr<ReadCheckpoint>& call) {
 // After every event.
 void Coordinator::advance() {
   if (!settings_.storage.has_checkpoints() && !in_cluster()) return;
+  // Whether a last checkpoint that fails is a loss depends on the log's being there.
+  if (shutting_down_ && restore_step_ != RestoreStep::replacing &&
+      !std::exchange(has_probed_to_stop_, true)) {
+    probe_log();
+  }
   if (in_cluster()) leads() ? watch_members() : watch_lead();
-  const bool is_quiet = staging_.empty() && held_.empty() && cuts_due_ == 0;
+  const bool is_quiet = staging_.empty() && held_.empty() && receipts_due_ == 0;
   if (restore_step_ == RestoreStep::quieting && is_quiet) record_restore();
   if (!paused_.empty()) {
     for (AnyCall& call : std::exchange(paused_, {})) {
@@ -187,7 +204,7 @@ void Coordinator::advance() {
 
 void Coordinator::start_jobs() {
   // A member that is about to join is waited for.
-  if (!roster_.is_settled() && !shutting_down_) return;
+  if (shutting_down_ ? receipts_due_ > 0 : !roster_.is_settled()) return;
   while (const CheckpointJobs::Job* const job =
              jobs_.start_next(catalog().version, longest_log())) {
     if (job->request.kind == JobRequest::Kind::restore) {
@@ -200,7 +217,8 @@ void Coordinator::start_jobs() {
     } else if (job->request.kind == JobRequest::Kind::last &&
                catalog().version == jobs_.covered().value_or(0)) {
       jobs_.running()->checkpoint.version = catalog().version;
-      jobs_.finish(std::nullopt, {});
+      // A lead that is behind its members must not claim that no log has more.
+      leading_.is_refused ? jobs_.finish(std::nullopt, {}) : storage_->send(SealTask());
     } else if (const std::string absent = roster_.absentees(); !absent.empty()) {
       jobs_.running()->checkpoint.version = catalog().version;
       finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = next_beat_});
@@ -214,9 +232,13 @@ void Coordinator::begin_checkpoint() {
   CheckpointJobs::Job& job = *jobs_.running();
   job.checkpoint.version = catalog().version;
   BeginTask task{storage_->make_snapshot(), lead_.manifest(), job.request.extra, {}, job.progress};
-  task.snapshot->full = job.request.full || next_is_full_;
+  // A member can add only to the checkpoint that it last wrote or loaded, or to a later one.
+  task.snapshot->full = job.request.full || next_is_full_ ||
+                        roster_.newest_checkpoint() > jobs_.covered().value_or(0);
   task.manifest.id = derive_key(~incarnation_, ++checkpoints_begun_);
   task.manifest.automatic = job.automatic;
+  task.was_asked_to_be_full = job.request.full;
+  task.is_last = job.request.kind == JobRequest::Kind::last;
   if (in_cluster()) announce_checkpoint(task);
   mark_and_begin(std::move(task));
 }
@@ -247,7 +269,7 @@ std::vector<ShardName> Coordinator::mark_and_begin(BeginTask task) {
   if (has_log) task.sources.push_back({Source::Kind::log});
   storage_->send(std::move(task));
   if (has_log) {
-    ++cuts_due_;
+    ++receipts_due_;
     to_log(cut);
   }
   log_bytes_at_marker_ = log_bytes_;
@@ -265,7 +287,7 @@ void Coordinator::on_news(const JobNews& news) {
       jobs_.note_started();
       break;
     case JobNews::Kind::must_be_full:
-      next_is_full_ = true;
+      next_is_full_ = base_is_lost_ = true;
       if (const std::string absent = roster_.absentees(); !absent.empty()) {
         finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = news.when});
       } else {
@@ -279,7 +301,11 @@ void Coordinator::on_news(const JobNews& news) {
     case JobNews::Kind::verified:
       job.checkpoint = news.checkpoint;
       restore_to_ = news.stamp;
-      news.failure ? finish_restore(news.failure) : void(restore_step_ = RestoreStep::quieting);
+      if (!news.failure) restore_step_ = RestoreStep::quieting;
+      news.failure ? finish_restore(news.failure) : probe_log();
+      break;
+    case JobNews::Kind::sealed:
+      jobs_.finish(std::nullopt, news.when);
       break;
     case JobNews::Kind::recorded:
       news.failure ? finish_restore(news.failure) : close_log();
@@ -309,8 +335,12 @@ void Coordinator::take_reloaded(const JobNews& news) {
 
 void Coordinator::finish_checkpoint(const JobNews& news) {
   CheckpointJobs::Job& job = *jobs_.running();
-  if (leading_.marker) end_checkpoint_in_cluster(!news.failure);
+  if (leading_.marker) end_checkpoint_in_cluster(news);
   if (!news.failure) {
+    if (!settings_.storage.data_dir.empty()) to_log(CoveredTask{news.checkpoint.version, news.id});
+    // With no log, only another checkpoint can keep what was decided meanwhile.
+    if (log_is_lost_ && logs_changes() && catalog().version > news.checkpoint.version) jobs_.ring();
+    base_is_lost_ = false;
     job.checkpoint = news.checkpoint;
     next_is_full_ = news.next_is_full;
     checkpoint_created_ = news.checkpoint.created;
@@ -322,7 +352,17 @@ void Coordinator::finish_checkpoint(const JobNews& news) {
                       concat("the checkpoint of version ", job.checkpoint.version,
                              " failed: ", news.failure->what()));
   if (job.automatic && !jobs_.failure()) storage_->warn(failure.what());
-  jobs_.finish(failure, news.when);
+  jobs_.finish(job.request.kind == JobRequest::Kind::last ? failure_to_stop(failure) : failure,
+               news.when);
+}
+
+// A node that stops without a checkpoint relies on its log. The error's kind tells if it cannot.
+Error Coordinator::failure_to_stop(const Error& no_checkpoint) const {
+  if (!logs_changes() || !(log_is_lost_ || base_is_lost_)) return no_checkpoint;
+  return {ErrorKind::outcome_unknown,
+          concat(no_checkpoint.what(), ". And the log cannot bring the store back, because ",
+                 log_is_lost_ ? "it was deleted or moved"
+                              : "the checkpoint that it goes on from is damaged or gone")};
 }
 
 // No change is between its arrival and the log now, no segment is about to begin, and new calls
@@ -331,10 +371,15 @@ void Coordinator::record_restore() {
   const bool stands_there = restore_to_.version == catalog().version &&
                             history_.contains(restore_to_) &&
                             jobs_.running()->request.kind != JobRequest::Kind::rollback;
-  const bool wanted = !stands_there && !failure_;
+  std::optional<Error> refusal = failure_;
+  // The restored store begins a segment, and it is better not to start than to find that it cannot.
+  if (!refusal && !stands_there && log_blocked_) {
+    refusal = Error(log_blocked_->kind(), concat("nothing was restored: ", log_blocked_->what()));
+  }
+  const bool wanted = !stands_there && !refusal;
   storage_->send(RecordRestoreTask{wanted, history_});
   restore_step_ = RestoreStep::replacing;
-  if (!wanted) finish_restore(failure_);
+  if (!wanted) finish_restore(std::move(refusal));
 }
 
 // The reload may read the log, so it waits for the last write.

@@ -41,6 +41,21 @@ class WatchedFile final : public WritableFile {
     file_->allocate(offset, bytes);
   }
 
+  void truncate(std::uint64_t size) override {
+    const DiskWatch::Operation operation(watch_, path_);
+    file_->truncate(size);
+  }
+
+  bool is_deleted() override {
+    const DiskWatch::Operation operation(watch_, path_);
+    return file_->is_deleted();
+  }
+
+  bool is_at_its_path() override {
+    const DiskWatch::Operation operation(watch_, path_);
+    return file_->is_at_its_path();
+  }
+
   void start_sync() override {
     const DiskWatch::Operation operation(watch_, path_, unsynced_);
     file_->start_sync();

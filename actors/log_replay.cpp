@@ -1,6 +1,8 @@
 #include "actors/log_replay.h"
 
+#include "actors/consent.h"
 #include "storage/damage.h"
+#include "storage/log_extent.h"
 
 namespace embank {
 namespace {
@@ -15,22 +17,22 @@ class LogReplay {
         progress_(progress),
         seat_(site.settings.seat()) {}
 
-  SegmentStart run(const CheckpointFolder::Origin& origin) {
+  std::optional<Replayed> run(const CheckpointFolder::Origin& origin, bool may_lose) {
     const std::uint64_t newest = log_.newest();
-    const std::uint64_t first =
-        seat_.leads() ? std::max<std::uint64_t>(origin.log_segment, 1) : first_from(origin, newest);
     state_.log_is_missing = newest == 0;
     if (newest == 0 && origin.checkpoint != nullptr) {
       site_.warn(concat("there is no log in ", printable(log_.path().string()),
                         ", so the store starts from the checkpoint of version ", version()));
     }
-    for (std::uint64_t number = first; number <= newest; ++number) {
-      try {
+    std::uint64_t first = 0;
+    try {
+      first = first_segment_after(origin, log_, seat_);
+      for (std::uint64_t number = first; number <= newest; ++number)
         replay(number, number == first);
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
-        throw Error(error.kind(), concat(error.what(), ". ", advice(origin)));
-      }
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
+      give_up_the_rest(origin, error, may_lose);
+      return std::nullopt;
     }
     if (torn_) {
       site_.warn(concat(printable(last_path_.string()), " ends in a record that is not whole, as ",
@@ -40,35 +42,29 @@ class LogReplay {
     if (seat_.leads()) staged_.clear();
     if (!staged_.empty()) check_same_layout();  // The lead may have committed them.
     for (auto& each : staged_) state_.undecided.push_back(std::move(each.second));
-    state_.first_segment = first;
-    return {.number = std::max(newest + 1, first), .previous_end = end_, .follows = last_};
+    return Replayed{
+        first,
+        began_with_cut_,
+        {.number = std::max(newest + 1, first), .previous_end = end_, .follows = last_}};
   }
 
  private:
   using Staged = std::map<Ticket, LoggedChange>;
 
-  // A checkpoint names only the lead's segment.
-  std::uint64_t first_from(const CheckpointFolder::Origin& origin, std::uint64_t newest) const {
-    for (const std::uint64_t number : log_.segments()) {
-      if (SegmentReader(*site_.files, log_.segment(number)).start().origin == origin.key)
-        return number;
-    }
-    return newest + 1;
-  }
-
   Version version() const { return state_.lead.catalog().version; }
 
-  std::string advice(const CheckpointFolder::Origin& origin) const {
-    const std::string start_over =
-        concat("move ", printable(log_.path().string()), " aside, and the store will start ",
-               origin.checkpoint != nullptr
-                   ? concat("from the checkpoint of version ", origin.checkpoint->manifest.version)
-                   : "empty");
-    if (last_path_.empty())
-      return "Put back what is missing or damaged. Failing that, " + start_over;
-    return concat("To go on from version ", version(), ", keep a copy of the log, cut ",
-                  printable(last_path_.string()), " to ", end_,
-                  " bytes and remove the files with higher numbers. Or ", start_over);
+  void give_up_the_rest(const CheckpointFolder::Origin& origin, const Error& damage,
+                        bool may_lose) const {
+    const bool lacks_checkpoint = origin.checkpoint == nullptr && last_ == 0;
+    const Loss loss{damage.what(),
+                    concat("Put back what is missing or damaged",
+                           lacks_checkpoint ? concat(", which may be the checkpoints in ",
+                                                     printable(site_.checkpoints().string()))
+                                            : ""),
+                    version(), extent_of(log_, last_).version};
+    if (!may_lose) throw loss.refusal(site_);
+    loss.accept(site_, log_.cut_back(last_, end_));
+    if (seat_.leads() && last_ == 0) unlink_log(*site_.files, site_.checkpoints());
   }
 
   void replay(std::uint64_t number, bool is_first) {
@@ -76,6 +72,7 @@ class LogReplay {
     SegmentReader reader(*site_.files, path);
     if (!seat_.leads() && !is_first && reader.start().follows != last_) return;
     check_start(path, reader.start(), number, is_first);
+    if (is_first) began_with_cut_ = reader.start().follows != 0;
     last_path_ = path;
     last_ = number;
     written_at_ = reader.start().seat;
@@ -175,13 +172,14 @@ class LogReplay {
   Path last_path_;
   std::uint64_t end_ = 0;
   bool torn_ = false;
+  bool began_with_cut_ = false;
 };
 
 }  // namespace
 
-SegmentStart replay_log(const Site& site, const CheckpointFolder::Origin& origin, Loader& loader,
-                        Progress& progress) {
-  return LogReplay(site, loader, progress).run(origin);
+std::optional<Replayed> replay_log(const Site& site, const CheckpointFolder::Origin& origin,
+                                   Loader& loader, Progress& progress, bool may_lose) {
+  return LogReplay(site, loader, progress).run(origin, may_lose);
 }
 
 void check_log_is_own(const Site& site, std::optional<std::uint64_t> store) {

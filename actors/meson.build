@@ -23,6 +23,7 @@ machines_lib = static_library(
     'checkpoint_jobs.cpp',
     'checkpoint_writer.cpp',
     'checkpointer.cpp',
+    'consent.cpp',
     'coordinator.cpp',
     'coordinator_lead.cpp',
     'coordinator_member.cpp',

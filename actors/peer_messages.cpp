@@ -12,7 +12,7 @@ using coding::code_numbers;
 using coding::Decoder;
 using coding::Encoder;
 
-constexpr std::uint64_t kProtocolVersion = 1;
+constexpr std::uint64_t kProtocolVersion = 2;
 
 void code_files(auto& coder, auto& files) {
   coder.list(files, [&](auto& file) { code(coder, file.name, file.size, file.checksum); });
@@ -35,7 +35,7 @@ void code_report(auto& coder, auto& report) {
        report.stamp.epoch, report.stamp.version, report.last_restore, report.logged,
        report.checkpoint, report.reloaded_for, report.loading, report.lost_part, report.missed_feed,
        report.leaving, report.failure, report.oldest_ticket, report.published, report.log_bytes,
-       report.progress);
+       report.progress, report.made_in, report.accepts_loss, report.log_is_lost);
   code_numbers(coder, report.expired);
   coder.maybe(report.share, [&](auto& share) { code_share(coder, share); });
 }
@@ -43,7 +43,7 @@ void code_report(auto& coder, auto& report) {
 void code_feed(auto& coder, auto& feed, auto code_one_decision) {
   code(coder, feed.incarnation, feed.epoch, feed.serial, feed.heard, feed.nonce, feed.order_id,
        feed.reason, feed.after, feed.void_after, feed.published, feed.checkpoint_error,
-       feed.may_leave);
+       feed.may_leave, feed.keeps_log);
   coder.choice(feed.order, Feed::Order::follow);
   coder.maybe(feed.belonging, [&](auto& belonging) {
     coder(belonging.store);

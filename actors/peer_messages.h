@@ -9,10 +9,10 @@
 
 namespace embank {
 
-inline constexpr auto kHeartbeat = std::chrono::milliseconds(100);
+inline constexpr auto kHeartbeat = std::chrono::milliseconds(250);
 
 // Silence is counted in heartbeats, so that a node that was itself frozen blames nobody.
-inline constexpr std::uint32_t kBeatsUntilDown = 50;
+inline constexpr std::uint32_t kBeatsUntilDown = std::chrono::seconds(5) / kHeartbeat;
 
 // The files that a member wrote for a checkpoint.
 struct NodeShare {
@@ -33,6 +33,7 @@ struct Report {
   std::uint64_t store = 0;  // 0 if it is empty.
   std::uint64_t folder_id = 0;
   Stamp stamp;
+  std::uint64_t made_in = 0;  // The epoch that gave out its version.
   std::uint64_t last_restore = 0;
   Version logged = 0;
   Version checkpoint = 0;          // The newest that it knows to be published.
@@ -40,6 +41,8 @@ struct Report {
   bool loading = false;
   bool lost_part = false;  // A decision names a part that it does not have.
   bool missed_feed = false;
+  bool accepts_loss = false;  // The cluster may go back for what this node has lost.
+  bool log_is_lost = false;   // As it runs, so only a checkpoint can keep its rows.
   bool leaving = false;
   std::string failure;  // Why it serves no more.
 
@@ -67,6 +70,7 @@ struct Feed {
     wait,    // The cluster must go back first.
     reload,  // Load what the folder of checkpoints now says.
     leave,   // You are refused.
+    lost,    // You are refused for what you have lost, and only a new start can change that.
     follow,
   };
 
@@ -88,6 +92,7 @@ struct Feed {
 
   std::optional<Marker> marker;
   std::uint64_t published = 0;  // The id of this epoch's latest checkpoint.
+  bool keeps_log = false;       // That one does not allow a log to be deleted.
   std::string checkpoint_error;
   bool may_leave = false;
 };

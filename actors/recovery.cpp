@@ -2,10 +2,13 @@
 
 #include <thread>
 
+#include "actors/consent.h"
 #include "actors/log_replay.h"
 #include "core/cpu.h"
 #include "core/hash.h"
 #include "storage/damage.h"
+#include "storage/log_ahead.h"
+#include "storage/log_extent.h"
 
 namespace embank {
 namespace {
@@ -31,16 +34,9 @@ void copy_checkpoint(FileSystem& files, const StoredCheckpoint& from, const Path
   files.make_directory(partial);
   std::vector<std::string> names{kManifestName};
   for (const FileRecord& file : from.manifest.files()) names.push_back(file.name);
-  std::vector<std::byte> buffer(kChunkBytes);
   for (const std::string& name : names) {
-    const auto copy = files.create(partial / name);
-    std::uint64_t offset = 0;
-    while (const std::size_t size = files.read(from.directory / name, offset, buffer)) {
-      const Bytes piece(buffer.data(), size);
-      copy->write(std::exchange(offset, offset + size), {&piece, 1});
-      progress.advance(size);
-    }
-    copy->sync();
+    files.copy(from.directory / name, partial / name,
+               [&](std::size_t size) { progress.advance(size); });
   }
   files.sync_directory(partial);
   files.rename(partial, to);
@@ -64,13 +60,157 @@ void copy_in(const Site& site, const CheckpointChain& chain, Progress& progress)
   record_restore(site, &newest);
 }
 
+// One attempt to bring the store back.
+class Recovery {
+ public:
+  Recovery(const Site& site, const Layouts& layouts, Progress& progress, Occasion occasion)
+      : site_(site),
+        storage_(site.settings.storage),
+        seat_(site.settings.seat()),
+        progress_(progress),
+        is_start_(occasion == Occasion::start),
+        may_lose_(is_start_ && storage_.accept_loss),
+        epoch_(new_id(site)),
+        loader_(site, layouts, epoch_, progress),
+        state_(loader_.state()) {}
+
+  // Nothing if the log was cut back, which takes a new attempt.
+  std::optional<StoreState> run() {
+    if (storage_.has_checkpoints() && !load()) return std::nullopt;
+    state_.log_is_missing = state_.log_is_missing && is_start_;
+    if (seat_.leads()) {
+      if (state_.store == 0) state_.store = new_id(site_);
+      state_.history.open({epoch_, state_.lead.catalog().version});
+    }
+    if (!storage_.has_checkpoints()) return std::move(state_);
+
+    if (seat_.leads() && is_start_) {
+      state_.folder = std::make_shared<OwnFolder>(*site_.files, site_.checkpoints(), new_id(site_));
+    }
+    state_.folder_id = folder_id(*site_.files, site_.checkpoints());
+    if (has_log()) {
+      open_log();
+    } else if (seat_.leads()) {
+      // With no log to hold the new epoch, the next start would not know its clients.
+      note_.history = state_.history;
+      write_note(site_, note_);
+    }
+    return std::move(state_);
+  }
+
+ private:
+  bool has_log() const { return !storage_.data_dir.empty(); }
+
+  bool load() {
+    if (seat_.leads()) {
+      CheckpointFolder::clear_partial(*site_.files, site_.checkpoints());
+      site_.files->sync_directory(site_.checkpoints());
+    }
+    const bool trusts_log = seat_.leads() || is_start_;
+    const StoreIdentity identity = trusts_log ? identity_in_log(site_) : StoreIdentity();
+    if (may_lose_ && seat_.leads()) set_damaged_checkpoints_aside(site_, identity, progress_);
+    const CheckpointFolder folder(*site_.files, site_.checkpoints(), identity);
+    const CheckpointFolder::Origin origin = with_advice(folder, [&] { return folder.origin(); });
+    for (const std::string& problem : folder.problems()) site_.warn(problem);
+    if (!origin.warning.empty()) site_.warn(origin.warning);
+    note_ = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
+    state_.history = origin.history;
+    if (has_log() && is_start_) {
+      check_log_is_own(site_, origin.checkpoint != nullptr
+                                  ? std::optional(origin.checkpoint->manifest.store)
+                                  : std::nullopt);
+    }
+    if (seat_.leads() && is_start_) check_log_goes_on(site_, origin);
+    if (origin.checkpoint != nullptr)
+      with_advice(folder, [&] { load_checkpoint(*origin.checkpoint); });
+    if (has_log()) {
+      const std::optional<Replayed> replayed =
+          replay_log(site_, origin, loader_, progress_, may_lose_);
+      if (!replayed) return false;
+      replayed_ = *replayed;
+      replayed_.next.origin = origin.key;
+      // Of a lead's earlier segments, check_log_goes_on has seen that a checkpoint covers them.
+      abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !seat_.leads()) &&
+                      may_hold_changes(site_.log(), replayed_.first_segment);
+    }
+    // So that the lead refuses the directory of another store, and does not take it for empty.
+    if (!seat_.leads() && state_.store == 0) state_.store = identity.id;
+    return true;
+  }
+
+  void load_checkpoint(const StoredCheckpoint& checkpoint) {
+    const CheckpointChain chain(site_.files, checkpoint.directory);
+    progress_.total += chain.bytes();
+    loader_.load(chain);
+    state_.base = Base::of(chain);
+    note_.checkpoint = chain.newest().manifest.id;
+  }
+
+  // Says what can be done, if `work` finds the newest checkpoint damaged.
+  template <class Work>
+  std::invoke_result_t<Work> with_advice(const CheckpointFolder& folder, Work work) const {
+    try {
+      return work();
+    } catch (const Error& error) {
+      const std::optional<std::string> name = folder.newest_name();
+      if (error.kind() != ErrorKind::corrupt_checkpoint || !is_start_ || !name) throw;
+      throw Error(error.kind(),
+                  concat(error.what(), ". Put back what is missing or damaged. Or, to go back to ",
+                         "the newest checkpoint that is whole, and give up ", printable(*name),
+                         " and whatever came after it, start ", seat_.is_alone() ? "" : "the lead ",
+                         "once with ", kAcceptLoss));
+    }
+  }
+
+  void open_log() {
+    const LogFolder log = site_.log();
+    SegmentStart next = replayed_.next;
+    next.store = state_.store;
+    next.epoch = epoch_;
+    next.version = state_.lead.catalog().version;
+    next.has_changes = storage_.logs_changes();
+    next.seat = seat_;
+    // First, in case the disk is full.
+    if (seat_.leads() && !abandons_log_) log.remove_before(replayed_.first_segment);
+    state_.log_id = log.ensure_id(new_id(site_));
+    state_.log = std::make_shared<LogKeeper>(log, next, storage_.durability, state_.undecided);
+    if (abandons_log_) state_.log->abandon_before(replayed_.first_segment);
+    state_.log_blocked = state_.log->blocked();
+    if (!state_.folder || !storage_.logs_changes()) return;
+    state_.folder->link_log(state_.log_id, log.path());
+    // A full disk must not keep the store from the checkpoint that frees it.
+    failure_of([&] { remember_folder(*site_.files, log.path(), site_.checkpoints()); });
+  }
+
+  const Site& site_;
+  const StorageSettings& storage_;
+  Seat seat_;
+  Progress& progress_;
+  bool is_start_;
+  bool may_lose_;
+  std::uint64_t epoch_;
+  Loader loader_;
+  StoreState& state_;
+  RestoreNote note_;
+  Replayed replayed_;
+  bool abandons_log_ = false;
+};
+
+// Why `restore` has no effect on this store. Empty if it has.
+std::string reason_not_to_restore(const Site& site, const StoreState& state) {
+  if (!site.settings.seat().leads()) return "only the lead of a cluster takes it";
+  const Version version = state.lead.catalog().version;
+  if (version == 0) return "";
+  return concat("that applies only to an empty store, and this one is at version ", version);
+}
+
 }  // namespace
 
 std::vector<std::shared_ptr<void>> lock_directories(const Site& site) {
   const StorageSettings& storage = site.settings.storage;
   std::vector<std::shared_ptr<void>> locks;
   for (const auto& [directory, name] :
-       {std::pair(storage.data_dir, "lock"), std::pair(storage.checkpoint_dir, ".lock")}) {
+       {std::pair(storage.data_dir, "lock"), std::pair(storage.checkpoint_dir, kFolderLockName)}) {
     if (directory.empty()) continue;
     if (directory == storage.checkpoint_dir && !site.settings.seat().leads()) continue;
     site.files->make_directories(directory);
@@ -102,88 +242,32 @@ void record_restore(const Site& site, const Manifest* manifest, const History& r
   write_note(site, note);
 }
 
-StoreState recover(const Site& site, Layouts layouts, Progress& progress, Occasion occasion) {
+StoreState recover(const Site& site, const Layouts& layouts, Progress& progress,
+                   Occasion occasion) {
   const StandardFloatMode float_mode;
-  const StorageSettings& storage = site.settings.storage;
-  const Seat seat = site.settings.seat();
-  const std::uint64_t epoch = new_id(site);
-  Loader loader(site, std::move(layouts), epoch, progress);
-  StoreState& state = loader.state();
-  SegmentStart next;
-  RestoreNote note;
-  // A cluster may go back for no better reason than a mistyped data_dir.
-  bool keeps_abandoned_log = false;
-  if (storage.has_checkpoints()) {
-    if (seat.leads()) {
-      CheckpointFolder::clear_partial(*site.files, site.checkpoints());
-      site.files->sync_directory(site.checkpoints());
-    }
-    const bool trusts_log = seat.leads() || occasion == Occasion::start;
-    const StoreIdentity identity = trusts_log ? identity_in_log(site) : StoreIdentity();
-    const CheckpointFolder folder(*site.files, site.checkpoints(), identity);
-    const CheckpointFolder::Origin origin = folder.origin();
-    for (const std::string& problem : folder.problems()) site.warn(problem);
-    if (!origin.warning.empty()) site.warn(origin.warning);
-    note = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
-    state.history = origin.history;
-    if (!storage.data_dir.empty() && occasion == Occasion::start) {
-      check_log_is_own(site, origin.checkpoint != nullptr
-                                 ? std::optional(origin.checkpoint->manifest.store)
-                                 : std::nullopt);
-    }
-    if (origin.checkpoint != nullptr) {
-      const CheckpointChain chain(site.files, origin.checkpoint->directory);
-      progress.total += chain.bytes();
-      loader.load(chain);
-      state.base = Base::of(chain);
-      note.checkpoint = chain.newest().manifest.id;
-    }
-    if (!storage.data_dir.empty()) next = replay_log(site, origin, loader, progress);
-    next.origin = origin.key;
-    if (!seat.is_alone()) {
-      if (seat.leads()) ensure_folder_id(*site.files, site.checkpoints(), new_id(site));
-      state.folder_id = folder_id(*site.files, site.checkpoints());
-    }
-    keeps_abandoned_log = !seat.is_alone() && storage.logs_changes() && origin.is_restore();
-    // So that the lead refuses the directory of another store, and does not take it for empty.
-    if (!seat.leads() && state.store == 0) state.store = identity.id;
+  while (true) {
+    if (auto state = Recovery(site, layouts, progress, occasion).run()) return std::move(*state);
   }
-  state.log_is_missing = state.log_is_missing && occasion == Occasion::start;
-  const Version version = state.lead.catalog().version;
-  if (seat.leads()) {
-    if (state.store == 0) state.store = new_id(site);
-    state.history.open({epoch, version});
-  }
-  if (!storage.data_dir.empty()) {
-    next = {state.store, next.number,       epoch,
-            version,     next.previous_end, storage.logs_changes(),
-            seat,        next.origin,       next.follows};
-    if (seat.leads() && keeps_abandoned_log) site.log().set_aside_before(note.log_segment);
-    if (seat.leads())
-      site.log().remove_before(note.log_segment);  // First, in case the disk is full.
-    state.log = std::make_shared<LogKeeper>(site.log(), next, storage.durability, state.undecided);
-    if (!seat.leads() && keeps_abandoned_log) state.log->abandon_on_joining(state.first_segment);
-  } else if (storage.has_checkpoints() && seat.leads()) {
-    // With no log to hold the new epoch, the next start would not know its clients.
-    note.history = state.history;
-    write_note(site, note);
-  }
-  return std::move(state);
 }
 
 StoreState open_store(const Site& site, Progress& progress) {
   const StorageSettings& storage = site.settings.storage;
   Layouts layouts{site.settings.tables};
   StoreState state = recover(site, layouts, progress, Occasion::start);
-  const bool is_empty = state.lead.catalog().version == 0;
-  if (storage.restore.empty() || !is_empty || !site.settings.seat().leads()) return state;
+  if (storage.restore.empty()) return state;
+  if (const std::string reason = reason_not_to_restore(site, state); !reason.empty()) {
+    site.warn(concat(printable(storage.restore), " is not restored: ", reason));
+    return state;
+  }
 
   layouts.node_shards_win = true;
-  const CheckpointChain chain(site.files, locate_checkpoint(*site.files, storage.restore));
+  const CheckpointChain chain(site.files, locate_current_checkpoint(*site.files, storage.restore));
   if (storage.has_checkpoints()) {
     progress.total += 2 * chain.bytes();
     copy_in(site, chain, progress);
-    return recover(site, layouts, progress, Occasion::reload);
+    StoreState restored = recover(site, layouts, progress, Occasion::reload);
+    restored.folder = state.folder;
+    return restored;
   }
   const StandardFloatMode float_mode;
   const std::uint64_t epoch = new_id(site);

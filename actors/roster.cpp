@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "actors/consent.h"
 #include "core/text.h"
 
 namespace embank {
@@ -38,6 +39,7 @@ bool Roster::accept(NodeNumber node, Report report, const Standing& lead) {
     // So that a late report of an earlier incarnation cannot pass for a new one.
     member.nonce = mix64(member.nonce);
     member.order = Order::answer;
+    member.came_at = lead.version;
     member.voids.clear();
     member.tickets.open({report.incarnation, epoch_});
   } else if (report.serial <= member.report.serial) {
@@ -52,8 +54,11 @@ bool Roster::accept(NodeNumber node, Report report, const Standing& lead) {
   const Report& now = member.report;
   member.sent =
       followed && !now.missed_feed ? std::max(member.sent, now.stamp.version) : now.stamp.version;
+  member.has_fitted = true;
   member.logged = now.logged;
-  backlog_.drop_through(members_[slowest()].logged);
+  if (now.logged >= member.came_at || now.logged < member.needs_after)
+    member.needs_after = now.logged;
+  backlog_.drop_through(members_[slowest()].needs_after);
   for (const Ticket ticket : now.expired) {
     if (member.tickets.give_up(ticket)) member.voids.push_back(ticket);
   }
@@ -89,8 +94,10 @@ void Roster::judge(Member& member, const Standing& lead) const {
   const bool has_other_folder = report.folder_id != lead.folder_id;
   if (missed_restore || (has_other_folder && version == 0)) return reload();
 
-  const bool strayed = foreign || version > lead.version ||
-                       (report.stamp.epoch != 0 && !history.contains(report.stamp));
+  // An epoch that the lead does not know is no loss, if nothing changed in it.
+  const bool is_on_history =
+      version == 0 || history.contains(report.stamp) || history.contains({report.made_in, version});
+  const bool strayed = foreign || version > lead.version || !is_on_history;
   if (!strayed && version >= backlog_.start() && !report.lost_part) return order(Order::follow);
 
   // With no log, a reload alone takes it back to the checkpoint.
@@ -98,8 +105,23 @@ void Roster::judge(Member& member, const Standing& lead) const {
       strayed && !settings_.storage.logs_changes() && report.reloaded_for != order_id(lead);
   // The cluster must not go back for one that cannot follow it there.
   if (reload_helps || has_other_folder || report.checkpoint < lead.checkpoint) return reload();
-  order(Order::wait, strayed ? concat("it is at version ", version, ", which the lead has lost")
-                             : concat("it has lost what came after version ", version));
+  judge_loss(member, lead, strayed);
+}
+
+// With a log, going back takes the consent of the node that has lost something.
+void Roster::judge_loss(Member& member, const Standing& lead, bool strayed) const {
+  const Version version = member.report.stamp.version;
+  member.order = Order::wait;
+  member.is_ahead = strayed && !member.has_fitted;
+  member.reason = member.is_ahead
+                      ? concat("it is at version ", version, ", which the lead has lost")
+                  : strayed ? concat("its version ", version, " is of another history")
+                            : concat("it has lost what came after version ", version);
+  if (member.is_ahead || member.report.accepts_loss || !settings_.storage.logs_changes()) return;
+  member.order = Order::lost;
+  member.reason += concat(". Start it with the data_dir that it had. Or, to let the whole cluster ",
+                          describe_going_back(lead.checkpoint, lead.version),
+                          ", start it once with ", kAcceptLoss);
 }
 
 void Roster::beat() {
@@ -121,7 +143,8 @@ std::optional<Feed> Roster::next_feed(NodeNumber node, const Standing& lead) {
   Member& member = members_[node];
   std::vector<std::shared_ptr<const Decision>> decisions;
   if (member.order == Order::follow && member.sent < lead.logged) {
-    const std::size_t unlogged = backlog_.count(member.logged, member.sent);
+    // One whose disk is full must still reach the marker, for the checkpoint is what frees it.
+    const std::size_t unlogged = member.owes_share ? 0 : backlog_.count(member.logged, member.sent);
     decisions = backlog_.between(member.sent, lead.logged, kWindow - std::min(unlogged, kWindow));
   }
   if (!std::exchange(member.is_due, false) && decisions.empty()) return std::nullopt;
@@ -141,8 +164,11 @@ std::optional<Feed> Roster::next_feed(NodeNumber node, const Standing& lead) {
 
 std::string Roster::problem_of(NodeNumber node) const {
   const Member& member = members_[node];
-  if (member.silent_beats >= kBeatsUntilDown) return "the lead does not hear from it";
-  if (member.order == Order::leave) return "it is refused, because " + member.reason;
+  const bool is_silent = member.silent_beats >= kBeatsUntilDown;
+  if (member.order == Order::lost || (member.order == Order::leave && !is_silent)) {
+    return "it is refused, because " + member.reason;
+  }
+  if (is_silent) return "the lead does not hear from it";
   return member.order == Order::wait ? member.reason : member.report.failure;
 }
 
@@ -174,8 +200,14 @@ std::optional<NodeNumber> Roster::straggler() const {
   return found != others_.end() ? std::optional(*found) : std::nullopt;
 }
 
+Version Roster::newest_checkpoint() const {
+  Version newest = 0;
+  for (const Member& member : members_) newest = std::max(newest, member.report.checkpoint);
+  return newest;
+}
+
 NodeNumber Roster::slowest() const {
-  return std::ranges::min(others_, {}, [&](NodeNumber node) { return members_[node].logged; });
+  return std::ranges::min(others_, {}, [&](NodeNumber node) { return members_[node].needs_after; });
 }
 
 }  // namespace embank

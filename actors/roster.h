@@ -27,15 +27,23 @@ class Roster {
   struct Member {
     Report report;  // The latest that was accepted.
     Feed::Order order = Feed::Order::answer;
-    std::string reason;  // For `wait` and `leave`.
+    std::string reason;       // For `wait`, `leave` and `lost`.
+    bool has_fitted = false;  // In this epoch, so the lead lacks nothing that it had.
+    bool is_ahead = false;    // It waits because it has what the lead has lost.
     std::uint64_t nonce = 0;
     std::uint32_t silent_beats = 0;
     Version logged = 0;
+    // Decisions after this version are kept for it. It follows `logged` only from where the lead
+    // stood as the member came, for until then the member may turn out to have the wrong directory.
+    Version needs_after = 0;
+    Version came_at = 0;
     Version sent = 0;
     bool owes_share = false;
     bool is_due = false;  // For a feed, even one with no decision.
     std::vector<Ticket> voids;
     TicketBook tickets;
+
+    bool is_refused() const { return order == Feed::Order::leave || order == Feed::Order::lost; }
   };
 
   explicit Roster(const StoreSettings& settings);
@@ -72,9 +80,12 @@ class Roster {
   // One whose state the cluster must go back for.
   std::optional<NodeNumber> straggler() const;
   NodeNumber slowest() const;
+  // The version of the newest checkpoint that a member knows of, which the lead may have lost.
+  Version newest_checkpoint() const;
 
  private:
   void judge(Member& member, const Standing& lead) const;
+  void judge_loss(Member& member, const Standing& lead, bool strayed) const;
   bool belongs(const Member& member) const {
     return member.report.stamp.epoch == epoch_ && member.report.store != 0;
   }

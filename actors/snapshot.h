@@ -1,8 +1,6 @@
 // What flows between the shards and the checkpointer while one checkpoint is written.
 #pragma once
 
-#include <atomic>
-
 #include "storage/checkpoint_chain.h"
 
 namespace embank {
@@ -12,7 +10,6 @@ struct SnapshotPiece;
 struct Snapshot {
   bool full = false;
   std::function<void(SnapshotPiece)> send;  // From any thread.
-  std::atomic<std::size_t> queued_bytes = 0;
 };
 
 // From one source: a shard, the dense parameters or the log.
@@ -35,7 +32,6 @@ struct SnapshotPiece {
   std::uint64_t log_segment = 0;
   std::size_t places = 0;
   Version applied = 0;  // The last change that the source had applied at the marker.
-  std::function<void()> on_written;
 };
 
 // The marker: note the state as it is now.

@@ -7,6 +7,7 @@
 #include "actors/node_devices.h"
 #include "actors/reply_sizes.h"
 #include "actors/shard.h"
+#include "storage/own_folder.h"
 
 namespace embank {
 
@@ -47,6 +48,9 @@ struct StoreState {
   std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards;
   std::shared_ptr<DenseShard> dense;
   std::shared_ptr<LogKeeper> log;  // Null without a data directory.
+  std::uint64_t log_id = 0;
+  std::optional<Error> log_blocked;   // As in Logged.
+  std::shared_ptr<OwnFolder> folder;  // Null for a member, and without checkpoints.
   std::optional<Base> base;
   std::uint64_t log_bytes = 0;  // Since the base.
   std::uint64_t incarnation = 0;
@@ -54,7 +58,6 @@ struct StoreState {
 
   // In a cluster.
   bool log_is_missing = false;
-  std::uint64_t first_segment = 0;      // Of those that it goes on from.
   std::uint64_t folder_id = 0;          // The same on nodes that share their folder of checkpoints.
   Backlog backlog;                      // The lead's.
   std::vector<LoggedChange> undecided;  // A member's parts.

@@ -2,7 +2,6 @@
 
 #include "actors/engine.h"
 #include "node/blocking_call.h"
-#include "storage/log_ahead.h"
 
 namespace embank {
 namespace {
@@ -38,11 +37,7 @@ Store local_client(std::shared_ptr<Engine> engine, ClientOptions options) {
 }
 
 std::shared_ptr<Engine> start_engine(const NodeConfig& config, EngineOptions options) {
-  const std::shared_ptr<FileSystem> files = options.files ? options.files : local_file_system();
   auto engine = std::make_shared<Engine>(config.store, std::move(options));
-  // A full checkpoint folder must not keep the store from serving.
-  if (config.store.seat().leads())
-    failure_of([&] { leave_log_path(*files, config.store.storage); });
   // A cluster's lead creates them once the cluster has formed.
   if (config.store.tables.empty() || !config.store.seat().is_alone()) return engine;
   const Store store = local_client(engine);

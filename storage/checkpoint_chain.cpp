@@ -8,11 +8,12 @@
 
 namespace embank {
 
-StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& directory) {
+StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& directory,
+                                      ManifestCache* cache) {
   const Path file = directory / kManifestName;
   const std::string text = reading(file, [&] { return files.read_all(file); });
-  Manifest manifest = parse_manifest(file, text);
-  return {directory, std::move(manifest), text.size()};
+  if (cache != nullptr) return {directory, cache->outline(file, text), text.size()};
+  return {directory, parse_manifest(file, text), text.size()};
 }
 
 CheckpointInfo StoredCheckpoint::info() const {
@@ -22,26 +23,29 @@ CheckpointInfo StoredCheckpoint::info() const {
           !manifest.parent,    manifest.automatic, manifest.created};
 }
 
-CheckpointChain::CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory)
-    : files_(std::move(files)), links_{StoredCheckpoint::at(*files_, directory)} {
+CheckpointChain::CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory,
+                                 ManifestCache* cache)
+    : files_(std::move(files)) {
+  links_.push_back(StoredCheckpoint::at(*files_, directory, cache));
   while (true) {
     const StoredCheckpoint& link = links_.back();
     const Path manifest = link.directory / kManifestName;
     pins_.push_back(reading(manifest, [&] { return files_->pin(manifest); }));
     for (const FileRecord& file : link.manifest.files()) check_size(*files_, link.directory, file);
     if (!link.manifest.parent) break;
-    links_.push_back(parent_of(link));
+    links_.push_back(parent_of(link, cache));
   }
   std::reverse(links_.begin(), links_.end());
 }
 
-StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child) const {
+StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child,
+                                            ManifestCache* cache) const {
   const Manifest::Parent& wanted = child.manifest.parent.value();
   const Path folder = child.directory.parent_path();
   std::optional<StoredCheckpoint> found;
   const auto look_in = [&](const std::string& name) {
     return failure_of([&] {
-      StoredCheckpoint other = StoredCheckpoint::at(*files_, folder / name);
+      StoredCheckpoint other = StoredCheckpoint::at(*files_, folder / name, cache);
       if (other.manifest.id == wanted.id && other.manifest.serial < child.manifest.serial) {
         found = std::move(other);
       }

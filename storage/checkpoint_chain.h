@@ -1,14 +1,16 @@
 #pragma once
 
 #include "core/progress.h"
+#include "storage/manifest_cache.h"
 #include "storage/row_files.h"
 
 namespace embank {
 
 // A checkpoint's directory, with its manifest read.
 struct StoredCheckpoint {
-  // Throws corrupt_checkpoint.
-  static StoredCheckpoint at(ReadableFiles& files, const Path& directory);
+  // Throws corrupt_checkpoint. With a cache, the manifest is only its outline.
+  static StoredCheckpoint at(ReadableFiles& files, const Path& directory,
+                             ManifestCache* cache = nullptr);
 
   CheckpointInfo info() const;
 
@@ -29,8 +31,10 @@ struct DenseValues {
 // Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
 class CheckpointChain {
  public:
-  // Checks the manifests, and that every file has its size.
-  CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory);
+  // Checks the manifests, and that every file has its size. One that comes from a cache cannot be
+  // loaded.
+  CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory,
+                  ManifestCache* cache = nullptr);
 
   // Oldest first.
   const std::vector<StoredCheckpoint>& links() const { return links_; }
@@ -53,7 +57,7 @@ class CheckpointChain {
   void verify(Progress& progress) const;
 
  private:
-  StoredCheckpoint parent_of(const StoredCheckpoint& child) const;
+  StoredCheckpoint parent_of(const StoredCheckpoint& child, ManifestCache* cache) const;
 
   std::shared_ptr<ReadableFiles> files_;
   std::vector<StoredCheckpoint> links_;

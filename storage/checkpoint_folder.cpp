@@ -9,8 +9,6 @@
 namespace embank {
 namespace {
 
-constexpr const char* kFolderIdName = ".folder-id";
-
 // Of a name that directory_name gave.
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
@@ -44,7 +42,8 @@ std::string CheckpointFolder::share_name(std::uint64_t id, Version version, Node
   return concat(directory_name(0, version), "-", to_hex(id), "-node", node, kPartial);
 }
 
-CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store)
+CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store,
+                                   ManifestCache* cache)
     : folder_(std::move(folder)) {
   for (const std::string& name : files.list(folder_)) {
     const Path path = folder_ / name;
@@ -60,7 +59,7 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
     if (name.ends_with(kPartial) || !is_checkpoint) continue;
     last_serial_ = std::max(last_serial_, serial.value_or(0));
     try {
-      const StoredCheckpoint& found = all_.emplace_back(StoredCheckpoint::at(files, path));
+      const StoredCheckpoint& found = all_.emplace_back(StoredCheckpoint::at(files, path, cache));
       if (serial && found.manifest.serial != *serial) {
         all_.pop_back();
         throw damaged(path / kManifestName, "is of another checkpoint");
@@ -182,6 +181,19 @@ const StoredCheckpoint& CheckpointFolder::find(const WhichCheckpoint& which) con
                      versions.empty() ? "" : ", which has versions " + join(versions)));
 }
 
+std::optional<std::string> CheckpointFolder::newest_name() const {
+  std::optional<std::string> name;
+  std::uint64_t highest = note_ ? note_->last_serial : 0;
+  if (const StoredCheckpoint* const newest = newest_since_restore()) {
+    name = newest->directory.filename();
+    highest = newest->manifest.serial;
+  }
+  for (const Unreadable& each : unreadable_) {
+    if (each.serial > highest) std::tie(highest, name) = std::tie(each.serial, each.name);
+  }
+  return name;
+}
+
 bool CheckpointFolder::has(std::uint64_t id) const {
   return std::ranges::any_of(all_, [&](const auto& each) { return each.manifest.id == id; });
 }
@@ -219,16 +231,6 @@ void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder, std:
     if (spared != 0 && name.find(to_hex(spared)) != std::string::npos) continue;
     failure_of([&] { files.remove_directory(folder / name); });
   }
-}
-
-std::uint64_t folder_id(ReadableFiles& files, const Path& folder) {
-  if (!includes(files.list(folder), kFolderIdName)) return 0;
-  return checksum(bytes_of(files.read_all(folder / kFolderIdName)));
-}
-
-void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t random) {
-  if (folder_id(files, folder) == 0)
-    files.replace(folder / kFolderIdName, bytes_of(to_hex(random)));
 }
 
 bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {

@@ -15,7 +15,8 @@ class CheckpointFolder {
  public:
   // Throws corrupt_checkpoint if its record of a restore is damaged.
   // If the store's identity is known, checkpoints of others count as damaged.
-  CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store = {});
+  CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store = {},
+                   ManifestCache* cache = nullptr);
 
   // Where a store that starts from this folder stands, before its log.
   struct Origin {
@@ -35,6 +36,10 @@ class CheckpointFolder {
 
   // Throws not_found, or corrupt_checkpoint if the one that was meant cannot be read.
   const StoredCheckpoint& find(const WhichCheckpoint& which) const;
+
+  // The name of the one that a start would take, even if it cannot be read. Nothing if a restore
+  // has come since.
+  std::optional<std::string> newest_name() const;
 
   bool has(std::uint64_t id) const;
   std::uint64_t last_serial() const { return last_serial_; }
@@ -71,11 +76,6 @@ class CheckpointFolder {
   std::optional<RestoreNote> note_;
   std::uint64_t last_serial_ = 0;
 };
-
-// By this, the nodes of a cluster tell that they share the folder. 0 if the lead has left none
-// there.
-std::uint64_t folder_id(ReadableFiles& files, const Path& folder);
-void ensure_folder_id(FileSystem& files, const Path& folder, std::uint64_t random);
 
 // `path` is a checkpoint, or else a folder of them or a data directory, and then it is the newest.
 Path locate_checkpoint(ReadableFiles& files, const Path& path);

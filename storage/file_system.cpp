@@ -1,5 +1,7 @@
 #include "storage/file_system.h"
 
+#include <utility>
+
 #include "core/errors.h"
 
 namespace embank {
@@ -8,6 +10,15 @@ std::string ReadableFiles::read_all(const Path& file) {
   std::string text(size(file), '\0');
   text.resize(read(file, 0, std::as_writable_bytes(std::span(text))));
   return text;
+}
+
+std::optional<std::string> ReadableFiles::read_if_there(const Path& file) {
+  try {
+    return read_all(file);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+    return std::nullopt;
+  }
 }
 
 void FileSystem::make_directories(const Path& directory) {
@@ -37,9 +48,28 @@ void FileSystem::replace(const Path& file, Bytes content) {
   sync_directory(file.parent_path());
 }
 
+void FileSystem::copy(const Path& from, const Path& to,
+                      const std::function<void(std::size_t)>& advance) {
+  std::vector<std::byte> buffer(std::size_t{1} << 20);
+  const auto copied = create(to);
+  std::uint64_t offset = 0;
+  while (const std::size_t size = read(from, offset, buffer)) {
+    const Bytes piece(buffer.data(), size);
+    copied->write(std::exchange(offset, offset + size), {&piece, 1});
+    advance(size);
+  }
+  copied->sync();
+}
+
 void FileSystem::remove_directory(const Path& directory) {
   for (const std::string& name : list(directory)) remove(directory / name);
   remove(directory);
+}
+
+Path without_links(const Path& path) {
+  std::error_code unknown;
+  const Path resolved = std::filesystem::weakly_canonical(path, unknown);
+  return unknown ? path : resolved;
 }
 
 }  // namespace embank

@@ -6,7 +6,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/checksum.h"
@@ -30,6 +32,7 @@ class ReadableFiles {
   virtual std::shared_ptr<void> pin(const Path& file) = 0;
 
   std::string read_all(const Path& file);
+  std::optional<std::string> read_if_there(const Path& file);
 };
 
 // For one thread at a time.
@@ -40,11 +43,18 @@ class WritableFile {
   virtual void write(std::uint64_t offset, std::span<const Bytes> pieces) = 0;
   // Extends the file with zeros, so that writes there cannot find the disk full.
   virtual void allocate(std::uint64_t offset, std::uint64_t bytes) = 0;
+  virtual void truncate(std::uint64_t size) = 0;
   // Starts what sync() will wait for.
   virtual void start_sync() = 0;
   virtual void sync() = 0;
+
+  // Whether it has no name any more, so that it ends when it is closed. This is cheap.
+  virtual bool is_deleted() = 0;
+  // Whether the path that it was opened by still leads to it.
+  virtual bool is_at_its_path() = 0;
 };
 
+// What it makes is closed to other users. The group has what the umask leaves it.
 class FileSystem : public ReadableFiles {
  public:
   // An empty file, also if there was one.
@@ -68,10 +78,15 @@ class FileSystem : public ReadableFiles {
   void make_directories(const Path& directory);
   // Afterwards, and after any crash, the file is the old one or the new one.
   void replace(const Path& file, Bytes content);
+  // The copy is synced, and its name is not. `advance` is told the size of each piece.
+  void copy(const Path& from, const Path& to, const std::function<void(std::size_t)>& advance);
   // With the files in it.
   void remove_directory(const Path& directory);
 };
 
 std::shared_ptr<FileSystem> local_file_system();
+
+// With symbolic links resolved, as far as they can be.
+Path without_links(const Path& path);
 
 }  // namespace embank

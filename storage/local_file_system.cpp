@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -7,6 +8,7 @@
 #include <climits>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "core/errors.h"
 #include "storage/file_system.h"
@@ -36,13 +38,15 @@ class LocalFile final : public WritableFile {
   // O_NONBLOCK, so that a pipe in a file's place is an error and not a hang.
   LocalFile(Path path, int flags)
       : path_(std::move(path)), descriptor_(uninterrupted([&] {
-          return open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
+          return open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0660);
         })) {
     if (descriptor_ < 0) fail("open", path_);
   }
   LocalFile(const LocalFile&) = delete;
   LocalFile& operator=(const LocalFile&) = delete;
-  ~LocalFile() override { close(descriptor_); }
+  ~LocalFile() override { close(); }
+
+  void close() { ::close(std::exchange(descriptor_, -1)); }
 
   int descriptor() const { return descriptor_; }
 
@@ -75,10 +79,30 @@ class LocalFile final : public WritableFile {
     if (status != 0) fail("write", path_, status);
   }
 
+  void truncate(std::uint64_t size) override {
+    if (uninterrupted([&] { return ftruncate(descriptor_, static_cast<off_t>(size)); }) != 0) {
+      fail("shorten", path_);
+    }
+  }
+
   void start_sync() override { sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
 
   void sync() override {
     if (uninterrupted([&] { return fdatasync(descriptor_); }) != 0) fail("sync", path_);
+  }
+
+  // Not fstat, which also asks for the times: NFS then writes out all that it has buffered.
+  bool is_deleted() override {
+    struct statx found {};
+    if (statx(descriptor_, "", AT_EMPTY_PATH, STATX_NLINK, &found) != 0) return errno == ESTALE;
+    return found.stx_nlink == 0;
+  }
+
+  bool is_at_its_path() override {
+    struct stat opened {};
+    struct stat named {};
+    return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+           opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
   }
 
  private:
@@ -86,42 +110,51 @@ class LocalFile final : public WritableFile {
   int descriptor_;
 };
 
-// A POSIX lock ends when its process does, whatever it has forked. But it does not keep two stores
-// of one process apart, and closing any descriptor of the file ends it. Hence this list.
-class OwnLocks {
+// These locks belong to an open file, and not to the process, whose lock would end as soon as any
+// of its code closed that file, as a copy of the directory does. A forked child shares open files,
+// and would keep the lock past its parent's death, so it closes them at once.
+class HeldLocks {
  public:
-  static OwnLocks& instance() {
-    static auto* const locks = new OwnLocks();
-    return *locks;
-  }
+  HeldLocks();
 
   std::shared_ptr<void> take(const Path& file) {
     const std::lock_guard guard(mutex_);
-    struct stat found {};
-    const auto key = [&] { return Key{getpid(), found.st_dev, found.st_ino}; };
-    if (stat(file.c_str(), &found) == 0 && held_.contains(key())) return nullptr;
     auto opened = std::make_unique<LocalFile>(file, O_RDWR | O_CREAT);
-    struct flock whole {};
-    whole.l_type = F_WRLCK;
-    if (fcntl(opened->descriptor(), F_SETLK, &whole) != 0) {
+    if (!set_lock(*opened, F_WRLCK)) {
       if (errno == EACCES || errno == EAGAIN) return nullptr;
       fail("lock", file);
     }
-    fstat(opened->descriptor(), &found);
-    held_.insert(key());
-    return {opened.release(), [this, own = key()](const LocalFile* locked) {
+    held_.insert(opened.get());
+    return {opened.release(), [this](LocalFile* locked) {
               const std::lock_guard relock(mutex_);
+              // A child that was started without fork's handlers may still have the file open.
+              set_lock(*locked, F_UNLCK);
+              held_.erase(locked);
               delete locked;
-              held_.erase(own);
             }};
   }
 
  private:
-  using Key = std::tuple<pid_t, dev_t, ino_t>;
+  static bool set_lock(const LocalFile& file, short type) {
+    struct flock whole {};
+    whole.l_type = type;
+    return fcntl(file.descriptor(), F_OFD_SETLK, &whole) == 0;
+  }
 
   std::mutex mutex_;
-  std::set<Key> held_;
+  std::set<LocalFile*> held_;
 };
+
+// Made as the program loads, so that no fork finds it half made, and never destroyed.
+HeldLocks* const held_locks = new HeldLocks();
+
+HeldLocks::HeldLocks() {
+  pthread_atfork([] { held_locks->mutex_.lock(); }, [] { held_locks->mutex_.unlock(); },
+                 [] {
+                   for (LocalFile* file : held_locks->held_) file->close();
+                   held_locks->mutex_.unlock();
+                 });
+}
 
 class LocalFileSystem final : public FileSystem {
  public:
@@ -173,7 +206,7 @@ class LocalFileSystem final : public FileSystem {
     return pinned ? nullptr : opened;
   }
 
-  std::shared_ptr<void> lock(const Path& file) override { return OwnLocks::instance().take(file); }
+  std::shared_ptr<void> lock(const Path& file) override { return held_locks->take(file); }
 
   std::unique_ptr<WritableFile> create(const Path& file) override {
     return std::make_unique<LocalFile>(file, O_WRONLY | O_CREAT | O_TRUNC);
@@ -184,7 +217,7 @@ class LocalFileSystem final : public FileSystem {
   }
 
   bool make_directory(const Path& directory) override {
-    if (mkdir(directory.c_str(), 0777) == 0) return true;
+    if (mkdir(directory.c_str(), 0770) == 0) return true;
     const int number = errno;
     std::error_code ignored;
     if (std::filesystem::is_directory(directory, ignored)) return false;

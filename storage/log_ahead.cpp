@@ -1,14 +1,13 @@
 #include "storage/log_ahead.h"
 
+#include "core/errors.h"
 #include "core/local_path.h"
-#include "storage/checkpoint_folder.h"
-#include "storage/damage.h"
-#include "storage/log_segment.h"
+#include "storage/log_extent.h"
+#include "storage/own_folder.h"
 
 namespace embank {
 namespace {
 
-constexpr const char* kLogPathName = ".log-path";
 constexpr const char* kHowToCheckpoint =
     "Write a checkpoint first: with `embank checkpoint ADDRESS` or store.checkpoint() if the store "
     "is running, or else by opening it and closing it again";
@@ -18,59 +17,21 @@ struct FoundLog {
   bool is_beside = false;  // If not, another store may have been given that place since.
 };
 
-Path without_links(const Path& path) {
-  std::error_code unknown;
-  const Path resolved = std::filesystem::weakly_canonical(path, unknown);
-  return unknown ? path : resolved;
-}
-
-// The note ends in the folder's own path, so that it does not hold for a copy, such as a backup.
-std::string log_note_ending(const Path& checkpoints) {
-  return concat("\n", without_links(checkpoints).string(), "\n");
-}
-
 std::optional<FoundLog> find_log(FileSystem& files, const Path& checkpoints) {
   for (const Path& folder : {checkpoints, without_links(checkpoints)}) {
     const LogFolder beside(files, folder.parent_path() / "log");
     if (folder.filename() == "checkpoints" && beside.newest() > 0) return FoundLog{beside, true};
   }
-  if (std::ranges::count(files.list(checkpoints), kLogPathName) == 0) return std::nullopt;
-  std::string note = files.read_all(checkpoints / kLogPathName);
-  const std::string ending = log_note_ending(checkpoints);
-  if (!note.ends_with(ending)) return std::nullopt;
-  note.resize(note.size() - ending.size());
-  return FoundLog{LogFolder(files, note)};
+  const std::optional<LogLink> link = linked_log(files, checkpoints);
+  // The link does not hold for a copy of the folder, such as a backup.
+  if (!link || link->folder != without_links(checkpoints)) return std::nullopt;
+  return FoundLog{LogFolder(files, link->log)};
 }
 
-// The first segment that a start would replay. Earlier ones are covered, or were abandoned.
-std::uint64_t first_live_segment(const LogFolder& log, const CheckpointFolder::Origin& origin,
-                                 const SegmentStart& newest) {
-  if (newest.seat.leads()) return std::max<std::uint64_t>(origin.log_segment, 1);
-  for (const std::uint64_t number : log.segments()) {
-    if (SegmentReader(log.files(), log.segment(number)).start().origin == origin.key) return number;
-  }
-  return newest.number + 1;
-}
-
-// Each segment starts with the version reached, so only the last that logs changes is read whole.
 Version logged_version(const LogFolder& log, std::uint64_t first_segment) {
-  for (std::uint64_t number = log.newest(); number >= first_segment; --number) {
-    const Path path = log.segment(number);
-    SegmentReader reader(log.files(), path);
-    if (!reader.start().has_changes) continue;
-    Version version = reader.start().version;
-    while (const auto record = reader.next()) {
-      reading(path, [&] {
-        if (record->type == RecordType::commit) version = decode_commit(record->body).version;
-        if (record->type == RecordType::decision) version = decode_decision(record->body).version;
-      });
-    }
-    // What looks like damage may be a record that a running store has finished meanwhile.
-    if (reader.rest() == SegmentReader::Rest::more_records && !reader.next())
-      throw damaged(path, "is damaged at byte ", reader.offset());
-    return version;
-  }
-  return 0;
+  const LogExtent extent = extent_of(log, first_segment);
+  if (extent.damage) throw Error(*extent.damage);
+  return extent.version;
 }
 
 void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
@@ -87,7 +48,8 @@ void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
     return;
   }
   const CheckpointFolder folder(files, checkpoints);
-  const Version version = logged_version(log, first_live_segment(log, folder.origin(), newest));
+  const Version version =
+      logged_version(log, first_segment_after(folder.origin(), log, newest.seat));
   if (version <= manifest.version) return;
   located.log_version = version;
   located.doubt = concat("the log in ", printable(log.path().string()), " has reached version ",
@@ -144,13 +106,6 @@ Path locate_current_checkpoint(FileSystem& files, const Path& path) {
   if (located.doubt.empty()) return located.directory;
   throw invalid_argument(located.doubt, ". To take the checkpoint as it is, name it: ",
                          printable(located.directory.string()));
-}
-
-void leave_log_path(FileSystem& files, const StorageSettings& storage) {
-  const Path data_dir = storage.data_dir;
-  if (data_dir.empty() || storage.checkpoint_dir == data_dir / "checkpoints") return;
-  const std::string note = (data_dir / "log").string() + log_note_ending(storage.checkpoint_dir);
-  files.replace(Path(storage.checkpoint_dir) / kLogPathName, bytes_of(note));
 }
 
 }  // namespace embank

@@ -2,7 +2,7 @@
 // changes. These functions keep a reader from taking the one for the other.
 #pragma once
 
-#include "core/settings.h"
+#include "embank/error.h"
 #include "storage/file_system.h"
 
 namespace embank {
@@ -16,13 +16,10 @@ struct LocatedCheckpoint {
 };
 
 // As locate_checkpoint. Unless `path` names one checkpoint, this also reads the store's log, if it
-// can be found: beside the folder, or where leave_log_path said. The store may be running.
+// can be found: beside the folder, or where its LogLink says. The store may be running.
 LocatedCheckpoint locate_beside_log(FileSystem& files, const Path& path);
 
 // The same, but any doubt is thrown as invalid_argument.
 Path locate_current_checkpoint(FileSystem& files, const Path& path);
-
-// Tells the readers of a checkpoint folder where its log is, unless that lies beside it.
-void leave_log_path(FileSystem& files, const StorageSettings& storage);
 
 }  // namespace embank

@@ -89,16 +89,70 @@ void LogFolder::remove_before(std::uint64_t number) const {
   }
 }
 
+std::uint64_t LogFolder::id() const {
+  const std::string text = files_->read_if_there(id_file()).value_or("");
+  std::uint64_t id = 0;
+  std::from_chars(text.data(), text.data() + text.size(), id, 16);
+  return id;
+}
+
+std::uint64_t LogFolder::ensure_id(std::uint64_t random) const {
+  if (const std::uint64_t found = id()) return found;
+  files_->replace(id_file(), bytes_of(to_hex(random)));
+  return random;
+}
+
+// A log that was cut back uses numbers again, so the first choice of a name may be taken.
+LogFolder LogFolder::make_folder_aside(const std::vector<std::uint64_t>& numbers) const {
+  const std::string name =
+      concat(folder_.string(), "-abandoned-", segment(numbers.front()).stem().string());
+  for (int attempt = 1; true; ++attempt) {
+    LogFolder aside(*files_, attempt == 1 ? name : concat(name, "-", attempt));
+    const std::vector<std::uint64_t> taken = aside.segments();
+    if (std::ranges::find_first_of(taken, numbers) != taken.end()) continue;
+    files_->make_directories(aside.path());
+    return aside;
+  }
+}
+
+// The newest goes first, so that after a crash the rest goes to the same folder.
+void LogFolder::move_to(const LogFolder& aside, const std::vector<std::uint64_t>& numbers) const {
+  for (auto each = numbers.rbegin(); each != numbers.rend(); ++each) {
+    files_->rename(segment(*each), aside.segment(*each));
+  }
+  files_->sync_directory(aside.path());
+  files_->sync_directory(folder_);
+}
+
 void LogFolder::set_aside_before(std::uint64_t number) const {
   std::vector<std::uint64_t> abandoned = segments();
   std::erase_if(abandoned, [&](std::uint64_t each) { return each >= number; });
-  if (abandoned.empty()) return;
-  const LogFolder aside(
-      *files_, concat(folder_.string(), "-abandoned-", segment(abandoned.front()).stem().string()));
-  files_->make_directories(aside.path());
-  std::ranges::reverse(abandoned);  // After a crash, the rest then goes to the same folder.
-  for (const std::uint64_t old : abandoned) files_->rename(segment(old), aside.segment(old));
-  files_->sync_directory(aside.path());
+  if (!abandoned.empty()) move_to(make_folder_aside(abandoned), abandoned);
+}
+
+std::optional<Path> LogFolder::cut_back(std::uint64_t number, std::uint64_t end) const {
+  std::vector<std::uint64_t> touched = segments();
+  std::erase_if(touched, [&](std::uint64_t each) { return each < number; });
+  std::optional<Path> place;
+  if (!touched.empty()) {
+    const LogFolder aside = make_folder_aside(touched);
+    place = aside.path();
+    if (number > 0) files_->copy(segment(number), aside.segment(number), [](std::size_t) {});
+    std::erase(touched, number);
+    move_to(aside, touched);
+  }
+  // Until the mark has gone back too, a start sees that segments are missing.
+  if (number > 0) {
+    const auto kept = files_->reopen(segment(number));
+    kept->truncate(end);
+    kept->sync();
+    mark_newest(number);
+  }
+  for (const std::uint64_t mark : numbers(".newest")) {
+    if (mark != number) files_->remove(file(mark, ".newest"));
+  }
+  files_->sync_directory(folder_);
+  return place;
 }
 
 SegmentWriter::SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs)
@@ -112,6 +166,11 @@ SegmentWriter::SegmentWriter(const LogFolder& folder, const SegmentStart& start,
   file_->write(0, {&bytes, 1});
   allocated_ = end_ = bytes.size();
   append(encode(start), 0);
+}
+
+void SegmentWriter::try_out(const LogFolder& folder, const SegmentStart& start) {
+  const Path written = SegmentWriter(folder, start, false).partial_;
+  folder.files().remove(written);
 }
 
 void SegmentWriter::publish(bool durably) {
@@ -188,22 +247,37 @@ std::optional<SegmentReader::Record> SegmentReader::next() {
   return Record{header.type, body};
 }
 
-SegmentReader::Rest SegmentReader::rest() const {
+template <class Wanted>
+SegmentReader::Rest SegmentReader::search(std::uint64_t from, Wanted wanted) const {
   constexpr std::size_t kWindow = std::size_t{1} << 20;
   std::vector<std::byte> bytes(std::min<std::uint64_t>(kWindow + sizeof(Header), size_ - offset_));
   bool all_zero = true;
-  for (std::uint64_t first = offset_; first < size_; first += kWindow) {
+  for (std::uint64_t first = from; first < size_; first += kWindow) {
     const std::span window = std::span(bytes).first(files_.read(path_, first, bytes));
     all_zero =
         all_zero && std::ranges::all_of(window, [](std::byte b) { return b == std::byte(); });
     for (std::size_t at = 0; !all_zero && at + sizeof(Header) <= window.size(); at += 8) {
       Header header;
       std::memcpy(&header, &window[at], sizeof header);
-      if (header.is_valid_at(first + at, start_) && header.settled > offset_)
+      if (header.is_valid_at(first + at, start_) && wanted(header, first + at))
         return Rest::more_records;
     }
   }
   return all_zero ? Rest::nothing : Rest::torn;
+}
+
+SegmentReader::Rest SegmentReader::rest() const {
+  return search(offset_,
+                [&](const Header& header, std::uint64_t) { return header.settled > offset_; });
+}
+
+bool SegmentReader::skip_damage() {
+  const auto go_to = [&](const Header&, std::uint64_t offset) {
+    if (offset + sizeof(Header) > size_) return false;  // The file has grown since it was opened.
+    offset_ = offset;
+    return true;
+  };
+  return search(offset_ + 8, go_to) == Rest::more_records;
 }
 
 }  // namespace embank

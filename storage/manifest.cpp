@@ -246,8 +246,8 @@ std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::u
 }
 
 const StoredTable* Manifest::find_table(TableId table) const {
-  const auto found = std::ranges::find(tables, table, &StoredTable::id);
-  return found != tables.end() ? &*found : nullptr;
+  const auto found = table_places.find(table);
+  return found != table_places.end() ? &tables[found->second] : nullptr;
 }
 
 std::vector<FileRecord> Manifest::files() const {
@@ -327,10 +327,10 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
 
     expect(!manifest.history.epochs.empty(), "it has no epoch");
     expect(manifest.extra_names.empty() || manifest.extra_file, "its extra has no file");
-    std::set<TableId> ids;
     std::set<std::string> names;
     for (const StoredTable& table : manifest.tables) {
-      expect(table.id - 1 < manifest.last_table_id && ids.insert(table.id).second &&
+      expect(table.id - 1 < manifest.last_table_id &&
+                 manifest.table_places.emplace(table.id, names.size()).second &&
                  names.insert(table.spec.name).second,
              "its tables' ids or names clash");
     }

@@ -81,8 +81,10 @@ struct Manifest {
   bool forgot_clients = false;
   std::vector<std::string> extra_names;
   std::optional<FileRecord> extra_file;
+  std::map<TableId, std::size_t> table_places;  // In `tables`. parse_manifest fills it.
 
   Stamp stamp() const { return {history.current(), version}; }
+  // Only of one that was parsed.
   const StoredTable* find_table(TableId table) const;
   std::vector<FileRecord> files() const;
   std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.

@@ -154,8 +154,7 @@ Outcome run_with(MemoryFiles::Fault fault, Durability durability,
   });
   if (refusal) {
     REQUIRE(std::string(refusal->what()).find("until it is opened again") != std::string::npos);
-    // A full disk never comes to that, unless it keeps a restored store from starting its log.
-    REQUIRE((!fault.disk_full || actions[done].kind == Action::Kind::restore));
+    REQUIRE_FALSE(fault.disk_full);
     return outcome;
   }
   REQUIRE(seen == std::vector{states[done], states.back()});

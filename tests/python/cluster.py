@@ -71,6 +71,7 @@ class ClusterNode:
         self.front = None  # A Proxy for all who dial it.
         self.uplink = None  # A Proxy for its connection to the lead.
         self.process = None
+        self.accepts_loss = False  # At its next start.
         self._cluster = cluster
         self._stderr = cluster.folder / f"{name}.stderr"
 
@@ -85,6 +86,9 @@ class ClusterNode:
         path = self._cluster.folder / f"{self.name}.toml"
         path.write_text(edit(self._cluster.config_for(self)))
         command = [BINARY, "serve", path, "--node", self.name, *flags]
+        if self.accepts_loss:
+            command.append("--accept-loss")
+        self.accepts_loss = False
         with self._stderr.open("a") as log:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
 
@@ -123,8 +127,10 @@ class ClusterNode:
         self.start()
 
     def wipe(self):
+        """Its directory is lost, and its next start accepts that."""
         self.kill()
         shutil.rmtree(self.data_dir)
+        self.accepts_loss = True
 
     @contextlib.contextmanager
     def dead(self):

@@ -32,6 +32,27 @@ def versions(store):
     return [checkpoint.version for checkpoint in store.checkpoints()]
 
 
+def contents(folder, pattern="**/*"):
+    """{relative path: bytes} of the files that match."""
+    files = (path for path in folder.glob(pattern) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@contextlib.contextmanager
+def unmounted(folder):
+    """What is left of a mount that drops away is an empty folder."""
+    real = folder.rename(folder.with_name("real"))
+    folder.mkdir()
+    yield
+    folder.rename(folder.with_name("hidden"))
+    real.rename(folder)
+
+
+def used(log):
+    """The bytes of a segment of the log, without the zeros that pad its end."""
+    return len(log.read_bytes().rstrip(b"\0"))
+
+
 def flip_bit(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1
@@ -56,8 +77,10 @@ class EmbeddedDirectory(_Directory):
         super().__init__(path)
         self._config_file = config_file
 
-    def open(self, config="", restore=None):
-        self.store = embank.open(self.path, config=self._config_file(config), restore=restore)
+    def open(self, config="", restore=None, accept_loss=False):
+        self.store = embank.open(
+            self.path, config=self._config_file(config), restore=restore, accept_loss=accept_loss
+        )
         return self.store
 
     def stop(self):
@@ -85,8 +108,9 @@ class ServedDirectory(_Directory):
         self.node = None
         self.address = "127.0.0.1:0"
 
-    def open(self, config="", restore=None, **options):
+    def open(self, config="", restore=None, accept_loss=False, **options):
         flags = ["--data", self.path, *([] if restore is None else ["--restore", restore])]
+        flags += ["--accept-loss"] * accept_loss
         self.node = self._serve(config, self.address, flags, **options)
         self.address = self.node.address
         self.store = self._connect(self.node)

@@ -10,7 +10,7 @@ import pytest
 
 import embank
 from checks import refused, state
-from data_directory import flip_bit
+from data_directory import contents, flip_bit
 from history import state_after, train, trained
 
 CORRUPT = embank.CorruptCheckpointError
@@ -157,15 +157,22 @@ def test_a_start_does_not_pass_over_a_damaged_checkpoint_in_silence(embedded, na
     assert state(embedded.open()) == state_after(12)
 
 
-@pytest.mark.filterwarnings("ignore:there is no log")
-def test_with_the_newest_and_the_log_set_aside_the_one_before_serves(embedded, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*(As asked|there is no log)")
+@pytest.mark.parametrize("name", ["manifest.json", "*.safetensors"])
+def test_with_consent_the_checkpoint_before_a_damaged_one_serves(embedded, name):
     _, part = chain_in(embedded.open())
-    embedded.stop()
-    for path in part, embedded.path / "log":
-        path.rename(tmp_path / path.name)
-    train(embedded.open(), 8, 10)
+    train(embedded.store, 12, 14)
+    embedded.crash()
+    flip_bit(max(part.glob(name), key=lambda file: file.stat().st_size), -3)
+    damaged, log = contents(part), embedded.logs()[0].read_bytes()
+    with pytest.raises(CORRUPT, match=f"give up {part.name} .* --accept-loss"):
+        embedded.open()
+    assert state(embedded.open(accept_loss=True)) == state_after(8)
+    train(embedded.store, 8, 10).checkpoint(full=True)
     embedded.crash()
     assert state(embedded.open()) == state_after(10)
+    assert [contents(each) for each in part.parent.glob("damaged-*/*")] == [damaged]
+    assert list(contents(embedded.path, "log-abandoned-*/*").values()) == [log]
 
 
 def test_a_damaged_record_of_a_restore_stops_the_start(embedded):

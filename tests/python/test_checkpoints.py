@@ -284,7 +284,7 @@ def test_keep_spares_a_checkpoint_that_is_being_read(directory, reader):
     eventually(lambda: [Path(store.checkpoint(full=True))] == directory.folders())
 
 
-@pytest.mark.filterwarnings("ignore:there is no log")
+@pytest.mark.filterwarnings("ignore:.*(there is no log|As asked)")
 def test_checkpoints_can_lie_apart_from_the_data(directory, tmp_path):
     config = settings(checkpoint={"dir": "elsewhere"})
     store = trained(directory.open(config))
@@ -292,7 +292,7 @@ def test_checkpoints_can_lie_apart_from_the_data(directory, tmp_path):
     expected = state(store)
     directory.crash()
     shutil.rmtree(directory.path)
-    assert state(directory.open(config)) == expected
+    assert state(directory.open(config, accept_loss=True)) == expected
 
 
 def test_calls_about_checkpoints_end_by_their_deadline_on_a_frozen_node(served, connect):

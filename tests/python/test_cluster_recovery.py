@@ -1,6 +1,5 @@
 """Nodes that come back: from their logs with nothing lost, or from a checkpoint, and say so."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -201,30 +200,6 @@ def test_a_rollback_is_not_undone_by_the_logs_that_the_others_kept(new_cluster, 
         assert state(connect(cluster)) == state_after(12)
 
 
-@pytest.mark.parametrize("name", "ac")
-@pytest.mark.parametrize("checkpoints", [0, 1])
-def test_a_rollback_for_a_mistyped_directory_can_be_undone(new_cluster, connect, name, checkpoints):
-    cluster = new_cluster(durable=True)
-    store = trained(connect(cluster), 4)
-    kept = [store.checkpoint().version for _ in range(checkpoints)]
-    train(store, 4, 8)
-    cluster[name].kill()
-    cluster[name].start("--data", cluster.folder / "typo")
-    cluster.await_up()
-    assert_told_once(store, max(kept, default=0))
-    if checkpoints:  # The typo is corrected before anybody thinks of undoing it.
-        cluster[name].restart()
-        cluster.await_up()
-
-    cluster.stop()
-    for node in cluster.nodes:
-        if abandoned := sorted(node.data_dir.glob("log-abandoned-*")):
-            shutil.rmtree(node.data_dir / "log")
-            abandoned[0].rename(node.data_dir / "log")
-    (cluster.folder / "checkpoints" / "history.json").unlink()
-    assert state(connect(cluster.start())) == state_after(8)
-
-
 def test_a_node_that_was_down_during_a_rollback_goes_back_too(new_cluster, connect):
     cluster = new_cluster(durable=True)
     trained(connect(cluster)).checkpoint()
@@ -246,25 +221,6 @@ def test_the_checkpoints_alone_bring_a_cluster_back(new_cluster, connect):
     cluster.start()
     assert_told_once(store, kept)
     assert state(store) == state_after(8)
-
-
-@pytest.mark.parametrize("name", "ac")
-def test_a_directory_from_an_older_backup_is_a_loss_that_is_told(new_cluster, connect, name):
-    cluster = new_cluster(durable=True)
-    store, node = trained(connect(cluster)), cluster[name]
-    store.checkpoint()
-    train(store, 8, 10)
-    with node.dead():
-        backup = shutil.copytree(node.data_dir, cluster.folder / "backup")
-    newest = train(store, 10, 20).version
-    node.wipe()
-    backup.rename(node.data_dir)
-    cluster.start()
-    with pytest.raises(embank.RolledBackError) as caught:
-        store.pull({"users": IDS})
-    end = 20 - (newest - caught.value.version)
-    assert 8 <= end <= 10
-    assert state(store) == state_after(end)
 
 
 def test_a_push_in_flight_is_not_applied_after_a_rollback(new_cluster, connect):

@@ -10,7 +10,7 @@ import pytest
 import embank
 from checks import exact_table, ones, state
 from cluster import free_address, sync
-from data_directory import PATIENCE, eventually, settings
+from data_directory import PATIENCE, contents, eventually, settings
 from history import state_after, train, trained
 from support import BINARY
 
@@ -49,10 +49,6 @@ def test_a_node_that_knows_of_one_more_is_refused(new_cluster):
     assert re.search(r"nodes.* 4\b.* 3\b", cluster["b"].refusal(edit=extra))
 
 
-def files_of(node):
-    return {path: path.read_bytes() for path in node.data_dir.rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize("restored", [False, True], ids=["first epoch", "after a restore"])
 def test_the_directory_of_another_store_is_refused(new_cluster, connect, restored):
     ours, theirs = new_cluster(durable=True), new_cluster(durable=True)
@@ -80,9 +76,9 @@ def test_the_directory_of_another_node_is_refused_and_left_alone(new_cluster, co
     store.checkpoint()
     train(store, 4, 8)
     cluster.kill()
-    before = files_of(cluster[owner])
+    before = contents(cluster[owner].data_dir)
     assert "node" in cluster[name].refusal("--data", cluster[owner].data_dir).splitlines()[-1]
-    assert files_of(cluster[owner]) == before
+    assert contents(cluster[owner].data_dir) == before
     cluster.start()
     assert state(store) == state_after(8)
 
@@ -138,13 +134,16 @@ def test_a_new_cluster_refuses_a_node_with_another_folder_of_checkpoints(new_clu
     assert "[checkpoint] dir" in cluster["b"].refusal(edit=elsewhere).splitlines()[-1]
 
 
-def test_a_new_cluster_sets_aside_the_log_that_it_finds_in_a_directory(new_cluster, connect):
+def test_a_new_cluster_takes_the_directory_of_another_only_with_consent(new_cluster, connect):
     theirs, ours = new_cluster(durable=True), new_cluster(durable=True, start=False)
     trained(connect(theirs))
     theirs.kill()
     log = {path.name: path.read_bytes() for path in theirs["b"].data_dir.glob("log/*.log")}
     ours["b"].keys["data_dir"] = str(theirs["b"].data_dir)
-    store = trained(connect(ours.start()))
+    ours["b"].launch()
+    assert re.search("another store.*--accept-loss", ours.lead.refusal().splitlines()[-1])
+    ours["b"].await_ready()
+    store = trained(connect(ours.start("--accept-loss")))
     for _ in range(2):
         store.checkpoint()
     aside = theirs["b"].data_dir.glob("log-abandoned-*/*.log")

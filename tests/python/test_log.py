@@ -1,6 +1,5 @@
-"""A store comes back from its directory: the log, its damage, and who may open it."""
+"""A store comes back from its directory: the log, and its damage."""
 
-import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +8,9 @@ import pytest
 
 import embank
 from checks import exact_table, let_it_arrive, noise, ones, state
-from data_directory import eventually, flip_bit, settings, versions
+from data_directory import eventually, flip_bit, settings, used, versions
 from history import change, state_after, train, trained
-from support import run_embank, run_python
+from support import run_python
 
 UPDATE = {"t": ([1], ones(1, 2))}
 CORRUPT = embank.CorruptCheckpointError
@@ -194,11 +193,6 @@ def test_a_change_larger_than_the_logs_limit_is_taken(directory):
     assert [table.push(range(2000), ones(2000, 64)) for _ in range(3)] == [2, 3, 4]
 
 
-def used(log):
-    """A log's end is padded with zeros."""
-    return len(log.read_bytes().rstrip(b"\0"))
-
-
 @pytest.mark.parametrize("rest", ["cut off", "zeros"])
 def test_a_torn_last_record_is_cut_off(embedded, tmp_path, rest):
     store = trained(embedded.open())
@@ -248,41 +242,6 @@ def test_damage_before_the_end_stops_the_start(embedded, stride):
     assert state(embedded.open()) == state_after(5)
 
 
-@pytest.mark.parametrize("advice", ["cut", "move"])
-def test_the_advice_about_a_damaged_log_works(served, tmp_path, advice):
-    witness = trained(served.open())
-    witness.checkpoint()
-    train(witness, 8, 20)
-    served.crash()
-    served.open()
-    train(witness, 20, 22)
-    served.crash()
-    log = served.logs()[0]
-    flip_bit(log, used(log) // 2)
-    failed = run_embank("serve", "--listen", "127.0.0.1:0", "--data", served.path)
-    assert failed.returncode == 1
-
-    if advice == "cut":
-        pattern = r"from version (\d+).* cut (\S+) to (\d+) bytes and remove the files with higher"
-        version, file, size = re.search(pattern, failed.stderr).groups()
-        os.truncate(file, int(size))
-        for other in log.parent.iterdir():
-            if other.stem > log.stem:
-                other.unlink()
-    else:
-        pattern = r"move (\S+) aside.* of version (\d+)"
-        folder, version = re.search(pattern, failed.stderr).groups()
-        shutil.move(folder, tmp_path / "aside")
-    changes = int(version) - 3  # The tables and the dense parameters came first.
-    assert state(served.open()) == state_after(changes)
-    with pytest.raises(embank.RolledBackError) as caught:
-        witness.tables()
-    assert caught.value.version == int(version)
-    train(witness, changes, 24)
-    served.crash()
-    assert state(served.open()) == state_after(24)
-
-
 def test_a_missing_or_foreign_log_stops_the_start(embedded, tmp_path):
     trained(embedded.open()).checkpoint()
     for first in 8, 10:
@@ -322,42 +281,6 @@ def test_a_data_directory_can_be_moved(embedded, tmp_path):
     with embank.open(embedded.path.rename(tmp_path / "moved")) as store:
         assert state(store) == state_after(12)
         assert all(each.path.startswith(str(tmp_path / "moved")) for each in store.checkpoints())
-
-
-def test_a_directory_has_one_user_at_a_time(embedded, config_file, tmp_path):
-    store = trained(embedded.open())
-    sharing = config_file(settings(checkpoint={"dir": str(embedded.path / "checkpoints")}))
-    with ThreadPoolExecutor(3) as pool:  # Each waits a while for the directory.
-        node = pool.submit(run_embank, "serve", "--listen", "127.0.0.1:0", "--data", embedded.path)
-        openers = [
-            pool.submit(embank.open, embedded.path),
-            pool.submit(embank.open, tmp_path / "other", config=sharing),
-        ]
-    assert (node.result().returncode, "in use" in node.result().stderr) == (1, True)
-    for opener in openers:
-        with pytest.raises(embank.UnavailableError, match="in use"):
-            opener.result()
-    assert state(train(store, 8, 10)) == state_after(10)
-
-
-def test_a_forked_child_neither_holds_the_directory_nor_writes_to_it(tmp_path):
-    script = """
-        import os, sys, embank
-        store = embank.open(sys.argv[1])
-        store.create_table("t", 2)
-        if os.fork() == 0:
-            sys.exit()
-        os.wait()
-        assert store.checkpoints() == []
-        reader, writer = os.pipe()
-        if os.fork() == 0:
-            os.close(writer)
-            os.read(reader, 1)
-            os._exit(0)
-        store.close()
-        print(embank.open(sys.argv[1]).version)
-    """
-    assert run_python(script, tmp_path) == "1"
 
 
 def test_a_script_that_just_ends_loses_nothing(tmp_path):

@@ -48,6 +48,8 @@ def test_no_reader_takes_an_old_checkpoint_for_a_killed_store(served, tmp_path):
         assert_refused(path, old)
     with embank.open() as other, pytest.raises(embank.InvalidArgumentError, match="version 9"):
         other.load(data)
+    with pytest.raises(embank.InvalidArgumentError, match="version 9"):
+        embank.open(restore=data)
     for command in ["export", "npy", data, exported], ["diff", data, old.path]:
         done = run_embank(*command)
         assert (done.returncode, "version 9" in done.stderr) == (1, True)

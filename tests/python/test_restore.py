@@ -213,6 +213,7 @@ def test_a_table_declared_in_the_config_takes_the_restored_rows(directory, tmp_p
 
 
 @pytest.mark.parametrize("durability", ["log", "checkpoint"])
+@pytest.mark.filterwarnings("ignore:.* is not restored")
 def test_restore_at_the_start_applies_once_and_then_needs_no_source(
     directory, tmp_path, durability
 ):

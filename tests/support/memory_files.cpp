@@ -34,6 +34,22 @@ class MemoryFiles::File final : public WritableFile {
     node_->bytes.resize(std::max(node_->bytes.size(), offset + bytes));
   }
 
+  void truncate(std::uint64_t size) override {
+    const Lock lock(files_.mutex_);
+    files_.count(path_);
+    node_->bytes.resize(size);
+  }
+
+  bool is_deleted() override {
+    const Lock lock(files_.mutex_);
+    return node_->is_deleted;
+  }
+
+  bool is_at_its_path() override {
+    const Lock lock(files_.mutex_);
+    return files_.find(path_) == node_;
+  }
+
   void start_sync() override {}
 
   void sync() override {
@@ -214,6 +230,7 @@ void MemoryFiles::remove(const Path& path) {
   const Lock lock(mutex_);
   count(path);
   if (!get(path)->names.empty()) throw Error(ErrorKind::unavailable, "it is not empty");
+  get(path)->is_deleted = true;
   get(path.parent_path())->names.erase(path.filename());
 }
 

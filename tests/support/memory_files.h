@@ -59,6 +59,7 @@ class MemoryFiles final : public FileSystem {
     std::string synced_bytes;
     std::map<std::string, NodePtr> names;
     std::map<std::string, NodePtr> synced_names;
+    bool is_deleted = false;
   };
 
   // Counts an operation, and throws if it is to fail.
