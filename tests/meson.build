@@ -50,6 +50,7 @@ simulation = executable(
     'actors/forged_outline_test.cpp',
     'actors/simulated_client.cpp',
     'actors/simulated_cluster.cpp',
+    'actors/simulated_operator.cpp',
     'storage/forged_checkpoint_test.cpp',
     'support/memory_files.cpp',
     '../client/by_node.cpp',

@@ -6,6 +6,7 @@
 #include "core/spec_json.h"
 #include "storage/checkpoint_table.h"
 #include "tests/actors/simulated_client.h"
+#include "tests/actors/simulated_operator.h"
 
 namespace embank::testing {
 namespace {
@@ -18,6 +19,8 @@ struct Totals {
   std::uint64_t acknowledged = 0;
   std::uint64_t crashes = 0;
   std::uint64_t rollbacks = 0;
+  std::uint64_t mistakes = 0;
+  std::uint64_t refusals = 0;
   std::uint64_t checkpoints = 0;
   std::uint64_t sightings = 0;
 };
@@ -44,10 +47,12 @@ class Run {
   Run(std::uint64_t seed, Totals& totals)
       : settings_(settings_for(seed)),
         cluster_(seed, settings_, seed % 3 == 0 ? 2 : 3),
+        operator_(cluster_, settings_.storage),
         totals_(totals) {
     for (std::uint32_t rank = 0; rank < 2; ++rank) clients_.emplace_back(cluster_, ledger_, rank);
     // In most runs nothing excuses a loss.
-    may_lose_ = !settings_.storage.logs_changes() || cluster_.chance(35);
+    destroys_ = !settings_.storage.logs_changes() || cluster_.chance(35);
+    errs_ = !destroys_ && cluster_.chance(60);
   }
 
   void storm() {
@@ -58,8 +63,9 @@ class Run {
       if (cluster_.draw(steps_between_faults) == 0) strike();
       if (cluster_.step() && cluster_.draw(150) != 0) continue;
       for (NodeNumber node = 0; node < cluster_.size(); ++node) {
-        if (!cluster_.is_running(node) && cluster_.chance(50)) cluster_.start(node);
+        if (!cluster_.is_running(node) && cluster_.chance(50)) operator_.start(node);
       }
+      if (cluster_.chance(15)) operator_.mend_mount();
       if (settings_.storage.has_checkpoints()) administer();
       beat(true);
     }
@@ -68,12 +74,10 @@ class Run {
   // The faults end, and the cluster must answer everybody.
   void calm() {
     cluster_.weather = {};
-    for (NodeNumber node = 0; node < cluster_.size(); ++node) {
-      if (!cluster_.is_running(node)) cluster_.start(node);
-    }
     // Past any message that was delayed.
     while (!is_quiet() || cluster_.beats() < kStormyBeats + 21) {
       REQUIRE(cluster_.beats() < kStormyBeats + kBeatsToRecover);
+      operator_.mend_all();
       beat(false);
       while (cluster_.step()) continue;
     }
@@ -85,11 +89,18 @@ class Run {
     for (std::size_t k = 0; k < stands.size(); ++k) stands[k] = check_push(k, last);
     for (const Sighting& sighting : ledger_.sightings) check_sighting(sighting, stands);
     if (settings_.storage.has_checkpoints()) check_checkpoints(stands);
-    REQUIRE((may_lose_ || ledger_.rollbacks == 0));
+    REQUIRE((may_lose() || ledger_.rollbacks == 0));
+    totals_.mistakes += operator_.mistakes();
+    totals_.refusals += operator_.refusals();
     totals_.rollbacks += ledger_.rollbacks;
   }
 
  private:
+  // Losing a directory is no excuse: the cluster must wait for consent.
+  bool may_lose() const {
+    return !settings_.storage.logs_changes() || is_excused_ || operator_.has_consented();
+  }
+
   void beat(bool may_begin) {
     cluster_.beat();
     for (SimulatedClient& client : clients_) client.act(may_begin);
@@ -99,19 +110,33 @@ class Run {
     const auto node = static_cast<NodeNumber>(cluster_.draw(cluster_.size()));
     const std::uint64_t kind = cluster_.draw(10);
     if (kind < 2) return cluster_.freeze(node, cluster_.chance(10) ? 110 : cluster_.draw(12));
+    if (errs_ && cluster_.chance(50)) return operator_.err(node, has_acknowledged());
+    if (destroys_ && !settings_.storage.data_dir.empty() && cluster_.chance(10)) {
+      return operator_.wipe(node);  // Under the running node.
+    }
     ++totals_.crashes;
     if (kind < 5 && settings_.storage.durability == Durability::fsync) return cluster_.lose_power();
     cluster_.kill(node);
-    if (!may_lose_ || settings_.storage.data_dir.empty()) return;
-    if (kind == 8) cluster_.wipe(node);
-    if (kind == 7 || kind == 9) cluster_.cut_log_short(node);
+    if (!destroys_ || settings_.storage.data_dir.empty()) return;
+    if (kind == 6) operator_.damage_log(node);
+    if (kind == 8) operator_.wipe(node);
+    if (kind == 7 || kind == 9) operator_.cut_log_short(node);
+    // Nobody can tell the loss of a lead's last records from a crash before they were written.
+    is_excused_ = is_excused_ || (node == kLeadNode && kind >= 6 && kind != 8);
+  }
+
+  bool has_acknowledged() const {
+    return std::ranges::any_of(
+        ledger_.pushes, [](const Ledger::Push& push) { return push.acknowledged.has_value(); });
   }
 
   void administer() {
     JobRequest job{JobRequest::Kind::checkpoint, 1 + cluster_.beats()};
     job.full = cluster_.chance(20);
-    if (may_lose_ && cluster_.chance(20)) job.kind = JobRequest::Kind::restore;
-    if (cluster_.chance(10)) cluster_.send<JobRequest>(kLeadNode, job, {}, 3, [](const auto&) {});
+    if (destroys_ && cluster_.chance(20)) job.kind = JobRequest::Kind::restore;
+    if (!cluster_.chance(10)) return;
+    is_excused_ = is_excused_ || job.kind == JobRequest::Kind::restore;
+    cluster_.send<JobRequest>(kLeadNode, job, {}, 3, [](const auto&) {});
   }
 
   template <class Request>
@@ -158,7 +183,7 @@ class Run {
   bool is_in_history(Stamp stamp) {
     const auto [known, is_new] = in_history_.try_emplace({stamp.epoch, stamp.version});
     if (is_new) known->second = ask_lead(Describe(), stamp).has_value();
-    REQUIRE((known->second || may_lose_));
+    REQUIRE((known->second || may_lose()));
     return known->second;
   }
 
@@ -230,9 +255,12 @@ class Run {
   StoreSettings settings_;
   Ledger ledger_;
   SimulatedCluster cluster_;
+  SimulatedOperator operator_;
   Totals& totals_;
   std::list<SimulatedClient> clients_;
-  bool may_lose_ = false;
+  bool destroys_ = false;  // Logs, or by a restore.
+  bool errs_ = false;      // With folders, in ways that can all be undone.
+  bool is_excused_ = false;
   Stamp last_;
   std::map<std::pair<std::uint64_t, Version>, bool> in_history_;
 };
@@ -260,11 +288,14 @@ TEST_CASE("a cluster keeps its promises under any faults") {
     REQUIRE_NOTHROW(run.check());
   }
   MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.crashes,
-          " crashes, ", totals.rollbacks, " rollbacks met, ", totals.checkpoints,
-          " checkpoints and ", totals.sightings, " reads checked");
+          " crashes, ", totals.mistakes, " wrong folders, ", totals.refusals, " refusals, ",
+          totals.rollbacks, " rollbacks met, ", totals.checkpoints, " checkpoints and ",
+          totals.sightings, " reads checked");
   if (seeds < 100) return;
   CHECK(totals.acknowledged > 4 * seeds);
   CHECK(totals.crashes > seeds);
+  CHECK(totals.mistakes > seeds / 10);
+  CHECK(totals.refusals > seeds / 10);
   CHECK(totals.rollbacks > seeds / 10);
   CHECK(totals.checkpoints > seeds / 2);
 }

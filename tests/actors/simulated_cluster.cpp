@@ -49,6 +49,7 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   const std::uint64_t number;
   Coordinator coordinator;
   std::uint64_t frozen_until = 0;
+  std::optional<Error> reason_to_end;
 
  private:
   struct Mailbox {
@@ -151,7 +152,7 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   }
   Placement placement(const std::string&) override { return {{kCpu}}; }
   void ready() override {}
-  void stop(const Error& reason) override { FAIL(std::string(reason.what())); }
+  void stop(const Error& reason) override { reason_to_end = reason; }
 
   SimulatedCluster& cluster_;
   Site site_;
@@ -164,7 +165,10 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
 };
 
 SimulatedCluster::SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes)
-    : random_(seed), settings_(std::move(settings)), processes_(nodes) {
+    : on_refusal([](NodeNumber, const Error& reason) { FAIL(std::string(reason.what())); }),
+      random_(seed),
+      settings_(std::move(settings)),
+      processes_(nodes) {
   for (NodeNumber node = 0; node < nodes; ++node)
     settings_.nodes.push_back({concat(node), "nowhere"});
 }
@@ -175,14 +179,23 @@ StoreSettings SimulatedCluster::settings_of(NodeNumber node) const {
   StoreSettings own = settings_;
   own.node = node;
   own.node_name = own.nodes[node].name;
-  if (!own.storage.data_dir.empty()) own.storage.data_dir += own.node_name;
   return own;
 }
 
-void SimulatedCluster::start(NodeNumber node) {
+std::string SimulatedCluster::usual_data_dir(NodeNumber node) const {
+  return settings_.storage.data_dir.empty() ? "" : concat(settings_.storage.data_dir, node);
+}
+
+void SimulatedCluster::start(NodeNumber node, const Start& how) {
   StoreSettings settings = settings_of(node);
+  settings.storage.data_dir = how.data_dir;
+  settings.storage.accept_loss = how.accept_loss;
   settings.shards = 1 + static_cast<std::uint32_t>(draw(2));
-  processes_[node] = std::make_unique<Process>(*this, settings);
+  try {
+    processes_[node] = std::make_unique<Process>(*this, settings);
+  } catch (const Error& refusal) {
+    on_refusal(node, refusal);
+  }
 }
 
 void SimulatedCluster::kill(NodeNumber node) {
@@ -197,21 +210,6 @@ void SimulatedCluster::kill(NodeNumber node) {
 
 void SimulatedCluster::freeze(NodeNumber node, std::uint64_t beats) {
   if (is_running(node)) processes_[node]->frozen_until = beats_ + beats;
-}
-
-void SimulatedCluster::wipe(NodeNumber node) {
-  const Path log = Path(settings_of(node).storage.data_dir) / "log";
-  for (const std::string& name : files_->list(log)) files_->remove(log / name);
-}
-
-void SimulatedCluster::cut_log_short(NodeNumber node) {
-  const LogFolder log(*files_, Path(settings_of(node).storage.data_dir) / "log");
-  if (log.segments().empty()) return;
-  const Path newest = log.segment(log.segments().back());
-  SegmentReader reader(*files_, newest);
-  const std::uint64_t first = reader.offset();
-  while (reader.next()) continue;
-  files_->content(newest).resize(first + draw(reader.offset() - first + 1));
 }
 
 void SimulatedCluster::lose_power() {
@@ -256,6 +254,10 @@ bool SimulatedCluster::step() {
     const std::size_t actors = is_awake(node) ? processes_[node]->busy_actors() : 0;
     if (choice < actors) {
       processes_[node]->serve(choice);
+      if (const std::optional<Error> reason = processes_[node]->reason_to_end) {
+        kill(node);
+        on_refusal(node, *reason);
+      }
       return true;
     }
     choice -= actors;

@@ -40,12 +40,17 @@ class SimulatedCluster {
   void beat();
 
   bool is_running(NodeNumber node) const { return processes_[node] != nullptr; }
-  void start(NodeNumber node);
+  struct Start {
+    std::string data_dir;
+    bool accept_loss = false;
+  };
+  void start(NodeNumber node, const Start& how);
+  void start(NodeNumber node) { start(node, {usual_data_dir(node)}); }
+  std::string usual_data_dir(NodeNumber node) const;
+  // Told of a node that would not start, or has ended by itself. By default that fails the test.
+  std::function<void(NodeNumber, const Error&)> on_refusal;
   void kill(NodeNumber node);
   void freeze(NodeNumber node, std::uint64_t beats);
-  // These are for nodes that are not running.
-  void wipe(NodeNumber node);
-  void cut_log_short(NodeNumber node);
   // All are killed, and lose what they had not synced.
   void lose_power();
 

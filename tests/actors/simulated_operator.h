@@ -1,0 +1,59 @@
+// Who looks after a simulated cluster: starts its nodes, gets their folders wrong, and reads what
+// they answer. It consents to a loss only where it has destroyed something.
+#pragma once
+
+#include "tests/actors/simulated_cluster.h"
+
+namespace embank::testing {
+
+class SimulatedOperator {
+ public:
+  SimulatedOperator(SimulatedCluster& cluster, const StorageSettings& storage);
+
+  void start(NodeNumber node);
+
+  // Empties, swaps or shares folders, or lets the mount of the checkpoints drop away. A store that
+  // `holds_pushes` must notice that last one even at a start.
+  void err(NodeNumber node, bool holds_pushes);
+
+  void wipe(NodeNumber node);
+  // These are for nodes that are not running.
+  void cut_log_short(NodeNumber node);
+  void damage_log(NodeNumber node);
+
+  void mend_mount();
+  // That, and starts every node that needs it.
+  void mend_all();
+
+  bool has_consented() const { return has_consented_; }
+  std::uint64_t mistakes() const { return mistakes_; }
+  std::uint64_t refusals() const { return refusals_; }
+
+ private:
+  struct Node {
+    std::string data_dir;
+    std::string other_data_dir;
+    bool was_told_of_loss = false;
+    bool needs_restart = false;
+  };
+
+  void on_refusal(NodeNumber node, const Error& reason);
+  void change_directory(NodeNumber node);
+  void borrow_directory(NodeNumber node);
+  void drop_mount();
+  LogFolder log_of(NodeNumber node) const;
+  // Gives the newest segment, and a random offset among its records.
+  std::optional<std::pair<Path, std::uint64_t>> place_in_log(NodeNumber node);
+
+  SimulatedCluster& cluster_;
+  Path folder_;
+  std::vector<Node> nodes_;
+  std::optional<Path> mount_;  // Where the checkpoints are while they are away.
+  bool is_borrowing_ = false;
+  bool has_destroyed_ = false;
+  bool has_consented_ = false;
+  std::uint64_t mistakes_ = 0;
+  std::uint64_t refusals_ = 0;
+};
+
+}  // namespace embank::testing
