@@ -28,10 +28,13 @@ Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& ou
                          ClusterOutbox* cluster)
     : history_{{Epoch{epoch}}},
       settings_(std::move(settings)),
+      settings_for_clients_(settings_),
       outbox_(outbox),
       lead_(epoch, settings_.training),
       jobs_(settings_.storage),
-      cluster_(cluster) {}
+      cluster_(cluster) {
+  settings_for_clients_.tables.clear();
+}
 
 void Coordinator::submit(const AnyCall& call) {
   receive(call);
@@ -46,7 +49,7 @@ void Coordinator::submit_all(const std::vector<AnyCall>& calls) {
 void Coordinator::receive(const AnyCall& call) {
   const auto* const hello = std::get_if<CallPtr<Hello>>(&call);
   if (in_cluster() && hello != nullptr && (*hello)->request.layout_only) {
-    (*hello)->reply.settings = settings_;
+    (*hello)->reply.settings = settings_for_clients_;
     return (*hello)->finish_part();
   }
   const auto* const job = std::get_if<CallPtr<JobRequest>>(&call);
@@ -58,6 +61,7 @@ void Coordinator::receive(const AnyCall& call) {
   } else if (is_renewal(call)) {
     renew_part(std::get<CallPtr<Change>>(call));
   } else {
+    note_full_queue();
     pause_for(call) != Pause::none ? paused_.push_back(call) : admit(call);
   }
 }
@@ -80,6 +84,8 @@ void Coordinator::admit(const AnyCall& call) {
         start(typed);
       },
       call);
+  if (logs_changes()) log_alarm_ = std::min(log_alarm_, state_of(call).deadline);
+  note_full_queue();
 }
 
 std::optional<Error> Coordinator::reason_to_refuse(const AnyCall& call) const {
@@ -123,18 +129,23 @@ std::optional<Error> Coordinator::rollback_since(Stamp seen) const {
 
 void Coordinator::send_part(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
   call.add_parts(1);
-  outbox_.send(table, shard, std::move(task));
+  try {
+    outbox_.send(table, shard, std::move(task));
+  } catch (...) {
+    call.finish_part();
+    throw;
+  }
 }
 
 void Coordinator::start(const CallPtr<Hello>& call) {
-  call->do_part([&] { call->reply = {stamp(), lead_.add_client(), settings_}; });
+  call->do_part([&] { call->reply = {stamp(), lead_.add_client(), settings_for_clients_}; });
 }
 
 void Coordinator::start(const CallPtr<Describe>& call) {
   call->do_part([&] {
     const Describe& request = call->request;
     Description& reply = call->reply;
-    reply.settings = settings_;
+    reply.settings = settings_for_clients_;
     reply.waiting_pushes = lead_.waiting_pushes();
     for (const std::string& name : request.tables)
       reply.tables.push_back(catalog().entry(name).info);
@@ -274,7 +285,10 @@ void Coordinator::on_staged(const Staged& staged) {
     on_part_staged(staged);
     return advance();
   }
-  InFlight& change = changes_.at(staged.ticket);
+  const auto found = changes_.find(staged.ticket);
+  // It may have been refused for taking too long.
+  if (found == changes_.end() || found->second.unanswered == 0) return;
+  InFlight& change = found->second;
   std::optional<Error>& refusal =
       staged.by_log ? change.proposal.unlogged : change.proposal.refusal;
   if (!refusal) refusal = staged.refusal;
@@ -332,7 +346,7 @@ void Coordinator::apply(const Commit& commit) {
 void Coordinator::apply_to_shards(const Commit& commit,
                                   std::map<ShardName, std::vector<Ticket>> staged) {
   const auto forget = [this](TableId table) {
-    std::erase_if(applied_, [table](const auto& each) { return each.first.first == table; });
+    applied_.erase(applied_.lower_bound({table, 0}), applied_.lower_bound({table + 1, 0}));
   };
   if (commit.predecessor != 0) {
     outbox_.hand_over(commit.predecessor, *commit.table);
@@ -393,6 +407,7 @@ void Coordinator::tick(Clock::time_point now) {
     return true;
   });
   expire_paused(now);
+  watch_disk(now);
   if (runs_jobs()) jobs_.tick(now);
   if (in_cluster()) beat_if_due(now);
   advance();
@@ -403,6 +418,9 @@ std::optional<Clock::time_point> Coordinator::next_deadline() const {
   if (in_cluster()) earliest = std::min(next_beat_, earliest.value_or(next_beat_));
   if (const auto due = runs_jobs() ? jobs_.next_deadline() : std::nullopt) {
     earliest = std::min(*due, earliest.value_or(*due));
+  }
+  if (log_alarm_ != Clock::time_point::max()) {
+    earliest = std::min(log_alarm_, earliest.value_or(log_alarm_));
   }
   for (const AnyCall& call : paused_) {
     earliest = std::min(state_of(call).deadline, earliest.value_or(state_of(call).deadline));

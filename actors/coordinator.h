@@ -35,6 +35,9 @@ class Coordinator {
     virtual void send(DenseTask task) = 0;
   };
 
+  // The actor, if any, that has more in its mailbox than should wait for a disk.
+  enum class FullQueue : std::uint8_t { none, log, checkpoint };
+
   class StorageOutbox {
    public:
     virtual ~StorageOutbox() = default;
@@ -47,6 +50,14 @@ class Coordinator {
     virtual void stop_all_shards() = 0;
     virtual void adopt(const StoreState& state) = 0;
     virtual void warn(const std::string& text) = 0;
+
+    // The defaults are those of a disk that always keeps up. When a full queue has room again,
+    // tick() must be called.
+    virtual FullQueue full_queue() { return FullQueue::none; }
+    // Says so if the log has made no progress for a moment.
+    virtual std::optional<std::string> stalled_log() { return std::nullopt; }
+    // Says so if an operation on any file has taken too long to be waited for.
+    virtual std::optional<std::string> hung_disk() { return std::nullopt; }
   };
 
   class ClusterOutbox {
@@ -218,7 +229,7 @@ class Coordinator {
   void hold_until_abort_is_logged(const InFlight& resolving);
   void release_held();
   void fail(const Error& reason);
-  enum class Pause : std::uint8_t { none, restore, log, forming, joining, parts, backlog };
+  enum class Pause : std::uint8_t { none, restore, log, disk, forming, joining, parts, backlog };
   Pause pause_for(const AnyCall& call) const;
   std::string describe(Pause pause) const;
   void expire_paused(Clock::time_point now);
@@ -236,6 +247,13 @@ class Coordinator {
   void take_reloaded(const JobNews& news);
   void finish_restore(std::optional<Error> failure);
   StorageStatus storage_status();
+
+  // In coordinator_disk.cpp.
+  void note_full_queue();
+  bool waits_for_disk(const AnyCall& call) const;
+  std::string describe_disk_wait() const;
+  void watch_disk(Clock::time_point now);
+  void expire_unlogged(Clock::time_point now);
 
   // In coordinator_parts.cpp.
   void resume_in_cluster(StoreState& state);
@@ -297,6 +315,7 @@ class Coordinator {
 
   History history_;
   StoreSettings settings_;
+  StoreSettings settings_for_clients_;  // Without the configured tables, which may be thousands.
   Outbox& outbox_;
   Lead lead_;
   std::map<Ticket, InFlight> changes_;
@@ -311,6 +330,9 @@ class Coordinator {
   std::map<ShardName, Version> applied_;  // For a checkpoint to check the shards against.
   Version logged_ = 0;
   std::deque<Held> held_;
+  FullQueue full_queue_ = FullQueue::none;
+  // No call that waits for the log has an earlier deadline.
+  Clock::time_point log_alarm_ = Clock::time_point::max();
   std::uint64_t log_bytes_ = 0;
   std::uint64_t log_bytes_at_marker_ = 0;
   // From the log, for cuts and probes. A checkpoint may fail before the log gets to its cut.

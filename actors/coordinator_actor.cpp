@@ -156,6 +156,20 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
 
   void warn(const std::string& text) override { site_.warn(text); }
 
+  Coordinator::FullQueue full_queue() override {
+    if (shared_.log_queue.is_full()) return Coordinator::FullQueue::log;
+    if (shared_.checkpoint_queue.is_full()) return Coordinator::FullQueue::checkpoint;
+    return Coordinator::FullQueue::none;
+  }
+
+  std::optional<std::string> stalled_log() override {
+    return shared_.disk.stall(std::chrono::milliseconds(500), site_.log().path());
+  }
+
+  std::optional<std::string> hung_disk() override {
+    return shared_.disk.stall(DiskWatch::kPatience);
+  }
+
   void send(NodeNumber to, std::string message) override { hooks_.send(to, std::move(message)); }
   Placement placement(const std::string& device) override {
     return site_.devices.placement(device);

@@ -99,7 +99,8 @@ void Coordinator::feed_members() {
     feed->published = leading_.published;
     feed->keeps_log = leading_.keeps_logs;
     if (jobs_.failure()) feed->checkpoint_error = jobs_.failure()->what();
-    feed->may_leave = roster_[node].report.leaving && !shutting_down_ && jobs_.running() == nullptr;
+    feed->may_leave = roster_[node].report.leaving && !shutting_down_ &&
+                      (jobs_.running() == nullptr || storage_->hung_disk());
     cluster_->send(node, encode(*feed, node));
   }
 }

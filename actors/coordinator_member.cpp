@@ -178,6 +178,10 @@ void Coordinator::heed(const Marker& marker) {
     share.written = {.checkpoint = marker.checkpoint, .failure = "it knows of a later parent"};
     return;
   }
+  if (const std::optional<std::string> hang = storage_->hung_disk()) {
+    share.written = {.checkpoint = marker.checkpoint, .failure = *hang};
+    return;
+  }
   BeginTask task{storage_->make_snapshot(), lead_.manifest(), {}, {}, member_.progress};
   task.snapshot->full = !marker.parent;
   task.parent_version = marker.parent;

@@ -119,6 +119,7 @@ Coordinator::Pause Coordinator::pause_for(const AnyCall& call) const {
   if (leading_.awaits_all || (in_cluster() && leads() && beats_of_grace_ > 0))
     return Pause::forming;
   if (!leads() && !member_.joined) return Pause::joining;
+  if (waits_for_disk(call)) return Pause::disk;
   const bool changes = std::holds_alternative<CallPtr<Change>>(call);
   if (!changes && !std::holds_alternative<CallPtr<Resolve>>(call)) return Pause::none;
   if (log_is_full() && checkpoint_error().empty()) return Pause::log;
@@ -130,7 +131,10 @@ std::string Coordinator::describe(Pause pause) const {
   const std::string self = in_cluster() ? describe_self() + ": " : "";
   switch (pause) {
     case Pause::log:
-      return self + "the log is full, and the checkpoint that cuts it is still running";
+      return concat(self, "the log is full, and the checkpoint that cuts it is still running in ",
+                    printable(settings_.storage.checkpoint_dir));
+    case Pause::disk:
+      return self + describe_disk_wait();
     case Pause::forming:
       return "the cluster has not formed yet: " + roster_.absentees();
     case Pause::joining:

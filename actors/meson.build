@@ -25,6 +25,7 @@ machines_lib = static_library(
     'checkpointer.cpp',
     'consent.cpp',
     'coordinator.cpp',
+    'coordinator_disk.cpp',
     'coordinator_lead.cpp',
     'coordinator_member.cpp',
     'coordinator_parts.cpp',
