@@ -147,7 +147,7 @@ std::string Coordinator::describe(Pause pause) const {
       return concat(self, "it holds ", format_bytes(parts_.bytes()),
                     " of changes that wait for a commit");
     case Pause::backlog:
-      return concat(settings_.describe_node(roster_.slowest()), " is ", Backlog::kMostDecisions,
+      return concat(settings_.describe_node(roster_.slowest()), " is ", roster_.backlog().size(),
                     " versions behind, so changes wait for it");
     default:
       return self + "the store is still being restored";
