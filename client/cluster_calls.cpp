@@ -182,8 +182,11 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
   // The lead knows of those that this client reaches, and it does not.
   for (std::size_t node = 0; node < std::min(total->nodes.size(), nodes.size()); ++node) {
     const NodeStatus& by_lead = total->nodes[node];
-    if (by_lead.state == NodeStatus::State::up || nodes[node].state == NodeStatus::State::down)
+    if (by_lead.state == NodeStatus::State::up) continue;
+    if (nodes[node].state == NodeStatus::State::down) {
+      nodes[node].problem += "; " + by_lead.problem;  // The lead may know why it has ended.
       continue;
+    }
     nodes[node].state = by_lead.state;
     nodes[node].problem = by_lead.problem;
   }

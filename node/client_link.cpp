@@ -188,6 +188,7 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
 
 // A header is only a claim. Unless memory is plentiful, the buffer grows as the bytes come.
 kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t received) {
+  if (!message_began_) message_began_ = Clock::now();
   if (refusal_) refuse_message(refusal_->what());
   if (rights_ == Rights::none)
     refuse_message("a message may have at most 8 KiB until login has succeeded");
@@ -209,6 +210,8 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
 void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes) {
   commons_.loop.note_message();
   last_message_bytes_ = bytes;
+  last_message_delay_ = message_began_ ? Clock::now() - *message_began_ : Clock::duration();
+  message_began_.reset();
   work_in_a_row_ += 1 + (bytes >> 14);
   commons_.traffic.bytes_received.add(bytes);
   if (rights_ == Rights::none && ++messages_without_rights_ > kMostMessagesWithoutRights) {

@@ -66,6 +66,8 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   std::uint64_t bytes_received();
 
   std::size_t last_message_bytes() const { return last_message_bytes_; }
+  // How long that message took to arrive, if it was large. The client's time ran meanwhile.
+  Clock::duration last_message_delay() const { return last_message_delay_; }
 
   // A reply refers to large arrays in place, and is written some time after its handler returns.
   void keep_until_sent(std::shared_ptr<const void> arrays);
@@ -134,6 +136,8 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   bool was_waiting_ = false;
   OpenQuestions questions_;
   std::size_t last_message_bytes_ = 0;
+  std::optional<Clock::time_point> message_began_;
+  Clock::duration last_message_delay_{};
   std::uint64_t messages_without_rights_ = 0;
   std::uint64_t work_in_a_row_ = 0;
   std::optional<kj::TimePoint> last_call_;

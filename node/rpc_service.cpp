@@ -410,7 +410,8 @@ class RpcService final : public schema::Store::Server {
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
     call->seat = {header.getRouting().getNode(), header.getRouting().getNodes()};
-    call->deadline = start + std::chrono::milliseconds(header.getTimeoutMillis());
+    call->deadline =
+        start - link()->last_message_delay() + std::chrono::milliseconds(header.getTimeoutMillis());
     message_bytes_ = link()->last_message_bytes();
     std::optional<Error> malformed;
     try {
