@@ -65,7 +65,7 @@ class Run {
       for (NodeNumber node = 0; node < cluster_.size(); ++node) {
         if (!cluster_.is_running(node) && cluster_.chance(50)) operator_.start(node);
       }
-      if (cluster_.chance(15)) operator_.mend_mount();
+      if (cluster_.chance(15)) operator_.mend_disks();
       if (settings_.storage.has_checkpoints()) administer();
       beat(true);
     }
@@ -89,7 +89,7 @@ class Run {
     for (std::size_t k = 0; k < stands.size(); ++k) stands[k] = check_push(k, last);
     for (const Sighting& sighting : ledger_.sightings) check_sighting(sighting, stands);
     if (settings_.storage.has_checkpoints()) check_checkpoints(stands);
-    REQUIRE((may_lose() || ledger_.rollbacks == 0));
+    REQUIRE((may_tell_of_loss() || ledger_.rollbacks == 0));
     totals_.mistakes += operator_.mistakes();
     totals_.refusals += operator_.refusals();
     totals_.rollbacks += ledger_.rollbacks;
@@ -100,6 +100,8 @@ class Run {
   bool may_lose() const {
     return !settings_.storage.logs_changes() || is_excused_ || operator_.has_consented();
   }
+
+  bool may_tell_of_loss() const { return may_lose() || operator_.may_have_lost_an_epoch(); }
 
   void beat(bool may_begin) {
     cluster_.beat();
@@ -183,7 +185,7 @@ class Run {
   bool is_in_history(Stamp stamp) {
     const auto [known, is_new] = in_history_.try_emplace({stamp.epoch, stamp.version});
     if (is_new) known->second = ask_lead(Describe(), stamp).has_value();
-    REQUIRE((known->second || may_lose()));
+    REQUIRE((known->second || may_tell_of_loss()));
     return known->second;
   }
 
@@ -212,7 +214,7 @@ class Run {
     REQUIRE(!(push.refused && stands));
     if (!push.acknowledged || push.cells.empty()) return stands;
     ++totals_.acknowledged;
-    REQUIRE((stands || !is_in_history(*push.acknowledged)));  // P5
+    REQUIRE((stands || (may_lose() && !is_in_history(*push.acknowledged))));  // P5
     return stands;
   }
 
@@ -288,9 +290,9 @@ TEST_CASE("a cluster keeps its promises under any faults") {
     REQUIRE_NOTHROW(run.check());
   }
   MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.crashes,
-          " crashes, ", totals.mistakes, " wrong folders, ", totals.refusals, " refusals, ",
-          totals.rollbacks, " rollbacks met, ", totals.checkpoints, " checkpoints and ",
-          totals.sightings, " reads checked");
+          " crashes, ", totals.mistakes, " mistakes with folders and disks, ", totals.refusals,
+          " refusals, ", totals.rollbacks, " rollbacks met, ", totals.checkpoints,
+          " checkpoints and ", totals.sightings, " reads checked");
   if (seeds < 100) return;
   CHECK(totals.acknowledged > 4 * seeds);
   CHECK(totals.crashes > seeds);

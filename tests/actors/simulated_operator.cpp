@@ -21,6 +21,7 @@ void SimulatedOperator::start(NodeNumber node) {
   const bool consents = std::exchange(own.was_told_of_loss, false) && has_destroyed_;
   has_consented_ = has_consented_ || consents;
   own.needs_restart = false;
+  if (node == kLeadNode && own.data_dir == full_disk_) may_have_lost_an_epoch_ = true;
   cluster_.start(node, {own.data_dir, consents});
   // A lead starts there only after a full checkpoint has made that folder the store's.
   if (node == kLeadNode && cluster_.is_running(node)) mount_.reset();
@@ -30,7 +31,7 @@ void SimulatedOperator::on_refusal(NodeNumber node, const Error& reason) {
   INFO("node ", node, ": ", std::string(reason.what()));
   REQUIRE((mistakes_ > 0 || has_destroyed_));
   ++refusals_;
-  if (is_borrowing_) return;
+  if (is_borrowing_ || reason.kind() == ErrorKind::out_of_capacity) return;
   Node& own = nodes_[node];
   own.was_told_of_loss = std::string_view(reason.what()).find(kAcceptLoss) != std::string::npos;
   if (!has_destroyed_) std::swap(own.data_dir, own.other_data_dir);
@@ -38,7 +39,7 @@ void SimulatedOperator::on_refusal(NodeNumber node, const Error& reason) {
 
 void SimulatedOperator::err(NodeNumber node, bool holds_pushes) {
   ++mistakes_;
-  switch (cluster_.draw(4)) {
+  switch (cluster_.draw(6)) {
     case 0:
       return change_directory(node);
     case 1:
@@ -46,8 +47,12 @@ void SimulatedOperator::err(NodeNumber node, bool holds_pushes) {
     case 2:  // To the folder of checkpoints, this is another cluster.
       for (NodeNumber each = 0; each < cluster_.size(); ++each) change_directory(each);
       return;
-    default:
+    case 3:
       if (holds_pushes && !mount_) drop_mount();
+      return;
+    default:
+      full_disk_ = nodes_[node].data_dir;
+      cluster_.files()->fill_disk(full_disk_);
   }
 }
 
@@ -75,7 +80,9 @@ void SimulatedOperator::drop_mount() {
   files.sync_directory("/");
 }
 
-void SimulatedOperator::mend_mount() {
+void SimulatedOperator::mend_disks() {
+  full_disk_.clear();
+  cluster_.files()->fill_disk({});
   if (!mount_) return;
   FileSystem& files = *cluster_.files();
   files.rename(folder_, mount_->string() + "-hidden");
@@ -84,7 +91,7 @@ void SimulatedOperator::mend_mount() {
 }
 
 void SimulatedOperator::mend_all() {
-  mend_mount();
+  mend_disks();
   for (NodeNumber node = 0; node < cluster_.size(); ++node) {
     if (nodes_[node].needs_restart) cluster_.kill(node);
     if (!cluster_.is_running(node)) start(node);

@@ -12,8 +12,8 @@ class SimulatedOperator {
 
   void start(NodeNumber node);
 
-  // Empties, swaps or shares folders, or lets the mount of the checkpoints drop away. A store that
-  // `holds_pushes` must notice that last one even at a start.
+  // Empties, swaps or shares folders, or fills a log's disk, or lets the mount of the checkpoints
+  // drop away. A store that `holds_pushes` must notice that last one even at a start.
   void err(NodeNumber node, bool holds_pushes);
 
   void wipe(NodeNumber node);
@@ -21,11 +21,14 @@ class SimulatedOperator {
   void cut_log_short(NodeNumber node);
   void damage_log(NodeNumber node);
 
-  void mend_mount();
+  // Brings the mount back, and frees the disk.
+  void mend_disks();
   // That, and starts every node that needs it.
   void mend_all();
 
   bool has_consented() const { return has_consented_; }
+  // A lead that starts on a full disk cannot log its epoch, and the next one does not know it.
+  bool may_have_lost_an_epoch() const { return may_have_lost_an_epoch_; }
   std::uint64_t mistakes() const { return mistakes_; }
   std::uint64_t refusals() const { return refusals_; }
 
@@ -49,6 +52,8 @@ class SimulatedOperator {
   Path folder_;
   std::vector<Node> nodes_;
   std::optional<Path> mount_;  // Where the checkpoints are while they are away.
+  std::string full_disk_;
+  bool may_have_lost_an_epoch_ = false;
   bool is_borrowing_ = false;
   bool has_destroyed_ = false;
   bool has_consented_ = false;

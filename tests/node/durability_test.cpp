@@ -219,7 +219,7 @@ TEST_CASE(
   const Files source = after_the_script();
   for (const bool importing : {false, true}) {
     const auto start = [&](const Files& files) {
-      return importing ? open(files, Durability::fsync, "/new", "/d/checkpoints")
+      return importing ? open(files, Durability::fsync, "/new", "/d/checkpoints/000004-v8")
                        : open(files, Durability::fsync);
     };
     const std::string wanted = importing ? states.end()[-3] : states.back();

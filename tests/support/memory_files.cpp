@@ -74,6 +74,11 @@ void MemoryFiles::set_fault(Fault fault) {
   operations_ = 0;
 }
 
+void MemoryFiles::fill_disk(const Path& directory) {
+  const Lock lock(mutex_);
+  full_ = directory;
+}
+
 bool MemoryFiles::fault_was_met() const {
   const Lock lock(mutex_);
   return fault_.at > 0 && operations_ >= fault_.at;
@@ -85,6 +90,9 @@ std::size_t MemoryFiles::syncs() const {
 }
 
 void MemoryFiles::count(const Path& path, bool takes_room) {
+  if (takes_room && !full_.empty() && path.native().starts_with(full_.native())) {
+    throw Error(ErrorKind::out_of_capacity, concat("there is no room for ", path.string()));
+  }
   if (fault_.disk_full && !takes_room) return;
   ++operations_;
   if (fault_.at == 0 || operations_ < fault_.at || (operations_ > fault_.at && !fault_.lasts))

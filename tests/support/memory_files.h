@@ -20,6 +20,8 @@ class MemoryFiles final : public FileSystem {
   MemoryFiles();
 
   void set_fault(Fault fault);
+  // Nothing under that directory can grow. An empty path ends that.
+  void fill_disk(const Path& directory);
   bool fault_was_met() const;
   std::size_t syncs() const;
 
@@ -74,6 +76,7 @@ class MemoryFiles final : public FileSystem {
   std::mutex write_stall_;
   NodePtr root_;
   Fault fault_;
+  Path full_;
   std::size_t operations_ = 0;
   std::size_t syncs_ = 0;
 };
