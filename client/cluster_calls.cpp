@@ -311,8 +311,10 @@ class ClusterCalls::PartCalls final : public Staging::Nodes {
     const Change renewal{.portion = Portion::part, .parts = {ticket}};
     const std::optional<Error> error = probe(ticket.node, renewal, deadline);
     if (error && error->kind() == ErrorKind::outdated) return Staging::Lease::lost;
-    const bool is_wanted = error && error->kind() == ErrorKind::out_of_capacity;
-    return is_wanted ? Staging::Lease::wanted_by_others : Staging::Lease::renewed;
+    if (!error || error->kind() != ErrorKind::out_of_capacity) return Staging::Lease::renewed;
+    constexpr auto kCrowdedFor = std::chrono::seconds(30);
+    cluster_.crowded_until_ = Clock::now() + kCrowdedFor;
+    return Staging::Lease::wanted_by_others;
   }
 
   bool is_silent(std::size_t part, const Deadline& deadline) override {
@@ -349,7 +351,8 @@ void ClusterCalls::stage(const Change& change, Change& outline, const CallContex
   if (parts.empty()) return;
   outline.parts = with_fresh_catalog(context, [&](const CallContext& fresh) {
     PartCalls calls(*this, parts, outline, fresh);
-    return Staging(calls, parts.size()).run(waiters_, fresh.deadline);
+    const bool is_crowded = Clock::now() < crowded_until_.load();
+    return Staging(calls, parts.size()).run(is_crowded, waiters_, fresh.deadline);
   });
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "client/by_node.h"
 #include "client/fan_out.h"
 #include "client/transport.h"
@@ -71,6 +73,8 @@ class ClusterCalls {
   const StoreSettings settings_;
   const std::vector<std::shared_ptr<Transport>> nodes_;
   Waiters waiters_;
+  // For a while after a node has said that parts wait for room.
+  std::atomic<Clock::time_point> crowded_until_{};
 };
 
 }  // namespace embank

@@ -12,8 +12,9 @@ constexpr auto kBetweenRenewals = std::chrono::milliseconds(250);
 
 }  // namespace
 
-std::vector<PartTicket> Staging::run(Waiters& waiters, const Deadline& deadline) {
+std::vector<PartTicket> Staging::run(bool is_crowded, Waiters& waiters, const Deadline& deadline) {
   try {
+    if (is_crowded) stage({0}, waiters, deadline);
     for (auto parts = missing_parts(); !parts.empty(); parts = missing_parts()) {
       stage(parts, waiters, deadline);
     }

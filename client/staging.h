@@ -31,7 +31,9 @@ class Staging {
   Staging(Nodes& nodes, std::size_t parts) : nodes_(nodes), tickets_(parts) {}
 
   // Gives a ticket for each part. If it throws, it has given back those that it had.
-  std::vector<PartTicket> run(Waiters& waiters, const Deadline& deadline);
+  // Where the nodes are crowded, the first part goes ahead alone. Changes then queue at its node,
+  // instead of sending the other nodes parts that they would only give back.
+  std::vector<PartTicket> run(bool is_crowded, Waiters& waiters, const Deadline& deadline);
 
  private:
   std::vector<std::size_t> missing_parts();
