@@ -229,7 +229,7 @@ void Coordinator::watch_members() {
   }
   if (beats_of_grace_ == 0 && !leading_.must_go_back && !leading_.job_awaits_members) say_ready();
   if (leading_.tables_are_due && !leading_.awaits_all && !leading_.must_go_back &&
-      restore_step_ == RestoreStep::none) {
+      restore_step_ == RestoreStep::none && !(log_blocked_ && logs_changes())) {
     leading_.tables_are_due = false;
     create_configured_tables();
   }
