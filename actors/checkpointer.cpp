@@ -134,12 +134,13 @@ void Checkpointer::delete_log_before(std::uint64_t segment) const {
   if (segment > 0 && site_.log().id() == log_id_) site_.log().remove_before(segment);
 }
 
-Checkpointer::News Checkpointer::run(const SealTask&) {
+Checkpointer::News Checkpointer::run(const SealTask& task) {
   const std::optional<Error> gone = failure_of([&] {
     own_folder_->check();
     if (base_) chain_at(base_->directory);
   });
   if (gone) return JobNews{base_ ? NewsKind::must_be_full : NewsKind::sealed};
+  if (!task.members_agree && own_folder_->was_linked()) return JobNews{NewsKind::sealed};
   if (const auto problem = failure_of([&] { own_folder_->unlink_log(); }))
     site_.warn(problem->what());
   return JobNews{NewsKind::sealed};

@@ -31,7 +31,10 @@ struct EndShareTask {
 
 // For the lead as it stops, if nothing has changed since the newest checkpoint: see that this is
 // still there, and note that no log goes on from it.
-struct SealTask {};
+struct SealTask {
+  // Until they all have joined, this may be an old copy of the lead's log, and the real one ahead.
+  bool members_agree = true;
+};
 
 using CheckpointerTask =
     std::variant<BeginTask, SnapshotPiece, NodeShare, EndShareTask, VerifyTask, RecordRestoreTask,

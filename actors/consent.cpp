@@ -32,6 +32,20 @@ Loss loss_of_linked_log(const Site& site, const Origin& origin, const LogLink& l
           version_of(origin)};
 }
 
+// A copy of a log has its id. But only one of the two has the segment that the last start began.
+std::optional<Loss> loss_by_copy(const Site& site, const Origin& origin, const LogLink& link) {
+  const LogFolder log = site.log();
+  if (link.segment == 0 || link.segment < origin.log_segment) return std::nullopt;
+  const Path began = log.segment(link.segment);
+  bool is_copy = log.newest() < link.segment;
+  failure_of([&] { is_copy = SegmentReader(*site.files, began).start().epoch != link.epoch; });
+  if (!is_copy) return std::nullopt;
+  return Loss{concat("the store has run on another copy of this log: ", printable(began.string()),
+                     " is not the segment that ",
+                     printable((site.checkpoints() / kLogLinkName).string()), " names"),
+              "Start with the data_dir that the store last had", extent_of(log).version};
+}
+
 // Whether the origin has every change that the log has.
 bool covers(const Origin& origin, const LogExtent& extent) {
   return extent.version <= version_of(origin) &&
@@ -48,7 +62,9 @@ bool goes_on_from(const Origin& origin, const SegmentStart& start) {
 bool ends_at(const Origin& origin, const LogFolder& log) {
   if (log.newest() == 0) return false;
   if (origin.is_restore()) return log.newest() + 1 == origin.log_segment;
-  return log.segments().empty() || extent_of(log).version == version_of(origin);
+  if (log.segments().empty()) return true;
+  const LogExtent extent = extent_of(log);
+  return extent.version == version_of(origin) && covers(origin, extent);
 }
 
 // Checkpoints that went to a bare mount point would be hidden as the mount came back.
@@ -104,6 +120,11 @@ void check_log_goes_on(const Site& site, const Origin& origin) {
   }
   if (storage.data_dir.empty()) return;
   check_folder_is_there(site, origin);
+  if (const std::optional<Loss> loss =
+          is_linked ? loss_by_copy(site, origin, *link) : std::nullopt) {
+    if (!storage.accept_loss) throw loss->refusal(site);
+    loss->accept(site);
+  }
 
   const std::uint64_t first = first_segment_after(origin, log, site.settings.seat());
   const bool has_first = first <= log.newest();
@@ -140,29 +161,15 @@ void check_log_goes_on(const Site& site, const Origin& origin) {
   unlink_log(*site.files, site.checkpoints());
 }
 
-void set_damaged_checkpoints_aside(const Site& site, const StoreIdentity& store,
-                                   Progress& progress) {
-  while (true) {
-    const CheckpointFolder folder(*site.files, site.checkpoints(), store);
-    const std::optional<Error> damage = failure_of([&] {
-      const StoredCheckpoint* const newest = folder.origin().checkpoint;
-      if (newest == nullptr) return;
-      const CheckpointChain chain(site.files, newest->directory);
-      progress.total += chain.bytes();
-      chain.verify(progress);
-    });
-    if (!damage) return;
-    const std::optional<std::string> name = folder.newest_name();
-    if (damage->kind() != ErrorKind::corrupt_checkpoint || !name) throw Error(*damage);
-    // One level down, where nothing takes it for a checkpoint of the store.
-    const Path aside = site.checkpoints() / ("damaged-" + to_hex(site.draw()));
-    site.files->make_directories(aside);
-    site.files->rename(site.checkpoints() / *name, aside / *name);
-    site.files->sync_directory(aside);
-    site.files->sync_directory(site.checkpoints());
-    site.warn(concat(damage->what(), ". As asked, the checkpoint ", printable(*name),
-                     " is set aside in ", printable(aside.string())));
-  }
+void give_up_checkpoint(const Site& site, const std::string& name, const Error& damage) {
+  // One level down, where nothing takes it for a checkpoint of the store.
+  const Path aside = site.checkpoints() / ("damaged-" + to_hex(site.draw()));
+  site.files->make_directories(aside);
+  site.files->rename(site.checkpoints() / name, aside / name);
+  site.files->sync_directory(aside);
+  site.files->sync_directory(site.checkpoints());
+  site.warn(concat(damage.what(), ". As asked, the checkpoint ", printable(name),
+                   " is set aside in ", printable(aside.string())));
 }
 
 }  // namespace embank

@@ -10,6 +10,12 @@ namespace embank {
 // As users spell it.
 inline constexpr const char* kAcceptLoss = "--accept-loss";
 
+// For files that no consent makes fit: with the flag, a store must not take over another's.
+inline constexpr const char* kCheckBothFolders =
+    "Check that data_dir and [checkpoint] dir are both this store's, and that no other store "
+    "writes "
+    "to either";
+
 // Such as "go back to version 4 and give up versions 5 to 9". `lost` is the last that is known of.
 std::string describe_going_back(Version reachable, Version lost);
 
@@ -28,8 +34,7 @@ struct Loss {
 // If not, it is cleared away when it has nothing that the origin lacks, or with consent.
 void check_log_goes_on(const Site& site, const CheckpointFolder::Origin& origin);
 
-// With consent: moves the newest checkpoints out of the way until one is whole.
-void set_damaged_checkpoints_aside(const Site& site, const StoreIdentity& store,
-                                   Progress& progress);
+// With consent: moves that checkpoint of the site's folder out of the way.
+void give_up_checkpoint(const Site& site, const std::string& name, const Error& damage);
 
 }  // namespace embank

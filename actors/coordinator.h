@@ -133,6 +133,7 @@ class Coordinator {
   struct Leading {
     bool awaits_all = false;
     bool tables_are_due = true;
+    Version replayed_to = 0;
     bool must_go_back = false;
     bool all_have_joined = false;
     bool job_awaits_members = false;

@@ -4,8 +4,8 @@
 
 namespace embank {
 
-// Only tick() lets changes go on again, and it is followed by the paused ones. So no new change can
-// overtake an earlier one of its client.
+// This only ever begins a pause. tick() ends it, and admits the paused changes in the same event,
+// so that no new change can overtake an earlier one of its client.
 void Coordinator::note_full_queue() {
   if (full_queue_ == FullQueue::none && storage_ != nullptr) full_queue_ = storage_->full_queue();
 }

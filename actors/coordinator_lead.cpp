@@ -10,7 +10,10 @@ void Coordinator::resume_as_lead(StoreState& state) {
   roster_[kLeadNode].tickets.open({incarnation_, history_.current()});
   // The members may have more than this node. Then the cluster goes back once, before it serves.
   leading_ = {.awaits_all = catalog().version == 0 || state.log_is_missing,
-              .tables_are_due = leading_.tables_are_due};
+              .tables_are_due = leading_.tables_are_due,
+              .replayed_to = catalog().version};
+  // The log is from a run with another durability, and going back would now give it up.
+  if (!logs_changes() && catalog().version > jobs_.covered().value_or(0)) jobs_.ring();
   standing_.belonging = {store_, history_};
   standing_.folder_id = folder_id_;
 }
@@ -21,6 +24,7 @@ const Roster::Standing& Coordinator::standing() {
   standing_.logged = logs_changes() && !log_is_lost_ ? logged_ : catalog().version;
   standing_.checkpoint = jobs_.covered().value_or(0);
   standing_.is_blank = leading_.awaits_all && catalog().version == 0;
+  standing_.has_logged_changes = logs_changes() || leading_.replayed_to > standing_.checkpoint;
   return standing_;
 }
 
@@ -211,13 +215,14 @@ void Coordinator::watch_members() {
   }
   const std::optional<NodeNumber> straggler = roster_.straggler();
   leading_.must_go_back = straggler && leading_.beats_until_rollback == 0 && !shutting_down_;
-  if (leading_.must_go_back && roster_[*straggler].is_ahead && logs_changes() &&
+  if (leading_.must_go_back && roster_[*straggler].is_ahead && standing().has_logged_changes &&
       !settings_.storage.accept_loss) {
     refuse_to_lead(*straggler);
   } else if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
-    storage_->warn(concat("the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
-                          settings_.describe_node(*straggler), ": ", roster_[*straggler].reason,
-                          logs_changes() ? ". Each node sets its log aside in its data_dir" : ""));
+    storage_->warn(concat(
+        "the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
+        settings_.describe_node(*straggler), ": ", roster_[*straggler].reason,
+        standing().has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
     leading_.tables_are_due = true;
     jobs_.start_rollback();
     storage_->send(VerifyTask{{}, jobs_.running()->progress, true});

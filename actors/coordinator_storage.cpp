@@ -221,8 +221,7 @@ void Coordinator::start_jobs() {
     } else if (job->request.kind == JobRequest::Kind::last &&
                catalog().version == jobs_.covered().value_or(0)) {
       jobs_.running()->checkpoint.version = catalog().version;
-      // A lead that is behind its members must not claim that no log has more.
-      leading_.is_refused ? jobs_.finish(std::nullopt, {}) : storage_->send(SealTask());
+      storage_->send(SealTask{roster_.all_have_fitted()});
     } else if (const std::string absent = roster_.absentees(); !absent.empty()) {
       jobs_.running()->checkpoint.version = catalog().version;
       finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = next_beat_});

@@ -203,7 +203,7 @@ void check_log_is_own(const Site& site, std::optional<std::uint64_t> store) {
   if (!has_changes) return;
   throw damaged(path, "is of another store than the checkpoints in ",
                 printable(site.settings.storage.checkpoint_dir), ": its identity is ",
-                to_hex(start.store));
+                to_hex(start.store), ". ", kCheckBothFolders);
 }
 
 StoreIdentity identity_in_log(const Site& site) {

@@ -74,7 +74,7 @@ class Recovery {
         loader_(site, layouts, epoch_, progress),
         state_(loader_.state()) {}
 
-  // Nothing if the log was cut back, which takes a new attempt.
+  // Nothing if damage was given up, which takes a new attempt.
   std::optional<StoreState> run() {
     if (storage_.has_checkpoints() && !load()) return std::nullopt;
     state_.log_is_missing = state_.log_is_missing && is_start_;
@@ -108,9 +108,9 @@ class Recovery {
     }
     const bool trusts_log = seat_.leads() || is_start_;
     const StoreIdentity identity = trusts_log ? identity_in_log(site_) : StoreIdentity();
-    if (may_lose_ && seat_.leads()) set_damaged_checkpoints_aside(site_, identity, progress_);
     const CheckpointFolder folder(*site_.files, site_.checkpoints(), identity);
-    const CheckpointFolder::Origin origin = with_advice(folder, [&] { return folder.origin(); });
+    CheckpointFolder::Origin origin;
+    if (!reads_checkpoint(folder, [&] { origin = folder.origin(); })) return false;
     for (const std::string& problem : folder.problems()) site_.warn(problem);
     if (!origin.warning.empty()) site_.warn(origin.warning);
     note_ = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
@@ -121,8 +121,10 @@ class Recovery {
                                   : std::nullopt);
     }
     if (seat_.leads() && is_start_) check_log_goes_on(site_, origin);
-    if (origin.checkpoint != nullptr)
-      with_advice(folder, [&] { load_checkpoint(*origin.checkpoint); });
+    if (origin.checkpoint != nullptr &&
+        !reads_checkpoint(folder, [&] { load_checkpoint(*origin.checkpoint); })) {
+      return false;
+    }
     if (has_log()) {
       const std::optional<Replayed> replayed =
           replay_log(site_, origin, loader_, progress_, may_lose_);
@@ -141,24 +143,38 @@ class Recovery {
   void load_checkpoint(const StoredCheckpoint& checkpoint) {
     const CheckpointChain chain(site_.files, checkpoint.directory);
     progress_.total += chain.bytes();
+    // Only the lead can give a checkpoint up, so it must find the damage in the members' files too.
+    if (may_lose_ && seat_.leads() && !seat_.is_alone()) {
+      progress_.total += chain.bytes();
+      chain.verify_rows(progress_);
+      chain.dense();
+    }
     loader_.load(chain);
     state_.base = Base::of(chain);
     note_.checkpoint = chain.newest().manifest.id;
   }
 
-  // Says what can be done, if `work` finds the newest checkpoint damaged.
+  // If `work` finds the newest checkpoint damaged, this says what can be done. Or with consent it
+  // gives that checkpoint up, and the result is false.
   template <class Work>
-  std::invoke_result_t<Work> with_advice(const CheckpointFolder& folder, Work work) const {
+  bool reads_checkpoint(const CheckpointFolder& folder, Work work) const {
     try {
-      return work();
+      work();
+      return true;
     } catch (const Error& error) {
+      if (error.kind() != ErrorKind::corrupt_checkpoint || !is_start_) throw;
       const std::optional<std::string> name = folder.newest_name();
-      if (error.kind() != ErrorKind::corrupt_checkpoint || !is_start_ || !name) throw;
-      throw Error(error.kind(),
-                  concat(error.what(), ". Put back what is missing or damaged. Or, to go back to ",
-                         "the newest checkpoint that is whole, and give up ", printable(*name),
-                         " and whatever came after it, start ", seat_.is_alone() ? "" : "the lead ",
-                         "once with ", kAcceptLoss));
+      if (!name) throw Error(error.kind(), concat(error.what(), ". ", kCheckBothFolders));
+      if (!may_lose_ || !seat_.leads()) {
+        throw Error(
+            error.kind(),
+            concat(error.what(), ". Put back what is missing or damaged. Or, to go back to ",
+                   "the newest checkpoint that is whole, and give up ", printable(*name),
+                   " and whatever came after it, start ", seat_.is_alone() ? "" : "the lead ",
+                   "once with ", kAcceptLoss));
+      }
+      give_up_checkpoint(site_, *name, error);
+      return false;
     }
   }
 
@@ -177,7 +193,12 @@ class Recovery {
     if (abandons_log_) state_.log->abandon_before(replayed_.first_segment);
     state_.log_blocked = state_.log->blocked();
     if (!state_.folder || !storage_.logs_changes()) return;
-    state_.folder->link_log(state_.log_id, log.path());
+    LogLink link{state_.log_id, log.path()};
+    if (seat_.is_alone() && !state_.log_blocked) {
+      link.segment = next.number;
+      link.epoch = epoch_;
+    }
+    state_.folder->link_log(link);
     // A full disk must not keep the store from the checkpoint that frees it.
     failure_of([&] { remember_folder(*site_.files, log.path(), site_.checkpoints()); });
   }
@@ -195,6 +216,17 @@ class Recovery {
   Replayed replayed_;
   bool abandons_log_ = false;
 };
+
+CheckpointChain open_source(const Site& site, const StoreState& empty) {
+  try {
+    return {site.files, locate_current_checkpoint(*site.files, site.settings.storage.restore)};
+  } catch (const Error&) {
+    // The store has not served, so this is as good as a clean stop.
+    if (empty.folder && !empty.folder->was_linked())
+      failure_of([&] { empty.folder->unlink_log(); });
+    throw;
+  }
+}
 
 // Why `restore` has no effect on this store. Empty if it has.
 std::string reason_not_to_restore(const Site& site, const StoreState& state) {
@@ -261,7 +293,7 @@ StoreState open_store(const Site& site, Progress& progress) {
   }
 
   layouts.node_shards_win = true;
-  const CheckpointChain chain(site.files, locate_current_checkpoint(*site.files, storage.restore));
+  const CheckpointChain chain = open_source(site, state);
   if (storage.has_checkpoints()) {
     progress.total += 2 * chain.bytes();
     copy_in(site, chain, progress);

@@ -117,7 +117,7 @@ void Roster::judge_loss(Member& member, const Standing& lead, bool strayed) cons
                       ? concat("it is at version ", version, ", which the lead has lost")
                   : strayed ? concat("its version ", version, " is of another history")
                             : concat("it has lost what came after version ", version);
-  if (member.is_ahead || member.report.accepts_loss || !settings_.storage.logs_changes()) return;
+  if (member.is_ahead || member.report.accepts_loss || !lead.has_logged_changes) return;
   member.order = Order::lost;
   member.reason += concat(". Start it with the data_dir that it had. Or, to let the whole cluster ",
                           describe_going_back(lead.checkpoint, lead.version),
@@ -181,6 +181,10 @@ bool Roster::has_joined(NodeNumber node) const {
 bool Roster::is_settled() const {
   return std::ranges::all_of(
       others_, [&](NodeNumber node) { return has_joined(node) || !problem_of(node).empty(); });
+}
+
+bool Roster::all_have_fitted() const {
+  return std::ranges::all_of(others_, [&](NodeNumber node) { return members_[node].has_fitted; });
 }
 
 std::string Roster::absentees() const {

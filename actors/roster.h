@@ -22,6 +22,7 @@ class Roster {
     Version checkpoint = 0;
     // It has nothing, and has not met all members. Their store may be the one that it has lost.
     bool is_blank = false;
+    bool has_logged_changes = false;  // Or may have. To give them up takes consent.
   };
 
   struct Member {
@@ -75,6 +76,7 @@ class Roster {
   std::string problem_of(NodeNumber node) const;
   // Whether each has joined, or has a problem.
   bool is_settled() const;
+  bool all_have_fitted() const;
   // Names those that have not joined, with their problems. Empty if all have.
   std::string absentees() const;
   // One whose state the cluster must go back for.

@@ -22,7 +22,7 @@
 #include "node/config.h"
 #include "node/peer_gate.h"
 #include "schemas/wire.h"
-#include "storage/checkpoint_folder.h"
+#include "storage/own_folder.h"
 
 namespace embank {
 namespace {

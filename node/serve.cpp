@@ -199,8 +199,9 @@ void serve(const NodeConfig& config) {
   fronts.answer_until_signal(
       {calls, settings, relay ? &*relay : nullptr}, [&] { engine->shut_down(); }, consequence);
   relay.reset();
-  engine->close();
-  ending.throw_reason();
+  const std::optional<Error> unsaved = failure_of([&] { engine->close(); });
+  ending.throw_reason();  // Why it had to end matters more.
+  if (unsaved) throw Error(*unsaved);
 }
 
 void follow(const NodeConfig& config, const std::filesystem::path& path) {

@@ -130,10 +130,24 @@ Extra CheckpointChain::extra() const {
 }
 
 void CheckpointChain::verify(Progress& progress) const {
-  std::vector<std::pair<const StoredCheckpoint*, FileRecord>> all;
+  std::vector<LinkFile> all;
   for (const StoredCheckpoint& link : links_) {
     for (const FileRecord& file : link.manifest.files()) all.emplace_back(&link, file);
   }
+  verify(all, progress);
+}
+
+void CheckpointChain::verify_rows(Progress& progress) const {
+  std::vector<LinkFile> all;
+  for (const StoredCheckpoint& link : links_) {
+    for (const StoredTable& table : newest().manifest.tables) {
+      for (const Part& part : parts(link, table)) all.emplace_back(&link, *part.file);
+    }
+  }
+  verify(all, progress);
+}
+
+void CheckpointChain::verify(const std::vector<LinkFile>& all, Progress& progress) const {
   parallel_until_failure(all.size(), bytes(), [&](std::size_t i) {
     const auto& [link, record] = all[i];
     const TensorFile file(*files_, link->directory, record, link->manifest.labels());

@@ -55,8 +55,13 @@ class CheckpointChain {
 
   // Reads every byte.
   void verify(Progress& progress) const;
+  // The same of the tables' files alone.
+  void verify_rows(Progress& progress) const;
 
  private:
+  using LinkFile = std::pair<const StoredCheckpoint*, FileRecord>;
+
+  void verify(const std::vector<LinkFile>& all, Progress& progress) const;
   StoredCheckpoint parent_of(const StoredCheckpoint& child, ManifestCache* cache) const;
 
   std::shared_ptr<ReadableFiles> files_;

@@ -191,6 +191,14 @@ std::optional<std::string> CheckpointFolder::newest_name() const {
   for (const Unreadable& each : unreadable_) {
     if (each.serial > highest) std::tie(highest, name) = std::tie(each.serial, each.name);
   }
+  if (name || !note_ || !note_->checkpoint) return name;
+  for (const StoredCheckpoint& each : all_) {
+    if (each.manifest.id == note_->checkpoint) return each.directory.filename();
+  }
+  // Without its manifest, the one that was restored cannot be told from others that have none.
+  for (const Unreadable& each : unreadable_) {
+    if (each.serial > 0) name = each.name;
+  }
   return name;
 }
 

@@ -37,8 +37,7 @@ class CheckpointFolder {
   // Throws not_found, or corrupt_checkpoint if the one that was meant cannot be read.
   const StoredCheckpoint& find(const WhichCheckpoint& which) const;
 
-  // The name of the one that a start would take, even if it cannot be read. Nothing if a restore
-  // has come since.
+  // The name of the one that a start would take, even if it cannot be read.
   std::optional<std::string> newest_name() const;
 
   bool has(std::uint64_t id) const;

@@ -94,8 +94,7 @@ class LocalFile final : public WritableFile {
   // Not fstat, which also asks for the times: NFS then writes out all that it has buffered.
   bool is_deleted() override {
     struct statx found {};
-    if (statx(descriptor_, "", AT_EMPTY_PATH, STATX_NLINK, &found) != 0) return errno == ESTALE;
-    return found.stx_nlink == 0;
+    return statx(descriptor_, "", AT_EMPTY_PATH, STATX_NLINK, &found) == 0 && found.stx_nlink == 0;
   }
 
   bool is_at_its_path() override {

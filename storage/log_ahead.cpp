@@ -20,11 +20,14 @@ struct FoundLog {
 std::optional<FoundLog> find_log(FileSystem& files, const Path& checkpoints) {
   for (const Path& folder : {checkpoints, without_links(checkpoints)}) {
     const LogFolder beside(files, folder.parent_path() / "log");
-    if (folder.filename() == "checkpoints" && beside.newest() > 0) return FoundLog{beside, true};
+    if (folder.filename() == "checkpoints" && beside.has_mark()) return FoundLog{beside, true};
   }
   const std::optional<LogLink> link = linked_log(files, checkpoints);
-  // The link does not hold for a copy of the folder, such as a backup.
-  if (!link || link->folder != without_links(checkpoints)) return std::nullopt;
+  if (!link) return std::nullopt;
+  // The link holds for a folder that was moved, but not for a copy, such as a backup.
+  bool is_copy = link->folder != without_links(checkpoints);
+  failure_of([&] { is_copy = is_copy && folder_id(files, link->folder) != 0; });
+  if (is_copy) return std::nullopt;
   return FoundLog{LogFolder(files, link->log)};
 }
 

@@ -28,6 +28,7 @@ class LogFolder {
 
   // Leaves a mark by which the loss of this segment would be noticed.
   void mark_newest(std::uint64_t number) const;
+  bool has_mark() const { return !numbers(".newest").empty(); }
   // Syncs a segment that has been published, and its name.
   void make_durable(std::uint64_t number) const;
   void remove_before(std::uint64_t number) const;

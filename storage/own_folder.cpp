@@ -26,7 +26,8 @@ std::optional<LogLink> linked_log(ReadableFiles& files, const Path& folder) {
   const std::optional<std::string> text = files.read_if_there(folder / kLogLinkName);
   if (!text) return std::nullopt;
   LogLink link;
-  std::istringstream(*text) >> std::hex >> link.id >> link.log >> link.folder;
+  std::istringstream(*text) >> std::hex >> link.id >> link.log >> link.folder >> link.segment >>
+      link.epoch;
   return link;
 }
 
@@ -54,12 +55,20 @@ OwnFolder::OwnFolder(FileSystem& files, Path folder, std::uint64_t random)
   if (!found) files_.replace(folder_ / kFolderIdName, bytes_of(id_));
   original_.id_file = files_.reopen(folder_ / kFolderIdName);
   link_ = files_.read_if_there(folder_ / kLogLinkName).value_or("");
+  was_linked_ = !link_.empty();
 }
 
-void OwnFolder::link_log(std::uint64_t id, const Path& log) {
-  const std::string link = concat(to_hex(id), "\n", log, "\n", without_links(folder_), "\n");
-  if (link != link_) files_.replace(folder_ / kLogLinkName, bytes_of(link));
-  link_ = link;
+void OwnFolder::link_log(const LogLink& link) {
+  const std::string id = to_hex(link.id) + "\n";
+  const std::string text = concat(id, link.log, "\n", without_links(folder_), "\n",
+                                  to_hex(link.segment), "\n", to_hex(link.epoch), "\n");
+  if (text == link_) return;
+  const auto failure = failure_of([&] { files_.replace(folder_ / kLogLinkName, bytes_of(text)); });
+  // On a full disk, the link that an earlier start made to this log will do.
+  if (failure && !(failure->kind() == ErrorKind::out_of_capacity && link_.starts_with(id))) {
+    throw Error(*failure);
+  }
+  link_ = text;
 }
 
 void OwnFolder::unlink_log() {
@@ -79,8 +88,12 @@ void OwnFolder::check() const {
 }
 
 void OwnFolder::reclaim(bool insists) {
+  if (files_.read_if_there(folder_ / kFolderIdName)) {
+    check();
+    return follow_copy();
+  }
   const bool is_deleted = original_.id_file->is_deleted();
-  if (files_.read_if_there(folder_ / kFolderIdName) || !(is_deleted || insists)) return check();
+  if (!is_deleted && !insists) return check();
 
   files_.make_directories(folder_);
   const Path lock = folder_ / kFolderLockName;
@@ -94,6 +107,14 @@ void OwnFolder::reclaim(bool insists) {
   if (!hold.lock) hold.lock = original_.lock;
   stand_in_.reset();
   (is_deleted ? original_ : stand_in_.emplace()) = std::move(hold);
+}
+
+// The folder may have been replaced by a copy of itself, as on a new disk. It is then the copy's
+// fate that matters.
+void OwnFolder::follow_copy() {
+  if (has_stand_in() || original_.id_file->is_at_its_path()) return;
+  original_.id_file = files_.reopen(folder_ / kFolderIdName);
+  if (auto lock = files_.lock(folder_ / kFolderLockName)) original_.lock = std::move(lock);
 }
 
 bool OwnFolder::has_stand_in() const {

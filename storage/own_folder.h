@@ -19,6 +19,10 @@ std::uint64_t folder_id(ReadableFiles& files, const Path& folder);
 struct LogLink {
   std::uint64_t id = 0;  // As LogFolder::id gives it.
   Path log;
+  // The segment that the store's last start began, and its epoch. They are 0 in a cluster, where
+  // the members know better how far the log must reach.
+  std::uint64_t segment = 0;
+  std::uint64_t epoch = 0;
   Path folder;  // Where the folder was at that time, without links. A copy of it lies elsewhere.
 };
 
@@ -38,9 +42,11 @@ class OwnFolder {
   // Gives the folder the id `random`, unless it has one.
   OwnFolder(FileSystem& files, Path folder, std::uint64_t random);
 
-  // These change the folder's LogLink.
-  void link_log(std::uint64_t id, const Path& log);
+  // These change the folder's LogLink. Its `folder` is filled in.
+  void link_log(const LogLink& link);
   void unlink_log();
+  // Whether it had one as the store started.
+  bool was_linked() const { return was_linked_; }
 
   // Throws unless the folder is at its path.
   void check() const;
@@ -59,10 +65,13 @@ class OwnFolder {
     std::shared_ptr<void> lock;
   };
 
+  void follow_copy();
+
   FileSystem& files_;
   Path folder_;
   std::string id_;
   std::string link_;
+  bool was_linked_ = false;
   Hold original_;
   std::optional<Hold> stand_in_;
 };

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -172,6 +173,56 @@ def test_an_old_copy_of_the_data_directory_is_refused(served, apart, config_file
     assert state(served.open(apart)) == state_after(12)
 
 
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_of_two_copies_of_a_data_directory_only_the_last_used_starts(
+    served, serve, connect, apart, config_file, tmp_path, checkpoints
+):
+    trained(served.open(apart)).checkpoint()
+    served.crash()
+    twin = shutil.copytree(served.path, tmp_path / "twin")
+    train(served.open(apart), 8, 12)
+    served.crash()
+    log = segments(served.path)
+    with pytest.raises(CORRUPT, match=r"another copy.*--accept-loss"):
+        embank.open(twin, config=config_file(apart))
+    node = serve(apart, flags=["--data", twin, "--accept-loss"])
+    store = train(connect(node), 100, 104)  # To the very same version.
+    for _ in range(checkpoints):
+        store.checkpoint()
+    node.kill()
+    with pytest.raises(CORRUPT, match="--accept-loss"):
+        embank.open(served.path, config=config_file(apart))
+    assert segments(served.path) == log
+
+
+def test_consent_spares_a_checkpoint_whose_damage_a_start_does_not_meet(embedded):
+    extra = Path(trained(embedded.open()).checkpoint({"a": b"note"})) / "extra.safetensors"
+    embedded.crash()
+    flip_bit(extra, -3)
+    assert state(embedded.open(accept_loss=True)) == state_after(8)
+
+
+@pytest.mark.filterwarnings("ignore:.*which is not there")
+@pytest.mark.parametrize("name", ["manifest.json", "table*"])
+def test_consent_passes_a_restored_checkpoint_that_is_damaged(embedded, name):
+    store = trained(embedded.open(), 4)
+    store.checkpoint()
+    restored = train(store, 4, 8).checkpoint(full=True)
+    train(store, 8, 10).restore(restored)
+    embedded.stop()
+    flip_bit(max(Path(restored).glob(name)), -3)
+    with pytest.raises(CORRUPT, match="--accept-loss"):
+        embedded.open()
+    assert state(embedded.open(accept_loss=True)) == state_after(4)
+
+
+def test_a_start_that_found_nothing_to_restore_does_not_count_as_a_crash(embedded, apart, tmp_path):
+    with pytest.raises(embank.NotFoundError):
+        embedded.open(apart, restore=tmp_path / "typo")
+    shutil.rmtree(embedded.path)
+    assert embedded.open(apart).version == 0
+
+
 def test_a_restore_that_does_not_apply_is_told(embedded, serve_logged, tmp_path):
     trained(embedded.open())
     embedded.stop()
@@ -240,6 +291,44 @@ def test_a_node_on_an_older_copy_of_its_directory_is_refused(new_cluster, connec
     train(store, 8, 10).checkpoint()
     assert state(store) == state_after(10)
     assert log[max(log)] in set_aside(cluster["b"].data_dir)
+
+
+def test_a_lead_that_has_not_met_its_members_does_not_vouch_for_the_checkpoints(
+    new_cluster, connect
+):
+    cluster = new_cluster(2, durable=True)
+    store = trained(connect(cluster))
+    store.checkpoint()
+    old = shutil.copytree(cluster.lead.data_dir, cluster.folder / "old")
+    train(store, 8, 10)
+    cluster.kill()
+    cluster.lead.start("--data", old)
+    cluster.lead.stop()
+    assert "--accept-loss" in cluster.lead.refusal("--data", cluster.folder / "new")
+
+
+def test_what_was_logged_takes_consent_even_after_the_log_is_turned_off(new_cluster, connect):
+    cluster = new_cluster(2, durable=True)
+    state(trained(connect(cluster)))
+    cluster.kill()
+    cluster.config = settings(storage={"durability": "checkpoint"})
+    cluster.lead.start()
+    assert "--accept-loss" in cluster["b"].refusal("--data", cluster.folder / "typo")
+    assert state(connect(cluster.start())) == state_after(8)
+
+
+def test_with_consent_the_lead_gives_up_a_checkpoint_that_a_member_cannot_load(
+    new_cluster, connect
+):
+    cluster = new_cluster(2, durable=True)
+    store = trained(connect(cluster), 4)
+    store.checkpoint()
+    newest = Path(train(store, 4, 8).checkpoint(full=True))
+    cluster.kill()
+    flip_bit(max(newest.glob("node1-table*"), key=lambda file: file.stat().st_size), -3)
+    assert "start the lead once with --accept-loss" in cluster["b"].refusal()
+    cluster.lead.start("--accept-loss")
+    assert state(connect(cluster.start())) == state_after(4)
 
 
 def test_the_consent_of_one_node_is_none_for_another(new_cluster, connect):

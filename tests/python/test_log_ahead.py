@@ -110,8 +110,19 @@ def test_a_checkpoint_folder_elsewhere_knows_its_log(embedded, tmp_path):
     old = run_ahead(embedded.open(settings(checkpoint={"dir": str(folder)})))
     assert_refused(folder, old)
     assert row_in(shutil.copytree(folder, tmp_path / "backup")) == 1
+    moved = folder.rename(tmp_path / "moved")
+    assert_refused(moved, old)
+    moved.rename(folder)
     embedded.stop()
     assert row_in(folder) == 8
+
+
+def test_a_folder_of_other_logs_is_not_taken_for_the_stores(embedded, tmp_path):
+    run_ahead(embedded.open(settings(checkpoint={"dir": str(tmp_path / "checkpoints")})))
+    embedded.stop()
+    (tmp_path / "log").mkdir()
+    (tmp_path / "log" / "20270102.log").write_text("started")
+    assert row_in(tmp_path / "checkpoints") == 8
 
 
 def test_the_checkpoint_folder_of_a_cluster_knows_the_log_of_its_lead(new_cluster, connect):

@@ -52,6 +52,16 @@ def test_a_checkpoint_on_a_bare_mount_point_does_not_cut_the_log(
     assert state(store.at(store.checkpoint())) == state_after(10)
 
 
+def test_a_folder_that_was_replaced_by_its_copy_is_watched_like_the_first(embedded, apart, folder):
+    store = trained(embedded.open(apart))
+    copy = shutil.copytree(folder, folder.with_name("copy"))
+    shutil.rmtree(folder)
+    copy.rename(folder)
+    store.checkpoint()
+    with unmounted(folder), pytest.raises(UNAVAILABLE, match="mount"):
+        train(store, 8, 10).checkpoint()
+
+
 def test_the_log_is_cut_again_once_the_mount_is_back(embedded, apart, folder, capfd):
     store = trained(embedded.open(apart))
     with unmounted(folder):
