@@ -52,6 +52,7 @@ class ShardShell final : public SupervisedActor<Handle> {
 
 }  // namespace
 
+// CAF would copy a string literal as an array, so a unary plus makes each name a pointer.
 ShardActor spawn_shard(caf::actor_system& system, ActorContext& shared,
                        std::shared_ptr<Shard> machine) {
   return system.spawn<ShardShell<ShardActor, Shard, ShardTask>>(&shared, +"a shard",

@@ -17,6 +17,7 @@ class Deadline {
       : timeout_(timeout), at_(Clock::now() + timeout), check_(std::move(check_interrupt)) {}
 
   bool passed() const { return Clock::now() >= at_; }
+  Clock::duration elapsed() const { return timeout_ - (at_ - Clock::now()); }
   double timeout_seconds() const { return std::chrono::duration<double>(timeout_).count(); }
 
   // How long the next wait may be.

@@ -40,7 +40,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     std::optional<typename Request::Reply> reply;
     std::optional<Error> refusal;
     try {
-      Watchdog watchdog(dialer_);
+      Watchdog watchdog(dialer_, context.deadline);
       Connection::Turn turn(*connection, context.deadline, &watchdog);
       try {
         reply = exchange(turn, request, context);

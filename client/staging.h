@@ -12,7 +12,8 @@ namespace embank {
 // A node holds a part on a short lease, and has limited room for parts. While some are still on
 // their way, this renews the leases of the others. If other changes wait for a part's room, the
 // part is given back and staged again later, in two cases: a node that is waited for is silent, or
-// it comes earlier in the cluster's order. The second keeps changes from waiting for each other.
+// it comes earlier in the cluster's order. So room is taken in the order of the nodes, and two
+// changes cannot deadlock, each holding the room that the other needs.
 class Staging {
  public:
   enum class Lease : std::uint8_t { renewed, wanted_by_others, lost };

@@ -18,13 +18,16 @@ class DeadConnection : public NoAnswer {
 // Only the node's word ends the wait: as long as it says nothing, it may merely be busy.
 class Watchdog final : public Connection::Watcher {
  public:
-  explicit Watchdog(Dialer& dialer) : dialer_(dialer) {}
+  // Each attempt of a call is more patient than the last, by the time that the earlier ones took.
+  Watchdog(Dialer& dialer, const Deadline& deadline)
+      : dialer_(dialer), earlier_attempts_(deadline.elapsed()) {}
 
   // Throws DeadConnection.
   void look(Connection& connection, const Deadline& deadline) override;
 
  private:
   Dialer& dialer_;
+  Clock::duration earlier_attempts_;
   std::optional<std::uint64_t> progress_;
   Clock::time_point quiet_since_;
   bool has_pinged_ = false;

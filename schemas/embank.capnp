@@ -181,9 +181,9 @@ interface Store {
   inspect @27 (connection :UInt64)
       -> (status :Status, open :Bool, bytesReceived :UInt64, heldBack :Bool);
   # How a connection looks from the node's end. It is answered at once, so it serves as a ping. If a
-  # ping gets no answer, ask on a new connection: the old one is dead if it is not `open`, or if
-  # `bytesReceived` stands still although it is not `heldBack` by the rules of flow. Only changes of
-  # that number have a meaning.
+  # ping gets no answer, ask on a new connection: the old one is dead if `bytesReceived` stands still
+  # although it is not `heldBack` by the rules of flow. Only changes of that number have a meaning.
+  # If it is not `open`, it is dead or, behind a load balancer, leads to another node.
 }
 
 enum JobState {

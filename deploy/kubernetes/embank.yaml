@@ -71,7 +71,8 @@ metadata:
   namespace: embank
 spec:
   # Every node writes here, so name a class of shared storage, such as NFS. The default one is
-  # usually a disk that only one machine can mount.
+  # usually a disk that only one machine can mount. A claim that exists keeps its class and size:
+  # to delete it may delete the checkpoints.
   storageClassName: shared
   accessModes: [ReadWriteMany]
   resources:

@@ -1,6 +1,7 @@
 """What it takes to connect again, and how its token is kept out of pickles."""
 
 import multiprocessing.context
+import os
 import secrets
 from dataclasses import astuple, dataclass, field, replace
 from multiprocessing.reduction import ForkingPickler
@@ -32,7 +33,7 @@ class Remote:
     wire_dtype: str = "float32"
     token: str | None = field(default=None, repr=False)
     ca_file: str | None = None
-    token_name: str | None = None  # Set in a copy whose token stayed behind.
+    token_name: str | None = None  # Set in a pickled copy, and empty if it was given no token.
 
     def connect(self) -> _native.Client:
         token = self._find_token()
@@ -56,6 +57,8 @@ class Remote:
         """None stands for the environment's."""
         if self.token_name is None:
             return self.token
+        if not self.token_name and {"EMBANK_TOKEN", "EMBANK_TOKEN_FILE"} & os.environ.keys():
+            return None
         known = _tokens.get(self.addresses, {})
         return known.get(self.token_name, next(iter(known.values()), None))
 
@@ -68,7 +71,9 @@ class Remote:
         # Some of a new worker's arguments, such as a DataLoader's DataPipe, pickle themselves.
         if multiprocessing.context.get_spawning_popen() is not None:
             return self._reduce_with_token()
-        name = self.token_name if self.token is None else _name_token(self.addresses, self.token)
+        name = self.token_name or ""
+        if self.token is not None:
+            name = _name_token(self.addresses, self.token)
         return Remote, astuple(replace(self, token=None, token_name=name))
 
     def __str__(self) -> str:

@@ -19,19 +19,19 @@ def hang_up(*sockets):
 
 
 class Proxy:
-    """Forwards to `target`. Each fault is armed by a method, and happens once.
+    """Forwards to `target`, or in turn to each of several. Each fault is armed by a method, and happens once.
 
     With `stay_down`, new connections are closed at once after the fault, until `down` is cleared.
     The partitions `stall`, `sever` and `abandon` begin at once, and last until `heal`.
     """
 
-    def __init__(self, target):
+    def __init__(self, *targets):
         self.cuts = 0
         self.down = False
         self.carried = 0  # Bytes, in both directions.
         self.heard = None  # If it is a bytearray, all that clients send is added to it.
         self.rate = None  # Bytes a second, for each direction of each connection.
-        self._target = endpoint(target)
+        self._targets = itertools.cycle(map(endpoint, targets))
         self._lock = threading.Lock()
         self._fault = None
         self._stay_down = False
@@ -144,7 +144,7 @@ class Proxy:
 
     def _dial(self):
         with contextlib.suppress(OSError):
-            return socket.create_connection(self._target)
+            return socket.create_connection(next(self._targets))
 
     def _carry(self, client, node):
         replies = threading.Thread(target=self._pump, args=(node, client, "reply"))

@@ -13,7 +13,7 @@ from checks import SLACK, exact_table, let_it_arrive, ones, within
 from client_shim import shimmed_fixture  # noqa: F401
 from cluster import sync
 from data_directory import PATIENCE, eventually
-from proxy import endpoint
+from proxy import Proxy, endpoint
 from support import run_python
 
 UPDATE = {"t": ([1], ones(1, 2))}
@@ -148,3 +148,15 @@ def test_a_slow_node_or_link_is_not_given_up(serve, proxy_for, connect):
     nodes = [serve() for _ in calls]
     with ThreadPoolExecutor(len(calls) + 1) as pool:
         list(pool.map(run, calls, nodes, [proxy_for(node) for node in nodes]))
+
+
+def test_behind_a_load_balancer_a_slow_call_is_not_given_up(serve, connect):
+    nodes, ids = [serve() for _ in range(3)], np.arange(120_000)
+    for node in nodes:
+        exact_table(connect(node), dim=1)
+    with contextlib.closing(Proxy(*(node.address for node in nodes))) as balancer:
+        table = connect(balancer, timeout=LONG).table("t")
+        (first,) = balancer.clients()
+        balancer.rate = 400_000
+        assert not table.pull(ids).any()
+        assert first in balancer.clients()

@@ -128,3 +128,13 @@ def test_a_worker_of_a_data_loader_is_handed_the_token(node, store, tmp_path, me
     pytest.importorskip("torch")
     run_program(LOADER, tmp_path, node.address, TOKEN, method)
     assert store.table("t").steps == 1
+
+
+def test_a_pickle_of_a_store_that_had_the_environments_token_takes_a_given_one(
+    node, store, monkeypatch
+):
+    with monkeypatch.context() as patched:
+        patched.setenv("EMBANK_TOKEN", TOKEN)
+        with embank.connect(node.address) as original:
+            saved = pickle.dumps(original.table("t"))
+    assert pickle.loads(saved).push([1], ones(1, 2)) == 2
