@@ -19,7 +19,7 @@ def hang_up(*sockets):
 
 
 class Proxy:
-    """Forwards to `target`, or in turn to each of several. Each fault is armed by a method, and happens once.
+    """Forwards to its targets in turn. Each fault is armed by a method, and happens once.
 
     With `stay_down`, new connections are closed at once after the fault, until `down` is cleared.
     The partitions `stall`, `sever` and `abandon` begin at once, and last until `heal`.
