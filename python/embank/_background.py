@@ -83,7 +83,7 @@ class BackgroundThread:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._serving = threading.Lock()
 
     def submit(self, task: Callable[[], object]) -> None:
@@ -100,6 +100,10 @@ class BackgroundThread:
         else:
             started.acquire()
 
+    def wind_down(self) -> None:
+        """Lets the thread end after the tasks that it has, without waiting for more."""
+        self._tasks.put(None)
+
     def _start(self, started: _thread.LockType) -> None:
         try:
             threading.Thread(target=self._serve, name=self._name, daemon=False).start()
@@ -112,8 +116,8 @@ class BackgroundThread:
         # A task may come just as the wait ends, and its sender still finds this thread serving.
         while not self._tasks.empty():
             with self._serving, contextlib.suppress(queue.Empty):
-                while True:
-                    self._run(self._tasks.get(timeout=_LONGEST_IDLE))
+                while task := self._tasks.get(timeout=_LONGEST_IDLE):
+                    self._run(task)
 
     @staticmethod
     def _run(task: Callable[[], object]) -> None:

@@ -36,6 +36,10 @@ class PushWatcher:
         self._thread.submit(functools.partial(self._settle, future))
         return future
 
+    def close(self) -> None:
+        self.settle_finished()
+        self._thread.wind_down()
+
     def settle_finished(self) -> None:
         for future in self._unsettled.copy():
             if future.push.done():

@@ -92,7 +92,7 @@ class Handle:
             try:
                 _close(self._client, self.checkpoints)
             finally:
-                self.watcher.settle_finished()
+                self.watcher.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"closed": self.closed, "learning_rates": self.learning_rates}

@@ -121,14 +121,13 @@ def test_after_a_restore_a_lost_log_is_told_and_an_earlier_checkpoint_can_serve(
         train(store, 5)
         crashed = crashed_copy(tmp_path / "data", tmp_path / "crashed")
     shutil.rmtree(crashed / "checkpoints" / Path(saved[1].path).name)
-    with pytest.raises(embank.CorruptCheckpointError, match="aside"):
+    with pytest.raises(embank.CorruptCheckpointError, match="--accept-loss"):
         embank.open(crashed)
-    shutil.rmtree(crashed / "log")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with embank.open(crashed) as store:
+        with embank.open(crashed, accept_loss=True) as store:
             assert store.version == saved[0].version
-    assert any("there is no log" in str(each.message) for each in caught)
+    assert any("set aside" in str(each.message) for each in caught)
 
 
 def test_a_store_with_only_an_empty_checkpoint_counts_as_empty(tmp_path):
