@@ -62,6 +62,7 @@ if whole
   )
 endif
 
+subdir('base')
 subdir('core')
 subdir('gpu')
 if not whole
@@ -75,6 +76,7 @@ python = import('python').find_installation(pure: false, required: get_option('p
 subdir('storage')
 subdir('actors')
 subdir('schemas')
+subdir('net')
 subdir('client')
 subdir('node')
 if python.found()

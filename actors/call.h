@@ -6,9 +6,9 @@
 #include <utility>
 #include <variant>
 
-#include "core/errors.h"
-#include "core/lent_memory.h"
-#include "core/requests.h"
+#include "base/lent_memory.h"
+#include "core/model/errors.h"
+#include "core/model/requests.h"
 
 namespace embank {
 

@@ -1,6 +1,6 @@
 #include "actors/coordinator.h"
 
-#include "actors/catalog_limits.h"
+#include "actors/commit/catalog_limits.h"
 namespace embank {
 namespace {
 

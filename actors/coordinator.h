@@ -2,11 +2,11 @@
 
 #include <set>
 
-#include "actors/change_plan.h"
-#include "actors/checkpoint_jobs.h"
-#include "actors/checkpointer.h"
-#include "actors/roster.h"
-#include "actors/staged_parts.h"
+#include "actors/cluster/roster.h"
+#include "actors/commit/change_plan.h"
+#include "actors/commit/staged_parts.h"
+#include "actors/durability/checkpoint_jobs.h"
+#include "actors/durability/checkpointer.h"
 
 namespace embank {
 

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "gpu/gpu.h"
 #include "gpu/gpu_batch.h"
 #include "gpu/gpu_row_store.h"

@@ -16,13 +16,13 @@
 #include <iostream>
 #include <list>
 
-#include "actors/peer_link.h"
-#include "actors/roster.h"
-#include "client/socket.h"
-#include "node/config.h"
-#include "node/peer_gate.h"
+#include "actors/caf/peer_link.h"
+#include "actors/cluster/roster.h"
+#include "net/socket.h"
+#include "node/config/config.h"
+#include "node/peer/peer_gate.h"
 #include "schemas/wire.h"
-#include "storage/own_folder.h"
+#include "storage/checkpoint/own_folder.h"
 
 namespace embank {
 namespace {

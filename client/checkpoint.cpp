@@ -1,10 +1,10 @@
-#include "client/checkpoint_transport.h"
-#include "client/client_state.h"
-#include "client/node_checkpoints.h"
-#include "core/hash.h"
-#include "core/spec_rules.h"
-#include "storage/checkpoint_chain.h"
-#include "storage/log_ahead.h"
+#include "client/session/client_state.h"
+#include "client/session/node_checkpoints.h"
+#include "client/transport/checkpoint_transport.h"
+#include "core/kernels/hash.h"
+#include "core/model/spec_rules.h"
+#include "storage/checkpoint/checkpoint_chain.h"
+#include "storage/checkpoint/log_ahead.h"
 
 namespace embank {
 namespace {

@@ -1,9 +1,9 @@
 // What pulls and pushes share: the features of a call, checked and grouped by table.
 #pragma once
 
-#include "client/known_tables.h"
-#include "core/distinct.h"
-#include "core/matrix_kernels.h"
+#include "client/session/known_tables.h"
+#include "core/kernels/distinct.h"
+#include "core/kernels/matrix_kernels.h"
 
 namespace embank {
 

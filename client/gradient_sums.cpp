@@ -1,6 +1,6 @@
 #include "client/gradient_sums.h"
 
-#include "core/row_format.h"
+#include "core/kernels/row_format.h"
 
 namespace embank {
 namespace {

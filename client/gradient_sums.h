@@ -1,7 +1,7 @@
 // Turns the gradients of a push into one checked row for each distinct id.
 #pragma once
 
-#include "client/device_groups.h"
+#include "client/device/device_groups.h"
 
 namespace embank {
 

@@ -1,7 +1,7 @@
 #include "client/pull.h"
 
-#include "client/device_pull.h"
-#include "core/parallel.h"
+#include "base/parallel.h"
+#include "client/device/device_pull.h"
 
 namespace embank {
 namespace {

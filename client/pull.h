@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/known_tables.h"
+#include "client/session/known_tables.h"
 
 namespace embank {
 

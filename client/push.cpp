@@ -1,8 +1,8 @@
 #include "client/push.h"
 
+#include "base/parallel.h"
 #include "client/gradient_sums.h"
-#include "core/parallel.h"
-#include "core/spec_rules.h"
+#include "core/model/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -1,7 +1,7 @@
 #include "client/status.h"
 
-#include "core/options.h"
-#include "core/spec_json.h"
+#include "core/model/options.h"
+#include "core/model/spec_json.h"
 
 namespace embank {
 namespace {

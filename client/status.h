@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/requests.h"
+#include "core/model/requests.h"
 
 namespace embank {
 

@@ -1,8 +1,8 @@
-#include "client/client_state.h"
 #include "client/push.h"
+#include "client/session/client_state.h"
 #include "client/status.h"
-#include "core/spec_json.h"
-#include "core/spec_rules.h"
+#include "core/model/spec_json.h"
+#include "core/model/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "client/client_state.h"
+#include "client/session/client_state.h"
 
 namespace embank {
 namespace {

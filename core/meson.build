@@ -3,24 +3,21 @@ core_include = include_directories('include')
 # The part that needs no library, and so all that gpu/ may link.
 plain_core_lib = static_library(
   'embank-plain-core',
+  plain_base_sources,
   files(
-    'array.cpp',
-    'distinct.cpp',
-    'hash.cpp',
-    'pages.cpp',
-    'row_format.cpp',
-    'spec.cpp',
-    'text.cpp',
-    'update_rule.cpp',
-    'wall_time.cpp',
+    'kernels/distinct.cpp',
+    'kernels/hash.cpp',
+    'kernels/row_format.cpp',
+    'model/spec.cpp',
+    'kernels/update_rule.cpp',
   ),
-  include_directories: [root_include, core_include],
+  include_directories: [root_include, base_include, core_include],
   dependencies: threads,
 )
 
 plain_core = declare_dependency(
   link_with: plain_core_lib,
-  include_directories: [root_include, core_include],
+  include_directories: [root_include, base_include, core_include],
   dependencies: threads,
 )
 
@@ -30,25 +27,20 @@ endif
 
 core_lib = static_library(
   'embank-core',
+  base_sources,
   files(
-    'access.cpp',
-    'address.cpp',
-    'cgroup.cpp',
-    'checksum.cpp',
-    'cpu.cpp',
-    'id_kernels.cpp',
-    'local_path.cpp',
-    'matrix_kernels.cpp',
-    'memory_limit.cpp',
-    'options.cpp',
-    'parallel.cpp',
-    'poller.cpp',
-    'requests.cpp',
-    'routing.cpp',
-    'row_kernels.cpp',
-    'settings.cpp',
-    'spec_json.cpp',
-    'spec_rules.cpp',
+    'model/access.cpp',
+    'model/address.cpp',
+    'kernels/id_kernels.cpp',
+    'model/local_path.cpp',
+    'kernels/matrix_kernels.cpp',
+    'model/options.cpp',
+    'model/requests.cpp',
+    'model/routing.cpp',
+    'kernels/row_kernels.cpp',
+    'model/settings.cpp',
+    'model/spec_json.cpp',
+    'model/spec_rules.cpp',
   ),
   dependencies: [plain_core, highway, json, xxhash_headers],
   # Highway's files include themselves, once for each instruction set.

@@ -1,5 +1,5 @@
 // gpus.h in a build without the CUDA toolkit.
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "gpu/gpus.h"
 
 namespace embank::gpu {
@@ -15,7 +15,7 @@ struct NoAccelerator final : Accelerator {
   }
 };
 
-// Not a static in its function, which a fork could leave locked: see core/fork.h.
+// Not a static in its function, which a fork could leave locked: see base/fork.h.
 const NoAccelerator kNoAccelerator;
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "gpu/gpu.h"
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 
 namespace embank::gpu {
 namespace {

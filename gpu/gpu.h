@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "core/place.h"
+#include "core/model/place.h"
 #include "gpu/sizes.h"
 #include "gpu/work_queue.h"
 

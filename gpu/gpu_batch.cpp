@@ -1,7 +1,7 @@
 #include "gpu/gpu_batch.h"
 
-#include "core/errors.h"
-#include "core/routing.h"
+#include "core/model/errors.h"
+#include "core/model/routing.h"
 #include "gpu/gpu.h"
 #include "gpu/kernels/records.h"
 #include "gpu/kernels/sums.h"

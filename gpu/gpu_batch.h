@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/accelerator.h"
+#include "core/kernels/accelerator.h"
 
 namespace embank::gpu {
 

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "core/distinct.h"
-#include "core/errors.h"
-#include "core/hash.h"
+#include "core/kernels/distinct.h"
+#include "core/kernels/hash.h"
+#include "core/model/errors.h"
 #include "gpu/kernels/index.h"
 #include "gpu/kernels/records.h"
 #include "gpu/table_memory.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "storage/row_store.h"
+#include "storage/rows/row_store.h"
 
 namespace embank::gpu {
 

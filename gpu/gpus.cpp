@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "core/cpu.h"
-#include "core/errors.h"
+#include "base/cpu.h"
+#include "core/model/errors.h"
 #include "gpu/gpu.h"
 #include "gpu/gpu_batch.h"
 #include "gpu/gpu_row_store.h"

@@ -2,8 +2,8 @@
 // All are safe to call from many threads.
 #pragma once
 
-#include "core/accelerator.h"
-#include "storage/row_store.h"
+#include "core/kernels/accelerator.h"
+#include "storage/rows/row_store.h"
 
 namespace embank::gpu {
 

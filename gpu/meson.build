@@ -49,6 +49,7 @@ nvcc_command = [
   '-gencode=arch=compute_80,code=sm_80',
   '-gencode=arch=compute_90,code=[sm_90,compute_90]',
   '-I' + meson.project_source_root(),
+  '-I' + meson.project_source_root() / 'base/include',
   '-I' + meson.project_source_root() / 'core/include',
 ]
 

@@ -1,17 +1,17 @@
 #include "gpu/reference_table.h"
 
-#include "core/arithmetic/scalar_lanes.h"
-#include "core/specialize.h"
+#include "core/kernels/arithmetic/scalar_lanes.h"
+#include "core/kernels/specialize.h"
 
 namespace embank::gpu {
 namespace {
 
-#include "core/arithmetic/functions-inl.h"
+#include "core/kernels/arithmetic/functions-inl.h"
 
-#include "core/arithmetic/dtypes-inl.h"
-#include "core/arithmetic/optimizers-inl.h"
-#include "core/arithmetic/pooling-inl.h"
-#include "core/arithmetic/random-inl.h"
+#include "core/kernels/arithmetic/dtypes-inl.h"
+#include "core/kernels/arithmetic/optimizers-inl.h"
+#include "core/kernels/arithmetic/pooling-inl.h"
+#include "core/kernels/arithmetic/random-inl.h"
 
 using L = ScalarLanes;
 

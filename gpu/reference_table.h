@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "core/accelerator.h"
-#include "core/row_format.h"
-#include "core/update_rule.h"
+#include "core/kernels/accelerator.h"
+#include "core/kernels/row_format.h"
+#include "core/kernels/update_rule.h"
 
 namespace embank::gpu {
 

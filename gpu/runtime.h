@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "core/device.h"
+#include "core/model/device.h"
 
 namespace embank::gpu {
 

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "core/errors.h"
-#include "core/hash.h"
+#include "core/kernels/hash.h"
+#include "core/model/errors.h"
 #include "gpu/gpu.h"
 #include "gpu/gpu_batch.h"
 #include "gpu/gpu_row_store.h"

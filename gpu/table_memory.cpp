@@ -3,7 +3,7 @@
 #include <array>
 #include <bit>
 
-#include "core/hash.h"
+#include "core/kernels/hash.h"
 #include "gpu/kernels/index.h"
 
 namespace embank::gpu {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "gpu/gpu.h"
-#include "storage/row_store.h"
+#include "storage/rows/row_store.h"
 
 namespace embank::gpu {
 

@@ -3,7 +3,7 @@
 #include <future>
 #include <utility>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 
 namespace embank::gpu {
 namespace {

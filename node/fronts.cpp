@@ -4,10 +4,10 @@
 
 #include <iostream>
 
-#include "client/tls_setup.h"
+#include "net/tls_setup.h"
 #include "node/logging.h"
 #include "node/process.h"
-#include "node/rpc_front.h"
+#include "node/rpc/rpc_front.h"
 
 namespace embank {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <kj/async-io.h>
 
-#include "client/tls.h"
-#include "node/config.h"
+#include "net/tls.h"
+#include "node/config/config.h"
 #include "node/lookout.h"
-#include "node/rpc_service.h"
+#include "node/rpc/rpc_service.h"
 
 namespace embank {
 

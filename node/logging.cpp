@@ -5,7 +5,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "core/options.h"
+#include "core/model/options.h"
 
 namespace embank {
 namespace {

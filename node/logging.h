@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "node/config.h"
+#include "node/config/config.h"
 
 namespace embank {
 

@@ -1,6 +1,6 @@
 #include "node/lookout.h"
 
-#include "node/blocking_call.h"
+#include "node/embedded/blocking_call.h"
 
 namespace embank {
 namespace {

@@ -8,18 +8,18 @@
 #include <cstdio>
 #include <thread>
 
-#include "actors/peer_link.h"
-#include "actors/store_state.h"
-#include "client/transport.h"
+#include "actors/caf/peer_link.h"
+#include "actors/durability/store_state.h"
+#include "client/transport/transport.h"
 #include "gpu/gpus.h"
-#include "node/call_gatherer.h"
-#include "node/follower/tracker.h"
+#include "node/cli/progress_line.h"
+#include "node/embedded/local_store.h"
 #include "node/fronts.h"
-#include "node/local_store.h"
 #include "node/logging.h"
-#include "node/peer_gate.h"
+#include "node/peer/peer_gate.h"
 #include "node/process.h"
-#include "node/progress_line.h"
+#include "node/rpc/call_gatherer.h"
+#include "node/serving/tracker.h"
 
 namespace embank {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 
 namespace embank {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "core/errors.h"
-#include "core/row_kernels.h"
-#include "core/spec_json.h"
+#include "core/kernels/row_kernels.h"
+#include "core/model/errors.h"
+#include "core/model/spec_json.h"
 
 namespace embank::wire {
 namespace {

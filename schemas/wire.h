@@ -1,9 +1,9 @@
 // Converts between the plain requests of core/ and Cap'n Proto, for both ends of a connection.
 #pragma once
 
-#include "core/requests.h"
+#include "core/model/requests.h"
+#include "net/message_stream.h"
 #include "schemas/embank.capnp.h"
-#include "schemas/message_stream.h"
 
 namespace embank::wire {
 

@@ -1,4 +1,4 @@
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "schemas/wire.h"
 
 namespace embank::wire {

@@ -53,7 +53,7 @@ simulation = executable(
     'actors/simulated_operator.cpp',
     'storage/forged_checkpoint_test.cpp',
     'support/memory_files.cpp',
-    '../client/by_node.cpp',
+    '../client/routing/by_node.cpp',
     '../gpu/absent.cpp',
   ),
   dependencies: [doctest, machines],

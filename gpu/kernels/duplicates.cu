@@ -1,4 +1,4 @@
-#include "core/hash.h"
+#include "core/kernels/hash.h"
 #include "gpu/kernels/duplicates.h"
 #include "gpu/kernels/features.cuh"
 

@@ -1,4 +1,4 @@
-#include "core/hash.h"
+#include "core/kernels/hash.h"
 #include "gpu/kernels/index.h"
 #include "gpu/kernels/threads.cuh"
 

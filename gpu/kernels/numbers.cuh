@@ -1,18 +1,18 @@
 // The CPU's arithmetic, and the loads and stores that feed it.
 #pragma once
 
-#include "core/arithmetic/scalar_lanes.h"
-#include "core/specialize.h"
+#include "core/kernels/arithmetic/scalar_lanes.h"
+#include "core/kernels/specialize.h"
 #include "gpu/kernels/threads.cuh"
 
 namespace embank::gpu {
 
-#include "core/arithmetic/functions-inl.h"
+#include "core/kernels/arithmetic/functions-inl.h"
 
-#include "core/arithmetic/dtypes-inl.h"
-#include "core/arithmetic/optimizers-inl.h"
-#include "core/arithmetic/pooling-inl.h"
-#include "core/arithmetic/random-inl.h"
+#include "core/kernels/arithmetic/dtypes-inl.h"
+#include "core/kernels/arithmetic/optimizers-inl.h"
+#include "core/kernels/arithmetic/pooling-inl.h"
+#include "core/kernels/arithmetic/random-inl.h"
 
 // Numbers that move in one instruction: 16 bytes for four floats.
 template <class T, unsigned kWidth>

@@ -3,8 +3,8 @@
 
 #include <cuda_runtime.h>
 
-#include "core/matrix_kernels.h"
-#include "core/row_kernels.h"
+#include "core/kernels/matrix_kernels.h"
+#include "core/kernels/row_kernels.h"
 #include "gpu/kernels/table_view.h"
 
 namespace embank::gpu {
@@ -47,7 +47,7 @@ struct NumberedRows {
   std::uint32_t dim = 0;
 };
 
-// As expand_rows and pool_rows in core/matrix_kernels.h.
+// As expand_rows and pool_rows in core/kernels/matrix_kernels.h.
 void expand_matrix(cudaStream_t stream, const NumberedRows& rows, std::size_t count, float* out);
 void pool_matrix(cudaStream_t stream, const NumberedRows& rows, const BagLayout& bags, float* out);
 

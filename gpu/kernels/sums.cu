@@ -1,4 +1,4 @@
-#include "core/matrix_kernels.h"
+#include "core/kernels/matrix_kernels.h"
 #include "gpu/kernels/features.cuh"
 #include "gpu/kernels/numbers.cuh"
 #include "gpu/kernels/sums.h"

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/host_device.h"
-#include "core/place.h"
+#include "base/host_device.h"
+#include "core/model/place.h"
 #include "embank/data.h"
 
 namespace embank::gpu {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/access.h"
+#include "core/model/access.h"
 #include "node/http/messages.h"
 
 namespace embank {

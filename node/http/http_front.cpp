@@ -1,6 +1,6 @@
 #include "node/http/http_front.h"
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "node/http/exposition.h"
 #include "node/http/gate.h"
 #include "node/http/metrics.h"

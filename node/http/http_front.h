@@ -3,10 +3,10 @@
 #include <functional>
 #include <memory>
 
-#include "core/access.h"
-#include "core/address.h"
-#include "core/requests.h"
-#include "node/traffic.h"
+#include "core/model/access.h"
+#include "core/model/address.h"
+#include "core/model/requests.h"
+#include "node/rpc/traffic.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "node/http/process_metrics.h"
 #include "node/http/readings.h"
 

@@ -2,9 +2,9 @@
 
 #include <ranges>
 
-#include "core/errors.h"
-#include "core/options.h"
-#include "core/spec_json.h"
+#include "core/model/errors.h"
+#include "core/model/options.h"
+#include "core/model/spec_json.h"
 #include "node/http/readings.h"
 
 namespace embank {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/status.h"
-#include "node/traffic.h"
+#include "node/rpc/traffic.h"
 
 namespace embank {
 

@@ -19,8 +19,8 @@
 #include <set>
 #include <thread>
 
-#include "client/tls_setup.h"
-#include "core/errors.h"
+#include "core/model/errors.h"
+#include "net/tls_setup.h"
 #include "node/http/crowding.h"
 #include "node/logging.h"
 

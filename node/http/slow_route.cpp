@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 #include "node/logging.h"
 
 namespace embank {

@@ -6,11 +6,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/spec_json.h"
+#include "core/model/spec_json.h"
 #include "python/native/arrays.h"
 #include "python/native/checkpoints.h"
 #include "python/native/gil.h"
-#include "storage/checkpoint_builder.h"
+#include "storage/checkpoint/checkpoint_builder.h"
 
 namespace embank::python {
 namespace {

@@ -4,9 +4,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/local_path.h"
+#include "core/model/local_path.h"
 #include "python/native/gil.h"
-#include "storage/checkpoint_folder.h"
+#include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank::python {
 

@@ -10,12 +10,12 @@
 
 #include <thread>
 
-#include "actors/engine.h"
-#include "core/errors.h"
-#include "core/spec_json.h"
-#include "core/spec_rules.h"
+#include "actors/caf/engine.h"
+#include "core/model/errors.h"
+#include "core/model/spec_json.h"
+#include "core/model/spec_rules.h"
 #include "gpu/gpus.h"
-#include "node/local_store.h"
+#include "node/embedded/local_store.h"
 #include "python/native/arrays.h"
 #include "python/native/checkpoints.h"
 #include "python/native/gil.h"

@@ -2,7 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/spec_json.h"
+#include "core/model/spec_json.h"
 #include "embank/client.h"
 #include "python/native/arrays.h"
 #include "python/native/builder.h"

@@ -1,8 +1,8 @@
 // Restores of a simulated cluster, in circumstances that random faults seldom bring about.
 #include <doctest/doctest.h>
 
-#include "client/by_node.h"
-#include "core/spec_json.h"
+#include "client/routing/by_node.h"
+#include "core/model/spec_json.h"
 #include "tests/actors/simulated_cluster.h"
 
 namespace embank::testing {

@@ -3,8 +3,8 @@
 // EMBANK_SEEDS is how many seeds to run, and EMBANK_FIRST_SEED the one to start with.
 #include <doctest/doctest.h>
 
-#include "core/spec_json.h"
-#include "storage/checkpoint_table.h"
+#include "core/model/spec_json.h"
+#include "storage/checkpoint/checkpoint_table.h"
 #include "tests/actors/simulated_client.h"
 #include "tests/actors/simulated_operator.h"
 

@@ -1,6 +1,6 @@
 // Logs whose records match their checksums, and that no store wrote.
-#include "actors/recovery.h"
-#include "core/spec_json.h"
+#include "actors/durability/recovery.h"
+#include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"
 

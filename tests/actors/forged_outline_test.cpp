@@ -1,8 +1,8 @@
 // A client that stages one change on a cluster's nodes, and asks the lead to commit another.
 #include <doctest/doctest.h>
 
-#include "client/by_node.h"
-#include "core/spec_json.h"
+#include "client/routing/by_node.h"
+#include "core/model/spec_json.h"
 #include "tests/actors/simulated_cluster.h"
 
 namespace embank::testing {

@@ -1,6 +1,6 @@
-#include "actors/lead.h"
+#include "actors/commit/lead.h"
 
-#include "core/spec_json.h"
+#include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

@@ -1,13 +1,13 @@
-#include "core/memory_limit.h"
+#include "base/memory_limit.h"
 
 #include <doctest/doctest.h>
 
 #include <fstream>
 #include <numeric>
 
-#include "actors/backlog.h"
-#include "actors/shard.h"
-#include "core/spec_rules.h"
+#include "actors/cluster/backlog.h"
+#include "actors/shard/shard.h"
+#include "core/model/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <random>
 
-#include "actors/shard.h"
-#include "core/spec_rules.h"
-#include "storage/retention.h"
+#include "actors/shard/shard.h"
+#include "core/model/spec_rules.h"
+#include "storage/retention/retention.h"
 
 namespace embank {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "client/by_node.h"
+#include "client/routing/by_node.h"
 
 namespace embank::testing {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "actors/consent.h"
+#include "actors/durability/consent.h"
 
 namespace embank::testing {
 

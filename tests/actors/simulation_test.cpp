@@ -2,9 +2,9 @@
 #include <deque>
 
 #include "actors/coordinator.h"
-#include "actors/dense_shard.h"
-#include "actors/shard.h"
-#include "core/spec_json.h"
+#include "actors/shard/dense_shard.h"
+#include "actors/shard/shard.h"
+#include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

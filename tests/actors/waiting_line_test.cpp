@@ -1,4 +1,4 @@
-#include "actors/waiting_line.h"
+#include "actors/caf/waiting_line.h"
 
 #include <string>
 

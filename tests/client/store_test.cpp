@@ -3,7 +3,7 @@
 #include <numeric>
 #include <thread>
 
-#include "node/local_store.h"
+#include "node/embedded/local_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/node_process.h"
 

@@ -1,12 +1,12 @@
-#include "core/arithmetic/scalar_lanes.h"
+#include "core/kernels/arithmetic/scalar_lanes.h"
 #include "tests/support/checks.h"
 
 namespace embank {
 namespace {
 
-#include "core/arithmetic/functions-inl.h"
+#include "core/kernels/arithmetic/functions-inl.h"
 
-#include "core/arithmetic/dtypes-inl.h"
+#include "core/kernels/arithmetic/dtypes-inl.h"
 
 using L = ScalarLanes;
 

@@ -3,12 +3,12 @@
 #include <array>
 #include <numeric>
 
-#include "core/distinct.h"
-#include "core/hash.h"
-#include "core/id_kernels.h"
-#include "core/matrix_kernels.h"
-#include "core/row_kernels.h"
-#include "core/spec_json.h"
+#include "core/kernels/distinct.h"
+#include "core/kernels/hash.h"
+#include "core/kernels/id_kernels.h"
+#include "core/kernels/matrix_kernels.h"
+#include "core/kernels/row_kernels.h"
+#include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "core/cpu.h"
-#include "core/pages.h"
-#include "core/poller.h"
+#include "base/cpu.h"
+#include "base/pages.h"
+#include "base/poller.h"
 #include "tests/support/checks.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "core/address.h"
-#include "core/spec_json.h"
+#include "core/model/address.h"
+#include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

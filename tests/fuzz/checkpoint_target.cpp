@@ -1,8 +1,8 @@
 // Whole checkpoints: read in place, loaded by a store or a cluster's node, and served by a
 // follower.
-#include "node/follower/answers.h"
-#include "node/follower/version_loader.h"
-#include "storage/checkpoint_table.h"
+#include "node/serving/answers.h"
+#include "node/serving/version_loader.h"
+#include "storage/checkpoint/checkpoint_table.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/sealing.h"
 #include "tests/fuzz/workloads.h"

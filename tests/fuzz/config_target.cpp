@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "node/config.h"
+#include "node/config/config.h"
 #include "tests/fuzz/mutations.h"
 
 namespace embank::fuzz {

@@ -1,5 +1,5 @@
 // The manifests, history.json and .folder-id of a folder of checkpoints.
-#include "node/follower/followed_folder.h"
+#include "node/serving/followed_folder.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/sealing.h"
 #include "tests/fuzz/workloads.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/options.h"
+#include "core/model/options.h"
 #include "tests/fuzz/target.h"
 
 namespace embank::fuzz {

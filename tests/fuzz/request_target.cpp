@@ -3,7 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
-#include "node/rpc_front.h"
+#include "node/rpc/rpc_front.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/rpc_messages.h"
 #include "tests/fuzz/workloads.h"

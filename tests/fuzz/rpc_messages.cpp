@@ -4,7 +4,7 @@
 #include <capnp/rpc.capnp.h>
 #include <capnp/serialize.h>
 
-#include "core/spec_json.h"
+#include "core/model/spec_json.h"
 #include "schemas/wire.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/workloads.h"

@@ -1,6 +1,6 @@
 #include "tests/fuzz/sealing.h"
 
-#include "storage/manifest.h"
+#include "storage/checkpoint/manifest.h"
 #include "tests/fuzz/mutations.h"
 
 namespace embank::fuzz {

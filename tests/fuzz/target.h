@@ -5,8 +5,8 @@
 #include <iostream>
 #include <random>
 
-#include "core/errors.h"
-#include "storage/file_system.h"
+#include "core/model/errors.h"
+#include "storage/fs/file_system.h"
 
 namespace embank::fuzz {
 

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <set>
 
-#include "core/hash.h"
+#include "core/kernels/hash.h"
 #include "gpu/self_check.h"
 #include "tests/gpu/support.h"
 #include "tests/support/checks.h"

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "gpu/gpus.h"
-#include "node/local_store.h"
+#include "node/embedded/local_store.h"
 #include "tests/gpu/emulation/emulation.h"
 #include "tests/gpu/support.h"
 #include "tests/support/checks.h"

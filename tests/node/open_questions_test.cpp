@@ -1,4 +1,4 @@
-#include "node/open_questions.h"
+#include "node/rpc/open_questions.h"
 
 #include <capnp/rpc.capnp.h>
 #include <doctest/doctest.h>

@@ -1,4 +1,4 @@
-#include "node/toml_file.h"
+#include "node/config/toml_file.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

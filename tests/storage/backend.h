@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/accelerator.h"
-#include "storage/row_store.h"
+#include "core/kernels/accelerator.h"
+#include "storage/rows/row_store.h"
 
 namespace embank::testing {
 

@@ -1,6 +1,6 @@
 // Files of a checkpoint that match their checksums, and that no store wrote.
-#include "core/spec_json.h"
-#include "storage/manifest.h"
+#include "core/model/spec_json.h"
+#include "storage/checkpoint/manifest.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"
 

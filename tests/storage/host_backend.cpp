@@ -1,4 +1,4 @@
-#include "core/distinct.h"
+#include "core/kernels/distinct.h"
 #include "tests/storage/backend.h"
 
 namespace embank::testing {

@@ -1,4 +1,4 @@
-#include "storage/id_index.h"
+#include "storage/rows/id_index.h"
 
 #include <unordered_map>
 

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 
 namespace embank::testing {
 

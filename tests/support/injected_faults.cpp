@@ -1,5 +1,5 @@
 // Preloaded into a real process, this makes its disk hang or its memory run out. A test steers it
-// through the file that INJECTED_FAULTS names; see tests/python/injected_faults.py.
+// through the file that INJECTED_FAULTS names; see tests/python/helpers/injected_faults.py.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>

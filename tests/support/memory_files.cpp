@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/errors.h"
+#include "core/model/errors.h"
 
 namespace embank::testing {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <random>
 
-#include "storage/file_system.h"
+#include "storage/fs/file_system.h"
 
 namespace embank::testing {
 

@@ -1,6 +1,6 @@
 """Writes the files of a sample cluster, for a new version of the format.
 
-    PYTHONPATH=tests/python python write_cluster_sample.py FOLDER
+    PYTHONPATH=tests/python/helpers python write_cluster_sample.py FOLDER
 
 Two nodes leave a checkpoint, and logs with the changes after it.
 """

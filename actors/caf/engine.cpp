@@ -1,0 +1,298 @@
+#include "actors/caf/engine.h"
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/logger.hpp>
+#include <caf/send.hpp>
+#include <caf/thread_hook.hpp>
+
+#include <cfenv>
+#include <future>
+#include <iostream>
+#include <thread>
+
+#include "actors/caf/interfaces.h"
+#include "actors/caf/scheduling.h"
+#include "base/cpu.h"
+#include "core/kernels/hash.h"
+#include "gpu/gpus.h"
+
+namespace embank {
+namespace {
+
+// A thread inherits the floating-point mode of its creator, which may flush to zero.
+struct ResetFloatMode final : caf::thread_hook {
+  void init(caf::actor_system&) override {}
+  void thread_started() override { std::fesetenv(FE_DFL_ENV); }
+  void thread_terminates() override {}
+};
+
+struct SchedulerConfig : caf::actor_system_config {
+  SchedulerConfig() {
+    load<caf::scheduler::coordinator<SharedQueue>>();
+    set("scheduler.max-threads", usable_cores());
+    add_thread_hook<ResetFloatMode>();
+  }
+};
+
+// CAF ties its logger to any thread that spawns an actor, and an actor system that ends on another
+// thread waits for ever until that one lets go.
+void release_logger() {
+  caf::logger::set_current_actor_system(nullptr);
+}
+
+SharedQueue::coordinator_data& queue_of(caf::actor_system& system) {
+  return static_cast<caf::scheduler::coordinator<SharedQueue>&>(system.scheduler()).data();
+}
+
+// How often a closing store looks whether a disk hangs.
+constexpr auto kLookEvery = std::chrono::milliseconds(50);
+
+// How much of a call's work its own thread does.
+enum class Size : std::uint8_t {
+  small,   // All of it.
+  medium,  // As much as one worker.
+  large,   // None, so that it stays free to give up, or to serve others.
+};
+
+bool has_few_ids(const Read& read) {
+  constexpr std::size_t kMostSmallIds = 1024;
+  std::size_t ids = 0;
+  for (const ReadPart& part : read.parts) ids += part.device ? 0 : part.ids.size();
+  return ids <= kMostSmallIds;
+}
+
+struct SizeOf {
+  bool has_rounds = false;  // A small push may then release the large ones of other ranks.
+  const ReplySizes* reply_sizes = nullptr;
+
+  Size operator()(const CallPtr<Read>& call) const {
+    if (has_few_ids(call->request)) return Size::small;
+    constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
+    constexpr std::size_t kUsualBytesPerId = 256;
+    // Over RPC, a part does not say how wide its rows are.
+    const std::size_t widest = call->request.kind == ReadKind::pull ? reply_sizes->widest_pulled_row
+                                                                    : reply_sizes->widest_row;
+    std::size_t bytes = 0;
+    for (const ReadPart& part : call->request.parts) {
+      if (part.device) continue;
+      bytes += part.ids.size() *
+               std::max(part.bytes_per_id > 0 ? part.bytes_per_id : widest, kUsualBytesPerId);
+    }
+    return bytes <= kMostMediumBytes ? Size::medium : Size::large;
+  }
+  Size operator()(const CallPtr<Change>& call) const {
+    constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
+    const bool is_small = !has_rounds && call->request.kind == ChangeKind::push &&
+                          payload_bytes(call->request) <= kMaxBytes;
+    return is_small ? Size::small : Size::large;
+  }
+  Size operator()(const CallPtr<Describe>&) const { return Size::small; }
+  Size operator()(const auto&) const { return Size::large; }
+};
+
+}  // namespace
+
+bool is_small_read(const AnyCall& call) {
+  const auto* const read = std::get_if<CallPtr<Read>>(&call);
+  return read != nullptr && has_few_ids((*read)->request);
+}
+
+void hurry(caf::abstract_actor* actor) {
+  queue_of(actor->home_system()).hurry(static_cast<caf::scheduled_actor*>(actor));
+}
+
+struct Engine::Actors {
+  // Ends the actors, and frees this object. It waits for whatever they wait for.
+  static void stop(std::unique_ptr<Actors> actors) {
+    const std::shared_ptr<ActorContext> shared = actors->shared;
+    if (failure_of(
+            [&] { caf::anon_send_exit(actors->coordinator, caf::exit_reason::user_shutdown); })) {
+      // There is no memory even for that message, so the actors can never end.
+      [[maybe_unused]] const Actors* const leaked = actors.release();
+      return;
+    }
+    // A GPU's thread may still be inside the send of a shard's last message.
+    actors->system.await_all_actors_done();
+    if (shared->site.devices.used_gpus()) gpu::drain();
+    auto locks = std::move(actors->locks);
+    const Path folder = std::move(actors->folder);
+    actors.reset();
+    const DiskWatch::Operation unlocking(shared->disk, folder);
+    locks.clear();
+  }
+
+  std::shared_ptr<ActorContext> shared;
+  std::vector<std::shared_ptr<void>> locks;
+  Path folder;  // To name if unlocking hangs.
+  SchedulerConfig config;
+  caf::actor_system system{config};
+  CoordinatorActor coordinator;
+  SizeOf size_of;
+};
+
+Engine::Engine(const StoreSettings& settings, EngineOptions options)
+    : patience_(DiskWatch::kPatience) {
+  if (!options.files) options.files = local_file_system();
+  if (!options.warn) {
+    options.warn = [](const std::string& text) { std::cerr << "embank: " + text + "\n"; };
+  }
+  shared_ =
+      std::make_shared<ActorContext>(settings, options.files, options.warn, options.on_failure);
+  const Site& site = shared_->site;
+  auto locks = lock_directories(site);
+  Progress progress;
+  if (options.on_progress) progress.on_advance = [&] { options.on_progress(progress); };
+  auto state = std::make_shared<StoreState>(open_store(site, progress));
+
+  actors_ = std::make_unique<Actors>();
+  actors_->shared = shared_;
+  actors_->locks = std::move(locks);
+  actors_->folder = site.checkpoints();
+  actors_->size_of = {settings.training.grads_to_wait > 1, &site.reply_sizes};
+  queue_of(actors_->system).supervisor = &shared_->supervisor;
+  actors_->coordinator =
+      spawn_coordinator(actors_->system, *shared_, std::move(state), std::move(options.cluster));
+  release_logger();
+}
+
+Engine::~Engine() {
+  failure_of([&] { close(); });
+  // A thread that is inside a hung disk cannot be interrupted. So the actors are stopped by another
+  // one, which can be left behind, and which keeps the directories locked until they have ended.
+  std::future<void> stopped;
+  Actors* const actors = actors_.release();
+  const auto stop = [actors] { Actors::stop(std::unique_ptr<Actors>(actors)); };
+  const std::optional<Error> no_thread = failure_of([&] {
+    std::packaged_task<void()> task(stop);
+    stopped = task.get_future();
+    std::thread(std::move(task)).detach();
+  });
+  if (no_thread) {
+    stop();
+    return;
+  }
+  const Clock::time_point start = Clock::now();
+  failure_of([&] {
+    while (stopped.wait_for(kLookEvery) != std::future_status::ready) {
+      if (const std::optional<std::string> hang = shared_->disk.stall(patience_)) {
+        return shared_->supervisor.fail(("the store could not be closed: " + *hang).c_str());
+      }
+      // The actors of a store that has failed may never end.
+      if (supervisor().has_failed() && Clock::now() - start > patience_.load()) return;
+    }
+  });
+}
+
+const NodeDevices& Engine::devices() const {
+  return shared_->site.devices;
+}
+
+const Supervisor& Engine::supervisor() const {
+  return shared_->supervisor;
+}
+
+void Engine::close(std::optional<std::chrono::duration<double>> patience) {
+  // A healthy disk can take seconds over one sync, however short the timeout of calls is.
+  constexpr std::chrono::duration<double> kLeast = std::chrono::seconds(5);
+  constexpr std::chrono::duration<double> kMost = std::chrono::years(10);
+  if (patience) {
+    patience_ = std::chrono::duration_cast<Clock::duration>(std::clamp(*patience, kLeast, kMost));
+  }
+  if (closed_.exchange(true)) return;
+  shut_down();
+  if (shared_->site.settings.storage.has_checkpoints()) write_last_checkpoint();
+  if (supervisor().has_failed()) throw supervisor().failure();
+}
+
+void Engine::write_last_checkpoint() {
+  const bool has_log = shared_->site.settings.storage.logs_changes();
+  const auto call = std::make_shared<Call<JobRequest>>();
+  call->request = {JobRequest::Kind::last, random_bits()};
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> finished = done->get_future();
+  call->on_done = [done] { done->set_value(); };
+  caf::anon_send(actors_->coordinator, AnyCall(call));
+  while (finished.wait_for(kLookEvery) != std::future_status::ready) {
+    if (const std::optional<std::string> hang = shared_->disk.stall(patience_)) {
+      shared_->supervisor.fail(
+          concat("the store was closed without a last checkpoint, because ", *hang,
+                 has_log ? ". The next start takes the acknowledged changes from the log"
+                         : ". The changes since the checkpoint before are lost")
+              .c_str());
+    }
+    if (supervisor().has_failed()) return;
+  }
+  const std::optional<Error>& error = call->error();
+  if (!error) return;
+  // By this kind, the job says that the log does not hold the changes either.
+  if (error->kind() == ErrorKind::outcome_unknown)
+    throw Error(ErrorKind::unavailable, error->what());
+  if (!has_log) throw Error(*error);
+}
+
+void Engine::shut_down() {
+  caf::anon_send(actors_->coordinator, caf::close_atom::value);
+}
+
+void Engine::deliver(NodeNumber from, std::optional<std::string> message) {
+  caf::anon_send(actors_->coordinator, PeerEvent{from, std::move(message)});
+}
+
+const ReplySizes& Engine::reply_sizes() const {
+  return shared_->site.reply_sizes;
+}
+
+void Engine::abandon(CallState& call) {
+  call.abandon();
+  caf::anon_send(actors_->coordinator, caf::tick_atom::value);
+}
+
+void Engine::submit(std::vector<AnyCall> calls) {
+  if (calls.size() == 1) return submit(std::move(calls.front()));
+  std::erase_if(calls, [this](const AnyCall& call) { return !prepare(call); });
+  caf::anon_send(actors_->coordinator, std::move(calls));
+}
+
+bool Engine::prepare(const AnyCall& call) const {
+  if (supervisor().has_failed()) {
+    state_of(call).finish_part(supervisor().failure());
+    return false;
+  }
+  // Here, because starting a GPU must not hold up the coordinator.
+  const auto* const change = std::get_if<CallPtr<Change>>(&call);
+  if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
+    (*change)->request.placement = devices().placement((*change)->request.spec.device);
+  }
+  if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
+    Description& reply = (*describe)->reply;
+    reply.memory = shared_->site.memory->status();
+    // At the end, when the shards that it asks have tried all earlier changes.
+    (*describe)->on_done = [&reply, &watcher = supervisor(),
+                            then = std::move((*describe)->on_done)] {
+      reply.problem = watcher.problem();
+      then();
+    };
+  }
+  if (const auto* const job = std::get_if<CallPtr<JobRequest>>(&call)) {
+    constexpr auto kLongestPoll = std::chrono::milliseconds(250);
+    (*job)->deadline = std::min((*job)->deadline, Clock::now() + kLongestPoll);
+  }
+  return true;
+}
+
+void Engine::submit(AnyCall call) {
+  if (!prepare(call)) return;
+  const Size size = std::visit(actors_->size_of, call);
+  // A shard on a full GPU waits for it, and the caller must not.
+  const bool may_wait = devices().used_gpus() &&
+                        (size != Size::small || std::holds_alternative<CallPtr<Change>>(call));
+  if (size == Size::large || may_wait) return caf::anon_send(actors_->coordinator, std::move(call));
+  CallerThread thread(&actors_->system);
+  actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
+  if (size == Size::small) hurry(caf::actor_cast<caf::abstract_actor*>(actors_->coordinator));
+  thread.run(size == Size::small ? 1 : actors_->system.scheduler().num_workers());
+  release_logger();
+}
+
+}  // namespace embank

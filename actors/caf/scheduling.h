@@ -1,0 +1,124 @@
+// Which thread runs an actor. For engine.cpp alone.
+#pragma once
+
+#include <caf/actor_system.hpp>
+#include <caf/execution_unit.hpp>
+#include <caf/policy/unprofiled.hpp>
+#include <caf/scheduler/coordinator.hpp>
+
+#include "actors/caf/supervisor.h"
+#include "actors/caf/waiting_line.h"
+#include "base/cpu.h"
+#include "base/poller.h"
+#include "core/model/requests.h"
+
+namespace embank {
+
+// One queue for all workers, as in CAF's work sharing. One idle worker may poll it for a moment.
+// CAF's work stealing polls for ever: it is slower to wake, and burns CPU while idle.
+class SharedQueue final : public caf::policy::unprofiled {
+ public:
+  struct coordinator_data {  // NOLINT(readability-identifier-naming): CAF's name.
+    explicit coordinator_data(caf::scheduler::abstract_coordinator*) {}
+
+    void push(caf::resumable* actor) {
+      std::unique_lock lock(mutex);
+      try {
+        actors.push(actor);
+      } catch (...) {
+        // CAF takes the actor for scheduled, so it would never run again.
+        if (supervisor == nullptr) throw;
+        supervisor->report_death("the scheduler", std::current_exception());
+      }
+      waiting = actors.size();
+      const bool needs_sleeper = actors.size() > (is_polled ? 1 : 0);
+      lock.unlock();
+      if (needs_sleeper) filled.notify_one();
+    }
+
+    void hurry(caf::resumable* actor) {
+      if (waiting.load(std::memory_order_relaxed) < 2) return;
+      const std::lock_guard lock(mutex);
+      actors.hurry(actor);
+    }
+
+    caf::resumable* pop() {
+      std::unique_lock lock(mutex);
+      if (actors.empty() && !std::exchange(is_polled, true)) {
+        lock.unlock();
+        poller.poll([this] { return waiting.load(std::memory_order_relaxed) > 0; });
+        lock.lock();
+        is_polled = false;
+      }
+      filled.wait(lock, [this] { return !actors.empty(); });
+      caf::resumable* const actor = actors.pop();
+      waiting = actors.size();
+      return actor;
+    }
+
+    std::mutex mutex;
+    std::condition_variable filled;
+    WaitingLine<caf::resumable*> actors;
+    std::atomic<std::size_t> waiting = 0;
+    bool is_polled = false;
+    Poller poller;
+    Supervisor* supervisor = nullptr;  // Set before the store's first actor is spawned.
+  };
+
+  struct worker_data {  // NOLINT(readability-identifier-naming): CAF's name.
+    explicit worker_data(caf::scheduler::abstract_coordinator*) {}
+  };
+
+  void central_enqueue(auto* scheduler, caf::resumable* actor) { d(scheduler).push(actor); }
+  void external_enqueue(auto* worker, caf::resumable* actor) { d(worker->parent()).push(actor); }
+  void internal_enqueue(auto* worker, caf::resumable* actor) { external_enqueue(worker, actor); }
+  void resume_job_later(auto* worker, caf::resumable* actor) { external_enqueue(worker, actor); }
+  caf::resumable* dequeue(auto* worker) { return d(worker->parent()).pop(); }
+
+  // These two run once the workers have ended.
+  void foreach_resumable(auto*, auto) {}
+  void foreach_central_resumable(auto* scheduler, auto visit) {
+    while (!d(scheduler).actors.empty()) visit(d(scheduler).actors.pop());
+  }
+};
+
+// Runs the idle actors that a message wakes on the sender's thread. Waking a worker, and then the
+// sender again, would cost more than a small request's whole work.
+class CallerThread final : public caf::execution_unit {
+ public:
+  using caf::execution_unit::execution_unit;
+
+  void exec_later(caf::resumable* actor) override {
+    try {
+      ready_.push_back(actor);
+    } catch (const std::bad_alloc&) {
+      system().scheduler().enqueue(actor);
+    }
+  }
+
+  // Of the actors that the first one wakes, it keeps one in `ways`, and the workers get the others.
+  void run(std::size_t ways) {
+    // One message for each turn. If that turns out to be much work, the workers take the rest.
+    const Clock::time_point until = Clock::now() + std::chrono::microseconds(250);
+    const StandardFloatMode float_mode;
+    for (std::size_t turn = 0; turn < ready_.size(); ++turn) {
+      if (turn == 1) share_out(ways);
+      caf::resumable* const actor = ready_[turn];
+      if (Clock::now() > until || actor->resume(this, 1) == caf::resumable::resume_later) {
+        system().scheduler().enqueue(actor);
+      } else {
+        intrusive_ptr_release(actor);
+      }
+    }
+  }
+
+ private:
+  void share_out(std::size_t ways) {
+    const std::size_t kept = 1 + (ready_.size() + ways - 2) / ways;
+    for (; ready_.size() > kept; ready_.pop_back()) system().scheduler().enqueue(ready_.back());
+  }
+
+  std::vector<caf::resumable*> ready_;
+};
+
+}  // namespace embank

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "core/model/errors.h"
+
+namespace embank {
+
+// Knows what has gone wrong among the actors of one store. No actor can be replaced, since its
+// state is lost with it. So the first death ends the whole store, as a crash would, and what the
+// disk holds is recovered at the next start. Safe for many threads.
+class Supervisor {
+ public:
+  // It is called once, on the thread that failed, and possibly with no memory left.
+  using OnFailure = std::function<void(const char* reason)>;
+
+  explicit Supervisor(OnFailure on_failure) : on_failure_(std::move(on_failure)) {}
+
+  // Runs one turn of an actor, unless the store has failed. What it throws is that actor's death.
+  template <class Work>
+  void run(const char* actor, Work&& work) noexcept {
+    if (has_failed()) return;
+    try {
+      work();
+    } catch (...) {
+      report_death(actor, std::current_exception());
+    }
+  }
+
+  // These two allocate nothing. Only the first reason is kept.
+  void report_death(const char* actor, const std::exception_ptr& cause) noexcept;
+  void fail(const char* reason) noexcept;
+
+  bool has_failed() const { return has_failed_; }
+  // Only once it has failed.
+  Error failure() const { return {ErrorKind::unavailable, reason_.data()}; }
+
+  // A shard that has missed a change refuses its calls, and the rest of the store serves on.
+  void note_broken(const void* shard, const Error& reason);
+  void forget(const void* shard);
+  // Why one of the broken shards is so, or nothing if there is none.
+  std::string problem() const;
+
+ private:
+  using Text = std::array<char, 2048>;
+
+  OnFailure on_failure_;
+  mutable std::mutex mutex_;
+  Text reason_{};
+  std::atomic<bool> has_failed_ = false;
+  std::map<const void*, Error> broken_;
+};
+
+}  // namespace embank

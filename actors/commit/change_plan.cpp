@@ -1,0 +1,275 @@
+#include "actors/commit/change_plan.h"
+
+#include <set>
+
+#include "core/model/spec_json.h"
+#include "core/model/spec_rules.h"
+
+namespace embank {
+namespace {
+
+// Leaves room to count on from any version or step that a client sets.
+constexpr std::uint64_t kLargestCount = std::uint64_t{1} << 62;
+
+void check_step(const Touch& touch, const Optimizer& optimizer) {
+  try {
+    if (touch.step.lr) check_lr(optimizer, *touch.step.lr);
+  } catch (const OptionError& error) {
+    throw invalid_argument(describe_table(touch.table), ": ", error.what());
+  }
+}
+
+Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec) {
+  check_values(spec, kind, part);
+  Piece piece{.values = part.values, .counts = part.counts};
+  for (const SlotValues& slot : part.slots) {
+    if (kind != ChangeKind::assign) throw table_error(spec.name, "only an assign takes slots");
+    piece.slots.at(check_slot(spec, slot, part.ids.size())) = slot.values;
+  }
+  return piece;
+}
+
+// Finds a table among the touches, or else gives their number.
+class TouchIndex {
+ public:
+  explicit TouchIndex(const std::vector<Touch>& touches) : touches_(touches) {}
+
+  std::size_t find(TableId table) {
+    constexpr std::size_t kMostSearched = 64;
+    std::size_t i = 0;
+    for (; i < std::min(touches_.size(), kMostSearched); ++i) {
+      if (touches_[i].table.id == table) return i;
+    }
+    return i < kMostSearched ? i : later_.try_emplace(table, touches_.size()).first->second;
+  }
+
+ private:
+  const std::vector<Touch>& touches_;
+  std::map<TableId, std::size_t> later_;
+};
+
+void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
+  std::vector<Touch>& touches = plan.proposal.touches;
+  touches.reserve(change.tables.size() + 1);
+  TouchIndex touch_of(touches);
+  std::map<std::pair<TableId, std::uint32_t>, std::vector<Piece>> pieces;
+  for (const TablePart& part : change.tables) {
+    const TableInfo& table = catalog.entry(part.table.name, part.table.id).info;
+    const std::size_t known = touch_of.find(table.id);
+    if (known == touches.size())
+      check_step(touches.emplace_back(Touch{table.ref(), part.step}), table.spec.optimizer);
+    const StepOptions& step = touches[known].step;
+    if (step.lr != part.step.lr || step.base_version != part.step.base_version) {
+      throw table_error(table.spec.name, "its parts differ in lr or base version");
+    }
+    if (change.portion == Portion::outline) continue;
+    if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
+    if (!part.device) check_vocabulary(table.spec, part.ids);
+
+    Piece piece = matrices_of(part, change.kind, table.spec);
+    if (part.device) {
+      piece.share = {part.ids};
+      piece.device = part.device->arrays;
+      if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
+      continue;
+    }
+    std::vector<Share> shares = route(part.ids, table.spec, seat);
+    for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
+      if (shares[shard].ids.empty()) continue;
+      piece.share = std::move(shares[shard]);
+      pieces[{table.id, shard}].push_back(piece);
+    }
+  }
+  for (auto& [owner, own_pieces] : pieces) {
+    plan.shard_parts.push_back(
+        {owner.first,
+         owner.second,
+         {plan.proposal.ticket, change.kind, std::move(own_pieces), change.gradients_checked}});
+  }
+}
+
+void check_dense_gradient(const DensePart& part, const Catalog& catalog) {
+  const auto stored = catalog.dense().shapes.find(part.name);
+  if (stored == catalog.dense().shapes.end()) {
+    throw Error(ErrorKind::not_found,
+                concat("dense parameter ", quote(part.name), " does not exist"));
+  }
+  Shape expected = stored->second;
+  if (part.rows) {
+    if (expected.empty()) throw dense_error(part.name, "a scalar has no rows to address");
+    for (const Id row : *part.rows) {
+      if (static_cast<std::uint64_t>(row) >= expected[0]) {
+        throw dense_error(part.name, "row ", row, " is outside its shape ", format_shape(expected));
+      }
+    }
+    expected[0] = part.rows->size();
+  }
+  if (part.shape != expected) {
+    throw dense_error(part.name, "the gradient has shape ", format_shape(part.shape),
+                      ", but needs ", format_shape(expected));
+  }
+}
+
+using Tensors = std::vector<const DensePart*>;
+
+// The tensors that these parts make up, whose stretches must follow one another and leave no gap.
+Tensors dense_tensors(const std::vector<DensePart>& parts) {
+  Tensors tensors;
+  std::set<std::string_view> names;
+  for (auto part = parts.begin(); part != parts.end();) {
+    const DensePart& first = *tensors.emplace_back(&*part);
+    check_name("dense parameter", first.name);
+    if (!names.insert(first.name).second) throw dense_error(first.name, "it is given twice");
+    std::uint64_t size = 0;
+    do {
+      if (part->name != first.name || part->offset != size) {
+        throw dense_error(part->name, "its parts do not follow one another");
+      }
+      size += part->values.size();
+    } while (++part != parts.end() && part->offset > 0);
+    check_tensor_size(first.name, first.shape, size);
+  }
+  return tensors;
+}
+
+void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
+  Proposal& proposal = plan.proposal;
+  const Optimizer& optimizer = change.kind == ChangeKind::init_dense
+                                   ? change.dense_optimizer
+                                   : catalog.dense_entry().info.spec.optimizer;
+  const bool is_outline = change.portion == Portion::outline;
+  if (is_outline && change.kind != ChangeKind::push) {
+    for (const DensePart& tensor : change.dense) {
+      check_name("dense parameter", tensor.name);
+      element_count(tensor.name, tensor.shape);
+      proposal.dense.push_back({tensor.name, tensor.shape});
+    }
+  }
+  for (const DensePart* tensor : is_outline ? Tensors() : dense_tensors(change.dense)) {
+    if (node_of_dense(tensor->name, seat.nodes) != seat.node) {
+      throw dense_error(tensor->name, "it belongs to another node");
+    }
+    if (change.kind == ChangeKind::push) {
+      check_dense_gradient(*tensor, catalog);
+    } else if (tensor->rows) {
+      throw dense_error(tensor->name, "only a push can address single rows");
+    } else {
+      proposal.dense.push_back({tensor->name, tensor->shape});
+    }
+  }
+  if (change.kind == ChangeKind::push) {
+    check_step(proposal.touches.emplace_back(Touch{{"", kDenseTable}, change.dense_step}),
+               optimizer);
+  }
+  if (!is_outline) plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
+}
+
+void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
+               const StoreSettings& settings) {
+  Proposal& proposal = plan.proposal;
+  if (change.refusal) throw Error(*change.refusal);
+  const std::uint64_t bytes = payload_bytes(change);
+  check_push_size(bytes, settings);
+  if (change.portion == Portion::outline && bytes > 0) {
+    throw invalid_argument("an outline has no ids or numbers");
+  }
+  switch (change.kind) {
+    case ChangeKind::push:
+      proposal.rank = change.rank;
+      plan_tables(plan, change, catalog, settings.seat());
+      if (!change.dense.empty()) plan_dense(plan, change, catalog, settings.seat());
+      return;
+    case ChangeKind::assign:
+    case ChangeKind::remove:
+      plan_tables(plan, change, catalog, settings.seat());
+      if (proposal.touches.size() != 1 || !change.dense.empty()) {
+        throw invalid_argument("an assign or a remove takes exactly one table");
+      }
+      if (change.steps > kLargestCount) {
+        throw table_error(proposal.touches[0].table.name, "steps must be at most 2^62");
+      }
+      proposal.steps = change.steps;
+      return;
+    case ChangeKind::create_table:
+      proposal.spec = normalized(change.spec);
+      proposal.placement = change.placement.value_or(Placement{{kCpu}});
+      proposal.shards_asked = proposal.spec.shards.has_value();
+      if (!proposal.spec.shards)
+        proposal.spec.shards = default_shards(proposal.placement, settings);
+      return;
+    case ChangeKind::drop_table:
+      proposal.spec.name = change.spec.name;
+      return;
+    case ChangeKind::init_dense:
+      if (change.min_version > kLargestCount)
+        throw invalid_argument("version must be at most 2^62");
+      proposal.min_version = change.min_version;
+      proposal.spec.optimizer = change.dense_optimizer;
+      [[fallthrough]];
+    case ChangeKind::assign_dense:
+      if (!change.tables.empty()) throw invalid_argument("a dense change takes no tables");
+      return plan_dense(plan, change, catalog, settings.seat());
+  }
+}
+
+}  // namespace
+
+// More shards on one GPU would only share it.
+std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings) {
+  const std::vector<Device>& devices = placement.devices;
+  if (settings.shards_given) return settings.shards;
+  const auto count = static_cast<std::uint32_t>(devices.size());
+  const bool has_cpu = std::count(devices.begin(), devices.end(), kCpu) > 0;
+  return has_cpu ? std::max(settings.shards, count) : count;
+}
+
+void ChangePlan::mark_committed() {
+  for (ShardPart& part : shard_parts) part.task.is_committed = true;
+}
+
+std::vector<ShardName> ChangePlan::shards() const {
+  std::vector<ShardName> names;
+  names.reserve(shard_parts.size() + 1);
+  for (const ShardPart& part : shard_parts) names.emplace_back(part.table, part.shard);
+  if (dense_part) names.emplace_back(kDenseTable, 0);
+  return names;
+}
+
+ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
+                       const StoreSettings& settings) {
+  const Proposal bare{.ticket = ticket, .id = change.id, .kind = change.kind};
+  ChangePlan plan{bare};
+  if (auto refusal = failure_of([&] { fill_plan(plan, change, catalog, settings); })) {
+    plan = {bare};
+    plan.proposal.refusal = std::move(refusal);
+  }
+  return plan;
+}
+
+void check_tickets(const Change& outline, const StoreSettings& settings) {
+  if (outline.kind == ChangeKind::push) return;
+  std::set<NodeNumber> nodes;
+  for (const PartTicket& part : outline.parts) {
+    if (!nodes.insert(part.node).second) throw invalid_argument("an outline has one ticket a node");
+  }
+  if (outline.kind != ChangeKind::init_dense && outline.kind != ChangeKind::assign_dense) return;
+  for (const DensePart& tensor : outline.dense) {
+    if (nodes.contains(node_of_dense(tensor.name, settings.seat().nodes))) continue;
+    throw dense_error(tensor.name, "the outline has no ticket of the node that owns it");
+  }
+}
+
+Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,
+                       const StoreSettings& settings) {
+  const Proposal proposal =
+      outline ? plan_change(0, *outline, lead.catalog(), settings).proposal : Proposal();
+  if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
+  return lead.replay(decision.version, decision.changes, decision.steps, proposal);
+}
+
+std::string describe_fallback(const TableSpec& spec, const Placement& placement) {
+  return concat("table ", quote(spec.name), " goes to the node's own devices, because its ",
+                placement.why_none);
+}
+
+}  // namespace embank

@@ -1,0 +1,465 @@
+#include "actors/commit/lead.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/model/spec_json.h"
+
+namespace embank {
+namespace {
+
+constexpr std::uint64_t kRememberedSteps = 16384;
+constexpr std::uint64_t kLatestClock = std::uint64_t{1} << 63;
+
+Verdict applied_at(Version version, std::shared_ptr<const TableInfo> table = nullptr) {
+  return {.outcome = {.version = version, .applied = true, .table = std::move(table)}};
+}
+
+bool same_change(const ChangeId& one, const ChangeId& other) {
+  return one.client != 0 && one.client == other.client && one.sequence == other.sequence;
+}
+
+bool does_nothing(const Catalog& catalog, const Proposal& proposal) {
+  if (proposal.kind == ChangeKind::init_dense)
+    return catalog.has_dense() && !catalog.dense().imported;
+  if (proposal.kind != ChangeKind::create_table) return false;
+  const Catalog::Entry* const stored = catalog.find(proposal.spec.name);
+  return stored != nullptr && (!stored->info.spec.imported || proposal.spec.imported);
+}
+
+void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
+  if (!table.spec.has_retention()) return;
+  commit.clocks[table.id] = {table.clock(),
+                             table.spec.ttl_steps && has_moved ? table.spec.shards.value() : 0};
+}
+
+}  // namespace
+
+void Commit::add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const {
+  for (const auto& [owner, time] : clocks) {
+    for (std::uint32_t shard = 0; shard < time.shards_to_tell; ++shard)
+      staged.try_emplace({owner, shard});
+  }
+}
+
+ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> staged) const {
+  const auto time = clocks.find(owner);
+  return {std::move(staged), kind == ChangeKind::push ? step_of(owner) : Step(), version,
+          time != clocks.end() ? time->second.clock : 0};
+}
+
+const Step& Commit::step_of(TableId table) const {
+  const auto found = std::ranges::lower_bound(steps, table, {}, &TableSteps::value_type::first);
+  if (found == steps.end() || found->first != table) {
+    throw invalid_argument("version ", version, " has no step for a table that it changes");
+  }
+  return found->second;
+}
+
+Lead::Lead(std::uint64_t epoch, TrainingSettings settings) : settings_(settings), records_(epoch) {}
+
+Decisions Lead::propose(Proposal proposal) {
+  if (std::optional<Verdict> earlier = records_.note_attempt(proposal.id)) {
+    decisions_.verdicts.emplace_back(proposal.ticket, std::move(*earlier));
+  } else if (Attempt* const first = find_waiting(proposal.id)) {
+    first->retries.push_back(proposal.ticket);
+  } else if (proposal.outdated && !proposal.refusal) {
+    decisions_.verdicts.emplace_back(proposal.ticket, Verdict{proposal.outdated});
+  } else {
+    Attempt attempt{std::move(proposal)};
+    try {
+      decide(attempt);
+    } catch (const Error& refusal) {
+      settle(attempt, {refusal});
+    }
+  }
+  return take_decisions();
+}
+
+// Whatever this throws, it throws before anything has changed.
+void Lead::decide(Attempt& attempt) {
+  const Proposal& proposal = attempt.proposal;
+  if (proposal.refusal) throw Error(*proposal.refusal);
+  // So that a worker's script can start while the disk is full.
+  if (proposal.unlogged && !does_nothing(catalog_, proposal)) throw Error(*proposal.unlogged);
+  switch (proposal.kind) {
+    case ChangeKind::push:
+      if (settings_.grads_to_wait > 1) return join_round(attempt);
+      return commit_pushes({&attempt, 1});
+    case ChangeKind::assign:
+    case ChangeKind::remove:
+      return set_rows(attempt);
+    case ChangeKind::create_table:
+      return create_table(attempt);
+    case ChangeKind::drop_table:
+      return drop_table(attempt);
+    case ChangeKind::init_dense:
+    case ChangeKind::assign_dense:
+      return set_dense(attempt);
+  }
+}
+
+Commit& Lead::commit(const Attempt& attempt, Version version) {
+  catalog_.version = version;
+  return decisions_.commits.emplace_back(
+      Commit{version, attempt.proposal.kind, {attempt.proposal.ticket}});
+}
+
+void Lead::set_rows(const Attempt& attempt) {
+  TableInfo& table = catalog_.entry(attempt.proposal.touches.at(0).table).info;
+  const std::uint64_t steps = attempt.proposal.steps.value_or(table.steps);
+  const std::uint64_t clock = table.clock();
+  if (steps > table.steps && steps + table.steps_rewound > kLatestClock) {
+    throw table_error(table.spec.name, "its rows cannot age by more than 2^63 steps in all");
+  }
+  if (table.spec.has_retention() && steps < table.steps) table.steps_rewound += table.steps - steps;
+  table.steps = steps;
+  note_clock(commit(attempt, catalog_.version + 1), table, table.clock() != clock);
+  settle(attempt, applied_at(catalog_.version));
+}
+
+void Lead::create_table(const Attempt& attempt) {
+  const TableSpec& spec = attempt.proposal.spec;
+  if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
+    if (!does_nothing(catalog_, attempt.proposal)) return settle_import(attempt);
+    // A load asks with an imported spec whether its rows fit into this table.
+    if (spec.imported) {
+      if (const auto conflict = import_conflict(spec, stored->info.spec)) {
+        throw table_error(spec.name, "it exists with another spec: the imported table's ",
+                          *conflict);
+      }
+    } else if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
+      throw table_error(spec.name, "it exists with another spec: its ", *conflict);
+    }
+    return settle(attempt, {.outcome = {.version = catalog_.version,
+                                        .table = std::make_shared<TableInfo>(stored->info)}});
+  }
+  const Placement& placement = attempt.proposal.placement;
+  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
+  Catalog::Entry& entry = catalog_.add_table(spec, placement.devices);
+  entry.shards_asked = attempt.proposal.shards_asked;
+  const auto table = std::make_shared<TableInfo>(entry.info);
+  commit(attempt, catalog_.version + 1).table = table;
+  settle(attempt, applied_at(catalog_.version, table));
+}
+
+// The table gets a new id, so that clients and checkpoints keep nothing of the old spec.
+void Lead::settle_import(const Attempt& attempt) {
+  TableSpec spec = attempt.proposal.spec;
+  Catalog::Entry imported = *catalog_.find(spec.name);
+  if (const auto conflict = import_conflict(imported.info.spec, spec)) {
+    throw table_error(spec.name, "it was imported, and its ", *conflict);
+  }
+  if (partition_bits(spec) != partition_bits(imported.info.spec)) {
+    throw table_error(spec.name, "it was imported, and so small a max_rows or max_pending would ",
+                      "move its rows between shards: create the table in a store that does not ",
+                      "have it, and copy the rows in with store.load()");
+  }
+  const Placement& placement = attempt.proposal.placement;
+  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
+  spec.shards = imported.info.spec.shards;
+  catalog_.drop_table(imported.info.ref());
+  Catalog::Entry& entry = catalog_.add_table(std::move(spec), placement.devices);
+  entry.info.steps = imported.info.steps;
+  entry.history = std::move(imported.history);
+  entry.shards_asked = imported.shards_asked;
+  Commit& made = commit(attempt, catalog_.version + 1);
+  made.table = std::make_shared<TableInfo>(entry.info);
+  made.predecessor = imported.info.id;
+  settle(attempt, applied_at(catalog_.version, made.table));
+  withdraw_pushes_to_lost_tables();
+}
+
+void Lead::drop_table(const Attempt& attempt) {
+  const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
+  catalog_.drop_table(table->ref());
+  commit(attempt, catalog_.version + 1).table = table;
+  settle(attempt, applied_at(catalog_.version));
+  withdraw_pushes_to_lost_tables();
+}
+
+void Lead::withdraw_pushes_to_lost_tables() {
+  withdraw_if([&](const Proposal& push) { return failure_of([&] { checked_staleness(push); }); });
+}
+
+void Lead::set_dense(const Attempt& attempt) {
+  const Proposal& proposal = attempt.proposal;
+  if (proposal.kind == ChangeKind::init_dense) {
+    if (catalog_.has_dense() && std::exchange(catalog_.dense().imported, false)) {
+      catalog_.entry(TableRef{"", kDenseTable}).info.spec.optimizer = proposal.spec.optimizer;
+      commit(attempt, catalog_.version + 1).dense_optimizer = proposal.spec.optimizer;
+      catalog_.dense().changed_at = catalog_.version;
+    }
+    if (catalog_.has_dense()) return settle(attempt, {.outcome = {.version = catalog_.version}});
+    catalog_.add_dense(proposal.spec.optimizer);
+  }
+  for (const auto& [name, shape] : proposal.dense) catalog_.check_dense_shape(name, shape);
+  for (const auto& [name, shape] : proposal.dense) catalog_.dense().shapes[name] = shape;
+  commit(attempt, std::max(catalog_.version + 1, proposal.min_version));
+  catalog_.dense().changed_at = catalog_.version;
+  settle(attempt, applied_at(catalog_.version));
+}
+
+std::uint64_t Lead::checked_staleness(const Proposal& push) const {
+  std::uint64_t staleness = 0;
+  for (const Touch& touch : push.touches) {
+    const StepHistory& history = catalog_.entry(touch.table).history;
+    if (!touch.step.base_version) continue;
+    const Version base = *touch.step.base_version;
+    if (base > catalog_.version) {
+      throw invalid_argument(describe_table(touch.table), ": base_version ", base,
+                             " lies ahead of the store, which is at version ", catalog_.version);
+    }
+    const std::uint64_t steps = history.steps_since(base);
+    if (settings_.max_staleness && steps > *settings_.max_staleness) {
+      throw Error(ErrorKind::stale_push,
+                  concat("the push is stale: ", describe_table(touch.table), " took ", steps,
+                         steps == 1 ? " step" : " steps", " since version ", base,
+                         ", and max_staleness is ", *settings_.max_staleness,
+                         ". The store is at version ", catalog_.version, ": pull again"));
+    }
+    staleness = std::max(staleness, steps);
+  }
+  return staleness;
+}
+
+double Lead::lr_of(const Touch& touch) const {
+  return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
+}
+
+std::uint64_t Lead::take_step(Catalog::Entry& table) {
+  table.history.record(catalog_.version,
+                       std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
+  if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
+  ++table.info.steps;
+  note_clock(decisions_.commits.back(), table.info, true);
+  return table.info.steps;
+}
+
+// A push's steps come from the log, since the settings that decided them may have changed.
+Commit Lead::replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
+                    const Proposal& proposal) {
+  for (const ChangeId& id : changes) {
+    records_.admit(id.client);
+    records_.note_attempt(id);
+  }
+  Attempt first{proposal};
+  bool fits = true;
+  if (proposal.kind == ChangeKind::push) {
+    commit(first, catalog_.version + 1).steps = steps;
+    for (const auto& [table, step] : steps) {
+      fits = take_step(catalog_.entry_with_id(table)) == step.number && fits;
+    }
+    for (const ChangeId& id : changes) records_.settle(id, applied_at(catalog_.version));
+  } else {
+    decide(first);
+  }
+  Decisions decisions = take_decisions();
+  if (!fits || decisions.commits.size() != 1 || catalog_.version != version) {
+    throw invalid_argument("version ", version, " does not follow from what comes before it");
+  }
+  return std::move(decisions.commits.front());
+}
+
+void Lead::commit_pushes(std::span<const Attempt> attempts) {
+  const std::uint64_t staleness = checked_staleness(attempts.front().proposal);
+  const auto damping = static_cast<double>(
+      settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
+
+  Commit& round = commit(attempts.front(), catalog_.version + 1);
+  Verdict verdict = applied_at(round.version);
+  verdict.outcome.staleness = staleness;  // The first rank's stands for its round.
+  round.tickets.clear();
+  round.steps.reserve(attempts.front().proposal.touches.size());
+  for (const Attempt& attempt : attempts) {
+    round.tickets.push_back(attempt.proposal.ticket);
+    for (const Touch& touch : attempt.proposal.touches) {
+      Catalog::Entry& table = catalog_.entry_with_id(touch.table.id);
+      const bool by_earlier_rank =
+          attempts.size() > 1 && table.history.steps_since(round.version - 1) > 0;
+      if (by_earlier_rank) continue;
+      const double lr = touch.step.lr.value_or(table.info.spec.optimizer.lr);
+      round.steps.emplace_back(touch.table.id,
+                               Step{take_step(table), lr / damping, settings_.grads_to_wait});
+    }
+    settle(attempt, verdict);
+  }
+  std::ranges::sort(round.steps, {}, &TableSteps::value_type::first);
+}
+
+void Lead::join_round(Attempt& attempt) {
+  const std::optional<std::uint32_t> rank = attempt.proposal.rank;
+  if (!rank || *rank >= settings_.grads_to_wait) {
+    throw invalid_argument("with grads_to_wait = ", settings_.grads_to_wait,
+                           " a push needs a rank from 0 to ", settings_.grads_to_wait - 1,
+                           ", and this client has ", rank ? concat("rank ", *rank) : "none",
+                           ": pass rank to connect()");
+  }
+  checked_staleness(attempt.proposal);
+  if (waiting_.contains(*rank) && waiting_[*rank].size() >= kMaxWaitingPerRank) {
+    throw Error(ErrorKind::out_of_capacity, concat("rank ", *rank, " has ", kMaxWaitingPerRank,
+                                                   " pushes waiting for later rounds already"));
+  }
+  waiting_[*rank].push_back(std::move(attempt));
+}
+
+void Lead::check_lr_agrees(const Proposal& push) const {
+  for (const Touch& touch : push.touches) {
+    // The round agrees within itself, so one other rank with this table is enough.
+    for (const auto& [rank, other] : round_) {
+      const std::vector<Touch>& others = other.proposal.touches;
+      const auto same = std::find_if(others.begin(), others.end(), [&](const Touch& candidate) {
+        return candidate.table.id == touch.table.id;
+      });
+      if (same == others.end()) continue;
+      if (lr_of(*same) == lr_of(touch)) break;
+      throw invalid_argument(describe_table(touch.table), ": lr differs between ranks: rank ",
+                             push.rank.value(), " has ", lr_of(touch), " and rank ", rank, " has ",
+                             lr_of(*same));
+    }
+  }
+}
+
+// Seats waiting pushes in the open round, and commits each round that fills. Only a round takes
+// steps, so a push that is fresh enough when it is seated stays so.
+void Lead::advance_rounds() {
+  while (true) {
+    for (auto& [rank, queue] : waiting_) {
+      for (; !queue.empty() && !round_.contains(rank); queue.pop_front()) {
+        const Proposal& push = queue.front().proposal;
+        try {
+          checked_staleness(push);
+          check_lr_agrees(push);
+          round_.emplace(rank, std::move(queue.front()));
+        } catch (const Error& refusal) {
+          settle(queue.front(), {refusal});
+        }
+      }
+    }
+    std::erase_if(waiting_, [](const auto& entry) { return entry.second.empty(); });
+    if (round_.size() < settings_.grads_to_wait) return;
+
+    std::vector<Attempt> attempts;
+    for (auto& seated : std::exchange(round_, {})) attempts.push_back(std::move(seated.second));
+    commit_pushes(attempts);
+  }
+}
+
+Lead::Attempt* Lead::find_waiting(const ChangeId& id) {
+  for (auto& [rank, attempt] : round_) {
+    if (same_change(attempt.proposal.id, id)) return &attempt;
+  }
+  for (auto& [rank, queue] : waiting_) {
+    for (Attempt& attempt : queue) {
+      if (same_change(attempt.proposal.id, id)) return &attempt;
+    }
+  }
+  return nullptr;
+}
+
+template <class Predicate>
+void Lead::remove_waiting_if(Predicate predicate) {
+  std::erase_if(round_, [&](const auto& seated) { return predicate(seated.second); });
+  for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
+}
+
+// `reason` gives the error that ends a waiting push, or nothing to let it wait on.
+template <class Reason>
+void Lead::withdraw_if(Reason reason) {
+  remove_waiting_if([&](const Attempt& attempt) {
+    const std::optional<Error> refusal = reason(attempt.proposal);
+    if (refusal) settle(attempt, {refusal});
+    return refusal.has_value();
+  });
+}
+
+Decisions Lead::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) {
+  remove_waiting_if([&](const Attempt& attempt) {
+    const bool orphan = caller_is_gone(attempt.proposal.ticket) &&
+                        std::all_of(attempt.retries.begin(), attempt.retries.end(), caller_is_gone);
+    if (orphan) announce(attempt, {Error(ErrorKind::unavailable, "the caller is gone")});
+    return orphan;
+  });
+  return take_decisions();
+}
+
+Decisions Lead::resolve(Ticket ticket, const ChangeId& id) {
+  withdraw_if([&](const Proposal& push) {
+    return same_change(push.id, id) ? std::optional(aborted_on_request()) : std::nullopt;
+  });
+  decisions_.verdicts.emplace_back(ticket, records_.resolve(id));
+  return take_decisions();
+}
+
+void Lead::replay_abort(const ChangeId& id) {
+  records_.admit(id.client);
+  records_.resolve(id);
+}
+
+Error Lead::round_is_late() const {
+  std::vector<std::string> missing;
+  constexpr std::size_t kMostNamed = 16;
+  for (std::uint32_t rank = 0; rank < settings_.grads_to_wait && missing.size() < kMostNamed;
+       ++rank) {
+    if (!round_.contains(rank)) missing.push_back(std::to_string(rank));
+  }
+  return {
+      ErrorKind::timeout,
+      concat("the round did not fill in time: ", round_.size(), " of ", settings_.grads_to_wait,
+             " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn")};
+}
+
+Decisions Lead::expire(Clock::time_point now) {
+  if (round_.empty() || next_deadline() > now) return take_decisions();
+  const Error late = round_is_late();
+  for (auto& [rank, attempt] : round_) {
+    if (round_.size() < attempt.most_seated) continue;
+    attempt.most_seated = round_.size();
+    attempt.lateness = late;
+  }
+  remove_waiting_if([&](const Attempt& attempt) {
+    if (attempt.proposal.deadline > now) return false;
+    settle(attempt, {attempt.lateness.value_or(late)});
+    return true;
+  });
+  return take_decisions();
+}
+
+Decisions Lead::withdraw_all(const Error& reason) {
+  withdraw_if([&](const Proposal&) { return std::optional(reason); });
+  return take_decisions();
+}
+
+std::optional<Clock::time_point> Lead::next_deadline() const {
+  if (round_.empty()) return std::nullopt;
+  auto earliest = Clock::time_point::max();
+  for (const auto& [rank, attempt] : round_)
+    earliest = std::min(earliest, attempt.proposal.deadline);
+  for (const auto& [rank, queue] : waiting_) {
+    for (const Attempt& attempt : queue) earliest = std::min(earliest, attempt.proposal.deadline);
+  }
+  return earliest;
+}
+
+std::size_t Lead::waiting_pushes() const {
+  std::size_t count = round_.size();
+  for (const auto& [rank, queue] : waiting_) count += queue.size();
+  return count;
+}
+
+void Lead::settle(const Attempt& attempt, const Verdict& verdict) {
+  records_.settle(attempt.proposal.id, verdict);
+  announce(attempt, verdict);
+}
+
+void Lead::announce(const Attempt& attempt, const Verdict& verdict) {
+  decisions_.verdicts.emplace_back(attempt.proposal.ticket, verdict);
+  for (const Ticket retry : attempt.retries) decisions_.verdicts.emplace_back(retry, verdict);
+}
+
+Decisions Lead::take_decisions() {
+  advance_rounds();
+  return std::exchange(decisions_, {});
+}
+
+}  // namespace embank

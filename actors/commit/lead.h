@@ -1,0 +1,161 @@
+#pragma once
+
+#include <deque>
+
+#include "actors/commit/catalog.h"
+#include "actors/commit/retry_records.h"
+#include "actors/shard/tasks.h"
+#include "storage/wal/log_records.h"
+
+namespace embank {
+
+// A table that a change touches.
+struct Touch {
+  TableRef table;
+  StepOptions step;
+};
+
+// What the lead needs to know of a staged change. It does not grow with the rows.
+struct Proposal {
+  Ticket ticket = 0;
+  ChangeId id;
+  ChangeKind kind = ChangeKind::push;
+  Clock::time_point deadline = Clock::time_point::max();
+  std::optional<Error> refusal;   // Staging failed: record an abort.
+  std::optional<Error> unlogged;  // The same, unless it would take no version.
+  std::optional<Error> outdated;  // Record nothing: it must be staged again.
+  std::vector<Touch> touches;
+  std::optional<std::uint32_t> rank;
+  std::optional<std::uint64_t> steps;
+  TableSpec spec;  // For init_dense, only its optimizer.
+  Placement placement;
+  bool shards_asked = false;
+  std::vector<DenseShape> dense;
+  Version min_version = 0;
+};
+
+// A table, or kDenseTable, and one of its shards.
+using ShardName = std::pair<TableId, std::uint32_t>;
+
+// Where a change leaves the clock of a table with retention.
+struct TableClock {
+  std::uint64_t clock = 0;
+  std::uint32_t shards_to_tell = 0;  // Even if they have no part in the change.
+};
+
+// One version. Every shard that staged one of the tickets applies it.
+struct Commit {
+  Version version = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<Ticket> tickets;               // In rank order.
+  TableSteps steps;                          // For a push, by table id.
+  std::shared_ptr<const TableInfo> table;    // The one created or dropped.
+  TableId predecessor = 0;                   // The imported table whose rows `table` takes over.
+  std::optional<Optimizer> dense_optimizer;  // Set for imported parameters, whose values stay.
+  std::map<TableId, TableClock> clocks;
+
+  // Throws invalid_argument if the table takes no step.
+  const Step& step_of(TableId table) const;
+
+  // Adds the shards that staged nothing, and whose rows grow older all the same.
+  void add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const;
+
+  ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const;
+};
+
+// Carry out the commits in order, and then answer the tickets.
+struct Decisions {
+  std::vector<Commit> commits;
+  std::vector<std::pair<Ticket, Verdict>> verdicts;
+};
+
+// Orders changes into versions: the one place where a change is committed or aborted. Every
+// proposal gets exactly one verdict, at once or, in sync mode, when its round ends.
+class Lead {
+ public:
+  // How many pushes of one rank may wait for their rounds.
+  static constexpr std::size_t kMaxWaitingPerRank = 64;
+
+  Lead(std::uint64_t epoch, TrainingSettings settings);
+
+  const Catalog& catalog() const { return catalog_; }
+  ClientId add_client() { return records_.add_client(); }
+
+  void readmit(ClientId client) { records_.readmit(client); }
+
+  // What a checkpoint of this version needs to know, apart from the numbers.
+  Manifest manifest() const;
+  // First this, and then each table.
+  void restore(const Manifest& manifest);
+  const TableInfo& restore_table(const StoredTable& stored, TableSpec spec,
+                                 const std::vector<Device>& devices, bool shards_asked);
+  // Commits what the log or the lead says was committed. For a push, `proposal` needs only its
+  // kind. Throws invalid_argument if that cannot be.
+  Commit replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
+                const Proposal& proposal);
+  void replay_abort(const ChangeId& id);
+
+  Decisions propose(Proposal proposal);
+
+  // Gives `ticket` the verdict on a change. If there is none yet, the change is aborted for good.
+  Decisions resolve(Ticket ticket, const ChangeId& id);
+
+  // Withdraws the pushes whose deadline has passed.
+  Decisions expire(Clock::time_point now);
+
+  // Drops the waiting pushes whose every attempt has lost its caller, so that a dead trainer's
+  // gradient joins no round. Nothing is recorded: a retry is as good as a first attempt.
+  Decisions drop_orphans(const std::function<bool(Ticket)>& caller_is_gone);
+
+  // Withdraws every waiting push.
+  Decisions withdraw_all(const Error& reason);
+
+  std::optional<Clock::time_point> next_deadline() const;
+  std::size_t waiting_pushes() const;
+
+ private:
+  struct Attempt {
+    Proposal proposal;
+    std::vector<Ticket> retries;  // They wait for the same verdict.
+    // Its round at its fullest, so that it blames no rank that gave up a moment earlier.
+    std::size_t most_seated = 0;
+    std::optional<Error> lateness;
+  };
+
+  void decide(Attempt& attempt);
+  void set_rows(const Attempt& attempt);
+  void create_table(const Attempt& attempt);
+  void settle_import(const Attempt& attempt);
+  void drop_table(const Attempt& attempt);
+  void withdraw_pushes_to_lost_tables();
+  void set_dense(const Attempt& attempt);
+  void join_round(Attempt& attempt);
+  void advance_rounds();
+  void commit_pushes(std::span<const Attempt> attempts);
+  Commit& commit(const Attempt& attempt, Version version);
+
+  // These throw the reason to refuse a push.
+  std::uint64_t checked_staleness(const Proposal& push) const;
+  void check_lr_agrees(const Proposal& push) const;
+
+  Error round_is_late() const;
+  double lr_of(const Touch& touch) const;
+  std::uint64_t take_step(Catalog::Entry& table);
+  Attempt* find_waiting(const ChangeId& id);
+  template <class Predicate>
+  void remove_waiting_if(Predicate predicate);
+  template <class Reason>
+  void withdraw_if(Reason reason);
+  void announce(const Attempt& attempt, const Verdict& verdict);
+  void settle(const Attempt& attempt, const Verdict& verdict);
+  Decisions take_decisions();
+
+  TrainingSettings settings_;
+  Catalog catalog_;
+  RetryRecords records_;
+  std::map<std::uint32_t, Attempt> round_;                // The open round, by rank.
+  std::map<std::uint32_t, std::deque<Attempt>> waiting_;  // For later rounds. No queue is empty.
+  Decisions decisions_;
+};
+
+}  // namespace embank

@@ -1,0 +1,136 @@
+#include "actors/commit/retry_records.h"
+
+#include <algorithm>
+
+#include "core/kernels/hash.h"
+#include "core/model/errors.h"
+
+namespace embank {
+namespace {
+
+Verdict promised_abort() {
+  return {.refusal = aborted_on_request(), .is_promised = true};
+}
+
+}  // namespace
+
+Error aborted_on_request() {
+  return {ErrorKind::timeout, "the change was aborted at its client's request"};
+}
+
+ClientId RetryRecords::add_client() {
+  // Keyed by the epoch, so that an id from before a restart is not someone else's now.
+  ClientId id = 0;
+  while (id == 0) id = derive_key(epoch_, ++added_);
+  admit(id);
+  return id;
+}
+
+void RetryRecords::admit(ClientId client) {
+  if (client == 0 || by_id_.contains(client)) return;
+  clients_.push_front({client});
+  by_id_[client] = clients_.begin();
+  if (clients_.size() > max_clients_) {
+    forgot_changes_ = forgot_changes_ || clients_.back().newest > 0;
+    by_id_.erase(clients_.back().id);
+    clients_.pop_back();
+  }
+}
+
+void RetryRecords::readmit(ClientId client) {
+  if (!forgot_changes_) admit(client);
+}
+
+// A change that did nothing, or was refused without a promise, can be decided anew: a client that
+// sends it again never heard of that. So can the creation of a table.
+void RetryRecords::save(Manifest& manifest) const {
+  manifest.forgot_clients = forgot_changes_;
+  for (auto client = clients_.rbegin(); client != clients_.rend(); ++client) {
+    if (client->newest == 0) continue;
+    StoredClient& stored = manifest.clients.emplace_back(StoredClient{client->id, client->newest});
+    for (const auto& [sequence, verdict] : client->open) {
+      const bool took_version = verdict && verdict->outcome.applied && !verdict->outcome.table;
+      stored.open[sequence] = took_version ? std::optional(verdict->outcome.version) : std::nullopt;
+      if (verdict && verdict->is_promised) stored.open[sequence] = StoredClient::kAborted;
+    }
+  }
+}
+
+void RetryRecords::restore(const Manifest& manifest) {
+  forgot_changes_ = manifest.forgot_clients;
+  for (const StoredClient& stored : manifest.clients) {
+    admit(stored.id);
+    if (stored.id == 0) continue;
+    Client& client = *by_id_.at(stored.id);
+    client.newest = stored.newest;
+    for (const auto& [sequence, version] : stored.open) {
+      std::optional<Verdict>& verdict = client.open[sequence];
+      if (version == StoredClient::kAborted) {
+        verdict = promised_abort();
+      } else if (version) {
+        verdict.emplace().outcome = {.version = *version, .applied = true};
+      }
+    }
+  }
+}
+
+std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {
+  if (id.client == 0) return std::nullopt;
+  const auto known = by_id_.find(id.client);
+  if (known == by_id_.end()) {
+    return Verdict{Error(ErrorKind::unknown_client,
+                         concat("the node does not know client ", id.client, ": call hello"))};
+  }
+  if (id.sequence == 0 || id.unconfirmed.size() > kMaxUnconfirmed) {
+    return Verdict{invalid_argument("sequence numbers start at 1, and at most ", kMaxUnconfirmed,
+                                    " may be unconfirmed")};
+  }
+  clients_.splice(clients_.begin(), clients_, known->second);
+  Client& client = *known->second;
+
+  if (id.sequence > client.newest) {
+    std::map<std::uint64_t, std::optional<Verdict>> open{{id.sequence, std::nullopt}};
+    for (const std::uint64_t earlier : id.unconfirmed) {
+      if (earlier > client.newest && earlier < id.sequence) {
+        open.try_emplace(earlier);  // Overtaken on its way here.
+      } else {
+        open.insert(client.open.extract(earlier));
+      }
+    }
+    client.open = std::move(open);
+    client.newest = id.sequence;
+  }
+  const auto record = client.open.find(id.sequence);
+  if (record == client.open.end()) {
+    return Verdict{Error(ErrorKind::unknown_client,
+                         concat("sequence number ", id.sequence,
+                                " was confirmed by a later change, so its outcome is gone"))};
+  }
+  return record->second;
+}
+
+std::optional<Verdict>* RetryRecords::record_of(const ChangeId& id) {
+  const auto known = by_id_.find(id.client);
+  if (known == by_id_.end()) return nullptr;
+  const auto record = known->second->open.find(id.sequence);
+  return record != known->second->open.end() ? &record->second : nullptr;
+}
+
+void RetryRecords::settle(const ChangeId& id, const Verdict& verdict) {
+  if (std::optional<Verdict>* const record = record_of(id)) *record = verdict;
+}
+
+Verdict RetryRecords::resolve(const ChangeId& id) {
+  const std::optional<Verdict> earlier = note_attempt(id);
+  if (!earlier) {
+    settle(id, promised_abort());
+    return promised_abort();
+  }
+  std::optional<Verdict>* const record = record_of(id);
+  if (record == nullptr || !*record) return *earlier;
+  Verdict& verdict = record->value();
+  verdict.is_promised = verdict.refusal.has_value();
+  return verdict;
+}
+
+}  // namespace embank

@@ -1,0 +1,98 @@
+#include "actors/commit/staged_parts.h"
+
+#include "actors/cluster/peer_messages.h"
+
+namespace embank {
+namespace {
+
+// A large part gets more time, because not every client renews while the siblings are on their way.
+constexpr auto kLease = std::chrono::seconds(10);
+constexpr auto kLeaseForEachMiB = std::chrono::milliseconds(100);
+
+constexpr std::uint64_t kPartOverhead = 4096;
+
+}  // namespace
+
+void StagedParts::Part::renew_lease() {
+  beats_left = (kLease + kLeaseForEachMiB * (bytes >> 20)) / kHeartbeat;
+}
+
+bool StagedParts::has_room_for(const Change& change, std::uint64_t limit,
+                               std::uint32_t ranks) const {
+  std::uint64_t largest = payload_bytes(change) + kPartOverhead;
+  const std::uint64_t total = bytes_ + largest;
+  if (total <= limit) return true;
+  for (const auto& each : parts_) largest = std::max(largest, each.second.bytes);
+  return total - limit <= largest * ranks;
+}
+
+StagedParts::Part& StagedParts::add(Ticket ticket, const Change& change) {
+  Part& part = parts_[ticket];
+  part.bytes = payload_bytes(change) + kPartOverhead;
+  part.renew_lease();
+  bytes_ += part.bytes;
+  return part;
+}
+
+void StagedParts::add_dormant(LoggedChange logged) {
+  Part& part = add(logged.ticket, logged.change);
+  part.beats_left = 0;
+  part.dormant = std::move(logged.change);
+}
+
+StagedParts::Part* StagedParts::find(Ticket ticket) {
+  const auto found = parts_.find(ticket);
+  return found != parts_.end() ? &found->second : nullptr;
+}
+
+StagedParts::Part StagedParts::take(Ticket ticket) {
+  Part part = std::move(parts_.extract(ticket).mapped());
+  void_.erase(ticket);
+  bytes_ -= part.bytes;
+  return part;
+}
+
+std::vector<Ticket> StagedParts::unanswered() const {
+  std::vector<Ticket> tickets;
+  for (const auto& [ticket, part] : parts_) {
+    if (part.call) tickets.push_back(ticket);
+  }
+  return tickets;
+}
+
+Ticket StagedParts::oldest(Ticket last) const {
+  const auto own = parts_.lower_bound(first_);
+  return own != parts_.end() ? std::min(own->first, last + 1) : last + 1;
+}
+
+std::vector<Ticket> StagedParts::beat() {
+  std::vector<Ticket> expired;
+  for (auto& [ticket, part] : parts_) {
+    if (part.call) continue;
+    part.beats_left > 0 ? void(--part.beats_left) : expired.push_back(ticket);
+  }
+  return expired;
+}
+
+void StagedParts::expire_all() {
+  for (auto& each : parts_) {
+    if (!each.second.call) each.second.beats_left = 0;
+  }
+}
+
+void StagedParts::mark_void(Ticket ticket, Version after) {
+  Part* const part = find(ticket);
+  if (part == nullptr || part->call) return;
+  part->void_after = std::min(after, part->void_after.value_or(after));
+  void_.insert(ticket);
+}
+
+std::vector<Ticket> StagedParts::void_at(Version version) const {
+  std::vector<Ticket> tickets;
+  for (const Ticket ticket : void_) {
+    if (parts_.at(ticket).void_after <= version) tickets.push_back(ticket);
+  }
+  return tickets;
+}
+
+}  // namespace embank

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <set>
+
+#include "base/checksum.h"
+#include "base/text.h"
+#include "core/model/requests.h"
+#include "core/model/spec_json.h"
+
+namespace embank {
+
+// Ties a ticket to one incarnation of its node, one epoch of the lead, and one change with these
+// very tables. A client can then neither make one up nor use one that is out of date.
+class Sealer {
+ public:
+  Sealer(std::uint64_t incarnation, std::uint64_t epoch)
+      : secret_(derive_key(incarnation, epoch)) {}
+
+  // The same for a change's parts and its outline, into however many pieces a table was cut.
+  static std::uint64_t digest(const Change& change) {
+    std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
+    bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
+    if (change.kind == ChangeKind::init_dense) bits ^= hash_of(to_text(change.dense_optimizer));
+    std::vector<TableId> tables;
+    tables.reserve(change.tables.size());
+    for (const TablePart& part : change.tables) {
+      tables.push_back(part.table.id != 0 ? part.table.id : hash_of(part.table.name));
+    }
+    std::ranges::sort(tables);
+    tables.erase(std::unique(tables.begin(), tables.end()), tables.end());
+    for (const TableId table : tables) bits = mix64(bits ^ table);
+    return bits;
+  }
+
+  // Adds what the part of this node and the outline must say alike of the dense parameters.
+  static std::uint64_t with_dense(std::uint64_t digest, const Change& change, Seat seat) {
+    if (change.kind == ChangeKind::push) return change.dense.empty() ? digest : mix64(digest);
+    for (const DensePart& tensor : change.dense) {
+      const bool goes_on = change.portion != Portion::outline && tensor.offset > 0;
+      if (goes_on || node_of_dense(tensor.name, seat.nodes) != seat.node) continue;
+      digest += hash_of(concat(tensor.name, format_shape(tensor.shape)));
+    }
+    return digest;
+  }
+
+  std::uint64_t seal(Ticket number, std::uint64_t digest) const {
+    return derive_key(derive_key(secret_, number), digest) ^ secret_;
+  }
+
+ private:
+  static std::uint64_t hash_of(const std::string& text) { return checksum(bytes_of(text)); }
+
+  std::uint64_t secret_;
+};
+
+// The lead's record of one node's tickets. Each is used at most once, and never after the node has
+// been told that it may free the part.
+class TicketBook {
+ public:
+  // Tickets of earlier incarnations are no longer taken, but those in use stay so.
+  void open(Sealer sealer) {
+    sealer_ = sealer;
+    closed_.clear();
+    oldest_ = 0;
+  }
+
+  // If it is good, it is in use until release().
+  bool claim(const PartTicket& ticket, std::uint64_t digest) {
+    if (!sealer_ || ticket.seal != sealer_->seal(ticket.number, digest) ||
+        ticket.number < oldest_ || !closed_.insert(ticket.number).second) {
+      return false;
+    }
+    in_use_.insert(ticket.number);
+    return true;
+  }
+  void release(Ticket number) { in_use_.erase(number); }
+
+  // False if it is in use.
+  bool give_up(Ticket number) {
+    if (in_use_.contains(number)) return false;
+    closed_.insert(number);
+    return true;
+  }
+
+  // The node holds no part with a lower number.
+  void forget_before(Ticket oldest) {
+    oldest_ = std::max(oldest_, oldest);
+    closed_.erase(closed_.begin(), closed_.lower_bound(oldest_));
+  }
+
+ private:
+  std::optional<Sealer> sealer_;
+  Ticket oldest_ = 0;
+  std::set<Ticket> closed_;
+  std::set<Ticket> in_use_;
+};
+
+}  // namespace embank

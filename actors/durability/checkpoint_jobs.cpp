@@ -1,0 +1,155 @@
+#include "actors/durability/checkpoint_jobs.h"
+
+namespace embank {
+namespace {
+
+using Kind = JobRequest::Kind;
+
+constexpr std::size_t kMostJobs = 4096;
+constexpr Clock::duration kPatience = std::chrono::minutes(1);
+constexpr Clock::duration kFirstPause = std::chrono::milliseconds(250);
+constexpr Clock::duration kLongestPause = std::chrono::seconds(10);
+
+}  // namespace
+
+void CheckpointJobs::reset(Version version, std::optional<Version> checkpoint) {
+  counted_ = version;
+  covered_ = checkpoint;
+}
+
+void CheckpointJobs::submit(const CallPtr<JobRequest>& call) {
+  std::shared_ptr<Job> job;
+  for (const auto* jobs : {&requested_, &finished_}) {
+    const auto found = std::ranges::find(*jobs, call->request.job,
+                                         [](const auto& each) { return each->request.job; });
+    if (found != jobs->end()) job = *found;
+  }
+  if (!job && call->request.kind == Kind::await) {
+    return call->finish_part(
+        Error(ErrorKind::unavailable, "the node knows of no such job: it may have been restarted"));
+  }
+  if (!job) {
+    job = requested_.emplace_back(
+        std::make_shared<Job>(Job{call->request, call->request.kind == Kind::last}));
+    job->seen = call->seen;
+  }
+  job->asked_until = call->deadline;
+  job->waiters.push_back(call);
+  answer(*job);
+}
+
+void CheckpointJobs::close(const std::shared_ptr<Job>& job, std::optional<Error> failure) {
+  job->state = JobState::done;
+  job->failure = std::move(failure);
+  job->request.extra.clear();
+  answer(*job);
+  if (std::erase(requested_, job) > 0) finished_.push_back(job);
+  if (finished_.size() > kMostJobs) finished_.pop_front();
+}
+
+void CheckpointJobs::answer(Job& job, Clock::time_point now) const {
+  std::erase_if(job.waiters, [&](const CallPtr<JobRequest>& call) {
+    if (job.state < call->request.until && call->deadline > now && !call->abandoned()) return false;
+    const Job& working = job.state == JobState::queued && running_ ? *running_ : job;
+    call->reply.state = job.state;
+    call->reply.progress = working.progress->done;
+    call->reply.checkpoint = job.checkpoint;
+    call->reply.stamp = job.restored_to.value_or(call->reply.stamp);
+    call->finish_part(job.failure);
+    return true;
+  });
+}
+
+bool CheckpointJobs::automatic_is_due(Version version, std::uint64_t log_bytes) {
+  if (shutting_down_ || retry_at_ || !settings_.has_checkpoints()) return false;
+  if (log_bytes > settings_.max_log_bytes) return true;
+  const std::optional<std::uint64_t>& every = settings_.every_versions;
+  const bool due =
+      std::exchange(timer_rang_, false) || (every && version / *every > counted_ / *every);
+  if (due) counted_ = version;
+  return due && version != covered_.value_or(0);
+}
+
+CheckpointJobs::Job* CheckpointJobs::start_next(Version version, std::uint64_t log_bytes) {
+  if (running_) return nullptr;
+  // A job whose caller has gone is not begun.
+  const auto next = std::ranges::find_if(requested_, [&](const auto& job) {
+    if (job->state != JobState::queued) return false;
+    answer(*job);
+    return !job->waiters.empty();
+  });
+  if (next != requested_.end()) {
+    running_ = *next;
+  } else if (automatic_is_due(version, log_bytes)) {
+    running_ = std::make_shared<Job>(Job{JobRequest{Kind::checkpoint}, true});
+  } else {
+    return nullptr;
+  }
+  running_->state = JobState::running;
+  return running_.get();
+}
+
+void CheckpointJobs::start_rollback() {
+  running_ = std::make_shared<Job>(Job{JobRequest{Kind::rollback}, true, JobState::running});
+}
+
+void CheckpointJobs::ring() {
+  timer_rang_ = true;
+  retry_at_.reset();
+}
+
+void CheckpointJobs::retry_now() {
+  retry_at_.reset();
+  if (timer_rang_) failure_.reset();
+}
+
+void CheckpointJobs::note_started() {
+  running_->state = JobState::started;
+  answer(*running_);
+}
+
+void CheckpointJobs::finish(std::optional<Error> failure, Clock::time_point now) {
+  const std::shared_ptr<Job> job = std::exchange(running_, nullptr);
+  const bool turned_away = failure && failure->kind() == ErrorKind::rolled_back;
+  const Kind kind = job->request.kind;
+  if (kind != Kind::restore && kind != Kind::rollback && !turned_away) {
+    failure_ = failure;
+    pause_ = failure ? std::clamp(2 * pause_, kFirstPause, kLongestPause) : Clock::duration();
+    retry_at_ = failure ? std::optional(now + pause_) : std::nullopt;
+    if (!failure) covered_ = job->checkpoint.version;
+    if (failure && job->automatic) timer_rang_ = true;
+  }
+  close(job, std::move(failure));
+}
+
+void CheckpointJobs::shut_down(const Error& reason) {
+  shutting_down_ = true;
+  for (const auto& job : std::deque(requested_)) {
+    if (job != running_ && job->request.kind != Kind::last) close(job, reason);
+  }
+}
+
+void CheckpointJobs::tick(Clock::time_point now) {
+  for (const auto& job : std::deque(requested_)) {
+    answer(*job, now);
+    if (job == running_ || now - kPatience < job->asked_until) continue;
+    close(job, Error(ErrorKind::timeout, "the job was dropped, because nobody asked after it"));
+  }
+  if (retry_at_ <= now) retry_at_.reset();
+  if (!settings_.every || timer_ > now) return;
+  timer_rang_ = timer_rang_ || timer_.has_value();
+  timer_ = now + *settings_.every;
+}
+
+std::optional<Clock::time_point> CheckpointJobs::next_deadline() const {
+  constexpr auto kNever = Clock::time_point::max();
+  auto earliest = retry_at_.value_or(kNever);
+  // The first tick sets the timer.
+  if (settings_.every) earliest = std::min(earliest, timer_.value_or(Clock::time_point()));
+  for (const auto& job : requested_) {
+    for (const auto& call : job->waiters) earliest = std::min(earliest, call->deadline);
+  }
+  return earliest != kNever ? std::optional(earliest) : std::nullopt;
+}
+
+}  // namespace embank

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+
+#include "actors/call.h"
+#include "base/progress.h"
+
+namespace embank {
+
+// Decides which checkpoint or restore runs next, and answers those who ask after them. One runs at
+// a time.
+class CheckpointJobs {
+ public:
+  struct Job {
+    JobRequest request;
+    bool automatic = false;
+    JobState state = JobState::queued;
+    Stamp seen;  // By its caller.
+    std::optional<Stamp> restored_to;
+    CheckpointInfo checkpoint;
+    std::optional<Error> failure;
+    std::shared_ptr<Progress> progress = std::make_shared<Progress>();
+    std::vector<CallPtr<JobRequest>> waiters;
+    Clock::time_point asked_until;
+  };
+
+  explicit CheckpointJobs(StorageSettings settings) : settings_(std::move(settings)) {}
+
+  // The store has been loaded, and stands at `version`.
+  void reset(Version version, std::optional<Version> checkpoint);
+
+  void submit(const CallPtr<JobRequest>& call);
+
+  // The job that is to begin now, if any. It is then the running one.
+  Job* start_next(Version version, std::uint64_t log_bytes);
+  Job* running() { return running_.get(); }
+
+  // None may be running.
+  void start_rollback();
+  // Makes an automatic checkpoint due.
+  void ring();
+  // What made an automatic checkpoint fail may be over.
+  void retry_now();
+
+  void note_started();
+  void finish(std::optional<Error> failure, Clock::time_point now);
+
+  // Fails those that have not begun. No more are started, but for the `last`.
+  void shut_down(const Error& reason);
+
+  void tick(Clock::time_point now);
+  std::optional<Clock::time_point> next_deadline() const;
+
+  std::optional<Version> covered() const { return covered_; }
+  // Of the latest checkpoint, if it failed.
+  const std::optional<Error>& failure() const { return failure_; }
+
+ private:
+  bool automatic_is_due(Version version, std::uint64_t log_bytes);
+  void close(const std::shared_ptr<Job>& job, std::optional<Error> failure);
+  // Those who wait for no more than the job has come to, or whose time is up.
+  void answer(Job& job, Clock::time_point now = Clock::time_point::min()) const;
+
+  StorageSettings settings_;
+  std::deque<std::shared_ptr<Job>> requested_;
+  std::deque<std::shared_ptr<Job>> finished_;  // The latest, to be asked after.
+  std::shared_ptr<Job> running_;
+  std::optional<Version> covered_;
+  Version counted_ = 0;  // Towards every_versions.
+  bool timer_rang_ = false;
+  std::optional<Clock::time_point> timer_;
+  std::optional<Error> failure_;
+  std::optional<Clock::time_point> retry_at_;
+  Clock::duration pause_{};
+  bool shutting_down_ = false;
+};
+
+}  // namespace embank

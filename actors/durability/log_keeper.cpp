@@ -1,0 +1,334 @@
+#include "actors/durability/log_keeper.h"
+
+#include <set>
+
+namespace embank {
+namespace {
+
+// For the decisions in which a node of a cluster has no part.
+constexpr std::uint64_t kRoomForOthers = std::uint64_t{64} << 10;
+
+std::uint64_t room_for_commit(const LoggedChange& logged) {
+  return SegmentWriter::kHeaderBytes + commit_bytes_for(logged.change);
+}
+
+std::uint64_t room_for_others(const SegmentStart& start) {
+  return start.has_changes && !start.seat.is_alone() ? kRoomForOthers : 0;
+}
+
+bool is_full_disk(const Error& error) {
+  return error.kind() == ErrorKind::out_of_capacity;
+}
+
+SegmentStart successor_of(SegmentStart start, Version version) {
+  start.follows = start.number++;
+  start.version = version;
+  return start;
+}
+
+}  // namespace
+
+LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+                     const std::vector<LoggedChange>& undecided)
+    : folder_(folder),
+      id_(folder.id()),
+      syncs_(durability == Durability::fsync),
+      committed_(start.version) {
+  for (const LoggedChange& logged : undecided) remember(logged);
+  // A log with no segment at all would look as if it had been lost.
+  const bool may_wait = folder.newest() > 0;
+  queue_segment(start);
+  blocked_ = failure_of([&] { catch_up(); });
+  if (blocked_ && (failure_ || !is_full_disk(*blocked_) || !may_wait)) throw Error(*blocked_);
+}
+
+void LogKeeper::abandon_before(std::uint64_t first_kept) {
+  first_kept_ = first_kept;
+  if (latest_.seat.leads()) failure_of([&] { set_abandoned_aside(); });
+}
+
+// If this fails, the next cut tries again.
+void LogKeeper::set_abandoned_aside() {
+  if (first_kept_ > 0) folder_.set_aside_before(first_kept_);
+  first_kept_ = 0;
+}
+
+void LogKeeper::check_intact() const {
+  if (failure_) throw Error(*failure_);
+}
+
+// After a failed commit or sync, nobody knows what the file holds.
+template <class Work>
+void LogKeeper::or_fail_for_good(Work work) {
+  if (failure_) return;
+  const std::optional<Error> error = failure_of(work);
+  if (!error || failure_) return;
+  failure_ = Error(ErrorKind::unavailable,
+                   concat("the log has failed, so the store serves no more until it is opened ",
+                          "again: ", error->what()));
+  has_news_ = true;
+}
+
+// Writes to a deleted file succeed, so nothing else would tell.
+bool LogKeeper::is_lost(Look look) {
+  if (is_lost_) return true;
+  if (waiting_segments_ > 0) {
+    // A checkpoint may have deleted the open segment, as it should.
+    failure_of([&] { is_lost_ = folder_.id() != id_; });
+  } else {
+    is_lost_ = look == Look::quick ? segment_->is_deleted() : !segment_->is_at_its_path();
+  }
+  if (!is_lost_) return false;
+  blocked_ = Error(ErrorKind::unavailable,
+                   concat("the log in ", printable(folder_.path().string()),
+                          " was deleted or moved, so the store takes no more changes. Start it ",
+                          "again once a checkpoint has saved what it holds"));
+  segment_.reset();
+  unwritten_.clear();
+  waiting_segments_ = 0;
+  has_news_ = true;
+  return true;
+}
+
+std::optional<Staged> LogKeeper::handle(const LogTask& task) {
+  if (closed_) return std::nullopt;
+  if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged);
+  std::visit([&](const auto& other) { run(other); }, task);
+  return std::nullopt;
+}
+
+std::optional<Staged> LogKeeper::run(const LoggedChange& logged) {
+  std::optional<Error> refusal = failure_of([&] { write(logged); });
+  if (refusal) {
+    refusal = Error(refusal->kind(),
+                    concat("the change was not logged: ", refusal->what(),
+                           is_full_disk(*refusal) ? ". A checkpoint frees the log's room" : ""));
+  } else if (syncs_ && logged.change.portion == Portion::part) {
+    // Its commit is synced on another node.
+    unsynced_parts_.push_back(logged.ticket);
+    has_news_ = true;
+    return std::nullopt;
+  }
+  return Staged{logged.ticket, std::move(refusal), true};
+}
+
+void LogKeeper::run(const LoggedCommit& commit) {
+  or_fail_for_good([&] {
+    for (const Ticket ticket : commit.tickets) forget(ticket);
+    has_news_ = true;
+    if (is_lost_) return;
+    segment_.value().append(encode(commit), reserved_);
+    committed_ = commit.version;
+  });
+}
+
+void LogKeeper::run(const DecisionBatch& decisions) {
+  has_news_ = true;
+  if (is_lost(Look::quick)) {
+    for (const DecisionPtr& decision : decisions) forget_parts(*decision);
+    return;
+  }
+  unwritten_.insert(unwritten_.end(), decisions.begin(), decisions.end());
+  try_to_catch_up();
+}
+
+void LogKeeper::run(const Belonging& belonging) {
+  if (is_lost(Look::thorough)) return;
+  if (latest_.store != belonging.store) {
+    SegmentStart start = successor_of(latest_, committed_);
+    start.store = belonging.store;
+    queue_segment(start);
+  }
+  unwritten_.emplace_back(belonging);
+  try_to_catch_up();
+  failure_of([&] { set_abandoned_aside(); });
+}
+
+void LogKeeper::run(const DiscardTask& discard) {
+  if (!undecided_.contains(discard.ticket) || failure_) return;
+  forget(discard.ticket);
+  if (segment_) failure_of([&] { segment_->append(encode_discard(discard.ticket), reserved_); });
+}
+
+void LogKeeper::run(const AbortTask& task) {
+  std::optional<Error> refusal = is_lost(Look::quick) ? blocked_ : std::nullopt;
+  or_fail_for_good([&] {
+    if (refusal) return;
+    refusal = failure_of([&] {
+      if (waiting_segments_ > 0) catch_up();
+      segment_->append(encode_abort(task.id), 0);
+    });
+    if (refusal && !is_full_disk(*refusal)) throw Error(*refusal);
+  });
+  if (refusal && !failure_) return task.call->finish_part(std::move(refusal));
+  unsynced_aborts_.push_back(task.call);
+  has_news_ = true;
+}
+
+void LogKeeper::run(const CutTask& task) {
+  SnapshotPiece piece{task.mark.snapshot, task.mark.source, SnapshotPiece::Kind::last};
+  piece.failure = failure_of([&] { piece.log_segment = cut(task); });
+  task.mark.snapshot->send(std::move(piece));
+  ++receipts_;
+  has_news_ = true;
+}
+
+void LogKeeper::run(const CoveredTask& task) {
+  const auto own_cut = std::ranges::find_if(unwritten_, [&](const Unwritten& each) {
+    const auto* const start = std::get_if<SegmentStart>(&each);
+    return start != nullptr && start->origin == task.checkpoint;
+  });
+  if (is_lost_ || own_cut != unwritten_.end()) {
+    for (auto each = unwritten_.begin(); each != own_cut; ++each) {
+      if (const auto* const decision = std::get_if<DecisionPtr>(&*each)) forget_parts(**decision);
+      if (std::holds_alternative<SegmentStart>(*each)) --waiting_segments_;
+    }
+    unwritten_.erase(unwritten_.begin(), own_cut);
+    segment_.reset();  // A deleted file gives its room back only when it is closed.
+    committed_ = std::max(committed_, task.version);
+    has_news_ = true;
+  }
+  if (blocked_ && !is_lost(Look::quick)) try_to_catch_up();
+}
+
+void LogKeeper::run(const ProbeTask&) {
+  ++receipts_;
+  has_news_ = true;
+  if (is_lost(Look::thorough)) return;
+  if (blocked_) try_to_catch_up();
+  if (!blocked_ && !failure_)
+    blocked_ = failure_of([&] { SegmentWriter::try_out(folder_, latest_); });
+}
+
+void LogKeeper::run(const CloseTask&) {
+  closed_ = has_news_ = true;
+}
+
+void LogKeeper::write(const LoggedChange& logged) {
+  check_intact();
+  if (is_lost(Look::quick)) throw Error(blocked_.value());
+  catch_up();
+  segment_->append(encode(logged), reserved_ + room_for_commit(logged) + room_for_others(latest_));
+  remember(logged);
+}
+
+void LogKeeper::write(const DecisionPtr& decision) {
+  segment_->append(encode(*decision), 0);
+  forget_parts(*decision);
+  committed_ = decision->version;
+  has_news_ = true;
+}
+
+void LogKeeper::write(const Belonging& belonging) {
+  segment_->append(encode(belonging), reserved_);
+}
+
+void LogKeeper::write(const SegmentStart& start) {
+  begin_segment(start, true);
+  --waiting_segments_;
+}
+
+void LogKeeper::catch_up() {
+  for (; !unwritten_.empty(); unwritten_.pop_front()) {
+    std::visit([&](const auto& record) { write(record); }, unwritten_.front());
+  }
+}
+
+void LogKeeper::try_to_catch_up() {
+  has_news_ = true;
+  or_fail_for_good([&] {
+    blocked_ = failure_of([&] {
+      catch_up();
+      segment_->keep_room(reserved_ + room_for_others(latest_));
+    });
+    if (blocked_ && !is_full_disk(*blocked_)) throw Error(*blocked_);
+  });
+}
+
+void LogKeeper::queue_segment(const SegmentStart& start) {
+  latest_ = start;
+  unwritten_.emplace_back(start);
+  ++waiting_segments_;
+}
+
+void LogKeeper::begin_segment(SegmentStart start, bool durably) {
+  if (segment_) {
+    if (syncs_) or_fail_for_good([&] { segment_->sync(); });
+    start.previous_end = segment_->end();
+  }
+  check_intact();
+  SegmentWriter next(folder_, start, syncs_);
+  // They are written again, so that no segment needs an earlier one.
+  for (const auto& each : undecided_) next.append(encode(each.second), reserved_);
+  if (durably) next.sync();
+  if (const std::optional<Error> error = failure_of([&] { next.publish(durably); })) {
+    or_fail_for_good([&] {
+      if (folder_.newest() >= start.number) throw Error(*error);
+    });
+    throw Error(*error);
+  }
+  segment_ = std::move(next);
+}
+
+// Gives the number of the segment that goes on from the checkpoint, or 0 if none ever will.
+std::uint64_t LogKeeper::cut(const CutTask& task) {
+  check_intact();
+  if (is_lost(Look::thorough)) return 0;
+  set_abandoned_aside();
+  SegmentStart start = successor_of(latest_, task.version);
+  start.origin = task.checkpoint;
+  const std::optional<Error> error = failure_of([&] {
+    catch_up();
+    // Pushes would wait for a sync. If they are promised none, it is left to the checkpointer.
+    begin_segment(start, syncs_ || !start.has_changes);
+    latest_ = start;
+  });
+  if (!error) return start.number;
+  if (failure_ || !is_full_disk(*error) || !cut_may_wait()) throw Error(*error);
+  // Only by its end can a start tell this log from an old copy of it.
+  if (segment_) or_fail_for_good([&] { segment_->sync(); });
+  check_intact();
+  queue_segment(start);
+  blocked_ = error;
+  return start.number;
+}
+
+// The checkpoint will delete every segment there is, so none may hold a change that is still to be
+// committed. And members cannot reach the marker while the lead has not logged what leads to it.
+bool LogKeeper::cut_may_wait() const {
+  std::set<Ticket> decided;
+  for (const Unwritten& each : unwritten_) {
+    const auto* const decision = std::get_if<DecisionPtr>(&each);
+    if (decision == nullptr) continue;
+    if (latest_.seat.leads()) return false;
+    for (const PartTicket& part : (*decision)->parts_on(latest_.seat.node))
+      decided.insert(part.number);
+  }
+  return std::ranges::all_of(undecided_,
+                             [&](const auto& each) { return decided.contains(each.first); });
+}
+
+void LogKeeper::remember(const LoggedChange& logged) {
+  undecided_.emplace(logged.ticket, logged);
+  reserved_ += room_for_commit(logged);
+}
+
+void LogKeeper::forget(Ticket ticket) {
+  if (const auto gone = undecided_.extract(ticket)) reserved_ -= room_for_commit(gone.mapped());
+}
+
+void LogKeeper::forget_parts(const Decision& decision) {
+  for (const PartTicket& part : decision.parts) {
+    if (part.node == latest_.seat.node) forget(part.number);
+  }
+}
+
+Logged LogKeeper::flush() {
+  if (syncs_ && segment_) or_fail_for_good([&] { segment_->sync(); });
+  has_news_ = false;
+  for (const auto& call : std::exchange(unsynced_aborts_, {})) call->finish_part(failure_);
+  return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_,
+          blocked_,   is_lost_, std::exchange(receipts_, 0)};
+}
+
+}  // namespace embank

@@ -1,0 +1,136 @@
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "actors/shard/tasks.h"
+#include "storage/wal/log_segment.h"
+
+namespace embank {
+
+// Start a new segment at this version, for a checkpoint. It is answered as a source of the
+// snapshot, and with a receipt.
+struct CutTask {
+  Version version = 0;
+  MarkTask mark;
+  std::uint64_t checkpoint = 0;
+};
+
+// That checkpoint has been published, so nothing before its cut need be written any more.
+struct CoveredTask {
+  Version version = 0;
+  std::uint64_t checkpoint = 0;
+};
+
+// Find out whether the log is still there, and could begin a segment. It is answered with a
+// receipt.
+struct ProbeTask {};
+
+// Holds a part of the call until the abort is as durable as a commit.
+struct AbortTask {
+  ChangeId id;
+  std::shared_ptr<CallState> call;
+};
+
+// The last task. It is answered with Logged::closed.
+struct CloseTask {};
+
+using DecisionBatch = std::vector<std::shared_ptr<const Decision>>;
+
+using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, Belonging, DiscardTask,
+                             AbortTask, CutTask, CoveredTask, ProbeTask, CloseTask>;
+
+// Every commit up to this version is as durable as the settings ask, or else the log has failed.
+struct Logged {
+  Version version = 0;
+  std::optional<Error> failure;
+  std::vector<Ticket> parts;  // Whose answer waited for a sync.
+  bool closed = false;
+  // Why nothing can be written now. A batch of decisions, even an empty one, tries again.
+  std::optional<Error> blocked;
+  // Its files were deleted or moved. It stays blocked, and only a checkpoint keeps a version.
+  bool is_lost = false;
+  std::size_t receipts = 0;  // Since the last news.
+};
+
+// Writes the log. A change is written while the shards stage it, together with room for its commit.
+// So a full disk refuses a change, and never a commit. In a cluster, decisions come unannounced:
+// they use some spare room, and past that wait in memory. So does the start of a segment, which
+// lets a checkpoint free a disk that has no room even for that. No call throws.
+class LogKeeper {
+ public:
+  // Starts a segment. This alone throws.
+  LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+            const std::vector<LoggedChange>& undecided = {});
+
+  // Sets the earlier segments aside, so that no checkpoint deletes them. A member does so only once
+  // the lead has let it in, for its directory may be the wrong one.
+  void abandon_before(std::uint64_t first_kept);
+
+  // A change is answered as a shard would.
+  std::optional<Staged> handle(const LogTask& task);
+
+  const std::optional<Error>& blocked() const { return blocked_; }
+
+  // Whether flush() has anything to tell. Commits that come before it share its sync.
+  bool has_news() const { return has_news_; }
+  Logged flush();
+
+ private:
+  using DecisionPtr = std::shared_ptr<const Decision>;
+  using Unwritten = std::variant<DecisionPtr, Belonging, SegmentStart>;
+
+  std::optional<Staged> run(const LoggedChange& logged);
+  void run(const LoggedCommit& commit);
+  void run(const DecisionBatch& decisions);
+  void run(const Belonging& belonging);
+  void run(const DiscardTask& discard);
+  void run(const AbortTask& task);
+  void run(const CutTask& task);
+  void run(const CoveredTask& task);
+  void run(const ProbeTask& task);
+  void run(const CloseTask& task);
+
+  void write(const LoggedChange& logged);
+  void write(const DecisionPtr& decision);
+  void write(const Belonging& belonging);
+  void write(const SegmentStart& start);
+  void catch_up();
+  void try_to_catch_up();
+  void begin_segment(SegmentStart start, bool durably);
+  std::uint64_t cut(const CutTask& task);
+  bool cut_may_wait() const;
+  void queue_segment(const SegmentStart& start);
+  void set_abandoned_aside();
+
+  void remember(const LoggedChange& logged);
+  void forget(Ticket ticket);
+  void forget_parts(const Decision& decision);
+  enum class Look : std::uint8_t { quick, thorough };
+  bool is_lost(Look look);
+  void check_intact() const;
+  template <class Work>
+  void or_fail_for_good(Work work);
+
+  LogFolder folder_;
+  std::uint64_t id_;
+  bool syncs_;
+  std::optional<SegmentWriter> segment_;  // Without one, the log is lost or a segment waits.
+  SegmentStart latest_;                   // Of the newest segment, which may be one that waits.
+  std::deque<Unwritten> unwritten_;
+  std::size_t waiting_segments_ = 0;
+  std::map<Ticket, LoggedChange> undecided_;
+  std::uint64_t reserved_ = 0;
+  Version committed_;
+  bool has_news_ = false;
+  bool closed_ = false;
+  std::size_t receipts_ = 0;
+  std::uint64_t first_kept_ = 0;
+  std::vector<Ticket> unsynced_parts_;
+  std::vector<std::shared_ptr<CallState>> unsynced_aborts_;
+  std::optional<Error> blocked_;
+  bool is_lost_ = false;
+  std::optional<Error> failure_;
+};
+
+}  // namespace embank

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "actors/shard/tasks.h"
+#include "storage/rows/dense_parameter.h"
+
+namespace embank {
+
+// The dense parameters of a node. No call throws. The coordinator has checked names and shapes.
+class DenseShard {
+ public:
+  // Returns what to tell the coordinator, if anything.
+  std::optional<Staged> handle(const DenseTask& task);
+
+  // Before any task.
+  void restore(const std::vector<DenseValues>& parameters, const Optimizer& optimizer);
+
+  // The version of the last change that it was given.
+  Version applied() const { return applied_; }
+
+  // Set once it has missed a change. It then refuses all calls.
+  const std::optional<Error>& broken() const { return broken_; }
+
+ private:
+  // A checkpoint shares them, and one that is shared is copied before it changes.
+  using Parameters = std::map<std::string, std::shared_ptr<DenseParameter>>;
+
+  struct StagedChange {
+    Optimizer optimizer;
+    Parameters parameters;             // To set.
+    std::vector<DensePart> gradients;  // Whole tensors.
+  };
+
+  void run(const ReadDenseTask& task);
+  Staged run(const StageDenseTask& task);
+  void run(const ApplyTask& task);
+  void run(const DiscardTask& task);
+  void run(const SetOptimizerTask& task);
+  void run(const MarkTask& task);
+  void run(const DrainTask& task);
+  void run(const SettleTask& task);
+
+  void stage(const StageDenseTask& task);
+  void apply(const ApplyTask& task);
+
+  Parameters parameters_;
+  Version applied_ = 0;
+  std::optional<SnapshotPiece> marked_;
+  std::set<const DenseParameter*> shared_;
+  std::map<Ticket, StagedChange> staged_;
+  std::optional<Error> broken_;
+};
+
+}  // namespace embank

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <mutex>
+
+#include "storage/rows/row_store.h"
+
+namespace embank {
+
+// The host memory that the shards of one node share. Safe for many threads.
+class MemoryBudget {
+ public:
+  enum class Need : std::uint8_t {
+    fact,  // It is not asked for, but reported.
+    rows,
+    counts,  // Of pending ids alone.
+  };
+
+  explicit MemoryBudget(std::uint64_t limit) : limit_(limit) {}
+
+  MemoryStatus status() const {
+    const std::lock_guard lock(mutex_);
+    return {limit_, total_.held};
+  }
+
+  // Rows stop this far short of the limit. So removing some makes room at once, even if the new
+  // ones fall into other shards.
+  std::uint64_t slack() const { return limit_ / 16; }
+
+  // Changes a shard's `share` to `wanted`, or returns false.
+  bool change(Footprint& share, Footprint wanted, Need need) {
+    const std::lock_guard lock(mutex_);
+    const Footprint total{total_.used - share.used + wanted.used,
+                          total_.held - share.held + wanted.held};
+    const bool fits =
+        total.held <= limit_ && (need == Need::counts || total.used <= limit_ - slack());
+    if (need != Need::fact && wanted.held > share.held && !fits) return false;
+    total_ = total;
+    share = wanted;
+    return true;
+  }
+
+  // For a change that needs at most that much, and probably far less. Such guesses stand in
+  // nobody's way: together they stay within the slack, and are granted only well below the limit.
+  bool begin_guess(std::uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (guessed_ + bytes > slack() || total_.held > limit_ - 2 * slack()) return false;
+    guessed_ += bytes;
+    return true;
+  }
+
+  void end_guess(std::uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    guessed_ -= bytes;
+  }
+
+ private:
+  std::uint64_t limit_;
+  mutable std::mutex mutex_;
+  Footprint total_;
+  std::uint64_t guessed_ = 0;
+};
+
+}  // namespace embank

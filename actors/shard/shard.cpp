@@ -1,0 +1,229 @@
+#include "actors/shard/shard.h"
+
+#include "actors/shard/gradients.h"
+#include "core/kernels/matrix_kernels.h"
+#include "storage/retention/retention.h"
+#include "storage/rows/row_checks.h"
+
+namespace embank {
+namespace {
+
+constexpr std::size_t kScanPageBytes = std::size_t{4} << 20;
+
+// Past this, a change is not answered until the rows have caught up. That keeps clients from
+// running ahead of a GPU without bound.
+constexpr std::size_t kMostBeingApplied = 2;
+
+Columns<const float> matrices_of(const Piece& piece) {
+  Columns<const float> columns{piece.values.data()};
+  for (std::size_t slot = 0; slot < kMaxSlots; ++slot) {
+    columns.slots[slot] = piece.slots[slot].data();
+  }
+  return columns;
+}
+
+}  // namespace
+
+Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints,
+             std::shared_ptr<MemoryBudget> budget)
+    : spec_(std::move(spec)),
+      rows_(std::move(rows)),
+      room_(std::move(budget)),
+      has_checkpoints_(has_checkpoints) {
+  if (has_checkpoints) rows_->set_generation(generation_);
+  listen_to_rows();
+  room_.report(*rows_);
+}
+
+void Shard::listen_to_rows() {
+  if (rows_->retention() == nullptr) return;
+  rows_->retention()->set_listener(
+      [this](const Array<const Id>& ids, std::span<const Id> outdated) {
+        save_before_change({{ids}}, true);
+        note_removed(outdated);
+        room_.note_leaving(ids.size());
+      });
+}
+
+void Shard::note_removed(std::span<const Id> ids) {
+  if (has_checkpoints_) removed_.add(ids);
+}
+
+std::optional<Staged> Shard::handle(const ShardTask& task) {
+  if (const auto* stage = std::get_if<StageTask>(&task)) return run(*stage);
+  if (const auto* finished = std::get_if<FinishedTask>(&task)) return run(*finished);
+  std::visit([&](const auto& other) { run(other); }, task);
+  return std::nullopt;
+}
+
+Shard::Answer Shard::run(const FinishedTask& task) {
+  return sequels_.extract(task.token).mapped()(task.failure);
+}
+
+template <class Then>
+void Shard::hold_open(const std::shared_ptr<CallState>& call, RowStore::Until until, Then finally) {
+  call->add_parts(1);
+  after(until, [call, finally](std::optional<Error> failure) {
+    if (!failure) finally();
+    call->finish_part(std::move(failure));
+    return Answer();
+  });
+}
+
+void Shard::check_intact() const {
+  if (broken_) throw Error(*broken_);
+}
+
+void Shard::run(const ReadTask& task) {
+  const CallPtr<Read>& call = task.call;
+  call->do_part([&] {
+    check_intact();
+    const std::optional<DevicePart>& device = call->request.parts[task.part].device;
+    const ReadResult& result = call->reply.parts[task.part];
+    Batch batch{task.share.selection(), {}, {call, &call->lent_memory()}};
+    if (device) batch.device = device->arrays;
+    if (spec_.ttl_steps) rows_->retention()->drop_expired(batch.ids);
+    if (call->request.kind == ReadKind::contains) {
+      rows_->contains(batch, result.present.data());
+    } else if (device && device->bags) {
+      rows_->pool(batch, *device->bags, result.rows.rows.data());
+    } else {
+      Columns<float> out = columns_of(result.rows);
+      out.writes = task.writes;
+      rows_->read(batch, out);
+    }
+    hold_open(call, device ? RowStore::Until::queued : RowStore::Until::finished,
+              [kept = task.share] {});
+  });
+}
+
+// Rows never move, so a place is a cursor. Going downward ends even while the table grows.
+void Shard::run(const ScanTask& task) {
+  task.call->do_part([&] {
+    check_intact();
+    const std::size_t row_bytes = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_);
+    const std::uint64_t tag = std::uint64_t{task.tag} << 32;
+    const std::uint64_t cursor = task.call->request.cursor & ~tag;
+    const std::size_t end = cursor == 0 ? rows_->places() : std::min(cursor, rows_->places());
+    const std::size_t count = std::min(end, kScanPageBytes / row_bytes);
+    const auto ids = Array<Id>::uninitialized(count);
+    const auto found = std::make_shared<std::size_t>();
+    ScanReply& reply = task.call->reply;
+    reply.rows = allocate_rows(spec_, count, true);
+    reply.rows.ids = ids;
+    reply.cursor = end > count ? tag | (end - count) : 0;
+    rows_->scan(end - count, count, {}, {ids.data(), columns_of(reply.rows), found.get()});
+    hold_open(task.call, RowStore::Until::finished,
+              [&reply, found] { keep_first(reply.rows, *found); });
+  });
+}
+
+void Shard::run(const UsageTask& task) {
+  task.call->do_part([&] {
+    rows_->usage(*task.usage);
+    hold_open(task.call);
+  });
+}
+
+void Shard::run(const FenceTask& task) {
+  // The change has its version, whatever became of the rows.
+  after(RowStore::Until::finished, [call = task.call](const std::optional<Error>&) {
+    call->finish_part();
+    return Answer();
+  });
+}
+
+Shard::Answer Shard::run(const StageTask& task) {
+  std::optional<Error> refusal = failure_of([&] { stage(task); });
+  if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
+    refusal = Error(refusal->kind(), concat("table ", quote(spec_.name), ": ", refusal->what()));
+  }
+  if (refusal || being_applied_ < kMostBeingApplied) return Staged{task.ticket, std::move(refusal)};
+  return after(RowStore::Until::finished, [ticket = task.ticket](std::optional<Error> failure) {
+    return Answer({ticket, std::move(failure)});
+  });
+}
+
+void Shard::stage(const StageTask& task) {
+  check_intact();
+  StagedChange change{task.kind, task.pieces};
+  if (task.kind == ChangeKind::push && !task.gradients_checked) {
+    change.pieces = merge_duplicates(std::move(change.pieces), spec_.dim, spec_.admit_after > 1);
+    check_gradients(change.pieces);
+  }
+  for (const Piece& piece : change.pieces) {
+    if (task.kind == ChangeKind::assign)
+      check_assigned(spec_, piece.share.selection(), matrices_of(piece));
+  }
+  room_.claim(*rows_, task, change.pieces);
+  staged_.emplace(task.ticket, std::move(change));
+}
+
+void Shard::check_gradients(const std::vector<Piece>& pieces) const {
+  for (const Piece& piece : pieces) {
+    const auto bad = find_overflowing_row(piece.values.data(), piece.share.selection(), spec_.dim,
+                                          overflow_threshold(DType::float32));
+    if (bad) throw gradient_not_finite(spec_.name, piece.share.ids[*bad]);
+  }
+}
+
+void Shard::run(const ApplyTask& task) {
+  std::vector<Piece> pieces;
+  if (!broken_) {
+    // Only duplicates, removals and retention allocate. If that fails, the change is half applied.
+    if (const auto failure = failure_of([&] { apply(task, pieces); })) {
+      broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+    }
+  }
+  for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
+  if (task.tickets.empty()) room_.report(*rows_);
+  applied_ = task.version;
+  ++being_applied_;
+  after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
+    --being_applied_;
+    if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+    return Answer();
+  });
+}
+
+void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
+  for (const Ticket ticket : task.tickets) {
+    const std::vector<Piece>& more = staged_.at(ticket).pieces;
+    pieces.insert(pieces.end(), more.begin(), more.end());
+  }
+  const ChangeKind kind =
+      task.tickets.empty() ? ChangeKind::assign : staged_.at(task.tickets.front()).kind;
+  if (task.tickets.size() > 1)
+    pieces = merge_duplicates(std::move(pieces), spec_.dim, spec_.admit_after > 1);
+  const UpdateRule rule = kind == ChangeKind::push
+                              ? update_rule(spec_.optimizer, task.step.lr, task.step.number)
+                              : UpdateRule();
+  Retention* const retention = rows_->retention();
+  if (retention != nullptr) retention->begin(task.clock);
+  for (const Piece& piece : pieces) apply(kind, piece, rule);
+  if (retention != nullptr) retention->finish();
+}
+
+void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
+  if (has_checkpoints_) {
+    removed_.keep_bounded(*rows_, kind == ChangeKind::remove ? piece.share.ids.size() : 0);
+  }
+  if (spec_.ttl_steps) rows_->retention()->drop_expired(piece.share.ids);
+  save_before_change(piece, kind == ChangeKind::push);
+  if (kind == ChangeKind::push) {
+    rows_->update(piece.batch(), piece.values.data(), rule);
+  } else if (kind == ChangeKind::assign) {
+    rows_->assign(piece.share.selection(), matrices_of(piece));
+  } else {
+    note_removed(piece.share.ids);
+    room_.note_leaving(piece.share.ids.size());
+    rows_->remove(piece.share.ids);
+  }
+}
+
+void Shard::run(const DiscardTask& task) {
+  staged_.erase(task.ticket);
+  room_.release(*rows_, task.ticket);
+}
+
+}  // namespace embank

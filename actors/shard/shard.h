@@ -1,0 +1,123 @@
+#pragma once
+
+#include <map>
+
+#include "actors/shard/removed_ids.h"
+#include "actors/shard/shard_room.h"
+
+namespace embank {
+
+// Some partitions of one table. No call throws, and hardly any waits for a GPU that has room.
+class Shard {
+ public:
+  // For rows that work in the background: gives a function by which any thread can send this shard
+  // one task. The shard must live for as long as that function does.
+  using Mailbox = std::function<std::function<void(FinishedTask)>()>;
+
+  // What the rows bear that came from a checkpoint.
+  static constexpr Generation kLoadedGeneration = 1;
+
+  // For checkpoints, the rows must have been given that generation.
+  Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints = false,
+        std::shared_ptr<MemoryBudget> budget = nullptr);
+
+  // Until it has one, it waits for its rows on the calling thread.
+  void set_mailbox(Mailbox mailbox) { mailbox_ = std::move(mailbox); }
+
+  // The version of the last change that it was given.
+  Version applied() const { return applied_; }
+
+  // Set once it has missed a change. It then refuses all calls.
+  const std::optional<Error>& broken() const { return broken_; }
+
+  // Returns what to tell the coordinator, if anything.
+  std::optional<Staged> handle(const ShardTask& task);
+
+ private:
+  using Answer = std::optional<Staged>;
+  using Sequel = std::function<Answer(std::optional<Error> failure)>;
+
+  struct StagedChange {
+    ChangeKind kind = ChangeKind::push;
+    std::vector<Piece> pieces;
+  };
+
+  // Its part in the checkpoint that is being written.
+  struct Drain {
+    std::shared_ptr<Snapshot> snapshot;
+    std::size_t source = 0;
+    Generations wanted;
+    std::size_t next = 0;  // The places from here to `end` have not been sent.
+    std::size_t end = 0;
+    Version applied = 0;
+    std::uint64_t clock = 0;
+    bool finished = false;
+    TableSpec spec;
+    std::shared_ptr<RowStore> rows;  // Not the shard's own, once it serves another table.
+  };
+
+  void run(const ReadTask& task);
+  void run(const ScanTask& task);
+  void run(const UsageTask& task);
+  Answer run(const StageTask& task);
+  void run(const ApplyTask& task);
+  void run(const DiscardTask& task);
+  void run(const FenceTask& task);
+  Answer run(const FinishedTask& task);
+  void run(const MarkTask& task);
+  void run(const DrainTask& task);
+  void run(const SettleTask& task);
+  void run(const std::shared_ptr<const SucceedTask>& task);
+
+  // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
+  template <class Then>
+  Answer after(RowStore::Until until, Then sequel);
+  // Keeps the call open until then.
+  template <class Then = void (*)()>
+  void hold_open(
+      const std::shared_ptr<CallState>& call, RowStore::Until until = RowStore::Until::finished,
+      Then finally = [] {});
+
+  void stage(const StageTask& task);
+  // `pieces` gets the arrays that the rows are given.
+  void apply(const ApplyTask& task, std::vector<Piece>& pieces);
+  void apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule);
+  void listen_to_rows();
+  void note_removed(std::span<const Id> ids);
+  void check_gradients(const std::vector<Piece>& pieces) const;
+
+  void check_intact() const;
+
+  template <class Fill>
+  void send_rows(SnapshotPiece piece, std::size_t room, Fill fill);
+  void save_before_change(const Piece& piece, bool is_distinct);
+
+  TableSpec spec_;
+  std::shared_ptr<RowStore> rows_;
+  Mailbox mailbox_;
+  std::map<Ticket, StagedChange> staged_;
+  ShardRoom room_;
+  std::map<std::uint64_t, Sequel> sequels_;
+  std::uint64_t last_sequel_ = 0;
+  std::size_t being_applied_ = 0;
+  std::optional<Error> broken_;
+  Version applied_ = 0;
+
+  bool has_checkpoints_;
+  Generation generation_ = kLoadedGeneration + 1;
+  Generation published_generation_ = kLoadedGeneration;
+  RemovedIds removed_;
+  std::optional<Drain> drain_;
+};
+
+template <class Then>
+Shard::Answer Shard::after(RowStore::Until until, Then sequel) {
+  if (!rows_->works_in_background() || !mailbox_) return sequel(wait_for(*rows_, until));
+  sequels_[++last_sequel_] = std::move(sequel);
+  rows_->when_done(until, [token = last_sequel_, send = mailbox_()](std::optional<Error> failure) {
+    send({token, std::move(failure)});
+  });
+  return std::nullopt;
+}
+
+}  // namespace embank

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+
+#include "actors/shard/memory_budget.h"
+#include "actors/shard/tasks.h"
+#include "storage/retention/retention.h"
+
+namespace embank {
+
+// The room that a shard keeps for its staged changes, in its rows and in the node's budget.
+class ShardRoom {
+ public:
+  // Without a budget, only the rows can be full.
+  explicit ShardRoom(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
+  ShardRoom(const ShardRoom&) = delete;
+  ShardRoom& operator=(const ShardRoom&) = delete;
+  ~ShardRoom();
+
+  // Throws out_of_capacity, but never for a change whose ids are all stored.
+  void claim(RowStore& rows, const StageTask& task, const std::vector<Piece>& pieces);
+  void release(const RowStore& rows, Ticket ticket);
+  void release_all(const RowStore& rows);
+
+  // A staged change may have counted on those ids.
+  void note_leaving(std::size_t ids);
+
+  // Tells the budget what the rows and the claims take now.
+  void report(const RowStore& rows);
+
+ private:
+  struct Claim {
+    ChangeKind kind = ChangeKind::push;
+    std::vector<Piece> pieces;
+    std::size_t ids = 0;
+    std::size_t places = 0;  // That it could take, at worst.
+    Growth growth;           // What it is charged for, unless that was guessed.
+    std::uint64_t guessed_bytes = 0;
+  };
+
+  bool claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
+  std::optional<Error> claim_exactly(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
+  Forecast beside_others(RowStore& rows, const Claim& claim) const;
+  std::optional<Error> reserve(RowStore& rows, Ticket ticket, const Claim& claim);
+  void drop(const Claim& claim);
+
+  std::shared_ptr<MemoryBudget> budget_;
+  std::map<Ticket, Claim> claims_;
+  std::size_t places_ = 0;  // The sums of the claims.
+  Growth growth_;
+  Footprint share_;
+};
+
+}  // namespace embank

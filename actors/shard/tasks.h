@@ -1,0 +1,114 @@
+// The messages between a coordinator and its shards. A shard handles them in the order sent.
+#pragma once
+
+#include <variant>
+
+#include "actors/call.h"
+#include "actors/shard/snapshot.h"
+#include "core/kernels/row_format.h"
+#include "core/model/routing.h"
+#include "storage/rows/row_store.h"
+
+namespace embank {
+
+struct ReadTask {
+  CallPtr<Read> call;
+  std::size_t part = 0;
+  Share share;
+  Writes writes = Writes::cached;
+};
+
+struct ScanTask {
+  CallPtr<Scan> call;
+  std::uint32_t tag = 0;  // The upper half of a cursor.
+};
+
+struct UsageTask {
+  CallPtr<Describe> call;
+  ShardUsage* usage = nullptr;  // In the call's reply.
+};
+
+struct ReadDenseTask {
+  CallPtr<ReadDense> call;
+};
+
+// A shard's ids of one part of a change, with the matrices that all shards share.
+struct Piece {
+  Share share;
+  Array<const float> values;
+  std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
+  std::optional<OnDevice> device;
+  Array<const std::uint32_t> counts;
+
+  Batch batch() const {
+    return {share.selection(), device, {}, counts.empty() ? nullptr : counts.data()};
+  }
+};
+
+// Check this and make room for it, but change nothing. Answered with Staged.
+struct StageTask {
+  Ticket ticket = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<Piece> pieces;
+  bool gradients_checked = false;
+  bool is_committed =
+      false;  // As in a replay. The node's memory limit is then no reason to refuse.
+};
+
+struct StageDenseTask {
+  Ticket ticket = 0;
+  ChangeKind kind = ChangeKind::push;
+  std::vector<DensePart> parts;
+  Optimizer optimizer;
+};
+
+struct Staged {
+  Ticket ticket = 0;
+  std::optional<Error> refusal;
+  bool by_log = false;
+};
+
+// Make these staged changes one change: the pushes of a round come in rank order. A shard of
+// a table with expiry also gets one, with no tickets, for each step that has no ids for it.
+struct ApplyTask {
+  std::vector<Ticket> tickets;
+  Step step;
+  Version version = 0;
+  std::uint64_t clock = 0;  // Of a table with retention, afterwards.
+};
+
+struct DiscardTask {
+  Ticket ticket = 0;
+};
+
+// Finishes one part of the call, which thereby waits for the tasks before this one.
+struct FenceTask {
+  std::shared_ptr<CallState> call;
+};
+
+// From a shard's own rows, if they work in the background: they have got as far as was asked.
+struct FinishedTask {
+  std::uint64_t token = 0;
+  std::optional<Error> failure;
+};
+
+// Become the shard of another table, and move the rows into its empty store.
+struct SucceedTask {
+  TableSpec spec;
+  std::shared_ptr<RowStore> rows;
+  std::uint64_t clock = 0;
+};
+
+// Every parameter keeps its values and gets fresh slots.
+struct SetOptimizerTask {
+  Optimizer optimizer;
+  Version version = 0;
+};
+
+using ShardTask =
+    std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask, FenceTask,
+                 FinishedTask, MarkTask, DrainTask, SettleTask, std::shared_ptr<const SucceedTask>>;
+using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask, MarkTask,
+                               DrainTask, SettleTask, SetOptimizerTask>;
+
+}  // namespace embank

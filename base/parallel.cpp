@@ -1,0 +1,126 @@
+#include "base/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/cpu.h"
+#include "base/fork.h"
+#include "base/poller.h"
+
+namespace embank {
+namespace {
+
+constexpr std::size_t kBytesPerThread = std::size_t{512} << 10;
+constexpr unsigned kMaxThreads = 16;  // By then memory is the limit.
+
+class Job {
+ public:
+  Job(std::size_t count, const std::function<void(std::size_t)>& task)
+      : count_(count), task_(task) {}
+
+  // A helper that comes late finds nothing left, and never touches `task_`.
+  void work() {
+    const StandardFloatMode float_mode;
+    for (std::size_t index = next_++; index < count_; index = next_++) {
+      std::exception_ptr failure;
+      try {
+        task_(index);
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      const std::lock_guard lock(mutex_);
+      if (failure && (!failure_ || index < failed_index_)) {
+        failure_ = std::move(failure);
+        failed_index_ = index;
+      }
+      if (++finished_ == count_) all_finished_.notify_one();
+    }
+  }
+
+  void wait() {
+    thread_local Poller poller;
+    if (finished_ != count_) poller.poll([&] { return finished_ == count_; });
+    std::unique_lock lock(mutex_);
+    all_finished_.wait(lock, [&] { return finished_ == count_; });
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+ private:
+  const std::size_t count_;
+  const std::function<void(std::size_t)>& task_;
+  std::atomic<std::size_t> next_ = 0;
+  std::mutex mutex_;
+  std::condition_variable all_finished_;
+  std::atomic<std::size_t> finished_ = 0;
+  std::exception_ptr failure_;
+  std::size_t failed_index_ = 0;
+};
+
+// Its threads sleep until the process ends.
+class Helpers {
+ public:
+  void invite(const std::shared_ptr<Job>& job, std::size_t wanted) {
+    const std::lock_guard lock(mutex_);
+    if (most_ == 0) most_ = std::min(usable_cores(), kMaxThreads);
+    wanted = std::min(wanted, most_ - 1);
+    for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
+    for (std::size_t i = 0; i < wanted; ++i) {
+      invitations_.push_back(job);
+      invited_.notify_one();
+    }
+  }
+
+ private:
+  void serve() {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      invited_.wait(lock, [&] { return !invitations_.empty(); });
+      const std::shared_ptr<Job> job = std::move(invitations_.front());
+      invitations_.pop_front();
+      lock.unlock();
+      job->work();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable invited_;
+  std::deque<std::shared_ptr<Job>> invitations_;
+  std::size_t most_ = 0;
+  std::size_t started_ = 0;
+};
+
+}  // namespace
+
+void parallel_for(std::size_t count, std::size_t bytes,
+                  const std::function<void(std::size_t)>& task) {
+  if (count == 1) {
+    const StandardFloatMode float_mode;
+    return task(0);
+  }
+  const auto job = std::make_shared<Job>(count, task);
+  if (const std::size_t threads = std::min(count, bytes / kBytesPerThread); threads > 1) {
+    of_this_process<Helpers>().invite(job, threads - 1);
+  }
+  job->work();
+  job->wait();
+}
+
+void parallel_until_failure(std::size_t count, std::size_t bytes,
+                            const std::function<void(std::size_t)>& task) {
+  std::atomic<bool> failed = false;
+  parallel_for(count, bytes, [&](std::size_t i) {
+    try {
+      if (!failed) task(i);
+    } catch (...) {
+      failed = true;
+      throw;
+    }
+  });
+}
+
+}  // namespace embank

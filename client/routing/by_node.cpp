@@ -1,0 +1,159 @@
+#include "client/routing/by_node.h"
+
+#include <cstring>
+
+#include "base/parallel.h"
+#include "core/model/errors.h"
+
+namespace embank {
+namespace {
+
+Array<const float> rows_of(const Array<const float>& matrix, const TablePart& part,
+                           const Share& share) {
+  if (matrix.empty()) return {};
+  if (part.ids.empty() || matrix.size() % part.ids.size() != 0) {
+    throw table_error(part.table.name, matrix.size(), " numbers do not make ", part.ids.size(),
+                      " rows");
+  }
+  const std::size_t width = matrix.size() / part.ids.size();
+  const std::size_t count = share.ids.size();
+  if (count == 0) return {};
+  // Summed gradients come sorted by node.
+  if (share.positions[count - 1] - share.positions[0] == count - 1) {
+    return matrix.slice(share.positions[0] * width, count * width);
+  }
+  const auto rows = Array<float>::uninitialized(count * width);
+  expand_rows(matrix.data(), share.positions, width, rows.data(), Writes::cached);
+  return rows;
+}
+
+Array<const std::uint32_t> counts_of(const TablePart& part, const Share& share) {
+  if (part.counts.empty()) return {};
+  const auto counts = Array<std::uint32_t>::uninitialized(share.ids.size());
+  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[share.positions[i]];
+  return counts;
+}
+
+std::vector<Share> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
+                                  NodeNumber nodes) {
+  if (ids.size() > kMaxBatchIds) throw table_error(table.name, "too many ids");
+  return route(ids, nodes, table.partition_bits.value_or(kPartitionBits));
+}
+
+template <class T>
+void scatter(const Array<T>& from, const Share& share, std::size_t width, std::size_t total,
+             Array<T>& to) {
+  if (to.empty()) to = Array<T>::uninitialized(total * width);
+  if (from.size() != share.ids.size() * width || to.size() != total * width) {
+    throw Error(ErrorKind::unavailable, "the nodes' replies do not fit together");
+  }
+  for (std::size_t i = 0; i < share.ids.size(); ++i) {
+    std::memcpy(&to[share.positions[i] * width], &from[i * width], width * sizeof(T));
+  }
+}
+
+}  // namespace
+
+std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
+  std::vector<PartOnNode> parts(nodes);
+  for (NodeNumber node = 0; node < nodes; ++node) {
+    Change& own = parts[node].change;
+    parts[node].node = node;
+    own.kind = change.kind;
+    own.id = {change.id.client, change.id.sequence};
+    own.tables.resize(change.tables.size());
+    own.dense_step = change.dense_step;
+    own.steps = change.steps;
+    own.dense_optimizer = change.dense_optimizer;
+    own.sent_as = change.sent_as;
+    own.portion = Portion::part;
+  }
+  parallel_for(change.tables.size(), payload_bytes(change.tables, {}), [&](std::size_t i) {
+    const TablePart& whole = change.tables[i];
+    const std::vector<Share> shares = route_to_nodes(whole.table, whole.ids, nodes);
+    for (NodeNumber node = 0; node < nodes; ++node) {
+      TablePart& own = parts[node].change.tables[i];
+      own.table = whole.table;
+      own.ids = shares[node].ids;
+      own.values = rows_of(whole.values, whole, shares[node]);
+      own.step = whole.step;
+      own.counts = counts_of(whole, shares[node]);
+      for (const SlotValues& slot : whole.slots) {
+        const Array<const float> values = rows_of(slot.values, whole, shares[node]);
+        own.slots.push_back({slot.name, values});
+      }
+    }
+  });
+  for (const DensePart& part : change.dense) {
+    parts[node_of_dense(part.name, nodes)].change.dense.push_back(part);
+  }
+  std::erase_if(parts, [](const PartOnNode& part) {
+    return part.change.dense.empty() && payload_bytes(part.change) == 0;
+  });
+  return parts;
+}
+
+Change outline_of(const Change& change) {
+  Change outline = change;
+  outline.portion = Portion::outline;
+  for (TablePart& part : outline.tables) part = {part.table, {}, {}, {}, part.step};
+  std::erase_if(outline.dense, [](const DensePart& part) { return part.offset > 0; });
+  // For a push, the lead needs to know only that there are some.
+  if (change.kind == ChangeKind::push && !outline.dense.empty()) outline.dense.resize(1);
+  for (DensePart& part : outline.dense) part = {part.name, part.shape};
+  return outline;
+}
+
+ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
+  for (const ReadPart& part : read.parts)
+    shares_.push_back(route_to_nodes(part.table, part.ids, nodes));
+  const auto add_leg = [&](NodeNumber node) {
+    Read request{read.kind, {}, read.min_version};
+    request.sent_as = read.sent_as;
+    for (std::size_t i = 0; i < read.parts.size(); ++i) {
+      const ReadPart& part = read.parts[i];
+      request.parts.push_back({part.table, shares_[i][node].ids, {}, part.bytes_per_id, true});
+    }
+    legs_.push_back({node, std::move(request)});
+  };
+  for (NodeNumber node = 0; node < nodes; ++node) {
+    const auto has_ids = [&](const std::vector<Share>& shares) {
+      return !shares[node].ids.empty();
+    };
+    if (std::ranges::any_of(shares_, has_ids)) add_leg(node);
+  }
+  if (legs_.empty()) add_leg(kLeadNode);
+}
+
+ReadResult ReadByNode::join(std::size_t part) const {
+  const std::size_t total = read_.parts[part].ids.size();
+  ReadResult joined{{.rows = read_.parts[part].out}};
+  for (const Leg& leg : legs_) {
+    const Share& share = shares_[part][leg.node];
+    const ReadResult& reply = leg.reply.parts.at(part);
+    if (read_.kind == ReadKind::contains) {
+      scatter(reply.present, share, 1, total, joined.present);
+      continue;
+    }
+    joined.rows.dim = reply.rows.dim;
+    scatter(reply.rows.rows, share, reply.rows.dim, total, joined.rows.rows);
+    joined.rows.slots.resize(reply.rows.slots.size());
+    for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
+      const Slot& slot = reply.rows.slots[i];
+      joined.rows.slots[i].name = slot.name;
+      joined.rows.slots[i].width = slot.width;
+      scatter(slot.values, share, slot.width, total, joined.rows.slots[i].values);
+    }
+  }
+  return joined;
+}
+
+ReadReply ReadByNode::join() const {
+  ReadReply reply{.parts = std::vector<ReadResult>(read_.parts.size())};
+  std::size_t bytes = 0;
+  for (const ReadPart& part : read_.parts) bytes += part.ids.size() * part.bytes_per_id;
+  parallel_for(reply.parts.size(), bytes, [&](std::size_t i) { reply.parts[i] = join(i); });
+  return reply;
+}
+
+}  // namespace embank

@@ -1,0 +1,136 @@
+#include <mutex>
+
+#include "client/routing/cluster_calls.h"
+#include "core/model/errors.h"
+
+namespace embank {
+namespace {
+
+// Learns the layout from any node that it was given, and sends each call where it belongs.
+class Router final : public UniformTransport<Router> {
+ public:
+  Router(std::vector<Address> addresses, Credentials credentials)
+      : credentials_(std::move(credentials)),
+        given_(make_rpc_transport(std::move(addresses), credentials_)),
+        contact_(given_) {}
+
+  bool shares_memory() const override { return false; }
+
+  Welcome attempt(const Hello& request, const CallContext& context) {
+    if (!request.layout_only) return route(request, context);
+    Welcome welcome = learn_layout(context);
+    // A cluster tells of its history once it is asked for more, so a client can connect while the
+    // lead is away.
+    if (!welcome.settings.nodes.empty()) welcome.stamp = context.seen;
+    return welcome;
+  }
+
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    return route(request, context);
+  }
+
+ private:
+  std::shared_ptr<Transport> transport_to(const NodeAddress& node) const {
+    return make_rpc_transport({Address::parse(node.address)}, credentials_);
+  }
+
+  std::shared_ptr<Transport> contact() {
+    const std::lock_guard lock(mutex_);
+    return contact_;
+  }
+
+  // The nodes that it was given may have left the cluster, so those that it has learned of take
+  // turns.
+  Welcome ask_for_layout(const CallContext& context) {
+    try {
+      return contact()->call(Hello{true}, context);
+    } catch (const NoAnswer&) {
+      const std::lock_guard lock(mutex_);
+      if (!cluster_) throw;
+      const std::vector<NodeAddress>& nodes = cluster_->settings().nodes;
+      const std::size_t turn = turns_++ % (nodes.size() + 1);
+      contact_ = turn < nodes.size() ? transport_to(nodes[turn]) : given_;
+      throw;
+    }
+  }
+
+  Welcome learn_layout(const CallContext& context) {
+    Welcome welcome = ask_for_layout(context);
+    const std::vector<NodeAddress>& nodes = welcome.settings.nodes;
+    const std::lock_guard lock(mutex_);
+    knows_layout_ = true;
+    if (nodes.empty()) {
+      cluster_ = nullptr;
+    } else if (!cluster_ || cluster_->settings().nodes != nodes) {
+      std::vector<std::shared_ptr<Transport>> transports;
+      transports.reserve(nodes.size());
+      for (const NodeAddress& node : nodes) transports.push_back(transport_to(node));
+      cluster_ = std::make_shared<ClusterCalls>(welcome.settings, std::move(transports));
+    }
+    return welcome;
+  }
+
+  // Null for a node that is alone.
+  std::shared_ptr<ClusterCalls> cluster(const CallContext& context) {
+    constexpr auto kBrief = std::chrono::milliseconds(250);
+    if (!knows_layout_) {
+      try {
+        learn_layout({{}, context.deadline});
+      } catch (const NoAnswer& silence) {
+        throw NoAnswer(silence.kind(), silence.what(), false);
+      }
+    } else if (doubts_layout_.exchange(false)) {
+      failure_of([&] {
+        learn_layout({{}, context.deadline.share(4).within(kBrief).checked_by({})});
+      });
+    }
+    const std::lock_guard lock(mutex_);
+    return cluster_;
+  }
+
+  template <class Request>
+  typename Request::Reply route(const Request& request, CallContext context) {
+    const std::shared_ptr<ClusterCalls> calls = cluster(context);
+    try {
+      if (calls) return calls->call(request, context);
+      context.seat = Seat();
+      return contact()->call(request, context);
+    } catch (const NoAnswer&) {
+      if (calls) doubts_layout_ = true;
+      throw;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      catch_up(calls.get(), context);
+      throw NoAnswer(ErrorKind::unavailable, error.what(), false);
+    }
+  }
+
+  // Throws if the reason is a rollback.
+  void catch_up(ClusterCalls* calls, const CallContext& context) {
+    try {
+      if (calls == nullptr || !calls->glance_at_lead(context)) doubts_layout_ = true;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      doubts_layout_ = true;
+    }
+    context.deadline.pause({});
+  }
+
+  const Credentials credentials_;
+  const std::shared_ptr<Transport> given_;
+  std::atomic<bool> knows_layout_ = false;
+  std::atomic<bool> doubts_layout_ = false;
+  std::mutex mutex_;
+  std::shared_ptr<Transport> contact_;
+  std::size_t turns_ = 0;
+  std::shared_ptr<ClusterCalls> cluster_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials) {
+  return std::make_shared<Router>(std::move(addresses), std::move(credentials));
+}
+
+}  // namespace embank

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deque>
+#include <future>
+
+#include "client/session/known_tables.h"
+
+namespace embank {
+
+struct QueuedPush {
+  std::shared_future<Version> result;
+  std::atomic<bool> read = false;
+};
+
+// Sends a client's background pushes one at a time, in order. Safe for many threads.
+class PushQueue {
+ public:
+  // Past either limit, add() waits.
+  static constexpr std::size_t kMaxPushes = 256;
+  static constexpr std::uint64_t kMaxBytes = std::uint64_t{512} << 20;
+
+  PushQueue(Session& session, KnownTables& tables) : session_(session), tables_(tables) {}
+  ~PushQueue() { stop(); }
+
+  // Waits for the pushes that are left, and refuses new ones. The session must be closed, or idle.
+  void stop();
+
+  std::shared_ptr<QueuedPush> add(Change change, const CallContext& context);
+
+  // Waits for the pushes added so far. Throws a timeout at the deadline.
+  void wait_for_earlier(const Deadline& deadline);
+
+  // For a client that has itself just restored the store.
+  void forget_rollbacks();
+
+  // Throws the errors that nobody has read, which then count as read.
+  enum class Instead : std::uint8_t { of_nothing, of_a_push };
+  void throw_unread_errors(Instead instead);
+
+ private:
+  struct Item {
+    Change change;
+    CallContext context;
+    std::promise<Version> promise;
+    std::shared_ptr<QueuedPush> push;
+  };
+
+  void send_all();
+  Version send(Item& item);
+
+  Session& session_;
+  KnownTables& tables_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Item> items_;
+  std::uint64_t bytes_ = 0;
+  std::uint64_t added_ = 0;
+  std::uint64_t finished_ = 0;
+  std::deque<std::shared_ptr<QueuedPush>> failed_;
+  bool stopping_ = false;
+  std::thread sender_;  // Started by the first push.
+};
+
+}  // namespace embank

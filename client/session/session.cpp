@@ -1,0 +1,262 @@
+#include "client/session/session.h"
+
+#include <utility>
+
+namespace embank {
+
+namespace {
+
+struct Closed : Error {
+  Closed() : Error(ErrorKind::invalid_argument, "the store is closed") {}
+};
+
+// For withdrawing a change whose caller no longer waits.
+constexpr auto kBrief = std::chrono::milliseconds(250);
+
+}  // namespace
+
+Session::Session(std::shared_ptr<Transport> transport, ClientOptions options)
+    : options_(std::move(options)),
+      shares_memory_(transport->shares_memory()),
+      transport_(std::move(transport)) {
+  if (!(options_.timeout.count() > 0)) {
+    throw invalid_argument("timeout must be above 0 seconds, not ", options_.timeout.count());
+  }
+}
+
+StoreSettings Session::settings() const {
+  const std::lock_guard lock(mutex_);
+  return settings_;
+}
+
+NodeNumber Session::nodes() const {
+  const std::lock_guard lock(mutex_);
+  return settings_.seat().nodes;
+}
+
+Clock::duration Session::timeout() const {
+  constexpr std::chrono::duration<double> kForever = std::chrono::years(10);
+  return std::chrono::duration_cast<Clock::duration>(std::min(options_.timeout, kForever));
+}
+
+Deadline Session::deadline(bool background) const {
+  return Deadline(timeout(), [this, background] {
+    check_open();
+    if (!background && options_.check_interrupt) options_.check_interrupt();
+  });
+}
+
+std::shared_ptr<Transport> Session::transport() const {
+  const std::lock_guard lock(mutex_);
+  if (!transport_) throw Closed();
+  return transport_;
+}
+
+void Session::check_open() const {
+  transport();
+}
+
+void Session::close() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Transport> last = std::exchange(transport_, nullptr);
+  lock.unlock();  // The rest can take a while.
+  if (last) last->close();
+}
+
+CallContext Session::begin(const Deadline& deadline) {
+  check_open();
+  std::unique_lock lock(mutex_);
+  while (!greeted_ || !unchecked_.empty()) {
+    greeted_ ? check_one_stamp(lock, deadline) : greet(lock, {.layout_only = true}, deadline);
+  }
+  return {seen_, deadline, era_};
+}
+
+void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
+                    const Deadline& deadline) {
+  const CallContext greeting{seen_, deadline, era_};
+  lock.unlock();
+  const Welcome welcome = call(hello, greeting);
+  lock.lock();
+  if (era_ != greeting.era) return;
+  greeted_ = true;
+  settings_ = welcome.settings;
+  settings_.tables = {};  // Every change copies the settings, and none needs these.
+  if (client_ != 0) return;
+  client_ = welcome.client;
+  unconfirmed_.clear();
+}
+
+// A reply of another epoch means that the lead has restarted, and still has what the request said
+// this client had seen. Whatever else it saw of the old epoch has yet to be checked.
+void Session::note(Stamp stamp, const CallContext& context) {
+  const std::lock_guard lock(mutex_);
+  if (context.era != era_) return;
+  if (stamp.epoch == seen_.epoch) {
+    seen_.version = std::max(seen_.version, stamp.version);
+  } else if (context.seen.epoch == seen_.epoch) {
+    if (seen_.version > context.seen.version) note_unchecked(seen_);
+    seen_ = stamp;
+  } else if (context.seen.epoch != 0) {
+    note_unchecked(stamp);
+  }
+}
+
+void Session::note_unchecked(Stamp stamp) {
+  unchecked_[stamp.epoch] = std::max(unchecked_[stamp.epoch], stamp.version);
+}
+
+// Throws if the store has lost it.
+void Session::check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline) {
+  const auto [epoch, version] = *unchecked_.begin();
+  const CallContext context{{epoch, version}, deadline, era_};
+  lock.unlock();
+  Stamp now;
+  try {
+    bool maybe_delivered = false;
+    now = call_until_answered(*transport(), Describe(), context, maybe_delivered).stamp;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
+    throw;
+  }
+  lock.lock();
+  if (context.era != era_) return;
+  const auto checked = unchecked_.find(epoch);
+  if (checked != unchecked_.end() && checked->second == version) unchecked_.erase(checked);
+  if (now.epoch != seen_.epoch) note_unchecked(std::exchange(seen_, now));
+  seen_.version = std::max(seen_.version, now.version);
+}
+
+void Session::note_rollback(std::uint64_t era, const Error& rollback) {
+  const std::lock_guard lock(mutex_);
+  if (era != era_) return;
+  if (seen_.version == 0) empty_lost_era_ = era;
+  // The caller reloads its model from there, and must hear if that is lost too.
+  seen_ = {rollback.epoch(), rollback.version()};
+  unchecked_.clear();
+  greeted_ = false;
+  client_ = 0;
+  ++era_;
+}
+
+void Session::start_over(Stamp seen) {
+  const std::lock_guard lock(mutex_);
+  seen_ = seen;
+  unchecked_.clear();
+  greeted_ = false;
+  client_ = 0;
+  ++era_;
+}
+
+bool Session::lost_nothing_of(std::uint64_t era) const {
+  const std::lock_guard lock(mutex_);
+  return era == empty_lost_era_;
+}
+
+void Session::forget_client(ClientId client) {
+  const std::lock_guard lock(mutex_);
+  if (client == client_) client_ = 0;
+}
+
+ChangeId Session::open_change(CallContext& context) {
+  std::unique_lock lock(mutex_);
+  while (client_ == 0) greet(lock, {}, context.deadline);
+  // A push that waited in the queue must not be applied if those before it are lost.
+  const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
+  if (is_behind && context.era == era_) context.seen = seen_;
+  while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
+  ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
+  unconfirmed_.insert(id.sequence);
+  return id;
+}
+
+void Session::confirm(const ChangeId& id) {
+  const std::lock_guard lock(mutex_);
+  unconfirmed_.erase(id.sequence);
+}
+
+Outcome Session::commit(Change change, CallContext context) {
+  const std::shared_ptr<Transport> link = transport();
+  const auto withdraw = [&] {
+    return resolve(*link, change.id, {context.seen, Deadline(kBrief), context.era});
+  };
+  while (true) {
+    change.id = open_change(context);
+    bool maybe_delivered = false;
+    try {
+      Outcome outcome = call(*link, change, context, maybe_delivered);
+      confirm(change.id);
+      return outcome;
+    } catch (const Closed& closed) {
+      // That error says that nothing changed, so make sure of it.
+      Outcome outcome;
+      if (failure_of([&] { outcome = withdraw(); })) {
+        throw unknown_outcome(closed, link, change.id, context);
+      }
+      if (!outcome.applied) throw;
+      return outcome;
+    } catch (const Error& error) {
+      const bool forgotten = error.kind() == ErrorKind::unknown_client;
+      if (forgotten) forget_client(change.id.client);
+      // These are not the lead's verdict, so they say nothing about an earlier attempt.
+      const bool no_verdict = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
+                              error.kind() == ErrorKind::unavailable ||
+                              error.kind() == ErrorKind::unauthorized;
+      if ((maybe_delivered && no_verdict) || error.kind() == ErrorKind::outcome_unknown)
+        throw unknown_outcome(error, link, change.id, context);
+      confirm(change.id);
+      if (!forgotten) throw;
+      if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
+    } catch (...) {
+      // Interrupted. Do not leave the push to join a round that its sender has walked away from.
+      failure_of(withdraw);
+      throw;
+    }
+  }
+}
+
+Outcome Session::resolve(Transport& transport, const ChangeId& id, const CallContext& context) {
+  try {
+    bool maybe_delivered = false;
+    Outcome outcome = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
+    note(outcome.stamp, context);
+    confirm(id);
+    return outcome;
+  } catch (const Error& error) {
+    // The lost history took the change with it. The next call will report the rollback.
+    if (error.kind() == ErrorKind::rolled_back) return {};
+    if (error.kind() != ErrorKind::unknown_client) throw;
+    throw Error(ErrorKind::unavailable, concat("the outcome cannot be learned: ", error.what()));
+  }
+}
+
+UnknownOutcome Session::unknown_outcome(const Error& cause,
+                                        const std::shared_ptr<Transport>& transport,
+                                        const ChangeId& id, const CallContext& context) {
+  struct Inquiry {
+    // A node can still be asked after close(), but an error must not keep an embedded store alive.
+    std::shared_ptr<Transport> remote;
+    std::mutex mutex;
+    std::optional<Outcome> answer;  // The node forgets an outcome once it is confirmed.
+  };
+  const auto inquiry = std::make_shared<Inquiry>();
+  if (!shares_memory_) inquiry->remote = transport;
+  auto resolve = [self = shared_from_this(), id, seen = context.seen, era = context.era,
+                  inquiry]() -> std::optional<Version> {
+    const std::lock_guard lock(inquiry->mutex);
+    if (!inquiry->answer) {
+      const Deadline deadline(self->timeout(), self->options_.check_interrupt);
+      const auto link = inquiry->remote ? inquiry->remote : self->transport();
+      inquiry->answer = self->resolve(*link, id, {seen, deadline, era});
+      inquiry->remote = nullptr;
+    }
+    if (!inquiry->answer->applied) return std::nullopt;
+    return inquiry->answer->version;
+  };
+  const ErrorKind kind = cause.kind() == ErrorKind::timeout ? cause.kind() : ErrorKind::unavailable;
+  return {Error(kind, concat(cause.what(), ". The change may have been applied: call resolve() ",
+                             "on this error instead of sending it again")),
+          std::move(resolve)};
+}
+
+}  // namespace embank

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "client/transport/transport.h"
+#include "core/model/errors.h"
+#include "embank/client.h"
+
+namespace embank {
+
+// One client's standing with a store: its id, what it has seen, and which of its changes are open.
+// It retries until the deadline, and a retried change is applied once. Safe for many threads.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  Session(std::shared_ptr<Transport> transport, ClientOptions options);
+
+  const ClientOptions& options() const { return options_; }
+  bool shares_memory() const { return shares_memory_; }
+  StoreSettings settings() const;
+  NodeNumber nodes() const;
+
+  // A deadline that starts now. One for the background does not run the user's interrupt check.
+  Deadline deadline(bool background = false) const;
+
+  // Greets the node if that is due. Whatever is built from this context is refused after a
+  // rollback, even if another call has already noticed it.
+  CallContext begin(const Deadline& deadline);
+
+  // For a call that does not depend on what this client has seen.
+  static CallContext unstamped(const Deadline& deadline) { return {{}, deadline}; }
+
+  // Forgets what it knew, as after a rollback, and has then seen only this.
+  void start_over(Stamp seen);
+
+  template <class Request>
+  typename Request::Reply call(const Request& request, const CallContext& context) {
+    bool maybe_delivered = false;
+    return call(*transport(), request, context, maybe_delivered);
+  }
+
+  // Whether this era ended before this client had seen any change in it.
+  bool lost_nothing_of(std::uint64_t era) const;
+
+  // Throws UnknownOutcome if the change may have been applied.
+  Outcome commit(Change change, CallContext context);
+
+  // Ends the calls in flight, and refuses later ones.
+  void close();
+  void check_open() const;
+
+ private:
+  template <class Request>
+  typename Request::Reply call(Transport& transport, const Request& request,
+                               const CallContext& context, bool& maybe_delivered);
+
+  std::shared_ptr<Transport> transport() const;
+  void greet(std::unique_lock<std::mutex>& lock, const Hello& hello, const Deadline& deadline);
+  void note(Stamp stamp, const CallContext& context);
+  void note_unchecked(Stamp stamp);
+  void check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
+  void note_rollback(std::uint64_t era, const Error& rollback);
+  ChangeId open_change(CallContext& context);
+  void confirm(const ChangeId& id);
+  void forget_client(ClientId client);
+  Outcome resolve(Transport& transport, const ChangeId& id, const CallContext& context);
+  UnknownOutcome unknown_outcome(const Error& cause, const std::shared_ptr<Transport>& transport,
+                                 const ChangeId& id, const CallContext& context);
+  Clock::duration timeout() const;
+
+  const ClientOptions options_;
+  const bool shares_memory_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Transport> transport_;        // Null once closed.
+  Stamp seen_;                                  // Epoch 0 until the node is greeted.
+  std::map<std::uint64_t, Version> unchecked_;  // Seen in other epochs, by calls that overlapped.
+  std::uint64_t era_ = 1;
+  std::uint64_t empty_lost_era_ = 0;
+  StoreSettings settings_;
+  bool greeted_ = false;
+  ClientId client_ = 0;  // A cluster gives one only when the first change needs it.
+  std::uint64_t last_sequence_ = 0;
+  std::set<std::uint64_t> unconfirmed_;
+};
+
+template <class Request>
+typename Request::Reply Session::call(Transport& transport, const Request& request,
+                                      const CallContext& context, bool& maybe_delivered) {
+  try {
+    auto reply = call_until_answered(transport, request, context, maybe_delivered);
+    note(reply.stamp, context);
+    return reply;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
+    throw;
+  }
+}
+
+}  // namespace embank

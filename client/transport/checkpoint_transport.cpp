@@ -1,0 +1,115 @@
+#include "client/transport/checkpoint_transport.h"
+
+#include "base/cpu.h"
+#include "core/model/errors.h"
+#include "storage/checkpoint/checkpoint_table.h"
+
+namespace embank {
+namespace {
+
+class CheckpointTransport final : public Transport {
+ public:
+  explicit CheckpointTransport(std::shared_ptr<const CheckpointChain> chain)
+      : chain_(std::move(chain)), manifest_(chain_->newest().manifest), stamp_(manifest_.stamp()) {
+    for (const StoredTable& table : manifest_.tables)
+      tables_.try_emplace(table.spec.name, *chain_, table);
+  }
+
+  bool shares_memory() const override { return true; }
+
+  Welcome call(const Hello&, const CallContext&) override { return {stamp_, 1}; }
+
+  Description call(const Describe& request, const CallContext&) override {
+    Description reply{stamp_};
+    std::vector<std::string> names = request.tables;
+    if (request.everything) {
+      names.clear();
+      for (const StoredTable& each : manifest_.tables) names.push_back(each.spec.name);
+      if (manifest_.dense) reply.dense = manifest_.dense->parameters;
+      if (manifest_.dense) reply.dense_steps = manifest_.dense->steps;
+    }
+    for (const std::string& name : names) {
+      const StoredTable& stored = table(name).stored();
+      reply.tables.push_back({stored.id, stored.spec, stored.steps});
+      if (!request.usage) continue;
+      reply.tables.back().shards.resize(stored.spec.shards.value());
+      reply.tables.back().shards[0].rows = table(name).size();
+    }
+    return reply;
+  }
+
+  ReadReply call(const Read& request, const CallContext&) override {
+    check_reached(request.min_version);
+    const StandardFloatMode float_mode;
+    ReadReply reply{stamp_, stamp_.version};
+    for (const ReadPart& part : request.parts) {
+      CheckpointTable& own = table(part.table.name);
+      const TableSpec& spec = own.stored().spec;
+      check_vocabulary(spec, part.ids);
+      ReadResult& result = reply.parts.emplace_back();
+      if (request.kind == ReadKind::contains) {
+        result.present = Array<std::uint8_t>::uninitialized(part.ids.size());
+        own.contains(part.ids, result.present.data());
+        continue;
+      }
+      result.rows = part.out.empty()
+                        ? allocate_rows(spec, part.ids.size(), request.kind == ReadKind::retrieve)
+                        : Rows{.dim = spec.dim, .rows = part.out};
+      own.read(part.ids, result.rows);
+    }
+    return reply;
+  }
+
+  ScanReply call(const Scan& request, const CallContext&) override {
+    const StandardFloatMode float_mode;
+    ScanReply reply{stamp_, {}, request.cursor};
+    reply.rows = table(request.table.name).scan(request.shard, reply.cursor);
+    return reply;
+  }
+
+  DenseReply call(const ReadDense& request, const CallContext&) override {
+    check_reached(request.min_version);
+    if (!manifest_.dense)
+      throw Error(ErrorKind::not_found, "the checkpoint has no dense parameters");
+    DenseReply reply{stamp_, !request.since || manifest_.dense->changed_at > *request.since};
+    if (!reply.changed) return reply;
+    for (const DenseValues& each : chain_->dense()) {
+      reply.tensors.push_back({each.name, each.shape, Array<float>::copy_of(each.values)});
+    }
+    return reply;
+  }
+
+  Outcome call(const Change&, const CallContext&) override { refuse(); }
+  Outcome call(const Resolve&, const CallContext&) override { refuse(); }
+  JobReply call(const JobRequest&, const CallContext&) override { refuse(); }
+  CheckpointList call(const ListCheckpoints&, const CallContext&) override { refuse(); }
+  CheckpointBytes call(const ReadCheckpoint&, const CallContext&) override { refuse(); }
+
+ private:
+  [[noreturn]] static void refuse() { throw invalid_argument("a checkpoint is read-only"); }
+
+  void check_reached(Version version) const {
+    if (version <= stamp_.version) return;
+    throw invalid_argument("min_version is ", version, ", but the checkpoint is of version ",
+                           stamp_.version);
+  }
+
+  CheckpointTable& table(const std::string& name) {
+    const auto found = tables_.find(name);
+    if (found != tables_.end()) return found->second;
+    throw Error(ErrorKind::not_found, concat("table ", quote(name), " is not in the checkpoint"));
+  }
+
+  std::shared_ptr<const CheckpointChain> chain_;
+  const Manifest& manifest_;
+  Stamp stamp_;
+  std::map<std::string, CheckpointTable> tables_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_checkpoint_transport(std::shared_ptr<const CheckpointChain> chain) {
+  return std::make_shared<CheckpointTransport>(std::move(chain));
+}
+
+}  // namespace embank

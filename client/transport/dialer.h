@@ -1,0 +1,31 @@
+#pragma once
+
+#include <atomic>
+
+#include "client/transport/connection.h"
+
+namespace embank {
+
+// Opens connections to one node, by whichever of its addresses answers. Safe for many threads.
+class Dialer {
+ public:
+  Dialer(std::vector<Address> addresses, Credentials credentials)
+      : addresses_(std::move(addresses)), credentials_(std::move(credentials)) {}
+
+  std::size_t addresses() const { return addresses_.size(); }
+
+  // Throws NoAnswer, or Error if either end does not trust the other.
+  std::unique_ptr<Connection> dial(const Deadline& deadline);
+
+  // The next dial begins with the next address.
+  void pass_over() { preferred_ = (preferred_ + 1) % addresses_.size(); }
+
+ private:
+  std::unique_ptr<Connection> dial_each_once(const Deadline& deadline);
+
+  const std::vector<Address> addresses_;
+  const Credentials credentials_;
+  std::atomic<std::size_t> preferred_ = 0;  // The one that answered last.
+};
+
+}  // namespace embank

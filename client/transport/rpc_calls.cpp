@@ -1,0 +1,366 @@
+#include "client/transport/rpc_calls.h"
+
+#include <limits>
+
+#include "core/model/spec_json.h"
+#include "schemas/splitting.h"
+
+namespace embank {
+namespace {
+
+using Turn = Connection::Turn;
+
+template <class Params, class Results>
+capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call) {
+  return turn.wait<capnp::Response<Results>>(call.send());
+}
+
+template <class Params, class Results>
+capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
+                              const CallContext& context) {
+  const auto millis =
+      std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
+  auto to = call.getContext();
+  to.getRouting().setNode(context.seat.node);
+  to.getRouting().setNodes(context.seat.nodes);
+  to.setEpoch(context.seen.epoch);
+  to.setVersion(context.seen.version);
+  to.setTimeoutMillis(static_cast<std::uint32_t>(
+      std::min<std::int64_t>(millis.count(), std::numeric_limits<std::uint32_t>::max())));
+  return send(turn, call);
+}
+
+// Joins the replies for the slices of one part.
+class Destination {
+ public:
+  Destination(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream,
+              bool was_widened)
+      : part_(part), slice_(slice), stream_(stream), was_widened_(was_widened) {}
+
+  void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
+    if (kind == ReadKind::contains) return place(reply.present, 1, target.present);
+    std::size_t numbers = target.rows.dim = reply.rows.dim;
+    place(reply.rows.rows, reply.rows.dim, target.rows.rows);
+    target.rows.slots.resize(reply.rows.slots.size());
+    for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
+      const Slot& slot = reply.rows.slots[i];
+      Slot& joined = target.rows.slots[i];
+      joined.name = slot.name;
+      joined.width = slot.width;
+      place(slot.values, slot.width, joined.values);
+      numbers += slot.width;
+    }
+    // A follower has no slots.
+    const bool rows_alone = kind == ReadKind::retrieve && reply.rows.slots.empty();
+    const std::size_t bytes = numbers * sizeof(float);
+    const bool fits =
+        rows_alone ? bytes > 0 && bytes <= part_.bytes_per_id : bytes == part_.bytes_per_id;
+    KJ_REQUIRE(fits, "the node's rows have the wrong width");
+  }
+
+ private:
+  template <class T>
+  void place(const Array<T>& reply, std::size_t width, Array<T>& target) const {
+    const std::size_t total = part_.ids.size();
+    KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
+    if (reply.empty()) return;
+    // No copy, unless a small result would keep a large message alive.
+    const bool most_of_message =
+        was_widened_ || reply.size_bytes() * 2 >= stream_.buffer_of(reply.data()).size();
+    if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
+      target = reply;
+      return;
+    }
+    if (target.empty()) target = Array<T>::uninitialized(total * width);
+    KJ_REQUIRE(target.size() == total * width, "the node's replies disagree");
+    std::copy(reply.begin(), reply.end(), target.begin() + slice_.first * width);
+  }
+
+  const ReadPart& part_;
+  const ReadSlice& slice_;
+  const PooledMessageStream& stream_;
+  bool was_widened_;  // Then the rows are in no message.
+};
+
+template <class Params>
+Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
+                    const Change& change, const CallContext& context) {
+  wire::write(call.initChange(), change.id);
+  if (change.portion != Portion::whole) wire::write(call.getContext().getRouting(), change);
+  const auto reply = send(turn, call, context);
+  Outcome outcome{wire::read(reply.getStatus()), reply.getVersion(), reply.getApplied()};
+  if (reply.hasTable()) outcome.table = std::make_shared<TableInfo>(wire::read(reply.getTable()));
+  outcome.ticket = wire::read(reply.getTicket());
+  return outcome;
+}
+
+template <class Call>
+void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) {
+  if constexpr (requires { call.initTables(0); }) {
+    auto tables = call.initTables(parts.tables.size());
+    if (type == DType::float32) wire::write_all(tables, parts.tables);
+    for (unsigned i = 0; type != DType::float32 && i < tables.size(); ++i) {
+      turn.keep(wire::write_narrow(tables[i], parts.tables[i], type).owner());
+    }
+  }
+  if constexpr (requires { call.initDense(0); }) {
+    wire::write_all(call.initDense(parts.dense.size()), parts.dense);
+  }
+}
+
+// `call` carries the last message's parts. Any others go ahead of it.
+template <class Call>
+Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const CallContext& context) {
+  const std::vector<MessageParts> messages =
+      split_parts(change.tables, change.dense, schema::MAX_PAYLOAD_BYTES);
+  if (messages.size() > 1) {
+    auto begin = turn.store().beginSplitRequest();
+    begin.setBytes(payload_bytes(change));
+    wire::read(send(turn, begin).getStatus());
+    for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
+      auto add = turn.store().addPartsRequest();
+      write_parts(turn, add, messages[i], change.sent_as);
+      wire::read(send(turn, add).getStatus());
+    }
+    call.setSplit(true);
+  }
+  write_parts(turn, call, messages.back(), change.sent_as);
+  return send_change(turn, call, change, context);
+}
+
+void send_extra(Turn& turn, const Extra& extra) {
+  constexpr std::size_t kMostBytes = std::size_t{8} << 20;
+  for (const auto& [name, bytes] : extra) {
+    for (std::size_t first = 0; first == 0 || first < bytes.size(); first += kMostBytes) {
+      auto add = turn.store().addExtraRequest();
+      add.setName(wire::text(name));
+      add.setBytes({reinterpret_cast<const kj::byte*>(bytes.data()) + first,
+                    std::min(kMostBytes, bytes.size() - first)});
+      wire::read(send(turn, add).getStatus());
+    }
+  }
+}
+
+template <class Params>
+JobReply send_job(Turn& turn, capnp::Request<Params, schema::JobReply>& call,
+                  const JobRequest& request, const CallContext& context) {
+  call.setJob(request.job);
+  if constexpr (requires { call.getUntil(); }) {
+    call.setUntil(static_cast<schema::JobState>(request.until));
+  }
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), static_cast<JobState>(reply.getState()),
+          reply.getProgress(), wire::read(reply.getCheckpoint())};
+}
+
+void append(std::vector<Tensor>& tensors, const DensePart& part) {
+  if (part.offset == 0) {
+    const auto size = element_count(part.name, part.shape);
+    tensors.push_back({part.name, part.shape, Array<float>::uninitialized(size)});
+  }
+  KJ_REQUIRE(!tensors.empty() && part.offset <= tensors.back().values.size() &&
+                 part.values.size() <= tensors.back().values.size() - part.offset,
+             "the node's dense parts do not fit together");
+  std::copy(part.values.begin(), part.values.end(), tensors.back().values.begin() + part.offset);
+}
+
+}  // namespace
+
+Welcome exchange(Turn& turn, const Hello& request, const CallContext& context) {
+  auto call = turn.store().helloRequest();
+  call.setLayoutOnly(request.layout_only);
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), reply.getClient(), wire::read(reply.getSettings())};
+}
+
+Description exchange(Turn& turn, const Describe& request, const CallContext& context) {
+  auto call = turn.store().describeRequest();
+  auto names = call.initTables(request.tables.size());
+  for (unsigned i = 0; i < names.size(); ++i) names.set(i, wire::text(request.tables[i]));
+  call.setEverything(request.everything);
+  call.setUsage(request.usage);
+
+  const auto reply = send(turn, call, context);
+  Description description{.stamp = wire::read(reply.getStatus()),
+                          .settings = wire::read(reply.getSettings()),
+                          .tables = wire::read_all(reply.getTables()),
+                          .dense_steps = reply.getDenseSteps(),
+                          .waiting_pushes = reply.getWaitingPushes()};
+  description.nodes = wire::read_all(reply.getNodes());
+  if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
+  description.memory = wire::read(reply.getMemory());
+  if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
+  description.problem = wire::read(reply.getProblem());
+  for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+    description.dense.push_back({part.name, part.shape});
+  }
+  return description;
+}
+
+ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) {
+  ReadReply result;
+  for (const ReadPart& part : request.parts) result.parts.push_back({{.rows = part.out}});
+  std::optional<Version> oldest;
+  std::optional<CallContext> continued;
+  const auto messages = split_read(request, schema::MAX_PAYLOAD_BYTES);
+  for (const auto& slices : messages) {
+    const auto ask = [&] {
+      auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
+                  : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
+                                                       : turn.store().containsRequest();
+      call.setMinVersion(request.min_version);
+      call.setMore(&slices != &messages.back());
+      call.setContinues(&slices != &messages.front());
+      call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
+      auto parts = call.initTables(slices.size());
+      for (unsigned i = 0; i < parts.size(); ++i) {
+        const ReadPart& part = request.parts[slices[i].part];
+        wire::write(parts[i],
+                    ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
+      }
+      return send(turn, call, continued ? *continued : context);
+    };
+    auto reply = ask();
+    // To start over would waste what the node has sent, just when it is short of room.
+    for (auto pause = std::chrono::milliseconds(1);
+         continued && reply.getStatus().getError() == schema::ErrorKind::BUSY && turn.pause(pause);
+         pause = std::min(2 * pause, std::chrono::milliseconds(16))) {
+      reply = ask();
+    }
+    result.stamp = wire::read(reply.getStatus());
+    // So that a rollback between two messages is noticed.
+    if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;
+    result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
+    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.stream());
+    KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
+    for (std::size_t i = 0; i < slices.size(); ++i) {
+      const std::size_t part = slices[i].part;
+      Destination(request.parts[part], slices[i], turn.stream(), request.sent_as != DType::float32)
+          .place(request.kind, results[i], result.parts[part]);
+    }
+  }
+  return result;
+}
+
+ScanReply exchange(Turn& turn, const Scan& request, const CallContext& context) {
+  auto call = turn.store().scanRequest();
+  call.setTable(wire::text(request.table.name));
+  call.setTableId(request.table.id);
+  call.setShard(request.shard);
+  call.setCursor(request.cursor);
+
+  const auto reply = send(turn, call, context);
+  ScanReply result{wire::read(reply.getStatus()), wire::read(reply.getRows(), turn.stream()).rows,
+                   reply.getCursor()};
+  const Rows& rows = result.rows;
+  bool fits = rows.rows.size() == rows.ids.size() * rows.dim;
+  for (const Slot& slot : rows.slots)
+    fits = fits && slot.values.size() == rows.ids.size() * slot.width;
+  KJ_REQUIRE(fits, "the node's reply has the wrong size");
+  return result;
+}
+
+DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& context) {
+  auto call = turn.store().pullDenseRequest();
+  call.setSince(wire::or_minus_one(request.since));
+  call.setMinVersion(request.min_version);
+
+  auto reply = send(turn, call, context);
+  DenseReply result{wire::read(reply.getStatus()), reply.getChanged()};
+  while (true) {
+    for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+      append(result.tensors, part);
+    }
+    if (!reply.getMore()) return result;
+    auto more = turn.store().moreDenseRequest();
+    reply = send(turn, more);
+    wire::read(reply.getStatus());
+  }
+}
+
+Outcome exchange(Turn& turn, const Change& request, const CallContext& context) {
+  switch (request.kind) {
+    case ChangeKind::push: {
+      auto call = turn.store().pushRequest();
+      wire::write(call.initDenseStep(), request.dense_step);
+      call.setRank(wire::or_minus_one(request.rank));
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::assign: {
+      auto call = turn.store().assignRequest();
+      call.setSteps(wire::or_minus_one(request.steps));
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::remove: {
+      auto call = turn.store().removeRequest();
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::create_table: {
+      auto call = turn.store().createTableRequest();
+      call.setTable(wire::text(request.spec.name));
+      call.setSpec(wire::text(to_text(request.spec)));
+      Outcome outcome = send_change(turn, call, request, context);
+      KJ_REQUIRE(outcome.table != nullptr, "the node's reply has no table");
+      return outcome;
+    }
+    case ChangeKind::drop_table: {
+      auto call = turn.store().dropTableRequest();
+      call.setTable(wire::text(request.spec.name));
+      return send_change(turn, call, request, context);
+    }
+    case ChangeKind::init_dense: {
+      auto call = turn.store().initDenseRequest();
+      call.setOptimizer(wire::text(to_text(request.dense_optimizer)));
+      call.setMinVersion(request.min_version);
+      return send_with_parts(turn, call, request, context);
+    }
+    case ChangeKind::assign_dense: {
+      auto call = turn.store().assignDenseRequest();
+      return send_with_parts(turn, call, request, context);
+    }
+  }
+  KJ_UNREACHABLE;
+}
+
+Outcome exchange(Turn& turn, const Resolve& request, const CallContext& context) {
+  auto call = turn.store().resolveRequest();
+  return send_change(turn, call, {.id = request.id}, context);
+}
+
+JobReply exchange(Turn& turn, const JobRequest& request, const CallContext& context) {
+  if (request.kind == JobRequest::Kind::checkpoint) {
+    send_extra(turn, request.extra);
+    auto call = turn.store().checkpointRequest();
+    call.setFull(request.full);
+    return send_job(turn, call, request, context);
+  }
+  if (request.kind == JobRequest::Kind::restore) {
+    auto call = turn.store().restoreRequest();
+    wire::write(call.initTarget(), request.which);
+    return send_job(turn, call, request, context);
+  }
+  auto call = turn.store().awaitJobRequest();
+  return send_job(turn, call, request, context);
+}
+
+CheckpointList exchange(Turn& turn, const ListCheckpoints& request, const CallContext& context) {
+  auto call = turn.store().checkpointsRequest();
+  if (request.only) wire::write(call.initOnly(), *request.only);
+  const auto reply = send(turn, call, context);
+  return {wire::read(reply.getStatus()), wire::read_all(reply.getCheckpoints())};
+}
+
+CheckpointBytes exchange(Turn& turn, const ReadCheckpoint& request, const CallContext& context) {
+  auto call = turn.store().readCheckpointRequest();
+  call.setDirectory(wire::text(request.directory));
+  call.setFile(wire::text(request.file));
+  call.setOffset(request.offset);
+  call.setSize(request.size);
+  const auto reply = send(turn, call, context);
+  const Stamp stamp = wire::read(reply.getStatus());
+  const auto bytes = reply.getBytes();
+  return {stamp, reply.getFileSize(),
+          Array<const std::byte>::copy_of(std::as_bytes(std::span(bytes.begin(), bytes.size())))};
+}
+
+}  // namespace embank

@@ -1,0 +1,94 @@
+#include <mutex>
+
+#include "client/transport/rpc_calls.h"
+#include "client/transport/watchdog.h"
+
+namespace embank {
+namespace {
+
+// A connection for each call in flight, so that a push that waits for its round holds up no pull.
+class RpcTransport final : public UniformTransport<RpcTransport> {
+ public:
+  RpcTransport(std::vector<Address> addresses, Credentials credentials)
+      : dialer_(std::move(addresses), std::move(credentials)) {}
+
+  bool shares_memory() const override { return false; }
+
+  Welcome attempt(const Hello& request, const CallContext& context) {
+    // A node that is not ready for calls must leave time for the others.
+    try {
+      CallContext share = context;
+      share.deadline = context.deadline.share(dialer_.addresses());
+      return send(request, share);
+    } catch (const NoAnswer& silence) {
+      if (silence.maybe_delivered()) dialer_.pass_over();
+      throw;
+    }
+  }
+
+  template <class Request>
+  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+    return send(request, context);
+  }
+
+ private:
+  template <class Request>
+  typename Request::Reply send(const Request& request, const CallContext& context) {
+    // Down a dead connection, a change would have an unknown outcome for no reason, and a node that
+    // has come back would seem to be away. A read is just sent again.
+    std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);
+    std::optional<typename Request::Reply> reply;
+    std::optional<Error> refusal;
+    try {
+      Watchdog watchdog(dialer_, context.deadline);
+      Connection::Turn turn(*connection, context.deadline, &watchdog);
+      try {
+        reply = exchange(turn, request, context);
+      } catch (const Error& error) {
+        if (turn.left_unanswered()) throw;
+        refusal = error;
+      } catch (const kj::Exception& failure) {
+        throw connection->lost(failure, true);
+      }
+    } catch (const DeadConnection&) {
+      // The idle ones lead to the same host, and to find each of them dead would take as long.
+      const std::lock_guard lock(mutex_);
+      idle_.clear();
+      throw;
+    }
+    give_back(std::move(connection));
+    if (refusal) throw_refusal(*refusal);
+    return std::move(reply.value());
+  }
+
+  std::unique_ptr<Connection> take(const Deadline& deadline, bool check_open) {
+    {
+      const std::lock_guard lock(mutex_);
+      while (!idle_.empty()) {
+        std::unique_ptr<Connection> connection = std::move(idle_.back());
+        idle_.pop_back();
+        if (!check_open || !connection->was_closed()) return connection;
+      }
+    }
+    return dialer_.dial(deadline);
+  }
+
+  void give_back(std::unique_ptr<Connection> connection) {
+    constexpr std::size_t kMaxIdle = 32;
+    const std::lock_guard lock(mutex_);
+    if (idle_.size() < kMaxIdle) idle_.push_back(std::move(connection));
+  }
+
+  Dialer dialer_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Connection>> idle_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
+                                              Credentials credentials) {
+  return std::make_shared<RpcTransport>(std::move(addresses), std::move(credentials));
+}
+
+}  // namespace embank

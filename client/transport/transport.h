@@ -1,0 +1,109 @@
+#pragma once
+
+#include <thread>
+
+#include "client/transport/credentials.h"
+#include "core/model/address.h"
+#include "net/deadline.h"
+
+namespace embank {
+
+// The node gave no answer: it is out of reach (unavailable), or the deadline passed (timeout).
+class NoAnswer : public Error {
+ public:
+  NoAnswer(ErrorKind kind, const std::string& message, bool maybe_delivered)
+      : Error(kind, message), maybe_delivered_(maybe_delivered) {}
+
+  bool maybe_delivered() const { return maybe_delivered_; }
+
+ private:
+  bool maybe_delivered_;
+};
+
+struct CallContext {
+  Stamp seen;
+  Deadline deadline;
+  // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
+  std::uint64_t era = 0;
+  Seat seat{0, 0};  // The place that the router takes the node to have.
+};
+
+// Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
+// throws the node's Error or NoAnswer. However it ends, it no longer touches borrowed arrays.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Then a duplicate id costs no more than copying its row, and a pull need not look for any.
+  virtual bool shares_memory() const = 0;
+
+  virtual Welcome call(const Hello& request, const CallContext& context) = 0;
+  virtual Description call(const Describe& request, const CallContext& context) = 0;
+  virtual ReadReply call(const Read& request, const CallContext& context) = 0;
+  virtual ScanReply call(const Scan& request, const CallContext& context) = 0;
+  virtual DenseReply call(const ReadDense& request, const CallContext& context) = 0;
+  virtual Outcome call(const Change& request, const CallContext& context) = 0;
+  virtual Outcome call(const Resolve& request, const CallContext& context) = 0;
+  virtual JobReply call(const JobRequest& request, const CallContext& context) = 0;
+  virtual CheckpointList call(const ListCheckpoints& request, const CallContext& context) = 0;
+  virtual CheckpointBytes call(const ReadCheckpoint& request, const CallContext& context) = 0;
+
+  // Its client is closing. If that ends a store, this throws what the store could not save.
+  virtual void close() {}
+};
+
+// For a transport that treats all requests alike, in a template `attempt(request, context)`.
+template <class Self>
+class UniformTransport : public Transport {
+ public:
+  Welcome call(const Hello& r, const CallContext& c) final { return self().attempt(r, c); }
+  Description call(const Describe& r, const CallContext& c) final { return self().attempt(r, c); }
+  ReadReply call(const Read& r, const CallContext& c) final { return self().attempt(r, c); }
+  ScanReply call(const Scan& r, const CallContext& c) final { return self().attempt(r, c); }
+  DenseReply call(const ReadDense& r, const CallContext& c) final { return self().attempt(r, c); }
+  Outcome call(const Change& r, const CallContext& c) final { return self().attempt(r, c); }
+  Outcome call(const Resolve& r, const CallContext& c) final { return self().attempt(r, c); }
+  JobReply call(const JobRequest& r, const CallContext& c) final { return self().attempt(r, c); }
+  CheckpointList call(const ListCheckpoints& r, const CallContext& c) final {
+    return self().attempt(r, c);
+  }
+  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) final {
+    return self().attempt(r, c);
+  }
+
+ private:
+  Self& self() { return static_cast<Self&>(*this); }
+};
+
+// Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that
+// got no answer may have reached the node.
+template <class Attempt>
+auto until_answered(const Deadline& deadline, bool& maybe_delivered, Attempt attempt) {
+  for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
+    try {
+      return attempt();
+    } catch (const NoAnswer& silence) {
+      maybe_delivered = maybe_delivered || silence.maybe_delivered();
+      pause = std::min(pause, deadline.slice());
+      std::this_thread::sleep_for(pause);
+      if (deadline.passed()) throw;
+      deadline.check_interrupt();
+    }
+  }
+}
+
+template <class Request>
+typename Request::Reply call_until_answered(Transport& transport, const Request& request,
+                                            const CallContext& context, bool& maybe_delivered) {
+  return until_answered(context.deadline, maybe_delivered,
+                        [&] { return transport.call(request, context); });
+}
+
+// To a node that is alone, or to a whole cluster, of which these are any nodes.
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials);
+
+// Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that answers.
+std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
+                                              Credentials credentials);
+
+}  // namespace embank

@@ -1,0 +1,85 @@
+// The requests about checkpoints. schemas/embank.capnp says what each field means.
+#pragma once
+
+#include <optional>
+
+#include "core/model/history.h"
+#include "embank/data.h"
+
+namespace embank {
+
+// A checkpoint of a store: by its id, or else by its version, or else the newest.
+struct WhichCheckpoint {
+  std::string id;
+  std::optional<Version> version;
+};
+
+enum class JobState : std::uint8_t { queued, running, started, done };
+
+struct JobReply {
+  Stamp stamp;
+  JobState state = JobState::queued;
+  std::uint64_t progress = 0;
+  CheckpointInfo checkpoint;
+};
+
+// Starts long work, or asks after it. It is answered after a short wait, and then sent again.
+struct JobRequest {
+  using Reply = JobReply;
+  // `last` is the engine's own, as it closes, and `rollback` is a lead's own.
+  enum class Kind : std::uint8_t { await, checkpoint, restore, last, rollback };
+
+  Kind kind = Kind::await;
+  std::uint64_t job = 0;
+  JobState until = JobState::done;
+  bool full = false;
+  Extra extra;
+  WhichCheckpoint which;
+};
+
+struct CheckpointList {
+  Stamp stamp;
+  std::vector<CheckpointInfo> checkpoints;
+};
+
+struct ListCheckpoints {
+  using Reply = CheckpointList;
+  std::optional<WhichCheckpoint> only;
+};
+
+struct CheckpointBytes {
+  Stamp stamp;
+  std::uint64_t file_size = 0;
+  Array<const std::byte> bytes;
+};
+
+struct ReadCheckpoint {
+  using Reply = CheckpointBytes;
+  static constexpr std::uint64_t kMostBytes = std::uint64_t{8} << 20;
+
+  std::string directory;
+  std::string file;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
+struct StorageStatus {
+  std::string durability;
+  std::uint64_t log_bytes = 0;
+  std::string checkpoint_dir;
+  std::optional<Version> checkpoint_version;
+  bool checkpoint_running = false;
+  std::string checkpoint_error;
+  std::optional<double> checkpoint_age_seconds;
+};
+
+struct FollowerStatus {
+  std::string folder;
+  std::string checkpoint;
+  Version newest_version = 0;
+  double lag_seconds = 0;
+  double age_seconds = 0;
+  std::string problem;
+};
+
+}  // namespace embank

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/model/seat.h"
+#include "embank/spec.h"
+
+namespace embank {
+
+enum class TrainingMode : std::uint8_t { async, sync };
+
+// The [training] section of the configuration.
+struct TrainingSettings {
+  TrainingMode mode = TrainingMode::async;
+  std::uint32_t grads_to_wait = 1;
+  std::optional<std::uint64_t> max_staleness;  // No limit if absent.
+  bool staleness_modulation = false;
+};
+
+// What an acknowledged change survives: nothing past the last checkpoint, a crash of the process,
+// or a loss of power.
+enum class Durability : std::uint8_t { checkpoint, log, fsync };
+
+inline const char* durability_name(Durability durability) {
+  return std::array{"checkpoint", "log", "fsync"}.at(static_cast<std::size_t>(durability));
+}
+
+// Paths are absolute, or empty for none. With a data_dir there is always a checkpoint_dir.
+struct StorageSettings {
+  std::string data_dir;
+  std::string checkpoint_dir;
+  std::string restore;  // A checkpoint for an empty store to start from.
+  // Consent for this start to go back to the newest state that can be reached.
+  bool accept_loss = false;
+  Durability durability = Durability::log;
+  std::uint64_t max_log_bytes = std::uint64_t{4} << 30;
+  std::optional<std::chrono::milliseconds> every = std::chrono::minutes(10);
+  std::optional<std::uint64_t> every_versions;
+  std::uint64_t keep = 3;
+
+  bool has_checkpoints() const { return !checkpoint_dir.empty(); }
+  bool logs_changes() const { return !data_dir.empty() && durability != Durability::checkpoint; }
+};
+
+struct NodeAddress {
+  std::string name;
+  std::string address;  // Where clients reach it.
+
+  bool operator==(const NodeAddress&) const = default;
+};
+
+// What a store needs to know of its configuration.
+struct StoreSettings {
+  std::string node_name = "embank";
+  std::uint32_t shards = 1;          // For a table that does not say.
+  bool shards_given = false;         // If not, a table on GPUs gets one shard on each.
+  std::vector<std::string> devices;  // See NodeDevices.
+  TrainingSettings training;
+  std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
+  std::uint64_t max_tables = 16384;
+  // For the parts that wait for a commit on a node of a cluster. It is max_bytes_in_flight.
+  std::uint64_t max_staged_bytes = std::uint64_t{1} << 30;
+  std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
+  StorageSettings storage;
+  std::vector<TableSpec> tables;   // To create at start.
+  std::vector<NodeAddress> nodes;  // Empty unless there are several.
+  NodeNumber node = 0;
+
+  Seat seat() const { return {node, nodes.empty() ? 1 : static_cast<NodeNumber>(nodes.size())}; }
+  // Such as "node 'b' (10.0.0.2:7400)".
+  std::string describe_node(NodeNumber number) const;
+};
+
+}  // namespace embank

@@ -1,0 +1,326 @@
+#include "core/model/spec_json.h"
+
+#include <limits>
+
+#include "core/kernels/row_format.h"
+#include "core/model/errors.h"
+#include "core/model/options.h"
+
+namespace embank {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// In the order of the enums.
+const Names kInitializerKinds{"zeros", "ones", "constant", "uniform", "normal", "truncated_normal"};
+const Names kOptimizerKinds{"sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl"};
+const Names kFlavors{"torch", "tensorflow"};
+const Names kDTypes{"float32", "float16", "bfloat16"};
+const Names kCombiners{"sum", "mean", "sqrtn"};
+
+const std::vector<Names> kInitializerKeys{{"kind"},
+                                          {"kind"},
+                                          {"kind", "value"},
+                                          {"kind", "low", "high"},
+                                          {"kind", "mean", "std"},
+                                          {"kind", "mean", "std"}};
+const std::vector<Names> kOptimizerKeys{
+    {"kind", "lr", "flavor", "momentum", "nesterov", "weight_decay", "slot_initial"},
+    {"kind", "lr", "flavor", "initial_accumulator", "eps", "weight_decay", "slot_initial"},
+    {"kind", "lr", "initial_accumulator", "eps", "slot_initial"},
+    {"kind", "lr", "flavor", "betas", "eps", "weight_decay", "amsgrad", "slot_initial"},
+    {"kind", "lr", "lr_power", "initial_accumulator", "l1", "l2", "l2_shrinkage", "beta",
+     "slot_initial"}};
+
+const std::map<std::string, double Initializer::*> kInitializerNumbers{
+    {"value", &Initializer::value},
+    {"low", &Initializer::low},
+    {"high", &Initializer::high},
+    {"mean", &Initializer::mean},
+    {"std", &Initializer::std}};
+const std::map<std::string, double Optimizer::*> kOptimizerNumbers{
+    {"lr", &Optimizer::lr},
+    {"weight_decay", &Optimizer::weight_decay},
+    {"momentum", &Optimizer::momentum},
+    {"initial_accumulator", &Optimizer::initial_accumulator},
+    {"eps", &Optimizer::eps},
+    {"lr_power", &Optimizer::lr_power},
+    {"l1", &Optimizer::l1},
+    {"l2", &Optimizer::l2},
+    {"l2_shrinkage", &Optimizer::l2_shrinkage},
+    {"beta", &Optimizer::beta}};
+
+template <class Enum, class Entry>
+const Entry& entry(const std::vector<Entry>& entries, Enum value) {
+  return entries.at(static_cast<std::size_t>(value));
+}
+
+// A bare name stands for {"kind": name}.
+Json spelled_out(const Json& value) {
+  return value.is_string() ? Json{{"kind", value}} : value;
+}
+
+template <class Kind>
+Kind kind_of(const Json& object, const Names& kinds) {
+  require_object(object);
+  if (!object.contains("kind")) throw OptionError({}, concat("needs a kind: one of ", join(kinds)));
+  return within("kind", [&] { return static_cast<Kind>(as_choice(object.at("kind"), kinds)); });
+}
+
+Json only(const Json& object, const Names& keys) {
+  Json result = Json::object();
+  for (const std::string& key : keys) result[key] = object.at(key);
+  return result;
+}
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+std::uint64_t as_seed(const Json& value) {
+  if (value.is_number_integer()) return value.get<std::uint64_t>();  // By bit pattern.
+  return as_count(value, 0, std::numeric_limits<std::uint64_t>::max());
+}
+
+Imported imported_from_json(const Json& value) {
+  Imported imported;
+  Options(value, {"least_vocabulary"}).with("least_vocabulary", [&](const Json& size) {
+    imported.least_vocabulary = as_count(size, 0, std::uint64_t{1} << 63);
+  });
+  return imported;
+}
+
+std::string differ(const std::string& field, const Json& was, const Json& now) {
+  return concat(field, " is ", to_text(was), ", not ", to_text(now));
+}
+
+void read_retention(const Options& options, TableSpec& spec) {
+  constexpr auto kAny = std::numeric_limits<std::uint64_t>::max();
+  options.with("admit_after", [&](const Json& count) {
+    spec.admit_after = static_cast<std::uint32_t>(as_count(count, 1, kMaxAdmitAfter));
+  });
+  options.with("max_pending", [&](const Json& ids) { spec.max_pending = as_count(ids, 1, kAny); });
+  options.with("ttl_steps", [&](const Json& steps) { spec.ttl_steps = as_count(steps, 1, kAny); });
+  options.with("max_rows", [&](const Json& rows) { spec.max_rows = as_count(rows, 1, kAny); });
+}
+
+template <class Work>
+auto for_table(const std::string& name, Work work) {
+  check_name("table", name);
+  try {
+    return work();
+  } catch (const OptionError& error) {
+    throw table_error(name, error.what());
+  }
+}
+
+}  // namespace
+
+Initializer initializer_from_json(const Json& value) {
+  const Json object =
+      value.is_number() ? Json{{"kind", "constant"}, {"value", value}} : spelled_out(value);
+  Initializer initializer{.kind = kind_of<Initializer::Kind>(object, kInitializerKinds)};
+  const Options options(object, entry(kInitializerKeys, initializer.kind));
+  for (const auto& [key, field] : kInitializerNumbers) options.read(key, initializer.*field);
+  check(initializer);
+  return initializer;
+}
+
+Json as_json(const Initializer& initializer) {
+  Json all{{"kind", entry(kInitializerKinds, initializer.kind)}};
+  for (const auto& [key, field] : kInitializerNumbers) all[key] = initializer.*field;
+  return only(all, entry(kInitializerKeys, initializer.kind));
+}
+
+Optimizer optimizer_from_json(const Json& value) {
+  const Json object = spelled_out(value);
+  const auto kind = kind_of<Optimizer::Kind>(object, kOptimizerKinds);
+  const Options options(object, entry(kOptimizerKeys, kind));
+  auto flavor = Optimizer::Flavor::torch;
+  options.read("flavor", kFlavors, flavor);
+
+  Optimizer optimizer = Optimizer::of(kind, flavor);
+  for (const auto& [key, field] : kOptimizerNumbers) options.read(key, optimizer.*field);
+  options.read("nesterov", optimizer.nesterov);
+  options.read("amsgrad", optimizer.amsgrad);
+  options.with("betas", [&](const Json& betas) {
+    if (!betas.is_array() || betas.size() != 2) throw OptionError({}, "must be two numbers");
+    optimizer.beta1 = as_number(betas[0]);
+    optimizer.beta2 = as_number(betas[1]);
+  });
+  options.with("slot_initial", [&](const Json& slots) {
+    require_object(slots);
+    for (const auto& slot : slots.items()) {
+      optimizer.slot_initial[slot.key()] =
+          within(slot.key(), [&] { return initializer_from_json(slot.value()); });
+    }
+  });
+  check(optimizer);
+  return optimizer;
+}
+
+Json as_json(const Optimizer& optimizer) {
+  Json all{{"kind", entry(kOptimizerKinds, optimizer.kind)},
+           {"flavor", entry(kFlavors, optimizer.flavor)},
+           {"nesterov", optimizer.nesterov},
+           {"amsgrad", optimizer.amsgrad},
+           {"betas", Json::array({optimizer.beta1, optimizer.beta2})},
+           {"slot_initial", Json::object()}};
+  for (const auto& [key, field] : kOptimizerNumbers) all[key] = optimizer.*field;
+  for (const auto& [slot, initializer] : optimizer.slot_initial) {
+    all["slot_initial"][slot] = as_json(initializer);
+  }
+  return only(all, entry(kOptimizerKeys, optimizer.kind));
+}
+
+TableSpec spec_from_json(const std::string& name, const Json& value) {
+  const Options options(value, {"dim", "optimizer", "initializer", "seed", "dtype", "combiner",
+                                "vocabulary_size", "shards", "device", "admit_after", "max_pending",
+                                "ttl_steps", "max_rows", "imported"});
+  if (!options.has("dim")) throw OptionError({"dim"}, "is missing");
+  TableSpec spec;
+  spec.name = name;
+  options.with("dim", [&](const Json& dim) {
+    spec.dim = static_cast<std::uint32_t>(as_count(dim, 1, kMaxDim));
+  });
+  options.with("optimizer",
+               [&](const Json& given) { spec.optimizer = optimizer_from_json(given); });
+  options.with("initializer",
+               [&](const Json& given) { spec.initializer = initializer_from_json(given); });
+  options.with("seed", [&](const Json& seed) { spec.seed = as_seed(seed); });
+  options.read("dtype", kDTypes, spec.dtype);
+  options.read("combiner", kCombiners, spec.combiner);
+  options.with("vocabulary_size", [&](const Json& size) {
+    spec.vocabulary_size = as_count(size, 1, std::uint64_t{1} << 63);
+  });
+  options.with("shards", [&](const Json& shards) {
+    spec.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
+  });
+  options.with("device", [&](const Json& device) { spec.device = lowercase(as_string(device)); });
+  options.with("imported", [&](const Json& given) { spec.imported = imported_from_json(given); });
+  read_retention(options, spec);
+  return with_defaults(std::move(spec));
+}
+
+Json as_json(const TableSpec& spec) {
+  Json all{{"dim", spec.dim},
+           {"optimizer", as_json(spec.optimizer)},
+           {"initializer", spec.initializer ? as_json(*spec.initializer) : Json()},
+           {"seed", or_null(spec.seed)},
+           {"dtype", entry(kDTypes, spec.dtype)},
+           {"combiner", entry(kCombiners, spec.combiner)},
+           {"vocabulary_size", or_null(spec.vocabulary_size)},
+           {"shards", or_null(spec.shards)},
+           {"device", spec.device},
+           {"admit_after", spec.admit_after},
+           {"max_pending", spec.max_pending},
+           {"ttl_steps", or_null(spec.ttl_steps)},
+           {"max_rows", or_null(spec.max_rows)}};
+  if (spec.imported) {
+    all["imported"] = {{"least_vocabulary", or_null(spec.imported->least_vocabulary)}};
+  }
+  return all;
+}
+
+Json as_json(const TrainingSettings& training) {
+  return {{"mode", training.mode == TrainingMode::sync ? "sync" : "async"},
+          {"grads_to_wait", training.grads_to_wait},
+          {"max_staleness", or_null(training.max_staleness)},
+          {"staleness_modulation", training.staleness_modulation}};
+}
+
+Initializer parse_initializer(std::string_view text) {
+  const Json value = parse_json(text);
+  return within("initializer", [&] { return initializer_from_json(value); });
+}
+
+Optimizer parse_optimizer(std::string_view text) {
+  const Json value = parse_json(text);
+  return within("optimizer", [&] { return optimizer_from_json(value); });
+}
+
+TableSpec parse_spec(const std::string& name, std::string_view text) {
+  return for_table(name, [&] { return spec_from_json(name, parse_json(text)); });
+}
+
+std::string to_text(const Initializer& initializer) {
+  return to_text(as_json(initializer));
+}
+
+std::string to_text(const Optimizer& optimizer) {
+  return to_text(as_json(optimizer));
+}
+
+std::string to_text(const TableSpec& spec) {
+  return to_text(as_json(spec));
+}
+
+DType parse_dtype(const char* option, const std::string& name) {
+  return within(option, [&] { return static_cast<DType>(as_choice(name, kDTypes)); });
+}
+
+const std::string& name_of(DType dtype) {
+  return entry(kDTypes, dtype);
+}
+
+Combiner parse_combiner(const std::string& name) {
+  return within("combiner", [&] { return static_cast<Combiner>(as_choice(name, kCombiners)); });
+}
+
+TableSpec normalized(const TableSpec& spec) {
+  return for_table(spec.name, [&] { return spec_from_json(spec.name, as_json(spec)); });
+}
+
+std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted) {
+  const Json was = as_json(imported);
+  const Json now = as_json(wanted);
+  if (imported.dim != wanted.dim) return differ("dim", was["dim"], now["dim"]);
+  if (imported.dtype != wanted.dtype && wanted.dtype != DType::float32) {
+    return differ("dtype", was["dtype"], now["dtype"]);
+  }
+  if (wanted.vocabulary_size) {
+    const std::optional<std::uint64_t> least = imported.imported.value().least_vocabulary;
+    if (!least) return "ids include a negative one, which no vocabulary_size holds";
+    if (*least > *wanted.vocabulary_size) {
+      return concat("ids need a vocabulary_size of ", *least, ", not ", *wanted.vocabulary_size);
+    }
+  }
+  const Names slots = slot_names(imported.optimizer);
+  const Names kept = slot_names(wanted.optimizer);
+  const auto lost = [&](const std::string& slot) { return std::ranges::count(kept, slot) == 0; };
+  // The two flavors of momentum store different things.
+  const bool same_meaning = imported.optimizer.kind == wanted.optimizer.kind &&
+                            (wanted.optimizer.kind != Optimizer::Kind::sgd ||
+                             imported.optimizer.flavor == wanted.optimizer.flavor);
+  if (slots.empty() || (same_meaning && std::ranges::none_of(slots, lost))) return std::nullopt;
+  return concat("slots (", join(slots), ") are those of the optimizer ", to_text(was["optimizer"]),
+                ", and would be lost with ", to_text(now["optimizer"]));
+}
+
+std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted) {
+  const Json stored_json = as_json(stored);
+  const Json wanted_json = as_json(wanted);
+
+  for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size", "admit_after",
+                          "max_pending", "ttl_steps", "max_rows"}) {
+    if (stored_json[key] != wanted_json[key])
+      return differ(key, stored_json[key], wanted_json[key]);
+  }
+  // The kind comes first, so the other keys are looked up only if both sides have them.
+  for (const auto& option : stored_json["optimizer"].items()) {
+    if (option.key() == "lr") continue;
+    const Json& other = wanted_json["optimizer"].at(option.key());
+    if (option.value() != other) return differ("optimizer." + option.key(), option.value(), other);
+  }
+  return std::nullopt;
+}
+
+void check_same_table(const TableSpec& stored, const TableSpec& wanted) {
+  const auto conflict = wanted.imported   ? import_conflict(wanted, stored)
+                        : stored.imported ? import_conflict(stored, wanted)
+                                          : spec_conflict(stored, wanted);
+  if (conflict) throw table_error(wanted.name, "it exists with another spec: its ", *conflict);
+}
+
+}  // namespace embank

@@ -1,0 +1,61 @@
+// Tries another way to reach a node while the first is overdue, without giving the first one up. So
+// a dead way costs only a short wait, and a slow one still gets its answer.
+#pragma once
+
+#include "client/transport/transport.h"
+#include "core/model/errors.h"
+#include "net/errand.h"
+
+namespace embank {
+
+// What follows when the first way throws NoAnswer.
+enum class AfterFailure : std::uint8_t { try_second, give_up };
+
+// Runs first(deadline) on this thread, and after `patience` also second(deadline) on another. Gives
+// the earlier answer, which is a result or any error but NoAnswer.
+template <class First, class Second>
+auto hedged(const Deadline& deadline, Clock::duration patience, AfterFailure after_failure,
+            const First& first, const Second& second) -> decltype(first(deadline)) {
+  struct Overtaken {
+    const void* by;  // Hedges may be nested.
+  };
+  std::atomic<bool> second_has_failed = false;
+  const auto run_second = [&](const Deadline& own) {
+    try {
+      return second(own);
+    } catch (const NoAnswer&) {
+      second_has_failed = true;
+      throw;
+    }
+  };
+  std::optional<Errand<decltype(first(deadline))>> errand;
+  const Clock::time_point overdue = Clock::now() + patience;
+  try {
+    return first(deadline.checked_by([&] {
+      deadline.check_interrupt();
+      if (!errand && Clock::now() >= overdue)
+        failure_of([&] { errand.emplace(deadline, run_second); });
+      if (errand && errand->has_ended() && !second_has_failed) throw Overtaken{&errand};
+    }));
+  } catch (const Overtaken& overtaken) {
+    if (overtaken.by != &errand) throw;
+  } catch (const NoAnswer&) {
+    if (after_failure == AfterFailure::give_up) throw;
+  }
+  return errand ? errand->take(deadline) : second(deadline);
+}
+
+// Runs way(i, deadline) for each i from `next` up to `count`, each once the one before it has
+// failed or is overdue. If none answers, it throws the last one's NoAnswer.
+template <class Way>
+auto first_to_answer(std::size_t count, const Deadline& deadline, Clock::duration patience,
+                     const Way& way, std::size_t next = 0) -> decltype(way(next, deadline)) {
+  if (next + 1 >= count) return way(next, deadline);
+  return hedged(
+      deadline,
+      std::min(patience, deadline.time_for_node() / static_cast<Clock::rep>(count - next)),
+      AfterFailure::try_second, [&](const Deadline& own) { return way(next, own); },
+      [&](const Deadline& own) { return first_to_answer(count, own, patience, way, next + 1); });
+}
+
+}  // namespace embank

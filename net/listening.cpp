@@ -1,0 +1,89 @@
+#include "net/listening.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <array>
+#include <utility>
+
+#include "core/model/errors.h"
+
+namespace embank {
+namespace {
+
+struct Acceptor {
+  kj::Promise<void> run() {
+    return kj::evalNow([&] { return listener.accept(); })
+        .then([this](kj::Own<kj::AsyncIoStream> socket) {
+          const int on = 1;
+          socket->setsockopt(SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+          admit(kj::mv(socket));
+        })
+        .then([this]() -> kj::Promise<void> {
+          constexpr std::uint32_t kMostInARow = 8;
+          if (++accepted % kMostInARow != 0) return kj::READY_NOW;
+          return after_other_sockets(timer);
+        })
+        .catch_([this](const kj::Exception& failure) {
+          // Most likely out of descriptors. The others wait in the backlog until some are free.
+          const auto text = failures.pass(
+              concat("cannot accept a connection: ", printable(failure.getDescription().cStr())));
+          if (text) warn(*text);
+          return timer.afterDelay(100 * kj::MILLISECONDS);
+        })
+        .then([this] { return run(); });
+  }
+
+  kj::ConnectionReceiver& listener;
+  kj::Timer& timer;
+  std::function<void(kj::Own<kj::AsyncIoStream>)> admit;
+  std::function<void(const std::string&)> warn;
+  RareWarning failures;
+  std::uint32_t accepted = 0;
+};
+
+}  // namespace
+
+kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io) {
+  try {
+    return io.provider->getNetwork().parseAddress(address.to_string()).wait(io.waitScope)->listen();
+  } catch (const kj::Exception& failure) {
+    throw Error(ErrorKind::unavailable, concat("cannot listen on ", address.to_string(), ": ",
+                                               failure.getDescription().cStr()));
+  }
+}
+
+kj::Promise<void> accept_for_ever(kj::ConnectionReceiver& listener, kj::Timer& timer,
+                                  std::function<void(kj::Own<kj::AsyncIoStream>)> admit,
+                                  std::function<void(const std::string&)> warn) {
+  auto acceptor = kj::heap(Acceptor{listener, timer, std::move(admit), std::move(warn)});
+  kj::Promise<void> accepting = acceptor->run();
+  return accepting.attach(kj::mv(acceptor));
+}
+
+std::string remote_address(kj::AsyncIoStream& socket) {
+  sockaddr_storage storage{};
+  auto* const address = reinterpret_cast<sockaddr*>(&storage);
+  kj::uint size = sizeof storage;
+  kj::runCatchingExceptions([&] { socket.getpeername(address, &size); });
+  std::array<char, NI_MAXHOST> host{};
+  if (getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return "an unknown address";
+  }
+  // IPv6 has its port in the same place.
+  return Address{host.data(), ntohs(reinterpret_cast<sockaddr_in*>(address)->sin_port)}.to_string();
+}
+
+std::optional<std::string> RareWarning::pass(std::string text) {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_) {
+    ++held_back_;
+    return std::nullopt;
+  }
+  next_ = now + std::chrono::seconds(10);
+  if (held_back_ > 0)
+    text += concat(" (and ", std::exchange(held_back_, 0), " more such, not logged)");
+  return text;
+}
+
+}  // namespace embank

@@ -1,0 +1,41 @@
+// The accepting end of sockets, for clients and for other nodes.
+#pragma once
+
+#include <kj/async-io.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+
+#include "core/model/address.h"
+
+namespace embank {
+
+// Throws Error.
+kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io);
+
+// Never ends by itself, not even for lack of descriptors.
+kj::Promise<void> accept_for_ever(kj::ConnectionReceiver& listener, kj::Timer& timer,
+                                  std::function<void(kj::Own<kj::AsyncIoStream>)> admit,
+                                  std::function<void(const std::string&)> warn);
+
+// The event loop looks at its sockets only when it has nothing else to do, and at its timers then.
+inline kj::Promise<void> after_other_sockets(kj::Timer& timer) {
+  return timer.atTime(timer.now());
+}
+
+// "HOST:PORT" of the other end.
+std::string remote_address(kj::AsyncIoStream& socket);
+
+// Keeps strangers from filling the log.
+class RareWarning {
+ public:
+  // The text to log, or nothing if the last one was within ten seconds.
+  std::optional<std::string> pass(std::string text);
+
+ private:
+  std::chrono::steady_clock::time_point next_;
+  std::uint64_t held_back_ = 0;
+};
+
+}  // namespace embank

@@ -1,0 +1,141 @@
+#include "node/config/config_advice.h"
+
+#include "base/memory_limit.h"
+#include "base/text.h"
+#include "net/tls_setup.h"
+#include "node/config/access_config.h"
+
+namespace embank {
+namespace {
+
+class Adviser {
+ public:
+  Adviser(const NodeConfig& config, const ConfigOverrides& overrides)
+      : config_(config), overrides_(overrides) {
+    look_at_ports();
+    if (overrides.opens_files) look_at_secrets();
+    if (can_open_certificate(config, overrides)) look_at_certificate();
+    look_at_storage();
+    look_at_training();
+  }
+
+  std::vector<OptionError> doubts;
+
+ private:
+  template <class... Pieces>
+  void doubt(OptionError::Path path, const Pieces&... pieces) {
+    doubts.emplace_back(std::move(path), concat(pieces...));
+  }
+
+  OptionError::Path own(const char* key) const {
+    return {"node", OptionError::element(config_.store.node), key};
+  }
+  bool is_exposed() const { return !config_.listen.is_loopback(); }
+
+  void look_at_ports() {
+    const AccessConfig& access = config_.access;
+    if (is_exposed() || (config_.http && !config_.http->is_loopback())) {
+      if (access.token_file.empty()) {
+        doubt({"cluster", "insecure"}, "lets in anyone who reaches this node: set a token_file");
+      } else if (!access.clients_speak_tls()) {
+        doubt({"cluster", "token_file"},
+              "is used beyond loopback with no TLS for clients, so whoever can watch the network "
+              "sees the token of any browser or stock client, and all rows");
+      }
+    }
+    const std::vector<NodeAddress>& nodes = config_.store.nodes;
+    const auto is_local = [](const NodeAddress& node) {
+      return Address::parse(node.address).is_loopback();
+    };
+    const auto local = std::ranges::find_if(nodes, is_local);
+    if (local != nodes.end() && !std::ranges::all_of(nodes, is_local)) {
+      doubt({"node", OptionError::element(local - nodes.begin()), "listen"}, "of node ",
+            quote(local->name), " is ", local->address,
+            ", which clients on the other nodes' machines cannot reach");
+    }
+  }
+
+  void look_at_file(OptionError::Path path, const std::string& file) {
+    using std::filesystem::perms;
+    std::error_code unknown;
+    const perms mode = std::filesystem::status(file, unknown).permissions();
+    // On one's own machine, that is nobody's concern.
+    if (!unknown && is_exposed() && (mode & perms::others_read) != perms::none) {
+      doubt(std::move(path), "can be read by every user of this machine: chmod o-r ",
+            printable(file));
+    }
+  }
+
+  void look_at_secrets() {
+    constexpr std::size_t kShortest = 16;
+    const AccessConfig& access = config_.access;
+    const auto look = [&](const char* key, const std::string& file, const std::string& token) {
+      if (token.empty()) return;
+      if (token.size() < kShortest)
+        doubt({"cluster", key},
+              "holds a token that is short enough to guess: use `openssl rand -hex 32`");
+      look_at_file({"cluster", key}, file);
+    };
+    look("token_file", access.token_file, access.tokens.write);
+    look("read_token_file", access.read_token_file, access.tokens.read);
+  }
+
+  void look_at_certificate() {
+    constexpr int kFewDays = 14;
+    const StoreSettings& store = config_.store;
+    const Address address =
+        store.nodes.empty() ? config_.listen : Address::parse(store.nodes[store.node].address);
+    const auto [expires, names_host] = check_certificate(config_.access.tls, address.host);
+    // In seconds, since a date centuries ahead does not fit the clock's own unit.
+    const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+    const auto days = std::chrono::floor<std::chrono::days>(expires - now).count();
+    const OptionError::Path path = tls_key_path(config_, "cert_file");
+    if (days < kFewDays)
+      doubt(path, days < 0 ? "has expired"
+                           : concat("expires within ", days + 1, days == 0 ? " day" : " days"));
+    // Clients may know a node that is alone by any name.
+    if (!names_host && !store.nodes.empty()) {
+      doubt(path, "does not name ", address.host,
+            ", so those who are sent there will not trust it");
+    }
+    look_at_file(tls_key_path(config_, "key_file"), config_.access.tls.key_file);
+  }
+
+  void look_at_storage() {
+    const StorageSettings& storage = config_.store.storage;
+    const bool is_this_machine = overrides_.node || config_.nodes.size() <= 1;
+    if (const std::uint64_t usable = usable_memory();
+        is_this_machine && config_.store.memory > usable) {
+      doubt(own("memory"), "is ", format_bytes(config_.store.memory),
+            ", and this process may have ", format_bytes(usable),
+            ": it would be killed or stalled before it refused rows");
+    }
+    if (!storage.has_checkpoints()) return;
+    if (!storage.logs_changes() && !storage.every && !storage.every_versions) {
+      doubt({"checkpoint", "every"},
+            "is never, and there is no log: a crash loses all since the last checkpoint that was "
+            "asked for");
+    }
+  }
+
+  void look_at_training() {
+    const TrainingSettings& training = config_.store.training;
+    if (training.mode == TrainingMode::sync && training.grads_to_wait == 1) {
+      doubt({"training", "mode"},
+            "is sync, and grads_to_wait is 1: with several trainers, set it to their number");
+    }
+  }
+
+  const NodeConfig& config_;
+  const ConfigOverrides& overrides_;
+};
+
+}  // namespace
+
+std::vector<OptionError> likely_mistakes(const NodeConfig& config,
+                                         const ConfigOverrides& overrides) {
+  if (!overrides.listens) return {};
+  return Adviser(config, overrides).doubts;
+}
+
+}  // namespace embank

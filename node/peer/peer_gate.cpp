@@ -1,0 +1,224 @@
+#include "node/peer/peer_gate.h"
+
+#include <fcntl.h>
+#include <kj/debug.h>
+#include <sys/socket.h>
+
+#include <future>
+#include <map>
+#include <thread>
+
+#include "core/model/errors.h"
+#include "net/listening.h"
+#include "net/socket.h"
+#include "net/tls.h"
+#include "node/peer/peer_proof.h"
+
+namespace embank {
+namespace {
+
+constexpr auto kTimeToProve = 2 * kj::SECONDS;
+constexpr std::size_t kMostUnproven = 64;  // The oldest makes room.
+constexpr auto kOwnedSocket = kj::LowLevelAsyncIoProvider::TAKE_OWNERSHIP |
+                              kj::LowLevelAsyncIoProvider::ALREADY_CLOEXEC |
+                              kj::LowLevelAsyncIoProvider::ALREADY_NONBLOCK;
+
+// KJ's pumpTo is not there for every kind of stream.
+kj::Promise<void> pass_bytes(kj::AsyncIoStream& from, kj::AsyncIoStream& to,
+                             kj::ArrayPtr<kj::byte> buffer) {
+  return from.tryRead(buffer.begin(), 1, buffer.size())
+      .then([&from, &to, buffer](std::size_t count) -> kj::Promise<void> {
+        if (count == 0) return kj::READY_NOW;
+        return to.write(buffer.begin(), count).then([&from, &to, buffer] {
+          return pass_bytes(from, to, buffer);
+        });
+      });
+}
+
+}  // namespace
+
+class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
+ public:
+  Impl(std::string token, const TlsFiles& files) : token_(std::move(token)) {
+    if (!files.cert_file.empty()) tls_.emplace(Tls::Role::peer, files);
+    std::promise<void> started;
+    std::future<void> has_started = started.get_future();
+    thread_ = std::jthread([this, started = std::move(started)]() mutable {
+      try {
+        run(started);
+      } catch (...) {
+        started.set_exception(std::current_exception());
+      }
+    });
+    has_started.get();
+  }
+
+  ~Impl() { ending_->fulfill(); }
+
+  void listen(const Address& address, std::function<void(int)> on_member,
+              std::function<void(const std::string&)> warn) {
+    on_member_ = std::move(on_member);
+    warn_ = std::move(warn);
+    const auto failure = executor_->executeSync([&] {
+      return kj::evalNow(
+                 [&] { return io_->provider->getNetwork().parseAddress(address.to_string()); })
+          .then([this](kj::Own<kj::NetworkAddress> found) {
+            auto listener = found->listen();
+            auto accepting = accept_for_ever(
+                *listener, timer(), [this](Tls::Stream socket) { examine(kj::mv(socket)); }, warn_);
+            accepting_ = accepting.attach(kj::mv(listener)).eagerlyEvaluate(nullptr);
+            return std::string();
+          })
+          .catch_(
+              [](const kj::Exception& cause) { return printable(cause.getDescription().cStr()); });
+    });
+    if (failure.empty()) return;
+    throw Error(ErrorKind::unavailable,
+                concat("cannot listen for other nodes on ", address.to_string(), ": ", failure));
+  }
+
+  void stop_listening() {
+    executor_->executeSync([this] { close_port(); });
+  }
+
+  int connect(const Address& lead) {
+    const int socket = connect_briefly(lead);
+    Passage passage = executor_->executeSync([&] {
+      Tls::Stream stream = io_->lowLevelProvider->wrapSocketFd(socket, kOwnedSocket);
+      return pass(tls_ ? tls_->connect(kj::mv(stream), lead.host) : kj::mv(stream),
+                  prove_as_member);
+    });
+    if (passage.socket.get() >= 0) return passage.socket.release();
+    if (passage.is_distrust) {
+      throw Error(ErrorKind::unauthorized, concat("this node and the lead at ", lead.to_string(),
+                                                  " do not trust each other: ", passage.problem));
+    }
+    throw Error(ErrorKind::unavailable, concat("no lead answers at ", lead.to_string(),
+                                               ", or only one of the two has [tls]"));
+  }
+
+ private:
+  // A socket, or else a problem.
+  struct Passage {
+    kj::AutoCloseFd socket;
+    std::string problem;
+    bool is_distrust = false;
+  };
+
+  void run(std::promise<void>& started) {
+    kj::AsyncIoContext io = kj::setupAsyncIo();
+    kj::TaskSet tasks(*this);
+    auto end = kj::newPromiseAndCrossThreadFulfiller<void>();
+    io_ = &io;
+    tasks_ = &tasks;
+    executor_ = &kj::getCurrentThreadExecutor();
+    ending_ = kj::mv(end.fulfiller);
+    started.set_value();
+    end.promise.wait(io.waitScope);
+    close_port();
+  }
+
+  void close_port() {
+    accepting_ = nullptr;
+    unproven_.clear();
+  }
+
+  void examine(Tls::Stream socket) {
+    if (unproven_.size() == kMostUnproven) unproven_.erase(unproven_.begin());
+    const std::uint64_t number = ++arrivals_;
+    const std::string who = remote_address(*socket);
+    auto passing = pass(tls_ ? tls_->accept(kj::mv(socket)) : kj::mv(socket), prove_as_lead);
+    unproven_.emplace(
+        number, passing
+                    .then([this, number, who](Passage passage) {
+                      if (passage.socket.get() >= 0) {
+                        on_member_(passage.socket.release());
+                      } else if (const auto text = strangers_.pass(concat(
+                                     "refused ", who, " at the peer port: ", passage.problem))) {
+                        warn_(*text);
+                      }
+                      // A promise must not destroy itself.
+                      tasks_->add(kj::evalLater([this, number] { unproven_.erase(number); }));
+                    })
+                    .eagerlyEvaluate(nullptr));
+  }
+
+  kj::Promise<Passage> pass(kj::Promise<Tls::Stream> opening, decltype(&prove_as_lead) prove) {
+    auto proving = opening.then([this, prove](Tls::Stream stream) {
+      kj::Promise<bool> proof = prove(*stream, token_);
+      return proof.then([this, stream = kj::mv(stream)](bool is_right) mutable {
+        if (!is_right) return Passage{nullptr, "the token_file of the two differs", true};
+        return Passage{socket_for(kj::mv(stream))};
+      });
+    });
+    return timer()
+        .timeoutAfter(kTimeToProve, kj::mv(proving))
+        .catch_([](const kj::Exception& failure) {
+          const std::optional<std::string> objection = tls_objection(failure);
+          return Passage{
+              nullptr,
+              objection ? "TLS failed: " + *objection : printable(failure.getDescription().cStr()),
+              objection.has_value()};
+        });
+  }
+
+  kj::AutoCloseFd socket_for(Tls::Stream stream) {
+    if (!tls_) {
+      int copy = 0;
+      KJ_SYSCALL(copy = fcntl(stream->getFd().orDefault(-1), F_DUPFD_CLOEXEC, 0));
+      return kj::AutoCloseFd(copy);
+    }
+    std::array<int, 2> ends{};
+    KJ_SYSCALL(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()));
+    kj::AutoCloseFd outer(ends[0]);
+    Tls::Stream inner = io_->lowLevelProvider->wrapSocketFd(ends[1], kOwnedSocket);
+    constexpr std::size_t kPiece = std::size_t{16} << 10;
+    auto buffer = kj::heapArray<kj::byte>(2 * kPiece);
+    auto passing = pass_bytes(*stream, *inner, buffer.slice(0, kPiece))
+                       .exclusiveJoin(pass_bytes(*inner, *stream, buffer.slice(kPiece, 2 * kPiece)))
+                       .exclusiveJoin(inner->whenWriteDisconnected());
+    tasks_->add(passing.attach(kj::mv(stream), kj::mv(inner), kj::mv(buffer)));
+    return outer;
+  }
+
+  kj::Timer& timer() { return io_->provider->getTimer(); }
+  // CAF hears of a broken link through its own socket.
+  void taskFailed(kj::Exception&&) override {}
+
+  const std::string token_;
+  std::optional<Tls> tls_;
+  std::function<void(int)> on_member_;
+  std::function<void(const std::string&)> warn_;
+  const kj::Executor* executor_ = nullptr;
+  kj::Own<kj::CrossThreadPromiseFulfiller<void>> ending_;
+
+  // For the gate's thread alone.
+  kj::AsyncIoContext* io_ = nullptr;
+  kj::TaskSet* tasks_ = nullptr;
+  kj::Promise<void> accepting_ = nullptr;
+  std::map<std::uint64_t, kj::Promise<void>> unproven_;
+  std::uint64_t arrivals_ = 0;
+  RareWarning strangers_;
+
+  std::jthread thread_;
+};
+
+PeerGate::PeerGate(std::string token, const TlsFiles& tls)
+    : impl_(std::make_unique<Impl>(std::move(token), tls)) {}
+
+PeerGate::~PeerGate() = default;
+
+void PeerGate::listen(const Address& address, std::function<void(int)> on_member,
+                      std::function<void(const std::string&)> warn) {
+  impl_->listen(address, std::move(on_member), std::move(warn));
+}
+
+void PeerGate::stop_listening() {
+  impl_->stop_listening();
+}
+
+int PeerGate::connect(const Address& lead) {
+  return impl_->connect(lead);
+}
+
+}  // namespace embank

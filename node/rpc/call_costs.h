@@ -1,0 +1,48 @@
+// What the RPC front reckons a call to hold in memory, and how it counts it.
+#pragma once
+
+#include "core/model/requests.h"
+#include "node/rpc/traffic.h"
+#include "schemas/splitting.h"
+
+namespace embank {
+
+// With what it takes to keep track of each part. Empty parts take no room in a message.
+std::uint64_t held_bytes(const std::vector<TablePart>& tables, const std::vector<DensePart>& dense,
+                         std::uint64_t message_bytes);
+
+// The most that a call's request and reply hold, as far as the front can know.
+struct LikelyBytes {
+  std::uint64_t operator()(const Read& read) const;
+  std::uint64_t operator()(const Change& change) const;
+  std::uint64_t operator()(const Describe& describe) const;
+  std::uint64_t operator()(const Scan&) const;
+  std::uint64_t operator()(const ReadDense&) const;
+  std::uint64_t operator()(const ReadCheckpoint& read) const;
+  std::uint64_t operator()(const auto&) const { return message_bytes; }
+
+  std::uint64_t message_bytes = 0;  // Of all its messages.
+  std::uint64_t widest_row = 0;
+  std::uint64_t dense = 0;
+  std::uint64_t description = 0;
+  std::uint32_t ranks = 1;
+};
+
+struct CallCount {
+  Traffic::Method method = Traffic::other;
+  std::uint64_t ids = 0;
+};
+
+CallCount count_of(const Read& read);
+CallCount count_of(const Change& change);
+inline CallCount count_of(const Scan&) {
+  return {Traffic::scan};
+}
+inline CallCount count_of(const ReadDense&) {
+  return {Traffic::pull_dense};
+}
+CallCount count_of(const auto&) {
+  return {};
+}
+
+}  // namespace embank

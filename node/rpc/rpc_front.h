@@ -1,0 +1,56 @@
+#pragma once
+
+#include <kj/async-io.h>
+
+#include <map>
+
+#include "node/rpc/rpc_service.h"
+
+namespace embank {
+
+class Tls;
+
+// Accepts clients, gives each a service of its own, and closes those that stand in others' way.
+class RpcFront final : private kj::TaskSet::ErrorHandler {
+ public:
+  // `tls` may be null.
+  RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections);
+
+  // Never ends by itself. Drop the promise when the node begins to stop.
+  kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
+
+ private:
+  struct Guest {
+    kj::TimePoint arrived;
+    bool is_surplus = false;  // It stays only to be told so.
+    kj::Own<kj::PromiseFulfiller<void>> dropper;
+    ClientLink* link = nullptr;  // Null during a handshake.
+  };
+  struct Stalled {
+    std::uint64_t number = 0;
+    ClientLink::Health health;
+  };
+
+  void admit(kj::Own<kj::AsyncIoStream> socket);
+  bool make_room();
+  kj::Promise<void> secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                           std::optional<Error> refusal);
+  kj::Promise<void> converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                             std::optional<Error> refusal);
+  void drop(std::uint64_t number);
+  void drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because);
+  kj::Promise<void> watch();
+  void drop_some(std::vector<Stalled> stalled);
+  void taskFailed(kj::Exception&& failure) override;
+
+  NodeParts node_;
+  Commons& commons_;
+  const Tls* tls_;
+  const std::size_t max_connections_;
+  std::map<std::uint64_t, Guest> guests_;  // The oldest first.
+  std::size_t surplus_ = 0;
+  std::uint64_t arrivals_ = 0;
+  kj::TaskSet tasks_;
+};
+
+}  // namespace embank

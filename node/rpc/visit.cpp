@@ -1,0 +1,49 @@
+#include "node/rpc/visit.h"
+
+#include "base/text.h"
+
+namespace embank {
+
+void Visit::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
+  const bool joins_round =
+      has_rounds && change.kind == ChangeKind::push && change.portion != Portion::part;
+  link.check_orphans(is_relayed_);
+  // Its message has waited for room, but not in the relay's budget.
+  if (is_relayed_ && !joins_round) link.check_room(bytes_, true);
+  charge_ = link.charge(bytes_, joins_round ? ClientLink::Use::round : ClientLink::Use::change,
+                        is_relayed_);
+  if (change.kind == ChangeKind::create_table) deed_ = "created table " + quote(change.spec.name);
+  if (change.kind == ChangeKind::drop_table) deed_ = "dropped table " + quote(change.spec.name);
+}
+
+void Visit::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {
+  FlightBudget& budget = is_relayed_ ? commons_.relay_budget : commons_.budget;
+  budget.add_orphan(std::move(is_done),
+                    std::max({bytes_, message_bytes_, ClientLink::kLeastCharge}));
+}
+
+void Visit::count(const std::optional<Error>& error) {
+  if (is_relayed_) return;  // It is counted where its parts arrive.
+  Traffic::Calls& calls = commons_.traffic.calls[count_.method];
+  calls.seconds.record(std::chrono::duration<double>(Clock::now() - start_).count());
+  error ? calls.errors.add() : calls.ids.add(count_.ids);
+}
+
+void Visit::end(ClientLink& link, const std::optional<Error>& error) {
+  count(error);
+  const bool may_pile_up = bytes_ > FlightBudget::kAllowance || link.has_unsent_replies();
+  if (may_pile_up && !error) link.keep_until_sent(std::move(charge_));
+}
+
+void Visit::end(ClientLink& link, const std::optional<Error>& error, const Outcome& outcome) {
+  count(error);
+  if (is_relayed_) return;
+  Traffic& traffic = commons_.traffic;
+  if (error && error->kind() == ErrorKind::stale_push) traffic.refusals[Traffic::stale].add();
+  if (error) return;
+  if (outcome.staleness) traffic.staleness.record(static_cast<double>(*outcome.staleness));
+  if (outcome.applied && !deed_.empty())
+    commons_.inform(concat(link.who(), " ", deed_, " at version ", outcome.version));
+}
+
+}  // namespace embank

@@ -1,0 +1,149 @@
+#include "node/serving/followed_folder.h"
+
+#include <charconv>
+
+#include "core/model/errors.h"
+#include "storage/checkpoint/checkpoint_folder.h"
+
+namespace embank {
+namespace {
+
+constexpr std::size_t kAllCheckpoints = ~std::size_t{0};
+
+bool has_name(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// By its name, for a checkpoint whose manifest cannot be read.
+std::optional<Version> version_with_serial(const std::vector<std::string>& names,
+                                           std::uint64_t serial) {
+  std::string prefix = CheckpointFolder::directory_name(serial, 0);
+  prefix.pop_back();
+  for (const std::string& name : names) {
+    if (!name.starts_with(prefix)) continue;
+    Version version = 0;
+    std::from_chars(name.data() + prefix.size(), name.data() + name.size(), version);
+    return version;
+  }
+  return std::nullopt;
+}
+
+Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store) {
+  Survey found;
+  CheckpointFolder folder(files, path);
+  const std::vector<const StoredCheckpoint*> of_any = folder.kept(kAllCheckpoints);
+  if (store != 0 && !of_any.empty() && of_any.back()->manifest.store != store) {
+    CheckpointFolder own(files, path, {store, "the one that is served"});
+    const std::vector<const StoredCheckpoint*> kept = own.kept(kAllCheckpoints);
+    if (!kept.empty() && kept.back()->manifest.store == store) {
+      found.problem = concat(printable((of_any.back()->directory / kManifestName).string()),
+                             " is of another store than the one that is served");
+      folder = std::move(own);
+    }
+  }
+  for (const StoredCheckpoint* each : folder.kept(kAllCheckpoints)) {
+    found.checkpoints.push_back(*each);
+    found.newest_version = each->manifest.version;
+  }
+  found.remarks = folder.problems();
+  if (const auto failure = failure_of([&] { found.history = folder.origin().history; })) {
+    found.problem = failure->what();
+    found.newest_version =
+        version_with_serial(files.list(path), folder.last_serial()).value_or(found.newest_version);
+  } else if (found.checkpoints.empty()) {
+    found.problem = "there is no checkpoint in " + printable(path.string());
+  }
+  return found;
+}
+
+// Hides the checkpoints below a serial number, whose manifests would take long to parse.
+class RecentFiles final : public ReadableFiles {
+ public:
+  RecentFiles(ReadableFiles& files, std::uint64_t first_serial)
+      : files_(files), first_serial_(first_serial) {}
+
+  std::uint64_t size(const Path& file) override { return files_.size(file); }
+  std::size_t read(const Path& file, std::uint64_t offset, std::span<std::byte> out) override {
+    return files_.read(file, offset, out);
+  }
+  std::shared_ptr<void> pin(const Path& file) override { return files_.pin(file); }
+
+  std::vector<std::string> list(const Path& directory) override {
+    std::vector<std::string> names = files_.list(directory);
+    std::erase_if(names, [&](const std::string& name) {
+      std::uint64_t serial = first_serial_;
+      const char* const rest = std::from_chars(name.data(), name.data() + name.size(), serial).ptr;
+      return serial < first_serial_ && std::string_view(rest).starts_with("-v");
+    });
+    return names;
+  }
+
+ private:
+  ReadableFiles& files_;
+  std::uint64_t first_serial_;
+};
+
+Survey survey_since(ReadableFiles& files, const Path& folder, const ServedVersion& served) {
+  RecentFiles recent(files, served.serial);
+  const Survey quick = survey_folder(recent, folder, served.store);
+  const bool goes_on = quick.problem.empty() && quick.history->contains(served.lineage.stamp());
+  return goes_on ? quick : survey_folder(files, folder, served.store);
+}
+
+}  // namespace
+
+const StoredCheckpoint* Survey::find(std::uint64_t id) const {
+  for (const StoredCheckpoint& each : checkpoints) {
+    if (each.manifest.id == id) return &each;
+  }
+  return nullptr;
+}
+
+FollowedFolder::FollowedFolder(ReadableFiles& files, const Path& path)
+    : files_(files), path_(std::filesystem::absolute(path).lexically_normal()) {
+  if (!path_.has_filename() || path_.filename() == kManifestName) path_ = path_.parent_path();
+}
+
+Path FollowedFolder::place() const {
+  const std::vector<std::string> names = files_.list(path_);
+  const bool is_data_dir = has_name(names, "checkpoints") && !are_files_of_a_checkpoint(names);
+  return is_data_dir ? path_ / "checkpoints" : path_;
+}
+
+std::string FollowedFolder::fingerprint() const {
+  std::string text;
+  const std::optional<Error> failure = failure_of([&] {
+    const Path folder = place();
+    text = std::filesystem::weakly_canonical(folder);  // A link may move between equal names.
+    for (const std::string& name : files_.list(folder)) {
+      if (!name.ends_with(kPartial)) text += name + "/";
+      if (name == kRestoreNoteName) text += files_.read_all(folder / name);
+    }
+  });
+  return failure ? failure->what() : text;
+}
+
+Survey FollowedFolder::survey(const ServedVersion* served) const {
+  Survey found;
+  bool is_one_checkpoint = false;
+  const std::optional<Error> failure = failure_of([&] {
+    const Path folder = place();
+    is_one_checkpoint = are_files_of_a_checkpoint(files_.list(folder));
+    if (!is_one_checkpoint) {
+      found = served != nullptr ? survey_since(files_, folder, *served)
+                                : survey_folder(files_, folder, 0);
+      return;
+    }
+    // Behind a link, its parents lie beside the real one.
+    const Path directory = std::filesystem::weakly_canonical(folder);
+    const Manifest& manifest =
+        found.checkpoints.emplace_back(StoredCheckpoint::at(files_, directory)).manifest;
+    found.history = manifest.history;
+    found.newest_version = manifest.version;
+  });
+  found.is_one_checkpoint = is_one_checkpoint;
+  if (failure) found.problem = failure->what();
+  return found;
+}
+
+}  // namespace embank

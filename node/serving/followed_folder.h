@@ -1,0 +1,41 @@
+#pragma once
+
+#include "node/serving/served_version.h"
+#include "storage/checkpoint/checkpoint_chain.h"
+
+namespace embank {
+
+// What a follower could serve, when it looked.
+struct Survey {
+  std::vector<StoredCheckpoint> checkpoints;  // On the current history, oldest first.
+  std::optional<History> history;             // The current one, unless damage hides it.
+  Version newest_version = 0;                 // Also if that checkpoint cannot be read.
+  bool is_one_checkpoint = false;             // And no folder of them.
+  std::string problem;                        // Why there is none, or the last is not the newest.
+  std::vector<std::string> remarks;           // Of checkpoints that cannot be read.
+
+  const StoredCheckpoint* find(std::uint64_t id) const;
+};
+
+// A folder of checkpoints, a data directory or one checkpoint. It need not exist yet, and is only
+// read.
+class FollowedFolder {
+ public:
+  FollowedFolder(ReadableFiles& files, const Path& path);
+
+  // Cheap. It changes when a checkpoint is published or pruned, and with each restore.
+  std::string fingerprint() const;
+
+  // Checkpoints of other stores are passed over as long as there is one of the served store. Those
+  // from before the served one may be left out, unless the trainer has gone back.
+  Survey survey(const ServedVersion* served) const;
+
+  // Where the checkpoints are by now.
+  Path place() const;
+
+ private:
+  ReadableFiles& files_;
+  Path path_;
+};
+
+}  // namespace embank

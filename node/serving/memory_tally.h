@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/model/errors.h"
+
+namespace embank {
+
+// The host memory that a follower holds while it loads a checkpoint beside what it serves.
+class MemoryTally {
+ public:
+  MemoryTally(std::uint64_t limit, std::uint64_t served) : limit_(limit), served_(served) {}
+
+  std::uint64_t total() const { return served_ + taken_; }
+
+  // Throws out_of_capacity.
+  void check(std::uint64_t bytes) const {
+    if (total() + bytes <= limit_) return;
+    throw Error(
+        ErrorKind::out_of_capacity,
+        concat("it does not fit into the node's memory limit of ", format_bytes(limit_),
+               served_ > 0 ? concat(" beside the ", format_bytes(served_), " that are served") : "",
+               ". Raise memory under [[node]]",
+               served_ > 0 ? ", or restart the follower, which then loads it alone" : ""));
+  }
+  void take(std::uint64_t bytes) {
+    check(bytes);
+    taken_ += bytes;
+  }
+  void give_back(std::uint64_t bytes) { taken_ -= bytes; }
+
+ private:
+  std::uint64_t limit_;
+  std::uint64_t served_;
+  std::uint64_t taken_ = 0;
+};
+
+}  // namespace embank

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "base/progress.h"
+#include "node/serving/fair_mutex.h"
+#include "node/serving/slices.h"
+
+namespace embank {
+
+// How a shard at one version differs from the row store beneath it. It lies in host memory, and is
+// used by one thread at a time.
+class Overlay {
+ public:
+  explicit Overlay(const TableSpec& spec);
+
+  // What set() and remove() would take for that many ids.
+  std::uint64_t bytes_to_set(std::size_t ids) const;
+  static std::uint64_t bytes_to_remove(std::size_t ids);
+
+  // Each id is given at most once, to one of them.
+  void set(Selection batch, const float* rows);
+  void remove(std::span<const Id> ids);
+
+  // These correct what was read from the store beneath.
+  void patch_rows(Selection batch, float* rows) const;
+  void patch_presence(Selection batch, std::uint8_t* present) const;
+
+  // Writes itself into a store that has room, and holds `reads` for a slice at a time. Patched
+  // reads give the same before, during and after. If it throws, it may be called again.
+  void fold_into(RowStore& beneath, FairMutex& reads, Progress& progress) const;
+
+ private:
+  // Calls visit(slice, i, is_stored) for each id that it has a say on.
+  template <class Visit>
+  void for_each_hit(Selection batch, Visit visit) const;
+
+  std::uint32_t dim_;
+  std::unique_ptr<RowStore> rows_;
+  std::vector<Id> removed_;
+  IdIndex removed_index_;
+};
+
+}  // namespace embank

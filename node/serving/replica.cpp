@@ -1,0 +1,229 @@
+#include "node/serving/replica.h"
+
+#include "actors/durability/store_state.h"
+#include "base/wall_time.h"
+#include "node/serving/answers.h"
+
+namespace embank {
+namespace {
+
+Version min_version_of(const AnyCall& call) {
+  if (const auto* const read = std::get_if<CallPtr<Read>>(&call)) {
+    return (*read)->request.min_version;
+  }
+  const auto* const dense = std::get_if<CallPtr<ReadDense>>(&call);
+  return dense != nullptr ? (*dense)->request.min_version : 0;
+}
+
+void note_sizes(const ServedVersion& served, ReplySizes& sizes) {
+  std::uint64_t dense = 0;
+  std::uint64_t description =
+      ReplySizes::kForName * (served.tables.size() + served.dense_values.size());
+  for (const Tensor& tensor : served.dense_values) dense += tensor.values.size_bytes();
+  for (const ServedTable& table : served.tables)
+    description += ReplySizes::kForShard * table.shards.size();
+  sizes.dense = dense;
+  sizes.description = description;
+}
+
+}  // namespace
+
+Replica::Replica(const Site& site)
+    : site_(site), deadline_watcher_([this] { watch_deadlines(); }) {}
+
+Replica::~Replica() {
+  shut_down();
+  deadline_watcher_.join();
+}
+
+void Replica::submit(AnyCall call) {
+  accept(std::move(call), nullptr);
+}
+
+void Replica::submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) {
+  accept(call, split);
+}
+
+void Replica::accept(AnyCall call, std::shared_ptr<SplitRead> split) {
+  const std::lock_guard lock(reads_);
+  Pending pending{std::move(call), std::move(split), looks_begun_};
+  if (try_to_finish(pending)) return;
+  waiting_.push_back(std::move(pending));
+  waiting_changed_.notify_one();
+}
+
+void Replica::abandon(CallState& call) {
+  call.abandon();
+  const std::lock_guard lock(reads_);
+  waiting_changed_.notify_one();
+}
+
+const ReplySizes& Replica::reply_sizes() const {
+  return site_.reply_sizes;
+}
+
+void Replica::shut_down() {
+  const std::lock_guard lock(reads_);
+  shutting_down_ = true;
+  retry_waiting();
+  waiting_changed_.notify_one();
+}
+
+bool Replica::try_to_finish(const Pending& pending) {
+  CallState& state = state_of(pending.call);
+  if (state.seat.nodes != 0 && !state.seat.is_alone()) {
+    state.finish_part(Error(ErrorKind::outdated, "this node is a follower, and in no cluster"));
+    return true;
+  }
+  const bool is_of_previous =
+      pending.split && previous_.lease && pending.split->lease == previous_.lease;
+  const Offer& offer = is_of_previous ? previous_ : current_;
+  if (std::optional<Error> reason = reason_to_wait(pending, offer.version.get())) {
+    if (shutting_down_) {
+      reason = Error(ErrorKind::unavailable, "the follower is shutting down");
+    } else if (Clock::now() < state.deadline && !state.abandoned()) {
+      return false;
+    }
+    state.finish_part(std::move(reason));
+    return true;
+  }
+  if (pending.split) pending.split->lease = offer.lease;
+  state.do_part([&] {
+    std::visit([&](const auto& call) { reply_to(*call, *offer.version); }, pending.call);
+  });
+  return true;
+}
+
+// As the error that the call gets if its time runs out.
+std::optional<Error> Replica::reason_to_wait(const Pending& pending,
+                                             const ServedVersion* served) const {
+  const auto problem = [&] { return standing_.problem.empty() ? "" : ": " + standing_.problem; };
+  if (served == nullptr) {
+    return Error(ErrorKind::unavailable, "the follower has loaded no checkpoint yet" + problem());
+  }
+  const Version version = served->lineage.version;
+  const Stamp seen = state_of(pending.call).seen;
+  if (seen.epoch != 0 && !served->lineage.includes(seen)) {
+    // It may have come from a follower that is a moment ahead.
+    if (left_behind_.includes(seen) || looks_ended_ > pending.looks_before) return std::nullopt;
+    return Error(ErrorKind::unavailable,
+                 concat("this client has seen version ", seen.version,
+                        ", and the follower is still at version ", version, problem()));
+  }
+  if (const Version wanted = min_version_of(pending.call); wanted > version) {
+    return Error(ErrorKind::timeout, concat("the follower did not reach min_version ", wanted,
+                                            " in time: it is at version ", version, problem()));
+  }
+  if (std::holds_alternative<CallPtr<Scan>>(pending.call) && served->has_overlays()) {
+    return Error(ErrorKind::unavailable,
+                 concat("the follower is still storing version ", version, problem()));
+  }
+  return std::nullopt;
+}
+
+void Replica::check_history(Stamp seen, const ServedVersion& served) const {
+  const Lineage& lineage = served.lineage;
+  if (seen.epoch == 0 || lineage.includes(seen)) return;
+  const bool has_branched =
+      lineage.history.contains({seen.epoch, 0}) && !lineage.history.contains(seen);
+  const Version version = has_branched ? lineage.history.went_back_to(seen) : lineage.version;
+  throw Error(ErrorKind::rolled_back,
+              concat("this client has seen version ", seen.version, ", which does not lead to ",
+                     "checkpoint ", printable(served.name), " that the follower serves: the store ",
+                     "went back to version ", version),
+              version, lineage.history.current());
+}
+
+template <class Request>
+void Replica::reply_to(Call<Request>& call, const ServedVersion& served) const {
+  call.reply.stamp = served.lineage.stamp();
+  check_history(call.seen, served);
+  if constexpr (std::is_same_v<Request, Hello>) {
+    call.reply.client = site_.draw() | 1;  // It keeps no records, so any but 0 will do.
+    call.reply.settings = site_.settings;
+  } else if constexpr (requires { answer(served, call.request, call.reply); }) {
+    answer(served, call.request, call.reply);
+  } else {
+    throw invalid_argument(
+        "this node is a read-only follower, and keeps no checkpoints or changes: ask the trainer");
+  }
+  if constexpr (std::is_same_v<Request, Describe>) {
+    call.reply.settings = site_.settings;
+    call.reply.memory = {site_.settings.memory, served.memory};
+    if (call.request.everything) call.reply.follower = status();
+  }
+}
+
+FollowerStatus Replica::status() const {
+  const ServedVersion& served = *current_.version;
+  const auto lag =
+      standing_.behind_since ? Clock::now() - *standing_.behind_since : Clock::duration();
+  return {standing_.folder,
+          served.name,
+          standing_.newest_version,
+          std::chrono::duration<double>(lag).count(),
+          seconds_since(served.created),
+          standing_.problem};
+}
+
+void Replica::switch_to(std::shared_ptr<const ServedVersion> next, Standing standing) {
+  note_sizes(*next, site_.reply_sizes);
+  Offer offer{std::move(next), std::make_shared<char>()};
+  const std::lock_guard lock(reads_);
+  if (current_.version && !offer.version->lineage.includes(current_.version->lineage.stamp())) {
+    left_behind_ = current_.version->lineage;
+  }
+  previous_ = std::exchange(current_, std::move(offer));
+  standing_ = std::move(standing);
+  retry_waiting();
+}
+
+bool Replica::has_split_reads_of_previous() {
+  const std::lock_guard lock(reads_);
+  return previous_.lease.use_count() > 1;
+}
+
+void Replica::retire_previous() {
+  Offer retired;  // Freed once the lock is released.
+  const std::lock_guard lock(reads_);
+  std::swap(retired, previous_);
+}
+
+void Replica::replace(std::shared_ptr<const ServedVersion> same) {
+  const std::lock_guard lock(reads_);
+  current_.version.swap(same);
+  retry_waiting();
+}
+
+void Replica::begin_look() {
+  const std::lock_guard lock(reads_);
+  ++looks_begun_;
+}
+
+void Replica::end_look() {
+  const std::lock_guard lock(reads_);
+  looks_ended_ = looks_begun_;
+  retry_waiting();
+}
+
+void Replica::report(Standing standing) {
+  const std::lock_guard lock(reads_);
+  standing_ = std::move(standing);
+}
+
+void Replica::retry_waiting() {
+  std::erase_if(waiting_, [this](const Pending& pending) { return try_to_finish(pending); });
+}
+
+void Replica::watch_deadlines() {
+  std::unique_lock lock(reads_);
+  while (!shutting_down_) {
+    Clock::time_point earliest = Clock::now() + std::chrono::hours(1);
+    for (const Pending& each : waiting_)
+      earliest = std::min(earliest, state_of(each.call).deadline);
+    waiting_changed_.wait_until(lock, earliest);
+    retry_waiting();
+  }
+}
+
+}  // namespace embank

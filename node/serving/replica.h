@@ -1,0 +1,89 @@
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include "node/rpc/backend.h"
+#include "node/serving/served_version.h"
+
+namespace embank {
+
+struct Site;
+
+// How a follower stands to its folder.
+struct Standing {
+  std::string folder;
+  Version newest_version = 0;
+  std::optional<Clock::time_point> behind_since;
+  std::string problem;
+};
+
+// A follower as its clients see it. Each call is answered from one version, on the thread that
+// submits it, unless it has to wait. Safe for many threads.
+class Replica final : public Backend {
+ public:
+  explicit Replica(const Site& site);
+  ~Replica() override;
+
+  void submit(AnyCall call) override;
+  void submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) override;
+  void abandon(CallState& call) override;
+  const ReplySizes& reply_sizes() const override;
+
+  // From now on no call waits.
+  void shut_down();
+
+  // Held throughout each call.
+  FairMutex& reads() { return reads_; }
+
+  // Serves it from now on. Split reads that have begun go on from the version before, until that is
+  // retired.
+  void switch_to(std::shared_ptr<const ServedVersion> next, Standing standing);
+  bool has_split_reads_of_previous();
+  void retire_previous();
+  // The served version again, in another form.
+  void replace(std::shared_ptr<const ServedVersion> same);
+
+  // A client that has seen more than is served waits for one whole look at the folder.
+  void begin_look();
+  void end_look();
+
+  void report(Standing standing);
+
+ private:
+  struct Offer {
+    std::shared_ptr<const ServedVersion> version;
+    std::shared_ptr<const void> lease;  // Each split read of it has a copy.
+  };
+
+  struct Pending {
+    AnyCall call;
+    std::shared_ptr<SplitRead> split;
+    std::uint64_t looks_before = 0;
+  };
+
+  void accept(AnyCall call, std::shared_ptr<SplitRead> split);
+  bool try_to_finish(const Pending& pending);
+  std::optional<Error> reason_to_wait(const Pending& pending, const ServedVersion* served) const;
+  void check_history(Stamp seen, const ServedVersion& served) const;
+  template <class Request>
+  void reply_to(Call<Request>& call, const ServedVersion& served) const;
+  FollowerStatus status() const;
+  void retry_waiting();
+  void watch_deadlines();
+
+  const Site& site_;
+  FairMutex reads_;
+  Offer current_;
+  Offer previous_;
+  Lineage left_behind_;  // What was served before it last went back.
+  Standing standing_;
+  std::uint64_t looks_begun_ = 0;
+  std::uint64_t looks_ended_ = 0;
+  bool shutting_down_ = false;
+  std::vector<Pending> waiting_;
+  std::condition_variable_any waiting_changed_;
+  std::thread deadline_watcher_;
+};
+
+}  // namespace embank

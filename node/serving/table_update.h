@@ -1,0 +1,57 @@
+#pragma once
+
+#include "node/serving/memory_tally.h"
+#include "node/serving/served_version.h"
+#include "storage/checkpoint/row_files.h"
+
+namespace embank {
+
+// Brings a table of the next version to what checkpoints hold, and changes nothing that is served.
+// They are given newest first, so the first word on an id is final. Throws Error.
+class TableUpdate {
+ public:
+  enum class Kind : std::uint8_t {
+    fill,     // Its stores are new, and take the rows themselves.
+    change,   // Its stores are served, and the files say what has changed.
+    compare,  // Its stores are served, and the files say all that there is.
+  };
+
+  TableUpdate(ServedTable& table, Kind kind, FairMutex& reads, MemoryTally& memory,
+              Progress& progress);
+
+  // For `fill`: it will have at least that many rows.
+  void expect(std::uint64_t rows);
+
+  // The files of one checkpoint.
+  void read(const std::vector<RowFile>& files, bool is_oldest);
+
+  // Afterwards the stores have room for the overlays.
+  void finish();
+
+ private:
+  struct Counts {
+    std::size_t kept = 0;  // Ids that are served and stay.
+    std::size_t added = 0;
+    std::size_t removed = 0;
+  };
+
+  template <class Take>
+  void share_out(const Array<const Id>& ids, std::optional<Place> verdict, Take take);
+  Picks undecided(Selection batch, std::optional<Place> verdict);
+  void fill(std::size_t shard, Selection batch, const float* rows);
+  void set(std::size_t shard, Selection batch, const float* rows);
+  void remove_if_stored(std::size_t shard, Selection batch);
+  void remove_unmentioned(std::size_t shard);
+  void remove_stored(std::size_t shard, std::span<const Id> ids);
+  Overlay& overlay(std::size_t shard);
+
+  ServedTable& table_;
+  Kind kind_;
+  FairMutex& reads_;
+  MemoryTally& memory_;
+  Progress& progress_;
+  IdIndex decided_;  // Its places are verdicts.
+  std::vector<Counts> counts_;
+};
+
+}  // namespace embank

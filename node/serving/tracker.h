@@ -1,0 +1,72 @@
+#pragma once
+
+#include <set>
+
+#include "node/serving/followed_folder.h"
+#include "node/serving/pacing.h"
+#include "node/serving/replica.h"
+
+namespace embank {
+
+// Keeps a replica at the newest checkpoint that it can use, on a thread of its own.
+class Tracker {
+ public:
+  // They are called on that thread.
+  struct Hooks {
+    std::function<void(const Progress&)> on_first_load;  // Now and then.
+    std::function<void(const ServedVersion&)> ready;     // Once.
+    std::function<void(const std::string&)> inform;
+    std::function<void(const Error&)> give_up;  // There will never be anything to serve.
+  };
+
+  Tracker(const Site& site, const Path& path, Replica& replica, Hooks hooks);
+  // Breaks off whatever it is loading.
+  ~Tracker();
+
+ private:
+  // A checkpoint that could not be loaded.
+  struct Setback {
+    Error error;
+    Clock::time_point retry_at;
+  };
+
+  void run();
+  bool rest(Clock::duration length);
+  void look();
+  std::optional<std::string> catch_up(const Survey& survey);
+  void note_lag(const Survey& survey);
+  bool is_behind_served(const Manifest& manifest) const;
+  bool is_served_abandoned(const Survey& survey) const;
+  bool is_wanted(const Manifest& manifest, const Survey& survey) const;
+  void announce_rollback(const Manifest& target);
+  void move_to(const StoredCheckpoint& target, const Survey& survey);
+  std::shared_ptr<const ServedVersion> load(std::span<const StoredCheckpoint> links);
+  void serve(std::shared_ptr<const ServedVersion> next, const Survey& survey);
+  void fold();
+  bool is_news(const std::string& text);
+  void warn_once(const std::string& text);
+
+  const Site& site_;
+  Pacer pacer_;
+  std::shared_ptr<ReadableFiles> files_;
+  FollowedFolder folder_;
+  Replica& replica_;
+  Hooks hooks_;
+  Progress progress_;
+  std::shared_ptr<const ServedVersion> served_;
+  Standing standing_;
+  std::string fingerprint_;
+  Clock::time_point surveyed_at_;
+  Clock::duration survey_pause_{};  // Unless the fingerprint changes.
+  std::map<std::uint64_t, Setback> setbacks_;
+  std::set<std::string> warned_;  // In this survey, and in the one before.
+  std::set<std::string> warned_before_;
+  bool has_warned_ = false;  // Since it last served the newest.
+
+  std::mutex mutex_;
+  std::condition_variable stop_requested_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace embank

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "actors/durability/layout_wishes.h"
+#include "node/serving/memory_tally.h"
+#include "node/serving/served_version.h"
+#include "storage/checkpoint/checkpoint_chain.h"
+
+namespace embank {
+
+struct Site;
+
+// Prepares the next version beside the served one, which stays as it is whatever happens.
+class VersionLoader {
+ public:
+  // `links` are oldest first, and start with a full checkpoint or with an increment of `served`.
+  // That may be null, and must have no overlays.
+  VersionLoader(const Site& site, ReadableFiles& files, const ServedVersion* served,
+                std::span<const StoredCheckpoint> links, FairMutex& reads, Progress& progress);
+
+  // Once. Throws Error.
+  std::shared_ptr<ServedVersion> load();
+
+  // The link that load() was reading when it threw.
+  const StoredCheckpoint& link_in_hand() const { return *in_hand_; }
+
+ private:
+  ServedTable load_table(const StoredTable& stored);
+  ServedTable new_table(const StoredTable& stored) const;
+  std::uint64_t least_rows(TableId table) const;
+  std::vector<RowFile> open_files(const StoredCheckpoint& link, const StoredTable& table) const;
+  std::vector<Tensor> load_dense(const StoredDense& dense);
+
+  const Site& site_;
+  LayoutWishes wishes_;
+  ReadableFiles& files_;
+  const ServedVersion* served_;
+  std::span<const StoredCheckpoint> links_;
+  FairMutex& reads_;
+  Progress& progress_;
+  MemoryTally memory_;
+  const StoredCheckpoint* in_hand_;
+};
+
+}  // namespace embank

@@ -1,0 +1,178 @@
+#include "storage/checkpoint/checkpoint_chain.h"
+
+#include <deque>
+
+#include "base/parallel.h"
+#include "core/kernels/row_format.h"
+#include "storage/fs/damage.h"
+
+namespace embank {
+
+StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& directory,
+                                      ManifestCache* cache) {
+  const Path file = directory / kManifestName;
+  const std::string text = reading(file, [&] { return files.read_all(file); });
+  if (cache != nullptr) return {directory, cache->outline(file, text), text.size()};
+  return {directory, parse_manifest(file, text), text.size()};
+}
+
+CheckpointInfo StoredCheckpoint::info() const {
+  std::uint64_t bytes = manifest_bytes;
+  for (const FileRecord& file : manifest.files()) bytes += file.size;
+  return {to_hex(manifest.id), manifest.version,   directory,       bytes,
+          !manifest.parent,    manifest.automatic, manifest.created};
+}
+
+CheckpointChain::CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory,
+                                 ManifestCache* cache)
+    : files_(std::move(files)) {
+  links_.push_back(StoredCheckpoint::at(*files_, directory, cache));
+  while (true) {
+    const StoredCheckpoint& link = links_.back();
+    const Path manifest = link.directory / kManifestName;
+    pins_.push_back(reading(manifest, [&] { return files_->pin(manifest); }));
+    for (const FileRecord& file : link.manifest.files()) check_size(*files_, link.directory, file);
+    if (!link.manifest.parent) break;
+    links_.push_back(parent_of(link, cache));
+  }
+  std::reverse(links_.begin(), links_.end());
+}
+
+StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child,
+                                            ManifestCache* cache) const {
+  const Manifest::Parent& wanted = child.manifest.parent.value();
+  const Path folder = child.directory.parent_path();
+  std::optional<StoredCheckpoint> found;
+  const auto look_in = [&](const std::string& name) {
+    return failure_of([&] {
+      StoredCheckpoint other = StoredCheckpoint::at(*files_, folder / name, cache);
+      if (other.manifest.id == wanted.id && other.manifest.serial < child.manifest.serial) {
+        found = std::move(other);
+      }
+    });
+  };
+  const std::optional<Error> failure = look_in(wanted.directory);
+  if (failure && failure->kind() != ErrorKind::corrupt_checkpoint) throw Error(*failure);
+  // It may have been renamed.
+  for (const std::string& name : found ? std::vector<std::string>() : files_->list(folder)) {
+    if (!found && !name.ends_with(kPartial)) look_in(name);
+  }
+  if (found) return std::move(*found);
+  const Path expected = folder / wanted.directory / kManifestName;
+  throw damaged(child.directory / kManifestName, "is incremental, and needs its parent beside it: ",
+                (failure ? *failure : damaged(expected, "is of another checkpoint")).what());
+}
+
+std::uint64_t CheckpointChain::bytes() const {
+  std::uint64_t total = 0;
+  for (const StoredCheckpoint& link : links_) total += link.info().bytes;
+  return total;
+}
+
+std::vector<CheckpointChain::Part> CheckpointChain::parts(const StoredCheckpoint& link,
+                                                          const StoredTable& table) const {
+  std::vector<Part> all;
+  const StoredTable* const own = link.manifest.find_table(table.id);
+  if (own == nullptr) return all;
+  for (const StoredShard& shard : own->shards) {
+    for (const FileRecord& file : shard.files) all.push_back({&shard, &file});
+  }
+  return all;
+}
+
+RowFile CheckpointChain::open(const StoredCheckpoint& link, const StoredTable& table,
+                              const Part& part) const {
+  return {*files_, link.directory, link.manifest, table.spec, *part.file};
+}
+
+std::vector<DenseValues> CheckpointChain::dense(Seat seat) const {
+  const std::optional<StoredDense>& stored = newest().manifest.dense;
+  if (!stored) return {};
+  const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
+    return each.manifest.dense && !each.manifest.dense->files.empty();
+  });
+  if (link == links_.rend()) {
+    throw damaged(newest().directory / kManifestName, "has dense parameters, but no file of them");
+  }
+  std::deque<TensorFile> files;
+  for (const FileRecord& record : link->manifest.dense.value().files) {
+    files.emplace_back(*files_, link->directory, record, link->manifest.labels());
+  }
+  const std::uint64_t slots = slot_names(stored->optimizer).size();
+  const bool rowwise = stored->optimizer.kind == Optimizer::Kind::rowwise_adagrad;
+  std::vector<DenseValues> all;
+  for (std::size_t i = 0; i < stored->parameters.size(); ++i) {
+    const auto& [name, shape] = stored->parameters[i];
+    if (node_of_dense(name, seat.nodes) != seat.node) continue;
+    const std::string prefix = concat(i, ".");
+    // If no file has it, the last one says so.
+    const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
+      return each.entries().contains(prefix + "values");
+    });
+    const auto values = file.read<float>(prefix + "values", "F32", shape);
+    const std::uint64_t width =
+        rowwise && !values.empty() && !shape.empty() ? shape[0] : values.size();
+    const auto state = file.read<float>(prefix + "slots", "F32", {slots, slots > 0 ? width : 0});
+    all.push_back({name, shape, values, state});
+  }
+  return all;
+}
+
+Extra CheckpointChain::extra() const {
+  const Manifest& manifest = newest().manifest;
+  Extra all;
+  if (!manifest.extra_file) return all;
+  const TensorFile file(*files_, newest().directory, *manifest.extra_file, manifest.labels());
+  for (std::size_t i = 0; i < manifest.extra_names.size(); ++i) {
+    all[manifest.extra_names[i]] = file.read(concat(i));
+  }
+  return all;
+}
+
+void CheckpointChain::verify(Progress& progress) const {
+  std::vector<LinkFile> all;
+  for (const StoredCheckpoint& link : links_) {
+    for (const FileRecord& file : link.manifest.files()) all.emplace_back(&link, file);
+  }
+  verify(all, progress);
+}
+
+void CheckpointChain::verify_rows(Progress& progress) const {
+  std::vector<LinkFile> all;
+  for (const StoredCheckpoint& link : links_) {
+    for (const StoredTable& table : newest().manifest.tables) {
+      for (const Part& part : parts(link, table)) all.emplace_back(&link, *part.file);
+    }
+  }
+  verify(all, progress);
+}
+
+void CheckpointChain::verify(const std::vector<LinkFile>& all, Progress& progress) const {
+  parallel_until_failure(all.size(), bytes(), [&](std::size_t i) {
+    const auto& [link, record] = all[i];
+    const TensorFile file(*files_, link->directory, record, link->manifest.labels());
+    std::map<std::pair<std::uint64_t, std::uint64_t>, const std::string*> in_order;
+    for (const auto& [name, entry] : file.entries()) in_order[{entry.begin, entry.end}] = &name;
+    for (const auto& each : in_order) progress.advance(file.read(*each.second).size());
+  });
+}
+
+FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
+                       const std::vector<DenseValues>& parameters, Seat seat) {
+  std::size_t rank = 2;
+  for (const DenseValues& parameter : parameters) rank = std::max(rank, parameter.shape.size());
+  TensorFileWriter file(files, directory / (file_prefix(seat) + "dense.safetensors"),
+                        manifest.labels(), parameters.size(), 2, rank);
+  const std::uint64_t slots = slot_names(manifest.dense.value().optimizer).size();
+  // Both lists are in the order of the names.
+  std::size_t i = 0;
+  for (const auto& [name, shape, values, state] : parameters) {
+    while (manifest.dense->parameters.at(i).name != name) ++i;
+    file.add({{concat(i, ".values"), "F32", shape, std::as_bytes(std::span(values))},
+              {concat(i, ".slots"), "F32", Shape{slots, slots > 0 ? state.size() / slots : 0},
+               std::as_bytes(std::span(state))}});
+  }
+  return file.finish();
+}
+
+}  // namespace embank

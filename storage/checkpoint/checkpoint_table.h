@@ -1,0 +1,55 @@
+#pragma once
+
+#include <mutex>
+
+#include "storage/checkpoint/checkpoint_chain.h"
+#include "storage/rows/id_index.h"
+
+namespace embank {
+
+// A table of a checkpoint, read where it lies. Rows are read a chunk at a time. The ids of its
+// increments are indexed at the first call, and the others at the first lookup, so a scan takes
+// little memory. Safe for many threads.
+class CheckpointTable {
+ public:
+  // The chain must outlive it.
+  CheckpointTable(const CheckpointChain& chain, const StoredTable& table)
+      : chain_(chain), table_(table) {}
+
+  const StoredTable& stored() const { return table_; }
+  std::uint64_t size();
+
+  // `out` has room for the rows, and for all slots or none. Other ids read as their initial values.
+  void read(std::span<const Id> ids, const Rows& out);
+  void contains(std::span<const Id> ids, std::uint8_t* out);
+
+  // The rows of the next chunk that may have some of this shard. Start with cursor 0, and go on
+  // until it is 0 again.
+  Rows scan(std::uint32_t shard, std::uint64_t& cursor);
+
+ private:
+  // The rows of all chunks of the chain are numbered through.
+  struct Chunk {
+    std::shared_ptr<const RowFile> file;
+    const RowFile::Chunk* own = nullptr;
+    const StoredShard* shard = nullptr;
+    Place first_row = 0;
+  };
+
+  void open();
+  void index_first_link();
+  Place find(Id id) const;
+  // False if a later checkpoint changed or removed it.
+  bool is_current(const Chunk& chunk, std::size_t row, Id id) const;
+
+  const CheckpointChain& chain_;
+  const StoredTable& table_;
+  std::mutex mutex_;
+  std::vector<Chunk> chunks_;
+  std::size_t first_link_chunks_ = 0;  // Of the oldest checkpoint that has rows.
+  std::optional<IdIndex> first_link_;
+  std::optional<IdIndex> later_;  // It overrules the first link, and also has the removed ids.
+  std::optional<std::uint64_t> size_;
+};
+
+}  // namespace embank

@@ -1,0 +1,115 @@
+// A checkpoint's manifest, and a folder's record of its latest restore. docs/checkpoint-format.md
+// specifies both.
+#pragma once
+
+#include "core/model/history.h"
+#include "core/model/requests.h"
+#include "core/model/step_history.h"
+#include "storage/checkpoint/tensor_file.h"
+
+namespace embank {
+
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kRestoreNoteName = "history.json";
+// Ends the name of a directory that is being written or deleted.
+inline constexpr const char* kPartial = ".partial";
+
+// Starts the names of the extras that a store carries from one checkpoint into the next.
+inline constexpr const char* kCarriedExtra = "imported/";
+
+struct StoredShard {
+  std::uint32_t first_partition = 0;
+  std::uint32_t end_partition = 0;
+  std::uint64_t rows = 0;
+  std::uint64_t removed = 0;
+  std::vector<FileRecord> files;
+  std::uint64_t pending = 0;
+};
+
+struct StoredTable {
+  TableId id = 0;
+  TableSpec spec;
+  bool shards_asked = false;  // By create_table, and not the node's default.
+  std::uint64_t steps = 0;
+  StepHistory recent_steps;
+  std::vector<StoredShard> shards;
+  std::uint64_t steps_rewound = 0;
+
+  // As in TableInfo.
+  std::uint64_t clock() const { return steps + steps_rewound; }
+};
+
+struct StoredDense {
+  Optimizer optimizer;
+  std::uint64_t steps = 0;
+  StepHistory recent_steps;
+  Version changed_at = 0;
+  std::vector<DenseShape> parameters;
+  std::vector<FileRecord> files;  // One for each node, or none if nothing changed since the parent.
+  bool imported = false;
+};
+
+// What makes a client's retries safe.
+struct StoredClient {
+  static constexpr Version kAborted = 0;  // No change takes this version.
+
+  ClientId id = 0;
+  std::uint64_t newest = 0;
+  // For each sequence number that is not confirmed: the version that it took, if any.
+  std::map<std::uint64_t, std::optional<Version>> open;
+};
+
+struct Manifest {
+  struct Parent {
+    std::uint64_t id = 0;
+    std::string directory;
+  };
+
+  std::uint64_t id = 0;
+  std::uint64_t serial = 0;
+  std::uint64_t store = 0;
+  Version version = 0;
+  History history;
+  std::string created;
+  bool automatic = false;
+  std::optional<Parent> parent;
+  std::uint64_t log_segment = 0;  // The first that holds later changes. 0 without a log.
+  TableId last_table_id = 0;
+  std::vector<StoredTable> tables;
+  std::optional<StoredDense> dense;
+  std::vector<StoredClient> clients;
+  bool forgot_clients = false;
+  std::vector<std::string> extra_names;
+  std::optional<FileRecord> extra_file;
+  std::map<TableId, std::size_t> table_places;  // In `tables`. parse_manifest fills it.
+
+  Stamp stamp() const { return {history.current(), version}; }
+  // Only of one that was parsed.
+  const StoredTable* find_table(TableId table) const;
+  std::vector<FileRecord> files() const;
+  std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
+  // What each of its files records.
+  Labels labels() const;
+};
+
+struct RestoreNote {
+  std::optional<std::uint64_t> checkpoint;  // None while one is being copied in.
+  std::uint64_t last_serial = 0;            // Checkpoints with higher ones came after the restore.
+  History history;
+  std::uint64_t log_segment = 0;
+};
+
+std::string to_file_text(const Manifest& manifest);
+std::string to_file_text(const RestoreNote& note);
+
+// These throw corrupt_checkpoint.
+Manifest parse_manifest(const Path& file, const std::string& text);
+RestoreNote parse_restore_note(const Path& file, const std::string& text);
+
+// Whether it names something within a directory, and nothing hidden.
+bool is_plain_name(const std::string& name);
+
+// The first partition of a shard, or for `shard == shards` their number.
+std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::uint32_t shards);
+
+}  // namespace embank

@@ -1,0 +1,18 @@
+// The last steps of writing a checkpoint.
+#pragma once
+
+#include "storage/checkpoint/checkpoint_chain.h"
+
+namespace embank {
+
+// As a manifest records it.
+std::string time_now();
+
+// Writes the file, if there is anything to keep, and notes it in the manifest.
+void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const Extra& extra);
+
+// Adds the manifest to the synced files in `directory` + kPartial, and takes that ending away.
+StoredCheckpoint publish_checkpoint(FileSystem& files, const Path& directory,
+                                    const Manifest& manifest);
+
+}  // namespace embank

@@ -1,0 +1,75 @@
+#include "storage/fs/file_system.h"
+
+#include <utility>
+
+#include "core/model/errors.h"
+
+namespace embank {
+
+std::string ReadableFiles::read_all(const Path& file) {
+  std::string text(size(file), '\0');
+  text.resize(read(file, 0, std::as_writable_bytes(std::span(text))));
+  return text;
+}
+
+std::optional<std::string> ReadableFiles::read_if_there(const Path& file) {
+  try {
+    return read_all(file);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+    return std::nullopt;
+  }
+}
+
+void FileSystem::make_directories(const Path& directory) {
+  bool made = false;
+  try {
+    made = make_directory(directory);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found || !directory.has_relative_path()) throw;
+    make_directories(directory.parent_path());
+    made = make_directory(directory);
+  }
+  // An empty one may be from a start that ended before this point.
+  if (made || list(directory).empty()) sync_directory(directory.parent_path());
+}
+
+void FileSystem::replace(const Path& file, Bytes content) {
+  const Path partial = file.string() + ".partial";
+  try {
+    const auto written = create(partial);
+    written->write(0, {&content, 1});
+    written->sync();
+    rename(partial, file);
+  } catch (const Error&) {
+    failure_of([&] { remove(partial); });
+    throw;
+  }
+  sync_directory(file.parent_path());
+}
+
+void FileSystem::copy(const Path& from, const Path& to,
+                      const std::function<void(std::size_t)>& advance) {
+  std::vector<std::byte> buffer(std::size_t{1} << 20);
+  const auto copied = create(to);
+  std::uint64_t offset = 0;
+  while (const std::size_t size = read(from, offset, buffer)) {
+    const Bytes piece(buffer.data(), size);
+    copied->write(std::exchange(offset, offset + size), {&piece, 1});
+    advance(size);
+  }
+  copied->sync();
+}
+
+void FileSystem::remove_directory(const Path& directory) {
+  for (const std::string& name : list(directory)) remove(directory / name);
+  remove(directory);
+}
+
+Path without_links(const Path& path) {
+  std::error_code unknown;
+  const Path resolved = std::filesystem::weakly_canonical(path, unknown);
+  return unknown ? path : resolved;
+}
+
+}  // namespace embank

@@ -1,0 +1,92 @@
+// All access to files goes through here, so that tests can fail any operation and lose what was not
+// synced.
+//
+// Failures are thrown as an Error that names the file: out_of_capacity for a full disk, not_found
+// for a missing file, and otherwise unavailable.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/checksum.h"
+
+namespace embank {
+
+using Path = std::filesystem::path;
+
+// What a reader needs. Safe for many threads.
+class ReadableFiles {
+ public:
+  virtual ~ReadableFiles() = default;
+
+  virtual std::uint64_t size(const Path& file) = 0;
+  // Gives fewer bytes only at the end of the file.
+  virtual std::size_t read(const Path& file, std::uint64_t offset, std::span<std::byte> out) = 0;
+  // Sorted names. None if there is no such directory.
+  virtual std::vector<std::string> list(const Path& directory) = 0;
+
+  // While the result lives, FileSystem::claim fails for this file, in any process.
+  virtual std::shared_ptr<void> pin(const Path& file) = 0;
+
+  std::string read_all(const Path& file);
+  std::optional<std::string> read_if_there(const Path& file);
+};
+
+// For one thread at a time.
+class WritableFile {
+ public:
+  virtual ~WritableFile() = default;
+
+  virtual void write(std::uint64_t offset, std::span<const Bytes> pieces) = 0;
+  // Extends the file with zeros, so that writes there cannot find the disk full.
+  virtual void allocate(std::uint64_t offset, std::uint64_t bytes) = 0;
+  virtual void truncate(std::uint64_t size) = 0;
+  // Starts what sync() will wait for.
+  virtual void start_sync() = 0;
+  virtual void sync() = 0;
+
+  // Whether it has no name any more, so that it ends when it is closed. This is cheap.
+  virtual bool is_deleted() = 0;
+  // Whether the path that it was opened by still leads to it.
+  virtual bool is_at_its_path() = 0;
+};
+
+// What it makes is closed to other users. The group has what the umask leaves it.
+class FileSystem : public ReadableFiles {
+ public:
+  // An empty file, also if there was one.
+  virtual std::unique_ptr<WritableFile> create(const Path& file) = 0;
+  virtual std::unique_ptr<WritableFile> reopen(const Path& file) = 0;
+  // False if it was there.
+  virtual bool make_directory(const Path& directory) = 0;
+  virtual void rename(const Path& from, const Path& to) = 0;
+  // A file, or an empty directory.
+  virtual void remove(const Path& path) = 0;
+  virtual bool is_link(const Path& path) = 0;
+  // Makes the names in it durable.
+  virtual void sync_directory(const Path& directory) = 0;
+
+  // Null if the file is pinned. While the result lives, pin() waits.
+  virtual std::shared_ptr<void> claim(const Path& file) = 0;
+  // Null if another store, in any process, holds it. A forked child does not.
+  virtual std::shared_ptr<void> lock(const Path& file) = 0;
+
+  // With its parents, durably.
+  void make_directories(const Path& directory);
+  // Afterwards, and after any crash, the file is the old one or the new one.
+  void replace(const Path& file, Bytes content);
+  // The copy is synced, and its name is not. `advance` is told the size of each piece.
+  void copy(const Path& from, const Path& to, const std::function<void(std::size_t)>& advance);
+  // With the files in it.
+  void remove_directory(const Path& directory);
+};
+
+std::shared_ptr<FileSystem> local_file_system();
+
+// With symbolic links resolved, as far as they can be.
+Path without_links(const Path& path);
+
+}  // namespace embank

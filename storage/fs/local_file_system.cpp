@@ -1,0 +1,254 @@
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <climits>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "core/model/errors.h"
+#include "storage/fs/file_system.h"
+
+namespace embank {
+namespace {
+
+[[noreturn]] void fail(const char* verb, const Path& path, int number = errno) {
+  const bool full = number == ENOSPC || number == EDQUOT || number == EFBIG;
+  throw Error(full               ? ErrorKind::out_of_capacity
+              : number == ENOENT ? ErrorKind::not_found
+                                 : ErrorKind::unavailable,
+              concat("cannot ", verb, " ", printable(path.string()), ": ",
+                     std::generic_category().message(number)));
+}
+
+template <class Call>
+auto uninterrupted(Call call) {
+  while (true) {
+    const auto result = call();
+    if (result >= 0 || errno != EINTR) return result;
+  }
+}
+
+class LocalFile final : public WritableFile {
+ public:
+  // O_NONBLOCK, so that a pipe in a file's place is an error and not a hang.
+  LocalFile(Path path, int flags)
+      : path_(std::move(path)), descriptor_(uninterrupted([&] {
+          return open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0660);
+        })) {
+    if (descriptor_ < 0) fail("open", path_);
+  }
+  LocalFile(const LocalFile&) = delete;
+  LocalFile& operator=(const LocalFile&) = delete;
+  ~LocalFile() override { close(); }
+
+  void close() { ::close(std::exchange(descriptor_, -1)); }
+
+  int descriptor() const { return descriptor_; }
+
+  void write(std::uint64_t offset, std::span<const Bytes> pieces) override {
+    std::vector<iovec> left;
+    for (const Bytes piece : pieces) {
+      if (!piece.empty()) left.push_back({const_cast<std::byte*>(piece.data()), piece.size()});
+    }
+    for (std::size_t first = 0; first < left.size();) {
+      const auto count = static_cast<int>(std::min<std::size_t>(left.size() - first, IOV_MAX));
+      const ssize_t written = uninterrupted(
+          [&] { return pwritev(descriptor_, &left[first], count, static_cast<off_t>(offset)); });
+      if (written <= 0) fail("write", path_, written == 0 ? ENOSPC : errno);
+      offset += written;
+      for (auto done = static_cast<std::size_t>(written); done > 0;) {
+        const std::size_t taken = std::min(done, left[first].iov_len);
+        left[first] = {static_cast<std::byte*>(left[first].iov_base) + taken,
+                       left[first].iov_len - taken};
+        done -= taken;
+        if (left[first].iov_len == 0) ++first;
+      }
+    }
+  }
+
+  void allocate(std::uint64_t offset, std::uint64_t bytes) override {
+    int status = EINTR;
+    while (status == EINTR) {
+      status = posix_fallocate(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(bytes));
+    }
+    if (status != 0) fail("write", path_, status);
+  }
+
+  void truncate(std::uint64_t size) override {
+    if (uninterrupted([&] { return ftruncate(descriptor_, static_cast<off_t>(size)); }) != 0) {
+      fail("shorten", path_);
+    }
+  }
+
+  void start_sync() override { sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
+  void sync() override {
+    if (uninterrupted([&] { return fdatasync(descriptor_); }) != 0) fail("sync", path_);
+  }
+
+  // Not fstat, which also asks for the times: NFS then writes out all that it has buffered.
+  bool is_deleted() override {
+    struct statx found {};
+    return statx(descriptor_, "", AT_EMPTY_PATH, STATX_NLINK, &found) == 0 && found.stx_nlink == 0;
+  }
+
+  bool is_at_its_path() override {
+    struct stat opened {};
+    struct stat named {};
+    return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+           opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+  }
+
+ private:
+  Path path_;
+  int descriptor_;
+};
+
+// These locks belong to an open file, and not to the process, whose lock would end as soon as any
+// of its code closed that file, as a copy of the directory does. A forked child shares open files,
+// and would keep the lock past its parent's death, so it closes them at once.
+class HeldLocks {
+ public:
+  HeldLocks();
+
+  std::shared_ptr<void> take(const Path& file) {
+    const std::lock_guard guard(mutex_);
+    auto opened = std::make_unique<LocalFile>(file, O_RDWR | O_CREAT);
+    if (!set_lock(*opened, F_WRLCK)) {
+      if (errno == EACCES || errno == EAGAIN) return nullptr;
+      fail("lock", file);
+    }
+    held_.insert(opened.get());
+    return {opened.release(), [this](LocalFile* locked) {
+              const std::lock_guard relock(mutex_);
+              // A child that was started without fork's handlers may still have the file open.
+              set_lock(*locked, F_UNLCK);
+              held_.erase(locked);
+              delete locked;
+            }};
+  }
+
+ private:
+  static bool set_lock(const LocalFile& file, short type) {
+    struct flock whole {};
+    whole.l_type = type;
+    return fcntl(file.descriptor(), F_OFD_SETLK, &whole) == 0;
+  }
+
+  std::mutex mutex_;
+  std::set<LocalFile*> held_;
+};
+
+// Made as the program loads, so that no fork finds it half made, and never destroyed.
+HeldLocks* const held_locks = new HeldLocks();
+
+HeldLocks::HeldLocks() {
+  pthread_atfork([] { held_locks->mutex_.lock(); }, [] { held_locks->mutex_.unlock(); },
+                 [] {
+                   for (LocalFile* file : held_locks->held_) file->close();
+                   held_locks->mutex_.unlock();
+                 });
+}
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  std::uint64_t size(const Path& file) override {
+    struct stat found {};
+    if (stat(file.c_str(), &found) != 0) fail("open", file, errno == ENOTDIR ? ENOENT : errno);
+    return static_cast<std::uint64_t>(found.st_size);
+  }
+
+  std::size_t read(const Path& file, std::uint64_t offset, std::span<std::byte> out) override {
+    const LocalFile opened(file, O_RDONLY);
+    std::size_t done = 0;
+    while (done < out.size()) {
+      const ssize_t got = uninterrupted([&] {
+        return pread(opened.descriptor(), out.data() + done, out.size() - done,
+                     static_cast<off_t>(offset + done));
+      });
+      if (got < 0) fail("read", file);
+      if (got == 0) break;
+      done += got;
+    }
+    return done;
+  }
+
+  std::vector<std::string> list(const Path& directory) override {
+    std::error_code problem;
+    std::vector<std::string> names;
+    for (std::filesystem::directory_iterator entry(directory, problem), end; entry != end;
+         entry.increment(problem)) {
+      names.push_back(entry->path().filename());
+    }
+    if (problem && problem.value() != ENOENT && problem.value() != ENOTDIR) {
+      fail("list", directory, problem.value());
+    }
+    std::sort(names.begin(), names.end());
+    return names;
+  }
+
+  // A file system without locks protects no reader, but can still be read.
+  std::shared_ptr<void> pin(const Path& file) override {
+    auto opened = std::make_shared<LocalFile>(file, O_RDONLY);
+    uninterrupted([&] { return flock(opened->descriptor(), LOCK_SH); });
+    return opened;
+  }
+
+  std::shared_ptr<void> claim(const Path& file) override {
+    auto opened = std::make_shared<LocalFile>(file, O_RDWR);
+    const bool pinned = flock(opened->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    return pinned ? nullptr : opened;
+  }
+
+  std::shared_ptr<void> lock(const Path& file) override { return held_locks->take(file); }
+
+  std::unique_ptr<WritableFile> create(const Path& file) override {
+    return std::make_unique<LocalFile>(file, O_WRONLY | O_CREAT | O_TRUNC);
+  }
+
+  std::unique_ptr<WritableFile> reopen(const Path& file) override {
+    return std::make_unique<LocalFile>(file, O_RDWR);
+  }
+
+  bool make_directory(const Path& directory) override {
+    if (mkdir(directory.c_str(), 0770) == 0) return true;
+    const int number = errno;
+    std::error_code ignored;
+    if (std::filesystem::is_directory(directory, ignored)) return false;
+    fail("make the directory", directory, number);
+  }
+
+  void rename(const Path& from, const Path& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail("rename", from);
+  }
+
+  void remove(const Path& path) override {
+    if (::remove(path.c_str()) != 0) fail("remove", path);
+  }
+
+  bool is_link(const Path& path) override {
+    std::error_code ignored;
+    return std::filesystem::is_symlink(path, ignored);
+  }
+
+  void sync_directory(const Path& directory) override {
+    const LocalFile opened(directory, O_RDONLY | O_DIRECTORY);
+    // EINVAL: this file system has no such thing.
+    if (uninterrupted([&] { return fsync(opened.descriptor()); }) != 0 && errno != EINVAL) {
+      fail("sync", directory);
+    }
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<FileSystem> local_file_system() {
+  return std::make_shared<LocalFileSystem>();
+}
+
+}  // namespace embank

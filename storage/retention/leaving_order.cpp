@@ -1,0 +1,143 @@
+#include "storage/retention/leaving_order.h"
+
+#include <utility>
+
+#include "core/kernels/hash.h"
+
+namespace embank {
+
+LeavingOrder::LeavingOrder(Ledger& ledger, std::uint64_t limit, std::uint32_t partition_bits)
+    : ledger_(ledger), limit_(limit), bits_(partition_bits), groups_(kPartitions / kGroup) {}
+
+std::uint32_t LeavingOrder::partition(Id id) const {
+  return partition_of(id) >> (kPartitionBits - bits_);
+}
+
+std::uint64_t LeavingOrder::limit(std::uint32_t partition) const {
+  return (limit_ >> bits_) + (partition < (limit_ & ((1U << bits_) - 1)) ? 1 : 0);
+}
+
+LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
+  auto& group = groups_[partition / kGroup];
+  if (!group) {
+    group = std::make_unique<std::array<Queue, kGroup>>();
+    bytes_ += sizeof *group;
+  }
+  return (*group)[partition % kGroup];
+}
+
+void LeavingOrder::file(Place place, bool is_new) {
+  constexpr std::size_t kMostUnqueued = 256;
+  Ledger::Entry& entry = ledger_[place];
+  const std::uint32_t own = partition(entry.id);
+  ++entry.mark;
+  unqueued_.push_back({{place, entry.mark}, own});
+  if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
+  if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
+  if (unqueued_.size() == kMostUnqueued) enqueue_all();
+}
+
+std::size_t LeavingOrder::count_lasting(std::span<const Id> ids) const {
+  if (ids.empty()) return 0;
+  std::vector<std::uint32_t> sizes = sizes_;
+  sizes.resize(std::size_t{1} << bits_);
+  std::size_t count = 0;
+  for (const Id id : ids) count += sizes[partition(id)]++ < limit(partition(id)) ? 1 : 0;
+  return count;
+}
+
+void LeavingOrder::enqueue_all() {
+  for (const Unqueued& each : unqueued_) __builtin_prefetch(&queue(each.partition));
+  for (const Unqueued& each : unqueued_) {
+    const std::vector<Ledger::Filing>& later = queue(each.partition).later;
+    __builtin_prefetch(later.data() + later.size());
+  }
+  for (const Unqueued& each : unqueued_) {
+    Queue& to = queue(each.partition);
+    if (to.later.size() == to.later.capacity()) make_room(to, each.partition);
+    to.later.push_back(each.filing);
+  }
+  unqueued_.clear();
+}
+
+// The spare room differs between partitions, so that they do not all get here in the same step.
+void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) {
+  constexpr std::size_t kAhead = 16;
+  std::vector<Ledger::Filing>& later = queue.later;
+  std::size_t kept = 0;
+  const std::size_t head = std::exchange(queue.head, 0);
+  for (std::size_t i = head; i < std::min(head + kAhead, later.size()); ++i)
+    ledger_.prefetch(later[i].place);
+  for (std::size_t i = head; i < later.size(); ++i) {
+    if (i + kAhead < later.size()) ledger_.prefetch(later[i + kAhead].place);
+    later[kept] = later[i];
+    kept += ledger_.holds(later[i]) ? 1 : 0;
+  }
+  later.resize(kept);
+  if (const std::size_t before = later.capacity(); before <= kept + kept / 2) {
+    constexpr std::size_t kAllocatorsShare = 16;
+    later.reserve(7 + kept * (112 + partition % 48) / 64);
+    bytes_ +=
+        (later.capacity() - before) * sizeof(Ledger::Filing) + (before == 0 ? kAllocatorsShare : 0);
+  }
+  if (queue.oldest.size() <= 2 * std::size_t{sizes_[partition]}) return;
+  std::erase_if(queue.oldest, [&](const Oldest& each) { return !ledger_.holds(each.filing); });
+  std::make_heap(queue.oldest.begin(), queue.oldest.end());
+}
+
+Place LeavingOrder::take_oldest(Queue& queue) const {
+  constexpr std::size_t kAhead = 4;
+  std::vector<Oldest>& oldest = queue.oldest;
+  const auto pop = [&] {
+    std::pop_heap(oldest.begin(), oldest.end());
+    const Place place = oldest.back().filing.place;
+    oldest.pop_back();
+    return place;
+  };
+  while (!oldest.empty() && !ledger_.holds(oldest.front().filing)) pop();
+  // An assign takes no step, so more may have joined the oldest since the last time.
+  for (; queue.head < queue.later.size(); ++queue.head) {
+    if (queue.head + kAhead < queue.later.size())
+      ledger_.prefetch(queue.later[queue.head + kAhead].place);
+    const Ledger::Filing filing = queue.later[queue.head];
+    if (!ledger_.holds(filing)) continue;
+    const Ledger::Entry& entry = ledger_[filing.place];
+    if (!oldest.empty() && entry.step != queue.oldest_step) break;
+    queue.oldest_step = entry.step;
+    oldest.push_back({entry.id, filing});
+    std::push_heap(oldest.begin(), oldest.end());
+  }
+  return pop();
+}
+
+void LeavingOrder::take_excess(std::vector<Place>& leaving) {
+  enqueue_all();
+  std::ranges::sort(overfull_);
+  overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
+  // Each partition is a chain of cache misses, whose links are fetched in earlier turns.
+  constexpr std::size_t kAhead = 4;
+  for (std::size_t i = 0; i < overfull_.size(); ++i) {
+    if (i + 2 * kAhead < overfull_.size()) {
+      const Queue& far = queue(overfull_[i + 2 * kAhead]);
+      __builtin_prefetch(far.later.data() + far.head);
+      __builtin_prefetch(far.oldest.data());
+    }
+    if (i + kAhead < overfull_.size()) {
+      const Queue& near = queue(overfull_[i + kAhead]);
+      const std::size_t end = std::min<std::size_t>(near.head + kAhead, near.later.size());
+      for (std::size_t at = near.head; at < end; ++at) ledger_.prefetch(near.later[at].place);
+      if (!near.oldest.empty()) ledger_.prefetch(near.oldest.front().filing.place);
+    }
+    Queue& from = queue(overfull_[i]);
+    bytes_ -= from.oldest.capacity() * sizeof(Oldest);
+    for (std::uint64_t size = sizes_[overfull_[i]]; size > limit(overfull_[i]); --size) {
+      leaving.push_back(take_oldest(from));
+    }
+    constexpr std::size_t kMostKept = 256;
+    if (from.oldest.empty() && from.oldest.capacity() > kMostKept) from.oldest.shrink_to_fit();
+    bytes_ += from.oldest.capacity() * sizeof(Oldest);
+  }
+  overfull_.clear();
+}
+
+}  // namespace embank

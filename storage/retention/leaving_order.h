@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "storage/retention/ledger.h"
+
+namespace embank {
+
+// Keeps a shard's rows, or its pending ids, within a limit that is split among the table's
+// partitions. In each, they leave in order of (step, id).
+class LeavingOrder {
+ public:
+  LeavingOrder(Ledger& ledger, std::uint64_t limit, std::uint32_t partition_bits);
+
+  // Entries must be filed in the order of their steps, and again whenever the step changes.
+  void file(Place place, bool is_new);
+  // Before the entry is erased or filed elsewhere.
+  void forget(Id id) { --sizes_[partition(id)]; }
+
+  // How many more it would hold in the end, if these ids were added.
+  std::size_t count_lasting(std::span<const Id> ids) const;
+
+  std::size_t bytes() const {
+    return bytes_ + sizes_.size() * sizeof(std::uint32_t) + unqueued_.capacity() * sizeof(Unqueued);
+  }
+
+  // Appends the entries that must leave. The caller forgets and erases them.
+  void take_excess(std::vector<Place>& leaving);
+
+ private:
+  struct Oldest {
+    Id id = 0;
+    Ledger::Filing filing;
+
+    bool operator<(const Oldest& other) const { return id > other.id; }
+  };
+
+  struct alignas(64) Queue {
+    std::vector<Ledger::Filing> later;  // By step, from `head` on.
+    std::vector<Oldest> oldest;         // A heap of those with `oldest_step`.
+    std::uint64_t oldest_step = 0;
+    std::size_t head = 0;
+  };
+
+  struct Unqueued {
+    Ledger::Filing filing;
+    std::uint32_t partition = 0;
+  };
+
+  // A shard has only some of the partitions, so they are made in groups.
+  static constexpr std::uint32_t kGroup = 64;
+
+  std::uint32_t partition(Id id) const;
+  std::uint64_t limit(std::uint32_t partition) const;
+  Queue& queue(std::uint32_t partition);
+  void enqueue_all();
+  void make_room(Queue& queue, std::uint32_t partition);
+  Place take_oldest(Queue& queue) const;
+
+  Ledger& ledger_;
+  std::uint64_t limit_;
+  std::uint32_t bits_;
+  std::vector<std::unique_ptr<std::array<Queue, kGroup>>> groups_;
+  std::vector<std::uint32_t> sizes_;
+  std::size_t bytes_ = 0;           // Of the groups and their vectors.
+  std::vector<Unqueued> unqueued_;  // Queued many at a time, so that their cache misses overlap.
+  std::vector<std::uint32_t> overfull_;  // It may repeat a partition.
+};
+
+}  // namespace embank

@@ -1,0 +1,382 @@
+#include "storage/retention/retention.h"
+
+#include <utility>
+
+#include "storage/retention/expiry_wheel.h"
+#include "storage/retention/leaving_order.h"
+
+namespace embank {
+namespace {
+
+// A change looks at this many due rows, and two more for each of its ids. So the sweep keeps up,
+// and costs a step little even if a whole table expires at once.
+constexpr std::size_t kLeastSweep = 1024;
+
+class RetainingStore final : public RowStore, private Retention {
+ public:
+  RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows)
+      : rows_(std::move(rows)),
+        admit_after_(spec.admit_after),
+        pending_order_(ledger_, spec.max_pending, partition_bits(spec)) {
+    if (spec.max_rows) row_order_.emplace(ledger_, *spec.max_rows, partition_bits(spec));
+    if (spec.ttl_steps) wheel_.emplace(ledger_, *spec.ttl_steps);
+  }
+
+  Retention* retention() override { return this; }
+  bool works_in_background() const override { return rows_->works_in_background(); }
+  void when_done(Until until, Done done) override { rows_->when_done(until, std::move(done)); }
+
+  void usage(ShardUsage& out) const override {
+    const auto inner = std::make_shared<ShardUsage>();
+    rows_->usage(*inner);
+    keep_until_done(inner);
+    const std::size_t expired = wheel_ ? wheel_->count_expired(clock_) : 0;
+    out = {row_count_ - expired, inner->bytes + ledger_.bytes() + queue_bytes(), inner->device,
+           ledger_.size() - row_count_, turnover_};
+    out.turnover.expirations += expired;
+  }
+
+  Footprint footprint(Growth more) const override {
+    const Footprint inner = rows_->footprint(more);
+    const Footprint books = ledger_.footprint(more.rows + more.pending);
+    return {inner.used + books.used + queue_bytes(), inner.held + books.held + queue_bytes()};
+  }
+
+  void reserve(std::size_t more) override {
+    rows_->reserve(more);
+    ledger_.reserve(more);
+  }
+
+  void read(const Batch& batch, Columns<float> out) const override { rows_->read(batch, out); }
+
+  void pool(const Batch& batch, const BagLayout& bags, float* out) const override {
+    rows_->pool(batch, bags, out);
+  }
+
+  void contains(const Batch& batch, std::uint8_t* out) const override {
+    rows_->contains(batch, out);
+  }
+
+  void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
+    sweep_due_ += 2 * batch.size();
+    if (!rows_->works_in_background()) return update_on_host(batch, grads, rule);
+    const auto ids = Array<Id>::uninitialized(batch.size());
+    const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
+    std::size_t count = 0;
+    admit(batch, 0, batch.size(), [&](std::size_t i, const Ledger::Entry&) {
+      ids[count] = batch.ids[i];
+      positions[count++] = static_cast<std::uint32_t>(batch.position(i));
+    });
+    rows_->update({{{ids.data(), count}, positions.data()}}, grads, rule);
+    keep_until_done(std::pair(ids, positions));
+  }
+
+  void assign(Selection batch, Columns<const float> in) override {
+    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
+      // A duplicate may have added the id since it was looked up.
+      if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
+      place != kNoPlace&& ledger_[place].is_row() ? touch_row(place) : add_row(batch.ids[i], place);
+    });
+    sweep_due_ += 2 * batch.size();
+    rows_->assign(batch, in);
+  }
+
+  void remove(std::span<const Id> ids) override {
+    ledger_.for_each(ids, [&](std::size_t, Place place) {
+      if (place != kNoPlace && !ledger_[place].is_free()) erase(place);
+    });
+    rows_->remove(ids);
+  }
+
+  std::size_t places() const override { return ledger_.places(); }
+
+  void set_generation(Generation generation) override { generation_ = generation; }
+
+  void scan(std::size_t first, std::size_t count, Generations wanted,
+            const Page& out) const override {
+    *out.found = 0;
+    for (std::size_t place = first; place < first + count; ++place) {
+      if (!ledger_[place].is_free()) list(ledger_[place], wanted, out);
+    }
+    rows_->read({{{out.ids, *out.found}}}, out.columns);
+  }
+
+  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+              const Page& out) const override {
+    *out.found = 0;
+    ledger_.for_each(batch.ids, [&](std::size_t, Place place) {
+      if (place != kNoPlace && place >= first_place) list(ledger_[place], wanted, out);
+    });
+    rows_->read({{{out.ids, *out.found}}}, out.columns);
+  }
+
+ private:
+  void set_listener(BeforeLeaving listener) override { listener_ = std::move(listener); }
+
+  std::uint64_t clock() const override { return clock_; }
+
+  void begin(std::uint64_t clock) override { next_clock_ = clock; }
+
+  void finish() override {
+    clock_ = next_clock_;
+    // An expired row is older than any other, so it never keeps one from staying.
+    std::vector<Place> leaving;
+    if (row_order_) row_order_->take_excess(leaving);
+    pending_order_.take_excess(leaving);
+    let_go(leaving);
+    sweep(kLeastSweep + std::exchange(sweep_due_, 0));
+  }
+
+  void drop_expired(std::span<const Id> ids) override {
+    if (!wheel_ || !wheel_->is_due(clock_)) return;
+    std::vector<Place> leaving;
+    ledger_.for_each(ids, [&](std::size_t, Place place) {
+      if (place != kNoPlace && has_expired(ledger_[place], clock_)) leaving.push_back(place);
+    });
+    std::ranges::sort(leaving);
+    leaving.erase(std::unique(leaving.begin(), leaving.end()), leaving.end());
+    let_go(leaving);
+  }
+
+  bool sweep(std::size_t most) override {
+    if (!wheel_ || !wheel_->is_due(clock_)) return false;
+    std::vector<Place> leaving;
+    wheel_->take_expired(clock_, most, leaving);
+    let_go(leaving);
+    return true;
+  }
+
+  Forecast forecast(const Batch& batch, ChangeKind kind) const override {
+    std::size_t absent = 0;
+    std::vector<Id> rows;
+    std::vector<Id> pending;
+    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
+      if (place != kNoPlace && ledger_[place].is_row()) return;
+      ++absent;
+      if (kind == ChangeKind::assign || is_admitted(place, batch.count(i))) {
+        rows.push_back(batch.ids[i]);
+      } else if (place == kNoPlace) {
+        pending.push_back(batch.ids[i]);
+      }
+    });
+    return {absent, Growth{rows.size(), pending.size()},
+            Growth{row_order_ ? row_order_->count_lasting(rows) : rows.size(),
+                   pending_order_.count_lasting(pending)}};
+  }
+
+  void load_rows(Selection batch, Columns<const float> in,
+                 const std::uint64_t* last_steps) override {
+    load(batch, [&](std::size_t position) {
+      return std::pair(last_steps != nullptr ? last_steps[position] : ~std::uint64_t{0}, 0U);
+    });
+    rows_->assign(batch, in);
+  }
+
+  void load_pending(Selection batch, const PendingIds& pending) override {
+    load(batch, [&](std::size_t at) { return std::pair(pending.since[at], pending.counts[at]); });
+    rows_->remove(batch.ids);
+  }
+
+  template <class StepAndCount>
+  void load(Selection batch, StepAndCount of) {
+    is_loading_ = true;
+    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
+      if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
+      Ledger::Entry& entry =
+          ledger_[place != kNoPlace ? place : ledger_.add(batch.ids[i], generation_)];
+      const auto [step, count] = of(batch.position(i));
+      entry.set(step, count, generation_);
+    });
+  }
+
+  void resume(std::uint64_t clock) override {
+    is_loading_ = false;
+    clock_ = next_clock_ = clock;
+    std::vector<std::pair<std::uint64_t, Place>> by_step;
+    for (Place place = 0; place < ledger_.places(); ++place) {
+      Ledger::Entry& entry = ledger_[place];
+      if (entry.is_free()) continue;
+      entry.step = std::min(entry.step, clock);
+      row_count_ += entry.is_row() ? 1 : 0;
+      if (!entry.is_row() || row_order_ || wheel_) by_step.emplace_back(entry.step, place);
+    }
+    std::sort(by_step.begin(), by_step.end());
+    for (const auto& [step, place] : by_step) {
+      ledger_[place].is_row() ? file_new_row(place) : pending_order_.file(place, true);
+    }
+  }
+
+  std::size_t queue_bytes() const {
+    return pending_order_.bytes() + (row_order_ ? row_order_->bytes() : 0);
+  }
+
+  template <class Kept>
+  void keep_until_done(Kept kept) const {
+    if (rows_->works_in_background()) rows_->when_done(Until::finished, [kept](auto&&) {});
+  }
+
+  bool has_expired(const Ledger::Entry& entry, std::uint64_t clock) const {
+    return wheel_ && wheel_->has_expired(entry, clock);
+  }
+
+  // For an id that has no row.
+  bool is_admitted(Place place, std::uint64_t more) const {
+    return (place == kNoPlace ? 0 : ledger_[place].number) + more >= admit_after_;
+  }
+
+  // Enters a stretch of a push into the books, and calls take(i, entry) for its ids that have rows.
+  template <class Take>
+  void admit(const Batch& batch, std::size_t first, std::size_t count, Take take) {
+    ledger_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, Place place) {
+      const std::size_t i = first + nth;
+      if (place != kNoPlace && ledger_[place].is_row()) {
+        take(i, touch_row(place));
+      } else if (is_admitted(place, batch.count(i))) {
+        take(i, add_row(batch.ids[i], place));
+      } else {
+        add_count(batch.ids[i], place, batch.count(i));
+      }
+    });
+  }
+
+  // The ledger remembers where the rows are, so that an id is looked up only once.
+  void update_on_host(const Batch& batch, const float* grads, const UpdateRule& rule) {
+    constexpr std::size_t kAtOnce = IdIndex::kMaxBatch;
+    std::array<Id, kAtOnce> ids;
+    std::array<std::uint32_t, kAtOnce> positions;
+    std::array<Place, kAtOnce> places;
+    std::array<Ledger::Entry*, kAtOnce> entries;
+    for (std::size_t first = 0; first < batch.size(); first += kAtOnce) {
+      std::size_t count = 0;
+      admit(batch, first, std::min(kAtOnce, batch.size() - first),
+            [&](std::size_t i, Ledger::Entry& entry) {
+              ids[count] = batch.ids[i];
+              positions[count] = static_cast<std::uint32_t>(batch.position(i));
+              places[count] = entry.number;
+              entries[count++] = &entry;
+            });
+      Batch admitted{{{ids.data(), count}, positions.data()}};
+      admitted.places = places.data();
+      rows_->update(admitted, grads, rule);
+      for (std::size_t i = 0; i < count; ++i) entries[i]->number = places[i];
+    }
+  }
+
+  void add_count(Id id, Place place, std::uint32_t more) {
+    if (place != kNoPlace) {
+      Ledger::Entry& entry = ledger_[place];
+      return entry.set(entry.step, entry.number + more, generation_);
+    }
+    place = ledger_.add(id, generation_);
+    ledger_[place].set(next_clock_, more, generation_);
+    pending_order_.file(place, true);
+  }
+
+  Ledger::Entry& add_row(Id id, Place place) {
+    if (place == kNoPlace) {
+      place = ledger_.add(id, generation_);
+    } else {
+      pending_order_.forget(id);
+    }
+    Ledger::Entry& entry = ledger_[place];
+    ++entry.mark;
+    entry.set(next_clock_, 0, generation_);
+    ++row_count_;
+    ++turnover_.admissions;
+    file_new_row(place);
+    return entry;
+  }
+
+  Ledger::Entry& touch_row(Place place) {
+    Ledger::Entry& entry = ledger_[place];
+    entry.changed = generation_;
+    const bool has_moved = std::exchange(entry.step, next_clock_) != next_clock_;
+    if (row_order_ && has_moved) row_order_->file(place, false);
+    return entry;
+  }
+
+  void file_new_row(Place place) {
+    if (row_order_) row_order_->file(place, true);
+    if (wheel_) wheel_->file(place);
+  }
+
+  void erase(Place place) {
+    const Ledger::Entry& entry = ledger_[place];
+    if (!is_loading_) {
+      if (!entry.is_row()) pending_order_.forget(entry.id);
+      if (entry.is_row() && row_order_) row_order_->forget(entry.id);
+      row_count_ -= entry.is_row() ? 1 : 0;
+    }
+    ledger_.erase(place);
+  }
+
+  void let_go(std::span<const Place> places) {
+    if (places.empty()) return;
+    // The rows come first.
+    const auto ids = Array<Id>::uninitialized(places.size());
+    std::size_t rows = 0;
+    std::size_t pending = 0;
+    std::vector<Id> outdated;
+    for (const Place place : places) {
+      const Ledger::Entry& entry = ledger_[place];
+      ids[entry.is_row() ? rows++ : places.size() - ++pending] = entry.id;
+      if (entry.born != generation_) outdated.push_back(entry.id);
+      if (entry.is_row())
+        ++(has_expired(entry, clock_) ? turnover_.expirations : turnover_.evictions);
+    }
+    if (listener_) listener_(ids, outdated);
+    ledger_.for_each(ids, [&](std::size_t, Place place) { erase(place); });
+    rows_->remove({ids.data(), rows});
+    keep_until_done(ids);
+  }
+
+  void list(const Ledger::Entry& entry, Generations wanted, const Page& out) const {
+    Ages* const ages = out.ages;
+    if (entry.changed > wanted.newest) return;
+    if (has_expired(entry, ages != nullptr ? ages->clock : clock_)) {
+      if (ages != nullptr && entry.born <= wanted.after) ages->expired.push_back(entry.id);
+      return;
+    }
+    if (generation_ != 0 && !wanted.include(entry.changed)) return;
+    if (entry.is_row()) {
+      out.ids[(*out.found)++] = entry.id;
+      if (ages != nullptr) ages->last_steps.push_back(entry.step);
+    } else if (ages != nullptr) {
+      ages->pending.ids.push_back(entry.id);
+      ages->pending.since.push_back(entry.step);
+      ages->pending.counts.push_back(entry.number);
+    }
+  }
+
+  std::unique_ptr<RowStore> rows_;
+  std::uint32_t admit_after_;
+  Ledger ledger_;
+  LeavingOrder pending_order_;
+  std::optional<LeavingOrder> row_order_;
+  std::optional<ExpiryWheel> wheel_;
+  BeforeLeaving listener_;
+  std::size_t row_count_ = 0;  // With those that have expired and are not freed yet.
+  std::uint64_t clock_ = 0;
+  std::uint64_t next_clock_ = 0;
+  std::size_t sweep_due_ = 0;
+  Generation generation_ = 0;
+  bool is_loading_ = false;  // Nothing is filed or counted yet.
+  Turnover turnover_;
+};
+
+}  // namespace
+
+void load_rows(RowStore& store, Selection batch, const Rows& rows,
+               const std::uint64_t* last_steps) {
+  const Columns<float> all = columns_of(rows);
+  const Columns<const float> in{all.rows, {all.slots[0], all.slots[1], all.slots[2]}};
+  store.reserve(batch.size());
+  Retention* const retention = store.retention();
+  retention != nullptr ? retention->load_rows(batch, in, last_steps) : store.assign(batch, in);
+}
+
+std::unique_ptr<RowStore> with_retention(const TableSpec& spec, std::unique_ptr<RowStore> rows) {
+  return std::make_unique<RetainingStore>(spec, std::move(rows));
+}
+
+}  // namespace embank

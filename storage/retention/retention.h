@@ -1,0 +1,81 @@
+// Admission, expiry and the cap, for rows on any device. docs/retention.md has the rules.
+//
+// Time is the table's clock, which counts its steps. Every decision depends on the changes to one
+// partition alone, so that the layout cannot matter. When an expired row is freed does not show.
+#pragma once
+
+#include <vector>
+
+#include "storage/rows/row_store.h"
+
+namespace embank {
+
+// Ids that have no row yet, with the clock when each was first counted.
+struct PendingIds {
+  std::vector<Id> ids;
+  std::vector<std::uint64_t> since;
+  std::vector<std::uint32_t> counts;
+};
+
+// What a checkpoint needs beside a page of rows. It is filled before the call returns.
+struct Ages {
+  std::uint64_t clock = 0;                // Given: that of the checkpoint.
+  std::vector<std::uint64_t> last_steps;  // One for each row of the page.
+  PendingIds pending;
+  std::vector<Id> expired;  // Not freed yet, and perhaps in an earlier checkpoint.
+
+  std::size_t bytes() const {
+    return sizeof(Id) * (last_steps.size() + 3 * pending.ids.size() + expired.size());
+  }
+};
+
+// What a change would add, if it were applied now.
+struct Forecast {
+  std::size_t absent = 0;  // Ids with no row. Other pushes could get them all admitted first.
+  Growth peak;
+  Growth lasting;  // After its evictions.
+};
+
+// The owner of such a store puts each change between begin() and finish(), and passes the ids of
+// each change and each read to drop_expired() first.
+class Retention {
+ public:
+  // Called while the ids are still there. `outdated` has those that a checkpoint may hold.
+  using BeforeLeaving =
+      std::function<void(const Array<const Id>& ids, std::span<const Id> outdated)>;
+
+  virtual void set_listener(BeforeLeaving listener) = 0;
+
+  virtual std::uint64_t clock() const = 0;
+
+  // The clock will be at this value after the change.
+  virtual void begin(std::uint64_t clock) = 0;
+  // Evicts what is over the limits, and frees a bounded number of expired rows.
+  virtual void finish() = 0;
+
+  virtual void drop_expired(std::span<const Id> ids) = 0;
+  // Looks at up to that many rows. False if none was left to look at.
+  virtual bool sweep(std::size_t most) = 0;
+
+  // For distinct ids.
+  virtual Forecast forecast(const Batch& batch, ChangeKind kind) const = 0;
+
+  // These fill a new store, which needs room for the ids. Then resume() must be called.
+  // `last_steps` and `pending` are indexed by position. Without the former, it is the clock.
+  virtual void load_rows(Selection batch, Columns<const float> in,
+                         const std::uint64_t* last_steps) = 0;
+  virtual void load_pending(Selection batch, const PendingIds& pending) = 0;
+  virtual void resume(std::uint64_t clock) = 0;
+
+ protected:
+  ~Retention() = default;
+};
+
+// Makes room for saved rows, with their slots, and puts them into a new store of either kind.
+void load_rows(RowStore& store, Selection batch, const Rows& rows, const std::uint64_t* last_steps);
+
+// Keeps the books in host memory, and the rows in `rows`, which must be empty. It takes no batch on
+// a GPU, except in a read of a table without expiry.
+std::unique_ptr<RowStore> with_retention(const TableSpec& spec, std::unique_ptr<RowStore> rows);
+
+}  // namespace embank

@@ -1,0 +1,48 @@
+#include "storage/rows/block_array.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace embank {
+namespace {
+
+constexpr std::size_t kLargestBlock = std::size_t{16} << 20;
+
+}  // namespace
+
+BlockArray::BlockArray(std::size_t item_bytes)
+    : item_bytes_(item_bytes),
+      block_shift_(std::countr_zero(std::bit_floor(kLargestBlock / item_bytes))),
+      block_mask_((std::size_t{1} << block_shift_) - 1) {}
+
+std::size_t BlockArray::bytes_for(std::size_t items) const {
+  const std::size_t block_items =
+      std::min(std::max(capacity_, std::bit_ceil(items)), block_mask_ + 1);
+  const std::size_t in_last = (items & block_mask_) * item_bytes_;
+  const std::size_t block_bytes = block_items * item_bytes_;
+  const std::size_t rounded =
+      block_bytes < kHugePage
+          ? in_last
+          : std::min((in_last + kHugePage - 1) / kHugePage * kHugePage, block_bytes);
+  return items * item_bytes_ - in_last + rounded;
+}
+
+void BlockArray::reserve(std::size_t items, std::size_t items_in_use) {
+  const std::size_t block_items = block_mask_ + 1;
+  while (capacity_ < items) {
+    const std::size_t size = std::min(std::bit_ceil(items), block_items);
+    Pages block(size * item_bytes_);
+    block.hide_from_children();
+    if (capacity_ > 0 && capacity_ < block_items) {
+      std::memcpy(block.data(), blocks_[0].data(), items_in_use * item_bytes_);
+      blocks_[0] = std::move(block);
+      capacity_ = size;
+    } else {
+      blocks_.push_back(std::move(block));
+      capacity_ += size;
+    }
+  }
+}
+
+}  // namespace embank

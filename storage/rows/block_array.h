@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/pages.h"
+
+namespace embank {
+
+// Fixed-size items in blocks of 8 to 16 MiB, so that growth never copies a table or doubles its
+// memory. Only the first block grows by doubling, which keeps small tables small.
+class BlockArray {
+ public:
+  explicit BlockArray(std::size_t item_bytes);
+
+  // May move the items of the first block. Throws std::bad_alloc.
+  void reserve(std::size_t items, std::size_t items_in_use);
+
+  // The memory that so many items take. A huge page is taken whole.
+  std::size_t bytes_for(std::size_t items) const;
+
+  std::byte* at(std::size_t index) const {
+    return blocks_[index >> block_shift_].data() + (index & block_mask_) * item_bytes_;
+  }
+
+ private:
+  std::size_t item_bytes_;
+  unsigned block_shift_;
+  std::size_t block_mask_;
+  std::size_t capacity_ = 0;
+  std::vector<Pages> blocks_;
+};
+
+}  // namespace embank

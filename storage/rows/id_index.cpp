@@ -1,0 +1,194 @@
+#include "storage/rows/id_index.h"
+
+#include <algorithm>
+
+#include "core/kernels/hash.h"
+
+namespace embank {
+namespace {
+
+constexpr std::size_t kIdsPerBucket = 4;  // Of five entries: the most that a table is filled.
+constexpr std::size_t kFewestBuckets = 64;
+// The old table takes insertions until it is gone. At this pace it fills by 5% at most.
+constexpr std::size_t kBucketsMovedPerInsert = 4;
+
+Place place_of(const IdBucket& bucket, Id id) {
+  std::uint32_t mark = 0;
+  for (unsigned i = 0; i < IdBucket::kEntries; ++i) {
+    mark |= bucket.marks[i] & (0U - (bucket.ids[i] == id ? 1U : 0U));
+  }
+  return ~mark;
+}
+
+}  // namespace
+
+IdIndex::Table::Table(std::size_t buckets)
+    : pages_(Pages::packed(buckets * sizeof(Bucket), Pages::Children::lack)), buckets_(buckets) {}
+
+std::size_t IdIndex::Table::home(std::uint64_t hash) const {
+  return (hash >> 32) * buckets_ >> 32;
+}
+
+Place IdIndex::Table::find(Id id, std::size_t home) const {
+  // Removals can leave every bucket passed, so the walk needs a bound of its own.
+  for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
+    const Bucket& bucket = (*this)[at];
+    if (const Place place = place_of(bucket, id); place != kNoPlace) return place;
+    if (bucket.passed == 0) break;
+  }
+  return kNoPlace;
+}
+
+void IdIndex::Table::insert(Id id, Place place, std::size_t home) const {
+  std::size_t at = home;
+  for (; (*this)[at].count == Bucket::kEntries; at = next(at)) ++(*this)[at].passed;
+  Bucket& bucket = (*this)[at];
+  bucket.ids[bucket.count] = id;
+  bucket.marks[bucket.count] = ~place;
+  ++bucket.count;
+}
+
+Place IdIndex::Table::erase(Id id, std::size_t home) const {
+  const Place place = find(id, home);
+  if (place == kNoPlace) return place;
+  std::size_t at = home;
+  for (; place_of((*this)[at], id) == kNoPlace; at = next(at)) --(*this)[at].passed;
+  Bucket& bucket = (*this)[at];
+  const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
+                                              bucket.ids.begin());
+  --bucket.count;
+  bucket.ids[entry] = bucket.ids[bucket.count];
+  bucket.marks[entry] = bucket.marks[bucket.count];
+  bucket.marks[bucket.count] = 0;
+  return place;
+}
+
+IdIndex::IdIndex() : salt_(process_salt()) {}
+
+std::size_t IdIndex::bytes() const {
+  return table_.buckets() * sizeof(Bucket);
+}
+
+std::uint64_t IdIndex::hash(Id id) const {
+  return salted_hash(id, salt_);
+}
+
+const IdIndex::Table& IdIndex::table_for(std::uint64_t hash) const {
+  return old_table_.buckets() > 0 && old_table_.home(hash) >= migrated_ ? old_table_ : table_;
+}
+
+void IdIndex::reserve(std::size_t total) {
+  const std::size_t needed = (total + kIdsPerBucket - 1) / kIdsPerBucket;
+  if (needed <= table_.buckets()) return;
+  Table larger(std::max({needed, table_.buckets() + table_.buckets() / 2, kFewestBuckets}));
+  migrate(old_table_.buckets());
+  old_table_ = std::exchange(table_, std::move(larger));
+  migrated_ = 0;
+  // A small table is moved at once: it might see no more insertions, and lookups would pay.
+  if (old_table_.pages().size() < kHugePage) migrate(old_table_.buckets());
+}
+
+void IdIndex::migrate(std::size_t buckets) {
+  constexpr std::size_t kBucketsPerPage = kHugePage / sizeof(Bucket);
+  for (; buckets > 0 && migrated_ < old_table_.buckets(); --buckets) {
+    migrate_bucket(migrated_++);
+    // The first page stays, for the entries that wrapped round from the end.
+    if (migrated_ % kBucketsPerPage == 0 && migrated_ > kBucketsPerPage) {
+      old_table_.pages().release(migrated_ * sizeof(Bucket) - kHugePage, kHugePage);
+    }
+  }
+  if (migrated_ == old_table_.buckets()) {
+    old_table_ = Table();
+    migrated_ = 0;
+  }
+}
+
+void IdIndex::migrate_bucket(std::size_t home) {
+  for (std::size_t at = home, left = old_table_.buckets(); left > 0;
+       at = old_table_.next(at), --left) {
+    const Bucket bucket = old_table_[at];  // A copy, because erasing reorders the entries.
+    for (unsigned entry = 0; entry < bucket.count; ++entry) {
+      const Id id = bucket.ids[entry];
+      if (old_table_.home(hash(id)) != home) continue;
+      table_.insert(id, old_table_.erase(id, home), table_.home(hash(id)));
+    }
+    if (bucket.passed == 0) break;
+  }
+}
+
+const IdBucket* IdIndex::after(const Bucket* bucket) const {
+  for (const Table* table : {&table_, &old_table_}) {
+    if (table->buckets() > 0 && bucket == &(*table)[table->buckets() - 1]) return &(*table)[0];
+  }
+  return bucket + 1;
+}
+
+void IdIndex::find(std::span<const Id> ids, Place* places) const {
+  if (size_ == 0) {
+    std::fill_n(places, ids.size(), kNoPlace);
+    return;
+  }
+  const std::size_t count = ids.size();
+  std::array<const Bucket*, kMaxBatch> homes;
+  const auto locate = [&](auto table_of) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::uint64_t bits = hash(ids[i]);
+      const Table& table = table_of(bits);
+      homes[i] = &table[table.home(bits)];
+    }
+  };
+  if (old_table_.buckets() == 0) {
+    locate([&](std::uint64_t) -> const Table& { return table_; });
+  } else {
+    locate([&](std::uint64_t bits) -> const Table& { return table_for(bits); });
+  }
+
+  probe_buckets(homes.data(), ids, places);
+
+  // The few ids that may lie further on get passes of their own, one bucket further each time.
+  std::array<std::uint16_t, kMaxBatch> unsettled;
+  std::size_t left = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    unsettled[left] = static_cast<std::uint16_t>(i);
+    left += places[i] == kNoPlace ? 1 : 0;
+  }
+  constexpr int kMostPasses = 8;
+  for (int pass = 0; left > 0 && pass < kMostPasses; ++pass) {
+    std::array<Id, kMaxBatch> sought;
+    std::array<const Bucket*, kMaxBatch> buckets;
+    std::size_t kept = 0;
+    for (const std::uint16_t i : std::span(unsettled.data(), left)) {
+      const bool goes_on = (places[i] == kNoPlace) & (homes[i]->passed > 0);
+      buckets[kept] = homes[i] = after(homes[i]);
+      sought[kept] = ids[i];
+      unsettled[kept] = i;
+      kept += goes_on ? 1 : 0;
+    }
+    left = kept;
+    std::array<Place, kMaxBatch> found;
+    probe_buckets(buckets.data(), {sought.data(), left}, found.data());
+    for (std::size_t k = 0; k < left; ++k) places[unsettled[k]] = found[k];
+  }
+  for (const std::size_t i : std::span(unsettled.data(), left)) places[i] = find(ids[i]);
+}
+
+Place IdIndex::find(Id id) const {
+  const Table& table = table_for(hash(id));
+  return table.find(id, table.home(hash(id)));
+}
+
+void IdIndex::insert(Id id, Place place) {
+  if (old_table_.buckets() > 0) migrate(kBucketsMovedPerInsert);
+  const Table& table = table_for(hash(id));
+  table.insert(id, place, table.home(hash(id)));
+  ++size_;
+}
+
+Place IdIndex::erase(Id id) {
+  const Table& table = table_for(hash(id));
+  const Place place = table.erase(id, table.home(hash(id)));
+  if (place != kNoPlace) --size_;
+  return place;
+}
+
+}  // namespace embank

@@ -1,0 +1,201 @@
+#include "storage/wal/log_records.h"
+
+#include <cmath>
+
+#include "core/model/spec_json.h"
+#include "storage/wal/coding.h"
+
+namespace embank {
+namespace {
+
+using coding::code;
+using coding::code_numbers;
+using coding::Decoder;
+using coding::Encoder;
+
+template <class Fields>
+RecordBody record(RecordType type, Fields fields) {
+  Encoder encoder;
+  fields(encoder);
+  return {type, encoder.take_fields(), encoder.take_arrays()};
+}
+
+template <class T, class Fields>
+T read_record(const Array<const std::byte>& body, Fields fields) {
+  Decoder decoder(body);
+  T value{};
+  fields(decoder, value);
+  return value;
+}
+
+void code_start(auto& coder, auto& start) {
+  code(coder, start.store, start.number, start.epoch, start.version, start.previous_end,
+       start.has_changes, start.seat.node, start.seat.nodes, start.origin, start.follows);
+}
+
+void code_id(auto& coder, auto& id) {
+  code(coder, id.client, id.sequence);
+  code_numbers(coder, id.unconfirmed);
+}
+
+// What only some kinds of change have, as JSON.
+void code_options(Encoder& encoder, const Change& change) {
+  encoder(change.kind == ChangeKind::create_table ? to_text(change.spec)
+          : change.kind == ChangeKind::init_dense ? to_text(change.dense_optimizer)
+                                                  : "");
+}
+
+void code_options(Decoder& decoder, Change& change) {
+  std::string options;
+  decoder(options);
+  if (change.kind == ChangeKind::create_table) change.spec = parse_spec(change.spec.name, options);
+  if (change.kind == ChangeKind::init_dense) change.dense_optimizer = parse_optimizer(options);
+}
+
+void code_change(auto& coder, auto& change) {
+  coder.choice(change.kind, ChangeKind::assign_dense);
+  coder(change.spec.name);
+  code_options(coder, change);
+  code_id(coder, change.id);
+  code(coder, change.steps, change.min_version);
+  coder.list(change.tables, [&](auto& part) {
+    code(coder, part.table.name, part.ids, part.values);
+    coder.list(part.slots, [&](auto& slot) { code(coder, slot.name, slot.values); });
+  });
+  coder.list(change.dense, [&](auto& part) {
+    code(coder, part.name, part.offset, part.values, part.rows);
+    code_numbers(coder, part.shape);
+  });
+}
+
+void code_logged_change(auto& coder, auto& logged) {
+  coder(logged.ticket);
+  code_change(coder, logged.change);
+  const auto has_counts = [](const TablePart& part) { return !part.counts.empty(); };
+  if (!coder.goes_on(std::ranges::any_of(logged.change.tables, has_counts))) return;
+  for (auto& part : logged.change.tables) coder(part.counts);
+}
+
+void code_steps(auto& coder, auto& steps) {
+  coder.list(steps, [&](auto& each) {
+    code(coder, each.first, each.second.number, each.second.lr, each.second.ranks);
+  });
+}
+
+void check_steps(const TableSteps& steps) {
+  const auto is_usable = [](const auto& each) {
+    return std::isfinite(each.second.lr) && each.second.ranks > 0;
+  };
+  const auto out_of_order =
+      std::ranges::adjacent_find(steps, std::greater_equal(), &TableSteps::value_type::first);
+  if (out_of_order != steps.end() || !std::ranges::all_of(steps, is_usable)) {
+    throw invalid_argument("a version has steps that no store takes");
+  }
+}
+
+void code_commit(auto& coder, auto& commit) {
+  coder(commit.version);
+  code_numbers(coder, commit.tickets);
+  code_steps(coder, commit.steps);
+}
+
+void code_any_decision(auto& coder, auto& decision, auto& parts) {
+  coder(decision.version);
+  coder.list(decision.changes, [&](auto& id) { code_id(coder, id); });
+  code_steps(coder, decision.steps);
+  coder.list(parts, [&](auto& part) { code(coder, part.node, part.number); });
+  coder.maybe(decision.outline, [&](auto& outline) { code_change(coder, outline); });
+}
+
+void code_belonging(auto& coder, auto& belonging) {
+  coder(belonging.store);
+  coding::code_history(coder, belonging.history);
+}
+
+}  // namespace
+
+std::vector<PartTicket> Decision::parts_on(NodeNumber node) const {
+  std::vector<PartTicket> own;
+  for (const PartTicket& part : parts) {
+    if (part.node == node) own.push_back(part);
+  }
+  return own;
+}
+
+void code_decision(Encoder& encoder, const Decision& decision,
+                   const std::vector<PartTicket>& parts) {
+  code_any_decision(encoder, decision, parts);
+}
+
+void code_decision(Decoder& decoder, Decision& decision) {
+  code_any_decision(decoder, decision, decision.parts);
+  if (decision.changes.empty()) throw invalid_argument("a decision names no change");
+  check_steps(decision.steps);
+  if (decision.outline) decision.outline->portion = Portion::outline;
+}
+
+RecordBody encode(const SegmentStart& start) {
+  return record(RecordType::start, [&](Encoder& to) { code_start(to, start); });
+}
+
+RecordBody encode(const LoggedChange& logged) {
+  return record(RecordType::change, [&](Encoder& to) { code_logged_change(to, logged); });
+}
+
+RecordBody encode(const LoggedCommit& commit) {
+  return record(RecordType::commit, [&](Encoder& to) { code_commit(to, commit); });
+}
+
+RecordBody encode(const Decision& decision) {
+  return record(RecordType::decision,
+                [&](Encoder& to) { code_decision(to, decision, decision.parts); });
+}
+
+RecordBody encode(const Belonging& belonging) {
+  return record(RecordType::belonging, [&](Encoder& to) { code_belonging(to, belonging); });
+}
+
+RecordBody encode_discard(Ticket ticket) {
+  return record(RecordType::discard, [&](Encoder& to) { to(ticket); });
+}
+
+RecordBody encode_abort(const ChangeId& id) {
+  return record(RecordType::abort, [&](Encoder& to) { code_id(to, id); });
+}
+
+SegmentStart decode_start(const Array<const std::byte>& body) {
+  return read_record<SegmentStart>(body, code_start<Decoder, SegmentStart>);
+}
+
+LoggedChange decode_change(const Array<const std::byte>& body) {
+  return read_record<LoggedChange>(body, code_logged_change<Decoder, LoggedChange>);
+}
+
+LoggedCommit decode_commit(const Array<const std::byte>& body) {
+  auto commit = read_record<LoggedCommit>(body, code_commit<Decoder, LoggedCommit>);
+  if (commit.tickets.empty()) throw invalid_argument("a commit names no change");
+  check_steps(commit.steps);
+  return commit;
+}
+
+Decision decode_decision(const Array<const std::byte>& body) {
+  return read_record<Decision>(body, [](Decoder& from, Decision& to) { code_decision(from, to); });
+}
+
+Belonging decode_belonging(const Array<const std::byte>& body) {
+  return read_record<Belonging>(body, code_belonging<Decoder, Belonging>);
+}
+
+Ticket decode_discard(const Array<const std::byte>& body) {
+  return read_record<Ticket>(body, [](Decoder& from, Ticket& to) { from(to); });
+}
+
+ChangeId decode_abort(const Array<const std::byte>& body) {
+  return read_record<ChangeId>(body, code_id<Decoder, ChangeId>);
+}
+
+std::size_t commit_bytes_for(const Change& change) {
+  return coding::kWord * (5 + 4 * (change.tables.size() + 1));
+}
+
+}  // namespace embank

@@ -1,0 +1,106 @@
+// What the log's records hold. docs/checkpoint-format.md specifies their bytes.
+#pragma once
+
+#include "base/checksum.h"
+#include "core/model/requests.h"
+
+namespace embank {
+
+namespace coding {
+class Encoder;
+class Decoder;
+}  // namespace coding
+
+enum class RecordType : std::uint32_t {
+  start = 1,
+  change,
+  commit,
+  discard,
+  decision,
+  belonging,
+  abort
+};
+
+// The first record of a segment.
+struct SegmentStart {
+  std::uint64_t store = 0;
+  std::uint64_t number = 0;
+  std::uint64_t epoch = 0;
+  Version version = 0;
+  std::uint64_t previous_end = 0;  // Where the records of the segment before this one end.
+  bool has_changes = false;        // Or else they are not being logged.
+  Seat seat;
+  // By these, a node that does not lead finds its segments: the key of the origin that this one
+  // goes on from, and the number of the segment that it continues, or 0.
+  std::uint64_t origin = 0;
+  std::uint64_t follows = 0;
+};
+
+// A change that was staged. It counts only if a commit or a decision in the same segment names its
+// ticket.
+struct LoggedChange {
+  Ticket ticket = 0;
+  Change change;
+};
+
+using TableSteps = std::vector<std::pair<TableId, Step>>;
+
+struct LoggedCommit {
+  Version version = 0;
+  std::vector<Ticket> tickets;
+  TableSteps steps;
+};
+
+// A commit in a cluster: one version, as the lead tells it to every node.
+struct Decision {
+  Version version = 0;
+  std::vector<ChangeId> changes;  // In rank order.
+  TableSteps steps;
+  std::vector<PartTicket> parts;  // In rank order, without their seals.
+  std::optional<Change> outline;  // Unless it is a push.
+
+  std::vector<PartTicket> parts_on(NodeNumber node) const;
+};
+
+// What a node that does not lead has learned from the lead.
+struct Belonging {
+  std::uint64_t store = 0;
+  History history;
+};
+
+// A record's body. It refers to the arrays of what it was made from.
+struct RecordBody {
+  RecordType type = RecordType::start;
+  std::string fields;
+  std::vector<Bytes> arrays;
+};
+
+RecordBody encode(const SegmentStart& start);
+RecordBody encode(const LoggedChange& logged);
+RecordBody encode(const LoggedCommit& commit);
+RecordBody encode(const Decision& decision);
+RecordBody encode(const Belonging& belonging);
+// Says that a change will have no commit, so that a replay need not keep it.
+RecordBody encode_discard(Ticket ticket);
+// Says that no attempt of a change may be applied, not even one that is still on its way.
+RecordBody encode_abort(const ChangeId& id);
+
+// No commit of this change alone has a larger body, and no commit of several has more than their
+// sum.
+std::size_t commit_bytes_for(const Change& change);
+
+// These throw invalid_argument. Arrays share the body's memory.
+SegmentStart decode_start(const Array<const std::byte>& body);
+LoggedChange decode_change(const Array<const std::byte>& body);
+LoggedCommit decode_commit(const Array<const std::byte>& body);
+Decision decode_decision(const Array<const std::byte>& body);
+Belonging decode_belonging(const Array<const std::byte>& body);
+Ticket decode_discard(const Array<const std::byte>& body);
+ChangeId decode_abort(const Array<const std::byte>& body);
+
+// Within a message. A node is told of its own parts alone.
+void code_decision(coding::Encoder& encoder, const Decision& decision,
+                   const std::vector<PartTicket>& parts);
+void code_decision(coding::Decoder& decoder, Decision& decision);
+
+}  // namespace embank
