@@ -19,8 +19,8 @@ namespace embank {
 // the coordinator.
 class CallState {
  public:
-  Stamp seen;       // The newest that the client has seen.
-  Seat seat{0, 0};  // The place that the client takes this node to have, if it says.
+  Stamp seen;                // The newest that the client has seen.
+  NodeRank node_rank{0, 0};  // The place that the client takes this node to have, if it says.
   Clock::time_point deadline = Clock::time_point::max();
   std::function<void()> on_done;  // Must be quick, and must not throw.
 

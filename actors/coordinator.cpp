@@ -30,7 +30,7 @@ Coordinator::Coordinator(std::uint64_t epoch, StoreSettings settings, Outbox& ou
       settings_(std::move(settings)),
       settings_for_clients_(settings_),
       outbox_(outbox),
-      lead_(epoch, settings_.training),
+      sequencer_(epoch, settings_.training),
       jobs_(settings_.storage),
       cluster_(cluster) {
   settings_for_clients_.tables.clear();
@@ -55,7 +55,7 @@ void Coordinator::receive(const AnyCall& call) {
   const auto* const job = std::get_if<CallPtr<JobRequest>>(&call);
   if (!leads() && job != nullptr && (*job)->request.kind == JobRequest::Kind::last) {
     member_.leaving = *job;
-    send_report();
+    send_heartbeat();
   } else if (std::optional<Error> refusal = misdirected(call)) {
     state_of(call).finish_part(std::move(refusal));
   } else if (is_renewal(call)) {
@@ -77,7 +77,7 @@ void Coordinator::admit(const AnyCall& call) {
         }
         if constexpr (requires { typed->request.id.client; }) {
           const bool earlier = typed->seen.epoch != 0 && typed->seen.epoch != history_.current();
-          if (earlier && !is_part(call)) lead_.readmit(typed->request.id.client);
+          if (earlier && !is_part(call)) sequencer_.readmit(typed->request.id.client);
         } else {
           hold_until_logged(typed, false);
         }
@@ -138,7 +138,7 @@ void Coordinator::send_part(CallState& call, TableId table, std::uint32_t shard,
 }
 
 void Coordinator::start(const CallPtr<Hello>& call) {
-  call->do_part([&] { call->reply = {stamp(), lead_.add_client(), settings_for_clients_}; });
+  call->do_part([&] { call->reply = {stamp(), sequencer_.add_client(), settings_for_clients_}; });
 }
 
 void Coordinator::start(const CallPtr<Describe>& call) {
@@ -146,7 +146,7 @@ void Coordinator::start(const CallPtr<Describe>& call) {
     const Describe& request = call->request;
     Description& reply = call->reply;
     reply.settings = settings_for_clients_;
-    reply.waiting_pushes = lead_.waiting_pushes();
+    reply.waiting_pushes = sequencer_.waiting_pushes();
     for (const std::string& name : request.tables)
       reply.tables.push_back(catalog().entry(name).info);
     if (request.everything) {
@@ -199,7 +199,7 @@ void Coordinator::start(const CallPtr<Read>& call) {
         routed.push_back({table.id, asked.device->shard, ReadTask{call, part, {asked.ids}}});
       }
       if (asked.device || asked.ids.empty()) continue;
-      std::vector<Share> shares = route(asked.ids, table.spec, settings_.seat());
+      std::vector<RoutedIds> shares = route(asked.ids, table.spec, settings_.node_rank());
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
         routed.push_back({table.id, shard, ReadTask{call, part, std::move(shares[shard])}});
@@ -241,7 +241,7 @@ void Coordinator::start(const CallPtr<ReadDense>& call) {
 }
 
 void Coordinator::start(const CallPtr<Change>& call) {
-  if (call->request.portion == Portion::part) return stage_part(call);
+  if (call->request.portion == Portion::part) return prepare_part(call);
   const Ticket ticket = ++last_ticket_;
   const bool large = host_bytes(call->request) > kLargeChangeBytes;
   // The shards hold what they need of the payload, and free it as soon as it is applied.
@@ -262,8 +262,8 @@ void Coordinator::start(const CallPtr<Change>& call) {
     send_to_log(ticket, std::move(request));
   }
   send_to_shards(std::move(plan));
-  staging_[change.proposal.id.client].push_back(ticket);
-  propose_staged(change.proposal.id.client);
+  preparing_[change.proposal.id.client].push_back(ticket);
+  propose_prepared(change.proposal.id.client);
 }
 
 void Coordinator::send_to_shards(ChangePlan plan) {
@@ -276,53 +276,53 @@ void Coordinator::send_to_shards(ChangePlan plan) {
 void Coordinator::start(const CallPtr<Resolve>& call) {
   const Ticket ticket = ++last_ticket_;
   changes_[ticket] = {call, &call->reply, true, {.ticket = ticket, .id = call->request.id}};
-  staging_[call->request.id.client].push_back(ticket);
-  propose_staged(call->request.id.client);
+  preparing_[call->request.id.client].push_back(ticket);
+  propose_prepared(call->request.id.client);
 }
 
-void Coordinator::on_staged(const Staged& staged) {
+void Coordinator::on_prepared(const Prepared& prepared) {
   if (in_cluster()) {
-    on_part_staged(staged);
+    on_part_prepared(prepared);
     return advance();
   }
-  const auto found = changes_.find(staged.ticket);
+  const auto found = changes_.find(prepared.ticket);
   // It may have been refused for taking too long.
   if (found == changes_.end() || found->second.unanswered == 0) return;
   InFlight& change = found->second;
   std::optional<Error>& refusal =
-      staged.by_log ? change.proposal.unlogged : change.proposal.refusal;
-  if (!refusal) refusal = staged.refusal;
+      prepared.by_log ? change.proposal.unlogged : change.proposal.refusal;
+  if (!refusal) refusal = prepared.refusal;
   --change.unanswered;
-  propose_staged(change.proposal.id.client);
+  propose_prepared(change.proposal.id.client);
   advance();
 }
 
 // One client's changes go to the lead in the order of their arrival.
-void Coordinator::propose_staged(ClientId client) {
-  std::deque<Ticket>& queue = staging_[client];
+void Coordinator::propose_prepared(ClientId client) {
+  std::deque<Ticket>& queue = preparing_[client];
   for (; !queue.empty() && changes_.at(queue.front()).unanswered == 0; queue.pop_front()) {
     InFlight& change = changes_.at(queue.front());
     const bool abandoned = change.call->abandoned();
     std::optional<Error>& refusal = change.proposal.refusal;
     if (shutting_down_ || failure_) refusal = failure_.value_or(shutdown_error());
     if (!refusal) refusal = exceeded_limit(change.proposal, catalog(), settings_);
-    carry_out(change.resolving ? lead_.resolve(queue.front(), change.proposal.id)
-                               : lead_.propose(std::move(change.proposal)));
+    carry_out(change.resolving ? sequencer_.resolve(queue.front(), change.proposal.id)
+                               : sequencer_.propose(std::move(change.proposal)));
     if (abandoned) drop_orphans();
   }
-  if (queue.empty()) staging_.erase(client);
+  if (queue.empty()) preparing_.erase(client);
 }
 
 void Coordinator::drop_orphans() {
-  carry_out(
-      lead_.drop_orphans([&](Ticket ticket) { return changes_.at(ticket).call->abandoned(); }));
+  carry_out(sequencer_.drop_orphans(
+      [&](Ticket ticket) { return changes_.at(ticket).call->abandoned(); }));
 }
 
 void Coordinator::carry_out(const Decisions& decisions) {
   for (const Commit& commit : decisions.commits) in_cluster() ? decide(commit) : apply(commit);
   // Before any answer, so that a client seldom gets to a member first.
-  if (in_cluster() && !logs_changes() && !decisions.commits.empty()) feed_members();
-  for (const auto& [ticket, verdict] : decisions.verdicts) answer(ticket, verdict);
+  if (in_cluster() && !logs_changes() && !decisions.commits.empty()) send_appends();
+  for (const auto& [ticket, outcome] : decisions.outcomes) answer(ticket, outcome);
   wake_waiting();
 }
 
@@ -335,16 +335,16 @@ void Coordinator::wake_waiting(bool all) {
 
 void Coordinator::apply(const Commit& commit) {
   if (logs_changes()) to_log(LoggedCommit{commit.version, commit.tickets, commit.steps});
-  std::map<ShardName, std::vector<Ticket>> staged;
+  std::map<ShardName, std::vector<Ticket>> prepared;
   for (const Ticket ticket : commit.tickets) {
-    for (const ShardName& shard : changes_.at(ticket).shards) staged[shard].push_back(ticket);
+    for (const ShardName& shard : changes_.at(ticket).shards) prepared[shard].push_back(ticket);
     changes_.at(ticket).applied = true;
   }
-  apply_to_shards(commit, std::move(staged));
+  apply_to_shards(commit, std::move(prepared));
 }
 
 void Coordinator::apply_to_shards(const Commit& commit,
-                                  std::map<ShardName, std::vector<Ticket>> staged) {
+                                  std::map<ShardName, std::vector<Ticket>> prepared) {
   const auto forget = [this](TableId table) {
     applied_.erase(applied_.lower_bound({table, 0}), applied_.lower_bound({table + 1, 0}));
   };
@@ -358,19 +358,19 @@ void Coordinator::apply_to_shards(const Commit& commit,
     forget(commit.table->id);
   } else if (commit.dense_optimizer) {
     const ShardName dense{kDenseTable, 0};
-    for (const Ticket ticket : staged[dense]) outbox_.send(DiscardTask{ticket});
+    for (const Ticket ticket : prepared[dense]) outbox_.send(DiscardTask{ticket});
     applied_[dense] = commit.version;
     return outbox_.send(SetOptimizerTask{*commit.dense_optimizer, commit.version});
   }
-  commit.add_bystanders(staged);
-  for (auto& [shard, tickets] : staged) {
+  commit.add_bystanders(prepared);
+  for (auto& [shard, tickets] : prepared) {
     applied_[shard] = commit.version;
     send_to(shard, commit.task_for(shard.first, std::move(tickets)));
   }
 }
 
 // A commit need not wait to be applied: any later read queues behind its tasks.
-void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
+void Coordinator::answer(Ticket ticket, const Outcome& outcome) {
   const InFlight change = std::move(changes_.extract(ticket).mapped());
   for (const auto& [table, shard] : change.shards) {
     if (!change.applied) {
@@ -381,18 +381,18 @@ void Coordinator::answer(Ticket ticket, const Verdict& verdict) {
   }
   if (!change.applied && change.logged) to_log(DiscardTask{ticket});
   release_parts(change);
-  hold_until_logged(change.call, verdict.outcome.applied);
-  *change.outcome = verdict.outcome;
-  change.outcome->stamp = stamp();
+  hold_until_logged(change.call, outcome.reply.applied);
+  *change.reply = outcome.reply;
+  change.reply->stamp = stamp();
   // To learn that a change was refused is a good answer to resolve().
-  const bool settled = change.resolving && verdict.is_promised;
+  const bool settled = change.resolving && outcome.is_promised;
   if (settled) hold_until_abort_is_logged(change);
-  change.call->finish_part(settled ? std::nullopt : verdict.refusal);
+  change.call->finish_part(settled ? std::nullopt : outcome.refusal);
 }
 
 void Coordinator::tick(Clock::time_point now) {
   drop_orphans();
-  carry_out(lead_.expire(now));
+  carry_out(sequencer_.expire(now));
   std::erase_if(waiting_reads_, [&](const WaitingRead& read) {
     CallState& call = state_of(read.call);
     if (read.deadline > now && !call.abandoned()) return false;
@@ -414,7 +414,7 @@ void Coordinator::tick(Clock::time_point now) {
 }
 
 std::optional<Clock::time_point> Coordinator::next_deadline() const {
-  std::optional<Clock::time_point> earliest = lead_.next_deadline();
+  std::optional<Clock::time_point> earliest = sequencer_.next_deadline();
   if (in_cluster()) earliest = std::min(next_beat_, earliest.value_or(next_beat_));
   if (const auto due = runs_jobs() ? jobs_.next_deadline() : std::nullopt) {
     earliest = std::min(*due, earliest.value_or(*due));
@@ -438,7 +438,7 @@ void Coordinator::shut_down() {
 }
 
 void Coordinator::end_waiting(const Error& reason) {
-  carry_out(lead_.withdraw_all(reason));
+  carry_out(sequencer_.withdraw_all(reason));
   for (const WaitingRead& read : std::exchange(waiting_reads_, {})) {
     state_of(read.call).finish_part(reason);
   }

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "actors/cluster/roster.h"
+#include "actors/cluster/membership.h"
 #include "actors/commit/change_plan.h"
-#include "actors/commit/staged_parts.h"
+#include "actors/commit/prepared_parts.h"
 #include "actors/durability/checkpoint_jobs.h"
 #include "actors/durability/checkpointer.h"
 
@@ -17,7 +17,7 @@ struct PeerEvent {
 };
 
 // A node's front door. It queues reads and changes to its shards in one order, so that a read sees
-// one version. A change is staged on its shards, committed by the lead, and then applied.
+// one version. A change is prepared on its shards, committed by the lead, and then applied.
 // In a cluster, every node keeps a copy of the lead's state, which follows the lead's decisions.
 //
 // It has no thread, clock or socket: events come in as calls, and actions go out through Outbox.
@@ -81,7 +81,7 @@ class Coordinator {
 
   void submit(const AnyCall& call);
   void submit_all(const std::vector<AnyCall>& calls);
-  void on_staged(const Staged& staged);
+  void on_prepared(const Prepared& prepared);
   void on_logged(const Logged& logged);
   void on_news(const JobNews& news);
   void on_peer(const PeerEvent& event);
@@ -91,27 +91,27 @@ class Coordinator {
   void tick(Clock::time_point now);
   std::optional<Clock::time_point> next_deadline() const;
 
-  const Catalog& catalog() const { return lead_.catalog(); }
+  const Catalog& catalog() const { return sequencer_.catalog(); }
 
   // Ends the calls that wait for others, and refuses new ones.
   void shut_down();
 
  private:
-  // A change between its arrival and its verdict.
+  // A change between its arrival and its outcome.
   struct InFlight {
     std::shared_ptr<CallState> call;
-    Outcome* outcome = nullptr;  // In the call.
+    ChangeReply* reply = nullptr;  // In the call.
     bool resolving = false;
     Proposal proposal;
-    std::vector<ShardName> shards;  // Where it is staged.
+    std::vector<ShardName> shards;  // Where it is prepared.
     std::size_t unanswered = 0;
     bool large = false;
     bool applied = false;
     bool logged = false;
-    // Of an outline.
+    // Of a commit request.
     ChangeId id;
-    std::vector<PartTicket> parts;          // Those that it holds the claim to.
-    std::shared_ptr<const Change> outline;  // Unless it is a push.
+    std::vector<PartTicket> parts;                 // Those that it holds the claim to.
+    std::shared_ptr<const Change> commit_request;  // Unless it is a push.
   };
 
   struct Held {
@@ -144,20 +144,20 @@ class Coordinator {
     bool is_refused = false;  // It has lost what a member has, and has been told to stop.
   };
 
-  // Of a member. Report and Feed explain most of it.
+  // Of a member. Report and Append explain most of it.
   struct Following {
-    struct Share {
+    struct CheckpointPart {
       std::uint64_t checkpoint = 0;
       Version version = 0;
       std::vector<ShardName> shards;
-      std::optional<NodeShare> written;
+      std::optional<NodeFiles> written;
     };
 
     std::uint64_t lead_epoch = 0;
-    std::uint64_t last_feed = 0;
+    std::uint64_t last_append = 0;
     std::uint64_t nonce = 0;
-    std::uint64_t reports = 0;
-    std::uint64_t reports_at_switch = 0;  // To that epoch.
+    std::uint64_t heartbeats = 0;
+    std::uint64_t heartbeats_at_switch = 0;  // To that epoch.
     std::uint64_t silent_beats = 0;
     std::uint64_t reloaded_for = 0;
     std::uint64_t published = 0;
@@ -167,10 +167,10 @@ class Coordinator {
     bool has_served = false;
 
     bool lost_part = false;
-    bool missed_feed = false;
+    bool missed_append = false;
     std::string reason;
     std::string checkpoint_error;
-    std::optional<Share> share;
+    std::optional<CheckpointPart> share;
     std::shared_ptr<Progress> progress = std::make_shared<Progress>();
     CallPtr<JobRequest> leaving;
   };
@@ -201,19 +201,20 @@ class Coordinator {
   void send_to(ShardName shard, Task task) {
     if (shard.first == kDenseTable) {
       outbox_.send(std::move(task));
-    } else if (catalog().has_table(shard.first)) {  // A dropped table took its staged parts along.
+    } else if (catalog().has_table(
+                   shard.first)) {  // A dropped table took its prepared parts along.
       outbox_.send(shard.first, shard.second, std::move(task));
     }
   }
 
   void send_to_shards(ChangePlan plan);
-  void propose_staged(ClientId client);
+  void propose_prepared(ClientId client);
   void drop_orphans();
   void carry_out(const Decisions& decisions);
   void wake_waiting(bool all = false);
   void apply(const Commit& commit);
-  void apply_to_shards(const Commit& commit, std::map<ShardName, std::vector<Ticket>> staged);
-  void answer(Ticket ticket, const Verdict& verdict);
+  void apply_to_shards(const Commit& commit, std::map<ShardName, std::vector<Ticket>> prepared);
+  void answer(Ticket ticket, const Outcome& outcome);
   void end_waiting(const Error& reason);
 
   // In coordinator_storage.cpp.
@@ -263,8 +264,8 @@ class Coordinator {
   static bool is_renewal(const AnyCall& call);
   bool lacks_room_for(const AnyCall& call) const;
   void renew_part(const CallPtr<Change>& call);
-  void stage_part(const CallPtr<Change>& call);
-  void on_part_staged(const Staged& staged);
+  void prepare_part(const CallPtr<Change>& call);
+  void on_part_prepared(const Prepared& prepared);
   void answer_part(Ticket ticket);
   void refuse_unanswered_parts(const Error& reason);
   void free_part(Ticket ticket);
@@ -274,14 +275,14 @@ class Coordinator {
 
   // In coordinator_lead.cpp.
   void resume_as_lead(StoreState& state);
-  const Roster::Standing& standing();
-  void claim_parts(Change& outline, InFlight& flight);
+  const Membership::Status& status();
+  void claim_parts(Change& commit_request, InFlight& flight);
   void release_parts(const InFlight& flight);
   void decide(const Commit& commit);
-  void feed_members();
+  void send_appends();
   void on_member_event(const PeerEvent& event);
-  void accept(NodeNumber node, Report report);
-  void take_share(NodeNumber node, NodeShare share);
+  void accept(NodeNumber node, Heartbeat heartbeat);
+  void take_share(NodeNumber node, NodeFiles share);
   void fail_share(NodeNumber node, const std::string& why);
   void announce_checkpoint(const BeginTask& task);
   void end_checkpoint_in_cluster(const JobNews& news);
@@ -295,14 +296,14 @@ class Coordinator {
 
   // In coordinator_member.cpp.
   void resume_as_member(const StoreState& state);
-  void send_report(std::vector<Ticket> expired = {});
+  void send_heartbeat(std::vector<Ticket> expired = {});
   void on_lead_event(const PeerEvent& event);
-  void obey(const Feed& feed);
-  void follow(const Feed& feed);
-  void adopt(const Belonging& belonging);
+  void on_append(const Append& append);
+  void follow(const Append& append);
+  void adopt(const NodeIdentity& identity);
   bool follow(const std::shared_ptr<const Decision>& decision);
   bool wake(Ticket ticket);
-  void heed(const Marker& marker);
+  void on_marker(const Marker& marker);
   void end_share(bool published, bool keeps_log);
   void on_member_news(const JobNews& news);
   void leave();
@@ -310,7 +311,7 @@ class Coordinator {
 
   bool in_cluster() const { return !settings_.nodes.empty(); }
   // A node that is alone does too.
-  bool leads() const { return settings_.seat().leads(); }
+  bool leads() const { return settings_.node_rank().leads(); }
   std::string describe_self() const { return settings_.describe_node(settings_.node); }
   Stamp stamp() const { return {history_.current(), catalog().version}; }
 
@@ -318,10 +319,10 @@ class Coordinator {
   StoreSettings settings_;
   StoreSettings settings_for_clients_;  // Without the configured tables, which may be thousands.
   Outbox& outbox_;
-  Lead lead_;
+  Sequencer sequencer_;
   std::map<Ticket, InFlight> changes_;
   Ticket last_ticket_ = 0;
-  std::map<ClientId, std::deque<Ticket>> staging_;  // Not yet proposed.
+  std::map<ClientId, std::deque<Ticket>> preparing_;  // Not yet proposed.
   std::vector<WaitingRead> waiting_reads_;
   bool shutting_down_ = false;
 
@@ -357,10 +358,10 @@ class Coordinator {
   // A lead that starts gives its members this long to join, before it serves without them.
   std::uint32_t beats_of_grace_ = std::chrono::milliseconds(750) / kHeartbeat;
   bool said_ready_ = false;
-  StagedParts parts_;
+  PreparedParts parts_;
   DecisionBatch unsent_decisions_;
-  Roster roster_{settings_};
-  Roster::Standing standing_;
+  Membership membership_{settings_};
+  Membership::Status status_;
   std::set<NodeNumber> reported_down_;
   Leading leading_;
   Following member_;

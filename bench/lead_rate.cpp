@@ -17,7 +17,7 @@
 #include <list>
 
 #include "actors/caf/peer_link.h"
-#include "actors/cluster/roster.h"
+#include "actors/cluster/membership.h"
 #include "net/socket.h"
 #include "node/config/config.h"
 #include "node/peer/peer_gate.h"
@@ -35,9 +35,9 @@ constexpr int kRounds = 3;
 class StandIn {
  public:
   explicit StandIn(NodeConfig config) : config_(std::move(config)), link_(config_.store) {
-    report_.incarnation = random_bits();
+    heartbeat_.incarnation = random_bits();
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
-      if (message) message->empty() ? greet() : take(decode_feed(*message));
+      if (message) message->empty() ? greet() : take(decode_append(*message));
     };
     const auto connect = [this] { return gate_.connect(config_.lead_peer); };
     link_.start(config_.lead_peer,
@@ -47,52 +47,52 @@ class StandIn {
 
   PartTicket ticket(std::uint64_t digest) {
     const std::lock_guard lock(mutex_);
-    const Sealer sealer(report_.incarnation, report_.stamp.epoch);
+    const Sealer sealer(heartbeat_.incarnation, heartbeat_.stamp.epoch);
     ++last_ticket_;
     return {config_.store.node, last_ticket_, sealer.seal(last_ticket_, digest)};
   }
 
   Version version() {
     const std::lock_guard lock(mutex_);
-    return report_.stamp.version;
+    return heartbeat_.stamp.version;
   }
 
-  void report() {
+  void heartbeat() {
     const std::lock_guard lock(mutex_);
-    ++report_.serial;
-    report_.logged = report_.stamp.version;
-    link_.send(kLeadNode, encode(report_));
+    ++heartbeat_.serial;
+    heartbeat_.logged = heartbeat_.stamp.version;
+    link_.send(kLeadNode, encode(heartbeat_));
   }
 
  private:
   void greet() {
     std::unique_lock lock(mutex_);
-    report_.folder_id = folder_id(*local_file_system(), config_.store.storage.checkpoint_dir);
+    heartbeat_.folder_id = folder_id(*local_file_system(), config_.store.storage.checkpoint_dir);
     lock.unlock();
-    report();
+    heartbeat();
   }
 
-  void take(const Feed& feed) {
+  void take(const Append& append) {
     std::unique_lock lock(mutex_);
-    report_.nonce = feed.nonce;
-    if (feed.belonging) {
-      report_.store = feed.belonging->store;
-      report_.stamp.epoch = feed.epoch;
+    heartbeat_.nonce = append.nonce;
+    if (append.identity) {
+      heartbeat_.store = append.identity->store;
+      heartbeat_.stamp.epoch = append.epoch;
     }
-    if (!feed.decisions.empty()) report_.stamp.version = feed.decisions.back()->version;
+    if (!append.decisions.empty()) heartbeat_.stamp.version = append.decisions.back()->version;
     constexpr Ticket kMostOvertaken = 4096;
-    report_.oldest_ticket = last_ticket_ - std::min(last_ticket_, kMostOvertaken);
-    const bool is_due = feed.order == Feed::Order::answer || feed.belonging ||
-                        report_.stamp.version >= report_.logged + Roster::kWindow / 4;
+    heartbeat_.oldest_ticket = last_ticket_ - std::min(last_ticket_, kMostOvertaken);
+    const bool is_due = append.order == Append::Order::answer || append.identity ||
+                        heartbeat_.stamp.version >= heartbeat_.logged + Membership::kWindow / 4;
     lock.unlock();
-    if (is_due) report();
+    if (is_due) heartbeat();
   }
 
   const NodeConfig config_;
   PeerGate gate_{"", {}};
   PeerLink link_;
   std::mutex mutex_;
-  Report report_;
+  Heartbeat heartbeat_;
   Ticket last_ticket_ = 0;
 };
 
@@ -112,24 +112,25 @@ class Client {
     address(hello.getContext());
     const auto welcome = hello.send().wait(scope);
     seen_ = wire::read(welcome.getStatus());
-    outline_.id.client = welcome.getClient();
-    outline_.portion = Portion::outline;
-    for (TableId id = 1; id <= kTables; ++id) outline_.tables.push_back({{concat("t", id), id}});
+    commit_request_.id.client = welcome.getClient();
+    commit_request_.portion = Portion::commit_request;
+    for (TableId id = 1; id <= kTables; ++id)
+      commit_request_.tables.push_back({{concat("t", id), id}});
   }
 
   Version version() const { return seen_.version; }
 
   kj::Promise<void> push() {
-    ++outline_.id.sequence;
-    outline_.parts.clear();
-    const std::uint64_t digest = Sealer::digest(outline_);
-    for (StandIn& member : members_) outline_.parts.push_back(member.ticket(digest));
-    for (TablePart& part : outline_.tables) part.step.base_version = seen_.version;
+    ++commit_request_.id.sequence;
+    commit_request_.parts.clear();
+    const std::uint64_t digest = Sealer::digest(commit_request_);
+    for (StandIn& member : members_) commit_request_.parts.push_back(member.ticket(digest));
+    for (TablePart& part : commit_request_.tables) part.step.base_version = seen_.version;
     auto call = store_.pushRequest(capnp::MessageSize{20 * kTables, 0});
     address(call.getContext());
-    wire::write(call.getContext().getRouting(), outline_);
-    wire::write(call.initChange(), outline_.id);
-    wire::write_all(call.initTables(kTables), outline_.tables);
+    wire::write(call.getContext().getRouting(), commit_request_);
+    wire::write(call.initChange(), commit_request_.id);
+    wire::write_all(call.initTables(kTables), commit_request_.tables);
     return call.send().then([this](auto&& reply) {
       seen_ = wire::read(reply.getStatus());
       KJ_ASSERT(reply.getApplied());
@@ -156,7 +157,7 @@ class Client {
   schema::Store::Client store_ = nullptr;
   std::list<StandIn>& members_;
   Stamp seen_;
-  Change outline_;
+  Change commit_request_;
 };
 
 using Call = kj::Promise<void> (Client::*)();
@@ -167,7 +168,7 @@ kj::Promise<void> repeat(Client& client, Call call, Clock::time_point until, std
 }
 
 kj::Promise<void> keep_reporting(std::list<StandIn>& members, kj::Timer& timer) {
-  for (StandIn& member : members) member.report();
+  for (StandIn& member : members) member.heartbeat();
   return timer.afterDelay(100 * kj::MILLISECONDS).then([&] {
     return keep_reporting(members, timer);
   });

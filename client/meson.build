@@ -25,7 +25,7 @@ client_lib = static_library(
     'transport/rpc_calls.cpp',
     'transport/rpc_transport.cpp',
     'session/session.cpp',
-    'routing/staging.cpp',
+    'routing/prepare_phase.cpp',
     'status.cpp',
     'store.cpp',
     'table.cpp',

@@ -12,7 +12,7 @@ Description describe(ClientState& client, const Describe& request) {
       [&](const CallContext& context) { return client.session().call(request, context); });
 }
 
-Outcome commit(ClientState& client, const Change& change) {
+ChangeReply commit(ClientState& client, const Change& change) {
   return client.run([&](const CallContext& context) { return client.commit(change, context); });
 }
 
@@ -51,17 +51,17 @@ Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
 Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warnings) const {
   const TableSpec wanted = normalized(spec);
   std::uint64_t era = 0;
-  const Outcome outcome = client_->run([&](const CallContext& context) {
+  const ChangeReply reply = client_->run([&](const CallContext& context) {
     era = context.era;
     return client_->commit({.kind = ChangeKind::create_table, .spec = wanted}, context);
   });
-  client_->tables().learn(*outcome.table, era);
+  client_->tables().learn(*reply.table, era);
   const double lr = wanted.optimizer.lr;
   if (wanted.imported) return {client_, spec.name};  // Its lr and initializer are only guesses.
-  client_->tables().set_lr(
-      spec.name, lr != outcome.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt, era,
-      outcome.table->id);
-  if (warnings != nullptr) *warnings = kept_differences(outcome.table->spec, wanted);
+  client_->tables().set_lr(spec.name,
+                           lr != reply.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt,
+                           era, reply.table->id);
+  if (warnings != nullptr) *warnings = kept_differences(reply.table->spec, wanted);
   return {client_, spec.name};
 }
 
@@ -82,10 +82,10 @@ std::vector<std::string> Store::tables() const {
 Version Store::drop_table(const std::string& name) const {
   Change change{.kind = ChangeKind::drop_table};
   change.spec.name = name;
-  const Outcome outcome = commit(*client_, change);
+  const ChangeReply reply = commit(*client_, change);
   client_->tables().forget(name);
   client_->tables().set_lr(name, std::nullopt);
-  return outcome.version;
+  return reply.version;
 }
 
 Pulled Store::pull(const std::vector<Lookup>& lookups, Version min_version) const {

@@ -19,10 +19,10 @@ Gpu::Gpu(Device device, const Sizes& sizes)
       queue_(device, tables_, sizes.trip_bytes) {
   const CurrentDevice current(device);
   handover_ = make_event();
-  const std::size_t column = aligned(sizes.piece_ids * sizeof(Place));
+  const std::size_t column = aligned(sizes.piece_ids * sizeof(RowIndex));
   workspace_memory_ = allocate(3 * column + sizes.trip_bytes);
   std::byte* const base = workspace_memory_->data();
-  workspace_ = {reinterpret_cast<Place*>(base), reinterpret_cast<Place*>(base + column),
+  workspace_ = {reinterpret_cast<RowIndex*>(base), reinterpret_cast<RowIndex*>(base + column),
                 reinterpret_cast<float*>(base + 2 * column), base + 3 * column};
 }
 

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "core/model/place.h"
+#include "core/model/row_index.h"
 #include "gpu/sizes.h"
 #include "gpu/work_queue.h"
 
@@ -31,8 +31,8 @@ class Gpu {
 
   // For launches on the queue, which never overlap. Each has room for piece_ids, or trip_bytes.
   struct Workspace {
-    Place* places = nullptr;
-    Place* new_places = nullptr;
+    RowIndex* row_indices = nullptr;
+    RowIndex* new_row_indices = nullptr;
     float* rates = nullptr;
     std::byte* peer_arrays = nullptr;
   };

@@ -19,17 +19,17 @@ struct View {
   RowFormat format;
   Gpu::Workspace workspace;
 
-  Found at(std::span<const Id> ids, const Place* places) const {
-    return {table.records, format, ids.data(), places, ids.size()};
+  Found at(std::span<const Id> ids, const RowIndex* row_indices) const {
+    return {table.records, format, ids.data(), row_indices, ids.size()};
   }
   Found find(cudaStream_t stream, std::span<const Id> ids) const {
-    find_places(stream, table, ids, workspace.places);
-    return at(ids, workspace.places);
+    find_row_indices(stream, table, ids, workspace.row_indices);
+    return at(ids, workspace.row_indices);
   }
   Found find_or_add(cudaStream_t stream, std::span<const Id> ids) const {
-    find_places(stream, table, ids, workspace.places);
-    add_absent(stream, table, ids, workspace.places, workspace.new_places);
-    return at(ids, workspace.places);
+    find_row_indices(stream, table, ids, workspace.row_indices);
+    add_absent(stream, table, ids, workspace.row_indices, workspace.new_row_indices);
+    return at(ids, workspace.row_indices);
   }
 };
 
@@ -87,14 +87,15 @@ class GpuRowStore final : public RowStore {
   }
 
   void usage(ShardUsage& out) const override {
-    const std::size_t bytes = memory_.index_bytes() +
-                              memory_.places() * (format_.record_bytes + RecordsView::kExtraBytes);
+    const std::size_t bytes =
+        memory_.index_bytes() +
+        memory_.row_indices() * (format_.record_bytes + RecordsView::kExtraBytes);
     out = {0, bytes, gpu_.device()};
     // The count is copied in the stream's order, so that later changes do not show in it.
     const std::uint32_t* const rows = memory_.view().records.rows;
     if (rows == nullptr) return;
     gpu_.queue().add([&out, rows](WorkQueue::Trip& trip) {
-      const WorkQueue::Staging at = trip.stage(0, sizeof *rows);
+      const WorkQueue::PreparePhase at = trip.stage(0, sizeof *rows);
       trip.launch([=](cudaStream_t stream) {
         check(cudaMemcpyAsync(at.device_out, rows, sizeof *rows, cudaMemcpyDeviceToDevice, stream));
       });
@@ -127,20 +128,21 @@ class GpuRowStore final : public RowStore {
 
   void pool(const Batch& batch, const BagLayout& bags, float* out) const override {
     // A bag is pooled in one go, so all ids are looked up first.
-    const BufferPtr own_places = batch.size() > gpu_.sizes().piece_ids
-                                     ? gpu_.allocate(batch.size() * sizeof(Place))
-                                     : nullptr;
-    Place* const places = own_places ? own_places->data<Place>() : gpu_.workspace().places;
+    const BufferPtr own_row_indices = batch.size() > gpu_.sizes().piece_ids
+                                          ? gpu_.allocate(batch.size() * sizeof(RowIndex))
+                                          : nullptr;
+    RowIndex* const row_indices =
+        own_row_indices ? own_row_indices->data<RowIndex>() : gpu_.workspace().row_indices;
     launch_on_batch(gpu_, batch, [=, shard = view(), ids = batch.ids](cudaStream_t stream) {
-      find_places(stream, shard.table, ids, places);
-      pool_found(stream, shard.at(ids, places), bags, out);
+      find_row_indices(stream, shard.table, ids, row_indices);
+      pool_found(stream, shard.at(ids, row_indices), bags, out);
     });
   }
 
   void contains(const Batch& batch, std::uint8_t* out) const override {
     for_each_piece(gpu_, batch, {Matrices::Way::out, {reinterpret_cast<std::byte*>(out)}, {1}},
                    [shard = view()](cudaStream_t stream, auto ids, const Pointers& flags) {
-                     mark_present(stream, {shard.find(stream, ids).places, ids.size()},
+                     mark_present(stream, {shard.find(stream, ids).row_indices, ids.size()},
                                   reinterpret_cast<std::uint8_t*>(flags[0]));
                    });
   }
@@ -152,7 +154,7 @@ class GpuRowStore final : public RowStore {
     for_each_piece(gpu_, batch, Matrices::of(Columns<const float>{grads}, format_),
                    [shard = view(), seeded](cudaStream_t stream, auto ids, const Pointers& rows) {
                      const Found found = shard.find_or_add(stream, ids);
-                     write_found(stream, shard.at(ids, shard.workspace.new_places), {});
+                     write_found(stream, shard.at(ids, shard.workspace.new_row_indices), {});
                      update_found(stream, found, seeded, as_columns<const float>(rows).rows,
                                   shard.workspace.rates);
                    });
@@ -176,16 +178,17 @@ class GpuRowStore final : public RowStore {
   }
 
   void remove(std::span<const Id> ids) override {
-    if (ids.empty() || memory_.places() == 0) return;
+    if (ids.empty() || memory_.row_indices() == 0) return;
     const Array<const Id> distinct = find_distinct({&ids, 1}).ids;
     for_each_piece(gpu_, {{distinct}}, {},
                    [shard = view(), distinct](cudaStream_t stream, auto some, const Pointers&) {
-                     remove_present(stream, shard.table, some, shard.find(stream, some).places);
+                     remove_present(stream, shard.table, some,
+                                    shard.find(stream, some).row_indices);
                    });
     count_.note_change(0, memory_.view().records);
   }
 
-  std::size_t places() const override { return places_in_use_; }
+  std::size_t row_indices() const override { return row_indices_in_use_; }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
@@ -193,32 +196,32 @@ class GpuRowStore final : public RowStore {
             const Page& out) const override {
     fill_page(count, out,
               [=, records = view().table.records](cudaStream_t stream, std::size_t done,
-                                                  std::span<Id> ids, Place* places) {
-                list_places(stream, records, static_cast<Place>(first + done), ids.size(), wanted,
-                            places, ids.data());
+                                                  std::span<Id> ids, RowIndex* row_indices) {
+                list_row_indices(stream, records, static_cast<RowIndex>(first + done), ids.size(),
+                                 wanted, row_indices, ids.data());
               });
   }
 
-  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+  void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
               const Page& out) const override {
     fill_page(batch.size(), out,
-              [=, table = view().table, here = gpu_.device()](cudaStream_t stream, std::size_t done,
-                                                              std::span<Id> ids, Place* places) {
+              [=, table = view().table, here = gpu_.device()](
+                  cudaStream_t stream, std::size_t done, std::span<Id> ids, RowIndex* row_indices) {
                 const Id* const from = batch.ids.data() + done;
                 check(batch.device
                           ? cudaMemcpyPeerAsync(ids.data(), here, from, batch.device->stream.device,
                                                 ids.size_bytes(), stream)
                           : cudaMemcpyAsync(ids.data(), from, ids.size_bytes(),
                                             cudaMemcpyHostToDevice, stream));
-                find_places(stream, table, ids, places);
-                narrow_places(stream, table.records, static_cast<Place>(first_place), wanted,
-                              {places, ids.size()});
+                find_row_indices(stream, table, ids, row_indices);
+                narrow_row_indices(stream, table.records, static_cast<RowIndex>(first_row_index),
+                                   wanted, {row_indices, ids.size()});
               });
   }
 
  private:
   // Gives the ids and places of the candidates from the `done`th on.
-  using List = std::function<void(cudaStream_t, std::size_t done, std::span<Id>, Place*)>;
+  using List = std::function<void(cudaStream_t, std::size_t done, std::span<Id>, RowIndex*)>;
 
   View view() const {
     View shard{memory_.view(), format_, gpu_.workspace()};
@@ -229,7 +232,7 @@ class GpuRowStore final : public RowStore {
   void fill_page(std::size_t candidates, const Page& out, List list) const {
     *out.found = 0;
     const Matrices matrices = Matrices::of(out.columns, format_);
-    const std::size_t most = matrices.rows_per_trip(gpu_.sizes(), sizeof(Id) + sizeof(Place));
+    const std::size_t most = matrices.rows_per_trip(gpu_.sizes(), sizeof(Id) + sizeof(RowIndex));
     gpu_.queue().add([=, shard = view()](WorkQueue::Trip& trip) {
       for (std::size_t done = 0; done < candidates; done += most) {
         fill_piece(trip, shard, list, done, std::min(most, candidates - done), matrices, out);
@@ -241,7 +244,7 @@ class GpuRowStore final : public RowStore {
     // Asking first keeps a hopeless request from taking all that the trainer has left.
     constexpr std::size_t kWorthAsking = std::size_t{256} << 20;
     const std::size_t rows = count_.at_most() + more;
-    if (rows > kNoPlace) throw shard_is_full();
+    if (rows > kNoRowIndex) throw shard_is_full();
     if (!memory_.has_room(rows)) {
       const std::size_t bytes = memory_.bytes_to_grow(rows);
       if (bytes > kWorthAsking && bytes > gpu_.free_bytes()) return false;
@@ -253,7 +256,7 @@ class GpuRowStore final : public RowStore {
         return false;
       }
     }
-    places_in_use_ = std::max(places_in_use_, rows);
+    row_indices_in_use_ = std::max(row_indices_in_use_, rows);
     return true;
   }
 
@@ -261,22 +264,23 @@ class GpuRowStore final : public RowStore {
   static void fill_piece(WorkQueue::Trip& trip, const View& shard, const List& list,
                          std::size_t done, std::size_t count, const Matrices& matrices,
                          const Page& out) {
-    const std::size_t places_at = aligned(count * sizeof(Id));
-    const std::size_t rows_at = places_at + aligned(count * sizeof(Place));
-    const WorkQueue::Staging at = trip.stage(0, rows_at + matrices.packed_bytes(count));
+    const std::size_t row_indices_at = aligned(count * sizeof(Id));
+    const std::size_t rows_at = row_indices_at + aligned(count * sizeof(RowIndex));
+    const WorkQueue::PreparePhase at = trip.stage(0, rows_at + matrices.packed_bytes(count));
     trip.launch([=](cudaStream_t stream) {
       auto* const ids = reinterpret_cast<Id*>(at.device_out);
-      auto* const places = reinterpret_cast<Place*>(at.device_out + places_at);
-      list(stream, done, {ids, count}, places);
-      read_found(stream, shard.at({ids, count}, places),
+      auto* const row_indices = reinterpret_cast<RowIndex*>(at.device_out + row_indices_at);
+      list(stream, done, {ids, count}, row_indices);
+      read_found(stream, shard.at({ids, count}, row_indices),
                  as_columns<float>(matrices.packed_at(at.device_out + rows_at, count)));
     });
     trip.on_return([=] {
       const auto* const ids = reinterpret_cast<const Id*>(at.host_out);
-      const auto* const places = reinterpret_cast<const Place*>(at.host_out + places_at);
+      const auto* const row_indices =
+          reinterpret_cast<const RowIndex*>(at.host_out + row_indices_at);
       const Pointers rows = matrices.packed_at(at.host_out + rows_at, count);
       for (std::size_t i = 0; i < count; ++i) {
-        if (places[i] == kNoPlace) continue;
+        if (row_indices[i] == kNoRowIndex) continue;
         const std::size_t row = (*out.found)++;
         out.ids[row] = ids[i];
         matrices.for_each([&](std::size_t m) {
@@ -293,7 +297,7 @@ class GpuRowStore final : public RowStore {
   Generation generation_ = 1;
   RowCount count_;  // Ends after `memory_`. Its wait is what returns that memory to the GPU.
   TableMemory memory_;
-  std::size_t places_in_use_ = 0;  // Or more: freed places are taken before unused ones.
+  std::size_t row_indices_in_use_ = 0;  // Or more: freed places are taken before unused ones.
 };
 
 }  // namespace

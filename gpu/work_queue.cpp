@@ -34,7 +34,7 @@ class WorkQueue::Packer final : public Trip {
  public:
   explicit Packer(WorkQueue& queue) : queue_(queue) {}
 
-  Staging stage(std::size_t in_bytes, std::size_t out_bytes) override {
+  PreparePhase stage(std::size_t in_bytes, std::size_t out_bytes) override {
     if (std::max(in_bytes, out_bytes) > queue_.trip_bytes_) {
       throw std::logic_error("a job staged more than a trip holds");
     }

@@ -44,8 +44,9 @@ Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
   const AccessConfig& access = config.access;
   if (access.clients_speak_tls()) tls_.emplace(Tls::Role::server, access.tls);
   if (!config.http) return;
-  http_.emplace(*config.http, HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr,
-                                        traffic_, lookout_.view(), certificate_expiry(access)});
+  http_.emplace(*config.http,
+                HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr, traffic_,
+                          status_source_.view(), certificate_expiry(access)});
   log_info(concat("status page on ", tls_ ? "https://" : "http://",
                   Address{config.http->host, http_->port()}.to_string(), "/"));
 }
@@ -64,20 +65,20 @@ void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& sh
                        " connections: raise it, as with ulimit -n"));
   }
   kj::Timer& timer = io_.provider->getTimer();
-  Commons commons(config_.access.tokens, config_.max_bytes_in_flight, traffic_, timer, log_warning,
-                  log_info);
+  ServerContext server_context(config_.access.tokens, config_.max_bytes_in_flight, traffic_, timer,
+                               log_warning, log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
-  RpcFront front(node, commons, tls_ ? &*tls_ : nullptr, connections);
-  commons.loop.run_until(io_.unixEventPort.onSignal(SIGTERM)
-                             .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
-                             .ignoreResult()
-                             .exclusiveJoin(front.accept_from(*listener_))
-                             .exclusiveJoin(keep_returning_memory(timer)),
-                         io_.waitScope);
+  RpcFront front(node, server_context, tls_ ? &*tls_ : nullptr, connections);
+  server_context.loop.run_until(io_.unixEventPort.onSignal(SIGTERM)
+                                    .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
+                                    .ignoreResult()
+                                    .exclusiveJoin(front.accept_from(*listener_))
+                                    .exclusiveJoin(keep_returning_memory(timer)),
+                                io_.waitScope);
 
   log_info(concat("shutting down", consequence));
   tell_service_manager("STOPPING=1");
-  lookout_.close();
+  status_source_.close();
   listener_ = nullptr;
   shut_down();
   // Time for the answers to calls in flight, so that their clients know the outcome.

@@ -4,8 +4,8 @@
 
 #include "net/tls.h"
 #include "node/config/config.h"
-#include "node/lookout.h"
 #include "node/rpc/rpc_service.h"
+#include "node/status_source.h"
 
 namespace embank {
 
@@ -17,7 +17,7 @@ class Fronts {
   Fronts(const NodeConfig& config, const StoreSettings& settings);
 
   const Address& address() const { return address_; }
-  Lookout& lookout() { return lookout_; }
+  StatusSource& status_source() { return status_source_; }
 
   // On any thread.
   void announce_ready() const;
@@ -34,7 +34,7 @@ class Fronts {
   kj::Own<kj::ConnectionReceiver> listener_;
   Address address_;
   Traffic traffic_;
-  Lookout lookout_;
+  StatusSource status_source_;
   std::optional<HttpFront> http_;
 };
 

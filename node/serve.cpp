@@ -19,7 +19,7 @@
 #include "node/peer/peer_gate.h"
 #include "node/process.h"
 #include "node/rpc/call_gatherer.h"
-#include "node/serving/tracker.h"
+#include "node/serving/checkpoint_watcher.h"
 
 namespace embank {
 namespace {
@@ -108,11 +108,11 @@ std::string default_devices(const NodeDevices& devices) {
 
 void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
   for (const std::string& warning : engine->devices().warnings()) log_warning(warning);
-  const Seat seat = settings.seat();
-  const std::string role = seat.is_alone()
+  const NodeRank node_rank = settings.node_rank();
+  const std::string role = node_rank.is_alone()
                                ? concat("is at version ", local_client(engine).version())
-                           : seat.leads() ? concat("leads ", seat.nodes, " nodes")
-                                          : "follows " + settings.describe_node(kLeadNode);
+                           : node_rank.leads() ? concat("leads ", node_rank.nodes, " nodes")
+                                               : "follows " + settings.describe_node(kLeadNode);
   log_info(concat("node ", quote(settings.node_name), " ", role, ", on ",
                   default_devices(engine->devices()), ", and keeps its tables ",
                   where_it_keeps(settings.storage)));
@@ -150,7 +150,7 @@ StoreSettings follower_settings(StoreSettings settings, const std::filesystem::p
 void serve(const NodeConfig& config) {
   prepare_process();
   const StoreSettings& settings = config.store;
-  const Seat seat = settings.seat();
+  const NodeRank node_rank = settings.node_rank();
   Fronts fronts(config, settings);
   Ending ending;
   const auto end = [&](const Error& reason) { ending.request(reason); };
@@ -162,8 +162,8 @@ void serve(const NodeConfig& config) {
   std::optional<PeerGate> gate;
   std::optional<PeerLink> peers;
   std::optional<Relay> relay;
-  const auto router = seat.is_alone() ? nullptr : own_router(config, fronts.address());
-  if (!seat.is_alone()) {
+  const auto router = node_rank.is_alone() ? nullptr : own_router(config, fronts.address());
+  if (!node_rank.is_alone()) {
     gate.emplace(config.access.tokens.write, config.access.tls);
     peers.emplace(settings);
     relay.emplace(settings, router);
@@ -174,7 +174,7 @@ void serve(const NodeConfig& config) {
   const std::shared_ptr<Engine> engine = load(config, {send, near_ready, end});
   CallGatherer calls(*engine);
   KJ_DEFER({
-    fronts.lookout().close();
+    fronts.status_source().close();
     if (gate) gate->stop_listening();
     if (peers) peers->stop();
   });
@@ -184,14 +184,14 @@ void serve(const NodeConfig& config) {
     };
     peers->start(config.lead_peer, {deliver, [&] { return gate->connect(config.lead_peer); },
                                     log_warning, end, end_process});
-    if (seat.leads())
+    if (node_rank.leads())
       gate->listen(
           config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
   }
-  fronts.lookout().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
+  fronts.status_source().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
   introduce(settings, engine);
   near_ready();
-  if (seat.is_alone()) near_ready();
+  if (node_rank.is_alone()) near_ready();
   const char* const consequence =
       settings.storage.has_checkpoints()
           ? ""
@@ -208,35 +208,37 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
   const StoreSettings settings = follower_settings(config.store, path);
   prepare_process();
   Fronts fronts(config, settings);
-  const Site site{settings, NodeDevices(settings.devices), local_file_system(), log_warning};
-  for (const std::string& warning : site.devices.warnings()) log_warning(warning);
-  KJ_DEFER(if (site.devices.used_gpus()) gpu::drain());
+  const NodeContext context{settings, NodeDevices(settings.devices), local_file_system(),
+                            log_warning};
+  for (const std::string& warning : context.devices.warnings()) log_warning(warning);
+  KJ_DEFER(if (context.devices.used_gpus()) gpu::drain());
 
   Ending ending;
   ProgressLine line("loaded");
   const auto ready = [&](const ServedVersion& served) {
     line.clear();
     log_info(concat("node ", quote(settings.node_name), " is at version ", served.lineage.version,
-                    ", on ", default_devices(site.devices), ", and follows ",
+                    ", on ", default_devices(context.devices), ", and follows ",
                     printable(path.string())));
     fronts.announce_ready();
   };
-  Replica replica(site);
-  fronts.lookout().open([&](AnyCall call) { replica.submit(std::move(call)); }, nullptr);
-  KJ_DEFER(fronts.lookout().close());
+  ServingStore serving_store(context);
+  fronts.status_source().open([&](AnyCall call) { serving_store.submit(std::move(call)); },
+                              nullptr);
+  KJ_DEFER(fronts.status_source().close());
   std::atomic<bool> is_stopping = false;
   const StopDeadline deadline([&] { return is_stopping.load(); },
                               concat("stopped while ", printable(path.string()),
                                      " was being read: that disk is very slow, or hangs"));
-  const Tracker tracker(
-      site, path, replica,
+  const CheckpointWatcher watcher(
+      context, path, serving_store,
       {.on_first_load = [&](const Progress& progress) { line.show(progress.done, progress.total); },
        .ready = ready,
        .inform = log_info,
        .give_up = [&](const Error& reason) { ending.request(reason); }});
-  fronts.answer_until_signal({replica, settings}, [&] {
+  fronts.answer_until_signal({serving_store, settings}, [&] {
     is_stopping = true;
-    replica.shut_down();
+    serving_store.shut_down();
   });
   ending.throw_reason();
 }

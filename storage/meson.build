@@ -11,7 +11,7 @@ storage_lib = static_library(
     'fs/file_system.cpp',
     'rows/host_row_store.cpp',
     'rows/id_index.cpp',
-    'retention/leaving_order.cpp',
+    'retention/eviction_queue.cpp',
     'fs/local_file_system.cpp',
     'checkpoint/log_ahead.cpp',
     'wal/log_extent.cpp',

@@ -21,7 +21,7 @@ subdir('fuzz')
 unit_tests = executable(
   'unit-tests',
   files(
-    'actors/lead_test.cpp',
+    'actors/sequencer_test.cpp',
     'actors/memory_limit_test.cpp',
     'actors/retention_test.cpp',
     'actors/simulation_test.cpp',
@@ -47,7 +47,7 @@ simulation = executable(
     'actors/cluster_restore_test.cpp',
     'actors/cluster_simulation_test.cpp',
     'actors/forged_log_test.cpp',
-    'actors/forged_outline_test.cpp',
+    'actors/forged_commit_request_test.cpp',
     'actors/simulated_client.cpp',
     'actors/simulated_cluster.cpp',
     'actors/simulated_operator.cpp',

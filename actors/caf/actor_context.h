@@ -32,12 +32,12 @@ struct ActorContext {
   ActorContext(const StoreSettings& settings, std::shared_ptr<FileSystem> files,
                std::function<void(const std::string&)> warn, Supervisor::OnFailure on_failure)
       : supervisor(std::move(on_failure)),
-        site{settings, NodeDevices(settings.devices), disk.watched(std::move(files)),
-             std::move(warn)} {}
+        context{settings, NodeDevices(settings.devices), disk.watched(std::move(files)),
+                std::move(warn)} {}
 
   Supervisor supervisor;
   DiskWatch disk;
-  const Site site;
+  const NodeContext context;
   WriteQueue log_queue{std::uint64_t{32} << 20};
   WriteQueue checkpoint_queue{std::uint64_t{48} << 20};
 };

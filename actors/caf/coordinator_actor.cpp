@@ -15,10 +15,10 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   CoordinatorShell(caf::actor_config& config, ActorContext* shared,
                    std::shared_ptr<StoreState> state, ClusterHooks hooks)
       : SupervisedActor(config, *shared, "the coordinator"),
-        site_(shared->site),
+        context_(shared->context),
         first_state_(std::move(state)),
         hooks_(std::move(hooks)),
-        machine_(0, site_.settings, *this, this) {}
+        machine_(0, context_.settings, *this, this) {}
 
   behavior_type make_behavior() override {
     supervised([&] { start(*std::exchange(first_state_, nullptr)); });
@@ -29,7 +29,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
           is_in_hurry_ = false;
         },
         [this](const std::vector<AnyCall>& calls) { react(&Coordinator::submit_all, calls); },
-        [this](const Staged& staged) { react(&Coordinator::on_staged, staged); },
+        [this](const Prepared& prepared) { react(&Coordinator::on_prepared, prepared); },
         [this](const Logged& logged) { react(&Coordinator::on_logged, logged); },
         [this](const JobNews& news) { react(&Coordinator::on_news, news); },
         [this](const PeerEvent& event) { react(&Coordinator::on_peer, event); },
@@ -51,7 +51,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   using Base = CoordinatorActor::base;
 
   void start(StoreState& state) {
-    if (site_.settings.storage.has_checkpoints() || !site_.settings.seat().is_alone()) {
+    if (context_.settings.storage.has_checkpoints() || !context_.settings.node_rank().is_alone()) {
       checkpointer_ = spawn_checkpointer(system(), shared_, state, address());
     }
     adopt(state);
@@ -74,8 +74,9 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
     const std::size_t parameters = catalog.has_dense() ? catalog.dense().shapes.size() : 0;
     const std::uint64_t description =
         ReplySizes::kForName * (shards_.size() + parameters) +
-        ReplySizes::kForShard * catalog.shard_count() * site_.settings.seat().nodes;
-    if (site_.reply_sizes.description != description) site_.reply_sizes.description = description;
+        ReplySizes::kForShard * catalog.shard_count() * context_.settings.node_rank().nodes;
+    if (context_.reply_sizes.description != description)
+      context_.reply_sizes.description = description;
     // Parameters are only ever added, and keep their shapes.
     if (std::exchange(noted_parameters_, parameters) == parameters) return;
     std::uint64_t dense = 0;
@@ -83,13 +84,14 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
       for (const auto& [name, shape] : catalog.dense().shapes)
         dense += sizeof(float) * element_count(name, shape);
     }
-    site_.reply_sizes.dense = dense;
+    context_.reply_sizes.dense = dense;
   }
 
   void start_shards(const TableInfo& table) override {
     for (const Device device : table.devices) {
-      shards_[table.id].push_back(spawn_shard(
-          system(), shared_, site_.make_shard(table.spec, site_.make_rows(table.spec, device))));
+      shards_[table.id].push_back(
+          spawn_shard(system(), shared_,
+                      context_.make_shard(table.spec, context_.make_rows(table.spec, device))));
     }
   }
 
@@ -98,7 +100,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   void hand_over(TableId from, const TableInfo& to) override {
     shards_[to.id] = std::move(shards_.extract(from).mapped());
     for (std::uint32_t shard = 0; shard < to.devices.size(); ++shard) {
-      send(to.id, shard, site_.make_succession(to, shard));
+      send(to.id, shard, context_.make_succession(to, shard));
     }
   }
 
@@ -154,7 +156,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
     });
   }
 
-  void warn(const std::string& text) override { site_.warn(text); }
+  void warn(const std::string& text) override { context_.warn(text); }
 
   Coordinator::FullQueue full_queue() override {
     if (shared_.log_queue.is_full()) return Coordinator::FullQueue::log;
@@ -163,7 +165,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   }
 
   std::optional<std::string> stalled_log() override {
-    return shared_.disk.stall(std::chrono::milliseconds(500), site_.log().path());
+    return shared_.disk.stall(std::chrono::milliseconds(500), context_.log().path());
   }
 
   std::optional<std::string> hung_disk() override {
@@ -172,7 +174,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
 
   void send(NodeNumber to, std::string message) override { hooks_.send(to, std::move(message)); }
   Placement placement(const std::string& device) override {
-    return site_.devices.placement(device);
+    return context_.devices.placement(device);
   }
   void ready() override { hooks_.ready(); }
   void stop(const Error& reason) override { hooks_.stop(reason); }
@@ -186,7 +188,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
     delayed_send(CoordinatorActor(this), *alarm_ - now, caf::tick_atom::value);
   }
 
-  const Site& site_;
+  const NodeContext& context_;
   std::shared_ptr<StoreState> first_state_;
   ClusterHooks hooks_;
   Coordinator machine_;

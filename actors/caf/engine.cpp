@@ -114,7 +114,7 @@ struct Engine::Actors {
     }
     // A GPU's thread may still be inside the send of a shard's last message.
     actors->system.await_all_actors_done();
-    if (shared->site.devices.used_gpus()) gpu::drain();
+    if (shared->context.devices.used_gpus()) gpu::drain();
     auto locks = std::move(actors->locks);
     const Path folder = std::move(actors->folder);
     actors.reset();
@@ -139,17 +139,17 @@ Engine::Engine(const StoreSettings& settings, EngineOptions options)
   }
   shared_ =
       std::make_shared<ActorContext>(settings, options.files, options.warn, options.on_failure);
-  const Site& site = shared_->site;
-  auto locks = lock_directories(site);
+  const NodeContext& context = shared_->context;
+  auto locks = lock_directories(context);
   Progress progress;
   if (options.on_progress) progress.on_advance = [&] { options.on_progress(progress); };
-  auto state = std::make_shared<StoreState>(open_store(site, progress));
+  auto state = std::make_shared<StoreState>(open_store(context, progress));
 
   actors_ = std::make_unique<Actors>();
   actors_->shared = shared_;
   actors_->locks = std::move(locks);
-  actors_->folder = site.checkpoints();
-  actors_->size_of = {settings.training.grads_to_wait > 1, &site.reply_sizes};
+  actors_->folder = context.checkpoints();
+  actors_->size_of = {settings.training.grads_to_wait > 1, &context.reply_sizes};
   queue_of(actors_->system).supervisor = &shared_->supervisor;
   actors_->coordinator =
       spawn_coordinator(actors_->system, *shared_, std::move(state), std::move(options.cluster));
@@ -185,7 +185,7 @@ Engine::~Engine() {
 }
 
 const NodeDevices& Engine::devices() const {
-  return shared_->site.devices;
+  return shared_->context.devices;
 }
 
 const Supervisor& Engine::supervisor() const {
@@ -201,12 +201,12 @@ void Engine::close(std::optional<std::chrono::duration<double>> patience) {
   }
   if (closed_.exchange(true)) return;
   shut_down();
-  if (shared_->site.settings.storage.has_checkpoints()) write_last_checkpoint();
+  if (shared_->context.settings.storage.has_checkpoints()) write_last_checkpoint();
   if (supervisor().has_failed()) throw supervisor().failure();
 }
 
 void Engine::write_last_checkpoint() {
-  const bool has_log = shared_->site.settings.storage.logs_changes();
+  const bool has_log = shared_->context.settings.storage.logs_changes();
   const auto call = std::make_shared<Call<JobRequest>>();
   call->request = {JobRequest::Kind::last, random_bits()};
   const auto done = std::make_shared<std::promise<void>>();
@@ -240,7 +240,7 @@ void Engine::deliver(NodeNumber from, std::optional<std::string> message) {
 }
 
 const ReplySizes& Engine::reply_sizes() const {
-  return shared_->site.reply_sizes;
+  return shared_->context.reply_sizes;
 }
 
 void Engine::abandon(CallState& call) {
@@ -266,7 +266,7 @@ bool Engine::prepare(const AnyCall& call) const {
   }
   if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
     Description& reply = (*describe)->reply;
-    reply.memory = shared_->site.memory->status();
+    reply.memory = shared_->context.memory->status();
     // At the end, when the shards that it asks have tried all earlier changes.
     (*describe)->on_done = [&reply, &watcher = supervisor(),
                             then = std::move((*describe)->on_done)] {

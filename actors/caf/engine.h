@@ -53,7 +53,7 @@ class Engine {
 
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
-  // In this order. Outlines that come together are logged and passed on together.
+  // In this order. Commit requests that come together are logged and passed on together.
   void submit(std::vector<AnyCall> calls);
 
   // From another node. See PeerEvent.

@@ -19,7 +19,7 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Logged)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::LogTask)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::PeerEvent)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::ShardTask)
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Staged)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(embank::Prepared)
 
 namespace embank {
 
@@ -29,7 +29,7 @@ using CoordinatorActor = caf::typed_actor<
     // Several that arrived together.
     caf::reacts_to<std::vector<AnyCall>>,
     // A shard has checked its part of a change, or the log has written it.
-    caf::reacts_to<Staged>,
+    caf::reacts_to<Prepared>,
     // Commits are in the log.
     caf::reacts_to<Logged>,
     // A checkpoint or a restore has come a step further.
@@ -70,7 +70,7 @@ DenseActor spawn_dense_shard(caf::actor_system& system, ActorContext& shared,
                              std::shared_ptr<DenseShard> machine);
 
 LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
-                   std::shared_ptr<LogKeeper> machine, const caf::actor_addr& coordinator);
+                   std::shared_ptr<WalWriter> machine, const caf::actor_addr& coordinator);
 CheckpointActor spawn_checkpointer(caf::actor_system& system, ActorContext& shared,
                                    const StoreState& state, const caf::actor_addr& coordinator);
 

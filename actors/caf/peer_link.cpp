@@ -60,7 +60,7 @@ class PeerLink::Impl {
     handlers_ = std::move(handlers);
     self_ = system_.spawn(
         [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
-    if (!settings_.seat().leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
+    if (!settings_.node_rank().leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
   }
 
   void admit(int socket) {

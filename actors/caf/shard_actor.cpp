@@ -35,9 +35,9 @@ class ShardShell final : public SupervisedActor<Handle> {
   void handle(const Task& task) {
     if (this->current_sender())
       coordinator_ = caf::actor_cast<caf::actor_addr>(this->current_sender());
-    std::optional<Staged> staged = machine_->handle(task);
+    std::optional<Prepared> prepared = machine_->handle(task);
     report_if_broken();
-    if (staged) this->tell(coordinator_, std::move(*staged));
+    if (prepared) this->tell(coordinator_, std::move(*prepared));
   }
 
   void report_if_broken() {

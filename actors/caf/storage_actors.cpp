@@ -6,7 +6,7 @@ namespace {
 
 class LogShell final : public SupervisedActor<LogActor> {
  public:
-  LogShell(caf::actor_config& config, ActorContext* shared, std::shared_ptr<LogKeeper> machine,
+  LogShell(caf::actor_config& config, ActorContext* shared, std::shared_ptr<WalWriter> machine,
            caf::actor_addr coordinator)
       : SupervisedActor(config, *shared, "the log"),
         machine_(std::move(machine)),
@@ -26,16 +26,16 @@ class LogShell final : public SupervisedActor<LogActor> {
 
  private:
   void handle(const LogTask& task) {
-    std::optional<Staged> staged = machine_->handle(task);
+    std::optional<Prepared> prepared = machine_->handle(task);
     if (shared_.log_queue.remove(queued_bytes(task))) tell(coordinator_, caf::tick_atom::value);
-    if (staged) tell(coordinator_, std::move(*staged));
+    if (prepared) tell(coordinator_, std::move(*prepared));
     // It queues behind the tasks that are waiting, and so commits them as a group.
     if (machine_->has_news() && !std::exchange(flush_is_queued_, true)) {
       send(LogActor(this), caf::flush_atom::value);
     }
   }
 
-  std::shared_ptr<LogKeeper> machine_;
+  std::shared_ptr<WalWriter> machine_;
   caf::actor_addr coordinator_;
   bool flush_is_queued_ = false;
 };
@@ -45,7 +45,7 @@ class CheckpointShell final : public SupervisedActor<CheckpointActor> {
   CheckpointShell(caf::actor_config& config, ActorContext* shared, const StoreState* state,
                   caf::actor_addr coordinator)
       : SupervisedActor(config, *shared, "the checkpointer"),
-        machine_(std::in_place, shared->site, *state),
+        machine_(std::in_place, shared->context, *state),
         coordinator_(std::move(coordinator)) {}
 
   behavior_type make_behavior() override {
@@ -73,7 +73,7 @@ class CheckpointShell final : public SupervisedActor<CheckpointActor> {
 }  // namespace
 
 LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
-                   std::shared_ptr<LogKeeper> machine, const caf::actor_addr& coordinator) {
+                   std::shared_ptr<WalWriter> machine, const caf::actor_addr& coordinator) {
   return system.spawn<LogShell, caf::detached>(&shared, std::move(machine), coordinator);
 }
 

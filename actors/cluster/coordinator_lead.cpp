@@ -1,49 +1,50 @@
-// What the lead of a cluster does: it commits outlines, feeds its members, and gathers their shares
-// of a checkpoint.
+// What the lead of a cluster does: it commits commit requests, appends its members, and gathers
+// their shares of a checkpoint.
 #include "actors/coordinator.h"
 #include "actors/durability/consent.h"
 
 namespace embank {
 
 void Coordinator::resume_as_lead(StoreState& state) {
-  roster_.open_epoch(history_.current(), std::move(state.backlog));
-  roster_[kLeadNode].tickets.open({incarnation_, history_.current()});
+  membership_.open_epoch(history_.current(), std::move(state.backlog));
+  membership_[kLeadNode].tickets.open({incarnation_, history_.current()});
   // The members may have more than this node. Then the cluster goes back once, before it serves.
   leading_ = {.awaits_all = catalog().version == 0 || state.log_is_missing,
               .tables_are_due = leading_.tables_are_due,
               .replayed_to = catalog().version};
   // The log is from a run with another durability, and going back would now give it up.
-  if (!logs_changes() && catalog().version > jobs_.covered().value_or(0)) jobs_.ring();
-  standing_.belonging = {store_, history_};
-  standing_.folder_id = folder_id_;
+  if (!logs_changes() && catalog().version > jobs_.covered().value_or(0))
+    jobs_.request_checkpoint();
+  status_.identity = {store_, history_};
+  status_.folder_id = folder_id_;
 }
 
-const Roster::Standing& Coordinator::standing() {
-  standing_.version = catalog().version;
+const Membership::Status& Coordinator::status() {
+  status_.version = catalog().version;
   // A lost log keeps nothing, and the members must get to the checkpoint that will.
-  standing_.logged = logs_changes() && !log_is_lost_ ? logged_ : catalog().version;
-  standing_.checkpoint = jobs_.covered().value_or(0);
-  standing_.is_blank = leading_.awaits_all && catalog().version == 0;
-  standing_.has_logged_changes = logs_changes() || leading_.replayed_to > standing_.checkpoint;
-  return standing_;
+  status_.logged = logs_changes() && !log_is_lost_ ? logged_ : catalog().version;
+  status_.checkpoint = jobs_.covered().value_or(0);
+  status_.is_blank = leading_.awaits_all && catalog().version == 0;
+  status_.has_logged_changes = logs_changes() || leading_.replayed_to > status_.checkpoint;
+  return status_;
 }
 
-void Coordinator::claim_parts(Change& outline, InFlight& flight) {
+void Coordinator::claim_parts(Change& commit_request, InFlight& flight) {
   if (!flight.proposal.refusal) {
-    flight.proposal.refusal = failure_of([&] { check_tickets(outline, settings_); });
+    flight.proposal.refusal = failure_of([&] { check_tickets(commit_request, settings_); });
   }
-  const std::uint64_t digest = Sealer::digest(outline);
+  const std::uint64_t digest = Sealer::digest(commit_request);
   const auto claim = [&](const PartTicket& part) {
-    TicketBook& book = roster_[part.node].tickets;
+    TicketBook& book = membership_[part.node].tickets;
     // A node's part of a push may have none of its dense gradients.
-    return book.claim(part,
-                      Sealer::with_dense(digest, outline, {part.node, settings_.seat().nodes})) ||
-           (outline.kind == ChangeKind::push && book.claim(part, digest));
+    return book.claim(part, Sealer::with_dense(digest, commit_request,
+                                               {part.node, settings_.node_rank().nodes})) ||
+           (commit_request.kind == ChangeKind::push && book.claim(part, digest));
   };
-  for (const PartTicket& part : std::exchange(outline.parts, {})) {
+  for (const PartTicket& part : std::exchange(commit_request.parts, {})) {
     const bool is_known = part.node < settings_.nodes.size();
-    const bool follows =
-        part.node == kLeadNode || (is_known && roster_[part.node].order == Feed::Order::follow);
+    const bool follows = part.node == kLeadNode ||
+                         (is_known && membership_[part.node].order == Append::Order::follow);
     if (follows && claim(part)) {
       flight.parts.push_back(part);
       continue;
@@ -52,7 +53,7 @@ void Coordinator::claim_parts(Change& outline, InFlight& flight) {
         Error(ErrorKind::outdated, concat(is_known ? settings_.describe_node(part.node) : "a node",
                                           " staged its part, but the lead no longer takes it"));
   }
-  if (outline.refusal && outline.refusal->kind() == ErrorKind::outdated) {
+  if (commit_request.refusal && commit_request.refusal->kind() == ErrorKind::outdated) {
     flight.proposal.outdated = std::exchange(flight.proposal.refusal, std::nullopt);
   }
   if (log_is_full()) flight.proposal.unlogged = full_log_error();
@@ -60,14 +61,14 @@ void Coordinator::claim_parts(Change& outline, InFlight& flight) {
     flight.proposal.unlogged =
         Error(log_blocked_->kind(), concat(describe_self(), ": ", log_blocked_->what()));
   }
-  flight.id = outline.id;
-  if (outline.kind != ChangeKind::push)
-    flight.outline = std::make_shared<Change>(std::move(outline));
+  flight.id = commit_request.id;
+  if (commit_request.kind != ChangeKind::push)
+    flight.commit_request = std::make_shared<Change>(std::move(commit_request));
 }
 
 void Coordinator::release_parts(const InFlight& flight) {
   for (const PartTicket& part : flight.parts) {
-    Roster::Member& member = roster_[part.node];
+    Membership::Member& member = membership_[part.node];
     member.tickets.release(part.number);
     if (flight.applied) continue;
     if (part.node == kLeadNode) {
@@ -87,68 +88,68 @@ void Coordinator::decide(const Commit& commit) {
     flight.applied = true;
     decision->changes.push_back(std::move(flight.id));
     decision->parts.insert(decision->parts.end(), flight.parts.begin(), flight.parts.end());
-    if (flight.outline) decision->outline = *flight.outline;
+    if (flight.commit_request) decision->commit_request = *flight.commit_request;
   }
-  roster_.backlog().add(decision);
+  membership_.backlog().add(decision);
   apply(commit, decision);
 }
 
-void Coordinator::feed_members() {
-  const Roster::Standing& lead = standing();
-  for (const NodeNumber node : roster_.others()) {
-    std::optional<Feed> feed = roster_.next_feed(node, lead);
-    if (!feed) continue;
-    feed->marker = leading_.marker;
-    if (feed->marker) feed->marker->owed = roster_[node].owes_share;
-    feed->published = leading_.published;
-    feed->keeps_log = leading_.keeps_logs;
-    if (jobs_.failure()) feed->checkpoint_error = jobs_.failure()->what();
-    feed->may_leave = roster_[node].report.leaving && !shutting_down_ &&
-                      (jobs_.running() == nullptr || storage_->hung_disk());
-    cluster_->send(node, encode(*feed, node));
+void Coordinator::send_appends() {
+  const Membership::Status& lead = status();
+  for (const NodeNumber node : membership_.others()) {
+    std::optional<Append> append = membership_.next_append(node, lead);
+    if (!append) continue;
+    append->marker = leading_.marker;
+    if (append->marker) append->marker->owed = membership_[node].owes_share;
+    append->published = leading_.published;
+    append->keeps_log = leading_.keeps_logs;
+    if (jobs_.failure()) append->checkpoint_error = jobs_.failure()->what();
+    append->may_leave = membership_[node].heartbeat.leaving && !shutting_down_ &&
+                        (jobs_.running() == nullptr || storage_->hung_disk());
+    cluster_->send(node, encode(*append, node));
   }
 }
 
 void Coordinator::on_member_event(const PeerEvent& event) {
   if (event.node == kLeadNode || event.node >= settings_.nodes.size()) return;
-  if (!event.message) return roster_.lose(event.node);
-  Report report;
+  if (!event.message) return membership_.lose(event.node);
+  Heartbeat heartbeat;
   // While the lead's own state is being replaced, it can judge nobody.
-  if (failure_of([&] { report = decode_report(*event.message); }) || failure_ ||
+  if (failure_of([&] { heartbeat = decode_heartbeat(*event.message); }) || failure_ ||
       restore_step_ == RestoreStep::replacing) {
-    roster_[event.node].silent_beats = 0;
+    membership_[event.node].silent_beats = 0;
     return;
   }
-  if (const std::optional<Feed> challenge = roster_.challenge(event.node, report)) {
+  if (const std::optional<Append> challenge = membership_.challenge(event.node, heartbeat)) {
     return cluster_->send(event.node, encode(*challenge, event.node));
   }
-  accept(event.node, std::move(report));
+  accept(event.node, std::move(heartbeat));
 }
 
-void Coordinator::accept(NodeNumber node, Report report) {
-  const Roster::Member& member = roster_[node];
-  const bool is_new = report.incarnation != member.report.incarnation;
-  const bool starts_leaving = report.leaving && (is_new || !member.report.leaving);
+void Coordinator::accept(NodeNumber node, Heartbeat heartbeat) {
+  const Membership::Member& member = membership_[node];
+  const bool is_new = heartbeat.incarnation != member.heartbeat.incarnation;
+  const bool starts_leaving = heartbeat.leaving && (is_new || !member.heartbeat.leaving);
   const std::uint64_t progress =
-      report.progress - std::min(report.progress, member.report.progress);
-  const bool loses_log = report.log_is_lost && (is_new || !member.report.log_is_lost);
+      heartbeat.progress - std::min(heartbeat.progress, member.heartbeat.progress);
+  const bool loses_log = heartbeat.log_is_lost && (is_new || !member.heartbeat.log_is_lost);
   const bool was_refused = member.is_refused();
-  if (!roster_.accept(node, std::move(report), standing())) return;
+  if (!membership_.accept(node, std::move(heartbeat), status())) return;
 
   if (is_new) fail_share(node, "it was restarted");
   if (member.is_refused() && (is_new || !was_refused)) {
     storage_->warn(concat(settings_.describe_node(node), " is refused, because ", member.reason));
   }
-  if (starts_leaving || loses_log) jobs_.ring();
+  if (starts_leaving || loses_log) jobs_.request_checkpoint();
   if (CheckpointJobs::Job* const job = jobs_.running()) job->progress->advance(progress);
-  const std::optional<NodeShare>& share = member.report.share;
+  const std::optional<NodeFiles>& share = member.heartbeat.share;
   if (share && leading_.marker && share->checkpoint == leading_.marker->checkpoint) {
     take_share(node, *share);
   }
 }
 
-void Coordinator::take_share(NodeNumber node, NodeShare share) {
-  if (!std::exchange(roster_[node].owes_share, false)) return;
+void Coordinator::take_share(NodeNumber node, NodeFiles share) {
+  if (!std::exchange(membership_[node].owes_share, false)) return;
   share.node = node;
   if (!share.failure.empty()) share.failure = settings_.describe_node(node) + ": " + share.failure;
   storage_->send(std::move(share));
@@ -162,8 +163,8 @@ void Coordinator::fail_share(NodeNumber node, const std::string& why) {
 void Coordinator::announce_checkpoint(const BeginTask& task) {
   leading_.marker = {task.manifest.id, task.manifest.version,
                      task.snapshot->full ? std::nullopt : jobs_.covered()};
-  for (const NodeNumber node : roster_.others()) roster_[node].owes_share = true;
-  roster_.make_all_due();
+  for (const NodeNumber node : membership_.others()) membership_[node].owes_share = true;
+  membership_.make_all_due();
 }
 
 void Coordinator::end_checkpoint_in_cluster(const JobNews& news) {
@@ -175,25 +176,25 @@ void Coordinator::end_checkpoint_in_cluster(const JobNews& news) {
     leading_.keeps_logs = news.keeps_log;
   }
   leading_.marker.reset();
-  for (const NodeNumber node : roster_.others()) roster_[node].owes_share = false;
-  roster_.make_all_due();
+  for (const NodeNumber node : membership_.others()) membership_[node].owes_share = false;
+  membership_.make_all_due();
 }
 
 std::uint64_t Coordinator::longest_log() const {
   std::uint64_t bytes = log_bytes_;
-  for (const NodeNumber node : roster_.others()) {
-    const Report& report = roster_[node].report;
-    if (report.published == leading_.published) bytes = std::max(bytes, report.log_bytes);
+  for (const NodeNumber node : membership_.others()) {
+    const Heartbeat& heartbeat = membership_[node].heartbeat;
+    if (heartbeat.published == leading_.published) bytes = std::max(bytes, heartbeat.log_bytes);
   }
   return bytes;
 }
 
 void Coordinator::beat_as_lead() {
-  roster_.beat();
+  membership_.beat();
   beats_of_grace_ -= std::min(beats_of_grace_, 1U);
   leading_.beats_until_rollback -= std::min(leading_.beats_until_rollback, 1U);
   if (restore_step_ == RestoreStep::replacing) return;
-  TicketBook& own = roster_[kLeadNode].tickets;
+  TicketBook& own = membership_[kLeadNode].tickets;
   for (const Ticket ticket : parts_.beat()) {
     if (own.give_up(ticket)) free_part(ticket);
   }
@@ -203,26 +204,26 @@ void Coordinator::beat_as_lead() {
 // After every event, before calls and jobs go on.
 void Coordinator::watch_members() {
   if (restore_step_ == RestoreStep::replacing) return;
-  for (const NodeNumber node : roster_.others()) {
-    if (roster_[node].owes_share && !roster_.has_joined(node)) {
-      const std::string problem = roster_.problem_of(node);
+  for (const NodeNumber node : membership_.others()) {
+    if (membership_[node].owes_share && !membership_.has_joined(node)) {
+      const std::string problem = membership_.problem_of(node);
       fail_share(node, problem.empty() ? "it had to be reloaded" : problem);
     }
   }
-  if (leading_.job_awaits_members && (roster_.is_settled() || shutting_down_)) {
+  if (leading_.job_awaits_members && (membership_.is_settled() || shutting_down_)) {
     leading_.job_awaits_members = false;
     finish_restore(std::nullopt);
   }
-  const std::optional<NodeNumber> straggler = roster_.straggler();
+  const std::optional<NodeNumber> straggler = membership_.straggler();
   leading_.must_go_back = straggler && leading_.beats_until_rollback == 0 && !shutting_down_;
-  if (leading_.must_go_back && roster_[*straggler].is_ahead && standing().has_logged_changes &&
+  if (leading_.must_go_back && membership_[*straggler].is_ahead && status().has_logged_changes &&
       !settings_.storage.accept_loss) {
     refuse_to_lead(*straggler);
   } else if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
     storage_->warn(concat(
         "the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
-        settings_.describe_node(*straggler), ": ", roster_[*straggler].reason,
-        standing().has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
+        settings_.describe_node(*straggler), ": ", membership_[*straggler].reason,
+        status().has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
     leading_.tables_are_due = true;
     jobs_.start_rollback();
     storage_->send(VerifyTask{{}, jobs_.running()->progress, true});
@@ -243,28 +244,29 @@ void Coordinator::watch_members() {
 // The members keep what they have, and wait for a lead with the right directory.
 void Coordinator::refuse_to_lead(NodeNumber ahead) {
   if (std::exchange(leading_.is_refused, true)) return;
-  const Report& report = roster_[ahead].report;
+  const Heartbeat& heartbeat = membership_[ahead].heartbeat;
   cluster_->stop(
-      invalid_argument(settings_.describe_node(ahead), " is at version ", report.stamp.version,
-                       report.store != store_ ? " of another store" : "",
+      invalid_argument(settings_.describe_node(ahead), " is at version ", heartbeat.stamp.version,
+                       heartbeat.store != store_ ? " of another store" : "",
                        ", which the log of the lead in ", printable(settings_.storage.data_dir),
                        " does not have. Start each node with the data_dir that it had. Or, to let "
                        "the whole cluster ",
                        describe_going_back(jobs_.covered().value_or(0),
-                                           std::max(report.stamp.version, catalog().version)),
+                                           std::max(heartbeat.stamp.version, catalog().version)),
                        ", start the lead once with ", kAcceptLoss));
 }
 
 void Coordinator::note_comings_and_goings() {
   bool all = true;
-  for (const NodeNumber node : roster_.others()) {
-    const bool has_joined = roster_.has_joined(node);
+  for (const NodeNumber node : membership_.others()) {
+    const bool has_joined = membership_.has_joined(node);
     all = all && has_joined;
     if (has_joined && reported_down_.erase(node) > 0) {
       storage_->warn(settings_.describe_node(node) + " is up");
-    } else if (roster_[node].silent_beats >= kBeatsUntilDown && !shutting_down_ &&
+    } else if (membership_[node].silent_beats >= kBeatsUntilDown && !shutting_down_ &&
                reported_down_.insert(node).second) {
-      storage_->warn(concat(settings_.describe_node(node), " is down: ", roster_.problem_of(node)));
+      storage_->warn(
+          concat(settings_.describe_node(node), " is down: ", membership_.problem_of(node)));
     }
   }
   if (!std::exchange(leading_.all_have_joined, all) && all) jobs_.retry_now();
@@ -273,7 +275,8 @@ void Coordinator::note_comings_and_goings() {
 void Coordinator::create_configured_tables() {
   for (const TableSpec& spec : settings_.tables) {
     const auto call = std::make_shared<Call<Change>>();
-    call->request = {.kind = ChangeKind::create_table, .spec = spec, .portion = Portion::outline};
+    call->request = {
+        .kind = ChangeKind::create_table, .spec = spec, .portion = Portion::commit_request};
     call->request.placement = cluster_->placement(spec.device);
     call->on_done = [this, done = call.get()] {
       const std::optional<Error>& error = done->error();
@@ -285,9 +288,9 @@ void Coordinator::create_configured_tables() {
 
 std::vector<NodeStatus> Coordinator::node_statuses() const {
   std::vector<NodeStatus> all(settings_.nodes.size());
-  for (const NodeNumber node : roster_.others()) {
-    if (roster_.has_joined(node)) continue;
-    const std::string problem = roster_.problem_of(node);
+  for (const NodeNumber node : membership_.others()) {
+    if (membership_.has_joined(node)) continue;
+    const std::string problem = membership_.problem_of(node);
     all[node] = problem.empty() ? NodeStatus{NodeStatus::State::waiting, "it has not joined yet"}
                                 : NodeStatus{NodeStatus::State::down, problem};
   }

@@ -1,4 +1,4 @@
-// What a node that does not lead does: it reports to the lead, and follows its feeds.
+// What a node that does not lead does: it reports to the lead, and follows its appends.
 #include "actors/coordinator.h"
 
 namespace embank {
@@ -21,109 +21,110 @@ void Coordinator::resume_as_member(const StoreState& state) {
   member_.reported = 0;
 }
 
-void Coordinator::send_report(std::vector<Ticket> expired) {
+void Coordinator::send_heartbeat(std::vector<Ticket> expired) {
   member_.reported = logs_changes() ? logged_ : catalog().version;
   cluster_->send(kLeadNode,
-                 encode(Report{.incarnation = incarnation_,
-                               .serial = ++member_.reports,
-                               .nonce = member_.nonce,
-                               .store = store_,
-                               .folder_id = folder_id_,
-                               .stamp = stamp(),
-                               .made_in = epoch_that_made(catalog().version, history_),
-                               .last_restore = history_.last_restore(),
-                               .logged = member_.reported,
-                               .checkpoint = member_.checkpoint,
-                               .reloaded_for = member_.reloaded_for,
-                               .loading = restore_step_ != RestoreStep::none,
-                               .lost_part = member_.lost_part,
-                               .missed_feed = std::exchange(member_.missed_feed, false),
-                               .accepts_loss = settings_.storage.accept_loss,
-                               .log_is_lost = log_is_lost_ && logs_changes(),
-                               .leaving = member_.leaving != nullptr,
-                               .failure = failure_ ? failure_->what() : "",
-                               .oldest_ticket = parts_.oldest(last_ticket_),
-                               .expired = std::move(expired),
-                               .published = member_.published,
-                               .log_bytes = log_bytes_,
-                               .progress = member_.progress->done,
-                               .share = member_.share ? member_.share->written : std::nullopt}));
+                 encode(Heartbeat{.incarnation = incarnation_,
+                                  .serial = ++member_.heartbeats,
+                                  .nonce = member_.nonce,
+                                  .store = store_,
+                                  .folder_id = folder_id_,
+                                  .stamp = stamp(),
+                                  .made_in = epoch_that_made(catalog().version, history_),
+                                  .last_restore = history_.last_restore(),
+                                  .logged = member_.reported,
+                                  .checkpoint = member_.checkpoint,
+                                  .reloaded_for = member_.reloaded_for,
+                                  .loading = restore_step_ != RestoreStep::none,
+                                  .lost_part = member_.lost_part,
+                                  .missed_append = std::exchange(member_.missed_append, false),
+                                  .accepts_loss = settings_.storage.accept_loss,
+                                  .log_is_lost = log_is_lost_ && logs_changes(),
+                                  .leaving = member_.leaving != nullptr,
+                                  .failure = failure_ ? failure_->what() : "",
+                                  .oldest_ticket = parts_.oldest(last_ticket_),
+                                  .expired = std::move(expired),
+                                  .published = member_.published,
+                                  .log_bytes = log_bytes_,
+                                  .progress = member_.progress->done,
+                                  .share = member_.share ? member_.share->written : std::nullopt}));
 }
 
 void Coordinator::on_lead_event(const PeerEvent& event) {
   if (!event.message) return void(member_.silent_beats = kBeatsUntilDown);
   if (event.message->empty()) {  // The link is up.
     member_.silent_beats = 0;
-    return send_report();
+    return send_heartbeat();
   }
-  Feed feed;
-  if (failure_of([&] { feed = decode_feed(*event.message); })) return;
-  if (feed.incarnation != incarnation_) return;
-  if (feed.epoch != member_.lead_epoch) {
+  Append append;
+  if (failure_of([&] { append = decode_append(*event.message); })) return;
+  if (append.incarnation != incarnation_) return;
+  if (append.epoch != member_.lead_epoch) {
     // A lead that has been replaced cannot have heard a report that was sent after that.
-    if (feed.heard <= member_.reports_at_switch) return;
-    member_.lead_epoch = feed.epoch;
-    member_.reports_at_switch = member_.reports;
-  } else if (feed.serial <= member_.last_feed) {
+    if (append.heard <= member_.heartbeats_at_switch) return;
+    member_.lead_epoch = append.epoch;
+    member_.heartbeats_at_switch = member_.heartbeats;
+  } else if (append.serial <= member_.last_append) {
     return;
   }
-  member_.last_feed = feed.serial;
-  member_.nonce = feed.nonce;
+  member_.last_append = append.serial;
+  member_.nonce = append.nonce;
   member_.silent_beats = 0;
-  if (feed.order == Feed::Order::answer) return send_report();
-  if (restore_step_ == RestoreStep::none && !failure_) obey(feed);
-  if (feed.may_leave && member_.leaving) leave();
+  if (append.order == Append::Order::answer) return send_heartbeat();
+  if (restore_step_ == RestoreStep::none && !failure_) on_append(append);
+  if (append.may_leave && member_.leaving) leave();
 }
 
-void Coordinator::obey(const Feed& feed) {
-  if (feed.order == Feed::Order::follow) return follow(feed);
+void Coordinator::on_append(const Append& append) {
+  if (append.order == Append::Order::follow) return follow(append);
   member_.joined = false;
-  const bool is_news = std::exchange(member_.reason, feed.reason) != feed.reason;
-  if (feed.order == Feed::Order::reload && !shutting_down_) {
-    member_.reloaded_for = feed.order_id;
+  const bool is_news = std::exchange(member_.reason, append.reason) != append.reason;
+  if (append.order == Append::Order::reload && !shutting_down_) {
+    member_.reloaded_for = append.order_id;
     end_share(false, true);
     restore_step_ = RestoreStep::replacing;
     close_log();
-  } else if (is_news && (feed.order == Feed::Order::leave || feed.order == Feed::Order::lost)) {
+  } else if (is_news &&
+             (append.order == Append::Order::leave || append.order == Append::Order::lost)) {
     const Error refusal = invalid_argument(settings_.describe_node(kLeadNode), " refuses ",
-                                           describe_self(), ", because ", feed.reason);
+                                           describe_self(), ", because ", append.reason);
     // One that has served keeps its rows, for it may be the lead that was started wrongly.
-    const bool may_wait = member_.has_served && feed.order == Feed::Order::leave;
+    const bool may_wait = member_.has_served && append.order == Append::Order::leave;
     may_wait ? storage_->warn(refusal.what()) : cluster_->stop(refusal);
   }
 }
 
-void Coordinator::follow(const Feed& feed) {
+void Coordinator::follow(const Append& append) {
   if (member_.lost_part) return;
-  const bool joins = history_.current() != feed.epoch || store_ == 0;
-  if (joins && !feed.belonging) return;
-  if (joins) adopt(*feed.belonging);
+  const bool joins = history_.current() != append.epoch || store_ == 0;
+  if (joins && !append.identity) return;
+  if (joins) adopt(*append.identity);
   const bool was_out = !std::exchange(member_.joined, true);
   member_.has_served = true;
   member_.reason.clear();
-  member_.checkpoint_error = feed.checkpoint_error;
-  if (member_.share && (!feed.marker || feed.marker->checkpoint != member_.share->checkpoint)) {
-    end_share(feed.published == member_.share->checkpoint, feed.keeps_log);
+  member_.checkpoint_error = append.checkpoint_error;
+  if (member_.share && (!append.marker || append.marker->checkpoint != member_.share->checkpoint)) {
+    end_share(append.published == member_.share->checkpoint, append.keeps_log);
   }
-  member_.published = feed.published;
-  for (const Ticket ticket : feed.voids) parts_.mark_void(ticket, feed.void_after);
+  member_.published = append.published;
+  for (const Ticket ticket : append.voids) parts_.mark_void(ticket, append.void_after);
 
-  member_.missed_feed = feed.after > catalog().version;
-  if (feed.marker) heed(*feed.marker);
-  for (const std::shared_ptr<const Decision>& decision : feed.decisions) {
+  member_.missed_append = append.after > catalog().version;
+  if (append.marker) on_marker(*append.marker);
+  for (const std::shared_ptr<const Decision>& decision : append.decisions) {
     if (decision->version <= catalog().version) continue;
-    if (member_.missed_feed || !follow(decision)) break;
-    if (feed.marker) heed(*feed.marker);
+    if (member_.missed_append || !follow(decision)) break;
+    if (append.marker) on_marker(*append.marker);
   }
   for (const Ticket ticket : parts_.void_at(catalog().version)) free_part(ticket);
   wake_waiting(joins);
-  if (joins || was_out || member_.missed_feed || member_.lost_part) send_report();
+  if (joins || was_out || member_.missed_append || member_.lost_part) send_heartbeat();
 }
 
-void Coordinator::adopt(const Belonging& belonging) {
-  store_ = belonging.store;
-  history_ = belonging.history;
-  if (!settings_.storage.data_dir.empty()) to_log(belonging);
+void Coordinator::adopt(const NodeIdentity& identity) {
+  store_ = identity.store;
+  history_ = identity.history;
+  if (!settings_.storage.data_dir.empty()) to_log(identity);
   parts_.expire_all();
 }
 
@@ -136,15 +137,15 @@ bool Coordinator::follow(const std::shared_ptr<const Decision>& decision) {
   }
   std::optional<Commit> commit;
   const std::optional<Error> failure = failure_of([&] {
-    std::optional<Change> outline = decision->outline;
-    if (outline && outline->kind == ChangeKind::create_table) {
-      outline->placement = cluster_->placement(outline->spec.device);
-      if (outline->placement->devices.empty()) {
-        storage_->warn(describe_fallback(outline->spec, *outline->placement));
-        outline->placement = cluster_->placement("auto");
+    std::optional<Change> commit_request = decision->commit_request;
+    if (commit_request && commit_request->kind == ChangeKind::create_table) {
+      commit_request->placement = cluster_->placement(commit_request->spec.device);
+      if (commit_request->placement->devices.empty()) {
+        storage_->warn(describe_fallback(commit_request->spec, *commit_request->placement));
+        commit_request->placement = cluster_->placement("auto");
       }
     }
-    commit = follow_decision(lead_, *decision, outline, settings_);
+    commit = follow_decision(sequencer_, *decision, commit_request, settings_);
   });
   if (failure) {
     fail({ErrorKind::unavailable,
@@ -157,7 +158,7 @@ bool Coordinator::follow(const std::shared_ptr<const Decision>& decision) {
 
 // Gives a part from before a restart to its shards. False if this node does not have the part.
 bool Coordinator::wake(Ticket ticket) {
-  StagedParts::Part* const part = parts_.find(ticket);
+  PreparedParts::Part* const part = parts_.find(ticket);
   if (part == nullptr || !part->dormant) return part != nullptr;
   ChangePlan plan = plan_change(ticket, *std::exchange(part->dormant, {}), catalog(), settings_);
   if (plan.proposal.refusal) return false;
@@ -167,9 +168,9 @@ bool Coordinator::wake(Ticket ticket) {
   return true;
 }
 
-void Coordinator::heed(const Marker& marker) {
+void Coordinator::on_marker(const Marker& marker) {
   if (!marker.owed || member_.share || catalog().version < marker.version) return;
-  Following::Share& share = member_.share.emplace(marker.checkpoint, marker.version);
+  Following::CheckpointPart& share = member_.share.emplace(marker.checkpoint, marker.version);
   if (catalog().version > marker.version) {
     share.written = {.checkpoint = marker.checkpoint, .failure = "it is past that version"};
     return;
@@ -182,7 +183,7 @@ void Coordinator::heed(const Marker& marker) {
     share.written = {.checkpoint = marker.checkpoint, .failure = *hang};
     return;
   }
-  BeginTask task{storage_->make_snapshot(), lead_.manifest(), {}, {}, member_.progress};
+  BeginTask task{storage_->make_snapshot(), sequencer_.manifest(), {}, {}, member_.progress};
   task.snapshot->full = !marker.parent;
   task.parent_version = marker.parent;
   task.manifest.id = marker.checkpoint;
@@ -191,7 +192,7 @@ void Coordinator::heed(const Marker& marker) {
 
 // Not through the checkpointer, whose word could come after the next marker.
 void Coordinator::end_share(bool published, bool keeps_log) {
-  const std::optional<Following::Share> share = std::exchange(member_.share, {});
+  const std::optional<Following::CheckpointPart> share = std::exchange(member_.share, {});
   if (!share) return;
   for (const ShardName& shard : share->shards) send_to(shard, SettleTask{published});
   storage_->send(EndShareTask{share->checkpoint, share->version, published, keeps_log});
@@ -210,13 +211,13 @@ void Coordinator::on_member_news(const JobNews& news) {
     take_reloaded(news);
     if (news.failure) cluster_->stop(failure_.value());
   }
-  send_report();
+  send_heartbeat();
 }
 
 void Coordinator::leave() {
   if (receipts_due_ > 0) return;
   // The lead may have stopped between publishing that share and saying so.
-  const std::optional<Following::Share>& share = member_.share;
+  const std::optional<Following::CheckpointPart>& share = member_.share;
   const bool has_shared = share && share->written && share->written->failure.empty();
   const Version saved = has_shared ? share->version : member_.checkpoint;
   std::optional<Error> failure;
@@ -236,7 +237,7 @@ void Coordinator::watch_lead() {
   if (member_.leaving && (lead_is_away || !member_.joined || failure_)) leave();
   // So that the window stays open between heartbeats.
   const Version logged = logs_changes() ? logged_ : catalog().version;
-  if (member_.joined && logged >= member_.reported + Roster::kWindow / 4) send_report();
+  if (member_.joined && logged >= member_.reported + Membership::kWindow / 4) send_heartbeat();
 }
 
 }  // namespace embank

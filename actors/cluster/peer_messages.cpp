@@ -30,28 +30,29 @@ void code_share(auto& coder, auto& share) {
   code_files(coder, share.dense);
 }
 
-void code_report(auto& coder, auto& report) {
-  code(coder, report.incarnation, report.serial, report.nonce, report.store, report.folder_id,
-       report.stamp.epoch, report.stamp.version, report.last_restore, report.logged,
-       report.checkpoint, report.reloaded_for, report.loading, report.lost_part, report.missed_feed,
-       report.leaving, report.failure, report.oldest_ticket, report.published, report.log_bytes,
-       report.progress, report.made_in, report.accepts_loss, report.log_is_lost);
-  code_numbers(coder, report.expired);
-  coder.maybe(report.share, [&](auto& share) { code_share(coder, share); });
+void code_heartbeat(auto& coder, auto& heartbeat) {
+  code(coder, heartbeat.incarnation, heartbeat.serial, heartbeat.nonce, heartbeat.store,
+       heartbeat.folder_id, heartbeat.stamp.epoch, heartbeat.stamp.version, heartbeat.last_restore,
+       heartbeat.logged, heartbeat.checkpoint, heartbeat.reloaded_for, heartbeat.loading,
+       heartbeat.lost_part, heartbeat.missed_append, heartbeat.leaving, heartbeat.failure,
+       heartbeat.oldest_ticket, heartbeat.published, heartbeat.log_bytes, heartbeat.progress,
+       heartbeat.made_in, heartbeat.accepts_loss, heartbeat.log_is_lost);
+  code_numbers(coder, heartbeat.expired);
+  coder.maybe(heartbeat.share, [&](auto& share) { code_share(coder, share); });
 }
 
-void code_feed(auto& coder, auto& feed, auto code_one_decision) {
-  code(coder, feed.incarnation, feed.epoch, feed.serial, feed.heard, feed.nonce, feed.order_id,
-       feed.reason, feed.after, feed.void_after, feed.published, feed.checkpoint_error,
-       feed.may_leave, feed.keeps_log);
-  coder.choice(feed.order, Feed::Order::follow);
-  coder.maybe(feed.belonging, [&](auto& belonging) {
-    coder(belonging.store);
-    coding::code_history(coder, belonging.history);
+void code_append(auto& coder, auto& append, auto code_one_decision) {
+  code(coder, append.incarnation, append.epoch, append.serial, append.heard, append.nonce,
+       append.order_id, append.reason, append.after, append.void_after, append.published,
+       append.checkpoint_error, append.may_leave, append.keeps_log);
+  coder.choice(append.order, Append::Order::follow);
+  coder.maybe(append.identity, [&](auto& identity) {
+    coder(identity.store);
+    coding::code_history(coder, identity.history);
   });
-  coder.list(feed.decisions, code_one_decision);
-  code_numbers(coder, feed.voids);
-  coder.maybe(feed.marker, [&](auto& marker) {
+  coder.list(append.decisions, code_one_decision);
+  code_numbers(coder, append.voids);
+  coder.maybe(append.marker, [&](auto& marker) {
     code(coder, marker.checkpoint, marker.version, marker.parent, marker.owed);
   });
 }
@@ -62,37 +63,37 @@ Decoder decoder_of(const std::string& bytes) {
 
 }  // namespace
 
-std::string encode(const Report& report) {
+std::string encode(const Heartbeat& heartbeat) {
   Encoder encoder;
-  code_report(encoder, report);
+  code_heartbeat(encoder, heartbeat);
   return encoder.take_fields();
 }
 
-// An outline's arrays are empty, so the fields are the whole message.
-std::string encode(const Feed& feed, NodeNumber to) {
+// A commit request's arrays are empty, so the fields are the whole message.
+std::string encode(const Append& append, NodeNumber to) {
   Encoder encoder;
-  code_feed(encoder, feed, [&](const std::shared_ptr<const Decision>& decision) {
+  code_append(encoder, append, [&](const std::shared_ptr<const Decision>& decision) {
     code_decision(encoder, *decision, decision->parts_on(to));
   });
   return encoder.take_fields();
 }
 
-Report decode_report(const std::string& bytes) {
+Heartbeat decode_heartbeat(const std::string& bytes) {
   Decoder decoder = decoder_of(bytes);
-  Report report;
-  code_report(decoder, report);
-  return report;
+  Heartbeat heartbeat;
+  code_heartbeat(decoder, heartbeat);
+  return heartbeat;
 }
 
-Feed decode_feed(const std::string& bytes) {
+Append decode_append(const std::string& bytes) {
   Decoder decoder = decoder_of(bytes);
-  Feed feed;
-  code_feed(decoder, feed, [&](std::shared_ptr<const Decision>& slot) {
+  Append append;
+  code_append(decoder, append, [&](std::shared_ptr<const Decision>& slot) {
     Decision decision;
     code_decision(decoder, decision);
     slot = std::make_shared<Decision>(std::move(decision));
   });
-  return feed;
+  return append;
 }
 
 std::string terms_of(const StoreSettings& settings) {

@@ -15,7 +15,7 @@ inline constexpr auto kHeartbeat = std::chrono::milliseconds(250);
 inline constexpr std::uint32_t kBeatsUntilDown = std::chrono::seconds(5) / kHeartbeat;
 
 // The files that a member wrote for a checkpoint.
-struct NodeShare {
+struct NodeFiles {
   std::uint64_t checkpoint = 0;
   NodeNumber node = 0;
   std::string failure;
@@ -25,10 +25,10 @@ struct NodeShare {
 };
 
 // From a member to the lead.
-struct Report {
+struct Heartbeat {
   std::uint64_t incarnation = 0;  // New with each start and each reload.
   std::uint64_t serial = 0;
-  std::uint64_t nonce = 0;  // From the latest feed. It shows that this incarnation is alive now.
+  std::uint64_t nonce = 0;  // From the latest append. It shows that this incarnation is alive now.
 
   std::uint64_t store = 0;  // 0 if it is empty.
   std::uint64_t folder_id = 0;
@@ -40,7 +40,7 @@ struct Report {
   std::uint64_t reloaded_for = 0;  // The `order_id` that it last carried out.
   bool loading = false;
   bool lost_part = false;  // A decision names a part that it does not have.
-  bool missed_feed = false;
+  bool missed_append = false;
   bool accepts_loss = false;  // The cluster may go back for what this node has lost.
   bool log_is_lost = false;   // As it runs, so only a checkpoint can keep its rows.
   bool leaving = false;
@@ -49,10 +49,10 @@ struct Report {
   Ticket oldest_ticket = 0;
   std::vector<Ticket> expired;  // It asks to be rid of these parts.
 
-  std::uint64_t published = 0;  // From the latest feed.
+  std::uint64_t published = 0;  // From the latest append.
   std::uint64_t log_bytes = 0;
   std::uint64_t progress = 0;  // Of its share or its reload.
-  std::optional<NodeShare> share;
+  std::optional<NodeFiles> share;
 };
 
 // Write your share of this checkpoint, as you stand at its version.
@@ -64,7 +64,7 @@ struct Marker {
 };
 
 // From the lead to a member.
-struct Feed {
+struct Append {
   enum class Order : std::uint8_t {
     answer,  // Report again, with the nonce.
     wait,    // The cluster must go back first.
@@ -83,8 +83,8 @@ struct Feed {
   std::uint64_t order_id = 0;
   std::string reason;
 
-  std::optional<Belonging> belonging;  // Until the member has reported this epoch.
-  Version after = 0;                   // The version before the decisions.
+  std::optional<NodeIdentity> identity;  // Until the member has reported this epoch.
+  Version after = 0;                     // The version before the decisions.
   std::vector<std::shared_ptr<const Decision>> decisions;
   // No decision after this version names one of these parts.
   Version void_after = 0;
@@ -97,12 +97,12 @@ struct Feed {
   bool may_leave = false;
 };
 
-std::string encode(const Report& report);
-std::string encode(const Feed& feed, NodeNumber to);
+std::string encode(const Heartbeat& heartbeat);
+std::string encode(const Append& append, NodeNumber to);
 
 // These throw invalid_argument.
-Report decode_report(const std::string& bytes);
-Feed decode_feed(const std::string& bytes);
+Heartbeat decode_heartbeat(const std::string& bytes);
+Append decode_append(const std::string& bytes);
 
 // What all nodes of a cluster must agree on, the version of these messages included.
 std::string terms_of(const StoreSettings& settings);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/commit/lead.h"
+#include "actors/commit/sequencer.h"
 
 namespace embank {
 

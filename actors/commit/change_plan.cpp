@@ -48,7 +48,8 @@ class TouchIndex {
   std::map<TableId, std::size_t> later_;
 };
 
-void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
+void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
+                 NodeRank node_rank) {
   std::vector<Touch>& touches = plan.proposal.touches;
   touches.reserve(change.tables.size() + 1);
   TouchIndex touch_of(touches);
@@ -62,7 +63,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
     if (step.lr != part.step.lr || step.base_version != part.step.base_version) {
       throw table_error(table.spec.name, "its parts differ in lr or base version");
     }
-    if (change.portion == Portion::outline) continue;
+    if (change.portion == Portion::commit_request) continue;
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
     if (!part.device) check_vocabulary(table.spec, part.ids);
 
@@ -73,7 +74,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
       if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
       continue;
     }
-    std::vector<Share> shares = route(part.ids, table.spec, seat);
+    std::vector<RoutedIds> shares = route(part.ids, table.spec, node_rank);
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
       piece.share = std::move(shares[shard]);
@@ -132,21 +133,22 @@ Tensors dense_tensors(const std::vector<DensePart>& parts) {
   return tensors;
 }
 
-void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog, Seat seat) {
+void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog,
+                NodeRank node_rank) {
   Proposal& proposal = plan.proposal;
   const Optimizer& optimizer = change.kind == ChangeKind::init_dense
                                    ? change.dense_optimizer
                                    : catalog.dense_entry().info.spec.optimizer;
-  const bool is_outline = change.portion == Portion::outline;
-  if (is_outline && change.kind != ChangeKind::push) {
+  const bool is_commit_request = change.portion == Portion::commit_request;
+  if (is_commit_request && change.kind != ChangeKind::push) {
     for (const DensePart& tensor : change.dense) {
       check_name("dense parameter", tensor.name);
       element_count(tensor.name, tensor.shape);
       proposal.dense.push_back({tensor.name, tensor.shape});
     }
   }
-  for (const DensePart* tensor : is_outline ? Tensors() : dense_tensors(change.dense)) {
-    if (node_of_dense(tensor->name, seat.nodes) != seat.node) {
+  for (const DensePart* tensor : is_commit_request ? Tensors() : dense_tensors(change.dense)) {
+    if (node_of_dense(tensor->name, node_rank.nodes) != node_rank.node) {
       throw dense_error(tensor->name, "it belongs to another node");
     }
     if (change.kind == ChangeKind::push) {
@@ -161,7 +163,7 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog, 
     check_step(proposal.touches.emplace_back(Touch{{"", kDenseTable}, change.dense_step}),
                optimizer);
   }
-  if (!is_outline) plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
+  if (!is_commit_request) plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
 }
 
 void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
@@ -170,18 +172,18 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
   if (change.refusal) throw Error(*change.refusal);
   const std::uint64_t bytes = payload_bytes(change);
   check_push_size(bytes, settings);
-  if (change.portion == Portion::outline && bytes > 0) {
+  if (change.portion == Portion::commit_request && bytes > 0) {
     throw invalid_argument("an outline has no ids or numbers");
   }
   switch (change.kind) {
     case ChangeKind::push:
       proposal.rank = change.rank;
-      plan_tables(plan, change, catalog, settings.seat());
-      if (!change.dense.empty()) plan_dense(plan, change, catalog, settings.seat());
+      plan_tables(plan, change, catalog, settings.node_rank());
+      if (!change.dense.empty()) plan_dense(plan, change, catalog, settings.node_rank());
       return;
     case ChangeKind::assign:
     case ChangeKind::remove:
-      plan_tables(plan, change, catalog, settings.seat());
+      plan_tables(plan, change, catalog, settings.node_rank());
       if (proposal.touches.size() != 1 || !change.dense.empty()) {
         throw invalid_argument("an assign or a remove takes exactly one table");
       }
@@ -208,7 +210,7 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
       [[fallthrough]];
     case ChangeKind::assign_dense:
       if (!change.tables.empty()) throw invalid_argument("a dense change takes no tables");
-      return plan_dense(plan, change, catalog, settings.seat());
+      return plan_dense(plan, change, catalog, settings.node_rank());
   }
 }
 
@@ -246,23 +248,26 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
   return plan;
 }
 
-void check_tickets(const Change& outline, const StoreSettings& settings) {
-  if (outline.kind == ChangeKind::push) return;
+void check_tickets(const Change& commit_request, const StoreSettings& settings) {
+  if (commit_request.kind == ChangeKind::push) return;
   std::set<NodeNumber> nodes;
-  for (const PartTicket& part : outline.parts) {
+  for (const PartTicket& part : commit_request.parts) {
     if (!nodes.insert(part.node).second) throw invalid_argument("an outline has one ticket a node");
   }
-  if (outline.kind != ChangeKind::init_dense && outline.kind != ChangeKind::assign_dense) return;
-  for (const DensePart& tensor : outline.dense) {
-    if (nodes.contains(node_of_dense(tensor.name, settings.seat().nodes))) continue;
+  if (commit_request.kind != ChangeKind::init_dense &&
+      commit_request.kind != ChangeKind::assign_dense)
+    return;
+  for (const DensePart& tensor : commit_request.dense) {
+    if (nodes.contains(node_of_dense(tensor.name, settings.node_rank().nodes))) continue;
     throw dense_error(tensor.name, "the outline has no ticket of the node that owns it");
   }
 }
 
-Commit follow_decision(Lead& lead, const Decision& decision, const std::optional<Change>& outline,
-                       const StoreSettings& settings) {
-  const Proposal proposal =
-      outline ? plan_change(0, *outline, lead.catalog(), settings).proposal : Proposal();
+Commit follow_decision(Sequencer& lead, const Decision& decision,
+                       const std::optional<Change>& commit_request, const StoreSettings& settings) {
+  const Proposal proposal = commit_request
+                                ? plan_change(0, *commit_request, lead.catalog(), settings).proposal
+                                : Proposal();
   if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
   return lead.replay(decision.version, decision.changes, decision.steps, proposal);
 }

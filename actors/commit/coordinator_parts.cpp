@@ -1,4 +1,4 @@
-// What every coordinator of a cluster does: it stages parts, and applies the lead's decisions.
+// What every coordinator of a cluster does: it prepares parts, and applies the lead's decisions.
 #include "actors/coordinator.h"
 
 namespace embank {
@@ -6,19 +6,19 @@ namespace embank {
 void Coordinator::resume_in_cluster(StoreState& state) {
   // So that no ticket of an earlier incarnation is given out again.
   last_ticket_ = incarnation_ >> 2;
-  parts_ = StagedParts(last_ticket_);
+  parts_ = PreparedParts(last_ticket_);
   for (LoggedChange& logged : state.undecided) parts_.add_dormant(std::move(logged));
   leads() ? resume_as_lead(state) : resume_as_member(state);
 }
 
 std::optional<Error> Coordinator::misdirected(const AnyCall& call) const {
-  const Seat seat = settings_.seat();
-  const Seat& expected = state_of(call).seat;
-  if (expected.nodes != 0 && expected != seat) {
+  const NodeRank node_rank = settings_.node_rank();
+  const NodeRank& expected = state_of(call).node_rank;
+  if (expected.nodes != 0 && expected != node_rank) {
     return Error(ErrorKind::outdated, concat("node ", quote(settings_.node_name),
                                              " has another place than this client knows of"));
   }
-  if (seat.is_alone()) return std::nullopt;
+  if (node_rank.is_alone()) return std::nullopt;
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
   if (change != nullptr && (*change)->request.portion == Portion::whole) {
     return invalid_argument("a routed change must be a part or an outline");
@@ -42,13 +42,13 @@ bool Coordinator::is_renewal(const AnyCall& call) {
 
 bool Coordinator::lacks_room_for(const AnyCall& call) const {
   return is_part(call) &&
-         !parts_.has_room_for(std::get<CallPtr<Change>>(call)->request, settings_.max_staged_bytes,
-                              settings_.training.grads_to_wait);
+         !parts_.has_room_for(std::get<CallPtr<Change>>(call)->request,
+                              settings_.max_prepared_bytes, settings_.training.grads_to_wait);
 }
 
 void Coordinator::renew_part(const CallPtr<Change>& call) {
   const PartTicket& ticket = call->request.parts.front();
-  StagedParts::Part* const part = parts_.find(ticket.number);
+  PreparedParts::Part* const part = parts_.find(ticket.number);
   const Sealer sealer(incarnation_, history_.current());
   if (part == nullptr || ticket.seal != sealer.seal(ticket.number, part->digest)) {
     return call->finish_part(
@@ -61,21 +61,21 @@ void Coordinator::renew_part(const CallPtr<Change>& call) {
       Error(ErrorKind::out_of_capacity, describe_self() + ": other parts wait for its room"));
 }
 
-void Coordinator::stage_part(const CallPtr<Change>& call) {
+void Coordinator::prepare_part(const CallPtr<Change>& call) {
   const Ticket ticket = ++last_ticket_;
   Change request = std::exchange(call->request, {});
   ChangePlan plan = plan_change(ticket, request, catalog(), settings_);
   if (plan.proposal.refusal) return call->finish_part(plan.proposal.refusal);
-  // By the time of its outline, the name alone may be another table's.
+  // By the time of its commit request, the name alone may be another table's.
   if (std::ranges::any_of(request.tables,
                           [](const TablePart& each) { return each.table.id == 0; })) {
     return call->finish_part(invalid_argument("a part must give the ids of its tables"));
   }
   if (log_is_full()) return call->finish_part(full_log_error());
 
-  StagedParts::Part& part = parts_.add(ticket, request);
+  PreparedParts::Part& part = parts_.add(ticket, request);
   part.call = call;
-  part.digest = Sealer::with_dense(Sealer::digest(request), request, settings_.seat());
+  part.digest = Sealer::with_dense(Sealer::digest(request), request, settings_.node_rank());
   part.shards = plan.shards();
   part.unanswered = part.shards.size() + (logs_changes() ? 1 : 0);
   if (logs_changes()) send_to_log(ticket, std::move(request));
@@ -83,15 +83,15 @@ void Coordinator::stage_part(const CallPtr<Change>& call) {
   if (part.unanswered == 0) answer_part(ticket);
 }
 
-void Coordinator::on_part_staged(const Staged& staged) {
-  StagedParts::Part* const part = parts_.find(staged.ticket);
+void Coordinator::on_part_prepared(const Prepared& prepared) {
+  PreparedParts::Part* const part = parts_.find(prepared.ticket);
   if (part == nullptr || !part->call) return;
-  if (!part->refusal) part->refusal = staged.refusal;
-  if (--part->unanswered == 0) answer_part(staged.ticket);
+  if (!part->refusal) part->refusal = prepared.refusal;
+  if (--part->unanswered == 0) answer_part(prepared.ticket);
 }
 
 void Coordinator::answer_part(Ticket ticket) {
-  StagedParts::Part& part = *parts_.find(ticket);
+  PreparedParts::Part& part = *parts_.find(ticket);
   const CallPtr<Change> call = std::exchange(part.call, nullptr);
   std::optional<Error> refusal = part.refusal;
   if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
@@ -124,14 +124,14 @@ void Coordinator::apply(const Commit& commit, const std::shared_ptr<const Decisi
     log_bytes_ += kRecordsOverhead + sizeof(TableSteps::value_type) * decision->steps.size();
     unsent_decisions_.push_back(decision);
   }
-  std::map<ShardName, std::vector<Ticket>> staged;
+  std::map<ShardName, std::vector<Ticket>> prepared;
   for (const PartTicket& own : decision->parts) {
     if (own.node != settings_.node) continue;
     for (const ShardName& shard : parts_.take(own.number).shards) {
-      staged[shard].push_back(own.number);
+      prepared[shard].push_back(own.number);
     }
   }
-  apply_to_shards(commit, std::move(staged));
+  apply_to_shards(commit, std::move(prepared));
 }
 
 void Coordinator::say_ready() {
@@ -150,7 +150,7 @@ void Coordinator::on_peer(const PeerEvent& event) {
 void Coordinator::beat_if_due(Clock::time_point now) {
   if (now < next_beat_) return;
   next_beat_ = now + kHeartbeat;
-  leads() ? beat_as_lead() : send_report(parts_.beat());
+  leads() ? beat_as_lead() : send_heartbeat(parts_.beat());
   ++member_.silent_beats;
   if (log_blocked_ && restore_step_ == RestoreStep::none) to_log(DecisionBatch());
 }

@@ -8,7 +8,7 @@
 namespace embank {
 namespace {
 
-Verdict promised_abort() {
+Outcome promised_abort() {
   return {.refusal = aborted_on_request(), .is_promised = true};
 }
 
@@ -48,10 +48,10 @@ void RetryRecords::save(Manifest& manifest) const {
   for (auto client = clients_.rbegin(); client != clients_.rend(); ++client) {
     if (client->newest == 0) continue;
     StoredClient& stored = manifest.clients.emplace_back(StoredClient{client->id, client->newest});
-    for (const auto& [sequence, verdict] : client->open) {
-      const bool took_version = verdict && verdict->outcome.applied && !verdict->outcome.table;
-      stored.open[sequence] = took_version ? std::optional(verdict->outcome.version) : std::nullopt;
-      if (verdict && verdict->is_promised) stored.open[sequence] = StoredClient::kAborted;
+    for (const auto& [sequence, outcome] : client->open) {
+      const bool took_version = outcome && outcome->reply.applied && !outcome->reply.table;
+      stored.open[sequence] = took_version ? std::optional(outcome->reply.version) : std::nullopt;
+      if (outcome && outcome->is_promised) stored.open[sequence] = StoredClient::kAborted;
     }
   }
 }
@@ -64,32 +64,32 @@ void RetryRecords::restore(const Manifest& manifest) {
     Client& client = *by_id_.at(stored.id);
     client.newest = stored.newest;
     for (const auto& [sequence, version] : stored.open) {
-      std::optional<Verdict>& verdict = client.open[sequence];
+      std::optional<Outcome>& outcome = client.open[sequence];
       if (version == StoredClient::kAborted) {
-        verdict = promised_abort();
+        outcome = promised_abort();
       } else if (version) {
-        verdict.emplace().outcome = {.version = *version, .applied = true};
+        outcome.emplace().reply = {.version = *version, .applied = true};
       }
     }
   }
 }
 
-std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {
+std::optional<Outcome> RetryRecords::note_attempt(const ChangeId& id) {
   if (id.client == 0) return std::nullopt;
   const auto known = by_id_.find(id.client);
   if (known == by_id_.end()) {
-    return Verdict{Error(ErrorKind::unknown_client,
+    return Outcome{Error(ErrorKind::unknown_client,
                          concat("the node does not know client ", id.client, ": call hello"))};
   }
   if (id.sequence == 0 || id.unconfirmed.size() > kMaxUnconfirmed) {
-    return Verdict{invalid_argument("sequence numbers start at 1, and at most ", kMaxUnconfirmed,
+    return Outcome{invalid_argument("sequence numbers start at 1, and at most ", kMaxUnconfirmed,
                                     " may be unconfirmed")};
   }
   clients_.splice(clients_.begin(), clients_, known->second);
   Client& client = *known->second;
 
   if (id.sequence > client.newest) {
-    std::map<std::uint64_t, std::optional<Verdict>> open{{id.sequence, std::nullopt}};
+    std::map<std::uint64_t, std::optional<Outcome>> open{{id.sequence, std::nullopt}};
     for (const std::uint64_t earlier : id.unconfirmed) {
       if (earlier > client.newest && earlier < id.sequence) {
         open.try_emplace(earlier);  // Overtaken on its way here.
@@ -102,35 +102,35 @@ std::optional<Verdict> RetryRecords::note_attempt(const ChangeId& id) {
   }
   const auto record = client.open.find(id.sequence);
   if (record == client.open.end()) {
-    return Verdict{Error(ErrorKind::unknown_client,
+    return Outcome{Error(ErrorKind::unknown_client,
                          concat("sequence number ", id.sequence,
                                 " was confirmed by a later change, so its outcome is gone"))};
   }
   return record->second;
 }
 
-std::optional<Verdict>* RetryRecords::record_of(const ChangeId& id) {
+std::optional<Outcome>* RetryRecords::record_of(const ChangeId& id) {
   const auto known = by_id_.find(id.client);
   if (known == by_id_.end()) return nullptr;
   const auto record = known->second->open.find(id.sequence);
   return record != known->second->open.end() ? &record->second : nullptr;
 }
 
-void RetryRecords::settle(const ChangeId& id, const Verdict& verdict) {
-  if (std::optional<Verdict>* const record = record_of(id)) *record = verdict;
+void RetryRecords::settle(const ChangeId& id, const Outcome& outcome) {
+  if (std::optional<Outcome>* const record = record_of(id)) *record = outcome;
 }
 
-Verdict RetryRecords::resolve(const ChangeId& id) {
-  const std::optional<Verdict> earlier = note_attempt(id);
+Outcome RetryRecords::resolve(const ChangeId& id) {
+  const std::optional<Outcome> earlier = note_attempt(id);
   if (!earlier) {
     settle(id, promised_abort());
     return promised_abort();
   }
-  std::optional<Verdict>* const record = record_of(id);
+  std::optional<Outcome>* const record = record_of(id);
   if (record == nullptr || !*record) return *earlier;
-  Verdict& verdict = record->value();
-  verdict.is_promised = verdict.refusal.has_value();
-  return verdict;
+  Outcome& outcome = record->value();
+  outcome.is_promised = outcome.refusal.has_value();
+  return outcome;
 }
 
 }  // namespace embank

@@ -9,15 +9,15 @@
 namespace embank {
 
 // The lead's final word on a change.
-struct Verdict {
+struct Outcome {
   std::optional<Error> refusal;
-  Outcome outcome;
+  ChangeReply reply;
   bool is_promised = false;  // A client was told that it will never be applied.
 };
 
 Error aborted_on_request();
 
-// Remembers the verdict on each change until its client confirms it, so that a retry is applied
+// Remembers the outcome on each change until its client confirms it, so that a retry is applied
 // once. The clients that were silent longest are forgotten first.
 class RetryRecords {
  public:
@@ -28,14 +28,14 @@ class RetryRecords {
 
   ClientId add_client();
 
-  // Takes note of an attempt, and drops the verdicts that it confirms. Returns the verdict that
+  // Takes note of an attempt, and drops the outcomes that it confirms. Returns the outcome that
   // already stands for it, if any. An attempt that is unknown or confirmed gets a refusal.
-  std::optional<Verdict> note_attempt(const ChangeId& id);
+  std::optional<Outcome> note_attempt(const ChangeId& id);
 
-  void settle(const ChangeId& id, const Verdict& verdict);
+  void settle(const ChangeId& id, const Outcome& outcome);
 
-  // The verdict that stands. Unless the change has been decided, that is now an abort.
-  Verdict resolve(const ChangeId& id);
+  // The outcome that stands. Unless the change has been decided, that is now an abort.
+  Outcome resolve(const ChangeId& id);
 
   // For a client from before a restart. Only changes are logged, so one that is not known has made
   // none, unless a client that had was ever forgotten.
@@ -51,10 +51,10 @@ class RetryRecords {
     ClientId id = 0;
     std::uint64_t newest = 0;
     // A sequence number up to `newest` that is not here has been confirmed.
-    std::map<std::uint64_t, std::optional<Verdict>> open;
+    std::map<std::uint64_t, std::optional<Outcome>> open;
   };
 
-  std::optional<Verdict>* record_of(const ChangeId& id);
+  std::optional<Outcome>* record_of(const ChangeId& id);
 
   std::uint64_t epoch_;
   std::size_t max_clients_;

@@ -17,7 +17,7 @@ class Sealer {
   Sealer(std::uint64_t incarnation, std::uint64_t epoch)
       : secret_(derive_key(incarnation, epoch)) {}
 
-  // The same for a change's parts and its outline, into however many pieces a table was cut.
+  // The same for a change's parts and its commit request, into however many pieces a table was cut.
   static std::uint64_t digest(const Change& change) {
     std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
     bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
@@ -33,12 +33,12 @@ class Sealer {
     return bits;
   }
 
-  // Adds what the part of this node and the outline must say alike of the dense parameters.
-  static std::uint64_t with_dense(std::uint64_t digest, const Change& change, Seat seat) {
+  // Adds what the part of this node and the commit request must say alike of the dense parameters.
+  static std::uint64_t with_dense(std::uint64_t digest, const Change& change, NodeRank node_rank) {
     if (change.kind == ChangeKind::push) return change.dense.empty() ? digest : mix64(digest);
     for (const DensePart& tensor : change.dense) {
-      const bool goes_on = change.portion != Portion::outline && tensor.offset > 0;
-      if (goes_on || node_of_dense(tensor.name, seat.nodes) != seat.node) continue;
+      const bool goes_on = change.portion != Portion::commit_request && tensor.offset > 0;
+      if (goes_on || node_of_dense(tensor.name, node_rank.nodes) != node_rank.node) continue;
       digest += hash_of(concat(tensor.name, format_shape(tensor.shape)));
     }
     return digest;

@@ -93,7 +93,7 @@ void CheckpointJobs::start_rollback() {
   running_ = std::make_shared<Job>(Job{JobRequest{Kind::rollback}, true, JobState::running});
 }
 
-void CheckpointJobs::ring() {
+void CheckpointJobs::request_checkpoint() {
   timer_rang_ = true;
   retry_at_.reset();
 }

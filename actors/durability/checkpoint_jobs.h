@@ -38,7 +38,7 @@ class CheckpointJobs {
   // None may be running.
   void start_rollback();
   // Makes an automatic checkpoint due.
-  void ring();
+  void request_checkpoint();
   // What made an automatic checkpoint fail may be over.
   void retry_now();
 

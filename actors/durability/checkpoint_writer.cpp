@@ -26,13 +26,13 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, Path folder, BeginTask tas
   }
   dense_changed_ = manifest.dense && manifest.dense->changed_at > task_.parent_version;
   files_.make_directories(folder_);
-  if (task_.seat.leads()) {
+  if (task_.node_rank.leads()) {
     directory_ = folder_ / CheckpointFolder::directory_name(serial, manifest.version);
     partial_ = directory_.string() + kPartial;
     CheckpointFolder::clear_partial(files_, folder_, manifest.id);
   } else {
     partial_ =
-        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, task_.seat.node);
+        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, task_.node_rank.node);
   }
   files_.make_directory(partial_);
   for (std::size_t i = 0; i < kSourcesAtOnce; ++i) drain_next_source();
@@ -71,7 +71,7 @@ void CheckpointWriter::add(const SnapshotPiece& piece) {
   if (source.kind == SourceKind::shard) add_rows(piece);
   if (source.kind == SourceKind::log) manifest.log_segment = piece.log_segment;
   if (source.kind == SourceKind::dense && manifest.dense && dense_changed_) {
-    manifest.dense->files = {write_dense(files_, partial_, manifest, piece.dense, task_.seat)};
+    manifest.dense->files = {write_dense(files_, partial_, manifest, piece.dense, task_.node_rank)};
   }
   task_.progress->advance(std::max<std::size_t>(piece.bytes, 1));
 }
@@ -80,11 +80,11 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   const BeginTask::Source& source = task_.sources[piece.source];
   StoredTable& table = task_.manifest.tables.at(source.table);
   constexpr std::size_t kLikelyChangedOneIn = 16;
-  const std::size_t chunks =
-      piece.places / rows_per_chunk(table.spec) / (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
+  const std::size_t chunks = piece.row_indices / rows_per_chunk(table.spec) /
+                             (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
   RowFileWriter& writer = shards_
                               .try_emplace(piece.source, files_, partial_, task_.manifest, table,
-                                           task_.seat, source.shard, chunks)
+                                           task_.node_rank, source.shard, chunks)
                               .first->second;
   for (const Array<const Id>& ids : piece.removed) writer.add_removed(ids);
   if (piece.ages) {
@@ -99,7 +99,7 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   shards_.erase(piece.source);
 }
 
-void CheckpointWriter::add(const NodeShare& share) {
+void CheckpointWriter::add(const NodeFiles& share) {
   if (!share.failure.empty()) {
     throw Error(share.disk_full ? ErrorKind::out_of_capacity : ErrorKind::unavailable,
                 share.failure);
@@ -114,17 +114,17 @@ void CheckpointWriter::sync_own_files() {
   }
 }
 
-NodeShare CheckpointWriter::finish_share() {
+NodeFiles CheckpointWriter::finish_share() {
   sync_own_files();
   const Manifest& manifest = task_.manifest;
-  NodeShare share{manifest.id, task_.seat.node};
+  NodeFiles share{manifest.id, task_.node_rank.node};
   for (const StoredTable& table : manifest.tables) share.tables.push_back(table.shards);
   if (manifest.dense) share.dense = manifest.dense->files;
   return share;
 }
 
 // A member never writes where a checkpoint is published, however late it is.
-void CheckpointWriter::take_in(const NodeShare& share) {
+void CheckpointWriter::take_in(const NodeFiles& share) {
   Manifest& manifest = task_.manifest;
   const Path from =
       folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, share.node);

@@ -24,7 +24,7 @@ struct BeginTask {
   Extra extra;
   std::vector<Source> sources;
   std::shared_ptr<Progress> progress;
-  Seat seat;
+  NodeRank node_rank;
   std::optional<Version> parent_version;  // For a member, which does not look at the parent.
   bool was_asked_to_be_full = false;      // Which is how a user gives the store a new folder.
   bool is_last = false;                   // No change will come after it.
@@ -39,23 +39,23 @@ class CheckpointWriter {
 
   const BeginTask& task() const { return task_; }
   void add(const SnapshotPiece& piece);
-  void add(const NodeShare& share);
+  void add(const NodeFiles& share);
   bool is_complete() const {
     return finished_ == task_.sources.size() &&
-           (!task_.seat.leads() || shares_.size() + 1 == task_.seat.nodes);
+           (!task_.node_rank.leads() || shares_.size() + 1 == task_.node_rank.nodes);
   }
 
   // Syncs the files, writes the manifest, and gives the directory its name.
   StoredCheckpoint publish(const Extra& carried);
   // What a member does instead.
-  NodeShare finish_share();
+  NodeFiles finish_share();
 
   static void settle(const BeginTask& task, bool published);
 
  private:
   void drain_next_source();
   void sync_own_files();
-  void take_in(const NodeShare& share);
+  void take_in(const NodeFiles& share);
   void add_rows(const SnapshotPiece& piece);
 
   FileSystem& files_;
@@ -65,7 +65,7 @@ class CheckpointWriter {
   Path partial_;
   bool dense_changed_ = true;
   std::map<std::size_t, RowFileWriter> shards_;
-  std::map<NodeNumber, NodeShare> shares_;
+  std::map<NodeNumber, NodeFiles> shares_;
   std::size_t next_source_ = 0;
   std::size_t finished_ = 0;
 };

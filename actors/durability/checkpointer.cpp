@@ -15,7 +15,7 @@ std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock:
 }
 
 Checkpointer::News Checkpointer::run(const BeginTask& task) {
-  const bool leads = task.seat.leads();
+  const bool leads = task.node_rank.leads();
   if (const auto away = leads ? failure_of([&] { own_folder_->reclaim(task.was_asked_to_be_full); })
                               : std::nullopt) {
     CheckpointWriter::settle(task, false);
@@ -25,29 +25,30 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
   if (!task.snapshot->full && leads) {
     const auto problem = failure_of([&] { parent = chain_at(base_.value().directory); });
     if (problem) {
-      if (base_) site_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
+      if (base_)
+        context_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
       CheckpointWriter::settle(task, false);
       return JobNews{NewsKind::must_be_full};
     }
   }
   const std::optional<Error> failure = failure_of([&] {
-    writer_.emplace(*site_.files, site_.checkpoints(), task, leads ? folder().last_serial() + 1 : 0,
-                    parent ? &parent->newest() : nullptr);
+    writer_.emplace(*context_.files, context_.checkpoints(), task,
+                    leads ? folder().last_serial() + 1 : 0, parent ? &parent->newest() : nullptr);
   });
   if (failure) return give_up(task, *failure);
   return leads ? News(JobNews{NewsKind::started}) : std::nullopt;
 }
 
 JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
-  if (!task.seat.leads()) {
+  if (!task.node_rank.leads()) {
     return {.kind = NewsKind::shared,
-            .share = {task.manifest.id, task.seat.node, failure.what(),
+            .share = {task.manifest.id, task.node_rank.node, failure.what(),
                       failure.kind() == ErrorKind::out_of_capacity}};
   }
   CheckpointWriter::settle(task, false);
   failure_of([&] {
     own_folder_->check();
-    CheckpointFolder::clear_partial(*site_.files, site_.checkpoints());
+    CheckpointFolder::clear_partial(*context_.files, context_.checkpoints());
   });
   return {NewsKind::written, failure};
 }
@@ -58,7 +59,7 @@ Checkpointer::News Checkpointer::write(Step step) {
   const std::optional<Error> failure = failure_of([&] {
     step();
     if (!writer_->is_complete()) return;
-    if (writer_->task().seat.leads()) return void(news = publish());
+    if (writer_->task().node_rank.leads()) return void(news = publish());
     news = {.kind = NewsKind::shared, .share = writer_->finish_share()};
     log_segment_of_share_ = writer_->task().manifest.log_segment;
   });
@@ -71,14 +72,14 @@ Checkpointer::News Checkpointer::run(const SnapshotPiece& piece) {
   if (!writer_ || writer_->task().snapshot != piece.snapshot) return std::nullopt;
   return write([&] {
     // A segment that waits for room is synced when it is made.
-    if (piece.log_segment > 0 && piece.log_segment <= site_.log().newest()) {
-      site_.log().make_durable(piece.log_segment);
+    if (piece.log_segment > 0 && piece.log_segment <= context_.log().newest()) {
+      context_.log().make_durable(piece.log_segment);
     }
     writer_->add(piece);
   });
 }
 
-Checkpointer::News Checkpointer::run(const NodeShare& share) {
+Checkpointer::News Checkpointer::run(const NodeFiles& share) {
   if (!writer_ || writer_->task().manifest.id != share.checkpoint) return std::nullopt;
   return write([&] { writer_->add(share); });
 }
@@ -88,11 +89,11 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
   const std::uint64_t log_segment = std::exchange(log_segment_of_share_, 0);
   if (!task.published) {
     const std::string name =
-        CheckpointFolder::share_name(task.checkpoint, task.version, site_.settings.node);
-    failure_of([&] { site_.files->remove_directory(site_.checkpoints() / name); });
+        CheckpointFolder::share_name(task.checkpoint, task.version, context_.settings.node);
+    failure_of([&] { context_.files->remove_directory(context_.checkpoints() / name); });
   } else if (!task.keeps_log) {
     if (const auto problem = failure_of([&] { delete_log_before(log_segment); })) {
-      site_.warn(concat("old logs stay for now: ", problem->what()));
+      context_.warn(concat("old logs stay for now: ", problem->what()));
     }
   }
   return std::nullopt;
@@ -105,12 +106,12 @@ JobNews Checkpointer::publish() {
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
   if (const auto problem = failure_of([&] { base_ = Base::of(chain_at(written.directory)); })) {
-    site_.warn(concat("the checkpoint just written cannot be opened: ", problem->what()));
+    context_.warn(concat("the checkpoint just written cannot be opened: ", problem->what()));
   }
   news.next_is_full = !base_ || base_->chain_is_long;
   news.keeps_log = own_folder_->has_stand_in();
   if (const auto problem = failure_of([&] { tidy(written.manifest, news.keeps_log); })) {
-    site_.warn(concat("old checkpoints or logs stay for now: ", problem->what()));
+    context_.warn(concat("old checkpoints or logs stay for now: ", problem->what()));
   }
   return news;
 }
@@ -119,19 +120,19 @@ void Checkpointer::tidy(const Manifest& newest, bool keeps_log) {
   if (writer_->task().is_last || newest.log_segment == 0) own_folder_->unlink_log();
   if (!keeps_log) {
     delete_log_before(newest.log_segment);
-  } else if (site_.settings.storage.logs_changes()) {
-    site_.warn(concat("the log is kept, and grows, because the folder that was at ",
-                      printable(site_.checkpoints().string()),
-                      " before may come back. If it will not, delete it, or restart this node"));
+  } else if (context_.settings.storage.logs_changes()) {
+    context_.warn(concat("the log is kept, and grows, because the folder that was at ",
+                         printable(context_.checkpoints().string()),
+                         " before may come back. If it will not, delete it, or restart this node"));
   }
   std::erase_if(leases_, [&](const auto& lease) { return lease.second.until < now_; });
-  folder().prune(*site_.files, site_.settings.storage.keep);
+  folder().prune(*context_.files, context_.settings.storage.keep);
   manifests_.forget_unused();
 }
 
 // A checkpoint takes long, and another store may have been given the directory meanwhile.
 void Checkpointer::delete_log_before(std::uint64_t segment) const {
-  if (segment > 0 && site_.log().id() == log_id_) site_.log().remove_before(segment);
+  if (segment > 0 && context_.log().id() == log_id_) context_.log().remove_before(segment);
 }
 
 Checkpointer::News Checkpointer::run(const SealTask& task) {
@@ -142,14 +143,14 @@ Checkpointer::News Checkpointer::run(const SealTask& task) {
   if (gone) return JobNews{base_ ? NewsKind::must_be_full : NewsKind::sealed};
   if (!task.members_agree && own_folder_->was_linked()) return JobNews{NewsKind::sealed};
   if (const auto problem = failure_of([&] { own_folder_->unlink_log(); }))
-    site_.warn(problem->what());
+    context_.warn(problem->what());
   return JobNews{NewsKind::sealed};
 }
 
 Checkpointer::News Checkpointer::run(const VerifyTask& task) {
   JobNews news{NewsKind::verified};
   news.failure = failure_of([&] {
-    if (!site_.settings.storage.has_checkpoints()) return;
+    if (!context_.settings.storage.has_checkpoints()) return;
     own_folder_->check();
     const CheckpointFolder all = folder();
     const auto* const target = task.is_rollback ? all.origin().checkpoint : &all.find(task.which);
@@ -170,8 +171,9 @@ Checkpointer::News Checkpointer::run(const RecordRestoreTask& task) {
   const std::optional<CheckpointChain> chain = std::exchange(verified_, {});
   if (!task.wanted) return std::nullopt;
   return JobNews{NewsKind::recorded, failure_of([&] {
-                   if (!site_.settings.storage.has_checkpoints()) return;
-                   record_restore(site_, chain ? &chain->newest().manifest : nullptr, task.history);
+                   if (!context_.settings.storage.has_checkpoints()) return;
+                   record_restore(context_, chain ? &chain->newest().manifest : nullptr,
+                                  task.history);
                  })};
 }
 
@@ -179,7 +181,7 @@ Checkpointer::News Checkpointer::run(const ReloadTask& task) {
   JobNews news{NewsKind::reloaded};
   news.failure = failure_of([&] {
     news.state = std::make_shared<StoreState>(
-        recover(site_, task.layouts, *task.progress, Occasion::reload));
+        recover(context_, task.layouts, *task.progress, Occasion::reload));
     store_ = news.state->store;
     log_id_ = news.state->log_id;
     base_ = news.state->base;
@@ -193,7 +195,7 @@ Checkpointer::News Checkpointer::run(const CallPtr<ListCheckpoints>& call) {
     const CheckpointFolder all = folder();
     const std::optional<WhichCheckpoint>& only = call->request.only;
     for (const auto* each :
-         only ? std::vector{&all.find(*only)} : all.kept(site_.settings.storage.keep)) {
+         only ? std::vector{&all.find(*only)} : all.kept(context_.settings.storage.keep)) {
       call->reply.checkpoints.push_back(each->info());
     }
   });
@@ -209,11 +211,11 @@ Checkpointer::News Checkpointer::run(const CallPtr<ReadCheckpoint>& call) {
       throw invalid_argument("only a checkpoint's own files can be read, up to ",
                              format_bytes(ReadCheckpoint::kMostBytes), " at a time");
     }
-    const Path place = site_.checkpoints() / directory;
-    leases_[directory] = {site_.files->pin(place / kManifestName), now_ + kLease};
-    call->reply.file_size = site_.files->size(place / file);
+    const Path place = context_.checkpoints() / directory;
+    leases_[directory] = {context_.files->pin(place / kManifestName), now_ + kLease};
+    call->reply.file_size = context_.files->size(place / file);
     const auto bytes = Array<std::byte>::uninitialized(size);
-    call->reply.bytes = bytes.slice(0, site_.files->read(place / file, offset, bytes));
+    call->reply.bytes = bytes.slice(0, context_.files->read(place / file, offset, bytes));
   });
   return std::nullopt;
 }

@@ -37,7 +37,7 @@ struct SealTask {
 };
 
 using CheckpointerTask =
-    std::variant<BeginTask, SnapshotPiece, NodeShare, EndShareTask, VerifyTask, RecordRestoreTask,
+    std::variant<BeginTask, SnapshotPiece, NodeFiles, EndShareTask, VerifyTask, RecordRestoreTask,
                  ReloadTask, SealTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
 // How a job goes.
@@ -60,7 +60,7 @@ struct JobNews {
   bool next_is_full = false;
   std::shared_ptr<StoreState> state;
   Clock::time_point when;
-  NodeShare share;
+  NodeFiles share;
   std::uint64_t id = 0;  // Of the checkpoint that was written.
   // The checkpoint lies in a stand-in for the store's folder, so no node may delete its log.
   bool keeps_log = false;
@@ -70,8 +70,8 @@ struct JobNews {
 // actor has a thread of its own. No call throws.
 class Checkpointer {
  public:
-  Checkpointer(const Site& site, const StoreState& state)
-      : site_(site),
+  Checkpointer(const NodeContext& context, const StoreState& state)
+      : context_(context),
         own_folder_(state.folder),
         store_(state.store),
         log_id_(state.log_id),
@@ -91,7 +91,7 @@ class Checkpointer {
 
   News run(const BeginTask& task);
   News run(const SnapshotPiece& piece);
-  News run(const NodeShare& share);
+  News run(const NodeFiles& share);
   News run(const EndShareTask& task);
   News run(const VerifyTask& task);
   News run(const RecordRestoreTask& task);
@@ -107,11 +107,14 @@ class Checkpointer {
   void tidy(const Manifest& newest, bool keeps_log);
   void delete_log_before(std::uint64_t segment) const;
   CheckpointFolder folder() {
-    return {*site_.files, site_.checkpoints(), StoreIdentity{store_, "this one"}, &manifests_};
+    return {*context_.files, context_.checkpoints(), StoreIdentity{store_, "this one"},
+            &manifests_};
   }
-  CheckpointChain chain_at(const Path& directory) { return {site_.files, directory, &manifests_}; }
+  CheckpointChain chain_at(const Path& directory) {
+    return {context_.files, directory, &manifests_};
+  }
 
-  const Site& site_;
+  const NodeContext& context_;
   std::shared_ptr<OwnFolder> own_folder_;
   ManifestCache manifests_;
   std::uint64_t store_;

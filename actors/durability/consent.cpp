@@ -11,20 +11,20 @@ Version version_of(const Origin& origin) {
   return origin.checkpoint != nullptr ? origin.checkpoint->manifest.version : 0;
 }
 
-std::string describe_origin(const Site& site, const Origin& origin) {
-  const std::string folder = printable(site.checkpoints().string());
+std::string describe_origin(const NodeContext& context, const Origin& origin) {
+  const std::string folder = printable(context.checkpoints().string());
   if (origin.checkpoint == nullptr) return "the empty store in " + folder;
   return "the checkpoint " + printable(origin.checkpoint->directory.string());
 }
 
-Loss loss_of_linked_log(const Site& site, const Origin& origin, const LogLink& link) {
-  const bool has_log = !site.settings.storage.data_dir.empty();
-  const std::string own = has_log
-                              ? concat(printable(site.log().id_file().string()),
-                                       site.log().id() == 0 ? " is missing" : " is of another log")
-                              : "this store has no data_dir";
+Loss loss_of_linked_log(const NodeContext& context, const Origin& origin, const LogLink& link) {
+  const bool has_log = !context.settings.storage.data_dir.empty();
+  const std::string own =
+      has_log ? concat(printable(context.log().id_file().string()),
+                       context.log().id() == 0 ? " is missing" : " is of another log")
+              : "this store has no data_dir";
   return {concat("the log that goes on from version ", version_of(origin),
-                 " is not here: ", printable((site.checkpoints() / kLogLinkName).string()),
+                 " is not here: ", printable((context.checkpoints() / kLogLinkName).string()),
                  " says that a store with its log in ", printable(link.log.string()),
                  " was not stopped cleanly, and ", own),
           "Start with the data_dir that has that log, or if this is another store, give it a "
@@ -33,16 +33,17 @@ Loss loss_of_linked_log(const Site& site, const Origin& origin, const LogLink& l
 }
 
 // A copy of a log has its id. But only one of the two has the segment that the last start began.
-std::optional<Loss> loss_by_copy(const Site& site, const Origin& origin, const LogLink& link) {
-  const LogFolder log = site.log();
+std::optional<Loss> loss_by_copy(const NodeContext& context, const Origin& origin,
+                                 const LogLink& link) {
+  const LogFolder log = context.log();
   if (link.segment == 0 || link.segment < origin.log_segment) return std::nullopt;
   const Path began = log.segment(link.segment);
   bool is_copy = log.newest() < link.segment;
-  failure_of([&] { is_copy = SegmentReader(*site.files, began).start().epoch != link.epoch; });
+  failure_of([&] { is_copy = SegmentReader(*context.files, began).start().epoch != link.epoch; });
   if (!is_copy) return std::nullopt;
   return Loss{concat("the store has run on another copy of this log: ", printable(began.string()),
                      " is not the segment that ",
-                     printable((site.checkpoints() / kLogLinkName).string()), " names"),
+                     printable((context.checkpoints() / kLogLinkName).string()), " names"),
               "Start with the data_dir that the store last had", extent_of(log).version};
 }
 
@@ -68,14 +69,14 @@ bool ends_at(const Origin& origin, const LogFolder& log) {
 }
 
 // Checkpoints that went to a bare mount point would be hidden as the mount came back.
-void check_folder_is_there(const Site& site, const Origin& origin) {
-  const Path folder = site.checkpoints();
-  const bool may_be_a_mount = folder.parent_path() != site.settings.storage.data_dir;
-  if (origin.checkpoint != nullptr || !may_be_a_mount || site.settings.storage.accept_loss ||
-      !folder_was_replaced(*site.files, site.log().path(), folder)) {
+void check_folder_is_there(const NodeContext& context, const Origin& origin) {
+  const Path folder = context.checkpoints();
+  const bool may_be_a_mount = folder.parent_path() != context.settings.storage.data_dir;
+  if (origin.checkpoint != nullptr || !may_be_a_mount || context.settings.storage.accept_loss ||
+      !folder_was_replaced(*context.files, context.log().path(), folder)) {
     return;
   }
-  const Version version = extent_of(site.log()).version;
+  const Version version = extent_of(context.log()).version;
   if (version == 0) return;
   throw Error(ErrorKind::corrupt_checkpoint,
               concat(printable(folder.string()), " is no longer the folder that holds this ",
@@ -93,47 +94,47 @@ std::string describe_going_back(Version reachable, Version lost) {
                                         : concat("versions ", reachable + 1, " to ", lost));
 }
 
-Error Loss::refusal(const Site& site) const {
+Error Loss::refusal(const NodeContext& context) const {
   return {ErrorKind::corrupt_checkpoint,
           concat(cause, ". ", remedy, ". Or, to ", describe_going_back(reachable, lost),
                  ", start once with ", kAcceptLoss,
-                 site.settings.seat().is_alone()
+                 context.settings.node_rank().is_alone()
                      ? " (in Python, accept_loss=True)"
                      : ". That may take the whole cluster back to its newest checkpoint")};
 }
 
-void Loss::accept(const Site& site, const std::optional<Path>& aside) const {
-  site.warn(concat(cause, ". As asked, it will ", describe_going_back(reachable, lost),
-                   aside ? ". That is set aside in " + printable(aside->string()) : ""));
+void Loss::accept(const NodeContext& context, const std::optional<Path>& aside) const {
+  context.warn(concat(cause, ". As asked, it will ", describe_going_back(reachable, lost),
+                      aside ? ". That is set aside in " + printable(aside->string()) : ""));
 }
 
-void check_log_goes_on(const Site& site, const Origin& origin) {
-  const StorageSettings& storage = site.settings.storage;
-  const LogFolder log = site.log();
-  const std::optional<LogLink> link = linked_log(*site.files, site.checkpoints());
+void check_log_goes_on(const NodeContext& context, const Origin& origin) {
+  const StorageSettings& storage = context.settings.storage;
+  const LogFolder log = context.log();
+  const std::optional<LogLink> link = linked_log(*context.files, context.checkpoints());
   const bool is_linked = link && !storage.data_dir.empty() && link->id != 0 && link->id == log.id();
   if (link && !is_linked) {
-    const Loss loss = loss_of_linked_log(site, origin, *link);
-    if (!storage.accept_loss) throw loss.refusal(site);
-    site.warn(loss.cause + ". As asked, the store goes on without that log");
-    unlink_log(*site.files, site.checkpoints());
+    const Loss loss = loss_of_linked_log(context, origin, *link);
+    if (!storage.accept_loss) throw loss.refusal(context);
+    context.warn(loss.cause + ". As asked, the store goes on without that log");
+    unlink_log(*context.files, context.checkpoints());
   }
   if (storage.data_dir.empty()) return;
-  check_folder_is_there(site, origin);
+  check_folder_is_there(context, origin);
   if (const std::optional<Loss> loss =
-          is_linked ? loss_by_copy(site, origin, *link) : std::nullopt) {
-    if (!storage.accept_loss) throw loss->refusal(site);
-    loss->accept(site);
+          is_linked ? loss_by_copy(context, origin, *link) : std::nullopt) {
+    if (!storage.accept_loss) throw loss->refusal(context);
+    loss->accept(context);
   }
 
-  const std::uint64_t first = first_segment_after(origin, log, site.settings.seat());
+  const std::uint64_t first = first_segment_after(origin, log, context.settings.node_rank());
   const bool has_first = first <= log.newest();
   // Such a checkpoint was written without a log, or after its store had lost it.
   const bool needs_no_log = origin.checkpoint != nullptr && origin.log_segment == 0 && !is_linked;
   if (has_first) {
     bool goes_on = !needs_no_log;  // If it cannot be read, the replay will say.
     failure_of([&] {
-      goes_on = goes_on_from(origin, SegmentReader(*site.files, log.segment(first)).start());
+      goes_on = goes_on_from(origin, SegmentReader(*context.files, log.segment(first)).start());
     });
     if (goes_on) return;
   } else if (is_linked ? ends_at(origin, log) : !may_hold_changes(log, first)) {
@@ -148,28 +149,28 @@ void check_log_goes_on(const Site& site, const Origin& origin) {
       is_covered
           ? Loss{concat("the log in ", place, " ends at version ", extent.version, ", without ",
                         printable(log.segment(first).string()), ", which goes on from ",
-                        describe_origin(site, origin)),
+                        describe_origin(context, origin)),
                  "Start with the data_dir that the store last had", version_of(origin)}
           : Loss{concat("the log in ", place, " has reached version ", extent.version, ", but ",
                         printable(log.segment(first).string()), " does not go on from ",
-                        describe_origin(site, origin),
+                        describe_origin(context, origin),
                         ", so another store has used that folder, or it is not the right one"),
                  "Put back the checkpoints that this store wrote, and no later ones",
                  version_of(origin), extent.version};
-  if (!storage.accept_loss) throw loss.refusal(site);
-  loss.accept(site, log.cut_back(0, 0));
-  unlink_log(*site.files, site.checkpoints());
+  if (!storage.accept_loss) throw loss.refusal(context);
+  loss.accept(context, log.cut_back(0, 0));
+  unlink_log(*context.files, context.checkpoints());
 }
 
-void give_up_checkpoint(const Site& site, const std::string& name, const Error& damage) {
+void give_up_checkpoint(const NodeContext& context, const std::string& name, const Error& damage) {
   // One level down, where nothing takes it for a checkpoint of the store.
-  const Path aside = site.checkpoints() / ("damaged-" + to_hex(site.draw()));
-  site.files->make_directories(aside);
-  site.files->rename(site.checkpoints() / name, aside / name);
-  site.files->sync_directory(aside);
-  site.files->sync_directory(site.checkpoints());
-  site.warn(concat(damage.what(), ". As asked, the checkpoint ", printable(name),
-                   " is set aside in ", printable(aside.string())));
+  const Path aside = context.checkpoints() / ("damaged-" + to_hex(context.draw()));
+  context.files->make_directories(aside);
+  context.files->rename(context.checkpoints() / name, aside / name);
+  context.files->sync_directory(aside);
+  context.files->sync_directory(context.checkpoints());
+  context.warn(concat(damage.what(), ". As asked, the checkpoint ", printable(name),
+                      " is set aside in ", printable(aside.string())));
 }
 
 }  // namespace embank

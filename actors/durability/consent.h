@@ -25,16 +25,16 @@ struct Loss {
   Version reachable = 0;
   Version lost = 0;  // The last that is known of.
 
-  Error refusal(const Site& site) const;
+  Error refusal(const NodeContext& context) const;
   // Says so in the log. `aside` is where the bytes went.
-  void accept(const Site& site, const std::optional<Path>& aside = {}) const;
+  void accept(const NodeContext& context, const std::optional<Path>& aside = {}) const;
 };
 
 // For a lead, or a node that is alone: whether its log is the one that goes on from the origin.
 // If not, it is cleared away when it has nothing that the origin lacks, or with consent.
-void check_log_goes_on(const Site& site, const CheckpointFolder::Origin& origin);
+void check_log_goes_on(const NodeContext& context, const CheckpointFolder::Origin& origin);
 
 // With consent: moves that checkpoint of the site's folder out of the way.
-void give_up_checkpoint(const Site& site, const std::string& name, const Error& damage);
+void give_up_checkpoint(const NodeContext& context, const std::string& name, const Error& damage);
 
 }  // namespace embank

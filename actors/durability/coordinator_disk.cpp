@@ -10,11 +10,11 @@ void Coordinator::note_full_queue() {
   if (full_queue_ == FullQueue::none && storage_ != nullptr) full_queue_ = storage_->full_queue();
 }
 
-// An outline brings no rows, and frees the parts that wait for it.
+// A commit request brings no rows, and frees the parts that wait for it.
 bool Coordinator::waits_for_disk(const AnyCall& call) const {
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
   return full_queue_ != FullQueue::none && change != nullptr &&
-         (*change)->request.portion != Portion::outline;
+         (*change)->request.portion != Portion::commit_request;
 }
 
 std::string Coordinator::describe_disk_wait() const {
@@ -31,7 +31,7 @@ void Coordinator::watch_disk(Clock::time_point now) {
   full_queue_ = storage_->full_queue();
   if (logs_changes()) expire_unlogged(now);
   // The lead cannot see this node's disk, and would wait for the share for ever.
-  if (std::optional<Following::Share>& share = member_.share; share && !share->written) {
+  if (std::optional<Following::CheckpointPart>& share = member_.share; share && !share->written) {
     if (const std::optional<std::string> hang = storage_->hung_disk()) {
       share->written = {.checkpoint = share->checkpoint, .failure = *hang};
     }
@@ -68,7 +68,7 @@ void Coordinator::expire_unlogged(Clock::time_point now) {
   if (!is_due) return;
 
   for (const Ticket ticket : parts_.unanswered()) {
-    StagedParts::Part& part = *parts_.find(ticket);
+    PreparedParts::Part& part = *parts_.find(ticket);
     if (!expires(*part.call)) continue;
     part.refusal = late(ErrorKind::unavailable);
     answer_part(ticket);
@@ -80,7 +80,7 @@ void Coordinator::expire_unlogged(Clock::time_point now) {
     change.unanswered = 0;
     refused.insert(change.proposal.id.client);
   }
-  for (const ClientId client : refused) propose_staged(client);
+  for (const ClientId client : refused) propose_prepared(client);
 }
 
 }  // namespace embank

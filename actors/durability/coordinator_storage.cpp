@@ -10,7 +10,7 @@ void Coordinator::resume(StoreState& state, StorageOutbox& storage) {
   folder_id_ = state.folder_id;
   history_ = state.history;
   incarnation_ = state.incarnation;
-  lead_ = std::move(state.lead);
+  sequencer_ = std::move(state.lead);
   applied_.clear();
   for (const auto& [table, shards] : state.shards) {
     for (std::uint32_t i = 0; i < shards.size(); ++i) applied_[{table, i}] = shards[i]->applied();
@@ -56,11 +56,11 @@ void Coordinator::on_logged(const Logged& logged) {
   receipts_due_ -= logged.receipts;
   if (logged.is_lost && !std::exchange(log_is_lost_, true) && logs_changes()) {
     storage_->warn(logged.blocked.value().what());
-    leads() ? jobs_.ring() : send_report();
+    leads() ? jobs_.request_checkpoint() : send_heartbeat();
   }
-  if (in_cluster() && leads()) feed_members();
+  if (in_cluster() && leads()) send_appends();
   release_held();
-  for (const Ticket ticket : logged.parts) on_part_staged({ticket});
+  for (const Ticket ticket : logged.parts) on_part_prepared({ticket});
   if (logged.closed) reload();
   advance();
 }
@@ -101,7 +101,7 @@ void Coordinator::probe_log() {
   to_log(ProbeTask());
 }
 
-// Those of one event go together, so that they share a sync and a feed.
+// Those of one event go together, so that they share a sync and an append.
 void Coordinator::flush_decisions() {
   if (!unsent_decisions_.empty()) storage_->send(LogTask(std::exchange(unsent_decisions_, {})));
 }
@@ -124,7 +124,7 @@ Coordinator::Pause Coordinator::pause_for(const AnyCall& call) const {
   if (!changes && !std::holds_alternative<CallPtr<Resolve>>(call)) return Pause::none;
   if (log_is_full() && checkpoint_error().empty()) return Pause::log;
   if (is_part(call)) return lacks_room_for(call) ? Pause::parts : Pause::none;
-  return changes && roster_.backlog().is_full() ? Pause::backlog : Pause::none;
+  return changes && membership_.backlog().is_full() ? Pause::backlog : Pause::none;
 }
 
 std::string Coordinator::describe(Pause pause) const {
@@ -136,7 +136,7 @@ std::string Coordinator::describe(Pause pause) const {
     case Pause::disk:
       return self + describe_disk_wait();
     case Pause::forming:
-      return "the cluster has not formed yet: " + roster_.absentees();
+      return "the cluster has not formed yet: " + membership_.absentees();
     case Pause::joining:
       return concat(self, "it has not been let in by the lead, ",
                     settings_.describe_node(kLeadNode),
@@ -147,8 +147,8 @@ std::string Coordinator::describe(Pause pause) const {
       return concat(self, "it holds ", format_bytes(parts_.bytes()),
                     " of changes that wait for a commit");
     case Pause::backlog:
-      return concat(settings_.describe_node(roster_.slowest()), " is ", roster_.backlog().size(),
-                    " versions behind, so changes wait for it");
+      return concat(settings_.describe_node(membership_.slowest()), " is ",
+                    membership_.backlog().size(), " versions behind, so changes wait for it");
     default:
       return self + "the store is still being restored";
   }
@@ -194,7 +194,7 @@ void Coordinator::advance() {
     probe_log();
   }
   if (in_cluster()) leads() ? watch_members() : watch_lead();
-  const bool is_quiet = staging_.empty() && held_.empty() && receipts_due_ == 0;
+  const bool is_quiet = preparing_.empty() && held_.empty() && receipts_due_ == 0;
   if (restore_step_ == RestoreStep::quieting && is_quiet) record_restore();
   if (!paused_.empty()) {
     for (AnyCall& call : std::exchange(paused_, {})) {
@@ -203,12 +203,12 @@ void Coordinator::advance() {
   }
   if (runs_jobs()) start_jobs();
   flush_decisions();
-  if (in_cluster() && leads() && restore_step_ != RestoreStep::replacing) feed_members();
+  if (in_cluster() && leads() && restore_step_ != RestoreStep::replacing) send_appends();
 }
 
 void Coordinator::start_jobs() {
   // A member that is about to join is waited for.
-  if (shutting_down_ ? receipts_due_ > 0 : !roster_.is_settled()) return;
+  if (shutting_down_ ? receipts_due_ > 0 : !membership_.is_settled()) return;
   while (const CheckpointJobs::Job* const job =
              jobs_.start_next(catalog().version, longest_log())) {
     if (job->request.kind == JobRequest::Kind::restore) {
@@ -221,8 +221,8 @@ void Coordinator::start_jobs() {
     } else if (job->request.kind == JobRequest::Kind::last &&
                catalog().version == jobs_.covered().value_or(0)) {
       jobs_.running()->checkpoint.version = catalog().version;
-      storage_->send(SealTask{roster_.all_have_fitted()});
-    } else if (const std::string absent = roster_.absentees(); !absent.empty()) {
+      storage_->send(SealTask{membership_.all_have_fitted()});
+    } else if (const std::string absent = membership_.absentees(); !absent.empty()) {
       jobs_.running()->checkpoint.version = catalog().version;
       finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = next_beat_});
     } else {
@@ -234,10 +234,11 @@ void Coordinator::start_jobs() {
 void Coordinator::begin_checkpoint() {
   CheckpointJobs::Job& job = *jobs_.running();
   job.checkpoint.version = catalog().version;
-  BeginTask task{storage_->make_snapshot(), lead_.manifest(), job.request.extra, {}, job.progress};
+  BeginTask task{
+      storage_->make_snapshot(), sequencer_.manifest(), job.request.extra, {}, job.progress};
   // A member can add only to the checkpoint that it last wrote or loaded, or to a later one.
   task.snapshot->full = job.request.full || next_is_full_ ||
-                        roster_.newest_checkpoint() > jobs_.covered().value_or(0);
+                        membership_.newest_checkpoint() > jobs_.covered().value_or(0);
   task.manifest.id = derive_key(~incarnation_, ++checkpoints_begun_);
   task.manifest.automatic = job.automatic;
   task.was_asked_to_be_full = job.request.full;
@@ -249,7 +250,7 @@ void Coordinator::begin_checkpoint() {
 // The marker goes into each shard's queue between the same two changes.
 std::vector<ShardName> Coordinator::mark_and_begin(BeginTask task) {
   using Source = BeginTask::Source;
-  task.seat = settings_.seat();
+  task.node_rank = settings_.node_rank();
   task.manifest.store = store_;
   task.manifest.history = history_;
   std::vector<ShardName> marked;
@@ -291,7 +292,7 @@ void Coordinator::on_news(const JobNews& news) {
       break;
     case JobNews::Kind::must_be_full:
       next_is_full_ = base_is_lost_ = true;
-      if (const std::string absent = roster_.absentees(); !absent.empty()) {
+      if (const std::string absent = membership_.absentees(); !absent.empty()) {
         finish_checkpoint({.failure = Error(ErrorKind::unavailable, absent), .when = news.when});
       } else {
         begin_checkpoint();
@@ -327,7 +328,7 @@ void Coordinator::on_news(const JobNews& news) {
 
 void Coordinator::take_reloaded(const JobNews& news) {
   if (news.failure) {
-    parts_ = StagedParts(last_ticket_);  // Their shards are gone.
+    parts_ = PreparedParts(last_ticket_);  // Their shards are gone.
     return fail({ErrorKind::unavailable,
                  concat("the restore was recorded but could not be loaded, so the store serves no ",
                         "more until it is opened again: ", news.failure->what())});
@@ -342,7 +343,8 @@ void Coordinator::finish_checkpoint(const JobNews& news) {
   if (!news.failure) {
     if (!settings_.storage.data_dir.empty()) to_log(CoveredTask{news.checkpoint.version, news.id});
     // With no log, only another checkpoint can keep what was decided meanwhile.
-    if (log_is_lost_ && logs_changes() && catalog().version > news.checkpoint.version) jobs_.ring();
+    if (log_is_lost_ && logs_changes() && catalog().version > news.checkpoint.version)
+      jobs_.request_checkpoint();
     base_is_lost_ = false;
     job.checkpoint = news.checkpoint;
     next_is_full_ = news.next_is_full;
@@ -387,7 +389,7 @@ void Coordinator::record_restore() {
 
 // The reload may read the log, so it waits for the last write.
 void Coordinator::close_log() {
-  carry_out(lead_.withdraw_all(
+  carry_out(sequencer_.withdraw_all(
       {ErrorKind::rolled_back,
        concat("the store was restored to version ", restore_to_.version, " while this push waited"),
        restore_to_.version}));

@@ -10,15 +10,15 @@ namespace {
 // The new shards of one table, which many threads fill.
 class Filling {
  public:
-  Filling(const Site& site, const TableInfo& table)
-      : spec_(table.spec), seat_(site.settings.seat()), locks_(table.devices.size()) {
-    for (const Device device : table.devices) rows.push_back(site.make_rows(table.spec, device));
+  Filling(const NodeContext& context, const TableInfo& table)
+      : spec_(table.spec), node_rank_(context.settings.node_rank()), locks_(table.devices.size()) {
+    for (const Device device : table.devices) rows.push_back(context.make_rows(table.spec, device));
   }
 
   // Calls work(rows, their share of the ids) for each shard.
   template <class Work>
   void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
-    const std::vector<Share> shares = route(ids, spec_, seat_, ForeignIds::skip);
+    const std::vector<RoutedIds> shares = route(ids, spec_, node_rank_, ForeignIds::skip);
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
       if (shares[shard].ids.empty()) continue;
@@ -32,7 +32,7 @@ class Filling {
 
  private:
   const TableSpec& spec_;
-  Seat seat_;
+  NodeRank node_rank_;
   std::vector<std::mutex> locks_;
 };
 
@@ -65,80 +65,84 @@ void check_kinds(const std::vector<LoggedChange>& changes, ChangeKind kind) {
 }
 
 // What the lead learned from the seals of their tickets.
-void check_parts(const std::vector<LoggedChange>& parts, const std::optional<Change>& outline,
-                 Seat seat) {
-  check_kinds(parts, outline ? outline->kind : ChangeKind::push);
-  if (!outline) return;
-  const std::uint64_t bare = Sealer::digest(*outline);
+void check_parts(const std::vector<LoggedChange>& parts,
+                 const std::optional<Change>& commit_request, NodeRank node_rank) {
+  check_kinds(parts, commit_request ? commit_request->kind : ChangeKind::push);
+  if (!commit_request) return;
+  const std::uint64_t bare = Sealer::digest(*commit_request);
   std::uint64_t own = bare;
   for (const auto& [ticket, part] : parts)
-    own = Sealer::with_dense(Sealer::digest(part), part, seat);
-  if (own != Sealer::with_dense(bare, *outline, seat)) {
+    own = Sealer::with_dense(Sealer::digest(part), part, node_rank);
+  if (own != Sealer::with_dense(bare, *commit_request, node_rank)) {
     throw invalid_argument("a decision is of another change than its part");
   }
 }
 
 }  // namespace
 
-Loader::Loader(const Site& site, const Layouts& layouts, std::uint64_t epoch, Progress& progress)
-    : site_(site),
-      unlimited_(site.settings),
+Loader::Loader(const NodeContext& context, const Layouts& layouts, std::uint64_t epoch,
+               Progress& progress)
+    : context_(context),
+      unlimited_(context.settings),
       node_shards_win_(layouts.node_shards_win),
       wishes_(layouts.tables),
       progress_(progress),
-      state_{.lead = Lead(epoch, site.settings.training), .dense = std::make_shared<DenseShard>()} {
+      state_{.lead = Sequencer(epoch, context.settings.training),
+             .dense = std::make_shared<DenseShard>()} {
   state_.incarnation = epoch;
   unlimited_.max_push_bytes = ~std::uint64_t{0};
 }
 
 Placement Loader::lay_out(TableSpec& spec) const {
-  if (node_shards_win_ && site_.settings.shards_given) spec.shards.reset();
+  if (node_shards_win_ && context_.settings.shards_given) spec.shards.reset();
   wishes_.apply_to(spec);
-  Placement placement = site_.devices.placement(spec.device);
+  Placement placement = context_.devices.placement(spec.device);
   if (!placement.devices.empty()) return placement;
-  site_.warn(describe_fallback(spec, placement));
-  return site_.devices.placement("auto");
+  context_.warn(describe_fallback(spec, placement));
+  return context_.devices.placement("auto");
 }
 
 void Loader::load(const CheckpointChain& chain) {
   const Manifest& manifest = chain.newest().manifest;
   state_.store = manifest.store;
   state_.lead.restore(manifest);
-  state_.backlog = Backlog(manifest.version);
+  state_.backlog = ReplicationBuffer(manifest.version);
   for (const StoredTable& table : manifest.tables) load_table(chain, table);
   const auto is_carried = [](const std::string& name) { return name.starts_with(kCarriedExtra); };
-  if (site_.settings.seat().leads() && std::ranges::any_of(manifest.extra_names, is_carried)) {
+  if (context_.settings.node_rank().leads() &&
+      std::ranges::any_of(manifest.extra_names, is_carried)) {
     state_.carried = chain.extra();
     std::erase_if(state_.carried, [&](const auto& each) { return !is_carried(each.first); });
   }
   if (manifest.dense)
-    state_.dense->restore(chain.dense(site_.settings.seat()), manifest.dense->optimizer);
+    state_.dense->restore(chain.dense(context_.settings.node_rank()), manifest.dense->optimizer);
 }
 
 void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored) {
   TableSpec spec = stored.spec;
   if (!stored.shards_asked) spec.shards.reset();
   const Placement placement = lay_out(spec);
-  if (!spec.shards) spec.shards = default_shards(placement, site_.settings);
+  if (!spec.shards) spec.shards = default_shards(placement, context_.settings);
   const bool asked = stored.shards_asked && spec.shards == stored.spec.shards;
   const TableInfo& table = state_.lead.restore_table(stored, spec, placement.devices, asked);
 
-  const Seat seat = site_.settings.seat();
-  Filling filling(site_, table);
+  const NodeRank node_rank = context_.settings.node_rank();
+  Filling filling(context_, table);
   if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
     std::uint64_t rows = 0;
     for (const StoredShard& shard : first->shards) rows += shard.rows;
     // So that the index is built once. Hashing spreads rows more evenly than this allows for.
     for (const auto& store : filling.rows)
-      store->reserve(rows / seat.nodes / filling.rows.size() * 51 / 50);
+      store->reserve(rows / node_rank.nodes / filling.rows.size() * 51 / 50);
   }
   std::uint64_t table_bytes = 0;
   for (const StoredCheckpoint& link : chain.links()) {
     std::vector<RowFile> files;
     std::uint64_t bytes = 0;
     for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
-      if (part.shard->end_partition <= first_partition(spec, seat.node, seat.nodes) ||
-          part.shard->first_partition >= first_partition(spec, seat.node + 1, seat.nodes)) {
+      if (part.shard->end_partition <= first_partition(spec, node_rank.node, node_rank.nodes) ||
+          part.shard->first_partition >=
+              first_partition(spec, node_rank.node + 1, node_rank.nodes)) {
         progress_.advance(part.file->size);
         continue;
       }
@@ -157,11 +161,11 @@ void Loader::load_table(const CheckpointChain& chain, const StoredTable& stored)
       spec.has_retention() ? filling.rows.size() : 0, table_bytes,
       [&](std::size_t i) { filling.rows[i]->retention()->resume(stored.clock()); });
   for (auto& rows : filling.rows) {
-    state_.shards[table.id].push_back(site_.make_shard(table.spec, std::move(rows)));
+    state_.shards[table.id].push_back(context_.make_shard(table.spec, std::move(rows)));
   }
 }
 
-std::vector<ChangePlan> Loader::stage(const std::vector<LoggedChange>& changes) {
+std::vector<ChangePlan> Loader::prepare(const std::vector<LoggedChange>& changes) {
   const auto check = [](const std::optional<Error>& refusal) {
     if (!refusal) return;
     if (refusal->kind() == ErrorKind::not_found) throw invalid_argument(refusal->what());
@@ -185,7 +189,7 @@ std::vector<ChangePlan> Loader::stage(const std::vector<LoggedChange>& changes) 
 
 void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
   check_kinds(changes, changes.front().change.kind);
-  const std::vector<ChangePlan> plans = stage(changes);
+  const std::vector<ChangePlan> plans = prepare(changes);
   std::vector<ChangeId> ids;
   ids.reserve(plans.size());
   for (const ChangePlan& plan : plans) ids.push_back(plan.proposal.id);
@@ -193,12 +197,12 @@ void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit
 }
 
 void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) {
-  check_parts(parts, decision.outline, site_.settings.seat());
-  const std::vector<ChangePlan> plans = stage(parts);
-  std::optional<Change> outline = decision.outline;
-  if (outline && outline->kind == ChangeKind::create_table)
-    outline->placement = lay_out(outline->spec);
-  apply(follow_decision(state_.lead, decision, outline, unlimited_), plans);
+  check_parts(parts, decision.commit_request, context_.settings.node_rank());
+  const std::vector<ChangePlan> plans = prepare(parts);
+  std::optional<Change> commit_request = decision.commit_request;
+  if (commit_request && commit_request->kind == ChangeKind::create_table)
+    commit_request->placement = lay_out(commit_request->spec);
+  apply(follow_decision(state_.lead, decision, commit_request, unlimited_), plans);
 }
 
 void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {
@@ -212,21 +216,21 @@ void Loader::apply(const Commit& commit, const std::vector<ChangePlan>& plans) {
     auto& shards = state_.shards[commit.table->id];
     shards = std::move(state_.shards.extract(commit.predecessor).mapped());
     for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-      shards[shard]->handle(site_.make_succession(*commit.table, shard));
+      shards[shard]->handle(context_.make_succession(*commit.table, shard));
     }
   } else if (commit.kind == ChangeKind::create_table) {
     const TableSpec& spec = commit.table->spec;
     for (const Device device : commit.table->devices) {
       state_.shards[commit.table->id].push_back(
-          site_.make_shard(spec, site_.make_rows(spec, device)));
+          context_.make_shard(spec, context_.make_rows(spec, device)));
     }
   }
-  std::map<ShardName, std::vector<Ticket>> staged;
+  std::map<ShardName, std::vector<Ticket>> prepared;
   for (const ChangePlan& plan : plans) {
-    for (const ShardName& shard : plan.shards()) staged[shard].push_back(plan.proposal.ticket);
+    for (const ShardName& shard : plan.shards()) prepared[shard].push_back(plan.proposal.ticket);
   }
-  commit.add_bystanders(staged);
-  for (const auto& [shard, tickets] : staged) {
+  commit.add_bystanders(prepared);
+  for (const auto& [shard, tickets] : prepared) {
     const ApplyTask task = commit.task_for(shard.first, tickets);
     shard.first == kDenseTable ? state_.dense->handle(task)
                                : state_.shards.at(shard.first).at(shard.second)->handle(task);

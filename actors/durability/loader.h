@@ -16,7 +16,8 @@ struct Layouts {
 // Builds a store on the calling thread, from a checkpoint and from logged changes. Throws Error.
 class Loader {
  public:
-  Loader(const Site& site, const Layouts& layouts, std::uint64_t epoch, Progress& progress);
+  Loader(const NodeContext& context, const Layouts& layouts, std::uint64_t epoch,
+         Progress& progress);
 
   // At most once, and first.
   void load(const CheckpointChain& chain);
@@ -31,10 +32,10 @@ class Loader {
   // Sets the spec's shards, if they are not to be the default, and its device.
   Placement lay_out(TableSpec& spec) const;
   void load_table(const CheckpointChain& chain, const StoredTable& stored);
-  std::vector<ChangePlan> stage(const std::vector<LoggedChange>& changes);
+  std::vector<ChangePlan> prepare(const std::vector<LoggedChange>& changes);
   void apply(const Commit& commit, const std::vector<ChangePlan>& plans);
 
-  const Site& site_;
+  const NodeContext& context_;
   StoreSettings unlimited_;
   bool node_shards_win_;
   LayoutWishes wishes_;

@@ -9,24 +9,24 @@ namespace {
 
 class LogReplay {
  public:
-  LogReplay(const Site& site, Loader& loader, Progress& progress)
-      : site_(site),
-        log_(site.log()),
+  LogReplay(const NodeContext& context, Loader& loader, Progress& progress)
+      : context_(context),
+        log_(context.log()),
         loader_(loader),
         state_(loader.state()),
         progress_(progress),
-        seat_(site.settings.seat()) {}
+        node_rank_(context.settings.node_rank()) {}
 
   std::optional<Replayed> run(const CheckpointFolder::Origin& origin, bool may_lose) {
     const std::uint64_t newest = log_.newest();
     state_.log_is_missing = newest == 0;
     if (newest == 0 && origin.checkpoint != nullptr) {
-      site_.warn(concat("there is no log in ", printable(log_.path().string()),
-                        ", so the store starts from the checkpoint of version ", version()));
+      context_.warn(concat("there is no log in ", printable(log_.path().string()),
+                           ", so the store starts from the checkpoint of version ", version()));
     }
     std::uint64_t first = 0;
     try {
-      first = first_segment_after(origin, log_, seat_);
+      first = first_segment_after(origin, log_, node_rank_);
       for (std::uint64_t number = first; number <= newest; ++number)
         replay(number, number == first);
     } catch (const Error& error) {
@@ -35,13 +35,14 @@ class LogReplay {
       return std::nullopt;
     }
     if (torn_) {
-      site_.warn(concat(printable(last_path_.string()), " ends in a record that is not whole, as ",
-                        "after a crash. It is left out: the store is at version ", version()));
+      context_.warn(concat(printable(last_path_.string()),
+                           " ends in a record that is not whole, as ",
+                           "after a crash. It is left out: the store is at version ", version()));
     }
     // The lead's own are void, for it starts a new epoch.
-    if (seat_.leads()) staged_.clear();
-    if (!staged_.empty()) check_same_layout();  // The lead may have committed them.
-    for (auto& each : staged_) state_.undecided.push_back(std::move(each.second));
+    if (node_rank_.leads()) prepared_.clear();
+    if (!prepared_.empty()) check_same_layout();  // The lead may have committed them.
+    for (auto& each : prepared_) state_.undecided.push_back(std::move(each.second));
     return Replayed{
         first,
         began_with_cut_,
@@ -49,7 +50,7 @@ class LogReplay {
   }
 
  private:
-  using Staged = std::map<Ticket, LoggedChange>;
+  using Prepared = std::map<Ticket, LoggedChange>;
 
   Version version() const { return state_.lead.catalog().version; }
 
@@ -59,24 +60,24 @@ class LogReplay {
     const Loss loss{damage.what(),
                     concat("Put back what is missing or damaged",
                            lacks_checkpoint ? concat(", which may be the checkpoints in ",
-                                                     printable(site_.checkpoints().string()))
+                                                     printable(context_.checkpoints().string()))
                                             : ""),
                     version(), extent_of(log_, last_).version};
-    if (!may_lose) throw loss.refusal(site_);
-    loss.accept(site_, log_.cut_back(last_, end_));
-    if (seat_.leads() && last_ == 0) unlink_log(*site_.files, site_.checkpoints());
+    if (!may_lose) throw loss.refusal(context_);
+    loss.accept(context_, log_.cut_back(last_, end_));
+    if (node_rank_.leads() && last_ == 0) unlink_log(*context_.files, context_.checkpoints());
   }
 
   void replay(std::uint64_t number, bool is_first) {
     const Path path = log_.segment(number);
-    SegmentReader reader(*site_.files, path);
-    if (!seat_.leads() && !is_first && reader.start().follows != last_) return;
+    SegmentReader reader(*context_.files, path);
+    if (!node_rank_.leads() && !is_first && reader.start().follows != last_) return;
     check_start(path, reader.start(), number, is_first);
     if (is_first) began_with_cut_ = reader.start().follows != 0;
     last_path_ = path;
     last_ = number;
-    written_at_ = reader.start().seat;
-    staged_.clear();
+    written_at_ = reader.start().node_rank;
+    prepared_.clear();
     for (end_ = reader.offset(); const auto record = reader.next(); end_ = reader.offset()) {
       reading(path, [&] { replay(*record); });
       state_.log_bytes += record->body.size();
@@ -86,7 +87,8 @@ class LogReplay {
     if (rest == SegmentReader::Rest::more_records) throw damaged(path, "is damaged at byte ", end_);
     torn_ = rest == SegmentReader::Rest::torn;
     // What a killed process wrote may not be on the disk yet, and it is about to be served.
-    if (site_.settings.storage.durability == Durability::fsync) site_.files->reopen(path)->sync();
+    if (context_.settings.storage.durability == Durability::fsync)
+      context_.files->reopen(path)->sync();
   }
 
   void check_start(const Path& path, const SegmentStart& start, std::uint64_t number,
@@ -99,7 +101,7 @@ class LogReplay {
                     printable(path.string()), " says ", start.previous_end);
     }
     // A member logs the epochs that it is told of.
-    const bool same_epoch = start.epoch == state_.history.current() || !start.seat.leads();
+    const bool same_epoch = start.epoch == state_.history.current() || !start.node_rank.leads();
     if (start.version != version() && (start.has_changes || !same_epoch)) {
       throw damaged(path, "starts at version ", start.version,
                     ", but what comes before it ends at ", version());
@@ -110,9 +112,9 @@ class LogReplay {
   void replay(const SegmentReader::Record& record) {
     switch (record.type) {
       case RecordType::change:
-        return stage(decode_change(record.body));
+        return prepare(decode_change(record.body));
       case RecordType::discard:
-        return void(staged_.erase(decode_discard(record.body)));
+        return void(prepared_.erase(decode_discard(record.body)));
       case RecordType::commit: {
         const LoggedCommit commit = decode_commit(record.body);
         return loader_.replay(take(commit.tickets), commit);
@@ -120,54 +122,55 @@ class LogReplay {
       case RecordType::decision: {
         const auto decision = std::make_shared<const Decision>(decode_decision(record.body));
         std::vector<Ticket> own;
-        for (const PartTicket& part : decision->parts_on(seat_.node)) own.push_back(part.number);
+        for (const PartTicket& part : decision->parts_on(node_rank_.node))
+          own.push_back(part.number);
         loader_.replay(take(own), *decision);
-        if (seat_.leads()) state_.backlog.add(decision);
+        if (node_rank_.leads()) state_.backlog.add(decision);
         return;
       }
       case RecordType::abort:
         return state_.lead.replay_abort(decode_abort(record.body));
-      case RecordType::belonging:
-        if (written_at_ == seat_) state_.history = decode_belonging(record.body).history;
+      case RecordType::identity:
+        if (written_at_ == node_rank_) state_.history = decode_identity(record.body).history;
         return;
       default:
         expect(false, "a record is of an unknown type");
     }
   }
 
-  void stage(LoggedChange logged) {
-    if (!seat_.is_alone()) logged.change.portion = Portion::part;
-    staged_[logged.ticket] = std::move(logged);
+  void prepare(LoggedChange logged) {
+    if (!node_rank_.is_alone()) logged.change.portion = Portion::part;
+    prepared_[logged.ticket] = std::move(logged);
   }
 
   void check_same_layout() const {
-    if (written_at_ == seat_) return;
+    if (written_at_ == node_rank_) return;
     throw Error(ErrorKind::unavailable,
                 concat("the layout has changed: ", printable(last_path_.string()),
                        " holds changes of node ", written_at_.node + 1, " of ", written_at_.nodes,
-                       " that no checkpoint has, and this is node ", seat_.node + 1, " of ",
-                       seat_.nodes, ". Start the old layout and write a checkpoint first"));
+                       " that no checkpoint has, and this is node ", node_rank_.node + 1, " of ",
+                       node_rank_.nodes, ". Start the old layout and write a checkpoint first"));
   }
 
   std::vector<LoggedChange> take(const std::vector<Ticket>& tickets) {
     check_same_layout();
     std::vector<LoggedChange> changes;
     for (const Ticket ticket : tickets) {
-      auto found = staged_.extract(ticket);
+      auto found = prepared_.extract(ticket);
       expect(!found.empty(), "a commit names a change that is not there");
       changes.push_back(std::move(found.mapped()));
     }
     return changes;
   }
 
-  const Site& site_;
+  const NodeContext& context_;
   LogFolder log_;
   Loader& loader_;
   StoreState& state_;
   Progress& progress_;
-  Seat seat_;
-  Seat written_at_;
-  Staged staged_;
+  NodeRank node_rank_;
+  NodeRank written_at_;
+  Prepared prepared_;
   std::uint64_t last_ = 0;
   Path last_path_;
   std::uint64_t end_ = 0;
@@ -177,23 +180,25 @@ class LogReplay {
 
 }  // namespace
 
-std::optional<Replayed> replay_log(const Site& site, const CheckpointFolder::Origin& origin,
-                                   Loader& loader, Progress& progress, bool may_lose) {
-  return LogReplay(site, loader, progress).run(origin, may_lose);
+std::optional<Replayed> replay_log(const NodeContext& context,
+                                   const CheckpointFolder::Origin& origin, Loader& loader,
+                                   Progress& progress, bool may_lose) {
+  return LogReplay(context, loader, progress).run(origin, may_lose);
 }
 
-void check_log_is_own(const Site& site, std::optional<std::uint64_t> store) {
-  const std::vector<std::uint64_t> numbers = site.log().segments();
+void check_log_is_own(const NodeContext& context, std::optional<std::uint64_t> store) {
+  const std::vector<std::uint64_t> numbers = context.log().segments();
   if (numbers.empty()) return;
-  const Path path = site.log().segment(numbers.back());
+  const Path path = context.log().segment(numbers.back());
   std::optional<SegmentReader> reader;
-  if (failure_of([&] { reader.emplace(*site.files, path); })) return;  // The replay will say.
+  if (failure_of([&] { reader.emplace(*context.files, path); })) return;  // The replay will say.
   const SegmentStart& start = reader.value().start();
-  if (start.seat.node != site.settings.node) {
-    throw Error(ErrorKind::unavailable,
-                concat(printable(site.settings.storage.data_dir), " is the data_dir of node ",
-                       start.seat.node + 1, " of ", start.seat.nodes, ", and this is node ",
-                       site.settings.node + 1, ". A node in a new place needs an empty one"));
+  if (start.node_rank.node != context.settings.node) {
+    throw Error(
+        ErrorKind::unavailable,
+        concat(printable(context.settings.storage.data_dir), " is the data_dir of node ",
+               start.node_rank.node + 1, " of ", start.node_rank.nodes, ", and this is node ",
+               context.settings.node + 1, ". A node in a new place needs an empty one"));
   }
   if (start.store == 0 || start.store == store.value_or(start.store)) return;
   bool has_changes = start.version > 0;
@@ -202,19 +207,19 @@ void check_log_is_own(const Site& site, std::optional<std::uint64_t> store) {
   }
   if (!has_changes) return;
   throw damaged(path, "is of another store than the checkpoints in ",
-                printable(site.settings.storage.checkpoint_dir), ": its identity is ",
+                printable(context.settings.storage.checkpoint_dir), ": its identity is ",
                 to_hex(start.store), ". ", kCheckBothFolders);
 }
 
-StoreIdentity identity_in_log(const Site& site) {
-  if (site.settings.storage.data_dir.empty()) return {};
-  std::vector<std::uint64_t> numbers = site.log().segments();
+StoreIdentity identity_in_log(const NodeContext& context) {
+  if (context.settings.storage.data_dir.empty()) return {};
+  std::vector<std::uint64_t> numbers = context.log().segments();
   // A member keeps the segments of a store that the cluster has left, until the next checkpoint.
-  if (!site.settings.seat().leads()) std::ranges::reverse(numbers);
+  if (!context.settings.node_rank().leads()) std::ranges::reverse(numbers);
   for (const std::uint64_t number : numbers) {
     try {
-      const Path path = site.log().segment(number);
-      const std::uint64_t store = SegmentReader(*site.files, path).start().store;
+      const Path path = context.log().segment(number);
+      const std::uint64_t store = SegmentReader(*context.files, path).start().store;
       return {store, path};
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::corrupt_checkpoint)

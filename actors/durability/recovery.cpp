@@ -13,18 +13,19 @@
 namespace embank {
 namespace {
 
-std::uint64_t new_id(const Site& site) {
-  return site.draw() | 1U;
+std::uint64_t new_id(const NodeContext& context) {
+  return context.draw() | 1U;
 }
 
-void write_note(const Site& site, const RestoreNote& note) {
-  const Path file = site.checkpoints() / kRestoreNoteName;
+void write_note(const NodeContext& context, const RestoreNote& note) {
+  const Path file = context.checkpoints() / kRestoreNoteName;
   const std::string text = to_file_text(note);
   const std::optional<Error> failure =
-      failure_of([&] { site.files->replace(file, bytes_of(text)); });
+      failure_of([&] { context.files->replace(file, bytes_of(text)); });
   // If only the last sync failed, the note stands. recover() syncs again before it relies on it.
   std::string found;
-  if (failure && failure_of([&] { found = site.files->read_all(file); }).has_value()) found.clear();
+  if (failure && failure_of([&] { found = context.files->read_all(file); }).has_value())
+    found.clear();
   if (failure && found != text) throw Error(*failure);
 }
 
@@ -43,57 +44,59 @@ void copy_checkpoint(FileSystem& files, const StoredCheckpoint& from, const Path
 }
 
 // So that the store no longer depends on where it came from.
-void copy_in(const Site& site, const CheckpointChain& chain, Progress& progress) {
+void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress& progress) {
   chain.verify(progress);
   const Manifest& newest = chain.newest().manifest;
-  const CheckpointFolder folder(*site.files, site.checkpoints());
+  const CheckpointFolder folder(*context.files, context.checkpoints());
   // Until the second note, the copies are on no history, and the store is still empty.
-  write_note(site, {.last_serial = std::max(folder.last_serial(), newest.serial),
-                    .log_segment = folder.origin().log_segment});
+  write_note(context, {.last_serial = std::max(folder.last_serial(), newest.serial),
+                       .log_segment = folder.origin().log_segment});
   for (const StoredCheckpoint& link : chain.links()) {
     if (folder.has(link.manifest.id)) continue;
     const std::string name =
         CheckpointFolder::directory_name(link.manifest.serial, link.manifest.version);
-    copy_checkpoint(*site.files, link, site.checkpoints() / name, progress);
+    copy_checkpoint(*context.files, link, context.checkpoints() / name, progress);
   }
-  site.files->sync_directory(site.checkpoints());
-  record_restore(site, &newest);
+  context.files->sync_directory(context.checkpoints());
+  record_restore(context, &newest);
 }
 
 // One attempt to bring the store back.
 class Recovery {
  public:
-  Recovery(const Site& site, const Layouts& layouts, Progress& progress, Occasion occasion)
-      : site_(site),
-        storage_(site.settings.storage),
-        seat_(site.settings.seat()),
+  Recovery(const NodeContext& context, const Layouts& layouts, Progress& progress,
+           Occasion occasion)
+      : context_(context),
+        storage_(context.settings.storage),
+        node_rank_(context.settings.node_rank()),
         progress_(progress),
         is_start_(occasion == Occasion::start),
         may_lose_(is_start_ && storage_.accept_loss),
-        epoch_(new_id(site)),
-        loader_(site, layouts, epoch_, progress),
+        epoch_(new_id(context)),
+        loader_(context, layouts, epoch_, progress),
         state_(loader_.state()) {}
 
   // Nothing if damage was given up, which takes a new attempt.
   std::optional<StoreState> run() {
     if (storage_.has_checkpoints() && !load()) return std::nullopt;
     state_.log_is_missing = state_.log_is_missing && is_start_;
-    if (seat_.leads()) {
-      if (state_.store == 0) state_.store = new_id(site_);
+    if (node_rank_.leads()) {
+      if (state_.store == 0) state_.store = new_id(context_);
       state_.history.open({epoch_, state_.lead.catalog().version});
     }
     if (!storage_.has_checkpoints()) return std::move(state_);
 
-    if (seat_.leads() && is_start_) {
-      state_.folder = std::make_shared<OwnFolder>(*site_.files, site_.checkpoints(), new_id(site_));
+    if (node_rank_.leads() && is_start_) {
+      state_.folder =
+          std::make_shared<OwnFolder>(*context_.files, context_.checkpoints(), new_id(context_));
     }
-    state_.folder_id = folder_id(*site_.files, site_.checkpoints());
+    state_.folder_id = folder_id(*context_.files, context_.checkpoints());
     if (has_log()) {
       open_log();
-    } else if (seat_.leads()) {
+    } else if (node_rank_.leads()) {
       // With no log to hold the new epoch, the next start would not know its clients.
       note_.history = state_.history;
-      write_note(site_, note_);
+      write_note(context_, note_);
     }
     return std::move(state_);
   }
@@ -102,49 +105,49 @@ class Recovery {
   bool has_log() const { return !storage_.data_dir.empty(); }
 
   bool load() {
-    if (seat_.leads()) {
-      CheckpointFolder::clear_partial(*site_.files, site_.checkpoints());
-      site_.files->sync_directory(site_.checkpoints());
+    if (node_rank_.leads()) {
+      CheckpointFolder::clear_partial(*context_.files, context_.checkpoints());
+      context_.files->sync_directory(context_.checkpoints());
     }
-    const bool trusts_log = seat_.leads() || is_start_;
-    const StoreIdentity identity = trusts_log ? identity_in_log(site_) : StoreIdentity();
-    const CheckpointFolder folder(*site_.files, site_.checkpoints(), identity);
+    const bool trusts_log = node_rank_.leads() || is_start_;
+    const StoreIdentity identity = trusts_log ? identity_in_log(context_) : StoreIdentity();
+    const CheckpointFolder folder(*context_.files, context_.checkpoints(), identity);
     CheckpointFolder::Origin origin;
     if (!reads_checkpoint(folder, [&] { origin = folder.origin(); })) return false;
-    for (const std::string& problem : folder.problems()) site_.warn(problem);
-    if (!origin.warning.empty()) site_.warn(origin.warning);
+    for (const std::string& problem : folder.problems()) context_.warn(problem);
+    if (!origin.warning.empty()) context_.warn(origin.warning);
     note_ = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
     state_.history = origin.history;
     if (has_log() && is_start_) {
-      check_log_is_own(site_, origin.checkpoint != nullptr
-                                  ? std::optional(origin.checkpoint->manifest.store)
-                                  : std::nullopt);
+      check_log_is_own(context_, origin.checkpoint != nullptr
+                                     ? std::optional(origin.checkpoint->manifest.store)
+                                     : std::nullopt);
     }
-    if (seat_.leads() && is_start_) check_log_goes_on(site_, origin);
+    if (node_rank_.leads() && is_start_) check_log_goes_on(context_, origin);
     if (origin.checkpoint != nullptr &&
         !reads_checkpoint(folder, [&] { load_checkpoint(*origin.checkpoint); })) {
       return false;
     }
     if (has_log()) {
       const std::optional<Replayed> replayed =
-          replay_log(site_, origin, loader_, progress_, may_lose_);
+          replay_log(context_, origin, loader_, progress_, may_lose_);
       if (!replayed) return false;
       replayed_ = *replayed;
       replayed_.next.origin = origin.key;
       // Of a lead's earlier segments, check_log_goes_on has seen that a checkpoint covers them.
-      abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !seat_.leads()) &&
-                      may_hold_changes(site_.log(), replayed_.first_segment);
+      abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !node_rank_.leads()) &&
+                      may_hold_changes(context_.log(), replayed_.first_segment);
     }
     // So that the lead refuses the directory of another store, and does not take it for empty.
-    if (!seat_.leads() && state_.store == 0) state_.store = identity.id;
+    if (!node_rank_.leads() && state_.store == 0) state_.store = identity.id;
     return true;
   }
 
   void load_checkpoint(const StoredCheckpoint& checkpoint) {
-    const CheckpointChain chain(site_.files, checkpoint.directory);
+    const CheckpointChain chain(context_.files, checkpoint.directory);
     progress_.total += chain.bytes();
     // Only the lead can give a checkpoint up, so it must find the damage in the members' files too.
-    if (may_lose_ && seat_.leads() && !seat_.is_alone()) {
+    if (may_lose_ && node_rank_.leads() && !node_rank_.is_alone()) {
       progress_.total += chain.bytes();
       chain.verify_rows(progress_);
       chain.dense();
@@ -165,47 +168,47 @@ class Recovery {
       if (error.kind() != ErrorKind::corrupt_checkpoint || !is_start_) throw;
       const std::optional<std::string> name = folder.newest_name();
       if (!name) throw Error(error.kind(), concat(error.what(), ". ", kCheckBothFolders));
-      if (!may_lose_ || !seat_.leads()) {
+      if (!may_lose_ || !node_rank_.leads()) {
         throw Error(
             error.kind(),
             concat(error.what(), ". Put back what is missing or damaged. Or, to go back to ",
                    "the newest checkpoint that is whole, and give up ", printable(*name),
-                   " and whatever came after it, start ", seat_.is_alone() ? "" : "the lead ",
+                   " and whatever came after it, start ", node_rank_.is_alone() ? "" : "the lead ",
                    "once with ", kAcceptLoss));
       }
-      give_up_checkpoint(site_, *name, error);
+      give_up_checkpoint(context_, *name, error);
       return false;
     }
   }
 
   void open_log() {
-    const LogFolder log = site_.log();
+    const LogFolder log = context_.log();
     SegmentStart next = replayed_.next;
     next.store = state_.store;
     next.epoch = epoch_;
     next.version = state_.lead.catalog().version;
     next.has_changes = storage_.logs_changes();
-    next.seat = seat_;
+    next.node_rank = node_rank_;
     // First, in case the disk is full.
-    if (seat_.leads() && !abandons_log_) log.remove_before(replayed_.first_segment);
-    state_.log_id = log.ensure_id(new_id(site_));
-    state_.log = std::make_shared<LogKeeper>(log, next, storage_.durability, state_.undecided);
+    if (node_rank_.leads() && !abandons_log_) log.remove_before(replayed_.first_segment);
+    state_.log_id = log.ensure_id(new_id(context_));
+    state_.log = std::make_shared<WalWriter>(log, next, storage_.durability, state_.undecided);
     if (abandons_log_) state_.log->abandon_before(replayed_.first_segment);
     state_.log_blocked = state_.log->blocked();
     if (!state_.folder || !storage_.logs_changes()) return;
     LogLink link{state_.log_id, log.path()};
-    if (seat_.is_alone() && !state_.log_blocked) {
+    if (node_rank_.is_alone() && !state_.log_blocked) {
       link.segment = next.number;
       link.epoch = epoch_;
     }
     state_.folder->link_log(link);
     // A full disk must not keep the store from the checkpoint that frees it.
-    failure_of([&] { remember_folder(*site_.files, log.path(), site_.checkpoints()); });
+    failure_of([&] { remember_folder(*context_.files, log.path(), context_.checkpoints()); });
   }
 
-  const Site& site_;
+  const NodeContext& context_;
   const StorageSettings& storage_;
-  Seat seat_;
+  NodeRank node_rank_;
   Progress& progress_;
   bool is_start_;
   bool may_lose_;
@@ -217,9 +220,10 @@ class Recovery {
   bool abandons_log_ = false;
 };
 
-CheckpointChain open_source(const Site& site, const StoreState& empty) {
+CheckpointChain open_source(const NodeContext& context, const StoreState& empty) {
   try {
-    return {site.files, locate_current_checkpoint(*site.files, site.settings.storage.restore)};
+    return {context.files,
+            locate_current_checkpoint(*context.files, context.settings.storage.restore)};
   } catch (const Error&) {
     // The store has not served, so this is as good as a clean stop.
     if (empty.folder && !empty.folder->was_linked())
@@ -229,8 +233,8 @@ CheckpointChain open_source(const Site& site, const StoreState& empty) {
 }
 
 // Why `restore` has no effect on this store. Empty if it has.
-std::string reason_not_to_restore(const Site& site, const StoreState& state) {
-  if (!site.settings.seat().leads()) return "only the lead of a cluster takes it";
+std::string reason_not_to_restore(const NodeContext& context, const StoreState& state) {
+  if (!context.settings.node_rank().leads()) return "only the lead of a cluster takes it";
   const Version version = state.lead.catalog().version;
   if (version == 0) return "";
   return concat("that applies only to an empty store, and this one is at version ", version);
@@ -238,16 +242,16 @@ std::string reason_not_to_restore(const Site& site, const StoreState& state) {
 
 }  // namespace
 
-std::vector<std::shared_ptr<void>> lock_directories(const Site& site) {
-  const StorageSettings& storage = site.settings.storage;
+std::vector<std::shared_ptr<void>> lock_directories(const NodeContext& context) {
+  const StorageSettings& storage = context.settings.storage;
   std::vector<std::shared_ptr<void>> locks;
   for (const auto& [directory, name] :
        {std::pair(storage.data_dir, "lock"), std::pair(storage.checkpoint_dir, kFolderLockName)}) {
     if (directory.empty()) continue;
-    if (directory == storage.checkpoint_dir && !site.settings.seat().leads()) continue;
-    site.files->make_directories(directory);
+    if (directory == storage.checkpoint_dir && !context.settings.node_rank().leads()) continue;
+    context.files->make_directories(directory);
     // A process that has just been killed may take a moment to let go.
-    for (int tries = 0; !locks.emplace_back(site.files->lock(Path(directory) / name)); ++tries) {
+    for (int tries = 0; !locks.emplace_back(context.files->lock(Path(directory) / name)); ++tries) {
       if (tries == 100) {
         throw Error(
             ErrorKind::unavailable,
@@ -256,12 +260,12 @@ std::vector<std::shared_ptr<void>> lock_directories(const Site& site) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   }
-  if (!storage.data_dir.empty()) site.files->make_directories(site.log().path());
+  if (!storage.data_dir.empty()) context.files->make_directories(context.log().path());
   return locks;
 }
 
-void record_restore(const Site& site, const Manifest* manifest, const History& running) {
-  RestoreNote note{{}, CheckpointFolder(*site.files, site.checkpoints()).last_serial()};
+void record_restore(const NodeContext& context, const Manifest* manifest, const History& running) {
+  RestoreNote note{{}, CheckpointFolder(*context.files, context.checkpoints()).last_serial()};
   const Version version = manifest != nullptr ? manifest->version : 0;
   if (manifest != nullptr) {
     note.checkpoint = manifest->id;
@@ -269,41 +273,41 @@ void record_restore(const Site& site, const Manifest* manifest, const History& r
     note.history = running.contains(manifest->stamp()) ? running : manifest->history;
     std::erase_if(note.history.epochs, [&](const Epoch& epoch) { return epoch.start > version; });
   }
-  note.history.open({new_id(site), version, true});
-  if (!site.settings.storage.data_dir.empty()) note.log_segment = site.log().newest() + 1;
-  write_note(site, note);
+  note.history.open({new_id(context), version, true});
+  if (!context.settings.storage.data_dir.empty()) note.log_segment = context.log().newest() + 1;
+  write_note(context, note);
 }
 
-StoreState recover(const Site& site, const Layouts& layouts, Progress& progress,
+StoreState recover(const NodeContext& context, const Layouts& layouts, Progress& progress,
                    Occasion occasion) {
   const StandardFloatMode float_mode;
   while (true) {
-    if (auto state = Recovery(site, layouts, progress, occasion).run()) return std::move(*state);
+    if (auto state = Recovery(context, layouts, progress, occasion).run()) return std::move(*state);
   }
 }
 
-StoreState open_store(const Site& site, Progress& progress) {
-  const StorageSettings& storage = site.settings.storage;
-  Layouts layouts{site.settings.tables};
-  StoreState state = recover(site, layouts, progress, Occasion::start);
+StoreState open_store(const NodeContext& context, Progress& progress) {
+  const StorageSettings& storage = context.settings.storage;
+  Layouts layouts{context.settings.tables};
+  StoreState state = recover(context, layouts, progress, Occasion::start);
   if (storage.restore.empty()) return state;
-  if (const std::string reason = reason_not_to_restore(site, state); !reason.empty()) {
-    site.warn(concat(printable(storage.restore), " is not restored: ", reason));
+  if (const std::string reason = reason_not_to_restore(context, state); !reason.empty()) {
+    context.warn(concat(printable(storage.restore), " is not restored: ", reason));
     return state;
   }
 
   layouts.node_shards_win = true;
-  const CheckpointChain chain = open_source(site, state);
+  const CheckpointChain chain = open_source(context, state);
   if (storage.has_checkpoints()) {
     progress.total += 2 * chain.bytes();
-    copy_in(site, chain, progress);
-    StoreState restored = recover(site, layouts, progress, Occasion::reload);
+    copy_in(context, chain, progress);
+    StoreState restored = recover(context, layouts, progress, Occasion::reload);
     restored.folder = state.folder;
     return restored;
   }
   const StandardFloatMode float_mode;
-  const std::uint64_t epoch = new_id(site);
-  Loader loader(site, layouts, epoch, progress);
+  const std::uint64_t epoch = new_id(context);
+  Loader loader(context, layouts, epoch, progress);
   progress.total += chain.bytes();
   loader.load(chain);
   chain.extra();  // Unused, but damage anywhere is to be told.

@@ -4,7 +4,7 @@
 
 namespace embank {
 
-std::unique_ptr<RowStore> Site::make_rows(const TableSpec& spec, Device device) const {
+std::unique_ptr<RowStore> NodeContext::make_rows(const TableSpec& spec, Device device) const {
   reply_sizes.widest_row =
       std::max(reply_sizes.widest_row.load(), reply_bytes_per_id(ReadKind::retrieve, spec));
   reply_sizes.widest_pulled_row =
@@ -15,12 +15,12 @@ std::unique_ptr<RowStore> Site::make_rows(const TableSpec& spec, Device device) 
   return rows;
 }
 
-std::shared_ptr<Shard> Site::make_shard(const TableSpec& spec,
-                                        std::unique_ptr<RowStore> rows) const {
+std::shared_ptr<Shard> NodeContext::make_shard(const TableSpec& spec,
+                                               std::unique_ptr<RowStore> rows) const {
   return std::make_shared<Shard>(spec, std::move(rows), settings.storage.has_checkpoints(), memory);
 }
 
-ShardTask Site::make_succession(const TableInfo& table, std::size_t shard) const {
+ShardTask NodeContext::make_succession(const TableInfo& table, std::size_t shard) const {
   return std::make_shared<const SucceedTask>(
       SucceedTask{table.spec, make_rows(table.spec, table.devices.at(shard)), table.clock()});
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "actors/cluster/backlog.h"
-#include "actors/commit/lead.h"
-#include "actors/durability/log_keeper.h"
+#include "actors/cluster/replication_buffer.h"
+#include "actors/commit/sequencer.h"
+#include "actors/durability/wal_writer.h"
 #include "actors/reply_sizes.h"
 #include "actors/shard/dense_shard.h"
 #include "actors/shard/node_devices.h"
@@ -12,7 +12,7 @@
 namespace embank {
 
 // Where a store lives. Safe for many threads.
-struct Site {
+struct NodeContext {
   StoreSettings settings;
   NodeDevices devices;
   std::shared_ptr<FileSystem> files;
@@ -44,10 +44,10 @@ struct Base {
 struct StoreState {
   std::uint64_t store = 0;
   History history;
-  Lead lead;
+  Sequencer lead;
   std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards;
   std::shared_ptr<DenseShard> dense;
-  std::shared_ptr<LogKeeper> log;  // Null without a data directory.
+  std::shared_ptr<WalWriter> log;  // Null without a data directory.
   std::uint64_t log_id = 0;
   std::optional<Error> log_blocked;   // As in Logged.
   std::shared_ptr<OwnFolder> folder;  // Null for a member, and without checkpoints.
@@ -59,7 +59,7 @@ struct StoreState {
   // In a cluster.
   bool log_is_missing = false;
   std::uint64_t folder_id = 0;          // The same on nodes that share their folder of checkpoints.
-  Backlog backlog;                      // The lead's.
+  ReplicationBuffer backlog;            // The lead's.
   std::vector<LoggedChange> undecided;  // A member's parts.
 };
 

@@ -67,8 +67,8 @@ void step(DenseParameter& parameter, const std::vector<const DensePart*>& gradie
 
 }  // namespace
 
-std::optional<Staged> DenseShard::handle(const DenseTask& task) {
-  if (const auto* stage = std::get_if<StageDenseTask>(&task)) return run(*stage);
+std::optional<Prepared> DenseShard::handle(const DenseTask& task) {
+  if (const auto* prepare = std::get_if<PrepareDenseTask>(&task)) return run(*prepare);
   std::visit([&](const auto& other) { run(other); }, task);
   return std::nullopt;
 }
@@ -83,13 +83,13 @@ void DenseShard::run(const ReadDenseTask& task) {
   });
 }
 
-Staged DenseShard::run(const StageDenseTask& task) {
-  return {task.ticket, failure_of([&] { stage(task); })};
+Prepared DenseShard::run(const PrepareDenseTask& task) {
+  return {task.ticket, failure_of([&] { prepare(task); })};
 }
 
-void DenseShard::stage(const StageDenseTask& task) {
+void DenseShard::prepare(const PrepareDenseTask& task) {
   if (broken_) throw Error(*broken_);
-  StagedChange change{task.optimizer};
+  PreparedChange change{task.optimizer};
   for (DensePart& tensor : whole_tensors(task.parts)) {
     check_finite_tensor(tensor.name, tensor.values);
     if (task.kind == ChangeKind::push) {
@@ -99,7 +99,7 @@ void DenseShard::stage(const StageDenseTask& task) {
           tensor.name, tensor.shape, tensor.values, task.optimizer);
     }
   }
-  staged_.emplace(task.ticket, std::move(change));
+  prepared_.emplace(task.ticket, std::move(change));
 }
 
 void DenseShard::run(const ApplyTask& task) {
@@ -108,18 +108,18 @@ void DenseShard::run(const ApplyTask& task) {
       broken_ = lost_change("the shard of dense parameters", *failure);
     }
   }
-  for (const Ticket ticket : task.tickets) staged_.erase(ticket);
+  for (const Ticket ticket : task.tickets) prepared_.erase(ticket);
   applied_ = task.version;
 }
 
 void DenseShard::apply(const ApplyTask& task) {
-  StagedChange& first = staged_.at(task.tickets.front());
+  PreparedChange& first = prepared_.at(task.tickets.front());
   for (const auto& replaced : first.parameters) parameters_.erase(replaced.first);
   parameters_.merge(first.parameters);
 
   std::map<std::string_view, std::vector<const DensePart*>> gradients;
   for (const Ticket ticket : task.tickets) {
-    for (const DensePart& part : staged_.at(ticket).gradients)
+    for (const DensePart& part : prepared_.at(ticket).gradients)
       gradients[part.name].push_back(&part);
   }
   for (const auto& [name, parts] : gradients) {
@@ -132,7 +132,7 @@ void DenseShard::apply(const ApplyTask& task) {
 }
 
 void DenseShard::run(const DiscardTask& task) {
-  staged_.erase(task.ticket);
+  prepared_.erase(task.ticket);
 }
 
 void DenseShard::run(const SetOptimizerTask& task) {
@@ -144,7 +144,7 @@ void DenseShard::run(const SetOptimizerTask& task) {
   };
   const std::optional<Error> failure = failure_of([&] {
     renew(parameters_);
-    for (auto& [ticket, change] : staged_) {
+    for (auto& [ticket, change] : prepared_) {
       change.optimizer = task.optimizer;
       renew(change.parameters);
     }

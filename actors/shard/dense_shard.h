@@ -12,7 +12,7 @@ namespace embank {
 class DenseShard {
  public:
   // Returns what to tell the coordinator, if anything.
-  std::optional<Staged> handle(const DenseTask& task);
+  std::optional<Prepared> handle(const DenseTask& task);
 
   // Before any task.
   void restore(const std::vector<DenseValues>& parameters, const Optimizer& optimizer);
@@ -27,14 +27,14 @@ class DenseShard {
   // A checkpoint shares them, and one that is shared is copied before it changes.
   using Parameters = std::map<std::string, std::shared_ptr<DenseParameter>>;
 
-  struct StagedChange {
+  struct PreparedChange {
     Optimizer optimizer;
     Parameters parameters;             // To set.
     std::vector<DensePart> gradients;  // Whole tensors.
   };
 
   void run(const ReadDenseTask& task);
-  Staged run(const StageDenseTask& task);
+  Prepared run(const PrepareDenseTask& task);
   void run(const ApplyTask& task);
   void run(const DiscardTask& task);
   void run(const SetOptimizerTask& task);
@@ -42,14 +42,14 @@ class DenseShard {
   void run(const DrainTask& task);
   void run(const SettleTask& task);
 
-  void stage(const StageDenseTask& task);
+  void prepare(const PrepareDenseTask& task);
   void apply(const ApplyTask& task);
 
   Parameters parameters_;
   Version applied_ = 0;
   std::optional<SnapshotPiece> marked_;
   std::set<const DenseParameter*> shared_;
-  std::map<Ticket, StagedChange> staged_;
+  std::map<Ticket, PreparedChange> prepared_;
   std::optional<Error> broken_;
 };
 

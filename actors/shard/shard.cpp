@@ -49,8 +49,8 @@ void Shard::note_removed(std::span<const Id> ids) {
   if (has_checkpoints_) removed_.add(ids);
 }
 
-std::optional<Staged> Shard::handle(const ShardTask& task) {
-  if (const auto* stage = std::get_if<StageTask>(&task)) return run(*stage);
+std::optional<Prepared> Shard::handle(const ShardTask& task) {
+  if (const auto* prepare = std::get_if<PrepareTask>(&task)) return run(*prepare);
   if (const auto* finished = std::get_if<FinishedTask>(&task)) return run(*finished);
   std::visit([&](const auto& other) { run(other); }, task);
   return std::nullopt;
@@ -104,7 +104,8 @@ void Shard::run(const ScanTask& task) {
     const std::size_t row_bytes = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_);
     const std::uint64_t tag = std::uint64_t{task.tag} << 32;
     const std::uint64_t cursor = task.call->request.cursor & ~tag;
-    const std::size_t end = cursor == 0 ? rows_->places() : std::min(cursor, rows_->places());
+    const std::size_t end =
+        cursor == 0 ? rows_->row_indices() : std::min(cursor, rows_->row_indices());
     const std::size_t count = std::min(end, kScanPageBytes / row_bytes);
     const auto ids = Array<Id>::uninitialized(count);
     const auto found = std::make_shared<std::size_t>();
@@ -133,20 +134,21 @@ void Shard::run(const FenceTask& task) {
   });
 }
 
-Shard::Answer Shard::run(const StageTask& task) {
-  std::optional<Error> refusal = failure_of([&] { stage(task); });
+Shard::Answer Shard::run(const PrepareTask& task) {
+  std::optional<Error> refusal = failure_of([&] { prepare(task); });
   if (refusal && refusal->kind() == ErrorKind::out_of_capacity) {
     refusal = Error(refusal->kind(), concat("table ", quote(spec_.name), ": ", refusal->what()));
   }
-  if (refusal || being_applied_ < kMostBeingApplied) return Staged{task.ticket, std::move(refusal)};
+  if (refusal || being_applied_ < kMostBeingApplied)
+    return Prepared{task.ticket, std::move(refusal)};
   return after(RowStore::Until::finished, [ticket = task.ticket](std::optional<Error> failure) {
     return Answer({ticket, std::move(failure)});
   });
 }
 
-void Shard::stage(const StageTask& task) {
+void Shard::prepare(const PrepareTask& task) {
   check_intact();
-  StagedChange change{task.kind, task.pieces};
+  PreparedChange change{task.kind, task.pieces};
   if (task.kind == ChangeKind::push && !task.gradients_checked) {
     change.pieces = merge_duplicates(std::move(change.pieces), spec_.dim, spec_.admit_after > 1);
     check_gradients(change.pieces);
@@ -156,7 +158,7 @@ void Shard::stage(const StageTask& task) {
       check_assigned(spec_, piece.share.selection(), matrices_of(piece));
   }
   room_.claim(*rows_, task, change.pieces);
-  staged_.emplace(task.ticket, std::move(change));
+  prepared_.emplace(task.ticket, std::move(change));
 }
 
 void Shard::check_gradients(const std::vector<Piece>& pieces) const {
@@ -188,11 +190,11 @@ void Shard::run(const ApplyTask& task) {
 
 void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
   for (const Ticket ticket : task.tickets) {
-    const std::vector<Piece>& more = staged_.at(ticket).pieces;
+    const std::vector<Piece>& more = prepared_.at(ticket).pieces;
     pieces.insert(pieces.end(), more.begin(), more.end());
   }
   const ChangeKind kind =
-      task.tickets.empty() ? ChangeKind::assign : staged_.at(task.tickets.front()).kind;
+      task.tickets.empty() ? ChangeKind::assign : prepared_.at(task.tickets.front()).kind;
   if (task.tickets.size() > 1)
     pieces = merge_duplicates(std::move(pieces), spec_.dim, spec_.admit_after > 1);
   const UpdateRule rule = kind == ChangeKind::push
@@ -222,7 +224,7 @@ void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
 }
 
 void Shard::run(const DiscardTask& task) {
-  staged_.erase(task.ticket);
+  prepared_.erase(task.ticket);
   room_.release(*rows_, task.ticket);
 }
 

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "actors/shard/removed_ids.h"
-#include "actors/shard/shard_room.h"
+#include "actors/shard/reservations.h"
 
 namespace embank {
 
@@ -31,13 +31,13 @@ class Shard {
   const std::optional<Error>& broken() const { return broken_; }
 
   // Returns what to tell the coordinator, if anything.
-  std::optional<Staged> handle(const ShardTask& task);
+  std::optional<Prepared> handle(const ShardTask& task);
 
  private:
-  using Answer = std::optional<Staged>;
+  using Answer = std::optional<Prepared>;
   using Sequel = std::function<Answer(std::optional<Error> failure)>;
 
-  struct StagedChange {
+  struct PreparedChange {
     ChangeKind kind = ChangeKind::push;
     std::vector<Piece> pieces;
   };
@@ -59,7 +59,7 @@ class Shard {
   void run(const ReadTask& task);
   void run(const ScanTask& task);
   void run(const UsageTask& task);
-  Answer run(const StageTask& task);
+  Answer run(const PrepareTask& task);
   void run(const ApplyTask& task);
   void run(const DiscardTask& task);
   void run(const FenceTask& task);
@@ -78,7 +78,7 @@ class Shard {
       const std::shared_ptr<CallState>& call, RowStore::Until until = RowStore::Until::finished,
       Then finally = [] {});
 
-  void stage(const StageTask& task);
+  void prepare(const PrepareTask& task);
   // `pieces` gets the arrays that the rows are given.
   void apply(const ApplyTask& task, std::vector<Piece>& pieces);
   void apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule);
@@ -95,8 +95,8 @@ class Shard {
   TableSpec spec_;
   std::shared_ptr<RowStore> rows_;
   Mailbox mailbox_;
-  std::map<Ticket, StagedChange> staged_;
-  ShardRoom room_;
+  std::map<Ticket, PreparedChange> prepared_;
+  Reservations room_;
   std::map<std::uint64_t, Sequel> sequels_;
   std::uint64_t last_sequel_ = 0;
   std::size_t being_applied_ = 0;

@@ -14,7 +14,7 @@ void Shard::run(const MarkTask& task) {
   const bool has_all_rows = task.snapshot->full || removed_.marked().covers_all;
   const Generations wanted{has_all_rows ? 0 : published_generation_, generation_};
   const std::uint64_t clock = spec_.has_retention() ? rows_->retention()->clock() : 0;
-  drain_ = {task.snapshot, task.source, wanted, 0,     rows_->places(),
+  drain_ = {task.snapshot, task.source, wanted, 0,     rows_->row_indices(),
             applied_,      clock,       false,  spec_, rows_};
   rows_->set_generation(++generation_);
 }
@@ -30,7 +30,7 @@ template <class Fill>
 void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
   piece.snapshot = drain_->snapshot;
   piece.source = drain_->source;
-  piece.places = drain_->end;
+  piece.row_indices = drain_->end;
   piece.applied = drain_->applied;
   const TableSpec& spec = drain_->spec;
   const auto found = std::make_shared<std::size_t>(0);

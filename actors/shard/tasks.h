@@ -14,7 +14,7 @@ namespace embank {
 struct ReadTask {
   CallPtr<Read> call;
   std::size_t part = 0;
-  Share share;
+  RoutedIds share;
   Writes writes = Writes::cached;
 };
 
@@ -34,7 +34,7 @@ struct ReadDenseTask {
 
 // A shard's ids of one part of a change, with the matrices that all shards share.
 struct Piece {
-  Share share;
+  RoutedIds share;
   Array<const float> values;
   std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
   std::optional<OnDevice> device;
@@ -46,7 +46,7 @@ struct Piece {
 };
 
 // Check this and make room for it, but change nothing. Answered with Staged.
-struct StageTask {
+struct PrepareTask {
   Ticket ticket = 0;
   ChangeKind kind = ChangeKind::push;
   std::vector<Piece> pieces;
@@ -55,20 +55,20 @@ struct StageTask {
       false;  // As in a replay. The node's memory limit is then no reason to refuse.
 };
 
-struct StageDenseTask {
+struct PrepareDenseTask {
   Ticket ticket = 0;
   ChangeKind kind = ChangeKind::push;
   std::vector<DensePart> parts;
   Optimizer optimizer;
 };
 
-struct Staged {
+struct Prepared {
   Ticket ticket = 0;
   std::optional<Error> refusal;
   bool by_log = false;
 };
 
-// Make these staged changes one change: the pushes of a round come in rank order. A shard of
+// Make these prepared changes one change: the pushes of a round come in rank order. A shard of
 // a table with expiry also gets one, with no tickets, for each step that has no ids for it.
 struct ApplyTask {
   std::vector<Ticket> tickets;
@@ -106,9 +106,9 @@ struct SetOptimizerTask {
 };
 
 using ShardTask =
-    std::variant<ReadTask, ScanTask, UsageTask, StageTask, ApplyTask, DiscardTask, FenceTask,
+    std::variant<ReadTask, ScanTask, UsageTask, PrepareTask, ApplyTask, DiscardTask, FenceTask,
                  FinishedTask, MarkTask, DrainTask, SettleTask, std::shared_ptr<const SucceedTask>>;
-using DenseTask = std::variant<ReadDenseTask, StageDenseTask, ApplyTask, DiscardTask, MarkTask,
+using DenseTask = std::variant<ReadDenseTask, PrepareDenseTask, ApplyTask, DiscardTask, MarkTask,
                                DrainTask, SettleTask, SetOptimizerTask>;
 
 }  // namespace embank

@@ -9,7 +9,7 @@ namespace embank {
 namespace {
 
 Array<const float> rows_of(const Array<const float>& matrix, const TablePart& part,
-                           const Share& share) {
+                           const RoutedIds& share) {
   if (matrix.empty()) return {};
   if (part.ids.empty() || matrix.size() % part.ids.size() != 0) {
     throw table_error(part.table.name, matrix.size(), " numbers do not make ", part.ids.size(),
@@ -27,21 +27,21 @@ Array<const float> rows_of(const Array<const float>& matrix, const TablePart& pa
   return rows;
 }
 
-Array<const std::uint32_t> counts_of(const TablePart& part, const Share& share) {
+Array<const std::uint32_t> counts_of(const TablePart& part, const RoutedIds& share) {
   if (part.counts.empty()) return {};
   const auto counts = Array<std::uint32_t>::uninitialized(share.ids.size());
   for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[share.positions[i]];
   return counts;
 }
 
-std::vector<Share> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
-                                  NodeNumber nodes) {
+std::vector<RoutedIds> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
+                                      NodeNumber nodes) {
   if (ids.size() > kMaxBatchIds) throw table_error(table.name, "too many ids");
   return route(ids, nodes, table.partition_bits.value_or(kPartitionBits));
 }
 
 template <class T>
-void scatter(const Array<T>& from, const Share& share, std::size_t width, std::size_t total,
+void scatter(const Array<T>& from, const RoutedIds& share, std::size_t width, std::size_t total,
              Array<T>& to) {
   if (to.empty()) to = Array<T>::uninitialized(total * width);
   if (from.size() != share.ids.size() * width || to.size() != total * width) {
@@ -70,7 +70,7 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
   }
   parallel_for(change.tables.size(), payload_bytes(change.tables, {}), [&](std::size_t i) {
     const TablePart& whole = change.tables[i];
-    const std::vector<Share> shares = route_to_nodes(whole.table, whole.ids, nodes);
+    const std::vector<RoutedIds> shares = route_to_nodes(whole.table, whole.ids, nodes);
     for (NodeNumber node = 0; node < nodes; ++node) {
       TablePart& own = parts[node].change.tables[i];
       own.table = whole.table;
@@ -93,15 +93,16 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
   return parts;
 }
 
-Change outline_of(const Change& change) {
-  Change outline = change;
-  outline.portion = Portion::outline;
-  for (TablePart& part : outline.tables) part = {part.table, {}, {}, {}, part.step};
-  std::erase_if(outline.dense, [](const DensePart& part) { return part.offset > 0; });
+Change commit_request_of(const Change& change) {
+  Change commit_request = change;
+  commit_request.portion = Portion::commit_request;
+  for (TablePart& part : commit_request.tables) part = {part.table, {}, {}, {}, part.step};
+  std::erase_if(commit_request.dense, [](const DensePart& part) { return part.offset > 0; });
   // For a push, the lead needs to know only that there are some.
-  if (change.kind == ChangeKind::push && !outline.dense.empty()) outline.dense.resize(1);
-  for (DensePart& part : outline.dense) part = {part.name, part.shape};
-  return outline;
+  if (change.kind == ChangeKind::push && !commit_request.dense.empty())
+    commit_request.dense.resize(1);
+  for (DensePart& part : commit_request.dense) part = {part.name, part.shape};
+  return commit_request;
 }
 
 ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
@@ -117,7 +118,7 @@ ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
     legs_.push_back({node, std::move(request)});
   };
   for (NodeNumber node = 0; node < nodes; ++node) {
-    const auto has_ids = [&](const std::vector<Share>& shares) {
+    const auto has_ids = [&](const std::vector<RoutedIds>& shares) {
       return !shares[node].ids.empty();
     };
     if (std::ranges::any_of(shares_, has_ids)) add_leg(node);
@@ -129,7 +130,7 @@ ReadResult ReadByNode::join(std::size_t part) const {
   const std::size_t total = read_.parts[part].ids.size();
   ReadResult joined{{.rows = read_.parts[part].out}};
   for (const Leg& leg : legs_) {
-    const Share& share = shares_[part][leg.node];
+    const RoutedIds& share = shares_[part][leg.node];
     const ReadResult& reply = leg.reply.parts.at(part);
     if (read_.kind == ReadKind::contains) {
       scatter(reply.present, share, 1, total, joined.present);

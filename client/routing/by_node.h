@@ -16,7 +16,7 @@ struct PartOnNode {
 // One for each node that owns some of its ids or dense parameters.
 std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes);
 // Without tickets.
-Change outline_of(const Change& change);
+Change commit_request_of(const Change& change);
 
 class ReadByNode {
  public:
@@ -38,7 +38,7 @@ class ReadByNode {
   ReadResult join(std::size_t part) const;
 
   const Read& read_;
-  std::vector<std::vector<Share>> shares_;  // By part, and by node.
+  std::vector<std::vector<RoutedIds>> shares_;  // By part, and by node.
   std::vector<Leg> legs_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "client/routing/staging.h"
+#include "client/routing/prepare_phase.h"
 #include "core/model/errors.h"
 
 namespace embank {
@@ -136,7 +136,7 @@ Description ClusterCalls::call(const Describe& request, const CallContext& conte
   }
   Description total = ask_once(kLeadNode, request, context);
   std::vector<Description> others(size());
-  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+  fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
     if (node == kLeadNode) return;
     others[node] = ask(node, request, having_seen(until(context, deadline), total.stamp));
   });
@@ -147,7 +147,7 @@ Description ClusterCalls::call(const Describe& request, const CallContext& conte
 Description ClusterCalls::status(const Describe& request, const CallContext& context) {
   std::vector<std::optional<Description>> replies(size());
   std::vector<NodeStatus> nodes(size());
-  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+  fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
     try {
       replies[node] = ask_once(node, request, briefly(until(context, deadline), kProbe));
       nodes[node] = replies[node]->own_status();
@@ -164,7 +164,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
   }
   // A member that is a moment behind the lead would count too few rows.
   const Stamp lead = replies[kLeadNode] ? replies[kLeadNode]->stamp : Stamp();
-  fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+  fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
     if (!replies[node] || nodes[node].version >= lead.version) return;
     try {
       const CallContext fresh = having_seen(until(context, deadline), lead);
@@ -228,7 +228,7 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
   const bool needs_no_node =
       request.min_version == 0 &&
       std::ranges::all_of(request.parts, [](auto& part) { return part.ids.empty(); });
-  fan_out(waiters_, legs.size(), context.deadline, [&](std::size_t i, const Deadline& deadline) {
+  fan_out(threads_, legs.size(), context.deadline, [&](std::size_t i, const Deadline& deadline) {
     const CallContext own = until(context, deadline);
     legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
                                   : ask(legs[i].node, legs[i].request, own);
@@ -261,7 +261,7 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
   const CallContext fresh = having_seen(context, glance_at_lead(context).value_or(context.seen));
   std::vector<DenseReply> replies(size());
   const auto ask_all = [&](const ReadDense& each) {
-    fan_out(waiters_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
+    fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
       replies[node] = ask(node, each, until(fresh, deadline));
     });
     return std::ranges::count(replies, true, &DenseReply::changed);
@@ -282,16 +282,16 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
   return total;
 }
 
-// The calls by which the parts of one change are staged.
-class ClusterCalls::PartCalls final : public Staging::Nodes {
+// The calls by which the parts of one change are prepared.
+class ClusterCalls::PartCalls final : public PreparePhase::Nodes {
  public:
-  PartCalls(ClusterCalls& cluster, const std::vector<PartOnNode>& parts, const Change& outline,
-            const CallContext& context)
-      : cluster_(cluster), parts_(parts), outline_(outline), context_(context) {}
+  PartCalls(ClusterCalls& cluster, const std::vector<PartOnNode>& parts,
+            const Change& commit_request, const CallContext& context)
+      : cluster_(cluster), parts_(parts), commit_request_(commit_request), context_(context) {}
 
-  // A node that is out of touch is waited for here, or the others would stage and log their parts
+  // A node that is out of touch is waited for here, or the others would prepare and log their parts
   // over and over.
-  PartTicket stage(std::size_t part, const Deadline& deadline) override {
+  PartTicket prepare(std::size_t part, const Deadline& deadline) override {
     const CallContext context = until(context_, deadline);
     while (true) {
       try {
@@ -307,14 +307,14 @@ class ClusterCalls::PartCalls final : public Staging::Nodes {
     }
   }
 
-  Staging::Lease renew(const PartTicket& ticket, const Deadline& deadline) override {
+  PreparePhase::Lease renew(const PartTicket& ticket, const Deadline& deadline) override {
     const Change renewal{.portion = Portion::part, .parts = {ticket}};
     const std::optional<Error> error = probe(ticket.node, renewal, deadline);
-    if (error && error->kind() == ErrorKind::outdated) return Staging::Lease::lost;
-    if (!error || error->kind() != ErrorKind::out_of_capacity) return Staging::Lease::renewed;
+    if (error && error->kind() == ErrorKind::outdated) return PreparePhase::Lease::lost;
+    if (!error || error->kind() != ErrorKind::out_of_capacity) return PreparePhase::Lease::renewed;
     constexpr auto kCrowdedFor = std::chrono::seconds(30);
     cluster_.crowded_until_ = Clock::now() + kCrowdedFor;
-    return Staging::Lease::wanted_by_others;
+    return PreparePhase::Lease::wanted_by_others;
   }
 
   bool is_silent(std::size_t part, const Deadline& deadline) override {
@@ -322,13 +322,13 @@ class ClusterCalls::PartCalls final : public Staging::Nodes {
   }
 
   void give_back(std::vector<PartTicket> tickets) override {
-    Change outline = outline_;
-    outline.parts = std::move(tickets);
-    outline.refusal = Error(ErrorKind::outdated, "the parts are given back");
+    Change commit_request = commit_request_;
+    commit_request.parts = std::move(tickets);
+    commit_request.refusal = Error(ErrorKind::outdated, "the parts are given back");
     const CallContext context{{}, Deadline(kProbe), 0, {kLeadNode, cluster_.size()}};
     failure_of([&] {
-      cluster_.waiters_.post([lead = cluster_.nodes_[kLeadNode], outline, context] {
-        failure_of([&] { lead->call(outline, context); });
+      cluster_.threads_.post([lead = cluster_.nodes_[kLeadNode], commit_request, context] {
+        failure_of([&] { lead->call(commit_request, context); });
       });
     });
   }
@@ -341,45 +341,46 @@ class ClusterCalls::PartCalls final : public Staging::Nodes {
 
   ClusterCalls& cluster_;
   const std::vector<PartOnNode>& parts_;
-  const Change& outline_;
+  const Change& commit_request_;
   const CallContext& context_;
 };
 
-void ClusterCalls::stage(const Change& change, Change& outline, const CallContext& context) {
+void ClusterCalls::prepare(const Change& change, Change& commit_request,
+                           const CallContext& context) {
   check_push_size(payload_bytes(change), settings_);
   const std::vector<PartOnNode> parts = parts_of(change, size());
   if (parts.empty()) return;
-  outline.parts = with_fresh_catalog(context, [&](const CallContext& fresh) {
-    PartCalls calls(*this, parts, outline, fresh);
+  commit_request.parts = with_fresh_catalog(context, [&](const CallContext& fresh) {
+    PartCalls calls(*this, parts, commit_request, fresh);
     const bool is_crowded = Clock::now() < crowded_until_.load();
-    return Staging(calls, parts.size()).run(is_crowded, waiters_, fresh.deadline);
+    return PreparePhase(calls, parts.size()).run(is_crowded, threads_, fresh.deadline);
   });
 }
 
-Outcome ClusterCalls::call(const Change& request, const CallContext& context) {
+ChangeReply ClusterCalls::call(const Change& request, const CallContext& context) {
   constexpr Clock::duration kLongestPause = std::chrono::seconds(2);
   CallContext fresh = context;
   for (Clock::duration pause = std::chrono::milliseconds(10);;
        pause = std::min(2 * pause, kLongestPause)) {
-    const Change outline = prepare(request, fresh);
+    const Change commit_request = prepare(request, fresh);
     try {
-      return commit(outline, context);
+      return commit(commit_request, context);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::outdated || !context.deadline.pause(pause)) throw;
     }
-    // A node that has not heard of this epoch then stages nothing until it has.
+    // A node that has not heard of this epoch then prepares nothing until it has.
     fresh.seen = ask(kLeadNode, Describe(), context).stamp;
   }
 }
 
-// Stages the parts, and gives the outline to commit.
+// Prepares the parts, and gives the commit request to commit.
 Change ClusterCalls::prepare(const Change& request, const CallContext& context) {
-  Change outline = outline_of(request);
+  Change commit_request = commit_request_of(request);
   try {
     // Every node must take a name for the same table.
     if (std::ranges::all_of(request.tables,
                             [](auto& part) { return part.table.partition_bits.has_value(); })) {
-      stage(request, outline, context);
+      prepare(request, commit_request, context);
     } else {
       std::vector<std::string> names;
       names.reserve(request.tables.size());
@@ -390,10 +391,10 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
       for (std::size_t i = 0; i < known.tables.size(); ++i) {
         TablePart& part = known.tables[i];
         complete(part.table, tables.at(i));
-        outline.tables[i].table = part.table;
+        commit_request.tables[i].table = part.table;
         check_values(tables.at(i).spec, request.kind, part);
       }
-      stage(known, outline, fresh);
+      prepare(known, commit_request, fresh);
     }
   } catch (const NoAnswer& silence) {
     throw NoAnswer(silence.kind(), silence.what(), false);
@@ -401,26 +402,26 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
     context.deadline.check_interrupt();  // Its error is no node's refusal.
     if (says_nothing_of_the_change(error)) throw;
     // An earlier attempt may have been applied, so the lead has the last word.
-    outline.refusal = error;
+    commit_request.refusal = error;
   }
-  return outline;
+  return commit_request;
 }
 
-Outcome ClusterCalls::commit(const Change& outline, const CallContext& context) {
+ChangeReply ClusterCalls::commit(const Change& commit_request, const CallContext& context) {
   bool maybe_delivered = false;
   std::optional<NoAnswer> in_doubt;
   // The same tickets serve for as long as the lead cannot have seen them.
-  Outcome outcome = until_answered(context.deadline, maybe_delivered, [&] {
+  ChangeReply reply = until_answered(context.deadline, maybe_delivered, [&] {
     try {
-      return ask_once(kLeadNode, outline, context);
+      return ask_once(kLeadNode, commit_request, context);
     } catch (const NoAnswer& silence) {
       if (!silence.maybe_delivered()) throw;
-      in_doubt.emplace(silence.kind(), silence.what(), !outline.refusal);
-      return Outcome();
+      in_doubt.emplace(silence.kind(), silence.what(), !commit_request.refusal);
+      return ChangeReply();
     }
   });
   if (in_doubt) throw NoAnswer(*in_doubt);
-  return outcome;
+  return reply;
 }
 
 }  // namespace embank

@@ -26,7 +26,7 @@ class ClusterCalls {
   ReadReply call(const Read& request, const CallContext& context);
   ScanReply call(const Scan& request, const CallContext& context);
   DenseReply call(const ReadDense& request, const CallContext& context);
-  Outcome call(const Change& request, const CallContext& context);
+  ChangeReply call(const Change& request, const CallContext& context);
 
   // All others are for the lead alone.
   template <class Request>
@@ -44,7 +44,7 @@ class ClusterCalls {
 
   template <class Request>
   typename Request::Reply ask_once(NodeNumber node, const Request& request, CallContext context) {
-    context.seat = {node, size()};
+    context.node_rank = {node, size()};
     try {
       return nodes_[node]->call(request, context);
     } catch (const NoAnswer& silence) {
@@ -67,12 +67,12 @@ class ClusterCalls {
   std::vector<TableInfo> look_up(std::vector<std::string> names, CallContext& context);
   ReadReply read(const Read& request, const CallContext& context);
   Change prepare(const Change& request, const CallContext& context);
-  void stage(const Change& change, Change& outline, const CallContext& context);
-  Outcome commit(const Change& outline, const CallContext& context);
+  void prepare(const Change& change, Change& commit_request, const CallContext& context);
+  ChangeReply commit(const Change& commit_request, const CallContext& context);
 
   const StoreSettings settings_;
   const std::vector<std::shared_ptr<Transport>> nodes_;
-  Waiters waiters_;
+  ThreadPool threads_;
   // For a while after a node has said that parts wait for room.
   std::atomic<Clock::time_point> crowded_until_{};
 };

@@ -14,7 +14,7 @@ constexpr auto kLongestIdle = std::chrono::seconds(30);
 
 struct Interrupted {};
 
-int gravity(const std::exception_ptr& failure) {
+int severity(const std::exception_ptr& failure) {
   if (!failure) return 0;
   try {
     std::rethrow_exception(failure);
@@ -29,7 +29,7 @@ int gravity(const std::exception_ptr& failure) {
 
 }  // namespace
 
-struct Waiters::State {
+struct ThreadPool::State {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> tasks;
@@ -52,15 +52,15 @@ struct Waiters::State {
   }
 };
 
-Waiters::Waiters() : state_(std::make_shared<State>()) {}
+ThreadPool::ThreadPool() : state_(std::make_shared<State>()) {}
 
-Waiters::~Waiters() {
+ThreadPool::~ThreadPool() {
   const std::lock_guard lock(state_->mutex);
   state_->closed = true;
   state_->changed.notify_all();
 }
 
-void Waiters::post(std::function<void()> task) {
+void ThreadPool::post(std::function<void()> task) {
   std::unique_lock lock(state_->mutex);
   if (state_->idle <= state_->tasks.size()) {
     try {
@@ -75,7 +75,7 @@ void Waiters::post(std::function<void()> task) {
   state_->changed.notify_one();
 }
 
-void fan_out(Waiters& waiters, std::size_t count, const Deadline& deadline,
+void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
              const std::function<void(std::size_t, const Deadline&)>& leg) {
   if (count <= 1) return count == 1 ? leg(0, deadline) : void();
   std::mutex mutex;
@@ -119,7 +119,7 @@ void fan_out(Waiters& waiters, std::size_t count, const Deadline& deadline,
     if (!failed) guarded(0, [&] { deadline.check_interrupt(); });
     lock.lock();
   }
-  if (failed) std::rethrow_exception(*std::ranges::max_element(failures, {}, gravity));
+  if (failed) std::rethrow_exception(*std::ranges::max_element(failures, {}, severity));
 }
 
 }  // namespace embank

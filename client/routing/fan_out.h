@@ -8,13 +8,13 @@ namespace embank {
 
 // Threads for calls that wait: it starts one whenever none is idle, and idle ones end after a
 // while. Safe for many threads.
-class Waiters {
+class ThreadPool {
  public:
-  Waiters();
-  Waiters(const Waiters&) = delete;
-  Waiters& operator=(const Waiters&) = delete;
+  ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
   // It does not wait for tasks that are running.
-  ~Waiters();
+  ~ThreadPool();
 
   // The task must not throw. This throws unavailable if no thread can be started.
   void post(std::function<void()> task);
@@ -26,7 +26,7 @@ class Waiters {
 
 // Runs leg(i, its deadline) for each i below `count`, all at once, and returns when all have ended.
 // If one throws, the others are interrupted, and the gravest error is thrown.
-void fan_out(Waiters& waiters, std::size_t count, const Deadline& deadline,
+void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
              const std::function<void(std::size_t, const Deadline&)>& leg);
 
 }  // namespace embank

@@ -94,7 +94,7 @@ class Router final : public UniformTransport<Router> {
     const std::shared_ptr<ClusterCalls> calls = cluster(context);
     try {
       if (calls) return calls->call(request, context);
-      context.seat = Seat();
+      context.node_rank = NodeRank();
       return contact()->call(request, context);
     } catch (const NoAnswer&) {
       if (calls) doubts_layout_ = true;

@@ -67,7 +67,7 @@ PendingPush ClientState::push_async(const Push& push) {
   });
 }
 
-Outcome ClientState::commit(Change change, const CallContext& context) {
+ChangeReply ClientState::commit(Change change, const CallContext& context) {
   // A client's changes keep their order, but none waits for a round that other ranks must fill.
   if (session_->settings().training.grads_to_wait == 1) pushes_.wait_for_earlier(context.deadline);
   return session_->commit(std::move(change), context);

@@ -50,7 +50,7 @@ class ClientState {
   PendingPush push_async(const Push& push);
 
   // For any change but a push.
-  Outcome commit(Change change, const CallContext& context);
+  ChangeReply commit(Change change, const CallContext& context);
 
  private:
   bool worth_repeating(const Error& error, const std::vector<std::string>& names,

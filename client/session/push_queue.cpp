@@ -5,7 +5,7 @@
 namespace embank {
 namespace {
 
-int gravity(const Error& error) {
+int severity(const Error& error) {
   if (error.kind() == ErrorKind::rolled_back) return 2;
   return error.kind() == ErrorKind::unavailable || error.kind() == ErrorKind::timeout ? 1 : 0;
 }
@@ -137,7 +137,7 @@ void PushQueue::throw_unread_errors(Instead instead) {
         throw;
       }
     });
-    if (!gravest || gravity(error.value()) > gravity(*gravest)) gravest = error;
+    if (!gravest || severity(error.value()) > severity(*gravest)) gravest = error;
   }
   if (!gravest) return;
   const bool pushing = instead == Instead::of_a_push;

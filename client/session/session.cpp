@@ -31,7 +31,7 @@ StoreSettings Session::settings() const {
 
 NodeNumber Session::nodes() const {
   const std::lock_guard lock(mutex_);
-  return settings_.seat().nodes;
+  return settings_.node_rank().nodes;
 }
 
 Clock::duration Session::timeout() const {
@@ -175,7 +175,7 @@ void Session::confirm(const ChangeId& id) {
   unconfirmed_.erase(id.sequence);
 }
 
-Outcome Session::commit(Change change, CallContext context) {
+ChangeReply Session::commit(Change change, CallContext context) {
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
     return resolve(*link, change.id, {context.seen, Deadline(kBrief), context.era});
@@ -184,25 +184,25 @@ Outcome Session::commit(Change change, CallContext context) {
     change.id = open_change(context);
     bool maybe_delivered = false;
     try {
-      Outcome outcome = call(*link, change, context, maybe_delivered);
+      ChangeReply reply = call(*link, change, context, maybe_delivered);
       confirm(change.id);
-      return outcome;
+      return reply;
     } catch (const Closed& closed) {
       // That error says that nothing changed, so make sure of it.
-      Outcome outcome;
-      if (failure_of([&] { outcome = withdraw(); })) {
+      ChangeReply reply;
+      if (failure_of([&] { reply = withdraw(); })) {
         throw unknown_outcome(closed, link, change.id, context);
       }
-      if (!outcome.applied) throw;
-      return outcome;
+      if (!reply.applied) throw;
+      return reply;
     } catch (const Error& error) {
       const bool forgotten = error.kind() == ErrorKind::unknown_client;
       if (forgotten) forget_client(change.id.client);
-      // These are not the lead's verdict, so they say nothing about an earlier attempt.
-      const bool no_verdict = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
+      // These are not the lead's outcome, so they say nothing about an earlier attempt.
+      const bool no_outcome = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
                               error.kind() == ErrorKind::unavailable ||
                               error.kind() == ErrorKind::unauthorized;
-      if ((maybe_delivered && no_verdict) || error.kind() == ErrorKind::outcome_unknown)
+      if ((maybe_delivered && no_outcome) || error.kind() == ErrorKind::outcome_unknown)
         throw unknown_outcome(error, link, change.id, context);
       confirm(change.id);
       if (!forgotten) throw;
@@ -215,13 +215,13 @@ Outcome Session::commit(Change change, CallContext context) {
   }
 }
 
-Outcome Session::resolve(Transport& transport, const ChangeId& id, const CallContext& context) {
+ChangeReply Session::resolve(Transport& transport, const ChangeId& id, const CallContext& context) {
   try {
     bool maybe_delivered = false;
-    Outcome outcome = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
-    note(outcome.stamp, context);
+    ChangeReply reply = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
+    note(reply.stamp, context);
     confirm(id);
-    return outcome;
+    return reply;
   } catch (const Error& error) {
     // The lost history took the change with it. The next call will report the rollback.
     if (error.kind() == ErrorKind::rolled_back) return {};
@@ -237,7 +237,7 @@ UnknownOutcome Session::unknown_outcome(const Error& cause,
     // A node can still be asked after close(), but an error must not keep an embedded store alive.
     std::shared_ptr<Transport> remote;
     std::mutex mutex;
-    std::optional<Outcome> answer;  // The node forgets an outcome once it is confirmed.
+    std::optional<ChangeReply> answer;  // The node forgets an outcome once it is confirmed.
   };
   const auto inquiry = std::make_shared<Inquiry>();
   if (!shares_memory_) inquiry->remote = transport;

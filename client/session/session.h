@@ -44,7 +44,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool lost_nothing_of(std::uint64_t era) const;
 
   // Throws UnknownOutcome if the change may have been applied.
-  Outcome commit(Change change, CallContext context);
+  ChangeReply commit(Change change, CallContext context);
 
   // Ends the calls in flight, and refuses later ones.
   void close();
@@ -64,7 +64,7 @@ class Session : public std::enable_shared_from_this<Session> {
   ChangeId open_change(CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
-  Outcome resolve(Transport& transport, const ChangeId& id, const CallContext& context);
+  ChangeReply resolve(Transport& transport, const ChangeId& id, const CallContext& context);
   UnknownOutcome unknown_outcome(const Error& cause, const std::shared_ptr<Transport>& transport,
                                  const ChangeId& id, const CallContext& context);
   Clock::duration timeout() const;

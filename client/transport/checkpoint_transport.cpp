@@ -79,8 +79,8 @@ class CheckpointTransport final : public Transport {
     return reply;
   }
 
-  Outcome call(const Change&, const CallContext&) override { refuse(); }
-  Outcome call(const Resolve&, const CallContext&) override { refuse(); }
+  ChangeReply call(const Change&, const CallContext&) override { refuse(); }
+  ChangeReply call(const Resolve&, const CallContext&) override { refuse(); }
   JobReply call(const JobRequest&, const CallContext&) override { refuse(); }
   CheckpointList call(const ListCheckpoints&, const CallContext&) override { refuse(); }
   CheckpointBytes call(const ReadCheckpoint&, const CallContext&) override { refuse(); }

@@ -21,8 +21,8 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
   const auto millis =
       std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
   auto to = call.getContext();
-  to.getRouting().setNode(context.seat.node);
-  to.getRouting().setNodes(context.seat.nodes);
+  to.getRouting().setNode(context.node_rank.node);
+  to.getRouting().setNodes(context.node_rank.nodes);
   to.setEpoch(context.seen.epoch);
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
@@ -83,15 +83,15 @@ class Destination {
 };
 
 template <class Params>
-Outcome send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
-                    const Change& change, const CallContext& context) {
+ChangeReply send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
+                        const Change& change, const CallContext& context) {
   wire::write(call.initChange(), change.id);
   if (change.portion != Portion::whole) wire::write(call.getContext().getRouting(), change);
-  const auto reply = send(turn, call, context);
-  Outcome outcome{wire::read(reply.getStatus()), reply.getVersion(), reply.getApplied()};
-  if (reply.hasTable()) outcome.table = std::make_shared<TableInfo>(wire::read(reply.getTable()));
-  outcome.ticket = wire::read(reply.getTicket());
-  return outcome;
+  const auto results = send(turn, call, context);
+  ChangeReply reply{wire::read(results.getStatus()), results.getVersion(), results.getApplied()};
+  if (results.hasTable()) reply.table = std::make_shared<TableInfo>(wire::read(results.getTable()));
+  reply.ticket = wire::read(results.getTicket());
+  return reply;
 }
 
 template <class Call>
@@ -110,7 +110,8 @@ void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) 
 
 // `call` carries the last message's parts. Any others go ahead of it.
 template <class Call>
-Outcome send_with_parts(Turn& turn, Call& call, const Change& change, const CallContext& context) {
+ChangeReply send_with_parts(Turn& turn, Call& call, const Change& change,
+                            const CallContext& context) {
   const std::vector<MessageParts> messages =
       split_parts(change.tables, change.dense, schema::MAX_PAYLOAD_BYTES);
   if (messages.size() > 1) {
@@ -278,7 +279,7 @@ DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& con
   }
 }
 
-Outcome exchange(Turn& turn, const Change& request, const CallContext& context) {
+ChangeReply exchange(Turn& turn, const Change& request, const CallContext& context) {
   switch (request.kind) {
     case ChangeKind::push: {
       auto call = turn.store().pushRequest();
@@ -299,9 +300,9 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
       auto call = turn.store().createTableRequest();
       call.setTable(wire::text(request.spec.name));
       call.setSpec(wire::text(to_text(request.spec)));
-      Outcome outcome = send_change(turn, call, request, context);
-      KJ_REQUIRE(outcome.table != nullptr, "the node's reply has no table");
-      return outcome;
+      ChangeReply reply = send_change(turn, call, request, context);
+      KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
+      return reply;
     }
     case ChangeKind::drop_table: {
       auto call = turn.store().dropTableRequest();
@@ -322,7 +323,7 @@ Outcome exchange(Turn& turn, const Change& request, const CallContext& context) 
   KJ_UNREACHABLE;
 }
 
-Outcome exchange(Turn& turn, const Resolve& request, const CallContext& context) {
+ChangeReply exchange(Turn& turn, const Resolve& request, const CallContext& context) {
   auto call = turn.store().resolveRequest();
   return send_change(turn, call, {.id = request.id}, context);
 }

@@ -10,8 +10,8 @@ Description exchange(Connection::Turn& turn, const Describe& request, const Call
 ReadReply exchange(Connection::Turn& turn, const Read& request, const CallContext& context);
 ScanReply exchange(Connection::Turn& turn, const Scan& request, const CallContext& context);
 DenseReply exchange(Connection::Turn& turn, const ReadDense& request, const CallContext& context);
-Outcome exchange(Connection::Turn& turn, const Change& request, const CallContext& context);
-Outcome exchange(Connection::Turn& turn, const Resolve& request, const CallContext& context);
+ChangeReply exchange(Connection::Turn& turn, const Change& request, const CallContext& context);
+ChangeReply exchange(Connection::Turn& turn, const Resolve& request, const CallContext& context);
 JobReply exchange(Connection::Turn& turn, const JobRequest& request, const CallContext& context);
 CheckpointList exchange(Connection::Turn& turn, const ListCheckpoints& request,
                         const CallContext& context);

@@ -25,7 +25,7 @@ struct CallContext {
   Deadline deadline;
   // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
   std::uint64_t era = 0;
-  Seat seat{0, 0};  // The place that the router takes the node to have.
+  NodeRank node_rank{0, 0};  // The place that the router takes the node to have.
 };
 
 // Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
@@ -42,8 +42,8 @@ class Transport {
   virtual ReadReply call(const Read& request, const CallContext& context) = 0;
   virtual ScanReply call(const Scan& request, const CallContext& context) = 0;
   virtual DenseReply call(const ReadDense& request, const CallContext& context) = 0;
-  virtual Outcome call(const Change& request, const CallContext& context) = 0;
-  virtual Outcome call(const Resolve& request, const CallContext& context) = 0;
+  virtual ChangeReply call(const Change& request, const CallContext& context) = 0;
+  virtual ChangeReply call(const Resolve& request, const CallContext& context) = 0;
   virtual JobReply call(const JobRequest& request, const CallContext& context) = 0;
   virtual CheckpointList call(const ListCheckpoints& request, const CallContext& context) = 0;
   virtual CheckpointBytes call(const ReadCheckpoint& request, const CallContext& context) = 0;
@@ -61,8 +61,8 @@ class UniformTransport : public Transport {
   ReadReply call(const Read& r, const CallContext& c) final { return self().attempt(r, c); }
   ScanReply call(const Scan& r, const CallContext& c) final { return self().attempt(r, c); }
   DenseReply call(const ReadDense& r, const CallContext& c) final { return self().attempt(r, c); }
-  Outcome call(const Change& r, const CallContext& c) final { return self().attempt(r, c); }
-  Outcome call(const Resolve& r, const CallContext& c) final { return self().attempt(r, c); }
+  ChangeReply call(const Change& r, const CallContext& c) final { return self().attempt(r, c); }
+  ChangeReply call(const Resolve& r, const CallContext& c) final { return self().attempt(r, c); }
   JobReply call(const JobRequest& r, const CallContext& c) final { return self().attempt(r, c); }
   CheckpointList call(const ListCheckpoints& r, const CallContext& c) final {
     return self().attempt(r, c);

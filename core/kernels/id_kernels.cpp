@@ -41,7 +41,7 @@ std::size_t find_positions(std::span<const std::uint32_t> values, std::uint32_t 
 }
 
 // No branch depends on the data.
-HWY_INLINE Place place_in(const IdBucket& bucket, Id id) {
+HWY_INLINE RowIndex place_in(const IdBucket& bucket, Id id) {
   constexpr unsigned kAll = (1U << IdBucket::kEntries) - 1;
   constexpr unsigned kLast = 1U << (IdBucket::kEntries - 1);
   const hn::CappedTag<Id, sizeof(IdBucket) / sizeof(Id)> tag;
@@ -56,12 +56,12 @@ HWY_INLINE Place place_in(const IdBucket& bucket, Id id) {
   return ~(bucket.marks[std::countr_zero(matches | kLast)] & is_there);
 }
 
-void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, Place* places) {
+void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, RowIndex* row_indices) {
   constexpr std::size_t kAhead = 96;
   for (std::size_t i = 0; i < std::min(kAhead, ids.size()); ++i) __builtin_prefetch(buckets[i]);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     if (i + kAhead < ids.size()) __builtin_prefetch(buckets[i + kAhead]);
-    places[i] = place_in(*buckets[i], ids[i]);
+    row_indices[i] = place_in(*buckets[i], ids[i]);
   }
 }
 
@@ -86,8 +86,8 @@ std::size_t find_positions(std::span<const std::uint32_t> values, std::uint32_t 
   return HWY_DYNAMIC_DISPATCH(find_positions)(values, wanted, out);
 }
 
-void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, Place* places) {
-  HWY_DYNAMIC_DISPATCH(probe_buckets)(buckets, ids, places);
+void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, RowIndex* row_indices) {
+  HWY_DYNAMIC_DISPATCH(probe_buckets)(buckets, ids, row_indices);
 }
 
 }  // namespace embank

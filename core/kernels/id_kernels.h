@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "core/model/place.h"
+#include "core/model/row_index.h"
 #include "embank/data.h"
 
 namespace embank {
@@ -26,13 +26,13 @@ struct alignas(64) IdBucket {
 
   // The entries in use come first. Each of the others holds a stale id or 0, and the mark 0.
   std::array<Id, kEntries> ids;
-  std::array<std::uint32_t, kEntries> marks;  // ~place, so that a zeroed entry says kNoPlace.
+  std::array<std::uint32_t, kEntries> marks;  // ~place, so that a zeroed entry says kNoRowIndex.
   std::uint32_t count : 3;
   std::uint32_t passed : 29;  // Entries that found this bucket full and lie further on.
 };
 static_assert(sizeof(IdBucket) == 64);
 
-// places[i] is where *buckets[i] says that ids[i] is, or kNoPlace. The cache misses overlap.
-void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, Place* places);
+// places[i] is where *buckets[i] says that ids[i] is, or kNoRowIndex. The cache misses overlap.
+void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, RowIndex* row_indices);
 
 }  // namespace embank

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/text.h"
-#include "core/model/place.h"
+#include "core/model/row_index.h"
 #include "embank/error.h"
 
 namespace embank {
@@ -31,7 +31,7 @@ inline Error gradient_not_finite(std::string_view table, Id id) {
 
 inline Error shard_is_full() {
   return {ErrorKind::out_of_capacity,
-          concat("a shard holds at most ", kNoPlace, " rows: use more shards")};
+          concat("a shard holds at most ", kNoRowIndex, " rows: use more shards")};
 }
 
 // What a shard answers from the moment that it failed to apply a committed change.

@@ -23,7 +23,7 @@ using Clock = std::chrono::steady_clock;
 using TableId = std::uint64_t;
 using ClientId = std::uint64_t;
 
-// Names a staged change on its node.
+// Names a prepared change on its node.
 using Ticket = std::uint64_t;
 
 // The numbers of one optimizer step, as the lead fixed them.
@@ -246,9 +246,9 @@ struct DensePart {
   std::optional<Array<const Id>> rows;  // If set, this is a gradient for these rows alone.
 };
 
-// In a cluster, each owner stages its part of a change. The lead then commits the outline: the
-// change without its ids and numbers, and with the parts' tickets.
-enum class Portion : std::uint8_t { whole, part, outline };
+// In a cluster, each owner prepares its part of a change. The lead then commits the commit request:
+// the change without its ids and numbers, and with the parts' tickets.
+enum class Portion : std::uint8_t { whole, part, commit_request };
 
 struct PartTicket {
   NodeNumber node = 0;
@@ -256,7 +256,7 @@ struct PartTicket {
   std::uint64_t seal = 0;
 };
 
-struct Outcome {
+struct ChangeReply {
   Stamp stamp;
   Version version = 0;
   // False if there was nothing to do: the table or the dense parameters were there already.
@@ -267,7 +267,7 @@ struct Outcome {
 };
 
 struct Change {
-  using Reply = Outcome;
+  using Reply = ChangeReply;
   ChangeKind kind = ChangeKind::push;
   ChangeId id;
   std::vector<TablePart> tables;
@@ -283,13 +283,14 @@ struct Change {
   bool gradients_checked = false;
   DType sent_as = DType::float32;  // push: how the tables' gradients travel over RPC.
   Portion portion = Portion::whole;
-  std::vector<PartTicket> parts;  // outline
-  std::optional<Error> refusal;   // outline: a part was refused, so the change is to be aborted.
+  std::vector<PartTicket> parts;  // commit request
+  std::optional<Error>
+      refusal;  // commit request: a part was refused, so the change is to be aborted.
 };
 
 // Asks for a change's outcome, and aborts it for good if it has none yet.
 struct Resolve {
-  using Reply = Outcome;
+  using Reply = ChangeReply;
   ChangeId id;
 };
 

@@ -73,7 +73,7 @@ Array<std::uint32_t> shards_of(std::span<const Id> ids, std::uint32_t shards, st
 }
 
 struct Sorted {
-  Share all;
+  RoutedIds all;
   Sizes sizes;
 };
 
@@ -87,11 +87,11 @@ Sorted sort_by_owner(std::span<const Id> ids, std::span<std::uint32_t> owners,
   const auto sorted = Array<Id>::uninitialized(ids.size());
   std::transform(positions.begin(), positions.begin() + ids.size(), sorted.begin(),
                  [ids](std::uint32_t position) { return ids[position]; });
-  return {Share{sorted, positions.slice(0, ids.size())}, std::move(sizes)};
+  return {RoutedIds{sorted, positions.slice(0, ids.size())}, std::move(sizes)};
 }
 
-std::vector<Share> cut_up(const Sorted& sorted) {
-  std::vector<Share> shares;
+std::vector<RoutedIds> cut_up(const Sorted& sorted) {
+  std::vector<RoutedIds> shares;
   shares.reserve(sorted.sizes.size());
   std::size_t first = 0;
   for (const std::size_t size : sorted.sizes) {
@@ -112,8 +112,8 @@ std::uint32_t partition_bits(const TableSpec& spec) {
   return static_cast<std::uint32_t>(std::bit_width(most / 2));
 }
 
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::uint32_t bits) {
-  if (shards == 1) return {Share{ids, {}}};
+std::vector<RoutedIds> route(const Array<const Id>& ids, std::uint32_t shards, std::uint32_t bits) {
+  if (shards == 1) return {RoutedIds{ids, {}}};
   const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
   return cut_up(sort_by_owner(ids, owners, shards));
 }
@@ -121,7 +121,7 @@ std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards, std::
 Distinct order_by_shard(Distinct distinct, std::uint32_t shards, std::uint32_t bits) {
   if (shards == 1 || distinct.ids.empty()) return distinct;
   const Array<std::uint32_t> owners = shards_of(distinct.ids, shards, bits);
-  const Share sorted = sort_by_owner(distinct.ids, owners, shards).all;
+  const RoutedIds sorted = sort_by_owner(distinct.ids, owners, shards).all;
   const Array<std::uint32_t>& new_number = owners;
   for (std::uint32_t i = 0; i < owners.size(); ++i) new_number[sorted.positions[i]] = i;
   const auto numbers = Array<std::uint32_t>::uninitialized(distinct.numbers.size());
@@ -130,16 +130,16 @@ Distinct order_by_shard(Distinct distinct, std::uint32_t shards, std::uint32_t b
   return {sorted.ids, numbers};
 }
 
-std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
-                         ForeignIds foreign) {
+std::vector<RoutedIds> route(const Array<const Id>& ids, const TableSpec& spec, NodeRank node_rank,
+                             ForeignIds foreign) {
   const std::uint32_t shards = spec.shards.value();
   const std::uint32_t bits = partition_bits(spec);
-  if (seat.is_alone()) return route(ids, shards, bits);
+  if (node_rank.is_alone()) return route(ids, shards, bits);
   // Other nodes' ids go to one more share.
-  const Array<std::uint32_t> owners = shards_of(ids, shards * seat.nodes, bits);
-  for (std::uint32_t& owner : owners) owner = std::min(owner - seat.node * shards, shards);
+  const Array<std::uint32_t> owners = shards_of(ids, shards * node_rank.nodes, bits);
+  for (std::uint32_t& owner : owners) owner = std::min(owner - node_rank.node * shards, shards);
   if (shards == 1 && std::ranges::none_of(owners, std::identity())) return route(ids, 1);
-  std::vector<Share> shares = cut_up(sort_by_owner(ids, owners, shards + 1));
+  std::vector<RoutedIds> shares = cut_up(sort_by_owner(ids, owners, shards + 1));
   if (foreign == ForeignIds::refuse && !shares.back().ids.empty()) {
     throw invalid_argument("id ", shares.back().ids[0], " belongs to another node");
   }

@@ -4,7 +4,7 @@
 
 #include "core/kernels/distinct.h"
 #include "core/kernels/selection.h"
-#include "core/model/seat.h"
+#include "core/model/node_rank.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -13,7 +13,7 @@ namespace embank {
 inline constexpr std::size_t kMaxBatchIds = 0x7fffffff;
 
 // One shard's ids of a batch, in the batch's order.
-struct Share {
+struct RoutedIds {
   Array<const Id> ids;
   Array<const std::uint32_t> positions;  // Empty if these ids are the whole batch.
 
@@ -25,13 +25,13 @@ struct Share {
 std::uint32_t partition_bits(const TableSpec& spec);
 
 // One share for each shard.
-std::vector<Share> route(const Array<const Id>& ids, std::uint32_t shards,
-                         std::uint32_t bits = kPartitionBits);
+std::vector<RoutedIds> route(const Array<const Id>& ids, std::uint32_t shards,
+                             std::uint32_t bits = kPartitionBits);
 
 // The same for a table's shards on one node. Ids of other nodes are an error, or left out.
 enum class ForeignIds : std::uint8_t { refuse, skip };
-std::vector<Share> route(const Array<const Id>& ids, const TableSpec& spec, Seat seat,
-                         ForeignIds foreign = ForeignIds::refuse);
+std::vector<RoutedIds> route(const Array<const Id>& ids, const TableSpec& spec, NodeRank node_rank,
+                             ForeignIds foreign = ForeignIds::refuse);
 
 // Gives each shard a stretch of a matrix to itself, which is faster to read and write than rows
 // that alternate between cores. `shards` counts those of all nodes.

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/model/seat.h"
+#include "core/model/node_rank.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -64,14 +64,16 @@ struct StoreSettings {
   std::uint64_t max_push_bytes = std::uint64_t{2} << 30;
   std::uint64_t max_tables = 16384;
   // For the parts that wait for a commit on a node of a cluster. It is max_bytes_in_flight.
-  std::uint64_t max_staged_bytes = std::uint64_t{1} << 30;
+  std::uint64_t max_prepared_bytes = std::uint64_t{1} << 30;
   std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
   StorageSettings storage;
   std::vector<TableSpec> tables;   // To create at start.
   std::vector<NodeAddress> nodes;  // Empty unless there are several.
   NodeNumber node = 0;
 
-  Seat seat() const { return {node, nodes.empty() ? 1 : static_cast<NodeNumber>(nodes.size())}; }
+  NodeRank node_rank() const {
+    return {node, nodes.empty() ? 1 : static_cast<NodeNumber>(nodes.size())};
+  }
   // Such as "node 'b' (10.0.0.2:7400)".
   std::string describe_node(NodeNumber number) const;
 };

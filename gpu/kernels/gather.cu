@@ -15,14 +15,14 @@ struct StoredColumn {
 
   RecordsView records;
   const Id* ids;
-  const Place* places;
+  const RowIndex* row_indices;
   std::uint32_t offset;
   InitialRule initial;
 
   __device__ const Stored<kType>* locate(std::size_t i) const {
-    const Place place = places[i];
-    if (place == kNoPlace) return nullptr;
-    return reinterpret_cast<const Stored<kType>*>(records.record(place) + offset);
+    const RowIndex row_index = row_indices[i];
+    if (row_index == kNoRowIndex) return nullptr;
+    return reinterpret_cast<const Stored<kType>*>(records.record(row_index) + offset);
   }
   template <unsigned kWidth>
   __device__ Pack<Stored<kType>, kWidth> made_up(std::size_t i, unsigned column) const {
@@ -135,7 +135,7 @@ void pool(cudaStream_t stream, const Source& source, const BagLayout& bags, unsi
 template <DType kType>
 StoredColumn<kType> column_of(const Found& found, std::uint32_t offset,
                               const InitialRule& initial) {
-  return {found.records, found.ids, found.places, offset, initial};
+  return {found.records, found.ids, found.row_indices, offset, initial};
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ __device__ unsigned first_byte(std::uint64_t matches) {
   return static_cast<unsigned>(__ffsll(static_cast<long long>(matches)) - 1) / 8;
 }
 
-__global__ void find_kernel(TableView table, const Id* ids, std::size_t count, Place* places) {
+__global__ void find_kernel(TableView table, const Id* ids, std::size_t count,
+                            RowIndex* row_indices) {
   const std::size_t i = thread_number() / kProbers;
   if (i >= count) return;
   const unsigned lane = threadIdx.x % kProbers;
@@ -57,22 +58,24 @@ __global__ void find_kernel(TableView table, const Id* ids, std::size_t count, P
     std::uint64_t matches = lane == kPassed ? 0 : matching_bytes(word, probe.digest());
     bool found = false;
     for (; matches != 0 && !found; matches &= matches - 1) {
-      const Place place = bucket.places[lane * 8 + first_byte(matches)];
-      found = table.records.id(place) == id;
-      if (found) places[i] = place;
+      const RowIndex row_index = bucket.row_indices[lane * 8 + first_byte(matches)];
+      found = table.records.id(row_index) == id;
+      if (found) row_indices[i] = row_index;
     }
     if (__any_sync(group_mask<kProbers>(), found)) return;
     if (__any_sync(group_mask<kProbers>(), lane == kPassed && word == 0)) break;
   } while (probe.advance());
-  if (lane == 0) places[i] = kNoPlace;
+  if (lane == 0) row_indices[i] = kNoRowIndex;
 }
 
-__global__ void present_kernel(const Place* places, std::size_t count, std::uint8_t* present) {
-  if (thread_number() < count) present[thread_number()] = places[thread_number()] != kNoPlace;
+__global__ void present_kernel(const RowIndex* row_indices, std::size_t count,
+                               std::uint8_t* present) {
+  if (thread_number() < count)
+    present[thread_number()] = row_indices[thread_number()] != kNoRowIndex;
 }
 
 // The id must be absent, and no kernel may be looking ids up.
-__device__ void enter(const IndexView& index, Id id, Place place) {
+__device__ void enter(const IndexView& index, Id id, RowIndex row_index) {
   Probe probe(index, id);
   do {
     Bucket& bucket = probe.bucket();
@@ -82,7 +85,7 @@ __device__ void enter(const IndexView& index, Id id, Place place) {
         const unsigned byte = first_byte(empty);
         const std::uint64_t taken = word | probe.digest() << (8 * byte);
         if (Atomic<std::uint64_t>(bucket.head[w]).compare_exchange_strong(word, taken, kRelaxed)) {
-          bucket.places[w * 8 + byte] = place;
+          bucket.row_indices[w * 8 + byte] = row_index;
           return;
         }
       }
@@ -92,7 +95,7 @@ __device__ void enter(const IndexView& index, Id id, Place place) {
   __trap();  // The host keeps a quarter of each segment free.
 }
 
-__device__ void strike_out(const IndexView& index, Id id, Place place) {
+__device__ void strike_out(const IndexView& index, Id id, RowIndex row_index) {
   Probe probe(index, id);
   do {
     Bucket& bucket = probe.bucket();
@@ -100,7 +103,7 @@ __device__ void strike_out(const IndexView& index, Id id, Place place) {
       const std::uint64_t word = Atomic<std::uint64_t>(bucket.head[w]).load(kRelaxed);
       for (auto left = matching_bytes(word, probe.digest()); left != 0; left &= left - 1) {
         const unsigned byte = first_byte(left);
-        if (bucket.places[w * 8 + byte] != place) continue;
+        if (bucket.row_indices[w * 8 + byte] != row_index) continue;
         const std::uint64_t others = ~(std::uint64_t{0xff} << (8 * byte));
         Atomic<std::uint64_t>(bucket.head[w]).fetch_and(others, kRelaxed);
         return;
@@ -128,33 +131,33 @@ __device__ std::uint32_t step_rows(std::uint32_t& rows, bool takes_part, bool up
   return up ? before + rank : before - 1 - rank;
 }
 
-__global__ void add_kernel(TableView table, const Id* ids, std::size_t count, Place* places,
-                           Place* new_places) {
+__global__ void add_kernel(TableView table, const Id* ids, std::size_t count, RowIndex* row_indices,
+                           RowIndex* new_row_indices) {
   const std::size_t i = thread_number();
-  const bool absent = i < count && places[i] == kNoPlace;
+  const bool absent = i < count && row_indices[i] == kNoRowIndex;
   const std::uint32_t position = step_rows(*table.records.rows, absent, true);
   if (i >= count) return;
-  const Place place = absent ? table.records.spare(position) : kNoPlace;
-  new_places[i] = place;
+  const RowIndex row_index = absent ? table.records.spare(position) : kNoRowIndex;
+  new_row_indices[i] = row_index;
   // In the first generation, every stored row bears it already.
   if (absent || table.records.current > 1) {
-    table.records.generation(absent ? place : places[i]) = table.records.current;
+    table.records.generation(absent ? row_index : row_indices[i]) = table.records.current;
   }
   if (!absent) return;
-  places[i] = place;
-  table.records.id(place) = ids[i];
-  enter(table.index, ids[i], place);
+  row_indices[i] = row_index;
+  table.records.id(row_index) = ids[i];
+  enter(table.index, ids[i], row_index);
 }
 
 __global__ void remove_kernel(TableView table, const Id* ids, std::size_t count,
-                              const Place* places) {
+                              const RowIndex* row_indices) {
   const std::size_t i = thread_number();
-  const Place place = i < count ? places[i] : kNoPlace;
-  const std::uint32_t position = step_rows(*table.records.rows, place != kNoPlace, false);
-  if (place == kNoPlace) return;
-  table.records.spare(position) = place;
-  table.records.generation(place) = 0;
-  strike_out(table.index, ids[i], place);
+  const RowIndex row_index = i < count ? row_indices[i] : kNoRowIndex;
+  const std::uint32_t position = step_rows(*table.records.rows, row_index != kNoRowIndex, false);
+  if (row_index == kNoRowIndex) return;
+  table.records.spare(position) = row_index;
+  table.records.generation(row_index) = 0;
+  strike_out(table.index, ids[i], row_index);
 }
 
 __global__ void rehash_kernel(TableView table, const Bucket* old_buckets, std::size_t count) {
@@ -162,33 +165,33 @@ __global__ void rehash_kernel(TableView table, const Bucket* old_buckets, std::s
   const Bucket& bucket = old_buckets[thread_number() / Bucket::kEntries];
   const std::size_t entry = thread_number() % Bucket::kEntries;
   if ((bucket.head[entry / 8] >> (entry % 8 * 8) & 0xff) == 0) return;
-  const Place place = bucket.places[entry];
-  enter(table.index, table.records.id(place), place);
+  const RowIndex row_index = bucket.row_indices[entry];
+  enter(table.index, table.records.id(row_index), row_index);
 }
 
-__global__ void open_kernel(RecordsView records, Place first, std::size_t count) {
+__global__ void open_kernel(RecordsView records, RowIndex first, std::size_t count) {
   if (thread_number() >= count) return;
-  const auto place = static_cast<Place>(first + thread_number());
-  records.spare(place) = place;
-  records.generation(place) = 0;
+  const auto row_index = static_cast<RowIndex>(first + thread_number());
+  records.spare(row_index) = row_index;
+  records.generation(row_index) = 0;
 }
 
-__global__ void list_kernel(RecordsView records, Place first, std::size_t count, Generations wanted,
-                            Place* places, Id* ids) {
+__global__ void list_kernel(RecordsView records, RowIndex first, std::size_t count,
+                            Generations wanted, RowIndex* row_indices, Id* ids) {
   const std::size_t i = thread_number();
   if (i >= count) return;
-  const auto place = static_cast<Place>(first + i);
-  const bool live = wanted.include(records.generation(place));
-  places[i] = live ? place : kNoPlace;
-  ids[i] = live ? records.id(place) : 0;
+  const auto row_index = static_cast<RowIndex>(first + i);
+  const bool live = wanted.include(records.generation(row_index));
+  row_indices[i] = live ? row_index : kNoRowIndex;
+  ids[i] = live ? records.id(row_index) : 0;
 }
 
-__global__ void narrow_kernel(RecordsView records, Place first, std::size_t count,
-                              Generations wanted, Place* places) {
+__global__ void narrow_kernel(RecordsView records, RowIndex first, std::size_t count,
+                              Generations wanted, RowIndex* row_indices) {
   if (thread_number() >= count) return;
-  Place& place = places[thread_number()];
-  if (place == kNoPlace) return;
-  if (place < first || !wanted.include(records.generation(place))) place = kNoPlace;
+  RowIndex& row_index = row_indices[thread_number()];
+  if (row_index == kNoRowIndex) return;
+  if (row_index < first || !wanted.include(records.generation(row_index))) row_index = kNoRowIndex;
 }
 
 __global__ void report_kernel(const std::uint32_t* rows, std::uint32_t stamp,
@@ -203,28 +206,31 @@ __global__ void pointer_kernel(void** at, void* value) {
 
 }  // namespace
 
-void find_places(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
-                 Place* places) {
+void find_row_indices(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
+                      RowIndex* row_indices) {
   if (table.index.segments != nullptr) {
-    launch(find_kernel, stream, ids.size() * kProbers, table, ids.data(), ids.size(), places);
+    launch(find_kernel, stream, ids.size() * kProbers, table, ids.data(), ids.size(), row_indices);
   } else if (!ids.empty()) {
-    static_assert(kNoPlace == 0xffffffff);
-    check(cudaMemsetAsync(places, 0xff, ids.size() * sizeof(Place), stream));
+    static_assert(kNoRowIndex == 0xffffffff);
+    check(cudaMemsetAsync(row_indices, 0xff, ids.size() * sizeof(RowIndex), stream));
   }
 }
 
-void mark_present(cudaStream_t stream, std::span<const Place> places, std::uint8_t* present) {
-  launch(present_kernel, stream, places.size(), places.data(), places.size(), present);
+void mark_present(cudaStream_t stream, std::span<const RowIndex> row_indices,
+                  std::uint8_t* present) {
+  launch(present_kernel, stream, row_indices.size(), row_indices.data(), row_indices.size(),
+         present);
 }
 
-void add_absent(cudaStream_t stream, const TableView& table, std::span<const Id> ids, Place* places,
-                Place* new_places) {
-  launch(add_kernel, stream, ids.size(), table, ids.data(), ids.size(), places, new_places);
+void add_absent(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
+                RowIndex* row_indices, RowIndex* new_row_indices) {
+  launch(add_kernel, stream, ids.size(), table, ids.data(), ids.size(), row_indices,
+         new_row_indices);
 }
 
 void remove_present(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
-                    const Place* places) {
-  launch(remove_kernel, stream, ids.size(), table, ids.data(), ids.size(), places);
+                    const RowIndex* row_indices) {
+  launch(remove_kernel, stream, ids.size(), table, ids.data(), ids.size(), row_indices);
 }
 
 void rehash(cudaStream_t stream, const TableView& table, std::span<const Bucket> old_segment) {
@@ -232,19 +238,20 @@ void rehash(cudaStream_t stream, const TableView& table, std::span<const Bucket>
          old_segment.size());
 }
 
-void open_places(cudaStream_t stream, const RecordsView& records, Place first, std::size_t count) {
+void open_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
+                      std::size_t count) {
   launch(open_kernel, stream, count, records, first, count);
 }
 
-void list_places(cudaStream_t stream, const RecordsView& records, Place first, std::size_t count,
-                 Generations wanted, Place* places, Id* ids) {
-  launch(list_kernel, stream, count, records, first, count, wanted, places, ids);
+void list_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
+                      std::size_t count, Generations wanted, RowIndex* row_indices, Id* ids) {
+  launch(list_kernel, stream, count, records, first, count, wanted, row_indices, ids);
 }
 
-void narrow_places(cudaStream_t stream, const RecordsView& records, Place first, Generations wanted,
-                   std::span<Place> places) {
-  launch(narrow_kernel, stream, places.size(), records, first, places.size(), wanted,
-         places.data());
+void narrow_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
+                        Generations wanted, std::span<RowIndex> row_indices) {
+  launch(narrow_kernel, stream, row_indices.size(), records, first, row_indices.size(), wanted,
+         row_indices.data());
 }
 
 void report_rows(cudaStream_t stream, const RecordsView& records, std::uint32_t stamp,

@@ -24,15 +24,15 @@ struct Found {
   RecordsView records;
   RowFormat format;
   const Id* ids = nullptr;
-  const Place* places = nullptr;
+  const RowIndex* row_indices = nullptr;
   std::size_t count = 0;
 };
 
-// Fills the matrices that are given. kNoPlace reads as initial values.
+// Fills the matrices that are given. kNoRowIndex reads as initial values.
 void read_found(cudaStream_t stream, const Found& found, Columns<float> out);
 void pool_found(cudaStream_t stream, const Found& found, const BagLayout& bags, float* out);
 
-// What is not given takes initial values. kNoPlace is skipped. The places must be distinct.
+// What is not given takes initial values. kNoRowIndex is skipped. The places must be distinct.
 void write_found(cudaStream_t stream, const Found& found, Columns<const float> in);
 
 // One optimizer step on distinct places. `rates` is room for a number for each.

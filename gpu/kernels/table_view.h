@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "base/host_device.h"
-#include "core/model/place.h"
+#include "core/model/row_index.h"
 #include "embank/data.h"
 
 namespace embank::gpu {
@@ -18,7 +18,7 @@ struct alignas(128) Bucket {
 
   // The digests, and then the number of ids that found this bucket full and lie further on.
   std::uint64_t head[kDigestWords + 1];
-  Place places[kEntries];
+  RowIndex row_indices[kEntries];
 };
 static_assert(sizeof(Bucket) == 128);
 
@@ -40,26 +40,30 @@ struct RecordsView {
   std::uint32_t* rows = nullptr;  // How many are stored.
   Generation current = 1;         // What a changed row bears.
 
-  static constexpr std::size_t kExtraBytes = sizeof(Id) + sizeof(Place) + sizeof(Generation);
+  static constexpr std::size_t kExtraBytes = sizeof(Id) + sizeof(RowIndex) + sizeof(Generation);
 
-  EMBANK_HOST_DEVICE std::byte* record(Place place) const { return item(place, 0, record_bytes); }
-  EMBANK_HOST_DEVICE Id& id(Place place) const {
-    return *reinterpret_cast<Id*>(item(place, record_bytes, sizeof(Id)));
+  EMBANK_HOST_DEVICE std::byte* record(RowIndex row_index) const {
+    return item(row_index, 0, record_bytes);
+  }
+  EMBANK_HOST_DEVICE Id& id(RowIndex row_index) const {
+    return *reinterpret_cast<Id*>(item(row_index, record_bytes, sizeof(Id)));
   }
   // From position `*rows` on, these are the places that are free.
-  EMBANK_HOST_DEVICE Place& spare(std::uint32_t position) const {
-    return *reinterpret_cast<Place*>(item(position, record_bytes + sizeof(Id), sizeof(Place)));
+  EMBANK_HOST_DEVICE RowIndex& spare(std::uint32_t position) const {
+    return *reinterpret_cast<RowIndex*>(
+        item(position, record_bytes + sizeof(Id), sizeof(RowIndex)));
   }
   // 0 for a free place.
-  EMBANK_HOST_DEVICE Generation& generation(Place place) const {
-    const std::size_t before = record_bytes + sizeof(Id) + sizeof(Place);
-    return *reinterpret_cast<Generation*>(item(place, before, sizeof(Generation)));
+  EMBANK_HOST_DEVICE Generation& generation(RowIndex row_index) const {
+    const std::size_t before = record_bytes + sizeof(Id) + sizeof(RowIndex);
+    return *reinterpret_cast<Generation*>(item(row_index, before, sizeof(Generation)));
   }
 
  private:
-  EMBANK_HOST_DEVICE std::byte* item(Place place, std::size_t before, std::size_t bytes) const {
-    const std::size_t within = place & ((1U << block_bits) - 1);
-    return blocks[place >> block_bits] + (before << block_bits) + within * bytes;
+  EMBANK_HOST_DEVICE std::byte* item(RowIndex row_index, std::size_t before,
+                                     std::size_t bytes) const {
+    const std::size_t within = row_index & ((1U << block_bits) - 1);
+    return blocks[row_index >> block_bits] + (before << block_bits) + within * bytes;
   }
 };
 

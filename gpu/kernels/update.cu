@@ -20,10 +20,10 @@ template <DType kType, unsigned kWidth>
 __global__ void write_kernel(const __grid_constant__ Found found, Teams teams,
                              const __grid_constant__ Columns<const float> in) {
   const std::size_t i = teams.number();
-  if (i >= found.count || found.places[i] == kNoPlace) return;
+  if (i >= found.count || found.row_indices[i] == kNoRowIndex) return;
   const RowFormat& format = found.format;
   const Id id = found.ids[i];
-  std::byte* const record = found.records.record(found.places[i]);
+  std::byte* const record = found.records.record(found.row_indices[i]);
   write_column<kType, kWidth>(teams, record, format.dim, in.rows, i, format.initial_row, id);
   for (unsigned slot = 0; slot < format.slots; ++slot) {
     std::byte* const start = record + format.row_bytes + slot * format.slot_width * sizeof(float);
@@ -51,7 +51,7 @@ __global__ void rates_kernel(Found found, UpdateRule rule, const float* grads, f
     sum += __shfl_down_sync(group_mask<kSquareSums>(), sum, half, kSquareSums);
   }
   if (lane != 0) return;
-  std::byte* const slot = found.records.record(found.places[i]) + found.format.row_bytes;
+  std::byte* const slot = found.records.record(found.row_indices[i]) + found.format.row_bytes;
   rates[i] = rowwise_lr(rule, reinterpret_cast<float*>(slot), sum / static_cast<float>(dim));
 }
 
@@ -86,7 +86,7 @@ __global__ void update_kernel(Found found, Teams teams, UpdateRule rule, const f
   if (i >= found.count) return;
   const unsigned dim = found.format.dim;
   const DType dtype = found.format.dtype;
-  std::byte* const record = found.records.record(found.places[i]);
+  std::byte* const record = found.records.record(found.row_indices[i]);
   auto* const slots = reinterpret_cast<float*>(record + found.format.row_bytes);
   const float lr = kFormula == Formula::rowwise_adagrad ? rates[i] : rule.lr;
 

@@ -90,22 +90,22 @@ void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, L
   index.reserve(one.size());
   std::vector<std::uint64_t> sums;
   for_each_row(one, progress, [&](Id id, std::uint64_t sum) {
-    index.insert(id, static_cast<Place>(sums.size()));
+    index.insert(id, static_cast<RowIndex>(sums.size()));
     sums.push_back(sum);
   });
   std::uint64_t added = 0;
   std::uint64_t changed = 0;
   std::optional<Id> example;
   for_each_row(other, progress, [&](Id id, std::uint64_t sum) {
-    const Place place = index.erase(id);
-    if (place != kNoPlace && sums[place] == sum) return;
-    ++(place == kNoPlace ? added : changed);
+    const RowIndex row_index = index.erase(id);
+    if (row_index != kNoRowIndex && sums[row_index] == sum) return;
+    ++(row_index == kNoRowIndex ? added : changed);
     example = std::min(id, example.value_or(id));
   });
   if (!example && index.size() == 0) return;
   if (!example) {
     for_each_row(one, progress, [&](Id id, std::uint64_t) {
-      if (index.find(id) != kNoPlace) example = std::min(id, example.value_or(id));
+      if (index.find(id) != kNoRowIndex) example = std::min(id, example.value_or(id));
     });
   }
   lines.push_back(concat("table ", quote(one.stored().spec.name), ": ", changed, " rows differ, ",

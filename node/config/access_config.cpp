@@ -61,7 +61,7 @@ void check_exposure(const NodeConfig& config, const ConfigOverrides& overrides) 
     check("listen", node.listen, false, node.index);
     check("http", node.http, false, node.index);
   }
-  if (!config.store.seat().leads() || config.lead_peer.is_loopback()) return;
+  if (!config.store.node_rank().leads() || config.lead_peer.is_loopback()) return;
   check("peer", config.lead_peer, false, kLeadNode);
   if (access.has_tls()) return;
   throw OptionError(node_key(kLeadNode, "peer"),

@@ -297,7 +297,7 @@ void apply(const ConfigOverrides& overrides, NodeConfig& config) {
   config.access.insecure = config.access.insecure || overrides.insecure;
   if (overrides.token_file) config.access.token_file = absolute_path(*overrides.token_file);
   if (config.max_bytes_in_flight == 0) config.max_bytes_in_flight = default_bytes_in_flight();
-  config.store.max_staged_bytes = config.max_bytes_in_flight;
+  config.store.max_prepared_bytes = config.max_bytes_in_flight;
   config.store.shards = overrides.shards.value_or(config.store.shards);
   config.store.shards_given = config.store.shards_given || overrides.shards;
   // A store inside a program leaves the GPUs to that program, unless it is told otherwise.

@@ -131,7 +131,7 @@ void expose_store(Exposition& out, const Description& share, const StoreSettings
         .sample(share.memory.limit);
   }
   if (!share.nodes.empty()) expose_members(out, share.nodes, settings);
-  if (share.storage) expose_storage(out, *share.storage, settings.seat().leads());
+  if (share.storage) expose_storage(out, *share.storage, settings.node_rank().leads());
   if (share.follower) expose_follower(out, *share.follower);
   expose_tables(out, share.tables);
 }

@@ -73,7 +73,7 @@ CallCount count_of(const Change& change) {
   if (change.kind == ChangeKind::assign) count.method = Traffic::assign;
   if (change.kind == ChangeKind::remove) count.method = Traffic::remove;
   if (change.portion == Portion::part && !change.parts.empty()) count.method = Traffic::other;
-  if (change.portion == Portion::outline) count.method = Traffic::commit;
+  if (change.portion == Portion::commit_request) count.method = Traffic::commit;
   for (const TablePart& part : change.tables) count.ids += part.ids.size();
   return count;
 }

@@ -9,8 +9,8 @@
 
 namespace embank {
 
-// Hands calls to the engine in their order. Outlines are held until the event loop has nothing else
-// to do, so that a busy lead takes many at once, and an idle one makes none wait.
+// Hands calls to the engine in their order. Commit requests are held until the event loop has
+// nothing else to do, so that a busy lead takes many at once, and an idle one makes none wait.
 class CallGatherer final : public Backend {
  public:
   explicit CallGatherer(Engine& engine) : engine_(engine) {}
@@ -21,7 +21,7 @@ class CallGatherer final : public Backend {
 
   void submit(AnyCall call) override {
     const auto* const change = std::get_if<CallPtr<Change>>(&call);
-    if (change == nullptr || (*change)->request.portion != Portion::outline) {
+    if (change == nullptr || (*change)->request.portion != Portion::commit_request) {
       flush();
       return engine_.submit(std::move(call));
     }

@@ -37,24 +37,24 @@ Error tls_required() {
   return {ErrorKind::unauthorized, "the node speaks TLS: give the client a ca_file"};
 }
 
-ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons, bool speaks_tls,
-                       std::optional<Error> refusal)
+ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context,
+                       bool speaks_tls, std::optional<Error> refusal)
     : socket_(kj::mv(socket)),
-      commons_(commons),
+      server_context_(server_context),
       who_(remote_address(*socket_)),
       id_(random_bits()),
       speaks_tls_(speaks_tls),
       refusal_(std::move(refusal)),
-      rights_(refusal_ ? Rights::none : commons.tokens.rights_of("")),
-      account_(std::make_shared<Account>(commons)),
+      rights_(refusal_ ? Rights::none : server_context.tokens.rights_of("")),
+      account_(std::make_shared<Account>(server_context)),
       messages_(*socket_, this),
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
       keeping_(*this) {
-  commons_.links[id_] = this;
+  server_context_.links[id_] = this;
 }
 
 ClientLink::~ClientLink() noexcept(false) {
-  commons_.links.erase(id_);
+  server_context_.links.erase(id_);
   account_->give_back(account_->own, incoming_ + backlog_);
 }
 
@@ -64,11 +64,11 @@ const Challenge& ClientLink::challenge() {
 }
 
 void ClientLink::log_in(std::string_view token) {
-  grant(commons_.tokens.rights_of(token));
+  grant(server_context_.tokens.rights_of(token));
 }
 
 void ClientLink::prove(std::span<const unsigned char> proof, bool client_speaks_tls) {
-  const Tokens& tokens = commons_.tokens;
+  const Tokens& tokens = server_context_.tokens;
   const auto proves = [&](const std::string& token) {
     return is_same_proof(proof, make_proof(token, client_role(client_speaks_tls), challenge()));
   };
@@ -83,7 +83,7 @@ void ClientLink::prove(std::span<const unsigned char> proof, bool client_speaks_
 void ClientLink::grant(Rights rights) {
   rights_ = refusal_ ? Rights::none : rights;
   if (refusal_) return;
-  if (rights_ != Rights::none) last_call_ = commons_.timer.now();
+  if (rights_ != Rights::none) last_call_ = server_context_.timer.now();
   if (rights_ == Rights::none)
     refusal_ = Error(ErrorKind::unauthorized, "the node does not know this token");
 }
@@ -93,12 +93,12 @@ Error ClientLink::refusal() const {
       Error(ErrorKind::unauthorized, "the node needs a token, and none was given"));
 }
 
-void ClientLink::Account::take(FlightBudget::Share& share, std::uint64_t bytes) {
+void ClientLink::Account::take(FlightBudget::Account& share, std::uint64_t bytes) {
   share.take(bytes);
   traffic.bytes_in_flight.add(bytes);
 }
 
-void ClientLink::Account::give_back(FlightBudget::Share& share, std::uint64_t bytes) {
+void ClientLink::Account::give_back(FlightBudget::Account& share, std::uint64_t bytes) {
   share.give_back(bytes);
   traffic.bytes_in_flight.subtract(bytes);
 }
@@ -108,8 +108,8 @@ ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_rela
   const bool is_change = use == Use::change || use == Use::round;
   const std::uint64_t in_call = is_call ? std::max(bytes, kLeastCharge) : 0;
   const std::uint64_t held = use == Use::round ? 0 : std::max(bytes, in_call);
-  FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
-  last_call_ = commons_.timer.now();
+  FlightBudget::Account& share = is_relayed ? account_->relayed : account_->own;
+  last_call_ = server_context_.timer.now();
   account_->take(share, held);
   account_->in_calls += in_call;
   account_->calls += is_call;
@@ -128,7 +128,7 @@ ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_rela
 }
 
 void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
-  FlightBudget::Share& share = is_relayed ? account_->relayed : account_->own;
+  FlightBudget::Account& share = is_relayed ? account_->relayed : account_->own;
   // The message itself has been let in already.
   if (account_->held() - incoming_ + bytes <= FlightBudget::kAllowance || share.may_grow()) return;
   refuse_as_busy(concat("calls in progress hold ", format_bytes(share.budget().used()),
@@ -136,7 +136,7 @@ void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
 }
 
 void ClientLink::check_orphans(bool is_relayed) {
-  const FlightBudget& budget = is_relayed ? commons_.relay_budget : commons_.budget;
+  const FlightBudget& budget = is_relayed ? server_context_.relay_budget : server_context_.budget;
   if (!budget.is_full_of_orphans()) return;
   refuse_as_busy(
       concat("it still works on calls whose clients have left, and max_bytes_in_flight is ",
@@ -144,7 +144,7 @@ void ClientLink::check_orphans(bool is_relayed) {
 }
 
 void ClientLink::refuse_as_busy(const std::string& why) {
-  commons_.note(Traffic::busy, concat("asked ", who_, " to try again: ", why));
+  server_context_.note(Traffic::busy, concat("asked ", who_, " to try again: ", why));
   throw Error(ErrorKind::busy, "the node is busy: " + why);
 }
 
@@ -179,11 +179,12 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
   if (account_->own.bytes() > FlightBudget::kAllowance && (account_->calls > 1 || backlog_ > 0) &&
       !account_->own.may_grow()) {
     // Its own calls may end, and its replies be read, while the others hold on.
-    return when_budget_changes().exclusiveJoin(commons_.timer.afterDelay(20 * kj::MILLISECONDS));
+    return when_budget_changes().exclusiveJoin(
+        server_context_.timer.afterDelay(20 * kj::MILLISECONDS));
   }
   if (work_in_a_row_ < kMostWorkInARow) return nullptr;
   work_in_a_row_ = 0;
-  return after_other_sockets(commons_.timer);
+  return after_other_sockets(server_context_.timer);
 }
 
 // A header is only a claim. Unless memory is plentiful, the buffer grows as the bytes come.
@@ -193,7 +194,7 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
   if (rights_ == Rights::none)
     refuse_message("a message may have at most 8 KiB until login has succeeded");
   constexpr std::size_t kFirstRoom = std::size_t{64} << 10;
-  const FlightBudget& budget = commons_.budget;
+  const FlightBudget& budget = server_context_.budget;
   const bool is_plentiful = budget.used() + bytes <= budget.limit() / 8;
   const std::size_t room =
       is_plentiful ? bytes : std::min(bytes, std::max(kFirstRoom, 4 * received));
@@ -208,12 +209,12 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
 }
 
 void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes) {
-  commons_.loop.note_message();
+  server_context_.loop.note_message();
   last_message_bytes_ = bytes;
   last_message_delay_ = message_began_ ? Clock::now() - *message_began_ : Clock::duration();
   message_began_.reset();
   work_in_a_row_ += 1 + (bytes >> 14);
-  commons_.traffic.bytes_received.add(bytes);
+  server_context_.traffic.bytes_received.add(bytes);
   if (rights_ == Rights::none && ++messages_without_rights_ > kMostMessagesWithoutRights) {
     refuse_message("too many calls were made without a login");
   }
@@ -221,14 +222,14 @@ void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes)
 }
 
 void ClientLink::after_write(std::size_t bytes) {
-  commons_.loop.note_message();
-  commons_.traffic.bytes_sent.add(bytes);
+  server_context_.loop.note_message();
+  server_context_.traffic.bytes_sent.add(bytes);
 }
 
 void ClientLink::after_failure(const kj::Exception& failure) {
   if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
-  commons_.note(Traffic::bad_message, concat("closed the connection of ", who_, ": ",
-                                             printable(failure.getDescription().cStr())));
+  server_context_.note(Traffic::bad_message, concat("closed the connection of ", who_, ": ",
+                                                    printable(failure.getDescription().cStr())));
 }
 
 bool ClientLink::is_clogged() {
@@ -244,7 +245,7 @@ kj::Promise<void> ClientLink::when_within_budget() {
 
 kj::Promise<void> ClientLink::when_budget_changes() {
   awaits_budget_ = true;
-  return commons_.budget.when_changed();
+  return server_context_.budget.when_changed();
 }
 
 void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
@@ -275,7 +276,7 @@ ClientLink::Health ClientLink::check_health() {
   const bool has_moved =
       moved - moved_bytes_ >=
       std::clamp<std::uint64_t>(to_free / 64, kLeastCharge, kMaxMessageBytes / 64);
-  if (has_moved && rights_ != Rights::none) last_call_ = commons_.timer.now();
+  if (has_moved && rights_ != Rights::none) last_call_ = server_context_.timer.now();
   if (to_free == 0 || got_room || has_moved) {
     moved_bytes_ = moved;
     stalled_checks_ = 0;
@@ -287,7 +288,7 @@ ClientLink::Health ClientLink::check_health() {
 }
 
 std::optional<kj::TimePoint> ClientLink::last_active() const {
-  return account_->changes > 0 ? commons_.timer.now() : last_call_;
+  return account_->changes > 0 ? server_context_.timer.now() : last_call_;
 }
 
 }  // namespace embank

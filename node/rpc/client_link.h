@@ -5,8 +5,8 @@
 #include "core/model/requests.h"
 #include "net/message_stream.h"
 #include "net/token_proof.h"
-#include "node/rpc/commons.h"
 #include "node/rpc/open_questions.h"
+#include "node/rpc/server_context.h"
 
 namespace embank {
 
@@ -20,16 +20,16 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   static constexpr std::uint64_t kLeastCharge = std::uint64_t{32} << 10;
 
   // With a `refusal`, that is the answer to every call.
-  ClientLink(kj::Own<kj::AsyncIoStream> socket, Commons& commons, bool speaks_tls,
+  ClientLink(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context, bool speaks_tls,
              std::optional<Error> refusal = {});
   ~ClientLink() noexcept(false) override;
 
   const PooledMessageStream& messages() const { return messages_; }
   capnp::TwoPartyVatNetwork& network() { return network_; }
-  Commons& commons() const { return commons_; }
+  ServerContext& server_context() const { return server_context_; }
   const std::string& who() const { return who_; }
 
-  // A random number that names it in Commons::links.
+  // A random number that names it in ServerContext::links.
   std::uint64_t id() const { return id_; }
 
   // What `prove` must answer. It is the same throughout the connection.
@@ -90,14 +90,16 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
     // One call, however large, leaves the socket being read, so that its end is seen at once.
     bool is_overdrawn() const { return in_calls > kBudget && calls > 1; }
 
-    explicit Account(Commons& commons)
-        : own(commons.budget), relayed(commons.relay_budget), traffic(commons.traffic) {}
+    explicit Account(ServerContext& server_context)
+        : own(server_context.budget),
+          relayed(server_context.relay_budget),
+          traffic(server_context.traffic) {}
     std::uint64_t held() const { return own.bytes() + relayed.bytes(); }
-    void take(FlightBudget::Share& share, std::uint64_t bytes);
-    void give_back(FlightBudget::Share& share, std::uint64_t bytes);
+    void take(FlightBudget::Account& share, std::uint64_t bytes);
+    void give_back(FlightBudget::Account& share, std::uint64_t bytes);
 
-    FlightBudget::Share own;
-    FlightBudget::Share relayed;
+    FlightBudget::Account own;
+    FlightBudget::Account relayed;
     Traffic& traffic;
     std::uint64_t in_calls = 0;
     std::uint64_t in_changes = 0;
@@ -122,7 +124,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
   void count_backlog();
 
   kj::Own<kj::AsyncIoStream> socket_;
-  Commons& commons_;
+  ServerContext& server_context_;
   const std::string who_;
   const std::uint64_t id_;
   const bool speaks_tls_;

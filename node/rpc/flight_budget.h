@@ -19,12 +19,12 @@ class FlightBudget {
   static constexpr std::uint64_t kAllowance = std::uint64_t{256} << 10;
 
   // What one connection holds. It must be empty when it is destroyed.
-  class Share {
+  class Account {
    public:
-    explicit Share(FlightBudget& budget) : budget_(budget) {}
-    Share(const Share&) = delete;
-    Share& operator=(const Share&) = delete;
-    ~Share() { give_back(0); }
+    explicit Account(FlightBudget& budget) : budget_(budget) {}
+    Account(const Account&) = delete;
+    Account& operator=(const Account&) = delete;
+    ~Account() { give_back(0); }
 
     const FlightBudget& budget() const { return budget_; }
     std::uint64_t bytes() const { return bytes_; }
@@ -57,8 +57,8 @@ class FlightBudget {
 
   // Whether anybody was turned away since this was last asked, or still waits.
   bool was_short() {
-    std::erase_if(waiters_, [](auto& waiter) { return !waiter->isWaiting(); });
-    return std::exchange(was_short_, false) || !waiters_.empty();
+    std::erase_if(threads_, [](auto& waiter) { return !waiter->isWaiting(); });
+    return std::exchange(was_short_, false) || !threads_.empty();
   }
 
   // An orphan is a call whose caller has gone while the store still holds it, as in the queue of a
@@ -86,7 +86,7 @@ class FlightBudget {
   // Resolves when it is worth asking again.
   kj::Promise<void> when_changed() {
     auto pair = kj::newPromiseAndFulfiller<void>();
-    waiters_.push_back(kj::mv(pair.fulfiller));
+    threads_.push_back(kj::mv(pair.fulfiller));
     return kj::mv(pair.promise);
   }
 
@@ -96,7 +96,7 @@ class FlightBudget {
     std::uint64_t bytes = 0;
   };
 
-  bool admits(const Share* holder) {
+  bool admits(const Account* holder) {
     if (used_ >= limit_ && favoured_ == nullptr && !is_full_of_orphans()) favoured_ = holder;
     const bool is_admitted = used_ < limit_ || favoured_ == holder;
     was_short_ = was_short_ || !is_admitted;
@@ -104,17 +104,17 @@ class FlightBudget {
   }
 
   void wake() {
-    for (auto& waiter : waiters_) waiter->fulfill();
-    waiters_.clear();
+    for (auto& waiter : threads_) waiter->fulfill();
+    threads_.clear();
   }
 
   std::uint64_t limit_;
   std::uint64_t used_ = 0;
   std::vector<Orphan> orphans_;
   std::uint64_t orphaned_ = 0;
-  const Share* favoured_ = nullptr;
+  const Account* favoured_ = nullptr;
   bool was_short_ = false;
-  std::vector<kj::Own<kj::PromiseFulfiller<void>>> waiters_;
+  std::vector<kj::Own<kj::PromiseFulfiller<void>>> threads_;
 };
 
 }  // namespace embank

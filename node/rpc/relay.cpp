@@ -115,7 +115,7 @@ void Relay::submit(const AnyCall& call, Order& order) {
       throw Error(ErrorKind::unavailable,
                   concat("this node routes ", kMostCalls, " calls already"));
     }
-    waiters_.post(task);
+    threads_.post(task);
   });
   if (refusal) return state_of(call).finish_part(refusal);
   ++shared_->calls;

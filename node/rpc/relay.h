@@ -28,7 +28,7 @@ class Relay {
 
   const bool has_rounds_;
   std::shared_ptr<Shared> shared_;
-  Waiters waiters_;
+  ThreadPool threads_;
 };
 
 }  // namespace embank

@@ -61,29 +61,34 @@ class Rewound final : public kj::AsyncIoStream {
 
 }  // namespace
 
-RpcFront::RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections)
-    : node_(node), commons_(commons), tls_(tls), max_connections_(max_connections), tasks_(*this) {
+RpcFront::RpcFront(NodeParts node, ServerContext& server_context, const Tls* tls,
+                   std::size_t max_connections)
+    : node_(node),
+      server_context_(server_context),
+      tls_(tls),
+      max_connections_(max_connections),
+      tasks_(*this) {
   tasks_.add(watch());
 }
 
 kj::Promise<void> RpcFront::accept_from(kj::ConnectionReceiver& listener) {
   kj::Promise<void> accepting = accept_for_ever(
-      listener, commons_.timer,
-      [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, commons_.warn);
-  return accepting.attach(kj::defer([this] { commons_.is_stopping = true; }));
+      listener, server_context_.timer,
+      [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, server_context_.warn);
+  return accepting.attach(kj::defer([this] { server_context_.is_stopping = true; }));
 }
 
 void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
   KJ_IF_MAYBE (descriptor, socket->getFd()) stop_pacing_on_loopback(*descriptor);
   std::optional<Error> refusal;
-  if (guests_.size() - surplus_ >= max_connections_ && !make_room()) {
+  if (connections_.size() - surplus_ >= max_connections_ && !make_room()) {
     const std::string text =
         concat("max_connections is ", max_connections_, ", and all of them are in use");
-    commons_.note(Traffic::too_many_connections,
-                  concat("turned ", remote_address(*socket), " away: ", text));
+    server_context_.note(Traffic::too_many_connections,
+                         concat("turned ", remote_address(*socket), " away: ", text));
     refusal = Error(ErrorKind::busy, "the node is busy: " + text);
     if (surplus_ == kMostSurplus) {
-      drop(std::ranges::find_if(guests_, [](const auto& each) {
+      drop(std::ranges::find_if(connections_, [](const auto& each) {
              return each.second.is_surplus;
            })->first);
     }
@@ -91,9 +96,9 @@ void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
   }
   const std::uint64_t number = ++arrivals_;
   auto dropped = kj::newPromiseAndFulfiller<void>();
-  guests_.emplace(number,
-                  Guest{commons_.timer.now(), refusal.has_value(), kj::mv(dropped.fulfiller)});
-  commons_.traffic.connections.set(guests_.size());
+  connections_.emplace(number, Connection{server_context_.timer.now(), refusal.has_value(),
+                                          kj::mv(dropped.fulfiller)});
+  server_context_.traffic.connections.set(connections_.size());
   auto forget = kj::defer([this, number] { drop(number); });
   auto talk = tls_ != nullptr ? secure(number, kj::mv(socket), refusal)
                               : converse(number, kj::mv(socket), refusal);
@@ -103,11 +108,11 @@ void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
 // Closes the oldest that has never made a call, or else the one that has been idle longest.
 bool RpcFront::make_room() {
   std::optional<std::uint64_t> idlest;
-  kj::TimePoint since = commons_.timer.now() - kTimeToBeIdle;
-  for (const auto& [number, guest] : guests_) {
-    if (guest.is_surplus) continue;
+  kj::TimePoint since = server_context_.timer.now() - kTimeToBeIdle;
+  for (const auto& [number, connection] : connections_) {
+    if (connection.is_surplus) continue;
     const std::optional<kj::TimePoint> active =
-        guest.link != nullptr ? guest.link->last_active() : std::nullopt;
+        connection.link != nullptr ? connection.link->last_active() : std::nullopt;
     if (active && *active >= since) continue;
     idlest = number;
     if (!active) break;
@@ -130,8 +135,8 @@ kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStre
         .then([=, this](Tls::Stream secured) { return converse(number, kj::mv(secured), refusal); },
               [=, this](const kj::Exception& failure) -> kj::Promise<void> {
                 if (const std::optional<std::string> objection = tls_objection(failure)) {
-                  commons_.note(Traffic::unauthorized,
-                                concat("TLS with ", who, " failed: ", *objection));
+                  server_context_.note(Traffic::unauthorized,
+                                       concat("TLS with ", who, " failed: ", *objection));
                 }
                 return kj::READY_NOW;
               });
@@ -140,28 +145,28 @@ kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStre
 
 kj::Promise<void> RpcFront::converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
                                      std::optional<Error> refusal) {
-  const auto guest = guests_.find(number);
-  if (guest == guests_.end()) return kj::READY_NOW;
-  auto link =
-      std::make_shared<ClientLink>(kj::mv(socket), commons_, tls_ != nullptr, std::move(refusal));
+  const auto connection = connections_.find(number);
+  if (connection == connections_.end()) return kj::READY_NOW;
+  auto link = std::make_shared<ClientLink>(kj::mv(socket), server_context_, tls_ != nullptr,
+                                           std::move(refusal));
   auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
-  guest->second.link = link.get();
+  connection->second.link = link.get();
   auto forget = kj::defer([this, number] { drop(number); });
   kj::Promise<void> ended = link->network().onDisconnect();
   return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(link));
 }
 
 void RpcFront::drop(std::uint64_t number) {
-  const auto gone = guests_.extract(number);
+  const auto gone = connections_.extract(number);
   if (gone.empty()) return;
   surplus_ -= gone.mapped().is_surplus;
   gone.mapped().dropper->fulfill();
-  commons_.traffic.connections.set(guests_.size());
+  server_context_.traffic.connections.set(connections_.size());
 }
 
 void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because) {
-  const ClientLink* const link = guests_.at(number).link;
-  commons_.note(
+  const ClientLink* const link = connections_.at(number).link;
+  server_context_.note(
       reason,
       concat("closed ", link != nullptr ? "the connection of " + link->who() : "a connection", ": ",
              because));
@@ -170,29 +175,31 @@ void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::st
 
 kj::Promise<void> RpcFront::watch() {
   std::vector<Stalled> stalled;
-  for (auto next = guests_.begin(); next != guests_.end();) {
-    const auto& [number, guest] = *next++;
-    const kj::Duration age = commons_.timer.now() - guest.arrived;
-    const auto health = guest.link != nullptr ? guest.link->check_health() : ClientLink::Health();
-    if (health.is_gone || (guest.is_surplus && age > kTimeToHearRefusal)) {
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    const auto& [number, connection] = *next++;
+    const kj::Duration age = server_context_.timer.now() - connection.arrived;
+    const auto health =
+        connection.link != nullptr ? connection.link->check_health() : ClientLink::Health();
+    if (health.is_gone || (connection.is_surplus && age > kTimeToHearRefusal)) {
       drop(number);
     } else if (age > kTimeToLogIn &&
-               (guest.link == nullptr || guest.link->rights() == Rights::none)) {
+               (connection.link == nullptr || connection.link->rights() == Rights::none)) {
       drop(number, Traffic::idle, "it did not log in within ten seconds");
     } else if (health.stalled_bytes > 0) {
       stalled.push_back({number, health});
     }
   }
   drop_some(std::move(stalled));
-  commons_.budget.release_finished_orphans();
-  commons_.relay_budget.release_finished_orphans();
-  return commons_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
+  server_context_.budget.release_finished_orphans();
+  server_context_.relay_budget.release_finished_orphans();
+  return server_context_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
 }
 
 void RpcFront::drop_some(std::vector<Stalled> stalled) {
-  const bool was_short = std::max(commons_.budget.was_short(), commons_.relay_budget.was_short());
+  const bool was_short =
+      std::max(server_context_.budget.was_short(), server_context_.relay_budget.was_short());
   const std::uint64_t borne =
-      std::max(was_short ? 0 : kStalledBytesToBear, commons_.budget.limit() / 4);
+      std::max(was_short ? 0 : kStalledBytesToBear, server_context_.budget.limit() / 4);
   std::uint64_t total = 0;
   for (const auto& [number, health] : stalled)
     total += health.waits_for_room ? 0 : health.stalled_bytes;
@@ -221,8 +228,8 @@ void RpcFront::drop_some(std::vector<Stalled> stalled) {
 
 void RpcFront::taskFailed(kj::Exception&& failure) {
   if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
-  commons_.note(Traffic::bad_message,
-                "closed a connection: " + printable(failure.getDescription().cStr()));
+  server_context_.note(Traffic::bad_message,
+                       "closed a connection: " + printable(failure.getDescription().cStr()));
 }
 
 }  // namespace embank

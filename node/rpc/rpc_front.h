@@ -14,13 +14,14 @@ class Tls;
 class RpcFront final : private kj::TaskSet::ErrorHandler {
  public:
   // `tls` may be null.
-  RpcFront(NodeParts node, Commons& commons, const Tls* tls, std::size_t max_connections);
+  RpcFront(NodeParts node, ServerContext& server_context, const Tls* tls,
+           std::size_t max_connections);
 
   // Never ends by itself. Drop the promise when the node begins to stop.
   kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
 
  private:
-  struct Guest {
+  struct Connection {
     kj::TimePoint arrived;
     bool is_surplus = false;  // It stays only to be told so.
     kj::Own<kj::PromiseFulfiller<void>> dropper;
@@ -44,10 +45,10 @@ class RpcFront final : private kj::TaskSet::ErrorHandler {
   void taskFailed(kj::Exception&& failure) override;
 
   NodeParts node_;
-  Commons& commons_;
+  ServerContext& server_context_;
   const Tls* tls_;
   const std::size_t max_connections_;
-  std::map<std::uint64_t, Guest> guests_;  // The oldest first.
+  std::map<std::uint64_t, Connection> connections_;  // The oldest first.
   std::size_t surplus_ = 0;
   std::uint64_t arrivals_ = 0;
   kj::TaskSet tasks_;

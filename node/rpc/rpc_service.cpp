@@ -7,9 +7,9 @@
 
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
+#include "node/rpc/call_scope.h"
 #include "node/rpc/gathered.h"
 #include "node/rpc/method_rights.h"
-#include "node/rpc/visit.h"
 
 namespace embank {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 // `visit` is null for a call that holds no memory.
 template <class Submit>
 kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& state,
-                           const std::shared_ptr<Visit>& visit, Submit submit) {
+                           const std::shared_ptr<CallScope>& scope, Submit submit) {
   struct Handover {
     std::mutex mutex;
     std::atomic<bool> done = false;
@@ -37,10 +37,10 @@ kj::Promise<void> run_call(Backend& backend, const std::shared_ptr<CallState>& s
   if (handover->done) return kj::READY_NOW;
   auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
   handover->waiter = kj::mv(pair.fulfiller);
-  return pair.promise.attach(kj::defer([&backend, state, visit, handover] {
+  return pair.promise.attach(kj::defer([&backend, state, scope, handover] {
     if (handover->done) return;
     backend.abandon(*state);
-    if (visit) visit->orphan({handover, &handover->done});
+    if (scope) scope->orphan({handover, &handover->done});
   }));
 }
 
@@ -57,7 +57,7 @@ bool is_of_library(const Call<Request>& call) {
   if constexpr (std::is_same_v<Request, Hello>) {
     if (call.request.layout_only) return true;
   }
-  return call.seat.nodes != 0;
+  return call.node_rank.nodes != 0;
 }
 
 // A table that is named many times would make a small request a huge reply.
@@ -79,7 +79,7 @@ class RpcService final : public schema::Store::Server {
       : backend_(node.backend),
         settings_(node.settings),
         relay_(node.relay),
-        commons_(link.lock()->commons()),
+        server_context_(link.lock()->server_context()),
         link_(std::move(link)) {}
 
   // No handler runs without the rights for it.
@@ -111,7 +111,7 @@ class RpcService final : public schema::Store::Server {
       return kj::READY_NOW;
     }
     results.setConnection(client->id());
-    if (!commons_.tokens.write.empty()) {
+    if (!server_context_.tokens.write.empty()) {
       results.setChallenge({client->challenge().data(), client->challenge().size()});
     }
     return kj::READY_NOW;
@@ -124,9 +124,9 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> inspect(InspectContext context) override {
-    const auto found = commons_.links.find(context.getParams().getConnection());
+    const auto found = server_context_.links.find(context.getParams().getConnection());
     auto results = context.getResults();
-    if (found == commons_.links.end()) return kj::READY_NOW;
+    if (found == server_context_.links.end()) return kj::READY_NOW;
     results.setOpen(true);
     results.setBytesReceived(found->second->bytes_received());
     results.setHeldBack(found->second->is_held_back());
@@ -135,7 +135,7 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> hello(HelloContext context) override {
     // A real client id would push another client out of the lead's records.
-    if (is_reader() && (settings_.seat().is_alone() || !context.getParams().getLayoutOnly())) {
+    if (is_reader() && (settings_.node_rank().is_alone() || !context.getParams().getLayoutOnly())) {
       return serve<Describe>(
           context, [](auto) { return Describe(); },
           [](auto results, const Description& description) {
@@ -374,7 +374,8 @@ class RpcService final : public schema::Store::Server {
     const std::shared_ptr<ClientLink> client = link();
     wire::write(status, {}, refusal);
     if (refusal.kind() != ErrorKind::unauthorized) return;
-    commons_.note(Traffic::unauthorized, concat("refused ", client->who(), ": ", refusal.what()));
+    server_context_.note(Traffic::unauthorized,
+                         concat("refused ", client->who(), ": ", refusal.what()));
   }
 
   // So that a model's layers can be built with the read-only token.
@@ -409,7 +410,7 @@ class RpcService final : public schema::Store::Server {
     const auto params = context.getParams();
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
-    call->seat = {header.getRouting().getNode(), header.getRouting().getNodes()};
+    call->node_rank = {header.getRouting().getNode(), header.getRouting().getNodes()};
     call->deadline =
         start - link()->last_message_delay() + std::chrono::milliseconds(header.getTimeoutMillis());
     message_bytes_ = link()->last_message_bytes();
@@ -420,29 +421,29 @@ class RpcService final : public schema::Store::Server {
       malformed = error;
     }
     const bool is_relayed = relay_ != nullptr && !is_of_library(*call);
-    const auto visit =
-        std::make_shared<Visit>(commons_, call->request, start, message_bytes_, is_relayed);
-    if (malformed) return turn_away(context, *visit, *malformed);
+    const auto scope = std::make_shared<CallScope>(server_context_, call->request, start,
+                                                   message_bytes_, is_relayed);
+    if (malformed) return turn_away(context, *scope, *malformed);
     context.releaseParams();
     context.allowCancellation();
     if constexpr (std::is_same_v<Request, Read> || std::is_same_v<Request, ReadDense>) {
-      if (!is_relayed && call->request.min_version > commons_.version) {
+      if (!is_relayed && call->request.min_version > server_context_.version) {
         // Its reply takes no room while it waits, or it would stand in the way of what it waits
         // for.
-        const auto busy = failure_of([&] { visit->admit(*link(), call->request, {}, settings_); });
-        if (busy) return turn_away(context, *visit, *busy);
+        const auto busy = failure_of([&] { scope->admit(*link(), call->request, {}, settings_); });
+        if (busy) return turn_away(context, *scope, *busy);
         return await_version(*call, call->request.min_version).then([=, this, split = split_read_] {
-          return run(context, call, encode, visit, split);
+          return run(context, call, encode, scope, split);
         });
       }
     }
-    return run(context, call, encode, visit, split_read_);
+    return run(context, call, encode, scope, split_read_);
   }
 
   template <class Context>
-  kj::Promise<void> turn_away(Context context, Visit& visit, const Error& error) {
+  kj::Promise<void> turn_away(Context context, CallScope& scope, const Error& error) {
     wire::write(context.getResults().initStatus(), {}, error);
-    visit.end(*link(), error);
+    scope.end(*link(), error);
     return kj::READY_NOW;
   }
 
@@ -450,7 +451,7 @@ class RpcService final : public schema::Store::Server {
   kj::Promise<void> await_version(const CallState& like, Version version) {
     const auto wait = std::make_shared<Call<Read>>();
     wait->seen = like.seen;
-    wait->seat = like.seat;
+    wait->node_rank = like.node_rank;
     wait->deadline = like.deadline;
     wait->request.min_version = version;
     return run_call(backend_, wait, nullptr, [&] { backend_.submit(wait); });
@@ -458,36 +459,36 @@ class RpcService final : public schema::Store::Server {
 
   template <class Context, class Request, class Encode>
   kj::Promise<void> run(Context context, const CallPtr<Request>& call, Encode encode,
-                        const std::shared_ptr<Visit>& visit,
+                        const std::shared_ptr<CallScope>& scope,
                         const std::shared_ptr<SplitRead>& split) {
     const auto busy = failure_of(
-        [&] { visit->admit(*link(), call->request, backend_.reply_sizes(), settings_); });
-    if (busy) return turn_away(context, *visit, *busy);
+        [&] { scope->admit(*link(), call->request, backend_.reply_sizes(), settings_); });
+    if (busy) return turn_away(context, *scope, *busy);
     const auto submit = [&] {
-      if (visit->is_relayed()) return relay_->submit(call, order_);
+      if (scope->is_relayed()) return relay_->submit(call, order_);
       if constexpr (std::is_same_v<Request, Read>) {
         if (split) return backend_.submit_piece(call, split);
       }
       backend_.submit(call);
     };
-    return run_call(backend_, call, visit, submit)
-        .then([this, context, call, encode, visit]() mutable {
+    return run_call(backend_, call, scope, submit)
+        .then([this, context, call, encode, scope]() mutable {
           // The default is a first segment of 8 KiB, which is zeroed.
           constexpr capnp::MessageSize kOutcomeSize{32, 0};
           auto results = std::is_same_v<Request, Change> ? context.getResults(kOutcomeSize)
                                                          : context.getResults();
           const std::optional<Error> error = this->final_error(*call);
           wire::write(results.initStatus(), call->reply.stamp, error);
-          if (!error) commons_.version = call->reply.stamp.version;
+          if (!error) server_context_.version = call->reply.stamp.version;
           if constexpr (std::is_same_v<Request, Read>) {
             if (!error) encode(results, call->reply, call->request.sent_as);
           } else {
             if (!error) encode(results, call->reply);
           }
           if constexpr (std::is_same_v<Request, Change>) {
-            visit->end(*link(), error, call->reply);
+            scope->end(*link(), error, call->reply);
           } else {
-            visit->end(*link(), error);
+            scope->end(*link(), error);
           }
         });
   }
@@ -496,7 +497,7 @@ class RpcService final : public schema::Store::Server {
   std::optional<Error> final_error(const Call<Request>& call) {
     std::optional<Error> error = call.error();
     // The client library sends a call again after `busy`, and so waits for the node to come back.
-    if (commons_.is_stopping && error && error->kind() == ErrorKind::unavailable &&
+    if (server_context_.is_stopping && error && error->kind() == ErrorKind::unavailable &&
         is_of_library(call)) {
       error = Error(ErrorKind::busy, error->what());
     }
@@ -563,11 +564,11 @@ class RpcService final : public schema::Store::Server {
         write_outcome);
   }
 
-  static void write_outcome(schema::ChangeReply::Builder results, const Outcome& outcome) {
-    results.setApplied(outcome.applied);
-    results.setVersion(outcome.version);
-    if (outcome.ticket.number != 0) wire::write(results.initTicket(), outcome.ticket);
-    if (outcome.table) wire::write(results.initTable(), *outcome.table);
+  static void write_outcome(schema::ChangeReply::Builder results, const ChangeReply& reply) {
+    results.setApplied(reply.applied);
+    results.setVersion(reply.version);
+    if (reply.ticket.number != 0) wire::write(results.initTicket(), reply.ticket);
+    if (reply.table) wire::write(results.initTable(), *reply.table);
   }
 
   template <class Params>
@@ -614,7 +615,7 @@ class RpcService final : public schema::Store::Server {
   const StoreSettings& settings_;
   Relay* relay_;
   Relay::Order order_;
-  Commons& commons_;
+  ServerContext& server_context_;
   std::weak_ptr<ClientLink> link_;
   std::uint64_t message_bytes_ = 0;  // Of the call that is being decoded.
   SplitChange split_;

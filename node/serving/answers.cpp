@@ -9,7 +9,7 @@ namespace {
 
 struct ShardRead {
   const ServedShard* shard = nullptr;
-  Share share;
+  RoutedIds share;
   const ReadResult* result = nullptr;
 };
 
@@ -75,7 +75,8 @@ void answer(const ServedVersion& served, const Read& request, ReadReply& reply) 
     } else {
       result.rows = allocate_rows(table.row_spec, count, false);
     }
-    std::vector<Share> shares = route(part.ids, static_cast<std::uint32_t>(table.shards.size()));
+    std::vector<RoutedIds> shares =
+        route(part.ids, static_cast<std::uint32_t>(table.shards.size()));
     lanes.resize(std::max(lanes.size(), shares.size()));
     for (std::size_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
@@ -111,7 +112,8 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
   }
   RowStore& store = *table.shards[request.shard].rows;
   const std::size_t cursor = static_cast<std::uint32_t>(request.cursor);
-  const std::size_t end = request.cursor == 0 ? store.places() : std::min(cursor, store.places());
+  const std::size_t end =
+      request.cursor == 0 ? store.row_indices() : std::min(cursor, store.row_indices());
   const std::size_t count = std::min(end, kPageBytes / (sizeof(Id) + spec.dim * sizeof(float)));
   const auto ids = Array<Id>::uninitialized(count);
   std::size_t found = 0;
@@ -123,7 +125,7 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
   keep_first(reply.rows, found);
 }
 
-void answer(const ServedVersion& served, const Change& request, Outcome& reply) {
+void answer(const ServedVersion& served, const Change& request, ChangeReply& reply) {
   if (request.kind != ChangeKind::create_table) {
     throw invalid_argument("this node is a read-only follower: send changes to the trainer");
   }

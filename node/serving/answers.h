@@ -14,6 +14,6 @@ void answer(const ServedVersion& served, const ReadDense& request, DenseReply& r
 void answer(const ServedVersion& served, const Scan& request, ScanReply& reply);
 
 // Only a create_table that changes nothing succeeds.
-void answer(const ServedVersion& served, const Change& request, Outcome& reply);
+void answer(const ServedVersion& served, const Change& request, ChangeReply& reply);
 
 }  // namespace embank

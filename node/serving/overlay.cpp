@@ -27,11 +27,11 @@ template <class Visit>
 void Overlay::for_each_hit(Selection batch, Visit visit) const {
   for_each_slice(batch, IdIndex::kMaxBatch, [&](Selection slice) {
     std::array<std::uint8_t, IdIndex::kMaxBatch> stored;
-    std::array<Place, IdIndex::kMaxBatch> removed;
+    std::array<RowIndex, IdIndex::kMaxBatch> removed;
     rows_->contains({Selection{slice.ids}}, stored.data());
     removed_index_.find(slice.ids, removed.data());
     for (std::size_t i = 0; i < slice.size(); ++i) {
-      if (stored[i] != 0 || removed[i] != kNoPlace) visit(slice, i, stored[i]);
+      if (stored[i] != 0 || removed[i] != kNoRowIndex) visit(slice, i, stored[i]);
     }
   });
 }
@@ -60,7 +60,7 @@ void Overlay::fold_into(RowStore& beneath, FairMutex& reads, Progress& progress)
   const std::size_t most = rows_per_slice(dim_);
   std::vector<Id> ids(most);
   std::vector<float> rows(most * dim_);
-  for (std::size_t first = 0, end = rows_->places(); first < end; first += most) {
+  for (std::size_t first = 0, end = rows_->row_indices(); first < end; first += most) {
     progress.advance(0);
     const std::lock_guard lock(reads);
     std::size_t found = 0;

@@ -5,8 +5,8 @@
 namespace embank {
 namespace {
 
-constexpr Place kStays = 0;
-constexpr Place kGoes = 1;
+constexpr RowIndex kStays = 0;
+constexpr RowIndex kGoes = 1;
 
 std::uint64_t bytes_to_add(const RowStore& store, std::size_t rows) {
   return store.footprint({rows}).held - store.footprint({}).held;
@@ -58,32 +58,34 @@ void TableUpdate::read(const std::vector<RowFile>& files, bool is_oldest) {
 }
 
 template <class Take>
-void TableUpdate::share_out(const Array<const Id>& ids, std::optional<Place> verdict, Take take) {
-  const std::vector<Share> shares = route(ids, static_cast<std::uint32_t>(counts_.size()));
+void TableUpdate::share_out(const Array<const Id>& ids, std::optional<RowIndex> outcome,
+                            Take take) {
+  const std::vector<RoutedIds> shares = route(ids, static_cast<std::uint32_t>(counts_.size()));
   for (std::size_t shard = 0; shard < shares.size(); ++shard) {
-    const Picks own = undecided(shares[shard].selection(), verdict);
+    const Picks own = undecided(shares[shard].selection(), outcome);
     if (!own.ids.empty()) take(shard, own.selection());
   }
 }
 
-Picks TableUpdate::undecided(Selection batch, std::optional<Place> verdict) {
-  if (verdict) {
+Picks TableUpdate::undecided(Selection batch, std::optional<RowIndex> outcome) {
+  if (outcome) {
     memory_.check(batch.size() * IdIndex::kMostBytesPerId);
     decided_.reserve(decided_.size() + batch.size());
   }
   Picks picks;
   for_each_slice(batch, IdIndex::kMaxBatch, [&](Selection slice) {
     progress_.advance(0);
-    std::array<Place, IdIndex::kMaxBatch> earlier;
+    std::array<RowIndex, IdIndex::kMaxBatch> earlier;
     decided_.find(slice.ids, earlier.data());
     for (std::size_t i = 0; i < slice.size(); ++i) {
       // A list of removals may repeat an id.
-      if (earlier[i] != kNoPlace || (verdict && decided_.find(slice.ids[i]) != kNoPlace)) continue;
-      if (verdict) decided_.insert(slice.ids[i], *verdict);
+      if (earlier[i] != kNoRowIndex || (outcome && decided_.find(slice.ids[i]) != kNoRowIndex))
+        continue;
+      if (outcome) decided_.insert(slice.ids[i], *outcome);
       picks.add(slice, i);
     }
   });
-  if (verdict) memory_.take(picks.ids.size() * IdIndex::kMostBytesPerId);
+  if (outcome) memory_.take(picks.ids.size() * IdIndex::kMostBytesPerId);
   return picks;
 }
 
@@ -143,7 +145,7 @@ void TableUpdate::remove_if_stored(std::size_t shard, Selection batch) {
 void TableUpdate::remove_unmentioned(std::size_t shard) {
   const ServedShard& served = table_.shards[shard];
   const Counts& counts = counts_[shard];
-  const std::size_t end = served.rows->places();
+  const std::size_t end = served.rows->row_indices();
   for (std::size_t first = 0; first < end && counts.kept + counts.removed < served.usage.rows;
        first += IdIndex::kMaxBatch) {
     progress_.advance(0);
@@ -154,11 +156,11 @@ void TableUpdate::remove_unmentioned(std::size_t shard) {
       served.rows->scan(first, std::min(ids.size(), end - first), {}, {ids.data(), {}, &found});
       finish_work(*served.rows);
     }
-    std::array<Place, IdIndex::kMaxBatch> verdicts;
-    decided_.find({ids.data(), found}, verdicts.data());
+    std::array<RowIndex, IdIndex::kMaxBatch> outcomes;
+    decided_.find({ids.data(), found}, outcomes.data());
     std::size_t gone = 0;
     for (std::size_t i = 0; i < found; ++i) {
-      if (verdicts[i] != kStays) ids[gone++] = ids[i];
+      if (outcomes[i] != kStays) ids[gone++] = ids[i];
     }
     remove_stored(shard, {ids.data(), gone});
   }

@@ -36,8 +36,8 @@ class TableUpdate {
   };
 
   template <class Take>
-  void share_out(const Array<const Id>& ids, std::optional<Place> verdict, Take take);
-  Picks undecided(Selection batch, std::optional<Place> verdict);
+  void share_out(const Array<const Id>& ids, std::optional<RowIndex> outcome, Take take);
+  Picks undecided(Selection batch, std::optional<RowIndex> outcome);
   void fill(std::size_t shard, Selection batch, const float* rows);
   void set(std::size_t shard, Selection batch, const float* rows);
   void remove_if_stored(std::size_t shard, Selection batch);
@@ -50,7 +50,7 @@ class TableUpdate {
   FairMutex& reads_;
   MemoryTally& memory_;
   Progress& progress_;
-  IdIndex decided_;  // Its places are verdicts.
+  IdIndex decided_;  // Its places are outcomes.
   std::vector<Counts> counts_;
 };
 

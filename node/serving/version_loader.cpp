@@ -19,17 +19,17 @@ TableSpec row_spec_of(const TableSpec& spec) {
 
 }  // namespace
 
-VersionLoader::VersionLoader(const Site& site, ReadableFiles& files, const ServedVersion* served,
-                             std::span<const StoredCheckpoint> links, FairMutex& reads,
-                             Progress& progress)
-    : site_(site),
-      wishes_(site.settings.tables),
+VersionLoader::VersionLoader(const NodeContext& context, ReadableFiles& files,
+                             const ServedVersion* served, std::span<const StoredCheckpoint> links,
+                             FairMutex& reads, Progress& progress)
+    : context_(context),
+      wishes_(context.settings.tables),
       files_(files),
       served_(served),
       links_(links),
       reads_(reads),
       progress_(progress),
-      memory_(site.settings.memory, served != nullptr ? served->memory : 0),
+      memory_(context.settings.memory, served != nullptr ? served->memory : 0),
       in_hand_(&links.back()) {}
 
 std::shared_ptr<ServedVersion> VersionLoader::load() {
@@ -85,20 +85,20 @@ ServedTable VersionLoader::load_table(const StoredTable& stored) {
 // Laid out as a store lays out the tables that it loads.
 ServedTable VersionLoader::new_table(const StoredTable& stored) const {
   TableSpec spec = stored.spec;
-  if (!stored.shards_asked || site_.settings.shards_given) spec.shards.reset();
+  if (!stored.shards_asked || context_.settings.shards_given) spec.shards.reset();
   wishes_.apply_to(spec);
-  Placement placement = site_.devices.placement(spec.device);
+  Placement placement = context_.devices.placement(spec.device);
   if (placement.devices.empty()) {
-    site_.warn(describe_fallback(spec, placement));
-    placement = site_.devices.placement("auto");
+    context_.warn(describe_fallback(spec, placement));
+    placement = context_.devices.placement("auto");
   }
-  if (!spec.shards) spec.shards = default_shards(placement, site_.settings);
+  if (!spec.shards) spec.shards = default_shards(placement, context_.settings);
 
   ServedTable table{TableInfo{stored.id, spec}, row_spec_of(spec),
-                    static_cast<std::uint32_t>(site_.draw())};
+                    static_cast<std::uint32_t>(context_.draw())};
   for (std::uint32_t shard = 0; shard < spec.shards; ++shard) {
     const Device device = placement.devices[(stored.id + shard) % placement.devices.size()];
-    table.shards.push_back({site_.make_rows(table.row_spec, device)});
+    table.shards.push_back({context_.make_rows(table.row_spec, device)});
   }
   return table;
 }

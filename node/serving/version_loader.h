@@ -7,14 +7,14 @@
 
 namespace embank {
 
-struct Site;
+struct NodeContext;
 
 // Prepares the next version beside the served one, which stays as it is whatever happens.
 class VersionLoader {
  public:
   // `links` are oldest first, and start with a full checkpoint or with an increment of `served`.
   // That may be null, and must have no overlays.
-  VersionLoader(const Site& site, ReadableFiles& files, const ServedVersion* served,
+  VersionLoader(const NodeContext& context, ReadableFiles& files, const ServedVersion* served,
                 std::span<const StoredCheckpoint> links, FairMutex& reads, Progress& progress);
 
   // Once. Throws Error.
@@ -30,7 +30,7 @@ class VersionLoader {
   std::vector<RowFile> open_files(const StoredCheckpoint& link, const StoredTable& table) const;
   std::vector<Tensor> load_dense(const StoredDense& dense);
 
-  const Site& site_;
+  const NodeContext& context_;
   LayoutWishes wishes_;
   ReadableFiles& files_;
   const ServedVersion* served_;

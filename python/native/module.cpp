@@ -19,7 +19,7 @@ nb::object as_python(const Error& error) {
   if (const auto* unknown = dynamic_cast<const UnknownOutcome*>(&error)) {
     in_doubt = true;
     resolve = nb::cpp_function(
-        [outcome = *unknown] { return without_gil([&] { return outcome.resolve(); }); });
+        [reply = *unknown] { return without_gil([&] { return reply.resolve(); }); });
   } else if (const auto* summary = dynamic_cast<const EarlierPushFailed*>(&error)) {
     in_doubt = summary->in_doubt();
     for (const std::exception_ptr& each : summary->errors()) {

@@ -12,7 +12,7 @@ StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& director
                                       ManifestCache* cache) {
   const Path file = directory / kManifestName;
   const std::string text = reading(file, [&] { return files.read_all(file); });
-  if (cache != nullptr) return {directory, cache->outline(file, text), text.size()};
+  if (cache != nullptr) return {directory, cache->commit_request(file, text), text.size()};
   return {directory, parse_manifest(file, text), text.size()};
 }
 
@@ -85,7 +85,7 @@ RowFile CheckpointChain::open(const StoredCheckpoint& link, const StoredTable& t
   return {*files_, link.directory, link.manifest, table.spec, *part.file};
 }
 
-std::vector<DenseValues> CheckpointChain::dense(Seat seat) const {
+std::vector<DenseValues> CheckpointChain::dense(NodeRank node_rank) const {
   const std::optional<StoredDense>& stored = newest().manifest.dense;
   if (!stored) return {};
   const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
@@ -103,7 +103,7 @@ std::vector<DenseValues> CheckpointChain::dense(Seat seat) const {
   std::vector<DenseValues> all;
   for (std::size_t i = 0; i < stored->parameters.size(); ++i) {
     const auto& [name, shape] = stored->parameters[i];
-    if (node_of_dense(name, seat.nodes) != seat.node) continue;
+    if (node_of_dense(name, node_rank.nodes) != node_rank.node) continue;
     const std::string prefix = concat(i, ".");
     // If no file has it, the last one says so.
     const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
@@ -158,10 +158,10 @@ void CheckpointChain::verify(const std::vector<LinkFile>& all, Progress& progres
 }
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters, Seat seat) {
+                       const std::vector<DenseValues>& parameters, NodeRank node_rank) {
   std::size_t rank = 2;
   for (const DenseValues& parameter : parameters) rank = std::max(rank, parameter.shape.size());
-  TensorFileWriter file(files, directory / (file_prefix(seat) + "dense.safetensors"),
+  TensorFileWriter file(files, directory / (file_prefix(node_rank) + "dense.safetensors"),
                         manifest.labels(), parameters.size(), 2, rank);
   const std::uint64_t slots = slot_names(manifest.dense.value().optimizer).size();
   // Both lists are in the order of the names.

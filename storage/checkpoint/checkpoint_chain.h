@@ -8,7 +8,7 @@ namespace embank {
 
 // A checkpoint's directory, with its manifest read.
 struct StoredCheckpoint {
-  // Throws corrupt_checkpoint. With a cache, the manifest is only its outline.
+  // Throws corrupt_checkpoint. With a cache, the manifest is only its commit request.
   static StoredCheckpoint at(ReadableFiles& files, const Path& directory,
                              ManifestCache* cache = nullptr);
 
@@ -50,7 +50,7 @@ class CheckpointChain {
   RowFile open(const StoredCheckpoint& link, const StoredTable& table, const Part& part) const;
 
   // Those that live on that node.
-  std::vector<DenseValues> dense(Seat seat = {}) const;
+  std::vector<DenseValues> dense(NodeRank node_rank = {}) const;
   Extra extra() const;
 
   // Reads every byte.
@@ -70,6 +70,6 @@ class CheckpointChain {
 };
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters, Seat seat);
+                       const std::vector<DenseValues>& parameters, NodeRank node_rank);
 
 }  // namespace embank

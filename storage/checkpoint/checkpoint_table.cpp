@@ -9,9 +9,9 @@
 namespace embank {
 namespace {
 
-constexpr Place kRemoved = kNoPlace - 1;
+constexpr RowIndex kRemoved = kNoRowIndex - 1;
 
-void set_places(IdIndex& index, std::span<const Id> ids, Place first, Place stride) {
+void set_row_indices(IdIndex& index, std::span<const Id> ids, RowIndex first, RowIndex stride) {
   index.reserve(index.size() + ids.size());
   for (const Id id : ids) {
     index.erase(id);
@@ -40,10 +40,10 @@ void CheckpointTable::open() {
     for (const CheckpointChain::Part& part : chain_.parts(link, table_)) {
       const auto file = std::make_shared<const RowFile>(chain_.open(link, table_, part));
       for (const RowFile::Chunk& removal : file->removals()) {
-        if (earlier > 0) set_places(later, file->removed(removal), kRemoved, 0);
+        if (earlier > 0) set_row_indices(later, file->removed(removal), kRemoved, 0);
       }
       for (const RowFile::Chunk& chunk : file->chunks()) {
-        chunks.push_back({file, &chunk, part.shard, static_cast<Place>(rows)});
+        chunks.push_back({file, &chunk, part.shard, static_cast<RowIndex>(rows)});
         rows += chunk.rows;
       }
     }
@@ -57,7 +57,7 @@ void CheckpointTable::open() {
       continue;
     }
     for (const Chunk& chunk : std::span(chunks).subspan(earlier)) {
-      set_places(later, chunk.file->ids(*chunk.own), chunk.first_row, 1);
+      set_row_indices(later, chunk.file->ids(*chunk.own), chunk.first_row, 1);
     }
   }
   chunks_ = std::move(chunks);
@@ -72,19 +72,19 @@ void CheckpointTable::index_first_link() {
   IdIndex index;
   if (!chunks.empty()) index.reserve(chunks.back().first_row + chunks.back().own->rows);
   for (const Chunk& chunk : chunks) {
-    set_places(index, chunk.file->ids(*chunk.own), chunk.first_row, 1);
+    set_row_indices(index, chunk.file->ids(*chunk.own), chunk.first_row, 1);
   }
   first_link_ = std::move(index);
 }
 
-Place CheckpointTable::find(Id id) const {
-  const Place later = later_->find(id);
-  return later == kNoPlace ? first_link_->find(id) : later == kRemoved ? kNoPlace : later;
+RowIndex CheckpointTable::find(Id id) const {
+  const RowIndex later = later_->find(id);
+  return later == kNoRowIndex ? first_link_->find(id) : later == kRemoved ? kNoRowIndex : later;
 }
 
 bool CheckpointTable::is_current(const Chunk& chunk, std::size_t row, Id id) const {
-  const Place later = later_->find(id);
-  return later == kNoPlace || later == chunk.first_row + row;
+  const RowIndex later = later_->find(id);
+  return later == kNoRowIndex || later == chunk.first_row + row;
 }
 
 std::uint64_t CheckpointTable::size() {
@@ -104,10 +104,10 @@ std::uint64_t CheckpointTable::size() {
 
 void CheckpointTable::read(std::span<const Id> ids, const Rows& out) {
   index_first_link();
-  std::vector<std::pair<Place, std::size_t>> wanted;
+  std::vector<std::pair<RowIndex, std::size_t>> wanted;
   const RowFormat format = row_format(table_.spec);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (const Place row = find(ids[i]); row != kNoPlace) {
+    if (const RowIndex row = find(ids[i]); row != kNoRowIndex) {
       wanted.emplace_back(row, i);
     } else {
       const std::byte* const no_record = nullptr;
@@ -127,7 +127,7 @@ void CheckpointTable::read(std::span<const Id> ids, const Rows& out) {
 
 void CheckpointTable::contains(std::span<const Id> ids, std::uint8_t* out) {
   index_first_link();
-  for (const Id id : ids) *out++ = find(id) != kNoPlace ? 1 : 0;
+  for (const Id id : ids) *out++ = find(id) != kNoRowIndex ? 1 : 0;
 }
 
 Rows CheckpointTable::scan(std::uint32_t shard, std::uint64_t& cursor) {

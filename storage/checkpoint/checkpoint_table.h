@@ -33,12 +33,12 @@ class CheckpointTable {
     std::shared_ptr<const RowFile> file;
     const RowFile::Chunk* own = nullptr;
     const StoredShard* shard = nullptr;
-    Place first_row = 0;
+    RowIndex first_row = 0;
   };
 
   void open();
   void index_first_link();
-  Place find(Id id) const;
+  RowIndex find(Id id) const;
   // False if a later checkpoint changed or removed it.
   bool is_current(const Chunk& chunk, std::size_t row, Id id) const;
 

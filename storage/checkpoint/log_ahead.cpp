@@ -52,7 +52,7 @@ void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
   }
   const CheckpointFolder folder(files, checkpoints);
   const Version version =
-      logged_version(log, first_segment_after(folder.origin(), log, newest.seat));
+      logged_version(log, first_segment_after(folder.origin(), log, newest.node_rank));
   if (version <= manifest.version) return;
   located.log_version = version;
   located.doubt = concat("the log in ", printable(log.path().string()), " has reached version ",

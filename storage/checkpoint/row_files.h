@@ -12,13 +12,13 @@ inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 std::size_t rows_per_chunk(const TableSpec& spec);
 
 // Keeps the files of a cluster's nodes apart.
-std::string file_prefix(Seat seat);
+std::string file_prefix(NodeRank node_rank);
 
 class RowFileWriter {
  public:
   // `expected_chunks` only sizes the first file's header.
   RowFileWriter(FileSystem& files, Path directory, const Manifest& manifest,
-                const StoredTable& table, Seat seat, std::uint32_t shard,
+                const StoredTable& table, NodeRank node_rank, std::uint32_t shard,
                 std::size_t expected_chunks);
 
   // With all their slots. Without `last_steps`, the table's clock stands for them.

@@ -7,18 +7,18 @@ constexpr std::size_t kMostInSlot = std::size_t{1} << 16;  // So that growing on
 
 }  // namespace
 
-void ExpiryWheel::file(Place place) {
-  Ledger::Entry& entry = ledger_[place];
+void ExpiryWheel::file(RowIndex row_index) {
+  RetentionIndex::Entry& entry = entries_[row_index];
   if (entry.is_on_wheel != 0) return;
   entry.is_on_wheel = 1;
-  append(entry.step, place);
+  append(entry.step, row_index);
 }
 
-void ExpiryWheel::append(std::uint64_t step, Place place) {
+void ExpiryWheel::append(std::uint64_t step, RowIndex row_index) {
   const auto key = static_cast<Id>(step);
   open_slots_.reserve(open_slots_.size() + 1);
   SlotNumber slot = open_slots_.find(key);
-  if (slot == kNoPlace || slots_[slot].size() >= kMostInSlot) {
+  if (slot == kNoRowIndex || slots_[slot].size() >= kMostInSlot) {
     if (free_slots_.empty()) {
       free_slots_.push_back(static_cast<SlotNumber>(slots_.size()));
       slots_.emplace_back();
@@ -30,22 +30,22 @@ void ExpiryWheel::append(std::uint64_t step, Place place) {
     open_slots_.erase(key);
     open_slots_.insert(key, slot);
   }
-  slots_[slot].push_back(place);
+  slots_[slot].push_back(row_index);
 }
 
 // The first passes only bring into the cache what append() will need.
-void ExpiryWheel::append_all(std::span<const Id> steps, const Place* places) {
+void ExpiryWheel::append_all(std::span<const Id> steps, const RowIndex* row_indices) {
   std::array<SlotNumber, IdIndex::kMaxBatch> numbers;
   open_slots_.find(steps, numbers.data());
   const auto found = std::span(numbers).first(steps.size());
   for (const SlotNumber slot : found) {
-    if (slot != kNoPlace) __builtin_prefetch(&slots_[slot]);
+    if (slot != kNoRowIndex) __builtin_prefetch(&slots_[slot]);
   }
   for (const SlotNumber slot : found) {
-    if (slot != kNoPlace) __builtin_prefetch(slots_[slot].data() + slots_[slot].size());
+    if (slot != kNoRowIndex) __builtin_prefetch(slots_[slot].data() + slots_[slot].size());
   }
   for (std::size_t i = 0; i < steps.size(); ++i)
-    append(static_cast<std::uint64_t>(steps[i]), places[i]);
+    append(static_cast<std::uint64_t>(steps[i]), row_indices[i]);
 }
 
 void ExpiryWheel::close_oldest_slot() {
@@ -58,29 +58,30 @@ void ExpiryWheel::close_oldest_slot() {
   free_slots_.push_back(slot);
 }
 
-void ExpiryWheel::take_expired(std::uint64_t clock, std::size_t most, std::vector<Place>& leaving) {
+void ExpiryWheel::take_expired(std::uint64_t clock, std::size_t most,
+                               std::vector<RowIndex>& leaving) {
   constexpr std::size_t kAtOnce = 128;
   while (most > 0 && is_due(clock)) {
-    std::vector<Place>& slot = slots_[by_step_.front().second];
+    std::vector<RowIndex>& slot = slots_[by_step_.front().second];
     const auto some = std::span(slot).last(std::min({most, slot.size(), kAtOnce}));
-    for (const Place place : some) ledger_.prefetch(place);
+    for (const RowIndex row_index : some) entries_.prefetch(row_index);
     std::array<Id, kAtOnce> steps;
-    std::array<Place, kAtOnce> places;
+    std::array<RowIndex, kAtOnce> row_indices;
     std::size_t staying = 0;
-    for (const Place place : some) {
-      Ledger::Entry& entry = ledger_[place];
+    for (const RowIndex row_index : some) {
+      RetentionIndex::Entry& entry = entries_[row_index];
       if (entry.is_row() && !has_expired(entry, clock)) {
         steps[staying] = static_cast<Id>(entry.step);
-        places[staying++] = place;
+        row_indices[staying++] = row_index;
         continue;
       }
       entry.is_on_wheel = 0;
-      if (entry.is_row()) leaving.push_back(place);
+      if (entry.is_row()) leaving.push_back(row_index);
     }
     most -= some.size();
     slot.resize(slot.size() - some.size());
     if (slot.empty()) close_oldest_slot();
-    append_all({steps.data(), staying}, places.data());
+    append_all({steps.data(), staying}, row_indices.data());
   }
 }
 
@@ -89,7 +90,8 @@ std::size_t ExpiryWheel::count_expired(std::uint64_t clock) const {
   std::size_t count = 0;
   for (const auto& [step, slot] : by_step_) {
     if (!is_too_old(step, clock)) continue;
-    for (const Place place : slots_[slot]) count += has_expired(ledger_[place], clock) ? 1 : 0;
+    for (const RowIndex row_index : slots_[slot])
+      count += has_expired(entries_[row_index], clock) ? 1 : 0;
   }
   return count;
 }

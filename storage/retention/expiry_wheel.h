@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "storage/retention/ledger.h"
+#include "storage/retention/retention_index.h"
 
 namespace embank {
 
@@ -10,14 +10,15 @@ namespace embank {
 // one. Only when that is due does it move on, so touching a row costs nothing here.
 class ExpiryWheel {
  public:
-  ExpiryWheel(Ledger& ledger, std::uint64_t ttl_steps) : ledger_(ledger), ttl_(ttl_steps) {}
+  ExpiryWheel(RetentionIndex& entries, std::uint64_t ttl_steps)
+      : entries_(entries), ttl_(ttl_steps) {}
 
-  bool has_expired(const Ledger::Entry& entry, std::uint64_t clock) const {
+  bool has_expired(const RetentionIndex::Entry& entry, std::uint64_t clock) const {
     return entry.is_row() && is_too_old(entry.step, clock);
   }
 
   // For a new row.
-  void file(Place place);
+  void file(RowIndex row_index);
 
   // If not, no row has expired.
   bool is_due(std::uint64_t clock) const {
@@ -25,24 +26,24 @@ class ExpiryWheel {
   }
 
   // Looks at up to `most` places, and appends the expired ones. The caller erases them.
-  void take_expired(std::uint64_t clock, std::size_t most, std::vector<Place>& leaving);
+  void take_expired(std::uint64_t clock, std::size_t most, std::vector<RowIndex>& leaving);
 
   std::size_t count_expired(std::uint64_t clock) const;
 
  private:
-  using SlotNumber = Place;
+  using SlotNumber = RowIndex;
 
   // During a change, a step can lie ahead of the clock.
   bool is_too_old(std::uint64_t step, std::uint64_t clock) const {
     return clock >= ttl_ && step <= clock - ttl_;
   }
-  void append(std::uint64_t step, Place place);
-  void append_all(std::span<const Id> steps, const Place* places);
+  void append(std::uint64_t step, RowIndex row_index);
+  void append_all(std::span<const Id> steps, const RowIndex* row_indices);
   void close_oldest_slot();
 
-  Ledger& ledger_;
+  RetentionIndex& entries_;
   std::uint64_t ttl_;
-  std::vector<std::vector<Place>> slots_;  // Each has places of one step, or is free.
+  std::vector<std::vector<RowIndex>> slots_;  // Each has places of one step, or is free.
   std::vector<SlotNumber> free_slots_;
   std::vector<std::pair<std::uint64_t, SlotNumber>> by_step_;  // A heap, with the oldest first.
   IdIndex open_slots_;                                         // From a step to its slot with room.

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "storage/retention/eviction_queue.h"
 #include "storage/retention/expiry_wheel.h"
-#include "storage/retention/leaving_order.h"
 
 namespace embank {
 namespace {
@@ -17,9 +17,9 @@ class RetainingStore final : public RowStore, private Retention {
   RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows)
       : rows_(std::move(rows)),
         admit_after_(spec.admit_after),
-        pending_order_(ledger_, spec.max_pending, partition_bits(spec)) {
-    if (spec.max_rows) row_order_.emplace(ledger_, *spec.max_rows, partition_bits(spec));
-    if (spec.ttl_steps) wheel_.emplace(ledger_, *spec.ttl_steps);
+        pending_order_(entries_, spec.max_pending, partition_bits(spec)) {
+    if (spec.max_rows) row_order_.emplace(entries_, *spec.max_rows, partition_bits(spec));
+    if (spec.ttl_steps) wheel_.emplace(entries_, *spec.ttl_steps);
   }
 
   Retention* retention() override { return this; }
@@ -31,20 +31,20 @@ class RetainingStore final : public RowStore, private Retention {
     rows_->usage(*inner);
     keep_until_done(inner);
     const std::size_t expired = wheel_ ? wheel_->count_expired(clock_) : 0;
-    out = {row_count_ - expired, inner->bytes + ledger_.bytes() + queue_bytes(), inner->device,
-           ledger_.size() - row_count_, turnover_};
+    out = {row_count_ - expired, inner->bytes + entries_.bytes() + queue_bytes(), inner->device,
+           entries_.size() - row_count_, turnover_};
     out.turnover.expirations += expired;
   }
 
   Footprint footprint(Growth more) const override {
     const Footprint inner = rows_->footprint(more);
-    const Footprint books = ledger_.footprint(more.rows + more.pending);
+    const Footprint books = entries_.footprint(more.rows + more.pending);
     return {inner.used + books.used + queue_bytes(), inner.held + books.held + queue_bytes()};
   }
 
   void reserve(std::size_t more) override {
     rows_->reserve(more);
-    ledger_.reserve(more);
+    entries_.reserve(more);
   }
 
   void read(const Batch& batch, Columns<float> out) const override { rows_->read(batch, out); }
@@ -63,7 +63,7 @@ class RetainingStore final : public RowStore, private Retention {
     const auto ids = Array<Id>::uninitialized(batch.size());
     const auto positions = Array<std::uint32_t>::uninitialized(batch.size());
     std::size_t count = 0;
-    admit(batch, 0, batch.size(), [&](std::size_t i, const Ledger::Entry&) {
+    admit(batch, 0, batch.size(), [&](std::size_t i, const RetentionIndex::Entry&) {
       ids[count] = batch.ids[i];
       positions[count++] = static_cast<std::uint32_t>(batch.position(i));
     });
@@ -72,40 +72,42 @@ class RetainingStore final : public RowStore, private Retention {
   }
 
   void assign(Selection batch, Columns<const float> in) override {
-    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
+    entries_.for_each(batch.ids, [&](std::size_t i, RowIndex row_index) {
       // A duplicate may have added the id since it was looked up.
-      if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
-      place != kNoPlace&& ledger_[place].is_row() ? touch_row(place) : add_row(batch.ids[i], place);
+      if (row_index == kNoRowIndex) row_index = entries_.find(batch.ids[i]);
+      row_index != kNoRowIndex&& entries_[row_index].is_row() ? touch_row(row_index)
+                                                              : add_row(batch.ids[i], row_index);
     });
     sweep_due_ += 2 * batch.size();
     rows_->assign(batch, in);
   }
 
   void remove(std::span<const Id> ids) override {
-    ledger_.for_each(ids, [&](std::size_t, Place place) {
-      if (place != kNoPlace && !ledger_[place].is_free()) erase(place);
+    entries_.for_each(ids, [&](std::size_t, RowIndex row_index) {
+      if (row_index != kNoRowIndex && !entries_[row_index].is_free()) erase(row_index);
     });
     rows_->remove(ids);
   }
 
-  std::size_t places() const override { return ledger_.places(); }
+  std::size_t row_indices() const override { return entries_.row_indices(); }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
   void scan(std::size_t first, std::size_t count, Generations wanted,
             const Page& out) const override {
     *out.found = 0;
-    for (std::size_t place = first; place < first + count; ++place) {
-      if (!ledger_[place].is_free()) list(ledger_[place], wanted, out);
+    for (std::size_t row_index = first; row_index < first + count; ++row_index) {
+      if (!entries_[row_index].is_free()) list(entries_[row_index], wanted, out);
     }
     rows_->read({{{out.ids, *out.found}}}, out.columns);
   }
 
-  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+  void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
               const Page& out) const override {
     *out.found = 0;
-    ledger_.for_each(batch.ids, [&](std::size_t, Place place) {
-      if (place != kNoPlace && place >= first_place) list(ledger_[place], wanted, out);
+    entries_.for_each(batch.ids, [&](std::size_t, RowIndex row_index) {
+      if (row_index != kNoRowIndex && row_index >= first_row_index)
+        list(entries_[row_index], wanted, out);
     });
     rows_->read({{{out.ids, *out.found}}}, out.columns);
   }
@@ -120,7 +122,7 @@ class RetainingStore final : public RowStore, private Retention {
   void finish() override {
     clock_ = next_clock_;
     // An expired row is older than any other, so it never keeps one from staying.
-    std::vector<Place> leaving;
+    std::vector<RowIndex> leaving;
     if (row_order_) row_order_->take_excess(leaving);
     pending_order_.take_excess(leaving);
     let_go(leaving);
@@ -129,9 +131,10 @@ class RetainingStore final : public RowStore, private Retention {
 
   void drop_expired(std::span<const Id> ids) override {
     if (!wheel_ || !wheel_->is_due(clock_)) return;
-    std::vector<Place> leaving;
-    ledger_.for_each(ids, [&](std::size_t, Place place) {
-      if (place != kNoPlace && has_expired(ledger_[place], clock_)) leaving.push_back(place);
+    std::vector<RowIndex> leaving;
+    entries_.for_each(ids, [&](std::size_t, RowIndex row_index) {
+      if (row_index != kNoRowIndex && has_expired(entries_[row_index], clock_))
+        leaving.push_back(row_index);
     });
     std::ranges::sort(leaving);
     leaving.erase(std::unique(leaving.begin(), leaving.end()), leaving.end());
@@ -140,7 +143,7 @@ class RetainingStore final : public RowStore, private Retention {
 
   bool sweep(std::size_t most) override {
     if (!wheel_ || !wheel_->is_due(clock_)) return false;
-    std::vector<Place> leaving;
+    std::vector<RowIndex> leaving;
     wheel_->take_expired(clock_, most, leaving);
     let_go(leaving);
     return true;
@@ -150,12 +153,12 @@ class RetainingStore final : public RowStore, private Retention {
     std::size_t absent = 0;
     std::vector<Id> rows;
     std::vector<Id> pending;
-    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
-      if (place != kNoPlace && ledger_[place].is_row()) return;
+    entries_.for_each(batch.ids, [&](std::size_t i, RowIndex row_index) {
+      if (row_index != kNoRowIndex && entries_[row_index].is_row()) return;
       ++absent;
-      if (kind == ChangeKind::assign || is_admitted(place, batch.count(i))) {
+      if (kind == ChangeKind::assign || is_admitted(row_index, batch.count(i))) {
         rows.push_back(batch.ids[i]);
-      } else if (place == kNoPlace) {
+      } else if (row_index == kNoRowIndex) {
         pending.push_back(batch.ids[i]);
       }
     });
@@ -180,10 +183,10 @@ class RetainingStore final : public RowStore, private Retention {
   template <class StepAndCount>
   void load(Selection batch, StepAndCount of) {
     is_loading_ = true;
-    ledger_.for_each(batch.ids, [&](std::size_t i, Place place) {
-      if (place == kNoPlace) place = ledger_.find(batch.ids[i]);
-      Ledger::Entry& entry =
-          ledger_[place != kNoPlace ? place : ledger_.add(batch.ids[i], generation_)];
+    entries_.for_each(batch.ids, [&](std::size_t i, RowIndex row_index) {
+      if (row_index == kNoRowIndex) row_index = entries_.find(batch.ids[i]);
+      RetentionIndex::Entry& entry =
+          entries_[row_index != kNoRowIndex ? row_index : entries_.add(batch.ids[i], generation_)];
       const auto [step, count] = of(batch.position(i));
       entry.set(step, count, generation_);
     });
@@ -192,17 +195,17 @@ class RetainingStore final : public RowStore, private Retention {
   void resume(std::uint64_t clock) override {
     is_loading_ = false;
     clock_ = next_clock_ = clock;
-    std::vector<std::pair<std::uint64_t, Place>> by_step;
-    for (Place place = 0; place < ledger_.places(); ++place) {
-      Ledger::Entry& entry = ledger_[place];
+    std::vector<std::pair<std::uint64_t, RowIndex>> by_step;
+    for (RowIndex row_index = 0; row_index < entries_.row_indices(); ++row_index) {
+      RetentionIndex::Entry& entry = entries_[row_index];
       if (entry.is_free()) continue;
       entry.step = std::min(entry.step, clock);
       row_count_ += entry.is_row() ? 1 : 0;
-      if (!entry.is_row() || row_order_ || wheel_) by_step.emplace_back(entry.step, place);
+      if (!entry.is_row() || row_order_ || wheel_) by_step.emplace_back(entry.step, row_index);
     }
     std::sort(by_step.begin(), by_step.end());
-    for (const auto& [step, place] : by_step) {
-      ledger_[place].is_row() ? file_new_row(place) : pending_order_.file(place, true);
+    for (const auto& [step, row_index] : by_step) {
+      entries_[row_index].is_row() ? file_new_row(row_index) : pending_order_.file(row_index, true);
     }
   }
 
@@ -215,26 +218,26 @@ class RetainingStore final : public RowStore, private Retention {
     if (rows_->works_in_background()) rows_->when_done(Until::finished, [kept](auto&&) {});
   }
 
-  bool has_expired(const Ledger::Entry& entry, std::uint64_t clock) const {
+  bool has_expired(const RetentionIndex::Entry& entry, std::uint64_t clock) const {
     return wheel_ && wheel_->has_expired(entry, clock);
   }
 
   // For an id that has no row.
-  bool is_admitted(Place place, std::uint64_t more) const {
-    return (place == kNoPlace ? 0 : ledger_[place].number) + more >= admit_after_;
+  bool is_admitted(RowIndex row_index, std::uint64_t more) const {
+    return (row_index == kNoRowIndex ? 0 : entries_[row_index].number) + more >= admit_after_;
   }
 
   // Enters a stretch of a push into the books, and calls take(i, entry) for its ids that have rows.
   template <class Take>
   void admit(const Batch& batch, std::size_t first, std::size_t count, Take take) {
-    ledger_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, Place place) {
+    entries_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, RowIndex row_index) {
       const std::size_t i = first + nth;
-      if (place != kNoPlace && ledger_[place].is_row()) {
-        take(i, touch_row(place));
-      } else if (is_admitted(place, batch.count(i))) {
-        take(i, add_row(batch.ids[i], place));
+      if (row_index != kNoRowIndex && entries_[row_index].is_row()) {
+        take(i, touch_row(row_index));
+      } else if (is_admitted(row_index, batch.count(i))) {
+        take(i, add_row(batch.ids[i], row_index));
       } else {
-        add_count(batch.ids[i], place, batch.count(i));
+        add_count(batch.ids[i], row_index, batch.count(i));
       }
     });
   }
@@ -244,93 +247,93 @@ class RetainingStore final : public RowStore, private Retention {
     constexpr std::size_t kAtOnce = IdIndex::kMaxBatch;
     std::array<Id, kAtOnce> ids;
     std::array<std::uint32_t, kAtOnce> positions;
-    std::array<Place, kAtOnce> places;
-    std::array<Ledger::Entry*, kAtOnce> entries;
+    std::array<RowIndex, kAtOnce> row_indices;
+    std::array<RetentionIndex::Entry*, kAtOnce> entries;
     for (std::size_t first = 0; first < batch.size(); first += kAtOnce) {
       std::size_t count = 0;
       admit(batch, first, std::min(kAtOnce, batch.size() - first),
-            [&](std::size_t i, Ledger::Entry& entry) {
+            [&](std::size_t i, RetentionIndex::Entry& entry) {
               ids[count] = batch.ids[i];
               positions[count] = static_cast<std::uint32_t>(batch.position(i));
-              places[count] = entry.number;
+              row_indices[count] = entry.number;
               entries[count++] = &entry;
             });
       Batch admitted{{{ids.data(), count}, positions.data()}};
-      admitted.places = places.data();
+      admitted.row_indices = row_indices.data();
       rows_->update(admitted, grads, rule);
-      for (std::size_t i = 0; i < count; ++i) entries[i]->number = places[i];
+      for (std::size_t i = 0; i < count; ++i) entries[i]->number = row_indices[i];
     }
   }
 
-  void add_count(Id id, Place place, std::uint32_t more) {
-    if (place != kNoPlace) {
-      Ledger::Entry& entry = ledger_[place];
+  void add_count(Id id, RowIndex row_index, std::uint32_t more) {
+    if (row_index != kNoRowIndex) {
+      RetentionIndex::Entry& entry = entries_[row_index];
       return entry.set(entry.step, entry.number + more, generation_);
     }
-    place = ledger_.add(id, generation_);
-    ledger_[place].set(next_clock_, more, generation_);
-    pending_order_.file(place, true);
+    row_index = entries_.add(id, generation_);
+    entries_[row_index].set(next_clock_, more, generation_);
+    pending_order_.file(row_index, true);
   }
 
-  Ledger::Entry& add_row(Id id, Place place) {
-    if (place == kNoPlace) {
-      place = ledger_.add(id, generation_);
+  RetentionIndex::Entry& add_row(Id id, RowIndex row_index) {
+    if (row_index == kNoRowIndex) {
+      row_index = entries_.add(id, generation_);
     } else {
       pending_order_.forget(id);
     }
-    Ledger::Entry& entry = ledger_[place];
+    RetentionIndex::Entry& entry = entries_[row_index];
     ++entry.mark;
     entry.set(next_clock_, 0, generation_);
     ++row_count_;
     ++turnover_.admissions;
-    file_new_row(place);
+    file_new_row(row_index);
     return entry;
   }
 
-  Ledger::Entry& touch_row(Place place) {
-    Ledger::Entry& entry = ledger_[place];
+  RetentionIndex::Entry& touch_row(RowIndex row_index) {
+    RetentionIndex::Entry& entry = entries_[row_index];
     entry.changed = generation_;
     const bool has_moved = std::exchange(entry.step, next_clock_) != next_clock_;
-    if (row_order_ && has_moved) row_order_->file(place, false);
+    if (row_order_ && has_moved) row_order_->file(row_index, false);
     return entry;
   }
 
-  void file_new_row(Place place) {
-    if (row_order_) row_order_->file(place, true);
-    if (wheel_) wheel_->file(place);
+  void file_new_row(RowIndex row_index) {
+    if (row_order_) row_order_->file(row_index, true);
+    if (wheel_) wheel_->file(row_index);
   }
 
-  void erase(Place place) {
-    const Ledger::Entry& entry = ledger_[place];
+  void erase(RowIndex row_index) {
+    const RetentionIndex::Entry& entry = entries_[row_index];
     if (!is_loading_) {
       if (!entry.is_row()) pending_order_.forget(entry.id);
       if (entry.is_row() && row_order_) row_order_->forget(entry.id);
       row_count_ -= entry.is_row() ? 1 : 0;
     }
-    ledger_.erase(place);
+    entries_.erase(row_index);
   }
 
-  void let_go(std::span<const Place> places) {
-    if (places.empty()) return;
+  void let_go(std::span<const RowIndex> row_indices) {
+    if (row_indices.empty()) return;
     // The rows come first.
-    const auto ids = Array<Id>::uninitialized(places.size());
+    const auto ids = Array<Id>::uninitialized(row_indices.size());
     std::size_t rows = 0;
     std::size_t pending = 0;
     std::vector<Id> outdated;
-    for (const Place place : places) {
-      const Ledger::Entry& entry = ledger_[place];
-      ids[entry.is_row() ? rows++ : places.size() - ++pending] = entry.id;
+    for (const RowIndex row_index : row_indices) {
+      const RetentionIndex::Entry& entry = entries_[row_index];
+      ids[entry.is_row() ? rows++ : row_indices.size() - ++pending] = entry.id;
       if (entry.born != generation_) outdated.push_back(entry.id);
       if (entry.is_row())
         ++(has_expired(entry, clock_) ? turnover_.expirations : turnover_.evictions);
     }
     if (listener_) listener_(ids, outdated);
-    ledger_.for_each(ids, [&](std::size_t, Place place) { erase(place); });
+    entries_.for_each(ids, [&](std::size_t, RowIndex row_index) { erase(row_index); });
     rows_->remove({ids.data(), rows});
     keep_until_done(ids);
   }
 
-  void list(const Ledger::Entry& entry, Generations wanted, const Page& out) const {
+  void list(const RetentionIndex::Entry& entry, Generations wanted, const Page& out) const {
     Ages* const ages = out.ages;
     if (entry.changed > wanted.newest) return;
     if (has_expired(entry, ages != nullptr ? ages->clock : clock_)) {
@@ -350,9 +353,9 @@ class RetainingStore final : public RowStore, private Retention {
 
   std::unique_ptr<RowStore> rows_;
   std::uint32_t admit_after_;
-  Ledger ledger_;
-  LeavingOrder pending_order_;
-  std::optional<LeavingOrder> row_order_;
+  RetentionIndex entries_;
+  EvictionQueue pending_order_;
+  std::optional<EvictionQueue> row_order_;
   std::optional<ExpiryWheel> wheel_;
   BeforeLeaving listener_;
   std::size_t row_count_ = 0;  // With those that have expired and are not freed yet.

@@ -6,7 +6,7 @@
 #include "core/model/errors.h"
 #include "storage/rows/block_array.h"
 #include "storage/rows/id_index.h"
-#include "storage/rows/place_pool.h"
+#include "storage/rows/row_index_pool.h"
 #include "storage/rows/row_store.h"
 
 namespace embank {
@@ -15,7 +15,7 @@ namespace {
 // Ids are looked up a chunk at a time, and then their records are visited. Each of the two loops
 // can then prefetch far ahead.
 constexpr std::size_t kChunk = IdIndex::kMaxBatch;
-using Places = std::array<Place, kChunk>;
+using RowIndices = std::array<RowIndex, kChunk>;
 using Records = std::array<std::byte*, kChunk>;
 
 class HostRowStore final : public RowStore {
@@ -34,14 +34,15 @@ class HostRowStore final : public RowStore {
   Footprint footprint(Growth more) const override {
     constexpr std::size_t kSmallParts = sizeof(Generation) + IdIndex::kMostBytesPerId;
     const std::size_t rows = index_.size() + more.rows;
-    const std::size_t places = std::max(rows, live_.size());
-    return {rows * (format_.record_bytes + sizeof(Id) + kSmallParts),
-            records_.bytes_for(places) + ids_.bytes_for(places) + places * kSmallParts};
+    const std::size_t row_indices = std::max(rows, live_.size());
+    return {
+        rows * (format_.record_bytes + sizeof(Id) + kSmallParts),
+        records_.bytes_for(row_indices) + ids_.bytes_for(row_indices) + row_indices * kSmallParts};
   }
 
   void reserve(std::size_t more) override {
     const std::size_t total = index_.size() + more;
-    if (total > kNoPlace) throw shard_is_full();
+    if (total > kNoRowIndex) throw shard_is_full();
     records_.reserve(total, live_.size());
     ids_.reserve(total, live_.size());
     pool_.reserve(total);
@@ -51,10 +52,10 @@ class HostRowStore final : public RowStore {
   }
 
   void read(const Batch& batch, Columns<float> out) const override {
-    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+    for_each_chunk(batch, [&](Selection chunk, const RowIndices& row_indices) {
       Records records;
       for (std::size_t i = 0; i < chunk.size(); ++i) {
-        records[i] = places[i] == kNoPlace ? nullptr : records_.at(places[i]);
+        records[i] = row_indices[i] == kNoRowIndex ? nullptr : records_.at(row_indices[i]);
       }
       read_records(format_, records.data(), chunk, out);
     });
@@ -68,9 +69,9 @@ class HostRowStore final : public RowStore {
   }
 
   void contains(const Batch& batch, std::uint8_t* out) const override {
-    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+    for_each_chunk(batch, [&](Selection chunk, const RowIndices& row_indices) {
       for (std::size_t i = 0; i < chunk.size(); ++i) {
-        out[chunk.position(i)] = places[i] != kNoPlace ? 1 : 0;
+        out[chunk.position(i)] = row_indices[i] != kNoRowIndex ? 1 : 0;
       }
     });
   }
@@ -78,22 +79,24 @@ class HostRowStore final : public RowStore {
   void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
     UpdateRule seeded = rule;
     seeded.rounding_key = derive_key(seed_, rule.rounding_key);
-    Places own;
+    RowIndices own;
     for (std::size_t first = 0; first < batch.size(); first += kChunk) {
       const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
-      Place* const places = batch.places != nullptr ? batch.places + first : own.data();
-      batch.places != nullptr ? find_unknown(chunk.ids, places) : index_.find(chunk.ids, places);
+      RowIndex* const row_indices =
+          batch.row_indices != nullptr ? batch.row_indices + first : own.data();
+      batch.row_indices != nullptr ? find_unknown(chunk.ids, row_indices)
+                                   : index_.find(chunk.ids, row_indices);
       Records records;
       Records new_records;
       std::array<Id, kChunk> new_ids;
       std::size_t added = 0;
       for (std::size_t i = 0; i < chunk.size(); ++i) {
-        if (places[i] != kNoPlace) {
-          records[i] = to_change(places[i]);
+        if (row_indices[i] != kNoRowIndex) {
+          records[i] = to_change(row_indices[i]);
         } else {
           new_ids[added] = chunk.ids[i];
-          places[i] = add(chunk.ids[i]);
-          new_records[added++] = records[i] = to_change(places[i]);
+          row_indices[i] = add(chunk.ids[i]);
+          new_records[added++] = records[i] = to_change(row_indices[i]);
         }
       }
       if (added > 0) write_records(format_, new_records.data(), {{new_ids.data(), added}}, {});
@@ -102,12 +105,13 @@ class HostRowStore final : public RowStore {
   }
 
   void assign(Selection batch, Columns<const float> in) override {
-    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+    for_each_chunk(batch, [&](Selection chunk, const RowIndices& row_indices) {
       Records records;
       for (std::size_t i = 0; i < chunk.size(); ++i) {
         // A duplicate earlier in this chunk may have added the id since it was looked up.
-        const Place place = places[i] != kNoPlace ? places[i] : index_.find(chunk.ids[i]);
-        records[i] = to_change(place != kNoPlace ? place : add(chunk.ids[i]));
+        const RowIndex row_index =
+            row_indices[i] != kNoRowIndex ? row_indices[i] : index_.find(chunk.ids[i]);
+        records[i] = to_change(row_index != kNoRowIndex ? row_index : add(chunk.ids[i]));
       }
       write_records(format_, records.data(), chunk, in);
     });
@@ -115,36 +119,36 @@ class HostRowStore final : public RowStore {
 
   void remove(std::span<const Id> ids) override {
     // The lookup brings the buckets into the cache.
-    for_each_chunk({ids}, [&](Selection chunk, const Places&) {
+    for_each_chunk({ids}, [&](Selection chunk, const RowIndices&) {
       for (const Id id : chunk.ids) {
-        const Place place = index_.erase(id);
-        if (place == kNoPlace) continue;
-        live_[place] = false;
-        pool_.give_back(place);
+        const RowIndex row_index = index_.erase(id);
+        if (row_index == kNoRowIndex) continue;
+        live_[row_index] = false;
+        pool_.give_back(row_index);
       }
     });
   }
 
-  std::size_t places() const override { return live_.size(); }
+  std::size_t row_indices() const override { return live_.size(); }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
   void scan(std::size_t first, std::size_t count, Generations wanted,
             const Page& out) const override {
     Finds finds(*this, out);
-    for (std::size_t place = first; place < first + count; ++place) {
-      if (live_[place] && is_among(place, wanted)) finds.add(id_at(place), place);
+    for (std::size_t row_index = first; row_index < first + count; ++row_index) {
+      if (live_[row_index] && is_among(row_index, wanted)) finds.add(id_at(row_index), row_index);
     }
     finds.flush();
   }
 
-  void select(const Batch& batch, std::size_t first_place, Generations wanted,
+  void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
               const Page& out) const override {
     Finds finds(*this, out);
-    for_each_chunk(batch, [&](Selection chunk, const Places& places) {
+    for_each_chunk(batch, [&](Selection chunk, const RowIndices& row_indices) {
       for (std::size_t i = 0; i < chunk.size(); ++i) {
-        if (places[i] == kNoPlace || places[i] < first_place) continue;
-        if (is_among(places[i], wanted)) finds.add(chunk.ids[i], places[i]);
+        if (row_indices[i] == kNoRowIndex || row_indices[i] < first_row_index) continue;
+        if (is_among(row_indices[i], wanted)) finds.add(chunk.ids[i], row_indices[i]);
       }
     });
     finds.flush();
@@ -158,9 +162,9 @@ class HostRowStore final : public RowStore {
       *page.found = 0;
     }
 
-    void add(Id id, std::size_t place) {
+    void add(Id id, std::size_t row_index) {
       page_.ids[*page_.found + waiting_] = id;
-      records_[waiting_++] = store_.records_.at(place);
+      records_[waiting_++] = store_.records_.at(row_index);
       if (waiting_ == kChunk) flush();
     }
 
@@ -177,53 +181,54 @@ class HostRowStore final : public RowStore {
     std::size_t waiting_ = 0;
   };
 
-  Generation& generation_at(std::size_t place) const {
-    return *reinterpret_cast<Generation*>(generations_.at(place));
+  Generation& generation_at(std::size_t row_index) const {
+    return *reinterpret_cast<Generation*>(generations_.at(row_index));
   }
 
-  bool is_among(std::size_t place, Generations wanted) const {
-    return generation_ == 0 || wanted.include(generation_at(place));
+  bool is_among(std::size_t row_index, Generations wanted) const {
+    return generation_ == 0 || wanted.include(generation_at(row_index));
   }
 
-  std::byte* to_change(Place place) {
-    if (generation_ != 0) generation_at(place) = generation_;
-    return records_.at(place);
+  std::byte* to_change(RowIndex row_index) {
+    if (generation_ != 0) generation_at(row_index) = generation_;
+    return records_.at(row_index);
   }
 
   template <class Visit>
   void for_each_chunk(Selection batch, Visit visit) const {
-    Places places;
+    RowIndices row_indices;
     for (std::size_t first = 0; first < batch.size(); first += kChunk) {
       const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
-      index_.find(chunk.ids, places.data());
-      visit(chunk, places);
+      index_.find(chunk.ids, row_indices.data());
+      visit(chunk, row_indices);
     }
   }
 
-  void find_unknown(std::span<const Id> ids, Place* places) const {
+  void find_unknown(std::span<const Id> ids, RowIndex* row_indices) const {
     std::array<Id, kChunk> unknown;
     std::size_t count = 0;
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (places[i] == kNoPlace) unknown[count++] = ids[i];
+      if (row_indices[i] == kNoRowIndex) unknown[count++] = ids[i];
     }
     if (count == 0) return;
-    Places found;
+    RowIndices found;
     index_.find({unknown.data(), count}, found.data());
     for (std::size_t i = 0, next = 0; next < count; ++i) {
-      if (places[i] == kNoPlace) places[i] = found[next++];
+      if (row_indices[i] == kNoRowIndex) row_indices[i] = found[next++];
     }
   }
 
-  Id& id_at(std::size_t place) const { return *reinterpret_cast<Id*>(ids_.at(place)); }
+  Id& id_at(std::size_t row_index) const { return *reinterpret_cast<Id*>(ids_.at(row_index)); }
 
-  Place add(Id id) {
-    const Place place = pool_.take();
-    if (const Place soon = pool_.upcoming(); soon != kNoPlace) __builtin_prefetch(ids_.at(soon));
-    if (place == live_.size()) live_.push_back(true);
-    live_[place] = true;
-    id_at(place) = id;
-    index_.insert(id, place);
-    return place;
+  RowIndex add(Id id) {
+    const RowIndex row_index = pool_.take();
+    if (const RowIndex soon = pool_.upcoming(); soon != kNoRowIndex)
+      __builtin_prefetch(ids_.at(soon));
+    if (row_index == live_.size()) live_.push_back(true);
+    live_[row_index] = true;
+    id_at(row_index) = id;
+    index_.insert(id, row_index);
+    return row_index;
   }
 
   RowFormat format_;
@@ -232,7 +237,7 @@ class HostRowStore final : public RowStore {
   BlockArray records_;
   BlockArray ids_{sizeof(Id)};
   std::vector<bool> live_;  // One for each place that was ever used.
-  PlacePool pool_;
+  RowIndexPool pool_;
   Generation generation_ = 0;  // While it is 0, none is kept.
   BlockArray generations_{sizeof(Generation)};
 };

@@ -12,7 +12,7 @@ constexpr std::size_t kFewestBuckets = 64;
 // The old table takes insertions until it is gone. At this pace it fills by 5% at most.
 constexpr std::size_t kBucketsMovedPerInsert = 4;
 
-Place place_of(const IdBucket& bucket, Id id) {
+RowIndex place_of(const IdBucket& bucket, Id id) {
   std::uint32_t mark = 0;
   for (unsigned i = 0; i < IdBucket::kEntries; ++i) {
     mark |= bucket.marks[i] & (0U - (bucket.ids[i] == id ? 1U : 0U));
@@ -29,30 +29,30 @@ std::size_t IdIndex::Table::home(std::uint64_t hash) const {
   return (hash >> 32) * buckets_ >> 32;
 }
 
-Place IdIndex::Table::find(Id id, std::size_t home) const {
+RowIndex IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
   for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
     const Bucket& bucket = (*this)[at];
-    if (const Place place = place_of(bucket, id); place != kNoPlace) return place;
+    if (const RowIndex row_index = place_of(bucket, id); row_index != kNoRowIndex) return row_index;
     if (bucket.passed == 0) break;
   }
-  return kNoPlace;
+  return kNoRowIndex;
 }
 
-void IdIndex::Table::insert(Id id, Place place, std::size_t home) const {
+void IdIndex::Table::insert(Id id, RowIndex row_index, std::size_t home) const {
   std::size_t at = home;
   for (; (*this)[at].count == Bucket::kEntries; at = next(at)) ++(*this)[at].passed;
   Bucket& bucket = (*this)[at];
   bucket.ids[bucket.count] = id;
-  bucket.marks[bucket.count] = ~place;
+  bucket.marks[bucket.count] = ~row_index;
   ++bucket.count;
 }
 
-Place IdIndex::Table::erase(Id id, std::size_t home) const {
-  const Place place = find(id, home);
-  if (place == kNoPlace) return place;
+RowIndex IdIndex::Table::erase(Id id, std::size_t home) const {
+  const RowIndex row_index = find(id, home);
+  if (row_index == kNoRowIndex) return row_index;
   std::size_t at = home;
-  for (; place_of((*this)[at], id) == kNoPlace; at = next(at)) --(*this)[at].passed;
+  for (; place_of((*this)[at], id) == kNoRowIndex; at = next(at)) --(*this)[at].passed;
   Bucket& bucket = (*this)[at];
   const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
                                               bucket.ids.begin());
@@ -60,7 +60,7 @@ Place IdIndex::Table::erase(Id id, std::size_t home) const {
   bucket.ids[entry] = bucket.ids[bucket.count];
   bucket.marks[entry] = bucket.marks[bucket.count];
   bucket.marks[bucket.count] = 0;
-  return place;
+  return row_index;
 }
 
 IdIndex::IdIndex() : salt_(process_salt()) {}
@@ -123,9 +123,9 @@ const IdBucket* IdIndex::after(const Bucket* bucket) const {
   return bucket + 1;
 }
 
-void IdIndex::find(std::span<const Id> ids, Place* places) const {
+void IdIndex::find(std::span<const Id> ids, RowIndex* row_indices) const {
   if (size_ == 0) {
-    std::fill_n(places, ids.size(), kNoPlace);
+    std::fill_n(row_indices, ids.size(), kNoRowIndex);
     return;
   }
   const std::size_t count = ids.size();
@@ -143,14 +143,14 @@ void IdIndex::find(std::span<const Id> ids, Place* places) const {
     locate([&](std::uint64_t bits) -> const Table& { return table_for(bits); });
   }
 
-  probe_buckets(homes.data(), ids, places);
+  probe_buckets(homes.data(), ids, row_indices);
 
   // The few ids that may lie further on get passes of their own, one bucket further each time.
   std::array<std::uint16_t, kMaxBatch> unsettled;
   std::size_t left = 0;
   for (std::size_t i = 0; i < count; ++i) {
     unsettled[left] = static_cast<std::uint16_t>(i);
-    left += places[i] == kNoPlace ? 1 : 0;
+    left += row_indices[i] == kNoRowIndex ? 1 : 0;
   }
   constexpr int kMostPasses = 8;
   for (int pass = 0; left > 0 && pass < kMostPasses; ++pass) {
@@ -158,37 +158,37 @@ void IdIndex::find(std::span<const Id> ids, Place* places) const {
     std::array<const Bucket*, kMaxBatch> buckets;
     std::size_t kept = 0;
     for (const std::uint16_t i : std::span(unsettled.data(), left)) {
-      const bool goes_on = (places[i] == kNoPlace) & (homes[i]->passed > 0);
+      const bool goes_on = (row_indices[i] == kNoRowIndex) & (homes[i]->passed > 0);
       buckets[kept] = homes[i] = after(homes[i]);
       sought[kept] = ids[i];
       unsettled[kept] = i;
       kept += goes_on ? 1 : 0;
     }
     left = kept;
-    std::array<Place, kMaxBatch> found;
+    std::array<RowIndex, kMaxBatch> found;
     probe_buckets(buckets.data(), {sought.data(), left}, found.data());
-    for (std::size_t k = 0; k < left; ++k) places[unsettled[k]] = found[k];
+    for (std::size_t k = 0; k < left; ++k) row_indices[unsettled[k]] = found[k];
   }
-  for (const std::size_t i : std::span(unsettled.data(), left)) places[i] = find(ids[i]);
+  for (const std::size_t i : std::span(unsettled.data(), left)) row_indices[i] = find(ids[i]);
 }
 
-Place IdIndex::find(Id id) const {
+RowIndex IdIndex::find(Id id) const {
   const Table& table = table_for(hash(id));
   return table.find(id, table.home(hash(id)));
 }
 
-void IdIndex::insert(Id id, Place place) {
+void IdIndex::insert(Id id, RowIndex row_index) {
   if (old_table_.buckets() > 0) migrate(kBucketsMovedPerInsert);
   const Table& table = table_for(hash(id));
-  table.insert(id, place, table.home(hash(id)));
+  table.insert(id, row_index, table.home(hash(id)));
   ++size_;
 }
 
-Place IdIndex::erase(Id id) {
+RowIndex IdIndex::erase(Id id) {
   const Table& table = table_for(hash(id));
-  const Place place = table.erase(id, table.home(hash(id)));
-  if (place != kNoPlace) --size_;
-  return place;
+  const RowIndex row_index = table.erase(id, table.home(hash(id)));
+  if (row_index != kNoRowIndex) --size_;
+  return row_index;
 }
 
 }  // namespace embank

@@ -25,15 +25,15 @@ class IdIndex {
   static constexpr std::size_t kMaxBatch = 512;
   static constexpr std::size_t kMostBytesPerId = 24;  // Just after it has grown.
 
-  // kNoPlace for an absent id. Takes at most kMaxBatch ids, whose cache misses overlap.
-  void find(std::span<const Id> ids, Place* places) const;
-  Place find(Id id) const;
+  // kNoRowIndex for an absent id. Takes at most kMaxBatch ids, whose cache misses overlap.
+  void find(std::span<const Id> ids, RowIndex* row_indices) const;
+  RowIndex find(Id id) const;
 
   // The id must be absent, and there must be room reserved.
-  void insert(Id id, Place place);
+  void insert(Id id, RowIndex row_index);
 
-  // Returns the place that the id had, or kNoPlace.
-  Place erase(Id id);
+  // Returns the place that the id had, or kNoRowIndex.
+  RowIndex erase(Id id);
 
  private:
   using Bucket = IdBucket;
@@ -52,9 +52,9 @@ class IdIndex {
     }
     const Pages& pages() const { return pages_; }
 
-    Place find(Id id, std::size_t home) const;
-    void insert(Id id, Place place, std::size_t home) const;
-    Place erase(Id id, std::size_t home) const;
+    RowIndex find(Id id, std::size_t home) const;
+    void insert(Id id, RowIndex row_index, std::size_t home) const;
+    RowIndex erase(Id id, std::size_t home) const;
 
    private:
     Pages pages_;

@@ -7,8 +7,8 @@
 #include "base/lent_memory.h"
 #include "core/kernels/matrix_kernels.h"
 #include "core/kernels/row_kernels.h"
-#include "core/model/place.h"
 #include "core/model/requests.h"
+#include "core/model/row_index.h"
 
 namespace embank {
 
@@ -20,9 +20,9 @@ struct Batch : Selection {
   std::shared_ptr<LentMemory> lent;
   // For admission: how often each row of the gradients was pushed. Null means once.
   const std::uint32_t* counts = nullptr;
-  // For an update of a store on the host: where each id's row is, or kNoPlace if the caller does
+  // For an update of a store on the host: where each id's row is, or kNoRowIndex if the caller does
   // not know. That spares lookups, and the store fills in the rest.
-  Place* places = nullptr;
+  RowIndex* row_indices = nullptr;
 
   std::uint32_t count(std::size_t i) const { return counts != nullptr ? counts[position(i)] : 1; }
 };
@@ -91,7 +91,7 @@ class RowStore {
   virtual void remove(std::span<const Id> ids) = 0;
 
   // Each row has a place below this number, and keeps it for as long as it is stored.
-  virtual std::size_t places() const = 0;
+  virtual std::size_t row_indices() const = 0;
 
   // Needs room for every row that may be found.
   struct Page {
@@ -109,8 +109,8 @@ class RowStore {
   virtual void scan(std::size_t first, std::size_t count, Generations wanted,
                     const Page& out) const = 0;
 
-  // Of distinct ids, the rows of these generations that are stored at `first_place` or beyond.
-  virtual void select(const Batch& batch, std::size_t first_place, Generations wanted,
+  // Of distinct ids, the rows of these generations that are stored at `first_row_index` or beyond.
+  virtual void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
                       const Page& out) const = 0;
 };
 
@@ -118,9 +118,9 @@ class RowStore {
 inline std::optional<Error> wait_for(RowStore& store,
                                      RowStore::Until until = RowStore::Until::finished) {
   if (!store.works_in_background()) return std::nullopt;
-  const auto outcome = std::make_shared<std::promise<std::optional<Error>>>();
-  auto future = outcome->get_future();
-  store.when_done(until, [outcome](std::optional<Error> failure) { outcome->set_value(failure); });
+  const auto reply = std::make_shared<std::promise<std::optional<Error>>>();
+  auto future = reply->get_future();
+  store.when_done(until, [reply](std::optional<Error> failure) { reply->set_value(failure); });
   return future.get();
 }
 

@@ -30,7 +30,7 @@ T read_record(const Array<const std::byte>& body, Fields fields) {
 
 void code_start(auto& coder, auto& start) {
   code(coder, start.store, start.number, start.epoch, start.version, start.previous_end,
-       start.has_changes, start.seat.node, start.seat.nodes, start.origin, start.follows);
+       start.has_changes, start.node_rank.node, start.node_rank.nodes, start.origin, start.follows);
 }
 
 void code_id(auto& coder, auto& id) {
@@ -104,12 +104,13 @@ void code_any_decision(auto& coder, auto& decision, auto& parts) {
   coder.list(decision.changes, [&](auto& id) { code_id(coder, id); });
   code_steps(coder, decision.steps);
   coder.list(parts, [&](auto& part) { code(coder, part.node, part.number); });
-  coder.maybe(decision.outline, [&](auto& outline) { code_change(coder, outline); });
+  coder.maybe(decision.commit_request,
+              [&](auto& commit_request) { code_change(coder, commit_request); });
 }
 
-void code_belonging(auto& coder, auto& belonging) {
-  coder(belonging.store);
-  coding::code_history(coder, belonging.history);
+void code_identity(auto& coder, auto& identity) {
+  coder(identity.store);
+  coding::code_history(coder, identity.history);
 }
 
 }  // namespace
@@ -131,7 +132,7 @@ void code_decision(Decoder& decoder, Decision& decision) {
   code_any_decision(decoder, decision, decision.parts);
   if (decision.changes.empty()) throw invalid_argument("a decision names no change");
   check_steps(decision.steps);
-  if (decision.outline) decision.outline->portion = Portion::outline;
+  if (decision.commit_request) decision.commit_request->portion = Portion::commit_request;
 }
 
 RecordBody encode(const SegmentStart& start) {
@@ -151,8 +152,8 @@ RecordBody encode(const Decision& decision) {
                 [&](Encoder& to) { code_decision(to, decision, decision.parts); });
 }
 
-RecordBody encode(const Belonging& belonging) {
-  return record(RecordType::belonging, [&](Encoder& to) { code_belonging(to, belonging); });
+RecordBody encode(const NodeIdentity& identity) {
+  return record(RecordType::identity, [&](Encoder& to) { code_identity(to, identity); });
 }
 
 RecordBody encode_discard(Ticket ticket) {
@@ -182,8 +183,8 @@ Decision decode_decision(const Array<const std::byte>& body) {
   return read_record<Decision>(body, [](Decoder& from, Decision& to) { code_decision(from, to); });
 }
 
-Belonging decode_belonging(const Array<const std::byte>& body) {
-  return read_record<Belonging>(body, code_belonging<Decoder, Belonging>);
+NodeIdentity decode_identity(const Array<const std::byte>& body) {
+  return read_record<NodeIdentity>(body, code_identity<Decoder, NodeIdentity>);
 }
 
 Ticket decode_discard(const Array<const std::byte>& body) {

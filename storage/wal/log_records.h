@@ -17,7 +17,7 @@ enum class RecordType : std::uint32_t {
   commit,
   discard,
   decision,
-  belonging,
+  identity,
   abort
 };
 
@@ -29,15 +29,15 @@ struct SegmentStart {
   Version version = 0;
   std::uint64_t previous_end = 0;  // Where the records of the segment before this one end.
   bool has_changes = false;        // Or else they are not being logged.
-  Seat seat;
+  NodeRank node_rank;
   // By these, a node that does not lead finds its segments: the key of the origin that this one
   // goes on from, and the number of the segment that it continues, or 0.
   std::uint64_t origin = 0;
   std::uint64_t follows = 0;
 };
 
-// A change that was staged. It counts only if a commit or a decision in the same segment names its
-// ticket.
+// A change that was prepared. It counts only if a commit or a decision in the same segment names
+// its ticket.
 struct LoggedChange {
   Ticket ticket = 0;
   Change change;
@@ -56,14 +56,14 @@ struct Decision {
   Version version = 0;
   std::vector<ChangeId> changes;  // In rank order.
   TableSteps steps;
-  std::vector<PartTicket> parts;  // In rank order, without their seals.
-  std::optional<Change> outline;  // Unless it is a push.
+  std::vector<PartTicket> parts;         // In rank order, without their seals.
+  std::optional<Change> commit_request;  // Unless it is a push.
 
   std::vector<PartTicket> parts_on(NodeNumber node) const;
 };
 
 // What a node that does not lead has learned from the lead.
-struct Belonging {
+struct NodeIdentity {
   std::uint64_t store = 0;
   History history;
 };
@@ -79,7 +79,7 @@ RecordBody encode(const SegmentStart& start);
 RecordBody encode(const LoggedChange& logged);
 RecordBody encode(const LoggedCommit& commit);
 RecordBody encode(const Decision& decision);
-RecordBody encode(const Belonging& belonging);
+RecordBody encode(const NodeIdentity& identity);
 // Says that a change will have no commit, so that a replay need not keep it.
 RecordBody encode_discard(Ticket ticket);
 // Says that no attempt of a change may be applied, not even one that is still on its way.
@@ -94,7 +94,7 @@ SegmentStart decode_start(const Array<const std::byte>& body);
 LoggedChange decode_change(const Array<const std::byte>& body);
 LoggedCommit decode_commit(const Array<const std::byte>& body);
 Decision decode_decision(const Array<const std::byte>& body);
-Belonging decode_belonging(const Array<const std::byte>& body);
+NodeIdentity decode_identity(const Array<const std::byte>& body);
 Ticket decode_discard(const Array<const std::byte>& body);
 ChangeId decode_abort(const Array<const std::byte>& body);
 

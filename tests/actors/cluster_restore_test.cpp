@@ -17,7 +17,7 @@ class Restorable {
     submit(JobRequest::Kind::checkpoint);
     run(10);
     Change change{.kind = ChangeKind::create_table, .spec = spec("later")};
-    cluster.send<Change>(kLeadNode, outline_of(change), {}, 10, [](const auto&) {});
+    cluster.send<Change>(kLeadNode, commit_request_of(change), {}, 10, [](const auto&) {});
     run(10);
     REQUIRE(version() == 2);
   }

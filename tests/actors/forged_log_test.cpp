@@ -11,10 +11,11 @@ namespace {
 class ForgedLog {
  public:
   explicit ForgedLog(NodeNumber nodes)
-      : site_{settings(nodes), NodeDevices({"cpu"}), std::make_shared<MemoryFiles>(),
-              [](const std::string&) {}} {
-    lock_directories(site_);
-    writer_.emplace(site_.log(), SegmentStart{1, 1, 1, 0, 0, true, site_.settings.seat()}, false);
+      : context_{settings(nodes), NodeDevices({"cpu"}), std::make_shared<MemoryFiles>(),
+                 [](const std::string&) {}} {
+    lock_directories(context_);
+    writer_.emplace(context_.log(),
+                    SegmentStart{1, 1, 1, 0, 0, true, context_.settings.node_rank()}, false);
     writer_->publish(false);
     add(LoggedChange{9,
                      {.kind = ChangeKind::create_table, .spec = parse_spec("t", R"({"dim": 1})")}});
@@ -33,7 +34,7 @@ class ForgedLog {
 
   Version replay() const {
     Progress progress;
-    return open_store(site_, progress).lead.catalog().version;
+    return open_store(context_, progress).lead.catalog().version;
   }
 
   void check_is_damaged(std::string_view words) const {
@@ -48,7 +49,7 @@ class ForgedLog {
     return settings;
   }
 
-  Site site_;
+  NodeContext context_;
   std::optional<SegmentWriter> writer_;
 };
 
@@ -82,10 +83,10 @@ TEST_CASE("a commit takes one usable step for each table") {
 TEST_CASE("a decision's part must be of the change that it outlines") {
   ForgedLog log(2);
   Change part{.kind = ChangeKind::init_dense, .dense_optimizer = Optimizer::sgd(1)};
-  Change outline = part;
-  outline.dense_optimizer = Optimizer::adam(1);
+  Change commit_request = part;
+  commit_request.dense_optimizer = Optimizer::adam(1);
   log.add(LoggedChange{1, part});
-  log.add(Decision{2, {ChangeId()}, {}, {PartTicket{kLeadNode, 1}}, outline});
+  log.add(Decision{2, {ChangeId()}, {}, {PartTicket{kLeadNode, 1}}, commit_request});
   log.check_is_damaged("another change than its part");
 }
 

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "actors/cluster/backlog.h"
+#include "actors/cluster/replication_buffer.h"
 #include "actors/shard/shard.h"
 #include "core/model/spec_rules.h"
 
@@ -14,7 +14,7 @@ namespace {
 
 TEST_CASE("the decisions that are kept for an absent member are bounded by their bytes") {
   constexpr std::size_t kTables = 16384;
-  Backlog backlog;
+  ReplicationBuffer backlog;
   Version version = 0;
   while (!backlog.is_full() && version < 1000) {
     backlog.add(std::make_shared<Decision>(Decision{++version, {}, TableSteps(kTables)}));
@@ -29,21 +29,21 @@ TEST_CASE("a push of stored ids keeps its room when they are removed before it i
   const TableSpec spec = with_defaults({.name = "t", .dim = 1024});
   const auto budget = std::make_shared<MemoryBudget>(1200 << 10);
   Shard shard(spec, make_host_row_store(spec), false, budget);
-  const auto stage = [&](Ticket ticket, ChangeKind kind, Id first, std::size_t count) {
+  const auto prepare = [&](Ticket ticket, ChangeKind kind, Id first, std::size_t count) {
     const auto ids = Array<Id>::uninitialized(count);
     std::iota(ids.begin(), ids.end(), first);
     const auto zeros = Array<float>::uninitialized(count * spec.dim);
     std::ranges::fill(zeros, 0.0F);
-    return !shard.handle(StageTask{ticket, kind, {Piece{{ids}, zeros}}}).value().refusal;
+    return !shard.handle(PrepareTask{ticket, kind, {Piece{{ids}, zeros}}}).value().refusal;
   };
   const auto apply = [&](Ticket ticket) { shard.handle(ApplyTask{{ticket}, {1, 1}}); };
-  REQUIRE(stage(1, ChangeKind::push, 0, 256));  // They fill the first block.
+  REQUIRE(prepare(1, ChangeKind::push, 0, 256));  // They fill the first block.
   apply(1);
-  REQUIRE(!stage(2, ChangeKind::push, 1000, 100));
-  REQUIRE(stage(3, ChangeKind::push, 0, 256));
-  REQUIRE(stage(4, ChangeKind::remove, 0, 200));
+  REQUIRE(!prepare(2, ChangeKind::push, 1000, 100));
+  REQUIRE(prepare(3, ChangeKind::push, 0, 256));
+  REQUIRE(prepare(4, ChangeKind::remove, 0, 200));
   apply(4);
-  REQUIRE(stage(5, ChangeKind::push, 1000, 200));
+  REQUIRE(prepare(5, ChangeKind::push, 1000, 200));
   apply(5);
   apply(3);
   CHECK(budget->status().used / (spec.dim * sizeof(float)) >= 456);

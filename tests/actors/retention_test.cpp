@@ -144,7 +144,7 @@ class RetentionRun {
     ApplyTask task{{}, {1, 1}, ++version_, model_.clock};
     if (!ids.empty()) {
       const Piece piece{{Array<const Id>::copy_of(ids)}, ones};
-      REQUIRE(!shard_->handle(StageTask{version_, kind, {piece}}).value().refusal);
+      REQUIRE(!shard_->handle(PrepareTask{version_, kind, {piece}}).value().refusal);
       task.tickets = {version_};
     }
     shard_->handle(task);

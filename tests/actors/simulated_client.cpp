@@ -15,7 +15,7 @@ Array<const float> gradients(std::size_t rows, std::size_t column, float value) 
   return values;
 }
 
-bool is_verdict(const Error& error) {
+bool is_outcome(const Error& error) {
   return error.kind() != ErrorKind::outdated && error.kind() != ErrorKind::unavailable;
 }
 
@@ -114,7 +114,7 @@ void SimulatedClient::begin() {
   } else {
     return;
   }
-  outline_ = Change();
+  commit_request_ = Change();
   is_resolving_ = false;
   attempt();
 }
@@ -131,7 +131,7 @@ void SimulatedClient::ask(NodeNumber node, const Request& request, OnReply on_re
                            seen_ = {call.reply.stamp.epoch, error->version()};
                            last_id_ = {};
                            has_dense_ = false;
-                           // A copy of its call, with another verdict, may still be on its way.
+                           // A copy of its call, with another outcome, may still be on its way.
                            // That one is as lost.
                            conclude(nullptr);
                          });
@@ -151,14 +151,14 @@ void SimulatedClient::attempt() {
   Change& change = change_.value();
   if (change.id.client == 0) change.id = {last_id_.client, ++last_id_.sequence};
   if (is_resolving_) return resolve();
-  outline_.id.client != 0 && unstaged_ == 0 && cluster_.chance(40) ? commit() : stage();
+  commit_request_.id.client != 0 && unprepared_ == 0 && cluster_.chance(40) ? commit() : prepare();
 }
 
-void SimulatedClient::stage() {
-  outline_ = outline_of(change_.value());
+void SimulatedClient::prepare() {
+  commit_request_ = commit_request_of(change_.value());
   const std::vector<PartOnNode> parts = parts_of(change_.value(), cluster_.size());
-  outline_.parts.resize(parts.size());
-  unstaged_ = parts.size();
+  commit_request_.parts.resize(parts.size());
+  unprepared_ = parts.size();
   if (parts.empty()) commit();
   for (std::size_t i = 0; i < parts.size(); ++i) {
     ask(parts[i].node, parts[i].change, [this, i](const Call<Change>& call) {
@@ -166,18 +166,18 @@ void SimulatedClient::stage() {
       if (error && error->kind() == ErrorKind::outdated) {
         return ask(kLeadNode, Describe(), [](const Call<Describe>&) {});
       }
-      if ((error && !is_verdict(*error)) || outline_.parts[i].number != 0) return;
-      if (error) outline_.refusal = error;
-      outline_.parts[i] = error ? PartTicket{0, 1} : call.reply.ticket;
-      if (--unstaged_ == 0) commit();
+      if ((error && !is_outcome(*error)) || commit_request_.parts[i].number != 0) return;
+      if (error) commit_request_.refusal = error;
+      commit_request_.parts[i] = error ? PartTicket{0, 1} : call.reply.ticket;
+      if (--unprepared_ == 0) commit();
     });
   }
 }
 
 void SimulatedClient::commit() {
-  ask(kLeadNode, outline_, [this](const Call<Change>& call) {
+  ask(kLeadNode, commit_request_, [this](const Call<Change>& call) {
     const std::optional<Error>& error = call.error();
-    if (error && !is_verdict(*error)) return;
+    if (error && !is_outcome(*error)) return;
     REQUIRE((!error || error->kind() != ErrorKind::unknown_client));
     if (!error && change_.value().kind == ChangeKind::init_dense) has_dense_ = true;
     if (!error) note(call.reply.stamp);
@@ -193,7 +193,7 @@ void SimulatedClient::resolve() {
   });
 }
 
-void SimulatedClient::conclude(const Outcome* applied) {
+void SimulatedClient::conclude(const ChangeReply* applied) {
   ++attempt_;
   if (std::exchange(change_, std::nullopt).value().kind != ChangeKind::push) return;
   Ledger::Push& push = ledger_.pushes[push_];

@@ -54,13 +54,13 @@ class SimulatedClient {
   void begin();
   Change make_push();
   void attempt();
-  void stage();
+  void prepare();
   void commit();
   void resolve();
   // `on_reply` runs only while this attempt is the latest, and not for a rollback.
   template <class Request, class OnReply>
   void ask(NodeNumber node, const Request& request, OnReply on_reply);
-  void conclude(const Outcome* applied);
+  void conclude(const ChangeReply* applied);
   void note(Stamp stamp);
 
   SimulatedCluster& cluster_;
@@ -71,8 +71,8 @@ class SimulatedClient {
   bool has_dense_ = false;
   std::optional<Change> change_;
   std::size_t push_ = 0;
-  Change outline_;
-  std::size_t unstaged_ = 0;
+  Change commit_request_;
+  std::size_t unprepared_ = 0;
   bool is_resolving_ = false;
   std::uint64_t attempt_ = 0;
   std::uint64_t retry_at_ = 0;

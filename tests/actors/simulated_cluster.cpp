@@ -13,12 +13,12 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
       : number(++cluster.started_),
         coordinator(0, settings, *this, this),
         cluster_(cluster),
-        site_{settings, NodeDevices({"cpu"}), cluster.files_, [](const std::string&) {},
-              [&cluster] { return cluster.random_(); }} {
-    lock_directories(site_);
+        context_{settings, NodeDevices({"cpu"}), cluster.files_, [](const std::string&) {},
+                 [&cluster] { return cluster.random_(); }} {
+    lock_directories(context_);
     Progress progress;
-    StoreState state = open_store(site_, progress);
-    checkpointer_.emplace(site_, state);
+    StoreState state = open_store(context_, progress);
+    checkpointer_.emplace(context_, state);
     adopt(state);
     coordinator.resume(state, *this);
   }
@@ -66,14 +66,14 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   template <class Machine, class Task>
   void post_task(const std::shared_ptr<Machine>& machine, Task task) {
     post(machine.get(), [this, machine, task = std::move(task)] {
-      if (const std::optional<Staged> staged = machine->handle(task)) {
-        post(this, [this, staged] { coordinator.on_staged(*staged); });
+      if (const std::optional<Prepared> prepared = machine->handle(task)) {
+        post(this, [this, prepared] { coordinator.on_prepared(*prepared); });
       }
-      if constexpr (std::is_same_v<Machine, LogKeeper>) queue_flush(machine);
+      if constexpr (std::is_same_v<Machine, WalWriter>) queue_flush(machine);
     });
   }
 
-  void queue_flush(const std::shared_ptr<LogKeeper>& log) {
+  void queue_flush(const std::shared_ptr<WalWriter>& log) {
     if (!log->has_news() || std::exchange(flush_is_queued_, true)) return;
     post(log.get(), [this, log] {
       flush_is_queued_ = false;
@@ -84,7 +84,7 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   void start_shards(const TableInfo& table) override {
     for (const Device device : table.devices) {
       shards_[table.id].push_back(
-          site_.make_shard(table.spec, site_.make_rows(table.spec, device)));
+          context_.make_shard(table.spec, context_.make_rows(table.spec, device)));
     }
   }
   void stop_shards(TableId table) override { shards_.erase(table); }
@@ -92,7 +92,7 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   void hand_over(TableId from, const TableInfo& to) override {
     shards_[to.id] = std::move(shards_.extract(from).mapped());
     for (std::uint32_t shard = 0; shard < to.devices.size(); ++shard) {
-      send(to.id, shard, site_.make_succession(to, shard));
+      send(to.id, shard, context_.make_succession(to, shard));
     }
   }
   void send(TableId table, std::uint32_t shard, ShardTask task) override {
@@ -145,7 +145,7 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
 
   void send(NodeNumber to, std::string message) override {
     cluster_.carry(
-        to, false, [&cluster = cluster_, to, event = PeerEvent{site_.settings.node, message}] {
+        to, false, [&cluster = cluster_, to, event = PeerEvent{context_.settings.node, message}] {
           Process& receiver = *cluster.processes_[to];
           receiver.post(&receiver, [&receiver, event] { receiver.coordinator.on_peer(event); });
         });
@@ -155,11 +155,11 @@ class SimulatedCluster::Process final : Coordinator::Outbox,
   void stop(const Error& reason) override { reason_to_end = reason; }
 
   SimulatedCluster& cluster_;
-  Site site_;
+  NodeContext context_;
   std::optional<Checkpointer> checkpointer_;
   std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards_;
   std::shared_ptr<DenseShard> dense_;
-  std::shared_ptr<LogKeeper> log_;
+  std::shared_ptr<WalWriter> log_;
   bool flush_is_queued_ = false;
   std::vector<Mailbox> mailboxes_;
 };

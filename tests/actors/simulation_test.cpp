@@ -58,8 +58,8 @@ class Simulation final : public Coordinator::Outbox {
   template <class Machine, class Task>
   void post(Name name, const std::shared_ptr<Machine>& machine, Task task) {
     mailboxes_[name].emplace_back([this, machine, task = std::move(task)] {
-      if (const std::optional<Staged> staged = machine->handle(task)) {
-        mailboxes_[{0, 0}].emplace_back([this, staged] { coordinator_.on_staged(*staged); });
+      if (const std::optional<Prepared> prepared = machine->handle(task)) {
+        mailboxes_[{0, 0}].emplace_back([this, prepared] { coordinator_.on_prepared(*prepared); });
       }
     });
   }

@@ -72,7 +72,7 @@ TEST_CASE("routing gives each id to its owner, in order, and spreads them evenly
   std::vector<Id> ids(70001);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<Id>(i << 32);
   for (const std::uint32_t shards : {1, 2, 7, 16, 17, 40}) {
-    const std::vector<Share> shares = route(Array<const Id>::borrow(ids), shards);
+    const std::vector<RoutedIds> shares = route(Array<const Id>::borrow(ids), shards);
     REQUIRE(shares.size() == shards);
     for (std::uint32_t shard = 0; shard < shards; ++shard) {
       std::vector<std::pair<Id, std::size_t>> expected;

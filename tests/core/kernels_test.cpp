@@ -115,10 +115,10 @@ TEST_CASE("every instruction set finds an id in a bucket, and nothing else there
   std::vector<const IdBucket*> buckets(7, &full);
   buckets.resize(ids.size(), &stale);
   on_every_target([&] {
-    std::vector<Place> places(ids.size());
-    probe_buckets(buckets.data(), ids, places.data());
-    CHECK(places == std::vector<Place>{10, 11, 12, 0x7fffffff, 0, kNoPlace, kNoPlace, 10, kNoPlace,
-                                       kNoPlace});
+    std::vector<RowIndex> row_indices(ids.size());
+    probe_buckets(buckets.data(), ids, row_indices.data());
+    CHECK(row_indices == std::vector<RowIndex>{10, 11, 12, 0x7fffffff, 0, kNoRowIndex, kNoRowIndex,
+                                               10, kNoRowIndex, kNoRowIndex});
   });
 }
 

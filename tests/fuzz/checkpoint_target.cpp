@@ -43,12 +43,12 @@ void ask_follower(const ServedVersion& served) {
 }
 
 // A link at a time, and then the whole chain over what it serves.
-void follow(const Site& site, std::span<const StoredCheckpoint> links) {
+void follow(const NodeContext& context, std::span<const StoredCheckpoint> links) {
   FairMutex reads;
   Progress progress;
   std::shared_ptr<ServedVersion> served;
   const auto move_to = [&](std::span<const StoredCheckpoint> next) {
-    served = VersionLoader(site, *site.files, served.get(), next, reads, progress).load();
+    served = VersionLoader(context, *context.files, served.get(), next, reads, progress).load();
     ask_follower(*served);
     served = served->folded(reads, progress);
   };
@@ -61,9 +61,10 @@ void run_checkpoints(std::string_view input) {
   StoreSettings settings = durable_settings();
   const auto use = static_cast<Use>(archive.variant % 8 % static_cast<int>(Use::count));
   if (use == Use::read_in_place || use == Use::follow) {
-    const Site site = site_on(archive.in_memory(), settings);
-    const CheckpointChain chain(site.files, locate_checkpoint(*site.files, site.checkpoints()));
-    return use == Use::follow ? follow(site, chain.links()) : read_in_place(chain);
+    const NodeContext context = context_on(archive.in_memory(), settings);
+    const CheckpointChain chain(context.files,
+                                locate_checkpoint(*context.files, context.checkpoints()));
+    return use == Use::follow ? follow(context, chain.links()) : read_in_place(chain);
   }
   if (use == Use::restore) {
     settings.storage.restore = std::exchange(settings.storage.checkpoint_dir, "/own");

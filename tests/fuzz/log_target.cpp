@@ -112,7 +112,7 @@ void add_to_commit(Segment& segment, std::vector<RecordBody>::iterator from, Dic
   } else {
     Decision decision = decode_decision(body_of(*commit));
     if (dice.one_in(2)) decision.parts.clear();
-    decision.parts.push_back({segment.start.seat.node, ticket});
+    decision.parts.push_back({segment.start.node_rank.node, ticket});
     *commit = encode(decision);
   }
   segment.records.insert(commit, change);

@@ -15,19 +15,19 @@ void check_round_trip(const Path& path, const std::string& text, Parse parse) {
 }
 
 void look_at_folder(const Archive& archive) {
-  const Site site = site_on(archive.in_memory(), durable_settings());
-  FileSystem& files = *site.files;
-  folder_id(files, site.checkpoints());
+  const NodeContext context = context_on(archive.in_memory(), durable_settings());
+  FileSystem& files = *context.files;
+  folder_id(files, context.checkpoints());
   if (archive.variant % 4 == 1) {
     FollowedFolder(files, "/data").survey(nullptr);
     locate_checkpoint(files, "/data");
     return;
   }
-  const CheckpointFolder folder(files, site.checkpoints());
+  const CheckpointFolder folder(files, context.checkpoints());
   succeeds([&] { folder.origin(); });
   succeeds([&] { folder.find({.version = archive.variant / 4}); });
   folder.prune(files, 1);
-  record_restore(site, &folder.find({}).manifest);
+  record_restore(context, &folder.find({}).manifest);
 }
 
 void run_manifests(std::string_view input) {

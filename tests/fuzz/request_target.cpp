@@ -103,8 +103,8 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
   bool client_is_gone = false;
   Traffic traffic;
   const auto ignore = [](const std::string&) {};
-  Commons commons(tokens, 1 << 20, traffic, timer, ignore, ignore);
-  RpcFront front({node, settings}, commons, nullptr, 4);
+  ServerContext server_context(tokens, 1 << 20, traffic, timer, ignore, ignore);
+  RpcFront front({node, settings}, server_context, nullptr, 4);
   kj::TwoWayPipe pipe = kj::newTwoWayPipe();
   OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0]), client_is_gone));
   const auto accepting = front.accept_from(listener).eagerlyEvaluate(nullptr);
@@ -131,11 +131,12 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
 void decode_from_peer(const std::string& bytes) {
   difference_in_terms(terms_of(sample_cluster_settings(kLeadNode)), bytes);
   succeeds([&] {
-    const std::string report = encode(decode_report(bytes));
-    require(must_succeed("decoding", [&] { return encode(decode_report(report)); }) == report,
-            "a report reads back as another");
+    const std::string heartbeat = encode(decode_heartbeat(bytes));
+    require(
+        must_succeed("decoding", [&] { return encode(decode_heartbeat(heartbeat)); }) == heartbeat,
+        "a report reads back as another");
   });
-  decode_feed(bytes);
+  decode_append(bytes);
 }
 
 void run_requests(std::string_view input) {
@@ -167,14 +168,14 @@ std::vector<std::string> request_seeds(const Path&) {
       seeds.push_back(static_cast<char>(circumstances) + stream);
     }
   }
-  const Change outline{.kind = ChangeKind::create_table, .spec = {.name = "t", .dim = 1}};
-  const Decision decision{1, {ChangeId{1, 1}}, {}, {PartTicket{1, 1}}, outline};
-  const Feed feed{.belonging = Belonging{1, History{{Epoch{1}}}},
-                  .decisions = {std::make_shared<Decision>(decision)},
-                  .marker = Marker()};
-  const Report report{.expired = {1}, .share = NodeShare{.tables = {{StoredShard()}}}};
+  const Change commit_request{.kind = ChangeKind::create_table, .spec = {.name = "t", .dim = 1}};
+  const Decision decision{1, {ChangeId{1, 1}}, {}, {PartTicket{1, 1}}, commit_request};
+  const Append append{.identity = NodeIdentity{1, History{{Epoch{1}}}},
+                      .decisions = {std::make_shared<Decision>(decision)},
+                      .marker = Marker()};
+  const Heartbeat heartbeat{.expired = {1}, .share = NodeFiles{.tables = {{StoredShard()}}}};
   for (const std::string& message :
-       {encode(feed, 1), encode(report), terms_of(sample_cluster_settings(1))}) {
+       {encode(append, 1), encode(heartbeat), terms_of(sample_cluster_settings(1))}) {
     seeds.push_back(static_cast<char>(kFromPeer) + message);
   }
   return seeds;

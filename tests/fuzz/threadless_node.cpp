@@ -8,7 +8,7 @@ StoreSettings durable_settings() {
   return settings;
 }
 
-Site site_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings) {
+NodeContext context_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings) {
   // By the files, so that a store that starts again does not draw the same ids.
   const std::uint64_t seed = LogFolder(*files, "/data/log").newest();
   return {settings, NodeDevices({"cpu"}), std::move(files), [](const std::string&) {},
@@ -16,11 +16,11 @@ Site site_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings) {
 }
 
 ThreadlessNode::ThreadlessNode(std::shared_ptr<FileSystem> files, const StoreSettings& settings)
-    : site_(site_on(std::move(files), settings)), coordinator_(0, settings, *this) {
-  lock_directories(site_);
+    : context_(context_on(std::move(files), settings)), coordinator_(0, settings, *this) {
+  lock_directories(context_);
   Progress progress;
-  StoreState state = open_store(site_, progress);
-  checkpointer_.emplace(site_, state);
+  StoreState state = open_store(context_, progress);
+  checkpointer_.emplace(context_, state);
   adopt(state);
   coordinator_.resume(state, *this);
 }
@@ -28,7 +28,7 @@ ThreadlessNode::ThreadlessNode(std::shared_ptr<FileSystem> files, const StoreSet
 void ThreadlessNode::submit(AnyCall call) {
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
   if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
-    (*change)->request.placement = site_.devices.placement((*change)->request.spec.device);
+    (*change)->request.placement = context_.devices.placement((*change)->request.spec.device);
   }
   CallState& state = state_of(call);
   state.on_done = [&state, then = std::move(state.on_done)] {
@@ -55,8 +55,9 @@ template <class Machine, class Task>
 void ThreadlessNode::post(const std::shared_ptr<Machine>& machine, Task task) {
   require(machine != nullptr, "a task was sent to nobody");
   messages_.emplace_back([this, machine, task = std::move(task)] {
-    if (const std::optional<Staged> staged = machine->handle(task)) coordinator_.on_staged(*staged);
-    if constexpr (std::is_same_v<Machine, LogKeeper>) {
+    if (const std::optional<Prepared> prepared = machine->handle(task))
+      coordinator_.on_prepared(*prepared);
+    if constexpr (std::is_same_v<Machine, WalWriter>) {
       if (machine->has_news()) coordinator_.on_logged(machine->flush());
     }
   });
@@ -64,14 +65,15 @@ void ThreadlessNode::post(const std::shared_ptr<Machine>& machine, Task task) {
 
 void ThreadlessNode::start_shards(const TableInfo& table) {
   for (const Device device : table.devices) {
-    shards_[table.id].push_back(site_.make_shard(table.spec, site_.make_rows(table.spec, device)));
+    shards_[table.id].push_back(
+        context_.make_shard(table.spec, context_.make_rows(table.spec, device)));
   }
 }
 
 void ThreadlessNode::hand_over(TableId from, const TableInfo& to) {
   shards_[to.id] = std::move(shards_.extract(from).mapped());
   for (std::uint32_t shard = 0; shard < to.devices.size(); ++shard) {
-    send(to.id, shard, site_.make_succession(to, shard));
+    send(to.id, shard, context_.make_succession(to, shard));
   }
 }
 

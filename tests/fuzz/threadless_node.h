@@ -10,7 +10,7 @@ namespace embank::fuzz {
 StoreSettings durable_settings();
 
 // What it draws is the same in every run.
-Site site_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings);
+NodeContext context_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings);
 
 // The real coordinator, shards, log and checkpointer of a node that is alone, with one queue of
 // messages in place of CAF.
@@ -21,7 +21,7 @@ class ThreadlessNode final : public Backend, Coordinator::Outbox, Coordinator::S
 
   void submit(AnyCall call) override;
   void abandon(CallState& call) override;
-  const ReplySizes& reply_sizes() const override { return site_.reply_sizes; }
+  const ReplySizes& reply_sizes() const override { return context_.reply_sizes; }
 
   // Until no message is left. False if there was none.
   bool work();
@@ -56,12 +56,12 @@ class ThreadlessNode final : public Backend, Coordinator::Outbox, Coordinator::S
   void adopt(const StoreState& state) override;
   void warn(const std::string&) override {}
 
-  Site site_;
+  NodeContext context_;
   Coordinator coordinator_;
   std::optional<Checkpointer> checkpointer_;
   std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards_;
   std::shared_ptr<DenseShard> dense_;
-  std::shared_ptr<LogKeeper> log_;
+  std::shared_ptr<WalWriter> log_;
   std::deque<std::function<void()>> messages_;
 };
 

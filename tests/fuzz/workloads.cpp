@@ -134,11 +134,11 @@ void check_comes_back(ThreadlessNode& node, const testing::MemoryFiles& files,
 void open_and_use(const Archive& archive, StoreSettings settings) {
   const auto files = archive.in_memory();
   settings.shards = 1 + (archive.variant >> 7U);
-  if (!settings.seat().is_alone()) {
-    const Site site = site_on(files, settings);
+  if (!settings.node_rank().is_alone()) {
+    const NodeContext context = context_on(files, settings);
     Progress progress;
-    lock_directories(site);
-    open_store(site, progress);
+    lock_directories(context);
+    open_store(context, progress);
     return;
   }
   ThreadlessNode node(files, settings);

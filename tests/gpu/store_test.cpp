@@ -69,10 +69,10 @@ TEST_CASE("every layout gives the CPU's bits, wherever the caller's arrays lie")
 
     Push push{{Gradient{input.on_host("t"), grads}}};
     std::vector<Lookup> lookups{Lookup{input.on_host("t")}};
-    std::vector<const Caller*> places{nullptr};
+    std::vector<const Caller*> row_indices{nullptr};
     for (const std::string& name : names) {
       const Caller* const caller =
-          places.emplace_back(random() % 3 == 0 ? nullptr : &callers[random() % 2]);
+          row_indices.emplace_back(random() % 3 == 0 ? nullptr : &callers[random() % 2]);
       const Feature feature = caller != nullptr ? input.on_gpu(name, *caller) : input.on_host(name);
       push.gradients.push_back({feature, caller != nullptr ? caller->upload<float>(grads) : grads});
       lookups.push_back({feature});
@@ -83,7 +83,7 @@ TEST_CASE("every layout gives the CPU's bits, wherever the caller's arrays lie")
     for (std::size_t i = 1; i < lookups.size(); ++i) {
       INFO(names[i - 1]);
       Array<const float> rows = pulled.matrices[i].values;
-      if (places[i] != nullptr) rows = places[i]->batch->on_host<float>(rows);
+      if (row_indices[i] != nullptr) rows = row_indices[i]->batch->on_host<float>(rows);
       REQUIRE(same_bits(rows, pulled.matrices[0].values));
     }
   }

@@ -54,11 +54,11 @@ struct Table {
   std::map<Id, float> scan(Generations wanted = {}) const {
     constexpr std::size_t kPage = 700;
     std::map<Id, float> all;
-    for (std::size_t first = 0; first < store->places(); first += kPage) {
+    for (std::size_t first = 0; first < store->row_indices(); first += kPage) {
       Ids ids(kPage);
       Floats rows(kPage * format.dim);
       std::size_t found = 0;
-      store->scan(first, std::min(kPage, store->places() - first), wanted,
+      store->scan(first, std::min(kPage, store->row_indices() - first), wanted,
                   {ids.data(), {rows.data()}, &found});
       finish(*store);
       for (std::size_t i = 0; i < found; ++i)
@@ -279,13 +279,13 @@ TEST_CASE("a row bears the generation in which it last changed") {
     CHECK(table.scan({1, 2}) == Found{{2, -3}, {5, -5}});
     CHECK(table.scan({2, 3}) == Found{{3, 9}});
 
-    const auto select = [&](std::size_t first_place) {
+    const auto select = [&](std::size_t first_row_index) {
       Ids asked(1000);
       std::iota(asked.begin(), asked.end(), -900);
       Ids ids(asked.size());
       Floats rows(asked.size());
       std::size_t found = 0;
-      table.store->select({{asked}}, first_place, {0, 2}, {ids.data(), {rows.data()}, &found});
+      table.store->select({{asked}}, first_row_index, {0, 2}, {ids.data(), {rows.data()}, &found});
       finish(*table.store);
       Found all;
       for (std::size_t i = 0; i < found; ++i) all[ids[i]] = rows[i];

@@ -1,4 +1,4 @@
-#include "actors/commit/staged_parts.h"
+#include "actors/commit/prepared_parts.h"
 
 #include "actors/cluster/peer_messages.h"
 
@@ -13,12 +13,12 @@ constexpr std::uint64_t kPartOverhead = 4096;
 
 }  // namespace
 
-void StagedParts::Part::renew_lease() {
+void PreparedParts::Part::renew_lease() {
   beats_left = (kLease + kLeaseForEachMiB * (bytes >> 20)) / kHeartbeat;
 }
 
-bool StagedParts::has_room_for(const Change& change, std::uint64_t limit,
-                               std::uint32_t ranks) const {
+bool PreparedParts::has_room_for(const Change& change, std::uint64_t limit,
+                                 std::uint32_t ranks) const {
   std::uint64_t largest = payload_bytes(change) + kPartOverhead;
   const std::uint64_t total = bytes_ + largest;
   if (total <= limit) return true;
@@ -26,7 +26,7 @@ bool StagedParts::has_room_for(const Change& change, std::uint64_t limit,
   return total - limit <= largest * ranks;
 }
 
-StagedParts::Part& StagedParts::add(Ticket ticket, const Change& change) {
+PreparedParts::Part& PreparedParts::add(Ticket ticket, const Change& change) {
   Part& part = parts_[ticket];
   part.bytes = payload_bytes(change) + kPartOverhead;
   part.renew_lease();
@@ -34,25 +34,25 @@ StagedParts::Part& StagedParts::add(Ticket ticket, const Change& change) {
   return part;
 }
 
-void StagedParts::add_dormant(LoggedChange logged) {
+void PreparedParts::add_dormant(LoggedChange logged) {
   Part& part = add(logged.ticket, logged.change);
   part.beats_left = 0;
   part.dormant = std::move(logged.change);
 }
 
-StagedParts::Part* StagedParts::find(Ticket ticket) {
+PreparedParts::Part* PreparedParts::find(Ticket ticket) {
   const auto found = parts_.find(ticket);
   return found != parts_.end() ? &found->second : nullptr;
 }
 
-StagedParts::Part StagedParts::take(Ticket ticket) {
+PreparedParts::Part PreparedParts::take(Ticket ticket) {
   Part part = std::move(parts_.extract(ticket).mapped());
   void_.erase(ticket);
   bytes_ -= part.bytes;
   return part;
 }
 
-std::vector<Ticket> StagedParts::unanswered() const {
+std::vector<Ticket> PreparedParts::unanswered() const {
   std::vector<Ticket> tickets;
   for (const auto& [ticket, part] : parts_) {
     if (part.call) tickets.push_back(ticket);
@@ -60,12 +60,12 @@ std::vector<Ticket> StagedParts::unanswered() const {
   return tickets;
 }
 
-Ticket StagedParts::oldest(Ticket last) const {
+Ticket PreparedParts::oldest(Ticket last) const {
   const auto own = parts_.lower_bound(first_);
   return own != parts_.end() ? std::min(own->first, last + 1) : last + 1;
 }
 
-std::vector<Ticket> StagedParts::beat() {
+std::vector<Ticket> PreparedParts::beat() {
   std::vector<Ticket> expired;
   for (auto& [ticket, part] : parts_) {
     if (part.call) continue;
@@ -74,20 +74,20 @@ std::vector<Ticket> StagedParts::beat() {
   return expired;
 }
 
-void StagedParts::expire_all() {
+void PreparedParts::expire_all() {
   for (auto& each : parts_) {
     if (!each.second.call) each.second.beats_left = 0;
   }
 }
 
-void StagedParts::mark_void(Ticket ticket, Version after) {
+void PreparedParts::mark_void(Ticket ticket, Version after) {
   Part* const part = find(ticket);
   if (part == nullptr || part->call) return;
   part->void_after = std::min(after, part->void_after.value_or(after));
   void_.insert(ticket);
 }
 
-std::vector<Ticket> StagedParts::void_at(Version version) const {
+std::vector<Ticket> PreparedParts::void_at(Version version) const {
   std::vector<Ticket> tickets;
   for (const Ticket ticket : void_) {
     if (parts_.at(ticket).void_after <= version) tickets.push_back(ticket);

@@ -6,20 +6,20 @@
 #include "core/model/errors.h"
 #include "storage/rows/block_array.h"
 #include "storage/rows/id_index.h"
-#include "storage/rows/place_pool.h"
+#include "storage/rows/row_index_pool.h"
 #include "storage/rows/row_store.h"
 
 namespace embank {
 
 // An entry for each id that has a row or is pending. It keeps its place for as long as it is there.
-class Ledger {
+class RetentionIndex {
  public:
   struct Entry {
     enum class Kind : std::uint32_t { free, pending, row };
 
     Id id;
     std::uint64_t step;  // The clock at a row's last change, or at a pending id's first.
-    // A pending id's count. For a row, its place in the store of rows, or kNoPlace if not known.
+    // A pending id's count. For a row, its place in the store of rows, or kNoRowIndex if not known.
     std::uint32_t number;
     Kind kind : 2;
     std::uint32_t mark : 29;        // Changes whenever its Filing becomes void.
@@ -33,7 +33,7 @@ class Ledger {
     // A count of 0 stands for a row.
     void set(std::uint64_t clock, std::uint32_t count, Generation generation) {
       step = clock;
-      number = count > 0 ? count : kNoPlace;
+      number = count > 0 ? count : kNoRowIndex;
       kind = count > 0 ? Kind::pending : Kind::row;
       changed = generation;
     }
@@ -42,75 +42,75 @@ class Ledger {
 
   // An entry in a queue. It is not taken out when the entry changes, but skipped later.
   struct Filing {
-    Place place = kNoPlace;
+    RowIndex row_index = kNoRowIndex;
     std::uint32_t mark = 0;
   };
 
   std::size_t size() const { return index_.size(); }
-  std::size_t places() const { return pool_.end(); }
-  std::size_t bytes() const { return places() * sizeof(Entry) + index_.bytes(); }
+  std::size_t row_indices() const { return pool_.end(); }
+  std::size_t bytes() const { return row_indices() * sizeof(Entry) + index_.bytes(); }
 
   // With that many more entries, and a place for each in an expiry wheel.
   Footprint footprint(std::size_t more) const {
-    constexpr std::size_t kSmallParts = IdIndex::kMostBytesPerId + 2 * sizeof(Place);
-    const std::size_t most = std::max(size() + more, places());
+    constexpr std::size_t kSmallParts = IdIndex::kMostBytesPerId + 2 * sizeof(RowIndex);
+    const std::size_t most = std::max(size() + more, row_indices());
     return {(size() + more) * (sizeof(Entry) + kSmallParts),
             entries_.bytes_for(most) + most * kSmallParts};
   }
 
-  Entry& operator[](std::size_t place) const {
-    return *reinterpret_cast<Entry*>(entries_.at(place));
+  Entry& operator[](std::size_t row_index) const {
+    return *reinterpret_cast<Entry*>(entries_.at(row_index));
   }
   // Inlined by force: GCC removes a call to a function that only prefetches.
-  [[gnu::always_inline]] void prefetch(Place place) const {
-    __builtin_prefetch(entries_.at(place));
+  [[gnu::always_inline]] void prefetch(RowIndex row_index) const {
+    __builtin_prefetch(entries_.at(row_index));
   }
-  Place find(Id id) const { return index_.find(id); }
-  bool holds(Filing filing) const { return (*this)[filing.place].mark == filing.mark; }
+  RowIndex find(Id id) const { return index_.find(id); }
+  bool holds(Filing filing) const { return (*this)[filing.row_index].mark == filing.mark; }
 
-  // Calls visit(i, the place of ids[i] or kNoPlace). A place may have been looked up before the
+  // Calls visit(i, the place of ids[i] or kNoRowIndex). A place may have been looked up before the
   // visits to earlier ids.
   template <class Visit>
   void for_each(std::span<const Id> ids, Visit visit) const {
     constexpr std::size_t kAhead = 48;
-    std::array<Place, IdIndex::kMaxBatch + kAhead> places;
+    std::array<RowIndex, IdIndex::kMaxBatch + kAhead> row_indices;
     for (std::size_t first = 0; first < ids.size(); first += IdIndex::kMaxBatch) {
       const std::size_t count = std::min(IdIndex::kMaxBatch, ids.size() - first);
-      index_.find(ids.subspan(first, count), places.data());
-      std::fill_n(places.begin() + count, kAhead, kNoPlace);
+      index_.find(ids.subspan(first, count), row_indices.data());
+      std::fill_n(row_indices.begin() + count, kAhead, kNoRowIndex);
       for (std::size_t i = 0; i < kAhead; ++i) {
-        if (places[i] != kNoPlace) prefetch(places[i]);
+        if (row_indices[i] != kNoRowIndex) prefetch(row_indices[i]);
       }
       for (std::size_t i = 0; i < count; ++i) {
-        if (places[i + kAhead] != kNoPlace) prefetch(places[i + kAhead]);
-        visit(first + i, places[i]);
+        if (row_indices[i + kAhead] != kNoRowIndex) prefetch(row_indices[i + kAhead]);
+        visit(first + i, row_indices[i]);
       }
     }
   }
 
   // Throws Error or std::bad_alloc, and then nothing has changed.
   void reserve(std::size_t more) {
-    if (size() + more > kNoPlace) throw shard_is_full();
-    entries_.reserve(size() + more, places());
+    if (size() + more > kNoRowIndex) throw shard_is_full();
+    entries_.reserve(size() + more, row_indices());
     pool_.reserve(size() + more);
     index_.reserve(size() + more);
   }
 
   // The caller must set() the entry.
-  Place add(Id id, Generation generation) {
-    const Place place = pool_.take();
-    Entry& entry = (*this)[place];
-    if (const Place soon = pool_.upcoming(); soon != kNoPlace) prefetch(soon);
+  RowIndex add(Id id, Generation generation) {
+    const RowIndex row_index = pool_.take();
+    Entry& entry = (*this)[row_index];
+    if (const RowIndex soon = pool_.upcoming(); soon != kNoRowIndex) prefetch(soon);
     entry.id = id;
     entry.born = generation;
-    index_.insert(id, place);
-    return place;
+    index_.insert(id, row_index);
+    return row_index;
   }
 
-  void erase(Place place) {
-    Entry& entry = (*this)[place];
+  void erase(RowIndex row_index) {
+    Entry& entry = (*this)[row_index];
     index_.erase(entry.id);
-    pool_.give_back(place);
+    pool_.give_back(row_index);
     entry.kind = Entry::Kind::free;
     ++entry.mark;
   }
@@ -118,7 +118,7 @@ class Ledger {
  private:
   IdIndex index_;
   BlockArray entries_{sizeof(Entry)};  // They start as zeros.
-  PlacePool pool_;
+  RowIndexPool pool_;
 };
 
 }  // namespace embank

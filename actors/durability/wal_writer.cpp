@@ -1,4 +1,4 @@
-#include "actors/durability/log_keeper.h"
+#include "actors/durability/wal_writer.h"
 
 #include <set>
 
@@ -13,7 +13,7 @@ std::uint64_t room_for_commit(const LoggedChange& logged) {
 }
 
 std::uint64_t room_for_others(const SegmentStart& start) {
-  return start.has_changes && !start.seat.is_alone() ? kRoomForOthers : 0;
+  return start.has_changes && !start.node_rank.is_alone() ? kRoomForOthers : 0;
 }
 
 bool is_full_disk(const Error& error) {
@@ -28,7 +28,7 @@ SegmentStart successor_of(SegmentStart start, Version version) {
 
 }  // namespace
 
-LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+WalWriter::WalWriter(const LogFolder& folder, const SegmentStart& start, Durability durability,
                      const std::vector<LoggedChange>& undecided)
     : folder_(folder),
       id_(folder.id()),
@@ -42,24 +42,24 @@ LogKeeper::LogKeeper(const LogFolder& folder, const SegmentStart& start, Durabil
   if (blocked_ && (failure_ || !is_full_disk(*blocked_) || !may_wait)) throw Error(*blocked_);
 }
 
-void LogKeeper::abandon_before(std::uint64_t first_kept) {
+void WalWriter::abandon_before(std::uint64_t first_kept) {
   first_kept_ = first_kept;
-  if (latest_.seat.leads()) failure_of([&] { set_abandoned_aside(); });
+  if (latest_.node_rank.leads()) failure_of([&] { set_abandoned_aside(); });
 }
 
 // If this fails, the next cut tries again.
-void LogKeeper::set_abandoned_aside() {
+void WalWriter::set_abandoned_aside() {
   if (first_kept_ > 0) folder_.set_aside_before(first_kept_);
   first_kept_ = 0;
 }
 
-void LogKeeper::check_intact() const {
+void WalWriter::check_intact() const {
   if (failure_) throw Error(*failure_);
 }
 
 // After a failed commit or sync, nobody knows what the file holds.
 template <class Work>
-void LogKeeper::or_fail_for_good(Work work) {
+void WalWriter::or_fail_for_good(Work work) {
   if (failure_) return;
   const std::optional<Error> error = failure_of(work);
   if (!error || failure_) return;
@@ -70,7 +70,7 @@ void LogKeeper::or_fail_for_good(Work work) {
 }
 
 // Writes to a deleted file succeed, so nothing else would tell.
-bool LogKeeper::is_lost(Look look) {
+bool WalWriter::is_lost(Look look) {
   if (is_lost_) return true;
   if (waiting_segments_ > 0) {
     // A checkpoint may have deleted the open segment, as it should.
@@ -90,14 +90,14 @@ bool LogKeeper::is_lost(Look look) {
   return true;
 }
 
-std::optional<Staged> LogKeeper::handle(const LogTask& task) {
+std::optional<Prepared> WalWriter::handle(const LogTask& task) {
   if (closed_) return std::nullopt;
   if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged);
   std::visit([&](const auto& other) { run(other); }, task);
   return std::nullopt;
 }
 
-std::optional<Staged> LogKeeper::run(const LoggedChange& logged) {
+std::optional<Prepared> WalWriter::run(const LoggedChange& logged) {
   std::optional<Error> refusal = failure_of([&] { write(logged); });
   if (refusal) {
     refusal = Error(refusal->kind(),
@@ -109,10 +109,10 @@ std::optional<Staged> LogKeeper::run(const LoggedChange& logged) {
     has_news_ = true;
     return std::nullopt;
   }
-  return Staged{logged.ticket, std::move(refusal), true};
+  return Prepared{logged.ticket, std::move(refusal), true};
 }
 
-void LogKeeper::run(const LoggedCommit& commit) {
+void WalWriter::run(const LoggedCommit& commit) {
   or_fail_for_good([&] {
     for (const Ticket ticket : commit.tickets) forget(ticket);
     has_news_ = true;
@@ -122,7 +122,7 @@ void LogKeeper::run(const LoggedCommit& commit) {
   });
 }
 
-void LogKeeper::run(const DecisionBatch& decisions) {
+void WalWriter::run(const DecisionBatch& decisions) {
   has_news_ = true;
   if (is_lost(Look::quick)) {
     for (const DecisionPtr& decision : decisions) forget_parts(*decision);
@@ -132,25 +132,25 @@ void LogKeeper::run(const DecisionBatch& decisions) {
   try_to_catch_up();
 }
 
-void LogKeeper::run(const Belonging& belonging) {
+void WalWriter::run(const NodeIdentity& identity) {
   if (is_lost(Look::thorough)) return;
-  if (latest_.store != belonging.store) {
+  if (latest_.store != identity.store) {
     SegmentStart start = successor_of(latest_, committed_);
-    start.store = belonging.store;
+    start.store = identity.store;
     queue_segment(start);
   }
-  unwritten_.emplace_back(belonging);
+  unwritten_.emplace_back(identity);
   try_to_catch_up();
   failure_of([&] { set_abandoned_aside(); });
 }
 
-void LogKeeper::run(const DiscardTask& discard) {
+void WalWriter::run(const DiscardTask& discard) {
   if (!undecided_.contains(discard.ticket) || failure_) return;
   forget(discard.ticket);
   if (segment_) failure_of([&] { segment_->append(encode_discard(discard.ticket), reserved_); });
 }
 
-void LogKeeper::run(const AbortTask& task) {
+void WalWriter::run(const AbortTask& task) {
   std::optional<Error> refusal = is_lost(Look::quick) ? blocked_ : std::nullopt;
   or_fail_for_good([&] {
     if (refusal) return;
@@ -165,7 +165,7 @@ void LogKeeper::run(const AbortTask& task) {
   has_news_ = true;
 }
 
-void LogKeeper::run(const CutTask& task) {
+void WalWriter::run(const CutTask& task) {
   SnapshotPiece piece{task.mark.snapshot, task.mark.source, SnapshotPiece::Kind::last};
   piece.failure = failure_of([&] { piece.log_segment = cut(task); });
   task.mark.snapshot->send(std::move(piece));
@@ -173,7 +173,7 @@ void LogKeeper::run(const CutTask& task) {
   has_news_ = true;
 }
 
-void LogKeeper::run(const CoveredTask& task) {
+void WalWriter::run(const CoveredTask& task) {
   const auto own_cut = std::ranges::find_if(unwritten_, [&](const Unwritten& each) {
     const auto* const start = std::get_if<SegmentStart>(&each);
     return start != nullptr && start->origin == task.checkpoint;
@@ -191,7 +191,7 @@ void LogKeeper::run(const CoveredTask& task) {
   if (blocked_ && !is_lost(Look::quick)) try_to_catch_up();
 }
 
-void LogKeeper::run(const ProbeTask&) {
+void WalWriter::run(const ProbeTask&) {
   ++receipts_;
   has_news_ = true;
   if (is_lost(Look::thorough)) return;
@@ -200,11 +200,11 @@ void LogKeeper::run(const ProbeTask&) {
     blocked_ = failure_of([&] { SegmentWriter::try_out(folder_, latest_); });
 }
 
-void LogKeeper::run(const CloseTask&) {
+void WalWriter::run(const CloseTask&) {
   closed_ = has_news_ = true;
 }
 
-void LogKeeper::write(const LoggedChange& logged) {
+void WalWriter::write(const LoggedChange& logged) {
   check_intact();
   if (is_lost(Look::quick)) throw Error(blocked_.value());
   catch_up();
@@ -212,29 +212,29 @@ void LogKeeper::write(const LoggedChange& logged) {
   remember(logged);
 }
 
-void LogKeeper::write(const DecisionPtr& decision) {
+void WalWriter::write(const DecisionPtr& decision) {
   segment_->append(encode(*decision), 0);
   forget_parts(*decision);
   committed_ = decision->version;
   has_news_ = true;
 }
 
-void LogKeeper::write(const Belonging& belonging) {
-  segment_->append(encode(belonging), reserved_);
+void WalWriter::write(const NodeIdentity& identity) {
+  segment_->append(encode(identity), reserved_);
 }
 
-void LogKeeper::write(const SegmentStart& start) {
+void WalWriter::write(const SegmentStart& start) {
   begin_segment(start, true);
   --waiting_segments_;
 }
 
-void LogKeeper::catch_up() {
+void WalWriter::catch_up() {
   for (; !unwritten_.empty(); unwritten_.pop_front()) {
     std::visit([&](const auto& record) { write(record); }, unwritten_.front());
   }
 }
 
-void LogKeeper::try_to_catch_up() {
+void WalWriter::try_to_catch_up() {
   has_news_ = true;
   or_fail_for_good([&] {
     blocked_ = failure_of([&] {
@@ -245,13 +245,13 @@ void LogKeeper::try_to_catch_up() {
   });
 }
 
-void LogKeeper::queue_segment(const SegmentStart& start) {
+void WalWriter::queue_segment(const SegmentStart& start) {
   latest_ = start;
   unwritten_.emplace_back(start);
   ++waiting_segments_;
 }
 
-void LogKeeper::begin_segment(SegmentStart start, bool durably) {
+void WalWriter::begin_segment(SegmentStart start, bool durably) {
   if (segment_) {
     if (syncs_) or_fail_for_good([&] { segment_->sync(); });
     start.previous_end = segment_->end();
@@ -271,7 +271,7 @@ void LogKeeper::begin_segment(SegmentStart start, bool durably) {
 }
 
 // Gives the number of the segment that goes on from the checkpoint, or 0 if none ever will.
-std::uint64_t LogKeeper::cut(const CutTask& task) {
+std::uint64_t WalWriter::cut(const CutTask& task) {
   check_intact();
   if (is_lost(Look::thorough)) return 0;
   set_abandoned_aside();
@@ -295,35 +295,35 @@ std::uint64_t LogKeeper::cut(const CutTask& task) {
 
 // The checkpoint will delete every segment there is, so none may hold a change that is still to be
 // committed. And members cannot reach the marker while the lead has not logged what leads to it.
-bool LogKeeper::cut_may_wait() const {
+bool WalWriter::cut_may_wait() const {
   std::set<Ticket> decided;
   for (const Unwritten& each : unwritten_) {
     const auto* const decision = std::get_if<DecisionPtr>(&each);
     if (decision == nullptr) continue;
-    if (latest_.seat.leads()) return false;
-    for (const PartTicket& part : (*decision)->parts_on(latest_.seat.node))
+    if (latest_.node_rank.leads()) return false;
+    for (const PartTicket& part : (*decision)->parts_on(latest_.node_rank.node))
       decided.insert(part.number);
   }
   return std::ranges::all_of(undecided_,
                              [&](const auto& each) { return decided.contains(each.first); });
 }
 
-void LogKeeper::remember(const LoggedChange& logged) {
+void WalWriter::remember(const LoggedChange& logged) {
   undecided_.emplace(logged.ticket, logged);
   reserved_ += room_for_commit(logged);
 }
 
-void LogKeeper::forget(Ticket ticket) {
+void WalWriter::forget(Ticket ticket) {
   if (const auto gone = undecided_.extract(ticket)) reserved_ -= room_for_commit(gone.mapped());
 }
 
-void LogKeeper::forget_parts(const Decision& decision) {
+void WalWriter::forget_parts(const Decision& decision) {
   for (const PartTicket& part : decision.parts) {
-    if (part.node == latest_.seat.node) forget(part.number);
+    if (part.node == latest_.node_rank.node) forget(part.number);
   }
 }
 
-Logged LogKeeper::flush() {
+Logged WalWriter::flush() {
   if (syncs_ && segment_) or_fail_for_good([&] { segment_->sync(); });
   has_news_ = false;
   for (const auto& call : std::exchange(unsynced_aborts_, {})) call->finish_part(failure_);

@@ -3,18 +3,18 @@
 #include <memory>
 #include <vector>
 
-#include "storage/retention/ledger.h"
+#include "storage/retention/retention_index.h"
 
 namespace embank {
 
 // Keeps a shard's rows, or its pending ids, within a limit that is split among the table's
 // partitions. In each, they leave in order of (step, id).
-class LeavingOrder {
+class EvictionQueue {
  public:
-  LeavingOrder(Ledger& ledger, std::uint64_t limit, std::uint32_t partition_bits);
+  EvictionQueue(RetentionIndex& entries, std::uint64_t limit, std::uint32_t partition_bits);
 
   // Entries must be filed in the order of their steps, and again whenever the step changes.
-  void file(Place place, bool is_new);
+  void file(RowIndex row_index, bool is_new);
   // Before the entry is erased or filed elsewhere.
   void forget(Id id) { --sizes_[partition(id)]; }
 
@@ -26,25 +26,25 @@ class LeavingOrder {
   }
 
   // Appends the entries that must leave. The caller forgets and erases them.
-  void take_excess(std::vector<Place>& leaving);
+  void take_excess(std::vector<RowIndex>& leaving);
 
  private:
   struct Oldest {
     Id id = 0;
-    Ledger::Filing filing;
+    RetentionIndex::Filing filing;
 
     bool operator<(const Oldest& other) const { return id > other.id; }
   };
 
   struct alignas(64) Queue {
-    std::vector<Ledger::Filing> later;  // By step, from `head` on.
-    std::vector<Oldest> oldest;         // A heap of those with `oldest_step`.
+    std::vector<RetentionIndex::Filing> later;  // By step, from `head` on.
+    std::vector<Oldest> oldest;                 // A heap of those with `oldest_step`.
     std::uint64_t oldest_step = 0;
     std::size_t head = 0;
   };
 
   struct Unqueued {
-    Ledger::Filing filing;
+    RetentionIndex::Filing filing;
     std::uint32_t partition = 0;
   };
 
@@ -56,9 +56,9 @@ class LeavingOrder {
   Queue& queue(std::uint32_t partition);
   void enqueue_all();
   void make_room(Queue& queue, std::uint32_t partition);
-  Place take_oldest(Queue& queue) const;
+  RowIndex take_oldest(Queue& queue) const;
 
-  Ledger& ledger_;
+  RetentionIndex& entries_;
   std::uint64_t limit_;
   std::uint32_t bits_;
   std::vector<std::unique_ptr<std::array<Queue, kGroup>>> groups_;

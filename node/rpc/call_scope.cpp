@@ -1,10 +1,10 @@
-#include "node/rpc/visit.h"
+#include "node/rpc/call_scope.h"
 
 #include "base/text.h"
 
 namespace embank {
 
-void Visit::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
+void CallScope::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
   const bool joins_round =
       has_rounds && change.kind == ChangeKind::push && change.portion != Portion::part;
   link.check_orphans(is_relayed_);
@@ -16,34 +16,34 @@ void Visit::admit_change(ClientLink& link, const Change& change, bool has_rounds
   if (change.kind == ChangeKind::drop_table) deed_ = "dropped table " + quote(change.spec.name);
 }
 
-void Visit::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {
-  FlightBudget& budget = is_relayed_ ? commons_.relay_budget : commons_.budget;
+void CallScope::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {
+  FlightBudget& budget = is_relayed_ ? server_context_.relay_budget : server_context_.budget;
   budget.add_orphan(std::move(is_done),
                     std::max({bytes_, message_bytes_, ClientLink::kLeastCharge}));
 }
 
-void Visit::count(const std::optional<Error>& error) {
+void CallScope::count(const std::optional<Error>& error) {
   if (is_relayed_) return;  // It is counted where its parts arrive.
-  Traffic::Calls& calls = commons_.traffic.calls[count_.method];
+  Traffic::Calls& calls = server_context_.traffic.calls[count_.method];
   calls.seconds.record(std::chrono::duration<double>(Clock::now() - start_).count());
   error ? calls.errors.add() : calls.ids.add(count_.ids);
 }
 
-void Visit::end(ClientLink& link, const std::optional<Error>& error) {
+void CallScope::end(ClientLink& link, const std::optional<Error>& error) {
   count(error);
   const bool may_pile_up = bytes_ > FlightBudget::kAllowance || link.has_unsent_replies();
   if (may_pile_up && !error) link.keep_until_sent(std::move(charge_));
 }
 
-void Visit::end(ClientLink& link, const std::optional<Error>& error, const Outcome& outcome) {
+void CallScope::end(ClientLink& link, const std::optional<Error>& error, const ChangeReply& reply) {
   count(error);
   if (is_relayed_) return;
-  Traffic& traffic = commons_.traffic;
+  Traffic& traffic = server_context_.traffic;
   if (error && error->kind() == ErrorKind::stale_push) traffic.refusals[Traffic::stale].add();
   if (error) return;
-  if (outcome.staleness) traffic.staleness.record(static_cast<double>(*outcome.staleness));
-  if (outcome.applied && !deed_.empty())
-    commons_.inform(concat(link.who(), " ", deed_, " at version ", outcome.version));
+  if (reply.staleness) traffic.staleness.record(static_cast<double>(*reply.staleness));
+  if (reply.applied && !deed_.empty())
+    server_context_.inform(concat(link.who(), " ", deed_, " at version ", reply.version));
 }
 
 }  // namespace embank

@@ -18,13 +18,13 @@ inline constexpr NodeNumber kLeadNode = 0;
 
 // A node's place among all. Each owns one range of every table's partitions, and splits that among
 // its own shards.
-struct Seat {
+struct NodeRank {
   NodeNumber node = 0;
   NodeNumber nodes = 1;
 
   bool is_alone() const { return nodes == 1; }
   bool leads() const { return node == kLeadNode; }
-  bool operator==(const Seat&) const = default;
+  bool operator==(const NodeRank&) const = default;
 };
 
 // A dense parameter lives whole on one node.

@@ -1,21 +1,21 @@
 #pragma once
 
-#include "actors/cluster/backlog.h"
 #include "actors/cluster/peer_messages.h"
+#include "actors/cluster/replication_buffer.h"
 #include "actors/commit/ticket_book.h"
 
 namespace embank {
 
 // The lead's view of its members: who is there, whether its state fits the lead's, and what it has
 // still to be told. It has no thread, clock or socket.
-class Roster {
+class Membership {
  public:
   // A member is sent no more decisions than this beyond what it has logged.
   static constexpr std::size_t kWindow = 4096;
 
   // How the lead itself stands.
-  struct Standing {
-    Belonging belonging;
+  struct Status {
+    NodeIdentity identity;
     std::uint64_t folder_id = 0;
     Version version = 0;
     Version logged = 0;  // Nobody may hear of more.
@@ -26,8 +26,8 @@ class Roster {
   };
 
   struct Member {
-    Report report;  // The latest that was accepted.
-    Feed::Order order = Feed::Order::answer;
+    Heartbeat heartbeat;  // The latest that was accepted.
+    Append::Order order = Append::Order::answer;
     std::string reason;       // For `wait`, `leave` and `lost`.
     bool has_fitted = false;  // In this epoch, so the lead lacks nothing that it had.
     bool is_ahead = false;    // It waits because it has what the lead has lost.
@@ -40,32 +40,34 @@ class Roster {
     Version came_at = 0;
     Version sent = 0;
     bool owes_share = false;
-    bool is_due = false;  // For a feed, even one with no decision.
+    bool is_due = false;  // For an append, even one with no decision.
     std::vector<Ticket> voids;
     TicketBook tickets;
 
-    bool is_refused() const { return order == Feed::Order::leave || order == Feed::Order::lost; }
+    bool is_refused() const {
+      return order == Append::Order::leave || order == Append::Order::lost;
+    }
   };
 
-  explicit Roster(const StoreSettings& settings);
+  explicit Membership(const StoreSettings& settings);
 
   // The lead has started or been restored. Every member must join anew.
-  void open_epoch(std::uint64_t epoch, Backlog backlog);
+  void open_epoch(std::uint64_t epoch, ReplicationBuffer backlog);
 
   // A report of an unknown incarnation is not accepted, and gets this answer instead.
-  std::optional<Feed> challenge(NodeNumber node, const Report& report);
+  std::optional<Append> challenge(NodeNumber node, const Heartbeat& heartbeat);
   // False if it was overtaken.
-  bool accept(NodeNumber node, Report report, const Standing& lead);
+  bool accept(NodeNumber node, Heartbeat heartbeat, const Status& lead);
 
   void beat();
   void lose(NodeNumber node);
 
   // Nothing if there is no news for it. The caller adds what concerns checkpoints.
-  std::optional<Feed> next_feed(NodeNumber node, const Standing& lead);
+  std::optional<Append> next_append(NodeNumber node, const Status& lead);
   void make_all_due();
 
-  Backlog& backlog() { return backlog_; }
-  const Backlog& backlog() const { return backlog_; }
+  ReplicationBuffer& backlog() { return replication_buffer_; }
+  const ReplicationBuffer& backlog() const { return replication_buffer_; }
   // The lead's own entry serves for its tickets alone.
   Member& operator[](NodeNumber node) { return members_.at(node); }
   const Member& operator[](NodeNumber node) const { return members_.at(node); }
@@ -86,20 +88,20 @@ class Roster {
   Version newest_checkpoint() const;
 
  private:
-  void judge(Member& member, const Standing& lead) const;
-  void judge_loss(Member& member, const Standing& lead, bool strayed) const;
+  void judge(Member& member, const Status& lead) const;
+  void judge_loss(Member& member, const Status& lead, bool strayed) const;
   bool belongs(const Member& member) const {
-    return member.report.stamp.epoch == epoch_ && member.report.store != 0;
+    return member.heartbeat.stamp.epoch == epoch_ && member.heartbeat.store != 0;
   }
-  std::uint64_t order_id(const Standing& lead) const { return derive_key(epoch_, lead.checkpoint); }
-  Feed feed_to(const Member& member, const Report& report, Feed::Order order);
+  std::uint64_t order_id(const Status& lead) const { return derive_key(epoch_, lead.checkpoint); }
+  Append append_for(const Member& member, const Heartbeat& heartbeat, Append::Order order);
 
   const StoreSettings& settings_;
   std::vector<Member> members_;
   std::vector<NodeNumber> others_;
-  Backlog backlog_;
+  ReplicationBuffer replication_buffer_;
   std::uint64_t epoch_ = 0;
-  std::uint64_t feeds_ = 0;
+  std::uint64_t appends_ = 0;
 };
 
 }  // namespace embank

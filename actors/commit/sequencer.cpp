@@ -1,4 +1,4 @@
-#include "actors/commit/lead.h"
+#include "actors/commit/sequencer.h"
 
 #include <algorithm>
 #include <utility>
@@ -11,8 +11,8 @@ namespace {
 constexpr std::uint64_t kRememberedSteps = 16384;
 constexpr std::uint64_t kLatestClock = std::uint64_t{1} << 63;
 
-Verdict applied_at(Version version, std::shared_ptr<const TableInfo> table = nullptr) {
-  return {.outcome = {.version = version, .applied = true, .table = std::move(table)}};
+Outcome applied_at(Version version, std::shared_ptr<const TableInfo> table = nullptr) {
+  return {.reply = {.version = version, .applied = true, .table = std::move(table)}};
 }
 
 bool same_change(const ChangeId& one, const ChangeId& other) {
@@ -35,16 +35,16 @@ void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
 
 }  // namespace
 
-void Commit::add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const {
+void Commit::add_bystanders(std::map<ShardName, std::vector<Ticket>>& prepared) const {
   for (const auto& [owner, time] : clocks) {
     for (std::uint32_t shard = 0; shard < time.shards_to_tell; ++shard)
-      staged.try_emplace({owner, shard});
+      prepared.try_emplace({owner, shard});
   }
 }
 
-ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> staged) const {
+ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> prepared) const {
   const auto time = clocks.find(owner);
-  return {std::move(staged), kind == ChangeKind::push ? step_of(owner) : Step(), version,
+  return {std::move(prepared), kind == ChangeKind::push ? step_of(owner) : Step(), version,
           time != clocks.end() ? time->second.clock : 0};
 }
 
@@ -56,15 +56,16 @@ const Step& Commit::step_of(TableId table) const {
   return found->second;
 }
 
-Lead::Lead(std::uint64_t epoch, TrainingSettings settings) : settings_(settings), records_(epoch) {}
+Sequencer::Sequencer(std::uint64_t epoch, TrainingSettings settings)
+    : settings_(settings), records_(epoch) {}
 
-Decisions Lead::propose(Proposal proposal) {
-  if (std::optional<Verdict> earlier = records_.note_attempt(proposal.id)) {
-    decisions_.verdicts.emplace_back(proposal.ticket, std::move(*earlier));
+Decisions Sequencer::propose(Proposal proposal) {
+  if (std::optional<Outcome> earlier = records_.note_attempt(proposal.id)) {
+    decisions_.outcomes.emplace_back(proposal.ticket, std::move(*earlier));
   } else if (Attempt* const first = find_waiting(proposal.id)) {
     first->retries.push_back(proposal.ticket);
   } else if (proposal.outdated && !proposal.refusal) {
-    decisions_.verdicts.emplace_back(proposal.ticket, Verdict{proposal.outdated});
+    decisions_.outcomes.emplace_back(proposal.ticket, Outcome{proposal.outdated});
   } else {
     Attempt attempt{std::move(proposal)};
     try {
@@ -77,7 +78,7 @@ Decisions Lead::propose(Proposal proposal) {
 }
 
 // Whatever this throws, it throws before anything has changed.
-void Lead::decide(Attempt& attempt) {
+void Sequencer::decide(Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.refusal) throw Error(*proposal.refusal);
   // So that a worker's script can start while the disk is full.
@@ -99,13 +100,13 @@ void Lead::decide(Attempt& attempt) {
   }
 }
 
-Commit& Lead::commit(const Attempt& attempt, Version version) {
+Commit& Sequencer::commit(const Attempt& attempt, Version version) {
   catalog_.version = version;
   return decisions_.commits.emplace_back(
       Commit{version, attempt.proposal.kind, {attempt.proposal.ticket}});
 }
 
-void Lead::set_rows(const Attempt& attempt) {
+void Sequencer::set_rows(const Attempt& attempt) {
   TableInfo& table = catalog_.entry(attempt.proposal.touches.at(0).table).info;
   const std::uint64_t steps = attempt.proposal.steps.value_or(table.steps);
   const std::uint64_t clock = table.clock();
@@ -118,7 +119,7 @@ void Lead::set_rows(const Attempt& attempt) {
   settle(attempt, applied_at(catalog_.version));
 }
 
-void Lead::create_table(const Attempt& attempt) {
+void Sequencer::create_table(const Attempt& attempt) {
   const TableSpec& spec = attempt.proposal.spec;
   if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
     if (!does_nothing(catalog_, attempt.proposal)) return settle_import(attempt);
@@ -131,8 +132,8 @@ void Lead::create_table(const Attempt& attempt) {
     } else if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
       throw table_error(spec.name, "it exists with another spec: its ", *conflict);
     }
-    return settle(attempt, {.outcome = {.version = catalog_.version,
-                                        .table = std::make_shared<TableInfo>(stored->info)}});
+    return settle(attempt, {.reply = {.version = catalog_.version,
+                                      .table = std::make_shared<TableInfo>(stored->info)}});
   }
   const Placement& placement = attempt.proposal.placement;
   if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
@@ -144,7 +145,7 @@ void Lead::create_table(const Attempt& attempt) {
 }
 
 // The table gets a new id, so that clients and checkpoints keep nothing of the old spec.
-void Lead::settle_import(const Attempt& attempt) {
+void Sequencer::settle_import(const Attempt& attempt) {
   TableSpec spec = attempt.proposal.spec;
   Catalog::Entry imported = *catalog_.find(spec.name);
   if (const auto conflict = import_conflict(imported.info.spec, spec)) {
@@ -170,7 +171,7 @@ void Lead::settle_import(const Attempt& attempt) {
   withdraw_pushes_to_lost_tables();
 }
 
-void Lead::drop_table(const Attempt& attempt) {
+void Sequencer::drop_table(const Attempt& attempt) {
   const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
   catalog_.drop_table(table->ref());
   commit(attempt, catalog_.version + 1).table = table;
@@ -178,11 +179,11 @@ void Lead::drop_table(const Attempt& attempt) {
   withdraw_pushes_to_lost_tables();
 }
 
-void Lead::withdraw_pushes_to_lost_tables() {
+void Sequencer::withdraw_pushes_to_lost_tables() {
   withdraw_if([&](const Proposal& push) { return failure_of([&] { checked_staleness(push); }); });
 }
 
-void Lead::set_dense(const Attempt& attempt) {
+void Sequencer::set_dense(const Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.kind == ChangeKind::init_dense) {
     if (catalog_.has_dense() && std::exchange(catalog_.dense().imported, false)) {
@@ -190,7 +191,7 @@ void Lead::set_dense(const Attempt& attempt) {
       commit(attempt, catalog_.version + 1).dense_optimizer = proposal.spec.optimizer;
       catalog_.dense().changed_at = catalog_.version;
     }
-    if (catalog_.has_dense()) return settle(attempt, {.outcome = {.version = catalog_.version}});
+    if (catalog_.has_dense()) return settle(attempt, {.reply = {.version = catalog_.version}});
     catalog_.add_dense(proposal.spec.optimizer);
   }
   for (const auto& [name, shape] : proposal.dense) catalog_.check_dense_shape(name, shape);
@@ -200,7 +201,7 @@ void Lead::set_dense(const Attempt& attempt) {
   settle(attempt, applied_at(catalog_.version));
 }
 
-std::uint64_t Lead::checked_staleness(const Proposal& push) const {
+std::uint64_t Sequencer::checked_staleness(const Proposal& push) const {
   std::uint64_t staleness = 0;
   for (const Touch& touch : push.touches) {
     const StepHistory& history = catalog_.entry(touch.table).history;
@@ -223,11 +224,11 @@ std::uint64_t Lead::checked_staleness(const Proposal& push) const {
   return staleness;
 }
 
-double Lead::lr_of(const Touch& touch) const {
+double Sequencer::lr_of(const Touch& touch) const {
   return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
 }
 
-std::uint64_t Lead::take_step(Catalog::Entry& table) {
+std::uint64_t Sequencer::take_step(Catalog::Entry& table) {
   table.history.record(catalog_.version,
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
   if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
@@ -237,8 +238,8 @@ std::uint64_t Lead::take_step(Catalog::Entry& table) {
 }
 
 // A push's steps come from the log, since the settings that decided them may have changed.
-Commit Lead::replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
-                    const Proposal& proposal) {
+Commit Sequencer::replay(Version version, const std::vector<ChangeId>& changes,
+                         const TableSteps& steps, const Proposal& proposal) {
   for (const ChangeId& id : changes) {
     records_.admit(id.client);
     records_.note_attempt(id);
@@ -261,14 +262,14 @@ Commit Lead::replay(Version version, const std::vector<ChangeId>& changes, const
   return std::move(decisions.commits.front());
 }
 
-void Lead::commit_pushes(std::span<const Attempt> attempts) {
+void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
   const std::uint64_t staleness = checked_staleness(attempts.front().proposal);
   const auto damping = static_cast<double>(
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
 
   Commit& round = commit(attempts.front(), catalog_.version + 1);
-  Verdict verdict = applied_at(round.version);
-  verdict.outcome.staleness = staleness;  // The first rank's stands for its round.
+  Outcome outcome = applied_at(round.version);
+  outcome.reply.staleness = staleness;  // The first rank's stands for its round.
   round.tickets.clear();
   round.steps.reserve(attempts.front().proposal.touches.size());
   for (const Attempt& attempt : attempts) {
@@ -282,12 +283,12 @@ void Lead::commit_pushes(std::span<const Attempt> attempts) {
       round.steps.emplace_back(touch.table.id,
                                Step{take_step(table), lr / damping, settings_.grads_to_wait});
     }
-    settle(attempt, verdict);
+    settle(attempt, outcome);
   }
   std::ranges::sort(round.steps, {}, &TableSteps::value_type::first);
 }
 
-void Lead::join_round(Attempt& attempt) {
+void Sequencer::join_round(Attempt& attempt) {
   const std::optional<std::uint32_t> rank = attempt.proposal.rank;
   if (!rank || *rank >= settings_.grads_to_wait) {
     throw invalid_argument("with grads_to_wait = ", settings_.grads_to_wait,
@@ -303,7 +304,7 @@ void Lead::join_round(Attempt& attempt) {
   waiting_[*rank].push_back(std::move(attempt));
 }
 
-void Lead::check_lr_agrees(const Proposal& push) const {
+void Sequencer::check_lr_agrees(const Proposal& push) const {
   for (const Touch& touch : push.touches) {
     // The round agrees within itself, so one other rank with this table is enough.
     for (const auto& [rank, other] : round_) {
@@ -322,7 +323,7 @@ void Lead::check_lr_agrees(const Proposal& push) const {
 
 // Seats waiting pushes in the open round, and commits each round that fills. Only a round takes
 // steps, so a push that is fresh enough when it is seated stays so.
-void Lead::advance_rounds() {
+void Sequencer::advance_rounds() {
   while (true) {
     for (auto& [rank, queue] : waiting_) {
       for (; !queue.empty() && !round_.contains(rank); queue.pop_front()) {
@@ -345,7 +346,7 @@ void Lead::advance_rounds() {
   }
 }
 
-Lead::Attempt* Lead::find_waiting(const ChangeId& id) {
+Sequencer::Attempt* Sequencer::find_waiting(const ChangeId& id) {
   for (auto& [rank, attempt] : round_) {
     if (same_change(attempt.proposal.id, id)) return &attempt;
   }
@@ -358,14 +359,14 @@ Lead::Attempt* Lead::find_waiting(const ChangeId& id) {
 }
 
 template <class Predicate>
-void Lead::remove_waiting_if(Predicate predicate) {
+void Sequencer::remove_waiting_if(Predicate predicate) {
   std::erase_if(round_, [&](const auto& seated) { return predicate(seated.second); });
   for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
 }
 
 // `reason` gives the error that ends a waiting push, or nothing to let it wait on.
 template <class Reason>
-void Lead::withdraw_if(Reason reason) {
+void Sequencer::withdraw_if(Reason reason) {
   remove_waiting_if([&](const Attempt& attempt) {
     const std::optional<Error> refusal = reason(attempt.proposal);
     if (refusal) settle(attempt, {refusal});
@@ -373,7 +374,7 @@ void Lead::withdraw_if(Reason reason) {
   });
 }
 
-Decisions Lead::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) {
+Decisions Sequencer::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) {
   remove_waiting_if([&](const Attempt& attempt) {
     const bool orphan = caller_is_gone(attempt.proposal.ticket) &&
                         std::all_of(attempt.retries.begin(), attempt.retries.end(), caller_is_gone);
@@ -383,20 +384,20 @@ Decisions Lead::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) 
   return take_decisions();
 }
 
-Decisions Lead::resolve(Ticket ticket, const ChangeId& id) {
+Decisions Sequencer::resolve(Ticket ticket, const ChangeId& id) {
   withdraw_if([&](const Proposal& push) {
     return same_change(push.id, id) ? std::optional(aborted_on_request()) : std::nullopt;
   });
-  decisions_.verdicts.emplace_back(ticket, records_.resolve(id));
+  decisions_.outcomes.emplace_back(ticket, records_.resolve(id));
   return take_decisions();
 }
 
-void Lead::replay_abort(const ChangeId& id) {
+void Sequencer::replay_abort(const ChangeId& id) {
   records_.admit(id.client);
   records_.resolve(id);
 }
 
-Error Lead::round_is_late() const {
+Error Sequencer::round_is_late() const {
   std::vector<std::string> missing;
   constexpr std::size_t kMostNamed = 16;
   for (std::uint32_t rank = 0; rank < settings_.grads_to_wait && missing.size() < kMostNamed;
@@ -409,7 +410,7 @@ Error Lead::round_is_late() const {
              " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn")};
 }
 
-Decisions Lead::expire(Clock::time_point now) {
+Decisions Sequencer::expire(Clock::time_point now) {
   if (round_.empty() || next_deadline() > now) return take_decisions();
   const Error late = round_is_late();
   for (auto& [rank, attempt] : round_) {
@@ -425,12 +426,12 @@ Decisions Lead::expire(Clock::time_point now) {
   return take_decisions();
 }
 
-Decisions Lead::withdraw_all(const Error& reason) {
+Decisions Sequencer::withdraw_all(const Error& reason) {
   withdraw_if([&](const Proposal&) { return std::optional(reason); });
   return take_decisions();
 }
 
-std::optional<Clock::time_point> Lead::next_deadline() const {
+std::optional<Clock::time_point> Sequencer::next_deadline() const {
   if (round_.empty()) return std::nullopt;
   auto earliest = Clock::time_point::max();
   for (const auto& [rank, attempt] : round_)
@@ -441,23 +442,23 @@ std::optional<Clock::time_point> Lead::next_deadline() const {
   return earliest;
 }
 
-std::size_t Lead::waiting_pushes() const {
+std::size_t Sequencer::waiting_pushes() const {
   std::size_t count = round_.size();
   for (const auto& [rank, queue] : waiting_) count += queue.size();
   return count;
 }
 
-void Lead::settle(const Attempt& attempt, const Verdict& verdict) {
-  records_.settle(attempt.proposal.id, verdict);
-  announce(attempt, verdict);
+void Sequencer::settle(const Attempt& attempt, const Outcome& outcome) {
+  records_.settle(attempt.proposal.id, outcome);
+  announce(attempt, outcome);
 }
 
-void Lead::announce(const Attempt& attempt, const Verdict& verdict) {
-  decisions_.verdicts.emplace_back(attempt.proposal.ticket, verdict);
-  for (const Ticket retry : attempt.retries) decisions_.verdicts.emplace_back(retry, verdict);
+void Sequencer::announce(const Attempt& attempt, const Outcome& outcome) {
+  decisions_.outcomes.emplace_back(attempt.proposal.ticket, outcome);
+  for (const Ticket retry : attempt.retries) decisions_.outcomes.emplace_back(retry, outcome);
 }
 
-Decisions Lead::take_decisions() {
+Decisions Sequencer::take_decisions() {
   advance_rounds();
   return std::exchange(decisions_, {});
 }

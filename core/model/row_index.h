@@ -7,8 +7,8 @@
 namespace embank {
 
 // Where a row lives in its shard.
-using Place = std::uint32_t;
-inline constexpr Place kNoPlace = 0xffffffff;
+using RowIndex = std::uint32_t;
+inline constexpr RowIndex kNoRowIndex = 0xffffffff;
 
 // When a row last changed, counted in checkpoints.
 using Generation = std::uint32_t;

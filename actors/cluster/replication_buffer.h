@@ -9,14 +9,14 @@
 namespace embank {
 
 // The lead's latest decisions, kept until every member has logged them.
-class Backlog {
+class ReplicationBuffer {
  public:
   // At either limit, changes wait for the slowest member.
   static constexpr std::size_t kMostDecisions = 65536;
   static constexpr std::size_t kMostBytes = std::size_t{128} << 20;
 
-  Backlog() = default;
-  explicit Backlog(Version start) : start_(start) {}
+  ReplicationBuffer() = default;
+  explicit ReplicationBuffer(Version start) : start_(start) {}
 
   // A member that stands at this version or later can catch up.
   Version start() const { return start_; }
@@ -58,7 +58,8 @@ class Backlog {
     for (const ChangeId& id : decision.changes) {
       bytes += sizeof id + std::span(id.unconfirmed).size_bytes();
     }
-    return bytes + (decision.outline ? std::span(decision.outline->dense).size_bytes() : 0);
+    return bytes +
+           (decision.commit_request ? std::span(decision.commit_request->dense).size_bytes() : 0);
   }
 
   Decisions::const_iterator first_after(Version version) const {

@@ -11,7 +11,7 @@ class Transport;
 
 // Answers the HTTP front's questions, from before the store is loaded until after it has stopped.
 // Safe for many threads.
-class Lookout {
+class StatusSource {
  public:
   using Submit = std::function<void(AnyCall)>;
 

@@ -15,15 +15,15 @@ struct Touch {
   StepOptions step;
 };
 
-// What the lead needs to know of a staged change. It does not grow with the rows.
+// What the lead needs to know of a prepared change. It does not grow with the rows.
 struct Proposal {
   Ticket ticket = 0;
   ChangeId id;
   ChangeKind kind = ChangeKind::push;
   Clock::time_point deadline = Clock::time_point::max();
-  std::optional<Error> refusal;   // Staging failed: record an abort.
+  std::optional<Error> refusal;   // Preparing failed: record an abort.
   std::optional<Error> unlogged;  // The same, unless it would take no version.
-  std::optional<Error> outdated;  // Record nothing: it must be staged again.
+  std::optional<Error> outdated;  // Record nothing: it must be prepared again.
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
@@ -43,7 +43,7 @@ struct TableClock {
   std::uint32_t shards_to_tell = 0;  // Even if they have no part in the change.
 };
 
-// One version. Every shard that staged one of the tickets applies it.
+// One version. Every shard that prepared one of the tickets applies it.
 struct Commit {
   Version version = 0;
   ChangeKind kind = ChangeKind::push;
@@ -57,26 +57,26 @@ struct Commit {
   // Throws invalid_argument if the table takes no step.
   const Step& step_of(TableId table) const;
 
-  // Adds the shards that staged nothing, and whose rows grow older all the same.
-  void add_bystanders(std::map<ShardName, std::vector<Ticket>>& staged) const;
+  // Adds the shards that prepared nothing, and whose rows grow older all the same.
+  void add_bystanders(std::map<ShardName, std::vector<Ticket>>& prepared) const;
 
-  ApplyTask task_for(TableId owner, std::vector<Ticket> staged) const;
+  ApplyTask task_for(TableId owner, std::vector<Ticket> prepared) const;
 };
 
 // Carry out the commits in order, and then answer the tickets.
 struct Decisions {
   std::vector<Commit> commits;
-  std::vector<std::pair<Ticket, Verdict>> verdicts;
+  std::vector<std::pair<Ticket, Outcome>> outcomes;
 };
 
 // Orders changes into versions: the one place where a change is committed or aborted. Every
-// proposal gets exactly one verdict, at once or, in sync mode, when its round ends.
-class Lead {
+// proposal gets exactly one outcome, at once or, in sync mode, when its round ends.
+class Sequencer {
  public:
   // How many pushes of one rank may wait for their rounds.
   static constexpr std::size_t kMaxWaitingPerRank = 64;
 
-  Lead(std::uint64_t epoch, TrainingSettings settings);
+  Sequencer(std::uint64_t epoch, TrainingSettings settings);
 
   const Catalog& catalog() const { return catalog_; }
   ClientId add_client() { return records_.add_client(); }
@@ -97,7 +97,7 @@ class Lead {
 
   Decisions propose(Proposal proposal);
 
-  // Gives `ticket` the verdict on a change. If there is none yet, the change is aborted for good.
+  // Gives `ticket` the outcome on a change. If there is none yet, the change is aborted for good.
   Decisions resolve(Ticket ticket, const ChangeId& id);
 
   // Withdraws the pushes whose deadline has passed.
@@ -116,7 +116,7 @@ class Lead {
  private:
   struct Attempt {
     Proposal proposal;
-    std::vector<Ticket> retries;  // They wait for the same verdict.
+    std::vector<Ticket> retries;  // They wait for the same outcome.
     // Its round at its fullest, so that it blames no rank that gave up a moment earlier.
     std::size_t most_seated = 0;
     std::optional<Error> lateness;
@@ -146,8 +146,8 @@ class Lead {
   void remove_waiting_if(Predicate predicate);
   template <class Reason>
   void withdraw_if(Reason reason);
-  void announce(const Attempt& attempt, const Verdict& verdict);
-  void settle(const Attempt& attempt, const Verdict& verdict);
+  void announce(const Attempt& attempt, const Outcome& outcome);
+  void settle(const Attempt& attempt, const Outcome& outcome);
   Decisions take_decisions();
 
   TrainingSettings settings_;

@@ -1,4 +1,4 @@
-#include "node/serving/replica.h"
+#include "node/serving/serving_store.h"
 
 #include "actors/durability/store_state.h"
 #include "base/wall_time.h"
@@ -28,23 +28,24 @@ void note_sizes(const ServedVersion& served, ReplySizes& sizes) {
 
 }  // namespace
 
-Replica::Replica(const Site& site)
-    : site_(site), deadline_watcher_([this] { watch_deadlines(); }) {}
+ServingStore::ServingStore(const NodeContext& context)
+    : context_(context), deadline_watcher_([this] { watch_deadlines(); }) {}
 
-Replica::~Replica() {
+ServingStore::~ServingStore() {
   shut_down();
   deadline_watcher_.join();
 }
 
-void Replica::submit(AnyCall call) {
+void ServingStore::submit(AnyCall call) {
   accept(std::move(call), nullptr);
 }
 
-void Replica::submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) {
+void ServingStore::submit_piece(const CallPtr<Read>& call,
+                                const std::shared_ptr<SplitRead>& split) {
   accept(call, split);
 }
 
-void Replica::accept(AnyCall call, std::shared_ptr<SplitRead> split) {
+void ServingStore::accept(AnyCall call, std::shared_ptr<SplitRead> split) {
   const std::lock_guard lock(reads_);
   Pending pending{std::move(call), std::move(split), looks_begun_};
   if (try_to_finish(pending)) return;
@@ -52,26 +53,26 @@ void Replica::accept(AnyCall call, std::shared_ptr<SplitRead> split) {
   waiting_changed_.notify_one();
 }
 
-void Replica::abandon(CallState& call) {
+void ServingStore::abandon(CallState& call) {
   call.abandon();
   const std::lock_guard lock(reads_);
   waiting_changed_.notify_one();
 }
 
-const ReplySizes& Replica::reply_sizes() const {
-  return site_.reply_sizes;
+const ReplySizes& ServingStore::reply_sizes() const {
+  return context_.reply_sizes;
 }
 
-void Replica::shut_down() {
+void ServingStore::shut_down() {
   const std::lock_guard lock(reads_);
   shutting_down_ = true;
   retry_waiting();
   waiting_changed_.notify_one();
 }
 
-bool Replica::try_to_finish(const Pending& pending) {
+bool ServingStore::try_to_finish(const Pending& pending) {
   CallState& state = state_of(pending.call);
-  if (state.seat.nodes != 0 && !state.seat.is_alone()) {
+  if (state.node_rank.nodes != 0 && !state.node_rank.is_alone()) {
     state.finish_part(Error(ErrorKind::outdated, "this node is a follower, and in no cluster"));
     return true;
   }
@@ -95,9 +96,9 @@ bool Replica::try_to_finish(const Pending& pending) {
 }
 
 // As the error that the call gets if its time runs out.
-std::optional<Error> Replica::reason_to_wait(const Pending& pending,
-                                             const ServedVersion* served) const {
-  const auto problem = [&] { return standing_.problem.empty() ? "" : ": " + standing_.problem; };
+std::optional<Error> ServingStore::reason_to_wait(const Pending& pending,
+                                                  const ServedVersion* served) const {
+  const auto problem = [&] { return state_.problem.empty() ? "" : ": " + state_.problem; };
   if (served == nullptr) {
     return Error(ErrorKind::unavailable, "the follower has loaded no checkpoint yet" + problem());
   }
@@ -121,7 +122,7 @@ std::optional<Error> Replica::reason_to_wait(const Pending& pending,
   return std::nullopt;
 }
 
-void Replica::check_history(Stamp seen, const ServedVersion& served) const {
+void ServingStore::check_history(Stamp seen, const ServedVersion& served) const {
   const Lineage& lineage = served.lineage;
   if (seen.epoch == 0 || lineage.includes(seen)) return;
   const bool has_branched =
@@ -135,12 +136,12 @@ void Replica::check_history(Stamp seen, const ServedVersion& served) const {
 }
 
 template <class Request>
-void Replica::reply_to(Call<Request>& call, const ServedVersion& served) const {
+void ServingStore::reply_to(Call<Request>& call, const ServedVersion& served) const {
   call.reply.stamp = served.lineage.stamp();
   check_history(call.seen, served);
   if constexpr (std::is_same_v<Request, Hello>) {
-    call.reply.client = site_.draw() | 1;  // It keeps no records, so any but 0 will do.
-    call.reply.settings = site_.settings;
+    call.reply.client = context_.draw() | 1;  // It keeps no records, so any but 0 will do.
+    call.reply.settings = context_.settings;
   } else if constexpr (requires { answer(served, call.request, call.reply); }) {
     answer(served, call.request, call.reply);
   } else {
@@ -148,74 +149,73 @@ void Replica::reply_to(Call<Request>& call, const ServedVersion& served) const {
         "this node is a read-only follower, and keeps no checkpoints or changes: ask the trainer");
   }
   if constexpr (std::is_same_v<Request, Describe>) {
-    call.reply.settings = site_.settings;
-    call.reply.memory = {site_.settings.memory, served.memory};
+    call.reply.settings = context_.settings;
+    call.reply.memory = {context_.settings.memory, served.memory};
     if (call.request.everything) call.reply.follower = status();
   }
 }
 
-FollowerStatus Replica::status() const {
+FollowerStatus ServingStore::status() const {
   const ServedVersion& served = *current_.version;
-  const auto lag =
-      standing_.behind_since ? Clock::now() - *standing_.behind_since : Clock::duration();
-  return {standing_.folder,
+  const auto lag = state_.behind_since ? Clock::now() - *state_.behind_since : Clock::duration();
+  return {state_.folder,
           served.name,
-          standing_.newest_version,
+          state_.newest_version,
           std::chrono::duration<double>(lag).count(),
           seconds_since(served.created),
-          standing_.problem};
+          state_.problem};
 }
 
-void Replica::switch_to(std::shared_ptr<const ServedVersion> next, Standing standing) {
-  note_sizes(*next, site_.reply_sizes);
+void ServingStore::switch_to(std::shared_ptr<const ServedVersion> next, FollowerState state) {
+  note_sizes(*next, context_.reply_sizes);
   Offer offer{std::move(next), std::make_shared<char>()};
   const std::lock_guard lock(reads_);
   if (current_.version && !offer.version->lineage.includes(current_.version->lineage.stamp())) {
     left_behind_ = current_.version->lineage;
   }
   previous_ = std::exchange(current_, std::move(offer));
-  standing_ = std::move(standing);
+  state_ = std::move(state);
   retry_waiting();
 }
 
-bool Replica::has_split_reads_of_previous() {
+bool ServingStore::has_split_reads_of_previous() {
   const std::lock_guard lock(reads_);
   return previous_.lease.use_count() > 1;
 }
 
-void Replica::retire_previous() {
+void ServingStore::retire_previous() {
   Offer retired;  // Freed once the lock is released.
   const std::lock_guard lock(reads_);
   std::swap(retired, previous_);
 }
 
-void Replica::replace(std::shared_ptr<const ServedVersion> same) {
+void ServingStore::replace(std::shared_ptr<const ServedVersion> same) {
   const std::lock_guard lock(reads_);
   current_.version.swap(same);
   retry_waiting();
 }
 
-void Replica::begin_look() {
+void ServingStore::begin_look() {
   const std::lock_guard lock(reads_);
   ++looks_begun_;
 }
 
-void Replica::end_look() {
+void ServingStore::end_look() {
   const std::lock_guard lock(reads_);
   looks_ended_ = looks_begun_;
   retry_waiting();
 }
 
-void Replica::report(Standing standing) {
+void ServingStore::report(FollowerState state) {
   const std::lock_guard lock(reads_);
-  standing_ = std::move(standing);
+  state_ = std::move(state);
 }
 
-void Replica::retry_waiting() {
+void ServingStore::retry_waiting() {
   std::erase_if(waiting_, [this](const Pending& pending) { return try_to_finish(pending); });
 }
 
-void Replica::watch_deadlines() {
+void ServingStore::watch_deadlines() {
   std::unique_lock lock(reads_);
   while (!shutting_down_) {
     Clock::time_point earliest = Clock::now() + std::chrono::hours(1);

@@ -1,4 +1,4 @@
-#include "actors/commit/lead.h"
+#include "actors/commit/sequencer.h"
 
 #include "core/model/spec_json.h"
 #include "tests/support/checks.h"
@@ -43,25 +43,25 @@ struct Fixture {
 
   void record(const Decisions& decisions) {
     commits.insert(commits.end(), decisions.commits.begin(), decisions.commits.end());
-    for (const auto& [ticket, verdict] : decisions.verdicts) {
-      REQUIRE(verdicts.emplace(ticket, verdict).second);
+    for (const auto& [ticket, outcome] : decisions.outcomes) {
+      REQUIRE(outcomes.emplace(ticket, outcome).second);
     }
   }
 
   Version version_of(Ticket ticket) const {
-    const Verdict& verdict = verdicts.at(ticket);
-    if (verdict.refusal) throw Error(*verdict.refusal);
-    return verdict.outcome.version;
+    const Outcome& outcome = outcomes.at(ticket);
+    if (outcome.refusal) throw Error(*outcome.refusal);
+    return outcome.reply.version;
   }
 
   void check_refused(Ticket ticket, ErrorKind kind, std::string_view words = "") const {
     testing::check_refused(kind, words, [&] { version_of(ticket); });
   }
 
-  Lead lead;
+  Sequencer lead;
   Ticket last_ticket = 0;
   std::vector<Commit> commits;
-  std::map<Ticket, Verdict> verdicts;
+  std::map<Ticket, Outcome> outcomes;
 };
 
 constexpr TrainingSettings kThreeRanks{TrainingMode::sync, 3, 0};
@@ -117,11 +117,11 @@ TEST_CASE("a round is one version in rank order, and a rank's next push joins th
   const Ticket last = store.push_as(2);
   const Ticket early = store.push_as(2);
   const Ticket first = store.push_as(0);
-  CHECK(store.verdicts.size() == 2);
+  CHECK(store.outcomes.size() == 2);
   const Ticket middle = store.push_as(1);
   CHECK(store.commits.back().tickets == std::vector{first, middle, last});
   CHECK(store.version_of(last) == 3);
-  CHECK_FALSE(store.verdicts.contains(early));
+  CHECK_FALSE(store.outcomes.contains(early));
   store.push_as(0);
   store.push_as(1);
   CHECK(store.version_of(early) == 4);
@@ -146,7 +146,7 @@ TEST_CASE("waiting pushes end at their deadline, or with their table") {
   const Ticket second = store.push_as(2);
   store.record(store.lead.expire(store.lead.next_deadline().value()));
   store.check_refused(first, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1");
-  CHECK_FALSE(store.verdicts.contains(second));
+  CHECK_FALSE(store.outcomes.contains(second));
   store.propose({.kind = ChangeKind::drop_table, .spec = parse_spec("a", R"({"dim": 1})")});
   store.check_refused(second, ErrorKind::not_found);
   CHECK_FALSE(store.lead.next_deadline());

@@ -8,7 +8,7 @@ namespace embank {
 
 // The parts of changes that a node of a cluster holds, until the lead commits them or says that it
 // never will.
-class StagedParts {
+class PreparedParts {
  public:
   struct Part {
     CallPtr<Change> call;  // Until it is answered.
@@ -26,7 +26,7 @@ class StagedParts {
   };
 
   // Tickets count up from the one after `last`.
-  explicit StagedParts(Ticket last = 0) : first_(last + 1) {}
+  explicit PreparedParts(Ticket last = 0) : first_(last + 1) {}
 
   Part& add(Ticket ticket, const Change& change);
   void add_dormant(LoggedChange logged);

@@ -1,4 +1,4 @@
-#include "storage/retention/leaving_order.h"
+#include "storage/retention/eviction_queue.h"
 
 #include <utility>
 
@@ -6,18 +6,19 @@
 
 namespace embank {
 
-LeavingOrder::LeavingOrder(Ledger& ledger, std::uint64_t limit, std::uint32_t partition_bits)
-    : ledger_(ledger), limit_(limit), bits_(partition_bits), groups_(kPartitions / kGroup) {}
+EvictionQueue::EvictionQueue(RetentionIndex& entries, std::uint64_t limit,
+                             std::uint32_t partition_bits)
+    : entries_(entries), limit_(limit), bits_(partition_bits), groups_(kPartitions / kGroup) {}
 
-std::uint32_t LeavingOrder::partition(Id id) const {
+std::uint32_t EvictionQueue::partition(Id id) const {
   return partition_of(id) >> (kPartitionBits - bits_);
 }
 
-std::uint64_t LeavingOrder::limit(std::uint32_t partition) const {
+std::uint64_t EvictionQueue::limit(std::uint32_t partition) const {
   return (limit_ >> bits_) + (partition < (limit_ & ((1U << bits_) - 1)) ? 1 : 0);
 }
 
-LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
+EvictionQueue::Queue& EvictionQueue::queue(std::uint32_t partition) {
   auto& group = groups_[partition / kGroup];
   if (!group) {
     group = std::make_unique<std::array<Queue, kGroup>>();
@@ -26,18 +27,18 @@ LeavingOrder::Queue& LeavingOrder::queue(std::uint32_t partition) {
   return (*group)[partition % kGroup];
 }
 
-void LeavingOrder::file(Place place, bool is_new) {
+void EvictionQueue::file(RowIndex row_index, bool is_new) {
   constexpr std::size_t kMostUnqueued = 256;
-  Ledger::Entry& entry = ledger_[place];
+  RetentionIndex::Entry& entry = entries_[row_index];
   const std::uint32_t own = partition(entry.id);
   ++entry.mark;
-  unqueued_.push_back({{place, entry.mark}, own});
+  unqueued_.push_back({{row_index, entry.mark}, own});
   if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
   if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
   if (unqueued_.size() == kMostUnqueued) enqueue_all();
 }
 
-std::size_t LeavingOrder::count_lasting(std::span<const Id> ids) const {
+std::size_t EvictionQueue::count_lasting(std::span<const Id> ids) const {
   if (ids.empty()) return 0;
   std::vector<std::uint32_t> sizes = sizes_;
   sizes.resize(std::size_t{1} << bits_);
@@ -46,10 +47,10 @@ std::size_t LeavingOrder::count_lasting(std::span<const Id> ids) const {
   return count;
 }
 
-void LeavingOrder::enqueue_all() {
+void EvictionQueue::enqueue_all() {
   for (const Unqueued& each : unqueued_) __builtin_prefetch(&queue(each.partition));
   for (const Unqueued& each : unqueued_) {
-    const std::vector<Ledger::Filing>& later = queue(each.partition).later;
+    const std::vector<RetentionIndex::Filing>& later = queue(each.partition).later;
     __builtin_prefetch(later.data() + later.size());
   }
   for (const Unqueued& each : unqueued_) {
@@ -61,47 +62,47 @@ void LeavingOrder::enqueue_all() {
 }
 
 // The spare room differs between partitions, so that they do not all get here in the same step.
-void LeavingOrder::make_room(Queue& queue, std::uint32_t partition) {
+void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
   constexpr std::size_t kAhead = 16;
-  std::vector<Ledger::Filing>& later = queue.later;
+  std::vector<RetentionIndex::Filing>& later = queue.later;
   std::size_t kept = 0;
   const std::size_t head = std::exchange(queue.head, 0);
   for (std::size_t i = head; i < std::min(head + kAhead, later.size()); ++i)
-    ledger_.prefetch(later[i].place);
+    entries_.prefetch(later[i].row_index);
   for (std::size_t i = head; i < later.size(); ++i) {
-    if (i + kAhead < later.size()) ledger_.prefetch(later[i + kAhead].place);
+    if (i + kAhead < later.size()) entries_.prefetch(later[i + kAhead].row_index);
     later[kept] = later[i];
-    kept += ledger_.holds(later[i]) ? 1 : 0;
+    kept += entries_.holds(later[i]) ? 1 : 0;
   }
   later.resize(kept);
   if (const std::size_t before = later.capacity(); before <= kept + kept / 2) {
     constexpr std::size_t kAllocatorsShare = 16;
     later.reserve(7 + kept * (112 + partition % 48) / 64);
-    bytes_ +=
-        (later.capacity() - before) * sizeof(Ledger::Filing) + (before == 0 ? kAllocatorsShare : 0);
+    bytes_ += (later.capacity() - before) * sizeof(RetentionIndex::Filing) +
+              (before == 0 ? kAllocatorsShare : 0);
   }
   if (queue.oldest.size() <= 2 * std::size_t{sizes_[partition]}) return;
-  std::erase_if(queue.oldest, [&](const Oldest& each) { return !ledger_.holds(each.filing); });
+  std::erase_if(queue.oldest, [&](const Oldest& each) { return !entries_.holds(each.filing); });
   std::make_heap(queue.oldest.begin(), queue.oldest.end());
 }
 
-Place LeavingOrder::take_oldest(Queue& queue) const {
+RowIndex EvictionQueue::take_oldest(Queue& queue) const {
   constexpr std::size_t kAhead = 4;
   std::vector<Oldest>& oldest = queue.oldest;
   const auto pop = [&] {
     std::pop_heap(oldest.begin(), oldest.end());
-    const Place place = oldest.back().filing.place;
+    const RowIndex row_index = oldest.back().filing.row_index;
     oldest.pop_back();
-    return place;
+    return row_index;
   };
-  while (!oldest.empty() && !ledger_.holds(oldest.front().filing)) pop();
+  while (!oldest.empty() && !entries_.holds(oldest.front().filing)) pop();
   // An assign takes no step, so more may have joined the oldest since the last time.
   for (; queue.head < queue.later.size(); ++queue.head) {
     if (queue.head + kAhead < queue.later.size())
-      ledger_.prefetch(queue.later[queue.head + kAhead].place);
-    const Ledger::Filing filing = queue.later[queue.head];
-    if (!ledger_.holds(filing)) continue;
-    const Ledger::Entry& entry = ledger_[filing.place];
+      entries_.prefetch(queue.later[queue.head + kAhead].row_index);
+    const RetentionIndex::Filing filing = queue.later[queue.head];
+    if (!entries_.holds(filing)) continue;
+    const RetentionIndex::Entry& entry = entries_[filing.row_index];
     if (!oldest.empty() && entry.step != queue.oldest_step) break;
     queue.oldest_step = entry.step;
     oldest.push_back({entry.id, filing});
@@ -110,7 +111,7 @@ Place LeavingOrder::take_oldest(Queue& queue) const {
   return pop();
 }
 
-void LeavingOrder::take_excess(std::vector<Place>& leaving) {
+void EvictionQueue::take_excess(std::vector<RowIndex>& leaving) {
   enqueue_all();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
@@ -125,8 +126,8 @@ void LeavingOrder::take_excess(std::vector<Place>& leaving) {
     if (i + kAhead < overfull_.size()) {
       const Queue& near = queue(overfull_[i + kAhead]);
       const std::size_t end = std::min<std::size_t>(near.head + kAhead, near.later.size());
-      for (std::size_t at = near.head; at < end; ++at) ledger_.prefetch(near.later[at].place);
-      if (!near.oldest.empty()) ledger_.prefetch(near.oldest.front().filing.place);
+      for (std::size_t at = near.head; at < end; ++at) entries_.prefetch(near.later[at].row_index);
+      if (!near.oldest.empty()) entries_.prefetch(near.oldest.front().filing.row_index);
     }
     Queue& from = queue(overfull_[i]);
     bytes_ -= from.oldest.capacity() * sizeof(Oldest);

@@ -1,9 +1,9 @@
 // The lead's state, to and from a checkpoint's manifest.
-#include "actors/commit/lead.h"
+#include "actors/commit/sequencer.h"
 
 namespace embank {
 
-Manifest Lead::manifest() const {
+Manifest Sequencer::manifest() const {
   Manifest manifest;
   manifest.version = catalog_.version;
   manifest.last_table_id = catalog_.last_id;
@@ -27,7 +27,7 @@ Manifest Lead::manifest() const {
   return manifest;
 }
 
-void Lead::restore(const Manifest& manifest) {
+void Sequencer::restore(const Manifest& manifest) {
   catalog_.version = manifest.version;
   catalog_.last_id = manifest.last_table_id;
   records_.restore(manifest);
@@ -42,8 +42,8 @@ void Lead::restore(const Manifest& manifest) {
     catalog_.dense().shapes[name] = shape;
 }
 
-const TableInfo& Lead::restore_table(const StoredTable& stored, TableSpec spec,
-                                     const std::vector<Device>& devices, bool shards_asked) {
+const TableInfo& Sequencer::restore_table(const StoredTable& stored, TableSpec spec,
+                                          const std::vector<Device>& devices, bool shards_asked) {
   Catalog::Entry& entry = catalog_.add_table(std::move(spec), devices, stored.id);
   entry.info.steps = stored.steps;
   entry.info.steps_rewound = stored.steps_rewound;

@@ -8,10 +8,10 @@
 
 namespace embank {
 
-struct Site;
+struct NodeContext;
 
 // How a follower stands to its folder.
-struct Standing {
+struct FollowerState {
   std::string folder;
   Version newest_version = 0;
   std::optional<Clock::time_point> behind_since;
@@ -20,10 +20,10 @@ struct Standing {
 
 // A follower as its clients see it. Each call is answered from one version, on the thread that
 // submits it, unless it has to wait. Safe for many threads.
-class Replica final : public Backend {
+class ServingStore final : public Backend {
  public:
-  explicit Replica(const Site& site);
-  ~Replica() override;
+  explicit ServingStore(const NodeContext& context);
+  ~ServingStore() override;
 
   void submit(AnyCall call) override;
   void submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) override;
@@ -38,7 +38,7 @@ class Replica final : public Backend {
 
   // Serves it from now on. Split reads that have begun go on from the version before, until that is
   // retired.
-  void switch_to(std::shared_ptr<const ServedVersion> next, Standing standing);
+  void switch_to(std::shared_ptr<const ServedVersion> next, FollowerState state);
   bool has_split_reads_of_previous();
   void retire_previous();
   // The served version again, in another form.
@@ -48,7 +48,7 @@ class Replica final : public Backend {
   void begin_look();
   void end_look();
 
-  void report(Standing standing);
+  void report(FollowerState state);
 
  private:
   struct Offer {
@@ -72,12 +72,12 @@ class Replica final : public Backend {
   void retry_waiting();
   void watch_deadlines();
 
-  const Site& site_;
+  const NodeContext& context_;
   FairMutex reads_;
   Offer current_;
   Offer previous_;
   Lineage left_behind_;  // What was served before it last went back.
-  Standing standing_;
+  FollowerState state_;
   std::uint64_t looks_begun_ = 0;
   std::uint64_t looks_ended_ = 0;
   bool shutting_down_ = false;

@@ -4,12 +4,12 @@
 
 #include "node/serving/followed_folder.h"
 #include "node/serving/pacing.h"
-#include "node/serving/replica.h"
+#include "node/serving/serving_store.h"
 
 namespace embank {
 
 // Keeps a replica at the newest checkpoint that it can use, on a thread of its own.
-class Tracker {
+class CheckpointWatcher {
  public:
   // They are called on that thread.
   struct Hooks {
@@ -19,9 +19,9 @@ class Tracker {
     std::function<void(const Error&)> give_up;  // There will never be anything to serve.
   };
 
-  Tracker(const Site& site, const Path& path, Replica& replica, Hooks hooks);
+  CheckpointWatcher(const NodeContext& context, const Path& path, ServingStore& store, Hooks hooks);
   // Breaks off whatever it is loading.
-  ~Tracker();
+  ~CheckpointWatcher();
 
  private:
   // A checkpoint that could not be loaded.
@@ -46,15 +46,15 @@ class Tracker {
   bool is_news(const std::string& text);
   void warn_once(const std::string& text);
 
-  const Site& site_;
+  const NodeContext& context_;
   Pacer pacer_;
   std::shared_ptr<ReadableFiles> files_;
   FollowedFolder folder_;
-  Replica& replica_;
+  ServingStore& store_;
   Hooks hooks_;
   Progress progress_;
   std::shared_ptr<const ServedVersion> served_;
-  Standing standing_;
+  FollowerState state_;
   std::string fingerprint_;
   Clock::time_point surveyed_at_;
   Clock::duration survey_pause_{};  // Unless the fingerprint changes.

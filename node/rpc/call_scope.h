@@ -7,21 +7,21 @@
 namespace embank {
 
 // One call, from its arrival to its answer: what it is charged, and how it is counted.
-class Visit {
+class CallScope {
  public:
   template <class Request>
-  Visit(Commons& commons, const Request& request, Clock::time_point start,
-        std::uint64_t message_bytes, bool is_relayed)
-      : commons_(commons),
+  CallScope(ServerContext& server_context, const Request& request, Clock::time_point start,
+            std::uint64_t message_bytes, bool is_relayed)
+      : server_context_(server_context),
         count_(count_of(request)),
         start_(start),
         message_bytes_(message_bytes),
         is_relayed_(is_relayed) {
-    commons_.traffic.calls_in_progress.add();
+    server_context_.traffic.calls_in_progress.add();
   }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
-  ~Visit() { commons_.traffic.calls_in_progress.subtract(); }
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+  ~CallScope() { server_context_.traffic.calls_in_progress.subtract(); }
 
   bool is_relayed() const { return is_relayed_; }
 
@@ -48,13 +48,13 @@ class Visit {
   void orphan(std::shared_ptr<const std::atomic<bool>> is_done);
 
   void end(ClientLink& link, const std::optional<Error>& error);
-  void end(ClientLink& link, const std::optional<Error>& error, const Outcome& outcome);
+  void end(ClientLink& link, const std::optional<Error>& error, const ChangeReply& reply);
 
  private:
   void admit_change(ClientLink& link, const Change& change, bool has_rounds);
   void count(const std::optional<Error>& error);
 
-  Commons& commons_;
+  ServerContext& server_context_;
   CallCount count_;
   Clock::time_point start_;
   std::uint64_t message_bytes_;

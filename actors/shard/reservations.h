@@ -8,21 +8,21 @@
 
 namespace embank {
 
-// The room that a shard keeps for its staged changes, in its rows and in the node's budget.
-class ShardRoom {
+// The room that a shard keeps for its prepared changes, in its rows and in the node's budget.
+class Reservations {
  public:
   // Without a budget, only the rows can be full.
-  explicit ShardRoom(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
-  ShardRoom(const ShardRoom&) = delete;
-  ShardRoom& operator=(const ShardRoom&) = delete;
-  ~ShardRoom();
+  explicit Reservations(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
+  Reservations(const Reservations&) = delete;
+  Reservations& operator=(const Reservations&) = delete;
+  ~Reservations();
 
   // Throws out_of_capacity, but never for a change whose ids are all stored.
-  void claim(RowStore& rows, const StageTask& task, const std::vector<Piece>& pieces);
+  void claim(RowStore& rows, const PrepareTask& task, const std::vector<Piece>& pieces);
   void release(const RowStore& rows, Ticket ticket);
   void release_all(const RowStore& rows);
 
-  // A staged change may have counted on those ids.
+  // A prepared change may have counted on those ids.
   void note_leaving(std::size_t ids);
 
   // Tells the budget what the rows and the claims take now.
@@ -33,8 +33,8 @@ class ShardRoom {
     ChangeKind kind = ChangeKind::push;
     std::vector<Piece> pieces;
     std::size_t ids = 0;
-    std::size_t places = 0;  // That it could take, at worst.
-    Growth growth;           // What it is charged for, unless that was guessed.
+    std::size_t row_indices = 0;  // That it could take, at worst.
+    Growth growth;                // What it is charged for, unless that was guessed.
     std::uint64_t guessed_bytes = 0;
   };
 
@@ -46,7 +46,7 @@ class ShardRoom {
 
   std::shared_ptr<MemoryBudget> budget_;
   std::map<Ticket, Claim> claims_;
-  std::size_t places_ = 0;  // The sums of the claims.
+  std::size_t row_indices_ = 0;  // The sums of the claims.
   Growth growth_;
   Footprint share_;
 };

@@ -1,4 +1,4 @@
-#include "node/lookout.h"
+#include "node/status_source.h"
 
 #include "node/embedded/blocking_call.h"
 
@@ -9,13 +9,13 @@ constexpr auto kLongestWait = std::chrono::milliseconds(1800);
 
 }  // namespace
 
-void Lookout::open(Submit submit, std::shared_ptr<Transport> router) {
+void StatusSource::open(Submit submit, std::shared_ptr<Transport> router) {
   const std::lock_guard lock(mutex_);
   submit_ = std::move(submit);
   router_ = std::move(router);
 }
 
-void Lookout::close() {
+void StatusSource::close() {
   const std::lock_guard lock(mutex_);
   submit_ = nullptr;
   router_ = nullptr;
@@ -23,7 +23,7 @@ void Lookout::close() {
 }
 
 template <class Request>
-typename Request::Reply Lookout::ask_here(const Request& request, Clock::duration patience) {
+typename Request::Reply StatusSource::ask_here(const Request& request, Clock::duration patience) {
   return call_and_wait(request, {{}, Deadline(patience)}, [&](AnyCall call) {
     const std::lock_guard lock(mutex_);
     if (!submit_) throw Error(ErrorKind::unavailable, why_closed_);
@@ -32,7 +32,7 @@ typename Request::Reply Lookout::ask_here(const Request& request, Clock::duratio
 }
 
 template <class Request>
-typename Request::Reply Lookout::ask_store(const Request& request) {
+typename Request::Reply StatusSource::ask_store(const Request& request) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Transport> router = router_;
   lock.unlock();
@@ -40,7 +40,7 @@ typename Request::Reply Lookout::ask_store(const Request& request) {
   return router->call(request, {{}, Deadline(kLongestWait)});
 }
 
-NodeView Lookout::view() {
+NodeView StatusSource::view() {
   const Describe all{.everything = true, .usage = true};
   const auto check_ready = [this] {
     const std::string problem = ask_here(Describe(), kLongestWait / 2).problem;

@@ -1,4 +1,4 @@
-#include "actors/shard/shard_room.h"
+#include "actors/shard/reservations.h"
 
 #include "actors/shard/gradients.h"
 
@@ -55,12 +55,13 @@ Error limit_is_reached(MemoryStatus memory, Growth growth) {
 
 }  // namespace
 
-ShardRoom::~ShardRoom() {
+Reservations::~Reservations() {
   for (const auto& each : claims_) drop(each.second);
   if (budget_) budget_->change(share_, {}, Need::fact);
 }
 
-void ShardRoom::claim(RowStore& rows, const StageTask& task, const std::vector<Piece>& pieces) {
+void Reservations::claim(RowStore& rows, const PrepareTask& task,
+                         const std::vector<Piece>& pieces) {
   if (task.kind == ChangeKind::remove) return;
   Claim claim{task.kind, pieces};
   for (const Piece& piece : pieces) claim.ids += piece.share.ids.size();
@@ -74,24 +75,24 @@ void ShardRoom::claim(RowStore& rows, const StageTask& task, const std::vector<P
 }
 
 // Looking the ids up costs time, so they all count as new. Unused places cost no memory.
-bool ShardRoom::claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed) {
+bool Reservations::claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed) {
   if (budget_ && !is_committed) {
-    const Footprint before = rows.footprint({places_});
-    const Footprint after = rows.footprint({places_ + claim.ids});
+    const Footprint before = rows.footprint({row_indices_});
+    const Footprint after = rows.footprint({row_indices_ + claim.ids});
     claim.guessed_bytes = std::max(after.used - before.used, after.held - before.held);
     if (!budget_->begin_guess(claim.guessed_bytes)) return false;
   }
-  claim.places = claim.ids;
+  claim.row_indices = claim.ids;
   if (!reserve(rows, ticket, claim)) return true;
   if (budget_) budget_->end_guess(claim.guessed_bytes);
   return false;
 }
 
-std::optional<Error> ShardRoom::claim_exactly(RowStore& rows, Ticket ticket, Claim claim,
-                                              bool is_committed) {
+std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, Claim claim,
+                                                 bool is_committed) {
   const Forecast own = beside_others(rows, claim);
   report(rows);
-  claim.places = own.absent;
+  claim.row_indices = own.absent;
   claim.growth = own.peak;
   if (budget_) {
     // What it evicts makes room for as much, so a full capped table goes on. Only a very large
@@ -110,7 +111,7 @@ std::optional<Error> ShardRoom::claim_exactly(RowStore& rows, Ticket ticket, Cla
 }
 
 // The ranks of a round often bring the same new ids, and may get one admitted only together.
-Forecast ShardRoom::beside_others(RowStore& rows, const Claim& claim) const {
+Forecast Reservations::beside_others(RowStore& rows, const Claim& claim) const {
   constexpr std::size_t kMostOthers = 64;
   const Forecast alone = forecast(rows, claim.kind, claim.pieces);
   std::vector<Piece> pieces;
@@ -125,42 +126,42 @@ Forecast ShardRoom::beside_others(RowStore& rows, const Claim& claim) const {
   return {alone.absent, with.peak - without.peak, with.lasting - without.lasting};
 }
 
-std::optional<Error> ShardRoom::reserve(RowStore& rows, Ticket ticket, const Claim& claim) {
+std::optional<Error> Reservations::reserve(RowStore& rows, Ticket ticket, const Claim& claim) {
   return failure_of([&] {
-    if (claim.places > 0) rows.reserve(places_ + claim.places);
+    if (claim.row_indices > 0) rows.reserve(row_indices_ + claim.row_indices);
     claims_[ticket] = claim;
-    places_ += claim.places;
+    row_indices_ += claim.row_indices;
     growth_ = growth_ + claim.growth;
   });
 }
 
-void ShardRoom::drop(const Claim& claim) {
-  places_ -= claim.places;
+void Reservations::drop(const Claim& claim) {
+  row_indices_ -= claim.row_indices;
   growth_ = growth_ - claim.growth;
   if (budget_) budget_->end_guess(claim.guessed_bytes);
 }
 
-void ShardRoom::release(const RowStore& rows, Ticket ticket) {
+void Reservations::release(const RowStore& rows, Ticket ticket) {
   if (const auto claim = claims_.extract(ticket)) drop(claim.mapped());
   report(rows);
 }
 
-void ShardRoom::release_all(const RowStore& rows) {
+void Reservations::release_all(const RowStore& rows) {
   for (const auto& each : claims_) drop(each.second);
   claims_.clear();
   report(rows);
 }
 
 // The places that they free stand behind this, so nothing need be reserved.
-void ShardRoom::note_leaving(std::size_t ids) {
+void Reservations::note_leaving(std::size_t ids) {
   for (auto& [ticket, claim] : claims_) {
-    const std::size_t more = std::min(ids, claim.ids - claim.places);
-    claim.places += more;
-    places_ += more;
+    const std::size_t more = std::min(ids, claim.ids - claim.row_indices);
+    claim.row_indices += more;
+    row_indices_ += more;
   }
 }
 
-void ShardRoom::report(const RowStore& rows) {
+void Reservations::report(const RowStore& rows) {
   if (budget_) budget_->change(share_, rows.footprint(growth_), Need::fact);
 }
 

@@ -1,4 +1,4 @@
-// A client that stages one change on a cluster's nodes, and asks the lead to commit another.
+// A client that prepares one change on a cluster's nodes, and asks the lead to commit another.
 #include <doctest/doctest.h>
 
 #include "client/routing/by_node.h"
@@ -26,24 +26,25 @@ class Forger {
             .tables = {TablePart{TableRef{"t", table}, Array<const Id>::copy_of({{7}})}}};
   }
 
-  std::optional<Outcome> send(NodeNumber node, const Change& change) {
-    std::optional<Outcome> outcome;
+  std::optional<ChangeReply> send(NodeNumber node, const Change& change) {
+    std::optional<ChangeReply> reply;
     cluster_.send<Change>(node, change, {}, 10, [&](const Call<Change>& call) {
-      if (!call.error()) outcome = call.reply;
+      if (!call.error()) reply = call.reply;
     });
     run(1);
-    return outcome;
+    return reply;
   }
 
-  std::optional<Outcome> stage(const Change& change) {
+  std::optional<ChangeReply> prepare(const Change& change) {
     const PartOnNode part = parts_of(change, cluster_.size()).at(0);
     return send(part.node, part.change);
   }
 
-  bool commits(const std::vector<Change>& staged, const Change& outlined) {
-    Change outline = outline_of(outlined);
-    for (const Change& change : staged) outline.parts.push_back(stage(change).value().ticket);
-    return send(kLeadNode, outline).has_value();
+  bool commits(const std::vector<Change>& prepared, const Change& outlined) {
+    Change commit_request = commit_request_of(outlined);
+    for (const Change& change : prepared)
+      commit_request.parts.push_back(prepare(change).value().ticket);
+    return send(kLeadNode, commit_request).has_value();
   }
 
  private:
@@ -81,7 +82,7 @@ TEST_CASE("a node has one part of a change, which names its tables by their ids"
   const Change removal = Forger::removal(1);
   CHECK_FALSE(client.commits({removal, removal}, removal));
   CHECK(client.commits({removal}, removal));
-  CHECK_FALSE(client.stage(Forger::removal(0)).has_value());
+  CHECK_FALSE(client.prepare(Forger::removal(0)).has_value());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "node/serving/tracker.h"
+#include "node/serving/checkpoint_watcher.h"
 
 #include "actors/durability/store_state.h"
 #include "node/serving/version_loader.h"
@@ -35,14 +35,15 @@ std::vector<const StoredCheckpoint*> increments_after(const ServedVersion* serve
 
 }  // namespace
 
-Tracker::Tracker(const Site& site, const Path& path, Replica& replica, Hooks hooks)
-    : site_(site),
-      files_(std::make_shared<PacedFiles>(*site.files,
+CheckpointWatcher::CheckpointWatcher(const NodeContext& context, const Path& path,
+                                     ServingStore& store, Hooks hooks)
+    : context_(context),
+      files_(std::make_shared<PacedFiles>(*context.files,
                                           [this] {
                                             if (served_) pacer_.step();
                                           })),
       folder_(*files_, path),
-      replica_(replica),
+      store_(store),
       hooks_(std::move(hooks)) {
   progress_.on_advance = [this] {
     if (stopping_) throw Error(ErrorKind::unavailable, "the follower is shutting down");
@@ -51,7 +52,7 @@ Tracker::Tracker(const Site& site, const Path& path, Replica& replica, Hooks hoo
   thread_ = std::thread([this] { run(); });
 }
 
-Tracker::~Tracker() {
+CheckpointWatcher::~CheckpointWatcher() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -60,28 +61,28 @@ Tracker::~Tracker() {
   thread_.join();
 }
 
-void Tracker::run() {
+void CheckpointWatcher::run() {
   Pacer::never_preempt();
   do {
-    replica_.begin_look();
+    store_.begin_look();
     if (const std::optional<Error> failure = failure_of([&] { look(); }); failure && !stopping_) {
-      warn_once(standing_.problem = failure->what());
-      replica_.report(standing_);
+      warn_once(state_.problem = failure->what());
+      store_.report(state_);
     }
-    replica_.end_look();
+    store_.end_look();
   } while (rest(kLookEvery));
 }
 
 // False if it is to stop.
-bool Tracker::rest(Clock::duration length) {
+bool CheckpointWatcher::rest(Clock::duration length) {
   std::unique_lock lock(mutex_);
   return !stop_requested_.wait_for(lock, length, [&] { return stopping_.load(); });
 }
 
-void Tracker::look() {
+void CheckpointWatcher::look() {
   const Clock::time_point began = Clock::now();
   const std::string before = std::exchange(fingerprint_, folder_.fingerprint());
-  const Clock::duration pause = survey_pause_ * (standing_.problem.empty() ? kCalmerWhenWell : 1);
+  const Clock::duration pause = survey_pause_ * (state_.problem.empty() ? kCalmerWhenWell : 1);
   if (fingerprint_ == before && began < surveyed_at_ + pause) return;
   const Survey survey = folder_.survey(served_.get());
   surveyed_at_ = began;
@@ -97,11 +98,11 @@ void Tracker::look() {
     stopping_ = true;
     return hooks_.give_up(Error(ErrorKind::corrupt_checkpoint, *problem));
   }
-  standing_.problem = *problem;
+  state_.problem = *problem;
   note_lag(survey);
   if (!problem->empty()) warn_once(*problem);
   for (const std::string& remark : survey.remarks) {
-    if (is_news(remark)) site_.warn("passes over a checkpoint: " + remark);
+    if (is_news(remark)) context_.warn("passes over a checkpoint: " + remark);
   }
   if (problem->empty() && std::exchange(has_warned_, false)) {
     hooks_.inform(concat("serves the newest checkpoint, ", printable(served_->name)));
@@ -109,7 +110,7 @@ void Tracker::look() {
 }
 
 // Gives what keeps it from the newest checkpoint, or nothing if the survey is out of date.
-std::optional<std::string> Tracker::catch_up(const Survey& survey) {
+std::optional<std::string> CheckpointWatcher::catch_up(const Survey& survey) {
   note_lag(survey);
   if (served_ && served_->has_overlays()) fold();  // It failed before.
 
@@ -128,25 +129,25 @@ std::optional<std::string> Tracker::catch_up(const Survey& survey) {
   return problem;
 }
 
-void Tracker::note_lag(const Survey& survey) {
+void CheckpointWatcher::note_lag(const Survey& survey) {
   const Version version = served_ ? served_->lineage.version : 0;
   const bool is_behind =
       survey.newest_version > version ||
       (!survey.checkpoints.empty() && is_wanted(survey.checkpoints.back().manifest, survey));
-  standing_.folder = folder_.place();
-  standing_.newest_version = is_behind ? survey.newest_version : version;
-  if (!is_behind) standing_.behind_since.reset();
-  if (is_behind && !standing_.behind_since) standing_.behind_since = Clock::now();
-  replica_.report(standing_);
+  state_.folder = folder_.place();
+  state_.newest_version = is_behind ? survey.newest_version : version;
+  if (!is_behind) state_.behind_since.reset();
+  if (is_behind && !state_.behind_since) state_.behind_since = Clock::now();
+  store_.report(state_);
 }
 
 // Or the same.
-bool Tracker::is_behind_served(const Manifest& manifest) const {
+bool CheckpointWatcher::is_behind_served(const Manifest& manifest) const {
   return served_ && served_->lineage.includes(manifest.stamp()) &&
          (manifest.version < served_->lineage.version || manifest.serial <= served_->serial);
 }
 
-bool Tracker::is_served_abandoned(const Survey& survey) const {
+bool CheckpointWatcher::is_served_abandoned(const Survey& survey) const {
   const Lineage& own = served_->lineage;
   // A history that merely ends earlier says nothing against it.
   return survey.history && !survey.history->contains(own.stamp()) &&
@@ -154,12 +155,12 @@ bool Tracker::is_served_abandoned(const Survey& survey) const {
 }
 
 // That the newest is gone from the folder is no reason to go back.
-bool Tracker::is_wanted(const Manifest& manifest, const Survey& survey) const {
+bool CheckpointWatcher::is_wanted(const Manifest& manifest, const Survey& survey) const {
   if (served_ && manifest.id == served_->id) return false;
   return !is_behind_served(manifest) || survey.is_one_checkpoint || is_served_abandoned(survey);
 }
 
-void Tracker::announce_rollback(const Manifest& target) {
+void CheckpointWatcher::announce_rollback(const Manifest& target) {
   if (!served_ || Lineage{target.history, target.version}.includes(served_->lineage.stamp())) {
     return;
   }
@@ -168,12 +169,12 @@ void Tracker::announce_rollback(const Manifest& target) {
                                             : "the folder now holds another store",
              ", so version ", served_->lineage.version, " is no longer on its history");
   warn_once(text);
-  if (standing_.problem.empty()) standing_.problem = text;
-  replica_.report(standing_);
+  if (state_.problem.empty()) state_.problem = text;
+  store_.report(state_);
 }
 
 // Each checkpoint is pinned only while it is read.
-void Tracker::move_to(const StoredCheckpoint& target, const Survey& survey) {
+void CheckpointWatcher::move_to(const StoredCheckpoint& target, const Survey& survey) {
   const auto increments = increments_after(served_.get(), target, survey);
   for (const StoredCheckpoint* link : increments) {
     const Path manifest = link->directory / kManifestName;
@@ -190,7 +191,8 @@ void Tracker::move_to(const StoredCheckpoint& target, const Survey& survey) {
   serve(std::move(next), survey);
 }
 
-std::shared_ptr<const ServedVersion> Tracker::load(std::span<const StoredCheckpoint> links) {
+std::shared_ptr<const ServedVersion> CheckpointWatcher::load(
+    std::span<const StoredCheckpoint> links) {
   progress_.done = progress_.total = 0;
   for (const StoredCheckpoint& link : links) {
     const auto setback = setbacks_.find(link.manifest.id);
@@ -199,7 +201,7 @@ std::shared_ptr<const ServedVersion> Tracker::load(std::span<const StoredCheckpo
   }
   if (served_ && served_->has_overlays()) fold();
   const Clock::time_point began = Clock::now();
-  VersionLoader loader(site_, *files_, served_.get(), links, replica_.reads(), progress_);
+  VersionLoader loader(context_, *files_, served_.get(), links, store_.reads(), progress_);
   std::shared_ptr<const ServedVersion> next;
   const std::optional<Error> failure = failure_of([&] { next = loader.load(); });
   if (!failure) return next;
@@ -216,41 +218,41 @@ std::shared_ptr<const ServedVersion> Tracker::load(std::span<const StoredCheckpo
   throw Error(error);
 }
 
-void Tracker::serve(std::shared_ptr<const ServedVersion> next, const Survey& survey) {
+void CheckpointWatcher::serve(std::shared_ptr<const ServedVersion> next, const Survey& survey) {
   const bool is_first = !served_;
   served_ = std::move(next);
   if (served_->id == survey.checkpoints.back().manifest.id && survey.problem.empty()) {
-    standing_.behind_since.reset();
-    standing_.problem.clear();
+    state_.behind_since.reset();
+    state_.problem.clear();
   }
-  replica_.switch_to(served_, standing_);
+  store_.switch_to(served_, state_);
   if (is_first) hooks_.ready(*served_);
 
   const Clock::time_point limit = Clock::now() + kLongestSplitRead;
-  while (replica_.has_split_reads_of_previous() && Clock::now() < limit) {
+  while (store_.has_split_reads_of_previous() && Clock::now() < limit) {
     if (!rest(std::chrono::milliseconds(2))) break;
   }
-  replica_.retire_previous();
+  store_.retire_previous();
   fold();
 }
 
-void Tracker::fold() {
-  const std::shared_ptr<const ServedVersion> plain = served_->folded(replica_.reads(), progress_);
-  replica_.replace(plain);
+void CheckpointWatcher::fold() {
+  const std::shared_ptr<const ServedVersion> plain = served_->folded(store_.reads(), progress_);
+  store_.replace(plain);
   auto overlays = std::exchange(served_, plain)->overlays();
   // One at a time, because freeing them all takes milliseconds.
   for (; !overlays.empty(); overlays.pop_back()) pacer_.step();
 }
 
-bool Tracker::is_news(const std::string& text) {
+bool CheckpointWatcher::is_news(const std::string& text) {
   return warned_.insert(text).second && !warned_before_.contains(text);
 }
 
-void Tracker::warn_once(const std::string& text) {
+void CheckpointWatcher::warn_once(const std::string& text) {
   if (!is_news(text)) return;
   has_warned_ = true;
-  site_.warn(served_ ? concat("goes on serving version ", served_->lineage.version, ": ", text)
-                     : "waits for a checkpoint that it can serve: " + text);
+  context_.warn(served_ ? concat("goes on serving version ", served_->lineage.version, ": ", text)
+                        : "waits for a checkpoint that it can serve: " + text);
 }
 
 }  // namespace embank

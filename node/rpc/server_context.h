@@ -15,10 +15,10 @@ namespace embank {
 class ClientLink;
 
 // What all connections of a node share. It must outlive their calls.
-struct Commons {
-  Commons(const Tokens& secrets, std::uint64_t max_bytes_in_flight, Traffic& counters,
-          kj::Timer& clock, std::function<void(const std::string&)> log_warning,
-          std::function<void(const std::string&)> log_info)
+struct ServerContext {
+  ServerContext(const Tokens& secrets, std::uint64_t max_bytes_in_flight, Traffic& counters,
+                kj::Timer& clock, std::function<void(const std::string&)> log_warning,
+                std::function<void(const std::string&)> log_info)
       : tokens(secrets),
         traffic(counters),
         timer(clock),

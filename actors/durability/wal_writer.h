@@ -37,7 +37,7 @@ struct CloseTask {};
 
 using DecisionBatch = std::vector<std::shared_ptr<const Decision>>;
 
-using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, Belonging, DiscardTask,
+using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, NodeIdentity, DiscardTask,
                              AbortTask, CutTask, CoveredTask, ProbeTask, CloseTask>;
 
 // Every commit up to this version is as durable as the settings ask, or else the log has failed.
@@ -53,14 +53,14 @@ struct Logged {
   std::size_t receipts = 0;  // Since the last news.
 };
 
-// Writes the log. A change is written while the shards stage it, together with room for its commit.
-// So a full disk refuses a change, and never a commit. In a cluster, decisions come unannounced:
-// they use some spare room, and past that wait in memory. So does the start of a segment, which
-// lets a checkpoint free a disk that has no room even for that. No call throws.
-class LogKeeper {
+// Writes the log. A change is written while the shards prepare it, together with room for its
+// commit. So a full disk refuses a change, and never a commit. In a cluster, decisions come
+// unannounced: they use some spare room, and past that wait in memory. So does the start of a
+// segment, which lets a checkpoint free a disk that has no room even for that. No call throws.
+class WalWriter {
  public:
   // Starts a segment. This alone throws.
-  LogKeeper(const LogFolder& folder, const SegmentStart& start, Durability durability,
+  WalWriter(const LogFolder& folder, const SegmentStart& start, Durability durability,
             const std::vector<LoggedChange>& undecided = {});
 
   // Sets the earlier segments aside, so that no checkpoint deletes them. A member does so only once
@@ -68,7 +68,7 @@ class LogKeeper {
   void abandon_before(std::uint64_t first_kept);
 
   // A change is answered as a shard would.
-  std::optional<Staged> handle(const LogTask& task);
+  std::optional<Prepared> handle(const LogTask& task);
 
   const std::optional<Error>& blocked() const { return blocked_; }
 
@@ -78,12 +78,12 @@ class LogKeeper {
 
  private:
   using DecisionPtr = std::shared_ptr<const Decision>;
-  using Unwritten = std::variant<DecisionPtr, Belonging, SegmentStart>;
+  using Unwritten = std::variant<DecisionPtr, NodeIdentity, SegmentStart>;
 
-  std::optional<Staged> run(const LoggedChange& logged);
+  std::optional<Prepared> run(const LoggedChange& logged);
   void run(const LoggedCommit& commit);
   void run(const DecisionBatch& decisions);
-  void run(const Belonging& belonging);
+  void run(const NodeIdentity& identity);
   void run(const DiscardTask& discard);
   void run(const AbortTask& task);
   void run(const CutTask& task);
@@ -93,7 +93,7 @@ class LogKeeper {
 
   void write(const LoggedChange& logged);
   void write(const DecisionPtr& decision);
-  void write(const Belonging& belonging);
+  void write(const NodeIdentity& identity);
   void write(const SegmentStart& start);
   void catch_up();
   void try_to_catch_up();

@@ -1,4 +1,4 @@
-#include "client/routing/staging.h"
+#include "client/routing/prepare_phase.h"
 
 #include <kj/common.h>
 
@@ -12,11 +12,12 @@ constexpr auto kBetweenRenewals = std::chrono::milliseconds(250);
 
 }  // namespace
 
-std::vector<PartTicket> Staging::run(bool is_crowded, Waiters& waiters, const Deadline& deadline) {
+std::vector<PartTicket> PreparePhase::run(bool is_crowded, ThreadPool& waiters,
+                                          const Deadline& deadline) {
   try {
-    if (is_crowded) stage({0}, waiters, deadline);
+    if (is_crowded) prepare({0}, waiters, deadline);
     for (auto parts = missing_parts(); !parts.empty(); parts = missing_parts()) {
-      stage(parts, waiters, deadline);
+      prepare(parts, waiters, deadline);
     }
   } catch (...) {
     std::erase_if(tickets_, [](const PartTicket& ticket) { return ticket.number == 0; });
@@ -26,7 +27,7 @@ std::vector<PartTicket> Staging::run(bool is_crowded, Waiters& waiters, const De
   return std::move(tickets_);
 }
 
-std::vector<std::size_t> Staging::missing_parts() {
+std::vector<std::size_t> PreparePhase::missing_parts() {
   std::vector<std::size_t> parts;
   for (std::size_t part = 0; part < tickets_.size(); ++part) {
     if (tickets_[part].number == 0) parts.push_back(part);
@@ -34,32 +35,32 @@ std::vector<std::size_t> Staging::missing_parts() {
   return parts;
 }
 
-void Staging::stage(const std::vector<std::size_t>& parts, Waiters& waiters,
-                    const Deadline& deadline) {
+void PreparePhase::prepare(const std::vector<std::size_t>& parts, ThreadPool& waiters,
+                           const Deadline& deadline) {
   on_their_way_ = {parts.begin(), parts.end()};
-  // Most changes are staged before the first renewal is due, and need no thread for that.
-  std::optional<Errand<void>> keeper;
+  // Most changes are prepared before the first renewal is due, and need no thread for that.
+  std::optional<Errand<void>> wal_writer;
   const Clock::time_point due = Clock::now() + kBetweenRenewals;
-  const auto start_keeper = [&] {
+  const auto start_wal_writer = [&] {
     deadline.check_interrupt();
-    if (keeper || tickets_.size() == 1 || Clock::now() < due) return;
-    keeper.emplace(deadline, [this](const Deadline& own) { keep_leases(own); });
+    if (wal_writer || tickets_.size() == 1 || Clock::now() < due) return;
+    wal_writer.emplace(deadline, [this](const Deadline& own) { keep_leases(own); });
   };
   KJ_DEFER({
     const std::lock_guard lock(mutex_);
     on_their_way_.clear();
     changed_.notify_one();
   });
-  fan_out(waiters, parts.size(), deadline.checked_by(start_keeper),
+  fan_out(waiters, parts.size(), deadline.checked_by(start_wal_writer),
           [&](std::size_t i, const Deadline& own) {
-            const PartTicket ticket = nodes_.stage(parts[i], own);
+            const PartTicket ticket = nodes_.prepare(parts[i], own);
             const std::lock_guard lock(mutex_);
             tickets_[parts[i]] = ticket;
             on_their_way_.erase(parts[i]);
           });
 }
 
-void Staging::keep_leases(const Deadline& deadline) {
+void PreparePhase::keep_leases(const Deadline& deadline) {
   while (true) {
     renew_all(deadline);
     std::unique_lock lock(mutex_);
@@ -67,7 +68,7 @@ void Staging::keep_leases(const Deadline& deadline) {
   }
 }
 
-void Staging::renew_all(const Deadline& deadline) {
+void PreparePhase::renew_all(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const std::vector<PartTicket> tickets = tickets_;
   const std::set<std::size_t> awaited = on_their_way_;
