@@ -42,6 +42,8 @@ machines_lib = static_library(
     'cluster/membership.cpp',
     'commit/prepared_parts.cpp',
     'durability/store_state.cpp',
+    'durability/table_layout.cpp',
+    'durability/table_loading.cpp',
   ),
   link_whole: shards_lib,
   dependencies: storage,

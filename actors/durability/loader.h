@@ -1,17 +1,10 @@
 #pragma once
 
 #include "actors/commit/change_plan.h"
-#include "actors/durability/layout_wishes.h"
 #include "actors/durability/store_state.h"
+#include "actors/durability/table_layout.h"
 
 namespace embank {
-
-// What is wished for the shards and devices of tables that are loaded. Failing that, a table keeps
-// what create_table asked for, and takes the node's defaults for the rest.
-struct Layouts {
-  std::vector<TableSpec> tables;
-  bool node_shards_win = false;  // If they were given.
-};
 
 // Builds a store on the calling thread, from a checkpoint and from logged changes. Throws Error.
 class Loader {
@@ -29,16 +22,12 @@ class Loader {
   StoreState& state() { return state_; }
 
  private:
-  // Sets the spec's shards, if they are not to be the default, and its device.
-  Placement lay_out(TableSpec& spec) const;
-  void load_table(const CheckpointChain& chain, const StoredTable& stored);
   std::vector<ChangePlan> prepare(const std::vector<LoggedChange>& changes);
   void apply(const Commit& commit, const std::vector<ChangePlan>& plans);
 
   const NodeContext& context_;
   StoreSettings unlimited_;
-  bool node_shards_win_;
-  LayoutWishes wishes_;
+  LayoutChooser layouts_;
   Progress& progress_;
   StoreState state_;
 };

@@ -1,6 +1,5 @@
 #include "node/serving/version_loader.h"
 
-#include "actors/commit/change_plan.h"
 #include "actors/durability/store_state.h"
 #include "core/model/spec_json.h"
 #include "node/serving/table_update.h"
@@ -23,7 +22,7 @@ VersionLoader::VersionLoader(const NodeContext& context, ReadableFiles& files,
                              const ServedVersion* served, std::span<const StoredCheckpoint> links,
                              FairMutex& reads, Progress& progress)
     : context_(context),
-      wishes_(context.settings.tables),
+      layouts_(context, {context.settings.tables, true}),
       files_(files),
       served_(served),
       links_(links),
@@ -82,22 +81,12 @@ ServedTable VersionLoader::load_table(const StoredTable& stored) {
   return table;
 }
 
-// Laid out as a store lays out the tables that it loads.
 ServedTable VersionLoader::new_table(const StoredTable& stored) const {
-  TableSpec spec = stored.spec;
-  if (!stored.shards_asked || context_.settings.shards_given) spec.shards.reset();
-  wishes_.apply_to(spec);
-  Placement placement = context_.devices.placement(spec.device);
-  if (placement.devices.empty()) {
-    context_.warn(describe_fallback(spec, placement));
-    placement = context_.devices.placement("auto");
-  }
-  if (!spec.shards) spec.shards = default_shards(placement, context_.settings);
-
+  const auto [spec, devices, shards_asked] = layouts_.choose(stored);
   ServedTable table{TableInfo{stored.id, spec}, row_spec_of(spec),
                     static_cast<std::uint32_t>(context_.draw())};
   for (std::uint32_t shard = 0; shard < spec.shards; ++shard) {
-    const Device device = placement.devices[(stored.id + shard) % placement.devices.size()];
+    const Device device = devices[(stored.id + shard) % devices.size()];
     table.shards.push_back({context_.make_rows(table.row_spec, device)});
   }
   return table;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/durability/layout_wishes.h"
+#include "actors/durability/table_layout.h"
 #include "node/serving/memory_tally.h"
 #include "node/serving/served_version.h"
 #include "storage/checkpoint/checkpoint_chain.h"
@@ -31,7 +31,7 @@ class VersionLoader {
   std::vector<Tensor> load_dense(const StoredDense& dense);
 
   const NodeContext& context_;
-  LayoutWishes wishes_;
+  LayoutChooser layouts_;
   ReadableFiles& files_;
   const ServedVersion* served_;
   std::span<const StoredCheckpoint> links_;

@@ -1,0 +1,104 @@
+#include "actors/durability/table_loading.h"
+
+#include "base/parallel.h"
+
+namespace embank {
+namespace {
+
+// The new shards of one table, which many threads fill.
+class Filling {
+ public:
+  Filling(const NodeContext& context, const TableInfo& table)
+      : spec_(table.spec), node_rank_(context.settings.node_rank()), locks_(table.devices.size()) {
+    for (const Device device : table.devices) rows.push_back(context.make_rows(table.spec, device));
+  }
+
+  // Calls work(rows, their share of the ids) for each shard.
+  template <class Work>
+  void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
+    const std::vector<RoutedIds> shares = route(ids, spec_, node_rank_, ForeignIds::skip);
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
+      if (shares[shard].ids.empty()) continue;
+      const std::lock_guard lock(locks_[shard]);
+      work(*rows[shard], shares[shard].selection());
+      finish_work(*rows[shard]);
+    }
+  }
+
+  std::vector<std::unique_ptr<RowStore>> rows;
+
+ private:
+  const TableSpec& spec_;
+  NodeRank node_rank_;
+  std::vector<std::mutex> locks_;
+};
+
+void load_file(const RowFile& file, Filling& filling, std::size_t turn, Progress& progress) {
+  for (const RowFile::Chunk& chunk : file.chunks()) {
+    const Array<const Id> ids = file.ids(chunk);
+    const Rows rows = file.rows(chunk, true);
+    const Array<const std::uint64_t> last_steps = file.last_steps(chunk);
+    filling.share_out(ids, turn, [&](RowStore& store, Selection own) {
+      load_rows(store, own, rows, last_steps.empty() ? nullptr : last_steps.data());
+    });
+    progress.advance(chunk.bytes);
+  }
+  for (const RowFile::Chunk& chunk : file.pendings()) {
+    const PendingIds pending = file.pending(chunk);
+    filling.share_out(Array<const Id>::borrow(pending.ids), turn,
+                      [&](RowStore& store, Selection own) {
+                        store.reserve(own.size());
+                        store.retention()->load_pending(own, pending);
+                      });
+  }
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
+                                                const CheckpointChain& chain,
+                                                const StoredTable& stored, const TableInfo& table,
+                                                Progress& progress) {
+  const NodeRank node_rank = context.settings.node_rank();
+  const TableSpec& spec = table.spec;
+  Filling filling(context, table);
+  if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
+    std::uint64_t rows = 0;
+    for (const StoredShard& shard : first->shards) rows += shard.rows;
+    // So that the index is built once. Hashing spreads rows more evenly than this allows for.
+    for (const auto& store : filling.rows)
+      store->reserve(rows / node_rank.nodes / filling.rows.size() * 51 / 50);
+  }
+  std::uint64_t table_bytes = 0;
+  for (const StoredCheckpoint& link : chain.links()) {
+    std::vector<RowFile> files;
+    std::uint64_t bytes = 0;
+    for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
+      if (part.shard->end_partition <= first_partition(spec, node_rank.node, node_rank.nodes) ||
+          part.shard->first_partition >=
+              first_partition(spec, node_rank.node + 1, node_rank.nodes)) {
+        progress.advance(part.file->size);
+        continue;
+      }
+      bytes += part.file->size;
+      const RowFile& file = files.emplace_back(chain.open(link, stored, part));
+      for (const RowFile::Chunk& removal : file.removals()) {
+        filling.share_out(file.removed(removal), 0,
+                          [](RowStore& store, Selection own) { store.remove(own.ids); });
+      }
+    }
+    parallel_until_failure(files.size(), bytes,
+                           [&](std::size_t i) { load_file(files[i], filling, i, progress); });
+    table_bytes += bytes;
+  }
+  parallel_until_failure(
+      spec.has_retention() ? filling.rows.size() : 0, table_bytes,
+      [&](std::size_t i) { filling.rows[i]->retention()->resume(stored.clock()); });
+  std::vector<std::shared_ptr<Shard>> shards;
+  shards.reserve(filling.rows.size());
+  for (auto& rows : filling.rows) shards.push_back(context.make_shard(spec, std::move(rows)));
+  return shards;
+}
+
+}  // namespace embank
