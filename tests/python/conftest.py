@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import itertools
 
 import pytest
@@ -9,7 +10,8 @@ from data_directory import EmbeddedDirectory, ServedDirectory
 from following import Follower
 from proxy import Proxy
 from raw_client import RawClient
-from support import Node
+from stock_connection import stock_connection
+from support import Node, run_embank
 
 # They count the shards of one node, or need a pull to come from one version.
 ONE_NODE_ONLY = {
@@ -168,6 +170,23 @@ def raw():
         yield lambda node, tls=None: stack.enter_context(
             contextlib.closing(RawClient(node.address, tls))
         )
+
+
+@pytest.fixture(scope="session")
+def schema(tmp_path_factory):
+    """A file with what `embank schema` prints."""
+    path = tmp_path_factory.mktemp("schema") / "embank.capnp"
+    path.write_text(run_embank("schema").stdout)
+    return path
+
+
+@pytest.fixture
+def dial(schema):
+    """dial(node) connects a pycapnp client that uses none of our code, until the test ends."""
+    if not importlib.util.find_spec("capnp"):
+        pytest.skip("needs pycapnp")
+    with contextlib.ExitStack() as stack:
+        yield lambda node: stack.enter_context(stock_connection(schema, node.address))
 
 
 @pytest.fixture

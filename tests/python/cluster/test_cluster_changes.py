@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import test_model
-import test_reproducible
 
 import embank
 import history
@@ -40,9 +38,9 @@ def clusters(tmp_path_factory):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_rows_have_the_same_bits_on_any_number_of_nodes(clusters, connect, name, dtype):
     with embank.open() as reference:
-        expected = test_reproducible.train(reference, OPTIMIZERS[name], dtype, shards=1)
+        expected = history.training_bits(reference, OPTIMIZERS[name], dtype, shards=1)
     for cluster in clusters:
-        same = test_reproducible.train(connect(cluster), OPTIMIZERS[name], dtype, None) == expected
+        same = history.training_bits(connect(cluster), OPTIMIZERS[name], dtype, None) == expected
         assert same, f"{len(cluster.nodes)} nodes differ from one embedded shard"
 
 
@@ -73,10 +71,6 @@ def test_a_node_counts_the_steps_that_pass_it_by(new_cluster, connect):
 
     with embank.open() as reference:
         assert train(connect(cluster)) == train(reference)
-
-
-def test_a_cluster_behaves_like_a_dict(new_cluster, connect):
-    test_model.test_the_store_behaves_like_a_dict(connect(new_cluster()), seed=0)
 
 
 @pytest.mark.parametrize("name", "abc")

@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import test_stock_client as alone
-from test_stock_client import EXACT, dial, float32s, numbers, part, pytestmark, schema  # noqa: F401
 
 from checks import contents, let_it_arrive
 from data_directory import settings
+from stock_connection import EXACT, float32s, numbers, part
 
 IDS = np.arange(60)
 EVERYWHERE = part(IDS, np.ones((60, 2)))
@@ -21,7 +20,7 @@ def cluster(new_cluster):
 
 
 @pytest.fixture
-def lines(cluster, dial):  # noqa: F811
+def lines(cluster, dial):
     """lines(names) gives connections to those nodes, of a store at version 1 with one table."""
 
     def start(names):
@@ -30,27 +29,6 @@ def lines(cluster, dial):  # noqa: F811
         return connections
 
     return start
-
-
-@pytest.mark.parametrize(
-    "test",
-    [
-        alone.test_create_push_and_pull,
-        alone.test_counts_and_the_routing_of_a_small_cap,
-        alone.test_numbers_of_16_bits,
-        alone.test_dense,
-        alone.test_bad_table_parts_are_refused_whole,
-        alone.test_bad_dense_parts_are_refused_whole,
-        alone.test_a_reply_too_large_for_one_message_is_refused,
-        alone.test_a_change_id_that_the_node_cannot_judge_is_never_applied,
-        alone.test_resolve,
-        alone.test_a_history_that_the_store_lacks_is_rolled_back,
-        alone.test_max_push_bytes_also_bounds_a_push_that_is_not_split,
-    ],
-    ids=lambda test: test.__name__,
-)
-def test_a_node_that_does_not_lead_answers_like_one_that_is_alone(lines, test):
-    test(*lines("b"))
 
 
 def test_every_node_serves_the_rows_of_all(lines):
@@ -105,7 +83,7 @@ def test_it_gets_the_same_bits_as_our_client(cluster, lines, connect):
     assert contents(store.table("theirs")) == contents(store.table("ours"))
 
 
-def test_a_change_that_is_repeated_through_other_nodes_is_applied_once(cluster, lines, dial):  # noqa: F811
+def test_a_change_that_is_repeated_through_other_nodes_is_applied_once(cluster, lines, dial):
     connections = lines("abc")
     change = {"client": connections[1].ok("hello")["client"], "sequence": 1}
     for line in connections[::-1]:

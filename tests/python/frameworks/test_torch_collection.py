@@ -8,34 +8,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from test_torch_layers import ALL, DIM, IDS, ROWS, STARTS, assert_trains_like, build
 from torch.nn import functional
 from torch.testing import assert_close
 
 import embank
 from checks import refused
 from embank.torch import Embedding, EmbeddingCollection, Feature, Optimizer
+from jagged_stand_in import JaggedTensor, KeyedJaggedTensor
+from layer_checks import ALL, DIM, IDS, ROWS, STARTS, assert_trains_like, build
 
 SGD = embank.SGD(lr=0.5)
 OFFSETS = torch.tensor([0, 3, 3, 4, 8])
 WEIGHTS = torch.tensor([1, 3, 2, 1, 0.5, 2, 1, 4])
-
-
-class JaggedTensor:
-    """The methods of TorchRec's class that embank may rely on."""
-
-    def __init__(self, values, lengths, weights=None):
-        self.values, self.lengths = lambda: values, lambda: lengths
-        self.weights_or_none = lambda: weights
-
-
-class KeyedJaggedTensor(JaggedTensor):
-    def __init__(self, keys, values, lengths=None, weights=None, **variable):
-        strides = [sum(each) for each in variable.get("stride_per_key_per_rank", [])]
-        super().__init__(values, lengths, weights)
-        self.keys, self.stride_per_key = lambda: keys, lambda: strides
-        self.variable_stride_per_key = lambda: bool(strides)
-        self.inverse_indices_or_none = lambda: variable.get("inverse_indices")
 
 
 @pytest.fixture(params=["stand-in", "torchrec"])

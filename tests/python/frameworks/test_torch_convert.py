@@ -11,7 +11,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from test_torch_layers import ALL, DIM, IDS, ROWS, STARTS
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,6 +18,7 @@ import embank
 from checks import refused, state
 from data_directory import PATIENCE
 from embank.torch import Embedding, EmbeddingBag, Optimizer, _copy_claims, _pretrained, convert
+from layer_checks import ALL, DIM, IDS, ROWS, STARTS
 
 SGD = embank.SGD(lr=0.5)
 

@@ -1,6 +1,7 @@
 """Checks that hold alike for real CUDA tensors and for their stand-ins."""
 
 import contextlib
+import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +10,12 @@ from torch.utils._pytree import tree_leaves
 from checks import assert_same_bits
 
 aten = torch.ops.aten
+
+IDS = [3, 1, 3, 0, 7, 7, 2, 0]
+STARTS = [0, 3, 3, 4, 8]
+
+# torch adds in another order on a GPU than on the CPU.
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 # The host must read a value, or the size of the result, before these can return.
 READ_BACK = (

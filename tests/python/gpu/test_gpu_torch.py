@@ -1,22 +1,16 @@
 """embank.torch on CUDA tensors: against torch.nn, and how often the host must wait."""
 
-import functools
 
 import pytest
 import torch
-from test_torch_optimizer import ALL, DIM, Twins, batches, clip, plain_step
 
 import embank
 from checks import contents
-from cuda_checks import host_trips
+from cuda_checks import IDS, STARTS, assert_close, host_trips
 from embank.torch import Embedding, EmbeddingBag, Optimizer
+from layer_twins import ALL, DIM, Twins, batches, clip, plain_step
 
-IDS = [3, 1, 3, 0, 7, 7, 2, 0]
-STARTS = [0, 3, 3, 4, 8]
 WEIGHTS = [1, -3, 2, 0, 0.5, 2, 1, 4]
-
-# torch adds in another order on a GPU than on the CPU.
-assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
 def build(kind, store, name="t", **options):

@@ -1,11 +1,10 @@
 """Collections, prefetching and convert on CUDA tensors, against the same on the CPU."""
 
 import torch
-from test_gpu_torch import IDS, STARTS, assert_close
-from test_torch_collection import KeyedJaggedTensor
 
-from cuda_checks import host_trips
+from cuda_checks import IDS, STARTS, assert_close, host_trips
 from embank.torch import EmbeddingCollection, Feature, Optimizer, convert
+from jagged_stand_in import KeyedJaggedTensor
 from torch_twins import ALL, DIM, ROWS, batches, inputs_of, twins
 
 FEATURES = {

@@ -1,9 +1,11 @@
-"""A seeded history of changes of every kind, which any store can be led through."""
+"""Seeded histories of changes of every kind, which any store can be led through."""
+
+import hashlib
 
 import numpy as np
 
 import embank
-from checks import OPTIMIZERS, noise, state
+from checks import OPTIMIZERS, contents, noise, state
 
 IDS = np.array([*range(-20, 180), -(2**63), 2**63 - 1])
 
@@ -50,3 +52,23 @@ def state_after(end, **options):
     """What a store in memory holds after the first `end` changes."""
     with embank.open(shards=1) as store:
         return state(trained(store, end, **options))
+
+
+def training_bits(store, optimizer, dtype, shards):
+    """Trains on gradients that depend on earlier pulls. Gives a digest of those, and the rows."""
+    random, pulled = np.random.default_rng(0), hashlib.sha256()
+    table = store.create_table("t", 19, optimizer=optimizer, dtype=dtype, shards=shards)
+    # Small and large batches, since a store may treat them differently.
+    for step, count in enumerate([3, 300, 12_000, 1, 300]):
+        ids = random.zipf(1.3, count) % 5000 - 100
+        offsets = np.sort([0, *random.integers(0, count + 1, count // 4), count])
+        combiner = ["sum", "mean", "sqrtn"][step % 3]
+        bags = embank.Bags(random.permutation(ids), offsets, random.random(count), combiner)
+        rows, pooled = store.pull({"t": (ids, bags)})["t"]
+        pulled.update(rows.tobytes() + pooled.tobytes())
+        store.push({"t": [(ids, (rows + noise(step, count, 19)) / count), (bags, pooled / count)]})
+        table.remove(ids[:2])
+        table.assign(ids[-2:], noise(step, len(ids[-2:]), 19))
+    result = pulled.hexdigest(), contents(table)
+    store.drop_table("t")
+    return result

@@ -3,98 +3,27 @@
 Our own client checks its arguments, so these are also the tests of the node's checks.
 """
 
-import contextlib
-import importlib.util
 import json
-import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from checks import contents
-from support import run_embank
-
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("capnp"), reason="needs pycapnp")
-
-CLIENT = Path(__file__).parents[1] / "helpers" / "stock_client.py"
-EXACT = {"dim": 2, "optimizer": {"kind": "sgd", "lr": 1.0}, "initializer": "zeros"}
-
-
-def int64s(values):
-    return np.array(values, "<i8").tobytes()
-
-
-def float32s(values):
-    return np.array(values, "<f4").tobytes()
-
-
-def numbers(data):
-    return np.frombuffer(data, "<f4").tolist()
-
-
-def part(ids, values=(), table="t", **more):
-    return {"table": table, "ids": int64s(ids), "values": float32s(values), **more}
-
+from data_directory import settings
+from stock_connection import EXACT, float32s, int64s, numbers, part
 
 ONE = part([1], [1, 1])
+LIMITS = settings(limits={"max_push_bytes": "1MiB"})
 
-
-class Connection:
-    """Makes one call at a time, and gives each reply as a dict."""
-
-    def __init__(self, process):
-        self._process = process
-
-    def call(self, method, **arguments):
-        pickle.dump((method, arguments), self._process.stdin)
-        self._process.stdin.flush()
-        return pickle.load(self._process.stdout)
-
-    def ok(self, method, **arguments):
-        reply = self.call(method, **arguments)
-        assert reply["status"]["error"] == "none", reply["status"]
-        return reply
-
-    def refused(self, method, error="invalidArgument", **arguments):
-        """The call must fail and take no version. Gives the message."""
-        before = self.version()
-        status = self.call(method, **arguments)["status"]
-        assert (status["error"], self.version()) == (error, before), status
-        return status["message"]
-
-    def version(self):
-        return self.ok("describe")["status"]["version"]
-
-    def pull(self, ids):
-        return numbers(self.ok("pull", tables=[part(ids)])["tables"][0]["rows"])
-
-
-@pytest.fixture(scope="module")
-def schema(tmp_path_factory):
-    path = tmp_path_factory.mktemp("schema") / "embank.capnp"
-    path.write_text(run_embank("schema").stdout)
-    return path
+# A node that does not lead its cluster must answer like a node that is alone.
+also_on_a_member = pytest.mark.parametrize("node", ["alone", "member"], indirect=True)
 
 
 @pytest.fixture
-def dial(schema):
-    """dial(node) gives a Connection."""
-    with contextlib.ExitStack() as stack:
-
-        def start(node):
-            command = [sys.executable, CLIENT, schema, *node.address.split(":")]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            return Connection(stack.enter_context(process))
-
-        yield start
-
-
-@pytest.fixture
-def node(serve):
-    return serve('[limits]\nmax_push_bytes = "1MiB"\n')
+def node(request, serve, new_cluster):
+    if getattr(request, "param", "alone") == "member":
+        return new_cluster(config=LIMITS, durable=True)["b"]
+    return serve(LIMITS)
 
 
 @pytest.fixture
@@ -105,6 +34,7 @@ def stock(node, dial):
     return connection
 
 
+@also_on_a_member
 def test_create_push_and_pull(stock):
     assert stock.pull([3]) == [0, 0]
     reply = stock.ok("push", tables=[part([3, -1, 3], [[1, 2], [10, 20], [100, 200]])])
@@ -117,6 +47,7 @@ def test_create_push_and_pull(stock):
     assert (again["applied"], again["table"]["steps"], stock.version()) == (False, 2, 3)
 
 
+@also_on_a_member
 def test_counts_and_the_routing_of_a_small_cap(stock):
     spec = json.dumps(EXACT | {"admit_after": 3, "max_rows": 2048})
     table = stock.ok("createTable", table="u", spec=spec)["table"]
@@ -135,6 +66,7 @@ def test_counts_and_the_routing_of_a_small_cap(stock):
     assert "counts" in stock.refused("assign", tables=[counted([1], [1])])
 
 
+@also_on_a_member
 def test_numbers_of_16_bits(stock):
     def halves(values):
         return part([1], valuesType="float16") | {"values": np.array(values, "<f2").tobytes()}
@@ -175,6 +107,7 @@ def test_the_other_verbs(stock):
     assert (info["name"], info["steps"], info["shards"][0]["rows"]) == ("u", 9, 1)
 
 
+@also_on_a_member
 def test_dense(stock):
     stock.refused("pullDense", "notFound")
     whole = {"name": "w", "shape": [2, 1], "values": float32s([10, 20])}
@@ -199,6 +132,7 @@ def test_it_gets_the_same_bits_as_our_client(node, stock, connect):
     assert contents(store.table("theirs")) == contents(store.table("ours"))
 
 
+@also_on_a_member
 def test_bad_table_parts_are_refused_whole(stock):
     spec = {"dim": 2, "optimizer": {"kind": "adagrad"}, "vocabulary_size": 10}
     stock.ok("createTable", table="films", spec=json.dumps(spec))
@@ -238,6 +172,7 @@ def test_bad_table_parts_are_refused_whole(stock):
     assert {shard["rows"] for table in tables for shard in table["shards"]} == {0}
 
 
+@also_on_a_member
 def test_bad_dense_parts_are_refused_whole(stock):
     good = {"name": "kernel", "shape": [2, 1], "values": float32s([1, 2])}
     malformed = [
@@ -278,6 +213,7 @@ def test_bad_specs_are_refused(stock):
         assert "name" in stock.refused("createTable", table=name, spec='{"dim": 2}')
 
 
+@also_on_a_member
 def test_a_reply_too_large_for_one_message_is_refused(stock):
     stock.ok("createTable", table="wide", spec='{"dim": 16384}')
     for count in 513, 1_000_000:
@@ -295,6 +231,7 @@ def test_a_repeated_change_id_is_applied_once_on_any_connection(node, dial, stoc
     assert stock.pull([1]) == [-3, -3]
 
 
+@also_on_a_member
 def test_a_change_id_that_the_node_cannot_judge_is_never_applied(stock):
     client = stock.ok("hello")["client"]
     for sequence in 1, 2:
@@ -304,6 +241,7 @@ def test_a_change_id_that_the_node_cannot_judge_is_never_applied(stock):
     assert stock.pull([1]) == [-2, -2]
 
 
+@also_on_a_member
 def test_resolve(stock):
     client = stock.ok("hello")["client"]
     sent = {"client": client, "sequence": 1}
@@ -314,6 +252,7 @@ def test_resolve(stock):
     assert stock.ok("resolve", change=sent)["version"] == stock.version() == 2
 
 
+@also_on_a_member
 def test_a_history_that_the_store_lacks_is_rolled_back(stock):
     epoch = stock.ok("describe")["status"]["epoch"]
     stock.refused("push", "rolledBack", context={"epoch": epoch ^ 2, "version": 1}, tables=[ONE])
@@ -357,6 +296,7 @@ def test_a_split_change_that_goes_wrong_changes_nothing(node, dial, stock):
     assert stock.pull([1]) == [0, 0]
 
 
+@also_on_a_member
 def test_max_push_bytes_also_bounds_a_push_that_is_not_split(stock):
     large = part(np.arange(70_000), np.ones((70_000, 2)))
     assert "max_push_bytes" in stock.refused("push", tables=[large])
