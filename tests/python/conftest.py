@@ -13,25 +13,32 @@ from raw_client import RawClient
 from stock_connection import stock_connection
 from support import Node, run_embank
 
-# They count the shards of one node, or need a pull to come from one version.
-ONE_NODE_ONLY = {
-    "test_a_pull_sees_all_of_a_push_or_none_of_it",
-    "test_a_table_that_exists_keeps_its_other_rows_its_layout_and_its_lr",
-    "test_shards_default_to_the_setting_of_the_store",
-    "test_tables_from_the_configuration",
-    "test_unknown_shard_is_refused",
-}
+# Where the fixtures `new_store`, `store` and `shared_store` keep a store: in the test's process,
+# on one node, or on a cluster of three.
+LAYOUTS = ["embedded", "remote", "cluster"]
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--nodes", type=int, default=1, help="how many serve the remote `store` and `shared_store`"
-    )
+def layout_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("new_store") or parameters.get("shared_store")
 
 
-def pytest_runtest_setup(item):
-    if item.config.getoption("nodes") > 1 and item.originalname in ONE_NODE_ONLY:
-        pytest.skip("holds for one node only")
+def repeats_the_api_suite(item):
+    """Whether this run of a test adds only a layout that the tests in api/ already cover."""
+    if layout_of(item) == "cluster":
+        return item.path.parent.name != "api"
+    return False
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be in place before -m selects by them.
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not (layout_of(item) == "cluster" and item.get_closest_marker("one_node"))
+    ]
+    for item in filter(repeats_the_api_suite, items):
+        item.add_marker("long")
 
 
 @pytest.fixture
@@ -90,17 +97,16 @@ def connect(serve, new_cluster):
             store.close()
 
 
-@pytest.fixture(params=["embedded", "remote"])
+@pytest.fixture(params=LAYOUTS)
 def new_store(request, config_file, serve, new_cluster, connect):
-    """new_store(config="", **options) gives an empty store: once in process, once over RPC."""
-    nodes = request.config.getoption("nodes")
+    """new_store(config="", **options) gives an empty store. The test runs once in each layout."""
     with contextlib.ExitStack() as stack:
 
         def start(config="", **options):
-            if request.param == "remote":
-                server = serve(config) if nodes == 1 else new_cluster(nodes, config)
-                return connect(server, **options)
-            return stack.enter_context(embank.open(config=config_file(config), **options))
+            if request.param == "embedded":
+                return stack.enter_context(embank.open(config=config_file(config), **options))
+            server = serve(config) if request.param == "remote" else new_cluster(3, config)
+            return connect(server, **options)
 
         yield start
 
@@ -130,19 +136,21 @@ def directory(request):
 
 
 @pytest.fixture(scope="module")
-def shared_node(request, tmp_path_factory):
-    if (nodes := request.config.getoption("nodes")) > 1:
-        with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"), nodes)) as cluster:
-            yield cluster.start()
-        return
+def shared_node():
     node = Node("--listen", "127.0.0.1:0")
     yield node
     node.kill()
 
 
-@pytest.fixture(params=["embedded", "remote"])
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"), 3)) as cluster:
+        yield cluster.start()
+
+
+@pytest.fixture(params=LAYOUTS)
 def shared_store(request):
-    """Like `store`, but quicker: the tests of a file take turns on one node.
+    """Like `store`, but quicker: the tests of a file take turns on one node or cluster.
 
     It has no tables. Its version and dense parameters are what earlier tests left.
     """
@@ -150,7 +158,8 @@ def shared_store(request):
         with embank.open() as store:
             yield store
         return
-    with embank.connect(request.getfixturevalue("shared_node").address) as store:
+    server = "shared_node" if request.param == "remote" else "shared_cluster"
+    with embank.connect(request.getfixturevalue(server).address) as store:
         for name in store.tables():
             store.drop_table(name)
         yield store

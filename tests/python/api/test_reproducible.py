@@ -1,6 +1,5 @@
 """The same changes give the same bits, embedded or remote, on any number of shards."""
 
-
 import pytest
 
 import embank

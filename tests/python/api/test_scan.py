@@ -48,6 +48,7 @@ def test_the_shards_split_the_ids_between_them(shared_store, count):
 
 
 @pytest.mark.parametrize("shard", [-1, 3, 2**32])
+@pytest.mark.one_node("it counts the shards of one node")
 def test_unknown_shard_is_refused(shared_store, shard):
     table = exact_table(shared_store, shards=3)
     with refused(shared_store, match="shard"):

@@ -245,6 +245,7 @@ def test_a_push_by_name_reaches_the_table_that_has_the_name_now(serve, connect):
     assert table.pull([50]).tolist() == [[-1, -1, -1]]
 
 
+@pytest.mark.one_node("it counts the shards of one node")
 def test_shards_default_to_the_setting_of_the_store(new_store):
     store = new_store("[[node]]\nshards = 3\n")
     assert store.create_table("a", 2).num_shards == 3
@@ -253,6 +254,7 @@ def test_shards_default_to_the_setting_of_the_store(new_store):
         assert embedded.create_table("a", 2).num_shards == 5
 
 
+@pytest.mark.one_node("it counts the shards of one node")
 def test_tables_from_the_configuration(new_store):
     store = new_store(
         """

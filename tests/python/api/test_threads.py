@@ -28,6 +28,7 @@ def test_no_push_is_lost_and_each_gets_its_own_version(shared_store):
 
 
 @pytest.mark.parametrize("count", [20, 20_000])
+@pytest.mark.one_node("the nodes of a cluster may answer from different versions")
 def test_a_pull_sees_all_of_a_push_or_none_of_it(store, count):
     names, ids = ["a", "b", "c"], np.arange(count)
     for name, shards in zip(names, [1, 2, 7], strict=True):

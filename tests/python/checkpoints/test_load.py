@@ -42,6 +42,7 @@ def test_only_the_tables_named(source, tables):
         assert (store.tables(), state(store)["dense"]) == (["tags"], None)
 
 
+@pytest.mark.one_node("it counts the shards of one node")
 def test_a_table_that_exists_keeps_its_other_rows_its_layout_and_its_lr(source, shared_store):
     exact_table(source).push([1, 2], ones(2, 2))
     options = {"optimizer": embank.SGD(lr=0.5), "initializer": embank.Zeros(), "shards": 3}

@@ -1,6 +1,5 @@
 """embank.torch on CUDA tensors: against torch.nn, and how often the host must wait."""
 
-
 import pytest
 import torch
 
