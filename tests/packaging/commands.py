@@ -25,7 +25,7 @@ def output_of(*command, **options):
 
 
 def program(name):
-    """Its path. Skips the test if it is absent."""
+    """The program's path. Skips the test if it is absent."""
     return shutil.which(name, path=PATH) or pytest.skip(f"needs {name}, which is not installed")
 
 

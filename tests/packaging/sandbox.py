@@ -21,7 +21,7 @@ class Network:
         output_of("ip", "-n", self._hub, "link", "add", "switch", "up", "type", "bridge")
 
     def add_host(self, *names):
-        """Gives its namespace."""
+        """Gives the network namespace of the new host."""
         number, host = len(self._namespaces), self._new_namespace()
         cable = ["type", "veth", "peer", "name", "eth0", "netns", host]
         output_of("ip", "-n", self._hub, "link", "add", f"port{number}", "master", "switch", *cable)

@@ -43,7 +43,7 @@ def secrets(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(unpacked, secrets):
-    """Of the wheel's own node, with TLS."""
+    """The address of the wheel's own node, which speaks TLS."""
     config = secrets / "embank.toml"
     config.write_text('[tls]\ncert_file = "node.pem"\nkey_file = "node.key"\n')
     serve = [unpacked / "embank" / "bin" / "embank", "serve", config, "--listen", "127.0.0.1:0"]

@@ -72,7 +72,7 @@ def change(store, rows, seed):
 
 
 def sorted_state(source):
-    """As `state`, but quick on large tables."""
+    """What the store holds, like `checks.state`, but quick on large tables."""
     found = [source.version, source.pull_dense()["w"].tobytes()]
     for name in "ab":
         pages = list(source.table(name).scan())

@@ -101,7 +101,7 @@ def test_exactly_the_clients_that_saw_the_lost_part_are_told_once(served, connec
     writer.push(UPDATE)
     reader.pull({"t": [1]})
     store.restore()
-    for _ in range(3):  # Passing the lost version must not hide the loss.
+    for _ in range(3):  # The loss must be reported even once the store has passed that version.
         store.push(UPDATE)
 
     calls = {

@@ -28,7 +28,7 @@ UPDATE = {"t": (IDS, ones(60, 2))}
 
 @pytest.fixture(scope="module")
 def clusters(tmp_path_factory):
-    """Of one, two and three nodes. The tests that use them leave no tables."""
+    """Clusters of one, two and three nodes. The tests that use them leave no tables."""
     with contextlib.ExitStack() as stack:
         made = [Cluster(tmp_path_factory.mktemp("cluster"), size) for size in (1, 2, 3)]
         yield [stack.enter_context(contextlib.closing(cluster)).start() for cluster in made]

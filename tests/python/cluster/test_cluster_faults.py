@@ -106,7 +106,7 @@ class Run:
         eventually(lambda: all(client.read_notes().last_call > now for client in self.clients))
 
     def hold(self):
-        """Briefly, or until each client has begun and ended calls under the fault."""
+        """Keeps a fault up briefly, or until each client has begun and ended calls under it."""
         time.sleep(self.random.uniform(0, 0.2))
         if self.random.random() < 0.5:
             self.await_calls()
@@ -205,7 +205,7 @@ FAULTS = [
 
 
 def write_checkpoints(store, base, done):
-    """Each that is published must hold every push up to its version, whole."""
+    """Checkpoints until `done`. Each must hold every push up to its version, whole."""
     for number in itertools.count():
         with (
             contextlib.suppress(*NO_ANSWER, embank.RolledBackError),

@@ -54,7 +54,7 @@ def test_calls_wait_while_a_node_is_away(new_cluster, connect, name):
 
 
 @pytest.mark.parametrize("killed", ["c", "ac"])
-def test_a_push_that_a_node_staged_but_never_heard_of_again_is_applied(
+def test_a_push_that_a_node_prepared_but_never_heard_of_again_is_applied(
     new_cluster, connect, killed
 ):
     cluster = new_cluster(durable=True, proxies=True)

@@ -15,7 +15,7 @@ SMALL_BUDGET = settings(limits={"max_bytes_in_flight": "1MiB"})
 
 
 def update(cluster, mebibytes):
-    """A push with that much for each node that is named."""
+    """A push of `mebibytes[name]` MiB to each named node."""
     ids = np.concatenate([cluster[name].ids(int(64 * size)) for name, size in mebibytes.items()])
     return {"t": (ids, ones(len(ids), DIM))}
 
@@ -44,13 +44,13 @@ def test_pushes_that_wait_for_an_absent_member_hold_little_and_block_nobody(
     start, logged, trainers = cluster.lead.peak_memory(), cluster.lead.log_bytes(), 16
     with ThreadPoolExecutor(trainers) as pool:
         with getattr(cluster["b"], absence)():
-            count = trainers if absence == "dead" else 2  # Silence takes longer to find out.
+            count = trainers if absence == "dead" else 2  # A frozen node is noticed later.
             pushes = [pool.submit(store.push, for_both) for _ in range(count)]
             eventually(lambda: cluster.lead.log_bytes() - logged >= count * 8 * MIB)
             with within(SLACK):
                 assert store.push(for_lead) == 3
         assert sorted(push.result() for push in pushes) == list(range(4, 4 + count))
-    assert cluster.lead.peak_memory() - start < 64 * MIB  # They sent 128 at once.
+    assert cluster.lead.peak_memory() - start < 64 * MIB  # Of 128 MiB sent to it at once.
     assert (table.pull(for_lead["t"][0]) == -2 - count).all()
 
 

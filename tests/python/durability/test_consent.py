@@ -101,7 +101,7 @@ def test_a_restore_on_one_node_sets_the_later_changes_aside(embedded):
     first = store.checkpoint()
     train(store, 8, 12).checkpoint()
     store.restore(first)
-    assert not set_aside(embedded.path)  # A checkpoint has those.
+    assert not set_aside(embedded.path)  # The later changes are all in a checkpoint.
     train(store, 8, 10)
     log = set(segments(embedded.path).values())
     store.restore()
@@ -186,7 +186,7 @@ def test_of_two_copies_of_a_data_directory_only_the_last_used_starts(
     with pytest.raises(CORRUPT, match=r"another copy.*--accept-loss"):
         embank.open(twin, config=config_file(apart))
     node = serve(apart, flags=["--data", twin, "--accept-loss"])
-    store = train(connect(node), 100, 104)  # To the very same version.
+    store = train(connect(node), 100, 104)  # The copy reaches the original's version.
     for _ in range(checkpoints):
         store.checkpoint()
     node.kill()

@@ -26,7 +26,7 @@ def runs(short, long):
 
 
 def moments(generator, kills):
-    """Each kind comes up even in a short run. A recovery never comes first, with nothing to do."""
+    """When to kill. Every kind of moment comes up. The first start has nothing to recover."""
     later = (MOMENTS * kills)[1:kills]
     generator.shuffle(later)
     return ["load", *later]
@@ -84,7 +84,7 @@ class Worker:
         with self.store:
             while not done.is_set():
                 self.push()
-            self.push()  # The last crash may still be news.
+            self.push()  # The client may not have noticed the last crash yet.
 
 
 @runs({"log": 10, "fsync": 3, "checkpoint": 4}, {"log": 200, "fsync": 40, "checkpoint": 40})

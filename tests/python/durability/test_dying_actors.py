@@ -86,7 +86,7 @@ def test_an_embedded_store_fails_every_call_once_an_actor_has_died(faults, tmp_p
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
 def test_no_call_is_left_waiting_whichever_allocation_fails(faults, tmp_path, stride):
-    """No table is created or dropped: there, destructors of CAF and of JSON values allocate."""
+    """It creates and drops no table, because destructors in CAF and JSON would then allocate."""
     script = """
         import contextlib, itertools, sys
         import embank, numpy as np

@@ -16,7 +16,8 @@ from support import run_python
 
 FULL = embank.OutOfCapacityError
 NO_LOG = settings(storage={"durability": "checkpoint"})
-QUIET = {"stderr": subprocess.DEVNULL}  # The limit would hold for a file of its messages too.
+# The limit on the size of files would also hit a file that holds the node's standard error.
+QUIET = {"stderr": subprocess.DEVNULL}
 
 
 @contextlib.contextmanager

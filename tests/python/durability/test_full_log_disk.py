@@ -42,7 +42,7 @@ class SmallDisk:
         self._keeper.communicate()
 
 
-class Site:
+class Deployment:
     """One node or two, of which the one called `name` has its log on the small disk."""
 
     def __init__(self, name, tmp_path, new_cluster, served, connect):
@@ -67,8 +67,8 @@ class Site:
 
 
 @pytest.fixture(params=["alone", "a", "b"])
-def site(request, tmp_path, new_cluster, served, connect, monkeypatch):
-    made = Site(request.param, tmp_path, new_cluster, served, connect)
+def deployment(request, tmp_path, new_cluster, served, connect, monkeypatch):
+    made = Deployment(request.param, tmp_path, new_cluster, served, connect)
     with contextlib.closing(made.disk):
         if not made.disk.is_mounted:
             pytest.skip("this user cannot mount a tmpfs in a namespace")
@@ -103,59 +103,59 @@ def assert_has(store, pushes):
 
 
 @pytest.mark.parametrize("first", ["nothing", "failed checkpoints", "a restart"])
-def test_a_checkpoint_frees_a_disk_that_the_log_has_filled(site, first):
-    store = site.start()
+def test_a_checkpoint_frees_a_disk_that_the_log_has_filled(deployment, first):
+    store = deployment.start()
     table = exact_table(store, dim=16)
     push_until_refused(table)
-    site.disk.fill()  # To the last byte.
+    deployment.disk.fill()  # To the last byte.
     pushes = table.steps
     if first == "failed checkpoints":
-        with unmounted(site.folder):
+        with unmounted(deployment.folder):
             for _ in range(3):
                 with pytest.raises(embank.UnavailableError):
                     store.checkpoint()
     elif first == "a restart":
-        store = site.restart()
+        store = deployment.restart()
         table = store.table("t")
     assert_has(store, pushes)
     store.checkpoint()
     push_once_there_is_room(table)
-    assert_has(site.restart(), pushes + 1)
+    assert_has(deployment.restart(), pushes + 1)
 
 
-def test_a_node_that_is_killed_between_that_checkpoint_and_its_next_segment_starts(site):
-    store = site.start()
+def test_a_node_that_is_killed_between_that_checkpoint_and_its_next_segment_starts(deployment):
+    store = deployment.start()
     table = exact_table(store, dim=16)
     push(table)
     assert_has(store, 1)
-    site.disk.fill()
+    deployment.disk.fill()
     for _ in range(2):
         store.checkpoint()
-        with contextlib.suppress(OSError), site.disk.junk.open("ab", buffering=0) as junk:
+        with contextlib.suppress(OSError), deployment.disk.junk.open("ab", buffering=0) as junk:
             junk.write(bytes(1 << 20))
-    store = site.restart()
+    store = deployment.restart()
     assert_has(store, 1)
-    site.disk.junk.unlink()
+    deployment.disk.junk.unlink()
     push_once_there_is_room(store.table("t"))
-    assert_has(site.restart(), 2)
+    assert_has(deployment.restart(), 2)
 
 
-def test_a_restore_on_a_full_disk_changes_nothing_or_all(site):
-    store = site.start()
+def test_a_restore_on_a_full_disk_changes_nothing_or_all(deployment):
+    store = deployment.start()
     table = exact_table(store, dim=16)
     push(table)
     store.checkpoint()
     push(table)
     assert_has(store, 2)
-    site.disk.fill()
+    deployment.disk.fill()
     pushes = 2
-    if site.cluster and not site.disk.junk.match("*/a/junk"):
+    if deployment.cluster and not deployment.disk.junk.match("*/a/junk"):
         store.restore()  # The lead has room, and the member's log waits for some.
         pushes = 1
     else:
         with pytest.raises(FULL, match="nothing was restored"):
             store.restore()
     assert_has(store, pushes)
-    site.disk.junk.unlink()
+    deployment.disk.junk.unlink()
     push_once_there_is_room(table)
-    assert_has(site.restart(), pushes + 1)
+    assert_has(deployment.restart(), pushes + 1)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.footprint
 
 MIB = 1 << 20
 DIM = 4096
-ROWS = 1024  # They have 16 MiB.
+ROWS = 1024  # That many rows take 16 MiB.
 GRADS = ones(ROWS, DIM)
 
 
@@ -64,7 +64,7 @@ def test_changes_that_wait_for_a_hung_checkpoint_folder(faults, new_cluster, con
         start = node.peak_memory()
         errors = in_vain(clients, lambda client: client.push(batches[-1], GRADS), 6)
         assert len(errors) == 24
-        assert node.peak_memory() - start < 200 * MIB  # It was sent 384.
+        assert node.peak_memory() - start < 200 * MIB  # Of 384 MiB sent to it.
         with pytest.raises(embank.UnavailableError, match=str(folder)) as caught:
             connect(node, timeout=2).table("t").push([batches[0, 0]], ones(1, DIM))
         assert caught.value.applied is False
@@ -91,7 +91,7 @@ def test_changes_that_wait_for_a_hung_log(faults, new_cluster, connect, size):
         assert caught.value.applied is False
         start = node.peak_memory()
         assert len(in_vain(clients, lambda client: client.push(ids, GRADS), 6)) == 24
-        assert node.peak_memory() - start < 250 * MIB  # It was sent 384.
+        assert node.peak_memory() - start < 250 * MIB  # Of 384 MiB sent to it.
         assert (table.pull(ids) == -1).all()
     table.push(ids, GRADS)
     rows = table.pull(ids)
@@ -111,7 +111,7 @@ def test_reads_that_wait_for_a_hung_sync(faults, new_cluster, connect):
             hasty.push([0], ones(1, DIM))
         assert caught.value.applied is None
         assert len(in_vain(clients, lambda client: client.pull(ids), 6)) == 24
-        assert node.peak_memory() - start < 200 * MIB  # The replies had 384.
+        assert node.peak_memory() - start < 200 * MIB  # Of 384 MiB in replies.
     assert caught.value.resolve() == 2
     assert table.pull([0])[0, 0] == -1
 

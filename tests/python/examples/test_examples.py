@@ -173,7 +173,7 @@ def kill_after(arguments, report):
 
 
 def newest_checkpoint(directory):
-    """By its own path, since the log of a killed run is ahead of it."""
+    """Opens it by its own path, since the directory is refused while its log is ahead."""
     return embank.Checkpoint(max(directory.glob("checkpoints/*-v*[0-9]")))
 
 

@@ -14,7 +14,7 @@ ALL = ["npy", "safetensors", "parquet", "dlrm", "elasticdl", "tensorflow"]
 
 
 def peak_bytes(*arguments):
-    """Of the command. A small parent starts it, since a child begins with its parent's peak."""
+    """The command's peak memory. A small parent starts it: a child inherits its parent's peak."""
     script = """
         import resource, subprocess, sys
         subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)

@@ -28,7 +28,7 @@ def test_a_table_takes_the_first_spec_and_keeps_it(directory, imported, name):
     with pytest.raises(embank.InvalidArgumentError, match="combiner"):
         store.create_table("t", 4, **{**options, "combiner": "mean"})
 
-    directory.crash()  # From the log, and then from a checkpoint.
+    directory.crash()  # The store reopens first from the log, and then from a checkpoint.
     assert contents(train(directory.open().table("t"), 3)) == expected(2, **options)
     directory.stop()
     assert contents(directory.open().create_table("t", 4, **options)) == expected(2, **options)

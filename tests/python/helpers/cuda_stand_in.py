@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 
 DLPACK_CUDA = 2
-# For what torch's C++ makes with the options of another tensor: there, all of them say "cpu".
+# Marks a tensor that torch's C++ made with the options of another. Its device is unknown, because
+# in C++ every stand-in is on the CPU.
 ANYWHERE = "anywhere"
 # These take indices from the host as well.
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)

@@ -62,7 +62,7 @@ def apply_shard(rows, files):
 
 
 def read_state(newest):
-    """In the form of `checks.state`."""
+    """What the checkpoint holds, in the form that `checks.state` gives."""
     rows_by_table_id, dense = {}, None
     for folder, manifest in chain(newest):
         for table in manifest["tables"]:

@@ -19,8 +19,8 @@ class Fault(enum.IntEnum):
     HUNG_WRITES = 1
     HUNG_SYNCS = 2
     HUNG_READS = 3
-    SLOW = 4  # Each of those takes `number` milliseconds.
-    EXCEPTION = 5  # Each of those throws what nobody expects.
+    SLOW = 4  # Each write, sync and read takes `number` milliseconds.
+    EXCEPTION = 5  # Each write, sync and read throws an exception of an unexpected type.
     NO_MEMORY = 6  # The `number`th allocation on the actors' threads fails.
 
 

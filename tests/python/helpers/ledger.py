@@ -51,7 +51,7 @@ def applied(store):
 
 
 def _note(*words):
-    os.write(1, (" ".join(map(str, words)) + "\n").encode())  # A kill cannot tear one on a pipe.
+    os.write(1, (" ".join(map(str, words)) + "\n").encode())  # A kill cannot tear a single write.
 
 
 def _work(store, worker):

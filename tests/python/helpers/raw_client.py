@@ -25,7 +25,7 @@ def schemas():
 
 
 def methods():
-    """In the order of their numbers."""
+    """The names of the Store's methods, in the order of their numbers."""
     return [method.name for method in schemas()[1].node.interface.methods]
 
 

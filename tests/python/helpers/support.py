@@ -16,7 +16,7 @@ import embank
 
 ROOT = Path(__file__).resolve().parents[3]
 EMBANK = [sys.executable, "-m", "embank"]
-# What that command turns into. Hundreds of nodes start sooner with no Python before them.
+# The program that `embank` executes. Tests start it directly, which spares each node a Python.
 # scripts/test --long puts a sanitized build in its place.
 BINARY = Path(os.environ.get("EMBANK_BINARY") or Path(embank.__file__).parent / "bin" / "embank")
 

@@ -30,7 +30,7 @@ def plain(side):
 
 
 def empty_batches(side):
-    """Rank 0 has none, then rank 1, then neither has."""
+    """Rank 0's batch is empty, then rank 1's, then both."""
     empty_on = [{0}, {1}, {0, 1}, set()]
     return [
         side.train(ids[:0] if dist.get_rank() in ranks else ids)

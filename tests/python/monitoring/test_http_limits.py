@@ -117,7 +117,7 @@ def test_a_thousand_connections_do_not_keep_out_a_request(web_node, sockets, ope
         with contextlib.suppress(OSError):
             client.send(opening)
     with ThreadPoolExecutor() as pool:
-        # Well before any of them has reached its deadline.
+        # The answer must come well before the node drops the idle clients at their deadline.
         answer = pool.submit(node.get, "/metrics", timeout=6)
         while not answer.done():
             assert descriptors(node) <= before + MOST_CONNECTIONS + 1  # One for reading /proc.
@@ -153,7 +153,7 @@ def test_clients_that_do_not_read_hold_bounded_memory(wordy, sockets):
     fitting = (64 << 20) // size + 1
     for _ in range(fitting + 3):
         sockets(ask_without_reading(wordy))
-    assert descriptors(wordy) - before <= fitting + 1  # The last may be about to go.
+    assert descriptors(wordy) - before <= fitting + 1  # The node may not have closed the last yet.
     assert wordy.get("/metrics").text.count("\nembank_table_rows{") == MANY_TABLES
 
 
@@ -185,7 +185,7 @@ def test_health_is_answered_while_the_page_waits_for_another_node(new_cluster, s
         for path in "/healthz", "/readyz", "/metrics", "/traffic.json":
             assert lead.get(path).status == 200
         assert not select.select(pages, [], [], 0)[0]
-        # One after the other, they would take half a minute.
+        # If the node answered these pages in turn, they would take half a minute.
         start = time.monotonic()
         assert {page.recv(12) for page in pages} == {b"HTTP/1.1 200"}
         assert time.monotonic() - start < 10

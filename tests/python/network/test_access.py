@@ -33,7 +33,7 @@ READS = {
 
 
 def changes(checkpoint):
-    """Each would succeed with all rights, in this order."""
+    """The calls that change a store. Made in this order and with all rights, each succeeds."""
     return {
         "createTable": {"table": "new", "spec": SPEC},
         "push": {"tables": [part([1], [1, 1])]},
@@ -246,7 +246,7 @@ def test_a_client_without_a_ca_file_gives_nothing_away(tmp_path, serve, proxy_fo
     with pytest.raises(embank.UnauthorizedError, match="ca_file"):
         connect(proxy, token=TOKEN)
     assert_no_token_in(proxy.heard.decode("latin-1"))
-    # Nor is the proof of such a client of use to whoever passes it on within TLS.
+    # A proof of the token that was made for plain TCP must be refused when replayed over TLS.
     trust = ssl.create_default_context(cafile=authority.ca_file)
     for role, claim, error in [
         (b"client tcp", False, "unauthorized"),

@@ -23,7 +23,7 @@ IDS = np.arange(1024)  # Their rows have 16 MiB.
 
 
 def settled_peaks(nodes):
-    """Their peak memory, once it has stopped growing."""
+    """The peak memory of each node, once it has stopped growing."""
     before = None
     while (peaks := [node.peak_memory() for node in nodes]) != before:
         before = peaks
@@ -50,7 +50,7 @@ def test_a_client_that_does_not_read_its_replies(new_cluster, connect, proxy_for
             for count in range(2, 6):
                 table.push(IDS, ones(len(IDS), DIM))
                 assert (table.pull(IDS) == -count).all()
-            assert max(settled_peaks(cluster.nodes) - start) < 600 * MIB  # It asked for 1,024.
+            assert max(settled_peaks(cluster.nodes) - start) < 600 * MIB  # Of 1 GiB in replies.
             proxy.heal()
             assert int(greedy.communicate(timeout=2 * PATIENCE)[0]) == pulls * 16 * MIB
         finally:
@@ -76,7 +76,7 @@ def test_pushes_that_wait_for_a_frozen_node_do_not_pile_up(new_cluster, connect,
 
     with cluster[name].frozen(), ThreadPoolExecutor(len(clients)) as pool:
         list(pool.map(push_in_vain, clients))
-        assert cluster["b"].peak_memory() - start < 800 * MIB  # It was sent 1,280.
+        assert cluster["b"].peak_memory() - start < 800 * MIB  # Of 1,280 MiB sent to it.
         if name != "a":
             assert table.push(ids[:-1], 0 * grads[:-1]) == 3
     table.push(ids, grads)
@@ -104,7 +104,7 @@ def test_pushes_whose_trainers_have_left_do_not_pile_up(faults, new_cluster, con
     start = cluster.lead.peak_memory()
     with faults.during(Fault.HUNG_WRITES, cluster.lead.data_dir), ThreadPoolExecutor(4) as pool:
         list(pool.map(push_in_vain, trainers))
-        assert cluster.lead.peak_memory() - start < 150 * MIB  # They tried to send 256.
+        assert cluster.lead.peak_memory() - start < 150 * MIB  # Of 256 MiB sent to it.
     for push in [store.push(update, wait=False) for store in ranks]:
         push.result()
     assert (table.pull(ids) == -2).all()

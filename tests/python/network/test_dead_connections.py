@@ -114,7 +114,7 @@ def test_a_clusters_connections_lead_nowhere(new_cluster, connect):
 
 
 def test_a_slow_node_or_link_is_not_given_up(serve, proxy_for, connect):
-    """Each call is quiet for three seconds, in its own way."""
+    """Each call gets no reply for three seconds, each for another reason."""
     size = 600_000
 
     def waits_for_a_version(node, proxy, store):

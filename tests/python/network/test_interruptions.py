@@ -8,7 +8,8 @@ from data_directory import settings
 from guards import TOKEN, with_tokens
 from support import run_python
 
-# Python looks for signals as a function begins and after a call into C. A profiler hears of both.
+# Python handles signals as a function begins and after a call into C. A profile hook runs at both
+# moments, so the script uses one to interrupt a call at each in turn.
 INTERRUPTER = """
 import faulthandler, itertools, sys, time
 import embank

@@ -59,7 +59,7 @@ def greedy(pulls, ids=IDS):
 
 
 def await_reply(connection):
-    """Until more than the bootstrap's answer waits to be read."""
+    """Waits until the socket holds more than the answer to the bootstrap message."""
     connection.settimeout(PATIENCE)
     eventually(lambda: len(connection.recv(1000, socket.MSG_PEEK)) == 1000)
 
@@ -277,7 +277,7 @@ def test_a_client_that_never_pauses_gives_way(serve, connect, raw):
     node = serve()
     table = exact_table(connect(node, timeout=SLACK))
     client, done = raw(node), threading.Event()
-    # These get no answer, so nothing ever holds their sender up.
+    # A release message gets no answer, so its sender never has to wait.
     flood = message(release={"id": 0, "referenceCount": 0}) * 100_000
 
     def send_flood():

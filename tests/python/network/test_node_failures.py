@@ -91,7 +91,7 @@ def test_a_node_that_restarts_empty_tells_each_client_once(serve, connect, call,
     for store in stores:
         exact_table(store).push([1], ones(1, 2))
     node.kill()
-    # Having caught up with the lost version must not hide the loss.
+    # The client must be told of the loss even after the store has reached that version again.
     newcomer = connect(serve(listen=node.address))
     for _ in range(versions_since):
         exact_table(newcomer).assign([2], ones(1, 2))

@@ -111,7 +111,7 @@ def test_another_program_must_bring_its_own_token(node, store):
 
 
 def run_program(text, folder, *arguments):
-    """From a file, which a worker that is spawned imports again."""
+    """Runs the program from a file, because a spawned worker imports its main module again."""
     (path := folder / "program.py").write_text(text)
     subprocess.run([sys.executable, path, *arguments], check=True, timeout=120)
 

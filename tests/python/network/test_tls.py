@@ -181,7 +181,7 @@ def test_strangers_at_the_peer_port_learn_nothing_and_stop_nobody(
             with contextlib.suppress(ConnectionError):
                 while more := connection.recv(1 << 16):
                     heard += more
-            # At most a random challenge and zeros, or an alert of TLS.
+            # A stranger is sent at most a random challenge and zeros, or a TLS alert.
             assert len(heard) <= 64
             assert not any(heard[32:])
         idle += [knock(b"") for _ in range(300)]

@@ -77,7 +77,7 @@ def test_reading_unseen_ids_takes_no_memory(measure, where):
     """
     stored, growth = measure(where, script)
     assert stored == 0
-    assert growth < 16 * MIB  # The ids alone would take 23.
+    assert growth < 16 * MIB  # The ids alone would take 23 MiB.
 
 
 @pytest.mark.parametrize("where", ["embedded", "node"])
@@ -100,7 +100,7 @@ def test_the_memory_of_removed_rows_and_dropped_tables_is_used_again(measure, wh
             fill(0)
         print(memory("VmHWM") - start)
     """
-    assert measure(where, script) < 80 * MIB  # One filling takes 49.
+    assert measure(where, script) < 80 * MIB  # One filling takes 49 MiB.
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_scan_does_not_copy_the_table(measure):
     """
     scanned, growth = measure("embedded", script)
     assert scanned == 300_000
-    assert growth < 100 * MIB  # The table takes 293.
+    assert growth < 100 * MIB  # The table takes 293 MiB.
 
 
 def test_small_tables_stay_small(measure):

@@ -33,14 +33,14 @@ def test_removes_between_checkpoints_take_bounded_memory(new_cluster, connect):
         table.push(ids[:1000] + turn * len(ids), ones(1000, 1))
         table.remove(ids + (turn - 1) * len(ids))
         peaks.append(node.peak_memory())
-    assert peaks[-1] - peaks[19] < 30 * MIB  # Those ids had 76.
+    assert peaks[-1] - peaks[19] < 30 * MIB  # Keeping the removed ids would take 76 MiB.
 
 
 @pytest.mark.parametrize("rules", [{}, {"admit_after": 2, "ttl_steps": 6}], ids=["plain", "rules"])
 def test_increments_are_exact_after_any_number_of_removes(embedded, rules):
     store = embedded.open(settings(node={"shards": 1}, storage={"durability": "checkpoint"}))
     table, random = exact_table(store, dim=1, **rules), np.random.default_rng(0)
-    # So that no increment is as large as the full checkpoint.
+    # A second, large table ensures that no increment is as large as the full checkpoint.
     exact_table(store, "ballast", 1).push(np.arange(50_000), ones(50_000, 1))
     increments = 0
     for turn in range(30):

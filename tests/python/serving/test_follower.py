@@ -248,7 +248,7 @@ def test_min_version_waits_for_its_checkpoint_or_its_deadline(embedded, follow, 
 def test_a_split_pull_keeps_its_version_while_others_get_the_next(
     embedded, follow, proxy_for, connect, full
 ):
-    """The split pull holds the fold back, so the others are answered through the overlays."""
+    """While the split pull lasts, the next checkpoint is served from on top of the old rows."""
     trainer = embedded.open()
     wide, ids = exact_table(trainer, dim=4096, device="cpu"), np.arange(2500)  # 41 MB
     wide.assign(ids[[0, -1]], ones(2, 4096))

@@ -159,7 +159,7 @@ def test_a_rollback_is_told_once_to_clients_that_saw_what_is_lost(
 
     with follower.frozen():
         trainer.restore(target)
-        exact_table(trainer, "lost", dim=7)  # With the same id.
+        exact_table(trainer, "lost", dim=7)  # It gets a table id that was used before.
         if not sees_restore:
             newest = train(trainer, 20, 30).checkpoint()
     eventually(lambda: "serves the newest" in follower.log())
