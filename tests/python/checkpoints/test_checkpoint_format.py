@@ -34,12 +34,13 @@ def test_a_reader_without_embank(embedded, name, dtype):
         assert read_extra(folder) == extra
 
 
-def test_the_reader_on_the_page(embedded):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_reader_on_the_page(embedded, dtype):
     page = (ROOT / "docs/checkpoint-format.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     scope = {}
     exec(code, scope)
-    store = trained(embedded.open(), shards=3)
+    store = trained(embedded.open(), dtype=dtype, shards=3)
     store.checkpoint()
     exact_table(store, "late").push([1], noise(0, 1, 2))
     folder = Path(train(store, 8, 16).checkpoint())
