@@ -1,4 +1,4 @@
-"""The examples of the manual run as they are printed."""
+"""The examples of the manual run as they are printed, and its links lead somewhere."""
 
 import os
 import re
@@ -8,7 +8,8 @@ import pytest
 
 from support import BINARY, ROOT, run_embank, run_python
 
-PAGES = ["README.md", "docs/python.md", "docs/pytorch.md", "docs/protocol.md", "docs/retention.md"]
+TOPICS = ["concepts", "tables", "python", "pytorch", "protocol", "retention"]
+PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 
 def example_of(page, node):
@@ -57,3 +58,23 @@ store = embank.connect({node.address!r})
 print(len(store.table("users")))
 """
     assert run_python(code, cwd=folder_with_schema).endswith("\n2")
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md":
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
