@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/kernels/row_format.h"
 #include "core/model/spec_json.h"
 #include "embank/client.h"
 #include "python/native/arrays.h"
@@ -56,6 +57,15 @@ nb::object hash_ids(const std::vector<nb::bytes>& texts) {
   return to_numpy(ids, {ids.size()});
 }
 
+// The width of each of the optimizer's slots, by name and in the order of storage.
+nb::dict slot_widths(std::string_view optimizer_json, std::uint64_t dim) {
+  const Optimizer optimizer = parse_optimizer(optimizer_json);
+  nb::dict widths;
+  for (const std::string& name : slot_names(optimizer))
+    widths[name.c_str()] = slot_width(optimizer, dim);
+  return widths;
+}
+
 }  // namespace
 }  // namespace embank::python
 
@@ -68,6 +78,7 @@ NB_MODULE(_native, module) {
   python::bind_builder(module);
   module.attr("version") = EMBANK_VERSION;
   module.def("hash_ids", python::hash_ids);
+  module.def("slot_widths", python::slot_widths);
   module.def("complete_optimizer",
              [](std::string_view text) { return to_text(parse_optimizer(text)); });
   module.def("complete_initializer",

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 from embank._checkpoint import Checkpoint
-from embank._optimizers import optimizer_from
 from embank.errors import InvalidArgumentError, NotFoundError
 from embank.formats._choosing import renamed, require_matches
 from embank.formats._dtypes import (
@@ -151,11 +150,7 @@ class Model:
             self.report.warn(f"left out: the checkpoint's extra {listed(others)}")
         manifest = Path(self._checkpoint.path, "manifest.json")
         dense = json.loads(manifest.read_bytes())["dense"] if manifest.exists() else None
-        if (
-            dense
-            and dense["steps"]
-            and (slots := slot_widths(optimizer_from(dense["optimizer"]), 1))
-        ):
+        if dense and dense["steps"] and (slots := slot_widths(dense["optimizer"], 1)):
             self.report.warn(f"left out: the slots {listed(list(slots))} of the dense parameters")
 
     def _loose_tensors(self) -> list[Loose]:

@@ -1,35 +1,31 @@
-"""Which slots an optimizer has, and which optimizer has these slots."""
+"""Which slots an optimizer has, and which optimizer has a given set of slots."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from embank._optimizers import SGD, Adam, Ftrl, Optimizer, RowwiseAdagrad
+from embank import _native
+from embank._optimizers import Optimizer
+from embank._options import to_json
 
-_OPTIMIZERS: dict[tuple[str, ...], dict[str, Any]] = {
-    (): {"kind": "sgd"},
-    ("momentum",): {"kind": "sgd", "momentum": 0.9},
-    ("accumulator",): {"kind": "adagrad"},
-    ("m", "v"): {"kind": "adam"},
-    ("m", "v", "vmax"): {"kind": "adam", "amsgrad": True},
-    ("accumulator", "linear"): {"kind": "ftrl"},
-}
+# One optimizer for each set of slots. With a dim of 1 both Adagrads fit, and the first is taken.
+_CANDIDATES: list[dict[str, Any]] = [
+    {"kind": "sgd"},
+    {"kind": "sgd", "momentum": 0.9},
+    {"kind": "adagrad"},
+    {"kind": "rowwise_adagrad"},
+    {"kind": "adam"},
+    {"kind": "adam", "amsgrad": True},
+    {"kind": "ftrl"},
+]
 
-SLOT_NAMES = {name for names in _OPTIMIZERS for name in names}
+
+def slot_widths(optimizer: Optimizer | Mapping[str, Any], dim: int) -> dict[str, int]:
+    return _native.slot_widths(to_json(optimizer), dim)
 
 
 def optimizer_with(widths: Mapping[str, int], dim: int) -> dict[str, Any] | None:
     """The options of an optimizer whose slots have these names and widths, if there is one."""
-    if dim > 1 and widths == {"accumulator": 1}:
-        return {"kind": "rowwise_adagrad"}
-    options = _OPTIMIZERS.get(tuple(sorted(widths)))
-    return dict(options) if options and set(widths.values()) <= {dim} else None
+    return next((dict(each) for each in _CANDIDATES if slot_widths(each, dim) == widths), None)
 
 
-def slot_widths(optimizer: Optimizer, dim: int) -> dict[str, int]:
-    if isinstance(optimizer, SGD):
-        return {"momentum": dim} if optimizer.momentum else {}
-    if isinstance(optimizer, Adam):
-        return dict.fromkeys(("m", "v", "vmax") if optimizer.amsgrad else ("m", "v"), dim)
-    if isinstance(optimizer, Ftrl):
-        return {"accumulator": dim, "linear": dim}
-    return {"accumulator": 1 if isinstance(optimizer, RowwiseAdagrad) else dim}
+SLOT_NAMES = {name for optimizer in _CANDIDATES for name in slot_widths(optimizer, 1)}
