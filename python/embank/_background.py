@@ -28,12 +28,19 @@ class _FutureLock(_thread.RLock):  # type: ignore[misc]
 
 
 class BackgroundFuture(Future[_Result]):
-    """The future of work that is on its way already, and cannot be cancelled."""
+    """The future of work that has started already, and cannot be cancelled.
 
-    def __init__(self, wait: Callable[[], _Result]) -> None:
+    `wait` blocks until the work ends, and returns its result or raises its error. `on_error_read`
+    is called with the future whenever `result` or `exception` hands that error to a caller.
+    """
+
+    def __init__(
+        self, wait: Callable[[], _Result], on_error_read: Callable[[Any], None] | None = None
+    ) -> None:
         super().__init__()
         self._condition: Any = _FutureLock()
         self._wait: Callable[[], _Result] | None = wait
+        self._on_error_read = on_error_read
         self._sleepers: set[_thread.LockType] = set()
         self.set_running_or_notify_cancel()
 
@@ -71,7 +78,10 @@ class BackgroundFuture(Future[_Result]):
             self._sleepers.discard(sleeper)
         if not self.done():
             raise TimeoutError
-        return super().exception()
+        error = super().exception()
+        if error is not None and self._on_error_read is not None:
+            self._on_error_read(self)
+        return error
 
     def result(self, timeout: float | None = None) -> _Result:
         self.exception(timeout)

@@ -1,50 +1,84 @@
-"""Pushes in the background, as futures."""
+"""The futures of the pushes and checkpoints that were started with `wait=False`."""
 
 import contextlib
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from embank import _native
 from embank._background import BackgroundFuture, BackgroundThread
 
+_Result = TypeVar("_Result")
 
-class _PushFuture(BackgroundFuture[int]):
-    """Tells the client when its error has been read, so that the next push does not raise it."""
 
-    def __init__(self, push: _native.PendingPush) -> None:
-        super().__init__(push.peek)
-        self.push = push
+class PendingCalls:
+    """Settles the futures of one client, and sees that an error is raised once if nobody reads it.
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        if error is not None:
+    Futures are settled on threads of their own, so that a callback never holds up a push.
+    Checkpoints have a second thread, because they take much longer than pushes.
+    """
+
+    def __init__(self, client: _native.Client) -> None:
+        self._client = client
+        self._push_thread = BackgroundThread("embank-pushes")
+        self._checkpoint_thread = BackgroundThread("embank-checkpoints")
+        self._pushes: dict[BackgroundFuture[int], _native.PendingPush] = {}  # Not yet settled.
+        # Those that are running, or failed with an error that nobody read. Oldest first.
+        self._checkpoints: dict[BackgroundFuture[Any], None] = {}
+
+    def add_push(self, push: _native.PendingPush) -> Future[int]:
+        def mark_read(_: object) -> None:
             with contextlib.suppress(Exception):
-                self.push.get()
-        return error
+                push.get()  # Unlike `peek`, it stops the client from raising the error again.
 
-
-class PushWatcher:
-    """Settles futures on a thread of its own, so that their callbacks never hold up a push."""
-
-    def __init__(self) -> None:
-        self._thread = BackgroundThread("embank-pushes")
-        self._unsettled: set[_PushFuture] = set()
-
-    def watch(self, push: _native.PendingPush) -> Future[int]:
-        future = _PushFuture(push)
-        self._unsettled.add(future)
-        self._thread.submit(functools.partial(self._settle, future))
+        future = BackgroundFuture(push.peek, mark_read)
+        self._pushes[future] = push
+        self._push_thread.submit(functools.partial(self._settle_push, future))
         return future
 
+    def add_checkpoint(self, wait: Callable[[], _Result]) -> Future[_Result]:
+        future: BackgroundFuture[_Result] = BackgroundFuture(wait, self._forget_checkpoint)
+        # The base class's `exception` looks at the outcome without marking it as read.
+        future.add_done_callback(lambda f: Future.exception(f) or self._forget_checkpoint(f))
+        self._checkpoints[future] = None
+        self._checkpoint_thread.submit(future.settle)
+        return future
+
+    def flush(self) -> None:
+        try:
+            self._client.flush()
+        finally:
+            self._settle_finished_pushes()
+        self._flush_checkpoints()
+
     def close(self) -> None:
-        self.settle_finished()
-        self._thread.wind_down()
+        """Flushes and closes the client. Every step runs, even if an earlier one raises."""
+        try:
+            try:
+                self._flush_checkpoints()
+            finally:
+                self._client.close()
+        finally:
+            self._settle_finished_pushes()
+            self._push_thread.wind_down()
 
-    def settle_finished(self) -> None:
-        for future in self._unsettled.copy():
-            if future.push.done():
-                self._settle(future)
-
-    def _settle(self, future: _PushFuture) -> None:
+    def _settle_push(self, future: BackgroundFuture[int]) -> None:
         future.settle()
-        self._unsettled.discard(future)
+        self._pushes.pop(future, None)
+
+    def _settle_finished_pushes(self) -> None:
+        for future, push in self._pushes.copy().items():
+            if push.done():
+                self._settle_push(future)
+
+    def _forget_checkpoint(self, future: Any) -> None:
+        self._checkpoints.pop(future, None)
+
+    def _flush_checkpoints(self) -> None:
+        """Waits for all of them, and raises the newest error that nobody read."""
+        for future in self._checkpoints.copy():
+            future.settle()
+        unread = [future for future in self._checkpoints.copy() if future.done()]
+        if errors := [error for future in unread if (error := future.exception()) is not None]:
+            raise errors[-1]

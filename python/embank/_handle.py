@@ -7,8 +7,7 @@ import weakref
 from typing import Any, Protocol
 
 from embank import _native
-from embank._checkpoint_futures import CheckpointWatcher
-from embank._futures import PushWatcher
+from embank._futures import PendingCalls
 from embank._remote import Remote as Remote  # Models that were saved earlier name it here.
 from embank.errors import Error, InvalidArgumentError
 
@@ -19,18 +18,11 @@ class Source(Protocol):
     def connect(self) -> _native.Client: ...
 
 
-def _close(client: _native.Client, checkpoints: CheckpointWatcher) -> None:
-    try:
-        checkpoints.flush()
-    finally:
-        client.close()
-
-
-def _close_unattended(client: _native.Client, checkpoints: CheckpointWatcher, owner: int) -> None:
+def _close_dropped(pending: PendingCalls, owner: int) -> None:
     if os.getpid() != owner:
         return
     try:
-        _close(client, checkpoints)
+        pending.close()
     except Error as error:
         warnings.warn(f"a store was dropped with an unread error: {error}", stacklevel=1)
 
@@ -49,9 +41,8 @@ class Handle:
 
     def _adopt(self, client: _native.Client) -> None:
         self._client = client
-        self.watcher = PushWatcher()
-        self.checkpoints = CheckpointWatcher()
-        weakref.finalize(self, _close_unattended, client, self.checkpoints, os.getpid())
+        self.pending = PendingCalls(client)
+        weakref.finalize(self, _close_dropped, self.pending, os.getpid())
         self._owner = os.getpid()
 
     def client(self) -> _native.Client:
@@ -78,21 +69,14 @@ class Handle:
         return client
 
     def flush(self) -> None:
-        client = self.client()
-        try:
-            client.flush()
-        finally:
-            self.watcher.settle_finished()
-        self.checkpoints.flush()
+        self.client()  # After a fork, this replaces the parent's pending calls.
+        self.pending.flush()
 
     def close(self) -> None:
         """If this is interrupted, a second call or the finalizer does the rest."""
         self.closed = True
         if self._owner == os.getpid():
-            try:
-                _close(self._client, self.checkpoints)
-            finally:
-                self.watcher.close()
+            self.pending.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"closed": self.closed, "learning_rates": self.learning_rates}

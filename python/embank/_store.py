@@ -202,7 +202,7 @@ class Store:
             bool(wait),
             on_gpus,
         )
-        return result if isinstance(result, int) else self._handle.watcher.watch(result)
+        return result if isinstance(result, int) else self._handle.pending.add_push(result)
 
     def init_dense(
         self,
@@ -263,12 +263,12 @@ class Store:
         """
         kept = as_extra(extra)
         handle = self._handle
-        pending = handle.client().begin_checkpoint(kept, bool(full))
+        writing = handle.client().begin_checkpoint(kept, bool(full))
 
         def written() -> CheckpointInfo:
-            return CheckpointInfo(pending.wait(), handle, kept)
+            return CheckpointInfo(writing.wait(), handle, kept)
 
-        return written() if wait else handle.checkpoints.watch(written)
+        return written() if wait else handle.pending.add_checkpoint(written)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Those that are kept on the current history, oldest first."""
