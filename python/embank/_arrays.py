@@ -6,6 +6,7 @@
 import numbers
 import operator
 import os
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,6 +47,20 @@ def as_name(name: object, kind: str = "table") -> str:
         except UnicodeEncodeError:
             raise InvalidArgumentError(f"{kind} {name!r}: the name is not UTF-8") from None
     return name
+
+
+def as_names(names: object, what: str, kind: str = "table") -> tuple[str, ...]:
+    """One name, or any iterable of them."""
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, Iterable) or isinstance(names, Mapping):
+        raise InvalidArgumentError(f"{what} must be a list of names, not {names!r}")
+    return tuple(as_name(name, kind) for name in names)
+
+
+def require_mapping(value: object, what: str) -> None:
+    if not isinstance(value, Mapping):
+        raise InvalidArgumentError(f"{what} must be a dict by name, not a {type(value).__name__}")
 
 
 def as_path(value: object, what: str) -> str:

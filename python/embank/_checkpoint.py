@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any
 
 from embank import _native
 from embank._arrays import as_path
+from embank._base_store import BaseStore
 from embank._batches import DenseParameters, Pulled
 from embank._checkpoint_info import CheckpointInfo, Location
 from embank._handle import Handle
-from embank._table import Table
+from embank._table import Table, open_table
 from embank.errors import InvalidArgumentError
 
 
@@ -37,12 +37,10 @@ class Checkpoint(CheckpointInfo):
     def _adopt(
         self, opened: _native.Checkpoint, store: Handle | None, location: Location | None = None
     ) -> None:
-        from embank._store import Store  # It makes views, and so imports this module.
-
         super().__init__(opened.info(), store)
         self._location = location or self._location
         self._opened_by_process = {os.getpid(): opened}
-        self._reader = Store(Handle(opened.client(), self._location))
+        self._reader = BaseStore(Handle(opened.client(), self._location))
 
     def tables(self) -> list[str]:
         """Their names, oldest first."""
@@ -50,7 +48,7 @@ class Checkpoint(CheckpointInfo):
 
     def table(self, name: str) -> Table:
         """A table that answers every reading call, and refuses changes."""
-        return self._reader.table(name)
+        return open_table(self._reader, name)
 
     def pull(self, tables: Mapping[str, Any]) -> Pulled:
         """Rows of many tables, as from `Store.pull`."""
@@ -79,12 +77,7 @@ class Checkpoint(CheckpointInfo):
     def __enter__(self) -> "Checkpoint":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,9 +6,8 @@ from numbers import Integral
 from typing import TypeAlias
 
 from embank import _native
-from embank._arrays import Owner, as_count, as_name, as_path
+from embank._arrays import Owner, as_count, as_name, as_path, require_mapping
 from embank._checkpoint_info import CheckpointInfo
-from embank._pushes import require_mapping
 from embank.errors import InvalidArgumentError
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None

@@ -68,6 +68,12 @@ class Handle:
             client.set_lr(table, lr)
         return client
 
+    def create_table(self, name: str, spec: str) -> None:
+        """`spec` is JSON. Warnings are attributed to the caller of `Store.create_table`."""
+        self.learning_rates[name], notes = self.client().create_table(name, spec)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+
     def flush(self) -> None:
         self.client()  # After a fork, this replaces the parent's pending calls.
         self.pending.flush()

@@ -2,27 +2,27 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 import numpy as np
 
-from embank._arrays import Owner, as_name
+from embank._arrays import Owner, as_names
+from embank._base_store import BaseStore
 from embank._checkpoint import Checkpoint
 from embank._table import Table
-from embank.errors import Error, InvalidArgumentError, OutOfCapacityError
-
-if TYPE_CHECKING:
-    from embank._store import Store
+from embank.errors import Error, OutOfCapacityError
 
 
-def load_tables(store: "Store", checkpoint: Checkpoint, names: str | Iterable[str] | None) -> None:
-    sources = [checkpoint.table(name) for name in _chosen(checkpoint, names)]
+def load_tables(
+    store: BaseStore, checkpoint: Checkpoint, names: str | Iterable[str] | None
+) -> None:
+    chosen = checkpoint.tables() if names is None else dict.fromkeys(as_names(names, "tables"))
+    sources = [checkpoint.table(name) for name in chosen]
     present = store.tables()
     # Whatever can be refused is refused before the first change.
     for source in sources:
         if source.name in present:
-            _check_fits(store.table(source.name), source)
+            _check_compatible(Table(store, source.name), source)
     checkpoint.verify()
     for source in sources:
         _check_finite(source)
@@ -30,37 +30,28 @@ def load_tables(store: "Store", checkpoint: Checkpoint, names: str | Iterable[st
     try:
         for source in sources:
             if source.name not in present:
-                created.append(_create(store, source).name)
-            _copy(source, store.table(source.name))
+                _create(store, source)
+                created.append(source.name)
+            _copy(source, Table(store, source.name))
     except OutOfCapacityError:
-        # Half a table could pass for a whole one. A full disk may refuse this too.
+        # A partly copied table could be mistaken for a whole one. A full disk may refuse the drop.
         with contextlib.suppress(Error):
             for name in created:
                 store.drop_table(name)
         raise
 
 
-def _chosen(checkpoint: Checkpoint, names: str | Iterable[str] | None) -> list[str]:
-    if names is None:
-        return checkpoint.tables()
-    if isinstance(names, str):
-        return [names]
-    if not isinstance(names, Iterable) or isinstance(names, Mapping):
-        raise InvalidArgumentError(f"tables must be a list of names, not {names!r}")
-    return list(dict.fromkeys(as_name(name) for name in names))
-
-
-def _create(store: "Store", source: Table, lr: float | None = None) -> Table:
-    """The layout is the store's affair: the checkpoint may come from a machine with GPUs."""
+def _create(store: BaseStore, source: Table, lr: float | None = None) -> None:
+    """The store chooses shards and device itself: the checkpoint may come from another machine."""
     spec = json.loads(source._client().spec(source.name))
     spec.update(shards=None, device="auto")
     if lr is not None:
         spec["optimizer"]["lr"] = lr
-    return store._create_table(source.name, json.dumps(spec))
+    store._handle.create_table(source.name, json.dumps(spec))
 
 
-def _check_fits(table: Table, source: Table) -> None:
-    """Creating a table that exists compares the specs. With its own lr, it changes nothing."""
+def _check_compatible(table: Table, source: Table) -> None:
+    """Compares the specs by creating the table again. With the same lr, that changes nothing."""
     if table.spec.imported and not source.spec.imported:
         raise Owner(table.name).error("it was imported: call create_table before loading into it")
     _create(table.store, source, None if source.spec.imported else table.lr)

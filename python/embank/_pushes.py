@@ -13,22 +13,17 @@ from embank._arrays import (
     as_matrix,
     as_name,
     on_gpu,
+    require_mapping,
 )
 from embank._batches import Feature, as_feature
 from embank._gpu_arrays import Exported
 from embank._gpu_calls import gradients_on_gpu
-from embank.errors import InvalidArgumentError
 
 _Value = TypeVar("_Value")
 
 Tensor: TypeAlias = tuple[str, Floats, Ids | None]
 
 _DENSE = "dense parameter"
-
-
-def require_mapping(value: object, what: str) -> None:
-    if not isinstance(value, Mapping):
-        raise InvalidArgumentError(f"{what} must be a dict by name, not a {type(value).__name__}")
 
 
 def as_gradients(tables: Mapping[str, Any]) -> tuple[list[tuple[Feature, Floats]], list[Exported]]:

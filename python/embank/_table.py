@@ -1,6 +1,8 @@
+"""A handle on one table of a store or of a checkpoint."""
+
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, overload
+from typing import Literal, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +19,12 @@ from embank._arrays import (
     as_number,
     as_out,
     on_gpu,
+    require_mapping,
 )
+from embank._base_store import BaseStore
 from embank._batches import Bags, Rows, as_feature, has_ids_on_gpu
 from embank._gpu_calls import pull_into, pull_to_gpus
-from embank._pushes import require_mapping
 from embank._spec import TableSpec, spec_from
-
-if TYPE_CHECKING:
-    from embank._store import Store
 
 _Out = TypeVar("_Out")
 
@@ -42,7 +42,7 @@ class Table:
     Ids are an integer array, list or tensor of any shape. uint64 is taken by its bit pattern.
     """
 
-    def __init__(self, store: "Store", name: str) -> None:
+    def __init__(self, store: BaseStore, name: str) -> None:
         self.store = store
         self.name = name
         self._owner = Owner(name)
@@ -219,3 +219,9 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<embank.Table {self.name!r}>"
+
+
+def open_table(store: BaseStore, name: str) -> Table:
+    """Raises `NotFoundError` if the store has no such table."""
+    store._handle.client().spec(as_name(name))
+    return Table(store, name)

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from embank._arrays import as_count, as_name, as_path
+from embank._arrays import as_count, as_name, as_names, as_path, require_mapping
 from embank._checkpoint import Checkpoint
-from embank._pushes import require_mapping
 from embank._spec import dtype_name
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import ROW_DTYPES, Array, in_numpy
@@ -52,16 +51,16 @@ def import_checkpoint(
     folder = Path(as_path(checkpoint_dir, "the checkpoint folder"))
     request = Request(
         Path(as_path(source, "the source")),
-        tables=_names(tables, "tables"),
-        dense=_names(dense, "dense"),
-        skip=_names(skip, "skip"),
+        tables=as_names(tables, "tables", "tensor"),
+        dense=as_names(dense, "dense", "tensor"),
+        skip=as_names(skip, "skip", "tensor"),
         rename={old: as_name(new) for old, new in _by_table(rename, "rename").items()},
         slots=slots,
         dtype=_one_of(dtype_name(dtype), "dtype", ROW_DTYPES),
         steps=None if steps is None else as_count(steps, "steps"),
         version=None if version is None else as_count(version, "version"),
         ids=None if ids is None else as_path(ids, "ids"),
-        columns=_names(columns, "columns"),
+        columns=as_names(columns, "columns", "tensor"),
         fused=None if fused is None else as_name(fused),
     )
     _check_options(request, {"ids", "columns", "fused"} - set(module.IMPORT_OPTIONS), format)
@@ -95,7 +94,7 @@ def export_checkpoint(
     path = Path(as_path(dest, "the destination"))
     order = Order(
         path,
-        only=_names(only, "only"),
+        only=as_names(only, "only", "tensor"),
         rename={old: as_name(new) for old, new in _by_table(rename, "rename").items()},
         slots=slots,
         layout=_one_of(layout, "layout", ("matrix", "keyed")),
@@ -145,14 +144,6 @@ def _check_options(arguments: Request | Order, foreign: set[str], format: str) -
     for option in sorted(foreign):
         if getattr(arguments, option) not in (None, (), {}):
             raise InvalidArgumentError(f"{option} is no option for {format}")
-
-
-def _names(names: _Names, what: str) -> tuple[str, ...]:
-    if isinstance(names, str):
-        return (names,)
-    if not isinstance(names, Iterable) or isinstance(names, Mapping):
-        raise InvalidArgumentError(f"{what} must be a list of names, not {names!r}")
-    return tuple(as_name(name, "tensor") for name in names)
 
 
 def _by_table(values: Mapping[str, Any] | None, what: str) -> dict[str, Any]:

@@ -1,0 +1,174 @@
+"""The layer of a store that tables and checkpoint views are built on."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from numbers import Integral
+from typing import Any, Literal, overload
+
+from embank import _native
+from embank._arrays import ArrayLike, as_count, as_name, as_number, require_mapping
+from embank._batches import DenseParameters, Pulled, as_feature, has_ids_on_gpu
+from embank._gpu_calls import pull_to_gpus
+from embank._handle import Handle
+from embank._optimizers import Optimizer
+from embank._options import to_json
+from embank._pushes import as_gradients, as_tensors, per_table
+
+_Versions = int | Mapping[str, int] | Mapping[str | None, int] | None
+_Rates = float | Mapping[str, float] | Mapping[str | None, float] | None
+
+
+def _version_or_zero(version: int | None, what: str) -> int:
+    return 0 if version is None else as_count(version, what)
+
+
+def _pull_to_host(
+    client: _native.Client, requests: list[tuple[str, Any]], min_version: int
+) -> tuple[Iterator[ArrayLike], int, int]:
+    features = [as_feature(table, ids) for table, ids in requests]
+    matrices, version, newest = client.pull(
+        [(feature, None) for feature, _ in features], min_version, ()
+    )
+    rows = (
+        matrix.reshape((*shape, matrix.shape[1]))
+        for matrix, (_, shape) in zip(matrices, features, strict=True)
+    )
+    return rows, version, newest
+
+
+class BaseStore:
+    """The calls of `Store` that move rows and dense parameters, and name tables only by text.
+
+    `Table` and `Checkpoint` forward to one of these, and `Store` adds the calls that make them.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def tables(self) -> list[str]:
+        """Their names, oldest first."""
+        return self._handle.client().tables()
+
+    def drop_table(self, name: str) -> int:
+        version = self._handle.client().drop_table(as_name(name))
+        self._handle.learning_rates.pop(name, None)
+        return version
+
+    def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
+        """Rows of many tables, once the store has reached `min_version`.
+
+        They are from one version, unless the call spans nodes or is very large: see `Pulled`.
+        A table's entry is ids, `Bags`, or a tuple of those, which gives a tuple. Ids on a GPU
+        give a `torch.Tensor` on that GPU, ordered on its current stream.
+        """
+        require_mapping(tables, "the ids")
+        entries = list(tables.items())
+        requests = []
+        pull = _pull_to_host
+        for name, entry in entries:
+            for ids in entry if isinstance(entry, tuple) else (entry,):
+                requests.append((as_name(name), ids))
+                if has_ids_on_gpu(ids):
+                    pull = pull_to_gpus
+        rows, version, newest = pull(
+            self._handle.client(), requests, _version_or_zero(min_version, "min_version")
+        )
+        values = {
+            name: tuple(next(rows) for _ in entry) if isinstance(entry, tuple) else next(rows)
+            for name, entry in entries
+        }
+        return Pulled(values, version, newest)
+
+    @overload
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        wait: Literal[True] = True,
+    ) -> int: ...
+
+    @overload
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        *,
+        wait: Literal[False],
+    ) -> Future[int]: ...
+
+    def push(
+        self,
+        tables: Mapping[str, Any] | None = None,
+        dense: Mapping[str, ArrayLike] | None = None,
+        base_version: _Versions = None,
+        lr: _Rates = None,
+        wait: bool = True,
+    ) -> int | Future[int]:
+        """Updates all these tables and dense parameters, or none. Gives the version.
+
+        A table's entry is `(ids or Bags, gradients)`, or a list of such pairs, which make one
+        update. A dense entry is a gradient, or `(row ids, gradients)` for some of its rows.
+
+        `lr` and `base_version` are one number, or a dict by table with the key None for dense
+        parameters. `base_version` defaults to this client's latest pull of each table.
+
+        With `wait=False` the result is a future, and the arrays may be reused at once. An error
+        that nobody read is raised by the next `push`, `flush` or `close`.
+        """
+        on_host, on_gpus = ([], []) if tables is None else as_gradients(tables)
+        result = self._handle.client().push(
+            on_host,
+            [] if dense is None else as_tensors(dense, gradients=True),
+            per_table(lr, "lr", as_number),
+            per_table(base_version, "base_version", as_count),
+            bool(wait),
+            on_gpus,
+        )
+        return result if isinstance(result, int) else self._handle.pending.add_push(result)
+
+    def init_dense(
+        self,
+        parameters: Mapping[str, ArrayLike],
+        optimizer: Optimizer | str | None = None,
+        version: int | None = None,
+    ) -> bool:
+        """True for the first caller. Later ones change nothing.
+
+        It takes the larger of `version` and the next version. Imported parameters keep their
+        values: the first caller sets only their optimizer, and gets False.
+        """
+        return self._handle.client().init_dense(
+            as_tensors(parameters),
+            to_json("sgd" if optimizer is None else optimizer, "optimizer"),
+            _version_or_zero(version, "version"),
+        )
+
+    def assign_dense(self, parameters: Mapping[str, ArrayLike]) -> int:
+        """Sets or adds dense parameters, after `init_dense`. Their slots start afresh."""
+        return self._handle.client().assign_dense(as_tensors(parameters))
+
+    def pull_dense(
+        self, since: int | None = None, min_version: int | None = None
+    ) -> DenseParameters | None:
+        """All dense parameters, or None if none changed after version `since`.
+
+        `since=-1` stands for a caller that has nothing yet.
+        """
+        snapshot = self._handle.client().pull_dense(
+            None
+            if since is None or (isinstance(since, Integral) and since == -1)
+            else as_count(since, "since"),
+            _version_or_zero(min_version, "min_version"),
+        )
+        return None if snapshot is None else DenseParameters(*snapshot)
+
+    def close(self) -> None:
+        """Flushes, and ends all calls.
+
+        An embedded store writes a last checkpoint, if it has a directory, and frees its tables.
+        """
+        self._handle.close()
