@@ -69,14 +69,19 @@ python.extension_module(
   install: true,
 )
 
+# Excluded folders cannot be patterns, so every subpackage is listed here.
+caches = ['__pycache__']
+foreach package : [
+  '_bench', 'keras', 'torch', 'formats', 'formats/_exporting', 'formats/_importing',
+  'formats/dlrm', 'formats/elasticdl', 'formats/npy', 'formats/parquet', 'formats/safetensors',
+  'formats/tensorflow',
+]
+  caches += package / '__pycache__'
+endforeach
+
 install_subdir(
   'embank',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: [
-    '__pycache__',
-    'formats/__pycache__',
-    'keras/__pycache__',
-    'torch/__pycache__',
-  ],
+  exclude_directories: caches,
 )

@@ -12,9 +12,9 @@ from embank._checkpoint import Checkpoint
 from embank._spec import dtype_name
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import ROW_DTYPES, Array, in_numpy
+from embank.formats._exporting._model import Model, Order
 from embank.formats._files import system_errors
-from embank.formats._importing import write_checkpoint
-from embank.formats._model import Model, Order
+from embank.formats._importing._checkpoint_writer import write_checkpoint
 from embank.formats._report import Report, finished, progress_bar
 from embank.formats._source import Request
 
@@ -47,7 +47,7 @@ def import_checkpoint(
     It makes its best reading of what is a table, a slot or a dense parameter. `tables`, `dense`
     and `skip` override that, with names or shell patterns. What is lost or assumed is a warning.
     """
-    module = _module(format)
+    module = _module(format, "_reader")
     folder = Path(as_path(checkpoint_dir, "the checkpoint folder"))
     request = Request(
         Path(as_path(source, "the source")),
@@ -90,7 +90,7 @@ def export_checkpoint(
     It replaces nothing. A folder whose store's log has later changes is an error, and so are ids
     that the format cannot hold. Any other loss is a warning.
     """
-    module = _module(format)
+    module = _module(format, "_writer")
     path = Path(as_path(dest, "the destination"))
     order = Order(
         path,
@@ -130,14 +130,15 @@ def other_tensors(checkpoint: _Path) -> dict[str, Array]:
     return {tensor.name: tensor.values.copy() for tensor in tensors}
 
 
-def _module(format: str) -> Any:
+def _module(format: str, half: Literal["_reader", "_writer"]) -> Any:
+    """It is imported only now, because each format needs other optional libraries."""
     if format not in FORMATS:
         near = difflib.get_close_matches(str(format), FORMATS, 1)
         raise InvalidArgumentError(
             f"the format must be one of {', '.join(FORMATS)}, not {format!r}"
             + (f". Did you mean {near[0]}?" if near else "")
         )
-    return importlib.import_module(f"embank.formats._{format}")
+    return importlib.import_module(f"embank.formats.{format}.{half}")
 
 
 def _check_options(arguments: Request | Order, foreign: set[str], format: str) -> None:

@@ -26,7 +26,7 @@ NAMES = ["../up", "/root", "a//b/", ".hidden", "_x", "50%2F", "kernel", "naïve 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("embank.formats._tensors.BLOCK_BYTES", 500)
-    monkeypatch.setattr("embank.formats._stored_table.BLOCK_BYTES", 200)
+    monkeypatch.setattr("embank.formats._exporting._stored_table.BLOCK_BYTES", 200)
 
 
 @pytest.fixture(scope="module")

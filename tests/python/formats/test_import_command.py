@@ -81,8 +81,10 @@ def test_a_signal_leaves_no_partial_output(command, tmp_path):
     imported("npy", tmp_path / "t.npy", tmp_path / "in")
     script = """
         import os, signal, sys
-        from embank.formats import _command, _importing, _planning
-        _importing.Item = _planning.place = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        from embank.formats import _command
+        from embank.formats._exporting import _plans
+        from embank.formats._importing import _checkpoint_writer
+        _checkpoint_writer.Item = _plans.place = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
         try:
             _command.run(sys.argv[1:])
         except SystemExit as stop:

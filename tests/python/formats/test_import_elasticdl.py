@@ -90,7 +90,7 @@ def test_it_is_written_for_any_number_of_shards(shards, tmp_path):
 
 
 def test_ids_of_every_length_cross_the_ends_of_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("embank.formats._elasticdl_shard._PACKED_BYTES", 23)
+    monkeypatch.setattr("embank.formats.elasticdl._shard._PACKED_BYTES", 23)
     monkeypatch.setattr("embank.formats._tensors.BLOCK_BYTES", 100)
     ids = np.unique([*ODD_IDS, *(2**bits - less for bits in range(63) for less in (0, 1))])
     dense = {"scale": 2.0, "w": noise(1, 2, 3)}
@@ -138,9 +138,9 @@ def test_an_id_on_two_shards_is_refused(tmp_path):
 
 def test_a_shard_too_large_for_protobuf_is_refused(tmp_path, monkeypatch):
     path = checkpoint_of(tmp_path / "data", {"t": np.arange(100)})
-    monkeypatch.setattr("embank.formats._elasticdl._MAX_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr("embank.formats.elasticdl._writer._MAX_MESSAGE_BYTES", 1000)
     with refusal(tmp_path, "variables-0-of-1.ckpt", "--shards"):
         exported("elasticdl", path, tmp_path / "out")
-    monkeypatch.setattr("embank.formats._elasticdl._USUAL_SHARD_BYTES", 500)
+    monkeypatch.setattr("embank.formats.elasticdl._writer._USUAL_SHARD_BYTES", 500)
     exported("elasticdl", path, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*/*-of-4.ckpt"))) == 4

@@ -24,7 +24,7 @@ SAMPLE_OTHERS = [
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("embank.formats._tensors.BLOCK_BYTES", 200)
-    monkeypatch.setattr("embank.formats._distinct._IDS_IN_MEMORY", 16)
+    monkeypatch.setattr("embank.formats._importing._duplicate_ids._IDS_IN_MEMORY", 16)
 
 
 @pytest.mark.parametrize("name", SAMPLE_TABLES + SAMPLE_OTHERS)

@@ -19,18 +19,19 @@ import numpy as np
 from embank._arrays import ArrayLike, Ids, Owner, as_count, as_floats, as_ids, as_name, as_path
 from embank._checkpoint import Checkpoint
 from embank.errors import InvalidArgumentError
-from embank.formats import _dlrm
 from embank.formats._dtypes import Array, from_float32, in_numpy
+from embank.formats._exporting._model import Model, Order
+from embank.formats._exporting._plans import Plan
+from embank.formats._exporting._row_files import Target, append
+from embank.formats._exporting._staging import staged_folder
+from embank.formats._exporting._stored_table import ROWS
 from embank.formats._files import natural_order, system_errors
-from embank.formats._importing import write_checkpoint
-from embank.formats._model import Model, Order
-from embank.formats._placing import Target, append
-from embank.formats._planning import Plan
+from embank.formats._importing._checkpoint_writer import write_checkpoint
 from embank.formats._report import Item, Report, finished
 from embank.formats._source import Request
-from embank.formats._staging import staged_folder
-from embank.formats._stored_table import ROWS
 from embank.formats._tensors import MemoryTensor, Tensor, joined, rows_per_block
+from embank.formats.dlrm import _reader, _writer
+from embank.formats.dlrm._names import FEATURE, feature_names
 
 __all__ = ["Weights", "load", "save", "to_checkpoint"]
 
@@ -112,7 +113,7 @@ def save(
     offsets: ArrayLike | None = None,
     dense: Mapping[str, ArrayLike] | None = None,
     *,
-    chunk_rows: int = _dlrm.CHUNK_ROWS,
+    chunk_rows: int = _writer.CHUNK_ROWS,
 ) -> Report:
     """Joins the ranks' columns, a block at a time, and writes NVIDIA's folder.
 
@@ -124,16 +125,16 @@ def save(
     report = Report(str(path.absolute()))
     if as_count(chunk_rows, "chunk_rows") == 0:
         raise InvalidArgumentError("chunk_rows must be at least 1")
-    _dlrm.check_file_names([*features, *layers], report)
+    _writer.check_file_names([*features, *layers], report)
     with system_errors(path), staged_folder(path, ".npy") as folder:
         for name, rows in features.items():
-            chunks = _dlrm.start_chunks(
+            chunks = _writer.start_chunks(
                 folder, {name: rows.height}, rows.dtype, rows.width, chunk_rows
             )
             append(([block] for block in rows.blocks()), [Target(*chunks)])
             report.items.append(Item("table", name, rows.dtype, rows.shape))
         for name, layer in layers.items():
-            _dlrm.write_variable(folder, name, layer.read())
+            _writer.write_variable(folder, name, layer.read())
             report.items.append(Item("dense", name, layer.dtype, layer.shape))
     return finished(report)
 
@@ -150,7 +151,7 @@ def to_checkpoint(
     features, layers = _tensors(slices, offsets, dense)
     folder = Path(as_path(checkpoint_dir, "the checkpoint folder"))
     request = Request(Path("the slices"), tables=[*features] if fused is None else (), fused=fused)
-    source = _dlrm.source_of({**features, **layers}, request)
+    source = _reader.source_of({**features, **layers}, request)
     with system_errors(folder):
         return finished(write_checkpoint("dlrm", source, request, folder, False))
 
@@ -158,7 +159,7 @@ def to_checkpoint(
 @contextlib.contextmanager
 def _opened(source: _Path, path: Path) -> Iterator[tuple[list[_Table], dict[str, Array]]]:
     if not isinstance(source, Checkpoint) and any(path.glob("*.npy")):
-        found = _dlrm.read(Request(path))
+        found = _reader.read(Request(path))
         rows = {name: found.tensors.pop(layout.rows) for name, layout in found.tables.items()}
         yield (
             [_Table({n: t.height}, t.dtype, t.width, partial(_copy, t)) for n, t in rows.items()],
@@ -170,7 +171,7 @@ def _opened(source: _Path, path: Path) -> Iterator[tuple[list[_Table], dict[str,
         model.survey(False)
         tables = [
             _Table(heights, plan.values[ROWS].dtype, plan.table.spec.dim, partial(_gather, plan))
-            for plan, heights in _dlrm.variables_of(model)
+            for plan, heights in _writer.variables_of(model)
         ]
         tables.sort(key=lambda table: natural_order(next(iter(table.heights))))
         yield tables, {tensor.name: tensor.values for tensor in model.tensors_in(in_numpy)}
@@ -238,12 +239,10 @@ def _features_of(held: Slice, offsets: ArrayLike | None, rank: str) -> dict[str,
             raise InvalidArgumentError(
                 f"offsets must rise from 0 to at most the {len(matrix):,} rows, not {starts}"
             )
-        held = dict(
-            zip(_dlrm.feature_names(sizes.tolist()), _split(matrix, sizes.tolist()), strict=True)
-        )
+        held = dict(zip(feature_names(sizes.tolist()), _split(matrix, sizes.tolist()), strict=True))
     features = {as_name(name): _tensor(rows, rank, name) for name, rows in held.items()}
     for name, rows in features.items():
-        feature = _dlrm.FEATURE.fullmatch(name)
+        feature = FEATURE.fullmatch(name)
         if len(rows.shape) != 2 or (feature and int(feature[2]) != rows.height):
             raise Owner(name).error(f"{rank} holds the shape {rows.shape} of it")
     return features

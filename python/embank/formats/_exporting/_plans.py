@@ -12,13 +12,13 @@ from embank._batches import Rows
 from embank._options import to_json
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import FLOATS, Array, from_float32, storage, with_lost_digits
-from embank.formats._model import Loose, Model
+from embank.formats._exporting._model import Loose, Model
+from embank.formats._exporting._row_files import Page, Target, append, place
+from embank.formats._exporting._staging import require_room
+from embank.formats._exporting._stored_table import ROWS, StoredTable, parts_of
 from embank.formats._notes import OPTIONS, notes_text
-from embank.formats._placing import Page, Target, append, place
 from embank.formats._report import Item, listed
 from embank.formats._source import Layout
-from embank.formats._staging import require_room
-from embank.formats._stored_table import ROWS, StoredTable, parts_of
 from embank.formats._tensors import FileTensor, Shape
 
 # A matrix of unknown height may have this much of initial rows, or 16 times what is stored.

@@ -1,8 +1,7 @@
-"""ElasticDL's checkpoint: `version-V/variables-I-of-N.ckpt`, each a protocol buffer."""
+"""Writes ElasticDL's protocol buffers piece by piece, because a shard may not fit in memory."""
 
 import hashlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,119 +10,18 @@ import numpy as np
 from embank._arrays import Ids
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import STRING, Array
-from embank.formats._elasticdl_shard import Shard
-from embank.formats._files import damaged, missing
-from embank.formats._model import Loose, Model
-from embank.formats._planning import Abilities, Plan, check_distinct_keys
+from embank.formats._exporting._model import Loose, Model
+from embank.formats._exporting._plans import Abilities, Plan, check_distinct_keys
+from embank.formats._exporting._staging import require_free, require_room, staged_folder
+from embank.formats._exporting._stored_table import ROWS
 from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
-from embank.formats._source import Layout, Request, Source, is_matrix
-from embank.formats._staging import require_free, require_room, staged_folder
-from embank.formats._stored_table import ROWS
-from embank.formats._tensors import FileTensor, Tensor, bytes_of, joined
+from embank.formats._tensors import bytes_of
+from embank.formats.elasticdl import INITIALIZERS, VERSION_FOLDER, shard_file_name
 
-IMPORT_OPTIONS = ()
 EXPORT_OPTIONS = ("shards",)
-
-_VERSION = re.compile(r"version-([0-9]+)")
-_FILE = re.compile(r"variables-([0-9]+)-of-([0-9]+)\.ckpt")
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _USUAL_SHARD_BYTES = 1 << 30
-_INITIALIZERS = ("zeros", "ones", "uniform", "normal", "truncated_normal")
 _ABILITIES = Abilities("always", slots=False, floats=("float32", "float64"))
-
-
-def read(request: Request) -> Source:
-    shards = [Shard(file) for file in _files_to_read(request)]
-    _check_agreement(shards)
-    source = Source({}, version=shards[0].version)
-    for shard in shards:
-        for name, tensor in shard.dense.items():
-            if name in source.tensors:
-                raise damaged(shard.file, f"{name!r} is also in {source.tensors[name].file}")
-            source.tensors[name] = tensor
-    source.layers = {key: Layout(key) for key, each in source.tensors.items() if is_matrix(each)}
-    for name, (dim, initializer) in shards[0].infos.items():
-        layout = source.tables[name] = Layout(f"{name}/rows", f"{name}/ids")
-        if (kind := re.sub("^random_?", "", initializer.lower())) in _INITIALIZERS:
-            layout.options["initializer"] = kind
-        if taken := [key for key in layout.keys if key in source.tensors]:
-            raise damaged(
-                source.tensors[taken[0]].file, f"{taken[0]!r} is named like a table's part"
-            )
-        source.tensors.update(zip(layout.keys, _table(name, dim, shards), strict=True))
-    initializers = {name: info[1] for name, info in shards[0].infos.items()}
-    source.details = {"shards": len(shards), "initializers": initializers}
-    return source
-
-
-def _files_to_read(request: Request) -> list[Path]:
-    folder = request.path.parent if _FILE.fullmatch(request.path.name) else request.path
-    versions = {int(m[1]): f for f in folder.iterdir() if (m := _VERSION.fullmatch(f.name))}
-    if not versions:
-        return _shard_files(folder)
-    if request.version is not None:
-        if request.version not in versions:
-            raise missing(folder / f"version-{request.version}")
-        return _shard_files(versions[request.version])
-    passed_over: list[KeyError] = []
-    for version in sorted(versions, reverse=True):
-        try:
-            files = _shard_files(versions[version])
-        except KeyError as incomplete:
-            passed_over.append(incomplete)
-            continue
-        for error in passed_over:
-            request.report.warn(f"a newer version is passed over: {error}")
-        return files
-    raise passed_over[0]
-
-
-def _shard_files(folder: Path) -> list[Path]:
-    counts = {int(m[2]): file for file in folder.iterdir() if (m := _FILE.fullmatch(file.name))}
-    if not counts:
-        raise missing(folder / "variables-0-of-N.ckpt")
-    if len(counts) > 1 or 0 in counts:
-        names = " and ".join(sorted(file.name for file in counts.values()))
-        raise damaged(folder, f"{names} are not of one checkpoint")
-    files = []
-    for index in range(count := min(counts)):
-        files.append(folder / _file_name(index, count))
-        if not files[-1].exists():
-            raise missing(files[-1])
-    return files
-
-
-def _file_name(index: int, count: int) -> str:
-    return f"variables-{index}-of-{count}.ckpt"
-
-
-def _check_agreement(shards: list[Shard]) -> None:
-    named = _VERSION.fullmatch(shards[0].file.parent.name)
-    versions = [shard.version for shard in shards] + ([int(named[1])] if named else [])
-    usual = max(shards, key=lambda shard: versions.count(shard.version))
-    fullest = max(shards, key=lambda shard: len(shard.infos))
-    for shard in shards:
-        if shard.version != usual.version:
-            raise damaged(
-                shard.file,
-                f"it is of version {shard.version}, and {usual.file.name} of {usual.version}",
-            )
-        # A protocol buffer has no end mark, so this is all that shows a cut between two fields.
-        for name in {**fullest.infos, **shard.infos, **shard.tables}:
-            if name not in shard.infos or name not in shard.tables or name not in fullest.infos:
-                raise damaged(
-                    shard.file, f"it is cut short, or of another model: see table {name!r}"
-                )
-
-
-def _table(name: str, dim: int, shards: list[Shard]) -> tuple[Tensor, Tensor]:
-    filled = [shard.tables[name] for shard in shards if shard.tables[name][0].height]
-    for _, rows in filled:
-        if rows.shape[1:] != (dim,):
-            raise damaged(rows.file, f"table {name!r} has dim {dim}, but rows of {rows.shape[1:]}")
-    if not filled:
-        return shards[0].tables[name][0], FileTensor(shards[0].file, "float32", [0, dim], 0)
-    return joined([ids for ids, _ in filled]), joined([rows for _, rows in filled])
 
 
 def write(model: Model) -> None:
@@ -137,14 +35,14 @@ def write(model: Model) -> None:
         model.details.get("shards", 1), -(-size // _USUAL_SHARD_BYTES)
     )
     folder = model.order.path
-    if not (named := _VERSION.fullmatch(folder.name)):
+    if not (named := VERSION_FOLDER.fullmatch(folder.name)):
         folder = folder / f"version-{model.version}"
     elif int(named[1]) != model.version:
         raise InvalidArgumentError(f"{folder}: the checkpoint is of version {model.version}")
     require_free(folder)
     with staged_folder(folder, ".ckpt") as stage:
         require_room(stage, size)
-        files = [stage / _file_name(index, count) for index in range(count)]
+        files = [stage / shard_file_name(index, count) for index in range(count)]
         head = b"\x08" + varint(model.version) + b"".join(_info(model, plan) for plan in plans)
         for file in files:
             file.write_bytes(head)
@@ -162,7 +60,7 @@ def _info(model: Model, plan: Plan) -> bytes:
     spec = plan.table.spec
     initializer = model.details.get("initializers", {}).get(plan.table.name)
     if initializer is None:
-        initializer = spec.initializer.kind if spec.initializer.kind in _INITIALIZERS else "uniform"
+        initializer = spec.initializer.kind if spec.initializer.kind in INITIALIZERS else "uniform"
     info = message(
         "TableInfo",
         name=plan.stem.encode(),

@@ -10,9 +10,9 @@ from embank._arrays import Floats, as_name
 from embank._options import to_json
 from embank._pushes import as_tensors
 from embank.errors import InvalidArgumentError
-from embank.formats._choosing import choose
-from embank.formats._distinct import as_int64, check_distinct
 from embank.formats._dtypes import FLOATS, fits, to_float32
+from embank.formats._importing._duplicate_ids import as_int64, check_distinct
+from embank.formats._importing._selection import choose
 from embank.formats._origin import Origin, Original
 from embank.formats._report import Advance, Item, Report, progress_bar
 from embank.formats._source import Layout, Request, Source

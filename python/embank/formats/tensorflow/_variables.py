@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from embank.formats._protobuf import parse
-from embank.formats._tensorflow_bundle import Bundle
+from embank.formats.tensorflow._bundle import Bundle
 
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

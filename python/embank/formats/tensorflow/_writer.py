@@ -1,6 +1,5 @@
-"""TensorFlow's V2 checkpoints and SavedModel variables, name-based and object-based."""
+"""Writes a name-based checkpoint with TensorFlow's own SaveV2, a shard at a time."""
 
-import contextlib
 import json
 import os
 import re
@@ -14,24 +13,16 @@ import numpy as np
 from embank._optimizers import Adam
 from embank.errors import InvalidArgumentError, OutOfCapacityError
 from embank.formats._dtypes import STRING, Array
-from embank.formats._files import damaged, library, missing, natural_order
-from embank.formats._guessing import attach_ids, guess_tables
-from embank.formats._model import Model
-from embank.formats._notes import apply_notes
-from embank.formats._planning import Abilities, Contents
-from embank.formats._protobuf import DTYPE_CODES, parse_text
-from embank.formats._report import listed
-from embank.formats._source import Layout, Request, Source, matches
-from embank.formats._staging import require_free, staged_in
-from embank.formats._tensorflow_bundle import Bundle, checksum
-from embank.formats._tensorflow_optimizers import Optimizers
-from embank.formats._tensorflow_variables import Variables
+from embank.formats._exporting._model import Model
+from embank.formats._exporting._plans import Abilities, Contents
+from embank.formats._exporting._staging import require_free, staged_in
+from embank.formats._files import library
+from embank.formats._protobuf import DTYPE_CODES
 from embank.formats._tensors import FileTensor
+from embank.formats.tensorflow import NOTES_SUFFIX
+from embank.formats.tensorflow._bundle import checksum
 
-IMPORT_OPTIONS = ("ids",)
 EXPORT_OPTIONS = ("layout", "rows", "shards")
-
-_NOTES = ".embank.json"
 _SHARD_BYTES = 32 << 20  # TensorFlow needs all of a shard in memory to write it.
 _OPTIMIZER_NAMES = {"sgd": "SGD", "rowwise_adagrad": "RowwiseAdagrad"}
 
@@ -46,104 +37,6 @@ _ABILITIES = Abilities(
     slot_key=_slot_key,
     advice="write its ids too with --layout keyed, or export it as parquet or safetensors",
 )
-
-
-def read(request: Request) -> Source:
-    bundle = Bundle(_prefix(request.path), request.report)
-    variables = Variables(bundle)
-    optimizers = Optimizers(variables)
-    source = Source(bundle.tensors, names=variables.names(), state=set(optimizers.state))
-    step = variables.number("global_step")
-    # A Saver numbers its checkpoints by the global step, and a tf.train.Checkpoint by their count.
-    numbered = None if variables.object_based else re.search(r"-(\d{1,18})$", bundle.prefix.name)
-    source.version = int(step[1]) if step else int(numbered[1]) if numbered else None
-    source.details = {"shards": bundle.shards, "counters": {}}
-
-    notes = Path(f"{bundle.prefix}{_NOTES}")
-    noted = _notes_are_about(notes, bundle.index) and apply_notes(
-        source, request, notes.read_bytes(), notes
-    )
-    if not noted:
-        guess_tables(source, request, sliced=bundle.sliced, hints=variables.labels)
-    if request.ids is not None:
-        attach_ids(source, request, variables.keys.get(request.ids, request.ids))
-    for name, layout in [*source.tables.items(), *source.layers.items()]:
-        trained = optimizers.of(layout.rows)
-        steps, counters = optimizers.steps(trained)
-        for counter in counters:
-            source.details["counters"].setdefault(counter, []).append(layout.rows)
-        if not noted:
-            layout.steps = steps if steps is not None else source.version or 0
-            wanted = source.tables.get(name) is layout or matches(request.tables, name, layout.rows)
-            if wanted and not layout.slots:
-                _attach_optimizer(name, layout, source, optimizers, request)
-    if optimizers.unmatched and not noted:
-        unmatched = listed([source.name_of(key) for key in optimizers.unmatched])
-        request.report.warn(f"no table takes these slots, as their owner is unclear: {unmatched}")
-    return source
-
-
-def _attach_optimizer(
-    name: str, layout: Layout, source: Source, optimizers: Optimizers, request: Request
-) -> None:
-    trained = optimizers.of(layout.rows)
-    slots = trained.own_slots()
-    widths = {slot: source.tensors[key].width for slot, key in (slots or {}).items()}
-    options = optimizers.options(trained, widths, source.tensors[layout.rows].width)
-    if slots is None or options is None:
-        request.report.warn(
-            f"table {name!r}: embank has no optimizer like its {trained.kind or 'own'} with the "
-            f"slots {listed(list(trained.slots))}, so it starts without any"
-        )
-    else:
-        layout.slots, layout.options = slots, {"optimizer": options}
-        if "gradient_accumulator" in trained.slots and "v" in slots and request.steps is None:
-            request.report.warn(
-                "the optimizer accumulates gradients, so its step count is one of batches: "
-                "give Adam's t with --steps"
-            )
-
-
-def _prefix(path: Path) -> Path:
-    if Path(f"{path}.index").is_file():
-        return path
-    if path.name in ("saved_model.pb", "checkpoint") and path.is_file():
-        path = path.parent
-    if not path.is_dir():
-        if path.suffix in (".keras", ".h5", ".hdf5"):
-            raise InvalidArgumentError(f"{path} is Keras's own format: use model.export first")
-        prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
-    elif (path / "variables").is_dir():
-        prefix = path / "variables" / "variables"
-    elif (path / "checkpoint").is_file():
-        prefix = _newest_in(path / "checkpoint")
-    else:
-        names = sorted((index.stem for index in path.glob("*.index")), key=natural_order)
-        if not names:
-            raise missing(path / "*.index")
-        if len({re.sub(r"\d+", "", name) for name in names}) != 1:
-            raise InvalidArgumentError(f"{path} has the prefixes {listed(names)}: give one")
-        prefix = path / names[-1]
-    if not Path(f"{prefix}.index").is_file():
-        raise missing(f"{prefix}.index")
-    return prefix
-
-
-def _newest_in(state: Path) -> Path:
-    named = os.fsdecode(parse_text("State", state.read_bytes(), state).model_checkpoint_path)
-    if not named:
-        raise damaged(state, "it names no checkpoint: give the prefix")
-    beside = state.parent / Path(named).name  # The folder may have been moved.
-    return beside if Path(f"{beside}.index").exists() else state.parent / named
-
-
-def _notes_are_about(notes: Path, index: Path) -> bool:
-    """TensorFlow may have saved under the same prefix since."""
-    if not notes.exists():
-        return False
-    with contextlib.suppress(ValueError, KeyError, TypeError):  # apply_notes says what is wrong.
-        return bool(json.loads(notes.read_bytes())["index_crc32c"] == checksum(index.read_bytes()))
-    return True
 
 
 class _Piece(NamedTuple):
@@ -195,7 +88,7 @@ def write(model: Model) -> None:
         if contents.needs_notes:
             notes = json.loads(contents.notes)
             notes["index_crc32c"] = checksum(Path(f"{merged}.index").read_bytes())
-            Path(f"{merged}{_NOTES}").write_text(json.dumps(notes))
+            Path(f"{merged}{NOTES_SUFFIX}").write_text(json.dumps(notes))
         # TensorFlow finds a folder's checkpoint only through this file.
         if whole_folder and (state := prefix.with_name("checkpoint")).exists():
             model.report.warn(f"{state} is left as it is, so give {prefix} to load the export")

@@ -8,7 +8,6 @@ from typing import Literal
 
 from embank._checkpoint import Checkpoint
 from embank.errors import InvalidArgumentError, NotFoundError
-from embank.formats._choosing import renamed, require_matches
 from embank.formats._dtypes import (
     Array,
     fits,
@@ -16,11 +15,12 @@ from embank.formats._dtypes import (
     to_float32,
     with_lost_digits,
 )
+from embank.formats._exporting._stored_table import ROWS, StoredTable
+from embank.formats._importing._selection import renamed, require_matches
 from embank.formats._origin import PREFIX, Origin, Original
 from embank.formats._report import Advance, Item, Report, listed, progress_bar
 from embank.formats._slots import slot_widths
 from embank.formats._source import Layout, matches
-from embank.formats._stored_table import ROWS, StoredTable
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from embank.formats._slots import optimizer_with
-from embank.formats._tensorflow_variables import Variables
+from embank.formats.tensorflow._variables import Variables
 
 # For each optimizer that embank has, TensorFlow's names of its slots. TF 1 numbers them.
 _ADAM = {

@@ -1,0 +1,1 @@
+"""The steps of an import that all formats share: from a `Source` to a checkpoint."""

@@ -1,0 +1,3 @@
+"""TensorFlow's V2 checkpoints and SavedModel variables, name-based and object-based."""
+
+NOTES_SUFFIX = ".embank.json"
