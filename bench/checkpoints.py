@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 import embank
-from workloads import BATCH, DIM, LR, TABLES, ZIPF, random_matrix
+from embank._bench.workloads import BATCH, DIM, LR, TABLES, ZIPF, random_matrix
 
 ROW_BYTES = 2 * DIM * 4  # With Adagrad's slot.
 PIECE = 8 << 20  # Of a plain read or write.

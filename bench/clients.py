@@ -11,10 +11,10 @@ import numpy as np
 
 import embank
 from contenders import TCP
+from embank._bench.workloads import Batches, Workload
 from peers.embank_store import table_names
 from processes import BenchError, Process, running
 from worker import Round
-from workloads import Batches, Workload
 
 SMALL_PULL = 16
 PAUSE = 0.002  # Between small pulls, so that they load the node little.

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 import embank
+from embank._bench.workloads import STEP, Batches, Ids
 from peers.embank_store import EmbankStep, fill
 from peers.servers import reserved_address
 from worker import cpu_seconds
-from workloads import STEP, Batches, Ids
 
 GOAL = 1.5  # The most CPU time that three nodes may spend for each unit that one spends.
 MODES = {"memory": "in memory", "log": "with the log"}

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workloads import Floats, Ids, Workload
+from embank._bench.workloads import Floats, Ids, Workload
 
 # FBGEMM loads only beside the release of PyTorch that it was built for. See scripts/setup.
 FBGEMM_PYTHON = Path(__file__).resolve().parents[1] / "build/fbgemm-venv/bin/python"

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import embank
-from workloads import DIM, LR, TABLES, random_matrix
+from embank._bench.workloads import DIM, LR, TABLES, random_matrix
 
 NAMES = [f"step{i}" for i in range(TABLES)]
 CONFIG = '[checkpoint]\nevery = "never"\nkeep = 2\n'

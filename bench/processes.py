@@ -11,10 +11,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import embank
 from contenders import Setting, System
-from workloads import Workload
+from embank._bench.workloads import Workload
 
 LONGEST_CALL = 300.0
+
+# FBGEMM's own environment lacks embank, which has the workloads. Its own PyTorch must come first.
+PACKAGES = str(Path(embank.__file__).parents[1])
+WORKER = f"import sys; sys.path.append({PACKAGES!r}); import worker; worker.main()"
 
 # The others get huge pages and an allocator that keeps freed memory. embank runs as it comes.
 TUNED = {
@@ -46,7 +51,7 @@ class Process:
         environment |= {"PYTHONPATH": str(Path(__file__).resolve().parent)}
         with theirs, self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [system.python, "-c", "import worker; worker.main()", str(theirs.fileno())],
+                [system.python, "-c", WORKER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

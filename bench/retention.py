@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import embank
-from workloads import BATCH, DIM, LR, TABLES, Batches, Floats, Ids, random_matrix
+from embank._bench.workloads import BATCH, DIM, LR, TABLES, Batches, Floats, Ids, random_matrix
 
 PLAIN = "no rules"
 RULES: dict[str, dict[str, int]] = {

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from contenders import Setting
+from embank._bench.workloads import Batches, Floats, Workload
 from processes import BenchError, Process
 from worker import Round
-from workloads import Batches, Floats, Workload
 
 TRIALS = 3  # Short rounds for each setting.
 

@@ -17,9 +17,9 @@ import clients
 import report
 import targets
 from contenders import EMBEDDED, OTHERS, TCP, TLS
+from embank._bench.workloads import STEP
 from processes import BenchError, adopt_orphans
 from sections import RACES, VARIANTS, Plan
-from workloads import STEP
 
 SECTIONS = ["step", "lookup", "clients", "scale", *VARIANTS]
 STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from contenders import COPY, EMBEDDED, FBGEMM, GATHER, PYTORCH, TCP, System
+from embank._bench.workloads import STEP, Workload
 from processes import running
 from rounds import Figures, Race
-from workloads import STEP, Workload
 
 LARGE_LOOKUP = Workload(
     "lookup of 16,384", "lookup", 1, 2_000_000, ids=16_384, uniform=True, per_round=40

@@ -15,8 +15,8 @@ from contenders import (
     TORCH_RPC,
     System,
 )
+from embank._bench.workloads import STEP, Workload
 from sections import LARGE_LOOKUP, MORE_IDS, MORE_ROWS, SMALL_LOOKUP, UNSCALED
-from workloads import STEP, Workload
 
 # The work, what is compared, the goal, and how to compute it.
 Target = tuple[str, str, str, Callable[[], float]]

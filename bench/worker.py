@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from contenders import LeftOutError, Setting, System
+from embank._bench.workloads import Floats, Ids, Workload
 from peers import servers
-from workloads import Floats, Ids, Workload
 
 LONGEST_WAIT_FOR_QUIET = 2.0
 

@@ -11,8 +11,8 @@ import numpy as np
 
 import embank
 from contenders import Contender
+from embank._bench.workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Workload
 from peers import servers
-from workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Workload
 
 
 def table_names(workload: Workload) -> list[str]:

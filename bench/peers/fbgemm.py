@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from contenders import Contender, LeftOutError, Setting
+from embank._bench.workloads import ADAGRAD_EPS, LR, Floats, Ids, Workload
 from peers.tensors import THREADS, TorchContender
-from workloads import ADAGRAD_EPS, LR, Floats, Ids, Workload
 
 
 class _Module:

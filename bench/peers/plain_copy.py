@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from contenders import Contender
-from workloads import Ids, Workload, count_distinct
+from embank._bench.workloads import Ids, Workload, count_distinct
 
 
 class PlainCopy(Contender):

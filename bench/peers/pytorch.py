@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from contenders import Contender
+from embank._bench.workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Workload
 from peers.tensors import TorchContender, initial_matrix
-from workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Workload
 
 
 class TorchStep(TorchContender):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from contenders import Contender
+from embank._bench.workloads import Ids, Workload, count_distinct
 from peers import servers
-from workloads import Ids, Workload, count_distinct
 
 HEADER = struct.Struct("<II")  # The bytes of this request, and of its answer.
 ID_BYTES = 8

@@ -16,9 +16,9 @@ import redis
 import torch
 
 from contenders import Contender, Setting
+from embank._bench.workloads import Floats, Ids, Workload
 from peers import servers
 from peers.tensors import Distinct, adagrad_change
-from workloads import Floats, Ids, Workload
 
 
 def _keys(ids: Ids) -> list[bytes]:

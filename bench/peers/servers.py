@@ -41,8 +41,8 @@ def start(*command: object, **options: Any) -> "subprocess.Popen[str]":
 
 def start_python(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[str]":
     """Calls the module's `serve` with the arguments, which must survive `repr`."""
-    code = f"from workloads import Workload; from {module} import serve; serve(*{arguments!r})"
-    return start(sys.executable, "-c", code, **options)
+    imports = f"from embank._bench.workloads import Workload; from {module} import serve"
+    return start(sys.executable, "-c", f"{imports}; serve(*{arguments!r})", **options)
 
 
 def reserved_address(stack: contextlib.ExitStack) -> str:

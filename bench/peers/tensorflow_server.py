@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from contenders import Contender, LeftOutError, Setting
+from embank._bench.workloads import ADAGRAD_EPS, LR, Floats, Ids, Workload
 from peers import servers
-from workloads import ADAGRAD_EPS, LR, Floats, Ids, Workload
 
 # Any ports will do in a network of our own.
 CLUSTER = {"ps": ["127.0.0.1:7001"], "worker": ["127.0.0.1:7002"]}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from contenders import Contender, Setting
-from workloads import ADAGRAD_EPS, LR, Ids, Workload
+from embank._bench.workloads import ADAGRAD_EPS, LR, Ids, Workload
 
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
 

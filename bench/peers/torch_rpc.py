@@ -12,9 +12,9 @@ import torch
 from torch.distributed import rpc
 
 from contenders import Contender, Setting
+from embank._bench.workloads import Floats, Ids, Workload
 from peers import servers
 from peers.tensors import THREADS, Distinct, TorchContender, adagrad_change, initial_matrix
-from workloads import Floats, Ids, Workload
 
 _state: dict[str, torch.Tensor] = {}
 
