@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from embank._bench.workloads import STEP
-from sections import LARGE_LOOKUP, SMALL_LOOKUP
+from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP
 
 COLOURS = {"embank": "#1f6fd0", "peer": "#8c939d", "limit": "#dfe2e6"}
 TITLES = {

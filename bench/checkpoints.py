@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,34 +16,15 @@ import torch
 import xxhash
 
 import embank
-from embank._bench.workloads import BATCH, DIM, LR, TABLES, ZIPF, random_matrix
+from common import memory_bytes, report
+from embank._bench.workloads import DIM, LR, STEP, TABLES, Batches, Trainer, random_matrix
 
-ROW_BYTES = 2 * DIM * 4  # With Adagrad's slot.
-PIECE = 8 << 20  # Of a plain read or write.
+ROW_BYTES = 2 * DIM * 4  # A row and its Adagrad slot.
+PIECE = 8 << 20  # The bytes of one plain read or write.
 NAMES = [f"step{i}" for i in range(TABLES)]
 
 # Only the benchmark starts checkpoints, so that quiet steps are quiet.
 CONFIG = '[storage]\nmax_log_bytes = "1000GB"\n[checkpoint]\nevery = "never"\nkeep = 1\n'
-
-
-class Steps:
-    """The step workload, on tables of any size. Its batches come round again."""
-
-    def __init__(self, rows: int) -> None:
-        random = np.random.default_rng(0)
-        weights = np.arange(1, rows + 1, dtype=np.float64) ** -ZIPF
-        ranks = random.choice(rows, (100, TABLES, BATCH), p=weights / weights.sum())
-        ids_by_rank = np.stack([random.permutation(rows) for _ in NAMES])
-        self._batches = itertools.cycle([np.take_along_axis(ids_by_rank, r, 1) for r in ranks])
-        self._grads = random_matrix(TABLES, BATCH, DIM, seed=100)
-
-    def take(self, store: embank.Store) -> float:
-        """One step's seconds."""
-        batch = next(self._batches)
-        start = time.perf_counter()
-        store.pull(dict(zip(NAMES, batch, strict=True)))
-        store.push(dict(zip(NAMES, zip(batch, self._grads, strict=True), strict=True)))
-        return time.perf_counter() - start
 
 
 def seconds(action: Callable[..., object], *arguments: object) -> float:
@@ -51,13 +33,8 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def memory(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
-
-
 def reset_peak_memory() -> None:
-    """Where the kernel cannot, an earlier peak counts against the checkpoint."""
+    """Where the kernel cannot reset it, an earlier peak counts against the checkpoint."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -88,11 +65,6 @@ def plain_read(files: list[Path]) -> list[object]:
     return buffers
 
 
-def report(what: str, figure: str, ratio: float | None = None, goal: str = "") -> None:
-    verdict = "" if ratio is None else f"{ratio:>9.3g}  {goal}"
-    print(f"  {what:<44}{figure:>12}{verdict}", flush=True)
-
-
 def spread(values: list[float]) -> str:
     return f"({min(values):.3g} to {max(values):.3g} s)"
 
@@ -101,13 +73,18 @@ class Benchmark:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.folder = folder
         self.rounds: int = options.rounds
-        self.stretch: int = options.steps // 3  # The steps between two cuts of the log.
+        self.stretch: int = options.steps // 3  # The steps between two checkpoints.
         self.rows = max(100, int(options.gigabytes * 1e9) // (TABLES * ROW_BYTES))
         self.size = self.rows * TABLES * ROW_BYTES
-        self.steps = Steps(self.rows)
+        self.batches = itertools.cycle(Batches(replace(STEP, rows=self.rows)).take(100))
         self.piece = memoryview(np.random.default_rng(0).bytes(PIECE))
         self.config = folder / "config.toml"
         self.config.write_text(CONFIG)
+        self.trainers: dict[embank.Store, Trainer] = {}
+
+    def step(self, store: embank.Store) -> float:
+        """Takes one training step, and gives its seconds."""
+        return seconds(self.trainers[store].run, next(self.batches))
 
     @contextlib.contextmanager
     def filled_store(self, durability: str) -> Iterator[embank.Store]:
@@ -122,8 +99,9 @@ class Benchmark:
                     part = rows[: self.rows - first]
                     ids = np.arange(first, first + len(part))
                     table.assign(ids, part, {"accumulator": np.square(part)})
+            self.trainers[store] = Trainer(store, NAMES)
             for _ in range(20):
-                self.steps.take(store)
+                self.step(store)
             store.checkpoint()
             yield store
 
@@ -133,7 +111,7 @@ class Benchmark:
         for _ in range(self.rounds):
             plain.append(seconds(plain_write, path, size, self.piece))
             path.unlink()
-            self.steps.take(store)
+            self.step(store)
             ours.append(seconds(lambda: store.checkpoint(full=True)))
         peer, idle = statistics.median(plain), statistics.median(ours)
         print("\nAn idle full checkpoint")
@@ -145,17 +123,17 @@ class Benchmark:
         quiet: list[float] = []
         busy, durations, growth = [], [], 0
         for _ in range(self.rounds):
-            quiet += [self.steps.take(store) for _ in range(self.stretch)]
+            quiet += [self.step(store) for _ in range(self.stretch)]
             reset_peak_memory()
-            before, start = memory("VmRSS"), time.perf_counter()
+            before, start = memory_bytes("VmRSS"), time.perf_counter()
             writing = store.checkpoint(full=True, wait=False)
-            self.steps.take(store)
+            self.step(store)
             busy.append(time.perf_counter() - start)  # The trainer waited for the call too.
             while not writing.done():
-                busy.append(self.steps.take(store))
+                busy.append(self.step(store))
             durations.append(time.perf_counter() - start)
             writing.result()
-            growth = max(growth, memory("VmHWM") - before)
+            growth = max(growth, memory_bytes("VmHWM") - before)
         quiet_p99, busy_p99 = (float(np.percentile(each, 99)) * 1e3 for each in (quiet, busy))
         duration = statistics.median(durations)
         print("\nA full checkpoint during training")
@@ -221,7 +199,7 @@ class Benchmark:
         total = 0.0
         for cuts in range(3):
             writing = store.checkpoint(wait=False) if cuts else None
-            total += sum(self.steps.take(store) for _ in range(self.stretch))
+            total += sum(self.step(store) for _ in range(self.stretch))
             if writing is not None:
                 writing.result()
         return total / (3 * self.stretch)
@@ -244,7 +222,7 @@ class Benchmark:
         with self.filled_store("log") as logged, self.filled_store("checkpoint") as bare:
             before = logged.status()["storage"]["log_bytes"]
             for _ in range(20):
-                self.steps.take(logged)
+                self.step(logged)
             size = (logged.status()["storage"]["log_bytes"] - before) // 20
             rounds = [
                 (

@@ -11,12 +11,11 @@ import numpy as np
 
 import embank
 from contenders import TCP
-from embank._bench.workloads import Batches, Workload
+from embank._bench.workloads import SMALL_LOOKUP, Batches, Workload
 from peers.embank_store import table_names
 from processes import BenchError, Process, running
 from worker import Round
 
-SMALL_PULL = 16
 PAUSE = 0.002  # Between small pulls, so that they load the node little.
 
 
@@ -33,7 +32,7 @@ def _small_pulls(table: embank.Table, workload: Workload, busy: Sequence[Process
         done = wait([process.pipe for process in busy], PAUSE)
         if done and times:
             return times
-        ids = random.integers(0, workload.rows, SMALL_PULL)
+        ids = random.integers(0, workload.rows, SMALL_LOOKUP.ids)
         start = time.perf_counter()
         table.pull(ids)
         times.append((time.perf_counter() - start) * 1e3)

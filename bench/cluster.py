@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import embank
+from common import positive, start_node
 from embank._bench.workloads import STEP, Batches, Ids
 from peers.embank_store import EmbankStep, fill
 from peers.servers import reserved_address
@@ -52,16 +52,9 @@ def running_cluster(size: int, log: bool, shards: int | None) -> Iterator[Cluste
         config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "cluster.toml"
         config.write_text("\n".join(lines))
 
-        pids = []
-        for number in range(size):
-            command = [sys.executable, "-m", "embank", "serve", str(config), "--node", f"n{number}"]
-            node = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-            stack.callback(node.kill)
-            assert node.stdout is not None
-            if not (ready := node.stdout.readline()):
-                sys.exit(f"node n{number} did not start")
-            pids.append(node.pid)
-        yield Cluster(stack.enter_context(embank.connect(ready.split()[-1])), pids)
+        nodes = [start_node(stack, str(config), "--node", f"n{number}") for number in range(size)]
+        store = stack.enter_context(embank.connect(nodes[-1][0]))
+        yield Cluster(store, [pid for _, pid in nodes])
 
 
 def timed_round(step: EmbankStep, pids: list[int], batches: list[Ids]) -> Cost:
@@ -115,12 +108,6 @@ def report(title: str, one: list[Cost], three: list[Cost]) -> None:
     line("3 : 1, lowest", ratios.min(axis=0).tolist())
     line("3 : 1, highest", ratios.max(axis=0).tolist())
     sys.stdout.flush()
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def main() -> None:

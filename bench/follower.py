@@ -6,12 +6,9 @@ import itertools
 import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,9 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import embank
-from embank._bench.workloads import DIM, LR, TABLES, random_matrix
+from common import memory_bytes, report, start_node
+from embank._bench.workloads import DIM, STEP, TABLES, random_matrix
+from peers.embank_store import fill, table_names
 
-NAMES = [f"step{i}" for i in range(TABLES)]
+NAMES = table_names(STEP)
 CONFIG = '[checkpoint]\nevery = "never"\nkeep = 2\n'
 QUIET_SECONDS = 1.0  # Before each checkpoint.
 
@@ -53,8 +52,8 @@ def pull_until_told(address: str, rows: int, ids: int, pipe: Connection) -> None
 class Round:
     version: int
     quiet: Span
-    written: Span  # It ends with the publication.
-    taken_in: Span  # From there until the follower has no more to do.
+    written: Span  # From the checkpoint's start to its publication.
+    taken_in: Span  # From the publication until the follower has merged it.
 
 
 class Pulls:
@@ -62,7 +61,7 @@ class Pulls:
         self.starts, self.ends, self.versions = records.T
 
     def milliseconds(self, spans: list[Span]) -> NDArray[np.float64]:
-        """Of the pulls that overlap the spans."""
+        """The durations of the pulls that overlap the spans."""
         during = np.any([(self.ends > first) & (self.starts < last) for first, last in spans], 0)
         return np.asarray((self.ends - self.starts)[during] * 1e3)
 
@@ -70,15 +69,8 @@ class Pulls:
         return float(self.ends[self.versions >= round_.version].min()) - round_.written[1]
 
 
-def report(what: str, figure: str, ratio: float | None = None, goal: str = "") -> None:
-    verdict = f"{'' if ratio is None else format(ratio, '.3g'):>9}  {goal}".rstrip()
-    print(f"  {what:<52}{figure:>12}{verdict}", flush=True)
-
-
 def memory(process: int, field: str) -> str:
-    lines = Path(f"/proc/{process}/status").read_text().splitlines()
-    kilobytes = next(int(line.split()[1]) for line in lines if line.startswith(field))
-    return f"{kilobytes * 1024 / 1e9:.3g} GB"
+    return f"{memory_bytes(field, process) / 1e9:.3g} GB"
 
 
 class Benchmark:
@@ -87,26 +79,9 @@ class Benchmark:
         self.options = options
         self.rows = max(100, int(options.gigabytes * 1e9) // (TABLES * DIM * 4))
         self.random = np.random.default_rng(0)
-        rows = random_matrix(10_000, DIM, seed=0)
-        for name in NAMES:
-            table = trainer.create_table(name, DIM, optimizer=embank.Adagrad(lr=LR))
-            for first in range(0, self.rows, len(rows)):
-                part = rows[: self.rows - first]
-                table.assign(np.arange(first, first + len(part)), part)
+        fill(trainer, replace(STEP, rows=self.rows))
         trainer.create_table("empty", 1)
         self.folder = Path(trainer.checkpoint().path).parent
-
-    @contextlib.contextmanager
-    def follower(self) -> Iterator[tuple[str, int]]:
-        command = [sys.executable, "-m", "embank", "serve", "--listen", "127.0.0.1:0"]
-        with subprocess.Popen(
-            [*command, "--follow", str(self.folder)], stdout=subprocess.PIPE, text=True
-        ) as node:
-            try:
-                assert node.stdout is not None
-                yield node.stdout.readline().split()[-1], node.pid
-            finally:
-                node.terminate()
 
     def round(self, follower: embank.Store, full: bool) -> Round:
         count = self.rows // 100
@@ -119,10 +94,10 @@ class Benchmark:
         begun = time.time()
         checkpoint = self.trainer.checkpoint(full=full)
         assert checkpoint.full == full
-        published = Path(checkpoint.path).stat().st_ctime  # When it got its name.
+        published = Path(checkpoint.path).stat().st_ctime  # It is published by a rename.
         follower.pull({"empty": [0]}, min_version=checkpoint.version)
         list(follower.table("empty").scan())  # A scan waits until the overlay is folded in.
-        time.sleep(0.02)  # It is then freed.
+        time.sleep(0.02)  # Gives the follower time to free the overlay.
         done = time.time()
         served, trained = follower.pull(changed), self.trainer.pull(changed)
         assert all(np.array_equal(served[name], trained[name]) for name in NAMES)
@@ -172,7 +147,9 @@ class Benchmark:
 
     def run(self) -> None:
         start = time.perf_counter()
-        with self.follower() as (address, process):
+        with contextlib.ExitStack() as stack:
+            flags = "--listen", "127.0.0.1:0", "--follow", str(self.folder)
+            address, process = start_node(stack, *flags)
             print("\nThe start, with the files in the page cache")
             report("ready after", f"{time.perf_counter() - start:.3g} s")
             report("RSS", memory(process, "VmRSS"))

@@ -2,18 +2,13 @@
 
 import argparse
 import multiprocessing
-from pathlib import Path
 
 import numpy as np
 
 import embank
+from common import memory_bytes
 
 ROWS = 10_000_000
-
-
-def peak_bytes() -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
 
 def grow(dim: int, batch: int) -> None:
@@ -24,7 +19,7 @@ def grow(dim: int, batch: int) -> None:
         count = min(batch, ROWS - first)
         table.push(random.integers(-(2**63), 2**63, count), grads[:count])
     rows = len(table)
-    print(f"{dim:>4}{dim * 8:>18}{peak_bytes() / rows:>22.1f}")
+    print(f"{dim:>4}{dim * 8:>18}{memory_bytes('VmHWM') / rows:>22.1f}")
 
 
 def main() -> None:

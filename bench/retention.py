@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import embank
-from embank._bench.workloads import BATCH, DIM, LR, TABLES, Batches, Floats, Ids, random_matrix
+from embank._bench.workloads import LR, STEP, Batches, Ids, Trainer
 
 PLAIN = "no rules"
 RULES: dict[str, dict[str, int]] = {
@@ -19,6 +19,7 @@ RULES: dict[str, dict[str, int]] = {
     "max_rows=50_000": {"max_rows": 50_000},
 }
 STEPS_IN_ROUND = 20
+NAMES = [f"step{i}" for i in range(STEP.tables)]
 
 
 class ArrivingBatches:
@@ -35,37 +36,33 @@ class ArrivingBatches:
         return batches
 
 
-class Trainer:
+class RuledTrainer(Trainer):
     """Its tables start empty, so the rules decide which ids have rows."""
 
-    def __init__(self, rules: dict[str, Any], grads: Floats) -> None:
-        self._store = embank.open()
-        self._names = [f"step{i}" for i in range(TABLES)]
-        self._grads = grads
-        for name in self._names:
-            self._store.create_table(name, DIM, optimizer=embank.Adagrad(lr=LR), **rules)
+    def __init__(self, rules: dict[str, Any]) -> None:
+        super().__init__(embank.open(), NAMES)
+        for name in NAMES:
+            self.store.create_table(name, STEP.dim, optimizer=embank.Adagrad(lr=LR), **rules)
 
     def timed(self, batches: list[Ids]) -> float:
         """Milliseconds for each step. The clock stops only when a pull has seen the last push."""
         start = time.perf_counter()
         for batch in batches:
-            self._store.pull(dict(zip(self._names, batch, strict=True)))
-            pairs = zip(batch, self._grads, strict=True)
-            self._store.push(dict(zip(self._names, pairs, strict=True)))
-        self._store.pull(dict(zip(self._names, batches[-1][:, :64], strict=True)))
+            self.run(batch)
+        self.pull(STEP.probe(batches[-1]))
         return (time.perf_counter() - start) * 1e3 / len(batches)
 
     def counts(self) -> Ids:
         """Rows, admissions, and rows that left."""
-        tables = self._store.status()["tables"].values()
+        tables = self.store.status()["tables"].values()
         each = [(t["rows"], t["admissions"], t["evictions"] + t["expirations"]) for t in tables]
         total: Ids = np.sum(each, axis=0)
         return total
 
 
-def compare(title: str, take: Callable[[int], list[Ids]], grads: Floats, rounds: int) -> None:
-    trainers = {name: Trainer(rules, grads) for name, rules in RULES.items()}
-    # Past the longest ttl_steps, so that rows come and go at a steady rate.
+def compare(title: str, take: Callable[[int], list[Ids]], rounds: int) -> None:
+    trainers = {name: RuledTrainer(rules) for name, rules in RULES.items()}
+    # The warm-up outlasts the longest ttl_steps, so that rows come and go at a steady rate.
     for _ in range(1200 // STEPS_IN_ROUND):
         batches = take(STEPS_IN_ROUND)
         for trainer in trainers.values():
@@ -92,9 +89,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25, help="timed rounds; default: 25")
     rounds = max(parser.parse_args().rounds, 1)
 
-    grads = random_matrix(TABLES, BATCH, DIM, seed=100)
-    compare("step", Batches().take, grads, rounds)
-    compare("step, with ids never seen", ArrivingBatches().take, grads, rounds)
+    compare("step", Batches().take, rounds)
+    compare("step, with ids never seen", ArrivingBatches().take, rounds)
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ import report
 import targets
 from contenders import EMBEDDED, OTHERS, TCP, TLS
 from embank._bench.workloads import STEP
+from embank._terminal import STOP_SIGNALS
 from processes import BenchError, adopt_orphans
 from sections import RACES, VARIANTS, Plan
 
 SECTIONS = ["step", "lookup", "clients", "scale", *VARIANTS]
-STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 # The user's token and authorities are for other nodes than those that start here.
 CREDENTIALS = "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE"
 
@@ -94,7 +94,7 @@ def measure(plan: Plan, sections: list[str]) -> dict[str, Any]:
 
 def main() -> None:
     arguments = parse_arguments()
-    for number in STOPS:
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, stop)
     for name in CREDENTIALS:
@@ -121,7 +121,7 @@ def main() -> None:
 
 def stop(number: int, frame: object) -> None:
     """Unwinds, which ends the contenders. A second signal must not cut that short."""
-    for each in STOPS:
+    for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
     sys.exit(128 + number)
 

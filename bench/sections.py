@@ -4,14 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from contenders import COPY, EMBEDDED, FBGEMM, GATHER, PYTORCH, TCP, System
-from embank._bench.workloads import STEP, Workload
+from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Workload
 from processes import running
 from rounds import Figures, Race
-
-LARGE_LOOKUP = Workload(
-    "lookup of 16,384", "lookup", 1, 2_000_000, ids=16_384, uniform=True, per_round=40
-)
-SMALL_LOOKUP = replace(LARGE_LOOKUP, title="lookup of 16", ids=16, per_round=600)
 
 # Where tables grow there are fewer of them, so that all contenders fit in memory at once.
 VARIANTS = {

@@ -1,5 +1,6 @@
 """The speed that embank aims for, and whether a run's results reach it."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +16,12 @@ from contenders import (
     TORCH_RPC,
     System,
 )
-from embank._bench.workloads import STEP, Workload
-from sections import LARGE_LOOKUP, MORE_IDS, MORE_ROWS, SMALL_LOOKUP, UNSCALED
+from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Workload
+from sections import MORE_IDS, MORE_ROWS, UNSCALED
 
 # The work, what is compared, the goal, and how to compute it.
 Target = tuple[str, str, str, Callable[[], float]]
+RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 def _targets(results: dict[str, Any]) -> Iterator[Target]:
@@ -29,7 +31,7 @@ def _targets(results: dict[str, Any]) -> Iterator[Target]:
     def speed(
         workload: Workload, ours: System, *others: System, figure: str = "ms"
     ) -> Callable[[], float]:
-        """Against the others' times, added up."""
+        """The sum of the others' times, divided by ours."""
         return lambda: sum(ms(workload, one, figure) for one in others) / ms(workload, ours, figure)
 
     def against_servers(workload: Workload) -> Callable[[], float]:
@@ -81,12 +83,11 @@ def assess(results: dict[str, Any]) -> list[dict[str, Any]]:
     """Every target. Its value is None if the run lacks one of its contenders."""
     assessed: list[dict[str, Any]] = []
     for work, what, goal, compute in _targets(results):
-        relation, bound = goal.split()[0], float(goal.split()[1])
+        relation, bound = goal.split()
         try:
             value = compute()
+            met = RELATIONS[relation](value, float(bound))
         except KeyError:
-            assessed.append({"work": work, "what": what, "goal": goal, "value": None, "met": None})
-            continue
-        met = {">=": value >= bound, "<=": value <= bound, "<": value < bound}[relation]
+            value = met = None
         assessed.append({"work": work, "what": what, "goal": goal, "value": value, "met": met})
     return assessed

@@ -12,31 +12,30 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 import embank
-from embank._arrays import Floats, Ids
-from embank.formats._report import printable
+from embank._arrays import Ids
+from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Batches, Trainer, Workload
+from embank._terminal import STOP_SIGNALS, complain, printable, unwind_on_signals
 
-_ZIPF = 1.05
-_SMALL_LOOKUP = 16
 _FILL_BYTES = 8 << 20  # For each call, so that other clients of the store never wait long.
 _LONGEST_TOKEN = 4096
-_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 _Figures = dict[str, Any]
 
-# The default and the meaning of each.
+# For each option that sets a size, its default and its help text.
 _SIZES = {
-    "tables": (26, "tables in a step"),
-    "rows": (100_000, "rows in each of them"),
-    "dim": (64, "numbers in a row"),
-    "batch": (4096, "ids for each table in a step"),
-    "lookup_rows": (2_000_000, "rows in the table for lookups"),
-    "lookup_ids": (16_384, f"ids in a large lookup; a small one has {_SMALL_LOOKUP}"),
+    "tables": (STEP.tables, "tables in a step"),
+    "rows": (STEP.rows, "rows in each of them"),
+    "dim": (STEP.dim, "numbers in a row"),
+    "batch": (STEP.ids, "ids for each table in a step"),
+    "lookup_rows": (LARGE_LOOKUP.rows, "rows in the table for lookups"),
+    "lookup_ids": (LARGE_LOOKUP.ids, f"ids in a large lookup; a small one has {SMALL_LOOKUP.ids}"),
 }
 
 _DESCRIPTION = """\
@@ -63,9 +62,7 @@ class _BenchError(Exception):
 def run(arguments: Sequence[str]) -> int:
     """Gives the exit status."""
     options = _parse(arguments)
-    for number in _STOPS:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, _stop)
+    unwind_on_signals()
     results: list[_Figures] = []
     try:
         with contextlib.ExitStack() as stack:
@@ -83,7 +80,7 @@ def run(arguments: Sequence[str]) -> int:
             report = {"version": embank.__version__, "sizes": sizes, "results": results}
             print(json.dumps(report, indent=2), flush=True)
     except (embank.Error, _BenchError, MemoryError) as error:
-        _complain(str(error) or "out of memory")
+        complain(str(error) or "out of memory")
         return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
@@ -91,20 +88,11 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _complain(text: str) -> None:
-    print(f"embank: {printable(text)}", file=sys.stderr)
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    """Unwinds, so that the tables are dropped."""
-    raise SystemExit(128 + number)
-
-
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """A signal takes effect after the block."""
     caught: list[int] = []
-    before = {one: signal.signal(one, lambda number, _: caught.append(number)) for one in _STOPS}
+    before = {one: signal.signal(one, lambda got, _: caught.append(got)) for one in STOP_SIGNALS}
     try:
         yield
     finally:
@@ -185,9 +173,9 @@ def _stores(options: argparse.Namespace, stack: contextlib.ExitStack) -> dict[st
 
 
 def _start_node(stack: contextlib.ExitStack) -> str:
-    """Gives its address. Ctrl-C does not reach it, but it dies with this process."""
+    """Gives the node's address. Ctrl-C does not reach the node, but it dies with this process."""
     prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
-    binary = Path(__file__).parent / "bin" / "embank"
+    binary = Path(embank.__file__).parent / "bin" / "embank"
     node = subprocess.Popen(
         [binary, "serve", "--listen", "127.0.0.1:0", "--log-level", "error"],
         stdout=subprocess.PIPE,
@@ -225,10 +213,9 @@ def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
     rows, ids = map(
         max, zip(*(sizes[work] for work in sizes if options.only in (None, work)), strict=True)
     )
-    # A call's rows and gradients, and the client's copies of them.
-    if (calls := 4 * ids * (4 * options.dim + 8)) > os.sysconf("SC_PHYS_PAGES") * os.sysconf(
-        "SC_PAGE_SIZE"
-    ):
+    # A call holds its rows and gradients, and the client copies both.
+    calls = 4 * ids * (4 * options.dim + 8)
+    if calls > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise _BenchError(
             f"a call would take {calls / 2**30:,.0f} GiB here: lower --batch or --lookup-ids"
         )
@@ -245,23 +232,21 @@ def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _own_tables(store: embank.Store, count: int, rows: int, dim: int) -> Iterator[list[str]]:
-    """The names of new tables that hold the ids 0 to `rows` - 1."""
+def _own_tables(store: embank.Store, work: Workload) -> Iterator[list[str]]:
+    """The names of new tables with the workload's rows. They are dropped after the block."""
     prefix = f"embank-bench-{secrets.token_hex(8)}-"
-    part = _numbers(min(rows, max(1, _FILL_BYTES // (4 * dim))), dim)
     names: list[str] = []
     try:
-        for number in range(count):
+        for number in range(work.tables):
             names.append(f"{prefix}{number}")
             try:
-                with _uninterrupted():  # Or its drop could come before its creation.
-                    table = store.create_table(names[-1], dim, optimizer=embank.Adagrad())
+                with _uninterrupted():  # Otherwise the drop could overtake the creation.
+                    store.create_table(names[-1], work.dim, optimizer=embank.Adagrad())
             except embank.Error as error:
                 if getattr(error, "applied", False) is False:  # Certainly not created.
                     names.pop()
                 raise
-            for first in range(0, rows, len(part)):
-                table.assign(np.arange(first, min(first + len(part), rows)), part[: rows - first])
+        work.fill(store, names, max(1, _FILL_BYTES // (4 * work.dim)))
         yield names
     finally:
         with _uninterrupted():
@@ -270,87 +255,67 @@ def _own_tables(store: embank.Store, count: int, rows: int, dim: int) -> Iterato
                     with contextlib.suppress(embank.NotFoundError):
                         store.drop_table(name)
             except embank.Error:
-                _complain(f"tables named {prefix}* may be left: remove them with store.drop_table")
+                complain(f"tables named {prefix}* may be left: remove them with store.drop_table")
                 raise
 
 
-def _numbers(*shape: int) -> Floats:
-    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32) * np.float32(0.01)
-
-
 def _timed(
-    work: str,
-    call: Callable[[Ids], object],
-    draw: Callable[[], Ids],
+    work: Workload,
+    batches: Batches,
     seconds: float,
-    finish: Callable[[Ids], object] = lambda batch: None,
+    call: Callable[[Ids], object],
+    pull: Callable[[Ids], object] | None = None,
 ) -> _Figures:
-    """`draw` gives several fresh batches. They make a round, and the first round warms up."""
+    """Times rounds of `call` on fresh batches. The first round only warms up.
+
+    A push may return before it is applied, so a round of steps ends with a `pull`, which waits.
+    """
     calls: list[float] = []
     rounds: list[float] = []
     spent = 0.0
+    ids = work.tables * work.ids
     while not rounds or spent < seconds:
-        batches = draw()
+        drawn = batches.take(max(1, min(200, 1_000_000 // ids)))
         marks = [time.perf_counter()]
-        for batch in batches:
+        for batch in drawn:
             call(batch)
             marks.append(time.perf_counter())
-        finish(batches[-1])
+        if pull is not None:
+            pull(work.probe(drawn[-1]))
         taken = time.perf_counter() - marks[0]
         if spent:
             calls += np.diff(marks).tolist()
-            rounds.append(taken / len(batches))
+            rounds.append(taken / len(drawn))
         spent += taken
     median = float(np.median(rounds))
     return {
-        "work": work,
+        "work": work.title,
         "median_ms": median * 1e3,
         "p99_ms": float(np.percentile(calls, 99)) * 1e3,
-        "ids_per_second": batches[0].size / median,
+        "ids_per_second": ids / median,
         "calls": len(calls),
     }
 
 
-def _per_round(ids: int) -> int:
-    return max(1, min(200, 1_000_000 // ids))
-
-
 def _step(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
-    random = np.random.default_rng(0)
-    cumulative = np.cumsum(np.arange(1, options.rows + 1, dtype=np.float64) ** -_ZIPF)
-    ids_by_rank = random.permutation(options.rows)
-    shape = _per_round(options.tables * options.batch), options.tables, options.batch
-    grads = _numbers(options.tables, options.batch, options.dim)
-
-    def draw() -> Ids:
-        ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
-        ids: Ids = ids_by_rank.take(ranks)
-        return ids
-
-    def pull(batch: Ids) -> object:
-        return store.pull(dict(zip(names, batch, strict=True)))
-
-    def step(batch: Ids) -> object:
-        rows = pull(batch)
-        store.push(dict(zip(names, zip(batch, grads, strict=True), strict=True)))
-        return rows
-
-    with _own_tables(store, options.tables, options.rows, options.dim) as names:
-        # A push may return before it is applied, but a pull waits for it.
-        return [_timed("step", step, draw, options.seconds, lambda batch: pull(batch[:, :64]))]
+    work = replace(
+        STEP, tables=options.tables, rows=options.rows, dim=options.dim, ids=options.batch
+    )
+    with _own_tables(store, work) as names:
+        trainer, batches = Trainer(store, names, work), Batches(work, same_hot_ids=True)
+        return [_timed(work, batches, options.seconds, trainer.run, trainer.pull)]
 
 
 def _lookups(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
-    random = np.random.default_rng(0)
-
-    def lookup(ids: int) -> _Figures:
-        def draw() -> Ids:
-            return random.integers(0, options.lookup_rows, (_per_round(ids), ids))
-
-        return _timed(f"lookup of {ids:,}", store.table(name).pull, draw, options.seconds)
-
-    with _own_tables(store, 1, options.lookup_rows, options.dim) as (name,):
-        return [lookup(ids) for ids in dict.fromkeys((options.lookup_ids, _SMALL_LOOKUP))]
+    table = replace(LARGE_LOOKUP, rows=options.lookup_rows, dim=options.dim)
+    figures = []
+    with _own_tables(store, table) as (name,):
+        for seed, ids in enumerate(dict.fromkeys((options.lookup_ids, SMALL_LOOKUP.ids))):
+            work = replace(table, title=f"lookup of {ids:,}", ids=ids)
+            figures.append(
+                _timed(work, Batches(work, seed), options.seconds, store.table(name).pull)
+            )
+    return figures
 
 
 _WORKS = {"step": _step, "lookup": _lookups}

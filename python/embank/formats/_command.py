@@ -5,11 +5,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+from embank._terminal import complain, unwind_on_signals
 from embank.errors import Error
 from embank.formats._calls import FORMATS, export_checkpoint, import_checkpoint
-from embank.formats._report import printable
 
 _PATTERNS = "Options that take a NAME can be repeated. Those that select take patterns like 'emb*'."
 
@@ -20,27 +20,20 @@ def run(arguments: Sequence[str]) -> int:
     parser = _import_parser() if command == "import" else _export_parser()
     options = vars(parser.parse_intermixed_args(rest))
     options.update({name: dict(options[name]) for name in ("rename", "rows") if name in options})
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, _stop)
+    unwind_on_signals()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The report has embank's own.
             report = (import_checkpoint if command == "import" else export_checkpoint)(**options)
     except (Error, MemoryError) as error:
-        print(f"embank: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+        complain(str(error) or "out of memory")
         return 1
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for warning in report.warnings:
-        print(f"embank: warning: {printable(warning)}", file=sys.stderr)
+        complain(f"warning: {warning}")
     encoding = sys.stdout.encoding
     print(str(report).encode(encoding, "backslashreplace").decode(encoding))
     return 0
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    """Unwinds, so that partial output is removed."""
-    raise SystemExit(128 + number)
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:

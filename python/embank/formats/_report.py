@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from embank._terminal import printable
+
 Advance: TypeAlias = Callable[[int], object]
 
 
@@ -65,11 +67,6 @@ def finished(report: Report) -> Report:
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)
     return report
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not forge a line or steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

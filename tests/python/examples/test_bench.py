@@ -79,9 +79,14 @@ def test_clients_at_once(run):
 
 def test_a_lost_push_fails_the_run(start, tmp_path):
     folder = shutil.copytree(ROOT / "bench", tmp_path / "bench")
-    path, push = folder / "peers" / "embank_store.py", "self._store.push("
-    loses_one = f"if self.address is None or self._store.version != 8: {push}"
-    path.write_text(path.read_text().replace(push, loses_one))
+    with (folder / "peers" / "embank_store.py").open("a") as file:
+        file.write("""
+def run_but_lose_a_push(self, batch):
+    loses = self.address is not None and self.store.version == 8
+    return self.pull(batch) if loses else Trainer.run(self, batch)
+
+EmbankStep.run = run_but_lose_a_push
+""")
     process = start("--only", "step", "--peers", folder=folder)
     output, _ = process.communicate(timeout=60)
     assert process.returncode == 1
