@@ -14,7 +14,7 @@ import torch
 import embank
 import embank.torch
 from dlrm import criteo
-from dlrm.model import ADAGRAD, COLUMNS, DLRM
+from dlrm.model import ADAGRAD, DLRM, embeddings_in
 
 DIM, BATCH = 16, 32
 
@@ -24,15 +24,7 @@ def train_and_score(
 ) -> tuple[int, int, float]:
     """The rows, the ids that are still pending, and the log loss."""
     with embank.open() as store:
-        embeddings = embank.torch.EmbeddingCollection(
-            store,
-            tables=dict.fromkeys(COLUMNS, DIM),
-            features={c: embank.torch.Feature(c, padding_idx=criteo.MISSING) for c in COLUMNS},
-            optimizer=ADAGRAD,
-            initializer=embank.Uniform(-0.05, 0.05),
-            admit_after=admit_after,
-        )
-        model = DLRM(embeddings, DIM)
+        model = DLRM(embeddings_in(store, DIM, admit_after), DIM)
         dense = torch.optim.Adagrad(model.parameters(), lr=ADAGRAD.lr)
         sparse = embank.torch.Optimizer(model)
         order = np.random.default_rng(seed).permutation(len(training.labels))

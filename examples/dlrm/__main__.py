@@ -18,12 +18,7 @@ def positive(text: str) -> int:
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m dlrm", description="Trains a DLRM on embank.")
     add = parser.add_argument
-    add(
-        "files",
-        nargs="*",
-        type=Path,
-        help="Criteo's TSV, plain or gzipped (default: made-up clicks)",
-    )
+    add("files", nargs="*", type=Path, help="Criteo's TSV, plain or .gz (default: made-up clicks)")
     add("--trainers", type=positive, default=1, help="processes that share each batch (default: 1)")
     add("--mode", choices=["sync", "async"], default="sync", help="(default: sync)")
     add("--dir", type=Path, help="keep checkpoints here, and resume from the newest")

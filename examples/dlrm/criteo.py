@@ -1,6 +1,6 @@
 """Streams Criteo's click logs: on each line a label, 13 numbers and 26 categories, between tabs."""
 
-import gzip
+import fileinput
 import itertools
 import re
 import zlib
@@ -70,9 +70,7 @@ def _lines(path: Path) -> Iterator[Line]:
     """Leaves out blank lines, and a header that starts with "label"."""
     number = count = 0
     try:
-        with path.open("rb") as file:
-            opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as text:
+        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig", errors="replace") as text:
             for number, line in enumerate(text, 1):
                 if line.isspace() or (count == 0 and _is_header(line)):
                     continue
@@ -90,8 +88,8 @@ def _is_header(line: str) -> bool:
 
 
 def _problem(fields: list[str]) -> str | None:
-    if any("\0" in field for field in fields):
-        return "this is not UTF-8 text, plain or gzipped"
+    if any("\0" in field or "\ufffd" in field for field in fields):
+        return "this is not UTF-8 text. If it is gzipped, its name must end in .gz"
     if len(fields) != len(_FIELDS):
         return (
             f"expected {len(_FIELDS)} fields between tabs (a label, {NUMBERS} integers and "

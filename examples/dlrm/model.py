@@ -1,4 +1,4 @@
-"""The DLRM of Naumov et al. (2019). It takes its embeddings as a module, from either side."""
+"""The DLRM of Naumov et al. (2019). Its embeddings are a module of embank's or of torch's."""
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ ADAGRAD = embank.Adagrad(lr=0.02, initial_accumulator=1e-4)
 HIDDEN = 64
 
 
-def embeddings_in(store: embank.Store, dim: int) -> EmbeddingCollection:
+def embeddings_in(store: embank.Store, dim: int, admit_after: int = 1) -> EmbeddingCollection:
     """A table for each column. Categories are their own ids, so there is no vocabulary to build."""
     return EmbeddingCollection(
         store,
@@ -20,6 +20,7 @@ def embeddings_in(store: embank.Store, dim: int) -> EmbeddingCollection:
         features={column: Feature(column, padding_idx=MISSING) for column in COLUMNS},
         optimizer=ADAGRAD,
         initializer=embank.Uniform(-0.05, 0.05),
+        admit_after=admit_after,
     )
 
 

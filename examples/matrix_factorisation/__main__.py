@@ -12,7 +12,7 @@ from matrix_factorisation.options import parse_options
 def main() -> int:
     options = parse_options()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # titles, in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # A title may not fit the locale.
     # These would otherwise end the process without unwinding, and leave the nodes running.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -1,12 +1,12 @@
 """Finds where a file's table starts, and which of its columns hold what."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass
+import statistics
+from typing import NamedTuple
 
 from matrix_factorisation.delimited import Row
 from matrix_factorisation.errors import BadFileError, shown
-from matrix_factorisation.rating_values import is_number
+from matrix_factorisation.rating_values import NUMBER
 
 ROLES = ("user", "item", "rating")
 _THINGS = "item|movie|film|product|book|song|track|artist|anime|game|business|recipe|joke"
@@ -21,119 +21,88 @@ _NEVER_A_RATING = re.compile(".*(time|timestamp|date|year|id)")
 _NAME_THEM = "Say which columns to use, by name or number: --columns USER,ITEM,RATING"
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Columns count from 0."""
+class Layout(NamedTuple):
+    """`columns` are those of the user, the item, the rating and perhaps the title, from 0."""
 
-    header: Row | None
+    header: list[str]  # Empty if the file has none.
     first_line: int
     width: int
-    user: int
-    item: int
-    rating: int
-    title: int | None = None
+    columns: list[int]
 
     def describe(self) -> str:
-        def name(column: int) -> str:
-            named = self.header is not None and self.header.cells[column]
-            return shown(named) if named else f"column {column + 1}"
-
-        return f"user = {name(self.user)}, item = {name(self.item)}, rating = {name(self.rating)}"
+        names = {i: shown(name) for i, name in enumerate(self.header) if name}
+        pairs = zip(ROLES, self.columns, strict=False)
+        return ", ".join(f"{role} = {names.get(i, f'column {i + 1}')}" for role, i in pairs)
 
 
 def find_layout(sample: list[Row], chosen: list[str] | None) -> Layout:
     """`sample` is the file's first rows, and `chosen` the value of --columns."""
-    rows = _from_table_start(sample, chosen)
-    first = rows[0]
-    header = first if _is_header(first, rows[1:], chosen) else None
-    width = len(first.cells) if header else _usual_width(rows)
+    rows = sample[_table_start(sample, chosen) :]
+    line, cells = rows[0]
+    header = cells if _names_columns(cells, chosen) or _is_unknown_header(rows) else []
+    width = len(header) or statistics.mode(len(row.cells) for row in rows)
+    if width < 3:
+        fix = "Give a user, an item and a rating, separated by commas, tabs, semicolons or '::'"
+        raise BadFileError(f"{shown(' '.join(cells))} has fewer than three columns", fix, line)
     if chosen:
-        columns = _chosen_columns(chosen, header, first.line, width)
-    elif header:
-        columns = _named_columns(header)
-    else:
-        _check_positional(rows, width)
-        columns = [0, 1, 2]
-    return Layout(header, first.line, width, *columns)
+        return Layout(header, line, width, _chosen_columns(chosen, header, line, width))
+    if header:
+        return Layout(header, line, width, _named_columns(header, line))
+    _check_positional(rows, width)
+    return Layout(header, line, width, [0, 1, 2])
 
 
-def plain_name(name: str) -> str:
+def _plain_name(name: str) -> str:
     # After a colon comes a type, as in RecBole's "user_id:token".
     return re.sub(r"[\W_]", "", name.split(":")[0]).casefold()
 
 
-def _usual_width(rows: list[Row]) -> int:
-    return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+def _table_start(sample: list[Row], chosen: list[str] | None) -> int:
+    """The index of the header or the first rating, below any title and comment lines."""
+    possible = []
+    for index, (_, cells) in enumerate(sample):
+        if len(cells) >= 3 and _names_columns(cells, chosen):
+            return index
+        filled, numeric = sum(map(bool, cells)), any(map(NUMBER.fullmatch, cells))
+        # A lone number is more likely a rating that lost its other cells than a title.
+        if (filled >= 2 or numeric) and not cells[0].startswith("#"):
+            possible.append(index)
+            if filled >= 3 and numeric:
+                break  # This is a rating, so no header can follow.
+    return possible[0] if possible else 0
 
 
-def _filled(row: Row) -> int:
-    return sum(map(bool, row.cells))
-
-
-def _from_table_start(sample: list[Row], chosen: list[str] | None) -> list[Row]:
-    """Drops the title and comment lines above the table."""
-    if not sample:
-        raise BadFileError(
-            "the file is empty", "It needs a user, an item and a rating on each line"
-        )
-    for index, row in enumerate(sample):
-        if len(row.cells) >= 3 and _names_columns(row, chosen):
-            return sample[index:]
-        if _filled(row) >= 3 and not row.cells[0].startswith("#") and _has_number(row):
-            break  # a rating, so there is no known header
-    is_table = [_filled(row) >= 2 and not row.cells[0].startswith("#") for row in sample]
-    start = is_table.index(True) if any(is_table) else 0
-    # A lone number is more likely a rating that lost its other cells than a title.
-    start = next((index for index in range(start) if _has_number(sample[index])), start)
-    if _usual_width(sample[start:]) < 3:
-        row = sample[start]
-        problem = f"{shown(' '.join(row.cells))} has fewer than three columns"
-        fix = "Give a user, an item and a rating, separated by commas, tabs, semicolons or '::'"
-        raise BadFileError(problem, fix, row.line)
-    return sample[start:]
-
-
-def _has_number(row: Row) -> bool:
-    return not row.cells[0].startswith("#") and any(map(is_number, row.cells))
-
-
-def _matches(row: Row, role: str) -> list[int]:
+def _matches(cells: list[str], role: str) -> list[int]:
     for pattern in _NAMES[role]:
-        found = [i for i, cell in enumerate(row.cells) if re.fullmatch(pattern, plain_name(cell))]
-        if found:
+        if found := [i for i, cell in enumerate(cells) if re.fullmatch(pattern, _plain_name(cell))]:
             return found
     return []
 
 
-def _names_columns(row: Row, chosen: list[str] | None) -> bool:
-    names = {plain_name(name) for name in chosen or () if not name.isdecimal()}
-    if names & {plain_name(cell) for cell in row.cells}:
-        return True
-    return sum(bool(_matches(row, role)) for role in ROLES) >= 2
+def _names_columns(cells: list[str], chosen: list[str] | None) -> bool:
+    names = {_plain_name(name) for name in chosen or () if not name.isdecimal()}
+    known = sum(bool(_matches(cells, role)) for role in ROLES)
+    return known >= 2 or not names.isdisjoint(map(_plain_name, cells))
 
 
-def _is_header(first: Row, rest: list[Row], chosen: list[str] | None) -> bool:
-    if _names_columns(first, chosen):
-        return True
-    if _has_number(first) or _filled(first) < 3:
+def _is_unknown_header(rows: list[Row]) -> bool:
+    """Words are a header, unless one comes again below: then they are ids and a bad rating."""
+    first = rows[0].cells
+    if any(map(NUMBER.fullmatch, first)) or sum(map(bool, first)) < 3:
         return False
-    # Unknown words are a header, unless they come again below: then it is a line with a bad rating.
-    below = [row.cells for row in rest if row.cells != first.cells]
-    return not any(
-        a and a == b for cells in below for a, b in zip(first.cells, cells, strict=False)
-    )
+    below = (cells for _, cells in rows if cells != first)
+    return not any(a and a == b for cells in below for a, b in zip(first, cells, strict=False))
 
 
-def _chosen_columns(chosen: list[str], header: Row | None, line: int, width: int) -> list[int]:
-    names = [plain_name(cell) for cell in header.cells] if header else []
-    columns = []
+def _chosen_columns(chosen: list[str], header: list[str], line: int, width: int) -> list[int]:
+    names, columns = list(map(_plain_name, header)), []
     for choice in chosen:
         if choice.isdecimal() and 1 <= int(choice) <= width:
             columns.append(int(choice) - 1)
-        elif names.count(plain_name(choice)) == 1:
-            columns.append(names.index(plain_name(choice)))
+        elif names.count(_plain_name(choice)) == 1:
+            columns.append(names.index(_plain_name(choice)))
         else:
-            among = f" or a name from {shown(','.join(header.cells))}" if header else ""
+            among = f" or a name from {shown(','.join(header))}" if header else ""
             fix = f"Give --columns a number from 1 to {width}{among}"
             raise BadFileError(f"{shown(choice)} does not name one column", fix, line)
     if len(set(columns[:3])) < 3:
@@ -142,35 +111,27 @@ def _chosen_columns(chosen: list[str], header: Row | None, line: int, width: int
     return columns
 
 
-def _named_columns(header: Row) -> list[int]:
-    known: dict[str, int] = {}
+def _named_columns(header: list[str], line: int) -> list[int]:
+    titles, columns = _matches(header, "title")[:1], {}
     for role in ROLES:
-        found = _matches(header, role)
+        found = _matches(header, role) or (titles if role == "item" else [])
         if len(found) > 1:
-            names = " and ".join(shown(header.cells[column]) for column in found)
-            raise BadFileError(f"{names} could each be the {role}", _NAME_THEM, header.line)
+            names = " and ".join(shown(header[column]) for column in found)
+            raise BadFileError(f"{names} could each be the {role}", _NAME_THEM, line)
         if found:
-            known[role] = found[0]
-    titles = _matches(header, "title")[:1]
-    if titles:
-        known.setdefault("item", titles[0])
-    if len(known) < 3:
-        known = _guess_the_rest(header, known)
-    return [known[role] for role in ROLES] + titles
-
-
-def _guess_the_rest(header: Row, known: dict[str, int]) -> dict[str, int]:
-    """With three columns only, those of unknown name are the missing roles, in the usual order."""
-    missing = [role for role in ROLES if role not in known]
-    spare = [i for i, cell in enumerate(header.cells) if cell and i not in known.values()]
-    if len(spare) == len(missing):
-        guess = {**known, **dict(zip(missing, spare, strict=True))}
-        in_order = guess["user"] < guess["item"] < guess["rating"]
-        doubtful = _NEVER_A_RATING.fullmatch(plain_name(header.cells[guess["rating"]]))
-        if (in_order or len(missing) == 1) and not doubtful:
-            return guess
-    problem = f"the header {shown(','.join(header.cells))} names no {' or '.join(missing)} column"
-    raise BadFileError(problem, _NAME_THEM, header.line)
+            columns[role] = found[0]
+    if missing := [role for role in ROLES if role not in columns]:
+        # In a header of three names, the unknown ones are the missing roles, in the usual order.
+        spare = [i for i, cell in enumerate(header) if cell and i not in columns.values()]
+        columns.update(zip(missing, spare, strict=False))
+        if (
+            len(spare) != len(missing)
+            or not (len(missing) == 1 or columns["user"] < columns["item"] < columns["rating"])
+            or _NEVER_A_RATING.fullmatch(_plain_name(header[columns["rating"]]))
+        ):
+            problem = f"the header {shown(','.join(header))} names no {' or '.join(missing)} column"
+            raise BadFileError(problem, _NAME_THEM, line)
+    return [columns[role] for role in ROLES] + titles
 
 
 def _check_positional(rows: list[Row], width: int) -> None:

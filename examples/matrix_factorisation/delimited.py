@@ -1,10 +1,7 @@
-"""From a file's bytes to rows of cells."""
+"""Reads a text file as rows of cells, with the separator that fits it best."""
 
-import codecs
-import contextlib
 import csv
-import gzip
-import io
+import fileinput
 import itertools
 import re
 import zlib
@@ -13,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from matrix_factorisation.errors import BadFileError, shown
+from matrix_factorisation.errors import BadFileError
 
 # On a tie the earlier one wins: commas and spaces also occur inside numbers and titles.
 SEPARATORS = {
@@ -25,15 +22,8 @@ SEPARATORS = {
     " ": "spaces",
 }
 SAMPLE_LINES = 200
-_DOUBLE_COLON = "\x1f"  # stands in for "::", because csv takes one character
-_GZIP = b"\x1f\x8b"
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "a Parquet file",
-    b"BZh9": "a bzip2 archive",
-    b"\xfd7zXZ": "an xz archive",
-}
+_DOUBLE_COLON = "\x1f"  # Stands in for "::", because csv takes only one character.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # "surrogateescape" turns a bad byte into a surrogate.
 
 
 class Row(NamedTuple):
@@ -41,85 +31,57 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path, encoding: str | None) -> tuple[str, Iterator[Row]]:
+def read_rows(path: Path, encoding: str) -> tuple[str, Iterator[Row]]:
     """The file's separator, and its rows that are not blank, with their cells stripped."""
-    lines = _lines(_unpacked(path), encoding)
+    lines = _lines(path, encoding)
     sample = list(itertools.islice(lines, SAMPLE_LINES))
     separator = max(SEPARATORS, key=lambda candidate: _fitness(sample, candidate))
     return separator, _rows(itertools.chain(sample, lines), separator)
 
 
-def _unpacked(path: Path) -> bytes:
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    fix = (
+        "Save a workbook as CSV in UTF-8, unpack an archive whose name does not end in .gz or "
+        ".bz2, or name the encoding, such as --encoding cp1252 or utf-16"
+    )
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise BadFileError(f"cannot read it ({error.strerror})", "Check the path") from None
-    if data.startswith(_GZIP):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise BadFileError(f"the gzip data are damaged ({error})", "Copy it again") from None
-    for magic, kind in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise BadFileError(f"this is {kind}", "Unpack it, or save the ratings as CSV")
-    return data
-
-
-def _lines(data: bytes, encoding: str | None) -> Iterator[str]:
-    if encoding is None:
-        has_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if has_mark else "utf-8"
-    # Bad bytes become surrogates, so that the error can name their line.
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="surrogateescape")
-    not_text = re.compile("[\0\udc80-\udcff]")
-    fix = "Save it as UTF-8, or name its encoding, such as --encoding cp1252 or utf-16-le"
-    try:
-        for number, line in enumerate(text, start=1):
-            if found := not_text.search(line):
-                byte = ord(found.group()) & 0xFF
-                raise BadFileError(f"the byte 0x{byte:02x} is not {encoding} text", fix, number)
-            yield line.lstrip("\ufeff")  # files joined with cat have one mark each
+        with fileinput.hook_compressed(path, "r", encoding=encoding, errors="surrogateescape") as f:
+            for number, line in enumerate(f, start=1):
+                if bad := _NOT_TEXT.search(line):
+                    problem = f"the byte 0x{ord(bad[0]) & 0xFF:02x} is not {encoding} text"
+                    raise BadFileError(problem, fix, number)
+                yield line.lstrip("\ufeff")  # Files joined with cat have a byte-order mark each.
     except UnicodeError as error:
         raise BadFileError(f"this is not {encoding} text ({error})", fix) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadFileError(
+            f"cannot read it ({error})", "Check its name, or copy it again"
+        ) from None
 
 
-def _fitness(sample: list[str], separator: str) -> tuple[bool, float, float]:
+def _fitness(sample: list[str], separator: str) -> tuple[bool, float]:
     """Ranks a separator by the share of rows that it cuts to one width, of three cells or more."""
-    widths: Counter[int] = Counter()
-    with contextlib.suppress(BadFileError):  # raised again if this separator is chosen
-        for row in _rows(sample, separator, strict=False):
-            widths[len(row.cells)] += 1
-    rows = max(widths.total(), 1)
-    share = max((count for width, count in widths.items() if width >= 3), default=0) / rows
+    widths = Counter(len(row.cells) for row in _rows(sample, separator, strict=False))
+    alike = max((count for width, count in widths.items() if width >= 3), default=0)
+    share = alike / max(widths.total(), 1)
     # Spaces split any prose, so they win only where nothing else fits.
-    return share > 0.5 and separator != " ", share, widths[2] / rows
+    return share > 0.5 and separator != " ", share
 
 
 def _rows(lines: Iterable[str], separator: str, strict: bool = True) -> Iterator[Row]:
-    delimiter = _DOUBLE_COLON if separator == "::" else separator
-    # csv takes a space after a closing quote for an error.
-    padding = re.compile(f'" +(?={re.escape(delimiter)}|$)' if separator != " " else '" +$')
-    current = ""
-
-    def prepared() -> Iterator[str]:
-        nonlocal current
-        for line in lines:
-            current = current or line
-            if separator == "::":
-                line = line.replace("::", _DOUBLE_COLON)
-            elif separator == " ":
-                line = line.strip() + "\n"
-            yield padding.sub('"', line) if '" ' in line else line
-
-    reader = csv.reader(prepared(), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    if separator == "::":
+        lines, separator = (line.replace("::", _DOUBLE_COLON) for line in lines), _DOUBLE_COLON
+    # csv would take spaces after a closing quote for an error, or at a line's end for a cell.
+    padding = re.compile(" +$" if separator == " " else f'(?<=") +(?={re.escape(separator)}|$)')
+    lines = (padding.sub("", line) for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     start = 1
     try:
         for cells in reader:
-            stripped = [cell.strip() for cell in cells]
-            if any(stripped):
+            if any(stripped := [cell.strip() for cell in cells]):
                 yield Row(start, stripped)
-            start, current = reader.line_num + 1, ""
-    except csv.Error:
-        problem = f"the quotes in {shown(current.strip())} do not pair up"
-        fix = 'Put the whole cell in quotes, and write a quote inside it as ""'
-        raise BadFileError(problem, fix, start) from None
+            start = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            fix = 'Put the whole cell in quotes, and write a quote inside it as ""'
+            raise BadFileError(f"the quotes do not pair up ({error})", fix, start) from None

@@ -1,6 +1,4 @@
-"""The one error that the demo shows without a traceback."""
-
-from __future__ import annotations
+"""The errors that the demo shows without a traceback."""
 
 
 class DemoError(Exception):

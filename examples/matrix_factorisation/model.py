@@ -5,7 +5,7 @@ import torch
 import embank
 import embank.torch
 
-COLUMNS = 33  # a bias, then 32 factors
+COLUMNS = 33  # A bias, and then 32 factors.
 INITIAL_STD = 0.01
 REGULARISATION = 0.1
 LEARNING_RATE = 0.1

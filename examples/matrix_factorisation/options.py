@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-MAX_PROCESSES = 16  # of each kind; they all run on this machine
+MAX_PROCESSES = 16  # Of nodes, and of trainers. They all run on this machine.
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -15,27 +16,15 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         description="Start embank, train matrix factorisation on it, and print the "
         "held-out RMSE and some nearest items.",
     )
-    parser.add_argument(
-        "--data",
-        type=_readable_file,
-        metavar="FILE",
-        help="a text file of user, item, rating (default: 100,004 MovieLens ratings)",
-    )
-    parser.add_argument(
-        "--compare", action="store_true", help="also train the same model on torch.nn.Embedding"
-    )
-    parser.add_argument("--epochs", type=_epochs, default=10, metavar="N", help="default: 10")
-    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
-    parser.add_argument(
-        "--nodes", type=_processes, default=1, metavar="N", help="a cluster of N; default: 1"
-    )
-    parser.add_argument(
-        "--trainers",
-        type=_processes,
-        default=1,
-        metavar="N",
-        help="processes that share each batch, in sync mode; default: 1",
-    )
+    add, processes = parser.add_argument, _whole(1, MAX_PROCESSES)
+    data = "a text file of user, item, rating (default: 100,004 MovieLens ratings)"
+    add("--data", type=_readable_file, metavar="FILE", help=data)
+    add("--compare", action="store_true", help="also train the same model on torch.nn.Embedding")
+    add("--epochs", type=_whole(1), default=10, metavar="N", help="default: 10")
+    add("--seed", type=_whole(0, 2**32 - 1), default=0, metavar="N", help="default: 0")
+    add("--nodes", type=processes, default=1, metavar="N", help="a cluster of N; default: 1")
+    trainers = "processes that share each batch, in sync mode; default: 1"
+    add("--trainers", type=processes, default=1, metavar="N", help=trainers)
     hints = parser.add_argument_group("for a --data file that does not explain itself")
     hints.add_argument(
         "--columns",
@@ -48,7 +37,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="such as cp1252 (default: UTF-8, or UTF-16 with a byte-order mark)",
+        help="such as cp1252 or utf-16; default: UTF-8",
     )
     options = parser.parse_args(arguments)
     if options.data is None and (options.columns or options.decimal or options.encoding):
@@ -57,7 +46,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def _readable_file(text: str) -> Path:
-    path = os.path.expanduser(text)  # the shell leaves the tilde of --data=~/x alone
+    path = os.path.expanduser(text)  # The shell leaves the tilde of --data=~/x alone.
     if os.path.isdir(path):
         raise argparse.ArgumentTypeError(f"{text} is a folder: name the ratings file in it")
     if not os.path.exists(path):
@@ -67,24 +56,14 @@ def _readable_file(text: str) -> Path:
     return Path(path)
 
 
-def _epochs(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def _whole(low: int, high: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < low or (high is not None and int(text) > high):
+            bounds = f"above {low - 1}" if high is None else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
+        return int(text)
 
-
-def _processes(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_PROCESSES:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a whole number from 1 to {MAX_PROCESSES}"
-        )
-    return int(text)
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
-    return int(text)
+    return parse
 
 
 def _columns(text: str) -> list[str]:

@@ -51,4 +51,4 @@ def _stop(process: "subprocess.Popen[str]") -> None:
     except subprocess.TimeoutExpired:
         pass
     finally:
-        process.kill()  # also when a second Ctrl-C cuts the wait short
+        process.kill()  # This also runs if a second Ctrl-C cuts the wait short.

@@ -8,10 +8,10 @@ from pathlib import Path
 from matrix_factorisation.columns import Layout, find_layout
 from matrix_factorisation.delimited import SAMPLE_LINES, SEPARATORS, Row, read_rows
 from matrix_factorisation.errors import BadFileError, DemoError, shown
-from matrix_factorisation.rating_values import RatingParser
+from matrix_factorisation.rating_values import check_decimal_mark, parse_rating
 from matrix_factorisation.ratings import Ratings, collect_ratings
 
-MIN_RATINGS = 10  # every tenth is held out
+MIN_RATINGS = 10  # Every tenth is held out.
 _NO_ID = {"", "NA", "N/A", "#N/A", "NULL", "null", "NaN", "\\N"}
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
 
@@ -24,12 +24,13 @@ def read_ratings(
 ) -> tuple[Ratings, str]:
     """The ratings, and a sentence on how the file was understood. Raises `DemoError`."""
     try:
-        separator, rows = read_rows(path, encoding)
-        sample = list(itertools.islice(rows, SAMPLE_LINES))
+        separator, rows = read_rows(path, encoding or "utf-8")
+        if not (sample := list(itertools.islice(rows, SAMPLE_LINES))):
+            fix = "It needs a user, an item and a rating on each line"
+            raise BadFileError("the file is empty", fix)
         layout = find_layout(sample, columns)
-        parser = RatingParser(separator, decimal)
-        ratings = collect_ratings(_records(itertools.chain(sample, rows), layout, parser))
-        parser.finish()
+        rows = itertools.chain(sample, rows)
+        ratings = collect_ratings(_records(rows, layout, separator, decimal))
         if len(ratings) < MIN_RATINGS:
             fix = f"Every tenth is held out, so give at least {MIN_RATINGS}"
             raise BadFileError(f"too few ratings ({len(ratings)})", fix)
@@ -39,38 +40,41 @@ def read_ratings(
 
 
 def _records(
-    rows: Iterable[Row], layout: Layout, parser: RatingParser
+    rows: Iterable[Row], layout: Layout, separator: str, decimal: str | None
 ) -> Iterator[tuple[str, str, float, str]]:
-    header = layout.header.cells if layout.header else None
+    user, item, rating, *title = layout.columns
+    values: dict[str, float] = {}  # A file has few distinct ratings, so each is parsed once.
+    first_lines: dict[str, int] = {}
     for line, cells in rows:
         # The header comes again in files that were joined.
-        if line < layout.first_line or cells == header:
+        if line < layout.first_line or cells == layout.header:
             continue
         if len(cells) != layout.width:
             if cells[0].startswith("#"):
                 continue
             cells = _fitted(cells, layout, line)
-        yield (
-            _id(cells, layout.user, "user", line),
-            _id(cells, layout.item, "item", line),
-            parser.parse(cells[layout.rating], line),
-            "" if layout.title is None else " ".join(cells[layout.title].split()),
-        )
+        ids = _id(cells, user, "user", line), _id(cells, item, "item", line)
+        if (text := cells[rating]) not in values:
+            values[text], first_lines[text] = parse_rating(text, line, decimal), line
+        yield *ids, values[text], " ".join(cells[title[0]].split()) if title else ""
+    if decimal is None:
+        check_decimal_mark(first_lines, separator)
 
 
 def _fitted(cells: list[str], layout: Layout, line: int) -> list[str]:
     """Only empty cells at the end may come or go: any other change shifts the columns."""
-    if len(cells) > layout.width and not any(cells[layout.width :]):
-        return cells
-    if len(cells) < layout.width and layout.header and not any(layout.header.cells[len(cells) :]):
+    if len(cells) > layout.width:
+        if not any(cells[layout.width :]):
+            return cells
+        fix = "Put quotes round any cell that holds the separator, or delete the line"
+    elif layout.header and not any(layout.header[len(cells) :]):
         return cells + [""] * (layout.width - len(cells))
+    else:
+        fix = "Complete the line, or delete it"
     expected = "the header has" if layout.header else "other lines have"
     count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
     problem = f"{shown(' | '.join(cells))} has {count}, but {expected} {layout.width}"
-    if len(cells) > layout.width:
-        fix = "Put quotes round any cell that holds the separator, or delete the line"
-        raise BadFileError(problem, fix, line)
-    raise BadFileError(problem, "Complete the line, or delete it", line)
+    raise BadFileError(problem, fix, line)
 
 
 def _id(cells: list[str], column: int, role: str, line: int) -> str:

@@ -224,6 +224,12 @@ def test_a_run_resumes_only_with_its_own_settings(dlrm, tmp_path):
     assert "step 2: loss" in dlrm(*arguments, "--epochs", 2)
 
 
+def write_day(folder, data):
+    path = folder / ("day.gz" if data.startswith(b"\x1f\x8b") else "day")
+    path.write_bytes(data)
+    return path
+
+
 def read(*paths):
     (lines,) = criteo.batches(paths, 10**6)
     return criteo.parse(lines)
@@ -242,8 +248,8 @@ def read(*paths):
     ids=["plain", "no newline", "gzip", "Windows", "respelled", "quoted"],
 )
 def test_the_reader_takes_a_line_in_its_usual_forms(tmp_path, data):
-    (tmp_path / "day").write_bytes(data)
-    labels, numbers, ids = read(tmp_path / "day", tmp_path / "day")
+    day = write_day(tmp_path, data)
+    labels, numbers, ids = read(day, day)
     assert labels.tolist() == [1, 1]
     np.testing.assert_allclose(numbers, [[np.log(8)] + [0] * 12] * 2, rtol=1e-6)
     assert ids.tolist() == [[0x68FD1E64, 10] + [criteo.MISSING] * 24] * 2
@@ -263,8 +269,14 @@ BAD_FILES = {
 
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_the_reader_names_the_file_and_the_line(tmp_path, message):
-    (tmp_path / "day").write_bytes(BAD_FILES[message])
-    with pytest.raises(criteo.BadFileError, match=re.escape(str(tmp_path / "day")) + message):
+    day = write_day(tmp_path, BAD_FILES[message])
+    with pytest.raises(criteo.BadFileError, match=re.escape(str(day)) + message):
+        read(day)
+
+
+def test_the_reader_says_what_a_gzipped_file_must_be_called(tmp_path):
+    (tmp_path / "day").write_bytes(gzip.compress(LINE.encode()))
+    with pytest.raises(criteo.BadFileError, match=r"name must end in \.gz"):
         read(tmp_path / "day")
 
 

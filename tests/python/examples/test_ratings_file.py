@@ -22,8 +22,8 @@ def lines(template="{0},{1},{2}\n"):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **options):
-        path = tmp_path / "ratings"
+    def read(content, name="ratings", **options):
+        path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return read_ratings(path, **options)[0]
 
@@ -64,15 +64,26 @@ SAME_RATINGS = {
     "CRLF and a BOM": ("\ufeff" + lines()).replace("\n", "\r\n"),
     "CR": lines().replace("\n", "\r"),
     "no last newline": lines().rstrip(),
-    "UTF-16": lines("{0}\t{1}\t{2}\r\n").encode("utf-16"),
-    "UTF-16, big-endian": ("\ufeff" + HEADER + lines()).encode("utf-16-be"),
-    "gzip": gzip.compress((HEADER + lines()).encode()),
 }
 
 
 @pytest.mark.parametrize("content", SAME_RATINGS.values(), ids=SAME_RATINGS)
 def test_each_way_to_save_gives_the_same_ratings(read, content):
     assert records(read(content)) == RECORDS
+
+
+def test_a_gzipped_file_is_known_by_its_name(read):
+    packed = gzip.compress((HEADER + lines()).encode())
+    assert records(read(packed, "ratings.csv.gz")) == RECORDS
+    with pytest.raises(DemoError, match=r"archive whose name does not end in \.gz"):
+        read(packed)
+    with pytest.raises(DemoError, match="Compressed file ended"):
+        read(packed[:-9], "ratings.csv.gz")
+
+
+def test_cut_utf_16_is_refused(read):
+    with pytest.raises(DemoError, match="not utf-16 text"):
+        read(lines().encode("utf-16")[:-1], encoding="utf-16")
 
 
 def test_joined_files_may_repeat_the_header(read):
@@ -100,6 +111,8 @@ def test_titles_name_the_items(read):
         (lines("{0};{1};{3}00\n"), {"decimal": "comma"}),
         (lines("{0};{1};{2}00\n"), {"decimal": "point"}),
         (lines("{0},{1},{2},café\n").encode("cp1252"), {"encoding": "cp1252"}),
+        (lines("{0}\t{1}\t{2}\r\n").encode("utf-16"), {"encoding": "utf-16"}),
+        (("\ufeff" + HEADER + lines()).encode("utf-16-be"), {"encoding": "utf-16"}),
         (lines().encode("utf-16-le"), {"encoding": "utf-16-le"}),
     ],
 )
@@ -130,16 +143,14 @@ REFUSED = {
     "thousands": (lines("{0};{1};{3}\n") + "1;2;1.250\n", "line 13: .*1.250 or 1250"),
     "timestamp": (lines("{0},{1},881250949\n"), "line 1: '881250949' is too large.*--columns"),
     "rounded id": (lines() + "1,9.78031E+12,3\n", "line 13: .*spreadsheet"),
-    "open quote": (lines() + '1,"2,3\n' + lines(), "line 13: the quotes in '1,\"2,3'"),
+    "open quote": (lines() + '1,"2,3\n' + lines(), "line 13: the quotes do not pair up"),
     "stray quotes": (lines() + '1,"2,3\n4,5",1\n', "line 13: .*several lines"),
     "two columns": (lines("{0},{1}\n"), "line 1: .*fewer than three columns"),
     "no rating column": ("user,item,year\n" + lines(), "line 1: .*names no rating column"),
     "two rating columns": ("user,item,rating,score\n" + lines(), "'rating' and 'score'"),
     "numbered columns": ("0,1,2\n" + lines(), "line 1: '0,1,2' could be"),
     "Latin-1": ((lines() + "é,2,3\n").encode("latin-1"), "line 13: the byte 0xe9"),
-    "cut UTF-16": (lines().encode("utf-16")[:-1], "not utf-16 text"),
-    "cut gzip": (gzip.compress(lines().encode())[:-9], "gzip data are damaged"),
-    "workbook": (b"PK\x03\x04rest", "workbook.*CSV"),
+    "workbook": (b"PK\x03\x04\x14\x00rest", "workbook.*CSV"),
     "empty": ("", "is empty"),
     "header only": (HEADER, "too few ratings"),
 }
