@@ -115,7 +115,7 @@ class Client {
     commit_request_.id.client = welcome.getClient();
     commit_request_.portion = Portion::commit_request;
     for (TableId id = 1; id <= kTables; ++id)
-      commit_request_.tables.push_back({{concat("t", id), id}});
+      commit_request_.as<PushGradients>()->tables.push_back({{concat("t", id), id}});
   }
 
   Version version() const { return seen_.version; }

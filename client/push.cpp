@@ -44,12 +44,11 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   check_names(push.lr, tables, context);
   check_names(push.base_version, tables, context);
 
-  Change change{.kind = ChangeKind::push,
-                .tables = std::vector<TablePart>(grouped.groups.size()),
-                .dense = copy_tensors(push.dense),
-                .rank = session.options().rank,
-                .gradients_checked = true,
-                .sent_as = session.options().wire_dtype};
+  PushGradients change{.tables = std::vector<TablePart>(grouped.groups.size()),
+                       .dense = copy_tensors(push.dense),
+                       .rank = session.options().rank,
+                       .gradients_checked = true,
+                       .sent_as = session.options().wire_dtype};
   const auto step_of = [&](const FeatureGroup& group) {
     const std::string& name = group.spec().name;
     return StepOptions{choose(push.lr, name, group.table.step.lr),
@@ -82,7 +81,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;
   dense.base_version = push.base_version.dense ? push.base_version.dense : push.base_version.all;
   if (!dense.base_version) dense.base_version = tables.latest_dense_pull(context.era);
-  return change;
+  return {std::move(change)};
 }
 
 }  // namespace embank

@@ -53,7 +53,7 @@ Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warni
   std::uint64_t era = 0;
   const ChangeReply reply = client_->run([&](const CallContext& context) {
     era = context.era;
-    return client_->commit({.kind = ChangeKind::create_table, .spec = wanted}, context);
+    return client_->commit({CreateTable{wanted}}, context);
   });
   client_->tables().learn(*reply.table, era);
   const double lr = wanted.optimizer.lr;
@@ -80,9 +80,7 @@ std::vector<std::string> Store::tables() const {
 }
 
 Version Store::drop_table(const std::string& name) const {
-  Change change{.kind = ChangeKind::drop_table};
-  change.spec.name = name;
-  const ChangeReply reply = commit(*client_, change);
+  const ChangeReply reply = commit(*client_, {DropTable{name}});
   client_->tables().forget(name);
   client_->tables().set_lr(name, std::nullopt);
   return reply.version;
@@ -103,15 +101,12 @@ PendingPush Store::push_async(const Push& push) const {
 bool Store::init_dense(const std::vector<TensorView>& tensors, const Optimizer& optimizer,
                        Version version) const {
   within("optimizer", [&] { check(optimizer); });
-  Change change{.kind = ChangeKind::init_dense, .min_version = version};
-  change.dense = copy_tensors(tensors);
-  change.dense_optimizer = parse_optimizer(to_text(optimizer));
-  return commit(*client_, change).applied;
+  InitDense init{copy_tensors(tensors), parse_optimizer(to_text(optimizer)), version};
+  return commit(*client_, {std::move(init)}).applied;
 }
 
 Version Store::assign_dense(const std::vector<TensorView>& tensors) const {
-  return commit(*client_, {.kind = ChangeKind::assign_dense, .dense = copy_tensors(tensors)})
-      .version;
+  return commit(*client_, {AssignDense{copy_tensors(tensors)}}).version;
 }
 
 std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,

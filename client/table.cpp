@@ -125,16 +125,14 @@ Version Table::assign(std::span<const Id> ids, std::span<const float> rows,
       part.slots.push_back({name, Array<const float>::copy_of(values)});
       check_slot(spec, part.slots.back(), ids.size());
     }
-    return client_
-        ->commit({.kind = ChangeKind::assign, .tables = {std::move(part)}, .steps = steps}, context)
-        .version;
+    return client_->commit({AssignRows{{std::move(part)}, steps}}, context).version;
   });
 }
 
 Version Table::remove(std::span<const Id> ids) const {
   return client_->run([&](const CallContext& context) {
     const TablePart part{TableRef{name_}, Array<const Id>::copy_of(ids)};
-    return client_->commit({.kind = ChangeKind::remove, .tables = {part}}, context).version;
+    return client_->commit({RemoveRows{{part}}}, context).version;
   });
 }
 

@@ -31,6 +31,7 @@ core_lib = static_library(
   files(
     'model/access.cpp',
     'model/address.cpp',
+    'model/change.cpp',
     'kernels/id_kernels.cpp',
     'model/local_path.cpp',
     'kernels/matrix_kernels.cpp',

@@ -59,8 +59,8 @@ TablePart slice(const TablePart& part, std::size_t first, std::size_t count) {
 
 }  // namespace
 
-std::vector<MessageParts> split_parts(const std::vector<TablePart>& tables,
-                                      const std::vector<DensePart>& dense, std::size_t max_bytes) {
+std::vector<MessageParts> split_parts(std::span<const TablePart> tables,
+                                      std::span<const DensePart> dense, std::size_t max_bytes) {
   Packer<MessageParts> packer(max_bytes);
   for (const TablePart& part : tables) {
     const std::size_t id_bytes = part.ids.empty() ? 1 : payload_bytes(part) / part.ids.size();

@@ -12,8 +12,8 @@ struct MessageParts {
 };
 
 // At least one message. Each table part must have its sizes right.
-std::vector<MessageParts> split_parts(const std::vector<TablePart>& tables,
-                                      const std::vector<DensePart>& dense, std::size_t max_bytes);
+std::vector<MessageParts> split_parts(std::span<const TablePart> tables,
+                                      std::span<const DensePart> dense, std::size_t max_bytes);
 
 // Ids [first, first + count) of part number `part` of a read.
 struct ReadSlice {

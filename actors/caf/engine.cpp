@@ -83,7 +83,7 @@ struct SizeOf {
   }
   Size operator()(const CallPtr<Change>& call) const {
     constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
-    const bool is_small = !has_rounds && call->request.kind == ChangeKind::push &&
+    const bool is_small = !has_rounds && call->request.kind() == ChangeKind::push &&
                           payload_bytes(call->request) <= kMaxBytes;
     return is_small ? Size::small : Size::large;
   }
@@ -261,8 +261,8 @@ bool Engine::prepare(const AnyCall& call) const {
   }
   // Here, because starting a GPU must not hold up the coordinator.
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
-  if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
-    (*change)->request.placement = devices().placement((*change)->request.spec.device);
+  if (auto* const create = change != nullptr ? (*change)->request.as<CreateTable>() : nullptr) {
+    create->placement = devices().placement(create->spec.device);
   }
   if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
     Description& reply = (*describe)->reply;

@@ -39,7 +39,7 @@ void Coordinator::claim_parts(Change& commit_request, InFlight& flight) {
     // A node's part of a push may have none of its dense gradients.
     return book.claim(part, Sealer::with_dense(digest, commit_request,
                                                {part.node, settings_.node_rank().nodes})) ||
-           (commit_request.kind == ChangeKind::push && book.claim(part, digest));
+           (commit_request.kind() == ChangeKind::push && book.claim(part, digest));
   };
   for (const PartTicket& part : std::exchange(commit_request.parts, {})) {
     const bool is_known = part.node < settings_.nodes.size();
@@ -62,7 +62,7 @@ void Coordinator::claim_parts(Change& commit_request, InFlight& flight) {
         Error(log_blocked_->kind(), concat(describe_self(), ": ", log_blocked_->what()));
   }
   flight.id = commit_request.id;
-  if (commit_request.kind != ChangeKind::push)
+  if (commit_request.kind() != ChangeKind::push)
     flight.commit_request = std::make_shared<Change>(std::move(commit_request));
 }
 
@@ -276,8 +276,7 @@ void Coordinator::create_configured_tables() {
   for (const TableSpec& spec : settings_.tables) {
     const auto call = std::make_shared<Call<Change>>();
     call->request = {
-        .kind = ChangeKind::create_table, .spec = spec, .portion = Portion::commit_request};
-    call->request.placement = cluster_->placement(spec.device);
+        CreateTable{spec, cluster_->placement(spec.device)}, {}, Portion::commit_request};
     call->on_done = [this, done = call.get()] {
       const std::optional<Error>& error = done->error();
       if (error && error->kind() == ErrorKind::invalid_argument) cluster_->stop(*error);

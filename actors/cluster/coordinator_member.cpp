@@ -138,11 +138,11 @@ bool Coordinator::follow(const std::shared_ptr<const Decision>& decision) {
   std::optional<Commit> commit;
   const std::optional<Error> failure = failure_of([&] {
     std::optional<Change> commit_request = decision->commit_request;
-    if (commit_request && commit_request->kind == ChangeKind::create_table) {
-      commit_request->placement = cluster_->placement(commit_request->spec.device);
-      if (commit_request->placement->devices.empty()) {
-        storage_->warn(describe_fallback(commit_request->spec, *commit_request->placement));
-        commit_request->placement = cluster_->placement("auto");
+    if (auto* const create = commit_request ? commit_request->as<CreateTable>() : nullptr) {
+      create->placement = cluster_->placement(create->spec.device);
+      if (create->placement.devices.empty()) {
+        storage_->warn(describe_fallback(create->spec, create->placement));
+        create->placement = cluster_->placement("auto");
       }
     }
     commit = follow_decision(sequencer_, *decision, commit_request, settings_);

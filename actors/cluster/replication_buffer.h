@@ -58,8 +58,7 @@ class ReplicationBuffer {
     for (const ChangeId& id : decision.changes) {
       bytes += sizeof id + std::span(id.unconfirmed).size_bytes();
     }
-    return bytes +
-           (decision.commit_request ? std::span(decision.commit_request->dense).size_bytes() : 0);
+    return bytes + (decision.commit_request ? decision.commit_request->dense().size_bytes() : 0);
   }
 
   Decisions::const_iterator first_after(Version version) const {

@@ -51,10 +51,10 @@ class TouchIndex {
 void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
                  NodeRank node_rank) {
   std::vector<Touch>& touches = plan.proposal.touches;
-  touches.reserve(change.tables.size() + 1);
+  touches.reserve(change.tables().size() + 1);
   TouchIndex touch_of(touches);
   std::map<std::pair<TableId, std::uint32_t>, std::vector<Piece>> pieces;
-  for (const TablePart& part : change.tables) {
+  for (const TablePart& part : change.tables()) {
     const TableInfo& table = catalog.entry(part.table.name, part.table.id).info;
     const std::size_t known = touch_of.find(table.id);
     if (known == touches.size())
@@ -67,7 +67,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
     if (!part.device) check_vocabulary(table.spec, part.ids);
 
-    Piece piece = matrices_of(part, change.kind, table.spec);
+    Piece piece = matrices_of(part, change.kind(), table.spec);
     if (part.device) {
       piece.share = {part.ids};
       piece.device = part.device->arrays;
@@ -81,11 +81,13 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
       pieces[{table.id, shard}].push_back(piece);
     }
   }
+  const auto* const push = change.as<PushGradients>();
+  const bool is_checked = push != nullptr && push->gradients_checked;
   for (auto& [owner, own_pieces] : pieces) {
     plan.shard_parts.push_back(
         {owner.first,
          owner.second,
-         {plan.proposal.ticket, change.kind, std::move(own_pieces), change.gradients_checked}});
+         {plan.proposal.ticket, change.kind(), std::move(own_pieces), is_checked}});
   }
 }
 
@@ -114,7 +116,7 @@ void check_dense_gradient(const DensePart& part, const Catalog& catalog) {
 using Tensors = std::vector<const DensePart*>;
 
 // The tensors that these parts make up, whose stretches must follow one another and leave no gap.
-Tensors dense_tensors(const std::vector<DensePart>& parts) {
+Tensors dense_tensors(std::span<const DensePart> parts) {
   Tensors tensors;
   std::set<std::string_view> names;
   for (auto part = parts.begin(); part != parts.end();) {
@@ -136,22 +138,22 @@ Tensors dense_tensors(const std::vector<DensePart>& parts) {
 void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog,
                 NodeRank node_rank) {
   Proposal& proposal = plan.proposal;
-  const Optimizer& optimizer = change.kind == ChangeKind::init_dense
-                                   ? change.dense_optimizer
-                                   : catalog.dense_entry().info.spec.optimizer;
+  const auto* const init = change.as<InitDense>();
+  const Optimizer& optimizer =
+      init != nullptr ? init->optimizer : catalog.dense_entry().info.spec.optimizer;
   const bool is_commit_request = change.portion == Portion::commit_request;
-  if (is_commit_request && change.kind != ChangeKind::push) {
-    for (const DensePart& tensor : change.dense) {
+  if (is_commit_request && change.kind() != ChangeKind::push) {
+    for (const DensePart& tensor : change.dense()) {
       check_name("dense parameter", tensor.name);
       element_count(tensor.name, tensor.shape);
       proposal.dense.push_back({tensor.name, tensor.shape});
     }
   }
-  for (const DensePart* tensor : is_commit_request ? Tensors() : dense_tensors(change.dense)) {
+  for (const DensePart* tensor : is_commit_request ? Tensors() : dense_tensors(change.dense())) {
     if (node_of_dense(tensor->name, node_rank.nodes) != node_rank.node) {
       throw dense_error(tensor->name, "it belongs to another node");
     }
-    if (change.kind == ChangeKind::push) {
+    if (change.kind() == ChangeKind::push) {
       check_dense_gradient(*tensor, catalog);
     } else if (tensor->rows) {
       throw dense_error(tensor->name, "only a push can address single rows");
@@ -159,11 +161,13 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog,
       proposal.dense.push_back({tensor->name, tensor->shape});
     }
   }
-  if (change.kind == ChangeKind::push) {
-    check_step(proposal.touches.emplace_back(Touch{{"", kDenseTable}, change.dense_step}),
+  if (const auto* const push = change.as<PushGradients>()) {
+    check_step(proposal.touches.emplace_back(Touch{{"", kDenseTable}, push->dense_step}),
                optimizer);
   }
-  if (!is_commit_request) plan.dense_part = {proposal.ticket, change.kind, change.dense, optimizer};
+  if (is_commit_request) return;
+  const std::span<const DensePart> parts = change.dense();
+  plan.dense_part = {proposal.ticket, change.kind(), {parts.begin(), parts.end()}, optimizer};
 }
 
 void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
@@ -175,42 +179,31 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
   if (change.portion == Portion::commit_request && bytes > 0) {
     throw invalid_argument("an outline has no ids or numbers");
   }
-  switch (change.kind) {
-    case ChangeKind::push:
-      proposal.rank = change.rank;
-      plan_tables(plan, change, catalog, settings.node_rank());
-      if (!change.dense.empty()) plan_dense(plan, change, catalog, settings.node_rank());
-      return;
-    case ChangeKind::assign:
-    case ChangeKind::remove:
-      plan_tables(plan, change, catalog, settings.node_rank());
-      if (proposal.touches.size() != 1 || !change.dense.empty()) {
-        throw invalid_argument("an assign or a remove takes exactly one table");
-      }
-      if (change.steps > kLargestCount) {
-        throw table_error(proposal.touches[0].table.name, "steps must be at most 2^62");
-      }
-      proposal.steps = change.steps;
-      return;
-    case ChangeKind::create_table:
-      proposal.spec = normalized(change.spec);
-      proposal.placement = change.placement.value_or(Placement{{kCpu}});
-      proposal.shards_asked = proposal.spec.shards.has_value();
-      if (!proposal.spec.shards)
-        proposal.spec.shards = default_shards(proposal.placement, settings);
-      return;
-    case ChangeKind::drop_table:
-      proposal.spec.name = change.spec.name;
-      return;
-    case ChangeKind::init_dense:
-      if (change.min_version > kLargestCount)
-        throw invalid_argument("version must be at most 2^62");
-      proposal.min_version = change.min_version;
-      proposal.spec.optimizer = change.dense_optimizer;
-      [[fallthrough]];
-    case ChangeKind::assign_dense:
-      if (!change.tables.empty()) throw invalid_argument("a dense change takes no tables");
-      return plan_dense(plan, change, catalog, settings.node_rank());
+  plan_tables(plan, change, catalog, settings.node_rank());
+  if (const auto* const push = change.as<PushGradients>()) {
+    proposal.rank = push->rank;
+    if (!push->dense.empty()) plan_dense(plan, change, catalog, settings.node_rank());
+  } else if (const auto* const create = change.as<CreateTable>()) {
+    proposal.spec = normalized(create->spec);
+    proposal.placement = create->placement;
+    proposal.shards_asked = proposal.spec.shards.has_value();
+    if (!proposal.spec.shards) proposal.spec.shards = default_shards(proposal.placement, settings);
+  } else if (const auto* const drop = change.as<DropTable>()) {
+    proposal.spec.name = drop->name;
+  } else if (const auto* const init = change.as<InitDense>()) {
+    if (init->min_version > kLargestCount) throw invalid_argument("version must be at most 2^62");
+    proposal.min_version = init->min_version;
+    proposal.spec.optimizer = init->optimizer;
+    plan_dense(plan, change, catalog, settings.node_rank());
+  } else if (change.as<AssignDense>() != nullptr) {
+    plan_dense(plan, change, catalog, settings.node_rank());
+  } else if (proposal.touches.size() != 1) {
+    throw invalid_argument("an assign or a remove takes exactly one table");
+  } else if (const auto* const assign = change.as<AssignRows>()) {
+    if (assign->steps > kLargestCount) {
+      throw table_error(proposal.touches[0].table.name, "steps must be at most 2^62");
+    }
+    proposal.steps = assign->steps;
   }
 }
 
@@ -239,7 +232,7 @@ std::vector<ShardName> ChangePlan::shards() const {
 
 ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
                        const StoreSettings& settings) {
-  const Proposal bare{.ticket = ticket, .id = change.id, .kind = change.kind};
+  const Proposal bare{.ticket = ticket, .id = change.id, .kind = change.kind()};
   ChangePlan plan{bare};
   if (auto refusal = failure_of([&] { fill_plan(plan, change, catalog, settings); })) {
     plan = {bare};
@@ -249,15 +242,15 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
 }
 
 void check_tickets(const Change& commit_request, const StoreSettings& settings) {
-  if (commit_request.kind == ChangeKind::push) return;
+  if (commit_request.kind() == ChangeKind::push) return;
   std::set<NodeNumber> nodes;
   for (const PartTicket& part : commit_request.parts) {
     if (!nodes.insert(part.node).second) throw invalid_argument("an outline has one ticket a node");
   }
-  if (commit_request.kind != ChangeKind::init_dense &&
-      commit_request.kind != ChangeKind::assign_dense)
+  if (commit_request.kind() != ChangeKind::init_dense &&
+      commit_request.kind() != ChangeKind::assign_dense)
     return;
-  for (const DensePart& tensor : commit_request.dense) {
+  for (const DensePart& tensor : commit_request.dense()) {
     if (nodes.contains(node_of_dense(tensor.name, settings.node_rank().nodes))) continue;
     throw dense_error(tensor.name, "the outline has no ticket of the node that owns it");
   }

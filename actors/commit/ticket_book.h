@@ -20,11 +20,11 @@ class Sealer {
   // The same for a change's parts and its commit request, into however many pieces a table was cut.
   static std::uint64_t digest(const Change& change) {
     std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
-    bits = derive_key(bits, static_cast<std::uint64_t>(change.kind));
-    if (change.kind == ChangeKind::init_dense) bits ^= hash_of(to_text(change.dense_optimizer));
+    bits = derive_key(bits, static_cast<std::uint64_t>(change.kind()));
+    if (const auto* const init = change.as<InitDense>()) bits ^= hash_of(to_text(init->optimizer));
     std::vector<TableId> tables;
-    tables.reserve(change.tables.size());
-    for (const TablePart& part : change.tables) {
+    tables.reserve(change.tables().size());
+    for (const TablePart& part : change.tables()) {
       tables.push_back(part.table.id != 0 ? part.table.id : hash_of(part.table.name));
     }
     std::ranges::sort(tables);
@@ -35,8 +35,8 @@ class Sealer {
 
   // Adds what the part of this node and the commit request must say alike of the dense parameters.
   static std::uint64_t with_dense(std::uint64_t digest, const Change& change, NodeRank node_rank) {
-    if (change.kind == ChangeKind::push) return change.dense.empty() ? digest : mix64(digest);
-    for (const DensePart& tensor : change.dense) {
+    if (change.kind() == ChangeKind::push) return change.dense().empty() ? digest : mix64(digest);
+    for (const DensePart& tensor : change.dense()) {
       const bool goes_on = change.portion != Portion::commit_request && tensor.offset > 0;
       if (goes_on || node_of_dense(tensor.name, node_rank.nodes) != node_rank.node) continue;
       digest += hash_of(concat(tensor.name, format_shape(tensor.shape)));

@@ -8,7 +8,7 @@ namespace {
 
 // Only a round of pushes makes one version of several changes.
 void check_kinds(const std::vector<LoggedChange>& changes, ChangeKind kind) {
-  const auto is_of_kind = [&](const LoggedChange& each) { return each.change.kind == kind; };
+  const auto is_of_kind = [&](const LoggedChange& each) { return each.change.kind() == kind; };
   if (std::ranges::all_of(changes, is_of_kind) && (kind == ChangeKind::push || changes.size() < 2))
     return;
   throw invalid_argument("a version is made of changes that do not go together");
@@ -17,7 +17,7 @@ void check_kinds(const std::vector<LoggedChange>& changes, ChangeKind kind) {
 // What the lead learned from the seals of their tickets.
 void check_parts(const std::vector<LoggedChange>& parts,
                  const std::optional<Change>& commit_request, NodeRank node_rank) {
-  check_kinds(parts, commit_request ? commit_request->kind : ChangeKind::push);
+  check_kinds(parts, commit_request ? commit_request->kind() : ChangeKind::push);
   if (!commit_request) return;
   const std::uint64_t bare = Sealer::digest(*commit_request);
   std::uint64_t own = bare;
@@ -71,7 +71,7 @@ std::vector<ChangePlan> Loader::prepare(const std::vector<LoggedChange>& changes
   std::vector<ChangePlan> plans;
 
   for (auto [ticket, change] : changes) {
-    if (change.kind == ChangeKind::create_table) change.placement = layouts_.place(change.spec);
+    if (auto* const create = change.as<CreateTable>()) create->placement = layouts_.place(create->spec);
     ChangePlan& plan =
         plans.emplace_back(plan_change(ticket, change, state_.lead.catalog(), unlimited_));
     check(plan.proposal.refusal);
@@ -85,7 +85,7 @@ std::vector<ChangePlan> Loader::prepare(const std::vector<LoggedChange>& changes
 }
 
 void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit) {
-  check_kinds(changes, changes.front().change.kind);
+  check_kinds(changes, changes.front().change.kind());
   const std::vector<ChangePlan> plans = prepare(changes);
   std::vector<ChangeId> ids;
   ids.reserve(plans.size());
@@ -97,8 +97,8 @@ void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& deci
   check_parts(parts, decision.commit_request, context_.settings.node_rank());
   const std::vector<ChangePlan> plans = prepare(parts);
   std::optional<Change> commit_request = decision.commit_request;
-  if (commit_request && commit_request->kind == ChangeKind::create_table)
-    commit_request->placement = layouts_.place(commit_request->spec);
+  if (auto* const create = commit_request ? commit_request->as<CreateTable>() : nullptr)
+    create->placement = layouts_.place(create->spec);
   apply(follow_decision(state_.lead, decision, commit_request, unlimited_), plans);
 }
 

@@ -55,24 +55,13 @@ void scatter(const Array<T>& from, const RoutedIds& share, std::size_t width, st
 }  // namespace
 
 std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
-  std::vector<PartOnNode> parts(nodes);
-  for (NodeNumber node = 0; node < nodes; ++node) {
-    Change& own = parts[node].change;
-    parts[node].node = node;
-    own.kind = change.kind;
-    own.id = {change.id.client, change.id.sequence};
-    own.tables.resize(change.tables.size());
-    own.dense_step = change.dense_step;
-    own.steps = change.steps;
-    own.dense_optimizer = change.dense_optimizer;
-    own.sent_as = change.sent_as;
-    own.portion = Portion::part;
-  }
-  parallel_for(change.tables.size(), payload_bytes(change.tables, {}), [&](std::size_t i) {
-    const TablePart& whole = change.tables[i];
+  std::vector tables(nodes, std::vector<TablePart>(change.tables().size()));
+  std::vector<std::vector<DensePart>> dense(nodes);
+  parallel_for(change.tables().size(), payload_bytes(change.tables(), {}), [&](std::size_t i) {
+    const TablePart& whole = change.tables()[i];
     const std::vector<RoutedIds> shares = route_to_nodes(whole.table, whole.ids, nodes);
     for (NodeNumber node = 0; node < nodes; ++node) {
-      TablePart& own = parts[node].change.tables[i];
+      TablePart& own = tables[node][i];
       own.table = whole.table;
       own.ids = shares[node].ids;
       own.values = rows_of(whole.values, whole, shares[node]);
@@ -84,25 +73,18 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
       }
     }
   });
-  for (const DensePart& part : change.dense) {
-    parts[node_of_dense(part.name, nodes)].change.dense.push_back(part);
+  for (const DensePart& part : change.dense()) {
+    dense[node_of_dense(part.name, nodes)].push_back(part);
   }
-  std::erase_if(parts, [](const PartOnNode& part) {
-    return part.change.dense.empty() && payload_bytes(part.change) == 0;
-  });
+  Change bare{change.operation, {change.id.client, change.id.sequence}, Portion::part};
+  bare.set_parts({}, {});
+  std::vector<PartOnNode> parts;
+  for (NodeNumber node = 0; node < nodes; ++node) {
+    if (dense[node].empty() && payload_bytes(tables[node], {}) == 0) continue;
+    parts.emplace_back(PartOnNode{node, bare})
+        .change.set_parts(std::move(tables[node]), std::move(dense[node]));
+  }
   return parts;
-}
-
-Change commit_request_of(const Change& change) {
-  Change commit_request = change;
-  commit_request.portion = Portion::commit_request;
-  for (TablePart& part : commit_request.tables) part = {part.table, {}, {}, {}, part.step};
-  std::erase_if(commit_request.dense, [](const DensePart& part) { return part.offset > 0; });
-  // For a push, the lead needs to know only that there are some.
-  if (change.kind == ChangeKind::push && !commit_request.dense.empty())
-    commit_request.dense.resize(1);
-  for (DensePart& part : commit_request.dense) part = {part.name, part.shape};
-  return commit_request;
 }
 
 ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {

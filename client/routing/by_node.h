@@ -15,8 +15,6 @@ struct PartOnNode {
 
 // One for each node that owns some of its ids or dense parameters.
 std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes);
-// Without tickets.
-Change commit_request_of(const Change& change);
 
 class ReadByNode {
  public:

@@ -378,22 +378,23 @@ Change ClusterCalls::prepare(const Change& request, const CallContext& context) 
   Change commit_request = commit_request_of(request);
   try {
     // Every node must take a name for the same table.
-    if (std::ranges::all_of(request.tables,
+    if (std::ranges::all_of(request.tables(),
                             [](auto& part) { return part.table.partition_bits.has_value(); })) {
       prepare(request, commit_request, context);
     } else {
       std::vector<std::string> names;
-      names.reserve(request.tables.size());
-      for (const TablePart& part : request.tables) names.push_back(part.table.name);
+      names.reserve(request.tables().size());
+      for (const TablePart& part : request.tables()) names.push_back(part.table.name);
       CallContext fresh = context;
       const std::vector<TableInfo> tables = look_up(std::move(names), fresh);
-      Change known = request;
-      for (std::size_t i = 0; i < known.tables.size(); ++i) {
-        TablePart& part = known.tables[i];
-        complete(part.table, tables.at(i));
-        commit_request.tables[i].table = part.table;
-        check_values(tables.at(i).spec, request.kind, part);
+      std::vector<TablePart> parts(request.tables().begin(), request.tables().end());
+      for (std::size_t i = 0; i < parts.size(); ++i) {
+        complete(parts[i].table, tables.at(i));
+        check_values(tables.at(i).spec, request.kind(), parts[i]);
       }
+      Change known = request;
+      known.set_parts(std::move(parts), {request.dense().begin(), request.dense().end()});
+      commit_request = commit_request_of(known);
       prepare(known, commit_request, fresh);
     }
   } catch (const NoAnswer& silence) {

@@ -67,7 +67,7 @@ Version PushQueue::send(Item& item) {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
     // A table was dropped or replaced. The others must keep the version of their latest pull.
-    for (const TablePart& part : change.tables) {
+    for (const TablePart& part : change.tables()) {
       failure_of([&] { tables_.refresh({part.table.name}, item.context); });
     }
     throw;

@@ -111,21 +111,21 @@ void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) 
 // `call` carries the last message's parts. Any others go ahead of it.
 template <class Call>
 ChangeReply send_with_parts(Turn& turn, Call& call, const Change& change,
-                            const CallContext& context) {
+                            const CallContext& context, DType sent_as = DType::float32) {
   const std::vector<MessageParts> messages =
-      split_parts(change.tables, change.dense, schema::MAX_PAYLOAD_BYTES);
+      split_parts(change.tables(), change.dense(), schema::MAX_PAYLOAD_BYTES);
   if (messages.size() > 1) {
     auto begin = turn.store().beginSplitRequest();
     begin.setBytes(payload_bytes(change));
     wire::read(send(turn, begin).getStatus());
     for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
       auto add = turn.store().addPartsRequest();
-      write_parts(turn, add, messages[i], change.sent_as);
+      write_parts(turn, add, messages[i], sent_as);
       wire::read(send(turn, add).getStatus());
     }
     call.setSplit(true);
   }
-  write_parts(turn, call, messages.back(), change.sent_as);
+  write_parts(turn, call, messages.back(), sent_as);
   return send_change(turn, call, change, context);
 }
 
@@ -280,47 +280,42 @@ DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& con
 }
 
 ChangeReply exchange(Turn& turn, const Change& request, const CallContext& context) {
-  switch (request.kind) {
-    case ChangeKind::push: {
-      auto call = turn.store().pushRequest();
-      wire::write(call.initDenseStep(), request.dense_step);
-      call.setRank(wire::or_minus_one(request.rank));
-      return send_with_parts(turn, call, request, context);
-    }
-    case ChangeKind::assign: {
-      auto call = turn.store().assignRequest();
-      call.setSteps(wire::or_minus_one(request.steps));
-      return send_with_parts(turn, call, request, context);
-    }
-    case ChangeKind::remove: {
-      auto call = turn.store().removeRequest();
-      return send_with_parts(turn, call, request, context);
-    }
-    case ChangeKind::create_table: {
-      auto call = turn.store().createTableRequest();
-      call.setTable(wire::text(request.spec.name));
-      call.setSpec(wire::text(to_text(request.spec)));
-      ChangeReply reply = send_change(turn, call, request, context);
-      KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
-      return reply;
-    }
-    case ChangeKind::drop_table: {
-      auto call = turn.store().dropTableRequest();
-      call.setTable(wire::text(request.spec.name));
-      return send_change(turn, call, request, context);
-    }
-    case ChangeKind::init_dense: {
-      auto call = turn.store().initDenseRequest();
-      call.setOptimizer(wire::text(to_text(request.dense_optimizer)));
-      call.setMinVersion(request.min_version);
-      return send_with_parts(turn, call, request, context);
-    }
-    case ChangeKind::assign_dense: {
-      auto call = turn.store().assignDenseRequest();
-      return send_with_parts(turn, call, request, context);
-    }
+  if (const auto* const push = request.as<PushGradients>()) {
+    auto call = turn.store().pushRequest();
+    wire::write(call.initDenseStep(), push->dense_step);
+    call.setRank(wire::or_minus_one(push->rank));
+    return send_with_parts(turn, call, request, context, push->sent_as);
   }
-  KJ_UNREACHABLE;
+  if (const auto* const assign = request.as<AssignRows>()) {
+    auto call = turn.store().assignRequest();
+    call.setSteps(wire::or_minus_one(assign->steps));
+    return send_with_parts(turn, call, request, context);
+  }
+  if (request.as<RemoveRows>() != nullptr) {
+    auto call = turn.store().removeRequest();
+    return send_with_parts(turn, call, request, context);
+  }
+  if (const auto* const create = request.as<CreateTable>()) {
+    auto call = turn.store().createTableRequest();
+    call.setTable(wire::text(create->spec.name));
+    call.setSpec(wire::text(to_text(create->spec)));
+    ChangeReply reply = send_change(turn, call, request, context);
+    KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
+    return reply;
+  }
+  if (const auto* const drop = request.as<DropTable>()) {
+    auto call = turn.store().dropTableRequest();
+    call.setTable(wire::text(drop->name));
+    return send_change(turn, call, request, context);
+  }
+  if (const auto* const init = request.as<InitDense>()) {
+    auto call = turn.store().initDenseRequest();
+    call.setOptimizer(wire::text(to_text(init->optimizer)));
+    call.setMinVersion(init->min_version);
+    return send_with_parts(turn, call, request, context);
+  }
+  auto call = turn.store().assignDenseRequest();
+  return send_with_parts(turn, call, request, context);
 }
 
 ChangeReply exchange(Turn& turn, const Resolve& request, const CallContext& context) {

@@ -7,39 +7,6 @@
 
 namespace embank {
 
-std::uint64_t payload_bytes(const TablePart& part) {
-  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes() + part.counts.size_bytes();
-  for (const SlotValues& slot : part.slots) bytes += slot.values.size_bytes();
-  return bytes;
-}
-
-std::uint64_t payload_bytes(const std::vector<TablePart>& tables,
-                            const std::vector<DensePart>& dense) {
-  std::uint64_t bytes = 0;
-  for (const TablePart& part : tables) bytes += payload_bytes(part);
-  for (const DensePart& part : dense) {
-    bytes += part.values.size_bytes() + (part.rows ? part.rows->size_bytes() : 0);
-  }
-  return bytes;
-}
-
-std::uint64_t payload_bytes(const Change& change) {
-  return payload_bytes(change.tables, change.dense);
-}
-
-std::uint64_t host_bytes(const Change& change) {
-  std::uint64_t bytes = payload_bytes(change);
-  for (const TablePart& part : change.tables) bytes -= part.device ? payload_bytes(part) : 0;
-  return bytes;
-}
-
-void check_push_size(std::uint64_t bytes, const StoreSettings& settings) {
-  if (bytes <= settings.max_push_bytes) return;
-  throw invalid_argument("this change has ", bytes, " bytes, and max_push_bytes allows ",
-                         settings.max_push_bytes, " (", format_bytes(settings.max_push_bytes),
-                         "): send smaller batches, or raise max_push_bytes under [limits]");
-}
-
 void check_vocabulary(const TableSpec& spec, std::span<const Id> ids) {
   if (!spec.vocabulary_size) return;
   const std::uint64_t size = *spec.vocabulary_size;
@@ -68,16 +35,6 @@ void check_matrix(const TableSpec& spec, std::string_view what, std::size_t size
   const Shape given = rows > 0 && size % rows == 0 ? Shape{rows, size / rows} : Shape{size};
   throw table_error(spec.name, "the shape of ", what, " must be ", format_shape({rows, width}),
                     ", not ", format_shape(given), " (dim is ", spec.dim, ")");
-}
-
-void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part) {
-  check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
-               part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
-  if (part.counts.empty()) return;
-  if (kind != ChangeKind::push) throw table_error(spec.name, "only a push takes counts");
-  if (part.counts.size() != part.ids.size() || std::ranges::count(part.counts, 0U) > 0) {
-    throw table_error(spec.name, "counts must have a number above 0 for each id");
-  }
 }
 
 void check_sendable(const std::string& table, const char* what, std::span<const Id> ids,

@@ -10,7 +10,7 @@ constexpr std::uint64_t kBytesForPart = 512;
 
 }  // namespace
 
-std::uint64_t held_bytes(const std::vector<TablePart>& tables, const std::vector<DensePart>& dense,
+std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense,
                          std::uint64_t message_bytes) {
   // An array keeps its whole message alive, or is a wider copy.
   std::uint64_t bytes = std::max(message_bytes, payload_bytes(tables, dense));
@@ -37,8 +37,8 @@ std::uint64_t LikelyBytes::operator()(const Read& read) const {
 
 // A client must be able to have every rank of a round in flight.
 std::uint64_t LikelyBytes::operator()(const Change& change) const {
-  return held_bytes(change.tables, change.dense, message_bytes) /
-         (change.kind == ChangeKind::push ? ranks : 1);
+  return held_bytes(change.tables(), change.dense(), message_bytes) /
+         (change.kind() == ChangeKind::push ? ranks : 1);
 }
 
 std::uint64_t LikelyBytes::operator()(const Describe& describe) const {
@@ -69,12 +69,12 @@ CallCount count_of(const Read& read) {
 
 CallCount count_of(const Change& change) {
   CallCount count;
-  if (change.kind == ChangeKind::push) count.method = Traffic::push;
-  if (change.kind == ChangeKind::assign) count.method = Traffic::assign;
-  if (change.kind == ChangeKind::remove) count.method = Traffic::remove;
+  if (change.kind() == ChangeKind::push) count.method = Traffic::push;
+  if (change.kind() == ChangeKind::assign) count.method = Traffic::assign;
+  if (change.kind() == ChangeKind::remove) count.method = Traffic::remove;
   if (change.portion == Portion::part && !change.parts.empty()) count.method = Traffic::other;
   if (change.portion == Portion::commit_request) count.method = Traffic::commit;
-  for (const TablePart& part : change.tables) count.ids += part.ids.size();
+  for (const TablePart& part : change.tables()) count.ids += part.ids.size();
   return count;
 }
 

@@ -8,7 +8,7 @@
 namespace embank {
 
 // With what it takes to keep track of each part. Empty parts take no room in a message.
-std::uint64_t held_bytes(const std::vector<TablePart>& tables, const std::vector<DensePart>& dense,
+std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense,
                          std::uint64_t message_bytes);
 
 // The most that a call's request and reply hold, as far as the front can know.

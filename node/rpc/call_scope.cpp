@@ -6,14 +6,15 @@ namespace embank {
 
 void CallScope::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
   const bool joins_round =
-      has_rounds && change.kind == ChangeKind::push && change.portion != Portion::part;
+      has_rounds && change.kind() == ChangeKind::push && change.portion != Portion::part;
   link.check_orphans(is_relayed_);
   // Its message has waited for room, but not in the relay's budget.
   if (is_relayed_ && !joins_round) link.check_room(bytes_, true);
   charge_ = link.charge(bytes_, joins_round ? ClientLink::Use::round : ClientLink::Use::change,
                         is_relayed_);
-  if (change.kind == ChangeKind::create_table) deed_ = "created table " + quote(change.spec.name);
-  if (change.kind == ChangeKind::drop_table) deed_ = "dropped table " + quote(change.spec.name);
+  if (const auto* create = change.as<CreateTable>())
+    deed_ = "created table " + quote(create->spec.name);
+  if (const auto* drop = change.as<DropTable>()) deed_ = "dropped table " + quote(drop->name);
 }
 
 void CallScope::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {

@@ -83,9 +83,9 @@ void Relay::submit(const AnyCall& call, Order& order) {
   const std::lock_guard lock(shared_->mutex);
   std::erase_if(order, [](const auto& each) { return each.second->is_over; });
   // Only its own rank's next push waits for a push that waits for its round.
-  const bool in_round =
-      change != nullptr && has_rounds_ && (*change)->request.kind == ChangeKind::push;
-  const std::optional<std::uint32_t> lane = in_round ? (*change)->request.rank : std::nullopt;
+  const auto* const push = change != nullptr ? (*change)->request.as<PushGradients>() : nullptr;
+  const bool in_round = has_rounds_ && push != nullptr;
+  const std::optional<std::uint32_t> lane = in_round ? push->rank : std::nullopt;
   const bool is_ordered = change != nullptr || std::holds_alternative<CallPtr<Resolve>>(call);
   std::vector<std::shared_ptr<Turn>> earlier;
   for (const auto& [other, last] : order) {

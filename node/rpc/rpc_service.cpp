@@ -230,46 +230,45 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> createTable(CreateTableContext context) override {
     if (is_reader()) return find_table(context);
-    return change(context, ChangeKind::create_table, [](auto params, Change& change) {
-      change.spec = parse_spec(wire::read(params.getTable()), wire::read(params.getSpec()));
+    return change(context, [](auto params) {
+      return CreateTable{parse_spec(wire::read(params.getTable()), wire::read(params.getSpec()))};
     });
   }
 
   kj::Promise<void> dropTable(DropTableContext context) override {
-    return change(context, ChangeKind::drop_table, [](auto params, Change& change) {
-      change.spec.name = wire::read(params.getTable());
-    });
+    return change(context, [](auto params) { return DropTable{wire::read(params.getTable())}; });
   }
 
   kj::Promise<void> push(PushContext context) override {
-    return change(context, ChangeKind::push, [](auto params, Change& change) {
-      change.dense_step = wire::read(params.getDenseStep());
-      if (params.getRank() < 0) return;
-      change.rank =
-          static_cast<std::uint32_t>(std::min<std::int64_t>(params.getRank(), UINT32_MAX));
+    return change(context, [](auto params) {
+      PushGradients push{.dense_step = wire::read(params.getDenseStep())};
+      const std::int64_t rank = std::min<std::int64_t>(params.getRank(), UINT32_MAX);
+      if (rank >= 0) push.rank = static_cast<std::uint32_t>(rank);
+      return push;
     });
   }
 
   kj::Promise<void> assign(AssignContext context) override {
-    return change(context, ChangeKind::assign, [](auto params, Change& change) {
-      change.steps = wire::unless_negative(params.getSteps());
+    return change(context, [](auto params) {
+      return AssignRows{.steps = wire::unless_negative(params.getSteps())};
     });
   }
 
   kj::Promise<void> remove(RemoveContext context) override {
-    return change(context, ChangeKind::remove, [](auto, Change&) {});
+    return change(context, [](auto) { return RemoveRows(); });
   }
 
   kj::Promise<void> initDense(InitDenseContext context) override {
-    return change(context, ChangeKind::init_dense, [](auto params, Change& change) {
+    return change(context, [](auto params) {
+      InitDense init{.min_version = params.getMinVersion()};
       const std::string optimizer = wire::read(params.getOptimizer());
-      if (!optimizer.empty()) change.dense_optimizer = parse_optimizer(optimizer);
-      change.min_version = params.getMinVersion();
+      if (!optimizer.empty()) init.optimizer = parse_optimizer(optimizer);
+      return init;
     });
   }
 
   kj::Promise<void> assignDense(AssignDenseContext context) override {
-    return change(context, ChangeKind::assign_dense, [](auto, Change&) {});
+    return change(context, [](auto) { return AssignDense(); });
   }
 
   kj::Promise<void> beginSplit(BeginSplitContext context) override {
@@ -546,19 +545,19 @@ class RpcService final : public schema::Store::Server {
         });
   }
 
-  template <class Context, class DecodeOptions>
-  kj::Promise<void> change(Context context, ChangeKind kind, DecodeOptions decode_options) {
+  template <class Context, class DecodeOperation>
+  kj::Promise<void> change(Context context, DecodeOperation decode_operation) {
     return serve<Change>(
         context,
         [&](auto params) {
-          Change change{kind, wire::read(params.getChange())};
+          Change change{.id = wire::read(params.getChange())};
+          MessageParts parts;
           if constexpr (requires { params.getSplit(); }) {
-            MessageParts parts = params.getSplit() ? finish_split(params) : parts_of(params);
-            change.tables = std::move(parts.tables);
-            change.dense = std::move(parts.dense);
+            parts = params.getSplit() ? finish_split(params) : parts_of(params);
           }
           wire::read(params.getContext().getRouting(), change);
-          decode_options(params, change);
+          change.operation = decode_operation(params);
+          change.set_parts(std::move(parts.tables), std::move(parts.dense));
           return change;
         },
         write_outcome);

@@ -126,10 +126,11 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
 }
 
 void answer(const ServedVersion& served, const Change& request, ChangeReply& reply) {
-  if (request.kind != ChangeKind::create_table) {
+  const auto* const create = request.as<CreateTable>();
+  if (create == nullptr) {
     throw invalid_argument("this node is a read-only follower: send changes to the trainer");
   }
-  const TableSpec wanted = normalized(request.spec);
+  const TableSpec wanted = normalized(create->spec);
   const ServedTable* const table = served.find(wanted.name);
   if (table == nullptr) {
     throw table_error(wanted.name, "it is not in checkpoint ", printable(served.name),

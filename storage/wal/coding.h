@@ -54,10 +54,10 @@ class Encoder {
     (*this)(value.has_value());
     if (value) each(*value);
   }
-  template <class T, class Each>
-  void list(const std::vector<T>& items, Each each) {
+  template <class Items, class Each>
+  void list(const Items& items, Each each) {
     (*this)(items.size());
-    for (const T& item : items) each(item);
+    for (const auto& item : items) each(item);
   }
 
   // Whether fields follow that a record may end without.

@@ -38,42 +38,76 @@ void code_id(auto& coder, auto& id) {
   code_numbers(coder, id.unconfirmed);
 }
 
-// What only some kinds of change have, as JSON.
-void code_options(Encoder& encoder, const Change& change) {
-  encoder(change.kind == ChangeKind::create_table ? to_text(change.spec)
-          : change.kind == ChangeKind::init_dense ? to_text(change.dense_optimizer)
-                                                  : "");
-}
+// The log gives every kind of change the same fields, of which each kind uses some.
+struct FlatChange {
+  ChangeKind kind = ChangeKind::push;
+  std::string name;
+  std::string options;  // As JSON.
+  std::optional<std::uint64_t> steps;
+  Version min_version = 0;
+};
 
-void code_options(Decoder& decoder, Change& change) {
-  std::string options;
-  decoder(options);
-  if (change.kind == ChangeKind::create_table) change.spec = parse_spec(change.spec.name, options);
-  if (change.kind == ChangeKind::init_dense) change.dense_optimizer = parse_optimizer(options);
-}
-
-void code_change(auto& coder, auto& change) {
-  coder.choice(change.kind, ChangeKind::assign_dense);
-  coder(change.spec.name);
-  code_options(coder, change);
-  code_id(coder, change.id);
-  code(coder, change.steps, change.min_version);
-  coder.list(change.tables, [&](auto& part) {
+void code_fields(auto& coder, auto& flat, auto& id, auto&& tables, auto&& dense) {
+  coder.choice(flat.kind, ChangeKind::assign_dense);
+  code(coder, flat.name, flat.options);
+  code_id(coder, id);
+  code(coder, flat.steps, flat.min_version);
+  coder.list(tables, [&](auto& part) {
     code(coder, part.table.name, part.ids, part.values);
     coder.list(part.slots, [&](auto& slot) { code(coder, slot.name, slot.values); });
   });
-  coder.list(change.dense, [&](auto& part) {
+  coder.list(dense, [&](auto& part) {
     code(coder, part.name, part.offset, part.values, part.rows);
     code_numbers(coder, part.shape);
   });
 }
 
+// Only a change record ends with the change, so only there can the counts be left out.
+enum class Counts : std::uint8_t { absent, may_follow };
+
+void code_counts(auto& coder, auto&& tables) {
+  const auto has_counts = [](const TablePart& part) { return !part.counts.empty(); };
+  if (!coder.goes_on(std::ranges::any_of(tables, has_counts))) return;
+  for (auto& part : tables) coder(part.counts);
+}
+
+void code_change(Encoder& encoder, const Change& change, Counts counts) {
+  FlatChange flat{change.kind()};
+  if (const auto* const assign = change.as<AssignRows>()) flat.steps = assign->steps;
+  if (const auto* const drop = change.as<DropTable>()) flat.name = drop->name;
+  if (const auto* const create = change.as<CreateTable>()) {
+    flat.name = create->spec.name;
+    flat.options = to_text(create->spec);
+  }
+  if (const auto* const init = change.as<InitDense>()) {
+    flat.options = to_text(init->optimizer);
+    flat.min_version = init->min_version;
+  }
+  code_fields(encoder, std::as_const(flat), change.id, change.tables(), change.dense());
+  if (counts == Counts::may_follow) code_counts(encoder, change.tables());
+}
+
+void code_change(Decoder& decoder, Change& change, Counts counts) {
+  FlatChange flat;
+  std::vector<TablePart> tables;
+  std::vector<DensePart> dense;
+  code_fields(decoder, flat, change.id, tables, dense);
+  if (counts == Counts::may_follow) code_counts(decoder, tables);
+  change.operation = empty_operation(flat.kind);
+  change.set_parts(std::move(tables), std::move(dense));
+  if (auto* const assign = change.as<AssignRows>()) assign->steps = flat.steps;
+  if (auto* const drop = change.as<DropTable>()) drop->name = flat.name;
+  if (auto* const create = change.as<CreateTable>())
+    create->spec = parse_spec(flat.name, flat.options);
+  if (auto* const init = change.as<InitDense>()) {
+    init->optimizer = parse_optimizer(flat.options);
+    init->min_version = flat.min_version;
+  }
+}
+
 void code_logged_change(auto& coder, auto& logged) {
   coder(logged.ticket);
-  code_change(coder, logged.change);
-  const auto has_counts = [](const TablePart& part) { return !part.counts.empty(); };
-  if (!coder.goes_on(std::ranges::any_of(logged.change.tables, has_counts))) return;
-  for (auto& part : logged.change.tables) coder(part.counts);
+  code_change(coder, logged.change, Counts::may_follow);
 }
 
 void code_steps(auto& coder, auto& steps) {
@@ -105,7 +139,7 @@ void code_any_decision(auto& coder, auto& decision, auto& parts) {
   code_steps(coder, decision.steps);
   coder.list(parts, [&](auto& part) { code(coder, part.node, part.number); });
   coder.maybe(decision.commit_request,
-              [&](auto& commit_request) { code_change(coder, commit_request); });
+              [&](auto& commit_request) { code_change(coder, commit_request, Counts::absent); });
 }
 
 void code_identity(auto& coder, auto& identity) {
@@ -196,7 +230,7 @@ ChangeId decode_abort(const Array<const std::byte>& body) {
 }
 
 std::size_t commit_bytes_for(const Change& change) {
-  return coding::kWord * (5 + 4 * (change.tables.size() + 1));
+  return coding::kWord * (5 + 4 * (change.tables().size() + 1));
 }
 
 }  // namespace embank

@@ -16,7 +16,7 @@ class Restorable {
     run(10);
     submit(JobRequest::Kind::checkpoint);
     run(10);
-    Change change{.kind = ChangeKind::create_table, .spec = spec("later")};
+    Change change{CreateTable{spec("later")}};
     cluster.send<Change>(kLeadNode, commit_request_of(change), {}, 10, [](const auto&) {});
     run(10);
     REQUIRE(version() == 2);
@@ -81,11 +81,11 @@ TEST_CASE("a lead that could not load a restore outlives the parts that it had s
     Restorable store(at);
     store.cluster.kill(1);
     store.run(kBeatsUntilDown);
-    Change push;
+    PushGradients push;
     push.tables.push_back({{"t", 1}});
     push.tables[0].ids = Array<const Id>::copy_of({{0, 1, 2, 3}});
     push.tables[0].values = Array<const float>::copy_of({{1, 1, 1, 1}});
-    const PartOnNode part = parts_of(push, 2).at(0);
+    const PartOnNode part = parts_of({push}, 2).at(0);
     store.cluster.send<Change>(part.node, part.change, {}, 10,
                                [](const Call<Change>& call) { REQUIRE_FALSE(call.error()); });
     store.run(1);

@@ -17,13 +17,14 @@ class Forger {
 
   static Change dense(ChangeKind kind, std::uint64_t size, Optimizer optimizer = {}) {
     const auto values = Array<const float>::copy_of(std::vector(size, 1.0F));
-    return {
-        .kind = kind, .dense = {DensePart{"w", {size}, 0, values}}, .dense_optimizer = optimizer};
+    Change change{empty_operation(kind)};
+    change.set_parts({}, {DensePart{"w", {size}, 0, values}});
+    if (auto* const init = change.as<InitDense>()) init->optimizer = optimizer;
+    return change;
   }
 
   static Change removal(TableId table) {
-    return {.kind = ChangeKind::remove,
-            .tables = {TablePart{TableRef{"t", table}, Array<const Id>::copy_of({{7}})}}};
+    return {RemoveRows{{TablePart{TableRef{"t", table}, Array<const Id>::copy_of({{7}})}}}};
   }
 
   std::optional<ChangeReply> send(NodeNumber node, const Change& change) {

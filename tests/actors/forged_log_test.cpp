@@ -17,8 +17,7 @@ class ForgedLog {
     writer_.emplace(context_.log(),
                     SegmentStart{1, 1, 1, 0, 0, true, context_.settings.node_rank()}, false);
     writer_->publish(false);
-    add(LoggedChange{9,
-                     {.kind = ChangeKind::create_table, .spec = parse_spec("t", R"({"dim": 1})")}});
+    add(LoggedChange{9, {CreateTable{parse_spec("t", R"({"dim": 1})")}}});
     add(LoggedCommit{1, {9}});
   }
 
@@ -29,7 +28,9 @@ class ForgedLog {
     static const auto values = Array<const float>::copy_of({{1}});
     TablePart part{TableRef{"t"}, ids};
     if (kind != ChangeKind::remove) part.values = values;
-    add(LoggedChange{ticket, {.kind = kind, .tables = {part}}});
+    Change change{empty_operation(kind)};
+    change.set_parts({part}, {});
+    add(LoggedChange{ticket, change});
   }
 
   Version replay() const {
@@ -82,9 +83,8 @@ TEST_CASE("a commit takes one usable step for each table") {
 
 TEST_CASE("a decision's part must be of the change that it outlines") {
   ForgedLog log(2);
-  Change part{.kind = ChangeKind::init_dense, .dense_optimizer = Optimizer::sgd(1)};
-  Change commit_request = part;
-  commit_request.dense_optimizer = Optimizer::adam(1);
+  const Change part{InitDense{.optimizer = Optimizer::sgd(1)}};
+  const Change commit_request{InitDense{.optimizer = Optimizer::adam(1)}};
   log.add(LoggedChange{1, part});
   log.add(Decision{2, {ChangeId()}, {}, {PartTicket{kLeadNode, 1}}, commit_request});
   log.check_is_damaged("another change than its part");

@@ -73,7 +73,7 @@ Change SimulatedClient::make_push() {
   std::set<Cell>& cells = ledger_.pushes.emplace_back().cells;
   // Only the node that gets a NaN can see it.
   const auto value = [&] { return cluster_.chance(3) ? std::nanf("") : -1.0F; };
-  Change change{.rank = rank_};
+  PushGradients change{.rank = rank_};
   for (std::size_t t = 0; t < kTables.size(); ++t) {
     std::vector<Id> ids;
     for (Id id = 0; id < Id{kIds}; ++id) {
@@ -94,21 +94,19 @@ Change SimulatedClient::make_push() {
     part.values = gradients(1, push_, value());
     part.rows = Array<const Id>::copy_of({{0}});
   }
-  return change;
+  return {change};
 }
 
 void SimulatedClient::begin() {
   if (!has_dense_) {
-    change_.emplace().kind = ChangeKind::init_dense;
-    change_->dense_optimizer = Optimizer::sgd(1);
+    InitDense init{.optimizer = Optimizer::sgd(1)};
     for (const char* name : kParameters) {
-      change_->dense.push_back({name, {1, kMostPushes}, 0, gradients(1, 0, 0)});
+      init.dense.push_back({name, {1, kMostPushes}, 0, gradients(1, 0, 0)});
     }
+    change_ = {init};
   } else if (cluster_.chance(10)) {
-    change_.emplace().kind =
-        cluster_.chance(60) ? ChangeKind::create_table : ChangeKind::drop_table;
-    change_->spec.name = "other";
-    change_->spec.dim = 1;
+    change_ = {cluster_.chance(60) ? Operation(CreateTable{{.name = "other", .dim = 1}})
+                                   : DropTable{"other"}};
   } else if (ledger_.pushes.size() < kMostPushes) {
     change_ = make_push();
   } else {
@@ -179,7 +177,7 @@ void SimulatedClient::commit() {
     const std::optional<Error>& error = call.error();
     if (error && !is_outcome(*error)) return;
     REQUIRE((!error || error->kind() != ErrorKind::unknown_client));
-    if (!error && change_.value().kind == ChangeKind::init_dense) has_dense_ = true;
+    if (!error && change_.value().kind() == ChangeKind::init_dense) has_dense_ = true;
     if (!error) note(call.reply.stamp);
     conclude(error ? nullptr : &call.reply);
   });
@@ -195,7 +193,7 @@ void SimulatedClient::resolve() {
 
 void SimulatedClient::conclude(const ChangeReply* applied) {
   ++attempt_;
-  if (std::exchange(change_, std::nullopt).value().kind != ChangeKind::push) return;
+  if (std::exchange(change_, std::nullopt).value().kind() != ChangeKind::push) return;
   Ledger::Push& push = ledger_.pushes[push_];
   push.refused = applied == nullptr;
   if (applied != nullptr) push.acknowledged = {applied->stamp.epoch, applied->version};

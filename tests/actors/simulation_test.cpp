@@ -81,25 +81,24 @@ struct Model {
   float dense = 0;
 
   void apply(const Change& change) {
-    if (change.kind == ChangeKind::drop_table) {
-      std::erase_if(rows, [&](const auto& row) { return row.first.first == change.spec.name; });
+    if (const auto* const drop = change.as<DropTable>()) {
+      std::erase_if(rows, [&](const auto& row) { return row.first.first == drop->name; });
     }
-    for (const TablePart& part : change.tables) {
+    for (const TablePart& part : change.tables()) {
       for (std::size_t i = 0; i < part.ids.size(); ++i) {
         float& row = rows[{part.table.name, part.ids[i]}];
-        row = change.kind == ChangeKind::push     ? row - part.values[i]
-              : change.kind == ChangeKind::assign ? part.values[i]
-                                                  : 0;
+        row = change.kind() == ChangeKind::push     ? row - part.values[i]
+              : change.kind() == ChangeKind::assign ? part.values[i]
+                                                    : 0;
       }
     }
-    for (const DensePart& part : change.dense) dense -= part.values[0];
+    for (const DensePart& part : change.dense()) dense -= part.values[0];
   }
 };
 
 Change create(const std::string& table) {
-  return {.kind = ChangeKind::create_table,
-          .spec = parse_spec(table, R"({"dim": 1, "initializer": "zeros",
-                                        "optimizer": {"kind": "sgd", "lr": 1}})")};
+  return {CreateTable{parse_spec(table, R"({"dim": 1, "initializer": "zeros",
+                                        "optimizer": {"kind": "sgd", "lr": 1}})")}};
 }
 
 // One number in fifty is a NaN, which only the shard that gets it can see.
@@ -119,12 +118,12 @@ Change random_change(std::mt19937_64& random) {
   };
   const std::string& table = kTables[random() % 2];
   const std::uint64_t draw = random() % 20;
-  if (draw == 0) return {.kind = ChangeKind::drop_table, .spec = create(table).spec};
+  if (draw == 0) return {DropTable{table}};
   if (draw < 5) return create(table);
-  if (draw < 7) return {.kind = ChangeKind::assign, .tables = {part_of(table, true)}};
-  if (draw < 9) return {.kind = ChangeKind::remove, .tables = {part_of(table, false)}};
-  return {.tables = {part_of("a", true), part_of("b", true), part_of(table, true)},
-          .dense = {DensePart{"w", {}, 0, random_values(1, random)}}};
+  if (draw < 7) return {AssignRows{{part_of(table, true)}}};
+  if (draw < 9) return {RemoveRows{{part_of(table, false)}}};
+  return {PushGradients{.tables = {part_of("a", true), part_of("b", true), part_of(table, true)},
+                        .dense = {DensePart{"w", {}, 0, random_values(1, random)}}}};
 }
 
 struct Attempts {
@@ -156,9 +155,9 @@ TEST_CASE("every read sees exactly the changes up to its version, each once") {
     INFO("seed ", seed);
     std::mt19937_64 random(seed);
     Simulation store(seed, {.shards = std::array{1U, 2U, 7U}[seed % 3]});
-    store.submit(Change{.kind = ChangeKind::init_dense,
-                        .dense = {DensePart{"w", {}, 0, Array<const float>::copy_of({{0.0F}})}},
-                        .dense_optimizer = Optimizer::sgd(1)});
+    store.submit(
+        Change{InitDense{.dense = {DensePart{"w", {}, 0, Array<const float>::copy_of({{0.0F}})}},
+                         .optimizer = Optimizer::sgd(1)}});
     store.deliver();
 
     std::vector<Attempts> changes;

@@ -168,7 +168,7 @@ std::vector<std::string> request_seeds(const Path&) {
       seeds.push_back(static_cast<char>(circumstances) + stream);
     }
   }
-  const Change commit_request{.kind = ChangeKind::create_table, .spec = {.name = "t", .dim = 1}};
+  const Change commit_request{CreateTable{{.name = "t", .dim = 1}}};
   const Decision decision{1, {ChangeId{1, 1}}, {}, {PartTicket{1, 1}}, commit_request};
   const Append append{.identity = NodeIdentity{1, History{{Epoch{1}}}},
                       .decisions = {std::make_shared<Decision>(decision)},

@@ -58,10 +58,10 @@ class Conversation {
   void change(const char* method, const Change& change, bool split = false) {
     call<Params>(method, [&](typename Params::Builder params) {
       if constexpr (requires { params.initTables(0); }) {
-        wire::write_all(params.initTables(change.tables.size()), change.tables);
+        wire::write_all(params.initTables(change.tables().size()), change.tables());
       }
       if constexpr (requires { params.initDense(0); }) {
-        wire::write_all(params.initDense(change.dense.size()), change.dense);
+        wire::write_all(params.initDense(change.dense().size()), change.dense());
       }
       if constexpr (requires { params.setRank(0); }) params.setRank(pushes_++ % 2);
       if constexpr (requires { params.setSplit(true); }) params.setSplit(split);
@@ -106,15 +106,15 @@ std::string about_rows(const std::string& text) {
 
 std::string about_dense_parameters() {
   Conversation talk;
-  Change change{.dense = {whole_tensor("b", {}), whole_tensor("w", {2, 2})}};
+  PushGradients change{.dense = {whole_tensor("b", {}), whole_tensor("w", {2, 2})}};
   talk.call<Methods::InitDenseParams>("initDense", [&](auto params) {
     wire::write_all(params.initDense(2), change.dense);
     params.setOptimizer(R"({"kind": "rowwise_adagrad"})");
   });
-  talk.change<Methods::AssignDenseParams>("assignDense", change);
-  talk.change<Methods::PushParams>("push", change);
+  talk.change<Methods::AssignDenseParams>("assignDense", {change});
+  talk.change<Methods::PushParams>("push", {change});
   change.dense[1].rows = Array<const Id>::borrow(std::span(kSampleIds).first(2));
-  talk.change<Methods::PushParams>("push", change);
+  talk.change<Methods::PushParams>("push", {change});
   talk.call<Methods::PullDenseParams>("pullDense", [](auto) {});
   talk.call<Methods::MoreDenseParams>("moreDense", [](auto) {});
   return talk.stream;

@@ -27,8 +27,8 @@ ThreadlessNode::ThreadlessNode(std::shared_ptr<FileSystem> files, const StoreSet
 
 void ThreadlessNode::submit(AnyCall call) {
   const auto* const change = std::get_if<CallPtr<Change>>(&call);
-  if (change != nullptr && (*change)->request.kind == ChangeKind::create_table) {
-    (*change)->request.placement = context_.devices.placement((*change)->request.spec.device);
+  if (auto* const create = change != nullptr ? (*change)->request.as<CreateTable>() : nullptr) {
+    create->placement = context_.devices.placement(create->spec.device);
   }
   CallState& state = state_of(call);
   state.on_done = [&state, then = std::move(state.on_done)] {

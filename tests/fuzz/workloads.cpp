@@ -21,28 +21,27 @@ void write_sample(ThreadlessNode& node, const TableSpec& spec, bool has_dense, S
     change.id = id;
     node.ask(change);
   };
-  make({.kind = ChangeKind::create_table, .spec = spec});
+  make({CreateTable{spec}});
   make(change_of(ChangeKind::push, spec, 0, 6));
-  Change counted = change_of(ChangeKind::push, spec, 1, 2);
+  auto counted = std::get<PushGradients>(change_of(ChangeKind::push, spec, 1, 2).operation);
   counted.tables[0].counts = Array<const std::uint32_t>::copy_of(std::vector{1U, 2U});
   if (has_dense) {
-    make({.kind = ChangeKind::init_dense,
-          .dense = {whole_tensor("b", {}), whole_tensor("w", {2, 2})},
-          .dense_optimizer = spec.optimizer});
-    make({.kind = ChangeKind::assign_dense,
-          .dense = {DensePart{"v", {3}, 0, halves(2)}, DensePart{"v", {3}, 2, halves(1)}}});
+    make({InitDense{.dense = {whole_tensor("b", {}), whole_tensor("w", {2, 2})},
+                    .optimizer = spec.optimizer}});
+    make({AssignDense{
+        .dense = {DensePart{"v", {3}, 0, halves(2)}, DensePart{"v", {3}, 2, halves(1)}}}});
     counted.dense = {whole_tensor("b", {}), whole_tensor("w", {1, 2})};
     counted.dense[1].rows = Array<const Id>::borrow(std::span(kSampleIds).first(1));
   }
-  make(counted);
+  make({counted});
   if (saved == Saved::in_checkpoints) write_checkpoint(node);
 
-  Change assign = change_of(ChangeKind::assign, spec, 3, 1);
+  auto assign = std::get<AssignRows>(change_of(ChangeKind::assign, spec, 3, 1).operation);
   assign.steps = 1;
   for (const std::string& slot : slot_names(spec.optimizer)) {
     assign.tables[0].slots.push_back({slot, halves(slot_width(spec.optimizer, spec.dim))});
   }
-  make(assign);
+  make({assign});
   make(change_of(ChangeKind::remove, spec, 2, 1));
   if (saved == Saved::in_checkpoints) {
     const auto bytes = Array<const std::byte>::copy_of(bytes_of("17"));
@@ -50,8 +49,8 @@ void write_sample(ThreadlessNode& node, const TableSpec& spec, bool has_dense, S
   }
   TableSpec settled = spec;
   settled.imported.reset();
-  make({.kind = ChangeKind::create_table, .spec = settled});
-  if (spec.ttl_steps) make({.kind = ChangeKind::drop_table, .spec = spec});
+  make({CreateTable{settled}});
+  if (spec.ttl_steps) make({DropTable{spec.name}});
 }
 
 std::string contents_of(ThreadlessNode& node) {
@@ -81,7 +80,9 @@ Change change_of(ChangeKind kind, const TableSpec& spec, std::size_t first, std:
   TablePart part{TableRef{spec.name}};
   part.ids = Array<const Id>::borrow(std::span(kSampleIds).subspan(first, count));
   if (kind != ChangeKind::remove) part.values = halves(count * spec.dim);
-  return {.kind = kind, .tables = {part}};
+  Change change{empty_operation(kind)};
+  change.set_parts({part}, {});
+  return change;
 }
 
 DensePart whole_tensor(const std::string& name, const Shape& shape) {
@@ -118,9 +119,9 @@ void use_store(ThreadlessNode& node) {
     attempt(change_of(ChangeKind::remove, table.spec, 3, 1));
   }
   for (const auto& [name, shape] : store.dense) {
-    attempt(Change{.dense = {whole_tensor(name, shape)}});
+    attempt(Change{PushGradients{.dense = {whole_tensor(name, shape)}}});
   }
-  attempt(Change{.kind = ChangeKind::create_table, .spec = {.name = "new", .dim = 1}});
+  attempt(Change{CreateTable{{.name = "new", .dim = 1}}});
 }
 
 void check_comes_back(ThreadlessNode& node, const testing::MemoryFiles& files,

@@ -1,0 +1,97 @@
+#include "core/model/change.h"
+
+#include "core/model/errors.h"
+#include "core/model/requests.h"
+
+namespace embank {
+
+Operation empty_operation(ChangeKind kind) {
+  const std::array<Operation, 7> all{PushGradients(), AssignRows(), RemoveRows(), CreateTable(),
+                                     DropTable(),     InitDense(),  AssignDense()};
+  return all.at(static_cast<std::size_t>(kind));
+}
+
+std::span<const TablePart> Change::tables() const {
+  const auto tables_of = [](const auto& typed) -> std::span<const TablePart> {
+    if constexpr (requires { typed.tables; }) return typed.tables;
+    return {};
+  };
+  return std::visit(tables_of, operation);
+}
+
+std::span<const DensePart> Change::dense() const {
+  const auto dense_of = [](const auto& typed) -> std::span<const DensePart> {
+    if constexpr (requires { typed.dense; }) return typed.dense;
+    return {};
+  };
+  return std::visit(dense_of, operation);
+}
+
+void Change::set_parts(std::vector<TablePart> tables, std::vector<DensePart> dense) {
+  const auto take = [&](auto& typed) {
+    if constexpr (requires { typed.tables; }) typed.tables = std::exchange(tables, {});
+    if constexpr (requires { typed.dense; }) typed.dense = std::exchange(dense, {});
+  };
+  std::visit(take, operation);
+  if (!tables.empty()) throw invalid_argument("a dense change takes no tables");
+  if (!dense.empty()) throw invalid_argument("an assign or a remove takes exactly one table");
+}
+
+Change commit_request_of(const Change& change) {
+  std::vector<TablePart> tables;
+  for (const TablePart& part : change.tables())
+    tables.push_back({part.table, {}, {}, {}, part.step});
+  std::vector<DensePart> dense;
+  for (const DensePart& part : change.dense()) {
+    if (part.offset == 0) dense.push_back({part.name, part.shape});
+  }
+  // Of a push's dense gradients, the lead needs to know only that there are some.
+  if (change.kind() == ChangeKind::push && !dense.empty()) dense.resize(1);
+  Change request{change.operation, change.id, Portion::commit_request};
+  request.set_parts(std::move(tables), std::move(dense));
+  return request;
+}
+
+std::uint64_t payload_bytes(const TablePart& part) {
+  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes() + part.counts.size_bytes();
+  for (const SlotValues& slot : part.slots) bytes += slot.values.size_bytes();
+  return bytes;
+}
+
+std::uint64_t payload_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense) {
+  std::uint64_t bytes = 0;
+  for (const TablePart& part : tables) bytes += payload_bytes(part);
+  for (const DensePart& part : dense) {
+    bytes += part.values.size_bytes() + (part.rows ? part.rows->size_bytes() : 0);
+  }
+  return bytes;
+}
+
+std::uint64_t payload_bytes(const Change& change) {
+  return payload_bytes(change.tables(), change.dense());
+}
+
+std::uint64_t host_bytes(const Change& change) {
+  std::uint64_t bytes = payload_bytes(change);
+  for (const TablePart& part : change.tables()) bytes -= part.device ? payload_bytes(part) : 0;
+  return bytes;
+}
+
+void check_push_size(std::uint64_t bytes, const StoreSettings& settings) {
+  if (bytes <= settings.max_push_bytes) return;
+  throw invalid_argument("this change has ", bytes, " bytes, and max_push_bytes allows ",
+                         settings.max_push_bytes, " (", format_bytes(settings.max_push_bytes),
+                         "): send smaller batches, or raise max_push_bytes under [limits]");
+}
+
+void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part) {
+  check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
+               part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
+  if (part.counts.empty()) return;
+  if (kind != ChangeKind::push) throw table_error(spec.name, "only a push takes counts");
+  if (part.counts.size() != part.ids.size() || std::ranges::count(part.counts, 0U) > 0) {
+    throw table_error(spec.name, "counts must have a number above 0 for each id");
+  }
+}
+
+}  // namespace embank

@@ -1,0 +1,201 @@
+// The requests that change a store, as plain values. schemas/embank.capnp says what the fields
+// mean.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <variant>
+
+#include "core/kernels/matrix_kernels.h"
+#include "core/model/history.h"
+#include "core/model/settings.h"
+#include "core/model/table_info.h"
+
+namespace embank {
+
+using ClientId = std::uint64_t;
+
+// Names a prepared change on its node.
+using Ticket = std::uint64_t;
+
+// Names a change, so that a retry is applied once. Client 0 goes without that protection.
+struct ChangeId {
+  ClientId client = 0;
+  std::uint64_t sequence = 0;
+  // The earlier sequence numbers whose outcome the client still wants. It confirms all others.
+  std::vector<std::uint64_t> unconfirmed;
+};
+
+inline constexpr std::size_t kMaxUnconfirmed = 1024;
+
+// What a client asks of one optimizer step.
+struct StepOptions {
+  std::optional<double> lr;
+  std::optional<Version> base_version;
+};
+
+// The numbers of one optimizer step, as the sequencer fixed them.
+struct Step {
+  std::uint64_t number = 0;
+  double lr = 0;
+  std::uint32_t ranks = 1;  // Dense gradients are divided by this.
+};
+
+struct SlotValues {
+  std::string name;
+  Array<const float> values;
+};
+
+// Says that a part's arrays lie on a GPU. The client library in this process has checked them, and
+// has sorted the ids so that all belong to one shard. Never set by RPC.
+struct DevicePart {
+  OnDevice arrays;
+  std::uint32_t shard = 0;
+  std::optional<BagLayout> bags;  // In a pull: pool the rows into these.
+};
+
+// Several parts may name one table. They count as one batch, in their order.
+struct TablePart {
+  TableRef table;
+  Array<const Id> ids;
+  Array<const float> values;  // Gradients for a push, rows for an assign.
+  std::vector<SlotValues> slots;
+  StepOptions step;
+  std::optional<DevicePart> device;
+  Array<const std::uint32_t> counts;  // In a push: how many ids each stands for. Default: 1.
+};
+
+// A tensor, or a stretch of one that starts `offset` numbers in.
+struct DensePart {
+  std::string name;
+  Shape shape;
+  std::uint64_t offset = 0;
+  Array<const float> values;
+  std::optional<Array<const Id>> rows;  // If set, this is a gradient for these rows alone.
+};
+
+struct PushGradients {
+  std::vector<TablePart> tables;
+  std::vector<DensePart> dense;
+  StepOptions dense_step;
+  std::optional<std::uint32_t> rank;
+  // The client library in this process made the gradients distinct and finite. Never set by RPC.
+  bool gradients_checked = false;
+  DType sent_as = DType::float32;  // How the tables' gradients travel over RPC.
+};
+
+struct AssignRows {
+  std::vector<TablePart> tables;  // All parts name the same table.
+  std::optional<std::uint64_t> steps;
+};
+
+struct RemoveRows {
+  std::vector<TablePart> tables;  // All parts name the same table.
+};
+
+struct CreateTable {
+  TableSpec spec;
+  Placement placement{{kCpu}};  // Each node sets this for itself.
+};
+
+struct DropTable {
+  std::string name;
+};
+
+struct InitDense {
+  std::vector<DensePart> dense;
+  Optimizer optimizer;
+  Version min_version = 0;
+};
+
+struct AssignDense {
+  std::vector<DensePart> dense;
+};
+
+// The order of both lists is part of the log's format.
+using Operation = std::variant<PushGradients, AssignRows, RemoveRows, CreateTable, DropTable,
+                               InitDense, AssignDense>;
+enum class ChangeKind : std::uint8_t {
+  push,
+  assign,
+  remove,
+  create_table,
+  drop_table,
+  init_dense,
+  assign_dense,
+};
+
+Operation empty_operation(ChangeKind kind);
+
+// A change is made in two phases. Each node that holds some of its rows prepares its `part`, and
+// gives a ticket for it. Then the lead gets the `commit_request`: the change without its ids and
+// numbers, and with those tickets. A node that is alone takes a `whole` change, and does both.
+enum class Portion : std::uint8_t { whole, part, commit_request };
+
+struct PartTicket {
+  NodeNumber node = 0;
+  Ticket number = 0;
+  std::uint64_t seal = 0;  // See Sealer.
+};
+
+struct ChangeReply {
+  Stamp stamp;
+  Version version = 0;
+  // False if there was nothing to do: the table or the dense parameters were there already.
+  bool applied = false;
+  std::shared_ptr<const TableInfo> table;  // For create_table.
+  PartTicket ticket;                       // For a part.
+  std::optional<std::uint64_t> staleness;  // Of a push, in steps. Known only within the lead.
+};
+
+struct Change {
+  using Reply = ChangeReply;
+  Operation operation;
+  ChangeId id;
+  Portion portion = Portion::whole;
+  // A commit request's tickets. A part that has a ticket only renews that ticket's lease.
+  std::vector<PartTicket> parts;
+  std::optional<Error> refusal;  // In a commit request: a part was refused, so abort the change.
+
+  ChangeKind kind() const { return static_cast<ChangeKind>(operation.index()); }
+  // Null if the operation is of another type.
+  template <class Type>
+  const Type* as() const {
+    return std::get_if<Type>(&operation);
+  }
+  template <class Type>
+  Type* as() {
+    return std::get_if<Type>(&operation);
+  }
+
+  // These are empty for an operation that has none.
+  std::span<const TablePart> tables() const;
+  std::span<const DensePart> dense() const;
+  // Throws invalid_argument if the operation cannot have such parts.
+  void set_parts(std::vector<TablePart> tables, std::vector<DensePart> dense);
+};
+
+// Asks for a change's outcome, and aborts it for good if it has none yet.
+struct Resolve {
+  using Reply = ChangeReply;
+  ChangeId id;
+};
+
+// The commit request for a change, still without tickets.
+Change commit_request_of(const Change& change);
+
+// The bytes of ids and numbers, which is what max_push_bytes limits.
+std::uint64_t payload_bytes(const TablePart& part);
+std::uint64_t payload_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense);
+std::uint64_t payload_bytes(const Change& change);
+
+// The bytes of the payload that do not lie on a GPU.
+std::uint64_t host_bytes(const Change& change);
+
+// Throws the error that names max_push_bytes.
+void check_push_size(std::uint64_t bytes, const StoreSettings& settings);
+
+// Throws unless the part has as many numbers as that kind of change needs for its ids.
+void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part);
+
+}  // namespace embank

@@ -1,0 +1,50 @@
+// What a store knows of a table, apart from its rows.
+#pragma once
+
+#include <optional>
+
+#include "core/model/device.h"
+#include "core/model/routing.h"
+
+namespace embank {
+
+// Never reused within a store. 0 stands for whichever table has the name.
+using TableId = std::uint64_t;
+
+struct TableRef {
+  std::string name;
+  TableId id = 0;
+  std::optional<std::uint32_t> partition_bits;  // For routing in a cluster. It is never sent.
+};
+
+// The ids that came and went in a shard since it was loaded. Only tables with retention count them.
+struct Turnover {
+  std::uint64_t admissions = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t expirations = 0;
+};
+
+struct ShardUsage {
+  std::uint64_t rows = 0;
+  std::uint64_t bytes = 0;
+  Device device = kCpu;
+  std::uint64_t pending = 0;
+  Turnover turnover;
+};
+
+struct TableInfo {
+  TableId id = 0;
+  TableSpec spec;
+  std::uint64_t steps = 0;
+  std::vector<ShardUsage> shards;  // Only if usage was asked for.
+  // The last two are known only within the node's process.
+  std::vector<Device> devices;      // One for each shard.
+  std::uint64_t steps_rewound = 0;  // How far assigns have set `steps` back, if it has retention.
+
+  // Rows age by this count. Unlike `steps`, it never goes back.
+  std::uint64_t clock() const { return steps + steps_rewound; }
+
+  TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
+};
+
+}  // namespace embank
