@@ -100,7 +100,7 @@ std::optional<Error> Coordinator::reason_to_refuse(const AnyCall& call) const {
   if (seen.epoch == 0 || history_.contains(seen)) return std::nullopt;
   // Only the lead can say whether that history is lost, or too new for this node.
   return Error(ErrorKind::outdated, concat(describe_self(), " is out of touch with the lead, ",
-                                           settings_.describe_node(kLeadNode)));
+                                           settings_.cluster.describe(settings_.cluster.lead())));
 }
 
 // A cluster's clients wait for a node to come back.
@@ -199,7 +199,8 @@ void Coordinator::start(const CallPtr<Read>& call) {
         routed.push_back({table.id, asked.device->shard, ReadTask{call, part, {asked.ids}}});
       }
       if (asked.device || asked.ids.empty()) continue;
-      std::vector<RoutedIds> shares = route(asked.ids, table.spec, settings_.node_rank());
+      std::vector<RoutedIds> shares =
+          settings_.cluster.route_to_shards(settings_.node, asked.ids, table.spec);
       for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
         if (shares[shard].ids.empty()) continue;
         routed.push_back({table.id, shard, ReadTask{call, part, std::move(shares[shard])}});
@@ -398,9 +399,10 @@ void Coordinator::tick(Clock::time_point now) {
     if (read.deadline > now && !call.abandoned()) return false;
     call.finish_part(
         !leads() && call.seen.epoch != 0 && call.seen.version > catalog().version
-            ? Error(ErrorKind::unavailable,
-                    concat(describe_self(), " has not heard of version ", call.seen.version,
-                           " from the lead, ", settings_.describe_node(kLeadNode)))
+            ? Error(
+                  ErrorKind::unavailable,
+                  concat(describe_self(), " has not heard of version ", call.seen.version,
+                         " from the lead, ", settings_.cluster.describe(settings_.cluster.lead())))
             : Error(ErrorKind::timeout,
                     concat(leads() ? "the store" : describe_self(), " did not reach min_version ",
                            read.min_version, " in time: it is at version ", catalog().version)));

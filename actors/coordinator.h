@@ -309,10 +309,10 @@ class Coordinator {
   void leave();
   void watch_lead();
 
-  bool in_cluster() const { return !settings_.nodes.empty(); }
+  bool in_cluster() const { return !settings_.cluster.is_single(); }
   // A node that is alone does too.
-  bool leads() const { return settings_.node_rank().leads(); }
-  std::string describe_self() const { return settings_.describe_node(settings_.node); }
+  bool leads() const { return settings_.leads(); }
+  std::string describe_self() const { return settings_.cluster.describe(settings_.node); }
   Stamp stamp() const { return {history_.current(), catalog().version}; }
 
   History history_;

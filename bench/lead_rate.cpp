@@ -61,7 +61,7 @@ class StandIn {
     const std::lock_guard lock(mutex_);
     ++heartbeat_.serial;
     heartbeat_.logged = heartbeat_.stamp.version;
-    link_.send(kLeadNode, encode(heartbeat_));
+    link_.send(ClusterMap().lead(), encode(heartbeat_));
   }
 
  private:
@@ -125,12 +125,13 @@ class Client {
     commit_request_.parts.clear();
     const std::uint64_t digest = Sealer::digest(commit_request_);
     for (StandIn& member : members_) commit_request_.parts.push_back(member.ticket(digest));
-    for (TablePart& part : commit_request_.tables) part.step.base_version = seen_.version;
+    for (TablePart& part : commit_request_.as<PushGradients>()->tables)
+      part.step.base_version = seen_.version;
     auto call = store_.pushRequest(capnp::MessageSize{20 * kTables, 0});
     address(call.getContext());
     wire::write(call.getContext().getRouting(), commit_request_);
     wire::write(call.initChange(), commit_request_.id);
-    wire::write_all(call.initTables(kTables), commit_request_.tables);
+    wire::write_all(call.initTables(kTables), commit_request_.tables());
     return call.send().then([this](auto&& reply) {
       seen_ = wire::read(reply.getStatus());
       KJ_ASSERT(reply.getApplied());

@@ -57,9 +57,9 @@ Json nodes_json(const Description& description) {
   Json nodes = Json::array();
   for (NodeNumber i = 0; i < (is_alone ? 1 : description.nodes.size()); ++i) {
     const NodeStatus& node = is_alone ? own : description.nodes[i];
-    nodes.push_back({{"name", is_alone ? settings.node_name : settings.nodes.at(i).name},
-                     {"address", is_alone ? Json() : Json(settings.nodes.at(i).address)},
-                     {"lead", i == kLeadNode},
+    nodes.push_back({{"name", is_alone ? settings.node_name : settings.cluster.nodes().at(i).name},
+                     {"address", is_alone ? Json() : Json(settings.cluster.nodes().at(i).address)},
+                     {"lead", i == settings.cluster.lead()},
                      {"state", node.state_name()},
                      {"problem", node.problem.empty() ? Json() : Json(node.problem)},
                      {"shards", answered(node) ? Json(node.shards) : Json()},

@@ -109,10 +109,10 @@ std::string default_devices(const NodeDevices& devices) {
 void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
   for (const std::string& warning : engine->devices().warnings()) log_warning(warning);
   const NodeRank node_rank = settings.node_rank();
-  const std::string role = node_rank.is_alone()
-                               ? concat("is at version ", local_client(engine).version())
-                           : node_rank.leads() ? concat("leads ", node_rank.nodes, " nodes")
-                                               : "follows " + settings.describe_node(kLeadNode);
+  const std::string role =
+      node_rank.is_alone() ? concat("is at version ", local_client(engine).version())
+      : settings.leads()   ? concat("leads ", node_rank.nodes, " nodes")
+                           : "follows " + settings.cluster.describe(settings.cluster.lead());
   log_info(concat("node ", quote(settings.node_name), " ", role, ", on ",
                   default_devices(engine->devices()), ", and keeps its tables ",
                   where_it_keeps(settings.storage)));
@@ -123,7 +123,7 @@ std::shared_ptr<Transport> own_router(const NodeConfig& config, const Address& l
   const AccessConfig& access = config.access;
   if (!access.clients_speak_tls()) return make_router({listening}, {access.tokens.write});
   // That is the name on its certificate.
-  return make_router({Address::parse(config.store.nodes[config.store.node].address)},
+  return make_router({Address::parse(config.store.cluster.nodes()[config.store.node].address)},
                      {access.tokens.write, std::make_shared<Tls>(Tls::Role::client, access.tls)});
 }
 
@@ -184,7 +184,7 @@ void serve(const NodeConfig& config) {
     };
     peers->start(config.lead_peer, {deliver, [&] { return gate->connect(config.lead_peer); },
                                     log_warning, end, end_process});
-    if (node_rank.leads())
+    if (settings.leads())
       gate->listen(
           config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
   }

@@ -274,7 +274,7 @@ struct Routing {
   #
   # A dense parameter's node is the XXH3-64 of its name,
   # modulo nodes. Reads and `describe` concern the called node's own share, and it waits until it has
-  # heard of the context's version. All other calls go to the lead, node 0.
+  # heard of the context's version. All other calls go to the lead.
   #
   # A change takes two steps. Send each owner its `part`, and get a ticket. Then send the lead the
   # `outline`, with the tickets. Both have the same `ChangeId`, and name the same tables, with their
@@ -365,7 +365,8 @@ struct Settings {
   maxStaleness @4 :Int64;  # -1: no limit.
   stalenessModulation @5 :Bool;
   maxPushBytes @6 :UInt64;
-  nodes @7 :List(Node);  # Empty unless there are several. The first one leads.
+  nodes @7 :List(Node);  # Empty unless there are several.
+  lead @8 :UInt32;       # Its position in `nodes`.
 
   struct Node {
     name @0 :Text;

@@ -138,10 +138,11 @@ void write(schema::Settings::Builder to, const StoreSettings& settings) {
   to.setMaxStaleness(or_minus_one(settings.training.max_staleness));
   to.setStalenessModulation(settings.training.staleness_modulation);
   to.setMaxPushBytes(settings.max_push_bytes);
-  auto nodes = to.initNodes(settings.nodes.size());
+  to.setLead(settings.cluster.lead());
+  auto nodes = to.initNodes(settings.cluster.nodes().size());
   for (unsigned i = 0; i < nodes.size(); ++i) {
-    nodes[i].setName(text(settings.nodes[i].name));
-    nodes[i].setAddress(text(settings.nodes[i].address));
+    nodes[i].setName(text(settings.cluster.nodes()[i].name));
+    nodes[i].setAddress(text(settings.cluster.nodes()[i].address));
   }
 }
 
@@ -157,7 +158,7 @@ StoreSettings read(schema::Settings::Reader from) {
                        .max_staleness = unless_negative(from.getMaxStaleness()),
                        .staleness_modulation = from.getStalenessModulation()},
           .max_push_bytes = from.getMaxPushBytes(),
-          .nodes = std::move(nodes)};
+          .cluster = ClusterMap(std::move(nodes), from.getLead())};
 }
 
 void write(schema::Memory::Builder to, const MemoryStatus& memory) {

@@ -35,8 +35,8 @@ using Halves = Array<const std::uint16_t>;
 Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type);
 Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type);
 
-template <class List, class Item>
-void write_all(List to, const std::vector<Item>& items) {
+template <class List, class Items>
+void write_all(List to, const Items& items) {
   for (unsigned i = 0; i < to.size(); ++i) write(to[i], items[i]);
 }
 

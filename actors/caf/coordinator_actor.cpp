@@ -51,7 +51,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   using Base = CoordinatorActor::base;
 
   void start(StoreState& state) {
-    if (context_.settings.storage.has_checkpoints() || !context_.settings.node_rank().is_alone()) {
+    if (context_.settings.storage.has_checkpoints() || !context_.settings.cluster.is_single()) {
       checkpointer_ = spawn_checkpointer(system(), shared_, state, address());
     }
     adopt(state);
@@ -74,7 +74,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
     const std::size_t parameters = catalog.has_dense() ? catalog.dense().shapes.size() : 0;
     const std::uint64_t description =
         ReplySizes::kForName * (shards_.size() + parameters) +
-        ReplySizes::kForShard * catalog.shard_count() * context_.settings.node_rank().nodes;
+        ReplySizes::kForShard * catalog.shard_count() * context_.settings.cluster.size();
     if (context_.reply_sizes.description != description)
       context_.reply_sizes.description = description;
     // Parameters are only ever added, and keep their shapes.

@@ -54,13 +54,13 @@ struct LinkConfig : caf::actor_system_config {
 class PeerLink::Impl {
  public:
   explicit Impl(const StoreSettings& settings)
-      : settings_(settings), terms_(terms_of(settings)), peers_(settings.nodes.size()) {}
+      : settings_(settings), terms_(terms_of(settings)), peers_(settings.cluster.nodes().size()) {}
 
   void start(const Address& lead, Handlers handlers) {
     handlers_ = std::move(handlers);
     self_ = system_.spawn(
         [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
-    if (!settings_.node_rank().leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
+    if (!settings_.leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
   }
 
   void admit(int socket) {
@@ -111,7 +111,8 @@ class PeerLink::Impl {
         [this, self](caf::join_atom, const std::string& name, NodeNumber node,
                      const std::string& terms, const caf::actor& member) {
           std::string refusal = difference_in_terms(terms_, terms);
-          if (refusal.empty() && (node >= peers_.size() || node == kLeadNode || !member)) {
+          if (refusal.empty() &&
+              (node >= peers_.size() || node == settings_.cluster.lead() || !member)) {
             refusal = "it has no place in the cluster";
           }
           if (refusal.empty() && peer(node) && peer(node) != member) refusal = kPlaceIsTaken;
@@ -122,8 +123,8 @@ class PeerLink::Impl {
         },
         // From this node's own caller.
         [this, self](caf::link_atom, const caf::actor& lead) {
-          link(self, kLeadNode, lead);
-          handlers_.deliver(kLeadNode, "");
+          link(self, settings_.cluster.lead(), lead);
+          handlers_.deliver(settings_.cluster.lead(), "");
           return true;
         },
         [this](NodeNumber from, std::string& message) {
@@ -175,10 +176,10 @@ class PeerLink::Impl {
       } else if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
         warn_once(concat("the lead's peer port is out of reach: ", problem->what()));
       }
-      if (!linked) handlers_.deliver(kLeadNode, std::nullopt);
+      if (!linked) handlers_.deliver(settings_.cluster.lead(), std::nullopt);
       lock.lock();
       if (linked) {
-        changed_.wait(lock, [&] { return stopping_ || !peers_[kLeadNode]; });
+        changed_.wait(lock, [&] { return stopping_ || !peers_[settings_.cluster.lead()]; });
         away_since = std::chrono::steady_clock::now();
         last_warning_.clear();
       }
@@ -205,8 +206,9 @@ class PeerLink::Impl {
     times_taken_ = refusal == kPlaceIsTaken ? times_taken_ + 1 : 0;
     if (times_taken_ > 0 && times_taken_ < kCallsForPredecessor) return false;
     if (refusal && !refusal->empty()) {
-      take_refusal(invalid_argument(settings_.describe_node(kLeadNode), " refuses node ",
-                                    quote(settings_.node_name), ", because ", printable(*refusal)));
+      take_refusal(invalid_argument(settings_.cluster.describe(settings_.cluster.lead()),
+                                    " refuses node ", quote(settings_.node_name), ", because ",
+                                    printable(*refusal)));
     }
     if (refusal != "") return false;
     caller->request(self_, caf::infinite, caf::link_atom::value, lead).receive([](bool) {}, ignore);

@@ -7,7 +7,7 @@ namespace embank {
 
 void Coordinator::resume_as_lead(StoreState& state) {
   membership_.open_epoch(history_.current(), std::move(state.backlog));
-  membership_[kLeadNode].tickets.open({incarnation_, history_.current()});
+  membership_[settings_.cluster.lead()].tickets.open({incarnation_, history_.current()});
   // The members may have more than this node. Then the cluster goes back once, before it serves.
   leading_ = {.awaits_all = catalog().version == 0 || state.log_is_missing,
               .tables_are_due = leading_.tables_are_due,
@@ -37,21 +37,21 @@ void Coordinator::claim_parts(Change& commit_request, InFlight& flight) {
   const auto claim = [&](const PartTicket& part) {
     TicketBook& book = membership_[part.node].tickets;
     // A node's part of a push may have none of its dense gradients.
-    return book.claim(part, Sealer::with_dense(digest, commit_request,
-                                               {part.node, settings_.node_rank().nodes})) ||
+    return book.claim(part,
+                      Sealer::with_dense(digest, commit_request, settings_.cluster, part.node)) ||
            (commit_request.kind() == ChangeKind::push && book.claim(part, digest));
   };
   for (const PartTicket& part : std::exchange(commit_request.parts, {})) {
-    const bool is_known = part.node < settings_.nodes.size();
-    const bool follows = part.node == kLeadNode ||
+    const bool is_known = part.node < settings_.cluster.nodes().size();
+    const bool follows = part.node == settings_.cluster.lead() ||
                          (is_known && membership_[part.node].order == Append::Order::follow);
     if (follows && claim(part)) {
       flight.parts.push_back(part);
       continue;
     }
-    flight.proposal.outdated =
-        Error(ErrorKind::outdated, concat(is_known ? settings_.describe_node(part.node) : "a node",
-                                          " staged its part, but the lead no longer takes it"));
+    flight.proposal.outdated = Error(
+        ErrorKind::outdated, concat(is_known ? settings_.cluster.describe(part.node) : "a node",
+                                    " staged its part, but the lead no longer takes it"));
   }
   if (commit_request.refusal && commit_request.refusal->kind() == ErrorKind::outdated) {
     flight.proposal.outdated = std::exchange(flight.proposal.refusal, std::nullopt);
@@ -71,7 +71,7 @@ void Coordinator::release_parts(const InFlight& flight) {
     Membership::Member& member = membership_[part.node];
     member.tickets.release(part.number);
     if (flight.applied) continue;
-    if (part.node == kLeadNode) {
+    if (part.node == settings_.cluster.lead()) {
       free_part(part.number);
     } else {
       member.voids.push_back(part.number);
@@ -111,7 +111,8 @@ void Coordinator::send_appends() {
 }
 
 void Coordinator::on_member_event(const PeerEvent& event) {
-  if (event.node == kLeadNode || event.node >= settings_.nodes.size()) return;
+  if (event.node == settings_.cluster.lead() || event.node >= settings_.cluster.nodes().size())
+    return;
   if (!event.message) return membership_.lose(event.node);
   Heartbeat heartbeat;
   // While the lead's own state is being replaced, it can judge nobody.
@@ -138,7 +139,8 @@ void Coordinator::accept(NodeNumber node, Heartbeat heartbeat) {
 
   if (is_new) fail_share(node, "it was restarted");
   if (member.is_refused() && (is_new || !was_refused)) {
-    storage_->warn(concat(settings_.describe_node(node), " is refused, because ", member.reason));
+    storage_->warn(
+        concat(settings_.cluster.describe(node), " is refused, because ", member.reason));
   }
   if (starts_leaving || loses_log) jobs_.request_checkpoint();
   if (CheckpointJobs::Job* const job = jobs_.running()) job->progress->advance(progress);
@@ -151,7 +153,8 @@ void Coordinator::accept(NodeNumber node, Heartbeat heartbeat) {
 void Coordinator::take_share(NodeNumber node, NodeFiles share) {
   if (!std::exchange(membership_[node].owes_share, false)) return;
   share.node = node;
-  if (!share.failure.empty()) share.failure = settings_.describe_node(node) + ": " + share.failure;
+  if (!share.failure.empty())
+    share.failure = settings_.cluster.describe(node) + ": " + share.failure;
   storage_->send(std::move(share));
 }
 
@@ -194,7 +197,7 @@ void Coordinator::beat_as_lead() {
   beats_of_grace_ -= std::min(beats_of_grace_, 1U);
   leading_.beats_until_rollback -= std::min(leading_.beats_until_rollback, 1U);
   if (restore_step_ == RestoreStep::replacing) return;
-  TicketBook& own = membership_[kLeadNode].tickets;
+  TicketBook& own = membership_[settings_.cluster.lead()].tickets;
   for (const Ticket ticket : parts_.beat()) {
     if (own.give_up(ticket)) free_part(ticket);
   }
@@ -222,7 +225,7 @@ void Coordinator::watch_members() {
   } else if (leading_.must_go_back && !failure_ && jobs_.running() == nullptr) {
     storage_->warn(concat(
         "the cluster goes back to version ", jobs_.covered().value_or(0), " for ",
-        settings_.describe_node(*straggler), ": ", membership_[*straggler].reason,
+        settings_.cluster.describe(*straggler), ": ", membership_[*straggler].reason,
         status().has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
     leading_.tables_are_due = true;
     jobs_.start_rollback();
@@ -245,15 +248,15 @@ void Coordinator::watch_members() {
 void Coordinator::refuse_to_lead(NodeNumber ahead) {
   if (std::exchange(leading_.is_refused, true)) return;
   const Heartbeat& heartbeat = membership_[ahead].heartbeat;
-  cluster_->stop(
-      invalid_argument(settings_.describe_node(ahead), " is at version ", heartbeat.stamp.version,
-                       heartbeat.store != store_ ? " of another store" : "",
-                       ", which the log of the lead in ", printable(settings_.storage.data_dir),
-                       " does not have. Start each node with the data_dir that it had. Or, to let "
-                       "the whole cluster ",
-                       describe_going_back(jobs_.covered().value_or(0),
-                                           std::max(heartbeat.stamp.version, catalog().version)),
-                       ", start the lead once with ", kAcceptLoss));
+  cluster_->stop(invalid_argument(
+      settings_.cluster.describe(ahead), " is at version ", heartbeat.stamp.version,
+      heartbeat.store != store_ ? " of another store" : "", ", which the log of the lead in ",
+      printable(settings_.storage.data_dir),
+      " does not have. Start each node with the data_dir that it had. Or, to let "
+      "the whole cluster ",
+      describe_going_back(jobs_.covered().value_or(0),
+                          std::max(heartbeat.stamp.version, catalog().version)),
+      ", start the lead once with ", kAcceptLoss));
 }
 
 void Coordinator::note_comings_and_goings() {
@@ -262,11 +265,11 @@ void Coordinator::note_comings_and_goings() {
     const bool has_joined = membership_.has_joined(node);
     all = all && has_joined;
     if (has_joined && reported_down_.erase(node) > 0) {
-      storage_->warn(settings_.describe_node(node) + " is up");
+      storage_->warn(settings_.cluster.describe(node) + " is up");
     } else if (membership_[node].silent_beats >= kBeatsUntilDown && !shutting_down_ &&
                reported_down_.insert(node).second) {
       storage_->warn(
-          concat(settings_.describe_node(node), " is down: ", membership_.problem_of(node)));
+          concat(settings_.cluster.describe(node), " is down: ", membership_.problem_of(node)));
     }
   }
   if (!std::exchange(leading_.all_have_joined, all) && all) jobs_.retry_now();
@@ -286,7 +289,7 @@ void Coordinator::create_configured_tables() {
 }
 
 std::vector<NodeStatus> Coordinator::node_statuses() const {
-  std::vector<NodeStatus> all(settings_.nodes.size());
+  std::vector<NodeStatus> all(settings_.cluster.nodes().size());
   for (const NodeNumber node : membership_.others()) {
     if (membership_.has_joined(node)) continue;
     const std::string problem = membership_.problem_of(node);

@@ -23,7 +23,7 @@ void Coordinator::resume_as_member(const StoreState& state) {
 
 void Coordinator::send_heartbeat(std::vector<Ticket> expired) {
   member_.reported = logs_changes() ? logged_ : catalog().version;
-  cluster_->send(kLeadNode,
+  cluster_->send(settings_.cluster.lead(),
                  encode(Heartbeat{.incarnation = incarnation_,
                                   .serial = ++member_.heartbeats,
                                   .nonce = member_.nonce,
@@ -86,8 +86,9 @@ void Coordinator::on_append(const Append& append) {
     close_log();
   } else if (is_news &&
              (append.order == Append::Order::leave || append.order == Append::Order::lost)) {
-    const Error refusal = invalid_argument(settings_.describe_node(kLeadNode), " refuses ",
-                                           describe_self(), ", because ", append.reason);
+    const Error refusal =
+        invalid_argument(settings_.cluster.describe(settings_.cluster.lead()), " refuses ",
+                         describe_self(), ", because ", append.reason);
     // One that has served keeps its rows, for it may be the lead that was started wrongly.
     const bool may_wait = member_.has_served && append.order == Append::Order::leave;
     may_wait ? storage_->warn(refusal.what()) : cluster_->stop(refusal);

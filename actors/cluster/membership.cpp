@@ -10,9 +10,9 @@ namespace embank {
 using Order = Append::Order;
 
 Membership::Membership(const StoreSettings& settings)
-    : settings_(settings), members_(settings.node_rank().nodes) {
+    : settings_(settings), members_(settings.cluster.size()) {
   for (NodeNumber node = 0; node < members_.size(); ++node) {
-    if (node != kLeadNode) others_.push_back(node);
+    if (node != settings_.cluster.lead()) others_.push_back(node);
   }
 }
 
@@ -196,7 +196,7 @@ std::string Membership::absentees() const {
   for (const NodeNumber node : others_) {
     if (has_joined(node)) continue;
     const std::string problem = problem_of(node);
-    all.push_back(concat(settings_.describe_node(node),
+    all.push_back(concat(settings_.cluster.describe(node),
                          " is missing: ", problem.empty() ? "it has not joined yet" : problem));
   }
   return join(all, "; ");

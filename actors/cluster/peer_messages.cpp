@@ -98,11 +98,11 @@ Append decode_append(const std::string& bytes) {
 
 std::string terms_of(const StoreSettings& settings) {
   Json terms{{"the protocol version", kProtocolVersion},
-             {"the number of nodes", settings.nodes.size()}};
-  for (std::size_t i = 0; i < settings.nodes.size(); ++i) {
-    terms[concat("the name of node ", i + 1)] = settings.nodes[i].name;
-    terms[concat("the address of node ", quote(settings.nodes[i].name))] =
-        settings.nodes[i].address;
+             {"the number of nodes", settings.cluster.nodes().size()}};
+  for (std::size_t i = 0; i < settings.cluster.nodes().size(); ++i) {
+    terms[concat("the name of node ", i + 1)] = settings.cluster.nodes()[i].name;
+    terms[concat("the address of node ", quote(settings.cluster.nodes()[i].name))] =
+        settings.cluster.nodes()[i].address;
   }
   const Json training = as_json(settings.training);
   for (const auto& item : training.items()) terms["[training] " + item.key()] = item.value();

@@ -47,8 +47,7 @@ std::optional<Error> too_much_dense(const Proposal& proposal, const Catalog& cat
   if (count > kMostDenseParameters) {
     return no_room("a store has at most ", kMostDenseParameters, " dense parameters");
   }
-  if (numbers * sizeof(float) / settings.node_rank().nodes <=
-      static_cast<double>(settings.memory)) {
+  if (numbers * sizeof(float) / settings.cluster.size() <= static_cast<double>(settings.memory)) {
     return std::nullopt;
   }
   return no_room("the dense parameters would be larger than the node's memory of ",

@@ -49,7 +49,7 @@ class TouchIndex {
 };
 
 void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
-                 NodeRank node_rank) {
+                 const StoreSettings& settings) {
   std::vector<Touch>& touches = plan.proposal.touches;
   touches.reserve(change.tables().size() + 1);
   TouchIndex touch_of(touches);
@@ -74,7 +74,8 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
       if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
       continue;
     }
-    std::vector<RoutedIds> shares = route(part.ids, table.spec, node_rank);
+    std::vector<RoutedIds> shares =
+        settings.cluster.route_to_shards(settings.node, part.ids, table.spec);
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
       piece.share = std::move(shares[shard]);
@@ -136,7 +137,7 @@ Tensors dense_tensors(std::span<const DensePart> parts) {
 }
 
 void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog,
-                NodeRank node_rank) {
+                const StoreSettings& settings) {
   Proposal& proposal = plan.proposal;
   const auto* const init = change.as<InitDense>();
   const Optimizer& optimizer =
@@ -150,7 +151,7 @@ void plan_dense(ChangePlan& plan, const Change& change, const Catalog& catalog,
     }
   }
   for (const DensePart* tensor : is_commit_request ? Tensors() : dense_tensors(change.dense())) {
-    if (node_of_dense(tensor->name, node_rank.nodes) != node_rank.node) {
+    if (settings.cluster.holder_of_dense(tensor->name) != settings.node) {
       throw dense_error(tensor->name, "it belongs to another node");
     }
     if (change.kind() == ChangeKind::push) {
@@ -179,10 +180,10 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
   if (change.portion == Portion::commit_request && bytes > 0) {
     throw invalid_argument("an outline has no ids or numbers");
   }
-  plan_tables(plan, change, catalog, settings.node_rank());
+  plan_tables(plan, change, catalog, settings);
   if (const auto* const push = change.as<PushGradients>()) {
     proposal.rank = push->rank;
-    if (!push->dense.empty()) plan_dense(plan, change, catalog, settings.node_rank());
+    if (!push->dense.empty()) plan_dense(plan, change, catalog, settings);
   } else if (const auto* const create = change.as<CreateTable>()) {
     proposal.spec = normalized(create->spec);
     proposal.placement = create->placement;
@@ -194,9 +195,9 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
     if (init->min_version > kLargestCount) throw invalid_argument("version must be at most 2^62");
     proposal.min_version = init->min_version;
     proposal.spec.optimizer = init->optimizer;
-    plan_dense(plan, change, catalog, settings.node_rank());
+    plan_dense(plan, change, catalog, settings);
   } else if (change.as<AssignDense>() != nullptr) {
-    plan_dense(plan, change, catalog, settings.node_rank());
+    plan_dense(plan, change, catalog, settings);
   } else if (proposal.touches.size() != 1) {
     throw invalid_argument("an assign or a remove takes exactly one table");
   } else if (const auto* const assign = change.as<AssignRows>()) {
@@ -251,7 +252,7 @@ void check_tickets(const Change& commit_request, const StoreSettings& settings) 
       commit_request.kind() != ChangeKind::assign_dense)
     return;
   for (const DensePart& tensor : commit_request.dense()) {
-    if (nodes.contains(node_of_dense(tensor.name, settings.node_rank().nodes))) continue;
+    if (nodes.contains(settings.cluster.holder_of_dense(tensor.name))) continue;
     throw dense_error(tensor.name, "the outline has no ticket of the node that owns it");
   }
 }

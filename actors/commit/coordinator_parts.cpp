@@ -28,7 +28,8 @@ std::optional<Error> Coordinator::misdirected(const AnyCall& call) const {
                             std::holds_alternative<CallPtr<Scan>>(call) ||
                             std::holds_alternative<CallPtr<ReadDense>>(call);
   if (for_any_node || leads()) return std::nullopt;
-  return invalid_argument("this call is for the lead, ", settings_.describe_node(kLeadNode));
+  return invalid_argument("this call is for the lead, ",
+                          settings_.cluster.describe(settings_.cluster.lead()));
 }
 
 bool Coordinator::is_part(const AnyCall& call) {
@@ -67,7 +68,7 @@ void Coordinator::prepare_part(const CallPtr<Change>& call) {
   ChangePlan plan = plan_change(ticket, request, catalog(), settings_);
   if (plan.proposal.refusal) return call->finish_part(plan.proposal.refusal);
   // By the time of its commit request, the name alone may be another table's.
-  if (std::ranges::any_of(request.tables,
+  if (std::ranges::any_of(request.tables(),
                           [](const TablePart& each) { return each.table.id == 0; })) {
     return call->finish_part(invalid_argument("a part must give the ids of its tables"));
   }
@@ -75,7 +76,8 @@ void Coordinator::prepare_part(const CallPtr<Change>& call) {
 
   PreparedParts::Part& part = parts_.add(ticket, request);
   part.call = call;
-  part.digest = Sealer::with_dense(Sealer::digest(request), request, settings_.node_rank());
+  part.digest =
+      Sealer::with_dense(Sealer::digest(request), request, settings_.cluster, settings_.node);
   part.shards = plan.shards();
   part.unanswered = part.shards.size() + (logs_changes() ? 1 : 0);
   if (logs_changes()) send_to_log(ticket, std::move(request));

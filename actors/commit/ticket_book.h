@@ -34,11 +34,12 @@ class Sealer {
   }
 
   // Adds what the part of this node and the commit request must say alike of the dense parameters.
-  static std::uint64_t with_dense(std::uint64_t digest, const Change& change, NodeRank node_rank) {
+  static std::uint64_t with_dense(std::uint64_t digest, const Change& change,
+                                  const ClusterMap& cluster, NodeNumber node) {
     if (change.kind() == ChangeKind::push) return change.dense().empty() ? digest : mix64(digest);
     for (const DensePart& tensor : change.dense()) {
       const bool goes_on = change.portion != Portion::commit_request && tensor.offset > 0;
-      if (goes_on || node_of_dense(tensor.name, node_rank.nodes) != node_rank.node) continue;
+      if (goes_on || cluster.holder_of_dense(tensor.name) != node) continue;
       digest += hash_of(concat(tensor.name, format_shape(tensor.shape)));
     }
     return digest;

@@ -13,9 +13,12 @@ constexpr std::size_t kPiecesAhead = 2;
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(FileSystem& files, Path folder, BeginTask task,
+CheckpointWriter::CheckpointWriter(FileSystem& files, const StoreSettings& settings, BeginTask task,
                                    std::uint64_t serial, const StoredCheckpoint* parent)
-    : files_(files), folder_(std::move(folder)), task_(std::move(task)) {
+    : files_(files),
+      settings_(settings),
+      folder_(settings.storage.checkpoint_dir),
+      task_(std::move(task)) {
   Manifest& manifest = task_.manifest;
 
   manifest.serial = serial;
@@ -26,13 +29,13 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, Path folder, BeginTask tas
   }
   dense_changed_ = manifest.dense && manifest.dense->changed_at > task_.parent_version;
   files_.make_directories(folder_);
-  if (task_.node_rank.leads()) {
+  if (settings_.leads()) {
     directory_ = folder_ / CheckpointFolder::directory_name(serial, manifest.version);
     partial_ = directory_.string() + kPartial;
     CheckpointFolder::clear_partial(files_, folder_, manifest.id);
   } else {
     partial_ =
-        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, task_.node_rank.node);
+        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, settings_.node);
   }
   files_.make_directory(partial_);
   for (std::size_t i = 0; i < kSourcesAtOnce; ++i) drain_next_source();
@@ -71,7 +74,8 @@ void CheckpointWriter::add(const SnapshotPiece& piece) {
   if (source.kind == SourceKind::shard) add_rows(piece);
   if (source.kind == SourceKind::log) manifest.log_segment = piece.log_segment;
   if (source.kind == SourceKind::dense && manifest.dense && dense_changed_) {
-    manifest.dense->files = {write_dense(files_, partial_, manifest, piece.dense, task_.node_rank)};
+    manifest.dense->files = {
+        write_dense(files_, partial_, manifest, piece.dense, settings_.cluster, settings_.node)};
   }
   task_.progress->advance(std::max<std::size_t>(piece.bytes, 1));
 }
@@ -84,7 +88,7 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
                              (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
   RowFileWriter& writer = shards_
                               .try_emplace(piece.source, files_, partial_, task_.manifest, table,
-                                           task_.node_rank, source.shard, chunks)
+                                           settings_.cluster, settings_.node, source.shard, chunks)
                               .first->second;
   for (const Array<const Id>& ids : piece.removed) writer.add_removed(ids);
   if (piece.ages) {
@@ -117,7 +121,7 @@ void CheckpointWriter::sync_own_files() {
 NodeFiles CheckpointWriter::finish_share() {
   sync_own_files();
   const Manifest& manifest = task_.manifest;
-  NodeFiles share{manifest.id, task_.node_rank.node};
+  NodeFiles share{manifest.id, settings_.node};
   for (const StoredTable& table : manifest.tables) share.tables.push_back(table.shards);
   if (manifest.dense) share.dense = manifest.dense->files;
   return share;

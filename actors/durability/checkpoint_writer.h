@@ -24,7 +24,6 @@ struct BeginTask {
   Extra extra;
   std::vector<Source> sources;
   std::shared_ptr<Progress> progress;
-  NodeRank node_rank;
   std::optional<Version> parent_version;  // For a member, which does not look at the parent.
   bool was_asked_to_be_full = false;      // Which is how a user gives the store a new folder.
   bool is_last = false;                   // No change will come after it.
@@ -34,15 +33,15 @@ struct BeginTask {
 // rows are in memory. Any method may throw, and the checkpoint has then failed.
 class CheckpointWriter {
  public:
-  CheckpointWriter(FileSystem& files, Path folder, BeginTask task, std::uint64_t serial,
-                   const StoredCheckpoint* parent);
+  CheckpointWriter(FileSystem& files, const StoreSettings& settings, BeginTask task,
+                   std::uint64_t serial, const StoredCheckpoint* parent);
 
   const BeginTask& task() const { return task_; }
   void add(const SnapshotPiece& piece);
   void add(const NodeFiles& share);
   bool is_complete() const {
     return finished_ == task_.sources.size() &&
-           (!task_.node_rank.leads() || shares_.size() + 1 == task_.node_rank.nodes);
+           (!settings_.leads() || shares_.size() + 1 == settings_.cluster.size());
   }
 
   // Syncs the files, writes the manifest, and gives the directory its name.
@@ -59,6 +58,7 @@ class CheckpointWriter {
   void add_rows(const SnapshotPiece& piece);
 
   FileSystem& files_;
+  const StoreSettings& settings_;
   Path folder_;
   BeginTask task_;
   Path directory_;

@@ -15,7 +15,7 @@ std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock:
 }
 
 Checkpointer::News Checkpointer::run(const BeginTask& task) {
-  const bool leads = task.node_rank.leads();
+  const bool leads = context_.settings.leads();
   if (const auto away = leads ? failure_of([&] { own_folder_->reclaim(task.was_asked_to_be_full); })
                               : std::nullopt) {
     CheckpointWriter::settle(task, false);
@@ -32,7 +32,7 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
     }
   }
   const std::optional<Error> failure = failure_of([&] {
-    writer_.emplace(*context_.files, context_.checkpoints(), task,
+    writer_.emplace(*context_.files, context_.settings, task,
                     leads ? folder().last_serial() + 1 : 0, parent ? &parent->newest() : nullptr);
   });
   if (failure) return give_up(task, *failure);
@@ -40,9 +40,9 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
 }
 
 JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
-  if (!task.node_rank.leads()) {
+  if (!context_.settings.leads()) {
     return {.kind = NewsKind::shared,
-            .share = {task.manifest.id, task.node_rank.node, failure.what(),
+            .share = {task.manifest.id, context_.settings.node, failure.what(),
                       failure.kind() == ErrorKind::out_of_capacity}};
   }
   CheckpointWriter::settle(task, false);
@@ -59,7 +59,7 @@ Checkpointer::News Checkpointer::write(Step step) {
   const std::optional<Error> failure = failure_of([&] {
     step();
     if (!writer_->is_complete()) return;
-    if (writer_->task().node_rank.leads()) return void(news = publish());
+    if (context_.settings.leads()) return void(news = publish());
     news = {.kind = NewsKind::shared, .share = writer_->finish_share()};
     log_segment_of_share_ = writer_->task().manifest.log_segment;
   });

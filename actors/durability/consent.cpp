@@ -98,7 +98,7 @@ Error Loss::refusal(const NodeContext& context) const {
   return {ErrorKind::corrupt_checkpoint,
           concat(cause, ". ", remedy, ". Or, to ", describe_going_back(reachable, lost),
                  ", start once with ", kAcceptLoss,
-                 context.settings.node_rank().is_alone()
+                 context.settings.cluster.is_single()
                      ? " (in Python, accept_loss=True)"
                      : ". That may take the whole cluster back to its newest checkpoint")};
 }
@@ -127,7 +127,7 @@ void check_log_goes_on(const NodeContext& context, const Origin& origin) {
     loss->accept(context);
   }
 
-  const std::uint64_t first = first_segment_after(origin, log, context.settings.node_rank());
+  const std::uint64_t first = first_segment_after(origin, log, context.settings.leads());
   const bool has_first = first <= log.newest();
   // Such a checkpoint was written without a log, or after its store had lost it.
   const bool needs_no_log = origin.checkpoint != nullptr && origin.log_segment == 0 && !is_linked;

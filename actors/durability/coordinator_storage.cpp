@@ -139,7 +139,7 @@ std::string Coordinator::describe(Pause pause) const {
       return "the cluster has not formed yet: " + membership_.absentees();
     case Pause::joining:
       return concat(self, "it has not been let in by the lead, ",
-                    settings_.describe_node(kLeadNode),
+                    settings_.cluster.describe(settings_.cluster.lead()),
                     member_.silent_beats >= kBeatsUntilDown ? ", whose peer port it does not reach"
                     : member_.reason.empty()                ? ""
                                                             : ", because " + member_.reason);
@@ -147,7 +147,7 @@ std::string Coordinator::describe(Pause pause) const {
       return concat(self, "it holds ", format_bytes(parts_.bytes()),
                     " of changes that wait for a commit");
     case Pause::backlog:
-      return concat(settings_.describe_node(membership_.slowest()), " is ",
+      return concat(settings_.cluster.describe(membership_.slowest()), " is ",
                     membership_.backlog().size(), " versions behind, so changes wait for it");
     default:
       return self + "the store is still being restored";
@@ -250,7 +250,6 @@ void Coordinator::begin_checkpoint() {
 // The marker goes into each shard's queue between the same two changes.
 std::vector<ShardName> Coordinator::mark_and_begin(BeginTask task) {
   using Source = BeginTask::Source;
-  task.node_rank = settings_.node_rank();
   task.manifest.store = store_;
   task.manifest.history = history_;
   std::vector<ShardName> marked;

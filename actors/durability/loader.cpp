@@ -16,14 +16,14 @@ void check_kinds(const std::vector<LoggedChange>& changes, ChangeKind kind) {
 
 // What the lead learned from the seals of their tickets.
 void check_parts(const std::vector<LoggedChange>& parts,
-                 const std::optional<Change>& commit_request, NodeRank node_rank) {
+                 const std::optional<Change>& commit_request, const StoreSettings& settings) {
   check_kinds(parts, commit_request ? commit_request->kind() : ChangeKind::push);
   if (!commit_request) return;
   const std::uint64_t bare = Sealer::digest(*commit_request);
   std::uint64_t own = bare;
   for (const auto& [ticket, part] : parts)
-    own = Sealer::with_dense(Sealer::digest(part), part, node_rank);
-  if (own != Sealer::with_dense(bare, *commit_request, node_rank)) {
+    own = Sealer::with_dense(Sealer::digest(part), part, settings.cluster, settings.node);
+  if (own != Sealer::with_dense(bare, *commit_request, settings.cluster, settings.node)) {
     throw invalid_argument("a decision is of another change than its part");
   }
 }
@@ -53,13 +53,13 @@ void Loader::load(const CheckpointChain& chain) {
     state_.shards[table.id] = load_shards(context_, chain, stored, table, progress_);
   }
   const auto is_carried = [](const std::string& name) { return name.starts_with(kCarriedExtra); };
-  if (context_.settings.node_rank().leads() &&
-      std::ranges::any_of(manifest.extra_names, is_carried)) {
+  if (context_.settings.leads() && std::ranges::any_of(manifest.extra_names, is_carried)) {
     state_.carried = chain.extra();
     std::erase_if(state_.carried, [&](const auto& each) { return !is_carried(each.first); });
   }
   if (manifest.dense)
-    state_.dense->restore(chain.dense(context_.settings.node_rank()), manifest.dense->optimizer);
+    state_.dense->restore(chain.dense(context_.settings.cluster, context_.settings.node),
+                          manifest.dense->optimizer);
 }
 
 std::vector<ChangePlan> Loader::prepare(const std::vector<LoggedChange>& changes) {
@@ -71,7 +71,8 @@ std::vector<ChangePlan> Loader::prepare(const std::vector<LoggedChange>& changes
   std::vector<ChangePlan> plans;
 
   for (auto [ticket, change] : changes) {
-    if (auto* const create = change.as<CreateTable>()) create->placement = layouts_.place(create->spec);
+    if (auto* const create = change.as<CreateTable>())
+      create->placement = layouts_.place(create->spec);
     ChangePlan& plan =
         plans.emplace_back(plan_change(ticket, change, state_.lead.catalog(), unlimited_));
     check(plan.proposal.refusal);
@@ -94,7 +95,7 @@ void Loader::replay(const std::vector<LoggedChange>& changes, const LoggedCommit
 }
 
 void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) {
-  check_parts(parts, decision.commit_request, context_.settings.node_rank());
+  check_parts(parts, decision.commit_request, context_.settings);
   const std::vector<ChangePlan> plans = prepare(parts);
   std::optional<Change> commit_request = decision.commit_request;
   if (auto* const create = commit_request ? commit_request->as<CreateTable>() : nullptr)

@@ -26,7 +26,7 @@ class LogReplay {
     }
     std::uint64_t first = 0;
     try {
-      first = first_segment_after(origin, log_, node_rank_);
+      first = first_segment_after(origin, log_, context_.settings.leads());
       for (std::uint64_t number = first; number <= newest; ++number)
         replay(number, number == first);
     } catch (const Error& error) {
@@ -40,7 +40,7 @@ class LogReplay {
                            "after a crash. It is left out: the store is at version ", version()));
     }
     // The lead's own are void, for it starts a new epoch.
-    if (node_rank_.leads()) prepared_.clear();
+    if (context_.settings.leads()) prepared_.clear();
     if (!prepared_.empty()) check_same_layout();  // The lead may have committed them.
     for (auto& each : prepared_) state_.undecided.push_back(std::move(each.second));
     return Replayed{
@@ -65,13 +65,14 @@ class LogReplay {
                     version(), extent_of(log_, last_).version};
     if (!may_lose) throw loss.refusal(context_);
     loss.accept(context_, log_.cut_back(last_, end_));
-    if (node_rank_.leads() && last_ == 0) unlink_log(*context_.files, context_.checkpoints());
+    if (context_.settings.leads() && last_ == 0)
+      unlink_log(*context_.files, context_.checkpoints());
   }
 
   void replay(std::uint64_t number, bool is_first) {
     const Path path = log_.segment(number);
     SegmentReader reader(*context_.files, path);
-    if (!node_rank_.leads() && !is_first && reader.start().follows != last_) return;
+    if (!context_.settings.leads() && !is_first && reader.start().follows != last_) return;
     check_start(path, reader.start(), number, is_first);
     if (is_first) began_with_cut_ = reader.start().follows != 0;
     last_path_ = path;
@@ -101,7 +102,7 @@ class LogReplay {
                     printable(path.string()), " says ", start.previous_end);
     }
     // A member logs the epochs that it is told of.
-    const bool same_epoch = start.epoch == state_.history.current() || !start.node_rank.leads();
+    const bool same_epoch = start.epoch == state_.history.current() || !context_.settings.leads();
     if (start.version != version() && (start.has_changes || !same_epoch)) {
       throw damaged(path, "starts at version ", start.version,
                     ", but what comes before it ends at ", version());
@@ -125,7 +126,7 @@ class LogReplay {
         for (const PartTicket& part : decision->parts_on(node_rank_.node))
           own.push_back(part.number);
         loader_.replay(take(own), *decision);
-        if (node_rank_.leads()) state_.backlog.add(decision);
+        if (context_.settings.leads()) state_.backlog.add(decision);
         return;
       }
       case RecordType::abort:
@@ -215,7 +216,7 @@ StoreIdentity identity_in_log(const NodeContext& context) {
   if (context.settings.storage.data_dir.empty()) return {};
   std::vector<std::uint64_t> numbers = context.log().segments();
   // A member keeps the segments of a store that the cluster has left, until the next checkpoint.
-  if (!context.settings.node_rank().leads()) std::ranges::reverse(numbers);
+  if (!context.settings.leads()) std::ranges::reverse(numbers);
   for (const std::uint64_t number : numbers) {
     try {
       const Path path = context.log().segment(number);

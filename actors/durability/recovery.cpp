@@ -68,7 +68,7 @@ class Recovery {
            Occasion occasion)
       : context_(context),
         storage_(context.settings.storage),
-        node_rank_(context.settings.node_rank()),
+        leads_(context.settings.leads()),
         progress_(progress),
         is_start_(occasion == Occasion::start),
         may_lose_(is_start_ && storage_.accept_loss),
@@ -80,20 +80,20 @@ class Recovery {
   std::optional<StoreState> run() {
     if (storage_.has_checkpoints() && !load()) return std::nullopt;
     state_.log_is_missing = state_.log_is_missing && is_start_;
-    if (node_rank_.leads()) {
+    if (leads_) {
       if (state_.store == 0) state_.store = new_id(context_);
       state_.history.open({epoch_, state_.lead.catalog().version});
     }
     if (!storage_.has_checkpoints()) return std::move(state_);
 
-    if (node_rank_.leads() && is_start_) {
+    if (leads_ && is_start_) {
       state_.folder =
           std::make_shared<OwnFolder>(*context_.files, context_.checkpoints(), new_id(context_));
     }
     state_.folder_id = folder_id(*context_.files, context_.checkpoints());
     if (has_log()) {
       open_log();
-    } else if (node_rank_.leads()) {
+    } else if (leads_) {
       // With no log to hold the new epoch, the next start would not know its clients.
       note_.history = state_.history;
       write_note(context_, note_);
@@ -105,11 +105,11 @@ class Recovery {
   bool has_log() const { return !storage_.data_dir.empty(); }
 
   bool load() {
-    if (node_rank_.leads()) {
+    if (leads_) {
       CheckpointFolder::clear_partial(*context_.files, context_.checkpoints());
       context_.files->sync_directory(context_.checkpoints());
     }
-    const bool trusts_log = node_rank_.leads() || is_start_;
+    const bool trusts_log = leads_ || is_start_;
     const StoreIdentity identity = trusts_log ? identity_in_log(context_) : StoreIdentity();
     const CheckpointFolder folder(*context_.files, context_.checkpoints(), identity);
     CheckpointFolder::Origin origin;
@@ -123,7 +123,7 @@ class Recovery {
                                      ? std::optional(origin.checkpoint->manifest.store)
                                      : std::nullopt);
     }
-    if (node_rank_.leads() && is_start_) check_log_goes_on(context_, origin);
+    if (leads_ && is_start_) check_log_goes_on(context_, origin);
     if (origin.checkpoint != nullptr &&
         !reads_checkpoint(folder, [&] { load_checkpoint(*origin.checkpoint); })) {
       return false;
@@ -135,11 +135,11 @@ class Recovery {
       replayed_ = *replayed;
       replayed_.next.origin = origin.key;
       // Of a lead's earlier segments, check_log_goes_on has seen that a checkpoint covers them.
-      abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !node_rank_.leads()) &&
+      abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !leads_) &&
                       may_hold_changes(context_.log(), replayed_.first_segment);
     }
     // So that the lead refuses the directory of another store, and does not take it for empty.
-    if (!node_rank_.leads() && state_.store == 0) state_.store = identity.id;
+    if (!leads_ && state_.store == 0) state_.store = identity.id;
     return true;
   }
 
@@ -147,7 +147,7 @@ class Recovery {
     const CheckpointChain chain(context_.files, checkpoint.directory);
     progress_.total += chain.bytes();
     // Only the lead can give a checkpoint up, so it must find the damage in the members' files too.
-    if (may_lose_ && node_rank_.leads() && !node_rank_.is_alone()) {
+    if (may_lose_ && leads_ && !context_.settings.cluster.is_single()) {
       progress_.total += chain.bytes();
       chain.verify_rows(progress_);
       chain.dense();
@@ -168,13 +168,14 @@ class Recovery {
       if (error.kind() != ErrorKind::corrupt_checkpoint || !is_start_) throw;
       const std::optional<std::string> name = folder.newest_name();
       if (!name) throw Error(error.kind(), concat(error.what(), ". ", kCheckBothFolders));
-      if (!may_lose_ || !node_rank_.leads()) {
+      if (!may_lose_ || !leads_) {
         throw Error(
             error.kind(),
             concat(error.what(), ". Put back what is missing or damaged. Or, to go back to ",
                    "the newest checkpoint that is whole, and give up ", printable(*name),
-                   " and whatever came after it, start ", node_rank_.is_alone() ? "" : "the lead ",
-                   "once with ", kAcceptLoss));
+                   " and whatever came after it, start ",
+                   context_.settings.cluster.is_single() ? "" : "the lead ", "once with ",
+                   kAcceptLoss));
       }
       give_up_checkpoint(context_, *name, error);
       return false;
@@ -188,16 +189,16 @@ class Recovery {
     next.epoch = epoch_;
     next.version = state_.lead.catalog().version;
     next.has_changes = storage_.logs_changes();
-    next.node_rank = node_rank_;
+    next.node_rank = context_.settings.node_rank();
     // First, in case the disk is full.
-    if (node_rank_.leads() && !abandons_log_) log.remove_before(replayed_.first_segment);
+    if (leads_ && !abandons_log_) log.remove_before(replayed_.first_segment);
     state_.log_id = log.ensure_id(new_id(context_));
-    state_.log = std::make_shared<WalWriter>(log, next, storage_.durability, state_.undecided);
+    state_.log = std::make_shared<WalWriter>(log, next, context_.settings, state_.undecided);
     if (abandons_log_) state_.log->abandon_before(replayed_.first_segment);
     state_.log_blocked = state_.log->blocked();
     if (!state_.folder || !storage_.logs_changes()) return;
     LogLink link{state_.log_id, log.path()};
-    if (node_rank_.is_alone() && !state_.log_blocked) {
+    if (context_.settings.cluster.is_single() && !state_.log_blocked) {
       link.segment = next.number;
       link.epoch = epoch_;
     }
@@ -208,7 +209,7 @@ class Recovery {
 
   const NodeContext& context_;
   const StorageSettings& storage_;
-  NodeRank node_rank_;
+  bool leads_;
   Progress& progress_;
   bool is_start_;
   bool may_lose_;
@@ -234,7 +235,7 @@ CheckpointChain open_source(const NodeContext& context, const StoreState& empty)
 
 // Why `restore` has no effect on this store. Empty if it has.
 std::string reason_not_to_restore(const NodeContext& context, const StoreState& state) {
-  if (!context.settings.node_rank().leads()) return "only the lead of a cluster takes it";
+  if (!context.settings.leads()) return "only the lead of a cluster takes it";
   const Version version = state.lead.catalog().version;
   if (version == 0) return "";
   return concat("that applies only to an empty store, and this one is at version ", version);
@@ -248,7 +249,7 @@ std::vector<std::shared_ptr<void>> lock_directories(const NodeContext& context) 
   for (const auto& [directory, name] :
        {std::pair(storage.data_dir, "lock"), std::pair(storage.checkpoint_dir, kFolderLockName)}) {
     if (directory.empty()) continue;
-    if (directory == storage.checkpoint_dir && !context.settings.node_rank().leads()) continue;
+    if (directory == storage.checkpoint_dir && !context.settings.leads()) continue;
     context.files->make_directories(directory);
     // A process that has just been killed may take a moment to let go.
     for (int tries = 0; !locks.emplace_back(context.files->lock(Path(directory) / name)); ++tries) {

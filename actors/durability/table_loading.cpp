@@ -9,14 +9,15 @@ namespace {
 class Filling {
  public:
   Filling(const NodeContext& context, const TableInfo& table)
-      : spec_(table.spec), node_rank_(context.settings.node_rank()), locks_(table.devices.size()) {
+      : spec_(table.spec), settings_(context.settings), locks_(table.devices.size()) {
     for (const Device device : table.devices) rows.push_back(context.make_rows(table.spec, device));
   }
 
   // Calls work(rows, their share of the ids) for each shard.
   template <class Work>
   void share_out(const Array<const Id>& ids, std::size_t turn, Work work) {
-    const std::vector<RoutedIds> shares = route(ids, spec_, node_rank_, ForeignIds::skip);
+    const std::vector<RoutedIds> shares =
+        settings_.cluster.route_to_shards(settings_.node, ids, spec_, ClusterMap::ForeignIds::skip);
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const std::size_t shard = (i + turn) % rows.size();  // So that threads seldom meet.
       if (shares[shard].ids.empty()) continue;
@@ -30,7 +31,7 @@ class Filling {
 
  private:
   const TableSpec& spec_;
-  NodeRank node_rank_;
+  const StoreSettings& settings_;
   std::vector<std::mutex> locks_;
 };
 
@@ -60,7 +61,8 @@ std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
                                                 const CheckpointChain& chain,
                                                 const StoredTable& stored, const TableInfo& table,
                                                 Progress& progress) {
-  const NodeRank node_rank = context.settings.node_rank();
+  const ClusterMap& cluster = context.settings.cluster;
+  const PartitionRange own = cluster.partitions_of(context.settings.node, table.spec);
   const TableSpec& spec = table.spec;
   Filling filling(context, table);
   if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
@@ -68,16 +70,14 @@ std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
     for (const StoredShard& shard : first->shards) rows += shard.rows;
     // So that the index is built once. Hashing spreads rows more evenly than this allows for.
     for (const auto& store : filling.rows)
-      store->reserve(rows / node_rank.nodes / filling.rows.size() * 51 / 50);
+      store->reserve(rows / cluster.size() / filling.rows.size() * 51 / 50);
   }
   std::uint64_t table_bytes = 0;
   for (const StoredCheckpoint& link : chain.links()) {
     std::vector<RowFile> files;
     std::uint64_t bytes = 0;
     for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
-      if (part.shard->end_partition <= first_partition(spec, node_rank.node, node_rank.nodes) ||
-          part.shard->first_partition >=
-              first_partition(spec, node_rank.node + 1, node_rank.nodes)) {
+      if (!own.overlaps({part.shard->first_partition, part.shard->end_partition})) {
         progress.advance(part.file->size);
         continue;
       }

@@ -28,11 +28,12 @@ SegmentStart successor_of(SegmentStart start, Version version) {
 
 }  // namespace
 
-WalWriter::WalWriter(const LogFolder& folder, const SegmentStart& start, Durability durability,
-                     const std::vector<LoggedChange>& undecided)
+WalWriter::WalWriter(const LogFolder& folder, const SegmentStart& start,
+                     const StoreSettings& settings, const std::vector<LoggedChange>& undecided)
     : folder_(folder),
       id_(folder.id()),
-      syncs_(durability == Durability::fsync),
+      syncs_(settings.storage.durability == Durability::fsync),
+      leads_(settings.leads()),
       committed_(start.version) {
   for (const LoggedChange& logged : undecided) remember(logged);
   // A log with no segment at all would look as if it had been lost.
@@ -44,7 +45,7 @@ WalWriter::WalWriter(const LogFolder& folder, const SegmentStart& start, Durabil
 
 void WalWriter::abandon_before(std::uint64_t first_kept) {
   first_kept_ = first_kept;
-  if (latest_.node_rank.leads()) failure_of([&] { set_abandoned_aside(); });
+  if (leads_) failure_of([&] { set_abandoned_aside(); });
 }
 
 // If this fails, the next cut tries again.
@@ -300,7 +301,7 @@ bool WalWriter::cut_may_wait() const {
   for (const Unwritten& each : unwritten_) {
     const auto* const decision = std::get_if<DecisionPtr>(&each);
     if (decision == nullptr) continue;
-    if (latest_.node_rank.leads()) return false;
+    if (leads_) return false;
     for (const PartTicket& part : (*decision)->parts_on(latest_.node_rank.node))
       decided.insert(part.number);
   }

@@ -60,7 +60,7 @@ struct Logged {
 class WalWriter {
  public:
   // Starts a segment. This alone throws.
-  WalWriter(const LogFolder& folder, const SegmentStart& start, Durability durability,
+  WalWriter(const LogFolder& folder, const SegmentStart& start, const StoreSettings& settings,
             const std::vector<LoggedChange>& undecided = {});
 
   // Sets the earlier segments aside, so that no checkpoint deletes them. A member does so only once
@@ -115,6 +115,7 @@ class WalWriter {
   LogFolder folder_;
   std::uint64_t id_;
   bool syncs_;
+  bool leads_;
   std::optional<SegmentWriter> segment_;  // Without one, the log is lost or a segment waits.
   SegmentStart latest_;                   // Of the newest segment, which may be one that waits.
   std::deque<Unwritten> unwritten_;

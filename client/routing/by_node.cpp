@@ -35,9 +35,9 @@ Array<const std::uint32_t> counts_of(const TablePart& part, const RoutedIds& sha
 }
 
 std::vector<RoutedIds> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
-                                      NodeNumber nodes) {
+                                      const ClusterMap& cluster) {
   if (ids.size() > kMaxBatchIds) throw table_error(table.name, "too many ids");
-  return route(ids, nodes, table.partition_bits.value_or(kPartitionBits));
+  return cluster.route_to_nodes(ids, table.partition_bits.value_or(kPartitionBits));
 }
 
 template <class T>
@@ -54,13 +54,13 @@ void scatter(const Array<T>& from, const RoutedIds& share, std::size_t width, st
 
 }  // namespace
 
-std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
-  std::vector tables(nodes, std::vector<TablePart>(change.tables().size()));
-  std::vector<std::vector<DensePart>> dense(nodes);
+std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster) {
+  std::vector tables(cluster.size(), std::vector<TablePart>(change.tables().size()));
+  std::vector<std::vector<DensePart>> dense(cluster.size());
   parallel_for(change.tables().size(), payload_bytes(change.tables(), {}), [&](std::size_t i) {
     const TablePart& whole = change.tables()[i];
-    const std::vector<RoutedIds> shares = route_to_nodes(whole.table, whole.ids, nodes);
-    for (NodeNumber node = 0; node < nodes; ++node) {
+    const std::vector<RoutedIds> shares = route_to_nodes(whole.table, whole.ids, cluster);
+    for (NodeNumber node = 0; node < cluster.size(); ++node) {
       TablePart& own = tables[node][i];
       own.table = whole.table;
       own.ids = shares[node].ids;
@@ -74,12 +74,12 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
     }
   });
   for (const DensePart& part : change.dense()) {
-    dense[node_of_dense(part.name, nodes)].push_back(part);
+    dense[cluster.holder_of_dense(part.name)].push_back(part);
   }
   Change bare{change.operation, {change.id.client, change.id.sequence}, Portion::part};
   bare.set_parts({}, {});
   std::vector<PartOnNode> parts;
-  for (NodeNumber node = 0; node < nodes; ++node) {
+  for (NodeNumber node = 0; node < cluster.size(); ++node) {
     if (dense[node].empty() && payload_bytes(tables[node], {}) == 0) continue;
     parts.emplace_back(PartOnNode{node, bare})
         .change.set_parts(std::move(tables[node]), std::move(dense[node]));
@@ -87,9 +87,9 @@ std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes) {
   return parts;
 }
 
-ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
+ReadByNode::ReadByNode(const Read& read, const ClusterMap& cluster) : read_(read) {
   for (const ReadPart& part : read.parts)
-    shares_.push_back(route_to_nodes(part.table, part.ids, nodes));
+    shares_.push_back(route_to_nodes(part.table, part.ids, cluster));
   const auto add_leg = [&](NodeNumber node) {
     Read request{read.kind, {}, read.min_version};
     request.sent_as = read.sent_as;
@@ -99,13 +99,13 @@ ReadByNode::ReadByNode(const Read& read, NodeNumber nodes) : read_(read) {
     }
     legs_.push_back({node, std::move(request)});
   };
-  for (NodeNumber node = 0; node < nodes; ++node) {
+  for (NodeNumber node = 0; node < cluster.size(); ++node) {
     const auto has_ids = [&](const std::vector<RoutedIds>& shares) {
       return !shares[node].ids.empty();
     };
     if (std::ranges::any_of(shares_, has_ids)) add_leg(node);
   }
-  if (legs_.empty()) add_leg(kLeadNode);
+  if (legs_.empty()) add_leg(cluster.lead());
 }
 
 ReadResult ReadByNode::join(std::size_t part) const {

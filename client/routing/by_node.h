@@ -14,7 +14,7 @@ struct PartOnNode {
 };
 
 // One for each node that owns some of its ids or dense parameters.
-std::vector<PartOnNode> parts_of(const Change& change, NodeNumber nodes);
+std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster);
 
 class ReadByNode {
  public:
@@ -25,7 +25,7 @@ class ReadByNode {
   };
 
   // The read must outlive this.
-  ReadByNode(const Read& read, NodeNumber nodes);
+  ReadByNode(const Read& read, const ClusterMap& cluster);
 
   // At least one.
   std::vector<Leg>& legs() { return legs_; }

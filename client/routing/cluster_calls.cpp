@@ -86,7 +86,7 @@ typename Request::Reply ClusterCalls::ask(NodeNumber node, const Request& reques
 
 std::optional<Stamp> ClusterCalls::glance_at_lead(const CallContext& context) {
   try {
-    return ask_once(kLeadNode, Describe(), briefly(context, kGlance)).stamp;
+    return ask_once(lead(), Describe(), briefly(context, kGlance)).stamp;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable && error.kind() != ErrorKind::timeout) throw;
     return std::nullopt;
@@ -103,7 +103,7 @@ auto ClusterCalls::with_fresh_catalog(const CallContext& context, Work work) {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
   }
-  return work(having_seen(context, ask(kLeadNode, Describe(), context).stamp));
+  return work(having_seen(context, ask(lead(), Describe(), context).stamp));
 }
 
 // So that pulls go on without the lead.
@@ -111,12 +111,12 @@ template <class Request>
 typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
                                                    const CallContext& context) {
   try {
-    return ask_once(kLeadNode, request, briefly(context, kGlance));
+    return ask_once(lead(), request, briefly(context, kGlance));
   } catch (const NoAnswer&) {
     for (NodeNumber node = 0; node < size(); ++node) {
       std::optional<typename Request::Reply> found;
       try {
-        if (node != kLeadNode) found = ask_once(node, request, briefly(context, kGlance));
+        if (node != lead()) found = ask_once(node, request, briefly(context, kGlance));
       } catch (const Error&) {
         context.deadline.check_interrupt();  // Only the lead's refusal counts.
       }
@@ -125,19 +125,19 @@ typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable) throw;
   }
-  return ask_once(kLeadNode, request, context);
+  return ask_once(lead(), request, context);
 }
 
 Description ClusterCalls::call(const Describe& request, const CallContext& context) {
   if (request.everything && request.usage) return status(request, context);
   if (!request.usage) {
     const bool wants_version = request.tables.empty() && !request.everything;
-    return wants_version ? ask_once(kLeadNode, request, context) : ask_anywhere(request, context);
+    return wants_version ? ask_once(lead(), request, context) : ask_anywhere(request, context);
   }
-  Description total = ask_once(kLeadNode, request, context);
+  Description total = ask_once(lead(), request, context);
   std::vector<Description> others(size());
   fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
-    if (node == kLeadNode) return;
+    if (node == lead()) return;
     others[node] = ask(node, request, having_seen(until(context, deadline), total.stamp));
   });
   for (const Description& more : others) add_usage(total, more);
@@ -160,10 +160,10 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
   });
   if (std::ranges::all_of(nodes,
                           [](auto& each) { return each.state == NodeStatus::State::down; })) {
-    throw NoAnswer(ErrorKind::unavailable, nodes[kLeadNode].problem, false);
+    throw NoAnswer(ErrorKind::unavailable, nodes[map().lead()].problem, false);
   }
   // A member that is a moment behind the lead would count too few rows.
-  const Stamp lead = replies[kLeadNode] ? replies[kLeadNode]->stamp : Stamp();
+  const Stamp lead = replies[map().lead()] ? replies[map().lead()]->stamp : Stamp();
   fan_out(threads_, size(), context.deadline, [&](std::size_t node, const Deadline& deadline) {
     if (!replies[node] || nodes[node].version >= lead.version) return;
     try {
@@ -223,7 +223,7 @@ ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
 }
 
 ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
-  ReadByNode split(request, size());
+  ReadByNode split(request, map());
   std::vector<ReadByNode::Leg>& legs = split.legs();
   const bool needs_no_node =
       request.min_version == 0 &&
@@ -325,9 +325,9 @@ class ClusterCalls::PartCalls final : public PreparePhase::Nodes {
     Change commit_request = commit_request_;
     commit_request.parts = std::move(tickets);
     commit_request.refusal = Error(ErrorKind::outdated, "the parts are given back");
-    const CallContext context{{}, Deadline(kProbe), 0, {kLeadNode, cluster_.size()}};
+    const CallContext context{{}, Deadline(kProbe), 0, cluster_.map().rank_of(cluster_.lead())};
     failure_of([&] {
-      cluster_.threads_.post([lead = cluster_.nodes_[kLeadNode], commit_request, context] {
+      cluster_.threads_.post([lead = cluster_.nodes_[cluster_.lead()], commit_request, context] {
         failure_of([&] { lead->call(commit_request, context); });
       });
     });
@@ -348,7 +348,7 @@ class ClusterCalls::PartCalls final : public PreparePhase::Nodes {
 void ClusterCalls::prepare(const Change& change, Change& commit_request,
                            const CallContext& context) {
   check_push_size(payload_bytes(change), settings_);
-  const std::vector<PartOnNode> parts = parts_of(change, size());
+  const std::vector<PartOnNode> parts = parts_of(change, map());
   if (parts.empty()) return;
   commit_request.parts = with_fresh_catalog(context, [&](const CallContext& fresh) {
     PartCalls calls(*this, parts, commit_request, fresh);
@@ -369,7 +369,7 @@ ChangeReply ClusterCalls::call(const Change& request, const CallContext& context
       if (error.kind() != ErrorKind::outdated || !context.deadline.pause(pause)) throw;
     }
     // A node that has not heard of this epoch then prepares nothing until it has.
-    fresh.seen = ask(kLeadNode, Describe(), context).stamp;
+    fresh.seen = ask(lead(), Describe(), context).stamp;
   }
 }
 
@@ -414,7 +414,7 @@ ChangeReply ClusterCalls::commit(const Change& commit_request, const CallContext
   // The same tickets serve for as long as the lead cannot have seen them.
   ChangeReply reply = until_answered(context.deadline, maybe_delivered, [&] {
     try {
-      return ask_once(kLeadNode, commit_request, context);
+      return ask_once(lead(), commit_request, context);
     } catch (const NoAnswer& silence) {
       if (!silence.maybe_delivered()) throw;
       in_doubt.emplace(silence.kind(), silence.what(), !commit_request.refusal);

@@ -31,7 +31,7 @@ class ClusterCalls {
   // All others are for the lead alone.
   template <class Request>
   typename Request::Reply call(const Request& request, const CallContext& context) {
-    return ask_once(kLeadNode, request, context);
+    return ask_once(lead(), request, context);
   }
 
   // The lead's stamp. Nothing if it does not answer soon.
@@ -40,18 +40,20 @@ class ClusterCalls {
  private:
   class PartCalls;
 
-  NodeNumber size() const { return static_cast<NodeNumber>(nodes_.size()); }
+  const ClusterMap& map() const { return settings_.cluster; }
+  NodeNumber size() const { return map().size(); }
+  NodeNumber lead() const { return map().lead(); }
 
   template <class Request>
   typename Request::Reply ask_once(NodeNumber node, const Request& request, CallContext context) {
-    context.node_rank = {node, size()};
+    context.node_rank = map().rank_of(node);
     try {
       return nodes_[node]->call(request, context);
     } catch (const NoAnswer& silence) {
-      throw NoAnswer(
-          silence.kind(),
-          concat("node ", quote(settings_.nodes[node].name), " is out of reach: ", silence.what()),
-          silence.maybe_delivered());
+      throw NoAnswer(silence.kind(),
+                     concat("node ", quote(settings_.cluster.nodes()[node].name),
+                            " is out of reach: ", silence.what()),
+                     silence.maybe_delivered());
     }
   }
 

@@ -21,7 +21,7 @@ class Router final : public UniformTransport<Router> {
     Welcome welcome = learn_layout(context);
     // A cluster tells of its history once it is asked for more, so a client can connect while the
     // lead is away.
-    if (!welcome.settings.nodes.empty()) welcome.stamp = context.seen;
+    if (!welcome.settings.cluster.is_single()) welcome.stamp = context.seen;
     return welcome;
   }
 
@@ -48,7 +48,7 @@ class Router final : public UniformTransport<Router> {
     } catch (const NoAnswer&) {
       const std::lock_guard lock(mutex_);
       if (!cluster_) throw;
-      const std::vector<NodeAddress>& nodes = cluster_->settings().nodes;
+      const std::vector<NodeAddress>& nodes = cluster_->settings().cluster.nodes();
       const std::size_t turn = turns_++ % (nodes.size() + 1);
       contact_ = turn < nodes.size() ? transport_to(nodes[turn]) : given_;
       throw;
@@ -57,12 +57,12 @@ class Router final : public UniformTransport<Router> {
 
   Welcome learn_layout(const CallContext& context) {
     Welcome welcome = ask_for_layout(context);
-    const std::vector<NodeAddress>& nodes = welcome.settings.nodes;
+    const std::vector<NodeAddress>& nodes = welcome.settings.cluster.nodes();
     const std::lock_guard lock(mutex_);
     knows_layout_ = true;
     if (nodes.empty()) {
       cluster_ = nullptr;
-    } else if (!cluster_ || cluster_->settings().nodes != nodes) {
+    } else if (!cluster_ || cluster_->settings().cluster != welcome.settings.cluster) {
       std::vector<std::shared_ptr<Transport>> transports;
       transports.reserve(nodes.size());
       for (const NodeAddress& node : nodes) transports.push_back(transport_to(node));

@@ -31,7 +31,7 @@ StoreSettings Session::settings() const {
 
 NodeNumber Session::nodes() const {
   const std::lock_guard lock(mutex_);
-  return settings_.node_rank().nodes;
+  return settings_.cluster.size();
 }
 
 Clock::duration Session::timeout() const {

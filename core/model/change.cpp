@@ -1,5 +1,7 @@
 #include "core/model/change.h"
 
+#include <utility>
+
 #include "core/model/errors.h"
 #include "core/model/requests.h"
 

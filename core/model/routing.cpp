@@ -130,21 +130,12 @@ Distinct order_by_shard(Distinct distinct, std::uint32_t shards, std::uint32_t b
   return {sorted.ids, numbers};
 }
 
-std::vector<RoutedIds> route(const Array<const Id>& ids, const TableSpec& spec, NodeRank node_rank,
-                             ForeignIds foreign) {
-  const std::uint32_t shards = spec.shards.value();
-  const std::uint32_t bits = partition_bits(spec);
-  if (node_rank.is_alone()) return route(ids, shards, bits);
-  // Other nodes' ids go to one more share.
-  const Array<std::uint32_t> owners = shards_of(ids, shards * node_rank.nodes, bits);
-  for (std::uint32_t& owner : owners) owner = std::min(owner - node_rank.node * shards, shards);
-  if (shards == 1 && std::ranges::none_of(owners, std::identity())) return route(ids, 1);
-  std::vector<RoutedIds> shares = cut_up(sort_by_owner(ids, owners, shards + 1));
-  if (foreign == ForeignIds::refuse && !shares.back().ids.empty()) {
-    throw invalid_argument("id ", shares.back().ids[0], " belongs to another node");
-  }
-  shares.pop_back();
-  return shares;
+std::vector<RoutedIds> route_some(const Array<const Id>& ids, std::uint32_t shards,
+                                  std::uint32_t first, std::uint32_t count, std::uint32_t bits) {
+  const Array<std::uint32_t> owners = shards_of(ids, shards, bits);
+  for (std::uint32_t& owner : owners) owner = std::min(owner - first, count);
+  if (count == 1 && std::ranges::none_of(owners, std::identity())) return {RoutedIds{ids, {}}, {}};
+  return cut_up(sort_by_owner(ids, owners, count + 1));
 }
 
 }  // namespace embank

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "core/kernels/distinct.h"
+#include "core/kernels/hash.h"
 #include "core/kernels/selection.h"
-#include "core/model/node_rank.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -24,14 +24,13 @@ struct RoutedIds {
 // This is part of the format.
 std::uint32_t partition_bits(const TableSpec& spec);
 
-// One share for each shard.
+// The ids of each shard.
 std::vector<RoutedIds> route(const Array<const Id>& ids, std::uint32_t shards,
                              std::uint32_t bits = kPartitionBits);
 
-// The same for a table's shards on one node. Ids of other nodes are an error, or left out.
-enum class ForeignIds : std::uint8_t { refuse, skip };
-std::vector<RoutedIds> route(const Array<const Id>& ids, const TableSpec& spec, NodeRank node_rank,
-                             ForeignIds foreign = ForeignIds::refuse);
+// The same for the `count` shards from `first` on. One more entry has the ids of all other shards.
+std::vector<RoutedIds> route_some(const Array<const Id>& ids, std::uint32_t shards,
+                                  std::uint32_t first, std::uint32_t count, std::uint32_t bits);
 
 // Gives each shard a stretch of a matrix to itself, which is faster to read and write than rows
 // that alternate between cores. `shards` counts those of all nodes.

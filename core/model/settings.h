@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/model/node_rank.h"
+#include "core/model/cluster_map.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -47,13 +47,6 @@ struct StorageSettings {
   bool logs_changes() const { return !data_dir.empty() && durability != Durability::checkpoint; }
 };
 
-struct NodeAddress {
-  std::string name;
-  std::string address;  // Where clients reach it.
-
-  bool operator==(const NodeAddress&) const = default;
-};
-
 // What a store needs to know of its configuration.
 struct StoreSettings {
   std::string node_name = "embank";
@@ -67,15 +60,12 @@ struct StoreSettings {
   std::uint64_t max_prepared_bytes = std::uint64_t{1} << 30;
   std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
   StorageSettings storage;
-  std::vector<TableSpec> tables;   // To create at start.
-  std::vector<NodeAddress> nodes;  // Empty unless there are several.
-  NodeNumber node = 0;
+  std::vector<TableSpec> tables;  // To create at start.
+  ClusterMap cluster;
+  NodeNumber node = 0;  // This one.
 
-  NodeRank node_rank() const {
-    return {node, nodes.empty() ? 1 : static_cast<NodeNumber>(nodes.size())};
-  }
-  // Such as "node 'b' (10.0.0.2:7400)".
-  std::string describe_node(NodeNumber number) const;
+  bool leads() const { return node == cluster.lead(); }
+  NodeRank node_rank() const { return cluster.rank_of(node); }
 };
 
 }  // namespace embank

@@ -61,10 +61,10 @@ void check_exposure(const NodeConfig& config, const ConfigOverrides& overrides) 
     check("listen", node.listen, false, node.index);
     check("http", node.http, false, node.index);
   }
-  if (!config.store.node_rank().leads() || config.lead_peer.is_loopback()) return;
-  check("peer", config.lead_peer, false, kLeadNode);
+  if (!config.store.leads() || config.lead_peer.is_loopback()) return;
+  check("peer", config.lead_peer, false, config.store.cluster.lead());
   if (access.has_tls()) return;
-  throw OptionError(node_key(kLeadNode, "peer"),
+  throw OptionError(node_key(config.store.cluster.lead(), "peer"),
                     concat("is ", config.lead_peer.to_string(),
                            ", beyond loopback, and so needs mutual TLS: set cert_file, key_file "
                            "and ca_file under [tls]. ",

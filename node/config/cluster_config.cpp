@@ -26,7 +26,7 @@ Address public_address(const NodeEntry& node) {
                    ", which clients cannot connect to: also set advertise");
 }
 
-void check_distinct(const std::vector<NodeEntry>& nodes) {
+void check_distinct(const std::vector<NodeEntry>& nodes, const NodeEntry& lead) {
   std::map<std::string, const NodeEntry*> names;
   std::map<std::string, const NodeEntry*> addresses;
   const auto claim = [&](const char* key, const NodeEntry& node, const Address& address) {
@@ -40,20 +40,26 @@ void check_distinct(const std::vector<NodeEntry>& nodes) {
     if (!names.emplace(node.name, &node).second) throw node_error("name", node, "is given twice");
     claim(node.advertise ? "advertise" : "listen", node, public_address(node));
   }
-  claim("peer", nodes[kLeadNode], nodes[kLeadNode].peer.value());
+  claim("peer", lead, lead.peer.value());
 }
 
 }  // namespace
 
 void settle_cluster(NodeConfig& config, const std::filesystem::path& folder, bool listen_is_given) {
-  NodeEntry& lead = config.nodes[kLeadNode];
+  std::vector<NodeAddress> addresses;
+  addresses.reserve(config.nodes.size());
+  for (const NodeEntry& node : config.nodes) {
+    addresses.push_back({node.name, public_address(node).to_string()});
+  }
+  config.store.cluster = ClusterMap(std::move(addresses));
+  NodeEntry& lead = config.nodes[config.store.cluster.lead()];
   if (!lead.peer) {
     lead.peer = {public_address(lead).host, static_cast<std::uint16_t>(lead.listen.port + 1)};
   }
-  check_distinct(config.nodes);
+  check_distinct(config.nodes, lead);
   config.lead_peer = *lead.peer;
-  const bool leads = config.store.node == kLeadNode;
-  if (!leads && is_wildcard(config.lead_peer)) config.lead_peer.host = public_address(lead).host;
+  if (!config.store.leads() && is_wildcard(config.lead_peer))
+    config.lead_peer.host = public_address(lead).host;
 
   StorageSettings& storage = config.store.storage;
   for (const NodeEntry& node : config.nodes) {
@@ -61,7 +67,6 @@ void settle_cluster(NodeConfig& config, const std::filesystem::path& folder, boo
       throw node_error("data_dir", node.data_dir.empty() ? node : lead,
                        "is missing: either all nodes have one, or none");
     }
-    config.store.nodes.push_back({node.name, public_address(node).to_string()});
   }
   if (!storage.data_dir.empty() && !storage.has_checkpoints()) {
     storage.checkpoint_dir = std::filesystem::absolute(folder / "checkpoints").lexically_normal();
@@ -69,12 +74,12 @@ void settle_cluster(NodeConfig& config, const std::filesystem::path& folder, boo
   if (!storage.restore.empty() && !storage.has_checkpoints()) {
     throw OptionError({"checkpoint", "dir"}, "is needed for a cluster to start from a checkpoint");
   }
-  if (!storage.restore.empty() && !leads) {
+  if (!storage.restore.empty() && !config.store.leads()) {
     config.warnings.push_back(concat("--restore counts only on the lead, node ", quote(lead.name)));
   }
   if (listen_is_given) {
     config.warnings.push_back(concat("despite --listen, clients are sent to ",
-                                     config.store.nodes[config.store.node].address));
+                                     config.store.cluster.nodes()[config.store.node].address));
   }
 }
 

@@ -43,7 +43,7 @@ class Adviser {
               "sees the token of any browser or stock client, and all rows");
       }
     }
-    const std::vector<NodeAddress>& nodes = config_.store.nodes;
+    const std::vector<NodeAddress>& nodes = config_.store.cluster.nodes();
     const auto is_local = [](const NodeAddress& node) {
       return Address::parse(node.address).is_loopback();
     };
@@ -83,8 +83,9 @@ class Adviser {
   void look_at_certificate() {
     constexpr int kFewDays = 14;
     const StoreSettings& store = config_.store;
-    const Address address =
-        store.nodes.empty() ? config_.listen : Address::parse(store.nodes[store.node].address);
+    const Address address = store.cluster.is_single()
+                                ? config_.listen
+                                : Address::parse(store.cluster.nodes()[store.node].address);
     const auto [expires, names_host] = check_certificate(config_.access.tls, address.host);
     // In seconds, since a date centuries ahead does not fit the clock's own unit.
     const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
@@ -94,7 +95,7 @@ class Adviser {
       doubt(path, days < 0 ? "has expired"
                            : concat("expires within ", days + 1, days == 0 ? " day" : " days"));
     // Clients may know a node that is alone by any name.
-    if (!names_host && !store.nodes.empty()) {
+    if (!names_host && !store.cluster.is_single()) {
       doubt(path, "does not name ", address.host,
             ", so those who are sent there will not trust it");
     }

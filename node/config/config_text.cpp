@@ -48,14 +48,14 @@ std::string to_toml(const NodeConfig& config) {
       toml_section("[cluster]", {{"insecure", access.insecure},
                                  {"token_file", unless_empty(access.token_file)},
                                  {"read_token_file", unless_empty(access.read_token_file)}})};
-  const TlsFiles& tls = config.store.node_rank().is_alone() ? access.tls : access.shared_tls;
+  const TlsFiles& tls = config.store.cluster.is_single() ? access.tls : access.shared_tls;
   if (access.has_tls()) {
     sections.push_back(toml_section("[tls]", {{"cert_file", unless_empty(tls.cert_file)},
                                               {"key_file", unless_empty(tls.key_file)},
                                               {"ca_file", unless_empty(tls.ca_file)},
                                               {"clients", access.tls_for_clients}}));
   }
-  const bool is_alone = config.store.node_rank().is_alone();
+  const bool is_alone = config.store.cluster.is_single();
   if (is_alone) {
     sections.push_back(toml_section("[[node]]", {{"name", config.store.node_name},
                                                  {"listen", config.listen.to_string()},
@@ -65,13 +65,13 @@ std::string to_toml(const NodeConfig& config) {
                                                  {"memory", config.store.memory},
                                                  {"data_dir", unless_empty(storage.data_dir)}}));
   }
-  for (std::size_t i = 0; i < config.store.nodes.size(); ++i) {
+  for (std::size_t i = 0; i < config.store.cluster.nodes().size(); ++i) {
     const NodeEntry& node = config.nodes[i];
     sections.push_back(toml_section(
         "[[node]]",
         {{"name", node.name},
          {"listen", node.listen.to_string()},
-         {"advertise", config.store.nodes[i].address},
+         {"advertise", config.store.cluster.nodes()[i].address},
          {"peer", if_set(node.peer)},
          {"http", if_set(node.http)},
          {"shards", node.shards ? Json(*node.shards) : Json()},

@@ -116,7 +116,8 @@ void expose_members(Exposition& out, const std::vector<NodeStatus>& nodes,
                     const StoreSettings& settings) {
   out.gauge("embank_node_up", "1 if the lead counts that node as up.");
   for (std::size_t i = 0; i < nodes.size(); ++i) {
-    out.flag(nodes[i].state == NodeStatus::State::up, {{"node", settings.nodes.at(i).name}});
+    out.flag(nodes[i].state == NodeStatus::State::up,
+             {{"node", settings.cluster.nodes().at(i).name}});
   }
 }
 
@@ -131,7 +132,7 @@ void expose_store(Exposition& out, const Description& share, const StoreSettings
         .sample(share.memory.limit);
   }
   if (!share.nodes.empty()) expose_members(out, share.nodes, settings);
-  if (share.storage) expose_storage(out, *share.storage, settings.node_rank().leads());
+  if (share.storage) expose_storage(out, *share.storage, settings.leads());
   if (share.follower) expose_follower(out, *share.follower);
   expose_tables(out, share.tables);
 }

@@ -31,7 +31,7 @@ Json node_entry(const NodeAddress& address, const NodeStatus& node) {
 Json node_entries(const Description& store, const StoreSettings& settings) {
   Json nodes = Json::array();
   for (std::size_t i = 0; i < store.nodes.size(); ++i) {
-    nodes.push_back(node_entry(settings.nodes.at(i), store.nodes[i]));
+    nodes.push_back(node_entry(settings.cluster.nodes().at(i), store.nodes[i]));
   }
   if (nodes.empty()) nodes.push_back(node_entry({settings.node_name, ""}, store.own_status()));
   return nodes;

@@ -135,7 +135,7 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> hello(HelloContext context) override {
     // A real client id would push another client out of the lead's records.
-    if (is_reader() && (settings_.node_rank().is_alone() || !context.getParams().getLayoutOnly())) {
+    if (is_reader() && (settings_.cluster.is_single() || !context.getParams().getLayoutOnly())) {
       return serve<Describe>(
           context, [](auto) { return Describe(); },
           [](auto results, const Description& description) {

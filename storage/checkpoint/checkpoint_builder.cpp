@@ -75,7 +75,7 @@ void CheckpointBuilder::begin_table(TableSpec spec) {
   spec.shards = 1;
   spec.imported = Imported{0};
   manifest_.tables.push_back({++manifest_.last_table_id, std::move(spec)});
-  writer_.emplace(*files_, partial(), manifest_, manifest_.tables.back(), NodeRank(), 0, 0);
+  writer_.emplace(*files_, partial(), manifest_, manifest_.tables.back(), ClusterMap(), 0, 0, 0);
 }
 
 void CheckpointBuilder::add_rows(std::span<const Id> ids, std::span<const float> rows,
@@ -132,7 +132,8 @@ void CheckpointBuilder::set_dense(std::vector<DenseValues> parameters) {
     dense.parameters.push_back({parameter.name, parameter.shape});
   }
   manifest_.dense = std::move(dense);
-  manifest_.dense->files = {write_dense(*files_, partial(), manifest_, parameters, NodeRank())};
+  manifest_.dense->files = {
+      write_dense(*files_, partial(), manifest_, parameters, ClusterMap(), 0)};
 }
 
 Path CheckpointBuilder::publish(const Extra& extra) {

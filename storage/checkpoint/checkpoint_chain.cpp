@@ -85,7 +85,7 @@ RowFile CheckpointChain::open(const StoredCheckpoint& link, const StoredTable& t
   return {*files_, link.directory, link.manifest, table.spec, *part.file};
 }
 
-std::vector<DenseValues> CheckpointChain::dense(NodeRank node_rank) const {
+std::vector<DenseValues> CheckpointChain::dense(const ClusterMap& cluster, NodeNumber node) const {
   const std::optional<StoredDense>& stored = newest().manifest.dense;
   if (!stored) return {};
   const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
@@ -103,7 +103,7 @@ std::vector<DenseValues> CheckpointChain::dense(NodeRank node_rank) const {
   std::vector<DenseValues> all;
   for (std::size_t i = 0; i < stored->parameters.size(); ++i) {
     const auto& [name, shape] = stored->parameters[i];
-    if (node_of_dense(name, node_rank.nodes) != node_rank.node) continue;
+    if (cluster.holder_of_dense(name) != node) continue;
     const std::string prefix = concat(i, ".");
     // If no file has it, the last one says so.
     const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
@@ -158,10 +158,11 @@ void CheckpointChain::verify(const std::vector<LinkFile>& all, Progress& progres
 }
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters, NodeRank node_rank) {
+                       const std::vector<DenseValues>& parameters, const ClusterMap& cluster,
+                       NodeNumber node) {
   std::size_t rank = 2;
   for (const DenseValues& parameter : parameters) rank = std::max(rank, parameter.shape.size());
-  TensorFileWriter file(files, directory / (file_prefix(node_rank) + "dense.safetensors"),
+  TensorFileWriter file(files, directory / (file_prefix(cluster, node) + "dense.safetensors"),
                         manifest.labels(), parameters.size(), 2, rank);
   const std::uint64_t slots = slot_names(manifest.dense.value().optimizer).size();
   // Both lists are in the order of the names.

@@ -50,7 +50,7 @@ class CheckpointChain {
   RowFile open(const StoredCheckpoint& link, const StoredTable& table, const Part& part) const;
 
   // Those that live on that node.
-  std::vector<DenseValues> dense(NodeRank node_rank = {}) const;
+  std::vector<DenseValues> dense(const ClusterMap& cluster = {}, NodeNumber node = 0) const;
   Extra extra() const;
 
   // Reads every byte.
@@ -70,6 +70,7 @@ class CheckpointChain {
 };
 
 FileRecord write_dense(FileSystem& files, const Path& directory, const Manifest& manifest,
-                       const std::vector<DenseValues>& parameters, NodeRank node_rank);
+                       const std::vector<DenseValues>& parameters, const ClusterMap& cluster,
+                       NodeNumber node);
 
 }  // namespace embank

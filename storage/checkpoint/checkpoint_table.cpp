@@ -134,9 +134,9 @@ Rows CheckpointTable::scan(std::uint32_t shard, std::uint64_t& cursor) {
   open();
   const std::uint32_t shards = table_.spec.shards.value();
   const std::uint32_t bits = partition_bits(table_.spec);
+  const PartitionRange own = ClusterMap().partitions_of(0, table_.spec, shard);
   const auto overlaps = [&](const Chunk& chunk) {
-    return chunk.shard->first_partition < first_partition(table_.spec, shard + 1, shards) &&
-           first_partition(table_.spec, shard, shards) < chunk.shard->end_partition;
+    return own.overlaps({chunk.shard->first_partition, chunk.shard->end_partition});
   };
   while (cursor < chunks_.size() && !overlaps(chunks_[cursor])) ++cursor;
   if (cursor >= chunks_.size()) {

@@ -51,8 +51,9 @@ void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
     return;
   }
   const CheckpointFolder folder(files, checkpoints);
-  const Version version =
-      logged_version(log, first_segment_after(folder.origin(), log, newest.node_rank));
+  // A reader has no configuration, and any configuration gives the default lead.
+  const bool leads = newest.node_rank.node == ClusterMap().lead();
+  const Version version = logged_version(log, first_segment_after(folder.origin(), log, leads));
   if (version <= manifest.version) return;
   located.log_version = version;
   located.doubt = concat("the log in ", printable(log.path().string()), " has reached version ",

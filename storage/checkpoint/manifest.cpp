@@ -240,11 +240,6 @@ bool is_plain_name(const std::string& name) {
   return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
 }
 
-std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::uint32_t shards) {
-  const std::uint32_t bits = partition_bits(spec);
-  return ((shard << bits) + shards - 1) / shards << (kPartitionBits - bits);
-}
-
 const StoredTable* Manifest::find_table(TableId table) const {
   const auto found = table_places.find(table);
   return found != table_places.end() ? &tables[found->second] : nullptr;

@@ -109,7 +109,4 @@ RestoreNote parse_restore_note(const Path& file, const std::string& text);
 // Whether it names something within a directory, and nothing hidden.
 bool is_plain_name(const std::string& name);
 
-// The first partition of a shard, or for `shard == shards` their number.
-std::uint32_t first_partition(const TableSpec& spec, std::uint32_t shard, std::uint32_t shards);
-
 }  // namespace embank

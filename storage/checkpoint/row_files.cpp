@@ -31,24 +31,22 @@ std::size_t rows_per_chunk(const TableSpec& spec) {
   return kChunkBytes / (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec));
 }
 
-std::string file_prefix(NodeRank node_rank) {
-  return node_rank.is_alone() ? "" : concat("node", node_rank.node, "-");
+std::string file_prefix(const ClusterMap& cluster, NodeNumber node) {
+  return cluster.is_single() ? "" : concat("node", node, "-");
 }
 
 RowFileWriter::RowFileWriter(FileSystem& files, Path directory, const Manifest& manifest,
-                             const StoredTable& table, NodeRank node_rank, std::uint32_t shard,
-                             std::size_t expected_chunks)
+                             const StoredTable& table, const ClusterMap& cluster, NodeNumber node,
+                             std::uint32_t shard, std::size_t expected_chunks)
     : files_(files),
       directory_(std::move(directory)),
       labels_(manifest.labels()),
       spec_(table.spec),
-      stem_(concat(file_prefix(node_rank), "table", table.id, "-shard", shard, "-part")),
+      stem_(concat(file_prefix(cluster, node), "table", table.id, "-shard", shard, "-part")),
       groups_per_file_(std::min(2 * expected_chunks + 2, kMostGroupsPerFile)) {
-  const std::uint32_t shards = spec_.shards.value();
-  shard_.first_partition =
-      first_partition(spec_, node_rank.node * shards + shard, node_rank.nodes * shards);
-  shard_.end_partition =
-      first_partition(spec_, node_rank.node * shards + shard + 1, node_rank.nodes * shards);
+  const PartitionRange own = cluster.partitions_of(node, spec_, shard);
+  shard_.first_partition = own.first;
+  shard_.end_partition = own.end;
 }
 
 void RowFileWriter::add(const Rows& rows, std::span<const std::uint64_t> last_steps) {

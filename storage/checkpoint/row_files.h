@@ -12,14 +12,14 @@ inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 std::size_t rows_per_chunk(const TableSpec& spec);
 
 // Keeps the files of a cluster's nodes apart.
-std::string file_prefix(NodeRank node_rank);
+std::string file_prefix(const ClusterMap& cluster, NodeNumber node);
 
 class RowFileWriter {
  public:
   // `expected_chunks` only sizes the first file's header.
   RowFileWriter(FileSystem& files, Path directory, const Manifest& manifest,
-                const StoredTable& table, NodeRank node_rank, std::uint32_t shard,
-                std::size_t expected_chunks);
+                const StoredTable& table, const ClusterMap& cluster, NodeNumber node,
+                std::uint32_t shard, std::size_t expected_chunks);
 
   // With all their slots. Without `last_steps`, the table's clock stands for them.
   void add(const Rows& rows, std::span<const std::uint64_t> last_steps = {});

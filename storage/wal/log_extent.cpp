@@ -35,8 +35,8 @@ void extend(LogExtent& extent, const LogFolder& log, std::uint64_t number) {
 }  // namespace
 
 std::uint64_t first_segment_after(const CheckpointFolder::Origin& origin, const LogFolder& log,
-                                  NodeRank node_rank) {
-  if (node_rank.leads()) return std::max<std::uint64_t>(origin.log_segment, 1);
+                                  bool is_of_lead) {
+  if (is_of_lead) return std::max<std::uint64_t>(origin.log_segment, 1);
   // A checkpoint names only the lead's segment.
   for (const std::uint64_t number : log.segments()) {
     if (SegmentReader(log.files(), log.segment(number)).start().origin == origin.key) return number;

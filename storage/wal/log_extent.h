@@ -8,7 +8,7 @@ namespace embank {
 // The first segment that goes on from the origin, or the number that it would have. Throws
 // corrupt_checkpoint if that may be one whose start cannot be read.
 std::uint64_t first_segment_after(const CheckpointFolder::Origin& origin, const LogFolder& log,
-                                  NodeRank node_rank);
+                                  bool is_of_lead);
 
 // How far a log reaches, as far as its records can be read. Nothing is replayed.
 struct LogExtent {

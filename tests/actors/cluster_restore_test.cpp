@@ -17,13 +17,13 @@ class Restorable {
     submit(JobRequest::Kind::checkpoint);
     run(10);
     Change change{CreateTable{spec("later")}};
-    cluster.send<Change>(kLeadNode, commit_request_of(change), {}, 10, [](const auto&) {});
+    cluster.send<Change>(cluster.lead(), commit_request_of(change), {}, 10, [](const auto&) {});
     run(10);
     REQUIRE(version() == 2);
   }
 
   void submit(JobRequest::Kind kind) {
-    cluster.send<JobRequest>(kLeadNode, {kind, ++jobs_}, {}, 10, [](const auto&) {});
+    cluster.send<JobRequest>(cluster.lead(), {kind, ++jobs_}, {}, 10, [](const auto&) {});
   }
 
   void run(int beats) {
@@ -36,7 +36,7 @@ class Restorable {
   // Nothing if the lead serves no more.
   std::optional<Version> version() {
     std::optional<Version> found;
-    cluster.send<Describe>(kLeadNode, {}, {}, 0, [&found](const Call<Describe>& call) {
+    cluster.send<Describe>(cluster.lead(), {}, {}, 0, [&found](const Call<Describe>& call) {
       if (!call.error()) found = call.reply.stamp.version;
     });
     run(1);
@@ -85,7 +85,7 @@ TEST_CASE("a lead that could not load a restore outlives the parts that it had s
     push.tables.push_back({{"t", 1}});
     push.tables[0].ids = Array<const Id>::copy_of({{0, 1, 2, 3}});
     push.tables[0].values = Array<const float>::copy_of({{1, 1, 1, 1}});
-    const PartOnNode part = parts_of({push}, 2).at(0);
+    const PartOnNode part = parts_of({push}, store.cluster.map()).at(0);
     store.cluster.send<Change>(part.node, part.change, {}, 10,
                                [](const Call<Change>& call) { REQUIRE_FALSE(call.error()); });
     store.run(1);

@@ -124,7 +124,7 @@ class Run {
     if (kind == 8) operator_.wipe(node);
     if (kind == 7 || kind == 9) operator_.cut_log_short(node);
     // Nobody can tell the loss of a lead's last records from a crash before they were written.
-    is_excused_ = is_excused_ || (node == kLeadNode && kind >= 6 && kind != 8);
+    is_excused_ = is_excused_ || (node == cluster_.lead() && kind >= 6 && kind != 8);
   }
 
   bool has_acknowledged() const {
@@ -138,16 +138,17 @@ class Run {
     if (destroys_ && cluster_.chance(20)) job.kind = JobRequest::Kind::restore;
     if (!cluster_.chance(10)) return;
     is_excused_ = is_excused_ || job.kind == JobRequest::Kind::restore;
-    cluster_.send<JobRequest>(kLeadNode, job, {}, 3, [](const auto&) {});
+    cluster_.send<JobRequest>(cluster_.lead(), job, {}, 3, [](const auto&) {});
   }
 
   template <class Request>
   std::optional<typename Request::Reply> ask_lead(const Request& request, Stamp seen = {}) {
     std::optional<typename Request::Reply> reply;
     const auto waits = std::make_shared<bool>(true);
-    cluster_.send<Request>(kLeadNode, request, seen, 0, [&, waits](const Call<Request>& call) {
-      if (*waits && !call.error()) reply = call.reply;
-    });
+    cluster_.send<Request>(cluster_.lead(), request, seen, 0,
+                           [&, waits](const Call<Request>& call) {
+                             if (*waits && !call.error()) reply = call.reply;
+                           });
     while (cluster_.step()) continue;
     *waits = false;
     return reply;

@@ -37,7 +37,7 @@ class Forger {
   }
 
   std::optional<ChangeReply> prepare(const Change& change) {
-    const PartOnNode part = parts_of(change, cluster_.size()).at(0);
+    const PartOnNode part = parts_of(change, cluster_.map()).at(0);
     return send(part.node, part.change);
   }
 
@@ -45,7 +45,7 @@ class Forger {
     Change commit_request = commit_request_of(outlined);
     for (const Change& change : prepared)
       commit_request.parts.push_back(prepare(change).value().ticket);
-    return send(kLeadNode, commit_request).has_value();
+    return send(cluster_.lead(), commit_request).has_value();
   }
 
  private:

@@ -46,7 +46,7 @@ class ForgedLog {
   static StoreSettings settings(NodeNumber nodes) {
     StoreSettings settings;
     settings.storage = {.data_dir = "/data", .checkpoint_dir = "/checkpoints"};
-    if (nodes > 1) settings.nodes.resize(nodes);
+    if (nodes > 1) settings.cluster = ClusterMap(std::vector<NodeAddress>(nodes));
     return settings;
   }
 
@@ -86,7 +86,7 @@ TEST_CASE("a decision's part must be of the change that it outlines") {
   const Change part{InitDense{.optimizer = Optimizer::sgd(1)}};
   const Change commit_request{InitDense{.optimizer = Optimizer::adam(1)}};
   log.add(LoggedChange{1, part});
-  log.add(Decision{2, {ChangeId()}, {}, {PartTicket{kLeadNode, 1}}, commit_request});
+  log.add(Decision{2, {ChangeId()}, {}, {PartTicket{0, 1}}, commit_request});
   log.check_is_damaged("another change than its part");
 }
 

@@ -139,7 +139,7 @@ void SimulatedClient::attempt() {
   ++attempt_;
   retry_at_ = cluster_.beats() + 1 + cluster_.draw(kBeatsForNode + 2);
   if (last_id_.client == 0) {
-    return ask(kLeadNode, Hello(), [this](const Call<Hello>& call) {
+    return ask(cluster_.lead(), Hello(), [this](const Call<Hello>& call) {
       if (call.error()) return;
       note(call.reply.stamp);
       last_id_ = {call.reply.client};
@@ -154,7 +154,7 @@ void SimulatedClient::attempt() {
 
 void SimulatedClient::prepare() {
   commit_request_ = commit_request_of(change_.value());
-  const std::vector<PartOnNode> parts = parts_of(change_.value(), cluster_.size());
+  const std::vector<PartOnNode> parts = parts_of(change_.value(), cluster_.map());
   commit_request_.parts.resize(parts.size());
   unprepared_ = parts.size();
   if (parts.empty()) commit();
@@ -162,7 +162,7 @@ void SimulatedClient::prepare() {
     ask(parts[i].node, parts[i].change, [this, i](const Call<Change>& call) {
       const std::optional<Error>& error = call.error();
       if (error && error->kind() == ErrorKind::outdated) {
-        return ask(kLeadNode, Describe(), [](const Call<Describe>&) {});
+        return ask(cluster_.lead(), Describe(), [](const Call<Describe>&) {});
       }
       if ((error && !is_outcome(*error)) || commit_request_.parts[i].number != 0) return;
       if (error) commit_request_.refusal = error;
@@ -173,7 +173,7 @@ void SimulatedClient::prepare() {
 }
 
 void SimulatedClient::commit() {
-  ask(kLeadNode, commit_request_, [this](const Call<Change>& call) {
+  ask(cluster_.lead(), commit_request_, [this](const Call<Change>& call) {
     const std::optional<Error>& error = call.error();
     if (error && !is_outcome(*error)) return;
     REQUIRE((!error || error->kind() != ErrorKind::unknown_client));
@@ -184,7 +184,7 @@ void SimulatedClient::commit() {
 }
 
 void SimulatedClient::resolve() {
-  ask(kLeadNode, Resolve{change_.value().id}, [this](const Call<Resolve>& call) {
+  ask(cluster_.lead(), Resolve{change_.value().id}, [this](const Call<Resolve>& call) {
     if (call.error()) return;
     note(call.reply.stamp);
     conclude(call.reply.applied ? &call.reply : nullptr);

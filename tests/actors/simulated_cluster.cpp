@@ -169,8 +169,9 @@ SimulatedCluster::SimulatedCluster(std::uint64_t seed, StoreSettings settings, N
       random_(seed),
       settings_(std::move(settings)),
       processes_(nodes) {
-  for (NodeNumber node = 0; node < nodes; ++node)
-    settings_.nodes.push_back({concat(node), "nowhere"});
+  std::vector<NodeAddress> addresses(nodes);
+  for (NodeNumber node = 0; node < nodes; ++node) addresses[node] = {concat(node), "nowhere"};
+  settings_.cluster = ClusterMap(addresses);
 }
 
 SimulatedCluster::~SimulatedCluster() = default;
@@ -178,7 +179,7 @@ SimulatedCluster::~SimulatedCluster() = default;
 StoreSettings SimulatedCluster::settings_of(NodeNumber node) const {
   StoreSettings own = settings_;
   own.node = node;
-  own.node_name = own.nodes[node].name;
+  own.node_name = own.cluster.nodes()[node].name;
   return own;
 }
 
@@ -203,7 +204,7 @@ void SimulatedCluster::kill(NodeNumber node) {
   // A broken connection is noticed at once, and a broken machine only by its silence.
   for (NodeNumber other = 0; other < size(); ++other) {
     Process* const watcher = processes_[other].get();
-    if (watcher == nullptr || (node != kLeadNode && other != kLeadNode) || chance(30)) continue;
+    if (watcher == nullptr || (node != lead() && other != lead()) || chance(30)) continue;
     watcher->post(watcher, [=] { watcher->coordinator.on_peer({node}); });
   }
 }

@@ -27,6 +27,8 @@ class SimulatedCluster {
   ~SimulatedCluster();
 
   NodeNumber size() const { return static_cast<NodeNumber>(processes_.size()); }
+  const ClusterMap& map() const { return settings_.cluster; }
+  NodeNumber lead() const { return map().lead(); }
   std::uint64_t draw(std::uint64_t below) { return random_() % below; }
   bool chance(unsigned percent) { return draw(100) < percent; }
   std::uint64_t beats() const { return beats_; }

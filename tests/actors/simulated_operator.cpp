@@ -16,15 +16,15 @@ SimulatedOperator::SimulatedOperator(SimulatedCluster& cluster, const StorageSet
 
 void SimulatedOperator::start(NodeNumber node) {
   // With neither a log nor a folder, nothing could tell it from the lead of a new cluster.
-  if (node == kLeadNode && mount_ && log_of(node).segments().empty()) return;
+  if (node == cluster_.lead() && mount_ && log_of(node).segments().empty()) return;
   Node& own = nodes_[node];
   const bool consents = std::exchange(own.was_told_of_loss, false) && has_destroyed_;
   has_consented_ = has_consented_ || consents;
   own.needs_restart = false;
-  if (node == kLeadNode && own.data_dir == full_disk_) may_have_lost_an_epoch_ = true;
+  if (node == cluster_.lead() && own.data_dir == full_disk_) may_have_lost_an_epoch_ = true;
   cluster_.start(node, {own.data_dir, consents});
   // A lead starts there only after a full checkpoint has made that folder the store's.
-  if (node == kLeadNode && cluster_.is_running(node)) mount_.reset();
+  if (node == cluster_.lead() && cluster_.is_running(node)) mount_.reset();
 }
 
 void SimulatedOperator::on_refusal(NodeNumber node, const Error& reason) {

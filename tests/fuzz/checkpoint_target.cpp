@@ -70,7 +70,7 @@ void run_checkpoints(std::string_view input) {
     settings.storage.restore = std::exchange(settings.storage.checkpoint_dir, "/own");
   }
   if (use == Use::join_cluster) {
-    settings.nodes = sample_cluster_settings(0).nodes;
+    settings.cluster = sample_cluster_settings(0).cluster;
     settings.node = archive.variant / 8 % 2;
   }
   open_and_use(archive, settings);

@@ -129,7 +129,7 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
 }
 
 void decode_from_peer(const std::string& bytes) {
-  difference_in_terms(terms_of(sample_cluster_settings(kLeadNode)), bytes);
+  difference_in_terms(terms_of(sample_cluster_settings(0)), bytes);
   succeeds([&] {
     const std::string heartbeat = encode(decode_heartbeat(bytes));
     require(

@@ -135,7 +135,7 @@ void check_comes_back(ThreadlessNode& node, const testing::MemoryFiles& files,
 void open_and_use(const Archive& archive, StoreSettings settings) {
   const auto files = archive.in_memory();
   settings.shards = 1 + (archive.variant >> 7U);
-  if (!settings.node_rank().is_alone()) {
+  if (!settings.cluster.is_single()) {
     const NodeContext context = context_on(files, settings);
     Progress progress;
     lock_directories(context);
@@ -151,9 +151,9 @@ void open_and_use(const Archive& archive, StoreSettings settings) {
 
 StoreSettings sample_cluster_settings(NodeNumber node) {
   StoreSettings settings = durable_settings();
-  settings.nodes = {{"a", "nowhere"}, {"b", "nowhere"}};
+  settings.cluster = ClusterMap({{"a", "nowhere"}, {"b", "nowhere"}});
   settings.node = node;
-  settings.storage.data_dir = "/" + settings.nodes[node].name;
+  settings.storage.data_dir = "/" + settings.cluster.nodes()[node].name;
   settings.storage.checkpoint_dir = "/checkpoints";
   return settings;
 }

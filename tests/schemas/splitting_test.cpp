@@ -27,7 +27,8 @@ TEST_CASE("a split change keeps every number in order, within the limit") {
     std::vector<float> got_slot;
     std::vector<float> got_dense;
     std::size_t empty_parts = 0;
-    for (const MessageParts& message : split_parts({empty, part, empty}, {dense}, limit)) {
+    for (const MessageParts& message :
+         split_parts(std::array{empty, part, empty}, std::array{dense}, limit)) {
       CHECK(payload_bytes(message.tables, message.dense) <= limit);
       for (const TablePart& slice : message.tables) {
         empty_parts += slice.table.name == "empty" ? 1 : 0;
@@ -67,7 +68,7 @@ TEST_CASE("a read is split by the size of its reply, and only if it must be") {
 TEST_CASE("a stretch of a tensor that is split again keeps its place") {
   const DensePart stretch{"w", {9000}, 1000, Array<float>::uninitialized(8000)};
   std::uint64_t next = stretch.offset;
-  for (const MessageParts& message : split_parts({}, {stretch}, 16384)) {
+  for (const MessageParts& message : split_parts({}, std::array{stretch}, 16384)) {
     CHECK(message.dense.at(0).offset == next);
     next += message.dense[0].values.size();
   }
