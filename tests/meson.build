@@ -1,10 +1,17 @@
+sanitized = get_option('b_sanitize') not in ['', 'none']
+
+# Optimizing doctest's macros takes far longer than running them, so tests are not optimized. The
+# exception is test code that does much work of its own: the simulator, the sweeps, the emulation.
+unoptimized = ['optimization=0']
+lightly_optimized = sanitized ? [] : ['optimization=1']
+
 doctest_headers = include_directories(whole ? [] : ['support/bare'])
 doctest = declare_dependency(
   link_with: static_library(
     'doctest',
     'support/main.cpp',
     include_directories: doctest_headers,
-    override_options: ['optimization=1'],
+    override_options: unoptimized,
   ),
   include_directories: doctest_headers,
 )
@@ -38,7 +45,7 @@ unit_tests = executable(
     '../gpu/reference_table.cpp',
   ),
   dependencies: [row_store_suite, machines, schemas, highway],
-  override_options: ['optimization=1'],
+  override_options: unoptimized,
 )
 
 simulation = executable(
@@ -57,7 +64,7 @@ simulation = executable(
     '../gpu/absent.cpp',
   ),
   dependencies: [doctest, machines],
-  override_options: ['optimization=1'],
+  override_options: lightly_optimized,
 )
 
 store_tests = executable(
@@ -71,7 +78,7 @@ store_tests = executable(
   ),
   cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
   dependencies: [doctest, local_store, rpc_front, gpu],
-  override_options: ['optimization=1'],
+  override_options: lightly_optimized,
 )
 
 test('unit', unit_tests, timeout: 600)

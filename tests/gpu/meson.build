@@ -5,7 +5,6 @@ if not whole
   subdir_done()
 endif
 
-sanitized = get_option('b_sanitize') not in ['', 'none']
 emulation_headers = declare_dependency(
   include_directories: include_directories('emulation/include'),
   dependencies: plain_core,
@@ -33,7 +32,7 @@ emulation_lib = static_library(
     'emulation/runtime.cpp',
   ),
   dependencies: [emulation_headers, dependency('boost', modules: 'context')],
-  override_options: ['optimization=1'],
+  override_options: lightly_optimized,
 )
 
 # Takes the place of `gpu`.
@@ -47,14 +46,14 @@ executable(
   on_any_gpu,
   'faults_test.cpp',
   dependencies: [row_store_suite, emulated_gpu],
-  override_options: ['optimization=1'],
+  override_options: unoptimized,
 )
 
 executable(
   'gpu-store-tests',
   'store_test.cpp',
   dependencies: [doctest, local_store, emulated_gpu],
-  override_options: ['optimization=1'],
+  override_options: unoptimized,
 )
 
 # For `pytest --gpu=emulated:BUILD`.

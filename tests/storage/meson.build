@@ -11,7 +11,7 @@ row_store_suite = declare_dependency(
     'row_store_test.cpp',
     row_store_cases,
     dependencies: [plain_core, doctest],
-    override_options: ['optimization=1'],
+    override_options: unoptimized,
   ),
   dependencies: [plain_core, doctest],
 )
