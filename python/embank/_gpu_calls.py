@@ -31,11 +31,11 @@ def pull_to_gpus(
     client: _native.Client, requests: list[tuple[str, Any]], min_version: int
 ) -> tuple[Iterator[ArrayLike], int, int]:
     """The rows of each (table, ids or bags), where its ids are; the oldest and newest version."""
-    homes = [_gpu_of(ids_of(value), table, "ids") for table, value in requests]
+    sources = [_gpu_of(ids_of(value), table, "ids") for table, value in requests]
     gpus: dict[str, torch.device] = {}
-    for (table, _), home in zip(requests, homes, strict=True):
-        if home is not None and table not in gpus and _usable(home):
-            gpus[table] = home
+    for (table, _), source in zip(requests, sources, strict=True):
+        if source is not None and table not in gpus and _usable(source):
+            gpus[table] = source
     on_host = [as_feature(table, value) for table, value in requests if table not in gpus]
     on_gpus = [
         as_gpu_feature(table, value, gpus[table]) for table, value in requests if table in gpus
@@ -49,11 +49,13 @@ def pull_to_gpus(
     )
     from_gpus = iter(tensors)
     rows: list[ArrayLike] = []
-    for (table, _), home in zip(requests, homes, strict=True):
+    for (table, _), source in zip(requests, sources, strict=True):
         if table in gpus:
-            rows.append(next(from_gpus).cpu().numpy() if home is None else next(from_gpus).to(home))
+            rows.append(
+                next(from_gpus).cpu().numpy() if source is None else next(from_gpus).to(source)
+            )
         else:
-            rows.append(next(from_host) if home is None else upload(next(from_host), home))
+            rows.append(next(from_host) if source is None else upload(next(from_host), source))
     return iter(rows), version, newest
 
 
@@ -81,8 +83,8 @@ def pull_into(client: _native.Client, table: str, value: ArrayLike | Bags, out: 
 
 def gradients_on_gpu(table: str, pairs: Sequence[Sequence[Any]]) -> list[Exported]:
     """One table's pairs of (ids or bags, gradients). Empty if they must go through the host."""
-    homes = (_gpu_of(gradients, table, "the gradients") for _, gradients in pairs)
-    device = next((home for home in homes if home is not None and _usable(home)), None)
+    sources = (_gpu_of(gradients, table, "the gradients") for _, gradients in pairs)
+    device = next((source for source in sources if source is not None and _usable(source)), None)
     if device is None:
         return []
     owner = Owner(table)

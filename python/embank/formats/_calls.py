@@ -12,11 +12,11 @@ from embank._checkpoint import Checkpoint
 from embank._spec import dtype_name
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import ROW_DTYPES, Array, in_numpy
-from embank.formats._exporting._model import Model, Order
+from embank.formats._exporting._model import ExportRequest, Model
 from embank.formats._files import system_errors
 from embank.formats._importing._checkpoint_writer import write_checkpoint
 from embank.formats._report import Report, finished, progress_bar
-from embank.formats._source import Request
+from embank.formats._source import ImportRequest
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Names: TypeAlias = str | Iterable[str]
@@ -49,7 +49,7 @@ def import_checkpoint(
     """
     module = _module(format, "_reader")
     folder = Path(as_path(checkpoint_dir, "the checkpoint folder"))
-    request = Request(
+    request = ImportRequest(
         Path(as_path(source, "the source")),
         tables=as_names(tables, "tables", "tensor"),
         dense=as_names(dense, "dense", "tensor"),
@@ -92,7 +92,7 @@ def export_checkpoint(
     """
     module = _module(format, "_writer")
     path = Path(as_path(dest, "the destination"))
-    order = Order(
+    request = ExportRequest(
         path,
         only=as_names(only, "only", "tensor"),
         rename={old: as_name(new) for old, new in _by_table(rename, "rename").items()},
@@ -107,17 +107,17 @@ def export_checkpoint(
         report=Report(str(path.absolute())),
     )
     own = {"layout", "rows", "shards", "chunk_rows", "fused", "sizes"}
-    _check_options(order, own - set(module.EXPORT_OPTIONS), format)
+    _check_options(request, own - set(module.EXPORT_OPTIONS), format)
     with system_errors(path), Checkpoint(checkpoint) as view:
-        model = Model(view, format, order)
+        model = Model(view, format, request)
         if not model.tables and not model.tensors:
             raise InvalidArgumentError(f"{view.path} holds nothing to export")
         model.survey(progress)
         total = sum(table.count * table.row_bytes for table in model.tables.values())
         with progress_bar(progress, "export", total) as model.advance:
             module.write(model)
-        model.warn_of_the_rest()
-    return finished(order.report)
+        model.warn_of_omissions()
+    return finished(request.report)
 
 
 def other_tensors(checkpoint: _Path) -> dict[str, Array]:
@@ -126,7 +126,7 @@ def other_tensors(checkpoint: _Path) -> dict[str, Array]:
     bfloat16 comes as float32. Other dtypes that numpy lacks are left out.
     """
     with Checkpoint(checkpoint) as view:
-        tensors = Model(view, "npy", Order(Path())).tensors_in(in_numpy)
+        tensors = Model(view, "npy", ExportRequest(Path())).tensors_in(in_numpy)
     return {tensor.name: tensor.values.copy() for tensor in tensors}
 
 
@@ -141,7 +141,9 @@ def _module(format: str, half: Literal["_reader", "_writer"]) -> Any:
     return importlib.import_module(f"embank.formats.{format}.{half}")
 
 
-def _check_options(arguments: Request | Order, foreign: set[str], format: str) -> None:
+def _check_options(
+    arguments: ImportRequest | ExportRequest, foreign: set[str], format: str
+) -> None:
     for option in sorted(foreign):
         if getattr(arguments, option) not in (None, (), {}):
             raise InvalidArgumentError(f"{option} is no option for {format}")

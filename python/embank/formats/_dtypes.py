@@ -13,13 +13,13 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 ROW_DTYPES = ("float32", "float16", "bfloat16")
 STRING = "string"  # TensorFlow's: an array of bytes objects.
 
-_HELD_AS = {"bfloat16": "uint16", STRING: "object"}
+_STORAGE_DTYPES = {"bfloat16": "uint16", STRING: "object"}
 
 
 def storage(dtype: str) -> np.dtype[Any]:
     if dtype.startswith("float8"):
         return np.dtype(np.uint8)
-    return np.dtype(_HELD_AS.get(dtype, dtype.removeprefix("q")))  # TensorFlow has qint8.
+    return np.dtype(_STORAGE_DTYPES.get(dtype, dtype.removeprefix("q")))  # TensorFlow has qint8.
 
 
 def in_numpy(dtype: str) -> bool:

@@ -28,11 +28,11 @@ def damaged(file: object, problem: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"{file}: {problem}")
 
 
-def missing(file: object, why: str = "") -> NotFoundError:
-    return NotFoundError(f"{file} is missing" + (f": {why}" if why else ""))
+def missing(file: object, reason: str = "") -> NotFoundError:
+    return NotFoundError(f"{file} is missing" + (f": {reason}" if reason else ""))
 
 
-def why(error: Exception) -> str:
+def reason(error: Exception) -> str:
     """What went wrong in reading a structure, such as parsed JSON."""
     return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
@@ -53,7 +53,7 @@ def system_errors(path: object) -> Iterator[None]:
         raise kind(f"{error.filename or path}: {error.strerror or error}") from None
 
 
-def library(module: str, extra: str) -> Any:
+def import_optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:

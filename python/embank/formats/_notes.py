@@ -11,8 +11,8 @@ from typing import Any
 from embank._initializers import initializer_from
 from embank._optimizers import optimizer_from
 from embank.formats._dtypes import ROW_DTYPES
-from embank.formats._files import damaged, missing, why
-from embank.formats._source import Layout, Request, Source, is_matrix
+from embank.formats._files import damaged, missing, reason
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix
 
 _FORMAT_VERSION = 1
 OPTIONS = ("optimizer", "initializer", "seed", "combiner", "dtype")
@@ -35,7 +35,7 @@ def notes_text(
 
 def apply_notes(
     source: Source,
-    request: Request,
+    request: ImportRequest,
     text: str | bytes,
     file: object,
     *,
@@ -55,7 +55,7 @@ def apply_notes(
         wanted = [*(key for layout in tables.values() for key in layout.keys), *names]
         absent = [key for key in wanted if key not in source.tensors]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(file, f"embank's notes cannot be read: {why(error)}") from None
+        raise damaged(file, f"embank's notes cannot be read: {reason(error)}") from None
     if absent and file_of:
         raise missing(file_of(absent[0]), f"{file} lists it. Remove that file to do without")
     if absent:

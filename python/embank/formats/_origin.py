@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from embank.formats._dtypes import STRING, Array, storage
-from embank.formats._files import damaged, why
+from embank.formats._files import damaged, reason
 from embank.formats._source import Layout
 from embank.formats._tensors import bytes_of
 
@@ -72,7 +72,7 @@ class Origin:
             record["tensors"] = {key: Original(**each) for key, each in record["tensors"].items()}
             return cls(**record, data=extra[_DATA])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise damaged(path, f"the extra {_RECORD!r} cannot be read: {why(error)}") from None
+            raise damaged(path, f"the extra {_RECORD!r} cannot be read: {reason(error)}") from None
 
 
 def to_bytes(values: Array, dtype: str) -> bytes | memoryview:

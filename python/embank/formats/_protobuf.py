@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from embank.formats._files import damaged, library
+from embank.formats._files import damaged, import_optional
 
 # The fields that embank uses, by message: "[repeated] TYPE NAME NUMBER".
 _SCHEMA = {
@@ -45,7 +45,7 @@ MAX_VARINT_BYTES = 10
 @functools.cache
 def _classes() -> dict[str, Any]:
     def part(name: str) -> Any:
-        return library(f"google.protobuf.{name}", "elasticdl")
+        return import_optional(f"google.protobuf.{name}", "elasticdl")
 
     descriptors = part("descriptor_pb2")
     Field = descriptors.FieldDescriptorProto
@@ -75,13 +75,13 @@ def parse(kind: str, data: bytes, file: object) -> Any:
     parsed = message(kind)
     try:
         parsed.ParseFromString(data)
-    except library("google.protobuf.message", "elasticdl").DecodeError as error:
+    except import_optional("google.protobuf.message", "elasticdl").DecodeError as error:
         raise damaged(file, f"it is damaged: {error}") from None
     return parsed
 
 
 def parse_text(kind: str, data: bytes, file: object) -> Any:
-    text_format = library("google.protobuf.text_format", "tensorflow")
+    text_format = import_optional("google.protobuf.text_format", "tensorflow")
     try:
         return text_format.Parse(data.decode("utf-8-sig"), message(kind), allow_unknown_field=True)
     except (text_format.ParseError, UnicodeError) as error:

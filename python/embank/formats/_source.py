@@ -47,7 +47,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
+class ImportRequest:
     """The arguments of `import_checkpoint`."""
 
     path: Path
@@ -68,7 +68,7 @@ class Request:
 
     @property
     def overrides(self) -> bool:
-        return self != Request(self.path)
+        return self != ImportRequest(self.path)
 
 
 def is_matrix(tensor: Tensor) -> bool:

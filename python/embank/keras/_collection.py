@@ -35,7 +35,7 @@ class EmbeddingCollection(Layer):
 
     @property
     def tables(self) -> dict[str, embank.Table]:
-        return {name: ledger.table for name, ledger in self._tables.ledgers.items()}
+        return {name: buffer.table for name, buffer in self._tables.buffers.items()}
 
     def call(self, inputs: Any, weights: Any = None) -> Any:
         outputs = self._look_up(self._in_order(inputs, "ids"), self._weights_in_order(weights))

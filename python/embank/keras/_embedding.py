@@ -60,8 +60,8 @@ class Embedding(Layer):
 
     @property
     def table(self) -> embank.Table:
-        (ledger,) = self._tables.ledgers.values()
-        return ledger.table
+        (buffer,) = self._tables.buffers.values()
+        return buffer.table
 
     @property
     def _feature(self) -> FeatureConfig:

@@ -22,7 +22,7 @@ def request(feature: FeatureConfig, ids: Tensor, weights: Tensor | None, owner: 
     if weights is not None and not pooled:
         raise owner.error("weights need ids that are pooled")
     if not pooled and not feature.max_sequence_length and not _is_sparse(ids):
-        return _in_place(feature.padding_id, ids, owner)
+        return _row_per_id(feature.padding_id, ids, owner)
     bags = as_bags(ids, weights, owner)
     left_out = 0 if pooled and feature.mask_zero else feature.padding_id
     if left_out is not None:
@@ -87,7 +87,7 @@ class Mask(keras.Operation):  # type: ignore[misc]
         return keras.KerasTensor(shape, "bool")
 
 
-def _in_place(padding_id: int | None, ids: Tensor, owner: Owner) -> Request:
+def _row_per_id(padding_id: int | None, ids: Tensor, owner: Owner) -> Request:
     """A row where each id is, dense or ragged."""
     values = ids.flat_values if _is_ragged(ids) else ids
     flat = flat_ids(values, owner)

@@ -17,11 +17,11 @@ import numpy as np
 import embank
 from embank._arrays import Floats, Ids, Owner
 
-PLACES = 512
+ANCHOR_SIZE = 512
 # Half, so that a step with too many lookups is sure to name an empty place.
-MAX_ENTRIES = PLACES // 2
+MAX_ENTRIES = ANCHOR_SIZE // 2
 # Gradients that were computed but not applied are dropped after this many steps.
-MAX_STEPS_PASSED_OVER = 8
+MAX_AGE_IN_STEPS = 8
 # Keeps a gradient of zeros visible: its rows are still updated.
 _LEAST_NORM = np.float32(2.0**-60)
 
@@ -36,7 +36,7 @@ class _Entry:
     step: int
 
 
-class Ledger:
+class GradientBuffer:
     """The row gradients that one layer has gathered for one table."""
 
     def __init__(self, table: embank.Table, learning_rate: Any) -> None:
@@ -54,10 +54,10 @@ class Ledger:
             squares = np.float32(sum(np.vdot(gradients, gradients) for _, gradients in pairs))
         norm = np.maximum(np.sqrt(squares), _LEAST_NORM)
         with self._lock:
-            place = self._recorded % PLACES
+            index = self._recorded % ANCHOR_SIZE
             self._recorded += 1
-            self._entries[place] = _Entry(pairs, norm, version, self._steps)
-            self._entries.pop((place - MAX_ENTRIES) % PLACES, None)
+            self._entries[index] = _Entry(pairs, norm, version, self._steps)
+            self._entries.pop((index - MAX_ENTRIES) % ANCHOR_SIZE, None)
             neglected = self._steps == 0 and self._recorded == MAX_ENTRIES + 1
         if neglected:
             warnings.warn(
@@ -66,8 +66,8 @@ class Ledger:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        gradient = np.zeros(PLACES, np.float32)
-        gradient[place] = norm
+        gradient = np.zeros(ANCHOR_SIZE, np.float32)
+        gradient[index] = norm
         return gradient
 
     def take(self, gradient: Floats) -> tuple[Pairs, list[int]]:
@@ -75,21 +75,21 @@ class Ledger:
         with self._lock:
             named = {int(p): self._entries.pop(int(p), None) for p in np.flatnonzero(gradient)}
             self._steps += 1
-            oldest = self._steps - MAX_STEPS_PASSED_OVER
+            oldest = self._steps - MAX_AGE_IN_STEPS
             self._entries = {p: e for p, e in self._entries.items() if e.step >= oldest}
         owner = Owner(self.table.name)
         if not np.isfinite(gradient).all():
             raise owner.error("the gradients hold a NaN or an infinity, so nothing was pushed")
         pairs: Pairs = []
         versions = []
-        for place, entry in named.items():
+        for index, entry in named.items():
             if entry is None:
                 raise owner.error(
                     "these gradients are gone, so nothing was pushed. A step can apply up to "
-                    f"{MAX_ENTRIES} calls of a layer, once, within {MAX_STEPS_PASSED_OVER} steps, "
+                    f"{MAX_ENTRIES} calls of a layer, once, within {MAX_AGE_IN_STEPS} steps, "
                     "and their gradients may only be summed and scaled"
                 )
-            factor = gradient[place] / entry.norm
+            factor = gradient[index] / entry.norm
             for ids, rows in entry.pairs:
                 pairs.append((ids, rows if factor == 1 else np.multiply(rows, factor, out=rows)))
             versions.append(entry.version)

@@ -10,7 +10,7 @@ import embank
 from embank._arrays import Owner
 from embank.keras._config import FeatureConfig
 from embank.keras._features import request
-from embank.keras._gradients import PLACES
+from embank.keras._gradients import ANCHOR_SIZE
 from embank.keras._host import Tensor
 from embank.keras._saving import describe
 from embank.keras._tables import Tables
@@ -43,12 +43,12 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         self._anchors = [
             self.add_weight(
                 name=f"anchor_{number}",
-                shape=(PLACES,),
+                shape=(ANCHOR_SIZE,),
                 initializer="zeros",
                 dtype="float32",
                 autocast=False,
             )
-            for number in range(len(self._tables.ledgers))
+            for number in range(len(self._tables.buffers))
         ]
         self.trainable = trainable  # Only now does it reach the anchors.
         self.built = True
@@ -68,14 +68,14 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         requests = [
             request(feature, some_ids, some_weights, _owner(feature, table))
             for feature, table, some_ids, some_weights in zip(
-                tables.features, tables.readers, ids, weights, strict=True
+                tables.features, tables.feature_tables, ids, weights, strict=True
             )
         ]
         wanted = [each.ids for each in requests]
         if self.trainable:
             anchors = [anchor.value for anchor in self._anchors]
-            for anchor, ledger in zip(anchors, tables.ledgers.values(), strict=True):
-                mark_anchor(anchor, ledger)
+            for anchor, buffer in zip(anchors, tables.buffers.values(), strict=True):
+                mark_anchor(anchor, buffer)
             rows = tables.pull_to_train(wanted, anchors)
         else:
             rows, _ = tables.pull(wanted)

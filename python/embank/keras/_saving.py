@@ -39,22 +39,24 @@ def load_model(path: str | os.PathLike[str], store: embank.Store, **options: Any
 
 
 def describe(tables: Tables) -> dict[str, Any]:
-    configs = dict(zip(tables.readers, (each.table for each in tables.features), strict=True))
+    configs = dict(
+        zip(tables.feature_tables, (each.table for each in tables.features), strict=True)
+    )
     return {
         "store": _keys.setdefault(tables.store, uuid.uuid4().hex),
         "tables": [
             {
                 "name": name,
-                "dim": int(ledger.table.dim),
+                "dim": int(buffer.table.dim),
                 "combiner": configs[name].combiner,
-                "lr": ledger.table.lr,
-                "learning_rate": _describe_rate(ledger.learning_rate),
+                "lr": buffer.table.lr,
+                "learning_rate": _describe_rate(buffer.learning_rate),
             }
-            for name, ledger in tables.ledgers.items()
+            for name, buffer in tables.buffers.items()
         ],
         "features": [
             {**vars(feature), "table": table}
-            for feature, table in zip(tables.features, tables.readers, strict=True)
+            for feature, table in zip(tables.features, tables.feature_tables, strict=True)
         ],
     }
 

@@ -11,13 +11,13 @@ import tensorflow as tf
 import embank
 from embank._arrays import Floats, Ids, Owner
 from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
-from embank.keras._gradients import PLACES, Ledger, Pairs
+from embank.keras._gradients import ANCHOR_SIZE, GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
 from embank.keras._translation import as_initializer, as_optimizer, rate_of
 
 
 class Tables:
-    """`ledgers` has one entry for each table, and `readers` the table of each feature."""
+    """`buffers` has one entry for each table, and `feature_tables` the table of each feature."""
 
     def __init__(
         self,
@@ -34,19 +34,19 @@ class Tables:
         self.store = store
         self.features = features
         names = _names(feature.table for feature in features)
-        self.readers = [names[feature.table] for feature in features]
+        self.feature_tables = [names[feature.table] for feature in features]
         existing = store.tables()
         plans = {
             name: _plan(config, Owner(name), optimizer, learning_rate)
             for config, name in names.items()
         }
-        self.ledgers: dict[str, Ledger] = {}
+        self.buffers: dict[str, GradientBuffer] = {}
         for name, (options, rate) in plans.items():
             # Pooling is the layer's work, so layers that pool differently can share a table.
             if name in existing and not (spec := store.table(name).spec).imported:
                 options["combiner"] = spec.combiner
             table = store.create_table(name, **{"dtype": dtype, **options})
-            self.ledgers[name] = Ledger(table, rate)
+            self.buffers[name] = GradientBuffer(table, rate)
 
     def pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """The rows of each feature, in one round trip, and their version."""
@@ -68,26 +68,28 @@ class Tables:
                 ]
                 dtypes = [tf.float32] * len(anchors)
                 gradients = on_host(self._record, [version, *ids, *dense], dtypes)
-                return [tf.ensure_shape(gradient, [PLACES]) for gradient in gradients]
+                return [tf.ensure_shape(gradient, [ANCHOR_SIZE]) for gradient in gradients]
 
             return rows, backward
 
         return list(tf.custom_gradient(lookup)(*map(tf.convert_to_tensor, anchors)))
 
     def _pull(self, *ids: Ids) -> list[Any]:
-        wanted: dict[str, tuple[Ids, ...]] = dict.fromkeys(self.ledgers, ())
-        for name, some in zip(self.readers, ids, strict=True):
+        wanted: dict[str, tuple[Ids, ...]] = dict.fromkeys(self.buffers, ())
+        for name, some in zip(self.feature_tables, ids, strict=True):
             wanted[name] += (some,)
         pulled = self.store.pull(wanted)
         rows = {name: iter(matrices) for name, matrices in pulled.items()}
-        return [*(next(rows[name]) for name in self.readers), np.int64(pulled.version)]
+        return [*(next(rows[name]) for name in self.feature_tables), np.int64(pulled.version)]
 
     def _record(self, version: Any, *arrays: Any) -> list[Floats]:
-        count = len(self.readers)
-        pairs: dict[str, Pairs] = {name: [] for name in self.ledgers}
-        for name, ids, gradients in zip(self.readers, arrays[:count], arrays[count:], strict=True):
+        count = len(self.feature_tables)
+        pairs: dict[str, Pairs] = {name: [] for name in self.buffers}
+        for name, ids, gradients in zip(
+            self.feature_tables, arrays[:count], arrays[count:], strict=True
+        ):
             pairs[name].append((ids, gradients))
-        return [ledger.record(pairs[name], int(version)) for name, ledger in self.ledgers.items()]
+        return [buffer.record(pairs[name], int(version)) for name, buffer in self.buffers.items()]
 
 
 def _names(configs: Iterable[TableConfig]) -> dict[TableConfig, str]:

@@ -11,15 +11,15 @@ import tensorflow as tf
 import embank
 from embank._arrays import Floats, Owner
 from embank.keras._config import FOLLOW_OPTIMIZER
-from embank.keras._gradients import Ledger, Pairs
+from embank.keras._gradients import GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
 
-_LEDGER = "_embank_ledger"
+_BUFFER = "_embank_buffer"
 
 
-def mark_anchor(variable: Any, ledger: Ledger) -> None:
+def mark_anchor(variable: Any, buffer: GradientBuffer) -> None:
     if isinstance(variable, tf.Variable):  # It is a plain tensor while Keras infers shapes.
-        setattr(variable, _LEDGER, ledger)
+        setattr(variable, _BUFFER, buffer)
 
 
 def extend_optimizers() -> None:
@@ -45,8 +45,8 @@ def extend_optimizers() -> None:
         anchors, dense_grads, dense_variables = [], [], []
         for gradient, variable in zip(grads, trainable_variables, strict=True):
             value = variable.value if isinstance(variable, keras.Variable) else variable
-            if (ledger := getattr(value, _LEDGER, None)) is not None:
-                anchors.append((ledger, gradient))
+            if (buffer := getattr(value, _BUFFER, None)) is not None:
+                anchors.append((buffer, gradient))
             else:
                 dense_grads.append(gradient)
                 dense_variables.append(variable)
@@ -69,25 +69,27 @@ def _empty_accumulators(optimizer: Any) -> list[Tensor]:
     return [each.assign(tf.zeros(each.shape, each.dtype), read_value=False) for each in sums]
 
 
-def _push(anchors: list[tuple[Ledger, Tensor]], optimizer: Any, dense_rate: Tensor) -> list[Tensor]:
-    ledgers = [ledger for ledger, _ in anchors]
-    _check_step(ledgers, optimizer)
-    store = ledgers[0].table.store
-    rated = [ledger for ledger in ledgers if ledger.learning_rate is not None]
-    rates = [_rate(ledger.learning_rate, optimizer, dense_rate) for ledger in rated]
+def _push(
+    anchors: list[tuple[GradientBuffer, Tensor]], optimizer: Any, dense_rate: Tensor
+) -> list[Tensor]:
+    buffers = [buffer for buffer, _ in anchors]
+    _check_step(buffers, optimizer)
+    store = buffers[0].table.store
+    rated = [buffer for buffer in buffers if buffer.learning_rate is not None]
+    rates = [_rate(buffer.learning_rate, optimizer, dense_rate) for buffer in rated]
 
     def push(gradients: Floats, rates: Floats) -> list[np.int64]:
         updates: dict[str, Pairs] = {}
         bases: dict[str, int] = {}
-        for ledger, gradient in zip(ledgers, gradients, strict=True):
-            pairs, versions = ledger.take(gradient)
+        for buffer, gradient in zip(buffers, gradients, strict=True):
+            pairs, versions = buffer.take(gradient)
             if pairs:
-                name = ledger.table.name
+                name = buffer.table.name
                 updates.setdefault(name, []).extend(pairs)
                 bases[name] = min(*versions, bases.get(name, versions[0]))
         lr: dict[str, float] = {}
-        for ledger, rate in zip(rated, rates.tolist(), strict=True):
-            name = ledger.table.name
+        for buffer, rate in zip(rated, rates.tolist(), strict=True):
+            name = buffer.table.name
             if name in updates and lr.setdefault(name, rate) != rate:
                 raise Owner(name).error(f"its layers ask for the rates {lr[name]:g} and {rate:g}")
         return [np.int64(store.push(updates, base_version=bases, lr=lr))]
@@ -106,12 +108,12 @@ def _rate(wanted: Any, optimizer: Any, dense_rate: Tensor) -> Tensor:
     return tf.cast(tf.convert_to_tensor(rate), tf.float32)
 
 
-def _check_step(ledgers: list[Ledger], optimizer: Any) -> None:
-    first = ledgers[0].table
-    for ledger in ledgers:
-        if ledger.table.store is not first.store:
+def _check_step(buffers: list[GradientBuffer], optimizer: Any) -> None:
+    first = buffers[0].table
+    for buffer in buffers:
+        if buffer.table.store is not first.store:
             raise embank.InvalidArgumentError(
-                f"tables {first.name!r} and {ledger.table.name!r} use different stores or "
+                f"tables {first.name!r} and {buffer.table.name!r} use different stores or "
                 "connections, but a step is one push: apply their gradients with two optimizers"
             )
     if optimizer.clipvalue:

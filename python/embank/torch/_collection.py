@@ -9,7 +9,7 @@ import torch
 
 import embank
 from embank.torch._feature import Feature, in_vocabulary, read_feature
-from embank.torch._inputs import refusal
+from embank.torch._inputs import table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, never_compiled, store_side
 from embank.torch._pooling import MODES
@@ -72,7 +72,7 @@ class EmbeddingCollection(Layer):
         copy_tables(store, list(sources.values()))
         tables = {n: {"dim": each.dim, **each.options_in(store)} for n, each in sources.items()}
         first = next(iter(sources.values()))
-        return first.placed(cls(store, tables, chosen)).requires_grad_(not freeze)
+        return first.match_placement(cls(store, tables, chosen)).requires_grad_(not freeze)
 
     @never_compiled
     def forward(self, inputs: Any) -> dict[str, torch.Tensor]:
@@ -135,7 +135,7 @@ def _require_tables(tables: Any, entry: str) -> None:
 def _options(name: str, entry: int | Mapping[str, Any], common: dict[str, Any]) -> dict[str, Any]:
     options = {**common, **(entry if isinstance(entry, Mapping) else {"dim": entry})}
     if "dim" not in options:
-        raise refusal(name, "its options lack a dim")
+        raise table_error(name, "its options lack a dim")
     return options
 
 

@@ -35,25 +35,25 @@ def convert(
     would behave differently is refused before anything changes. Other keywords go to
     `store.create_table`.
     """
-    places = _places(model, [exclude] if isinstance(exclude, str) else list(exclude))
-    for path, layer in places.items():
-        if cause := _obstacle(layer) or _outside_use(layer, model, places):
+    layers = _layers_by_path(model, [exclude] if isinstance(exclude, str) else list(exclude))
+    for path, layer in layers.items():
+        if cause := _obstacle(layer) or _outside_use(layer, model, layers):
             raise embank.InvalidArgumentError(
                 f"layer {path!r} cannot be converted: {cause}. To leave it, pass exclude=[{path!r}]"
             )
     options = {"optimizer": optimizer, **table_options}
     sharing: dict[int, list[str]] = {}
-    for path, layer in places.items():
+    for path, layer in layers.items():
         sharing.setdefault(id(layer.weight), []).append(path)
     sources: dict[int, Pretrained] = {}
     for weight, paths in sharing.items():
-        modes = [places[path].mode for path in paths if isinstance(places[path], nn.EmbeddingBag)]
+        modes = [layers[path].mode for path in paths if isinstance(layers[path], nn.EmbeddingBag)]
         name, combiner = prefix + _name(paths[0]), str(modes[0]) if modes else "mean"
-        sources[weight] = Pretrained(name, places[paths[0]].weight, combiner, options)
+        sources[weight] = Pretrained(name, layers[paths[0]].weight, combiner, options)
     copy_tables(store, list(sources.values()))
     swaps = {
         layer: _counterpart(layer, store, sources[id(layer.weight)].name, options)
-        for layer in dict.fromkeys(places.values())
+        for layer in dict.fromkeys(layers.values())
     }
     for source in sources.values():
         if not len(store.table(source.name)):
@@ -61,15 +61,15 @@ def convert(
                 f"table {source.name!r} was there already, so it has none of the model's weights",
                 stacklevel=2,
             )
-    for path, layer in places.items():
+    for path, layer in layers.items():
         if path:
             parent, _, attribute = path.rpartition(".")
             model.get_submodule(parent).register_module(attribute, swaps[layer])
     reach_layers_from(model)
-    return swaps[places[""]] if "" in places else model
+    return swaps[layers[""]] if "" in layers else model
 
 
-def _places(model: nn.Module, exclude: list[str]) -> dict[str, _TorchLayer]:
+def _layers_by_path(model: nn.Module, exclude: list[str]) -> dict[str, _TorchLayer]:
     """The layers to swap, under every path that leads to them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
@@ -110,10 +110,10 @@ def _obstacle(layer: _TorchLayer) -> str | None:
 
 
 def _outside_use(
-    layer: _TorchLayer, model: nn.Module, places: dict[str, _TorchLayer]
+    layer: _TorchLayer, model: nn.Module, layers: dict[str, _TorchLayer]
 ) -> str | None:
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        owner = places.get(name.rpartition(".")[0])
+        owner = layers.get(name.rpartition(".")[0])
         if parameter is layer.weight:
             if owner is None:
                 return f"its weight is tied to {name!r}, which stays in torch"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 import embank
 from embank._arrays import as_name
-from embank.torch._inputs import refusal
+from embank.torch._inputs import table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 
 POLL_SECONDS = 0.05
@@ -162,4 +162,4 @@ def _number(claim: str) -> int:
 
 def _cut_short(name: str, claims: list[str], advice: str) -> Exception:
     tables = ", ".join(map(repr, [name, *claims]))
-    return refusal(name, f"the copy of its weights was cut short. {advice} the tables {tables}")
+    return table_error(name, f"the copy of its weights was cut short. {advice} the tables {tables}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import embank
-from embank.torch._inputs import bag_input, copy_integers, refusal, sequence_length
+from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
 from embank.torch._layer import TableLayer, never_compiled
 from embank.torch._pretrained import Pretrained, copy_tables
 from embank.torch._reads import Read, read_rows, read_sequences
@@ -71,7 +71,7 @@ class Embedding(TableLayer):
             **source.options_in(store),
         )
         layer._blank_padding = padding_idx is None or padding_idx not in layer.table
-        return source.placed(layer).requires_grad_(not freeze)
+        return source.match_placement(layer).requires_grad_(not freeze)
 
     @never_compiled
     def forward(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
@@ -87,6 +87,6 @@ class Embedding(TableLayer):
             given = bag_input(input, offsets, None, self.include_last_offset, side, name)
             return read_sequences(name, given, self.max_sequence_length, self.padding_idx)
         if offsets is not None:
-            raise refusal(name, "an Embedding takes offsets only with max_sequence_length")
+            raise table_error(name, "an Embedding takes offsets only with max_sequence_length")
         ids = copy_integers(input, side, "ids", name)
         return read_rows(name, ids, self.padding_idx, self._blank_padding)

@@ -63,7 +63,7 @@ class EmbeddingBag(TableLayer):
         copy_tables(store, [source])
         options = {"include_last_offset": include_last_offset, **source.options_in(store)}
         layer = cls(store, name, source.dim, mode=mode, padding_idx=padding_idx, **options)
-        return source.placed(layer).requires_grad_(not freeze)
+        return source.match_placement(layer).requires_grad_(not freeze)
 
     @never_compiled
     def forward(

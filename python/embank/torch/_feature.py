@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from embank.torch._inputs import bag_input, copy_integers, padding_id, refusal, sequence_length
+from embank.torch._inputs import bag_input, copy_integers, padding_id, sequence_length, table_error
 from embank.torch._jagged import Jagged
 from embank.torch._pooling import MODES, pooling_mode
 from embank.torch._reads import Read, read_bags, read_rows, read_sequences
@@ -32,11 +32,11 @@ class Feature:
     def __post_init__(self) -> None:
         if self.mode not in (None, "none", *MODES):
             cause = f"mode must be 'sum', 'mean', 'sqrtn' or 'none', not {self.mode!r}"
-            raise refusal(self.table, cause)
+            raise table_error(self.table, cause)
         length = sequence_length(self.max_sequence_length, self.table)
         if length is not None and self.mode in MODES:
             cause = f"max_sequence_length means no pooling, but the mode is {self.mode!r}"
-            raise refusal(self.table, cause)
+            raise table_error(self.table, cause)
         object.__setattr__(self, "max_sequence_length", length)
 
 
@@ -55,7 +55,7 @@ def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device
     pooled = length is None and feature.mode != "none"
     ids, weights = value.ids, value.weights if pooled or not value.keyed else None
     if pooled and value.offsets is None:
-        ids, weights = _as_lines(ids, weights, side, table)
+        ids, weights = _as_bags_of_one(ids, weights, side, table)
     closed = value.closed or feature.include_last_offset
     given = bag_input(ids, value.offsets, weights, closed, side, table)
     if length is not None:
@@ -64,7 +64,7 @@ def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device
         mode = pooling_mode(value.combiner or feature.mode or combiner, table)
         read = read_bags(table, given, mode, padding)
     elif weights is not None:
-        raise refusal(table, "a feature that is not pooled takes no weights")
+        raise table_error(table, "a feature that is not pooled takes no weights")
     else:
         return read_rows(table, given.ids, padding)
     if (examples := value.bag_of_each_example) is not None:
@@ -72,7 +72,7 @@ def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device
     return read
 
 
-def _as_lines(ids: Any, weights: Any, side: torch.device, table: str) -> tuple[Any, Any]:
+def _as_bags_of_one(ids: Any, weights: Any, side: torch.device, table: str) -> tuple[Any, Any]:
     """1-D ids without offsets are bags of one id."""
     if not isinstance(ids, torch.Tensor):
         ids = copy_integers(ids, side, "ids", table)

@@ -13,7 +13,7 @@ from embank._arrays import Owner, as_count, as_ids
 from embank._gpu_arrays import holds_integers, signed
 
 
-def refusal(table: str, cause: str) -> Exception:
+def table_error(table: str, cause: str) -> Exception:
     return embank.InvalidArgumentError(f"table {table!r}: {cause}")
 
 
@@ -21,13 +21,13 @@ def copy_integers(values: Any, device: torch.device, what: str, table: str) -> t
     if not isinstance(values, torch.Tensor):
         return torch.from_numpy(as_ids(values, Owner(table), what).copy()).to(device)
     if values.layout is not torch.strided or values.is_nested:
-        raise refusal(table, f"{what} must be a plain tensor, not a sparse or nested one")
+        raise table_error(table, f"{what} must be a plain tensor, not a sparse or nested one")
     if not holds_integers(values):
-        raise refusal(table, f"{what} must be integers, not {values.dtype}")
+        raise table_error(table, f"{what} must be integers, not {values.dtype}")
     return signed(values).to(device, torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def places_of_ids(ids: torch.Tensor, padding: int) -> torch.Tensor:
+def unpadded_positions(ids: torch.Tensor, padding: int) -> torch.Tensor:
     """Where the flat `ids` are not padding. The host waits for a GPU, to learn how many."""
     return (ids != padding).nonzero().view(-1)
 
@@ -39,10 +39,12 @@ def padding_id(padding_idx: int | None, vocabulary_size: int | None, table: str)
     index = operator.index(padding_idx)
     if vocabulary_size is None:
         if not -(2**63) <= index < 2**64:
-            raise refusal(table, f"padding_idx {index} does not fit in 64 bits")
+            raise table_error(table, f"padding_idx {index} does not fit in 64 bits")
         return index - 2**64 if index >= 2**63 else index
     if not -vocabulary_size <= index < vocabulary_size:
-        raise refusal(table, f"padding_idx {index} is outside the vocabulary of {vocabulary_size}")
+        raise table_error(
+            table, f"padding_idx {index} is outside the vocabulary of {vocabulary_size}"
+        )
     return index % vocabulary_size
 
 
@@ -63,7 +65,7 @@ class BagInput:
     regular: bool = False  # The offsets were made here, and need no check.
 
     def without(self, padding: int) -> BagInput:
-        kept = places_of_ids(self.ids, padding)
+        kept = unpadded_positions(self.ids, padding)
         weights = None if self.weights is None else self.weights.index_select(0, kept)
         offsets = torch.searchsorted(kept, self.offsets)
         return BagInput(self.ids.index_select(0, kept), offsets, weights)
@@ -79,13 +81,13 @@ class BagInput:
             return
         bounds, id_count = self.offsets.numpy(force=True), len(self.ids)
         if not len(bounds) or bounds[0] != 0:
-            raise refusal(table, "offsets must start at 0") from None
+            raise table_error(table, "offsets must start at 0") from None
         if (bounds[1:] < bounds[:-1]).any():
             cause = f"offsets must not decrease or pass the number of ids, {id_count}"
-            raise refusal(table, cause) from None
+            raise table_error(table, cause) from None
         if bounds[-1] != id_count:
             cause = f"the last offset is {bounds[-1]}, but there are {id_count} ids"
-            raise refusal(table, cause) from None
+            raise table_error(table, cause) from None
 
 
 def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
@@ -122,7 +124,7 @@ def bag_input(
         weights = torch.as_tensor(weights)
         if weights.shape != ids.shape:
             shapes = f"{tuple(weights.shape)}, but the ids have {tuple(ids.shape)}"
-            raise refusal(table, f"per_sample_weights have shape {shapes}")
+            raise table_error(table, f"per_sample_weights have shape {shapes}")
         weights = weights.reshape(-1).to(device)
     if ids.ndim == 2 and offsets is None:
         bags, length = ids.shape
@@ -131,9 +133,9 @@ def bag_input(
     if ids.ndim == 1 and offsets is not None:
         bounds = copy_integers(offsets, device, "offsets", table)
         if bounds.ndim != 1:
-            raise refusal(table, f"offsets must be 1-D, not {bounds.ndim}-D")
+            raise table_error(table, f"offsets must be 1-D, not {bounds.ndim}-D")
         if not include_last_offset:
             bounds = torch.constant_pad_nd(bounds, (0, 1), len(ids))
         return BagInput(ids, bounds, weights)
     got = f"{ids.ndim}-D ids {'without' if offsets is None else 'with'} offsets"
-    raise refusal(table, f"bags are 2-D ids without offsets or 1-D ids with offsets, not {got}")
+    raise table_error(table, f"bags are 2-D ids without offsets or 1-D ids with offsets, not {got}")

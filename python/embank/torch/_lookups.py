@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import embank
-from embank.torch._inputs import places_of_ids
-from embank.torch._pooling import bag_of_each_id, shares
+from embank.torch._inputs import unpadded_positions
+from embank.torch._pooling import bag_of_each_id, pooling_factors
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class RowLookup:
         flat = self if self.ids.ndim == 1 else RowLookup(self.ids.view(-1))
         if self.padding is None:
             return flat, _copy_as_matrix(gradient)
-        kept = places_of_ids(flat.ids, self.padding)
+        kept = unpadded_positions(flat.ids, self.padding)
         rows = gradient.reshape(-1, gradient.shape[-1]).index_select(0, kept.to(gradient.device))
         return RowLookup(flat.ids.index_select(0, kept)), rows.float()
 
@@ -63,8 +63,8 @@ class BagLookup:
         device, count = gradient.device, len(self.ids)
         weights = gradient.new_ones(count) if self.weights is None else self.weights.to(device)
         bag = bag_of_each_id(self.offsets, count).to(device)
-        share = shares(weights, bag, len(gradient), self.mode)
-        return gradient.index_select(0, bag).mul_(share.unsqueeze(1))
+        factors = pooling_factors(weights, bag, len(gradient), self.mode)
+        return gradient.index_select(0, bag).mul_(factors.unsqueeze(1))
 
 
 Lookup = RowLookup | BagLookup

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from embank.torch._pooling import sum_by_place
+from embank.torch._pooling import segment_sum
 from embank.torch._ranks import from_every_rank, world_size
 from embank.torch._table_gradients import TableGradients
 
@@ -44,15 +44,15 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor:
 def _sum_duplicates(
     ids: torch.Tensor, gradients: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct, places = torch.unique(ids, return_inverse=True)
-    return distinct, sum_by_place(gradients, places, len(distinct))
+    distinct, segments = torch.unique(ids, return_inverse=True)
+    return distinct, segment_sum(gradients, segments, len(distinct))
 
 
 def _sums(ids: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
     """A row for each distinct id. On a GPU rows of zeros lie between, so nobody need count them."""
     if not ids.is_cuda:
         return _sum_duplicates(ids, gradients)[1]
-    return sum_by_place(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))
+    return segment_sum(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))
 
 
 def _merged(parts: Iterable[tuple[torch.Tensor, ...]]) -> torch.Tensor:

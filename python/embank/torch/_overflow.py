@@ -14,7 +14,7 @@ import torch
 from embank.torch._ranks import true_on_any_rank, world_size
 
 
-class _Noting(torch.Tensor):
+class _FlagRecorder(torch.Tensor):
     flags: list[torch.Tensor]
 
     @classmethod
@@ -30,13 +30,13 @@ class _Noting(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
 
-def noting_overflow_flag(gradient: torch.Tensor, flags: list[torch.Tensor]) -> torch.Tensor:
+def record_overflow_flag(gradient: torch.Tensor, flags: list[torch.Tensor]) -> torch.Tensor:
     """`gradient`. With several ranks, a scaler that checks it leaves its flag in `flags`."""
     if world_size() == 1:
         return gradient
-    noting = gradient.as_subclass(_Noting)
-    noting.flags = flags
-    return noting
+    recorder = gradient.as_subclass(_FlagRecorder)
+    recorder.flags = flags
+    return recorder
 
 
 def overflow_on_any_rank(found: torch.Tensor, flags: list[torch.Tensor]) -> bool:

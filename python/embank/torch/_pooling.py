@@ -2,36 +2,38 @@
 
 import torch
 
-from embank.torch._inputs import refusal
+from embank.torch._inputs import table_error
 
 MODES = ("sum", "mean", "sqrtn")
 
 
 def pooling_mode(mode: str, table: str) -> str:
     if mode not in MODES:
-        raise refusal(table, f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
+        raise table_error(table, f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
     return mode
 
 
-def sum_by_place(values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
+def segment_sum(values: torch.Tensor, segments: torch.Tensor, count: int) -> torch.Tensor:
     """Row p of the `count` results is the sum of the values whose place is p."""
     sums = values.new_zeros(count, *values.shape[1:])
     # Each adds in a fixed order on its own kind of device, and with atomics on the other.
     if values.is_cuda:
-        return sums.index_put_((places,), values, accumulate=True)
-    return sums.index_add_(0, places, values)
+        return sums.index_put_((segments,), values, accumulate=True)
+    return sums.index_add_(0, segments, values)
 
 
 def bag_of_each_id(offsets: torch.Tensor, id_count: int) -> torch.Tensor:
     return torch.repeat_interleave(offsets.diff(), output_size=id_count)
 
 
-def shares(weights: torch.Tensor, bag: torch.Tensor, bag_count: int, mode: str) -> torch.Tensor:
+def pooling_factors(
+    weights: torch.Tensor, bag: torch.Tensor, bag_count: int, mode: str
+) -> torch.Tensor:
     """How much of each id's row goes into its bag: its weight over the bag's divisor."""
     if mode == "sum":
         return weights
     terms = weights if mode == "mean" else weights.square()
-    totals = sum_by_place(terms, bag, bag_count)[bag]
+    totals = segment_sum(terms, bag, bag_count)[bag]
     # Masking only the quotient would leave a NaN in its gradient.
     usable = totals != 0
     totals = totals.masked_fill(~usable, 1.0)
@@ -42,5 +44,5 @@ def pool(
     rows: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor, mode: str
 ) -> torch.Tensor:
     bag, bag_count = bag_of_each_id(offsets, len(rows)).to(rows.device), len(offsets) - 1
-    weighted = rows * shares(weights.to(rows), bag, bag_count, mode).unsqueeze(1)
-    return sum_by_place(weighted, bag, bag_count)
+    weighted = rows * pooling_factors(weights.to(rows), bag, bag_count, mode).unsqueeze(1)
+    return segment_sum(weighted, bag, bag_count)

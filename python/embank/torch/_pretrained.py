@@ -14,7 +14,7 @@ import embank
 from embank._arrays import Floats, Owner, as_count, as_floats, as_name
 from embank._spec import dtype_name
 from embank.torch._copy_claims import copy_once, is_whole, wait_for_first_rank
-from embank.torch._inputs import padding_id, refusal
+from embank.torch._inputs import padding_id, table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 from embank.torch._tables import open_table
 
@@ -31,13 +31,13 @@ class Pretrained:
         self.name = as_name(name)
         if isinstance(matrix, torch.Tensor):
             if matrix.layout is not torch.strided or matrix.is_nested:
-                raise refusal(name, "the weights must be a plain tensor, not sparse or nested")
+                raise table_error(name, "the weights must be a plain tensor, not sparse or nested")
             matrix = matrix.detach()
         elif not isinstance(matrix, np.ndarray):
             matrix = as_floats(matrix, Owner(name), "the weights")
         if matrix.ndim != 2 or 0 in matrix.shape:
             cause = f"the weights must be a matrix with rows and columns, not {tuple(matrix.shape)}"
-            raise refusal(name, cause)
+            raise table_error(name, cause)
         self._matrix = matrix
         self.rows: int = matrix.shape[0]
         self.dim: int = matrix.shape[1]
@@ -47,10 +47,10 @@ class Pretrained:
         self._new = {"vocabulary_size": self.rows, "dtype": stored, **options}
         limit = self.vocabulary_size = self._new["vocabulary_size"]
         if limit is not None and as_count(limit, f"table {name!r}: vocabulary_size") < self.rows:
-            raise refusal(name, f"{self.rows} rows do not fit a vocabulary_size of {limit}")
+            raise table_error(name, f"{self.rows} rows do not fit a vocabulary_size of {limit}")
         cap = options.get("max_rows")
         if cap is not None and as_count(cap, f"table {name!r}: max_rows") < self.rows:
-            raise refusal(name, f"{self.rows} rows do not fit a max_rows of {cap}")
+            raise table_error(name, f"{self.rows} rows do not fit a max_rows of {cap}")
 
     def padding_id(self, padding_idx: int | None) -> int | None:
         return padding_id(padding_idx, self.vocabulary_size, self.name)
@@ -61,7 +61,7 @@ class Pretrained:
         limit = None if spec.vocabulary_size is None else self.rows
         return {"vocabulary_size": limit, "dtype": spec.dtype, **self._given}
 
-    def placed(self, layer: ModuleT) -> ModuleT:
+    def match_placement(self, layer: ModuleT) -> ModuleT:
         """`layer`, with the output dtype and device that torch's would have for this matrix."""
         matrix = self._matrix
         if not isinstance(matrix, torch.Tensor) or not matrix.is_floating_point():
@@ -70,14 +70,14 @@ class Pretrained:
 
     def check_values(self) -> None:
         if getattr(self._matrix, "is_meta", False):
-            raise refusal(self.name, "the weights are on the meta device, and have no values")
+            raise table_error(self.name, "the weights are on the meta device, and have no values")
         dtype = dtype_name(self._new["dtype"])
         for ids, part in self._parts():
             stored = torch.tensor(part, dtype=_HALF_DTYPES.get(dtype, torch.float32), device="cpu")
             finite = stored.isfinite().all(dim=1).numpy()
             if not finite.all():
                 cause = f"holds a NaN, an infinity or a number too large for {dtype}"
-                raise refusal(self.name, f"row {ids[finite.argmin()]} of the weights {cause}")
+                raise table_error(self.name, f"row {ids[finite.argmin()]} of the weights {cause}")
 
     def check_fits(self, store: embank.Store) -> None:
         open_table(store, self.name, self.dim, self._combiner, self.options_in(store))

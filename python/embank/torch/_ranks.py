@@ -41,7 +41,7 @@ def from_every_rank(value: T) -> list[T]:
     return values
 
 
-def together(action: Callable[[], T]) -> T:
+def on_every_rank(action: Callable[[], T]) -> T:
     """Every rank acts, and waits for the others. If one fails, all raise."""
     if world_size() == 1:
         return action()
@@ -60,7 +60,7 @@ def from_first_rank(action: Callable[[], T]) -> T:
     """Rank 0 acts, and every rank gets its result or its error."""
     if world_size() == 1:
         return action()
-    shared: list[Any] = [together(action if is_first_rank() else lambda: None)]
+    shared: list[Any] = [on_every_rank(action if is_first_rank() else lambda: None)]
     torch.distributed.broadcast_object_list(shared, src=0)
     result: T = shared[0]
     return result

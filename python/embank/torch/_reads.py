@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from embank.torch._inputs import BagInput, refusal
+from embank.torch._inputs import BagInput, table_error
 from embank.torch._lookups import BagLookup, Lookup, RowLookup
 from embank.torch._pooling import bag_of_each_id, pool
 
@@ -50,15 +50,15 @@ def read_bags(table: str, given: BagInput, mode: str, padding: int | None) -> Re
 def read_sequences(table: str, given: BagInput, length: int, padding: int | None) -> Read:
     """Each position is a bag of one id or of none, so the store does the padding with zeros."""
     if given.weights is not None:
-        raise refusal(table, "a sequence is not pooled, so it takes no weights")
+        raise table_error(table, "a sequence is not pooled, so it takes no weights")
     given.check_offsets(table)
     ids, offsets, count = given.ids, given.offsets, len(given.offsets) - 1
     sequence = bag_of_each_id(offsets, len(ids))
     position = torch.arange(len(ids), device=ids.device) - offsets.index_select(0, sequence)
     wanted = position < length if padding is None else (position < length) & (ids != padding)
     kept = wanted.nonzero().view(-1)
-    places = (sequence * length + position).index_select(0, kept)
-    bounds = torch.searchsorted(places, torch.arange(count * length + 1, device=ids.device))
+    cells = (sequence * length + position).index_select(0, kept)
+    bounds = torch.searchsorted(cells, torch.arange(count * length + 1, device=ids.device))
     lookup = BagLookup(ids.index_select(0, kept), bounds, None, "sum")
     return Read(table, lookup, finish=lambda rows: rows.view(count, length, rows.shape[-1]))
 

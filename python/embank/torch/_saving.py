@@ -6,7 +6,13 @@ from typing import Any, TypeVar
 
 import embank
 from embank.torch._prefetch import drop_prefetches, settle_prefetches
-from embank.torch._ranks import from_every_rank, from_first_rank, is_embedded, together, world_size
+from embank.torch._ranks import (
+    from_every_rank,
+    from_first_rank,
+    is_embedded,
+    on_every_rank,
+    world_size,
+)
 from embank.torch._state import from_bytes, to_bytes
 from embank.torch._table_gradients import drop_gradients
 
@@ -26,7 +32,7 @@ def save(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
         store.flush()
         _ = store.version  # A rank whose pushes were lost must stop the others from saving.
 
-    together(flush)
+    on_every_rank(flush)
     return _once(store, lambda: _write(store, state))
 
 
@@ -42,21 +48,21 @@ def load(store: embank.Store, *, weights_only: bool = True) -> Any:
         with store.at(checkpoint) as view:
             return from_bytes(view.extra[_STATE], weights_only, checkpoint.path)
 
-    together(lambda: _catch_up(store))
+    on_every_rank(lambda: _catch_up(store))
     checkpoint = _once(store, lambda: _newest_saved(store))
     if world_size() > 1 and len(set(from_every_rank(checkpoint is None))) > 1:
         raise embank.NotFoundError("only some of the ranks' own stores have a saved checkpoint")
     if checkpoint is None:
         return None
-    state = together(lambda: read(checkpoint))  # First, so that a bad state changes nothing.
+    state = on_every_rank(lambda: read(checkpoint))  # First, so that a bad state changes nothing.
     _once(store, lambda: store.restore(checkpoint))
-    together(lambda: _catch_up(store))
+    on_every_rank(lambda: _catch_up(store))
     return state
 
 
 def _once(store: embank.Store, action: Callable[[], _Result]) -> _Result:
     """One rank acts on a node. A store in this process is this rank's alone."""
-    return together(action) if is_embedded(store) else from_first_rank(action)
+    return on_every_rank(action) if is_embedded(store) else from_first_rank(action)
 
 
 def _write(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:

@@ -12,7 +12,7 @@ import torch
 
 import embank
 
-_WAY_OUT = (
+_ADVICE = (
     "allow their classes with torch.serialization.add_safe_globals, or if you trust the "
     "checkpoint, call embank.torch.load(store, weights_only=False)"
 )
@@ -40,7 +40,7 @@ def from_bytes(data: bytes, weights_only: bool, path: str) -> Any:
         if not weights_only:
             raise
         raise embank.InvalidArgumentError(
-            f"the state in {path} holds objects other than tensors and plain values: {_WAY_OUT}"
+            f"the state in {path} holds objects other than tensors and plain values: {_ADVICE}"
         ) from error
 
 
@@ -54,7 +54,7 @@ def _warn_of_unsafe_objects(file: io.BytesIO) -> None:
         names = sorted(find(file))
     if names:
         warnings.warn(
-            f"the state holds objects of {', '.join(names)}. To load it, {_WAY_OUT}", stacklevel=1
+            f"the state holds objects of {', '.join(names)}. To load it, {_ADVICE}", stacklevel=1
         )
 
 

@@ -11,7 +11,7 @@ import torch
 
 import embank
 from embank.torch._layer import Layer
-from embank.torch._overflow import noting_overflow_flag
+from embank.torch._overflow import record_overflow_flag
 from embank.torch._tape import Entry
 
 _ALL: weakref.WeakSet[TableGradients] = weakref.WeakSet()
@@ -105,7 +105,7 @@ class StandIn(torch.nn.Parameter):
     @property
     def grad(self) -> torch.Tensor | None:
         # Never None: GradScaler refuses an optimizer in which it found nothing to check.
-        return noting_overflow_flag(self.gradients.joined(), self.gradients.overflow_flags)
+        return record_overflow_flag(self.gradients.joined(), self.gradients.overflow_flags)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:

@@ -84,7 +84,7 @@ def test_a_signal_leaves_no_partial_output(command, tmp_path):
         from embank.formats import _command
         from embank.formats._exporting import _plans
         from embank.formats._importing import _checkpoint_writer
-        _checkpoint_writer.Item = _plans.place = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        _checkpoint_writer.Item = _plans.scatter = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
         try:
             _command.run(sys.argv[1:])
         except SystemExit as stop:

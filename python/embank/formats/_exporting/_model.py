@@ -24,7 +24,7 @@ from embank.formats._source import Layout, matches
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """The arguments of `export_checkpoint`."""
 
     path: Path
@@ -46,7 +46,7 @@ class Order:
 
 
 @dataclass
-class Loose:
+class OtherTensor:
     """A tensor outside the tables."""
 
     name: str
@@ -63,26 +63,26 @@ class Loose:
 
 
 class Model:
-    """`returning` is whether it goes back to the format that it was imported from."""
+    """`same_format` is whether it goes back to the format that it was imported from."""
 
-    def __init__(self, checkpoint: Checkpoint, format: str, order: Order) -> None:
-        self.format, self.order, self.report = format, order, order.report
+    def __init__(self, checkpoint: Checkpoint, format: str, request: ExportRequest) -> None:
+        self.format, self.request, self.report = format, request, request.report
         self.version = self.report.version = checkpoint.version
         self.origin = Origin.from_extra(checkpoint.extra, checkpoint.path)
-        self.returning = self.origin.format == format
-        self.details = self.origin.details if self.returning else {}
+        self.same_format = self.origin.format == format
+        self.details = self.origin.details if self.same_format else {}
         self.advance: Advance = lambda count: None
         self._checkpoint = checkpoint
 
-        names, tensors = checkpoint.tables(), self._loose_tensors()
-        if order.only:
-            require_matches(order.only, [*names, *(t.name for t in tensors)], checkpoint.path)
-            names = [name for name in names if matches(order.only, name)]
-            tensors = [tensor for tensor in tensors if matches(order.only, tensor.name)]
-        for name in order.rows:
+        names, tensors = checkpoint.tables(), self._other_tensors()
+        if request.only:
+            require_matches(request.only, [*names, *(t.name for t in tensors)], checkpoint.path)
+            names = [name for name in names if matches(request.only, name)]
+            tensors = [tensor for tensor in tensors if matches(request.only, tensor.name)]
+        for name in request.rows:
             if name not in names:
                 raise InvalidArgumentError(f"rows: the export has no table {name!r}")
-        new_names = renamed(names, order.rename, checkpoint.path)
+        new_names = renamed(names, request.rename, checkpoint.path)
         self.tables = {new_names[name]: StoredTable(checkpoint, name) for name in names}
         self.tensors = tensors
 
@@ -103,7 +103,7 @@ class Model:
 
     def originals(self, table: StoredTable) -> dict[str, Original]:
         """The rows and the slots that the table had in this format."""
-        if not self.returning or not (layout := self.imported_layout(table)):
+        if not self.same_format or not (layout := self.imported_layout(table)):
             return {}
         keys = {ROWS: layout.rows, **layout.slots}
         return {part: self.origin.tensors[key] for part, key in keys.items()}
@@ -111,9 +111,9 @@ class Model:
     def as_imported(self) -> bool:
         """Whether the files will be like their source, which could be read without notes."""
         return (
-            self.returning
+            self.same_format
             and self.origin.as_guessed
-            and self.order == Order(self.order.path, shards=self.order.shards)
+            and self.request == ExportRequest(self.request.path, shards=self.request.shards)
             and all(
                 (layout := self.imported_layout(table)) is not None
                 and table.spec.imported
@@ -123,7 +123,7 @@ class Model:
             and {t.key for t in self.tensors} <= set(self.origin.tensors)
         )
 
-    def tensors_in(self, holds: Callable[[str], bool]) -> list[Loose]:
+    def tensors_in(self, holds: Callable[[str], bool]) -> list[OtherTensor]:
         """Those whose dtype the format `holds`. bfloat16 can widen instead."""
         for tensor in self.tensors:
             if tensor.dtype == "bfloat16" and not holds(tensor.dtype):
@@ -142,9 +142,9 @@ class Model:
         self.report.warn(f"{what} no longer fits {old}, and is written as float32")
         return "float32"
 
-    def warn_of_the_rest(self) -> None:
+    def warn_of_omissions(self) -> None:
         """Of what no format has a place for."""
-        if self.order.only:
+        if self.request.only:
             return
         if others := [name for name in self._checkpoint.extra if not name.startswith(PREFIX)]:
             self.report.warn(f"left out: the checkpoint's extra {listed(others)}")
@@ -153,7 +153,7 @@ class Model:
         if dense and dense["steps"] and (slots := slot_widths(dense["optimizer"], 1)):
             self.report.warn(f"left out: the slots {listed(list(slots))} of the dense parameters")
 
-    def _loose_tensors(self) -> list[Loose]:
+    def _other_tensors(self) -> list[OtherTensor]:
         try:
             dense = dict(self._checkpoint.pull_dense() or {})
         except NotFoundError:
@@ -170,10 +170,10 @@ class Model:
                     values = from_float32(trained, dtype)
             elif old.role != "kept" or values is None:
                 continue
-            own_key = key if self.returning else old.name
+            own_key = key if self.same_format else old.name
             tensors.append(
-                Loose(old.name, own_key, dtype, values, old.role == "dense", old.big_endian)
+                OtherTensor(old.name, own_key, dtype, values, old.role == "dense", old.big_endian)
             )
         # A new dense parameter replaces a kept tensor of its name.
         tensors = [tensor for tensor in tensors if tensor.name not in dense]
-        return tensors + [Loose(name, name, "float32", dense[name], True) for name in dense]
+        return tensors + [OtherTensor(name, name, "float32", dense[name], True) for name in dense]

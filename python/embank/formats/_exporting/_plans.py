@@ -12,8 +12,8 @@ from embank._batches import Rows
 from embank._options import to_json
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import FLOATS, Array, from_float32, storage, with_lost_digits
-from embank.formats._exporting._model import Loose, Model
-from embank.formats._exporting._row_files import Page, Target, append, place
+from embank.formats._exporting._model import Model, OtherTensor
+from embank.formats._exporting._row_files import Page, Target, append, scatter
 from embank.formats._exporting._staging import require_room
 from embank.formats._exporting._stored_table import ROWS, StoredTable, parts_of
 from embank.formats._notes import OPTIONS, notes_text
@@ -43,7 +43,7 @@ def _plain_slot_key(name: str, slot: str, kind: str) -> str:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What a format can hold. With ids "on request", its users expect a matrix."""
 
     ids: Literal["never", "on request", "when needed", "always"]
@@ -53,16 +53,16 @@ class Abilities:
     advice: str = "export it as parquet or safetensors, which keep ids"
 
 
-class Plan:
+class TablePlan:
     """`ids` is None for a matrix. `values` has the rows, and then the slots."""
 
     def __init__(
-        self, model: Model, name: str, abilities: Abilities, height: int | None = None
+        self, model: Model, name: str, capabilities: Capabilities, height: int | None = None
     ) -> None:
         self.name, self.table, self._model = name, model.tables[name], model
         imported = model.imported_layout(self.table)
-        old = imported if model.returning and name == self.table.name else None
-        matrix_height = _matrix_height(model, self.table, abilities, imported, height)
+        old = imported if model.same_format and name == self.table.name else None
+        matrix_height = _matrix_height(model, self.table, capabilities, imported, height)
         self.height = self.table.count if matrix_height is None else matrix_height
         if old and (old.ids is None) != (matrix_height is not None):
             old = None
@@ -71,10 +71,10 @@ class Plan:
         if matrix_height is None:
             self.ids = self._ids_part(old)
         keys = {ROWS: old.rows if old else f"{name}/rows" if self.ids else name}
-        for slot in self._slots(abilities):
-            key = abilities.slot_key(name, slot, self.table.spec.optimizer.kind)
+        for slot in self._slots(capabilities):
+            key = capabilities.slot_key(name, slot, self.table.spec.optimizer.kind)
             keys[slot] = old.slots.get(slot, key) if old else key
-        self.values = {part: self._part(part, key, abilities) for part, key in keys.items()}
+        self.values = {part: self._part(part, key, capabilities) for part, key in keys.items()}
         self.parts = [*([self.ids] if self.ids else []), *self.values.values()]
         self._digits = model.origin.kept(imported.rows) if imported else None
 
@@ -91,23 +91,23 @@ class Plan:
         fit = limits.bits == 64 or limits.min <= self.table.low <= self.table.high <= limits.max
         return Part(old.ids, original.dtype if fit else "int64", (self.height, *original.shape[1:]))
 
-    def _slots(self, abilities: Abilities) -> list[str]:
+    def _slots(self, capabilities: Capabilities) -> list[str]:
         model, slots = self._model, list(self.table.slots)
-        if model.order.slots is False or not slots:
+        if model.request.slots is False or not slots:
             return []
         lost = f"table {self.name!r}: its slots {listed(slots)} are left out"
-        if not abilities.slots:
+        if not capabilities.slots:
             model.report.warn(f"{lost}, as the format has no place for them")
             return []
-        came_bare = set(model.originals(self.table)) == {ROWS}
-        if model.format == "safetensors" and came_bare and model.order.slots is None:
+        came_without_slots = set(model.originals(self.table)) == {ROWS}
+        if model.format == "safetensors" and came_without_slots and model.request.slots is None:
             model.report.warn(
                 f"{lost}, so that the file loads as its source did. --slots keeps them"
             )
             return []
         return slots
 
-    def _part(self, part: str, key: str, abilities: Abilities) -> Part:
+    def _part(self, part: str, key: str, capabilities: Capabilities) -> Part:
         spec = self.table.spec
         dtype = spec.dtype if part == ROWS else "float32"
         shape: Shape = (self.height, self.table.slots.get(part, spec.dim))
@@ -115,7 +115,7 @@ class Plan:
             what = f"table {self.name!r}" if part == ROWS else repr(key)
             dtype = self._model.dtype_for(what, original.dtype, part not in self.table.inexact)
             shape = shape[:1] if len(original.shape) == 1 and shape[1] == 1 else shape
-        return Part(key, dtype if dtype in abilities.floats else "float32", shape)
+        return Part(key, dtype if dtype in capabilities.floats else "float32", shape)
 
     def pages(self) -> Iterator[Page]:
         """The stored rows that are exported, in no order."""
@@ -135,17 +135,21 @@ class Plan:
     def write(self, targets: Mapping[str, Target], scratch: Path) -> None:
         """Fills the `targets`, which are by key."""
         require_room(scratch, sum(part.bytes for part in self.parts))
-        places = [targets[part.key] for part in self.parts]
+        in_order = [targets[part.key] for part in self.parts]
         if self.ids is not None:
             dtype = storage(self.ids.dtype)
-            append(([ids.astype(dtype), *arrays] for ids, arrays in self.pages()), places)
+            append(([ids.astype(dtype), *arrays] for ids, arrays in self.pages()), in_order)
             return
         with self.table.initial_rows(self.height) as initial:
-            place(
-                self.pages(), places, self.height, lambda ids: self._encoded(initial(ids)), scratch
+            scatter(
+                self.pages(),
+                in_order,
+                self.height,
+                lambda ids: self._encoded(initial(ids)),
+                scratch,
             )
 
-    def write_bare(self, scratch: Path) -> dict[str, FileTensor]:
+    def write_raw(self, scratch: Path) -> dict[str, FileTensor]:
         """Into files of bare numbers, for a library that takes rows only in order."""
         files = {part.key: part.at(scratch / str(i)) for i, part in enumerate(self.parts)}
         scratch.mkdir()
@@ -186,23 +190,23 @@ class Plan:
 def _matrix_height(
     model: Model,
     table: StoredTable,
-    abilities: Abilities,
+    capabilities: Capabilities,
     imported: Layout | None,
     required: int | None,
 ) -> int | None:
     """None if the table is to be written with its ids."""
-    layout, asked = model.order.layout, model.order.rows.get(table.name)
-    if layout == "keyed" and abilities.ids == "never":
-        raise InvalidArgumentError(f"this export cannot hold ids: {abilities.advice}")
+    layout, asked = model.request.layout, model.request.rows.get(table.name)
+    if layout == "keyed" and capabilities.ids == "never":
+        raise InvalidArgumentError(f"this export cannot hold ids: {capabilities.advice}")
     if layout == "keyed" and asked is not None:
         raise InvalidArgumentError("--rows makes a matrix, and so does not go with --layout keyed")
-    if layout == "keyed" or abilities.ids == "always":
+    if layout == "keyed" or capabilities.ids == "always":
         return None
     if asked is not None:
         return asked
-    may_key = layout is None and abilities.ids == "when needed"
-    came_keyed = model.returning and imported is not None and imported.ids is not None
-    if came_keyed and layout is None and abilities.ids != "never":
+    may_key = layout is None and capabilities.ids == "when needed"
+    came_keyed = model.same_format and imported is not None and imported.ids is not None
+    if came_keyed and layout is None and capabilities.ids != "never":
         return None
 
     known = required if required is not None else table.spec.vocabulary_size
@@ -218,7 +222,7 @@ def _matrix_height(
         matrix = "a matrix" if required is None else f"its matrix of {required:,} rows"
         raise InvalidArgumentError(
             f"table {table.name!r} has {table.count:,} ids from {table.low} to {table.high}, which "
-            f"{matrix} cannot hold: {abilities.advice}. Or write only the ids below N, with "
+            f"{matrix} cannot hold: {capabilities.advice}. Or write only the ids below N, with "
             f"--rows {table.name}=N"
         )
     if may_key and height > max(table.count, known or 0):
@@ -228,12 +232,14 @@ def _matrix_height(
     return height
 
 
-class Contents:
+class ExportPlan:
     """All that an export writes, under distinct keys."""
 
-    def __init__(self, model: Model, abilities: Abilities, holds: Callable[[str], bool]) -> None:
-        self.plans = [Plan(model, name, abilities) for name in model.tables]
-        self.tensors: list[Loose] = model.tensors_in(holds)
+    def __init__(
+        self, model: Model, capabilities: Capabilities, holds: Callable[[str], bool]
+    ) -> None:
+        self.plans = [TablePlan(model, name, capabilities) for name in model.tables]
+        self.tensors: list[OtherTensor] = model.tensors_in(holds)
         self.parts = [part for plan in self.plans for part in plan.parts]
         taken = {part.key for part in self.parts}
         for tensor in self.tensors:

@@ -64,7 +64,7 @@ def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
         start += len(arrays[0])
 
 
-def place(
+def scatter(
     pages: Iterable[Page],
     targets: Sequence[Target],
     height: int,
@@ -80,12 +80,12 @@ def place(
             _distribute(ids // band, [ids, *arrays], [arrivals, *targets], filled, band)
         for index, count in enumerate(filled.tolist()):
             start, size = index * band, min(band, height - index * band)
-            places = arrivals.read(start, count).reshape(-1) - start
-            if count == size and (places[1:] > places[:-1]).all():
+            positions = arrivals.read(start, count).reshape(-1) - start
+            if count == size and (positions[1:] > positions[:-1]).all():
                 continue
             # For each place, which of the stored rows, or of the filler after them, goes there.
             picks = np.full(size, -1)
-            picks[places] = np.arange(count)
+            picks[positions] = np.arange(count)
             gaps = np.flatnonzero(picks < 0)
             picks[gaps] = np.arange(count, size)
             fillings = filler(start + gaps) if len(gaps) else []

@@ -15,7 +15,7 @@ from embank.formats._importing._duplicate_ids import as_int64, check_distinct
 from embank.formats._importing._selection import choose
 from embank.formats._origin import Origin, Original
 from embank.formats._report import Advance, Item, Report, progress_bar
-from embank.formats._source import Layout, Request, Source
+from embank.formats._source import ImportRequest, Layout, Source
 from embank.formats._tensors import Tensor, rows_per_block
 
 _MAX_NAME_BYTES = 255
@@ -26,7 +26,7 @@ _MAX_FLOAT64_BYTES = 16 << 20
 def write_checkpoint(
     format: str,
     source: Source,
-    request: Request,
+    request: ImportRequest,
     folder: Path,
     progress: bool | None,
 ) -> Report:

@@ -44,11 +44,11 @@ def _a_repeated_id(ids: Tensor, scratch: Path) -> int | None:
         for block in map(as_int64, ids.blocks()):
             if (repeated := _repeated_in(block)) is not None:
                 return repeated
-            owners = ((block.view(np.uint64) * _MIXER) >> np.uint64(32)) % np.uint64(count)
-            order = np.argsort(owners.astype(np.uint16), kind="stable")
-            ends = np.searchsorted(owners[order], np.arange(1, count, dtype=np.uint64))
-            for file, share in zip(files, np.split(block[order], ends), strict=True):
-                file.write(bytes_of(share))
+            buckets = ((block.view(np.uint64) * _MIXER) >> np.uint64(32)) % np.uint64(count)
+            order = np.argsort(buckets.astype(np.uint16), kind="stable")
+            ends = np.searchsorted(buckets[order], np.arange(1, count, dtype=np.uint64))
+            for file, bucket in zip(files, np.split(block[order], ends), strict=True):
+                file.write(bytes_of(bucket))
         for file in files:
             file.seek(0)
             if (repeated := _repeated_in(np.frombuffer(file.read(), np.int64))) is not None:

@@ -9,7 +9,7 @@ from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import is_integer, to_float32
 from embank.formats._files import damaged, stem_of
 from embank.formats._report import listed
-from embank.formats._source import Layout, Request, Source, is_matrix, matches
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix, matches
 from embank.formats._tensors import Tensor
 
 _SMALL_BYTES = 16 << 20
@@ -29,7 +29,7 @@ _LAYER_WORD = re.compile(
 
 def guess_tables(
     source: Source,
-    request: Request,
+    request: ImportRequest,
     *,
     sliced: Collection[str] = (),
     hints: Mapping[str, str] | None = None,
@@ -119,7 +119,7 @@ def _strip_dense_prefix(source: Source) -> None:
         source.tables = certain
 
 
-def attach_ids(source: Source, request: Request, key: str) -> None:
+def attach_ids(source: Source, request: ImportRequest, key: str) -> None:
     """Makes the tensor `key` the ids of the tables with as many rows, or of those that lack ids."""
     if key not in source.tensors:
         raise InvalidArgumentError(

@@ -9,14 +9,14 @@ from embank.formats._dtypes import FLOATS, is_integer
 from embank.formats._files import damaged
 from embank.formats._report import listed
 from embank.formats._slots import optimizer_with
-from embank.formats._source import Layout, Request, Source, is_matrix, matches
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix, matches
 
 # Tensors outside tables are held in memory, which the slots of a large table would not fit.
 _MAX_STATE_BYTES = 256 << 20
 _LIKE_IDS = re.compile(r"(?:^|[^a-z])(?:ids?|keys)$|[a-z]Ids?$")
 
 
-def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[str]]:
+def choose(source: Source, request: ImportRequest) -> tuple[dict[str, Layout], list[str]]:
     """The tables by name, and the keys of the other tensors that are imported."""
     candidates = [*source.tables.items(), *source.layers.items()]
     known = [*(name for name, _ in candidates), *map(source.name_of, source.tensors)]
@@ -34,7 +34,7 @@ def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[st
         if matches(request.skip, *names):
             used.update(layout.keys)
         elif guessed or matches(request.tables, *names):
-            wanted = _unskipped(name, layout, source, request)
+            wanted = _without_skipped(name, layout, source, request)
             table = tables[name] = _checked(name, wanted, source, request)
             used.update(table.keys if request.slots else layout.keys)
     others = [
@@ -47,7 +47,7 @@ def choose(source: Source, request: Request) -> tuple[dict[str, Layout], list[st
     ]
     if too_large:
         request.report.warn(f"left out, as too large to keep outside a table: {listed(too_large)}")
-    _point_out_ids(tables, others, source, request)
+    _warn_of_unused_ids(tables, others, source, request)
     new_names = renamed(tables, request.rename, request.path)
     tables = {new_names[name]: layout for name, layout in tables.items()}
     return tables, [key for key in others if key not in too_large]
@@ -76,7 +76,7 @@ def renamed(names: Collection[str], changes: Mapping[str, str], where: object) -
     return new_names
 
 
-def _unskipped(name: str, layout: Layout, source: Source, request: Request) -> Layout:
+def _without_skipped(name: str, layout: Layout, source: Source, request: ImportRequest) -> Layout:
     def stays(key: str) -> bool:
         return not matches(request.skip, key, source.name_of(key))
 
@@ -90,8 +90,8 @@ def _unskipped(name: str, layout: Layout, source: Source, request: Request) -> L
     return layout
 
 
-def _point_out_ids(
-    tables: Mapping[str, Layout], others: list[str], source: Source, request: Request
+def _warn_of_unused_ids(
+    tables: Mapping[str, Layout], others: list[str], source: Source, request: ImportRequest
 ) -> None:
     """Nothing else would show that every row got the wrong id."""
     for key in others if not source.has_notes else ():
@@ -104,7 +104,7 @@ def _point_out_ids(
                     )
 
 
-def _checked(name: str, layout: Layout, source: Source, request: Request) -> Layout:
+def _checked(name: str, layout: Layout, source: Source, request: ImportRequest) -> Layout:
     rows = source.tensors[layout.rows]
     if not is_matrix(rows):
         raise damaged(

@@ -20,15 +20,15 @@ from embank._arrays import ArrayLike, Ids, Owner, as_count, as_floats, as_ids, a
 from embank._checkpoint import Checkpoint
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import Array, from_float32, in_numpy
-from embank.formats._exporting._model import Model, Order
-from embank.formats._exporting._plans import Plan
+from embank.formats._exporting._model import ExportRequest, Model
+from embank.formats._exporting._plans import TablePlan
 from embank.formats._exporting._row_files import Target, append
 from embank.formats._exporting._staging import staged_folder
 from embank.formats._exporting._stored_table import ROWS
 from embank.formats._files import natural_order, system_errors
 from embank.formats._importing._checkpoint_writer import write_checkpoint
 from embank.formats._report import Item, Report, finished
-from embank.formats._source import Request
+from embank.formats._source import ImportRequest
 from embank.formats._tensors import MemoryTensor, Tensor, joined, rows_per_block
 from embank.formats.dlrm import _reader, _writer
 from embank.formats.dlrm._names import FEATURE, feature_names
@@ -95,14 +95,14 @@ def load(source: _Path | Checkpoint, rank: int = 0, world_size: int = 1) -> Weig
         fused = None
         if len(set(widths)) == 1:
             fused = np.empty((sum(heights), widths[0]), np.result_type(*(t.dtype for t in tables)))
-            rooms = _split(fused, heights)
+            outputs = _split(fused, heights)
         else:
-            rooms = [np.empty(s, t.dtype) for t, *s in zip(tables, heights, widths, strict=True)]
+            outputs = [np.empty(s, t.dtype) for t, *s in zip(tables, heights, widths, strict=True)]
         features: dict[str, Array] = {}
-        for table, room, width in zip(tables, rooms, widths, strict=True):
-            table.fill(room, slice(rank * width, (rank + 1) * width))
+        for table, output, width in zip(tables, outputs, widths, strict=True):
+            table.fill(output, slice(rank * width, (rank + 1) * width))
             features.update(
-                zip(table.heights, _split(room, [*table.heights.values()]), strict=True)
+                zip(table.heights, _split(output, [*table.heights.values()]), strict=True)
             )
     return Weights(features, dense, fused)
 
@@ -150,7 +150,9 @@ def to_checkpoint(
     """As `save`, but into a checkpoint: with a table for each feature, or the one `fused`."""
     features, layers = _tensors(slices, offsets, dense)
     folder = Path(as_path(checkpoint_dir, "the checkpoint folder"))
-    request = Request(Path("the slices"), tables=[*features] if fused is None else (), fused=fused)
+    request = ImportRequest(
+        Path("the slices"), tables=[*features] if fused is None else (), fused=fused
+    )
     source = _reader.source_of({**features, **layers}, request)
     with system_errors(folder):
         return finished(write_checkpoint("dlrm", source, request, folder, False))
@@ -159,7 +161,7 @@ def to_checkpoint(
 @contextlib.contextmanager
 def _opened(source: _Path, path: Path) -> Iterator[tuple[list[_Table], dict[str, Array]]]:
     if not isinstance(source, Checkpoint) and any(path.glob("*.npy")):
-        found = _reader.read(Request(path))
+        found = _reader.read(ImportRequest(path))
         rows = {name: found.tensors.pop(layout.rows) for name, layout in found.tables.items()}
         yield (
             [_Table({n: t.height}, t.dtype, t.width, partial(_copy, t)) for n, t in rows.items()],
@@ -167,7 +169,7 @@ def _opened(source: _Path, path: Path) -> Iterator[tuple[list[_Table], dict[str,
         )
         return
     with Checkpoint(source) as checkpoint:
-        model = Model(checkpoint, "dlrm", Order(path, slots=False))
+        model = Model(checkpoint, "dlrm", ExportRequest(path, slots=False))
         model.survey(False)
         tables = [
             _Table(heights, plan.values[ROWS].dtype, plan.table.spec.dim, partial(_gather, plan))
@@ -184,7 +186,7 @@ def _copy(tensor: Tensor, out: Array, columns: slice) -> None:
         start += len(block)
 
 
-def _gather(plan: Plan, out: Array, columns: slice) -> None:
+def _gather(plan: TablePlan, out: Array, columns: slice) -> None:
     if plan.table.count < plan.height:
         step = rows_per_block(plan.table.row_bytes)
         with plan.table.initial_rows(plan.height) as initial:

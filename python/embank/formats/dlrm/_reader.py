@@ -5,7 +5,7 @@ from pathlib import Path
 from embank.errors import InvalidArgumentError
 from embank.formats._files import damaged, missing, natural_order
 from embank.formats._importing._guessing import guess_tables
-from embank.formats._source import Layout, Request, Source, is_matrix
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix
 from embank.formats._tensors import Assembled, Tensor, joined
 from embank.formats.dlrm._names import FEATURE, LAYER
 from embank.formats.npy._file import join_chunks, read_npy
@@ -13,7 +13,7 @@ from embank.formats.npy._file import join_chunks, read_npy
 IMPORT_OPTIONS = ("fused",)
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     folder = request.path
     if not folder.is_dir():
         raise InvalidArgumentError(f"{folder}: a DLRM checkpoint is a folder of .npy files")
@@ -27,7 +27,7 @@ def read(request: Request) -> Source:
     return source_of(tensors, request)
 
 
-def source_of(tensors: dict[str, Tensor], request: Request) -> Source:
+def source_of(tensors: dict[str, Tensor], request: ImportRequest) -> Source:
     source = Source(tensors)
     source.names = {key: "/".join(m.groups()) for key in tensors if (m := LAYER.fullmatch(key))}
     features = sorted(filter(FEATURE.fullmatch, tensors), key=natural_order)
@@ -54,7 +54,7 @@ def _check_rows(key: str, tensor: Tensor, rows: int, folder: Path) -> None:
     raise damaged((odd or chunks[-1:] or [tensor])[0].file, problem)
 
 
-def _check_complete(source: Source, features: list[str], request: Request) -> None:
+def _check_complete(source: Source, features: list[str], request: ImportRequest) -> None:
     """A variable whose only file is lost shows as a gap among the others."""
     numbered = {int(key.split("_")[1]): key for key in features}
     for key in features:

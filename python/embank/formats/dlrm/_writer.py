@@ -7,7 +7,7 @@ from pathlib import Path
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import Array, in_numpy
 from embank.formats._exporting._model import Model
-from embank.formats._exporting._plans import Abilities, Plan, check_distinct_keys
+from embank.formats._exporting._plans import Capabilities, TablePlan, check_distinct_keys
 from embank.formats._exporting._row_files import Target
 from embank.formats._exporting._staging import staged_folder
 from embank.formats._exporting._stored_table import ROWS
@@ -19,13 +19,13 @@ from embank.formats.npy._file import npy_bytes, start_npy
 EXPORT_OPTIONS = ("rows", "chunk_rows", "fused", "sizes")
 
 CHUNK_ROWS = 1_048_576  # NVIDIA's loader needs exactly this.
-_ABILITIES = Abilities("never", slots=False, floats=("float16", "float32"))
+_CAPABILITIES = Capabilities("never", slots=False, floats=("float16", "float32"))
 
 
-def variables_of(model: Model) -> list[tuple[Plan, dict[str, int]]]:
+def variables_of(model: Model) -> list[tuple[TablePlan, dict[str, int]]]:
     """Each table, and the variables that its rows become, with their heights."""
-    order, origin = model.order, model.origin
-    fused, sizes = order.fused, order.sizes
+    request, origin = model.request, model.origin
+    fused, sizes = request.fused, request.sizes
     if sizes and fused is None and len(model.tables) == 1:
         (fused,) = model.tables
     if bool(sizes) != (fused is not None) or (fused is not None and fused not in model.tables):
@@ -41,9 +41,9 @@ def variables_of(model: Model) -> list[tuple[Plan, dict[str, int]]]:
         elif origin.format == "dlrm" and layout and layout.rows == origin.details.get("fused"):
             heights = feature_names(origin.details["sizes"])
         else:
-            key = layout.rows if layout and model.returning and name == table.name else name
+            key = layout.rows if layout and model.same_format and name == table.name else name
             heights = {key: int(feature[2])} if (feature := FEATURE.fullmatch(key)) else {}
-        plan = Plan(model, name, _ABILITIES, sum(heights.values()) if heights else None)
+        plan = TablePlan(model, name, _CAPABILITIES, sum(heights.values()) if heights else None)
         if heights and plan.height != sum(heights.values()):
             raise InvalidArgumentError(
                 f"table {name!r} must have {sum(heights.values()):,} rows, as its features say"
@@ -62,11 +62,11 @@ def write(model: Model) -> None:
             f"it is to read {listed(odd)}"
         )
     check_file_names([*names, *(tensor.name for tensor in tensors)], model.report)
-    with staged_folder(model.order.path, ".npy") as folder:
+    with staged_folder(model.request.path, ".npy") as folder:
         for plan, heights in variables:
             part = plan.values[ROWS]
             chunks = start_chunks(
-                folder, heights, part.dtype, part.shape[1], model.order.chunk_rows
+                folder, heights, part.dtype, part.shape[1], model.request.chunk_rows
             )
             plan.write({part.key: Target(*chunks)}, folder)
             model.report.items += plan.items()

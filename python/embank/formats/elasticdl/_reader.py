@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from embank.formats._files import damaged, missing
-from embank.formats._source import Layout, Request, Source, is_matrix
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix
 from embank.formats._tensors import FileTensor, Tensor, joined
 from embank.formats.elasticdl import INITIALIZERS, VERSION_FOLDER, shard_file_name
 from embank.formats.elasticdl._shard import Shard
@@ -13,7 +13,7 @@ IMPORT_OPTIONS = ()
 _FILE = re.compile(r"variables-([0-9]+)-of-([0-9]+)\.ckpt")
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     shards = [Shard(file) for file in _files_to_read(request)]
     _check_agreement(shards)
     source = Source({}, version=shards[0].version)
@@ -37,7 +37,7 @@ def read(request: Request) -> Source:
     return source
 
 
-def _files_to_read(request: Request) -> list[Path]:
+def _files_to_read(request: ImportRequest) -> list[Path]:
     folder = request.path.parent if _FILE.fullmatch(request.path.name) else request.path
     versions = {int(m[1]): f for f in folder.iterdir() if (m := VERSION_FOLDER.fullmatch(f.name))}
     if not versions:

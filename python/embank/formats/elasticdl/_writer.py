@@ -10,8 +10,8 @@ import numpy as np
 from embank._arrays import Ids
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import STRING, Array
-from embank.formats._exporting._model import Loose, Model
-from embank.formats._exporting._plans import Abilities, Plan, check_distinct_keys
+from embank.formats._exporting._model import Model, OtherTensor
+from embank.formats._exporting._plans import Capabilities, TablePlan, check_distinct_keys
 from embank.formats._exporting._staging import require_free, require_room, staged_folder
 from embank.formats._exporting._stored_table import ROWS
 from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
@@ -21,20 +21,20 @@ from embank.formats.elasticdl import INITIALIZERS, VERSION_FOLDER, shard_file_na
 EXPORT_OPTIONS = ("shards",)
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _USUAL_SHARD_BYTES = 1 << 30
-_ABILITIES = Abilities("always", slots=False, floats=("float32", "float64"))
+_CAPABILITIES = Capabilities("always", slots=False, floats=("float32", "float64"))
 
 
 def write(model: Model) -> None:
     if model.version > _MAX_MESSAGE_BYTES:
         raise InvalidArgumentError(f"version {model.version} is too large for ElasticDL's int32")
-    plans = [Plan(model, name, _ABILITIES) for name in model.tables]
+    plans = [TablePlan(model, name, _CAPABILITIES) for name in model.tables]
     check_distinct_keys([plan.stem for plan in plans])
     tensors = model.tensors_in(lambda dtype: dtype in DTYPE_CODES and dtype != STRING)
     size = sum(part.bytes for plan in plans for part in plan.parts)
-    count = model.order.shards or max(
+    count = model.request.shards or max(
         model.details.get("shards", 1), -(-size // _USUAL_SHARD_BYTES)
     )
-    folder = model.order.path
+    folder = model.request.path
     if not (named := VERSION_FOLDER.fullmatch(folder.name)):
         folder = folder / f"version-{model.version}"
     elif int(named[1]) != model.version:
@@ -47,7 +47,7 @@ def write(model: Model) -> None:
         for file in files:
             file.write_bytes(head)
         for tensor in tensors:
-            _append_dense(files[_dense_owner(tensor.name, count)], tensor)
+            _append_dense(files[_dense_shard(tensor.name, count)], tensor)
         for plan in plans:
             _append_table(files, plan)
     for plan in plans:
@@ -56,7 +56,7 @@ def write(model: Model) -> None:
     model.report.items += [tensor.item()._replace(remark="") for tensor in tensors]
 
 
-def _info(model: Model, plan: Plan) -> bytes:
+def _info(model: Model, plan: TablePlan) -> bytes:
     spec = plan.table.spec
     initializer = model.details.get("initializers", {}).get(plan.table.name)
     if initializer is None:
@@ -71,7 +71,7 @@ def _info(model: Model, plan: Plan) -> bytes:
     return field_head(2, len(info)) + bytes(info)
 
 
-def _dense_owner(name: str, count: int) -> int:
+def _dense_shard(name: str, count: int) -> int:
     return int(hashlib.sha256(name.encode()).hexdigest(), 32) % count
 
 
@@ -109,13 +109,13 @@ def _write_at(file: Path, position: int, data: bytes | memoryview) -> int:
         return position + stream.write(data)
 
 
-def _append_dense(file: Path, tensor: Loose) -> None:
+def _append_dense(file: Path, tensor: OtherTensor) -> None:
     data = bytes_of(tensor.values)
     head = _tensor_head(tensor.dtype, tensor.values.shape, len(data))
     _write_at(file, _reserve(file, _entry_head(3, tensor.name, head, len(data)), len(data)), data)
 
 
-def _append_table(files: list[Path], plan: Plan) -> None:
+def _append_table(files: list[Path], plan: TablePlan) -> None:
     """A field starts with its size, so one scan measures and a second one writes."""
     count, part = len(files), plan.values[ROWS]
     heights, id_bytes = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -131,17 +131,17 @@ def _append_table(files: list[Path], plan: Plan) -> None:
         rows_at.append(_reserve(file, _entry_head(4, plan.stem, head, rest), rest))
         ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
     for page_ids, (page_rows,) in plan.pages():
-        for owner, ids, rows in _by_owner(page_ids, page_rows, count):
-            rows_at[owner] = _write_at(files[owner], rows_at[owner], bytes_of(rows))
-            ids_at[owner] = _write_at(files[owner], ids_at[owner], _packed(ids))
+        for shard, ids, rows in _by_shard(page_ids, page_rows, count):
+            rows_at[shard] = _write_at(files[shard], rows_at[shard], bytes_of(rows))
+            ids_at[shard] = _write_at(files[shard], ids_at[shard], _packed(ids))
 
 
-def _by_owner(ids: Ids, rows: Array, count: int) -> Iterator[tuple[int, Ids, Array]]:
-    owners = (ids % count).astype(np.min_scalar_type(count))
-    ends = np.cumsum(np.bincount(owners))[:-1]
-    for owner, picks in enumerate(np.split(np.argsort(owners, kind="stable"), ends)):
+def _by_shard(ids: Ids, rows: Array, count: int) -> Iterator[tuple[int, Ids, Array]]:
+    shards = (ids % count).astype(np.min_scalar_type(count))
+    ends = np.cumsum(np.bincount(shards))[:-1]
+    for shard, picks in enumerate(np.split(np.argsort(shards, kind="stable"), ends)):
         if len(picks):
-            yield owner, ids[picks], rows.take(picks, axis=0)
+            yield shard, ids[picks], rows.take(picks, axis=0)
 
 
 def _varint_sizes(ids: Ids) -> Array:

@@ -15,7 +15,7 @@ from embank.formats._files import (
 )
 from embank.formats._importing._guessing import attach_ids, guess_tables
 from embank.formats._notes import apply_notes
-from embank.formats._source import Request, Source, matches
+from embank.formats._source import ImportRequest, Source, matches
 from embank.formats._tensors import Tensor, joined
 from embank.formats.npy import NOTES_FILE, npy_path
 from embank.formats.npy._file import (
@@ -29,7 +29,7 @@ from embank.formats.npy._file import (
 IMPORT_OPTIONS = ("ids",)
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     if request.path.is_dir():
         source = _read_folder(request)
     elif _is_archive(request.path):
@@ -43,7 +43,7 @@ def read(request: Request) -> Source:
     return source
 
 
-def _read_folder(request: Request) -> Source:
+def _read_folder(request: ImportRequest) -> Source:
     folder = request.path
     files = files_below(folder, ".npy")
     readers = {
@@ -90,7 +90,7 @@ def _is_archive(path: Path) -> bool:
         return stream.read(2) == b"PK"
 
 
-def _read_archive(request: Request) -> Source:
+def _read_archive(request: ImportRequest) -> Source:
     with zip_errors(request.path):
         archive = request.cleanup.enter_context(zipfile.ZipFile(request.path))
         names = archive.namelist()
@@ -110,7 +110,9 @@ def _read_archive(request: Request) -> Source:
     return source
 
 
-def _numbers(readers: Mapping[str, Callable[[], Tensor]], request: Request) -> dict[str, Tensor]:
+def _numbers(
+    readers: Mapping[str, Callable[[], Tensor]], request: ImportRequest
+) -> dict[str, Tensor]:
     tensors = {}
     for key, read_tensor in readers.items():
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import in_numpy
 from embank.formats._exporting._model import Model
-from embank.formats._exporting._plans import Abilities, Contents, Plan
+from embank.formats._exporting._plans import Capabilities, ExportPlan, TablePlan
 from embank.formats._exporting._row_files import Target
 from embank.formats._exporting._staging import require_free, staged_file, staged_folder
 from embank.formats._report import listed
@@ -22,24 +22,24 @@ from embank.formats.npy._file import (
 
 EXPORT_OPTIONS = ("layout", "rows")
 _MAX_ZIP_COMMENT = 65_535
-_MANY_ARRAYS = Abilities("when needed", floats=("float16", "float32", "float64"))
+_MANY_ARRAYS = Capabilities("when needed", floats=("float16", "float32", "float64"))
 _ONE_ARRAY = dataclasses.replace(
     _MANY_ARRAYS, ids="never", slots=False, advice="export to a folder or an .npz, which keep ids"
 )
 
 
 def write(model: Model) -> None:
-    path = model.order.path
-    if path.suffix.lower() == ".npy" and not model.order.wants_folder:
+    path = model.request.path
+    if path.suffix.lower() == ".npy" and not model.request.wants_folder:
         with staged_file(path) as file:
             _write_one(model, file)
     elif path.suffix.lower() == ".npz":
         with staged_file(path) as file:
-            _write_archive(Contents(model, _MANY_ARRAYS, in_numpy), file)
+            _write_archive(ExportPlan(model, _MANY_ARRAYS, in_numpy), file)
     else:
         with staged_folder(path, ".npy") as folder:
             require_free(path / NOTES_FILE)
-            _write_folder(Contents(model, _MANY_ARRAYS, in_numpy), folder)
+            _write_folder(ExportPlan(model, _MANY_ARRAYS, in_numpy), folder)
 
 
 def _write_one(model: Model, file: Path) -> None:
@@ -57,13 +57,13 @@ def _write_one(model: Model, file: Path) -> None:
     if tensors:
         lost = listed([tensor.name for tensor in tensors])
         model.report.warn(f"left out, as an .npy file holds one array: the dense {lost}")
-    plan = Plan(model, names[0], _ONE_ARRAY)
+    plan = TablePlan(model, names[0], _ONE_ARRAY)
     (part,) = plan.parts
     plan.write({part.key: Target(start_npy(file, part.dtype, part.shape))}, file.parent)
     model.report.items += plan.items()
 
 
-def _write_folder(contents: Contents, folder: Path) -> None:
+def _write_folder(contents: ExportPlan, folder: Path) -> None:
     files = {
         part.key: start_npy(npy_path(folder, part.key), part.dtype, part.shape)
         for part in contents.parts
@@ -76,11 +76,11 @@ def _write_folder(contents: Contents, folder: Path) -> None:
         (folder / NOTES_FILE).write_text(contents.notes)
 
 
-def _write_archive(contents: Contents, file: Path) -> None:
+def _write_archive(contents: ExportPlan, file: Path) -> None:
     scratch = file.with_suffix(".rows")
     with zipfile.ZipFile(file, "w") as archive:
         for plan in contents.plans:
-            for key, tensor in plan.write_bare(scratch).items():
+            for key, tensor in plan.write_raw(scratch).items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     member.write(npy_header(tensor.dtype, tensor.shape))
                     for block in tensor.blocks():

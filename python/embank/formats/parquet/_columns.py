@@ -9,14 +9,14 @@ import numpy as np
 
 from embank.errors import Error, InvalidArgumentError
 from embank.formats._dtypes import Array, storage
-from embank.formats._files import damaged, library
+from embank.formats._files import damaged, import_optional
 from embank.formats._report import listed
 from embank.formats._slots import SLOT_NAMES
-from embank.formats._source import Request, matches
+from embank.formats._source import ImportRequest, matches
 from embank.formats._tensors import Reader, Tensor, reader_of, rows_per_block
 
-pa = library("pyarrow", "parquet")
-pq = library("pyarrow.parquet", "parquet")
+pa = import_optional("pyarrow", "parquet")
+pq = import_optional("pyarrow.parquet", "parquet")
 
 _ID_NAMES = ("id", "ids", "key", "keys")
 _ROW_NAMES = ("row", "rows", "embedding", "embeddings", "vector", "values", "features", "weights")
@@ -96,7 +96,7 @@ class IdRange(Columns):
         return reader_of((np.arange(each.start, each.stop, each.step) for each in parts), self)
 
 
-def tensors_of(file: Path, request: Request) -> dict[str, Columns]:
+def tensors_of(file: Path, request: ImportRequest) -> dict[str, Columns]:
     """By "ids", if it has any, "rows" and "slots/NAME"."""
     with opened(file) as parquet:
         schema, height = parquet.schema_arrow, parquet.metadata.num_rows
@@ -129,7 +129,7 @@ def tensors_of(file: Path, request: Request) -> dict[str, Columns]:
 
 
 def _roles(
-    file: Path, types: dict[str, Any], index: list[Any], request: Request
+    file: Path, types: dict[str, Any], index: list[Any], request: ImportRequest
 ) -> dict[str, list[str]]:
     id_column = _id_column(file, types, index, request)
     roles = {} if id_column is None else {"ids": [id_column]}
@@ -141,7 +141,9 @@ def _roles(
     return {**roles, "rows": _row_columns(file, rest, request)}
 
 
-def _id_column(file: Path, types: dict[str, Any], index: list[Any], request: Request) -> str | None:
+def _id_column(
+    file: Path, types: dict[str, Any], index: list[Any], request: ImportRequest
+) -> str | None:
     if request.ids is not None and request.ids not in types:
         raise InvalidArgumentError(f"{file} has no column {request.ids!r}, only {listed([*types])}")
     free = [name for name in types if not matches(request.columns, name)]
@@ -166,7 +168,7 @@ def _id_column(file: Path, types: dict[str, Any], index: list[Any], request: Req
     return None
 
 
-def _row_columns(file: Path, types: dict[str, Any], request: Request) -> list[str]:
+def _row_columns(file: Path, types: dict[str, Any], request: ImportRequest) -> list[str]:
     def floats(kind: Any) -> bool:
         return bool(pa.types.is_floating(kind.value_type if _is_list(kind) else kind))
 

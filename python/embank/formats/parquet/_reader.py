@@ -12,14 +12,14 @@ from embank.formats._files import (
     files_below,
     from_file_name,
     missing,
+    reason,
     stem_of,
     to_file_name,
-    why,
 )
 from embank.formats._notes import apply_notes
 from embank.formats._origin import from_bytes
 from embank.formats._report import listed
-from embank.formats._source import Layout, Request, Source, is_matrix
+from embank.formats._source import ImportRequest, Layout, Source, is_matrix
 from embank.formats._tensors import MemoryTensor, Tensor, joined
 from embank.formats.parquet import NOTES_FILE, NOTES_KEY, TENSORS_FILE
 from embank.formats.parquet._columns import opened, tensors_of
@@ -30,7 +30,7 @@ _PART = re.compile(r"part[-._]?\d.*|data_\d+|[0-9a-f]{32}-\d+|[\d_]+")
 _NUMBERED_PART = re.compile(r"(?:part[-._]?|data_)([0-9]+).*")
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     path, source = request.path, Source({})
     notes, notes_file = b"", path / NOTES_FILE
     if not path.is_dir():
@@ -90,7 +90,7 @@ def _files_by_table(folder: Path, *, one_each: bool) -> dict[str, list[Path]]:
     return groups
 
 
-def _joined_parts(files: list[Path], request: Request) -> dict[str, Tensor]:
+def _joined_parts(files: list[Path], request: ImportRequest) -> dict[str, Tensor]:
     parts = [tensors_of(file, request) for file in files]
     parts = [part for part in parts if part["rows"].height] or parts[:1]
     # pandas's default index starts again in each part, unless they were cut from one frame.
@@ -109,7 +109,7 @@ def _joined_parts(files: list[Path], request: Request) -> dict[str, Tensor]:
     return {role: joined([part[role] for part in parts]) for role in first}
 
 
-def _check_folder(files: list[Path], has_ids: bool, request: Request) -> None:
+def _check_folder(files: list[Path], has_ids: bool, request: ImportRequest) -> None:
     """Of one table's files, for what only their paths show."""
     folders = {name for file in files for name in file.relative_to(request.path).parent.parts}
     if columns := sorted({name.partition("=")[0] for name in folders if "=" in name}):
@@ -135,4 +135,4 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
                 for row in parquet.read().to_pylist()
             }
         except (KeyError, TypeError, AttributeError) as error:
-            raise damaged(file, f"it is no list of tensors: {why(error)}") from None
+            raise damaged(file, f"it is no list of tensors: {reason(error)}") from None

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from embank.formats._dtypes import Array
-from embank.formats._exporting._model import Loose, Model
-from embank.formats._exporting._plans import Abilities, Contents, Plan
+from embank.formats._exporting._model import Model, OtherTensor
+from embank.formats._exporting._plans import Capabilities, ExportPlan, TablePlan
 from embank.formats._exporting._staging import require_free, staged_file, staged_folder
 from embank.formats._exporting._stored_table import ROWS
 from embank.formats._files import (
@@ -18,14 +18,14 @@ from embank.formats.parquet import NOTES_FILE, NOTES_KEY, TENSORS_FILE
 from embank.formats.parquet._columns import pa, pq
 
 EXPORT_OPTIONS = ()
-_ABILITIES = Abilities("always", floats=("float32", "float64"))
+_CAPABILITIES = Capabilities("always", floats=("float32", "float64"))
 
 
 def write(model: Model) -> None:
-    path = model.order.path
-    contents = Contents(model, _ABILITIES, lambda dtype: True)
+    path = model.request.path
+    contents = ExportPlan(model, _CAPABILITIES, lambda dtype: True)
     model.report.items = [item._replace(remark="") for item in model.report.items]
-    named_as_file = path.suffix.lower() in (".parquet", ".pq") and not model.order.wants_folder
+    named_as_file = path.suffix.lower() in (".parquet", ".pq") and not model.request.wants_folder
     if named_as_file and len(contents.plans) == 1 and not contents.tensors:
         with staged_file(path) as file:
             _write_table(contents.plans[0], file, {NOTES_KEY: contents.notes})
@@ -39,7 +39,7 @@ def write(model: Model) -> None:
         (folder / NOTES_FILE).write_text(contents.notes)
 
 
-def _write_table(plan: Plan, file: Path, metadata: dict[bytes, str] | None) -> None:
+def _write_table(plan: TablePlan, file: Path, metadata: dict[bytes, str] | None) -> None:
     assert plan.ids is not None
     columns = [pa.field("id", pa.from_numpy_dtype(np.dtype(plan.ids.dtype)))]
     for name, part in plan.values.items():
@@ -61,7 +61,7 @@ def _as_lists(rows: Array) -> Any:
     return pa.ListArray.from_arrays(offsets, rows.reshape(-1))
 
 
-def _write_tensors(tensors: list[Loose], file: Path) -> None:
+def _write_tensors(tensors: list[OtherTensor], file: Path) -> None:
     columns = {
         "name": [tensor.key for tensor in tensors],
         "dtype": [tensor.dtype for tensor in tensors],

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from embank.errors import InvalidArgumentError
-from embank.formats._files import check_numbered_shards, damaged, library, missing, why
+from embank.formats._files import check_numbered_shards, damaged, import_optional, missing, reason
 from embank.formats._importing._guessing import attach_ids, guess_tables
 from embank.formats._notes import apply_notes
-from embank.formats._source import Request, Source
+from embank.formats._source import ImportRequest, Source
 from embank.formats._tensors import FileTensor, Tensor
 from embank.formats.safetensors import DTYPES, METADATA, NOTES_KEY
 
 IMPORT_OPTIONS = ("ids",)
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for file in _files(request.path):
@@ -57,7 +57,7 @@ def _files(path: Path) -> list[Path]:
             path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, f"it is no index of safetensors files: {why(error)}") from None
+        raise damaged(path, f"it is no index of safetensors files: {reason(error)}") from None
     for file in files:
         if not file.exists():
             raise missing(file, f"{path.name} lists it")
@@ -66,7 +66,7 @@ def _files(path: Path) -> list[Path]:
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:
     """And where the data starts."""
-    safetensors = library("safetensors", "safetensors")
+    safetensors = import_optional("safetensors", "safetensors")
     with file.open("rb") as stream:
         start = stream.read(8)
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import storage
 from embank.formats._exporting._model import Model
-from embank.formats._exporting._plans import Abilities, Contents, Part
+from embank.formats._exporting._plans import Capabilities, ExportPlan, Part
 from embank.formats._exporting._row_files import Target
 from embank.formats._exporting._staging import staged_file
 from embank.formats.safetensors import DTYPES, METADATA, NOTES_KEY
@@ -17,11 +17,11 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def write(model: Model) -> None:
-    path = model.order.path
-    if model.order.wants_folder:
+    path = model.request.path
+    if model.request.wants_folder:
         path = path / "model.safetensors"
         model.report.path = str(path.absolute())
-    contents = Contents(model, Abilities("when needed"), _CODES.__contains__)
+    contents = ExportPlan(model, Capabilities("when needed"), _CODES.__contains__)
     metadata = dict(model.details.get("metadata", {"format": "pt"}))
     if contents.needs_notes:
         metadata[NOTES_KEY] = contents.notes

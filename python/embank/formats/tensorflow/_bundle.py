@@ -15,7 +15,7 @@ import numpy as np
 
 from embank.errors import InvalidArgumentError
 from embank.formats._dtypes import STRING, Array
-from embank.formats._files import damaged, library, missing
+from embank.formats._files import damaged, import_optional, missing
 from embank.formats._protobuf import DTYPES, parse, read_varint, shape_of, text_of
 from embank.formats._report import Report
 from embank.formats._tensors import Assembled, FileTensor, MemoryTensor, Reader, Shape, Tensor
@@ -25,7 +25,7 @@ _FOOTER_BYTES = 48
 
 
 def checksum(data: bytes, so_far: int = 0) -> int:
-    return int(library("google_crc32c", "tensorflow").extend(so_far, data))
+    return int(import_optional("google_crc32c", "tensorflow").extend(so_far, data))
 
 
 def _masked(crc: int) -> int:

@@ -37,7 +37,7 @@ _NAMED_SLOT = re.compile(rf"(.+)/({_KNOWN})(?:_(\d+))?(?:/([^/]+))?", re.IGNOREC
 _SCOPED_SLOT = re.compile(rf"((?:.+/)?({_KNOWN})(?:_\d+)?)/(.+)/([^/]+)", re.IGNORECASE)
 _KERAS_SLOT = re.compile(r"(.+?)_(gradient_accumulator|velocity_hat|[a-z]+)")
 # Any optimizer of Keras may have these beside its own slots.
-_BESIDE = ("average", "gradient_accumulator")
+_AUXILIARY_SLOTS = ("average", "gradient_accumulator")
 _INNER = "/inner_optimizer"
 _POWER = re.compile(r"(.*/)?beta[12]_power(_\d+)?")
 _BOOKKEEPING = re.compile(r"keras_api/.*|(.*/)?_?metrics/.*|save_counter|(.*/)?global_step")
@@ -55,7 +55,7 @@ _USUAL_WEIGHT_DECAY = 0.004
 
 
 @dataclass
-class Trained:
+class SavedOptimizer:
     """A variable's optimizer, whose own scalars are under the path `scope`.
 
     `slots` has their keys by TensorFlow's names. `generation` is 1 for `tf.train`, 2 for the
@@ -70,7 +70,7 @@ class Trained:
     def own_slots(self) -> dict[str, str] | None:
         """By embank's names, or None if embank has no such optimizer."""
         names = _SLOTS.get(self.kind, {})
-        slots = {slot: key for slot, key in self.slots.items() if slot not in _BESIDE}
+        slots = {slot: key for slot, key in self.slots.items() if slot not in _AUXILIARY_SLOTS}
         if self.kind not in (*_SLOTS, *_OTHERS):  # Named by its user.
             fitting = (_ADAM, _ADAGRAD, _SLOTS["ftrl"], _MOMENTUM)
             fitting = fitting[::-1] if len(slots) == 1 else fitting
@@ -85,7 +85,7 @@ class Optimizers:
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
-        self.trained: dict[str, Trained] = {}
+        self.trained: dict[str, SavedOptimizer] = {}
         self.unmatched: list[str] = []
         for key, optimizer, slot, slot_key in (*self._by_path(), *self._by_label()):
             trained = self.trained.setdefault(key, optimizer)
@@ -105,7 +105,7 @@ class Optimizers:
             if is_own or _POWER.fullmatch(path) or _BOOKKEEPING.fullmatch(path):
                 self.state.add(key)
 
-    def _by_path(self) -> Iterator[tuple[str, Trained, str, str]]:
+    def _by_path(self) -> Iterator[tuple[str, SavedOptimizer, str, str]]:
         keys, labels = self._variables.keys, self._variables.labels
         for path, key in keys.items():
             if (m := _OBJECT_SLOT.fullmatch(path)) and m[1] in keys:
@@ -113,13 +113,13 @@ class Optimizers:
                 words = labels.get(keys.get(f"{scope}/iter", key), "").split("/")
                 kind = next((k for k in map(_kind, reversed(words)) if re.fullmatch(_KNOWN, k)), "")
                 generation = 2 if f"{scope}/iter" in keys else 1
-                yield keys[m[1]], Trained(kind, scope, generation), m[3], key
+                yield keys[m[1]], SavedOptimizer(kind, scope, generation), m[3], key
             elif (m := _NAMED_SLOT.fullmatch(path)) and m[1] in keys:
-                yield keys[m[1]], Trained(_kind(m[2]), "", 1), m[4] or m[3] or "0", key
+                yield keys[m[1]], SavedOptimizer(_kind(m[2]), "", 1), m[4] or m[3] or "0", key
             elif (m := _SCOPED_SLOT.fullmatch(path)) and m[3] in keys:
-                yield keys[m[3]], Trained(_kind(m[2]), m[1], 2), m[4], key
+                yield keys[m[3]], SavedOptimizer(_kind(m[2]), m[1], 2), m[4], key
 
-    def _by_label(self) -> Iterator[tuple[str, Trained, str, str]]:
+    def _by_label(self) -> Iterator[tuple[str, SavedOptimizer, str, str]]:
         """Newer optimizers list their slots, and only a slot's name says whose it is."""
         variables = self._variables
         listed = sorted(
@@ -150,17 +150,19 @@ class Optimizers:
                 owners = [each for each in orders[scope] if each in owners][seen[scope, rest] :]
                 seen[scope, rest] += 1
             if owners and variables.tensors[owners[0]].shape == variables.tensors[key].shape:
-                yield owners[0], Trained(_kind(optimizer), scope, 3), slot, key
+                yield owners[0], SavedOptimizer(_kind(optimizer), scope, 3), slot, key
             else:
                 self.unmatched.append(key)
 
-    def of(self, key: str) -> Trained:
+    def of(self, key: str) -> SavedOptimizer:
         """A variable without slots was trained by the only optimizer, if there is just one."""
         scopes = [scope for scope in self._scopes if scope + _INNER not in self._scopes]
         only = scopes[0] if len(scopes) == 1 else ""
-        return self.trained.get(key) or Trained("", only, 2)
+        return self.trained.get(key) or SavedOptimizer("", only, 2)
 
-    def options(self, trained: Trained, widths: dict[str, int], dim: int) -> dict[str, Any] | None:
+    def options(
+        self, trained: SavedOptimizer, widths: dict[str, int], dim: int
+    ) -> dict[str, Any] | None:
         """Of the optimizer with these slots that computes as TensorFlow's does."""
         if (options := optimizer_with(widths, dim)) is None:
             return None
@@ -184,7 +186,7 @@ class Optimizers:
                 options[option] = value[1]
         return options
 
-    def steps(self, trained: Trained) -> tuple[int | None, list[str]]:
+    def steps(self, trained: SavedOptimizer) -> tuple[int | None, list[str]]:
         """The step count, and the keys of the scalars that go on with it."""
         if counter := self._own(trained, "iter", "_iterations"):
             return int(counter[1]), [counter[0]]
@@ -200,7 +202,7 @@ class Optimizers:
                 return max(steps, 0), keys
         return (int(global_step[1]) if global_step else None), keys
 
-    def _own(self, trained: Trained, *names: str) -> tuple[str, Any] | None:
+    def _own(self, trained: SavedOptimizer, *names: str) -> tuple[str, Any] | None:
         return self._variables.number(*(f"{trained.scope}/{name}".lstrip("/") for name in names))
 
 

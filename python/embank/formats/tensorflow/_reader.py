@@ -12,7 +12,7 @@ from embank.formats._importing._guessing import attach_ids, guess_tables
 from embank.formats._notes import apply_notes
 from embank.formats._protobuf import parse_text
 from embank.formats._report import listed
-from embank.formats._source import Layout, Request, Source, matches
+from embank.formats._source import ImportRequest, Layout, Source, matches
 from embank.formats.tensorflow import NOTES_SUFFIX
 from embank.formats.tensorflow._bundle import Bundle, checksum
 from embank.formats.tensorflow._optimizers import Optimizers
@@ -21,7 +21,7 @@ from embank.formats.tensorflow._variables import Variables
 IMPORT_OPTIONS = ("ids",)
 
 
-def read(request: Request) -> Source:
+def read(request: ImportRequest) -> Source:
     bundle = Bundle(_prefix(request.path), request.report)
     variables = Variables(bundle)
     optimizers = Optimizers(variables)
@@ -57,7 +57,7 @@ def read(request: Request) -> Source:
 
 
 def _attach_optimizer(
-    name: str, layout: Layout, source: Source, optimizers: Optimizers, request: Request
+    name: str, layout: Layout, source: Source, optimizers: Optimizers, request: ImportRequest
 ) -> None:
     trained = optimizers.of(layout.rows)
     slots = trained.own_slots()

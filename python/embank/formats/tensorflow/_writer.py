@@ -14,9 +14,9 @@ from embank._optimizers import Adam
 from embank.errors import InvalidArgumentError, OutOfCapacityError
 from embank.formats._dtypes import STRING, Array
 from embank.formats._exporting._model import Model
-from embank.formats._exporting._plans import Abilities, Contents
+from embank.formats._exporting._plans import Capabilities, ExportPlan
 from embank.formats._exporting._staging import require_free, staged_in
-from embank.formats._files import library
+from embank.formats._files import import_optional
 from embank.formats._protobuf import DTYPE_CODES
 from embank.formats._tensors import FileTensor
 from embank.formats.tensorflow import NOTES_SUFFIX
@@ -32,7 +32,7 @@ def _slot_key(name: str, slot: str, kind: str) -> str:
     return f"{name}/{optimizer}/{'vhat' if slot == 'vmax' else slot}"
 
 
-_ABILITIES = Abilities(
+_CAPABILITIES = Capabilities(
     "on request",
     slot_key=_slot_key,
     advice="write its ids too with --layout keyed, or export it as parquet or safetensors",
@@ -49,14 +49,14 @@ class _Piece(NamedTuple):
 
 
 def write(model: Model) -> None:
-    prefix, whole_folder = model.order.path, model.order.wants_folder
+    prefix, whole_folder = model.request.path, model.request.wants_folder
     if whole_folder:
         prefix = prefix / "model.ckpt"
         model.report.path = str(prefix.absolute())
     require_free(Path(f"{prefix}.index"))
     _advance_counters(model)
-    contents = Contents(model, _ABILITIES, DTYPE_CODES.__contains__)
-    shards = model.order.shards or model.details.get("shards", 1)
+    contents = ExportPlan(model, _CAPABILITIES, DTYPE_CODES.__contains__)
+    shards = model.request.shards or model.details.get("shards", 1)
     tf = _tensorflow()
     with staged_in(prefix.parent) as stage:
         scratch, merged = stage.absolute() / "temp", stage.absolute() / prefix.name
@@ -64,7 +64,7 @@ def write(model: Model) -> None:
         tables = [
             (key, tensor)
             for index, plan in enumerate(contents.plans)
-            for key, tensor in plan.write_bare(scratch / str(index)).items()
+            for key, tensor in plan.write_raw(scratch / str(index)).items()
         ]
         whole = [_Piece(t.key, "", t.dtype, t.values) for t in contents.tensors]
         whole += [_Piece(key, "", t.dtype, t.read()) for key, t in tables if not t.height]
@@ -83,7 +83,7 @@ def write(model: Model) -> None:
             kind = OutOfCapacityError if full else InvalidArgumentError
             raise kind(f"{prefix}: TensorFlow cannot write it: {error.message}") from None
         shutil.rmtree(scratch)
-        if model.order.shards and len(parts) > shards:
+        if model.request.shards and len(parts) > shards:
             model.report.warn(f"{len(parts)} shards were written, so that each fits in memory")
         if contents.needs_notes:
             notes = json.loads(contents.notes)
@@ -98,7 +98,7 @@ def write(model: Model) -> None:
 
 def _tensorflow() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    return library("tensorflow", "tensorflow")
+    return import_optional("tensorflow", "tensorflow")
 
 
 def _advance_counters(model: Model) -> None:
