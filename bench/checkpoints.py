@@ -16,8 +16,8 @@ import torch
 import xxhash
 
 import embank
-from common import memory_bytes, report
 from embank._bench.workloads import DIM, LR, STEP, TABLES, Batches, Trainer, random_matrix
+from figures import memory_bytes, report
 
 ROW_BYTES = 2 * DIM * 4  # A row and its Adagrad slot.
 PIECE = 8 << 20  # The bytes of one plain read or write.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import embank
-from common import positive, start_node
+from embank._bench import positive, start_node
 from embank._bench.workloads import STEP, Batches, Ids
 from peers.embank_store import EmbankStep, fill
 from peers.servers import reserved_address

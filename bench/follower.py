@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import embank
-from common import memory_bytes, report, start_node
+from embank._bench import start_node
 from embank._bench.workloads import DIM, STEP, TABLES, random_matrix
+from figures import memory_bytes, report
 from peers.embank_store import fill, table_names
 
 NAMES = table_names(STEP)

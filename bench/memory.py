@@ -6,7 +6,7 @@ import multiprocessing
 import numpy as np
 
 import embank
-from common import memory_bytes
+from figures import memory_bytes
 
 ROWS = 10_000_000
 

@@ -114,7 +114,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--only", choices=list(_WORKS), help="one workload (default: both)")
     for name, (default, meaning) in _SIZES.items():
         flag, text = "--" + name.replace("_", "-"), f"{meaning} (default: {default})"
-        add(flag, type=_count, default=default, metavar="N", help=text)
+        add(flag, type=positive, default=default, metavar="N", help=text)
     add("--seconds", type=_seconds, default=2, metavar="S", help="for each figure (default: 2)")
     add("--json", action="store_true", help="print JSON")
     add("--timeout", type=_seconds, default=30, metavar="S", help="for each call (default: 30)")
@@ -130,7 +130,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _count(text: str) -> int:
+def positive(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 13 and int(text) > 0):
         raise argparse.ArgumentTypeError(
             f"{text!r} is no whole number above 0, of at most 12 digits"
@@ -167,17 +167,20 @@ def _stores(options: argparse.Namespace, stack: contextlib.ExitStack) -> dict[st
         return {options.address: connect(options.address, token=token, ca_file=options.ca_file)}
     for name in "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE":
         os.environ.pop(name, None)  # They are for the user's nodes, not for this one.
-    address = _start_node(stack)
+    address, _ = start_node(stack, "--listen", "127.0.0.1:0")
     embedded = stack.enter_context(embank.open(timeout=options.timeout))
     return {"embedded": embedded, "TCP": connect(address)}
 
 
-def _start_node(stack: contextlib.ExitStack) -> str:
-    """Gives the node's address. Ctrl-C does not reach the node, but it dies with this process."""
+def start_node(stack: contextlib.ExitStack, *arguments: str) -> tuple[str, int]:
+    """Runs `embank serve ARGUMENTS` until `stack` closes, and gives its address and process id.
+
+    Ctrl-C does not reach the node, but it dies with this process.
+    """
     prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
     binary = Path(embank.__file__).parent / "bin" / "embank"
     node = subprocess.Popen(
-        [binary, "serve", "--listen", "127.0.0.1:0", "--log-level", "error"],
+        [binary, "serve", *arguments, "--log-level", "error"],
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -188,7 +191,7 @@ def _start_node(stack: contextlib.ExitStack) -> str:
     assert node.stdout is not None
     if not (line := node.stdout.readline()):
         raise _BenchError("the node did not start")
-    return line.split()[-1]
+    return line.split()[-1], node.pid
 
 
 def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:

@@ -1,7 +1,5 @@
 """How an `EmbeddingCollection` reads one of its inputs."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-import embank
 from embank._arrays import Owner, as_count, as_ids
 from embank._gpu_arrays import holds_integers, signed
 
 
 def table_error(table: str, cause: str) -> Exception:
-    return embank.InvalidArgumentError(f"table {table!r}: {cause}")
+    return Owner(table).error(cause)
 
 
 def copy_integers(values: Any, device: torch.device, what: str, table: str) -> torch.Tensor:

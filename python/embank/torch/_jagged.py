@@ -1,7 +1,5 @@
 """The forms in which bags arrive. TorchRec's are known by their methods, so it is not imported."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What every layer shares: its tables, their tapes, and the way from pulled rows to tensors."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast

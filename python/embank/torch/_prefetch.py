@@ -3,8 +3,6 @@
 A step waits for them before it pushes, so what they read never depends on timing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Copies weight matrices into new tables, a few MiB at a time."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One feature's way from its ids to its output: what to pull, and what to make of the rows."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

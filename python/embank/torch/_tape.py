@@ -1,7 +1,5 @@
 """Catches the gradients of pulled rows during `backward`, and keeps them until the step."""
 
-from __future__ import annotations
-
 import warnings
 import weakref
 from collections.abc import Sequence
