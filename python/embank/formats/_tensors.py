@@ -91,6 +91,7 @@ class FileTensor(Tensor):
 
         def take(count: int) -> Array:
             nonlocal done
+            assert done + count <= self.height, "the rows after these belong to another tensor"
             try:
                 rows = self._read(stream, done, count)
             except BaseException:

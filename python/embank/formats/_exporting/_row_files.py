@@ -29,6 +29,7 @@ class Target:
         self.chunks = chunks
         self.row_bytes = chunks[0].row_bytes
         self._ends = list(itertools.accumulate(chunk.height for chunk in chunks))
+        self.height = self._ends[-1]
 
     def write(self, start: int, rows: Array) -> None:
         self._transfer(start, np.ascontiguousarray(rows), os.pwritev)
@@ -62,6 +63,7 @@ def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
         for target, rows in zip(targets, arrays, strict=True):
             target.write(start, rows)
         start += len(arrays[0])
+    assert all(target.height == start for target in targets), "rows are missing"
 
 
 def scatter(
@@ -80,6 +82,7 @@ def scatter(
             _distribute(ids // band, [ids, *arrays], [arrivals, *targets], filled, band)
         for index, count in enumerate(filled.tolist()):
             start, size = index * band, min(band, height - index * band)
+            assert count <= size, "an id came twice, or is not below the height"
             positions = arrivals.read(start, count).reshape(-1) - start
             if count == size and (positions[1:] > positions[:-1]).all():
                 continue

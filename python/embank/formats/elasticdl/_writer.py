@@ -130,10 +130,12 @@ def _append_table(files: list[Path], plan: TablePlan) -> None:
         head = _nested(1, _tensor_head(own.dtype, own.shape, own.bytes), own.bytes)
         rows_at.append(_reserve(file, _entry_head(4, plan.stem, head, rest), rest))
         ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
+    ids_end = (id_bytes + ids_at).tolist()
     for page_ids, (page_rows,) in plan.pages():
         for shard, ids, rows in _by_shard(page_ids, page_rows, count):
             rows_at[shard] = _write_at(files[shard], rows_at[shard], bytes_of(rows))
             ids_at[shard] = _write_at(files[shard], ids_at[shard], _packed(ids))
+    assert ids_at == ids_end, "the two scans of the table differ"
 
 
 def _by_shard(ids: Ids, rows: Array, count: int) -> Iterator[tuple[int, Ids, Array]]:
