@@ -13,7 +13,7 @@ TITLES = {
     LARGE_LOOKUP.title: "Lookup of 16,384 ids",
     SMALL_LOOKUP.title: "Lookup of 16 ids",
 }
-LONGEST_BAR = 2.0  # Times the next slowest. A longer one would flatten all the others.
+LONGEST_BAR = 2.0  # As a multiple of the next bar. A longer one would flatten all the others.
 
 
 def _time(ms: float) -> str:

@@ -25,7 +25,7 @@ def _steps_a_second(rounds: Sequence[Round]) -> float:
 
 
 def _small_pulls(table: embank.Table, workload: Workload, busy: Sequence[Process]) -> list[float]:
-    """Milliseconds for each, until the first of the clients is done."""
+    """Makes small pulls until one of the clients is done, and gives the milliseconds of each."""
     random = np.random.default_rng()
     times: list[float] = []
     while True:

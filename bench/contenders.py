@@ -94,7 +94,7 @@ GATHER = System("index_select", "pytorch", "limit", packages=("torch",))
 COPY = System("plain copy", "plain_copy", "limit")
 RAW_TCP = System("raw TCP", "raw_tcp", "limit", True)
 
-# By their names for --peers.
+# The other systems, by the names that --peers takes.
 OTHERS = {
     "pytorch": PYTORCH,
     "fbgemm": FBGEMM,
@@ -108,4 +108,4 @@ OTHERS = {
 
 
 class LeftOutError(Exception):
-    """From `start`: the system cannot run on this machine, for the reason in the text."""
+    """Raised by `start` if the system cannot run on this machine. The text says why."""

@@ -21,7 +21,7 @@ LONGEST_CALL = 300.0
 PACKAGES = str(Path(embank.__file__).parents[1])
 WORKER = f"import sys; sys.path.append({PACKAGES!r}); import worker; worker.main()"
 
-# The others get huge pages and an allocator that keeps freed memory. embank runs as it comes.
+# Other systems get huge pages and an allocator that keeps freed memory. embank runs untuned.
 TUNED = {
     "THP_MEM_ALLOC_ENABLE": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0"
@@ -90,7 +90,7 @@ class Process:
 
 
 def adopt_orphans() -> None:
-    """So that `_kill` can wait for a worker's servers, and their memory is free when it returns."""
+    """Lets `_kill` wait for a worker's servers, so that their memory is free when it returns."""
     set_child_subreaper = 36
     ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 

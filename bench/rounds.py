@@ -12,7 +12,7 @@ from embank._bench.workloads import Batches, Floats, Workload
 from processes import BenchError, Process
 from worker import Round
 
-TRIALS = 3  # Short rounds for each setting.
+TRIALS = 3  # The short rounds in which each setting is tried.
 
 # The results of one workload, as they go into the JSON file: for each contender, its figures.
 Figures = dict[str, dict[str, Any]]
@@ -59,7 +59,7 @@ class Race:
             yield process, taken
 
     def _fastest_settings(self) -> dict[Process, Setting]:
-        """It is also the warm-up. All run every trial, because all must see the same pushes."""
+        """Also the warm-up. Every contender runs every trial, as all must see the same pushes."""
         processes = [process for process, _ in self._entries]
         times: dict[tuple[Process, str], list[float]] = defaultdict(list)
         for turn in range(TRIALS * max(len(process.settings) for process in processes)):
@@ -84,7 +84,7 @@ class Race:
             check_same_rows(workload.title, {k: v for k, v in rows.items() if v is not None})
 
     def run(self, rounds: int) -> dict[str, Figures]:
-        """By the workloads' titles."""
+        """Gives the figures of each workload, by its title."""
         settings = self._fastest_settings()
         measured: dict[Process, list[Round]] = defaultdict(list)
         for _ in range(rounds):

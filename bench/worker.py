@@ -23,7 +23,7 @@ class Round(NamedTuple):
 
     start: float
     end: float
-    cpu: float  # Of the contender and its server.
+    cpu: float  # The CPU time of the contender and its server together.
     calls: list[float]
 
 
@@ -84,7 +84,7 @@ class Worker:
         return False
 
     def rows(self, batch: Ids) -> Floats | None:
-        """From the operation that is timed, so that it cannot skip work unnoticed."""
+        """The rows that the timed operation itself gives, so it cannot skip work unnoticed."""
         contender = self._contender
         rows: Floats | None = contender.as_array(contender.run(contender.prepare(batch)))
         return None if rows is None else rows.reshape(-1, self._workload.dim)
@@ -102,7 +102,7 @@ def main() -> None:
         traceback.print_exc()
     finally:
         sys.stderr.flush()
-        os.killpg(os.getpid(), signal.SIGKILL)  # With its servers, even if the driver was killed.
+        os.killpg(os.getpid(), signal.SIGKILL)  # Its servers too, even if the driver died.
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def clicks(random: np.random.Generator, count: int) -> tuple[Array, Array, Array
 
 
 def declare(store: embank.Store) -> None:
-    """Every worker does this. The first call of each kind wins, and the others change nothing."""
+    """Creates the model. Every worker calls it: the first one wins, and the rest change nothing."""
     optimizer = embank.Adagrad(lr=0.2, initial_accumulator=1e-4)
     for name in ("users", "items"):
         store.create_table(name, DIM, optimizer=optimizer)

@@ -16,7 +16,7 @@ running: list["subprocess.Popen[str]"] = []
 
 @functools.cache
 def enter_own_network() -> bool:
-    """Loopback is its only interface. There TCP does not pace, which embank turns off by itself."""
+    """Enters a network namespace with only loopback, to turn off TCP pacing as embank does."""
     new_network, new_user, set_flags, up = 0x40000000, 0x10000000, 0x8914, 1
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(new_network) and libc.unshare(new_user | new_network):

@@ -48,7 +48,7 @@ class _Client(Contender):
                 resource=self._rows.handle, indices=ids, updates=rows
             )
         config = tf.ConfigProto()
-        # It would fold the tables' zeros into the graph, and has nothing else to gain here.
+        # The graph optimizer would fold the tables' zeros into the graph, and gains nothing else.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
         self._session = tf.Session(self._task.target, config=config)

@@ -54,7 +54,7 @@ def _push(ids: torch.Tensor, grads: torch.Tensor, threads: int) -> None:
 
 
 def _set_threads(threads: int) -> None:
-    """It holds for the calling thread, which is one of a pool."""
+    """Runs in every call, because the setting holds only for the pool thread that made it."""
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
 

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 
 def batches(paths: Sequence[Path], size: int) -> Iterator[list[Line]]:
-    """Unparsed, so that a trainer pays only for its own lines, and a resumed one skips quickly."""
+    """Yields unparsed lines, so that a trainer parses only its own, and a resumed one can skip."""
     lines = itertools.chain.from_iterable(map(_lines, paths))
     while batch := list(itertools.islice(lines, size)):
         yield batch

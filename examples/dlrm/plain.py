@@ -24,7 +24,7 @@ class PlainEmbeddings(nn.Module):
         with embank.open() as store:
             untrained = embeddings_in(store, options.dim).tables
             for column, values in zip(COLUMNS, ids.T, strict=True):
-                vocabulary = np.union1d(values, [criteo.MISSING])  # That one comes first.
+                vocabulary = np.union1d(values, [criteo.MISSING])  # MISSING sorts first.
                 rows = torch.from_numpy(untrained[column].pull(vocabulary))
                 rows[0] = 0
                 self.vocabularies[column] = torch.from_numpy(vocabulary)

@@ -1,6 +1,6 @@
 """Turns what users pass into the contiguous arrays and plain values that C++ takes.
 
-`owner` is how an error names the table or parameter. It is formatted only on failure.
+An `Owner` names the table or parameter in an error. The message is formatted only on failure.
 """
 
 import numbers
@@ -106,7 +106,7 @@ def on_gpu(value: ArrayLike) -> bool:
 
 
 def as_cuda_tensor(value: ArrayLike, owner: Owner, what: str) -> "torch.Tensor":
-    """A view of an array that is `on_gpu`, outside any graph."""
+    """A tensor that shares the memory of an array that is `on_gpu`, detached from autograd."""
     try:
         import torch
     except ImportError as error:
@@ -144,7 +144,7 @@ def _contiguous(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _from_python_ints(value: ArrayLike, owner: Owner, what: str) -> Ids:
-    """For lists that numpy would turn into floats: those with values on both sides of 2^63."""
+    """Converts one by one, as numpy makes floats of a list with ints on both sides of 2^63."""
     objects = np.array(value, dtype=object)
     patterns = []
     for item in objects.flat:
@@ -157,7 +157,7 @@ def _from_python_ints(value: ArrayLike, owner: Owner, what: str) -> Ids:
 
 
 def as_ids(value: ArrayLike, owner: Owner, what: str = "ids") -> Ids:
-    """int64 in the same shape. uint64 keeps its bit pattern."""
+    """The ids as int64, in the same shape. uint64 keeps its bit pattern."""
     array = value if type(value) is np.ndarray else _as_array(value, owner, what)
     if array.dtype.kind in "iu" or array.size == 0:
         return _contiguous(array, _INT64)
@@ -177,7 +177,7 @@ def as_floats(value: ArrayLike, owner: Owner, what: str) -> Floats:
 
 
 def check_rows(shape: tuple[int, ...], rows: tuple[int, ...], owner: Owner, what: str) -> None:
-    """One row for each position of the shape `rows`. The store checks the width."""
+    """Requires `shape` to be `rows` and one more axis, whose length the store checks."""
     fits = len(shape) == len(rows) + 1 and shape[:-1] == rows
     if not fits and not (0 in shape and 0 in rows):
         wanted = ", ".join([*map(str, rows), "dim"])
@@ -196,7 +196,7 @@ def as_matrix(value: ArrayLike, rows: tuple[int, ...], owner: Owner, what: str) 
 
 
 def as_out(value: ArrayLike, rows: tuple[int, ...], owner: Owner) -> Floats:
-    """A view of the caller's own memory."""
+    """The argument `out` as an array that shares its memory, so that a pull can fill it."""
     on_cpu = hasattr(value, "detach") and value.device.type == "cpu"
     array = value.detach().numpy() if on_cpu and str(value.dtype) == "torch.float32" else value
     if not isinstance(array, np.ndarray) or array.dtype != _FLOAT32 or not array.flags.writeable:

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
-_LONGEST_IDLE = 0.1  # Seconds. Python's exit waits that long.
+_LONGEST_IDLE = 0.1  # Seconds until an idle thread ends. Python's exit may wait that long.
 
 
 class _FutureLock(_thread.RLock):  # type: ignore[misc]
-    """Stands in for a Future's Condition. Nobody waits on it."""
+    """Replaces a Future's Condition. Waiting threads sleep on locks of their own instead."""
 
     def notify_all(self) -> None:
         pass
@@ -45,13 +45,13 @@ class BackgroundFuture(Future[_Result]):
         self.set_running_or_notify_cancel()
 
     def settle(self) -> None:
-        """Takes the outcome from `wait`. More than one thread may call this."""
+        """Waits for the work and stores its outcome. More than one thread may call this."""
         if (wait := self._wait) is not None:
             with contextlib.suppress(InvalidStateError):
                 try:
                     result = wait()
                 except Exception as error:
-                    # Its frames would hold on to the arguments, which may be a whole model.
+                    # A traceback would keep the arguments alive, which may be a whole model.
                     self.set_exception(error.with_traceback(None))
                 else:
                     self.set_result(result)
@@ -59,7 +59,7 @@ class BackgroundFuture(Future[_Result]):
         self._wake_sleepers()  # Another thread may have been interrupted before it got to that.
 
     def _invoke_callbacks(self) -> None:
-        self._wake_sleepers()  # A callback may take long, or wait for one of them.
+        self._wake_sleepers()  # First, since a callback may be slow, or wait for a sleeper.
         super()._invoke_callbacks()  # type: ignore[misc]
 
     def _wake_sleepers(self) -> None:
@@ -105,7 +105,7 @@ class BackgroundThread:
         try:
             # Signal handlers run only in the main thread, so another can safely start a Thread.
             _thread.start_new_thread(self._start, (started,))
-        except RuntimeError:  # Python is exiting, or no thread is to be had.
+        except RuntimeError:  # Python is exiting, or the system has no more threads.
             self._serve()
         else:
             started.acquire()

@@ -46,7 +46,7 @@ class BaseStore:
         self._handle = handle
 
     def tables(self) -> list[str]:
-        """Their names, oldest first."""
+        """The names of the tables, oldest first."""
         return self._handle.client().tables()
 
     def drop_table(self, name: str) -> int:
@@ -136,7 +136,7 @@ class BaseStore:
         optimizer: Optimizer | str | None = None,
         version: int | None = None,
     ) -> bool:
-        """True for the first caller. Later ones change nothing.
+        """Creates the dense parameters. Gives True to the first caller. Later ones change nothing.
 
         It takes the larger of `version` and the next version. Imported parameters keep their
         values: the first caller sets only their optimizer, and gets False.

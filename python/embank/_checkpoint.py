@@ -1,4 +1,4 @@
-"""A checkpoint, read where it lies."""
+"""A read-only view that reads rows straight from a checkpoint's files."""
 
 import os
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class Checkpoint(CheckpointInfo):
         self._reader = BaseStore(Handle(opened.client(), self._location))
 
     def tables(self) -> list[str]:
-        """Their names, oldest first."""
+        """The names of the tables, oldest first."""
         return self._reader.tables()
 
     def table(self, name: str) -> Table:

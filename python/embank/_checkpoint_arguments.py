@@ -29,7 +29,7 @@ def as_extra(extra: Extra) -> dict[str, bytes]:
 
 
 def id_or_version(which: Which) -> tuple[str | None, int | None]:
-    """Neither, for the newest."""
+    """The checkpoint's id or its version. Both are None if `which` means the newest."""
     if which is None:
         return None, None
     if isinstance(which, CheckpointInfo):

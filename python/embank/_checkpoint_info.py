@@ -53,7 +53,7 @@ class CheckpointInfo:
         self.id, self.version, self.path, self.bytes, self.full, self.automatic, created = info
         self.created = datetime.fromisoformat(created.replace("Z", "+00:00"))
         self._location = Location(self.id, self.path, None if store is None else store.source)
-        # Weak, or this would keep a dropped store's memory and directory.
+        # A strong reference would keep a dropped store's memory and directory in use.
         self._origin = None if store is None else weakref.ref(store)
         self._extra = extra
 

@@ -26,11 +26,11 @@ class GpuFeature(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of its rows, without the last axis."""
+        """The shape of the feature's rows, without the last axis."""
         return self.ids.shape if self.offsets is None else (len(self.offsets) - 1,)
 
     def export(self, matrix: torch.Tensor) -> Exported:
-        """For one call: C++ consumes the capsules."""
+        """The result serves only one call, because C++ consumes the DLPack capsules."""
         import torch
 
         # Tensor.__dlpack__ refuses any GPU but the current one, and may synchronise streams.

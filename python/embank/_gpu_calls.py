@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def pull_to_gpus(
     client: _native.Client, requests: list[tuple[str, Any]], min_version: int
 ) -> tuple[Iterator[ArrayLike], int, int]:
-    """The rows of each (table, ids or bags), where its ids are; the oldest and newest version."""
+    """Gives each request's rows on the device of its ids, and the oldest and newest version."""
     sources = [_gpu_of(ids_of(value), table, "ids") for table, value in requests]
     gpus: dict[str, torch.device] = {}
     for (table, _), source in zip(requests, sources, strict=True):
@@ -82,7 +82,7 @@ def pull_into(client: _native.Client, table: str, value: ArrayLike | Bags, out: 
 
 
 def gradients_on_gpu(table: str, pairs: Sequence[Sequence[Any]]) -> list[Exported]:
-    """One table's pairs of (ids or bags, gradients). Empty if they must go through the host."""
+    """Exports one table's (ids, gradients) pairs. Gives none if they must go through the host."""
     sources = (_gpu_of(gradients, table, "the gradients") for _, gradients in pairs)
     device = next((source for source in sources if source is not None and _usable(source)), None)
     if device is None:

@@ -13,7 +13,7 @@ from embank.errors import Error, InvalidArgumentError
 
 
 class Source(Protocol):
-    """What it takes to make a client again. As a text, it says where the store is."""
+    """Makes a client again after a fork or pickling. Its `str` says where the store is."""
 
     def connect(self) -> _native.Client: ...
 
@@ -28,14 +28,17 @@ def _close_dropped(pending: PendingCalls, owner: int) -> None:
 
 
 class Handle:
-    """A native client in the process that made it. Elsewhere, one with a source is made anew."""
+    """Owns a native client, which works only in the process that made it.
+
+    Another process gets a new client from `source`. An embedded store has none, and raises there.
+    """
 
     def __init__(self, client: _native.Client | None, source: Source | None) -> None:
         self.source = source
         self.closed = False
-        self.learning_rates: dict[str, float | None] = {}  # From create_table, to carry over.
+        self.learning_rates: dict[str, float | None] = {}  # Given again to a new client.
         self._owner: int | None = None
-        self._locks: dict[int, threading.Lock] = {}  # By process: a fork copies a held lock.
+        self._locks: dict[int, threading.Lock] = {}  # By pid, as a fork may copy a held lock.
         if client is not None:
             self._adopt(client)
 

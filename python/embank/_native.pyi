@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 _Ids: TypeAlias = NDArray[np.int64]
 _Floats: TypeAlias = NDArray[np.float32]
 _Feature: TypeAlias = tuple[str, _Ids, _Ids | None, _Floats | None, str | None]
-# With DLPack capsules for arrays. Then come the rows or gradients, the GPU and the stream.
+# A feature with DLPack capsules for arrays, its rows or gradients, the GPU and the stream.
 _OnGpu: TypeAlias = tuple[tuple[str, object, object, object, str | None], object, int, int]
 _Tensor: TypeAlias = tuple[str, _Floats, _Ids | None]
 _PerTable: TypeAlias = tuple[_T | None, dict[str, _T], _T | None]

@@ -16,7 +16,7 @@ DEFAULT: Any = None
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """One of several kinds, each with its own options."""
+    """The base of optimizers and initializers. In JSON, `kind` names the subclass."""
 
     kind: ClassVar[str]
 

@@ -27,7 +27,7 @@ _DENSE = "dense parameter"
 
 
 def as_gradients(tables: Mapping[str, Any]) -> tuple[list[tuple[Feature, Floats]], list[Exported]]:
-    """Those that C++ reads on the host, and those that it reads on a GPU."""
+    """Splits the gradients into those that C++ reads on the host, and those on a GPU."""
     require_mapping(tables, "the gradients")
     on_host = []
     on_gpus: list[Exported] = []

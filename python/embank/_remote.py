@@ -25,7 +25,7 @@ def _name_token(addresses: tuple[str, ...], token: str) -> str:
 
 @dataclass(frozen=True)
 class Remote:
-    """The source of a connected store."""
+    """The arguments of `embank.connect`, kept to connect again after a fork or pickling."""
 
     addresses: tuple[str, ...]
     rank: int | None
@@ -54,7 +54,7 @@ class Remote:
         return client
 
     def _find_token(self) -> str | None:
-        """None stands for the environment's."""
+        """The token to connect with. Given None, the client takes the one in the environment."""
         if self.token_name is None:
             return self.token
         if not self.token_name and {"EMBANK_TOKEN", "EMBANK_TOKEN_FILE"} & os.environ.keys():

@@ -26,7 +26,7 @@ def open(
 ) -> Store:
     """A store inside this process: in memory, or kept in the directory `path`.
 
-    It opens what the directory holds. `restore` is a checkpoint to start from, if that is nothing.
+    It opens what the directory holds. With nothing there, it starts from the checkpoint `restore`.
     `durability` is "checkpoint", "log" or "fsync": by default the one in `config`, a TOML file, or
     else "log". `shards` is the default for each table. `timeout` bounds each call, in seconds.
 

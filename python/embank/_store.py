@@ -114,7 +114,7 @@ class Store(BaseStore):
         return written() if wait else handle.pending.add_checkpoint(written)
 
     def checkpoints(self) -> list[CheckpointInfo]:
-        """Those that are kept on the current history, oldest first."""
+        """The checkpoints that are kept on the store's current history, oldest first."""
         return [CheckpointInfo(info, self._handle) for info in self._handle.client().checkpoints()]
 
     def restore(self, which: Which = None) -> CheckpointInfo:

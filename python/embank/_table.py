@@ -30,7 +30,7 @@ _Out = TypeVar("_Out")
 
 
 class _Tensor(Protocol):
-    """Its type does not say where it is, and so whether its rows are an array or a tensor."""
+    """A tensor of ids. Its rows are an array or a tensor, depending on the device that it is on."""
 
     @property
     def is_cuda(self) -> bool: ...
@@ -204,7 +204,7 @@ class Table:
 
     @property
     def num_shards(self) -> int:
-        """On all nodes. `spec.shards` counts for one."""
+        """The table's shards on all nodes together. `spec.shards` is the number on one node."""
         return self._client().num_shards(self.name)
 
     @property
@@ -214,7 +214,7 @@ class Table:
 
     @property
     def lr(self) -> float:
-        """What this client's pushes use: the lr that it gave to `create_table`, or the stored."""
+        """What this client's pushes use: the lr that it gave to `create_table`, or the spec's."""
         return self._client().lr(self.name)
 
     def __repr__(self) -> str:

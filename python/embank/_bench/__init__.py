@@ -1,4 +1,4 @@
-"""`embank bench`: the workloads of the manual's performance page, on embank alone."""
+"""`embank bench`, which runs the workloads of the manual's performance page on embank alone."""
 
 import argparse
 import contextlib
@@ -23,7 +23,7 @@ from embank._arrays import Ids
 from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Batches, Trainer, Workload
 from embank._terminal import STOP_SIGNALS, complain, printable, unwind_on_signals
 
-_FILL_BYTES = 8 << 20  # For each call, so that other clients of the store never wait long.
+_FILL_BYTES = 8 << 20  # The most that one call assigns, so that other clients never wait long.
 _LONGEST_TOKEN = 4096
 
 _Figures = dict[str, Any]

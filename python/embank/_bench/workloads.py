@@ -45,7 +45,7 @@ class Workload:
         return random_matrix(self.tables, self.ids // self.bag, self.dim, seed=100)
 
     def initial_rows(self, part_rows: int = 20_000) -> Iterator[tuple[int, int, Floats]]:
-        """(table, first id, rows), in parts. No two rows are alike."""
+        """Yields (table, first id, rows), a part at a time. No two rows are alike."""
         # Shifted copies of one block, because drawing every number would take longer than a run.
         block = random_matrix(min(self.rows, part_rows), self.dim, seed=0)
         shifts = np.random.default_rng(1)

@@ -1,4 +1,4 @@
-"""The public calls: they check their arguments, and hand over to the format's module."""
+"""The public calls, which check their arguments and call the format's reader or writer."""
 
 import difflib
 import importlib
@@ -44,7 +44,7 @@ def import_checkpoint(
 ) -> Report:
     """Writes `source` as the first checkpoint in `checkpoint_dir`, whole or not at all.
 
-    It makes its best reading of what is a table, a slot or a dense parameter. `tables`, `dense`
+    It guesses which tensors are tables, slots or dense parameters. The arguments `tables`, `dense`
     and `skip` override that, with names or shell patterns. What is lost or assumed is a warning.
     """
     module = _module(format, "_reader")
@@ -131,7 +131,7 @@ def other_tensors(checkpoint: _Path) -> dict[str, Array]:
 
 
 def _module(format: str, half: Literal["_reader", "_writer"]) -> Any:
-    """It is imported only now, because each format needs other optional libraries."""
+    """Imports a format only when it is used, because each needs other optional libraries."""
     if format not in FORMATS:
         near = difflib.get_close_matches(str(format), FORMATS, 1)
         raise InvalidArgumentError(

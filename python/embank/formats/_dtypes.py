@@ -1,4 +1,4 @@
-"""Element types by name. Those that numpy lacks are held as their bits."""
+"""Element types by name. One that numpy lacks is held as integers with the same bits."""
 
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ Array: TypeAlias = NDArray[Any]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ROW_DTYPES = ("float32", "float16", "bfloat16")
-STRING = "string"  # TensorFlow's: an array of bytes objects.
+STRING = "string"  # TensorFlow's strings, held as an array of bytes objects.
 
 _STORAGE_DTYPES = {"bfloat16": "uint16", STRING: "object"}
 
@@ -57,5 +57,5 @@ def fits(values: Floats, dtype: str) -> bool:
 
 
 def with_lost_digits(values: Floats, original: Array) -> Array:
-    """float64 values: the original's, wherever training has not changed their float32 form."""
+    """Widens to float64, with the `original` value wherever training has not changed it."""
     return np.where(to_float32(original, "float64") == values, original, values)

@@ -20,7 +20,7 @@ from embank.errors import (
 
 NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<index>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
 
-# What would leave the folder, hide a file, or be lost from a path.
+# The characters that would leave the folder, hide a file, or be lost from a path.
 _UNSAFE = re.compile(r"[%\\\x00-\x1f\x7f]|^[/._]|(?<=/)[/._]|/\Z")
 
 
@@ -72,12 +72,12 @@ def from_file_name(file_name: str) -> str:
 
 
 def stem_of(path: Path) -> str:
-    """Also of ".". A link counts by its own name, as its target's may be only a hash."""
+    """Also works for ".". Links are not followed, since a target's name may be only a hash."""
     return Path(os.path.abspath(path)).stem
 
 
 def files_below(folder: Path, suffix: str) -> list[Path]:
-    """In the order of the numbers in their names, without hidden ones."""
+    """The files with this suffix at any depth, in natural order. Hidden ones are left out."""
     found = []
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]
@@ -95,7 +95,7 @@ def natural_order(name: object) -> list[Any]:
 
 
 def check_numbered_shards(files: Iterable[Path]) -> None:
-    """Of `NAME-00001-of-00003.SUFFIX`, all must be there. They may count from 0 or from 1."""
+    """Raises if a series like `NAME-00001-of-00003.SUFFIX` has a gap. It may start at 0 or 1."""
     groups: dict[tuple[Path, str, str, str], list[str]] = {}
     for file in files:
         if match := NUMBERED_SHARD.fullmatch(file.name):

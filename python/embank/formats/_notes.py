@@ -1,6 +1,6 @@
 """What an export writes beside its tensors, so that an import need not guess.
 
-They say which tensors make a table, with its optimizer, initializer and step count.
+These notes say which tensors make a table, with its optimizer, initializer and step count.
 """
 
 import dataclasses
@@ -41,9 +41,9 @@ def apply_notes(
     *,
     file_of: Callable[[str], object] | None = None,
 ) -> bool:
-    """Replaces the reading of `source`, unless the notes are about other tensors.
+    """Sets the tables of `source` from the notes. Gives False if a tensor they name is missing.
 
-    With `file_of`, which gives a tensor's own file, that is an error: the file got lost.
+    Where each tensor has its own file, `file_of` gives it, and a missing one is an error instead.
     """
     try:
         notes = json.loads(text)

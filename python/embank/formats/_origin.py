@@ -13,7 +13,7 @@ from embank.formats._files import damaged, reason
 from embank.formats._source import Layout
 from embank.formats._tensors import bytes_of
 
-PREFIX = "imported/"  # The store carries extras with it into every later checkpoint.
+PREFIX = "imported/"  # The store copies extras with this prefix into every later checkpoint.
 _RECORD = PREFIX + "origin"
 _DATA = PREFIX + "data"
 _FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ _FORMAT_VERSION = 1
 
 @dataclass
 class Original:
-    """A tensor of the source. `span` is where its bytes are, if the store cannot give them back."""
+    """A tensor of the source. If the store cannot hold it, `span` locates it in `Origin.data`."""
 
     name: str
     role: Literal["table", "dense", "kept"]
@@ -34,7 +34,7 @@ class Original:
 @dataclass
 class Origin:
     format: str = ""
-    as_guessed: bool = False  # Neither notes nor options had a say in the reading.
+    as_guessed: bool = False  # The tables were guessed, with neither notes nor options.
     tables: dict[str, Layout] = field(default_factory=dict)
     tensors: dict[str, Original] = field(default_factory=dict)  # By key.
     details: dict[str, Any] = field(default_factory=dict)

@@ -63,7 +63,7 @@ class Report:
 
 
 def finished(report: Report) -> Report:
-    """Gives its warnings to the caller of the public function that calls this."""
+    """Issues the report's warnings, attributed to the caller of the public function."""
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)
     return report

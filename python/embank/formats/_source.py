@@ -21,7 +21,7 @@ class Layout:
     rows: str
     ids: str | None = None
     slots: dict[str, str] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)  # Of `create_table`, as far as known.
+    options: dict[str, Any] = field(default_factory=dict)  # For `create_table`, if known.
     steps: int = 0
 
     @property
@@ -31,12 +31,12 @@ class Layout:
 
 @dataclass
 class Source:
-    """Tensors by the key that they have in the format, and the best reading of them."""
+    """Tensors by the key that they have in the format, and the guess of which are tables."""
 
     tensors: dict[str, Tensor]
     tables: dict[str, Layout] = field(default_factory=dict)
-    layers: dict[str, Layout] = field(default_factory=dict)  # Matrices: tables only on request.
-    names: dict[str, str] = field(default_factory=dict)  # By key, where they differ from it.
+    layers: dict[str, Layout] = field(default_factory=dict)  # Other matrices, for --table.
+    names: dict[str, str] = field(default_factory=dict)  # By key, if a name is not its key.
     state: set[str] = field(default_factory=set)  # Keys that are no parameters of the model.
     version: int | None = None
     details: dict[str, Any] = field(default_factory=dict)  # For an export to the same format.
@@ -63,7 +63,7 @@ class ImportRequest:
     version: int | None = None
     fused: str | None = None
     report: Report = field(default_factory=Report, compare=False)
-    skipped: list[str] = field(default_factory=list, compare=False)  # By the format's reader.
+    skipped: list[str] = field(default_factory=list, compare=False)  # What the reader left out.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, compare=False)
 
     @property

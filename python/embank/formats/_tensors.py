@@ -24,10 +24,10 @@ def rows_per_block(row_bytes: int) -> int:
 
 
 class Tensor(ABC):
-    """Its rows lie along the first axis. A scalar has one row."""
+    """A tensor whose rows, along its first axis, can be streamed. A scalar has one row."""
 
     big_endian = False
-    caption = ""  # What users know it as, if not by its key.
+    caption = ""  # What a report calls it, if that is not its key.
 
     def __init__(self, file: object, dtype: str, shape: Sequence[int]) -> None:
         self.file = str(file)
@@ -125,7 +125,7 @@ class FileTensor(Tensor):
 
 
 class Assembled(Tensor):
-    """Pieces that cover it exactly once, each with the index of its first element."""
+    """A tensor made of pieces that tile it. Each comes with the index of its first element."""
 
     def __init__(self, shape: Sequence[int], pieces: Sequence[tuple[Shape, Tensor]]) -> None:
         super().__init__(pieces[0][1].file, pieces[0][1].dtype, shape)
@@ -161,7 +161,7 @@ class Assembled(Tensor):
 
 
 def joined(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """One after the other along `axis`. They must agree in everything else."""
+    """Concatenates the pieces along `axis`. Their dtypes and other axes must agree."""
     first = pieces[0]
     if len(pieces) == 1:
         return first
@@ -203,5 +203,5 @@ def reader_of(blocks: Iterator[Array], tensor: Tensor) -> Reader:
 
 
 def bytes_of(array: Array) -> memoryview:
-    """A view, if the array is contiguous."""
+    """The array's bytes. They are copied only if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -88,7 +88,7 @@ class Mask(keras.Operation):  # type: ignore[misc]
 
 
 def _row_per_id(padding_id: int | None, ids: Tensor, owner: Owner) -> Request:
-    """A row where each id is, dense or ragged."""
+    """The request for ids that are not pooled: the output has their shape, with a row for each."""
     values = ids.flat_values if _is_ragged(ids) else ids
     flat = flat_ids(values, owner)
     real = None if padding_id is None else tf.where(tf.not_equal(flat, padding_id))

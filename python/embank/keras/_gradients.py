@@ -1,9 +1,9 @@
 """How row gradients, which have no variable, travel from a tape to an optimizer.
 
 A layer has one small weight for each table: its anchor. The backward pass of a lookup leaves its
-row gradients in a ledger, at the next free place, and gives the anchor a gradient that holds their
-norm at that place and zeros elsewhere. Keras and the user may then sum, scale, clip or discard
-anchor gradients like any others. What reaches the optimizer says which entries of the ledger to
+row gradients in a buffer, at the next free index, and gives the anchor a gradient that holds their
+norm at that index and zeros elsewhere. Keras and the user may then sum, scale, clip or discard
+anchor gradients like any others. What reaches the optimizer says which entries of the buffer to
 push, and by what factor.
 """
 
@@ -18,11 +18,11 @@ import embank
 from embank._arrays import Floats, Ids, Owner
 
 ANCHOR_SIZE = 512
-# Half, so that a step with too many lookups is sure to name an empty place.
+# Half of the indexes stay empty, so that a step with too many lookups is sure to be noticed.
 MAX_ENTRIES = ANCHOR_SIZE // 2
 # Gradients that were computed but not applied are dropped after this many steps.
 MAX_AGE_IN_STEPS = 8
-# Keeps a gradient of zeros visible: its rows are still updated.
+# A gradient of zeros gets this norm, so that it shows in the anchor and its rows are still updated.
 _LEAST_NORM = np.float32(2.0**-60)
 
 Pairs = list[tuple[Ids, Floats]]

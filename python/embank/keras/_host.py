@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import embank
 
-# Dense, ragged, sparse or symbolic. Neither framework ships its types.
+# A dense, ragged, sparse or symbolic tensor. Neither TensorFlow nor Keras ships type hints.
 Tensor: TypeAlias = Any
 
 _NOT_EXPORTABLE = (
@@ -17,7 +17,7 @@ _NOT_EXPORTABLE = (
     "embank.keras.load_model, or take the tables out with `embank export`."
 )
 
-# TensorFlow passes on only an exception's text.
+# TensorFlow passes on only an exception's text, so `unwrap_errors` looks the exception up here.
 _recent_errors: collections.deque[embank.Error] = collections.deque(maxlen=16)
 
 

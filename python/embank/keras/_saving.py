@@ -85,13 +85,13 @@ def _find_store(key: str) -> embank.Store:
 
 def _describe_rate(rate: Any) -> Any:
     if isinstance(rate, keras.optimizers.Optimizer):
-        # One that has variables to train is the model's own.
+        # An optimizer that has been built is the one that trains the model.
         return FOLLOW_OPTIMIZER if rate.built else float(rate.learning_rate)
     return keras.saving.serialize_keras_object(rate)
 
 
 def _table_config(store: embank.Store, saved: dict[str, Any]) -> TableConfig:
-    spec = store.table(saved["name"]).spec  # A table made anew would pass for a trained one.
+    spec = store.table(saved["name"]).spec  # Raises, rather than create an untrained table.
     return TableConfig(
         spec.vocabulary_size,
         saved["dim"],

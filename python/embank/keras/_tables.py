@@ -17,7 +17,7 @@ from embank.keras._translation import as_initializer, as_optimizer, rate_of
 
 
 class Tables:
-    """`buffers` has one entry for each table, and `feature_tables` the table of each feature."""
+    """`buffers` has each table's gradients, and `feature_tables` each feature's table name."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Tables:
         return rows, version
 
     def pull_to_train(self, ids: Sequence[Tensor], anchors: Sequence[Tensor]) -> list[Tensor]:
-        """The same rows, which a tape takes to be a function of the anchors."""
+        """Like `pull`, but a gradient tape takes the rows to be a function of the anchors."""
 
         def lookup(*_anchors: Tensor) -> tuple[list[Tensor], Any]:
             rows, version = self.pull(ids)

@@ -8,7 +8,7 @@ import embank
 
 
 def as_optimizer(given: Any) -> Any:
-    """The rule that a Keras optimizer has for the rows that a step names."""
+    """The optimizer of embank that updates rows as a Keras one does. Other values pass through."""
     if isinstance(given, keras.optimizers.LossScaleOptimizer):
         given = given.inner_optimizer
     if not isinstance(given, keras.optimizers.Optimizer):

@@ -62,7 +62,7 @@ def extend_optimizers() -> None:
 
 
 def _empty_accumulators(optimizer: Any) -> list[Tensor]:
-    """Keras does so only after the step. Then a refused push would spoil every later one."""
+    """Keras empties them only after a step, so a refused push would spoil every later one."""
     if not optimizer.gradient_accumulation_steps:
         return []
     sums = [each.value for each in optimizer._accumulated_gradients if each is not None]

@@ -129,7 +129,7 @@ def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _name(path: str) -> str:
-    """torch.compile's wrapper is left out, so that it makes no difference to a restart."""
+    """The table's name. It omits torch.compile's wrapper, so that compiling does not change it."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod") or ROOT_NAME
 
 

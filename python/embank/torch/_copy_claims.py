@@ -1,4 +1,4 @@
-"""Lets one process fill a new table while others wait, and tells a whole copy from a cut one.
+"""Lets one process fill a new table while others wait, and detects an interrupted copy.
 
 A claim is an empty table, made before the real one and dropped after its last row. So it shares
 the copy's fate in any crash or checkpoint. Whoever finds a copy that makes no progress takes over
@@ -17,7 +17,7 @@ from embank.torch._inputs import table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 
 POLL_SECONDS = 0.05
-IDLE_POLLS = 200  # A copy that stands still for this many is taken for dead.
+IDLE_POLLS = 200  # A copy that makes no progress for this many polls is taken for dead.
 FIRST_RANK_POLLS = 600  # How long other ranks leave the copy to rank 0.
 
 # Only this process can copy into an embedded store, so a claim found under this lock is dead.
@@ -40,7 +40,7 @@ def tables_once_whole(store: embank.Store, name: str) -> list[str]:
 
 
 def wait_for_first_rank(store: embank.Store, name: str) -> bool:
-    """False if it did not begin in time. It need not take part, so this is no collective call."""
+    """Gives whether rank 0 began the copy in time. It polls, as rank 0 may never make the call."""
     for _ in range(FIRST_RANK_POLLS):
         names = store.tables()
         if name in names or _claims(names, name):
@@ -67,7 +67,7 @@ class _Claim:
         self._store, self._name, self._claim = store, name, claim
 
     def take(self) -> bool:
-        """Of those who create one table with different specs, only the first succeeds."""
+        """Gives whether this process won. Of rival creations with different specs, one succeeds."""
         unique = secrets.randbits(62) + 1
         try:
             self._store.create_table(self._claim, 1, vocabulary_size=unique, shards=1, device="cpu")
@@ -145,7 +145,7 @@ def _size(store: embank.Store, name: str) -> int | None:
 
 
 def _prefix(name: str) -> str:
-    """The name itself may already be as long as names can be."""
+    """The start of a claim's name. It abridges `name`, which may have the maximum length."""
     digest = int(embank.hash_ids(as_name(name))) % 2**64
     return f"{name[:40]}.copying.{digest:016x}."
 

@@ -27,7 +27,7 @@ def copy_integers(values: Any, device: torch.device, what: str, table: str) -> t
 
 
 def unpadded_positions(ids: torch.Tensor, padding: int) -> torch.Tensor:
-    """Where the flat `ids` are not padding. The host waits for a GPU, to learn how many."""
+    """The indexes of the ids that are not padding. On a GPU this synchronises with the host."""
     return (ids != padding).nonzero().view(-1)
 
 
@@ -75,7 +75,7 @@ class BagInput:
         return self.weights.detach().to(torch.float32, copy=True)
 
     def check_offsets(self, table: str) -> None:
-        """Reads them on the host, so it waits for a GPU."""
+        """Reads the offsets on the host, and so synchronises with a GPU."""
         if self.regular:
             return
         bounds, id_count = self.offsets.numpy(force=True), len(self.ids)
@@ -113,7 +113,7 @@ def bag_input(
     device: torch.device,
     table: str,
 ) -> BagInput:
-    """The values of `offsets` are not yet checked."""
+    """Flattens the arguments of an EmbeddingBag. It does not check the values of `offsets`."""
     if _is_nested(input) and input.ndim == 2 and offsets is None:
         input, offsets = _flattened(input)
         weights = _flattened(weights)[0] if _is_nested(weights) else weights

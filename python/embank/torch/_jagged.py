@@ -21,7 +21,7 @@ class Jagged:
     closed: bool = False  # The offsets are known to end with the number of ids.
     combiner: str | None = None
     keyed: bool = False  # From TorchRec, which has weights for all features or for none.
-    bag_of_each_example: torch.Tensor | None = None  # If equal bags were sent only once.
+    bag_of_each_example: torch.Tensor | None = None  # Set if TorchRec deduplicated the bags.
 
 
 def as_ids_or_jagged(value: Any) -> Any:

@@ -70,7 +70,7 @@ class Layer(torch.nn.Module):
     def _output_device(self, ids: Any) -> torch.device:
         """The layer's device if it was moved, or else that of the ids."""
         placement = self.placement
-        # DataParallel's replicas all keep the original's placement.
+        # DataParallel's copies of a module all keep the original's placement.
         moved = not placement.is_cpu and "_is_replica" not in vars(self)
         return placement.device if moved or not isinstance(ids, torch.Tensor) else ids.device
 
@@ -105,7 +105,7 @@ class Layer(torch.nn.Module):
         except embank.InvalidArgumentError:
             for read in reads:
                 if read.unchecked is not None:
-                    read.unchecked.check_offsets(read.table)  # Names a fault in the layer's terms.
+                    read.unchecked.check_offsets(read.table)  # Its message uses torch's terms.
             raise
 
 

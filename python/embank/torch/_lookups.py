@@ -23,7 +23,7 @@ class RowLookup:
         return for_store(self.ids)
 
     def content(self) -> tuple[Any, ...]:
-        """Equal for lookups that read the same."""
+        """A key that is equal for lookups that read the same rows. Prefetches are found by it."""
         return self.ids.shape, _bytes(self.ids)
 
     def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
@@ -71,7 +71,7 @@ Lookup = RowLookup | BagLookup
 
 
 def for_store(tensor: torch.Tensor) -> Any:
-    """The store takes an array with fewer checks than a tensor."""
+    """Turns a CPU tensor into an array, which the store takes with fewer checks."""
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
@@ -80,7 +80,7 @@ def _bytes(tensor: torch.Tensor) -> bytes:
 
 
 def _copy_as_matrix(gradient: torch.Tensor) -> torch.Tensor:
-    """One pass makes it float32, contiguous and ours.
+    """Copies a gradient into a contiguous float32 matrix, in one pass.
 
     Autograd's own memory is never safe to keep: it may be the caller's tensor, or become a dense
     parameter's .grad, and either may be edited before the step.

@@ -24,7 +24,7 @@ def norm_of_rows(tables: Iterable[TableGradients]) -> torch.Tensor:
 
 
 def norm_of_tensors(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """On the CPU only if all of them are, since the way there waits for the others."""
+    """The joint norm. It stays on a GPU if any tensor is there, to avoid synchronising."""
     norms = [_norm(tensor) for tensor in tensors if tensor.numel()]
     if not norms:
         return torch.zeros((), dtype=torch.float32, device="cpu")
@@ -49,7 +49,7 @@ def _sum_duplicates(
 
 
 def _sums(ids: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
-    """A row for each distinct id. On a GPU rows of zeros lie between, so nobody need count them."""
+    """Sums the gradients by id. On a GPU it pads with zero rows, as counting would synchronise."""
     if not ids.is_cuda:
         return _sum_duplicates(ids, gradients)[1]
     return segment_sum(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))

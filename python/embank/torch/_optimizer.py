@@ -14,7 +14,7 @@ from embank.torch._prefetch import prefetches_across_step
 from embank.torch._ranks import world_size
 from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+_CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -141,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
         rates: dict[Any, float] = {}
         for group, entries in zip(self.param_groups, gathered, strict=True):
             if not entries:
-                continue  # as in torch, a table without a gradient takes no step
+                continue  # As in torch, a table without a gradient takes no step.
             name = group["params"][0].gradients.name
             updates[name] = [(each.lookup.feature(), for_store(each.gradient)) for each in entries]
             versions[name] = min([entry.version for entry in entries])

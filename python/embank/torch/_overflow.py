@@ -1,8 +1,8 @@
 """Makes the ranks' `GradScaler`s agree on an overflow of row gradients.
 
 DDP shares dense gradients, so every rank sees an overflow in them. Row gradients stay on their
-rank. A scaler shows an optimizer only a copy of its flag, so the flag itself is noted as the
-scaler checks the gradients, and raised once the ranks have spoken.
+rank. A scaler shows an optimizer only a copy of its overflow flag. So the flag itself is captured
+while the scaler checks the gradients, and is set later if any rank reports an overflow.
 """
 
 import warnings
@@ -31,7 +31,7 @@ class _FlagRecorder(torch.Tensor):
 
 
 def record_overflow_flag(gradient: torch.Tensor, flags: list[torch.Tensor]) -> torch.Tensor:
-    """`gradient`. With several ranks, a scaler that checks it leaves its flag in `flags`."""
+    """Wraps `gradient`, if there are several ranks, so that a scaler's flag ends up in `flags`."""
     if world_size() == 1:
         return gradient
     recorder = gradient.as_subclass(_FlagRecorder)

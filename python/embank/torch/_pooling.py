@@ -14,9 +14,9 @@ def pooling_mode(mode: str, table: str) -> str:
 
 
 def segment_sum(values: torch.Tensor, segments: torch.Tensor, count: int) -> torch.Tensor:
-    """Row p of the `count` results is the sum of the values whose place is p."""
+    """Row s of the `count` results is the sum of the values whose segment is s."""
     sums = values.new_zeros(count, *values.shape[1:])
-    # Each adds in a fixed order on its own kind of device, and with atomics on the other.
+    # For reproducible sums: index_put_ keeps a fixed order on a GPU, and index_add_ on the CPU.
     if values.is_cuda:
         return sums.index_put_((segments,), values, accumulate=True)
     return sums.index_add_(0, segments, values)

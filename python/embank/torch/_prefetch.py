@@ -18,7 +18,7 @@ import embank
 from embank._background import BackgroundFuture, BackgroundThread
 from embank.torch._reads import Read, as_request
 
-MAX_WAITING = 16  # For the same tables. Beyond that, the oldest is dropped.
+MAX_WAITING = 16  # Unused prefetches of the same tables. Beyond that, the oldest is dropped.
 _THREADS = 4
 
 
@@ -32,7 +32,7 @@ class _Prefetch:
 
 
 class _Prefetches:
-    """Those of one store in one process, oldest first."""
+    """The prefetches of one store in one process that no forward pass has taken, oldest first."""
 
     def __init__(self, may_be_stale: bool) -> None:
         self.process = os.getpid()
@@ -65,7 +65,7 @@ class _Prefetches:
         return found.pulled.result()
 
     def settle(self, prefetches: list[_Prefetch] | None = None) -> None:
-        """Waits for them, or for all. A client hears of a rollback once, so that is raised."""
+        """Waits for these, or for all. Raises a rollback, of which a client is told only once."""
         with self._lock:
             for prefetch in self._waiting if prefetches is None else prefetches:
                 if isinstance(error := prefetch.pulled.exception(), embank.RolledBackError):
@@ -126,7 +126,7 @@ def drop_prefetches(store: embank.Store) -> None:
 
 @contextlib.contextmanager
 def prefetches_across_step(store: embank.Store, tables: Iterable[str]) -> Iterator[None]:
-    """Goes round a push. A prefetch of `tables` outlives one, and none that failed.
+    """Wraps a step's push. A prefetch of `tables` survives one step, unless that step fails.
 
     If the store would refuse a gradient that is one step old, the rows are read again.
     """

@@ -54,7 +54,7 @@ class Pretrained:
         return padding_id(padding_idx, self.vocabulary_size, self.name)
 
     def options_in(self, store: embank.Store) -> dict[str, Any]:
-        """The options for the table that exists, which need not have come from such a matrix."""
+        """The options that match the existing table, which may have been made in another way."""
         spec = store.table(self.name).spec
         limit = None if spec.vocabulary_size is None else self.rows
         return {"vocabulary_size": limit, "dtype": spec.dtype, **self._given}

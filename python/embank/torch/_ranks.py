@@ -21,7 +21,7 @@ def is_first_rank() -> bool:
 
 
 def is_embedded(store: embank.Store) -> bool:
-    """A store in this process is this rank's alone."""
+    """Whether the store lives in this process, and so belongs to this rank alone."""
     return store._handle.source is None
 
 

@@ -1,4 +1,4 @@
-"""One feature's way from its ids to its output: what to pull, and what to make of the rows."""
+"""Plans the read of one feature: what to pull, and how to turn the rows into the output."""
 
 import functools
 from collections.abc import Callable

@@ -61,13 +61,13 @@ def load(store: embank.Store, *, weights_only: bool = True) -> Any:
 
 
 def _once(store: embank.Store, action: Callable[[], _Result]) -> _Result:
-    """One rank acts on a node. A store in this process is this rank's alone."""
+    """Runs `action` once for each store: on rank 0 for a shared one, and else on every rank."""
     return on_every_rank(action) if is_embedded(store) else from_first_rank(action)
 
 
 def _write(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
     written = store.checkpoint({_STATE: to_bytes(state)})
-    written._extra = None  # Or the whole state would travel to every rank.
+    written._extra = None  # Otherwise the whole state would be broadcast to every rank.
     return written
 
 
@@ -81,7 +81,7 @@ def _newest_saved(store: embank.Store) -> embank.CheckpointInfo | None:
 
 
 def _catch_up(store: embank.Store) -> None:
-    """Leaves nothing in flight, and takes the news of a rollback, which a client gets once."""
+    """Drops or finishes all pending work, and consumes a `RolledBackError` if one is due."""
     drop_gradients(store)
     drop_prefetches(store)
     with contextlib.suppress(embank.RolledBackError):

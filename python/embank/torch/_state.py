@@ -45,7 +45,7 @@ def from_bytes(data: bytes, weights_only: bool, path: str) -> Any:
 
 
 def _warn_of_unsafe_objects(file: io.BytesIO) -> None:
-    """Better to learn of them now than after a crash."""
+    """Warns at saving time of what `load` would refuse, rather than after a crash."""
     find = getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None)  # PyTorch 2.6
     if find is None:
         return
@@ -59,7 +59,7 @@ def _warn_of_unsafe_objects(file: io.BytesIO) -> None:
 
 
 def _allowing_numpy() -> contextlib.AbstractContextManager[Any]:
-    """Arrays and scalars of numbers are mere data, and common: a metric, a generator's state."""
+    """Lets torch.load read numpy's numbers, which are harmless and common in a saved state."""
     if not hasattr(torch.serialization, "safe_globals"):  # PyTorch 2.5
         return contextlib.nullcontext()
     makers = [np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0], np.ndarray, np.dtype]

@@ -1,4 +1,4 @@
-"""The gradients of one table, from all the layers that read it, and their face towards torch."""
+"""The gradients of one table from all its layers, and the parameter that shows them to torch."""
 
 from __future__ import annotations
 

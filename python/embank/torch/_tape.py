@@ -18,7 +18,7 @@ MAX_UNCLAIMED_LOOKUPS = 64
 class Entry:
     lookup: Lookup
     version: int
-    gradient: torch.Tensor  # float32, contiguous, 2-D, and shared with nobody
+    gradient: torch.Tensor  # A contiguous float32 matrix that nothing else refers to.
 
 
 class Tape:

@@ -47,7 +47,7 @@ class ExportRequest:
 
 @dataclass
 class OtherTensor:
-    """A tensor outside the tables."""
+    """A tensor outside the tables. `name` is its name in the store, and `key` in the export."""
 
     name: str
     key: str
@@ -63,7 +63,10 @@ class OtherTensor:
 
 
 class Model:
-    """`same_format` is whether it goes back to the format that it was imported from."""
+    """The part of a checkpoint that is exported, as a format's writer gets it.
+
+    `same_format` is whether it goes back to the format that it was imported from.
+    """
 
     def __init__(self, checkpoint: Checkpoint, format: str, request: ExportRequest) -> None:
         self.format, self.request, self.report = format, request, request.report
@@ -95,14 +98,14 @@ class Model:
                 table.survey(dtypes, advance)
 
     def imported_layout(self, table: StoredTable) -> Layout | None:
-        """How the table came in, in whichever format."""
+        """The tensors that the table was imported from, in any format, or None if it was not."""
         layout = self.origin.tables.get(table.name)
         if layout and self.origin.tensors[layout.rows].shape[1] == table.spec.dim:
             return layout
         return None
 
     def originals(self, table: StoredTable) -> dict[str, Original]:
-        """The rows and the slots that the table had in this format."""
+        """The tensors of the table's rows and slots, if it was imported from this same format."""
         if not self.same_format or not (layout := self.imported_layout(table)):
             return {}
         keys = {ROWS: layout.rows, **layout.slots}
@@ -124,7 +127,7 @@ class Model:
         )
 
     def tensors_in(self, holds: Callable[[str], bool]) -> list[OtherTensor]:
-        """Those whose dtype the format `holds`. bfloat16 can widen instead."""
+        """The tensors whose dtype the format `holds`. bfloat16 becomes float32 if it must."""
         for tensor in self.tensors:
             if tensor.dtype == "bfloat16" and not holds(tensor.dtype):
                 tensor.values, tensor.dtype = to_float32(tensor.values, tensor.dtype), "float32"
@@ -133,7 +136,7 @@ class Model:
         return [tensor for tensor in self.tensors if holds(tensor.dtype)]
 
     def dtype_for(self, what: str, old: str, exact: bool) -> str:
-        """Training may have given a tensor more digits than its `old` dtype has."""
+        """The dtype to write. After training, the `old` one may not hold the values exactly."""
         if exact:
             return old
         if self.format == "tensorflow":  # It restores a variable only from its own dtype.
@@ -143,7 +146,7 @@ class Model:
         return "float32"
 
     def warn_of_omissions(self) -> None:
-        """Of what no format has a place for."""
+        """Warns of what no format can hold: the checkpoint's extras, and dense slots."""
         if self.request.only:
             return
         if others := [name for name in self._checkpoint.extra if not name.startswith(PREFIX)]:

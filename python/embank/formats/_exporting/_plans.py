@@ -21,7 +21,7 @@ from embank.formats._report import Item, listed
 from embank.formats._source import Layout
 from embank.formats._tensors import FileTensor, Shape
 
-# A matrix of unknown height may have this much of initial rows, or 16 times what is stored.
+# A matrix whose height is not given may pad with this much, or with 16 times what is stored.
 _FREE_FILLER_BYTES = 256 << 20
 
 
@@ -54,7 +54,10 @@ class Capabilities:
 
 
 class TablePlan:
-    """`ids` is None for a matrix. `values` has the rows, and then the slots."""
+    """The tensors that one table is exported as.
+
+    `values` has the rows and then the slots. `ids` is None for a matrix, whose row i has id i.
+    """
 
     def __init__(
         self, model: Model, name: str, capabilities: Capabilities, height: int | None = None
@@ -80,7 +83,7 @@ class TablePlan:
 
     @property
     def stem(self) -> str:
-        """What formats that always have ids call it, which is its old name if it was renamed."""
+        """The table's name in formats that always have ids. It undoes a rename by the import."""
         return self.values[ROWS].key.removesuffix("/rows")
 
     def _ids_part(self, old: Layout | None) -> Part:
@@ -150,7 +153,7 @@ class TablePlan:
             )
 
     def write_raw(self, scratch: Path) -> dict[str, FileTensor]:
-        """Into files of bare numbers, for a library that takes rows only in order."""
+        """Writes scratch files of raw numbers, for a library that takes rows only in order."""
         files = {part.key: part.at(scratch / str(i)) for i, part in enumerate(self.parts)}
         scratch.mkdir()
         for file in files.values():
@@ -194,7 +197,7 @@ def _matrix_height(
     imported: Layout | None,
     required: int | None,
 ) -> int | None:
-    """None if the table is to be written with its ids."""
+    """The height of the matrix to write, or None if the table is to be written with its ids."""
     layout, asked = model.request.layout, model.request.rows.get(table.name)
     if layout == "keyed" and capabilities.ids == "never":
         raise InvalidArgumentError(f"this export cannot hold ids: {capabilities.advice}")

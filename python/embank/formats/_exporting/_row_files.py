@@ -1,7 +1,7 @@
-"""Writes rows that come in no order to their places in files, in bounded memory.
+"""Writes rows that come in any order to their offsets in files, in bounded memory.
 
-A write for each row would be slow. So rows are first appended to the band of the matrix that
-they belong to, and then each band is put in order where it lies.
+A write for each row would be slow. So the matrix is cut into bands of rows that fit in memory.
+Each row is first appended to its band, and then each band is sorted and written back.
 """
 
 import bisect
@@ -23,7 +23,7 @@ Page: TypeAlias = tuple[Ids, list[Array]]
 
 
 class Target:
-    """The room for a tensor's rows: in one file, or one after the other in several."""
+    """The range of a file that a tensor's rows go to, or consecutive ranges of several files."""
 
     def __init__(self, *chunks: FileTensor) -> None:
         self.chunks = chunks
@@ -86,7 +86,7 @@ def scatter(
             positions = arrivals.read(start, count).reshape(-1) - start
             if count == size and (positions[1:] > positions[:-1]).all():
                 continue
-            # For each place, which of the stored rows, or of the filler after them, goes there.
+            # For each position, the index of its row among the stored rows and then the filler.
             picks = np.full(size, -1)
             picks[positions] = np.arange(count)
             gaps = np.flatnonzero(picks < 0)

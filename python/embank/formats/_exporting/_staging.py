@@ -12,7 +12,7 @@ from embank.formats._files import files_below
 
 
 def require_free(path: Path) -> None:
-    """An empty file or folder is only a name that was reserved."""
+    """Raises if `path` exists. An empty file or folder counts as free, as mktemp makes those."""
     if path.is_dir():
         taken = any(path.iterdir())
     else:  # A device or a pipe has no size either.
@@ -57,7 +57,7 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged_folder(path: Path, suffix: str) -> Iterator[Path]:
-    """One that exists must have no files with `suffix`, which a reader would mix with the new."""
+    """Refuses a folder that has files with `suffix`, since a reader would mix old and new."""
     if path.is_dir():
         if present := files_below(path, suffix):
             raise InvalidArgumentError(f"{path} already holds {present[0].name}: use a new folder")

@@ -19,7 +19,7 @@ ROWS = "rows"  # Names the rows themselves, among the slots.
 
 
 class StoredTable:
-    """After `survey`, it has `count` ids, from `low` to `high`."""
+    """`survey` scans it once, and sets the `count` of its ids, the `low`est and the `high`est."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         table = checkpoint.table(name)
@@ -42,7 +42,7 @@ class StoredTable:
                     self.inexact.add(part)
 
     def pages(self, advance: Advance) -> Iterator[Rows]:
-        """Never empty ones. Each scan has a view of its own, whose memory goes with it."""
+        """Yields pages that are not empty. Each scan opens its own view, to free its memory."""
         with Checkpoint(self._checkpoint) as view:
             waiting: list[Rows] = []
             count = 0
@@ -58,11 +58,11 @@ class StoredTable:
 
     @contextlib.contextmanager
     def initial_rows(self, height: int) -> Iterator[Callable[[Ids], Rows]]:
-        """Gives what the ids below `height` that are not stored read as."""
+        """Gives a function for the initial rows of the ids below `height` that are not stored."""
         if self.count == height and (self.low, self.high) == (0, height - 1):
             yield self._checkpoint.table(self.name).retrieve
             return
-        # An empty twin answers, because the checkpoint would first index all its ids.
+        # An empty table of the same spec answers, as the checkpoint would first index all its ids.
         names = ("optimizer", "initializer", "seed", "dtype")
         options: dict[str, Any] = {name: getattr(self.spec, name) for name in names}
         with _sources.open(shards=1) as store:

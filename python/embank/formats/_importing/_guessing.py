@@ -1,4 +1,4 @@
-"""The best reading of named tensors: which are tables, with which ids and slots."""
+"""Guesses from names and shapes which tensors are tables, and which are their ids and slots."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -36,7 +36,8 @@ def guess_tables(
 ) -> None:
     """Sorts the matrices into `source.tables` and `source.layers`.
 
-    If any were saved `sliced`, those are likely the tables. `hints` are further names, by key.
+    `sliced` has the keys of the tensors that were saved in slices, which are likely the tables.
+    `hints` gives a key a second name to judge it by.
     """
     keys = {source.name_of(key): key for key in source.tensors if key not in source.state}
     slots: dict[str, dict[str, str]] = {}
@@ -103,13 +104,13 @@ def _by_name(source: Source, keys: dict[str, str], name: str) -> bool | None:
 
 
 def _could_be_a_table(tensor: Tensor) -> bool:
-    """Not a mask or the like, whose infinities no table can hold."""
+    """False for an attention mask or the like, whose infinities no table can hold."""
     small = tensor.bytes <= _SMALL_BYTES
     return not small or bool(np.isfinite(to_float32(tensor.read(), tensor.dtype)).all())
 
 
 def _strip_dense_prefix(source: Source) -> None:
-    """Beside `TABLE/rows`, dense parameters are called `dense/NAME`."""
+    """In files that call tables `TABLE/rows`, `dense/NAME` is the dense parameter NAME."""
     certain = {name: t for name, t in source.tables.items() if t.rows == f"{name}/rows"}
     taken = {key for layout in certain.values() for key in layout.keys}
     others = [key for key in source.tensors if key not in taken]

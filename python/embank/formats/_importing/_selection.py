@@ -1,4 +1,4 @@
-"""Lets the options of an import override the best reading, and checks what comes of it."""
+"""Selects the tables of an import: applies the user's options to the guess, and checks them."""
 
 import dataclasses
 import re
@@ -93,7 +93,7 @@ def _without_skipped(name: str, layout: Layout, source: Source, request: ImportR
 def _warn_of_unused_ids(
     tables: Mapping[str, Layout], others: list[str], source: Source, request: ImportRequest
 ) -> None:
-    """Nothing else would show that every row got the wrong id."""
+    """Warns if a tensor looks like a table's ids, since wrong ids would go unnoticed."""
     for key in others if not source.has_notes else ():
         if _LIKE_IDS.search(source.name_of(key)) and (ids := source.tensors[key]).width == 1:
             for name, layout in tables.items():

@@ -55,7 +55,7 @@ def _check_rows(key: str, tensor: Tensor, rows: int, folder: Path) -> None:
 
 
 def _check_complete(source: Source, features: list[str], request: ImportRequest) -> None:
-    """A variable whose only file is lost shows as a gap among the others."""
+    """Looks for gaps among the features and layers, which are the only sign of a lost file."""
     numbered = {int(key.split("_")[1]): key for key in features}
     for key in features:
         if numbered[index := int(key.split("_")[1])] != key:

@@ -23,7 +23,7 @@ _CAPABILITIES = Capabilities("never", slots=False, floats=("float16", "float32")
 
 
 def variables_of(model: Model) -> list[tuple[TablePlan, dict[str, int]]]:
-    """Each table, and the variables that its rows become, with their heights."""
+    """For each table, its plan and the heights of the DLRM variables that it is cut into."""
     request, origin = model.request, model.origin
     fused, sizes = request.fused, request.sizes
     if sizes and fused is None and len(model.tables) == 1:

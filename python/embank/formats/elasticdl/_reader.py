@@ -85,7 +85,7 @@ def _check_agreement(shards: list[Shard]) -> None:
                 shard.file,
                 f"it is of version {shard.version}, and {usual.file.name} of {usual.version}",
             )
-        # A protocol buffer has no end mark, so this is all that shows a cut between two fields.
+        # A protocol buffer has no end mark, so only this shows a file cut off between two fields.
         for name in {**fullest.infos, **shard.infos, **shard.tables}:
             if name not in shard.infos or name not in shard.tables or name not in fullest.infos:
                 raise damaged(

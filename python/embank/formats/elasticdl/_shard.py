@@ -36,7 +36,7 @@ class PackedIds(Tensor):
         return np.array(parse("Ids", field_head(2, len(data)) + data, self._path).ids, np.int64)
 
     def _pieces(self) -> Iterator[bytes]:
-        """Each ends with the last byte of an id."""
+        """Yields the packed ids in pieces, each cut between two varints."""
         for start, end in self._runs:
             while start < end:
                 with self._path.open("rb") as stream:
@@ -50,7 +50,7 @@ class PackedIds(Tensor):
 
 
 class Shard:
-    """`infos` has each table's width and initializer, and `tables` its ids and rows."""
+    """One file. `infos` has each table's dim and initializer, and `tables` its ids and rows."""
 
     def __init__(self, file: Path) -> None:
         self.file = file

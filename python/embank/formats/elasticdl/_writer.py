@@ -116,7 +116,7 @@ def _append_dense(file: Path, tensor: OtherTensor) -> None:
 
 
 def _append_table(files: list[Path], plan: TablePlan) -> None:
-    """A field starts with its size, so one scan measures and a second one writes."""
+    """Scans the table twice, to measure and to write, since a field starts with its size."""
     count, part = len(files), plan.values[ROWS]
     heights, id_bytes = np.zeros(count, np.int64), np.zeros(count, np.int64)
     for page in plan.table.pages(lambda _: None):

@@ -121,7 +121,7 @@ def npy_header(dtype: str, shape: Sequence[int], big_endian: bool = False) -> by
 
 
 def start_npy(path: Path, dtype: str, shape: Sequence[int]) -> FileTensor:
-    """Writes the header, and gives the room after it."""
+    """Writes the header, and gives the tensor that is still to be written after it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileTensor(path, dtype, shape, path.write_bytes(npy_header(dtype, shape)))
 

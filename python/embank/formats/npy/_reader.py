@@ -73,7 +73,7 @@ def _join_shards(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _key_of_ids(ids: str, source: Source) -> str:
-    """They may be given as a file, inside the source or not."""
+    """The key that --ids means. It may name an .npy file, inside the source or outside."""
     if ids in source.tensors or not ids.endswith(".npy"):
         return ids
     for key, tensor in source.tensors.items():

@@ -25,7 +25,7 @@ _UNNAMED_INDEX = "__index_level_0__"
 
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[Any]:
-    """With a small buffer, so that a large row group is read a page at a time."""
+    """Opens it with a small buffer, so that a large row group is read a page at a time."""
     try:
         with (
             file.open("rb") as stream,
@@ -97,7 +97,7 @@ class IdRange(Columns):
 
 
 def tensors_of(file: Path, request: ImportRequest) -> dict[str, Columns]:
-    """By "ids", if it has any, "rows" and "slots/NAME"."""
+    """The file's columns by their role: "rows", and perhaps "ids" and "slots/NAME"."""
     with opened(file) as parquet:
         schema, height = parquet.schema_arrow, parquet.metadata.num_rows
         if len(set(schema.names)) < len(schema.names):
@@ -192,7 +192,7 @@ def _row_columns(file: Path, types: dict[str, Any], request: ImportRequest) -> l
 
 
 def _width(parquet: Any, name: str, kind: Any) -> int:
-    """0 for an empty file that does not say."""
+    """The length of the column's lists, or 0 if the file is empty and does not record it."""
     if pa.types.is_fixed_size_list(kind):
         return int(kind.list_size)
     for batch in parquet.iter_batches(1, columns=[name]):

@@ -110,7 +110,7 @@ def _joined_parts(files: list[Path], request: ImportRequest) -> dict[str, Tensor
 
 
 def _check_folder(files: list[Path], has_ids: bool, request: ImportRequest) -> None:
-    """Of one table's files, for what only their paths show."""
+    """Checks the paths of one table's files for partition columns and for missing parts."""
     folders = {name for file in files for name in file.relative_to(request.path).parent.parts}
     if columns := sorted({name.partition("=")[0] for name in folders if "=" in name}):
         request.report.warn(f"left out: the partition columns {listed(columns)} of {request.path}")

@@ -65,7 +65,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:
-    """And where the data starts."""
+    """The file's parsed header, and the offset at which its data starts."""
     safetensors = import_optional("safetensors", "safetensors")
     with file.open("rb") as stream:
         start = stream.read(8)

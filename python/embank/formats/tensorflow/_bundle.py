@@ -52,7 +52,7 @@ class _CheckedTensor(FileTensor):
 
 
 class Bundle:
-    """`sliced` has the keys of the tensors that were saved in slices."""
+    """The tensors of a checkpoint by key. `sliced` has the keys of those saved in slices."""
 
     def __init__(self, prefix: Path, report: Report) -> None:
         self.prefix, self.index = prefix, Path(f"{prefix}.index")
@@ -125,7 +125,7 @@ def _slice_key(name: str, extents: list[tuple[int, int]]) -> bytes:
 
 
 def _ordered(number: int) -> bytes:
-    """n bytes start with n set bits, so that they sort as the numbers do."""
+    """TensorFlow's OrderedCode: n bytes start with n set bits, so they sort as the numbers do."""
     if number < 0:
         return b"\x7f"
     size = number.bit_length() // 7 + 1
@@ -133,7 +133,7 @@ def _ordered(number: int) -> bytes:
 
 
 def _strings(file: Path, key: str, entry: Any) -> Array:
-    """They are stored as their lengths, a checksum of those, and their bytes."""
+    """Reads a tensor of strings: their lengths, a checksum of those, and then their bytes."""
     shape = shape_of(entry)
     stream = io.BytesIO(FileTensor(file, "uint8", [entry.size], entry.offset).read().tobytes())
     lengths = [min(read_varint(stream, file), entry.size) for _ in range(math.prod(shape))]
@@ -146,7 +146,7 @@ def _strings(file: Path, key: str, entry: Any) -> Array:
 
 
 def _table_entries(data: bytes, file: Path) -> Iterator[tuple[bytes, bytes]]:
-    """The index is a LevelDB table."""
+    """Yields the keys and values of the index file, which is in LevelDB's table format."""
     if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
         raise damaged(file, "it is cut short, or not the index of a TensorFlow V2 checkpoint")
     footer = io.BytesIO(data[-_FOOTER_BYTES:])

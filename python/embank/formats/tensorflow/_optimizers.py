@@ -68,7 +68,7 @@ class SavedOptimizer:
     slots: dict[str, str] = field(default_factory=dict)
 
     def own_slots(self) -> dict[str, str] | None:
-        """By embank's names, or None if embank has no such optimizer."""
+        """The slots' keys by embank's slot names, or None if embank has no such optimizer."""
         names = _SLOTS.get(self.kind, {})
         slots = {slot: key for slot, key in self.slots.items() if slot not in _AUXILIARY_SLOTS}
         if self.kind not in (*_SLOTS, *_OTHERS):  # Named by its user.
@@ -81,7 +81,7 @@ class SavedOptimizer:
 
 
 class Optimizers:
-    """`trained` is by the variable's key. `state` has the keys of all that is no parameter."""
+    """`trained` gives a variable's optimizer by key. `state` has the keys of non-parameters."""
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
@@ -163,7 +163,7 @@ class Optimizers:
     def options(
         self, trained: SavedOptimizer, widths: dict[str, int], dim: int
     ) -> dict[str, Any] | None:
-        """Of the optimizer with these slots that computes as TensorFlow's does."""
+        """The options of the optimizer that has these slots and computes as TensorFlow's does."""
         if (options := optimizer_with(widths, dim)) is None:
             return None
         kind = options["kind"]
@@ -187,7 +187,7 @@ class Optimizers:
         return options
 
     def steps(self, trained: SavedOptimizer) -> tuple[int | None, list[str]]:
-        """The step count, and the keys of the scalars that go on with it."""
+        """The step count, and the keys of the scalars that an export must advance with it."""
         if counter := self._own(trained, "iter", "_iterations"):
             return int(counter[1]), [counter[0]]
         global_step = self._variables.number("global_step")

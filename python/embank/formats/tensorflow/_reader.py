@@ -111,7 +111,7 @@ def _newest_in(state: Path) -> Path:
 
 
 def _notes_are_about(notes: Path, index: Path) -> bool:
-    """TensorFlow may have saved under the same prefix since."""
+    """False if TensorFlow has saved another checkpoint under this prefix since the export."""
     if not notes.exists():
         return False
     with contextlib.suppress(ValueError, KeyError, TypeError):  # apply_notes says what is wrong.

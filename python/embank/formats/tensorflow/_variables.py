@@ -13,7 +13,7 @@ _BY_POSITION = re.compile(r"(.*/)?(_?(trainable_|all_|non_trainable_)?variables|
 
 
 class Variables:
-    """`keys` is by path: the key without its `.ATTRIBUTES`. `labels` are their own names."""
+    """`keys` maps a path (a key without `.ATTRIBUTES`) to its key; `labels` a key to its name."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.tensors = bundle.tensors
@@ -29,7 +29,7 @@ class Variables:
         }
 
     def names(self) -> dict[str, str]:
-        """By key. Keras 3 saves a model as a list, and then a variable's own name says more."""
+        """The name for each key: its path, or its label if Keras 3 saved it only by position."""
         counts = Counter([*self.labels.values(), *self.keys])
         names = {}
         for path, key in self.keys.items():

@@ -102,7 +102,7 @@ def _tensorflow() -> Any:
 
 
 def _advance_counters(model: Model) -> None:
-    """So that TensorFlow's optimizer goes on from the steps that were taken here."""
+    """Adds the steps taken since the import to the counters of TensorFlow's optimizer."""
     progress = {
         layout.rows: (table.steps - layout.steps, table.spec.optimizer)
         for table in model.tables.values()
