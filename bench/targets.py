@@ -86,8 +86,8 @@ def assess(results: dict[str, Any]) -> list[dict[str, Any]]:
         relation, bound = goal.split()
         try:
             value = compute()
-            met = RELATIONS[relation](value, float(bound))
         except KeyError:
-            value = met = None
+            value = None
+        met = None if value is None else RELATIONS[relation](value, float(bound))
         assessed.append({"work": work, "what": what, "goal": goal, "value": value, "met": met})
     return assessed

@@ -39,8 +39,7 @@ class PendingCalls:
 
     def add_checkpoint(self, wait: Callable[[], _Result]) -> Future[_Result]:
         future: BackgroundFuture[_Result] = BackgroundFuture(wait, self._forget_checkpoint)
-        # The base class's `exception` looks at the outcome without marking it as read.
-        future.add_done_callback(lambda f: Future.exception(f) or self._forget_checkpoint(f))
+        future.add_done_callback(self._forget_if_written)
         self._checkpoints[future] = None
         self._checkpoint_thread.submit(future.settle)
         return future
@@ -74,6 +73,10 @@ class PendingCalls:
 
     def _forget_checkpoint(self, future: Any) -> None:
         self._checkpoints.pop(future, None)
+
+    def _forget_if_written(self, future: Future[Any]) -> None:
+        if Future.exception(future) is None:  # The base class does not mark an error as read.
+            self._forget_checkpoint(future)
 
     def _flush_checkpoints(self) -> None:
         """Waits for all of them, and raises the newest error that nobody read."""
