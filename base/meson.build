@@ -10,6 +10,7 @@ base_sources = files(
   'memory_limit.cpp',
   'parallel.cpp',
   'poller.cpp',
+  'thread_pool.cpp',
 )
 
 if whole

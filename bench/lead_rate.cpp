@@ -18,6 +18,7 @@
 
 #include "actors/caf/peer_link.h"
 #include "actors/cluster/membership.h"
+#include "net/message_stream.h"
 #include "net/socket.h"
 #include "node/config/config.h"
 #include "node/peer/peer_gate.h"

@@ -85,19 +85,6 @@ Json storage_json(const std::optional<StorageStatus>& storage) {
 
 }  // namespace
 
-ShardUsage total_usage(const TableInfo& table) {
-  ShardUsage total;
-  for (const ShardUsage& shard : table.shards) {
-    total.rows += shard.rows;
-    total.bytes += shard.bytes;
-    total.pending += shard.pending;
-    total.turnover.admissions += shard.turnover.admissions;
-    total.turnover.evictions += shard.turnover.evictions;
-    total.turnover.expirations += shard.turnover.expirations;
-  }
-  return total;
-}
-
 std::string status_json(const Description& description) {
   // The names are distinct, and inserting by name would search all the earlier ones.
   Json::object_t tables;

@@ -4,9 +4,6 @@
 
 namespace embank {
 
-// Over all its shards.
-ShardUsage total_usage(const TableInfo& table);
-
 // The JSON of Store::status and `embank status --json`.
 std::string status_json(const Description& description);
 

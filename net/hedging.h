@@ -2,9 +2,9 @@
 // a dead way costs only a short wait, and a slow one still gets its answer.
 #pragma once
 
-#include "client/transport/transport.h"
 #include "core/model/errors.h"
-#include "net/errand.h"
+#include "net/background_task.h"
+#include "net/no_answer.h"
 
 namespace embank {
 
@@ -28,21 +28,20 @@ auto hedged(const Deadline& deadline, Clock::duration patience, AfterFailure aft
       throw;
     }
   };
-  std::optional<Errand<decltype(first(deadline))>> errand;
+  std::optional<BackgroundTask<decltype(first(deadline))>> task;
   const Clock::time_point overdue = Clock::now() + patience;
   try {
     return first(deadline.checked_by([&] {
       deadline.check_interrupt();
-      if (!errand && Clock::now() >= overdue)
-        failure_of([&] { errand.emplace(deadline, run_second); });
-      if (errand && errand->has_ended() && !second_has_failed) throw Overtaken{&errand};
+      if (!task && Clock::now() >= overdue) failure_of([&] { task.emplace(deadline, run_second); });
+      if (task && task->has_ended() && !second_has_failed) throw Overtaken{&task};
     }));
   } catch (const Overtaken& overtaken) {
-    if (overtaken.by != &errand) throw;
+    if (overtaken.by != &task) throw;
   } catch (const NoAnswer&) {
     if (after_failure == AfterFailure::give_up) throw;
   }
-  return errand ? errand->take(deadline) : second(deadline);
+  return task ? task->take(deadline) : second(deadline);
 }
 
 // Runs way(i, deadline) for each i from `next` up to `count`, each once the one before it has

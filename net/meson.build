@@ -5,6 +5,7 @@ net_lib = static_library(
   'embank-net',
   files(
     'listening.cpp',
+    'message_stream.cpp',
     'socket.cpp',
     'tls.cpp',
     'tls_setup.cpp',

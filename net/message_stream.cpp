@@ -30,7 +30,7 @@ capnp::ReaderOptions reader_options() {
 
 class PooledMessageStream::Reader final : public capnp::FlatArrayMessageReader {
  public:
-  Reader(const Array<std::byte>& buffer, std::shared_ptr<Buffers> buffers,
+  Reader(const Array<std::byte>& buffer, std::shared_ptr<MessageBuffers> buffers,
          capnp::ReaderOptions options)
       : FlatArrayMessageReader(
             {reinterpret_cast<const capnp::word*>(buffer.data()), buffer.size() / kWord}, options),
@@ -39,20 +39,12 @@ class PooledMessageStream::Reader final : public capnp::FlatArrayMessageReader {
   ~Reader() noexcept(false) override { buffers_->erase(entry_); }
 
  private:
-  std::shared_ptr<Buffers> buffers_;
-  Buffers::iterator entry_;
+  std::shared_ptr<MessageBuffers> buffers_;
+  MessageBuffers::iterator entry_;
 };
 
 PooledMessageStream::PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate)
     : stream_(stream), gate_(gate), ahead_(kj::heapArray<capnp::word>(kAheadBytes / kWord)) {}
-
-const Array<std::byte>& PooledMessageStream::buffer_of(const void* inside) const {
-  const auto after = buffers_->upper_bound(inside);
-  const bool found = after != buffers_->begin() &&
-                     static_cast<const std::byte*>(inside) < std::prev(after)->second.end();
-  KJ_ASSERT(found);
-  return std::prev(after)->second;
-}
 
 // The size of the next message, or 0 if its segment table has not all arrived.
 std::size_t PooledMessageStream::expected_bytes() const {

@@ -3,9 +3,8 @@
 #include <capnp/serialize-async.h>
 
 #include <deque>
-#include <map>
 
-#include "embank/array.h"
+#include "schemas/message_buffers.h"
 
 namespace embank {
 
@@ -39,8 +38,7 @@ class PooledMessageStream final : public capnp::MessageStream {
 
   explicit PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate = nullptr);
 
-  // The whole buffer of the live message that `inside` points into.
-  const Array<std::byte>& buffer_of(const void* inside) const;
+  const MessageBuffers& buffers() const { return *buffers_; }
 
   // Resolves once that many more messages have been written.
   kj::Promise<void> when_written(std::size_t messages);
@@ -60,7 +58,6 @@ class PooledMessageStream final : public capnp::MessageStream {
   kj::Promise<void> end() override;
 
  private:
-  using Buffers = std::map<const void*, Array<std::byte>>;
   using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
   using Segments = kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>;
   class Reader;
@@ -82,7 +79,7 @@ class PooledMessageStream final : public capnp::MessageStream {
   // Small messages are read ahead into this, several with one system call.
   kj::Array<capnp::word> ahead_;
   std::size_t ahead_bytes_ = 0;
-  std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
+  std::shared_ptr<MessageBuffers> buffers_ = std::make_shared<MessageBuffers>();
   kj::Array<capnp::word> held_finish_;
   std::size_t written_ = 0;
   std::deque<std::pair<std::size_t, kj::Own<kj::PromiseFulfiller<void>>>> write_watchers_;

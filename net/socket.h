@@ -4,7 +4,8 @@
 #include <kj/async-unix.h>
 #include <sys/socket.h>
 
-#include "client/transport/transport.h"
+#include "core/model/address.h"
+#include "net/no_answer.h"
 
 namespace embank {
 

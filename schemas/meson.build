@@ -10,7 +10,7 @@ schema_code = custom_target(
 
 schemas_lib = static_library(
   'embank-schemas',
-  files('../net/message_stream.cpp', 'splitting.cpp', 'wire.cpp', 'wire_checkpoints.cpp', 'wire_cluster.cpp'),
+  files('splitting.cpp', 'wire.cpp', 'wire_checkpoints.cpp', 'wire_cluster.cpp'),
   schema_code,
   dependencies: [core, capnp_rpc],
   override_options: ['unity=off'],

@@ -30,23 +30,23 @@ capnp::Orphan<capnp::Data> blob(Builder in, const Array<T>& array) {
 
 // `owner` names the table or parameter, for an error.
 template <class T>
-Array<T> view(capnp::Data::Reader bytes, const PooledMessageStream& stream, std::string_view owner,
+Array<T> view(capnp::Data::Reader bytes, const MessageBuffers& buffers, std::string_view owner,
               const char* field) {
   if (bytes.size() == 0) return {};
   if (bytes.size() % sizeof(T) != 0) {
     throw invalid_argument(quote(owner), ": ", field, " has ", bytes.size(),
                            " bytes, which is not a multiple of ", sizeof(T));
   }
-  const Array<std::byte>& buffer = stream.buffer_of(bytes.begin());
+  const Array<std::byte>& buffer = buffer_of(bytes.begin(), buffers);
   const auto offset = reinterpret_cast<const std::byte*>(bytes.begin()) - buffer.data();
   return {buffer.owner(), reinterpret_cast<T*>(buffer.data() + offset), bytes.size() / sizeof(T)};
 }
 
 // As float32, whatever they were sent as.
-Array<float> numbers(capnp::Data::Reader bytes, DType type, const PooledMessageStream& stream,
+Array<float> numbers(capnp::Data::Reader bytes, DType type, const MessageBuffers& buffers,
                      std::string_view owner, const char* field) {
-  if (type == DType::float32) return view<float>(bytes, stream, owner, field);
-  const Halves halves = view<const std::uint16_t>(bytes, stream, owner, field);
+  if (type == DType::float32) return view<float>(bytes, buffers, owner, field);
+  const Halves halves = view<const std::uint16_t>(bytes, buffers, owner, field);
   // Widening is made for stored rows, and would take these for large numbers.
   constexpr std::uint16_t kExponent = 0x7c00;
   std::uint16_t highest = 0;
@@ -256,18 +256,18 @@ DType read(schema::NumberType from) {
   return static_cast<DType>(from);
 }
 
-TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream) {
+TablePart read(schema::TablePart::Reader from, const MessageBuffers& buffers) {
   TablePart part{.table = TableRef{read(from.getTable()), from.getTableId()},
                  .step = read(from.getStep())};
   const std::string& name = part.table.name;
-  part.ids = view<const Id>(from.getIds(), stream, name, "ids");
-  part.values = numbers(from.getValues(), read(from.getValuesType()), stream, name, "values");
-  part.counts = view<const std::uint32_t>(from.getCounts(), stream, name, "counts");
+  part.ids = view<const Id>(from.getIds(), buffers, name, "ids");
+  part.values = numbers(from.getValues(), read(from.getValuesType()), buffers, name, "values");
+  part.counts = view<const std::uint32_t>(from.getCounts(), buffers, name, "counts");
   constexpr std::size_t kMostSlots = 16;
   for (const auto slot : from.getSlots()) {
     if (part.slots.size() == kMostSlots) throw table_error(name, "no optimizer has so many slots");
     part.slots.push_back(
-        {read(slot.getName()), view<const float>(slot.getValues(), stream, name, "a slot")});
+        {read(slot.getName()), view<const float>(slot.getValues(), buffers, name, "a slot")});
   }
   return part;
 }
@@ -280,10 +280,10 @@ void write(schema::DensePart::Builder to, const DensePart& part) {
   if (part.rows) to.adoptRows(blob(to, *part.rows));
 }
 
-DensePart read(schema::DensePart::Reader from, const PooledMessageStream& stream) {
+DensePart read(schema::DensePart::Reader from, const MessageBuffers& buffers) {
   DensePart part{read(from.getName()), read_counts(from.getShape()), from.getOffset()};
-  part.values = view<const float>(from.getValues(), stream, part.name, "values");
-  if (from.hasRows()) part.rows = view<const Id>(from.getRows(), stream, part.name, "rows");
+  part.values = view<const float>(from.getValues(), buffers, part.name, "values");
+  if (from.hasRows()) part.rows = view<const Id>(from.getRows(), buffers, part.name, "rows");
   return part;
 }
 
@@ -301,15 +301,15 @@ void write(schema::Rows::Builder to, const ReadResult& result) {
   to.adoptPresent(blob(to, result.present));
 }
 
-ReadResult read(schema::Rows::Reader from, const PooledMessageStream& stream) {
+ReadResult read(schema::Rows::Reader from, const MessageBuffers& buffers) {
   ReadResult result{
-      Rows{.ids = view<const Id>(from.getIds(), stream, "reply", "ids"),
+      Rows{.ids = view<const Id>(from.getIds(), buffers, "reply", "ids"),
            .dim = from.getDim(),
-           .rows = numbers(from.getRows(), read(from.getRowsType()), stream, "reply", "rows")},
-      view<std::uint8_t>(from.getPresent(), stream, "reply", "present")};
+           .rows = numbers(from.getRows(), read(from.getRowsType()), buffers, "reply", "rows")},
+      view<std::uint8_t>(from.getPresent(), buffers, "reply", "present")};
   for (const auto slot : from.getSlots()) {
     result.rows.slots.push_back({read(slot.getName()), slot.getWidth(),
-                                 view<float>(slot.getValues(), stream, "reply", "a slot")});
+                                 view<float>(slot.getValues(), buffers, "reply", "a slot")});
   }
   return result;
 }

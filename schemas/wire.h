@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/model/requests.h"
-#include "net/message_stream.h"
 #include "schemas/embank.capnp.h"
+#include "schemas/message_buffers.h"
 
 namespace embank::wire {
 
@@ -44,7 +44,7 @@ void write_all(List to, const Items& items) {
 std::int64_t or_minus_one(std::optional<std::uint64_t> count);
 std::optional<std::uint64_t> unless_negative(std::int64_t count);
 
-// Reading. Arrays share the buffer that `stream` read their message into. These throw Error for
+// Reading. Arrays share the buffer of their message, one of `buffers`. These throw Error for
 // sizes that make no sense, and kj::Exception for a malformed message.
 std::string read(capnp::Text::Reader from);
 // Throws the error that the status holds, if any.
@@ -62,19 +62,19 @@ PartTicket read(schema::Ticket::Reader from);
 NodeStatus read(schema::NodeStatus::Reader from);
 void read(schema::Routing::Reader from, Change& change);
 StepOptions read(schema::StepOptions::Reader from);
-TablePart read(schema::TablePart::Reader from, const PooledMessageStream& stream);
-DensePart read(schema::DensePart::Reader from, const PooledMessageStream& stream);
-ReadResult read(schema::Rows::Reader from, const PooledMessageStream& stream);
+TablePart read(schema::TablePart::Reader from, const MessageBuffers& buffers);
+DensePart read(schema::DensePart::Reader from, const MessageBuffers& buffers);
+ReadResult read(schema::Rows::Reader from, const MessageBuffers& buffers);
 
 // Throws if a list is longer than any real one. Empty elements take no room in a message.
 void check_list_size(std::size_t size);
 
-template <class List, class... Stream>
-auto read_all(List from, const Stream&... stream) {
+template <class List, class... Buffers>
+auto read_all(List from, const Buffers&... buffers) {
   check_list_size(from.size());
-  std::vector<decltype(read(from[0], stream...))> items;
+  std::vector<decltype(read(from[0], buffers...))> items;
   items.reserve(from.size());
-  for (const auto item : from) items.push_back(read(item, stream...));
+  for (const auto item : from) items.push_back(read(item, buffers...));
   return items;
 }
 

@@ -1,16 +1,11 @@
 #include "client/routing/fan_out.h"
 
 #include <atomic>
-#include <deque>
-#include <thread>
-#include <utility>
 
-#include "base/text.h"
+#include "net/background_task.h"
 
 namespace embank {
 namespace {
-
-constexpr auto kLongestIdle = std::chrono::seconds(30);
 
 struct Interrupted {};
 
@@ -28,52 +23,6 @@ int severity(const std::exception_ptr& failure) {
 }
 
 }  // namespace
-
-struct ThreadPool::State {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<std::function<void()>> tasks;
-  std::size_t idle = 0;
-  bool closed = false;
-
-  void work() {
-    std::unique_lock lock(mutex);
-    while (changed.wait_for(lock, kLongestIdle, [&] { return closed || !tasks.empty(); }) &&
-           !tasks.empty()) {
-      std::function<void()> task = std::move(tasks.front());
-      tasks.pop_front();
-      --idle;
-      lock.unlock();
-      std::exchange(task, nullptr)();
-      lock.lock();
-      ++idle;
-    }
-    --idle;
-  }
-};
-
-ThreadPool::ThreadPool() : state_(std::make_shared<State>()) {}
-
-ThreadPool::~ThreadPool() {
-  const std::lock_guard lock(state_->mutex);
-  state_->closed = true;
-  state_->changed.notify_all();
-}
-
-void ThreadPool::post(std::function<void()> task) {
-  std::unique_lock lock(state_->mutex);
-  if (state_->idle <= state_->tasks.size()) {
-    try {
-      std::thread([state = state_] { state->work(); }).detach();
-    } catch (const std::system_error& error) {
-      throw Error(ErrorKind::unavailable, concat("cannot start a thread: ", error.what()));
-    }
-    ++state_->idle;
-  }
-  state_->tasks.push_back(std::move(task));
-  lock.unlock();
-  state_->changed.notify_one();
-}
 
 void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
              const std::function<void(std::size_t, const Deadline&)>& leg) {
@@ -100,12 +49,13 @@ void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
   guarded(1, [&] {
     for (std::size_t i = 1; i < count; ++i) {
       const std::lock_guard lock(mutex);
-      waiters.post([&, i] {
+      const auto task = [&, i] {
         guarded(i + 1, [&] { leg(i, elsewhere); });
         const std::lock_guard ending(mutex);
         --running;
         changed.notify_one();
-      });
+      };
+      start_thread([&] { waiters.post(task); });
       ++running;
     }
     leg(0, deadline.checked_by([&] {

@@ -2,7 +2,7 @@
 
 #include <kj/common.h>
 
-#include "net/errand.h"
+#include "net/background_task.h"
 
 namespace embank {
 namespace {
@@ -39,7 +39,7 @@ void PreparePhase::prepare(const std::vector<std::size_t>& parts, ThreadPool& wa
                            const Deadline& deadline) {
   on_their_way_ = {parts.begin(), parts.end()};
   // Most changes are prepared before the first renewal is due, and need no thread for that.
-  std::optional<Errand<void>> wal_writer;
+  std::optional<BackgroundTask<void>> wal_writer;
   const Clock::time_point due = Clock::now() + kBetweenRenewals;
   const auto start_wal_writer = [&] {
     deadline.check_interrupt();

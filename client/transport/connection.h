@@ -6,6 +6,8 @@
 
 #include "base/fork.h"
 #include "base/poller.h"
+#include "client/transport/transport.h"
+#include "net/message_stream.h"
 #include "net/socket.h"
 #include "schemas/wire.h"
 
@@ -63,7 +65,7 @@ class Connection {
           scope_(std::in_place, connection.loop_) {}
 
     schema::Store::Client& store() const { return connection_.rpc_->store; }
-    const PooledMessageStream& stream() const { return connection_.rpc_->messages; }
+    const MessageBuffers& buffers() const { return connection_.rpc_->messages.buffers(); }
 
     // Throws NoAnswer at the deadline, and kj::Exception if the connection breaks.
     template <class T>

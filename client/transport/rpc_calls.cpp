@@ -33,9 +33,9 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
 // Joins the replies for the slices of one part.
 class Destination {
  public:
-  Destination(const ReadPart& part, const ReadSlice& slice, const PooledMessageStream& stream,
+  Destination(const ReadPart& part, const ReadSlice& slice, const MessageBuffers& buffers,
               bool was_widened)
-      : part_(part), slice_(slice), stream_(stream), was_widened_(was_widened) {}
+      : part_(part), slice_(slice), buffers_(buffers), was_widened_(was_widened) {}
 
   void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
     if (kind == ReadKind::contains) return place(reply.present, 1, target.present);
@@ -66,7 +66,7 @@ class Destination {
     if (reply.empty()) return;
     // No copy, unless a small result would keep a large message alive.
     const bool most_of_message =
-        was_widened_ || reply.size_bytes() * 2 >= stream_.buffer_of(reply.data()).size();
+        was_widened_ || reply.size_bytes() * 2 >= buffer_of(reply.data(), buffers_).size();
     if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
       target = reply;
       return;
@@ -78,7 +78,7 @@ class Destination {
 
   const ReadPart& part_;
   const ReadSlice& slice_;
-  const PooledMessageStream& stream_;
+  const MessageBuffers& buffers_;
   bool was_widened_;  // Then the rows are in no message.
 };
 
@@ -192,7 +192,7 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
   description.memory = wire::read(reply.getMemory());
   if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
   description.problem = wire::read(reply.getProblem());
-  for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+  for (const DensePart& part : wire::read_all(reply.getDense(), turn.buffers())) {
     description.dense.push_back({part.name, part.shape});
   }
   return description;
@@ -232,11 +232,11 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
     // So that a rollback between two messages is noticed.
     if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;
     result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
-    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.stream());
+    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.buffers());
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const std::size_t part = slices[i].part;
-      Destination(request.parts[part], slices[i], turn.stream(), request.sent_as != DType::float32)
+      Destination(request.parts[part], slices[i], turn.buffers(), request.sent_as != DType::float32)
           .place(request.kind, results[i], result.parts[part]);
     }
   }
@@ -251,7 +251,7 @@ ScanReply exchange(Turn& turn, const Scan& request, const CallContext& context) 
   call.setCursor(request.cursor);
 
   const auto reply = send(turn, call, context);
-  ScanReply result{wire::read(reply.getStatus()), wire::read(reply.getRows(), turn.stream()).rows,
+  ScanReply result{wire::read(reply.getStatus()), wire::read(reply.getRows(), turn.buffers()).rows,
                    reply.getCursor()};
   const Rows& rows = result.rows;
   bool fits = rows.rows.size() == rows.ids.size() * rows.dim;
@@ -269,7 +269,7 @@ DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& con
   auto reply = send(turn, call, context);
   DenseReply result{wire::read(reply.getStatus()), reply.getChanged()};
   while (true) {
-    for (const DensePart& part : wire::read_all(reply.getDense(), turn.stream())) {
+    for (const DensePart& part : wire::read_all(reply.getDense(), turn.buffers())) {
       append(result.tensors, part);
     }
     if (!reply.getMore()) return result;

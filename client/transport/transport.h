@@ -1,24 +1,10 @@
 #pragma once
 
-#include <thread>
-
 #include "client/transport/credentials.h"
 #include "core/model/address.h"
-#include "net/deadline.h"
+#include "net/no_answer.h"
 
 namespace embank {
-
-// The node gave no answer: it is out of reach (unavailable), or the deadline passed (timeout).
-class NoAnswer : public Error {
- public:
-  NoAnswer(ErrorKind kind, const std::string& message, bool maybe_delivered)
-      : Error(kind, message), maybe_delivered_(maybe_delivered) {}
-
-  bool maybe_delivered() const { return maybe_delivered_; }
-
- private:
-  bool maybe_delivered_;
-};
 
 struct CallContext {
   Stamp seen;
@@ -74,23 +60,6 @@ class UniformTransport : public Transport {
  private:
   Self& self() { return static_cast<Self&>(*this); }
 };
-
-// Tries again after each NoAnswer, until the deadline. Sets `maybe_delivered` if an attempt that
-// got no answer may have reached the node.
-template <class Attempt>
-auto until_answered(const Deadline& deadline, bool& maybe_delivered, Attempt attempt) {
-  for (Clock::duration pause = std::chrono::milliseconds(1);; pause *= 2) {
-    try {
-      return attempt();
-    } catch (const NoAnswer& silence) {
-      maybe_delivered = maybe_delivered || silence.maybe_delivered();
-      pause = std::min(pause, deadline.slice());
-      std::this_thread::sleep_for(pause);
-      if (deadline.passed()) throw;
-      deadline.check_interrupt();
-    }
-  }
-}
 
 template <class Request>
 typename Request::Reply call_until_answered(Transport& transport, const Request& request,

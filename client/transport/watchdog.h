@@ -1,7 +1,7 @@
 #pragma once
 
 #include "client/transport/dialer.h"
-#include "net/errand.h"
+#include "net/background_task.h"
 
 namespace embank {
 
@@ -31,7 +31,7 @@ class Watchdog final : public Connection::Watcher {
   std::optional<std::uint64_t> progress_;
   Clock::time_point quiet_since_;
   bool has_pinged_ = false;
-  std::optional<Errand<void>> inquiry_;  // It ends when the connection is known to be dead.
+  std::optional<BackgroundTask<void>> inquiry_;  // It ends when the connection is known to be dead.
 };
 
 }  // namespace embank

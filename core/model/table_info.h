@@ -47,4 +47,18 @@ struct TableInfo {
   TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
 };
 
+// The sum over the table's shards.
+inline ShardUsage total_usage(const TableInfo& table) {
+  ShardUsage total;
+  for (const ShardUsage& shard : table.shards) {
+    total.rows += shard.rows;
+    total.bytes += shard.bytes;
+    total.pending += shard.pending;
+    total.turnover.admissions += shard.turnover.admissions;
+    total.turnover.evictions += shard.turnover.evictions;
+    total.turnover.expirations += shard.turnover.expirations;
+  }
+  return total;
+}
+
 }  // namespace embank

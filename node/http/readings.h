@@ -1,7 +1,7 @@
 // What the metrics and the status page both work out.
 #pragma once
 
-#include "client/status.h"
+#include "core/model/requests.h"
 #include "node/rpc/traffic.h"
 
 namespace embank {

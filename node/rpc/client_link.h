@@ -24,7 +24,7 @@ class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet:
              std::optional<Error> refusal = {});
   ~ClientLink() noexcept(false) override;
 
-  const PooledMessageStream& messages() const { return messages_; }
+  const MessageBuffers& buffers() const { return messages_.buffers(); }
   capnp::TwoPartyVatNetwork& network() { return network_; }
   ServerContext& server_context() const { return server_context_; }
   const std::string& who() const { return who_; }

@@ -1,6 +1,7 @@
 #include "node/rpc/relay.h"
 
 #include "client/transport/transport.h"
+#include "net/background_task.h"
 
 namespace embank {
 namespace {
@@ -115,7 +116,7 @@ void Relay::submit(const AnyCall& call, Order& order) {
       throw Error(ErrorKind::unavailable,
                   concat("this node routes ", kMostCalls, " calls already"));
     }
-    threads_.post(task);
+    start_thread([&] { threads_.post(task); });
   });
   if (refusal) return state_of(call).finish_part(refusal);
   ++shared_->calls;

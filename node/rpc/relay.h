@@ -3,7 +3,7 @@
 #include <map>
 
 #include "actors/call.h"
-#include "client/routing/fan_out.h"
+#include "base/thread_pool.h"
 
 namespace embank {
 

@@ -525,7 +525,7 @@ class RpcService final : public schema::Store::Server {
         [&](schema::ReadRequest::Reader params) {
           Read request{kind, {}, params.getMinVersion(), schema::MAX_PAYLOAD_BYTES};
           request.sent_as = wire::read(params.getRowsType());
-          for (TablePart& part : wire::read_all(params.getTables(), link()->messages())) {
+          for (TablePart& part : wire::read_all(params.getTables(), link()->buffers())) {
             request.parts.push_back({std::move(part.table), std::move(part.ids)});
           }
           return request;
@@ -574,10 +574,10 @@ class RpcService final : public schema::Store::Server {
   MessageParts parts_of(Params params) {
     MessageParts parts;
     if constexpr (requires { params.getTables(); }) {
-      parts.tables = wire::read_all(params.getTables(), link()->messages());
+      parts.tables = wire::read_all(params.getTables(), link()->buffers());
     }
     if constexpr (requires { params.getDense(); }) {
-      parts.dense = wire::read_all(params.getDense(), link()->messages());
+      parts.dense = wire::read_all(params.getDense(), link()->buffers());
     }
     return parts;
   }

@@ -5,6 +5,7 @@
 #include <capnp/serialize.h>
 
 #include "core/model/spec_json.h"
+#include "net/message_stream.h"
 #include "schemas/wire.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/workloads.h"

@@ -9,25 +9,33 @@
 
 namespace embank {
 
+// Runs `start`, which starts a thread. Throws Error (unavailable) if the system has none to give.
+template <class Start>
+void start_thread(Start start) {
+  try {
+    start();
+  } catch (const std::system_error& error) {
+    throw Error(ErrorKind::unavailable, concat("cannot start a thread: ", error.what()));
+  }
+}
+
 // Work that runs on a thread of its own, beside a call that waits. The destructor interrupts it
 // through its deadline, and waits for its end.
 template <class Result>
-class Errand {
+class BackgroundTask {
  public:
   // Runs work(its deadline). Throws unavailable if no thread can be started.
   template <class Work>
-  Errand(const Deadline& deadline, Work work) {
-    try {
+  BackgroundTask(const Deadline& deadline, Work work) {
+    start_thread([&] {
       result_ = std::async(std::launch::async, std::move(work), deadline.checked_by([this] {
         if (is_stopped_) throw Stopped();
       }));
-    } catch (const std::system_error& error) {
-      throw Error(ErrorKind::unavailable, concat("cannot start a thread: ", error.what()));
-    }
+    });
   }
-  Errand(const Errand&) = delete;
-  Errand& operator=(const Errand&) = delete;
-  ~Errand() {
+  BackgroundTask(const BackgroundTask&) = delete;
+  BackgroundTask& operator=(const BackgroundTask&) = delete;
+  ~BackgroundTask() {
     is_stopped_ = true;
     const ForkGuard::Lift lift;
     result_ = {};
