@@ -16,17 +16,18 @@ std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock:
 
 Checkpointer::News Checkpointer::run(const BeginTask& task) {
   const bool leads = context_.settings.leads();
-  if (const auto away = leads ? failure_of([&] { own_folder_->reclaim(task.was_asked_to_be_full); })
-                              : std::nullopt) {
+  const auto reclaim = [&] { own_folder_->reclaim(task.was_asked_to_be_full); };
+  if (const auto away = leads ? failure_of(reclaim) : std::nullopt) {
     CheckpointWriter::settle(task, false);
     return JobNews{NewsKind::written, away};
   }
   std::optional<CheckpointChain> parent;
   if (!task.snapshot->full && leads) {
-    const auto problem = failure_of([&] { parent = chain_at(base_.value().directory); });
-    if (problem) {
-      if (base_)
-        context_.warn(concat("the next checkpoint is a full one, because ", problem->what()));
+    if (base_) {
+      warn_if_fails("the next checkpoint is a full one, because ",
+                    [&] { parent = chain_at(base_->directory); });
+    }
+    if (!parent) {
       CheckpointWriter::settle(task, false);
       return JobNews{NewsKind::must_be_full};
     }
@@ -71,7 +72,7 @@ Checkpointer::News Checkpointer::write(Step step) {
 Checkpointer::News Checkpointer::run(const SnapshotPiece& piece) {
   if (!writer_ || writer_->task().snapshot != piece.snapshot) return std::nullopt;
   return write([&] {
-    // A segment that waits for room is synced when it is made.
+    // A segment that does not exist yet, because the disk is full, is synced when it is created.
     if (piece.log_segment > 0 && piece.log_segment <= context_.log().newest()) {
       context_.log().make_durable(piece.log_segment);
     }
@@ -92,9 +93,7 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
         CheckpointFolder::share_name(task.checkpoint, task.version, context_.settings.node);
     failure_of([&] { context_.files->remove_directory(context_.checkpoints() / name); });
   } else if (!task.keeps_log) {
-    if (const auto problem = failure_of([&] { delete_log_before(log_segment); })) {
-      context_.warn(concat("old logs stay for now: ", problem->what()));
-    }
+    warn_if_fails("old logs stay for now: ", [&] { delete_log_before(log_segment); });
   }
   return std::nullopt;
 }
@@ -105,14 +104,12 @@ JobNews Checkpointer::publish() {
   JobNews news{.kind = NewsKind::written, .checkpoint = written.info(), .id = written.manifest.id};
   CheckpointWriter::settle(writer_->task(), true);
   base_.reset();
-  if (const auto problem = failure_of([&] { base_ = Base::of(chain_at(written.directory)); })) {
-    context_.warn(concat("the checkpoint just written cannot be opened: ", problem->what()));
-  }
+  warn_if_fails("the checkpoint just written cannot be opened: ",
+                [&] { base_ = Base::of(chain_at(written.directory)); });
   news.next_is_full = !base_ || base_->chain_is_long;
   news.keeps_log = own_folder_->has_stand_in();
-  if (const auto problem = failure_of([&] { tidy(written.manifest, news.keeps_log); })) {
-    context_.warn(concat("old checkpoints or logs stay for now: ", problem->what()));
-  }
+  warn_if_fails("old checkpoints or logs stay for now: ",
+                [&] { tidy(written.manifest, news.keeps_log); });
   return news;
 }
 
@@ -130,7 +127,7 @@ void Checkpointer::tidy(const Manifest& newest, bool keeps_log) {
   manifests_.forget_unused();
 }
 
-// A checkpoint takes long, and another store may have been given the directory meanwhile.
+// The log's id is checked because another store may have taken the directory during the checkpoint.
 void Checkpointer::delete_log_before(std::uint64_t segment) const {
   if (segment > 0 && context_.log().id() == log_id_) context_.log().remove_before(segment);
 }
@@ -142,8 +139,7 @@ Checkpointer::News Checkpointer::run(const SealTask& task) {
   });
   if (gone) return JobNews{base_ ? NewsKind::must_be_full : NewsKind::sealed};
   if (!task.members_agree && own_folder_->was_linked()) return JobNews{NewsKind::sealed};
-  if (const auto problem = failure_of([&] { own_folder_->unlink_log(); }))
-    context_.warn(problem->what());
+  warn_if_fails("", [&] { own_folder_->unlink_log(); });
   return JobNews{NewsKind::sealed};
 }
 
@@ -162,7 +158,7 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
   });
   if (!news.failure) return news;
   verified_.reset();
-  // The damage may be in what the next checkpoint would have built on.
+  // The damage may be in the chain that the next increment would extend, so make it a full one.
   if (news.failure->kind() == ErrorKind::corrupt_checkpoint) base_.reset();
   return news;
 }
@@ -211,11 +207,11 @@ Checkpointer::News Checkpointer::run(const CallPtr<ReadCheckpoint>& call) {
       throw invalid_argument("only a checkpoint's own files can be read, up to ",
                              format_bytes(ReadCheckpoint::kMostBytes), " at a time");
     }
-    const Path place = context_.checkpoints() / directory;
-    leases_[directory] = {context_.files->pin(place / kManifestName), now_ + kLease};
-    call->reply.file_size = context_.files->size(place / file);
+    const Path path = context_.checkpoints() / directory;
+    leases_[directory] = {context_.files->pin(path / kManifestName), now_ + kLease};
+    call->reply.file_size = context_.files->size(path / file);
     const auto bytes = Array<std::byte>::uninitialized(size);
-    call->reply.bytes = bytes.slice(0, context_.files->read(place / file, offset, bytes));
+    call->reply.bytes = bytes.slice(0, context_.files->read(path / file, offset, bytes));
   });
   return std::nullopt;
 }

@@ -5,23 +5,23 @@
 
 namespace embank {
 
-// A restore has three steps, so that the store serves on while the checkpoint is checked, and is
-// freed before it is loaded.
+// A restore is three tasks: verify, record and reload. The store keeps serving while the checkpoint
+// is verified, and frees its rows before the new ones are loaded.
 struct VerifyTask {
   WhichCheckpoint which;
   std::shared_ptr<Progress> progress;
-  bool is_rollback = false;  // To where a start would begin, even if that is the empty store.
+  bool is_rollback = false;  // Ignore `which`, and take what a start would load, if anything.
 };
 struct RecordRestoreTask {
-  bool wanted = false;
-  History history;  // The running store's.
+  bool wanted = false;  // False cancels the restore.
+  History history;      // The running store's.
 };
 struct ReloadTask {
   Layouts layouts;
   std::shared_ptr<Progress> progress;
 };
 
-// For a member: the checkpoint that it wrote a share of is over.
+// Tells a member that the checkpoint it wrote files for was published, or has failed.
 struct EndShareTask {
   std::uint64_t checkpoint = 0;
   Version version = 0;
@@ -29,10 +29,10 @@ struct EndShareTask {
   bool keeps_log = false;  // As in JobNews.
 };
 
-// For the lead as it stops, if nothing has changed since the newest checkpoint: see that this is
-// still there, and note that no log goes on from it.
+// Sent when the lead stops with no change since its newest checkpoint. It checks that the
+// checkpoint is still there, and records that the next start needs no log.
 struct SealTask {
-  // Until they all have joined, this may be an old copy of the lead's log, and the real one ahead.
+  // Whether all members have joined. Until then, the lead may run on a stale copy of its log.
   bool members_agree = true;
 };
 
@@ -40,13 +40,13 @@ using CheckpointerTask =
     std::variant<BeginTask, SnapshotPiece, NodeFiles, EndShareTask, VerifyTask, RecordRestoreTask,
                  ReloadTask, SealTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
-// How a job goes.
+// What the checkpointer reports about a task. `kind` decides which other fields are set.
 struct JobNews {
   enum class Kind : std::uint8_t {
     started,
-    must_be_full,  // The base is damaged or gone, so nothing was started.
+    must_be_full,  // The increment's parent is damaged or gone, so nothing was started.
     written,
-    shared,  // A member has written its share, or failed to.
+    shared,  // A member has written its files, or has failed to.
     verified,
     recorded,
     reloaded,
@@ -62,12 +62,12 @@ struct JobNews {
   Clock::time_point when;
   NodeFiles share;
   std::uint64_t id = 0;  // Of the checkpoint that was written.
-  // The checkpoint lies in a stand-in for the store's folder, so no node may delete its log.
+  // The store's own folder is away and may come back, so no node may delete its log.
   bool keeps_log = false;
 };
 
-// Does all that touches the folder of checkpoints, one job at a time. It waits for the disk, so its
-// actor has a thread of its own. No call throws.
+// Writes, verifies, lists and prunes the checkpoints in the store's folder, one job at a time. It
+// waits for the disk, so its actor has a thread of its own. Failures are reported, never thrown.
 class Checkpointer {
  public:
   Checkpointer(const NodeContext& context, const StoreState& state)
@@ -83,7 +83,7 @@ class Checkpointer {
  private:
   using News = std::optional<JobNews>;
 
-  // A remote reader cannot hold a pin, so each read holds one for a while.
+  // A remote reader cannot pin a checkpoint against pruning, so each read pins it for a while.
   struct Lease {
     std::shared_ptr<void> pin;
     Clock::time_point until;
@@ -103,6 +103,9 @@ class Checkpointer {
   template <class Step>
   News write(Step step);
   JobNews give_up(const BeginTask& task, const Error& failure);
+  void warn_if_fails(const char* prefix, const std::function<void()>& work) const {
+    if (const auto problem = failure_of(work)) context_.warn(concat(prefix, problem->what()));
+  }
   JobNews publish();
   void tidy(const Manifest& newest, bool keeps_log);
   void delete_log_before(std::uint64_t segment) const;

@@ -20,13 +20,12 @@ std::uint64_t new_id(const NodeContext& context) {
 void write_note(const NodeContext& context, const RestoreNote& note) {
   const Path file = context.checkpoints() / kRestoreNoteName;
   const std::string text = to_file_text(note);
-  const std::optional<Error> failure =
-      failure_of([&] { context.files->replace(file, bytes_of(text)); });
+  const auto failure = failure_of([&] { context.files->replace(file, bytes_of(text)); });
+  if (!failure) return;
   // If only the last sync failed, the note stands. recover() syncs again before it relies on it.
   std::string found;
-  if (failure && failure_of([&] { found = context.files->read_all(file); }).has_value())
-    found.clear();
-  if (failure && found != text) throw Error(*failure);
+  failure_of([&] { found = context.files->read_all(file); });
+  if (found != text) throw Error(*failure);
 }
 
 void copy_checkpoint(FileSystem& files, const StoredCheckpoint& from, const Path& to,
@@ -43,12 +42,12 @@ void copy_checkpoint(FileSystem& files, const StoredCheckpoint& from, const Path
   files.rename(partial, to);
 }
 
-// So that the store no longer depends on where it came from.
+// Copies a chain into the store's own folder and restores it there, so that the source may go.
 void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress& progress) {
   chain.verify(progress);
   const Manifest& newest = chain.newest().manifest;
   const CheckpointFolder folder(*context.files, context.checkpoints());
-  // Until the second note, the copies are on no history, and the store is still empty.
+  // This note keeps the store empty if it crashes before record_restore() has adopted the copies.
   write_note(context, {.last_serial = std::max(folder.last_serial(), newest.serial),
                        .log_segment = folder.origin().log_segment});
   for (const StoredCheckpoint& link : chain.links()) {
@@ -61,7 +60,7 @@ void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress&
   record_restore(context, &newest);
 }
 
-// One attempt to bring the store back.
+// One attempt to recover the store.
 class Recovery {
  public:
   Recovery(const NodeContext& context, const Layouts& layouts, Progress& progress,
@@ -76,7 +75,7 @@ class Recovery {
         loader_(context, layouts, epoch_, progress),
         state_(loader_.state()) {}
 
-  // Nothing if damage was given up, which takes a new attempt.
+  // Returns nothing if damaged files were set aside. The caller must then make a new attempt.
   std::optional<StoreState> run() {
     if (storage_.has_checkpoints() && !load()) return std::nullopt;
     state_.log_is_missing = state_.log_is_missing && is_start_;
@@ -134,11 +133,11 @@ class Recovery {
       if (!replayed) return false;
       replayed_ = *replayed;
       replayed_.next.origin = origin.key;
-      // Of a lead's earlier segments, check_log_goes_on has seen that a checkpoint covers them.
+      // On the lead, check_log_goes_on() has made sure that a checkpoint covers earlier segments.
       abandons_log_ = !replayed_.began_with_cut && (origin.is_restore() || !leads_) &&
                       may_hold_changes(context_.log(), replayed_.first_segment);
     }
-    // So that the lead refuses the directory of another store, and does not take it for empty.
+    // A member must name its log's store, or the lead would take another store's log for empty.
     if (!leads_ && state_.store == 0) state_.store = identity.id;
     return true;
   }
@@ -157,8 +156,8 @@ class Recovery {
     note_.checkpoint = chain.newest().manifest.id;
   }
 
-  // If `work` finds the newest checkpoint damaged, this says what can be done. Or with consent it
-  // gives that checkpoint up, and the result is false.
+  // Runs `work`, which reads the newest checkpoint. If that is damaged, this throws an error that
+  // names the remedies or, with the user's consent, sets the checkpoint aside and returns false.
   template <class Work>
   bool reads_checkpoint(const CheckpointFolder& folder, Work work) const {
     try {
@@ -190,7 +189,7 @@ class Recovery {
     next.version = state_.lead.catalog().version;
     next.has_changes = storage_.logs_changes();
     next.node_rank = context_.settings.node_rank();
-    // First, in case the disk is full.
+    // Old segments are deleted first, because the disk may have no room for the new one.
     if (leads_ && !abandons_log_) log.remove_before(replayed_.first_segment);
     state_.log_id = log.ensure_id(new_id(context_));
     state_.log = std::make_shared<WalWriter>(log, next, context_.settings, state_.undecided);
@@ -226,14 +225,14 @@ CheckpointChain open_source(const NodeContext& context, const StoreState& empty)
     return {context.files,
             locate_current_checkpoint(*context.files, context.settings.storage.restore)};
   } catch (const Error&) {
-    // The store has not served, so this is as good as a clean stop.
+    // The store has served no call, so its log holds nothing that the next start must find.
     if (empty.folder && !empty.folder->was_linked())
       failure_of([&] { empty.folder->unlink_log(); });
     throw;
   }
 }
 
-// Why `restore` has no effect on this store. Empty if it has.
+// Why the setting `restore` does not apply to this store, or an empty string if it does.
 std::string reason_not_to_restore(const NodeContext& context, const StoreState& state) {
   if (!context.settings.leads()) return "only the lead of a cluster takes it";
   const Version version = state.lead.catalog().version;
@@ -251,7 +250,7 @@ std::vector<std::shared_ptr<void>> lock_directories(const NodeContext& context) 
     if (directory.empty()) continue;
     if (directory == storage.checkpoint_dir && !context.settings.leads()) continue;
     context.files->make_directories(directory);
-    // A process that has just been killed may take a moment to let go.
+    // A process that has just been killed may take a moment to release its lock.
     for (int tries = 0; !locks.emplace_back(context.files->lock(Path(directory) / name)); ++tries) {
       if (tries == 100) {
         throw Error(
@@ -270,7 +269,7 @@ void record_restore(const NodeContext& context, const Manifest* manifest, const 
   const Version version = manifest != nullptr ? manifest->version : 0;
   if (manifest != nullptr) {
     note.checkpoint = manifest->id;
-    // Epochs that began at this very version stay, for the clients that saw no more of them.
+    // Epochs that began at this very version stay: a client that saw only that has lost nothing.
     note.history = running.contains(manifest->stamp()) ? running : manifest->history;
     std::erase_if(note.history.epochs, [&](const Epoch& epoch) { return epoch.start > version; });
   }
@@ -311,7 +310,7 @@ StoreState open_store(const NodeContext& context, Progress& progress) {
   Loader loader(context, layouts, epoch, progress);
   progress.total += chain.bytes();
   loader.load(chain);
-  chain.extra();  // Unused, but damage anywhere is to be told.
+  chain.extra();  // Read only so that damage in these files is reported too.
   loader.state().history = chain.newest().manifest.history;
   loader.state().history.open({epoch, chain.newest().manifest.version, true});
   return std::move(loader.state());
