@@ -94,11 +94,13 @@ def test_the_kernels_have_barriers_and_atomics_to_take_out():
     assert len(found) >= 12
 
 
+@pytest.mark.long
 def test_the_rebuilt_suite_passes_when_nothing_is_taken_out(tmp_path):
     path = KERNELS / "index.cu"
     must_run(suite_with(path, path.read_text(), tmp_path), "--source-file=*batch_test.cpp")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("path", "match"), list(sites()))
 def test_the_suite_fails_without_it(path, match, tmp_path):
     without = "" if match.group().startswith("__sync") else "Plain"

@@ -11,6 +11,8 @@ import pytest
 from commands import PATH, output_of
 from support import ROOT
 
+pytestmark = pytest.mark.long
+
 BUILD = ROOT / "build" / "release"
 MESON = [sys.executable, "-m", "mesonbuild.mesonmain"]
 PLAIN = ["--prefix", "/usr/local", "--libdir", "lib", "-Db_ndebug=true", "-Dcuda=disabled"]
@@ -63,7 +65,6 @@ def test_an_install_without_python_lists_the_node_and_the_client(tmp_path):
     }
 
 
-@pytest.mark.long
 def test_an_install_without_python_serves_an_outside_project(tmp_path):
     build = ROOT / "build" / "plain"
     if not (build / "build.ninja").exists():
@@ -73,7 +74,6 @@ def test_an_install_without_python_serves_an_outside_project(tmp_path):
     assert "interface Store" in output_of(tmp_path / "installed/usr/local/bin/embank", "schema")
 
 
-@pytest.mark.long
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_pip_installs_from_git_into_a_fresh_environment(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -13,6 +13,8 @@ from elftools.elf.elffile import ELFFile
 from commands import output_of
 from support import ROOT, run_embank
 
+pytestmark = pytest.mark.long
+
 # All that a machine must have. Every manylinux policy lists these.
 SYSTEM = {"ld-linux-x86-64", "libc", "libdl", "libgcc_s", "libm", "libpthread", "libstdc++"}
 
@@ -91,8 +93,8 @@ def test_the_licences_are_bundled_and_listed(unpacked):
     [
         "ssl, capnp, embank",
         "embank, capnp, ssl",
-        pytest.param("ssl, capnp, torch, tensorflow, embank", marks=pytest.mark.long),
-        pytest.param("embank, torch, tensorflow, capnp, ssl", marks=pytest.mark.long),
+        "ssl, capnp, torch, tensorflow, embank",
+        "embank, torch, tensorflow, capnp, ssl",
     ],
 )
 def test_the_module_speaks_tls_beside_other_libraries(

@@ -23,21 +23,27 @@ def layout_of(item):
     return parameters.get("new_store") or parameters.get("shared_store")
 
 
-def repeats_the_api_suite(item):
-    """Whether this run of a test adds only a layout that the tests in api/ already cover."""
+def runs_in_layout(item):
+    if layout_of(item) != "cluster":
+        return True
+    return not item.get_closest_marker("one_node") and not item.config.getoption("gpu")
+
+
+def is_long_in_layout(item):
+    """Whether the test's layout adds little, since the tests in api/ run in every layout.
+
+    On a cluster, one seed of a random test is enough.
+    """
     if layout_of(item) == "cluster":
-        return item.path.parent.name != "api"
-    return False
+        return item.path.parent.name != "api" or item.callspec.params.get("seed", 0) != 0
+    over_rpc = layout_of(item) == "remote" and not item.config.getoption("gpu")
+    return over_rpc and item.path.name.startswith("test_torch_")
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be in place before -m selects by them.
 def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if not (layout_of(item) == "cluster" and item.get_closest_marker("one_node"))
-    ]
-    for item in filter(repeats_the_api_suite, items):
+    items[:] = filter(runs_in_layout, items)
+    for item in filter(is_long_in_layout, items):
         item.add_marker("long")
 
 

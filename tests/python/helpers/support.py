@@ -16,9 +16,12 @@ import embank
 
 ROOT = Path(__file__).resolve().parents[3]
 EMBANK = [sys.executable, "-m", "embank"]
-# The program that `embank` executes. Tests start it directly, which spares each node a Python.
-# scripts/test --long puts a sanitized build in its place.
-BINARY = Path(os.environ.get("EMBANK_BINARY") or Path(embank.__file__).parent / "bin" / "embank")
+# The program that `embank` executes for all but PYTHON_COMMANDS. Tests start it directly, which
+# spares each run the start of a Python.
+INSTALLED = Path(embank.__file__).parent / "bin" / "embank"
+PYTHON_COMMANDS = {"import", "export", "bench"}
+# What nodes run. scripts/test --long names a sanitized build here.
+BINARY = Path(os.environ.get("EMBANK_BINARY") or INSTALLED)
 
 
 def on_devices(*devices):
@@ -54,8 +57,11 @@ def run_python(script, *args, timeout=60, **options):
 
 
 def run_embank(*args, **options):
+    # An option such as --help takes the user's whole way, through Python.
+    is_native = args and args[0] not in PYTHON_COMMANDS and not args[0].startswith("-")
+    program = [INSTALLED] if is_native else EMBANK
     return subprocess.run(
-        [*EMBANK, *map(str, args)], capture_output=True, text=True, timeout=60, **options
+        [*program, *map(str, args)], capture_output=True, text=True, timeout=60, **options
     )
 
 
