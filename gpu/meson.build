@@ -37,6 +37,12 @@ if not has_cuda
   subdir_done()
 endif
 
+# The driver compiles the PTX of the last architecture for any later GPU.
+architectures = get_option('one_cuda_architecture') ? ['-gencode=arch=compute_80,code=[sm_80,compute_80]'] : [
+  '-gencode=arch=compute_80,code=sm_80',
+  '-gencode=arch=compute_90,code=[sm_90,compute_90]',
+]
+
 nvcc_command = [
   toolkit['nvcc'],
   '-ccbin=' + cxx.cmd_array()[-1],
@@ -46,8 +52,7 @@ nvcc_command = [
   '--expt-relaxed-constexpr',
   # The same bits as the CPU.
   '--fmad=false',
-  '-gencode=arch=compute_80,code=sm_80',
-  '-gencode=arch=compute_90,code=[sm_90,compute_90]',
+  architectures,
   '-I' + meson.project_source_root(),
   '-I' + meson.project_source_root() / 'base/include',
   '-I' + meson.project_source_root() / 'core/include',
