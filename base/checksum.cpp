@@ -6,13 +6,8 @@
 #include <iomanip>
 
 #include "base/text.h"
-#include "embank/data.h"
 
 namespace embank {
-
-Id hash_id(std::string_view text) {
-  return static_cast<Id>(checksum(bytes_of(text)));
-}
 
 std::uint64_t checksum(Bytes bytes, std::uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);

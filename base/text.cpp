@@ -105,8 +105,9 @@ const std::string& nearest(std::string_view name, const std::vector<std::string>
   });
 }
 
-std::string format_shape(const Shape& shape) {
+std::string format_shape(const std::vector<std::uint64_t>& shape) {
   std::vector<std::string> extents;
+  extents.reserve(shape.size());
   for (const std::uint64_t extent : shape) extents.push_back(std::to_string(extent));
   return concat("(", join(extents), shape.size() == 1 ? ",)" : ")");
 }

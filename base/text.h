@@ -8,8 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include "embank/data.h"
-
 namespace embank {
 
 template <class... Pieces>
@@ -36,7 +34,7 @@ std::string join(const std::vector<std::string>& names, std::string_view separat
 const std::string& nearest(std::string_view name, const std::vector<std::string>& candidates);
 
 // As Python prints a tuple.
-std::string format_shape(const Shape& shape);
+std::string format_shape(const std::vector<std::uint64_t>& shape);
 
 // Such as "1.5 GiB".
 std::string format_bytes(std::uint64_t bytes);

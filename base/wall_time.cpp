@@ -1,9 +1,18 @@
 #include "base/wall_time.h"
 
 #include <algorithm>
+#include <array>
 #include <ctime>
 
 namespace embank {
+
+std::string time_now() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&now, &parts));
+  return text.data();
+}
 
 double seconds_since(const std::string& time) {
   std::tm parts{};

@@ -5,6 +5,8 @@
 
 namespace embank {
 
+std::string time_now();
+
 // Never negative, and 0 for a text that is no such time.
 double seconds_since(const std::string& time);
 

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "core/model/row_index.h"
-#include "embank/error.h"
+#include "embank/data.h"
 
 namespace embank {
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/checksum.h"
 #include "core/kernels/row_format.h"
 #include "core/model/errors.h"
 
@@ -124,17 +125,11 @@ void check_device(const std::string& device) {
   throw OptionError({}, concat("must be 'auto', 'cpu', 'cuda' or 'cuda:N', not ", quote(device)));
 }
 
+Id hash_id(std::string_view text) {
+  return static_cast<Id>(checksum(bytes_of(text)));
+}
+
 TableSpec with_defaults(TableSpec spec) {
-  if (spec.dim < 1 || spec.dim > kMaxDim) {
-    throw OptionError({"dim"}, concat("must be from 1 to ", kMaxDim, ", not ", spec.dim));
-  }
-  if (spec.shards && (*spec.shards < 1 || *spec.shards > kMaxShards)) {
-    throw OptionError({"shards"}, concat("must be from 1 to ", kMaxShards, ", not ", *spec.shards));
-  }
-  if (spec.vocabulary_size &&
-      (*spec.vocabulary_size < 1 || *spec.vocabulary_size > std::uint64_t{1} << 63)) {
-    throw OptionError({"vocabulary_size"}, "must be from 1 to 2^63");
-  }
   within("device", [&] { check_device(spec.device); });
   within("optimizer", [&] { check(spec.optimizer); });
   const Initializer initializer =

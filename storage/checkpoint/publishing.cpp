@@ -1,18 +1,8 @@
 #include "storage/checkpoint/publishing.h"
 
-#include <ctime>
-
 #include "core/model/errors.h"
 
 namespace embank {
-
-std::string time_now() {
-  const std::time_t now = std::time(nullptr);
-  std::tm parts{};
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&now, &parts));
-  return text.data();
-}
 
 void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const Extra& extra) {
   if (extra.empty()) return;

@@ -1,12 +1,10 @@
 // The last steps of writing a checkpoint.
 #pragma once
 
+#include "base/wall_time.h"
 #include "storage/checkpoint/checkpoint_chain.h"
 
 namespace embank {
-
-// As a manifest records it.
-std::string time_now();
 
 // Writes the file, if there is anything to keep, and notes it in the manifest.
 void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const Extra& extra);
