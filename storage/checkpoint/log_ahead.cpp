@@ -2,7 +2,7 @@
 
 #include "core/model/errors.h"
 #include "core/model/local_path.h"
-#include "storage/checkpoint/own_folder.h"
+#include "storage/checkpoint/folder_markers.h"
 #include "storage/wal/log_extent.h"
 
 namespace embank {

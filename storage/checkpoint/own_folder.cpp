@@ -1,52 +1,8 @@
 #include "storage/checkpoint/own_folder.h"
 
-#include <algorithm>
-#include <sstream>
-
 #include "core/model/errors.h"
 
 namespace embank {
-namespace {
-
-constexpr const char* kFolderIdName = ".folder-id";
-constexpr const char* kRememberedFolderName = "folder";
-
-std::string describe_folder(ReadableFiles& files, const Path& folder) {
-  return concat(folder, "\n", to_hex(folder_id(files, folder)), "\n");
-}
-
-}  // namespace
-
-std::uint64_t folder_id(ReadableFiles& files, const Path& folder) {
-  const std::optional<std::string> id = files.read_if_there(folder / kFolderIdName);
-  return id ? checksum(bytes_of(*id)) : 0;
-}
-
-std::optional<LogLink> linked_log(ReadableFiles& files, const Path& folder) {
-  const std::optional<std::string> text = files.read_if_there(folder / kLogLinkName);
-  if (!text) return std::nullopt;
-  LogLink link;
-  std::istringstream(*text) >> std::hex >> link.id >> link.log >> link.folder >> link.segment >>
-      link.epoch;
-  return link;
-}
-
-void unlink_log(FileSystem& files, const Path& folder) {
-  if (!linked_log(files, folder)) return;
-  files.remove(folder / kLogLinkName);
-  files.sync_directory(folder);
-}
-
-void remember_folder(FileSystem& files, const Path& log, const Path& folder) {
-  const std::string text = describe_folder(files, folder);
-  const Path file = log / kRememberedFolderName;
-  if (files.read_if_there(file) != text) files.replace(file, bytes_of(text));
-}
-
-bool folder_was_replaced(ReadableFiles& files, const Path& log, const Path& folder) {
-  const std::string known = files.read_if_there(log / kRememberedFolderName).value_or("");
-  return known.starts_with(concat(folder, "\n")) && known != describe_folder(files, folder);
-}
 
 OwnFolder::OwnFolder(FileSystem& files, Path folder, std::uint64_t random)
     : files_(files), folder_(std::move(folder)) {
@@ -58,10 +14,10 @@ OwnFolder::OwnFolder(FileSystem& files, Path folder, std::uint64_t random)
   was_linked_ = !link_.empty();
 }
 
-void OwnFolder::link_log(const LogLink& link) {
+void OwnFolder::link_log(LogLink link) {
+  link.folder = without_links(folder_);
   const std::string id = to_hex(link.id) + "\n";
-  const std::string text = concat(id, link.log, "\n", without_links(folder_), "\n",
-                                  to_hex(link.segment), "\n", to_hex(link.epoch), "\n");
+  const std::string text = to_file_text(link);
   if (text == link_) return;
   const auto failure = failure_of([&] { files_.replace(folder_ / kLogLinkName, bytes_of(text)); });
   // On a full disk, the link that an earlier start made to this log will do.
