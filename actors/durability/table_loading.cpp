@@ -66,32 +66,27 @@ std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
   const TableSpec& spec = table.spec;
   Filling filling(context, table);
   if (const StoredTable* const first = chain.links().front().manifest.find_table(stored.id)) {
-    std::uint64_t rows = 0;
-    for (const StoredShard& shard : first->shards) rows += shard.rows;
     // So that the index is built once. Hashing spreads rows more evenly than this allows for.
-    for (const auto& store : filling.rows)
-      store->reserve(rows / cluster.size() / filling.rows.size() * 51 / 50);
+    for (const auto& rows : filling.rows)
+      rows->reserve(first->rows() / cluster.size() / filling.rows.size() * 51 / 50);
   }
   std::uint64_t table_bytes = 0;
-  for (const StoredCheckpoint& link : chain.links()) {
-    std::vector<RowFile> files;
+  const auto skips = [&](const StoredShard& shard) {
+    if (own.overlaps(shard.partitions())) return false;
+    for (const FileRecord& file : shard.files) progress.advance(file.size);
+    return true;
+  };
+  const auto remove = [&](const Array<const Id>& ids) {
+    filling.share_out(ids, 0, [](RowStore& rows, Selection some) { rows.remove(some.ids); });
+  };
+  const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool) {
     std::uint64_t bytes = 0;
-    for (const CheckpointChain::Part& part : chain.parts(link, stored)) {
-      if (!own.overlaps({part.shard->first_partition, part.shard->end_partition})) {
-        progress.advance(part.file->size);
-        continue;
-      }
-      bytes += part.file->size;
-      const RowFile& file = files.emplace_back(chain.open(link, stored, part));
-      for (const RowFile::Chunk& removal : file.removals()) {
-        filling.share_out(file.removed(removal), 0,
-                          [](RowStore& store, Selection own) { store.remove(own.ids); });
-      }
-    }
+    for (const ChainReader::ShardFile& file : files) bytes += file.bytes;
     parallel_until_failure(files.size(), bytes,
-                           [&](std::size_t i) { load_file(files[i], filling, i, progress); });
+                           [&](std::size_t i) { load_file(files[i].rows, filling, i, progress); });
     table_bytes += bytes;
-  }
+  };
+  chain.reader().merge(stored, {.skips = skips, .remove = remove, .store = store});
   parallel_until_failure(
       spec.has_retention() ? filling.rows.size() : 0, table_bytes,
       [&](std::size_t i) { filling.rows[i]->retention()->resume(stored.clock()); });

@@ -24,10 +24,7 @@ CheckpointChain open_chain(const std::string& path) {
 
 // A full checkpoint's manifest knows. In a chain, only the ids can tell.
 std::uint64_t row_count(const CheckpointChain& chain, const StoredTable& table) {
-  if (chain.links().size() > 1) return CheckpointTable(chain, table).size();
-  std::uint64_t rows = 0;
-  for (const StoredShard& shard : table.shards) rows += shard.rows;
-  return rows;
+  return chain.links().size() > 1 ? CheckpointTable(chain, table).size() : table.rows();
 }
 
 Json description(const CheckpointChain& chain) {
@@ -143,17 +140,13 @@ void add_ages(const RowFile& file, const StoredTable& table, std::vector<IdAge>&
 // By id. Newer ones are gathered first, so that they overrule the rest.
 std::vector<IdAge> ages_of(const CheckpointChain& chain, const StoredTable& table) {
   std::vector<IdAge> all;
-  for (auto link = chain.links().rbegin(); link != chain.links().rend(); ++link) {
-    std::vector<RowFile> files;
-    for (const CheckpointChain::Part& part : chain.parts(*link, table)) {
-      add_ages(files.emplace_back(chain.open(*link, table, part)), table, all);
-    }
-    for (const RowFile& file : files) {
-      for (const RowFile::Chunk& chunk : file.removals()) {
-        for (const Id id : file.removed(chunk)) all.push_back({.id = id, .matters = false});
-      }
-    }
-  }
+  const auto remove = [&](const Array<const Id>& ids) {
+    for (const Id id : ids) all.push_back({.id = id, .matters = false});
+  };
+  const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool) {
+    for (const ChainReader::ShardFile& file : files) add_ages(file.rows, table, all);
+  };
+  chain.reader().merge(table, {.newest_first = true, .remove = remove, .store = store});
   std::ranges::stable_sort(all, {}, &IdAge::id);
   all.erase(std::ranges::unique(all, {}, &IdAge::id).begin(), all.end());
   std::erase_if(all, [](const IdAge& each) { return !each.matters; });

@@ -2,7 +2,6 @@
 
 #include "actors/durability/store_state.h"
 #include "node/serving/version_loader.h"
-#include "storage/fs/damage.h"
 
 namespace embank {
 namespace {
@@ -177,11 +176,7 @@ void CheckpointWatcher::announce_rollback(const Manifest& target) {
 void CheckpointWatcher::move_to(const StoredCheckpoint& target, const Survey& survey) {
   const auto increments = increments_after(served_.get(), target, survey);
   for (const StoredCheckpoint* link : increments) {
-    const Path manifest = link->directory / kManifestName;
-    auto pin = reading(manifest, [&] { return files_->pin(manifest); });
-    for (const FileRecord& file : link->manifest.files()) {
-      check_size(*files_, link->directory, file);
-    }
+    auto pin = link->pin(*files_);
     auto next = load({link, 1});
     pin = nullptr;
     serve(std::move(next), survey);

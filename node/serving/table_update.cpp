@@ -32,28 +32,29 @@ void TableUpdate::expect(std::uint64_t rows) {
   for (const ServedShard& shard : table_.shards) shard.rows->reserve(each + each / 50);
 }
 
-void TableUpdate::read(const std::vector<RowFile>& files, bool is_oldest) {
-  const bool is_last_word = is_oldest && kind_ == Kind::fill;
-  for (const RowFile& file : files) {
-    for (const RowFile::Chunk& chunk : file.chunks()) {
-      // The slots are read only to be checked.
-      const Array<float> rows = file.rows(chunk, true).rows;
-      share_out(file.ids(chunk), is_last_word ? std::nullopt : std::optional(kStays),
-                [&](std::size_t shard, Selection own) {
-                  kind_ == Kind::fill ? fill(shard, own, rows.data())
-                                      : set(shard, own, rows.data());
-                });
-      progress_.advance(chunk.bytes);
-    }
-  }
-  // Afterwards, because an id that was removed may have come back in the same checkpoint.
-  for (const RowFile& file : files) {
-    for (const RowFile::Chunk& removal : file.removals()) {
-      share_out(file.removed(removal), kGoes, [&](std::size_t shard, Selection own) {
-        if (kind_ == Kind::change) remove_if_stored(shard, own);
-      });
-      progress_.advance(removal.rows * sizeof(Id));
-    }
+void TableUpdate::read(ChainReader& reader, const StoredTable& stored) {
+  const auto remove = [&](const Array<const Id>& ids) {
+    share_out(ids, kGoes, [&](std::size_t shard, Selection own) {
+      if (kind_ == Kind::change) remove_if_stored(shard, own);
+    });
+    progress_.advance(ids.size_bytes());
+  };
+  const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool is_oldest) {
+    for (const ChainReader::ShardFile& file : files) read_rows(file.rows, is_oldest);
+  };
+  reader.merge(stored, {.newest_first = true, .remove = remove, .store = store});
+}
+
+void TableUpdate::read_rows(const RowFile& file, bool is_oldest) {
+  // Nothing is read after the oldest checkpoint, so a new table need not remember its many ids.
+  const auto outcome = is_oldest && kind_ == Kind::fill ? std::nullopt : std::optional(kStays);
+  for (const RowFile::Chunk& chunk : file.chunks()) {
+    // The slots are read only so that their checksums are checked.
+    const Array<float> rows = file.rows(chunk, true).rows;
+    share_out(file.ids(chunk), outcome, [&](std::size_t shard, Selection own) {
+      kind_ == Kind::fill ? fill(shard, own, rows.data()) : set(shard, own, rows.data());
+    });
+    progress_.advance(chunk.bytes);
   }
 }
 

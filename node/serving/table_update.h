@@ -2,7 +2,7 @@
 
 #include "node/serving/memory_tally.h"
 #include "node/serving/served_version.h"
-#include "storage/checkpoint/row_files.h"
+#include "storage/checkpoint/checkpoint_chain.h"
 
 namespace embank {
 
@@ -22,8 +22,7 @@ class TableUpdate {
   // For `fill`: it will have at least that many rows.
   void expect(std::uint64_t rows);
 
-  // The files of one checkpoint.
-  void read(const std::vector<RowFile>& files, bool is_oldest);
+  void read(ChainReader& reader, const StoredTable& stored);
 
   // Afterwards the stores have room for the overlays.
   void finish();
@@ -35,6 +34,7 @@ class TableUpdate {
     std::size_t removed = 0;
   };
 
+  void read_rows(const RowFile& file, bool is_oldest);
   template <class Take>
   void share_out(const Array<const Id>& ids, std::optional<RowIndex> outcome, Take take);
   Picks undecided(Selection batch, std::optional<RowIndex> outcome);

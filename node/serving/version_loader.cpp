@@ -23,13 +23,12 @@ VersionLoader::VersionLoader(const NodeContext& context, ReadableFiles& files,
                              FairMutex& reads, Progress& progress)
     : context_(context),
       layouts_(context, {context.settings.tables, true}),
-      files_(files),
+      reader_(files, links),
       served_(served),
       links_(links),
       reads_(reads),
       progress_(progress),
-      memory_(context.settings.memory, served != nullptr ? served->memory : 0),
-      in_hand_(&links.back()) {}
+      memory_(context.settings.memory, served != nullptr ? served->memory : 0) {}
 
 std::shared_ptr<ServedVersion> VersionLoader::load() {
   const Manifest& manifest = links_.back().manifest;
@@ -71,12 +70,7 @@ ServedTable VersionLoader::load_table(const StoredTable& stored) {
   const Kind kind = is_change ? Kind::change : keeps_stores ? Kind::compare : Kind::fill;
   TableUpdate update(table, kind, reads_, memory_, progress_);
   if (kind == Kind::fill) update.expect(least_rows(stored.id));
-  for (std::size_t link = links_.size(); link-- > 0;) {
-    in_hand_ = &links_[link];
-    const bool is_oldest = link == 0 || links_[link - 1].manifest.find_table(stored.id) == nullptr;
-    update.read(open_files(links_[link], stored), is_oldest);
-  }
-  in_hand_ = &links_.back();
+  update.read(reader_, stored);
   update.finish();
   return table;
 }
@@ -97,54 +91,21 @@ std::uint64_t VersionLoader::least_rows(TableId table) const {
   for (const StoredCheckpoint& link : links_) {
     const StoredTable* const own = link.manifest.find_table(table);
     if (own == nullptr) continue;
-    std::uint64_t rows = 0;
-    for (const StoredShard& shard : own->shards) {
-      least -= std::min(least, shard.removed);
-      rows += shard.rows;
-    }
-    least = std::max(least, rows);
+    for (const StoredShard& shard : own->shards) least -= std::min(least, shard.removed);
+    least = std::max(least, own->rows());
   }
   return least;
 }
 
-std::vector<RowFile> VersionLoader::open_files(const StoredCheckpoint& link,
-                                               const StoredTable& table) const {
-  std::vector<RowFile> files;
-  const StoredTable* const own = link.manifest.find_table(table.id);
-  if (own == nullptr) return files;
-  for (const StoredShard& shard : own->shards) {
-    for (const FileRecord& record : shard.files) {
-      files.emplace_back(files_, link.directory, link.manifest, table.spec, record);
-    }
-  }
-  return files;
-}
-
 std::vector<Tensor> VersionLoader::load_dense(const StoredDense& dense) {
-  const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
-    return each.manifest.dense && !each.manifest.dense->files.empty();
-  });
-  if (link == links_.rend()) {
-    if (links_.front().manifest.parent && served_->dense) return served_->dense_values;
-    throw damaged(in_hand_->directory / kManifestName, "has dense parameters, but no file of them");
-  }
-  in_hand_ = &*link;
-  std::vector<TensorFile> files;
-  for (const FileRecord& record : link->manifest.dense->files) {
-    files.emplace_back(files_, link->directory, record, link->manifest.labels());
-  }
-  std::vector<Tensor> tensors;
-  for (const auto& [name, shape] : dense.parameters) {
-    const std::string prefix = concat(tensors.size(), ".");
-    // If no file has it, the last one says so.
-    const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
-      return each.entries().contains(prefix + "values");
-    });
+  const bool is_unchanged = reader_.dense_link() == nullptr && links_.front().manifest.parent;
+  if (is_unchanged && served_->dense) return served_->dense_values;
+  for (const auto& [name, shape] : dense.parameters)
     memory_.take(element_count(name, shape) * sizeof(float));
-    file.read(prefix + "slots");  // Only to be checked.
-    tensors.push_back({name, shape, file.read<float>(prefix + "values", "F32", shape)});
-    progress_.advance(tensors.back().values.size_bytes());
-  }
+  std::vector<Tensor> tensors;
+  reader_.read_dense({}, 0, [&](Tensor tensor, const Array<float>& /*slots*/) {
+    progress_.advance(tensors.emplace_back(std::move(tensor)).values.size_bytes());
+  });
   return tensors;
 }
 

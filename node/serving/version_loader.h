@@ -21,24 +21,22 @@ class VersionLoader {
   std::shared_ptr<ServedVersion> load();
 
   // The link that load() was reading when it threw.
-  const StoredCheckpoint& link_in_hand() const { return *in_hand_; }
+  const StoredCheckpoint& link_in_hand() const { return reader_.current_link(); }
 
  private:
   ServedTable load_table(const StoredTable& stored);
   ServedTable new_table(const StoredTable& stored) const;
   std::uint64_t least_rows(TableId table) const;
-  std::vector<RowFile> open_files(const StoredCheckpoint& link, const StoredTable& table) const;
   std::vector<Tensor> load_dense(const StoredDense& dense);
 
   const NodeContext& context_;
   LayoutChooser layouts_;
-  ReadableFiles& files_;
+  ChainReader reader_;
   const ServedVersion* served_;
   std::span<const StoredCheckpoint> links_;
   FairMutex& reads_;
   Progress& progress_;
   MemoryTally memory_;
-  const StoredCheckpoint* in_hand_;
 };
 
 }  // namespace embank

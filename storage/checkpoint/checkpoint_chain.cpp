@@ -23,15 +23,20 @@ CheckpointInfo StoredCheckpoint::info() const {
           !manifest.parent,    manifest.automatic, manifest.created};
 }
 
+std::shared_ptr<void> StoredCheckpoint::pin(ReadableFiles& files) const {
+  const Path file = directory / kManifestName;
+  auto pinned = reading(file, [&] { return files.pin(file); });
+  for (const FileRecord& each : manifest.files()) check_size(files, directory, each);
+  return pinned;
+}
+
 CheckpointChain::CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory,
                                  ManifestCache* cache)
     : files_(std::move(files)) {
   links_.push_back(StoredCheckpoint::at(*files_, directory, cache));
   while (true) {
     const StoredCheckpoint& link = links_.back();
-    const Path manifest = link.directory / kManifestName;
-    pins_.push_back(reading(manifest, [&] { return files_->pin(manifest); }));
-    for (const FileRecord& file : link.manifest.files()) check_size(*files_, link.directory, file);
+    pins_.push_back(link.pin(*files_));
     if (!link.manifest.parent) break;
     links_.push_back(parent_of(link, cache));
   }
@@ -69,38 +74,55 @@ std::uint64_t CheckpointChain::bytes() const {
   return total;
 }
 
-std::vector<CheckpointChain::Part> CheckpointChain::parts(const StoredCheckpoint& link,
-                                                          const StoredTable& table) const {
-  std::vector<Part> all;
-  const StoredTable* const own = link.manifest.find_table(table.id);
-  if (own == nullptr) return all;
-  for (const StoredShard& shard : own->shards) {
-    for (const FileRecord& file : shard.files) all.push_back({&shard, &file});
+void ChainReader::merge(const StoredTable& table, const TableSink& sink) {
+  for (std::size_t step = 0; step < links_.size(); ++step) {
+    const std::size_t i = sink.newest_first ? links_.size() - 1 - step : step;
+    current_ = &links_[i];
+    const StoredTable* const own = current_->manifest.find_table(table.id);
+    if (own == nullptr) continue;
+    std::vector<ShardFile> files;
+    for (const StoredShard& shard : own->shards) {
+      if (sink.skips && sink.skips(shard)) continue;
+      for (const FileRecord& file : shard.files) {
+        files.push_back({&shard,
+                         file.size,
+                         {files_, current_->directory, current_->manifest, table.spec, file}});
+      }
+    }
+    const bool is_oldest = i == 0 || links_[i - 1].manifest.find_table(table.id) == nullptr;
+    if (sink.newest_first) sink.store(files, is_oldest);
+    for (const ShardFile& file : files) {
+      for (const RowFile::Chunk& chunk : file.rows.removals())
+        sink.remove(file.rows.removed(chunk));
+    }
+    if (!sink.newest_first) sink.store(files, is_oldest);
   }
-  return all;
+  current_ = &links_.back();
 }
 
-RowFile CheckpointChain::open(const StoredCheckpoint& link, const StoredTable& table,
-                              const Part& part) const {
-  return {*files_, link.directory, link.manifest, table.spec, *part.file};
+const StoredCheckpoint* ChainReader::dense_link() const {
+  for (auto link = links_.rbegin(); link != links_.rend(); ++link) {
+    if (link->manifest.dense && !link->manifest.dense->files.empty()) return &*link;
+  }
+  return nullptr;
 }
 
-std::vector<DenseValues> CheckpointChain::dense(const ClusterMap& cluster, NodeNumber node) const {
-  const std::optional<StoredDense>& stored = newest().manifest.dense;
-  if (!stored) return {};
-  const auto link = std::find_if(links_.rbegin(), links_.rend(), [](const StoredCheckpoint& each) {
-    return each.manifest.dense && !each.manifest.dense->files.empty();
-  });
-  if (link == links_.rend()) {
-    throw damaged(newest().directory / kManifestName, "has dense parameters, but no file of them");
+void ChainReader::read_dense(const ClusterMap& cluster, NodeNumber node,
+                             const std::function<void(Tensor, Array<float>)>& take) {
+  const std::optional<StoredDense>& stored = links_.back().manifest.dense;
+  if (!stored) return;
+  const StoredCheckpoint* const link = dense_link();
+  if (link == nullptr) {
+    throw damaged(links_.back().directory / kManifestName,
+                  "has dense parameters, but no file of them");
   }
+  current_ = link;
   std::deque<TensorFile> files;
   for (const FileRecord& record : link->manifest.dense.value().files) {
-    files.emplace_back(*files_, link->directory, record, link->manifest.labels());
+    files.emplace_back(files_, link->directory, record, link->manifest.labels());
   }
   const std::uint64_t slots = slot_names(stored->optimizer).size();
   const bool rowwise = stored->optimizer.kind == Optimizer::Kind::rowwise_adagrad;
-  std::vector<DenseValues> all;
   for (std::size_t i = 0; i < stored->parameters.size(); ++i) {
     const auto& [name, shape] = stored->parameters[i];
     if (cluster.holder_of_dense(name) != node) continue;
@@ -112,9 +134,16 @@ std::vector<DenseValues> CheckpointChain::dense(const ClusterMap& cluster, NodeN
     const auto values = file.read<float>(prefix + "values", "F32", shape);
     const std::uint64_t width =
         rowwise && !values.empty() && !shape.empty() ? shape[0] : values.size();
-    const auto state = file.read<float>(prefix + "slots", "F32", {slots, slots > 0 ? width : 0});
-    all.push_back({name, shape, values, state});
+    take({name, shape, values},
+         file.read<float>(prefix + "slots", "F32", {slots, slots > 0 ? width : 0}));
   }
+}
+
+std::vector<DenseValues> CheckpointChain::dense(const ClusterMap& cluster, NodeNumber node) const {
+  std::vector<DenseValues> all;
+  reader().read_dense(cluster, node, [&](const Tensor& each, const Array<float>& slots) {
+    all.push_back({each.name, each.shape, each.values, slots});
+  });
   return all;
 }
 
@@ -141,7 +170,9 @@ void CheckpointChain::verify_rows(Progress& progress) const {
   std::vector<LinkFile> all;
   for (const StoredCheckpoint& link : links_) {
     for (const StoredTable& table : newest().manifest.tables) {
-      for (const Part& part : parts(link, table)) all.emplace_back(&link, *part.file);
+      const StoredTable* const own = link.manifest.find_table(table.id);
+      if (own == nullptr) continue;
+      for (const FileRecord& file : own->files()) all.emplace_back(&link, file);
     }
   }
   verify(all, progress);

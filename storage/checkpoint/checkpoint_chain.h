@@ -14,6 +14,9 @@ struct StoredCheckpoint {
 
   CheckpointInfo info() const;
 
+  // Keeps it from being pruned while the result lives, and checks that every file has its size.
+  std::shared_ptr<void> pin(ReadableFiles& files) const;
+
   Path directory;
   Manifest manifest;
   std::uint64_t manifest_bytes = 0;
@@ -25,6 +28,49 @@ struct DenseValues {
   Shape shape;
   Array<const float> values;
   Array<const float> slots;
+};
+
+// Merges consecutive checkpoints into the state of the newest. This is the one place that knows the
+// rule: a checkpoint overrides its ancestors, and its rows override its own removals, because an id
+// may have been removed and then added again. Damage is thrown as corrupt_checkpoint.
+class ChainReader {
+ public:
+  struct ShardFile {
+    const StoredShard* shard = nullptr;
+    std::uint64_t bytes = 0;
+    RowFile rows;
+  };
+
+  // Receives one table, a checkpoint at a time.
+  struct TableSink {
+    // If false, each call overrides the earlier calls. If true, the first call to name an id wins.
+    bool newest_first = false;
+    std::function<bool(const StoredShard&)> skips;  // Optional. Such a shard's files stay closed.
+    std::function<void(const Array<const Id>&)> remove;
+    // `is_oldest` is true for the first checkpoint that has the table.
+    std::function<void(const std::vector<ShardFile>& files, bool is_oldest)> store;
+  };
+
+  // `links` are oldest first. They and `files` must outlive it.
+  ChainReader(ReadableFiles& files, std::span<const StoredCheckpoint> links)
+      : files_(files), links_(links), current_(&links.back()) {}
+
+  // `table` is one of the newest checkpoint's.
+  void merge(const StoredTable& table, const TableSink& sink);
+
+  // The newest link that has files of dense parameters, or null.
+  const StoredCheckpoint* dense_link() const;
+  // Calls take(parameter, its slots) for each dense parameter that lives on that node.
+  void read_dense(const ClusterMap& cluster, NodeNumber node,
+                  const std::function<void(Tensor, Array<float>)>& take);
+
+  // After an exception: the link that was being read.
+  const StoredCheckpoint& current_link() const { return *current_; }
+
+ private:
+  ReadableFiles& files_;
+  std::span<const StoredCheckpoint> links_;
+  const StoredCheckpoint* current_;
 };
 
 // A checkpoint with its ancestors, back to a full one. While it lives, none of them is pruned.
@@ -41,13 +87,8 @@ class CheckpointChain {
   const StoredCheckpoint& newest() const { return links_.back(); }
   std::uint64_t bytes() const;
 
-  struct Part {
-    const StoredShard* shard = nullptr;
-    const FileRecord* file = nullptr;
-  };
-  // Of a table of the newest. There are none in a link from before it was created.
-  std::vector<Part> parts(const StoredCheckpoint& link, const StoredTable& table) const;
-  RowFile open(const StoredCheckpoint& link, const StoredTable& table, const Part& part) const;
+  // The chain must outlive it.
+  ChainReader reader() const { return {*files_, links_}; }
 
   // Those that live on that node.
   std::vector<DenseValues> dense(const ClusterMap& cluster = {}, NodeNumber node = 0) const;

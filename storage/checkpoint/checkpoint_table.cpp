@@ -35,15 +35,15 @@ void CheckpointTable::open() {
   IdIndex later;
   std::vector<Chunk> chunks;
   std::uint64_t rows = 0;
-  for (const StoredCheckpoint& link : chain_.links()) {
+  const auto remove = [&](const Array<const Id>& ids) {
+    if (!chunks.empty()) set_row_indices(later, ids, kRemoved, 0);
+  };
+  const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool) {
     const std::size_t earlier = chunks.size();
-    for (const CheckpointChain::Part& part : chain_.parts(link, table_)) {
-      const auto file = std::make_shared<const RowFile>(chain_.open(link, table_, part));
-      for (const RowFile::Chunk& removal : file->removals()) {
-        if (earlier > 0) set_row_indices(later, file->removed(removal), kRemoved, 0);
-      }
+    for (const ChainReader::ShardFile& each : files) {
+      const auto file = std::make_shared<const RowFile>(each.rows);
       for (const RowFile::Chunk& chunk : file->chunks()) {
-        chunks.push_back({file, &chunk, part.shard, static_cast<RowIndex>(rows)});
+        chunks.push_back({file, &chunk, each.shard, static_cast<RowIndex>(rows)});
         rows += chunk.rows;
       }
     }
@@ -54,12 +54,13 @@ void CheckpointTable::open() {
     }
     if (earlier == 0) {
       first_link_chunks_ = chunks.size();
-      continue;
+      return;
     }
     for (const Chunk& chunk : std::span(chunks).subspan(earlier)) {
       set_row_indices(later, chunk.file->ids(*chunk.own), chunk.first_row, 1);
     }
-  }
+  };
+  chain_.reader().merge(table_, {.remove = remove, .store = store});
   chunks_ = std::move(chunks);
   later_ = std::move(later);
 }
@@ -135,10 +136,7 @@ Rows CheckpointTable::scan(std::uint32_t shard, std::uint64_t& cursor) {
   const std::uint32_t shards = table_.spec.shards.value();
   const std::uint32_t bits = partition_bits(table_.spec);
   const PartitionRange own = ClusterMap().partitions_of(0, table_.spec, shard);
-  const auto overlaps = [&](const Chunk& chunk) {
-    return own.overlaps({chunk.shard->first_partition, chunk.shard->end_partition});
-  };
-  while (cursor < chunks_.size() && !overlaps(chunks_[cursor])) ++cursor;
+  while (cursor < chunks_.size() && !own.overlaps(chunks_[cursor].shard->partitions())) ++cursor;
   if (cursor >= chunks_.size()) {
     cursor = 0;
     return allocate_rows(table_.spec, 0, true);

@@ -240,6 +240,18 @@ bool is_plain_name(const std::string& name) {
   return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
 }
 
+std::uint64_t StoredTable::rows() const {
+  std::uint64_t count = 0;
+  for (const StoredShard& shard : shards) count += shard.rows;
+  return count;
+}
+
+std::vector<FileRecord> StoredTable::files() const {
+  std::vector<FileRecord> all;
+  for (const StoredShard& shard : shards) std::ranges::copy(shard.files, std::back_inserter(all));
+  return all;
+}
+
 const StoredTable* Manifest::find_table(TableId table) const {
   const auto found = table_places.find(table);
   return found != table_places.end() ? &tables[found->second] : nullptr;
@@ -247,11 +259,7 @@ const StoredTable* Manifest::find_table(TableId table) const {
 
 std::vector<FileRecord> Manifest::files() const {
   std::vector<FileRecord> all;
-  for (const StoredTable& table : tables) {
-    for (const StoredShard& shard : table.shards) {
-      all.insert(all.end(), shard.files.begin(), shard.files.end());
-    }
-  }
+  for (const StoredTable& table : tables) std::ranges::move(table.files(), std::back_inserter(all));
   if (dense) all.insert(all.end(), dense->files.begin(), dense->files.end());
   if (extra_file) all.push_back(*extra_file);
   return all;

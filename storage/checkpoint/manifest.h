@@ -24,6 +24,8 @@ struct StoredShard {
   std::uint64_t removed = 0;
   std::vector<FileRecord> files;
   std::uint64_t pending = 0;
+
+  PartitionRange partitions() const { return {first_partition, end_partition}; }
 };
 
 struct StoredTable {
@@ -37,6 +39,10 @@ struct StoredTable {
 
   // As in TableInfo.
   std::uint64_t clock() const { return steps + steps_rewound; }
+
+  // These two leave out what the checkpoint's ancestors hold.
+  std::uint64_t rows() const;
+  std::vector<FileRecord> files() const;
 };
 
 struct StoredDense {
