@@ -37,6 +37,7 @@ core_lib = static_library(
     'model/local_path.cpp',
     'kernels/matrix_kernels.cpp',
     'model/options.cpp',
+    'model/reads.cpp',
     'model/requests.cpp',
     'model/routing.cpp',
     'kernels/row_kernels.cpp',

@@ -97,23 +97,14 @@ void Shard::run(const ReadTask& task) {
   });
 }
 
-// Rows never move, so a place is a cursor. Going downward ends even while the table grows.
 void Shard::run(const ScanTask& task) {
   task.call->do_part([&] {
     check_intact();
-    const std::size_t row_bytes = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec_);
-    const std::uint64_t tag = std::uint64_t{task.tag} << 32;
-    const std::uint64_t cursor = task.call->request.cursor & ~tag;
-    const std::size_t end =
-        cursor == 0 ? rows_->row_indices() : std::min(cursor, rows_->row_indices());
-    const std::size_t count = std::min(end, kScanPageBytes / row_bytes);
-    const auto ids = Array<Id>::uninitialized(count);
-    const auto found = std::make_shared<std::size_t>();
     ScanReply& reply = task.call->reply;
-    reply.rows = allocate_rows(spec_, count, true);
-    reply.rows.ids = ids;
-    reply.cursor = end > count ? tag | (end - count) : 0;
-    rows_->scan(end - count, count, {}, {ids.data(), columns_of(reply.rows), found.get()});
+    const ScanPage page = allocate_page(task.call->request, reply, spec_, task.tag,
+                                        rows_->row_indices(), kScanPageBytes);
+    const auto found = std::make_shared<std::size_t>();
+    rows_->scan(page.first, page.count, {}, {page.ids, columns_of(reply.rows), found.get()});
     hold_open(task.call, RowStore::Until::finished,
               [&reply, found] { keep_first(reply.rows, *found); });
   });

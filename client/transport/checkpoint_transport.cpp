@@ -20,42 +20,31 @@ class CheckpointTransport final : public Transport {
   Welcome call(const Hello&, const CallContext&) override { return {stamp_, 1}; }
 
   Description call(const Describe& request, const CallContext&) override {
-    Description reply{stamp_};
-    std::vector<std::string> names = request.tables;
-    if (request.everything) {
-      names.clear();
-      for (const StoredTable& each : manifest_.tables) names.push_back(each.spec.name);
-      if (manifest_.dense) reply.dense = manifest_.dense->parameters;
-      if (manifest_.dense) reply.dense_steps = manifest_.dense->steps;
-    }
-    for (const std::string& name : names) {
+    const auto find = [&](const std::string& name) {
       const StoredTable& stored = table(name).stored();
-      reply.tables.push_back({stored.id, stored.spec, stored.steps});
-      if (!request.usage) continue;
-      reply.tables.back().shards.resize(stored.spec.shards.value());
-      reply.tables.back().shards[0].rows = table(name).size();
-    }
+      TableInfo info{stored.id, stored.spec, stored.steps};
+      if (request.usage) {
+        info.shards.resize(stored.spec.shards.value());
+        info.shards[0].rows = table(name).size();
+      }
+      return info;
+    };
+    Description reply{stamp_};
+    describe(
+        request, reply, [&] { return manifest_.contents(); }, find);
     return reply;
   }
 
   ReadReply call(const Read& request, const CallContext&) override {
     check_reached(request.min_version);
     const StandardFloatMode float_mode;
-    ReadReply reply{stamp_, stamp_.version};
+    ReadReply reply{stamp_};
+    ReadAllocator results(request, reply);
     for (const ReadPart& part : request.parts) {
       CheckpointTable& own = table(part.table.name);
-      const TableSpec& spec = own.stored().spec;
-      check_vocabulary(spec, part.ids);
-      ReadResult& result = reply.parts.emplace_back();
-      if (request.kind == ReadKind::contains) {
-        result.present = Array<std::uint8_t>::uninitialized(part.ids.size());
-        own.contains(part.ids, result.present.data());
-        continue;
-      }
-      result.rows = part.out.empty()
-                        ? allocate_rows(spec, part.ids.size(), request.kind == ReadKind::retrieve)
-                        : Rows{.dim = spec.dim, .rows = part.out};
-      own.read(part.ids, result.rows);
+      const ReadResult& result = results.add(part, own.stored().spec);
+      request.kind == ReadKind::contains ? own.contains(part.ids, result.present.data())
+                                         : own.read(part.ids, result.rows);
     }
     return reply;
   }
@@ -71,11 +60,11 @@ class CheckpointTransport final : public Transport {
     check_reached(request.min_version);
     if (!manifest_.dense)
       throw Error(ErrorKind::not_found, "the checkpoint has no dense parameters");
-    DenseReply reply{stamp_, !request.since || manifest_.dense->changed_at > *request.since};
+    DenseReply reply{stamp_, wants_values(request, manifest_.dense->changed_at)};
     if (!reply.changed) return reply;
-    for (const DenseValues& each : chain_->dense()) {
-      reply.tensors.push_back({each.name, each.shape, Array<float>::copy_of(each.values)});
-    }
+    chain_->reader().read_dense({}, [&](Tensor each, const Array<float>& /*slots*/) {
+      reply.tensors.push_back(std::move(each));
+    });
     return reply;
   }
 

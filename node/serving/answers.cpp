@@ -34,47 +34,29 @@ void read_shards(const std::vector<ShardRead>& reads, ReadKind kind, Writes writ
   }
 }
 
-TableInfo describe_served(const ServedTable& table, bool with_usage) {
-  TableInfo info = table.info;
-  for (const ServedShard& shard : table.shards) {
-    if (with_usage) info.shards.push_back(shard.usage);
-  }
-  return info;
-}
-
 }  // namespace
 
 void answer(const ServedVersion& served, const Describe& request, Description& reply) {
-  for (const std::string& name : request.tables) {
-    reply.tables.push_back(describe_served(served.table(name), request.usage));
-  }
-  if (!request.everything) return;
-  reply.tables.clear();
-  for (const ServedTable& table : served.tables) {
-    reply.tables.push_back(describe_served(table, request.usage));
-  }
-  if (!served.dense) return;
-  reply.dense = served.dense->parameters;
-  reply.dense_steps = served.dense->steps;
+  const auto find = [&](const std::string& name) {
+    const ServedTable& table = served.table(name);
+    TableInfo info = table.info;
+    for (const ServedShard& shard : table.shards) {
+      if (request.usage) info.shards.push_back(shard.usage);
+    }
+    return info;
+  };
+  describe(
+      request, reply, [&] { return served.contents; }, find);
 }
 
 void answer(const ServedVersion& served, const Read& request, ReadReply& reply) {
-  reply.oldest_version = served.lineage.version;
-  reply.parts.reserve(request.parts.size());
+  ReadAllocator results(request, reply);
   // By the shard's number, so that no two threads meet in a store.
   std::vector<std::vector<ShardRead>> lanes;
-  std::uint64_t budget = request.max_reply_bytes;
   for (const ReadPart& part : request.parts) {
     const ServedTable& table = served.table(part.table.name, part.table.id);
-    const std::size_t count = part.ids.size();
-    check_vocabulary(table.info.spec, part.ids);
-    charge_reply(request, table.row_spec, count, budget);
-    ReadResult& result = reply.parts.emplace_back();
-    if (request.kind == ReadKind::contains) {
-      result.present = Array<std::uint8_t>::uninitialized(count);
-    } else {
-      result.rows = allocate_rows(table.row_spec, count, false);
-    }
+    check_vocabulary(table.info.spec, part.ids);  // The row spec has no vocabulary.
+    const ReadResult& result = results.add(part, table.row_spec);
     std::vector<RoutedIds> shares =
         route(part.ids, static_cast<std::uint32_t>(table.shards.size()));
     lanes.resize(std::max(lanes.size(), shares.size()));
@@ -83,44 +65,37 @@ void answer(const ServedVersion& served, const Read& request, ReadReply& reply) 
       lanes[shard].push_back({&table.shards[shard], std::move(shares[shard]), &result});
     }
   }
-  const std::uint64_t bytes = request.max_reply_bytes - budget;
-  parallel_for(lanes.size(), bytes, [&](std::size_t lane) {
-    read_shards(lanes[lane], request.kind, writes_for(bytes));
+  parallel_for(lanes.size(), results.bytes(), [&](std::size_t lane) {
+    read_shards(lanes[lane], request.kind, writes_for(results.bytes()));
   });
 }
 
 void answer(const ServedVersion& served, const ReadDense& request, DenseReply& reply) {
-  if (!served.dense) {
+  if (!served.dense_changed_at) {
     throw Error(ErrorKind::not_found,
                 concat("there are no dense parameters in checkpoint ", printable(served.name),
                        ", which this follower serves"));
   }
-  reply.changed = !request.since || served.dense->changed_at > *request.since;
+  reply.changed = wants_values(request, *served.dense_changed_at);
   if (reply.changed) reply.tensors = served.dense_values;
 }
 
-// Rows keep their places from version to version, so a place is a cursor.
+// Rows keep their indices from version to version, so a scan can go on across a switch.
 void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) {
   constexpr std::size_t kPageBytes = std::size_t{1} << 20;
   const ServedTable& table = served.table(request.table.name, request.table.id);
   const TableSpec& spec = table.row_spec;
   check_shard(table.info.spec, request.shard);
-  if (request.cursor != 0 && request.cursor >> 32 != table.scan_tag) {
+  if (is_cursor_stale(request, table.scan_tag)) {
     throw Error(ErrorKind::unavailable,
                 concat("table ", quote(spec.name),
                        ": the follower loaded it anew during the scan: scan again"));
   }
   RowStore& store = *table.shards[request.shard].rows;
-  const std::size_t cursor = static_cast<std::uint32_t>(request.cursor);
-  const std::size_t end =
-      request.cursor == 0 ? store.row_indices() : std::min(cursor, store.row_indices());
-  const std::size_t count = std::min(end, kPageBytes / (sizeof(Id) + spec.dim * sizeof(float)));
-  const auto ids = Array<Id>::uninitialized(count);
+  const ScanPage page =
+      allocate_page(request, reply, spec, table.scan_tag, store.row_indices(), kPageBytes);
   std::size_t found = 0;
-  reply.rows = allocate_rows(spec, count, false);
-  reply.rows.ids = ids;
-  reply.cursor = end > count ? std::uint64_t{table.scan_tag} << 32 | (end - count) : 0;
-  store.scan(end - count, count, {}, {ids.data(), columns_of(reply.rows), &found});
+  store.scan(page.first, page.count, {}, {page.ids, columns_of(reply.rows), &found});
   finish_work(store);
   keep_first(reply.rows, found);
 }

@@ -38,7 +38,8 @@ struct ServedVersion {
   Lineage lineage;
   std::vector<ServedTable> tables;
   std::map<std::string, std::size_t> table_numbers;
-  std::optional<StoredDense> dense;
+  Contents contents;
+  std::optional<Version> dense_changed_at;  // Set if there are dense parameters.
   std::vector<Tensor> dense_values;
   std::uint64_t memory = 0;  // Of the host, in bytes.
 

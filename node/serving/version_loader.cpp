@@ -43,7 +43,8 @@ std::shared_ptr<ServedVersion> VersionLoader::load() {
     next->table_numbers[stored.spec.name] = next->tables.size();
     next->tables.push_back(load_table(stored));
   }
-  next->dense = manifest.dense;
+  next->contents = manifest.contents();
+  if (manifest.dense) next->dense_changed_at = manifest.dense->changed_at;
   if (manifest.dense) next->dense_values = load_dense(*manifest.dense);
   next->memory = memory_.total();
   return next;
@@ -99,7 +100,7 @@ std::uint64_t VersionLoader::least_rows(TableId table) const {
 
 std::vector<Tensor> VersionLoader::load_dense(const StoredDense& dense) {
   const bool is_unchanged = reader_.dense_link() == nullptr && links_.front().manifest.parent;
-  if (is_unchanged && served_->dense) return served_->dense_values;
+  if (is_unchanged && served_->dense_changed_at) return served_->dense_values;
   for (const auto& [name, shape] : dense.parameters)
     memory_.take(element_count(name, shape) * sizeof(float));
   std::vector<Tensor> tensors;

@@ -257,6 +257,12 @@ const StoredTable* Manifest::find_table(TableId table) const {
   return found != table_places.end() ? &tables[found->second] : nullptr;
 }
 
+Contents Manifest::contents() const {
+  Contents all = dense ? Contents{{}, dense->parameters, dense->steps} : Contents();
+  for (const StoredTable& table : tables) all.tables.push_back(table.spec.name);
+  return all;
+}
+
 std::vector<FileRecord> Manifest::files() const {
   std::vector<FileRecord> all;
   for (const StoredTable& table : tables) std::ranges::move(table.files(), std::back_inserter(all));

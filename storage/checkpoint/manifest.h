@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/model/history.h"
-#include "core/model/requests.h"
+#include "core/model/reads.h"
 #include "core/model/step_history.h"
 #include "storage/checkpoint/tensor_file.h"
 
@@ -92,6 +92,7 @@ struct Manifest {
   Stamp stamp() const { return {history.current(), version}; }
   // Only of one that was parsed.
   const StoredTable* find_table(TableId table) const;
+  Contents contents() const;
   std::vector<FileRecord> files() const;
   std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
   // What each of its files records.
