@@ -70,6 +70,10 @@ void Shard::hold_open(const std::shared_ptr<CallState>& call, RowStore::Until un
   });
 }
 
+void Shard::break_on(const std::optional<Error>& failure) {
+  if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+}
+
 void Shard::check_intact() const {
   if (broken_) throw Error(*broken_);
 }
@@ -162,19 +166,15 @@ void Shard::check_gradients(const std::vector<Piece>& pieces) const {
 
 void Shard::run(const ApplyTask& task) {
   std::vector<Piece> pieces;
-  if (!broken_) {
-    // Only duplicates, removals and retention allocate. If that fails, the change is half applied.
-    if (const auto failure = failure_of([&] { apply(task, pieces); })) {
-      broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
-    }
-  }
+  // Only duplicates, removals and retention allocate. If that fails, the change is half applied.
+  if (!broken_) break_on(failure_of([&] { apply(task, pieces); }));
   for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
   if (task.tickets.empty()) room_.report(*rows_);
   applied_ = task.version;
   ++being_applied_;
   after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
     --being_applied_;
-    if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+    break_on(failure);
     return Answer();
   });
 }

@@ -86,6 +86,7 @@ class Shard {
   void note_removed(std::span<const Id> ids);
   void check_gradients(const std::vector<Piece>& pieces) const;
 
+  void break_on(const std::optional<Error>& failure);
   void check_intact() const;
 
   template <class Fill>

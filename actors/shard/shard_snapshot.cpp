@@ -41,8 +41,7 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
     piece.rows.ids = ids;
     if (spec.has_retention()) piece.ages = std::make_shared<Ages>(Ages{drain_->clock});
     fill(RowStore::Page{ids.data(), columns_of(piece.rows), found.get(), piece.ages.get()});
-    if (drain_->rows == rows_) return;
-    finish_work(*drain_->rows);
+    if (drain_->rows != rows_) finish_work(*drain_->rows);
   });
   after(RowStore::Until::finished,
         [spec, piece, found, room](std::optional<Error> failure) mutable {

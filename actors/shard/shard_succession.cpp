@@ -38,7 +38,7 @@ void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
       retention->finish();
     }
   });
-  if (failure && !broken_) broken_ = lost_change(concat("table ", quote(spec_.name)), *failure);
+  break_on(failure);
   spec_ = task->spec;
   rows_ = task->rows;
   prepared_.clear();

@@ -33,4 +33,12 @@ struct Selection {
   }
 };
 
+// Calls visit(slice) for consecutive slices of at most that many ids.
+template <class Visit>
+void for_each_slice(Selection batch, std::size_t most, Visit visit) {
+  for (std::size_t first = 0; first < batch.size(); first += most) {
+    visit(batch.slice(first, std::min(most, batch.size() - first)));
+  }
+}
+
 }  // namespace embank

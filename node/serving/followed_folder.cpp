@@ -10,10 +10,6 @@ namespace {
 
 constexpr std::size_t kAllCheckpoints = ~std::size_t{0};
 
-bool has_name(const std::vector<std::string>& names, std::string_view name) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 // By its name, for a checkpoint whose manifest cannot be read.
 std::optional<Version> version_with_serial(const std::vector<std::string>& names,
                                            std::uint64_t serial) {
@@ -28,12 +24,13 @@ std::optional<Version> version_with_serial(const std::vector<std::string>& names
   return std::nullopt;
 }
 
-Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store) {
+Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store,
+                     std::uint64_t first_serial = 0) {
   Survey found;
-  CheckpointFolder folder(files, path);
+  CheckpointFolder folder(files, path, {}, nullptr, first_serial);
   const std::vector<const StoredCheckpoint*> of_any = folder.kept(kAllCheckpoints);
   if (store != 0 && !of_any.empty() && of_any.back()->manifest.store != store) {
-    CheckpointFolder own(files, path, {store, "the one that is served"});
+    CheckpointFolder own(files, path, {store, "the one that is served"}, nullptr, first_serial);
     const std::vector<const StoredCheckpoint*> kept = own.kept(kAllCheckpoints);
     if (!kept.empty() && kept.back()->manifest.store == store) {
       found.problem = concat(printable((of_any.back()->directory / kManifestName).string()),
@@ -56,36 +53,9 @@ Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store
   return found;
 }
 
-// Hides the checkpoints below a serial number, whose manifests would take long to parse.
-class RecentFiles final : public ReadableFiles {
- public:
-  RecentFiles(ReadableFiles& files, std::uint64_t first_serial)
-      : files_(files), first_serial_(first_serial) {}
-
-  std::uint64_t size(const Path& file) override { return files_.size(file); }
-  std::size_t read(const Path& file, std::uint64_t offset, std::span<std::byte> out) override {
-    return files_.read(file, offset, out);
-  }
-  std::shared_ptr<void> pin(const Path& file) override { return files_.pin(file); }
-
-  std::vector<std::string> list(const Path& directory) override {
-    std::vector<std::string> names = files_.list(directory);
-    std::erase_if(names, [&](const std::string& name) {
-      std::uint64_t serial = first_serial_;
-      const char* const rest = std::from_chars(name.data(), name.data() + name.size(), serial).ptr;
-      return serial < first_serial_ && std::string_view(rest).starts_with("-v");
-    });
-    return names;
-  }
-
- private:
-  ReadableFiles& files_;
-  std::uint64_t first_serial_;
-};
-
+// Leaves out the checkpoints before the served one if it can, since parsing manifests takes long.
 Survey survey_since(ReadableFiles& files, const Path& folder, const ServedVersion& served) {
-  RecentFiles recent(files, served.serial);
-  const Survey quick = survey_folder(recent, folder, served.store);
+  const Survey quick = survey_folder(files, folder, served.store, served.serial);
   const bool goes_on = quick.problem.empty() && quick.history->contains(served.lineage.stamp());
   return goes_on ? quick : survey_folder(files, folder, served.store);
 }
@@ -100,8 +70,8 @@ const StoredCheckpoint* Survey::find(std::uint64_t id) const {
 }
 
 FollowedFolder::FollowedFolder(ReadableFiles& files, const Path& path)
-    : files_(files), path_(std::filesystem::absolute(path).lexically_normal()) {
-  if (!path_.has_filename() || path_.filename() == kManifestName) path_ = path_.parent_path();
+    : files_(files), path_(normal_path(path)) {
+  if (path_.filename() == kManifestName) path_ = path_.parent_path();
 }
 
 Path FollowedFolder::place() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/assert.h"
 #include "core/model/errors.h"
 
 namespace embank {
@@ -25,7 +26,10 @@ class MemoryTally {
     check(bytes);
     taken_ += bytes;
   }
-  void give_back(std::uint64_t bytes) { taken_ -= bytes; }
+  void give_back(std::uint64_t bytes) {
+    EMBANK_ASSERT(bytes <= taken_);
+    taken_ -= bytes;
+  }
 
  private:
   std::uint64_t limit_;

@@ -4,10 +4,6 @@ namespace embank {
 
 Overlay::Overlay(const TableSpec& spec) : dim_(spec.dim), rows_(make_host_row_store(spec)) {}
 
-std::uint64_t Overlay::bytes_to_set(std::size_t ids) const {
-  return rows_->footprint({ids}).held - rows_->footprint({}).held;
-}
-
 std::uint64_t Overlay::bytes_to_remove(std::size_t ids) {
   return ids * (2 * sizeof(Id) + IdIndex::kMostBytesPerId);
 }

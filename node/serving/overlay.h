@@ -13,7 +13,7 @@ class Overlay {
   explicit Overlay(const TableSpec& spec);
 
   // What set() and remove() would take for that many ids.
-  std::uint64_t bytes_to_set(std::size_t ids) const;
+  std::uint64_t bytes_to_set(std::size_t ids) const { return bytes_to_add(*rows_, ids); }
   static std::uint64_t bytes_to_remove(std::size_t ids);
 
   // Each id is given at most once, to one of them.

@@ -12,11 +12,9 @@ inline std::size_t rows_per_slice(std::uint32_t dim) {
   return std::clamp<std::size_t>(kSliceBytes / (dim * sizeof(float)), 1, IdIndex::kMaxBatch);
 }
 
-template <class Visit>
-void for_each_slice(Selection batch, std::size_t most, Visit visit) {
-  for (std::size_t first = 0; first < batch.size(); first += most) {
-    visit(batch.slice(first, std::min(most, batch.size() - first)));
-  }
+// The host memory that the store would take for that many more rows.
+inline std::uint64_t bytes_to_add(const RowStore& store, std::size_t rows) {
+  return store.footprint({rows}).held - store.footprint({}).held;
 }
 
 // Some ids of a batch.

@@ -8,10 +8,6 @@ namespace {
 constexpr RowIndex kStays = 0;
 constexpr RowIndex kGoes = 1;
 
-std::uint64_t bytes_to_add(const RowStore& store, std::size_t rows) {
-  return store.footprint({rows}).held - store.footprint({}).held;
-}
-
 }  // namespace
 
 TableUpdate::TableUpdate(ServedTable& table, Kind kind, FairMutex& reads, MemoryTally& memory,

@@ -31,6 +31,7 @@ VersionLoader::VersionLoader(const NodeContext& context, ReadableFiles& files,
       memory_(context.settings.memory, served != nullptr ? served->memory : 0) {}
 
 std::shared_ptr<ServedVersion> VersionLoader::load() {
+  EMBANK_ASSERT(served_ != nullptr ? !served_->has_overlays() : !links_.front().manifest.parent);
   const Manifest& manifest = links_.back().manifest;
   auto next = std::make_shared<ServedVersion>();
   next->name = links_.back().directory.filename();

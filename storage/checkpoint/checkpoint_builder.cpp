@@ -30,11 +30,9 @@ CheckpointBuilder::CheckpointBuilder(std::shared_ptr<FileSystem> files, const Pa
                                      Version version)
     : files_(std::move(files)) {
   if (version > kLargestCount) throw invalid_argument("version must be at most 2^62");
-  Path place = std::filesystem::absolute(folder).lexically_normal();
-  if (!place.has_filename()) place = place.parent_path();
+  const Path place = normal_path(folder);
   const std::vector<std::string> names = files_->list(place);
-  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-  if (has(kManifestName) || has("lock") || has(".lock") ||
+  if (has_name(names, kManifestName) || has_name(names, "lock") || has_name(names, ".lock") ||
       CheckpointFolder(*files_, place).last_serial() > 0) {
     throw invalid_argument(printable(place.string()),
                            " already holds a checkpoint or a store: import into a new folder");

@@ -17,10 +17,6 @@ std::optional<std::uint64_t> serial_in(const std::string& name) {
   return serial;
 }
 
-bool includes(const std::vector<std::string>& names, std::string_view name) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 // One that a user has renamed, moved away behind a link, or added to, is theirs.
 bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
   const Manifest& manifest = checkpoint.manifest;
@@ -43,7 +39,7 @@ std::string CheckpointFolder::share_name(std::uint64_t id, Version version, Node
 }
 
 CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store,
-                                   ManifestCache* cache)
+                                   ManifestCache* cache, std::uint64_t first_serial)
     : folder_(std::move(folder)) {
   for (const std::string& name : files.list(folder_)) {
     const Path path = folder_ / name;
@@ -53,9 +49,10 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
       continue;
     }
     const std::optional<std::uint64_t> serial = serial_in(name);
+    if (serial && *serial < first_serial) continue;
     // It may have been renamed. What cannot be listed, such as lost+found, is somebody else's.
     bool is_checkpoint = serial.has_value();
-    if (!serial) failure_of([&] { is_checkpoint = includes(files.list(path), kManifestName); });
+    if (!serial) failure_of([&] { is_checkpoint = has_name(files.list(path), kManifestName); });
     if (name.ends_with(kPartial) || !is_checkpoint) continue;
     last_serial_ = std::max(last_serial_, serial.value_or(0));
     try {
@@ -68,7 +65,7 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
       // Unless the store has just pruned it.
-      if (includes(files.list(folder_), name))
+      if (has_name(files.list(folder_), name))
         unreadable_.push_back({serial.value_or(0), name, error});
     }
   }
@@ -248,16 +245,16 @@ bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
   const auto holds_checkpoints = [](const std::string& name) {
     return name == "checkpoints" || serial_in(name).has_value();
   };
-  return includes(names, kManifestName) || (std::ranges::any_of(names, is_tensor_file) &&
+  return has_name(names, kManifestName) || (std::ranges::any_of(names, is_tensor_file) &&
                                             std::ranges::none_of(names, holds_checkpoints));
 }
 
 Path locate_checkpoint(ReadableFiles& files, const Path& path) {
-  Path place = std::filesystem::absolute(path).lexically_normal();
-  if (!place.has_filename() || place.filename() == kManifestName) place = place.parent_path();
+  Path place = normal_path(path);
+  if (place.filename() == kManifestName) place = place.parent_path();
   const std::vector<std::string> names = files.list(place);
   if (are_files_of_a_checkpoint(names)) return place;
-  if (includes(names, "checkpoints") && includes(names, "lock")) place /= "checkpoints";
+  if (has_name(names, "checkpoints") && has_name(names, "lock")) place /= "checkpoints";
   return CheckpointFolder(files, place).find({}).directory;
 }
 

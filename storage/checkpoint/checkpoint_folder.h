@@ -16,7 +16,7 @@ class CheckpointFolder {
   // Throws corrupt_checkpoint if its record of a restore is damaged.
   // If the store's identity is known, checkpoints of others count as damaged.
   CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store = {},
-                   ManifestCache* cache = nullptr);
+                   ManifestCache* cache = nullptr, std::uint64_t first_serial = 0);
 
   // Where a store that starts from this folder stands, before its log.
   struct Origin {

@@ -96,8 +96,7 @@ LocatedCheckpoint locate_once(FileSystem& files, const Path& place) {
 
 LocatedCheckpoint locate_beside_log(FileSystem& files, const Path& path) {
   check_not_url("the checkpoint's path", path);
-  Path place = std::filesystem::absolute(path).lexically_normal();
-  if (!place.has_filename()) place = place.parent_path();
+  const Path place = normal_path(path);
   const LocatedCheckpoint located = locate_once(files, place);
   // A running store may have published a checkpoint meanwhile, and cut its log.
   const bool is_settled =

@@ -54,7 +54,7 @@ void OwnFolder::reclaim(bool insists) {
   files_.make_directories(folder_);
   const Path lock = folder_ / kFolderLockName;
   // If only the id was deleted, the lock that is there may be this store's own.
-  const bool has_lock = std::ranges::count(files_.list(folder_), kFolderLockName) > 0;
+  const bool has_lock = has_name(files_.list(folder_), kFolderLockName);
   Hold hold{nullptr, files_.lock(lock)};
   if (!hold.lock && !(has_lock && is_deleted)) return check();
   if (!link_.empty()) files_.replace(folder_ / kLogLinkName, bytes_of(link_));

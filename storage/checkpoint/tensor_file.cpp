@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/assert.h"
 #include "core/model/options.h"
 #include "storage/fs/damage.h"
 
@@ -67,7 +68,7 @@ FileRecord TensorFileWriter::finish() {
   const std::uint64_t length = header_bytes_ - kLengthBytes;
   std::string text =
       std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + header.dump();
-  if (text.size() > header_bytes_) throw std::logic_error("a header outgrew its room");
+  EMBANK_ASSERT(text.size() <= header_bytes_);
   text.resize(header_bytes_, ' ');
   const Bytes bytes = bytes_of(text);
   const auto file = files_.reopen(path_);

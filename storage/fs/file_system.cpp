@@ -66,6 +66,15 @@ void FileSystem::remove_directory(const Path& directory) {
   remove(directory);
 }
 
+Path normal_path(const Path& path) {
+  const Path normal = std::filesystem::absolute(path).lexically_normal();
+  return normal.has_filename() ? normal : normal.parent_path();
+}
+
+bool has_name(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
 Path without_links(const Path& path) {
   std::error_code unknown;
   const Path resolved = std::filesystem::weakly_canonical(path, unknown);

@@ -86,6 +86,12 @@ class FileSystem : public ReadableFiles {
 
 std::shared_ptr<FileSystem> local_file_system();
 
+// The absolute path, with no "." or "..", and no slash at its end.
+Path normal_path(const Path& path);
+
+// Whether a directory's listing has this name.
+bool has_name(const std::vector<std::string>& names, std::string_view name);
+
 // With symbolic links resolved, as far as they can be.
 Path without_links(const Path& path);
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/assert.h"
 #include "storage/retention/eviction_queue.h"
 #include "storage/retention/expiry_wheel.h"
 
@@ -117,7 +118,10 @@ class RetainingStore final : public RowStore, private Retention {
 
   std::uint64_t clock() const override { return clock_; }
 
-  void begin(std::uint64_t clock) override { next_clock_ = clock; }
+  void begin(std::uint64_t clock) override {
+    EMBANK_ASSERT(!is_loading_);
+    next_clock_ = clock;
+  }
 
   void finish() override {
     clock_ = next_clock_;

@@ -196,12 +196,11 @@ class HostRowStore final : public RowStore {
 
   template <class Visit>
   void for_each_chunk(Selection batch, Visit visit) const {
-    RowIndices row_indices;
-    for (std::size_t first = 0; first < batch.size(); first += kChunk) {
-      const Selection chunk = batch.slice(first, std::min(kChunk, batch.size() - first));
+    for_each_slice(batch, kChunk, [&](Selection chunk) {
+      RowIndices row_indices;
       index_.find(chunk.ids, row_indices.data());
       visit(chunk, row_indices);
-    }
+    });
   }
 
   void find_unknown(std::span<const Id> ids, RowIndex* row_indices) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/assert.h"
 #include "core/kernels/hash.h"
 
 namespace embank {
@@ -124,6 +125,7 @@ const IdBucket* IdIndex::after(const Bucket* bucket) const {
 }
 
 void IdIndex::find(std::span<const Id> ids, RowIndex* row_indices) const {
+  EMBANK_ASSERT(ids.size() <= kMaxBatch);
   if (size_ == 0) {
     std::fill_n(row_indices, ids.size(), kNoRowIndex);
     return;
