@@ -15,13 +15,6 @@ bool with_arrays(const std::shared_ptr<LentMemory>& lent, Work work) {
   return true;
 }
 
-template <class Visit>
-void in_pieces(Selection batch, std::size_t most, Visit visit) {
-  for (std::size_t first = 0; first < batch.size(); first += most) {
-    visit(batch.slice(first, std::min(most, batch.size() - first)));
-  }
-}
-
 // Between the piece's rows of the caller's matrices, and the same rows packed.
 void copy_rows(Selection piece, const Matrices& matrices, const Pointers& packed) {
   matrices.for_each([&](std::size_t m) {
@@ -40,7 +33,7 @@ void from_host(Gpu& gpu, const Batch& batch, const Matrices& matrices, Kernels k
   const std::size_t most = matrices.rows_per_trip(gpu.sizes(), sizeof(Id));
   gpu.queue().add([=,
                    kernels = std::make_shared<Kernels>(std::move(kernels))](WorkQueue::Trip& trip) {
-    in_pieces(batch, most, [&](Selection piece) {
+    for_each_slice(batch, most, [&](Selection piece) {
       const std::size_t count = piece.size();
       const bool in = matrices.way == Way::in;
       const std::size_t id_bytes = aligned(count * sizeof(Id));
@@ -78,7 +71,7 @@ void from_peer(Gpu& gpu, const Batch& batch, const Matrices& matrices, const Ker
   const Device here = gpu.device();
   const Device there = batch.device->stream.device;
   std::byte* const ids = gpu.workspace().peer_arrays;
-  in_pieces(batch, matrices.rows_per_trip(gpu.sizes(), sizeof(Id)), [&](Selection piece) {
+  for_each_slice(batch, matrices.rows_per_trip(gpu.sizes(), sizeof(Id)), [&](Selection piece) {
     const std::size_t count = piece.size();
     const Pointers ours = matrices.packed_at(ids + aligned(count * sizeof(Id)), count);
     const Pointers theirs = rows_of(piece, matrices);
@@ -139,8 +132,8 @@ void for_each_piece(Gpu& gpu, const Batch& batch, const Matrices& matrices, Kern
     if (batch.device->stream.device != gpu.device()) {
       return from_peer(gpu, batch, matrices, kernels, stream);
     }
-    in_pieces(batch, gpu.sizes().piece_ids,
-              [&](Selection piece) { kernels(stream, piece.ids, rows_of(piece, matrices)); });
+    for_each_slice(batch, gpu.sizes().piece_ids,
+                   [&](Selection piece) { kernels(stream, piece.ids, rows_of(piece, matrices)); });
   });
 }
 

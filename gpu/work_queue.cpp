@@ -3,6 +3,7 @@
 #include <future>
 #include <utility>
 
+#include "base/assert.h"
 #include "core/model/errors.h"
 
 namespace embank::gpu {
@@ -35,9 +36,7 @@ class WorkQueue::Packer final : public Trip {
   explicit Packer(WorkQueue& queue) : queue_(queue) {}
 
   PreparePhase stage(std::size_t in_bytes, std::size_t out_bytes) override {
-    if (std::max(in_bytes, out_bytes) > queue_.trip_bytes_) {
-      throw std::logic_error("a job staged more than a trip holds");
-    }
+    EMBANK_ASSERT(std::max(in_bytes, out_bytes) <= queue_.trip_bytes_);
     if (std::max(in_bytes_ + in_bytes, out_bytes_ + out_bytes) > queue_.trip_bytes_) send();
     if (return_.buffers == nullptr) {
       std::unique_lock lock(queue_.mutex_);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "base/progress.h"
-#include "node/serving/fair_mutex.h"
 #include "node/serving/slices.h"
 
 namespace embank {

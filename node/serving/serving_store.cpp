@@ -36,10 +36,6 @@ ServingStore::~ServingStore() {
   deadline_watcher_.join();
 }
 
-void ServingStore::submit(AnyCall call) {
-  accept(std::move(call), nullptr);
-}
-
 void ServingStore::submit_piece(const CallPtr<Read>& call,
                                 const std::shared_ptr<SplitRead>& split) {
   accept(call, split);

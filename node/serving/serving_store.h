@@ -25,7 +25,7 @@ class ServingStore final : public Backend {
   explicit ServingStore(const NodeContext& context);
   ~ServingStore() override;
 
-  void submit(AnyCall call) override;
+  void submit(AnyCall call) override { accept(std::move(call), nullptr); }
   void submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) override;
   void abandon(CallState& call) override;
   const ReplySizes& reply_sizes() const override;

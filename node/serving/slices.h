@@ -1,10 +1,27 @@
 // How a follower's background work uses the row stores that it serves from.
 #pragma once
 
+#include <mutex>
+
 #include "storage/rows/id_index.h"
 #include "storage/rows/row_store.h"
 
 namespace embank {
+
+// A thread that unlocks it and locks it again comes after the one that was waiting. So work that is
+// done in slices holds up a read for one slice at most.
+class FairMutex {
+ public:
+  void lock() {
+    const std::lock_guard next(turnstile_);
+    mutex_.lock();
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex turnstile_;
+  std::mutex mutex_;
+};
 
 // As many as take some tens of microseconds.
 inline std::size_t rows_per_slice(std::uint32_t dim) {

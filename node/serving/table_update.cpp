@@ -94,21 +94,25 @@ void TableUpdate::fill(std::size_t shard, Selection batch, const float* rows) {
   finish_work(store);
 }
 
-void TableUpdate::set(std::size_t shard, Selection batch, const float* rows) {
+// Tells which ids are served, and reads their rows too if there is room for them.
+TableUpdate::Presence TableUpdate::look_up(std::size_t shard, Selection slice, float* rows) {
+  progress_.advance(0);
   RowStore& store = *table_.shards[shard].rows;
+  Presence present;
+  const std::lock_guard lock(reads_);
+  store.contains({Selection{slice.ids}}, present.data());
+  if (rows != nullptr) store.read({Selection{slice.ids}}, {rows});
+  finish_work(store);
+  return present;
+}
+
+void TableUpdate::set(std::size_t shard, Selection batch, const float* rows) {
   const std::uint32_t dim = table_.row_spec.dim;
   const std::size_t most = rows_per_slice(dim);
   const bool compares = kind_ == Kind::compare;
   const auto served = Array<float>::uninitialized(compares ? most * dim : 0);
   for_each_slice(batch, most, [&](Selection slice) {
-    progress_.advance(0);
-    std::array<std::uint8_t, IdIndex::kMaxBatch> present;
-    {
-      const std::lock_guard lock(reads_);
-      store.contains({Selection{slice.ids}}, present.data());
-      if (compares) store.read({Selection{slice.ids}}, {served.data()});
-      finish_work(store);
-    }
+    const Presence present = look_up(shard, slice, served.data());
     Picks changed;
     for (std::size_t i = 0; i < slice.size(); ++i) {
       ++(present[i] != 0 ? counts_[shard].kept : counts_[shard].added);
@@ -124,14 +128,9 @@ void TableUpdate::set(std::size_t shard, Selection batch, const float* rows) {
 }
 
 void TableUpdate::remove_if_stored(std::size_t shard, Selection batch) {
-  RowStore& store = *table_.shards[shard].rows;
   std::vector<Id> stored;
   for_each_slice(batch, IdIndex::kMaxBatch, [&](Selection slice) {
-    progress_.advance(0);
-    std::array<std::uint8_t, IdIndex::kMaxBatch> present;
-    const std::lock_guard lock(reads_);
-    store.contains({Selection{slice.ids}}, present.data());
-    finish_work(store);
+    const Presence present = look_up(shard, slice);
     for (std::size_t i = 0; i < slice.size(); ++i) {
       if (present[i] != 0) stored.push_back(slice.ids[i]);
     }

@@ -28,6 +28,8 @@ class TableUpdate {
   void finish();
 
  private:
+  using Presence = std::array<std::uint8_t, IdIndex::kMaxBatch>;
+
   struct Counts {
     std::size_t kept = 0;  // Ids that are served and stay.
     std::size_t added = 0;
@@ -41,6 +43,7 @@ class TableUpdate {
   void fill(std::size_t shard, Selection batch, const float* rows);
   void set(std::size_t shard, Selection batch, const float* rows);
   void remove_if_stored(std::size_t shard, Selection batch);
+  Presence look_up(std::size_t shard, Selection slice, float* rows = nullptr);
   void remove_unmentioned(std::size_t shard);
   void remove_stored(std::size_t shard, std::span<const Id> ids);
   Overlay& overlay(std::size_t shard);

@@ -125,10 +125,8 @@ CheckpointFolder::Origin CheckpointFolder::origin() const {
   if (!note_) return {};
   const std::uint64_t key = note_->history.current();
   if (!note_->checkpoint) return {nullptr, note_->history, note_->log_segment, key};
-  for (const StoredCheckpoint& each : all_) {
-    if (each.manifest.id == note_->checkpoint)
-      return {&each, note_->history, note_->log_segment, key};
-  }
+  if (has(*note_->checkpoint))
+    return {with_id(*note_->checkpoint), note_->history, note_->log_segment, key};
   if (!unreadable_.empty()) throw Error(unreadable_.back().error);
   const Error gone =
       damaged(folder_ / kRestoreNoteName, "says that the store went on from checkpoint ",
@@ -189,9 +187,7 @@ std::optional<std::string> CheckpointFolder::newest_name() const {
     if (each.serial > highest) std::tie(highest, name) = std::tie(each.serial, each.name);
   }
   if (name || !note_ || !note_->checkpoint) return name;
-  for (const StoredCheckpoint& each : all_) {
-    if (each.manifest.id == note_->checkpoint) return each.directory.filename();
-  }
+  if (has(*note_->checkpoint)) return with_id(*note_->checkpoint)->directory.filename();
   // Without its manifest, the one that was restored cannot be told from others that have none.
   for (const Unreadable& each : unreadable_) {
     if (each.serial > 0) name = each.name;
@@ -199,8 +195,9 @@ std::optional<std::string> CheckpointFolder::newest_name() const {
   return name;
 }
 
-bool CheckpointFolder::has(std::uint64_t id) const {
-  return std::ranges::any_of(all_, [&](const auto& each) { return each.manifest.id == id; });
+const StoredCheckpoint* CheckpointFolder::with_id(std::uint64_t id) const {
+  const auto found = std::ranges::find(all_, id, [](const auto& each) { return each.manifest.id; });
+  return found != all_.end() ? &*found : nullptr;
 }
 
 std::vector<std::string> CheckpointFolder::problems() const {

@@ -40,7 +40,7 @@ class CheckpointFolder {
   // The name of the one that a start would take, even if it cannot be read.
   std::optional<std::string> newest_name() const;
 
-  bool has(std::uint64_t id) const;
+  bool has(std::uint64_t id) const { return with_id(id) != nullptr; }
   std::uint64_t last_serial() const { return last_serial_; }
   // Of the checkpoints that cannot be read.
   std::vector<std::string> problems() const;
@@ -64,6 +64,7 @@ class CheckpointFolder {
     Error error;
   };
 
+  const StoredCheckpoint* with_id(std::uint64_t id) const;
   const StoredCheckpoint* newest_since_restore() const;
   std::vector<const StoredCheckpoint*> current() const;
   void check_newest_is_readable() const;
