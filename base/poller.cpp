@@ -7,13 +7,13 @@
 
 namespace embank {
 
-bool Poller::takes_turn() {
+bool Poller::begin_spin() {
   // Not a guarded static: a fork while another thread held the guard would hang the child.
   static constinit std::atomic<unsigned> cores = 0;
   if (cores == 0) cores = usable_cores();
   if (cores == 1) return false;
-  if (turns_out_ > 0) {
-    --turns_out_;
+  if (skips_left_ > 0) {
+    --skips_left_;
     return false;
   }
   // Longer than a small call's round trip on a slow core, or polling would fail there.
@@ -22,11 +22,11 @@ bool Poller::takes_turn() {
   return true;
 }
 
-bool Poller::goes_on() {
+bool Poller::keeps_spinning() {
   if (std::chrono::steady_clock::now() <= until_) return true;
-  constexpr unsigned kMostTurnsOut = 63;
-  turns_out_ = penalty_;
-  penalty_ = std::min(2 * penalty_ + 1, kMostTurnsOut);
+  constexpr unsigned kMostSkips = 63;
+  skips_left_ = penalty_;
+  penalty_ = std::min(2 * penalty_ + 1, kMostSkips);
   return false;
 }
 

@@ -12,21 +12,21 @@ class Poller {
   // False if the caller has to sleep after all.
   template <class Ready>
   bool poll(Ready ready) {
-    if (!takes_turn()) return false;
+    if (!begin_spin()) return false;
     while (!ready()) {
-      if (!goes_on()) return false;
+      if (!keeps_spinning()) return false;
     }
     penalty_ = 0;
     return true;
   }
 
  private:
-  bool takes_turn();
-  bool goes_on();
+  bool begin_spin();
+  bool keeps_spinning();
 
   std::chrono::steady_clock::time_point until_;
   unsigned penalty_ = 0;
-  unsigned turns_out_ = 0;
+  unsigned skips_left_ = 0;
 };
 
 }  // namespace embank

@@ -89,13 +89,13 @@ class GpuRowStore final : public RowStore {
   void usage(ShardUsage& out) const override {
     const std::size_t bytes =
         memory_.index_bytes() +
-        memory_.row_indices() * (format_.record_bytes + RecordsView::kExtraBytes);
+        memory_.row_capacity() * (format_.record_bytes + RecordsView::kExtraBytes);
     out = {0, bytes, gpu_.device()};
     // The count is copied in the stream's order, so that later changes do not show in it.
     const std::uint32_t* const rows = memory_.view().records.rows;
     if (rows == nullptr) return;
     gpu_.queue().add([&out, rows](WorkQueue::Trip& trip) {
-      const WorkQueue::PreparePhase at = trip.stage(0, sizeof *rows);
+      const WorkQueue::Staging at = trip.stage(0, sizeof *rows);
       trip.launch([=](cudaStream_t stream) {
         check(cudaMemcpyAsync(at.device_out, rows, sizeof *rows, cudaMemcpyDeviceToDevice, stream));
       });
@@ -178,7 +178,7 @@ class GpuRowStore final : public RowStore {
   }
 
   void remove(std::span<const Id> ids) override {
-    if (ids.empty() || memory_.row_indices() == 0) return;
+    if (ids.empty() || memory_.row_capacity() == 0) return;
     const Array<const Id> distinct = find_distinct({&ids, 1}).ids;
     for_each_piece(gpu_, {{distinct}}, {},
                    [shard = view(), distinct](cudaStream_t stream, auto some, const Pointers&) {
@@ -188,7 +188,7 @@ class GpuRowStore final : public RowStore {
     count_.note_change(0, memory_.view().records);
   }
 
-  std::size_t row_indices() const override { return row_indices_in_use_; }
+  std::size_t row_index_end() const override { return row_index_end_; }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
@@ -256,7 +256,7 @@ class GpuRowStore final : public RowStore {
         return false;
       }
     }
-    row_indices_in_use_ = std::max(row_indices_in_use_, rows);
+    row_index_end_ = std::max(row_index_end_, rows);
     return true;
   }
 
@@ -266,7 +266,7 @@ class GpuRowStore final : public RowStore {
                          const Page& out) {
     const std::size_t row_indices_at = aligned(count * sizeof(Id));
     const std::size_t rows_at = row_indices_at + aligned(count * sizeof(RowIndex));
-    const WorkQueue::PreparePhase at = trip.stage(0, rows_at + matrices.packed_bytes(count));
+    const WorkQueue::Staging at = trip.stage(0, rows_at + matrices.packed_bytes(count));
     trip.launch([=](cudaStream_t stream) {
       auto* const ids = reinterpret_cast<Id*>(at.device_out);
       auto* const row_indices = reinterpret_cast<RowIndex*>(at.device_out + row_indices_at);
@@ -297,7 +297,7 @@ class GpuRowStore final : public RowStore {
   Generation generation_ = 1;
   RowCount count_;  // Ends after `memory_`. Its wait is what returns that memory to the GPU.
   TableMemory memory_;
-  std::size_t row_indices_in_use_ = 0;  // Or more: freed places are taken before unused ones.
+  std::size_t row_index_end_ = 0;  // Or more: freed places are taken before unused ones.
 };
 
 }  // namespace

@@ -113,10 +113,10 @@ class Trial {
 
   void check_contents(const std::vector<Id>& stored) {
     const RowFormat format = row_format(spec_);
-    const std::size_t row_indices = store_->row_indices();
-    std::vector<Id> ids(row_indices);
+    const std::size_t end = store_->row_index_end();
+    std::vector<Id> ids(end);
     std::vector<std::vector<float>> slots(format.slots,
-                                          std::vector<float>(row_indices * format.slot_width));
+                                          std::vector<float>(end * format.slot_width));
     std::size_t found = 0;
     RowStore::Page page{ids.data(), {}, &found};
     for (std::size_t s = 0; s < slots.size(); ++s) page.columns.slots.at(s) = slots[s].data();
@@ -125,7 +125,7 @@ class Trial {
     std::vector<Id> selected(asked.size());
     std::size_t selected_count = 0;
     store_->select({{asked}}, 0, {}, {selected.data(), {}, &selected_count});
-    store_->scan(0, row_indices, {}, page);
+    store_->scan(0, end, {}, page);
     store_->contains({{asked}}, present.data());
     finish();
     expect(found == reference_.size() && present[0] == 1 && present[1] == 0 && selected_count == 1,

@@ -76,7 +76,7 @@ std::uint32_t TableMemory::block_bits_for(std::size_t rows) const {
 }
 
 std::size_t TableMemory::bytes_to_grow(std::size_t rows) const {
-  if (rows <= row_indices()) return 0;
+  if (rows <= row_capacity()) return 0;
   const std::uint32_t bits = block_bits_for(rows);
   const std::size_t kept = bits == block_bits_ ? blocks_.size() : 0;
   return (((rows - 1) >> bits) + 1 - kept) * block_bytes(bits);
@@ -103,7 +103,7 @@ void TableMemory::grow(std::size_t rows) {
   if (index_capacity() < rows && bucket_bits_ < gpu_.sizes().segment_bits) grow_only_segment(rows);
   while (index_capacity() < rows) split_segment();
 
-  const std::size_t first_new = row_indices();
+  const std::size_t first_new = row_capacity();
   for (std::size_t i = 0; i < added.size(); ++i) {
     if (kept + i == 0) {
       replace_first_block(std::move(added[i]), bits);
@@ -112,7 +112,7 @@ void TableMemory::grow(std::size_t rows) {
     }
   }
   gpu_.queue().launch([records = view().records, first_new,
-                       count = row_indices() - first_new](cudaStream_t stream) {
+                       count = row_capacity() - first_new](cudaStream_t stream) {
     open_row_indices(stream, records, static_cast<RowIndex>(first_new), count);
   });
 }

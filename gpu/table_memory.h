@@ -14,11 +14,11 @@ class TableMemory {
   // For work that is queued before the next grow().
   TableView view() const;
 
-  std::size_t row_indices() const { return blocks_.size() << block_bits_; }
+  std::size_t row_capacity() const { return blocks_.size() << block_bits_; }
   std::size_t index_bytes() const { return (segments_.size() * sizeof(Bucket)) << bucket_bits_; }
 
   bool has_room(std::size_t rows) const {
-    return rows <= std::min(row_indices(), index_capacity());
+    return rows <= std::min(row_capacity(), index_capacity());
   }
 
   // The device memory that grow() would take for records.

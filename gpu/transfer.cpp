@@ -38,7 +38,7 @@ void from_host(Gpu& gpu, const Batch& batch, const Matrices& matrices, Kernels k
       const bool in = matrices.way == Way::in;
       const std::size_t id_bytes = aligned(count * sizeof(Id));
       const std::size_t bytes = matrices.packed_bytes(count);
-      const WorkQueue::PreparePhase at = trip.stage(id_bytes + (in ? bytes : 0), in ? 0 : bytes);
+      const WorkQueue::Staging at = trip.stage(id_bytes + (in ? bytes : 0), in ? 0 : bytes);
       const Pointers on_host = matrices.packed_at(in ? at.host_in + id_bytes : at.host_out, count);
       const Pointers on_gpu =
           matrices.packed_at(in ? at.device_in + id_bytes : at.device_out, count);

@@ -35,7 +35,7 @@ class WorkQueue::Packer final : public Trip {
  public:
   explicit Packer(WorkQueue& queue) : queue_(queue) {}
 
-  PreparePhase stage(std::size_t in_bytes, std::size_t out_bytes) override {
+  Staging stage(std::size_t in_bytes, std::size_t out_bytes) override {
     EMBANK_ASSERT(std::max(in_bytes, out_bytes) <= queue_.trip_bytes_);
     if (std::max(in_bytes_ + in_bytes, out_bytes_ + out_bytes) > queue_.trip_bytes_) send();
     if (return_.buffers == nullptr) {

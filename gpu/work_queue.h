@@ -25,7 +25,7 @@ class WorkQueue {
   using Launch = std::function<void(cudaStream_t)>;
 
   // Matching stretches of pinned and device memory, each aligned to kAlignment.
-  struct PreparePhase {
+  struct Staging {
     std::byte* host_in = nullptr;
     std::byte* device_in = nullptr;
     std::byte* device_out = nullptr;
@@ -38,7 +38,7 @@ class WorkQueue {
    public:
     virtual ~Trip() = default;
     // Room of up to trip_bytes each way, until the next call. It may wait for an earlier trip.
-    virtual PreparePhase stage(std::size_t in_bytes, std::size_t out_bytes) = 0;
+    virtual Staging stage(std::size_t in_bytes, std::size_t out_bytes) = 0;
     // Runs once what was staged is on its way to the GPU.
     virtual void launch(Launch launch) = 0;
     // Runs once the results are back.

@@ -10,7 +10,7 @@ namespace embank {
 class MemoryBudget {
  public:
   enum class Need : std::uint8_t {
-    fact,  // It is not asked for, but reported.
+    forced,  // It is not asked for, but reported.
     rows,
     counts,  // Of pending ids alone.
   };
@@ -27,37 +27,37 @@ class MemoryBudget {
   std::uint64_t slack() const { return limit_ / 16; }
 
   // Changes a shard's `share` to `wanted`, or returns false.
-  bool change(Footprint& share, Footprint wanted, Need need) {
+  bool change(Footprint& charged, Footprint wanted, Need need) {
     const std::lock_guard lock(mutex_);
-    const Footprint total{total_.used - share.used + wanted.used,
-                          total_.held - share.held + wanted.held};
+    const Footprint total{total_.used - charged.used + wanted.used,
+                          total_.held - charged.held + wanted.held};
     const bool fits =
         total.held <= limit_ && (need == Need::counts || total.used <= limit_ - slack());
-    if (need != Need::fact && wanted.held > share.held && !fits) return false;
+    if (need != Need::forced && wanted.held > charged.held && !fits) return false;
     total_ = total;
-    share = wanted;
+    charged = wanted;
     return true;
   }
 
   // For a change that needs at most that much, and probably far less. Such guesses stand in
   // nobody's way: together they stay within the slack, and are granted only well below the limit.
-  bool begin_guess(std::uint64_t bytes) {
+  bool begin_estimate(std::uint64_t bytes) {
     const std::lock_guard lock(mutex_);
-    if (guessed_ + bytes > slack() || total_.held > limit_ - 2 * slack()) return false;
-    guessed_ += bytes;
+    if (estimated_ + bytes > slack() || total_.held > limit_ - 2 * slack()) return false;
+    estimated_ += bytes;
     return true;
   }
 
-  void end_guess(std::uint64_t bytes) {
+  void end_estimate(std::uint64_t bytes) {
     const std::lock_guard lock(mutex_);
-    guessed_ -= bytes;
+    estimated_ -= bytes;
   }
 
  private:
   std::uint64_t limit_;
   mutable std::mutex mutex_;
   Footprint total_;
-  std::uint64_t guessed_ = 0;
+  std::uint64_t estimated_ = 0;
 };
 
 }  // namespace embank

@@ -29,14 +29,14 @@ void RemovedIds::close_chunk() {
 
 void RemovedIds::keep_bounded(RowStore& rows, std::size_t coming) {
   const std::size_t size = recent_.size + coming;
-  if (recent_.covers_all || size <= kIdsPerChunk || size - kIdsPerChunk <= rows.row_indices())
+  if (recent_.covers_all || size <= kIdsPerChunk || size - kIdsPerChunk <= rows.row_index_end())
     return;
-  constexpr std::size_t kRowIndicesAtOnce = std::size_t{1} << 16;
-  const auto ids = Array<Id>::uninitialized(kRowIndicesAtOnce);
-  for (std::size_t first = 0; first < rows.row_indices(); first += kRowIndicesAtOnce) {
+  constexpr std::size_t kRowsAtOnce = std::size_t{1} << 16;
+  const auto ids = Array<Id>::uninitialized(kRowsAtOnce);
+  for (std::size_t first = 0; first < rows.row_index_end(); first += kRowsAtOnce) {
     Ages ages;  // Its clock is 0, so rows that have expired are found too.
     std::size_t found = 0;
-    rows.scan(first, std::min(kRowIndicesAtOnce, rows.row_indices() - first), {},
+    rows.scan(first, std::min(kRowsAtOnce, rows.row_index_end() - first), {},
               {ids.data(), {}, &found, &ages});
     finish_work(rows);
     add({ids.data(), found});

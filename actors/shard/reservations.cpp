@@ -57,7 +57,7 @@ Error limit_is_reached(MemoryStatus memory, Growth growth) {
 
 Reservations::~Reservations() {
   for (const auto& each : claims_) drop(each.second);
-  if (budget_) budget_->change(share_, {}, Need::fact);
+  if (budget_) budget_->change(charged_, {}, Need::forced);
 }
 
 void Reservations::claim(RowStore& rows, const PrepareTask& task,
@@ -65,7 +65,7 @@ void Reservations::claim(RowStore& rows, const PrepareTask& task,
   if (task.kind == ChangeKind::remove) return;
   Claim claim{task.kind, pieces};
   for (const Piece& piece : pieces) claim.ids += piece.share.ids.size();
-  if (claim_by_guess(rows, task.ticket, claim, task.is_committed)) return;
+  if (claim_by_estimate(rows, task.ticket, claim, task.is_committed)) return;
   while (const std::optional<Error> refusal =
              claim_exactly(rows, task.ticket, claim, task.is_committed)) {
     // A refused push takes no step, so nothing else would free the rows that have expired.
@@ -75,24 +75,25 @@ void Reservations::claim(RowStore& rows, const PrepareTask& task,
 }
 
 // Looking the ids up costs time, so they all count as new. Unused places cost no memory.
-bool Reservations::claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed) {
+bool Reservations::claim_by_estimate(RowStore& rows, Ticket ticket, Claim claim,
+                                     bool is_committed) {
   if (budget_ && !is_committed) {
-    const Footprint before = rows.footprint({row_indices_});
-    const Footprint after = rows.footprint({row_indices_ + claim.ids});
-    claim.guessed_bytes = std::max(after.used - before.used, after.held - before.held);
-    if (!budget_->begin_guess(claim.guessed_bytes)) return false;
+    const Footprint before = rows.footprint({reserved_rows_});
+    const Footprint after = rows.footprint({reserved_rows_ + claim.ids});
+    claim.estimated_bytes = std::max(after.used - before.used, after.held - before.held);
+    if (!budget_->begin_estimate(claim.estimated_bytes)) return false;
   }
-  claim.row_indices = claim.ids;
+  claim.reserved_rows = claim.ids;
   if (!reserve(rows, ticket, claim)) return true;
-  if (budget_) budget_->end_guess(claim.guessed_bytes);
+  if (budget_) budget_->end_estimate(claim.estimated_bytes);
   return false;
 }
 
 std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, Claim claim,
                                                  bool is_committed) {
-  const Forecast own = beside_others(rows, claim);
+  const Forecast own = forecast_with_others(rows, claim);
   report(rows);
-  claim.row_indices = own.absent;
+  claim.reserved_rows = own.absent;
   claim.growth = own.peak;
   if (budget_) {
     // What it evicts makes room for as much, so a full capped table goes on. Only a very large
@@ -100,8 +101,10 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
     const std::uint64_t passing =
         rows.footprint(own.peak - own.lasting).used - rows.footprint({}).used;
     if (passing <= budget_->slack()) claim.growth = own.lasting;
-    const Need need = is_committed ? Need::fact : claim.growth.rows > 0 ? Need::rows : Need::counts;
-    if (!budget_->change(share_, rows.footprint(growth_ + claim.growth), need)) {
+    const Need need = is_committed            ? Need::forced
+                      : claim.growth.rows > 0 ? Need::rows
+                                              : Need::counts;
+    if (!budget_->change(charged_, rows.footprint(growth_ + claim.growth), need)) {
       return limit_is_reached(budget_->status(), claim.growth);
     }
   }
@@ -111,7 +114,7 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
 }
 
 // The ranks of a round often bring the same new ids, and may get one admitted only together.
-Forecast Reservations::beside_others(RowStore& rows, const Claim& claim) const {
+Forecast Reservations::forecast_with_others(RowStore& rows, const Claim& claim) const {
   constexpr std::size_t kMostOthers = 64;
   const Forecast alone = forecast(rows, claim.kind, claim.pieces);
   std::vector<Piece> pieces;
@@ -128,17 +131,17 @@ Forecast Reservations::beside_others(RowStore& rows, const Claim& claim) const {
 
 std::optional<Error> Reservations::reserve(RowStore& rows, Ticket ticket, const Claim& claim) {
   return failure_of([&] {
-    if (claim.row_indices > 0) rows.reserve(row_indices_ + claim.row_indices);
+    if (claim.reserved_rows > 0) rows.reserve(reserved_rows_ + claim.reserved_rows);
     claims_[ticket] = claim;
-    row_indices_ += claim.row_indices;
+    reserved_rows_ += claim.reserved_rows;
     growth_ = growth_ + claim.growth;
   });
 }
 
 void Reservations::drop(const Claim& claim) {
-  row_indices_ -= claim.row_indices;
+  reserved_rows_ -= claim.reserved_rows;
   growth_ = growth_ - claim.growth;
-  if (budget_) budget_->end_guess(claim.guessed_bytes);
+  if (budget_) budget_->end_estimate(claim.estimated_bytes);
 }
 
 void Reservations::release(const RowStore& rows, Ticket ticket) {
@@ -153,16 +156,16 @@ void Reservations::release_all(const RowStore& rows) {
 }
 
 // The places that they free stand behind this, so nothing need be reserved.
-void Reservations::note_leaving(std::size_t ids) {
+void Reservations::note_removed(std::size_t ids) {
   for (auto& [ticket, claim] : claims_) {
-    const std::size_t more = std::min(ids, claim.ids - claim.row_indices);
-    claim.row_indices += more;
-    row_indices_ += more;
+    const std::size_t more = std::min(ids, claim.ids - claim.reserved_rows);
+    claim.reserved_rows += more;
+    reserved_rows_ += more;
   }
 }
 
 void Reservations::report(const RowStore& rows) {
-  if (budget_) budget_->change(share_, rows.footprint(growth_), Need::fact);
+  if (budget_) budget_->change(charged_, rows.footprint(growth_), Need::forced);
 }
 
 }  // namespace embank

@@ -23,7 +23,7 @@ class Reservations {
   void release_all(const RowStore& rows);
 
   // A prepared change may have counted on those ids.
-  void note_leaving(std::size_t ids);
+  void note_removed(std::size_t ids);
 
   // Tells the budget what the rows and the claims take now.
   void report(const RowStore& rows);
@@ -33,22 +33,22 @@ class Reservations {
     ChangeKind kind = ChangeKind::push;
     std::vector<Piece> pieces;
     std::size_t ids = 0;
-    std::size_t row_indices = 0;  // That it could take, at worst.
-    Growth growth;                // What it is charged for, unless that was guessed.
-    std::uint64_t guessed_bytes = 0;
+    std::size_t reserved_rows = 0;  // That it could take, at worst.
+    Growth growth;                  // What it is charged for, unless that was guessed.
+    std::uint64_t estimated_bytes = 0;
   };
 
-  bool claim_by_guess(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
+  bool claim_by_estimate(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
   std::optional<Error> claim_exactly(RowStore& rows, Ticket ticket, Claim claim, bool is_committed);
-  Forecast beside_others(RowStore& rows, const Claim& claim) const;
+  Forecast forecast_with_others(RowStore& rows, const Claim& claim) const;
   std::optional<Error> reserve(RowStore& rows, Ticket ticket, const Claim& claim);
   void drop(const Claim& claim);
 
   std::shared_ptr<MemoryBudget> budget_;
   std::map<Ticket, Claim> claims_;
-  std::size_t row_indices_ = 0;  // The sums of the claims.
+  std::size_t reserved_rows_ = 0;  // The sums of the claims.
   Growth growth_;
-  Footprint share_;
+  Footprint charged_;
 };
 
 }  // namespace embank

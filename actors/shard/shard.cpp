@@ -28,11 +28,11 @@ Shard::Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoint
              std::shared_ptr<MemoryBudget> budget)
     : spec_(std::move(spec)),
       rows_(std::move(rows)),
-      room_(std::move(budget)),
+      reservations_(std::move(budget)),
       has_checkpoints_(has_checkpoints) {
   if (has_checkpoints) rows_->set_generation(generation_);
   listen_to_rows();
-  room_.report(*rows_);
+  reservations_.report(*rows_);
 }
 
 void Shard::listen_to_rows() {
@@ -41,7 +41,7 @@ void Shard::listen_to_rows() {
       [this](const Array<const Id>& ids, std::span<const Id> outdated) {
         save_before_change({{ids}}, true);
         note_removed(outdated);
-        room_.note_leaving(ids.size());
+        reservations_.note_removed(ids.size());
       });
 }
 
@@ -57,7 +57,7 @@ std::optional<Prepared> Shard::handle(const ShardTask& task) {
 }
 
 Shard::Answer Shard::run(const FinishedTask& task) {
-  return sequels_.extract(task.token).mapped()(task.failure);
+  return continuations_.extract(task.token).mapped()(task.failure);
 }
 
 template <class Then>
@@ -106,7 +106,7 @@ void Shard::run(const ScanTask& task) {
     check_intact();
     ScanReply& reply = task.call->reply;
     const ScanPage page = allocate_page(task.call->request, reply, spec_, task.tag,
-                                        rows_->row_indices(), kScanPageBytes);
+                                        rows_->row_index_end(), kScanPageBytes);
     const auto found = std::make_shared<std::size_t>();
     rows_->scan(page.first, page.count, {}, {page.ids, columns_of(reply.rows), found.get()});
     hold_open(task.call, RowStore::Until::finished,
@@ -152,7 +152,7 @@ void Shard::prepare(const PrepareTask& task) {
     if (task.kind == ChangeKind::assign)
       check_assigned(spec_, piece.share.selection(), matrices_of(piece));
   }
-  room_.claim(*rows_, task, change.pieces);
+  reservations_.claim(*rows_, task, change.pieces);
   prepared_.emplace(task.ticket, std::move(change));
 }
 
@@ -169,7 +169,7 @@ void Shard::run(const ApplyTask& task) {
   // Only duplicates, removals and retention allocate. If that fails, the change is half applied.
   if (!broken_) break_on(failure_of([&] { apply(task, pieces); }));
   for (const Ticket ticket : task.tickets) run(DiscardTask{ticket});
-  if (task.tickets.empty()) room_.report(*rows_);
+  if (task.tickets.empty()) reservations_.report(*rows_);
   applied_ = task.version;
   ++being_applied_;
   after(RowStore::Until::finished, [this, kept = std::move(pieces)](std::optional<Error> failure) {
@@ -209,14 +209,14 @@ void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
     rows_->assign(piece.share.selection(), matrices_of(piece));
   } else {
     note_removed(piece.share.ids);
-    room_.note_leaving(piece.share.ids.size());
+    reservations_.note_removed(piece.share.ids.size());
     rows_->remove(piece.share.ids);
   }
 }
 
 void Shard::run(const DiscardTask& task) {
   prepared_.erase(task.ticket);
-  room_.release(*rows_, task.ticket);
+  reservations_.release(*rows_, task.ticket);
 }
 
 }  // namespace embank

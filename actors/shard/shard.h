@@ -35,7 +35,7 @@ class Shard {
 
  private:
   using Answer = std::optional<Prepared>;
-  using Sequel = std::function<Answer(std::optional<Error> failure)>;
+  using Continuation = std::function<Answer(std::optional<Error> failure)>;
 
   struct PreparedChange {
     ChangeKind kind = ChangeKind::push;
@@ -71,7 +71,7 @@ class Shard {
 
   // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
   template <class Then>
-  Answer after(RowStore::Until until, Then sequel);
+  Answer after(RowStore::Until until, Then continuation);
   // Keeps the call open until then.
   template <class Then = void (*)()>
   void hold_open(
@@ -97,9 +97,9 @@ class Shard {
   std::shared_ptr<RowStore> rows_;
   Mailbox mailbox_;
   std::map<Ticket, PreparedChange> prepared_;
-  Reservations room_;
-  std::map<std::uint64_t, Sequel> sequels_;
-  std::uint64_t last_sequel_ = 0;
+  Reservations reservations_;
+  std::map<std::uint64_t, Continuation> continuations_;
+  std::uint64_t last_token_ = 0;
   std::size_t being_applied_ = 0;
   std::optional<Error> broken_;
   Version applied_ = 0;
@@ -112,10 +112,10 @@ class Shard {
 };
 
 template <class Then>
-Shard::Answer Shard::after(RowStore::Until until, Then sequel) {
-  if (!rows_->works_in_background() || !mailbox_) return sequel(wait_for(*rows_, until));
-  sequels_[++last_sequel_] = std::move(sequel);
-  rows_->when_done(until, [token = last_sequel_, send = mailbox_()](std::optional<Error> failure) {
+Shard::Answer Shard::after(RowStore::Until until, Then continuation) {
+  if (!rows_->works_in_background() || !mailbox_) return continuation(wait_for(*rows_, until));
+  continuations_[++last_token_] = std::move(continuation);
+  rows_->when_done(until, [token = last_token_, send = mailbox_()](std::optional<Error> failure) {
     send({token, std::move(failure)});
   });
   return std::nullopt;

@@ -14,7 +14,7 @@ void Shard::run(const MarkTask& task) {
   const bool has_all_rows = task.snapshot->full || removed_.marked().covers_all;
   const Generations wanted{has_all_rows ? 0 : published_generation_, generation_};
   const std::uint64_t clock = spec_.has_retention() ? rows_->retention()->clock() : 0;
-  drain_ = {task.snapshot, task.source, wanted, 0,     rows_->row_indices(),
+  drain_ = {task.snapshot, task.source, wanted, 0,     rows_->row_index_end(),
             applied_,      clock,       false,  spec_, rows_};
   rows_->set_generation(++generation_);
 }

@@ -13,9 +13,9 @@ void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const T
   const std::size_t page = rows_per_chunk(to_spec);
   const auto ids = Array<Id>::uninitialized(page);
   const Rows rows = allocate_rows(from_spec, page, true);
-  for (std::size_t first = 0; first < from.row_indices(); first += page) {
+  for (std::size_t first = 0; first < from.row_index_end(); first += page) {
     std::size_t found = 0;
-    from.scan(first, std::min(page, from.row_indices() - first), {},
+    from.scan(first, std::min(page, from.row_index_end() - first), {},
               {ids.data(), columns_of(rows), &found});
     finish_work(from);
     if (found == 0) continue;
@@ -43,7 +43,7 @@ void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
   rows_ = task->rows;
   prepared_.clear();
   listen_to_rows();
-  room_.release_all(*rows_);
+  reservations_.release_all(*rows_);
   applied_ = 0;
 }
 

@@ -41,7 +41,7 @@ std::size_t find_positions(std::span<const std::uint32_t> values, std::uint32_t 
 }
 
 // No branch depends on the data.
-HWY_INLINE RowIndex place_in(const IdBucket& bucket, Id id) {
+HWY_INLINE RowIndex probe_bucket(const IdBucket& bucket, Id id) {
   constexpr unsigned kAll = (1U << IdBucket::kEntries) - 1;
   constexpr unsigned kLast = 1U << (IdBucket::kEntries - 1);
   const hn::CappedTag<Id, sizeof(IdBucket) / sizeof(Id)> tag;
@@ -61,7 +61,7 @@ void probe_buckets(const IdBucket* const* buckets, std::span<const Id> ids, RowI
   for (std::size_t i = 0; i < std::min(kAhead, ids.size()); ++i) __builtin_prefetch(buckets[i]);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     if (i + kAhead < ids.size()) __builtin_prefetch(buckets[i + kAhead]);
-    row_indices[i] = place_in(*buckets[i], ids[i]);
+    row_indices[i] = probe_bucket(*buckets[i], ids[i]);
   }
 }
 

@@ -75,7 +75,7 @@ __global__ void present_kernel(const RowIndex* row_indices, std::size_t count,
 }
 
 // The id must be absent, and no kernel may be looking ids up.
-__device__ void enter(const IndexView& index, Id id, RowIndex row_index) {
+__device__ void insert_entry(const IndexView& index, Id id, RowIndex row_index) {
   Probe probe(index, id);
   do {
     Bucket& bucket = probe.bucket();
@@ -95,7 +95,7 @@ __device__ void enter(const IndexView& index, Id id, RowIndex row_index) {
   __trap();  // The host keeps a quarter of each segment free.
 }
 
-__device__ void strike_out(const IndexView& index, Id id, RowIndex row_index) {
+__device__ void erase_entry(const IndexView& index, Id id, RowIndex row_index) {
   Probe probe(index, id);
   do {
     Bucket& bucket = probe.bucket();
@@ -146,7 +146,7 @@ __global__ void add_kernel(TableView table, const Id* ids, std::size_t count, Ro
   if (!absent) return;
   row_indices[i] = row_index;
   table.records.id(row_index) = ids[i];
-  enter(table.index, ids[i], row_index);
+  insert_entry(table.index, ids[i], row_index);
 }
 
 __global__ void remove_kernel(TableView table, const Id* ids, std::size_t count,
@@ -157,7 +157,7 @@ __global__ void remove_kernel(TableView table, const Id* ids, std::size_t count,
   if (row_index == kNoRowIndex) return;
   table.records.spare(position) = row_index;
   table.records.generation(row_index) = 0;
-  strike_out(table.index, ids[i], row_index);
+  erase_entry(table.index, ids[i], row_index);
 }
 
 __global__ void rehash_kernel(TableView table, const Bucket* old_buckets, std::size_t count) {
@@ -166,7 +166,7 @@ __global__ void rehash_kernel(TableView table, const Bucket* old_buckets, std::s
   const std::size_t entry = thread_number() % Bucket::kEntries;
   if ((bucket.head[entry / 8] >> (entry % 8 * 8) & 0xff) == 0) return;
   const RowIndex row_index = bucket.row_indices[entry];
-  enter(table.index, table.records.id(row_index), row_index);
+  insert_entry(table.index, table.records.id(row_index), row_index);
 }
 
 __global__ void open_kernel(RecordsView records, RowIndex first, std::size_t count) {

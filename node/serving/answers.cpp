@@ -9,28 +9,28 @@ namespace {
 
 struct ShardRead {
   const ServedShard* shard = nullptr;
-  RoutedIds share;
+  RoutedIds routed;
   const ReadResult* result = nullptr;
 };
 
 // All are queued before any is waited for, so that a GPU takes them in one trip.
 void read_shards(const std::vector<ShardRead>& reads, ReadKind kind, Writes writes) {
   std::optional<Error> failure = failure_of([&] {
-    for (const auto& [shard, share, result] : reads) {
+    for (const auto& [shard, routed, result] : reads) {
       kind == ReadKind::contains
-          ? shard->rows->contains({share.selection()}, result->present.data())
-          : shard->rows->read({share.selection()}, {result->rows.rows.data(), {}, writes});
+          ? shard->rows->contains({routed.selection()}, result->present.data())
+          : shard->rows->read({routed.selection()}, {result->rows.rows.data(), {}, writes});
     }
   });
   for (const ShardRead& read : reads) {
     if (std::optional<Error> own = wait_for(*read.shard->rows)) failure = std::move(own);
   }
   if (failure) throw Error(*failure);
-  for (const auto& [shard, share, result] : reads) {
+  for (const auto& [shard, routed, result] : reads) {
     if (!shard->overlay) continue;
     kind == ReadKind::contains
-        ? shard->overlay->patch_presence(share.selection(), result->present.data())
-        : shard->overlay->patch_rows(share.selection(), result->rows.rows.data());
+        ? shard->overlay->patch_presence(routed.selection(), result->present.data())
+        : shard->overlay->patch_rows(routed.selection(), result->rows.rows.data());
   }
 }
 
@@ -57,12 +57,12 @@ void answer(const ServedVersion& served, const Read& request, ReadReply& reply) 
     const ServedTable& table = served.table(part.table.name, part.table.id);
     check_vocabulary(table.info.spec, part.ids);  // The row spec has no vocabulary.
     const ReadResult& result = results.add(part, table.row_spec);
-    std::vector<RoutedIds> shares =
+    std::vector<RoutedIds> routed =
         route(part.ids, static_cast<std::uint32_t>(table.shards.size()));
-    lanes.resize(std::max(lanes.size(), shares.size()));
-    for (std::size_t shard = 0; shard < shares.size(); ++shard) {
-      if (shares[shard].ids.empty()) continue;
-      lanes[shard].push_back({&table.shards[shard], std::move(shares[shard]), &result});
+    lanes.resize(std::max(lanes.size(), routed.size()));
+    for (std::size_t shard = 0; shard < routed.size(); ++shard) {
+      if (routed[shard].ids.empty()) continue;
+      lanes[shard].push_back({&table.shards[shard], std::move(routed[shard]), &result});
     }
   }
   parallel_for(lanes.size(), results.bytes(), [&](std::size_t lane) {
@@ -93,7 +93,7 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
   }
   RowStore& store = *table.shards[request.shard].rows;
   const ScanPage page =
-      allocate_page(request, reply, spec, table.scan_tag, store.row_indices(), kPageBytes);
+      allocate_page(request, reply, spec, table.scan_tag, store.row_index_end(), kPageBytes);
   std::size_t found = 0;
   store.scan(page.first, page.count, {}, {page.ids, columns_of(reply.rows), &found});
   finish_work(store);

@@ -6,8 +6,8 @@
 namespace embank {
 namespace {
 
-constexpr auto kLookEvery = std::chrono::milliseconds(25);
-constexpr int kCalmerWhenWell = 8;
+constexpr auto kPollEvery = std::chrono::milliseconds(25);
+constexpr int kHealthyPauseFactor = 8;
 constexpr auto kLongestSplitRead = std::chrono::seconds(5);
 
 // For work that is repeated in case files were mended, so that it takes little of the time.
@@ -63,25 +63,25 @@ CheckpointWatcher::~CheckpointWatcher() {
 void CheckpointWatcher::run() {
   Pacer::never_preempt();
   do {
-    store_.begin_look();
-    if (const std::optional<Error> failure = failure_of([&] { look(); }); failure && !stopping_) {
+    store_.begin_poll();
+    if (const std::optional<Error> failure = failure_of([&] { poll(); }); failure && !stopping_) {
       warn_once(state_.problem = failure->what());
       store_.report(state_);
     }
-    store_.end_look();
-  } while (rest(kLookEvery));
+    store_.end_poll();
+  } while (sleep_for(kPollEvery));
 }
 
 // False if it is to stop.
-bool CheckpointWatcher::rest(Clock::duration length) {
+bool CheckpointWatcher::sleep_for(Clock::duration length) {
   std::unique_lock lock(mutex_);
   return !stop_requested_.wait_for(lock, length, [&] { return stopping_.load(); });
 }
 
-void CheckpointWatcher::look() {
+void CheckpointWatcher::poll() {
   const Clock::time_point began = Clock::now();
   const std::string before = std::exchange(fingerprint_, folder_.fingerprint());
-  const Clock::duration pause = survey_pause_ * (state_.problem.empty() ? kCalmerWhenWell : 1);
+  const Clock::duration pause = survey_pause_ * (state_.problem.empty() ? kHealthyPauseFactor : 1);
   if (fingerprint_ == before && began < surveyed_at_ + pause) return;
   const Survey survey = folder_.survey(served_.get());
   surveyed_at_ = began;
@@ -89,7 +89,7 @@ void CheckpointWatcher::look() {
   // What was pruned under its eyes may look like damage.
   if (!survey.problem.empty() && folder_.fingerprint() != fingerprint_) return;
   warned_before_ = std::exchange(warned_, {});
-  std::erase_if(setbacks_, [&](const auto& each) { return each.second.retry_at <= began; });
+  std::erase_if(load_failures_, [&](const auto& each) { return each.second.retry_at <= began; });
 
   const std::optional<std::string> problem = catch_up(survey);
   if (!problem || stopping_) return warned_.merge(warned_before_);
@@ -133,7 +133,7 @@ void CheckpointWatcher::note_lag(const Survey& survey) {
   const bool is_behind =
       survey.newest_version > version ||
       (!survey.checkpoints.empty() && is_wanted(survey.checkpoints.back().manifest, survey));
-  state_.folder = folder_.place();
+  state_.folder = folder_.directory();
   state_.newest_version = is_behind ? survey.newest_version : version;
   if (!is_behind) state_.behind_since.reset();
   if (is_behind && !state_.behind_since) state_.behind_since = Clock::now();
@@ -190,8 +190,8 @@ std::shared_ptr<const ServedVersion> CheckpointWatcher::load(
     std::span<const StoredCheckpoint> links) {
   progress_.done = progress_.total = 0;
   for (const StoredCheckpoint& link : links) {
-    const auto setback = setbacks_.find(link.manifest.id);
-    if (setback != setbacks_.end()) throw Error(setback->second.error);
+    const auto failed = load_failures_.find(link.manifest.id);
+    if (failed != load_failures_.end()) throw Error(failed->second.error);
     progress_.total += link.info().bytes;
   }
   if (served_ && served_->has_overlays()) fold();
@@ -202,14 +202,15 @@ std::shared_ptr<const ServedVersion> CheckpointWatcher::load(
   if (!failure) return next;
 
   const bool is_damage = failure->kind() == ErrorKind::corrupt_checkpoint;
-  const StoredCheckpoint& culprit = is_damage ? loader.link_in_hand() : links.back();
+  const StoredCheckpoint& culprit = is_damage ? loader.current_link() : links.back();
   const Error error =
       is_damage
           ? *failure
           : Error(failure->kind(), concat("cannot load ", printable(culprit.directory.string()),
                                           ": ", failure->what()));
   const Clock::time_point now = Clock::now();
-  setbacks_.insert_or_assign(culprit.manifest.id, Setback{error, now + pause_after(now - began)});
+  load_failures_.insert_or_assign(culprit.manifest.id,
+                                  LoadFailure{error, now + pause_after(now - began)});
   throw Error(error);
 }
 
@@ -225,7 +226,7 @@ void CheckpointWatcher::serve(std::shared_ptr<const ServedVersion> next, const S
 
   const Clock::time_point limit = Clock::now() + kLongestSplitRead;
   while (store_.has_split_reads_of_previous() && Clock::now() < limit) {
-    if (!rest(std::chrono::milliseconds(2))) break;
+    if (!sleep_for(std::chrono::milliseconds(2))) break;
   }
   store_.retire_previous();
   fold();

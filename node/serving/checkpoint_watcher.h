@@ -25,14 +25,14 @@ class CheckpointWatcher {
 
  private:
   // A checkpoint that could not be loaded.
-  struct Setback {
+  struct LoadFailure {
     Error error;
     Clock::time_point retry_at;
   };
 
   void run();
-  bool rest(Clock::duration length);
-  void look();
+  bool sleep_for(Clock::duration length);
+  void poll();
   std::optional<std::string> catch_up(const Survey& survey);
   void note_lag(const Survey& survey);
   bool is_behind_served(const Manifest& manifest) const;
@@ -58,7 +58,7 @@ class CheckpointWatcher {
   std::string fingerprint_;
   Clock::time_point surveyed_at_;
   Clock::duration survey_pause_{};  // Unless the fingerprint changes.
-  std::map<std::uint64_t, Setback> setbacks_;
+  std::map<std::uint64_t, LoadFailure> load_failures_;
   std::set<std::string> warned_;  // In this survey, and in the one before.
   std::set<std::string> warned_before_;
   bool has_warned_ = false;  // Since it last served the newest.

@@ -74,7 +74,7 @@ FollowedFolder::FollowedFolder(ReadableFiles& files, const Path& path)
   if (path_.filename() == kManifestName) path_ = path_.parent_path();
 }
 
-Path FollowedFolder::place() const {
+Path FollowedFolder::directory() const {
   const std::vector<std::string> names = files_.list(path_);
   const bool is_data_dir = has_name(names, "checkpoints") && !are_files_of_a_checkpoint(names);
   return is_data_dir ? path_ / "checkpoints" : path_;
@@ -83,7 +83,7 @@ Path FollowedFolder::place() const {
 std::string FollowedFolder::fingerprint() const {
   std::string text;
   const std::optional<Error> failure = failure_of([&] {
-    const Path folder = place();
+    const Path folder = directory();
     text = std::filesystem::weakly_canonical(folder);  // A link may move between equal names.
     for (const std::string& name : files_.list(folder)) {
       if (!name.ends_with(kPartial)) text += name + "/";
@@ -97,7 +97,7 @@ Survey FollowedFolder::survey(const ServedVersion* served) const {
   Survey found;
   bool is_one_checkpoint = false;
   const std::optional<Error> failure = failure_of([&] {
-    const Path folder = place();
+    const Path folder = directory();
     is_one_checkpoint = are_files_of_a_checkpoint(files_.list(folder));
     if (!is_one_checkpoint) {
       found = served != nullptr ? survey_since(files_, folder, *served)

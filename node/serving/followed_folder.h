@@ -31,7 +31,7 @@ class FollowedFolder {
   Survey survey(const ServedVersion* served) const;
 
   // Where the checkpoints are by now.
-  Path place() const;
+  Path directory() const;
 
  private:
   ReadableFiles& files_;

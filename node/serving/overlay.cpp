@@ -56,7 +56,7 @@ void Overlay::fold_into(RowStore& beneath, FairMutex& reads, Progress& progress)
   const std::size_t most = rows_per_slice(dim_);
   std::vector<Id> ids(most);
   std::vector<float> rows(most * dim_);
-  for (std::size_t first = 0, end = rows_->row_indices(); first < end; first += most) {
+  for (std::size_t first = 0, end = rows_->row_index_end(); first < end; first += most) {
     progress.advance(0);
     const std::lock_guard lock(reads);
     std::size_t found = 0;

@@ -43,7 +43,7 @@ void ServingStore::submit_piece(const CallPtr<Read>& call,
 
 void ServingStore::accept(AnyCall call, std::shared_ptr<SplitRead> split) {
   const std::lock_guard lock(reads_);
-  Pending pending{std::move(call), std::move(split), looks_begun_};
+  Pending pending{std::move(call), std::move(split), polls_begun_};
   if (try_to_finish(pending)) return;
   waiting_.push_back(std::move(pending));
   waiting_changed_.notify_one();
@@ -74,8 +74,8 @@ bool ServingStore::try_to_finish(const Pending& pending) {
   }
   const bool is_of_previous =
       pending.split && previous_.lease && pending.split->lease == previous_.lease;
-  const Offer& offer = is_of_previous ? previous_ : current_;
-  if (std::optional<Error> reason = reason_to_wait(pending, offer.version.get())) {
+  const LeasedVersion& leased = is_of_previous ? previous_ : current_;
+  if (std::optional<Error> reason = reason_to_wait(pending, leased.version.get())) {
     if (shutting_down_) {
       reason = Error(ErrorKind::unavailable, "the follower is shutting down");
     } else if (Clock::now() < state.deadline && !state.abandoned()) {
@@ -84,9 +84,9 @@ bool ServingStore::try_to_finish(const Pending& pending) {
     state.finish_part(std::move(reason));
     return true;
   }
-  if (pending.split) pending.split->lease = offer.lease;
+  if (pending.split) pending.split->lease = leased.lease;
   state.do_part([&] {
-    std::visit([&](const auto& call) { reply_to(*call, *offer.version); }, pending.call);
+    std::visit([&](const auto& call) { reply_to(*call, *leased.version); }, pending.call);
   });
   return true;
 }
@@ -102,7 +102,7 @@ std::optional<Error> ServingStore::reason_to_wait(const Pending& pending,
   const Stamp seen = state_of(pending.call).seen;
   if (seen.epoch != 0 && !served->lineage.includes(seen)) {
     // It may have come from a follower that is a moment ahead.
-    if (left_behind_.includes(seen) || looks_ended_ > pending.looks_before) return std::nullopt;
+    if (left_behind_.includes(seen) || polls_ended_ > pending.polls_before) return std::nullopt;
     return Error(ErrorKind::unavailable,
                  concat("this client has seen version ", seen.version,
                         ", and the follower is still at version ", version, problem()));
@@ -164,12 +164,12 @@ FollowerStatus ServingStore::status() const {
 
 void ServingStore::switch_to(std::shared_ptr<const ServedVersion> next, FollowerState state) {
   note_sizes(*next, context_.reply_sizes);
-  Offer offer{std::move(next), std::make_shared<char>()};
+  LeasedVersion leased{std::move(next), std::make_shared<char>()};
   const std::lock_guard lock(reads_);
-  if (current_.version && !offer.version->lineage.includes(current_.version->lineage.stamp())) {
+  if (current_.version && !leased.version->lineage.includes(current_.version->lineage.stamp())) {
     left_behind_ = current_.version->lineage;
   }
-  previous_ = std::exchange(current_, std::move(offer));
+  previous_ = std::exchange(current_, std::move(leased));
   state_ = std::move(state);
   retry_waiting();
 }
@@ -180,7 +180,7 @@ bool ServingStore::has_split_reads_of_previous() {
 }
 
 void ServingStore::retire_previous() {
-  Offer retired;  // Freed once the lock is released.
+  LeasedVersion retired;  // Freed once the lock is released.
   const std::lock_guard lock(reads_);
   std::swap(retired, previous_);
 }
@@ -191,14 +191,14 @@ void ServingStore::replace(std::shared_ptr<const ServedVersion> same) {
   retry_waiting();
 }
 
-void ServingStore::begin_look() {
+void ServingStore::begin_poll() {
   const std::lock_guard lock(reads_);
-  ++looks_begun_;
+  ++polls_begun_;
 }
 
-void ServingStore::end_look() {
+void ServingStore::end_poll() {
   const std::lock_guard lock(reads_);
-  looks_ended_ = looks_begun_;
+  polls_ended_ = polls_begun_;
   retry_waiting();
 }
 

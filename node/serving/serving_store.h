@@ -45,13 +45,13 @@ class ServingStore final : public Backend {
   void replace(std::shared_ptr<const ServedVersion> same);
 
   // A client that has seen more than is served waits for one whole look at the folder.
-  void begin_look();
-  void end_look();
+  void begin_poll();
+  void end_poll();
 
   void report(FollowerState state);
 
  private:
-  struct Offer {
+  struct LeasedVersion {
     std::shared_ptr<const ServedVersion> version;
     std::shared_ptr<const void> lease;  // Each split read of it has a copy.
   };
@@ -59,7 +59,7 @@ class ServingStore final : public Backend {
   struct Pending {
     AnyCall call;
     std::shared_ptr<SplitRead> split;
-    std::uint64_t looks_before = 0;
+    std::uint64_t polls_before = 0;
   };
 
   void accept(AnyCall call, std::shared_ptr<SplitRead> split);
@@ -74,12 +74,12 @@ class ServingStore final : public Backend {
 
   const NodeContext& context_;
   FairMutex reads_;
-  Offer current_;
-  Offer previous_;
+  LeasedVersion current_;
+  LeasedVersion previous_;
   Lineage left_behind_;  // What was served before it last went back.
   FollowerState state_;
-  std::uint64_t looks_begun_ = 0;
-  std::uint64_t looks_ended_ = 0;
+  std::uint64_t polls_begun_ = 0;
+  std::uint64_t polls_ended_ = 0;
   bool shutting_down_ = false;
   std::vector<Pending> waiting_;
   std::condition_variable_any waiting_changed_;

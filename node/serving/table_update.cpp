@@ -30,7 +30,7 @@ void TableUpdate::expect(std::uint64_t rows) {
 
 void TableUpdate::read(ChainReader& reader, const StoredTable& stored) {
   const auto remove = [&](const Array<const Id>& ids) {
-    share_out(ids, kGoes, [&](std::size_t shard, Selection own) {
+    for_each_shard(ids, kGoes, [&](std::size_t shard, Selection own) {
       if (kind_ == Kind::change) remove_if_stored(shard, own);
     });
     progress_.advance(ids.size_bytes());
@@ -43,11 +43,11 @@ void TableUpdate::read(ChainReader& reader, const StoredTable& stored) {
 
 void TableUpdate::read_rows(const RowFile& file, bool is_oldest) {
   // Nothing is read after the oldest checkpoint, so a new table need not remember its many ids.
-  const auto outcome = is_oldest && kind_ == Kind::fill ? std::nullopt : std::optional(kStays);
+  const auto fate = is_oldest && kind_ == Kind::fill ? std::nullopt : std::optional(kStays);
   for (const RowFile::Chunk& chunk : file.chunks()) {
     // The slots are read only so that their checksums are checked.
     const Array<float> rows = file.rows(chunk, true).rows;
-    share_out(file.ids(chunk), outcome, [&](std::size_t shard, Selection own) {
+    for_each_shard(file.ids(chunk), fate, [&](std::size_t shard, Selection own) {
       kind_ == Kind::fill ? fill(shard, own, rows.data()) : set(shard, own, rows.data());
     });
     progress_.advance(chunk.bytes);
@@ -55,17 +55,17 @@ void TableUpdate::read_rows(const RowFile& file, bool is_oldest) {
 }
 
 template <class Take>
-void TableUpdate::share_out(const Array<const Id>& ids, std::optional<RowIndex> outcome,
-                            Take take) {
-  const std::vector<RoutedIds> shares = route(ids, static_cast<std::uint32_t>(counts_.size()));
-  for (std::size_t shard = 0; shard < shares.size(); ++shard) {
-    const Picks own = undecided(shares[shard].selection(), outcome);
+void TableUpdate::for_each_shard(const Array<const Id>& ids, std::optional<RowIndex> fate,
+                                 Take take) {
+  const std::vector<RoutedIds> routed = route(ids, static_cast<std::uint32_t>(counts_.size()));
+  for (std::size_t shard = 0; shard < routed.size(); ++shard) {
+    const Picks own = undecided(routed[shard].selection(), fate);
     if (!own.ids.empty()) take(shard, own.selection());
   }
 }
 
-Picks TableUpdate::undecided(Selection batch, std::optional<RowIndex> outcome) {
-  if (outcome) {
+Picks TableUpdate::undecided(Selection batch, std::optional<RowIndex> fate) {
+  if (fate) {
     memory_.check(batch.size() * IdIndex::kMostBytesPerId);
     decided_.reserve(decided_.size() + batch.size());
   }
@@ -76,13 +76,13 @@ Picks TableUpdate::undecided(Selection batch, std::optional<RowIndex> outcome) {
     decided_.find(slice.ids, earlier.data());
     for (std::size_t i = 0; i < slice.size(); ++i) {
       // A list of removals may repeat an id.
-      if (earlier[i] != kNoRowIndex || (outcome && decided_.find(slice.ids[i]) != kNoRowIndex))
+      if (earlier[i] != kNoRowIndex || (fate && decided_.find(slice.ids[i]) != kNoRowIndex))
         continue;
-      if (outcome) decided_.insert(slice.ids[i], *outcome);
+      if (fate) decided_.insert(slice.ids[i], *fate);
       picks.add(slice, i);
     }
   });
-  if (outcome) memory_.take(picks.ids.size() * IdIndex::kMostBytesPerId);
+  if (fate) memory_.take(picks.ids.size() * IdIndex::kMostBytesPerId);
   return picks;
 }
 
@@ -141,7 +141,7 @@ void TableUpdate::remove_if_stored(std::size_t shard, Selection batch) {
 void TableUpdate::remove_unmentioned(std::size_t shard) {
   const ServedShard& served = table_.shards[shard];
   const Counts& counts = counts_[shard];
-  const std::size_t end = served.rows->row_indices();
+  const std::size_t end = served.rows->row_index_end();
   for (std::size_t first = 0; first < end && counts.kept + counts.removed < served.usage.rows;
        first += IdIndex::kMaxBatch) {
     progress_.advance(0);
@@ -152,11 +152,11 @@ void TableUpdate::remove_unmentioned(std::size_t shard) {
       served.rows->scan(first, std::min(ids.size(), end - first), {}, {ids.data(), {}, &found});
       finish_work(*served.rows);
     }
-    std::array<RowIndex, IdIndex::kMaxBatch> outcomes;
-    decided_.find({ids.data(), found}, outcomes.data());
+    std::array<RowIndex, IdIndex::kMaxBatch> fates;
+    decided_.find({ids.data(), found}, fates.data());
     std::size_t gone = 0;
     for (std::size_t i = 0; i < found; ++i) {
-      if (outcomes[i] != kStays) ids[gone++] = ids[i];
+      if (fates[i] != kStays) ids[gone++] = ids[i];
     }
     remove_stored(shard, {ids.data(), gone});
   }

@@ -38,8 +38,8 @@ class TableUpdate {
 
   void read_rows(const RowFile& file, bool is_oldest);
   template <class Take>
-  void share_out(const Array<const Id>& ids, std::optional<RowIndex> outcome, Take take);
-  Picks undecided(Selection batch, std::optional<RowIndex> outcome);
+  void for_each_shard(const Array<const Id>& ids, std::optional<RowIndex> fate, Take take);
+  Picks undecided(Selection batch, std::optional<RowIndex> fate);
   void fill(std::size_t shard, Selection batch, const float* rows);
   void set(std::size_t shard, Selection batch, const float* rows);
   void remove_if_stored(std::size_t shard, Selection batch);

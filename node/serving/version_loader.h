@@ -21,7 +21,7 @@ class VersionLoader {
   std::shared_ptr<ServedVersion> load();
 
   // The link that load() was reading when it threw.
-  const StoredCheckpoint& link_in_hand() const { return reader_.current_link(); }
+  const StoredCheckpoint& current_link() const { return reader_.current_link(); }
 
  private:
   ServedTable load_table(const StoredTable& stored);

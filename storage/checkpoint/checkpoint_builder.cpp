@@ -30,11 +30,11 @@ CheckpointBuilder::CheckpointBuilder(std::shared_ptr<FileSystem> files, const Pa
                                      Version version)
     : files_(std::move(files)) {
   if (version > kLargestCount) throw invalid_argument("version must be at most 2^62");
-  const Path place = normal_path(folder);
-  const std::vector<std::string> names = files_->list(place);
+  const Path location = normal_path(folder);
+  const std::vector<std::string> names = files_->list(location);
   if (has_name(names, kManifestName) || has_name(names, "lock") || has_name(names, ".lock") ||
-      CheckpointFolder(*files_, place).last_serial() > 0) {
-    throw invalid_argument(printable(place.string()),
+      CheckpointFolder(*files_, location).last_serial() > 0) {
+    throw invalid_argument(printable(location.string()),
                            " already holds a checkpoint or a store: import into a new folder");
   }
   manifest_.id = new_id();
@@ -43,14 +43,14 @@ CheckpointBuilder::CheckpointBuilder(std::shared_ptr<FileSystem> files, const Pa
   manifest_.version = std::max<Version>(version, 1);
   manifest_.history.open({new_id()});
   manifest_.created = time_now();
-  directory_ = place / CheckpointFolder::directory_name(manifest_.serial, manifest_.version);
+  directory_ = location / CheckpointFolder::directory_name(manifest_.serial, manifest_.version);
 
   std::error_code unknown;
-  for (Path each = place; each.has_relative_path() && !std::filesystem::exists(each, unknown);
+  for (Path each = location; each.has_relative_path() && !std::filesystem::exists(each, unknown);
        each = each.parent_path()) {
     made_folders_.push_back(each);
   }
-  files_->make_directories(place);
+  files_->make_directories(location);
   if (!files_->make_directory(partial())) {
     throw invalid_argument(printable(partial().string()),
                            " is another import's. If none is running, delete it");

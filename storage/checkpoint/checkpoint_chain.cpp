@@ -12,7 +12,7 @@ StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& director
                                       ManifestCache* cache) {
   const Path file = directory / kManifestName;
   const std::string text = reading(file, [&] { return files.read_all(file); });
-  if (cache != nullptr) return {directory, cache->commit_request(file, text), text.size()};
+  if (cache != nullptr) return {directory, cache->summary(file, text), text.size()};
   return {directory, parse_manifest(file, text), text.size()};
 }
 

@@ -247,12 +247,12 @@ bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
 }
 
 Path locate_checkpoint(ReadableFiles& files, const Path& path) {
-  Path place = normal_path(path);
-  if (place.filename() == kManifestName) place = place.parent_path();
-  const std::vector<std::string> names = files.list(place);
-  if (are_files_of_a_checkpoint(names)) return place;
-  if (has_name(names, "checkpoints") && has_name(names, "lock")) place /= "checkpoints";
-  return CheckpointFolder(files, place).find({}).directory;
+  Path location = normal_path(path);
+  if (location.filename() == kManifestName) location = location.parent_path();
+  const std::vector<std::string> names = files.list(location);
+  if (are_files_of_a_checkpoint(names)) return location;
+  if (has_name(names, "checkpoints") && has_name(names, "lock")) location /= "checkpoints";
+  return CheckpointFolder(files, location).find({}).directory;
 }
 
 }  // namespace embank

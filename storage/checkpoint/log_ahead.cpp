@@ -62,11 +62,11 @@ void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
 }
 
 // "There is no checkpoint" would suggest that the store holds nothing.
-[[noreturn]] void throw_with_log(FileSystem& files, const Path& place, const Error& none) {
-  LogFolder log(files, place / "log");
+[[noreturn]] void throw_with_log(FileSystem& files, const Path& location, const Error& none) {
+  LogFolder log(files, location / "log");
   Version version = 0;
   failure_of([&] {
-    if (log.newest() == 0) log = find_log(files, place).value_or(FoundLog{log}).folder;
+    if (log.newest() == 0) log = find_log(files, location).value_or(FoundLog{log}).folder;
     version = logged_version(log, 1);
   });
   if (version == 0) throw Error(none);
@@ -75,15 +75,15 @@ void compare_with_log(FileSystem& files, LocatedCheckpoint& located) {
                                   ". If the store has a [checkpoint] dir, give that folder"));
 }
 
-LocatedCheckpoint locate_once(FileSystem& files, const Path& place) {
+LocatedCheckpoint locate_once(FileSystem& files, const Path& location) {
   LocatedCheckpoint located;
   try {
-    located.directory = locate_checkpoint(files, place);
+    located.directory = locate_checkpoint(files, location);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
-    throw_with_log(files, place, error);
+    throw_with_log(files, location, error);
   }
-  const bool is_named = place.native().starts_with(located.directory.native());
+  const bool is_named = location.native().starts_with(located.directory.native());
   if (is_named) return located;
   if (const auto failure = failure_of([&] { compare_with_log(files, located); })) {
     located.doubt = concat("the log may be ahead of the newest checkpoint, but cannot be read: ",
@@ -96,12 +96,12 @@ LocatedCheckpoint locate_once(FileSystem& files, const Path& place) {
 
 LocatedCheckpoint locate_beside_log(FileSystem& files, const Path& path) {
   check_not_url("the checkpoint's path", path);
-  const Path place = normal_path(path);
-  const LocatedCheckpoint located = locate_once(files, place);
+  const Path location = normal_path(path);
+  const LocatedCheckpoint located = locate_once(files, location);
   // A running store may have published a checkpoint meanwhile, and cut its log.
   const bool is_settled =
-      located.doubt.empty() || locate_checkpoint(files, place) == located.directory;
-  return is_settled ? located : locate_once(files, place);
+      located.doubt.empty() || locate_checkpoint(files, location) == located.directory;
+  return is_settled ? located : locate_once(files, location);
 }
 
 Path locate_current_checkpoint(FileSystem& files, const Path& path) {

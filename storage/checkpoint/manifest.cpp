@@ -253,8 +253,8 @@ std::vector<FileRecord> StoredTable::files() const {
 }
 
 const StoredTable* Manifest::find_table(TableId table) const {
-  const auto found = table_places.find(table);
-  return found != table_places.end() ? &tables[found->second] : nullptr;
+  const auto found = table_positions.find(table);
+  return found != table_positions.end() ? &tables[found->second] : nullptr;
 }
 
 Contents Manifest::contents() const {
@@ -339,7 +339,7 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
     std::set<std::string> names;
     for (const StoredTable& table : manifest.tables) {
       expect(table.id - 1 < manifest.last_table_id &&
-                 manifest.table_places.emplace(table.id, names.size()).second &&
+                 manifest.table_positions.emplace(table.id, names.size()).second &&
                  names.insert(table.spec.name).second,
              "its tables' ids or names clash");
     }

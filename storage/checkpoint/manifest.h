@@ -87,7 +87,7 @@ struct Manifest {
   bool forgot_clients = false;
   std::vector<std::string> extra_names;
   std::optional<FileRecord> extra_file;
-  std::map<TableId, std::size_t> table_places;  // In `tables`. parse_manifest fills it.
+  std::map<TableId, std::size_t> table_positions;  // In `tables`. parse_manifest fills it.
 
   Stamp stamp() const { return {history.current(), version}; }
   // Only of one that was parsed.

@@ -2,7 +2,7 @@
 
 namespace embank {
 
-const Manifest& ManifestCache::commit_request(const Path& file, const std::string& text) {
+const Manifest& ManifestCache::summary(const Path& file, const std::string& text) {
   const std::uint64_t key = checksum(bytes_of(text));
   auto entry = by_checksum_.find(key);
   if (entry == by_checksum_.end()) {
@@ -13,7 +13,7 @@ const Manifest& ManifestCache::commit_request(const Path& file, const std::strin
     entry = by_checksum_.emplace(key, Entry{std::move(manifest)}).first;
   }
   entry->second.is_used = true;
-  return entry->second.commit_request;
+  return entry->second.summary;
 }
 
 void ManifestCache::forget_unused() {

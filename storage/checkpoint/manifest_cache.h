@@ -12,14 +12,14 @@ class ManifestCache {
  public:
   // As parse_manifest, but without the recent steps and the clients, which are most of it. So it
   // serves to find, check and prune checkpoints, and not to load one.
-  const Manifest& commit_request(const Path& file, const std::string& text);
+  const Manifest& summary(const Path& file, const std::string& text);
 
   // Drops those that were not asked for since the last call.
   void forget_unused();
 
  private:
   struct Entry {
-    Manifest commit_request;
+    Manifest summary;
     bool is_used = true;
   };
 

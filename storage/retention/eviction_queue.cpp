@@ -27,12 +27,12 @@ EvictionQueue::Queue& EvictionQueue::queue(std::uint32_t partition) {
   return (*group)[partition % kGroup];
 }
 
-void EvictionQueue::file(RowIndex row_index, bool is_new) {
+void EvictionQueue::add(RowIndex row_index, bool is_new) {
   constexpr std::size_t kMostUnqueued = 256;
   RetentionIndex::Entry& entry = entries_[row_index];
   const std::uint32_t own = partition(entry.id);
-  ++entry.mark;
-  unqueued_.push_back({{row_index, entry.mark}, own});
+  ++entry.revision;
+  unqueued_.push_back({{row_index, entry.revision}, own});
   if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
   if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
   if (unqueued_.size() == kMostUnqueued) enqueue_all();
@@ -50,13 +50,13 @@ std::size_t EvictionQueue::count_lasting(std::span<const Id> ids) const {
 void EvictionQueue::enqueue_all() {
   for (const Unqueued& each : unqueued_) __builtin_prefetch(&queue(each.partition));
   for (const Unqueued& each : unqueued_) {
-    const std::vector<RetentionIndex::Filing>& later = queue(each.partition).later;
+    const std::vector<RetentionIndex::QueueItem>& later = queue(each.partition).later;
     __builtin_prefetch(later.data() + later.size());
   }
   for (const Unqueued& each : unqueued_) {
     Queue& to = queue(each.partition);
     if (to.later.size() == to.later.capacity()) make_room(to, each.partition);
-    to.later.push_back(each.filing);
+    to.later.push_back(each.item);
   }
   unqueued_.clear();
 }
@@ -64,7 +64,7 @@ void EvictionQueue::enqueue_all() {
 // The spare room differs between partitions, so that they do not all get here in the same step.
 void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
   constexpr std::size_t kAhead = 16;
-  std::vector<RetentionIndex::Filing>& later = queue.later;
+  std::vector<RetentionIndex::QueueItem>& later = queue.later;
   std::size_t kept = 0;
   const std::size_t head = std::exchange(queue.head, 0);
   for (std::size_t i = head; i < std::min(head + kAhead, later.size()); ++i)
@@ -72,17 +72,17 @@ void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
   for (std::size_t i = head; i < later.size(); ++i) {
     if (i + kAhead < later.size()) entries_.prefetch(later[i + kAhead].row_index);
     later[kept] = later[i];
-    kept += entries_.holds(later[i]) ? 1 : 0;
+    kept += entries_.is_current(later[i]) ? 1 : 0;
   }
   later.resize(kept);
   if (const std::size_t before = later.capacity(); before <= kept + kept / 2) {
     constexpr std::size_t kAllocatorsShare = 16;
     later.reserve(7 + kept * (112 + partition % 48) / 64);
-    bytes_ += (later.capacity() - before) * sizeof(RetentionIndex::Filing) +
+    bytes_ += (later.capacity() - before) * sizeof(RetentionIndex::QueueItem) +
               (before == 0 ? kAllocatorsShare : 0);
   }
   if (queue.oldest.size() <= 2 * std::size_t{sizes_[partition]}) return;
-  std::erase_if(queue.oldest, [&](const Oldest& each) { return !entries_.holds(each.filing); });
+  std::erase_if(queue.oldest, [&](const Oldest& each) { return !entries_.is_current(each.item); });
   std::make_heap(queue.oldest.begin(), queue.oldest.end());
 }
 
@@ -91,27 +91,27 @@ RowIndex EvictionQueue::take_oldest(Queue& queue) const {
   std::vector<Oldest>& oldest = queue.oldest;
   const auto pop = [&] {
     std::pop_heap(oldest.begin(), oldest.end());
-    const RowIndex row_index = oldest.back().filing.row_index;
+    const RowIndex row_index = oldest.back().item.row_index;
     oldest.pop_back();
     return row_index;
   };
-  while (!oldest.empty() && !entries_.holds(oldest.front().filing)) pop();
+  while (!oldest.empty() && !entries_.is_current(oldest.front().item)) pop();
   // An assign takes no step, so more may have joined the oldest since the last time.
   for (; queue.head < queue.later.size(); ++queue.head) {
     if (queue.head + kAhead < queue.later.size())
       entries_.prefetch(queue.later[queue.head + kAhead].row_index);
-    const RetentionIndex::Filing filing = queue.later[queue.head];
-    if (!entries_.holds(filing)) continue;
-    const RetentionIndex::Entry& entry = entries_[filing.row_index];
+    const RetentionIndex::QueueItem item = queue.later[queue.head];
+    if (!entries_.is_current(item)) continue;
+    const RetentionIndex::Entry& entry = entries_[item.row_index];
     if (!oldest.empty() && entry.step != queue.oldest_step) break;
     queue.oldest_step = entry.step;
-    oldest.push_back({entry.id, filing});
+    oldest.push_back({entry.id, item});
     std::push_heap(oldest.begin(), oldest.end());
   }
   return pop();
 }
 
-void EvictionQueue::take_excess(std::vector<RowIndex>& leaving) {
+void EvictionQueue::take_excess(std::vector<RowIndex>& victims) {
   enqueue_all();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
@@ -127,12 +127,12 @@ void EvictionQueue::take_excess(std::vector<RowIndex>& leaving) {
       const Queue& near = queue(overfull_[i + kAhead]);
       const std::size_t end = std::min<std::size_t>(near.head + kAhead, near.later.size());
       for (std::size_t at = near.head; at < end; ++at) entries_.prefetch(near.later[at].row_index);
-      if (!near.oldest.empty()) entries_.prefetch(near.oldest.front().filing.row_index);
+      if (!near.oldest.empty()) entries_.prefetch(near.oldest.front().item.row_index);
     }
     Queue& from = queue(overfull_[i]);
     bytes_ -= from.oldest.capacity() * sizeof(Oldest);
     for (std::uint64_t size = sizes_[overfull_[i]]; size > limit(overfull_[i]); --size) {
-      leaving.push_back(take_oldest(from));
+      victims.push_back(take_oldest(from));
     }
     constexpr std::size_t kMostKept = 256;
     if (from.oldest.empty() && from.oldest.capacity() > kMostKept) from.oldest.shrink_to_fit();

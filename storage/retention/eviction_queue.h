@@ -14,7 +14,7 @@ class EvictionQueue {
   EvictionQueue(RetentionIndex& entries, std::uint64_t limit, std::uint32_t partition_bits);
 
   // Entries must be filed in the order of their steps, and again whenever the step changes.
-  void file(RowIndex row_index, bool is_new);
+  void add(RowIndex row_index, bool is_new);
   // Before the entry is erased or filed elsewhere.
   void forget(Id id) { --sizes_[partition(id)]; }
 
@@ -26,25 +26,25 @@ class EvictionQueue {
   }
 
   // Appends the entries that must leave. The caller forgets and erases them.
-  void take_excess(std::vector<RowIndex>& leaving);
+  void take_excess(std::vector<RowIndex>& victims);
 
  private:
   struct Oldest {
     Id id = 0;
-    RetentionIndex::Filing filing;
+    RetentionIndex::QueueItem item;
 
     bool operator<(const Oldest& other) const { return id > other.id; }
   };
 
   struct alignas(64) Queue {
-    std::vector<RetentionIndex::Filing> later;  // By step, from `head` on.
-    std::vector<Oldest> oldest;                 // A heap of those with `oldest_step`.
+    std::vector<RetentionIndex::QueueItem> later;  // By step, from `head` on.
+    std::vector<Oldest> oldest;                    // A heap of those with `oldest_step`.
     std::uint64_t oldest_step = 0;
     std::size_t head = 0;
   };
 
   struct Unqueued {
-    RetentionIndex::Filing filing;
+    RetentionIndex::QueueItem item;
     std::uint32_t partition = 0;
   };
 

@@ -7,7 +7,7 @@ constexpr std::size_t kMostInSlot = std::size_t{1} << 16;  // So that growing on
 
 }  // namespace
 
-void ExpiryWheel::file(RowIndex row_index) {
+void ExpiryWheel::add(RowIndex row_index) {
   RetentionIndex::Entry& entry = entries_[row_index];
   if (entry.is_on_wheel != 0) return;
   entry.is_on_wheel = 1;
@@ -59,7 +59,7 @@ void ExpiryWheel::close_oldest_slot() {
 }
 
 void ExpiryWheel::take_expired(std::uint64_t clock, std::size_t most,
-                               std::vector<RowIndex>& leaving) {
+                               std::vector<RowIndex>& victims) {
   constexpr std::size_t kAtOnce = 128;
   while (most > 0 && is_due(clock)) {
     std::vector<RowIndex>& slot = slots_[by_step_.front().second];
@@ -76,7 +76,7 @@ void ExpiryWheel::take_expired(std::uint64_t clock, std::size_t most,
         continue;
       }
       entry.is_on_wheel = 0;
-      if (entry.is_row()) leaving.push_back(row_index);
+      if (entry.is_row()) victims.push_back(row_index);
     }
     most -= some.size();
     slot.resize(slot.size() - some.size());

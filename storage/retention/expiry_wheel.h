@@ -18,7 +18,7 @@ class ExpiryWheel {
   }
 
   // For a new row.
-  void file(RowIndex row_index);
+  void add(RowIndex row_index);
 
   // If not, no row has expired.
   bool is_due(std::uint64_t clock) const {
@@ -26,7 +26,7 @@ class ExpiryWheel {
   }
 
   // Looks at up to `most` places, and appends the expired ones. The caller erases them.
-  void take_expired(std::uint64_t clock, std::size_t most, std::vector<RowIndex>& leaving);
+  void take_expired(std::uint64_t clock, std::size_t most, std::vector<RowIndex>& victims);
 
   std::size_t count_expired(std::uint64_t clock) const;
 

@@ -18,8 +18,8 @@ class RetainingStore final : public RowStore, private Retention {
   RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows)
       : rows_(std::move(rows)),
         admit_after_(spec.admit_after),
-        pending_order_(entries_, spec.max_pending, partition_bits(spec)) {
-    if (spec.max_rows) row_order_.emplace(entries_, *spec.max_rows, partition_bits(spec));
+        pending_queue_(entries_, spec.max_pending, partition_bits(spec)) {
+    if (spec.max_rows) row_queue_.emplace(entries_, *spec.max_rows, partition_bits(spec));
     if (spec.ttl_steps) wheel_.emplace(entries_, *spec.ttl_steps);
   }
 
@@ -39,8 +39,8 @@ class RetainingStore final : public RowStore, private Retention {
 
   Footprint footprint(Growth more) const override {
     const Footprint inner = rows_->footprint(more);
-    const Footprint books = entries_.footprint(more.rows + more.pending);
-    return {inner.used + books.used + queue_bytes(), inner.held + books.held + queue_bytes()};
+    const Footprint own = entries_.footprint(more.rows + more.pending);
+    return {inner.used + own.used + queue_bytes(), inner.held + own.held + queue_bytes()};
   }
 
   void reserve(std::size_t more) override {
@@ -90,7 +90,7 @@ class RetainingStore final : public RowStore, private Retention {
     rows_->remove(ids);
   }
 
-  std::size_t row_indices() const override { return entries_.row_indices(); }
+  std::size_t row_index_end() const override { return entries_.row_index_end(); }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
@@ -98,7 +98,7 @@ class RetainingStore final : public RowStore, private Retention {
             const Page& out) const override {
     *out.found = 0;
     for (std::size_t row_index = first; row_index < first + count; ++row_index) {
-      if (!entries_[row_index].is_free()) list(entries_[row_index], wanted, out);
+      if (!entries_[row_index].is_free()) add_to_page(entries_[row_index], wanted, out);
     }
     rows_->read({{{out.ids, *out.found}}}, out.columns);
   }
@@ -108,13 +108,13 @@ class RetainingStore final : public RowStore, private Retention {
     *out.found = 0;
     entries_.for_each(batch.ids, [&](std::size_t, RowIndex row_index) {
       if (row_index != kNoRowIndex && row_index >= first_row_index)
-        list(entries_[row_index], wanted, out);
+        add_to_page(entries_[row_index], wanted, out);
     });
     rows_->read({{{out.ids, *out.found}}}, out.columns);
   }
 
  private:
-  void set_listener(BeforeLeaving listener) override { listener_ = std::move(listener); }
+  void set_listener(EvictionListener listener) override { listener_ = std::move(listener); }
 
   std::uint64_t clock() const override { return clock_; }
 
@@ -126,30 +126,30 @@ class RetainingStore final : public RowStore, private Retention {
   void finish() override {
     clock_ = next_clock_;
     // An expired row is older than any other, so it never keeps one from staying.
-    std::vector<RowIndex> leaving;
-    if (row_order_) row_order_->take_excess(leaving);
-    pending_order_.take_excess(leaving);
-    let_go(leaving);
+    std::vector<RowIndex> victims;
+    if (row_queue_) row_queue_->take_excess(victims);
+    pending_queue_.take_excess(victims);
+    evict(victims);
     sweep(kLeastSweep + std::exchange(sweep_due_, 0));
   }
 
   void drop_expired(std::span<const Id> ids) override {
     if (!wheel_ || !wheel_->is_due(clock_)) return;
-    std::vector<RowIndex> leaving;
+    std::vector<RowIndex> victims;
     entries_.for_each(ids, [&](std::size_t, RowIndex row_index) {
       if (row_index != kNoRowIndex && has_expired(entries_[row_index], clock_))
-        leaving.push_back(row_index);
+        victims.push_back(row_index);
     });
-    std::ranges::sort(leaving);
-    leaving.erase(std::unique(leaving.begin(), leaving.end()), leaving.end());
-    let_go(leaving);
+    std::ranges::sort(victims);
+    victims.erase(std::unique(victims.begin(), victims.end()), victims.end());
+    evict(victims);
   }
 
   bool sweep(std::size_t most) override {
     if (!wheel_ || !wheel_->is_due(clock_)) return false;
-    std::vector<RowIndex> leaving;
-    wheel_->take_expired(clock_, most, leaving);
-    let_go(leaving);
+    std::vector<RowIndex> victims;
+    wheel_->take_expired(clock_, most, victims);
+    evict(victims);
     return true;
   }
 
@@ -167,8 +167,8 @@ class RetainingStore final : public RowStore, private Retention {
       }
     });
     return {absent, Growth{rows.size(), pending.size()},
-            Growth{row_order_ ? row_order_->count_lasting(rows) : rows.size(),
-                   pending_order_.count_lasting(pending)}};
+            Growth{row_queue_ ? row_queue_->count_lasting(rows) : rows.size(),
+                   pending_queue_.count_lasting(pending)}};
   }
 
   void load_rows(Selection batch, Columns<const float> in,
@@ -200,21 +200,22 @@ class RetainingStore final : public RowStore, private Retention {
     is_loading_ = false;
     clock_ = next_clock_ = clock;
     std::vector<std::pair<std::uint64_t, RowIndex>> by_step;
-    for (RowIndex row_index = 0; row_index < entries_.row_indices(); ++row_index) {
+    for (RowIndex row_index = 0; row_index < entries_.row_index_end(); ++row_index) {
       RetentionIndex::Entry& entry = entries_[row_index];
       if (entry.is_free()) continue;
       entry.step = std::min(entry.step, clock);
       row_count_ += entry.is_row() ? 1 : 0;
-      if (!entry.is_row() || row_order_ || wheel_) by_step.emplace_back(entry.step, row_index);
+      if (!entry.is_row() || row_queue_ || wheel_) by_step.emplace_back(entry.step, row_index);
     }
     std::sort(by_step.begin(), by_step.end());
     for (const auto& [step, row_index] : by_step) {
-      entries_[row_index].is_row() ? file_new_row(row_index) : pending_order_.file(row_index, true);
+      entries_[row_index].is_row() ? enqueue_new_row(row_index)
+                                   : pending_queue_.add(row_index, true);
     }
   }
 
   std::size_t queue_bytes() const {
-    return pending_order_.bytes() + (row_order_ ? row_order_->bytes() : 0);
+    return pending_queue_.bytes() + (row_queue_ ? row_queue_->bytes() : 0);
   }
 
   template <class Kept>
@@ -276,21 +277,21 @@ class RetainingStore final : public RowStore, private Retention {
     }
     row_index = entries_.add(id, generation_);
     entries_[row_index].set(next_clock_, more, generation_);
-    pending_order_.file(row_index, true);
+    pending_queue_.add(row_index, true);
   }
 
   RetentionIndex::Entry& add_row(Id id, RowIndex row_index) {
     if (row_index == kNoRowIndex) {
       row_index = entries_.add(id, generation_);
     } else {
-      pending_order_.forget(id);
+      pending_queue_.forget(id);
     }
     RetentionIndex::Entry& entry = entries_[row_index];
-    ++entry.mark;
+    ++entry.revision;
     entry.set(next_clock_, 0, generation_);
     ++row_count_;
     ++turnover_.admissions;
-    file_new_row(row_index);
+    enqueue_new_row(row_index);
     return entry;
   }
 
@@ -298,26 +299,26 @@ class RetainingStore final : public RowStore, private Retention {
     RetentionIndex::Entry& entry = entries_[row_index];
     entry.changed = generation_;
     const bool has_moved = std::exchange(entry.step, next_clock_) != next_clock_;
-    if (row_order_ && has_moved) row_order_->file(row_index, false);
+    if (row_queue_ && has_moved) row_queue_->add(row_index, false);
     return entry;
   }
 
-  void file_new_row(RowIndex row_index) {
-    if (row_order_) row_order_->file(row_index, true);
-    if (wheel_) wheel_->file(row_index);
+  void enqueue_new_row(RowIndex row_index) {
+    if (row_queue_) row_queue_->add(row_index, true);
+    if (wheel_) wheel_->add(row_index);
   }
 
   void erase(RowIndex row_index) {
     const RetentionIndex::Entry& entry = entries_[row_index];
     if (!is_loading_) {
-      if (!entry.is_row()) pending_order_.forget(entry.id);
-      if (entry.is_row() && row_order_) row_order_->forget(entry.id);
+      if (!entry.is_row()) pending_queue_.forget(entry.id);
+      if (entry.is_row() && row_queue_) row_queue_->forget(entry.id);
       row_count_ -= entry.is_row() ? 1 : 0;
     }
     entries_.erase(row_index);
   }
 
-  void let_go(std::span<const RowIndex> row_indices) {
+  void evict(std::span<const RowIndex> row_indices) {
     if (row_indices.empty()) return;
     // The rows come first.
     const auto ids = Array<Id>::uninitialized(row_indices.size());
@@ -337,7 +338,7 @@ class RetainingStore final : public RowStore, private Retention {
     keep_until_done(ids);
   }
 
-  void list(const RetentionIndex::Entry& entry, Generations wanted, const Page& out) const {
+  void add_to_page(const RetentionIndex::Entry& entry, Generations wanted, const Page& out) const {
     Ages* const ages = out.ages;
     if (entry.changed > wanted.newest) return;
     if (has_expired(entry, ages != nullptr ? ages->clock : clock_)) {
@@ -358,10 +359,10 @@ class RetainingStore final : public RowStore, private Retention {
   std::unique_ptr<RowStore> rows_;
   std::uint32_t admit_after_;
   RetentionIndex entries_;
-  EvictionQueue pending_order_;
-  std::optional<EvictionQueue> row_order_;
+  EvictionQueue pending_queue_;
+  std::optional<EvictionQueue> row_queue_;
   std::optional<ExpiryWheel> wheel_;
-  BeforeLeaving listener_;
+  EvictionListener listener_;
   std::size_t row_count_ = 0;  // With those that have expired and are not freed yet.
   std::uint64_t clock_ = 0;
   std::uint64_t next_clock_ = 0;

@@ -41,10 +41,10 @@ struct Forecast {
 class Retention {
  public:
   // Called while the ids are still there. `outdated` has those that a checkpoint may hold.
-  using BeforeLeaving =
+  using EvictionListener =
       std::function<void(const Array<const Id>& ids, std::span<const Id> outdated)>;
 
-  virtual void set_listener(BeforeLeaving listener) = 0;
+  virtual void set_listener(EvictionListener listener) = 0;
 
   virtual std::uint64_t clock() const = 0;
 

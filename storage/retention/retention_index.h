@@ -22,7 +22,7 @@ class RetentionIndex {
     // A pending id's count. For a row, its place in the store of rows, or kNoRowIndex if not known.
     std::uint32_t number;
     Kind kind : 2;
-    std::uint32_t mark : 29;        // Changes whenever its Filing becomes void.
+    std::uint32_t revision : 29;    // Changes whenever its Filing becomes void.
     std::uint32_t is_on_wheel : 1;  // Of the place, whoever has it.
     Generation changed;
     Generation born;
@@ -41,19 +41,19 @@ class RetentionIndex {
   static_assert(sizeof(Entry) == 32);
 
   // An entry in a queue. It is not taken out when the entry changes, but skipped later.
-  struct Filing {
+  struct QueueItem {
     RowIndex row_index = kNoRowIndex;
-    std::uint32_t mark = 0;
+    std::uint32_t revision = 0;
   };
 
   std::size_t size() const { return index_.size(); }
-  std::size_t row_indices() const { return pool_.end(); }
-  std::size_t bytes() const { return row_indices() * sizeof(Entry) + index_.bytes(); }
+  std::size_t row_index_end() const { return pool_.end(); }
+  std::size_t bytes() const { return row_index_end() * sizeof(Entry) + index_.bytes(); }
 
   // With that many more entries, and a place for each in an expiry wheel.
   Footprint footprint(std::size_t more) const {
     constexpr std::size_t kSmallParts = IdIndex::kMostBytesPerId + 2 * sizeof(RowIndex);
-    const std::size_t most = std::max(size() + more, row_indices());
+    const std::size_t most = std::max(size() + more, row_index_end());
     return {(size() + more) * (sizeof(Entry) + kSmallParts),
             entries_.bytes_for(most) + most * kSmallParts};
   }
@@ -66,7 +66,9 @@ class RetentionIndex {
     __builtin_prefetch(entries_.at(row_index));
   }
   RowIndex find(Id id) const { return index_.find(id); }
-  bool holds(Filing filing) const { return (*this)[filing.row_index].mark == filing.mark; }
+  bool is_current(QueueItem item) const {
+    return (*this)[item.row_index].revision == item.revision;
+  }
 
   // Calls visit(i, the place of ids[i] or kNoRowIndex). A place may have been looked up before the
   // visits to earlier ids.
@@ -91,7 +93,7 @@ class RetentionIndex {
   // Throws Error or std::bad_alloc, and then nothing has changed.
   void reserve(std::size_t more) {
     if (size() + more > kNoRowIndex) throw shard_is_full();
-    entries_.reserve(size() + more, row_indices());
+    entries_.reserve(size() + more, row_index_end());
     pool_.reserve(size() + more);
     index_.reserve(size() + more);
   }
@@ -112,7 +114,7 @@ class RetentionIndex {
     index_.erase(entry.id);
     pool_.give_back(row_index);
     entry.kind = Entry::Kind::free;
-    ++entry.mark;
+    ++entry.revision;
   }
 
  private:

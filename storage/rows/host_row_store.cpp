@@ -34,10 +34,9 @@ class HostRowStore final : public RowStore {
   Footprint footprint(Growth more) const override {
     constexpr std::size_t kSmallParts = sizeof(Generation) + IdIndex::kMostBytesPerId;
     const std::size_t rows = index_.size() + more.rows;
-    const std::size_t row_indices = std::max(rows, live_.size());
-    return {
-        rows * (format_.record_bytes + sizeof(Id) + kSmallParts),
-        records_.bytes_for(row_indices) + ids_.bytes_for(row_indices) + row_indices * kSmallParts};
+    const std::size_t held = std::max(rows, live_.size());
+    return {rows * (format_.record_bytes + sizeof(Id) + kSmallParts),
+            records_.bytes_for(held) + ids_.bytes_for(held) + held * kSmallParts};
   }
 
   void reserve(std::size_t more) override {
@@ -129,36 +128,36 @@ class HostRowStore final : public RowStore {
     });
   }
 
-  std::size_t row_indices() const override { return live_.size(); }
+  std::size_t row_index_end() const override { return live_.size(); }
 
   void set_generation(Generation generation) override { generation_ = generation; }
 
   void scan(std::size_t first, std::size_t count, Generations wanted,
             const Page& out) const override {
-    Finds finds(*this, out);
+    PageFiller filler(*this, out);
     for (std::size_t row_index = first; row_index < first + count; ++row_index) {
-      if (live_[row_index] && is_among(row_index, wanted)) finds.add(id_at(row_index), row_index);
+      if (live_[row_index] && is_among(row_index, wanted)) filler.add(id_at(row_index), row_index);
     }
-    finds.flush();
+    filler.flush();
   }
 
   void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
               const Page& out) const override {
-    Finds finds(*this, out);
+    PageFiller filler(*this, out);
     for_each_chunk(batch, [&](Selection chunk, const RowIndices& row_indices) {
       for (std::size_t i = 0; i < chunk.size(); ++i) {
         if (row_indices[i] == kNoRowIndex || row_indices[i] < first_row_index) continue;
-        if (is_among(row_indices[i], wanted)) finds.add(chunk.ids[i], row_indices[i]);
+        if (is_among(row_indices[i], wanted)) filler.add(chunk.ids[i], row_indices[i]);
       }
     });
-    finds.flush();
+    filler.flush();
   }
 
  private:
   // Fills a page, a chunk of records at a time.
-  class Finds {
+  class PageFiller {
    public:
-    Finds(const HostRowStore& store, const Page& page) : store_(store), page_(page) {
+    PageFiller(const HostRowStore& store, const Page& page) : store_(store), page_(page) {
       *page.found = 0;
     }
 

@@ -13,7 +13,7 @@ constexpr std::size_t kFewestBuckets = 64;
 // The old table takes insertions until it is gone. At this pace it fills by 5% at most.
 constexpr std::size_t kBucketsMovedPerInsert = 4;
 
-RowIndex place_of(const IdBucket& bucket, Id id) {
+RowIndex find_in_bucket(const IdBucket& bucket, Id id) {
   std::uint32_t mark = 0;
   for (unsigned i = 0; i < IdBucket::kEntries; ++i) {
     mark |= bucket.marks[i] & (0U - (bucket.ids[i] == id ? 1U : 0U));
@@ -34,7 +34,8 @@ RowIndex IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
   for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
     const Bucket& bucket = (*this)[at];
-    if (const RowIndex row_index = place_of(bucket, id); row_index != kNoRowIndex) return row_index;
+    if (const RowIndex row_index = find_in_bucket(bucket, id); row_index != kNoRowIndex)
+      return row_index;
     if (bucket.passed == 0) break;
   }
   return kNoRowIndex;
@@ -53,7 +54,7 @@ RowIndex IdIndex::Table::erase(Id id, std::size_t home) const {
   const RowIndex row_index = find(id, home);
   if (row_index == kNoRowIndex) return row_index;
   std::size_t at = home;
-  for (; place_of((*this)[at], id) == kNoRowIndex; at = next(at)) --(*this)[at].passed;
+  for (; find_in_bucket((*this)[at], id) == kNoRowIndex; at = next(at)) --(*this)[at].passed;
   Bucket& bucket = (*this)[at];
   const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
                                               bucket.ids.begin());

@@ -12,7 +12,7 @@ class RowIndexPool {
   std::size_t end() const { return end_; }
 
   // So that give_back() cannot fail. Throws std::bad_alloc.
-  void reserve(std::size_t row_indices) { free_.reserve(row_indices, free_count_); }
+  void reserve(std::size_t count) { free_.reserve(count, free_count_); }
 
   RowIndex take() {
     return free_count_ > 0 ? free_at(--free_count_) : static_cast<RowIndex>(end_++);

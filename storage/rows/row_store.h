@@ -91,7 +91,7 @@ class RowStore {
   virtual void remove(std::span<const Id> ids) = 0;
 
   // Each row has a place below this number, and keeps it for as long as it is stored.
-  virtual std::size_t row_indices() const = 0;
+  virtual std::size_t row_index_end() const = 0;
 
   // Needs room for every row that may be found.
   struct Page {

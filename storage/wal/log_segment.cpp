@@ -133,10 +133,10 @@ void LogFolder::set_aside_before(std::uint64_t number) const {
 std::optional<Path> LogFolder::cut_back(std::uint64_t number, std::uint64_t end) const {
   std::vector<std::uint64_t> touched = segments();
   std::erase_if(touched, [&](std::uint64_t each) { return each < number; });
-  std::optional<Path> place;
+  std::optional<Path> location;
   if (!touched.empty()) {
     const LogFolder aside = make_folder_aside(touched);
-    place = aside.path();
+    location = aside.path();
     if (number > 0) files_->copy(segment(number), aside.segment(number), [](std::size_t) {});
     std::erase(touched, number);
     move_to(aside, touched);
@@ -152,7 +152,7 @@ std::optional<Path> LogFolder::cut_back(std::uint64_t number, std::uint64_t end)
     if (mark != number) files_->remove(file(mark, ".newest"));
   }
   files_->sync_directory(folder_);
-  return place;
+  return location;
 }
 
 SegmentWriter::SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs)

@@ -54,11 +54,11 @@ struct Table {
   std::map<Id, float> scan(Generations wanted = {}) const {
     constexpr std::size_t kPage = 700;
     std::map<Id, float> all;
-    for (std::size_t first = 0; first < store->row_indices(); first += kPage) {
+    for (std::size_t first = 0; first < store->row_index_end(); first += kPage) {
       Ids ids(kPage);
       Floats rows(kPage * format.dim);
       std::size_t found = 0;
-      store->scan(first, std::min(kPage, store->row_indices() - first), wanted,
+      store->scan(first, std::min(kPage, store->row_index_end() - first), wanted,
                   {ids.data(), {rows.data()}, &found});
       finish(*store);
       for (std::size_t i = 0; i < found; ++i)
