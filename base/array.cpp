@@ -22,7 +22,7 @@ constexpr bool kUsePool = false;  // So that the sanitizer sees the bounds of ev
 constexpr bool kUsePool = true;
 #endif
 
-// Four sizes for each power of two.
+// Rounds up to one of four sizes for each power of two, so that blocks can be reused.
 std::size_t size_class(std::size_t size) {
   const std::size_t step = std::bit_floor(size) / 4;
   return (size + step - 1) / step * step;

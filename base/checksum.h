@@ -14,10 +14,10 @@ inline Bytes bytes_of(std::string_view text) {
 
 // XXH3-64.
 std::uint64_t checksum(Bytes bytes, std::uint64_t seed = 0);
-// The same of the pieces, laid end to end.
+// The checksum that the pieces would have if they were laid end to end.
 std::uint64_t checksum(std::span<const Bytes> pieces);
 
-// 16 digits.
+// Always 16 hexadecimal digits.
 std::string to_hex(std::uint64_t number);
 
 }  // namespace embank

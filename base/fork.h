@@ -22,7 +22,7 @@ class ForkGuard {
   ForkGuard& operator=(const ForkGuard&) = delete;
   ~ForkGuard() { set_depth(depth - 1); }
 
-  // Lifts this thread's guards while it waits, or runs the user's code.
+  // Suspends this thread's guards, for a time in which it waits or runs the user's code.
   class Lift {
    public:
     Lift() : depth_(depth) { set_depth(0); }

@@ -18,8 +18,8 @@ std::size_t round_up(std::size_t size, std::size_t unit) {
   return (size + unit - 1) / unit * unit;
 }
 
-// The unused ends of the mappings that packed blocks are cut from. A block is unmapped when it is
-// freed, so none keeps another's memory alive.
+// The unused ends of the mappings that packed blocks are cut from. Each block is unmapped by itself
+// when it is freed, so no block keeps another's memory alive.
 struct Stock {
   std::mutex mutex;
   std::array<Pages, 2> rests;  // By Pages::Children.

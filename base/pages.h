@@ -14,8 +14,8 @@ class Pages {
   Pages() = default;
   // Asks for huge pages if it spans one. Throws std::bad_alloc.
   explicit Pages(std::size_t size);
-  // For memory that will all be used, at random. A block of less than a huge page shares one with
-  // others, which spares most misses of the TLB.
+  // For memory that is all used, in random order. Blocks smaller than a huge page share one, which
+  // avoids most TLB misses. `children` says whether a forked child gets the pages.
   enum class Children : std::uint8_t { inherit, lack };
   static Pages packed(std::size_t size, Children children);
 

@@ -16,7 +16,7 @@ namespace embank {
 namespace {
 
 constexpr std::size_t kBytesPerThread = std::size_t{512} << 10;
-constexpr unsigned kMaxThreads = 16;  // By then memory is the limit.
+constexpr unsigned kMaxThreads = 16;  // With more, memory bandwidth is the limit.
 
 class Job {
  public:
@@ -61,7 +61,7 @@ class Job {
   std::size_t failed_index_ = 0;
 };
 
-// Its threads sleep until the process ends.
+// The pool of helper threads. They are started when first needed, and never end.
 class Helpers {
  public:
   void invite(const std::shared_ptr<Job>& job, std::size_t wanted) {

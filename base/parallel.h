@@ -10,7 +10,7 @@ namespace embank {
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task);
 
-// The same, but once a task has thrown, no more are begun.
+// Like parallel_for, but once a task has thrown, no further task is started.
 void parallel_until_failure(std::size_t count, std::size_t bytes,
                             const std::function<void(std::size_t)>& task);
 

@@ -4,9 +4,9 @@
 
 namespace embank {
 
-// Waits for a moment without sleeping. To wake a core that sleeps takes longer than a small call,
-// above all in a virtual machine. After each wait in vain it sits out twice as many, so it costs
-// little where things come late or the cores are busy. For one thread at a time.
+// Spins briefly before a thread would sleep, because waking a core takes longer than a small call,
+// above all in a virtual machine. Each spin in vain doubles the number of waits that do not spin,
+// so it costs little where results come late or the cores are busy. For one thread at a time.
 class Poller {
  public:
   // False if the caller has to sleep after all.

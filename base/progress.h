@@ -10,7 +10,7 @@ namespace embank {
 struct Progress {
   std::atomic<std::uint64_t> done = 0;
   std::atomic<std::uint64_t> total = 0;  // 0 if it is not known.
-  std::function<void()> on_advance;      // What it throws ends the work.
+  std::function<void()> on_advance;      // It may throw, to cancel the work.
 
   void advance(std::uint64_t bytes) {
     done += bytes;

@@ -23,7 +23,7 @@ bool is_utf8(std::string_view text);
 // A user's text as one line of valid UTF-8, with control characters escaped.
 std::string printable(std::string_view text);
 
-// The same in quotes, and cut short if it is very long.
+// Like printable, but in quotes, and cut short if the text is very long.
 std::string quote(std::string_view text);
 
 std::string lowercase(std::string_view text);

@@ -1,4 +1,4 @@
-// The times that checkpoints record: ISO 8601, in UTC.
+// Times of day as checkpoints record them: ISO 8601, in UTC.
 #pragma once
 
 #include <string>

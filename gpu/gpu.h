@@ -18,9 +18,9 @@ class Gpu {
   const Sizes& sizes() const { return sizes_; }
   WorkQueue& queue() { return queue_; }
 
-  // For work on the queue. It is freed after the work that has been queued when its owner lets go.
+  // Memory for work on the queue. It is freed after the work that is queued when it is released.
   BufferPtr allocate(std::size_t bytes);
-  // For the arrays of one call. Such memory is kept for the next, until trim().
+  // Memory for the arrays of one call. It is kept for later calls, until trim().
   BufferPtr allocate_scratch(std::size_t bytes, DeviceStream stream) const;
   // Gives idle memory back.
   void trim() const;

@@ -9,7 +9,7 @@
 namespace embank::gpu {
 namespace {
 
-// A call's tables, with their entries and owners numbered through.
+// A call's tables, with their entries and owners numbered consecutively across all of them.
 struct Layout {
   std::vector<FeatureView> views;
   std::vector<std::uint32_t> first_entries;  // Of each table, and then the total.
@@ -225,7 +225,7 @@ class GpuBatch final : public DeviceBatch {
   cudaStream_t stream_;
   std::function<void()> keep_waiting_;
   std::vector<BufferPtr> buffers_;
-  std::vector<BufferPtr> results_;  // Those that a push takes along.
+  std::vector<BufferPtr> results_;  // The buffers that outlive this object, in a push.
 
   std::vector<DeviceTable> tables_;
   Layout layout_;

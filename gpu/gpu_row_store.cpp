@@ -45,7 +45,7 @@ class RowCount {
     gpu_.queue().when_finished([&gpu = gpu_, word = word_](auto&&) { gpu.give_back(word); });
   }
 
-  // Before the first change.
+  // Call this before the first change.
   void prepare() {
     if (word_ == nullptr) word_ = gpu_.take_host_word();
   }
@@ -220,7 +220,7 @@ class GpuRowStore final : public RowStore {
   }
 
  private:
-  // Gives the ids and places of the candidates from the `done`th on.
+  // Lists the ids and row indices of the candidates, leaving out the first `done`.
   using List = std::function<void(cudaStream_t, std::size_t done, std::span<Id>, RowIndex*)>;
 
   View view() const {
@@ -260,7 +260,7 @@ class GpuRowStore final : public RowStore {
     return true;
   }
 
-  // Every candidate comes back, and the host keeps those that have a place.
+  // Every candidate is downloaded, and the host keeps those that have a row.
   static void fill_piece(WorkQueue::Trip& trip, const View& shard, const List& list,
                          std::size_t done, std::size_t count, const Matrices& matrices,
                          const Page& out) {
@@ -295,9 +295,9 @@ class GpuRowStore final : public RowStore {
   RowFormat format_;
   std::uint64_t seed_;
   Generation generation_ = 1;
-  RowCount count_;  // Ends after `memory_`. Its wait is what returns that memory to the GPU.
+  RowCount count_;  // Destroyed after `memory_`: its wait is what frees that memory.
   TableMemory memory_;
-  std::size_t row_index_end_ = 0;  // Or more: freed places are taken before unused ones.
+  std::size_t row_index_end_ = 0;  // An upper bound, since freed indices are reused first.
 };
 
 }  // namespace

@@ -48,7 +48,7 @@ class Registry final : public Accelerator {
       const std::optional<Error> failure = failure_of([&] { start_and_check(device); });
       if (!failure) return *find(device);
       const std::string text = concat(device_name(device), " cannot be used: ", failure->what());
-      // Only an outcome is final. Memory, or the GPU, may be free at the next try.
+      // Only a refusal of this GPU is final. Memory, or the GPU, may be free at the next try.
       if (failure->kind() != ErrorKind::invalid_argument) throw Error(failure->kind(), text);
       faults_[device] = text;
     }

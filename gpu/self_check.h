@@ -8,7 +8,7 @@ class Gpu;
 // Throws an Error that names the first difference.
 void check_kernels(Gpu& gpu);
 
-// The same for a shard on one GPU whose caller is on another.
+// Checks in the same way a read from a shard on one GPU by a caller on another.
 void check_copies(Gpu& rows, Gpu& caller);
 
 }  // namespace embank::gpu

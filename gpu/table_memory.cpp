@@ -70,7 +70,7 @@ std::size_t TableMemory::block_bytes(std::uint32_t bits) const {
 
 // Only the first block grows by doubling, which keeps small tables small.
 std::uint32_t TableMemory::block_bits_for(std::size_t rows) const {
-  std::uint32_t bits = std::max(block_bits_, 1U);  // With two places, a block's ids are aligned.
+  std::uint32_t bits = std::max(block_bits_, 1U);  // Two rows keep a block's ids aligned.
   while (std::size_t{1} << bits < rows && block_bytes(bits + 1) <= gpu_.sizes().block_bytes) ++bits;
   return bits;
 }

@@ -9,7 +9,7 @@
 namespace embank::gpu {
 namespace {
 
-// One each to be packed, uploaded, worked on, and downloaded or unpacked.
+// The trips in flight: one each being packed, uploaded, worked on, and downloaded or unpacked.
 constexpr std::size_t kTrips = 4;
 
 // The host runs at most two laps ahead. Otherwise the driver's queue could fill, and a launch would

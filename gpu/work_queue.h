@@ -59,7 +59,7 @@ class WorkQueue {
   void when_launched(Done done);
   void when_finished(Done done);
 
-  // Not from a job or a callback.
+  // Never call this from a job or a callback.
   void wait_until_finished();
 
   // Throws if the GPU is lost.

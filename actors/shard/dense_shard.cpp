@@ -6,7 +6,7 @@
 namespace embank {
 namespace {
 
-// Joins the stretches of each tensor, which follow one another.
+// A large tensor arrives as consecutive parts. This joins them.
 std::vector<DensePart> whole_tensors(const std::vector<DensePart>& parts) {
   std::vector<DensePart> tensors;
   for (auto part = parts.begin(); part != parts.end();) {

@@ -14,7 +14,7 @@ class DenseShard {
   // Returns what to tell the coordinator, if anything.
   std::optional<Prepared> handle(const DenseTask& task);
 
-  // Before any task.
+  // Loads a checkpoint's parameters. Call it before the first task.
   void restore(const std::vector<DenseValues>& parameters, const Optimizer& optimizer);
 
   // The version of the last change that it was given.
@@ -24,12 +24,12 @@ class DenseShard {
   const std::optional<Error>& broken() const { return broken_; }
 
  private:
-  // A checkpoint shares them, and one that is shared is copied before it changes.
+  // A checkpoint in progress shares the parameters, and a shared one is copied before it changes.
   using Parameters = std::map<std::string, std::shared_ptr<DenseParameter>>;
 
   struct PreparedChange {
     Optimizer optimizer;
-    Parameters parameters;             // To set.
+    Parameters parameters;             // Those that the change creates or replaces.
     std::vector<DensePart> gradients;  // Whole tensors.
   };
 

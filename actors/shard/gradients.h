@@ -12,8 +12,7 @@ Array<const std::uint32_t> sum_counts(const std::vector<Piece>& pieces, const Di
 
 Distinct distinct_ids(const std::vector<Piece>& pieces);
 
-// The same gradients with no id twice. Duplicates are summed in the order given. If there are none,
-// nothing is copied.
+// Sums the gradients of duplicate ids, in the order given. If there are none, nothing is copied.
 std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim,
                                     bool with_counts = false);
 

@@ -10,9 +10,9 @@ namespace embank {
 class MemoryBudget {
  public:
   enum class Need : std::uint8_t {
-    forced,  // It is not asked for, but reported.
+    forced,  // Memory that is taken in any case, so this is never refused.
     rows,
-    counts,  // Of pending ids alone.
+    counts,  // Memory for the counts of pending ids alone, which may use the slack.
   };
 
   explicit MemoryBudget(std::uint64_t limit) : limit_(limit) {}
@@ -22,8 +22,8 @@ class MemoryBudget {
     return {limit_, total_.held};
   }
 
-  // Rows stop this far short of the limit. So removing some makes room at once, even if the new
-  // ones fall into other shards.
+  // Rows stop this far short of the limit. So removing some rows makes room at once, even if the
+  // new ones fall into other shards.
   std::uint64_t slack() const { return limit_ / 16; }
 
   // Changes a shard's `share` to `wanted`, or returns false.
@@ -39,8 +39,8 @@ class MemoryBudget {
     return true;
   }
 
-  // For a change that needs at most that much, and probably far less. Such guesses stand in
-  // nobody's way: together they stay within the slack, and are granted only well below the limit.
+  // Admits a change by an upper bound, which is probably far too high. Estimates never block other
+  // changes: together they stay within the slack, and they are granted only well below the limit.
   bool begin_estimate(std::uint64_t bytes) {
     const std::lock_guard lock(mutex_);
     if (estimated_ + bytes > slack() || total_.held > limit_ - 2 * slack()) return false;

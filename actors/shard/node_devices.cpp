@@ -12,7 +12,7 @@ struct Found {
   std::vector<std::string> problems;
 };
 
-// Those that pass their self-check, of "cuda:N", or else of all.
+// The GPUs that pass their self-check: just the one for "cuda:N", and otherwise all.
 Found find_gpus(const std::string& name) {
   Found found;
   const auto succeeds = [&](auto step) {

@@ -9,7 +9,7 @@ constexpr std::size_t kIdsPerChunk = 4096;
 
 }  // namespace
 
-// A copy, so that it keeps no whole message alive.
+// The ids are copied, so that the list does not keep a whole message alive.
 void RemovedIds::add(std::span<const Id> ids) {
   if (recent_.covers_all) return;
   recent_.size += ids.size();

@@ -74,7 +74,7 @@ void Reservations::claim(RowStore& rows, const PrepareTask& task,
   }
 }
 
-// Looking the ids up costs time, so they all count as new. Unused places cost no memory.
+// Looking the ids up costs time, so all count as new. Reserved rows take no memory until written.
 bool Reservations::claim_by_estimate(RowStore& rows, Ticket ticket, Claim claim,
                                      bool is_committed) {
   if (budget_ && !is_committed) {
@@ -96,8 +96,8 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
   claim.reserved_rows = own.absent;
   claim.growth = own.peak;
   if (budget_) {
-    // What it evicts makes room for as much, so a full capped table goes on. Only a very large
-    // change is charged for the moment in which both are there.
+    // What the change evicts makes room for as much, so a full table with a cap trains on. Only a
+    // very large change is charged for the moment in which both the old and the new rows are there.
     const std::uint64_t passing =
         rows.footprint(own.peak - own.lasting).used - rows.footprint({}).used;
     if (passing <= budget_->slack()) claim.growth = own.lasting;
@@ -113,7 +113,8 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
   return refusal;
 }
 
-// The ranks of a round often bring the same new ids, and may get one admitted only together.
+// Forecasts what a change adds to those already prepared. The ranks of a round often bring the same
+// new ids, and an id may be admitted only by their pushes together.
 Forecast Reservations::forecast_with_others(RowStore& rows, const Claim& claim) const {
   constexpr std::size_t kMostOthers = 64;
   const Forecast alone = forecast(rows, claim.kind, claim.pieces);
@@ -155,7 +156,7 @@ void Reservations::release_all(const RowStore& rows) {
   report(rows);
 }
 
-// The places that they free stand behind this, so nothing need be reserved.
+// Each removed row frees a row index for the claim to take, so no more need be reserved.
 void Reservations::note_removed(std::size_t ids) {
   for (auto& [ticket, claim] : claims_) {
     const std::size_t more = std::min(ids, claim.ids - claim.reserved_rows);

@@ -8,7 +8,8 @@
 
 namespace embank {
 
-// The room that a shard keeps for its prepared changes, in its rows and in the node's budget.
+// What a shard has reserved for its prepared changes, in its row store and in the node's memory
+// budget, so that applying a committed change cannot run out of room.
 class Reservations {
  public:
   // Without a budget, only the rows can be full.
@@ -22,7 +23,7 @@ class Reservations {
   void release(const RowStore& rows, Ticket ticket);
   void release_all(const RowStore& rows);
 
-  // A prepared change may have counted on those ids.
+  // Call this when stored ids are removed, since a prepared change may have to add them again.
   void note_removed(std::size_t ids);
 
   // Tells the budget what the rows and the claims take now.
@@ -33,8 +34,8 @@ class Reservations {
     ChangeKind kind = ChangeKind::push;
     std::vector<Piece> pieces;
     std::size_t ids = 0;
-    std::size_t reserved_rows = 0;  // That it could take, at worst.
-    Growth growth;                  // What it is charged for, unless that was guessed.
+    std::size_t reserved_rows = 0;  // The rows that it could add, at worst.
+    Growth growth;                  // What it is charged for, unless that was estimated.
     std::uint64_t estimated_bytes = 0;
   };
 

@@ -122,7 +122,7 @@ void Shard::run(const UsageTask& task) {
 }
 
 void Shard::run(const FenceTask& task) {
-  // The change has its version, whatever became of the rows.
+  // The change is committed, so its call succeeds even if the rows have failed.
   after(RowStore::Until::finished, [call = task.call](const std::optional<Error>&) {
     call->finish_part();
     return Answer();

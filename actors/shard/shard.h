@@ -7,21 +7,22 @@
 
 namespace embank {
 
-// Some partitions of one table. No call throws, and hardly any waits for a GPU that has room.
+// Some partitions of one table, and the changes that are prepared for them. It handles one task at
+// a time, in order. No call throws, and hardly any waits for a GPU that has room.
 class Shard {
  public:
   // For rows that work in the background: gives a function by which any thread can send this shard
   // one task. The shard must live for as long as that function does.
   using Mailbox = std::function<std::function<void(FinishedTask)>()>;
 
-  // What the rows bear that came from a checkpoint.
+  // The generation given to rows that were loaded from a checkpoint.
   static constexpr Generation kLoadedGeneration = 1;
 
-  // For checkpoints, the rows must have been given that generation.
+  // With `has_checkpoints`, any rows that are there must have kLoadedGeneration.
   Shard(TableSpec spec, std::unique_ptr<RowStore> rows, bool has_checkpoints = false,
         std::shared_ptr<MemoryBudget> budget = nullptr);
 
-  // Until it has one, it waits for its rows on the calling thread.
+  // Until the shard has a mailbox, it waits for its rows on the calling thread.
   void set_mailbox(Mailbox mailbox) { mailbox_ = std::move(mailbox); }
 
   // The version of the last change that it was given.
@@ -42,18 +43,18 @@ class Shard {
     std::vector<Piece> pieces;
   };
 
-  // Its part in the checkpoint that is being written.
+  // The shard's part in the checkpoint that is being written.
   struct Drain {
     std::shared_ptr<Snapshot> snapshot;
     std::size_t source = 0;
     Generations wanted;
-    std::size_t next = 0;  // The places from here to `end` have not been sent.
+    std::size_t next = 0;  // The row indices from here to `end` have not been sent.
     std::size_t end = 0;
     Version applied = 0;
     std::uint64_t clock = 0;
     bool finished = false;
     TableSpec spec;
-    std::shared_ptr<RowStore> rows;  // Not the shard's own, once it serves another table.
+    std::shared_ptr<RowStore> rows;  // Differs from `rows_` after a SucceedTask.
   };
 
   void run(const ReadTask& task);
@@ -72,14 +73,14 @@ class Shard {
   // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
   template <class Then>
   Answer after(RowStore::Until until, Then continuation);
-  // Keeps the call open until then.
+  // Keeps the call unanswered until the rows have got that far.
   template <class Then = void (*)()>
   void hold_open(
       const std::shared_ptr<CallState>& call, RowStore::Until until = RowStore::Until::finished,
       Then finally = [] {});
 
   void prepare(const PrepareTask& task);
-  // `pieces` gets the arrays that the rows are given.
+  // `pieces` receives the arrays that must stay alive until the rows have finished with them.
   void apply(const ApplyTask& task, std::vector<Piece>& pieces);
   void apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule);
   void listen_to_rows();

@@ -1,8 +1,8 @@
 // A shard's part in a checkpoint.
 //
-// Each row bears the generation in which it last changed, and a marker starts a new generation. So
-// the rows that still stand as they did at the marker are those of older generations, and the
-// marker itself touches none.
+// Each row has the generation in which it last changed, and a checkpoint's marker starts a new one.
+// So the rows that are still as they were at the marker are those of older generations, and the
+// marker itself touches no row. A row that is about to change before it was sent is sent first.
 #include "actors/shard/shard.h"
 #include "core/kernels/distinct.h"
 #include "storage/checkpoint/row_files.h"
@@ -50,7 +50,7 @@ void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
             piece.failure = failure_of([&] {
               keep_first(piece.rows, *found);
               if (*found < room - room / 4)
-                piece.rows = join_rows(spec, {piece.rows});  // Frees the rest.
+                piece.rows = join_rows(spec, {piece.rows});  // The copy frees the unused room.
             });
           }
           piece.bytes = *found * (sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, spec)) +

@@ -12,12 +12,12 @@ struct Snapshot {
   std::function<void(SnapshotPiece)> send;  // From any thread.
 };
 
-// From one source: a shard, the dense parameters or the log.
+// A piece of a checkpoint, from one source: a shard, the dense parameters or the log.
 struct SnapshotPiece {
   enum class Kind : std::uint8_t {
     saved,    // Rows that were about to change.
     drained,  // The answer to a DrainTask.
-    last,     // The same, and there is no more.
+    last,     // The answer to a DrainTask, after which the source has no more.
   };
 
   std::shared_ptr<Snapshot> snapshot;
@@ -34,18 +34,18 @@ struct SnapshotPiece {
   Version applied = 0;  // The last change that the source had applied at the marker.
 };
 
-// The marker: note the state as it is now.
+// A checkpoint's marker: the source's state at this task is what the checkpoint will hold.
 struct MarkTask {
   std::shared_ptr<Snapshot> snapshot;
   std::size_t source = 0;
 };
 
-// Send the next piece of it.
+// Asks for the source's next piece of the checkpoint.
 struct DrainTask {
   std::shared_ptr<Snapshot> snapshot;
 };
 
-// It is over. If it was not published, what it held goes into the next.
+// The checkpoint is over. If it was not published, what it held goes into the next.
 struct SettleTask {
   bool published = false;
 };

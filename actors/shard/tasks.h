@@ -45,14 +45,14 @@ struct Piece {
   }
 };
 
-// Check this and make room for it, but change nothing. Answered with Staged.
+// Checks a change and reserves room for it, but changes nothing. It is answered with Prepared.
 struct PrepareTask {
   Ticket ticket = 0;
   ChangeKind kind = ChangeKind::push;
   std::vector<Piece> pieces;
   bool gradients_checked = false;
   bool is_committed =
-      false;  // As in a replay. The node's memory limit is then no reason to refuse.
+      false;  // Set in a replay, where the node's memory limit is no reason to refuse.
 };
 
 struct PrepareDenseTask {
@@ -68,13 +68,13 @@ struct Prepared {
   bool by_log = false;
 };
 
-// Make these prepared changes one change: the pushes of a round come in rank order. A shard of
-// a table with expiry also gets one, with no tickets, for each step that has no ids for it.
+// Applies these prepared changes as one version; the pushes of a round come in rank order. If a
+// table has expiry, a shard that a step has no ids for gets this task too, with no tickets.
 struct ApplyTask {
   std::vector<Ticket> tickets;
   Step step;
   Version version = 0;
-  std::uint64_t clock = 0;  // Of a table with retention, afterwards.
+  std::uint64_t clock = 0;  // For a table with retention: its clock after the change.
 };
 
 struct DiscardTask {
@@ -92,7 +92,8 @@ struct FinishedTask {
   std::optional<Error> failure;
 };
 
-// Become the shard of another table, and move the rows into its empty store.
+// Turns a shard of an imported table into one of the table that create_table asked for. Its rows
+// move into the empty store that is given.
 struct SucceedTask {
   TableSpec spec;
   std::shared_ptr<RowStore> rows;

@@ -62,7 +62,7 @@ class CheckpointTransport final : public Transport {
       throw Error(ErrorKind::not_found, "the checkpoint has no dense parameters");
     DenseReply reply{stamp_, wants_values(request, manifest_.dense->changed_at)};
     if (!reply.changed) return reply;
-    chain_->reader().read_dense({}, [&](Tensor each, const Array<float>& /*slots*/) {
+    chain_->reader().read_dense({}, 0, [&](Tensor each, const Array<float>& /*slots*/) {
       reply.tensors.push_back(std::move(each));
     });
     return reply;

@@ -41,8 +41,8 @@ class DeviceBatch {
   // such things.
   virtual bool is_valid(const std::vector<DeviceTable>& tables) = 0;
 
-  // Checks the same, and gives nothing if that fails. Waits once. The calls below refer to these
-  // tables.
+  // Checks what is_valid checks, and returns nothing if that fails. Waits once. The calls below
+  // refer to these tables.
   virtual std::optional<std::vector<DeviceDistinct>> find_distinct(
       const std::vector<DeviceTable>& tables) = 0;
 
@@ -53,10 +53,10 @@ class DeviceBatch {
   // Fills each feature's `out` from a row for each distinct id of the table.
   virtual void spread_rows(std::size_t table, const float* rows) = 0;
 
-  // Lives as long as this object.
+  // Device memory that lives as long as this object.
   virtual std::span<float> allocate(std::size_t count) = 0;
 
-  // Marks the work that the stream has been given so far.
+  // Records an event after the work that the stream has been given so far.
   virtual OnDevice mark() = 0;
 
   // Both have finished with the host's memory when they return.

@@ -18,7 +18,7 @@ struct Distinct {
 // In order of first appearance. Throws Error if there are more than kMaxBatchIds ids.
 Distinct find_distinct(std::span<const std::span<const Id>> batches);
 
-// From a sample, whether at most an eighth of the ids repeat others. It errs towards false.
+// Estimates from a sample whether at most an eighth of the ids are repeats. It errs towards false.
 bool seem_distinct(std::span<const Id> ids);
 
 }  // namespace embank

@@ -27,8 +27,8 @@ EMBANK_HOST_DEVICE std::uint32_t partition_of(std::int64_t id) {
   return static_cast<std::uint32_t>(mix64(static_cast<std::uint64_t>(id)) >> (64 - kPartitionBits));
 }
 
-// Each shard owns a contiguous range of partitions. A table with fewer bits has each run of
-// partitions that share those bits as one, which goes wherever the run's first would.
+// Each shard owns a contiguous range of partitions. In a table with fewer partition bits, the
+// partitions that share those top bits count as one, and all go to the shard of the first.
 EMBANK_HOST_DEVICE std::uint32_t shard_of(std::int64_t id, std::uint32_t shards,
                                           std::uint32_t partition_bits = kPartitionBits) {
   const std::uint32_t unused = kPartitionBits - partition_bits;
@@ -39,7 +39,7 @@ EMBANK_HOST_DEVICE std::uint32_t shard_of(std::int64_t id, std::uint32_t shards,
 // No result depends on it.
 std::uint64_t process_salt();
 
-// For those tables: cheaper than mix64, and only the top 32 bits are good.
+// The hash of in-memory hash tables. It is cheaper than mix64, and only its top 32 bits are good.
 inline std::uint64_t salted_hash(std::int64_t id, std::uint64_t salt) {
   const std::uint64_t bits = (static_cast<std::uint64_t>(id) ^ salt) * 0x9e3779b97f4a7c15;
   return (bits ^ (bits >> 32)) * 0xd6e8feb86659fd93;

@@ -99,7 +99,7 @@ HWY_INLINE const float* sum_so_far(GradientSums& sums, std::uint32_t number, con
   const std::uint32_t earlier = sums.counts[number]++;
   // Only a multiple of the run's length has its lowest bit that high. One branch, seldom taken.
   if (HWY_UNLIKELY((earlier & (0U - earlier)) >= kRunLength)) sums.close_run(number);
-  // No branch could predict which it is.
+  // An array in place of a branch, which would often be mispredicted.
   const std::array<const float*, 2> choices{sums.sums + number * sums.dim, empty};
   return choices[earlier % kRunLength == 0 ? 1 : 0];
 }

@@ -1,4 +1,4 @@
-// A spec boiled down to the plain numbers that kernels take by value.
+// A table's spec, reduced to the plain numbers that kernels take by value.
 #pragma once
 
 #include <array>
@@ -39,7 +39,7 @@ struct RowFormat {
 // The spec must have its defaults filled in.
 RowFormat row_format(const TableSpec& spec);
 
-// In the order of storage.
+// The optimizer's slots, in the order in which a record stores them.
 std::vector<std::string> slot_names(const Optimizer& optimizer);
 
 std::uint64_t slot_width(const Optimizer& optimizer, std::uint64_t dim);

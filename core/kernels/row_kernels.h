@@ -32,7 +32,7 @@ void write_records(const RowFormat& format, std::byte* const* records, Selection
 void update_records(const RowFormat& format, const UpdateRule& rule, std::byte* const* records,
                     Selection batch, const float* grads);
 
-// The same step on `width` float32 numbers, whose slots lie `slot_stride` numbers apart.
+// One optimizer step on `width` float32 numbers, whose slots lie `slot_stride` numbers apart.
 void update_numbers(const UpdateRule& rule, float* weights, float* slots, std::size_t slot_stride,
                     const float* grads, std::size_t width);
 

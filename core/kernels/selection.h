@@ -10,7 +10,7 @@ namespace embank {
 // How a kernel writes its result.
 enum class Writes : std::uint8_t { cached, past_cache };
 
-// For a call whose results, all together, have this size. Large ones would not stay in the cache.
+// Chooses by the total size of a call's results. Large ones would not stay in the cache anyway.
 inline Writes writes_for(std::uint64_t bytes) {
   constexpr std::uint64_t kCacheable = std::uint64_t{16} << 20;
   return bytes > kCacheable ? Writes::past_cache : Writes::cached;

@@ -15,14 +15,14 @@ struct Tokens {
   std::string write;  // If it is empty, everybody may do everything.
   std::string read;   // May be empty.
 
-  // Its time does not depend on how much of a guess is right.
+  // Takes the same time however much of a guess is right.
   Rights rights_of(std::string_view offered) const;
 };
 
-// Without the white space round it, or a byte order mark.
+// The token without surrounding white space, and without a byte order mark.
 std::string_view bare_token(std::string_view text);
 
-// `given_as` is the key or flag. Throws Error, which shows nothing of what the file holds.
+// `given_as` names the key or flag in errors. An error never shows what the file holds.
 std::string read_token_file(std::string_view given_as, const std::string& path);
 
 // Paths of PEM files, or empty.

@@ -23,10 +23,11 @@ struct JobReply {
   CheckpointInfo checkpoint;
 };
 
-// Starts long work, or asks after it. It is answered after a short wait, and then sent again.
+// Starts a checkpoint or a restore, or polls it. The node answers after a short wait, and the
+// client sends the request again until the job has reached `until`.
 struct JobRequest {
   using Reply = JobReply;
-  // `last` is the engine's own, as it closes, and `rollback` is a lead's own.
+  // Clients never send `last`, the checkpoint of a closing store, or a cluster's `rollback`.
   enum class Kind : std::uint8_t { await, checkpoint, restore, last, rollback };
 
   Kind kind = Kind::await;

@@ -15,7 +15,7 @@ struct Stamp {
   Version version = 0;
 };
 
-// A stretch of history. Each start and each restore opens one.
+// The part of a store's history from one start or restore to the next.
 struct Epoch {
   std::uint64_t id = 0;  // Never 0, which means "none yet".
   Version start = 0;     // The last version that it shares with the one before.
@@ -35,7 +35,7 @@ struct History {
     epochs.push_back(epoch);
   }
 
-  // The current epoch counts as having no end.
+  // Whether that point is on this history. The current epoch counts as having no end.
   bool contains(Stamp stamp) const {
     const auto own = find(stamp.epoch);
     return own != epochs.rend() && (own == epochs.rbegin() || stamp.version <= (own - 1)->start);
@@ -47,8 +47,7 @@ struct History {
     return found != epochs.rend() ? found->id : 0;
   }
 
-  // For a stamp of an earlier epoch that it does not contain: the version that the store went back
-  // to.
+  // The version that the store went back to, for a stamp that this history does not contain.
   Version went_back_to(Stamp stamp) const {
     if (const auto own = find(stamp.epoch); own != epochs.rend()) return (own - 1)->start;
     const auto restore =

@@ -9,7 +9,7 @@ namespace embank {
 namespace {
 
 OptionError wrong_value(std::string_view wanted, const Json& value) {
-  // JSON has no text for these.
+  // JSON has no text for NaN and infinity.
   const bool unprintable = value.is_number_float() && !std::isfinite(value.get<double>());
   const std::string given = unprintable ? concat(value.get<double>()) : to_text(value);
   return {{}, concat("must be ", wanted, ", not ", printable(given.substr(0, 80)))};

@@ -14,9 +14,9 @@ namespace embank {
 using Json = nlohmann::ordered_json;
 
 Json parse_json(std::string_view text);
-// The same for a file, which may have any length.
+// Like parse_json, but with no limit on the length, as for a file.
 Json parse_long_json(std::string_view text);
-// Those two refuse such a text.
+// The two functions above refuse such a text, because copying or comparing JSON recurses.
 bool is_nested_too_deeply(std::string_view text);
 
 // Never throws, whatever bytes the strings hold.

@@ -6,11 +6,11 @@
 
 namespace embank {
 
-// Where a row lives in its shard.
+// A row's position in its shard. It stays the same for as long as the row is stored.
 using RowIndex = std::uint32_t;
 inline constexpr RowIndex kNoRowIndex = 0xffffffff;
 
-// When a row last changed, counted in checkpoints.
+// When a row last changed. Each checkpoint starts a new generation.
 using Generation = std::uint32_t;
 
 struct Generations {

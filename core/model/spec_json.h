@@ -22,7 +22,7 @@ nlohmann::ordered_json as_json(const Optimizer& optimizer);
 nlohmann::ordered_json as_json(const TableSpec& spec);  // Without the name.
 nlohmann::ordered_json as_json(const TrainingSettings& training);
 
-// The same as text. These throw Error, which names the table.
+// These do the same with JSON text. They throw Error, which names the table.
 Initializer parse_initializer(std::string_view text);
 Optimizer parse_optimizer(std::string_view text);
 TableSpec parse_spec(const std::string& name, std::string_view text);

@@ -17,7 +17,7 @@ class OptionError : public Error {
 
   OptionError(Path path, const std::string& problem);
 
-  // A step of a path that picks one of a list. It finds the line, and is not shown.
+  // A step of a path that picks an element of a list. It helps to find the line, and is not shown.
   static std::string element(std::size_t index) { return '\xff' + std::to_string(index); }
   static bool is_element(const std::string& step) { return step.starts_with('\xff'); }
 

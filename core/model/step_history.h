@@ -43,14 +43,14 @@ class StepHistory {
     if (taken_ - forgotten_ > remembered) forget_oldest();
   }
 
-  // Exact as far back as steps are remembered. Before that, never too low.
+  // The steps taken after version `base`. Exact as far back as it remembers, and never too low.
   std::uint64_t steps_since(Version base) const {
     const auto run = std::ranges::upper_bound(runs_, base, {}, &Run::last);
     if (run == runs_.end()) return 0;
     const std::uint64_t earlier = run->first > base ? 0 : (base - run->first) / run->stride + 1;
     const std::uint64_t steps = taken_ - run->taken_by_end + run->count - earlier;
     if (run != runs_.begin() || earlier > 0) return steps;
-    // No version has two steps.
+    // Each version is at most one step, which bounds how many forgotten steps can count.
     return steps + std::min(forgotten_, run->first - base - 1);
   }
 
@@ -65,7 +65,7 @@ class StepHistory {
     if (--runs_.front().count == 0) runs_.pop_front();
   }
 
-  // Not the versions themselves, or a few bytes of a manifest could ask for gigabytes.
+  // Runs and not single versions, or a few bytes of a manifest could ask for gigabytes.
   std::deque<CountedRun> runs_;
   std::uint64_t forgotten_ = 0;
   std::uint64_t taken_ = 0;  // With the forgotten ones.

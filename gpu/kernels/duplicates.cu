@@ -41,7 +41,7 @@ __global__ void flatten_kernel(Features features, Entries entries) {
   });
 }
 
-// Whichever entry comes first claims a place in `claims`, a hash table. No result depends on which.
+// Whichever entry comes first claims a cell of `claims`, a hash table. No result depends on which.
 __global__ void lead_kernel(Entries entries, std::uint32_t* claims, std::size_t mask,
                             std::uint64_t salt, std::uint32_t* order) {
   if (thread_number() >= entries.count) return;

@@ -18,7 +18,7 @@ struct FeatureView {
   std::uint32_t count = 0;
   std::uint32_t first_entry = 0;
   std::uint32_t dim = 0;
-  // The shards of all tables of the call are numbered through, as owners.
+  // The shards of all tables of the call are numbered consecutively. Such a number is an owner.
   std::uint32_t first_owner = 0;
   std::uint32_t shards = 1;
   Combiner combiner = Combiner::sum;

@@ -139,7 +139,7 @@ __global__ void add_kernel(TableView table, const Id* ids, std::size_t count, Ro
   if (i >= count) return;
   const RowIndex row_index = absent ? table.records.spare(position) : kNoRowIndex;
   new_row_indices[i] = row_index;
-  // In the first generation, every stored row bears it already.
+  // In the first generation, every stored row has the current generation already.
   if (absent || table.records.current > 1) {
     table.records.generation(absent ? row_index : row_indices[i]) = table.records.current;
   }

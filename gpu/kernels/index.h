@@ -1,4 +1,4 @@
-// The index, and the handing out of places. Each call queues a kernel; all arrays are on the GPU.
+// The index, and the handing out of row indices. Each call queues a kernel on arrays on the GPU.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -16,7 +16,7 @@ void find_row_indices(cudaStream_t stream, const TableView& table, std::span<con
 void mark_present(cudaStream_t stream, std::span<const RowIndex> row_indices,
                   std::uint8_t* present);
 
-// After find_row_indices on distinct ids: gives each absent one a place. `new_row_indices` gets
+// After find_row_indices on distinct ids: gives each absent one a row index. `new_row_indices` gets
 // those, and kNoRowIndex for the others. There must be room.
 void add_absent(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
                 RowIndex* row_indices, RowIndex* new_row_indices);
@@ -28,11 +28,11 @@ void remove_present(cudaStream_t stream, const TableView& table, std::span<const
 // Enters the ids of a segment that the index no longer has.
 void rehash(cudaStream_t stream, const TableView& table, std::span<const Bucket> old_segment);
 
-// Marks new places as free.
+// Marks new row indices as free.
 void open_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
                       std::size_t count);
 
-// For each of `count` places: the place and its id, or kNoRowIndex unless it has a wanted row.
+// Lists `count` row indices with their ids, giving kNoRowIndex where there is no wanted row.
 void list_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
                       std::size_t count, Generations wanted, RowIndex* row_indices, Id* ids);
 

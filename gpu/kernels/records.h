@@ -19,7 +19,7 @@ inline RowFormat padded(RowFormat format) {
   return format;
 }
 
-// Some records of a shard: ids[i] lies at places[i], and belongs to row i of each matrix.
+// Some records of a shard: ids[i] lies at row_indices[i], and belongs to row i of each matrix.
 struct Found {
   RecordsView records;
   RowFormat format;
@@ -32,10 +32,10 @@ struct Found {
 void read_found(cudaStream_t stream, const Found& found, Columns<float> out);
 void pool_found(cudaStream_t stream, const Found& found, const BagLayout& bags, float* out);
 
-// What is not given takes initial values. kNoRowIndex is skipped. The places must be distinct.
+// What is not given takes initial values. kNoRowIndex is skipped. The rows must be distinct.
 void write_found(cudaStream_t stream, const Found& found, Columns<const float> in);
 
-// One optimizer step on distinct places. `rates` is room for a number for each.
+// One optimizer step on distinct rows. `rates` is room for a number for each.
 void update_found(cudaStream_t stream, const Found& found, const UpdateRule& rule,
                   const float* grads, float* rates);
 

@@ -32,13 +32,13 @@ struct IndexView {
   std::uint64_t salt = 0;
 };
 
-// A block has 2^block_bits places: all their records, then their ids, spares and generations.
+// A block has 2^block_bits rows: all their records, then their ids, spares and generations.
 struct RecordsView {
   std::byte* const* blocks = nullptr;
   std::uint32_t block_bits = 0;
   std::uint32_t record_bytes = 0;
   std::uint32_t* rows = nullptr;  // How many are stored.
-  Generation current = 1;         // What a changed row bears.
+  Generation current = 1;         // The generation that a changed row gets.
 
   static constexpr std::size_t kExtraBytes = sizeof(Id) + sizeof(RowIndex) + sizeof(Generation);
 
@@ -48,12 +48,12 @@ struct RecordsView {
   EMBANK_HOST_DEVICE Id& id(RowIndex row_index) const {
     return *reinterpret_cast<Id*>(item(row_index, record_bytes, sizeof(Id)));
   }
-  // From position `*rows` on, these are the places that are free.
+  // From position `*rows` on, these are the row indices that are free.
   EMBANK_HOST_DEVICE RowIndex& spare(std::uint32_t position) const {
     return *reinterpret_cast<RowIndex*>(
         item(position, record_bytes + sizeof(Id), sizeof(RowIndex)));
   }
-  // 0 for a free place.
+  // 0 for a row index that is free.
   EMBANK_HOST_DEVICE Generation& generation(RowIndex row_index) const {
     const std::size_t before = record_bytes + sizeof(Id) + sizeof(RowIndex);
     return *reinterpret_cast<Generation*>(item(row_index, before, sizeof(Generation)));

@@ -78,7 +78,7 @@ __device__ void store_row(const Pack<float, kWidth>& row, std::byte* record, uns
   store(stored, reinterpret_cast<Stored<kType>*>(record) + column);
 }
 
-// The dtype is a branch that all threads take alike. That costs little, and two thirds of the code.
+// All threads take the same branch on the dtype. That costs little, and cuts the code to a third.
 template <Formula kFormula, unsigned kWidth>
 __global__ void update_kernel(Found found, Teams teams, UpdateRule rule, const float* grads,
                               const float* rates) {

@@ -51,7 +51,7 @@ void answer(const ServedVersion& served, const Describe& request, Description& r
 
 void answer(const ServedVersion& served, const Read& request, ReadReply& reply) {
   ReadAllocator results(request, reply);
-  // By the shard's number, so that no two threads meet in a store.
+  // Shards with the same number share a lane, so that no two threads use one row store.
   std::vector<std::vector<ShardRead>> lanes;
   for (const ReadPart& part : request.parts) {
     const ServedTable& table = served.table(part.table.name, part.table.id);

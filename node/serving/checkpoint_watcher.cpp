@@ -10,14 +10,14 @@ constexpr auto kPollEvery = std::chrono::milliseconds(25);
 constexpr int kHealthyPauseFactor = 8;
 constexpr auto kLongestSplitRead = std::chrono::seconds(5);
 
-// For work that is repeated in case files were mended, so that it takes little of the time.
+// How long to wait before work is repeated in case files were mended, so that it uses little CPU.
 Clock::duration pause_after(Clock::duration work) {
   constexpr int kPausePerWork = 30;
   return std::clamp<Clock::duration>(kPausePerWork * work, std::chrono::milliseconds(250),
                                      std::chrono::minutes(5));
 }
 
-// Oldest first, or none if the target does not descend from it through these checkpoints.
+// The increments that lead from `served` to `target`, oldest first. Empty if there are none such.
 std::vector<const StoredCheckpoint*> increments_after(const ServedVersion* served,
                                                       const StoredCheckpoint& target,
                                                       const Survey& survey) {
@@ -72,7 +72,7 @@ void CheckpointWatcher::run() {
   } while (sleep_for(kPollEvery));
 }
 
-// False if it is to stop.
+// Returns false if the watcher is to stop.
 bool CheckpointWatcher::sleep_for(Clock::duration length) {
   std::unique_lock lock(mutex_);
   return !stop_requested_.wait_for(lock, length, [&] { return stopping_.load(); });
@@ -86,7 +86,7 @@ void CheckpointWatcher::poll() {
   const Survey survey = folder_.survey(served_.get());
   surveyed_at_ = began;
   survey_pause_ = pause_after(Clock::now() - began);
-  // What was pruned under its eyes may look like damage.
+  // A checkpoint that was pruned during the survey may look like damage.
   if (!survey.problem.empty() && folder_.fingerprint() != fingerprint_) return;
   warned_before_ = std::exchange(warned_, {});
   std::erase_if(load_failures_, [&](const auto& each) { return each.second.retry_at <= began; });
@@ -108,15 +108,16 @@ void CheckpointWatcher::poll() {
   }
 }
 
-// Gives what keeps it from the newest checkpoint, or nothing if the survey is out of date.
+// Moves to the newest checkpoint that loads. Returns why that is not the newest of all, or an empty
+// text if it is, or nothing if the survey is out of date.
 std::optional<std::string> CheckpointWatcher::catch_up(const Survey& survey) {
   note_lag(survey);
-  if (served_ && served_->has_overlays()) fold();  // It failed before.
+  if (served_ && served_->has_overlays()) fold();  // An earlier fold() failed.
 
   std::string problem = survey.problem;
   for (auto each = survey.checkpoints.rbegin(); each != survey.checkpoints.rend(); ++each) {
     if (!is_wanted(each->manifest, survey)) break;
-    // After a restore, it goes no further back than the trainer did.
+    // After a restore, the follower goes no further back than the trainer did.
     const bool is_last_resort = is_behind_served(each->manifest);
     announce_rollback(each->manifest);
     const std::optional<Error> failure = failure_of([&] { move_to(*each, survey); });
@@ -140,7 +141,7 @@ void CheckpointWatcher::note_lag(const Survey& survey) {
   store_.report(state_);
 }
 
-// Or the same.
+// Whether the checkpoint is the served one, or comes before it on the served history.
 bool CheckpointWatcher::is_behind_served(const Manifest& manifest) const {
   return served_ && served_->lineage.includes(manifest.stamp()) &&
          (manifest.version < served_->lineage.version || manifest.serial <= served_->serial);
@@ -148,12 +149,12 @@ bool CheckpointWatcher::is_behind_served(const Manifest& manifest) const {
 
 bool CheckpointWatcher::is_served_abandoned(const Survey& survey) const {
   const Lineage& own = served_->lineage;
-  // A history that merely ends earlier says nothing against it.
+  // A history that merely ends before the served version has not abandoned it.
   return survey.history && !survey.history->contains(own.stamp()) &&
          !own.history.contains({survey.history->current(), 0});
 }
 
-// That the newest is gone from the folder is no reason to go back.
+// A follower does not go back merely because the served checkpoint is gone from the folder.
 bool CheckpointWatcher::is_wanted(const Manifest& manifest, const Survey& survey) const {
   if (served_ && manifest.id == served_->id) return false;
   return !is_behind_served(manifest) || survey.is_one_checkpoint || is_served_abandoned(survey);

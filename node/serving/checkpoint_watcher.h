@@ -8,19 +8,20 @@
 
 namespace embank {
 
-// Keeps a replica at the newest checkpoint that it can use, on a thread of its own.
+// Keeps a ServingStore at the newest checkpoint that it can load, by polling a folder on a thread
+// of its own. The context and the store must outlive it.
 class CheckpointWatcher {
  public:
-  // They are called on that thread.
+  // These are called on the watcher's thread.
   struct Hooks {
-    std::function<void(const Progress&)> on_first_load;  // Now and then.
-    std::function<void(const ServedVersion&)> ready;     // Once.
+    std::function<void(const Progress&)> on_first_load;  // Until `ready` is called.
+    std::function<void(const ServedVersion&)> ready;     // Once, for the first version.
     std::function<void(const std::string&)> inform;
     std::function<void(const Error&)> give_up;  // There will never be anything to serve.
   };
 
   CheckpointWatcher(const NodeContext& context, const Path& path, ServingStore& store, Hooks hooks);
-  // Breaks off whatever it is loading.
+  // Cancels any load in progress.
   ~CheckpointWatcher();
 
  private:
@@ -57,11 +58,11 @@ class CheckpointWatcher {
   FollowerState state_;
   std::string fingerprint_;
   Clock::time_point surveyed_at_;
-  Clock::duration survey_pause_{};  // Unless the fingerprint changes.
+  Clock::duration survey_pause_{};  // Between surveys of a folder that seems unchanged.
   std::map<std::uint64_t, LoadFailure> load_failures_;
-  std::set<std::string> warned_;  // In this survey, and in the one before.
+  std::set<std::string> warned_;  // The warnings given in this survey.
   std::set<std::string> warned_before_;
-  bool has_warned_ = false;  // Since it last served the newest.
+  bool has_warned_ = false;  // Since the newest checkpoint was last served.
 
   std::mutex mutex_;
   std::condition_variable stop_requested_;

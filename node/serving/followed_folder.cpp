@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kAllCheckpoints = ~std::size_t{0};
 
-// By its name, for a checkpoint whose manifest cannot be read.
+// Reads the version from the directory's name, for a checkpoint whose manifest cannot be read.
 std::optional<Version> version_with_serial(const std::vector<std::string>& names,
                                            std::uint64_t serial) {
   std::string prefix = CheckpointFolder::directory_name(serial, 0);
@@ -104,7 +104,7 @@ Survey FollowedFolder::survey(const ServedVersion* served) const {
                                 : survey_folder(files_, folder, 0);
       return;
     }
-    // Behind a link, its parents lie beside the real one.
+    // If the path is a link, the checkpoint's parents lie beside its target.
     const Path directory = std::filesystem::weakly_canonical(folder);
     const Manifest& manifest =
         found.checkpoints.emplace_back(StoredCheckpoint::at(files_, directory)).manifest;

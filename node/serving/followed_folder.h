@@ -5,14 +5,14 @@
 
 namespace embank {
 
-// What a follower could serve, when it looked.
+// What a follower found in its folder.
 struct Survey {
   std::vector<StoredCheckpoint> checkpoints;  // On the current history, oldest first.
   std::optional<History> history;             // The current one, unless damage hides it.
   Version newest_version = 0;                 // Also if that checkpoint cannot be read.
-  bool is_one_checkpoint = false;             // And no folder of them.
+  bool is_one_checkpoint = false;             // The path is no folder of checkpoints.
   std::string problem;                        // Why there is none, or the last is not the newest.
-  std::vector<std::string> remarks;           // Of checkpoints that cannot be read.
+  std::vector<std::string> remarks;           // One for each checkpoint that cannot be read.
 
   const StoredCheckpoint* find(std::uint64_t id) const;
 };
@@ -23,14 +23,14 @@ class FollowedFolder {
  public:
   FollowedFolder(ReadableFiles& files, const Path& path);
 
-  // Cheap. It changes when a checkpoint is published or pruned, and with each restore.
+  // A text that is cheap to get, and changes with each checkpoint published or pruned, or restore.
   std::string fingerprint() const;
 
   // Checkpoints of other stores are passed over as long as there is one of the served store. Those
   // from before the served one may be left out, unless the trainer has gone back.
   Survey survey(const ServedVersion* served) const;
 
-  // Where the checkpoints are by now.
+  // The directory that has the checkpoints at this moment.
   Path directory() const;
 
  private:

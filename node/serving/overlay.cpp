@@ -46,7 +46,7 @@ void Overlay::patch_presence(Selection batch, std::uint8_t* present) const {
 }
 
 void Overlay::fold_into(RowStore& beneath, FairMutex& reads, Progress& progress) const {
-  // First, so that new rows take the freed places.
+  // Removals come first, so that new rows reuse the freed row indices.
   for_each_slice({removed_}, IdIndex::kMaxBatch, [&](Selection slice) {
     progress.advance(0);
     const std::lock_guard lock(reads);

@@ -23,12 +23,12 @@ class Overlay {
   void patch_rows(Selection batch, float* rows) const;
   void patch_presence(Selection batch, std::uint8_t* present) const;
 
-  // Writes itself into a store that has room, and holds `reads` for a slice at a time. Patched
-  // reads give the same before, during and after. If it throws, it may be called again.
+  // Writes the overlay into a store that has room, holding `reads` for a slice at a time. Patched
+  // reads give the same results before, during and after. If it throws, it may be called again.
   void fold_into(RowStore& beneath, FairMutex& reads, Progress& progress) const;
 
  private:
-  // Calls visit(slice, i, is_stored) for each id that it has a say on.
+  // Calls visit(slice, i, is_stored) for each id that the overlay sets or removes.
   template <class Visit>
   void for_each_hit(Selection batch, Visit visit) const;
 

@@ -15,8 +15,7 @@ namespace embank {
 // Puts short naps into one thread's work. A lower priority would starve it on a busy machine.
 class Pacer {
  public:
-  // When it wakes, this thread will then wait for a core instead of taking one. That is only a
-  // wish.
+  // Asks that this thread wait for a free core when it wakes, and not take one from another thread.
   static void never_preempt() {
     const sched_param unused{};
     sched_setscheduler(0, SCHED_BATCH, &unused);

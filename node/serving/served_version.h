@@ -13,8 +13,8 @@ struct ServedShard {
 
 struct ServedTable {
   TableInfo info;              // With the trainer's spec, but this node's shards and device.
-  TableSpec row_spec;          // Of its stores: no slots, and no rules for which ids stay.
-  std::uint32_t scan_tag = 0;  // Differs once its rows have other places.
+  TableSpec row_spec;          // The spec of its row stores: no slots, and no retention.
+  std::uint32_t scan_tag = 0;  // Changes whenever its rows get new indices.
   std::vector<ServedShard> shards;
 };
 
@@ -30,7 +30,7 @@ struct Lineage {
 // What a follower serves of one checkpoint. It does not change once it is served, but its row
 // stores do, and are used only under the lock that reads take.
 struct ServedVersion {
-  std::string name;  // Of the checkpoint's directory.
+  std::string name;  // The name of the checkpoint's directory.
   std::uint64_t id = 0;
   std::uint64_t serial = 0;
   std::uint64_t store = 0;
@@ -41,7 +41,7 @@ struct ServedVersion {
   Contents contents;
   std::optional<Version> dense_changed_at;  // Set if there are dense parameters.
   std::vector<Tensor> dense_values;
-  std::uint64_t memory = 0;  // Of the host, in bytes.
+  std::uint64_t memory = 0;  // The host memory that it takes, in bytes.
 
   const ServedTable* find(const std::string& table) const;
   // Throws not_found. `id` is 0, or the one that the client expects.
@@ -49,7 +49,7 @@ struct ServedVersion {
   std::vector<std::shared_ptr<Overlay>> overlays() const;
   bool has_overlays() const { return !overlays().empty(); }
 
-  // The same version with no overlays. No earlier one may be read once this has begun.
+  // This version with its overlays written into the stores. No earlier version may be read after.
   std::shared_ptr<ServedVersion> folded(FairMutex& reads, Progress& progress) const;
 };
 

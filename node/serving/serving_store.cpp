@@ -91,7 +91,7 @@ bool ServingStore::try_to_finish(const Pending& pending) {
   return true;
 }
 
-// As the error that the call gets if its time runs out.
+// Why the call cannot be answered yet, as the error that it gets if its time runs out.
 std::optional<Error> ServingStore::reason_to_wait(const Pending& pending,
                                                   const ServedVersion* served) const {
   const auto problem = [&] { return state_.problem.empty() ? "" : ": " + state_.problem; };
@@ -101,7 +101,7 @@ std::optional<Error> ServingStore::reason_to_wait(const Pending& pending,
   const Version version = served->lineage.version;
   const Stamp seen = state_of(pending.call).seen;
   if (seen.epoch != 0 && !served->lineage.includes(seen)) {
-    // It may have come from a follower that is a moment ahead.
+    // The client may have come from a follower that is a moment ahead.
     if (left_behind_.includes(seen) || polls_ended_ > pending.polls_before) return std::nullopt;
     return Error(ErrorKind::unavailable,
                  concat("this client has seen version ", seen.version,

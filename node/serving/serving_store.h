@@ -10,7 +10,7 @@ namespace embank {
 
 struct NodeContext;
 
-// How a follower stands to its folder.
+// How far a follower lags behind its folder, and why.
 struct FollowerState {
   std::string folder;
   Version newest_version = 0;
@@ -33,18 +33,18 @@ class ServingStore final : public Backend {
   // From now on no call waits.
   void shut_down();
 
-  // Held throughout each call.
+  // The lock on the served rows. It is held throughout each call.
   FairMutex& reads() { return reads_; }
 
-  // Serves it from now on. Split reads that have begun go on from the version before, until that is
-  // retired.
+  // Serves `next` from now on. Split reads that have begun go on reading the previous version,
+  // until retire_previous() is called.
   void switch_to(std::shared_ptr<const ServedVersion> next, FollowerState state);
   bool has_split_reads_of_previous();
   void retire_previous();
-  // The served version again, in another form.
+  // Swaps in another form of the served version, such as one with its overlays folded.
   void replace(std::shared_ptr<const ServedVersion> same);
 
-  // A client that has seen more than is served waits for one whole look at the folder.
+  // A client that has seen a later version than is served waits for one whole poll of the folder.
   void begin_poll();
   void end_poll();
 
@@ -53,7 +53,7 @@ class ServingStore final : public Backend {
  private:
   struct LeasedVersion {
     std::shared_ptr<const ServedVersion> version;
-    std::shared_ptr<const void> lease;  // Each split read of it has a copy.
+    std::shared_ptr<const void> lease;  // Each split read of this version holds a copy.
   };
 
   struct Pending {
@@ -76,7 +76,7 @@ class ServingStore final : public Backend {
   FairMutex reads_;
   LeasedVersion current_;
   LeasedVersion previous_;
-  Lineage left_behind_;  // What was served before it last went back.
+  Lineage left_behind_;  // What was served before the follower last went back.
   FollowerState state_;
   std::uint64_t polls_begun_ = 0;
   std::uint64_t polls_ended_ = 0;

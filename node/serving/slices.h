@@ -23,7 +23,7 @@ class FairMutex {
   std::mutex mutex_;
 };
 
-// As many as take some tens of microseconds.
+// The rows that background work handles while it holds the lock: some tens of microseconds' worth.
 inline std::size_t rows_per_slice(std::uint32_t dim) {
   constexpr std::size_t kSliceBytes = std::size_t{64} << 10;
   return std::clamp<std::size_t>(kSliceBytes / (dim * sizeof(float)), 1, IdIndex::kMaxBatch);
@@ -34,7 +34,7 @@ inline std::uint64_t bytes_to_add(const RowStore& store, std::size_t rows) {
   return store.footprint({rows}).held - store.footprint({}).held;
 }
 
-// Some ids of a batch.
+// Ids picked from a batch, with their positions in it.
 struct Picks {
   std::vector<Id> ids;
   std::vector<std::uint32_t> positions;

@@ -19,7 +19,7 @@ TableUpdate::TableUpdate(ServedTable& table, Kind kind, FairMutex& reads, Memory
       progress_(progress),
       counts_(table.shards.size()) {}
 
-// So that a table that is too large fails at once, and each index is built once.
+// Reserving ahead makes a table that is too large fail at once, and builds each index only once.
 void TableUpdate::expect(std::uint64_t rows) {
   const std::size_t each = rows / table_.shards.size();
   std::uint64_t bytes = 0;

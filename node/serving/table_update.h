@@ -6,8 +6,8 @@
 
 namespace embank {
 
-// Brings a table of the next version to what checkpoints hold, and changes nothing that is served.
-// They are given newest first, so the first word on an id is final. Throws Error.
+// Brings a table of the next version to what some checkpoints hold, and changes nothing that is
+// served. They are read newest first, so the first that names an id decides it. Throws Error.
 class TableUpdate {
  public:
   enum class Kind : std::uint8_t {
@@ -19,7 +19,7 @@ class TableUpdate {
   TableUpdate(ServedTable& table, Kind kind, FairMutex& reads, MemoryTally& memory,
               Progress& progress);
 
-  // For `fill`: it will have at least that many rows.
+  // For `fill`: the table will have at least that many rows.
   void expect(std::uint64_t rows);
 
   void read(ChainReader& reader, const StoredTable& stored);
@@ -53,7 +53,7 @@ class TableUpdate {
   FairMutex& reads_;
   MemoryTally& memory_;
   Progress& progress_;
-  IdIndex decided_;  // Its places are outcomes.
+  IdIndex decided_;  // Maps each id that has been decided to kStays or kGoes.
   std::vector<Counts> counts_;
 };
 

@@ -17,7 +17,7 @@ class VersionLoader {
   VersionLoader(const NodeContext& context, ReadableFiles& files, const ServedVersion* served,
                 std::span<const StoredCheckpoint> links, FairMutex& reads, Progress& progress);
 
-  // Once. Throws Error.
+  // Call it only once. Throws Error.
   std::shared_ptr<ServedVersion> load();
 
   // The link that load() was reading when it threw.

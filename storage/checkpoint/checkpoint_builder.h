@@ -4,8 +4,8 @@
 
 namespace embank {
 
-// Writes a full checkpoint from rows that come from elsewhere, holding few of them in memory. Its
-// tables and dense parameters are marked as imported. Unless published, it leaves nothing behind.
+// Writes a full checkpoint from imported rows, holding few of them in memory. Its tables and dense
+// parameters are marked as imported. Unless published, it leaves nothing behind. For one thread.
 class CheckpointBuilder {
  public:
   // The folder must hold no checkpoint. Version 0 is an empty store's, and becomes 1.
@@ -20,7 +20,6 @@ class CheckpointBuilder {
                 const std::vector<SlotValues>& slots);
   void end_table(std::uint64_t steps);
 
-  // The values must stay until it returns.
   void set_dense(std::vector<DenseValues> parameters);
 
   Path publish(const Extra& extra);

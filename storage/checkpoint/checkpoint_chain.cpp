@@ -58,7 +58,7 @@ StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child,
   };
   const std::optional<Error> failure = look_in(wanted.directory);
   if (failure && failure->kind() != ErrorKind::corrupt_checkpoint) throw Error(*failure);
-  // It may have been renamed.
+  // The parent's directory may have been renamed.
   for (const std::string& name : found ? std::vector<std::string>() : files_->list(folder)) {
     if (!found && !name.ends_with(kPartial)) look_in(name);
   }
@@ -127,7 +127,7 @@ void ChainReader::read_dense(const ClusterMap& cluster, NodeNumber node,
     const auto& [name, shape] = stored->parameters[i];
     if (cluster.holder_of_dense(name) != node) continue;
     const std::string prefix = concat(i, ".");
-    // If no file has it, the last one says so.
+    // If no file has the tensor, reading it from the last file gives the error.
     const TensorFile& file = *std::find_if(files.begin(), files.end() - 1, [&](const auto& each) {
       return each.entries().contains(prefix + "values");
     });

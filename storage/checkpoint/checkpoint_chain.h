@@ -8,7 +8,7 @@ namespace embank {
 
 // A checkpoint's directory, with its manifest read.
 struct StoredCheckpoint {
-  // Throws corrupt_checkpoint. With a cache, the manifest is only its commit request.
+  // Throws corrupt_checkpoint. With a cache, the manifest is only a summary: see ManifestCache.
   static StoredCheckpoint at(ReadableFiles& files, const Path& directory,
                              ManifestCache* cache = nullptr);
 
@@ -77,8 +77,7 @@ class ChainReader {
 // Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
 class CheckpointChain {
  public:
-  // Checks the manifests, and that every file has its size. One that comes from a cache cannot be
-  // loaded.
+  // Checks the manifests and the sizes of all files. A chain read through a cache cannot be loaded.
   CheckpointChain(std::shared_ptr<ReadableFiles> files, const Path& directory,
                   ManifestCache* cache = nullptr);
 
@@ -90,13 +89,12 @@ class CheckpointChain {
   // The chain must outlive it.
   ChainReader reader() const { return {*files_, links_}; }
 
-  // Those that live on that node.
+  // The dense parameters that live on that node.
   std::vector<DenseValues> dense(const ClusterMap& cluster = {}, NodeNumber node = 0) const;
   Extra extra() const;
 
-  // Reads every byte.
+  // Checks every byte against its checksum. verify_rows does that only for the tables' files.
   void verify(Progress& progress) const;
-  // The same of the tables' files alone.
   void verify_rows(Progress& progress) const;
 
  private:

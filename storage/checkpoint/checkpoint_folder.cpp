@@ -9,7 +9,7 @@
 namespace embank {
 namespace {
 
-// Of a name that directory_name gave.
+// The serial number in a name that directory_name() made.
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
   const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);
@@ -17,7 +17,7 @@ std::optional<std::uint64_t> serial_in(const std::string& name) {
   return serial;
 }
 
-// One that a user has renamed, moved away behind a link, or added to, is theirs.
+// A checkpoint that a user has renamed, moved behind a link or added files to is never pruned.
 bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
   const Manifest& manifest = checkpoint.manifest;
   std::set<std::string> own{kManifestName};
@@ -50,7 +50,7 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
     }
     const std::optional<std::uint64_t> serial = serial_in(name);
     if (serial && *serial < first_serial) continue;
-    // It may have been renamed. What cannot be listed, such as lost+found, is somebody else's.
+    // A checkpoint may have been renamed. What cannot be listed, such as lost+found, is not one.
     bool is_checkpoint = serial.has_value();
     if (!serial) failure_of([&] { is_checkpoint = has_name(files.list(path), kManifestName); });
     if (name.ends_with(kPartial) || !is_checkpoint) continue;
@@ -64,7 +64,7 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
       last_serial_ = std::max(last_serial_, found.manifest.serial);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
-      // Unless the store has just pruned it.
+      // A checkpoint that the store has just pruned is not damaged.
       if (has_name(files.list(folder_), name))
         unreadable_.push_back({serial.value_or(0), name, error});
     }

@@ -10,15 +10,15 @@ struct StoreIdentity {
   std::string known_from;
 };
 
-// What a folder of checkpoints held when this was made.
+// The checkpoints that a folder held when this object was made, with their manifests parsed.
 class CheckpointFolder {
  public:
-  // Throws corrupt_checkpoint if its record of a restore is damaged.
-  // If the store's identity is known, checkpoints of others count as damaged.
+  // Throws corrupt_checkpoint if the folder's record of a restore is damaged. If `store` is known,
+  // checkpoints of other stores count as damaged. Those before `first_serial` are left out.
   CheckpointFolder(ReadableFiles& files, Path folder, StoreIdentity store = {},
                    ManifestCache* cache = nullptr, std::uint64_t first_serial = 0);
 
-  // Where a store that starts from this folder stands, before its log.
+  // The state from which a store that starts on this folder replays its log.
   struct Origin {
     const StoredCheckpoint* checkpoint = nullptr;
     History history;
@@ -31,26 +31,26 @@ class CheckpointFolder {
   // Throws corrupt_checkpoint if a checkpoint that may be the newest cannot be read.
   Origin origin() const;
 
-  // Those on the current history, oldest first: the newest `keep` requested and automatic ones.
+  // The newest `keep` requested and `keep` automatic checkpoints of the current history, in order.
   std::vector<const StoredCheckpoint*> kept(std::size_t keep) const;
 
   // Throws not_found, or corrupt_checkpoint if the one that was meant cannot be read.
   const StoredCheckpoint& find(const WhichCheckpoint& which) const;
 
-  // The name of the one that a start would take, even if it cannot be read.
+  // The name of the checkpoint that a start would load, even if it cannot be read.
   std::optional<std::string> newest_name() const;
 
   bool has(std::uint64_t id) const { return with_id(id) != nullptr; }
   std::uint64_t last_serial() const { return last_serial_; }
-  // Of the checkpoints that cannot be read.
+  // A message for each checkpoint that cannot be read.
   std::vector<std::string> problems() const;
 
-  // Deletes those that are neither kept, nor needed, nor being read. Abandoned and damaged ones
-  // stay.
+  // Deletes the checkpoints that are not kept, not the parent of another, and not being read.
+  // Damaged ones stay, and so do those of a history that a restore has abandoned.
   void prune(FileSystem& files, std::size_t keep) const;
 
-  // Deletes what was never published, or was being deleted, as far as it can. The shares of the
-  // checkpoint with the id `spared` stay.
+  // Deletes the directories that were never published, or were being deleted, as far as it can. The
+  // members' files for the checkpoint with the id `spared` stay.
   static void clear_partial(FileSystem& files, const Path& folder, std::uint64_t spared = 0);
 
   static std::string directory_name(std::uint64_t serial, Version version);
@@ -77,10 +77,10 @@ class CheckpointFolder {
   std::uint64_t last_serial_ = 0;
 };
 
-// `path` is a checkpoint, or else a folder of them or a data directory, and then it is the newest.
+// Finds the checkpoint at `path`, or the newest in a folder of checkpoints or a data directory.
 Path locate_checkpoint(ReadableFiles& files, const Path& path);
 
-// Even if its manifest is lost.
+// Whether a directory with these entries is a checkpoint, even one that has lost its manifest.
 bool are_files_of_a_checkpoint(const std::vector<std::string>& names);
 
 }  // namespace embank

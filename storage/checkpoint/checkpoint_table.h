@@ -7,9 +7,9 @@
 
 namespace embank {
 
-// A table of a checkpoint, read where it lies. Rows are read a chunk at a time. The ids of its
-// increments are indexed at the first call, and the others at the first lookup, so a scan takes
-// little memory. Safe for many threads.
+// A table of a checkpoint, read from its files a chunk at a time. The ids in the increments are
+// indexed at the first call, and those in the full checkpoint only at the first lookup, so a scan
+// takes little memory. Safe for many threads.
 class CheckpointTable {
  public:
   // The chain must outlive it.
@@ -19,7 +19,7 @@ class CheckpointTable {
   const StoredTable& stored() const { return table_; }
   std::uint64_t size();
 
-  // `out` has room for the rows, and for all slots or none. Other ids read as their initial values.
+  // `out` has room for the rows, and for all slots or none. An absent id reads as initial values.
   void read(std::span<const Id> ids, const Rows& out);
   void contains(std::span<const Id> ids, std::uint8_t* out);
 
@@ -28,7 +28,7 @@ class CheckpointTable {
   Rows scan(std::uint32_t shard, std::uint64_t& cursor);
 
  private:
-  // The rows of all chunks of the chain are numbered through.
+  // Rows are numbered consecutively across all chunks of the chain.
   struct Chunk {
     std::shared_ptr<const RowFile> file;
     const RowFile::Chunk* own = nullptr;
@@ -48,7 +48,8 @@ class CheckpointTable {
   std::vector<Chunk> chunks_;
   std::size_t first_link_chunks_ = 0;  // Of the oldest checkpoint that has rows.
   std::optional<IdIndex> first_link_;
-  std::optional<IdIndex> later_;  // It overrules the first link, and also has the removed ids.
+  // The increments' ids, with the removed ones. It overrides `first_link_`.
+  std::optional<IdIndex> later_;
   std::optional<std::uint64_t> size_;
 };
 

@@ -14,7 +14,7 @@ constexpr const char* kHowToCheckpoint =
 
 struct FoundLog {
   LogFolder folder;
-  bool is_beside = false;  // If not, another store may have been given that place since.
+  bool is_beside = false;  // If not, another store may have been given that path since.
 };
 
 std::optional<FoundLog> find_log(FileSystem& files, const Path& checkpoints) {

@@ -19,7 +19,7 @@ struct LocatedCheckpoint {
 // can be found: beside the folder, or where its LogLink says. The store may be running.
 LocatedCheckpoint locate_beside_log(FileSystem& files, const Path& path);
 
-// The same, but any doubt is thrown as invalid_argument.
+// Like locate_beside_log, but a doubt is thrown as invalid_argument.
 Path locate_current_checkpoint(FileSystem& files, const Path& path);
 
 }  // namespace embank

@@ -43,7 +43,7 @@ Json unsealed(const char* format, const Path& file, const std::string& text) {
   return all;
 }
 
-// The library's own conversion takes any number, and is undefined for most of the others.
+// The JSON library's own conversion takes any number, and is undefined for those out of range.
 std::uint64_t number_at(const Json& object, const char* key,
                         std::uint64_t most = ~std::uint64_t{0}) {
   return within(key, [&] { return as_count(object.at(key), 0, most); });
@@ -111,7 +111,7 @@ History read_history(const Json& epochs) {
   })};
 }
 
-// As text, or the indentation would give each number a line.
+// The runs are one string, because indented JSON would give each number a line.
 Json steps_json(const StepHistory& steps) {
   std::vector<std::string> runs;
   for (const StepHistory::Run& run : steps.runs()) {
@@ -156,7 +156,7 @@ StoredShard read_shard(const Json& from) {
   shard.first_partition = as_count(from.at("partitions").at(0), 0, kPartitions);
   shard.end_partition = as_count(from.at("partitions").at(1), 0, kPartitions);
   shard.files = read_list(from.at("files"), read_file);
-  // Room is made for the rows before they are read, and after the files' sizes are checked.
+  // Memory is reserved by these counts before the rows are read, so the files' sizes bound them.
   std::uint64_t most_ids = 0;
   for (const FileRecord& file : shard.files) most_ids += file.size / sizeof(Id);
   shard.rows = number_at(from, "rows", most_ids);

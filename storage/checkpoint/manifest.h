@@ -31,13 +31,13 @@ struct StoredShard {
 struct StoredTable {
   TableId id = 0;
   TableSpec spec;
-  bool shards_asked = false;  // By create_table, and not the node's default.
+  bool shards_asked = false;  // Whether create_table gave the number of shards explicitly.
   std::uint64_t steps = 0;
   StepHistory recent_steps;
   std::vector<StoredShard> shards;
   std::uint64_t steps_rewound = 0;
 
-  // As in TableInfo.
+  // What rows age by: see TableInfo::clock.
   std::uint64_t clock() const { return steps + steps_rewound; }
 
   // These two leave out what the checkpoint's ancestors hold.
@@ -55,7 +55,7 @@ struct StoredDense {
   bool imported = false;
 };
 
-// What makes a client's retries safe.
+// What a store remembers of a client, so that a retried change is applied only once.
 struct StoredClient {
   static constexpr Version kAborted = 0;  // No change takes this version.
 
@@ -79,7 +79,7 @@ struct Manifest {
   std::string created;
   bool automatic = false;
   std::optional<Parent> parent;
-  std::uint64_t log_segment = 0;  // The first that holds later changes. 0 without a log.
+  std::uint64_t log_segment = 0;  // The first segment with later changes. 0 without a log.
   TableId last_table_id = 0;
   std::vector<StoredTable> tables;
   std::optional<StoredDense> dense;
@@ -87,15 +87,15 @@ struct Manifest {
   bool forgot_clients = false;
   std::vector<std::string> extra_names;
   std::optional<FileRecord> extra_file;
-  std::map<TableId, std::size_t> table_positions;  // In `tables`. parse_manifest fills it.
+  std::map<TableId, std::size_t> table_positions;  // Into `tables`. parse_manifest fills it.
 
   Stamp stamp() const { return {history.current(), version}; }
-  // Only of one that was parsed.
+  // Null if there is no such table. It works only on a manifest that parse_manifest gave.
   const StoredTable* find_table(TableId table) const;
   Contents contents() const;
   std::vector<FileRecord> files() const;
   std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
-  // What each of its files records.
+  // The labels in the header of each of its files, which tie the file to this checkpoint.
   Labels labels() const;
 };
 
@@ -113,7 +113,7 @@ std::string to_file_text(const RestoreNote& note);
 Manifest parse_manifest(const Path& file, const std::string& text);
 RestoreNote parse_restore_note(const Path& file, const std::string& text);
 
-// Whether it names something within a directory, and nothing hidden.
+// Whether the name is that of an entry of a directory, with no slash and no leading dot.
 bool is_plain_name(const std::string& name);
 
 }  // namespace embank

@@ -6,15 +6,15 @@
 
 namespace embank {
 
-// Spares a store that looks at its folder with every checkpoint from parsing each manifest again.
-// The file is still read, so that damage is noticed. For one thread.
+// A store rereads its folder for each checkpoint that it writes, and this spares it from parsing
+// each manifest again. The file is still read, so that damage is noticed. For one thread.
 class ManifestCache {
  public:
-  // As parse_manifest, but without the recent steps and the clients, which are most of it. So it
-  // serves to find, check and prune checkpoints, and not to load one.
+  // Like parse_manifest, but without the recent steps and the clients, which are most of a
+  // manifest. The result serves to find, check and prune a checkpoint, but not to load one.
   const Manifest& summary(const Path& file, const std::string& text);
 
-  // Drops those that were not asked for since the last call.
+  // Drops the manifests that were not asked for since the last call.
   void forget_unused();
 
  private:

@@ -65,8 +65,8 @@ void OwnFolder::reclaim(bool insists) {
   (is_deleted ? original_ : stand_in_.emplace()) = std::move(hold);
 }
 
-// The folder may have been replaced by a copy of itself, as on a new disk. It is then the copy's
-// fate that matters.
+// The folder may have been replaced by a copy of itself, as on a new disk. From then on it is the
+// copy that is watched and locked.
 void OwnFolder::follow_copy() {
   if (has_stand_in() || original_.id_file->is_at_its_path()) return;
   original_.id_file = files_.reopen(folder_ / kFolderIdName);

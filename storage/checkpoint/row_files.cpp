@@ -154,7 +154,7 @@ RowFile::RowFile(ReadableFiles& files, const Path& directory, const Manifest& ma
     if (name == chunk.prefix + "pending") pendings_.push_back(chunk);
     if (chunk.prefix == "padding.") file_.read(name);  // So that no byte goes unchecked.
   }
-  // In the file's order, for the kernel's read-ahead.
+  // Chunks are listed in the file's order, which suits the kernel's read-ahead.
   std::ranges::sort(by_offset, {}, [](const auto& each) { return each.first; });
   for (const auto& each : by_offset) chunks_.push_back(each.second);
 }

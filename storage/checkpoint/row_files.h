@@ -11,7 +11,7 @@ inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
 std::size_t rows_per_chunk(const TableSpec& spec);
 
-// Keeps the files of a cluster's nodes apart.
+// A prefix for file names that keeps the files of a cluster's nodes apart.
 std::string file_prefix(const ClusterMap& cluster, NodeNumber node);
 
 class RowFileWriter {
@@ -21,7 +21,7 @@ class RowFileWriter {
                 const StoredTable& table, const ClusterMap& cluster, NodeNumber node,
                 std::uint32_t shard, std::size_t expected_chunks);
 
-  // With all their slots. Without `last_steps`, the table's clock stands for them.
+  // The rows come with all their slots. Without `last_steps`, each counts as just changed.
   void add(const Rows& rows, std::span<const std::uint64_t> last_steps = {});
   void add_pending(const PendingIds& more);
   void add_removed(std::span<const Id> ids);
@@ -43,20 +43,20 @@ class RowFileWriter {
   std::optional<TensorFileWriter> file_;
   std::size_t groups_per_file_;
   std::size_t next_group_ = 0;
-  std::vector<Rows> gathered_;  // Too few for a chunk of their own.
+  std::vector<Rows> gathered_;  // Rows that are still too few for a chunk of their own.
   std::size_t gathered_rows_ = 0;
   std::vector<std::uint64_t> gathered_steps_;
   PendingIds pending_;
   std::vector<Id> removed_;
 };
 
-// Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
+// Reads one of a shard's files. Damage is thrown as corrupt_checkpoint. Safe for many threads.
 class RowFile {
  public:
   struct Chunk {
     std::string prefix;
     std::size_t rows = 0;
-    std::size_t bytes = 0;  // About.
+    std::size_t bytes = 0;  // An estimate, for progress.
   };
 
   RowFile(ReadableFiles& files, const Path& directory, const Manifest& manifest, TableSpec spec,
@@ -71,7 +71,7 @@ class RowFile {
   PendingIds pending(const Chunk& pending) const;
   // Empty if the file has none.
   Array<const std::uint64_t> last_steps(const Chunk& chunk) const;
-  // Without the ids.
+  // The result has no ids: ids() reads those.
   Rows rows(const Chunk& chunk, bool with_slots) const;
 
  private:

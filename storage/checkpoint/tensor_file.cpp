@@ -43,7 +43,7 @@ void TensorFileWriter::add(const std::vector<Tensor>& group) {
     pieces.push_back(tensor.bytes);
     data_bytes_ = end;
   };
-  // The format allows no gaps, so a tensor keeps each group aligned.
+  // The format allows no gaps, so a tensor of zeros aligns each group.
   static constexpr std::array<std::byte, 8> kZeros{};
   if (const std::size_t gap = (8 - data_bytes_ % 8) % 8; gap > 0) {
     append({concat("padding.", entries_.size()), "U8", {gap}, {kZeros.data(), gap}});
@@ -101,7 +101,7 @@ TensorFile::TensorFile(ReadableFiles& files, const Path& directory, const FileRe
     const bool shallow = !is_nested_too_deeply(json);
     expect(shallow || !intact, "its header is nested too deeply");
     auto header = shallow ? nlohmann::json::parse(json, nullptr, intact) : nlohmann::json();
-    // Even of a file that fails its checksum, so that the error can say what it is.
+    // The labels are read even if the checksum fails, so that the error can say whose file this is.
     const bool labelled = header.is_object() && header.contains("__metadata__");
     const nlohmann::json own = labelled ? header["__metadata__"] : nlohmann::json::object();
     for (const auto& [key, wanted] : labels) {

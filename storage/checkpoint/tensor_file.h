@@ -26,7 +26,7 @@ struct TensorEntry {
   std::uint64_t checksum = 0;
 };
 
-// It holds no descriptor between calls, so there can be one for every shard.
+// Writes one file. It holds no descriptor between calls, so there can be one for every shard.
 class TensorFileWriter {
  public:
   struct Tensor {
@@ -55,7 +55,7 @@ class TensorFileWriter {
   std::vector<std::pair<std::string, TensorEntry>> entries_;
 };
 
-// Whatever is wrong is thrown as corrupt_checkpoint. Safe for many threads.
+// Reads one file. Damage is thrown as corrupt_checkpoint. Safe for many threads.
 class TensorFile {
  public:
   // Reads the header, which must have these labels.

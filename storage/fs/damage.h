@@ -28,7 +28,7 @@ auto reading(const Path& file, Read read) {
   }
 }
 
-// Within reading().
+// For use inside reading(), which turns the error into one that names the file.
 inline void expect(bool holds, const char* otherwise) {
   if (!holds) throw invalid_argument(otherwise);
 }

@@ -30,7 +30,7 @@ void FileSystem::make_directories(const Path& directory) {
     make_directories(directory.parent_path());
     made = make_directory(directory);
   }
-  // An empty one may be from a start that ended before this point.
+  // An empty directory may have been made by a process that crashed before it synced the parent.
   if (made || list(directory).empty()) sync_directory(directory.parent_path());
 }
 

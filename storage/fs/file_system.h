@@ -48,39 +48,39 @@ class WritableFile {
   virtual void start_sync() = 0;
   virtual void sync() = 0;
 
-  // Whether it has no name any more, so that it ends when it is closed. This is cheap.
+  // Whether the file has been unlinked, so that its data is lost when it is closed. This is cheap.
   virtual bool is_deleted() = 0;
   // Whether the path that it was opened by still leads to it.
   virtual bool is_at_its_path() = 0;
 };
 
-// What it makes is closed to other users. The group has what the umask leaves it.
+// Other users have no access to what it creates. The group has what the umask allows.
 class FileSystem : public ReadableFiles {
  public:
-  // An empty file, also if there was one.
+  // Creates an empty file, or truncates the one that is there.
   virtual std::unique_ptr<WritableFile> create(const Path& file) = 0;
   virtual std::unique_ptr<WritableFile> reopen(const Path& file) = 0;
-  // False if it was there.
+  // False if the directory already existed.
   virtual bool make_directory(const Path& directory) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;
-  // A file, or an empty directory.
+  // Removes a file or an empty directory.
   virtual void remove(const Path& path) = 0;
   virtual bool is_link(const Path& path) = 0;
-  // Makes the names in it durable.
+  // Makes the directory's entries durable.
   virtual void sync_directory(const Path& directory) = 0;
 
-  // Null if the file is pinned. While the result lives, pin() waits.
+  // Keeps readers off a file that is to be deleted: pin() then waits. Null if it is pinned.
   virtual std::shared_ptr<void> claim(const Path& file) = 0;
-  // Null if another store, in any process, holds it. A forked child does not.
+  // An exclusive lock, which a forked child does not inherit. Null if any other store holds it.
   virtual std::shared_ptr<void> lock(const Path& file) = 0;
 
-  // With its parents, durably.
+  // Makes the directory and its missing parents, durably.
   void make_directories(const Path& directory);
-  // Afterwards, and after any crash, the file is the old one or the new one.
+  // Replaces a file atomically and durably: after a crash, it is the old one or the new one.
   void replace(const Path& file, Bytes content);
   // The copy is synced, and its name is not. `advance` is told the size of each piece.
   void copy(const Path& from, const Path& to, const std::function<void(std::size_t)>& advance);
-  // With the files in it.
+  // Removes a directory and the files in it.
   void remove_directory(const Path& directory);
 };
 

@@ -109,8 +109,8 @@ class LocalFile final : public WritableFile {
   int descriptor_;
 };
 
-// These locks belong to an open file, and not to the process, whose lock would end as soon as any
-// of its code closed that file, as a copy of the directory does. A forked child shares open files,
+// These locks belong to an open file. A lock that belongs to the process would end as soon as any
+// of its code closed that file, as copying the directory does. A forked child shares open files,
 // and would keep the lock past its parent's death, so it closes them at once.
 class HeldLocks {
  public:
@@ -238,7 +238,7 @@ class LocalFileSystem final : public FileSystem {
 
   void sync_directory(const Path& directory) override {
     const LocalFile opened(directory, O_RDONLY | O_DIRECTORY);
-    // EINVAL: this file system has no such thing.
+    // EINVAL means that this file system cannot sync a directory.
     if (uninterrupted([&] { return fsync(opened.descriptor()); }) != 0 && errno != EINVAL) {
       fail("sync", directory);
     }

@@ -61,7 +61,8 @@ void EvictionQueue::enqueue_all() {
   unqueued_.clear();
 }
 
-// The spare room differs between partitions, so that they do not all get here in the same step.
+// Drops stale items, or grows the queue. Its spare capacity differs between partitions, so that
+// they do not all need this in the same step.
 void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
   constexpr std::size_t kAhead = 16;
   std::vector<RetentionIndex::QueueItem>& later = queue.later;
@@ -115,7 +116,7 @@ void EvictionQueue::take_excess(std::vector<RowIndex>& victims) {
   enqueue_all();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
-  // Each partition is a chain of cache misses, whose links are fetched in earlier turns.
+  // Evicting from a partition is a chain of cache misses, so earlier iterations prefetch its links.
   constexpr std::size_t kAhead = 4;
   for (std::size_t i = 0; i < overfull_.size(); ++i) {
     if (i + 2 * kAhead < overfull_.size()) {

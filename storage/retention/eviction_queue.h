@@ -8,24 +8,24 @@
 namespace embank {
 
 // Keeps a shard's rows, or its pending ids, within a limit that is split among the table's
-// partitions. In each, they leave in order of (step, id).
+// partitions. Within a partition, entries are evicted in order of (step, id).
 class EvictionQueue {
  public:
   EvictionQueue(RetentionIndex& entries, std::uint64_t limit, std::uint32_t partition_bits);
 
-  // Entries must be filed in the order of their steps, and again whenever the step changes.
+  // Entries must be added in the order of their steps, and added again whenever the step changes.
   void add(RowIndex row_index, bool is_new);
-  // Before the entry is erased or filed elsewhere.
+  // Call this before the entry is erased or moves to another queue.
   void forget(Id id) { --sizes_[partition(id)]; }
 
-  // How many more it would hold in the end, if these ids were added.
+  // How many more entries it would hold after its evictions, if these ids were added.
   std::size_t count_lasting(std::span<const Id> ids) const;
 
   std::size_t bytes() const {
     return bytes_ + sizes_.size() * sizeof(std::uint32_t) + unqueued_.capacity() * sizeof(Unqueued);
   }
 
-  // Appends the entries that must leave. The caller forgets and erases them.
+  // Appends the entries that are to be evicted. The caller forgets and erases them.
   void take_excess(std::vector<RowIndex>& victims);
 
  private:
@@ -48,7 +48,7 @@ class EvictionQueue {
     std::uint32_t partition = 0;
   };
 
-  // A shard has only some of the partitions, so they are made in groups.
+  // A shard has only some of the partitions, so their queues are allocated in groups of this many.
   static constexpr std::uint32_t kGroup = 64;
 
   std::uint32_t partition(Id id) const;

@@ -6,8 +6,8 @@
 
 namespace embank {
 
-// Finds a shard's expired rows. Each row's place is filed once, under its last step or an earlier
-// one. Only when that is due does it move on, so touching a row costs nothing here.
+// A timing wheel that finds a shard's expired rows. Each row index is listed once, under the row's
+// last step or an earlier one. It moves only when that step falls due, so an update costs nothing.
 class ExpiryWheel {
  public:
   ExpiryWheel(RetentionIndex& entries, std::uint64_t ttl_steps)
@@ -17,15 +17,14 @@ class ExpiryWheel {
     return entry.is_row() && is_too_old(entry.step, clock);
   }
 
-  // For a new row.
   void add(RowIndex row_index);
 
-  // If not, no row has expired.
+  // False only if no row has expired.
   bool is_due(std::uint64_t clock) const {
     return !by_step_.empty() && is_too_old(by_step_.front().first, clock);
   }
 
-  // Looks at up to `most` places, and appends the expired ones. The caller erases them.
+  // Looks at up to `most` rows, and appends the expired ones. The caller erases them.
   void take_expired(std::uint64_t clock, std::size_t most, std::vector<RowIndex>& victims);
 
   std::size_t count_expired(std::uint64_t clock) const;
@@ -43,7 +42,7 @@ class ExpiryWheel {
 
   RetentionIndex& entries_;
   std::uint64_t ttl_;
-  std::vector<std::vector<RowIndex>> slots_;  // Each has places of one step, or is free.
+  std::vector<std::vector<RowIndex>> slots_;  // Each has rows of one step, or is free.
   std::vector<SlotNumber> free_slots_;
   std::vector<std::pair<std::uint64_t, SlotNumber>> by_step_;  // A heap, with the oldest first.
   IdIndex open_slots_;                                         // From a step to its slot with room.

@@ -232,7 +232,7 @@ class RetainingStore final : public RowStore, private Retention {
     return (row_index == kNoRowIndex ? 0 : entries_[row_index].number) + more >= admit_after_;
   }
 
-  // Enters a stretch of a push into the books, and calls take(i, entry) for its ids that have rows.
+  // Records a slice of a push in the index, and calls take(i, entry) for its ids that have rows.
   template <class Take>
   void admit(const Batch& batch, std::size_t first, std::size_t count, Take take) {
     entries_.for_each(batch.ids.subspan(first, count), [&](std::size_t nth, RowIndex row_index) {
@@ -247,7 +247,7 @@ class RetainingStore final : public RowStore, private Retention {
     });
   }
 
-  // The ledger remembers where the rows are, so that an id is looked up only once.
+  // An entry remembers where its row lies in `rows_`, so that an id is looked up only once.
   void update_on_host(const Batch& batch, const float* grads, const UpdateRule& rule) {
     constexpr std::size_t kAtOnce = IdIndex::kMaxBatch;
     std::array<Id, kAtOnce> ids;
@@ -320,7 +320,7 @@ class RetainingStore final : public RowStore, private Retention {
 
   void evict(std::span<const RowIndex> row_indices) {
     if (row_indices.empty()) return;
-    // The rows come first.
+    // The ids of rows fill this from the front, and pending ids from the back.
     const auto ids = Array<Id>::uninitialized(row_indices.size());
     std::size_t rows = 0;
     std::size_t pending = 0;
@@ -368,7 +368,7 @@ class RetainingStore final : public RowStore, private Retention {
   std::uint64_t next_clock_ = 0;
   std::size_t sweep_due_ = 0;
   Generation generation_ = 0;
-  bool is_loading_ = false;  // Nothing is filed or counted yet.
+  bool is_loading_ = false;  // While it is set, no entry is queued or counted.
   Turnover turnover_;
 };
 

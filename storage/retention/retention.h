@@ -1,7 +1,7 @@
 // Admission, expiry and the cap, for rows on any device. docs/retention.md has the rules.
 //
 // Time is the table's clock, which counts its steps. Every decision depends on the changes to one
-// partition alone, so that the layout cannot matter. When an expired row is freed does not show.
+// partition alone, so the layout cannot matter. No result depends on when an expired row is freed.
 #pragma once
 
 #include <vector>
@@ -19,10 +19,10 @@ struct PendingIds {
 
 // What a checkpoint needs beside a page of rows. It is filled before the call returns.
 struct Ages {
-  std::uint64_t clock = 0;                // Given: that of the checkpoint.
+  std::uint64_t clock = 0;                // Set by the caller, to the checkpoint's clock.
   std::vector<std::uint64_t> last_steps;  // One for each row of the page.
   PendingIds pending;
-  std::vector<Id> expired;  // Not freed yet, and perhaps in an earlier checkpoint.
+  std::vector<Id> expired;  // Expired rows, not yet freed, that an earlier checkpoint may hold.
 
   std::size_t bytes() const {
     return sizeof(Id) * (last_steps.size() + 3 * pending.ids.size() + expired.size());
@@ -36,11 +36,11 @@ struct Forecast {
   Growth lasting;  // After its evictions.
 };
 
-// The owner of such a store puts each change between begin() and finish(), and passes the ids of
-// each change and each read to drop_expired() first.
+// The rules of a store that with_retention() made. Its owner puts each change between begin() and
+// finish(), and passes the ids of each change and each read to drop_expired() first.
 class Retention {
  public:
-  // Called while the ids are still there. `outdated` has those that a checkpoint may hold.
+  // Called just before ids are evicted or expire. `outdated` has those that a checkpoint may hold.
   using EvictionListener =
       std::function<void(const Array<const Id>& ids, std::span<const Id> outdated)>;
 
@@ -54,14 +54,14 @@ class Retention {
   virtual void finish() = 0;
 
   virtual void drop_expired(std::span<const Id> ids) = 0;
-  // Looks at up to that many rows. False if none was left to look at.
+  // Looks at up to that many rows, and frees the expired ones. False if none was due.
   virtual bool sweep(std::size_t most) = 0;
 
-  // For distinct ids.
+  // The batch's ids must be distinct.
   virtual Forecast forecast(const Batch& batch, ChangeKind kind) const = 0;
 
-  // These fill a new store, which needs room for the ids. Then resume() must be called.
-  // `last_steps` and `pending` are indexed by position. Without the former, it is the clock.
+  // These fill a new store, which needs room for the ids, and then resume() must be called.
+  // `last_steps` and `pending` are indexed by position. Null `last_steps` means the current clock.
   virtual void load_rows(Selection batch, Columns<const float> in,
                          const std::uint64_t* last_steps) = 0;
   virtual void load_pending(Selection batch, const PendingIds& pending) = 0;
@@ -74,8 +74,8 @@ class Retention {
 // Makes room for saved rows, with their slots, and puts them into a new store of either kind.
 void load_rows(RowStore& store, Selection batch, const Rows& rows, const std::uint64_t* last_steps);
 
-// Keeps the books in host memory, and the rows in `rows`, which must be empty. It takes no batch on
-// a GPU, except in a read of a table without expiry.
+// Wraps `rows`, which must be empty, and keeps its own index in host memory. The result takes no
+// batch on a GPU, except in a read of a table without expiry.
 std::unique_ptr<RowStore> with_retention(const TableSpec& spec, std::unique_ptr<RowStore> rows);
 
 }  // namespace embank

@@ -11,7 +11,7 @@
 
 namespace embank {
 
-// An entry for each id that has a row or is pending. It keeps its place for as long as it is there.
+// An entry for each id that has a row or is pending. An entry keeps its index until it is erased.
 class RetentionIndex {
  public:
   struct Entry {
@@ -19,11 +19,11 @@ class RetentionIndex {
 
     Id id;
     std::uint64_t step;  // The clock at a row's last change, or at a pending id's first.
-    // A pending id's count. For a row, its place in the store of rows, or kNoRowIndex if not known.
+    // A pending id's count. For a row, its index in the wrapped store, or kNoRowIndex if not known.
     std::uint32_t number;
     Kind kind : 2;
-    std::uint32_t revision : 29;    // Changes whenever its Filing becomes void.
-    std::uint32_t is_on_wheel : 1;  // Of the place, whoever has it.
+    std::uint32_t revision : 29;    // Changes whenever the entry's QueueItem becomes stale.
+    std::uint32_t is_on_wheel : 1;  // Outlives the entry: the wheel lists indices, not ids.
     Generation changed;
     Generation born;
 
@@ -40,7 +40,7 @@ class RetentionIndex {
   };
   static_assert(sizeof(Entry) == 32);
 
-  // An entry in a queue. It is not taken out when the entry changes, but skipped later.
+  // An entry's item in a queue. When the entry changes, the item stays, and is skipped later.
   struct QueueItem {
     RowIndex row_index = kNoRowIndex;
     std::uint32_t revision = 0;
@@ -50,7 +50,7 @@ class RetentionIndex {
   std::size_t row_index_end() const { return pool_.end(); }
   std::size_t bytes() const { return row_index_end() * sizeof(Entry) + index_.bytes(); }
 
-  // With that many more entries, and a place for each in an expiry wheel.
+  // The memory with that many more entries, counting their room in an expiry wheel.
   Footprint footprint(std::size_t more) const {
     constexpr std::size_t kSmallParts = IdIndex::kMostBytesPerId + 2 * sizeof(RowIndex);
     const std::size_t most = std::max(size() + more, row_index_end());
@@ -70,8 +70,8 @@ class RetentionIndex {
     return (*this)[item.row_index].revision == item.revision;
   }
 
-  // Calls visit(i, the place of ids[i] or kNoRowIndex). A place may have been looked up before the
-  // visits to earlier ids.
+  // Calls visit(i, the index of ids[i] or kNoRowIndex). Ids are looked up in batches, so an index
+  // may not reflect what the visits to earlier ids did.
   template <class Visit>
   void for_each(std::span<const Id> ids, Visit visit) const {
     constexpr std::size_t kAhead = 48;

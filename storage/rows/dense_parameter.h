@@ -23,7 +23,7 @@ class DenseParameter {
   // One optimizer step on the whole tensor.
   void update(const UpdateRule& rule, const float* grads);
 
-  // The same on distinct rows, with one row of `grads` for each.
+  // One optimizer step on some distinct rows, with one row of `grads` for each.
   void update_rows(const UpdateRule& rule, std::span<const Id> rows, const float* grads);
 
  private:

@@ -234,9 +234,9 @@ class HostRowStore final : public RowStore {
   IdIndex index_;
   BlockArray records_;
   BlockArray ids_{sizeof(Id)};
-  std::vector<bool> live_;  // One for each place that was ever used.
+  std::vector<bool> live_;  // One for each row index that was ever used.
   RowIndexPool pool_;
-  Generation generation_ = 0;  // While it is 0, none is kept.
+  Generation generation_ = 0;  // While it is 0, rows have no generations.
   BlockArray generations_{sizeof(Generation)};
 };
 

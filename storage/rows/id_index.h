@@ -8,7 +8,7 @@
 
 namespace embank {
 
-// Maps any 64-bit id to a place. A lookup usually reads one cache line.
+// Maps any 64-bit id to a row index. A lookup usually reads one cache line.
 //
 // It grows by half, and moves a few buckets with each insertion, so no call stalls on a large
 // table. Buckets are in hash order: the old table's pages are freed as the new one's are touched.
@@ -32,7 +32,7 @@ class IdIndex {
   // The id must be absent, and there must be room reserved.
   void insert(Id id, RowIndex row_index);
 
-  // Returns the place that the id had, or kNoRowIndex.
+  // Returns the row index that the id had, or kNoRowIndex.
   RowIndex erase(Id id);
 
  private:

@@ -5,13 +5,13 @@
 
 namespace embank {
 
-// Hands out the places of a shard. Freed ones are taken before unused ones.
+// Hands out a shard's row indices. Freed ones are taken before unused ones.
 class RowIndexPool {
  public:
-  // Every place that was ever taken is below this.
+  // Every index that was ever taken is below this.
   std::size_t end() const { return end_; }
 
-  // So that give_back() cannot fail. Throws std::bad_alloc.
+  // Makes room for that many indices, so that give_back() cannot fail. Throws std::bad_alloc.
   void reserve(std::size_t count) { free_.reserve(count, free_count_); }
 
   RowIndex take() {
@@ -19,7 +19,7 @@ class RowIndexPool {
   }
   void give_back(RowIndex row_index) { free_at(free_count_++) = row_index; }
 
-  // A place that will be taken soon, for prefetching, or kNoRowIndex.
+  // An index that will be taken soon, for prefetching, or kNoRowIndex.
   RowIndex upcoming() const {
     return free_count_ >= kAhead ? free_at(free_count_ - kAhead) : kNoRowIndex;
   }

@@ -33,7 +33,7 @@ struct Growth {
   std::size_t pending = 0;
 };
 
-// Of the host's memory, in bytes. A removed row's place is held until another takes it.
+// Host memory in bytes. `held` also counts removed rows, whose memory stays until it is reused.
 struct Footprint {
   std::uint64_t used = 0;
   std::uint64_t held = 0;
@@ -64,7 +64,7 @@ class RowStore {
 
   virtual void usage(ShardUsage& out) const = 0;
 
-  // As it would be with that much more.
+  // The memory that the store would take after that much growth.
   virtual Footprint footprint(Growth /*more*/) const { return {}; }
 
   // Null unless ids come and go by the rules of the table's spec.
@@ -90,10 +90,10 @@ class RowStore {
 
   virtual void remove(std::span<const Id> ids) = 0;
 
-  // Each row has a place below this number, and keeps it for as long as it is stored.
+  // Every row's index is below this number. A row keeps its index for as long as it is stored.
   virtual std::size_t row_index_end() const = 0;
 
-  // Needs room for every row that may be found.
+  // Where scan() and select() put their results. It needs room for every row that may be found.
   struct Page {
     Id* ids = nullptr;
     Columns<float> columns;
@@ -101,20 +101,20 @@ class RowStore {
     Ages* ages = nullptr;  // For a checkpoint of a store with retention.
   };
 
-  // From now on, a row that is added or changed bears this number, which is at least 1. A store
+  // From now on, a row that is added or changed gets this generation, which is at least 1. A store
   // that is to tell generations apart must be given one before its first row.
   virtual void set_generation(Generation generation) = 0;
 
-  // The rows of these generations that are stored in `count` places from `first` on.
+  // Finds the rows of these generations among `count` row indices from `first` on.
   virtual void scan(std::size_t first, std::size_t count, Generations wanted,
                     const Page& out) const = 0;
 
-  // Of distinct ids, the rows of these generations that are stored at `first_row_index` or beyond.
+  // Finds those of some distinct ids whose rows are of these generations, at that index or beyond.
   virtual void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
                       const Page& out) const = 0;
 };
 
-// For a thread that is no actor's.
+// Blocks until the store is that far, and returns its failure. An actor uses when_done() instead.
 inline std::optional<Error> wait_for(RowStore& store,
                                      RowStore::Until until = RowStore::Until::finished) {
   if (!store.works_in_background()) return std::nullopt;
@@ -124,7 +124,7 @@ inline std::optional<Error> wait_for(RowStore& store,
   return future.get();
 }
 
-// The same, and throws its failure.
+// Blocks until the store has finished all earlier calls, and throws its failure.
 inline void finish_work(RowStore& store) {
   if (const std::optional<Error> failure = wait_for(store)) throw Error(*failure);
 }

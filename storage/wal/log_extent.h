@@ -14,10 +14,10 @@ std::uint64_t first_segment_after(const CheckpointFolder::Origin& origin, const 
 struct LogExtent {
   Version version = 0;               // The highest that was logged, even beyond damage.
   std::optional<Stamp> last_change;  // Its epoch means something only in a lead's log.
-  std::optional<Error> damage;       // The first, which may be a missing segment.
+  std::optional<Error> damage;       // The first damage found, which may be a missing segment.
 };
 
-// Of the segments from `first` on. A store may be writing to them.
+// Reads the segments from `first` on. A running store may be writing to them.
 LogExtent extent_of(const LogFolder& log, std::uint64_t first = 0);
 
 // Whether a segment before `end` holds a committed change, or cannot be read.

@@ -21,7 +21,7 @@ struct Header {
   std::uint32_t mark = kRecordMark;
   RecordType type = RecordType::start;
   std::uint64_t size = 0;
-  std::uint64_t settled = 0;  // What lay before this offset could no longer be torn.
+  std::uint64_t settled = 0;  // When this was written, no crash could tear what lay before here.
   std::uint64_t body_checksum = 0;
   std::uint64_t own_checksum = 0;
 
@@ -102,7 +102,7 @@ std::uint64_t LogFolder::ensure_id(std::uint64_t random) const {
   return random;
 }
 
-// A log that was cut back uses numbers again, so the first choice of a name may be taken.
+// A log that was cut back reuses segment numbers, so the first choice of a name may be taken.
 LogFolder LogFolder::make_folder_aside(const std::vector<std::uint64_t>& numbers) const {
   const std::string name =
       concat(folder_.string(), "-abandoned-", segment(numbers.front()).stem().string());

@@ -6,7 +6,7 @@
 
 namespace embank {
 
-// The log's directory.
+// The directory of a write-ahead log, which holds its numbered segments.
 class LogFolder {
  public:
   LogFolder(FileSystem& files, Path folder) : files_(&files), folder_(std::move(folder)) {}
@@ -21,7 +21,7 @@ class LogFolder {
   // Gives it the id `random`, unless it has one.
   std::uint64_t ensure_id(std::uint64_t random) const;
 
-  // In order.
+  // The numbers of the segments that are there, in order.
   std::vector<std::uint64_t> segments() const { return numbers(".log"); }
   // The highest number that a segment has had, even if its file is gone.
   std::uint64_t newest() const;
@@ -32,10 +32,10 @@ class LogFolder {
   // Syncs a segment that has been published, and its name.
   void make_durable(std::uint64_t number) const;
   void remove_before(std::uint64_t number) const;
-  // Moves them into a folder beside this one, which is named for the first of them.
+  // Moves the earlier segments into a folder beside this one, which is named for the first of them.
   void set_aside_before(std::uint64_t number) const;
-  // Makes the log end at that offset of that segment, or with segment 0 empties it. Gives the
-  // folder in which all that it loses has been set aside, if it had any.
+  // Makes the log end at that offset of that segment; segment 0 empties it. Returns the folder that
+  // keeps what was cut off, if there was anything.
   std::optional<Path> cut_back(std::uint64_t number, std::uint64_t end) const;
 
  private:
@@ -52,19 +52,19 @@ class SegmentWriter {
  public:
   static constexpr std::size_t kHeaderBytes = 40;
 
-  // Writes the start under a temporary name. With `syncs`, only sync() settles a record.
+  // Starts a segment under a temporary name. With `syncs`, only sync() makes a record settled.
   SegmentWriter(const LogFolder& folder, const SegmentStart& start, bool syncs);
 
   // Throws what the constructor would, and leaves nothing behind.
   static void try_out(const LogFolder& folder, const SegmentStart& start);
 
-  // Gives it its name: `durably`, after a sync(). If this fails, it may or may not have that name.
+  // Gives the segment its final name. `durably` needs a sync() first. A failure leaves either name.
   void publish(bool durably);
 
-  // `spare` more bytes can then be appended even if the disk fills. If this fails, the segment is
-  // as good as before.
+  // Also allocates `spare` more bytes, so that they can be appended even if the disk fills. If this
+  // fails, the segment is as good as before.
   void append(const RecordBody& body, std::uint64_t spare);
-  // The same without a record.
+  // Allocates `spare` bytes beyond the last record.
   void keep_room(std::uint64_t spare);
   void sync();
 
@@ -85,7 +85,7 @@ class SegmentWriter {
   std::uint64_t synced_ = 0;
 };
 
-// Whatever is wrong is thrown as corrupt_checkpoint.
+// Reads a segment's records in order. Damage to its start is thrown as corrupt_checkpoint.
 class SegmentReader {
  public:
   struct Record {
@@ -99,11 +99,11 @@ class SegmentReader {
   // Where the records that next() has given end.
   std::uint64_t offset() const { return offset_; }
 
-  // Nothing at the first record that is not whole.
+  // Returns nothing at the end, and at the first record that is incomplete or damaged.
   std::optional<Record> next();
 
-  // What lies beyond that: zeros, the rest of a write that a crash cut short, or records that were
-  // written after this one had been settled.
+  // What follows the last whole record: zeros, a write that a crash cut short, or records that were
+  // written after the unreadable one was settled, which means that the file is damaged.
   enum class Rest : std::uint8_t { nothing, torn, more_records };
   Rest rest() const;
 

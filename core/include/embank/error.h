@@ -16,7 +16,7 @@ enum class ErrorKind : std::uint8_t {
   stale_push,            // Pull again and recompute. Nothing changed.
   out_of_capacity,       // Free rows, memory or disk. Nothing changed.
   unavailable,           // Try later. For a change, see UnknownOutcome in client.h.
-  timeout,               // The same.
+  timeout,               // Try later, as for `unavailable`.
   rolled_back,           // The store went back to version(): reload the rest of the model.
   unknown_client,        // Between node and client library only: the node forgot this client.
   corrupt_checkpoint,  // A checkpoint or the log is damaged. Use another; the text names the file.
@@ -36,7 +36,7 @@ class Error : public std::runtime_error {
 
   // For rolled_back: the version that the store went back to.
   Version version() const { return version_; }
-  // And the epoch that it is in now, or 0.
+  // For rolled_back: the epoch that the store is in now, or 0.
   std::uint64_t epoch() const { return epoch_; }
 
  private:

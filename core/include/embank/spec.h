@@ -68,7 +68,7 @@ struct Optimizer {
   double beta = 0;
   std::map<std::string, Initializer> slot_initial;
 
-  // With the defaults of that framework.
+  // An optimizer with the defaults of the framework that `flavor` names.
   static Optimizer of(Kind kind, Flavor flavor = Flavor::torch, std::optional<double> lr = {});
 
   static Optimizer sgd(double lr) { return of(Kind::sgd, Flavor::torch, lr); }
@@ -83,7 +83,8 @@ struct Optimizer {
 // Marks a table whose source did not say how it is trained. The first create_table without this
 // mark sets the rest of the spec.
 struct Imported {
-  std::optional<std::uint64_t> least_vocabulary;  // That holds its ids. None if one is negative.
+  // The smallest vocabulary_size that holds the table's ids. Empty if an id is negative.
+  std::optional<std::uint64_t> least_vocabulary;
 };
 
 // The spec of a stored table has its initializer, seed and shards filled in.

@@ -24,5 +24,5 @@ EMBANK_HOST_DEVICE float entry_share(const float* weights, std::int64_t entry, f
   return divisor == 0 ? 0 : entry_weight(weights, entry) / divisor;
 }
 
-// Adding to this changes no number, not even the sign of a zero.
+// The start of a sum. Unlike +0, it changes nothing that is added to it, not even a negative zero.
 inline constexpr float kEmptySum = -0.0F;

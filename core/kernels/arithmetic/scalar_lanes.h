@@ -55,7 +55,7 @@ struct ScalarLanes {
     std::memcpy(&value, &bits, sizeof value);
     return value;
   }
-  // The bits, read as a signed integer.
+  // Converts the bits, read as a signed integer, to a float.
   static EMBANK_HOST_DEVICE Float from_integer(Bits bits) {
     return static_cast<float>(static_cast<std::int32_t>(bits));
   }
