@@ -4,9 +4,6 @@
 
 namespace embank {
 
-// The cores that this process may use, by its affinity and its cgroup's quota.
-unsigned usable_cores();
-
 // Switches this thread to IEEE arithmetic for a while. A host program may have turned on
 // flush-to-zero, which would change our bits.
 class StandardFloatMode {

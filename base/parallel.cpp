@@ -10,6 +10,7 @@
 
 #include "base/cpu.h"
 #include "base/fork.h"
+#include "base/limits.h"
 #include "base/poller.h"
 
 namespace embank {

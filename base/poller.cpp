@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "base/cpu.h"
+#include "base/limits.h"
 
 namespace embank {
 

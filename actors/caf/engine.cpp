@@ -13,7 +13,7 @@
 
 #include "actors/caf/interfaces.h"
 #include "actors/caf/scheduling.h"
-#include "base/cpu.h"
+#include "base/limits.h"
 #include "core/kernels/hash.h"
 #include "gpu/gpus.h"
 

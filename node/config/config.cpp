@@ -2,8 +2,7 @@
 
 #include <ranges>
 
-#include "base/cpu.h"
-#include "base/memory_limit.h"
+#include "base/limits.h"
 #include "core/model/errors.h"
 #include "core/model/local_path.h"
 #include "core/model/spec_json.h"

@@ -1,6 +1,6 @@
 #include "node/config/config_advice.h"
 
-#include "base/memory_limit.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "net/tls_setup.h"
 #include "node/config/access_config.h"

@@ -1,4 +1,4 @@
-#include "base/memory_limit.h"
+#include "base/limits.h"
 
 #include <doctest/doctest.h>
 

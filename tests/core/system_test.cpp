@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "base/cpu.h"
+#include "base/limits.h"
 #include "base/pages.h"
 #include "base/poller.h"
 #include "tests/support/checks.h"

@@ -1,8 +1,15 @@
-#include "base/cgroup.h"
+#include "base/limits.h"
 
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <optional>
 #include <sstream>
+#include <thread>
 #include <vector>
 
 namespace embank {
@@ -87,8 +94,6 @@ Limit whole_cores(Limit quota, Limit period) {
   return quota && period ? Limit((*quota + *period - 1) / *period) : std::nullopt;
 }
 
-}  // namespace
-
 Limit cgroup_cores(const Path& root) {
   Limit lowest;
   for (const Path& folder : group_folders(kUnified, root)) {
@@ -113,6 +118,35 @@ Limit cgroup_memory(const Path& root) {
   for (const Path& folder : group_folders("memory", root))
     lower(lowest, number_in(folder / "memory.limit_in_bytes"));
   return lowest;
+}
+
+}  // namespace
+
+unsigned usable_cores() {
+  std::uint64_t cores = std::thread::hardware_concurrency();
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+  cores = std::min(cores, cgroup_cores("/").value_or(cores));
+  return static_cast<unsigned>(std::max<std::uint64_t>(cores, 1));
+}
+
+std::uint64_t usable_memory(const std::filesystem::path& root) {
+  const auto machine = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return std::min(machine, cgroup_memory(root).value_or(machine));
+}
+
+std::uint64_t default_bytes_in_flight() {
+  std::uint64_t usable = usable_memory();
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
+      usable = std::min<std::uint64_t>(usable, limit.rlim_cur);
+  }
+  return std::clamp(usable / 16, std::uint64_t{64} << 20, std::uint64_t{2} << 30);
+}
+
+std::uint64_t default_memory_limit(std::uint64_t usable) {
+  constexpr std::uint64_t kBuffers = std::uint64_t{512} << 20;
+  return usable - std::max(usable / 5, std::min(usable / 2, kBuffers));
 }
 
 }  // namespace embank
