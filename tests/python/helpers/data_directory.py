@@ -54,9 +54,11 @@ def used(log):
 
 
 def flip_bit(path, offset):
+    """Changes the file in place, so that a node that is reading it never finds it cut short."""
     data = bytearray(path.read_bytes())
     data[offset] ^= 1
-    path.write_bytes(data)
+    with path.open("r+b") as file:
+        file.write(data)
 
 
 class _Directory:

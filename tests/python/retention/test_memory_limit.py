@@ -85,6 +85,7 @@ def test_a_full_capped_table_goes_on(directory):
     assert len(store.table("capped")) == 4096
 
 
+@pytest.mark.one_node("it fills the memory of one node")
 def test_only_what_is_new_is_charged(new_store):
     store = new_store(CONFIG)
     old, new = exact_table(store, "old", DIM), exact_table(store, "new", DIM)
@@ -104,6 +105,7 @@ def test_the_ranks_of_a_round_are_charged_once_for_an_id(serve, connect):
     assert tables[0].pull([7999])[0, 0] == -4
 
 
+@pytest.mark.one_node("it fills the memory of one node")
 def test_a_load_that_does_not_fit_leaves_no_half_table(embedded, new_store):
     exact_table(embedded.open(), dim=DIM).push(np.arange(30_000), ones(30_000, DIM))
     store = new_store(CONFIG)
@@ -112,6 +114,7 @@ def test_a_load_that_does_not_fit_leaves_no_half_table(embedded, new_store):
     assert store.tables() == []
 
 
+@pytest.mark.one_node("it fills the memory of one node")
 def test_ids_are_still_counted_at_the_limit(new_store):
     store = new_store(CONFIG)
     counting = exact_table(store, "counting", DIM, admit_after=2)
@@ -122,6 +125,7 @@ def test_ids_are_still_counted_at_the_limit(new_store):
         counting.push(ids, grads)
 
 
+@pytest.mark.one_node("it fills the memory of one node")
 def test_expired_rows_make_room_though_no_step_has_freed_them(new_store):
     table = exact_table(new_store(CONFIG), dim=DIM, ttl_steps=100)
     taken = fill(table)
