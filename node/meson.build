@@ -57,13 +57,13 @@ peer_gate = declare_dependency(
 rpc_front_lib = static_library(
   'embank-rpc-front',
   files(
-    'rpc/call_costs.cpp',
-    'rpc/client_link.cpp',
+    'dispatch/call_costs.cpp',
+    'rpc/client_connection.cpp',
     'rpc/gathered.cpp',
     'rpc/method_rights.cpp',
     'rpc/open_questions.cpp',
-    'rpc/relay.cpp',
-    'rpc/rpc_front.cpp',
+    'dispatch/relay.cpp',
+    'rpc/rpc_server.cpp',
     'rpc/rpc_service.cpp',
     'rpc/call_scope.cpp',
   ),
@@ -78,7 +78,7 @@ command_lib = static_library(
   'embank-command',
   files(
     'cli/checkpoint_commands.cpp',
-    'fronts.cpp',
+    'servers.cpp',
     'logging.cpp',
     'status_source.cpp',
     'cli/main.cpp',
@@ -93,7 +93,7 @@ command_lib = static_library(
 
 command = declare_dependency(
   link_whole: [command_lib, follower_lib],
-  dependencies: [local_store, peer_link, rpc_front, http_front, spdlog],
+  dependencies: [local_store, peer_link, rpc_front, status_server, spdlog],
 )
 
 embank_binary = executable(

@@ -14,11 +14,11 @@
 #include "gpu/gpus.h"
 #include "node/cli/progress_line.h"
 #include "node/embedded/local_store.h"
-#include "node/fronts.h"
 #include "node/logging.h"
 #include "node/peer/peer_gate.h"
 #include "node/process.h"
 #include "node/rpc/call_gatherer.h"
+#include "node/servers.h"
 #include "node/serving/checkpoint_watcher.h"
 
 namespace embank {
@@ -151,18 +151,18 @@ void serve(const NodeConfig& config) {
   prepare_process();
   const StoreSettings& settings = config.store;
   const NodeRank node_rank = settings.node_rank();
-  Fronts fronts(config, settings);
+  Servers servers(config, settings);
   Ending ending;
   const auto end = [&](const Error& reason) { ending.request(reason); };
   // In a cluster, the engine may find itself ready before the lookout knows of it.
   std::atomic<int> steps_until_ready = 2;
   const auto near_ready = [&] {
-    if (--steps_until_ready == 0 && !ending.was_requested()) fronts.announce_ready();
+    if (--steps_until_ready == 0 && !ending.was_requested()) servers.announce_ready();
   };
   std::optional<PeerGate> gate;
   std::optional<PeerLink> peers;
   std::optional<Relay> relay;
-  const auto router = node_rank.is_alone() ? nullptr : own_router(config, fronts.address());
+  const auto router = node_rank.is_alone() ? nullptr : own_router(config, servers.address());
   if (!node_rank.is_alone()) {
     gate.emplace(config.access.tokens.write, config.access.tls);
     peers.emplace(settings);
@@ -174,7 +174,7 @@ void serve(const NodeConfig& config) {
   const std::shared_ptr<Engine> engine = load(config, {send, near_ready, end});
   CallGatherer calls(*engine);
   KJ_DEFER({
-    fronts.status_source().close();
+    servers.status_source().close();
     if (gate) gate->stop_listening();
     if (peers) peers->stop();
   });
@@ -188,7 +188,7 @@ void serve(const NodeConfig& config) {
       gate->listen(
           config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
   }
-  fronts.status_source().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
+  servers.status_source().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
   introduce(settings, engine);
   near_ready();
   if (node_rank.is_alone()) near_ready();
@@ -196,7 +196,7 @@ void serve(const NodeConfig& config) {
       settings.storage.has_checkpoints()
           ? ""
           : ", which ends its tables: to keep them across a stop, give it --data DIR";
-  fronts.answer_until_signal(
+  servers.answer_until_signal(
       {calls, settings, relay ? &*relay : nullptr}, [&] { engine->shut_down(); }, consequence);
   relay.reset();
   const std::optional<Error> unsaved = failure_of([&] { engine->close(); });
@@ -207,7 +207,7 @@ void serve(const NodeConfig& config) {
 void follow(const NodeConfig& config, const std::filesystem::path& path) {
   const StoreSettings settings = follower_settings(config.store, path);
   prepare_process();
-  Fronts fronts(config, settings);
+  Servers servers(config, settings);
   const NodeContext context{settings, NodeDevices(settings.devices), local_file_system(),
                             log_warning};
   for (const std::string& warning : context.devices.warnings()) log_warning(warning);
@@ -220,12 +220,12 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
     log_info(concat("node ", quote(settings.node_name), " is at version ", served.lineage.version,
                     ", on ", default_devices(context.devices), ", and follows ",
                     printable(path.string())));
-    fronts.announce_ready();
+    servers.announce_ready();
   };
   ServingStore serving_store(context);
-  fronts.status_source().open([&](AnyCall call) { serving_store.submit(std::move(call)); },
-                              nullptr);
-  KJ_DEFER(fronts.status_source().close());
+  servers.status_source().open([&](AnyCall call) { serving_store.submit(std::move(call)); },
+                               nullptr);
+  KJ_DEFER(servers.status_source().close());
   std::atomic<bool> is_stopping = false;
   const StopDeadline deadline([&] { return is_stopping.load(); },
                               concat("stopped while ", printable(path.string()),
@@ -236,7 +236,7 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
        .ready = ready,
        .inform = log_info,
        .give_up = [&](const Error& reason) { ending.request(reason); }});
-  fronts.answer_until_signal({serving_store, settings}, [&] {
+  servers.answer_until_signal({serving_store, settings}, [&] {
     is_stopping = true;
     serving_store.shut_down();
   });

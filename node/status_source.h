@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "actors/call.h"
-#include "node/http/http_front.h"
+#include "node/http/status_server.h"
 
 namespace embank {
 

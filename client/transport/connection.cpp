@@ -25,8 +25,9 @@ kj::TimePoint kj_time_in(Clock::duration length) {
 
 // For the calls that concern the connection itself. Throws the node's refusal.
 template <class Params, class Results>
-capnp::Response<Results> ask(Connection::Turn& turn, capnp::Request<Params, Results> request) {
-  auto reply = turn.wait<capnp::Response<Results>>(request.send());
+capnp::Response<Results> ask(Connection::Exchange& exchange,
+                             capnp::Request<Params, Results> request) {
+  auto reply = exchange.wait<capnp::Response<Results>>(request.send());
   if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
     throw_refusal(*refusal);
   return reply;
@@ -79,23 +80,23 @@ std::unique_ptr<Connection> Connection::open(const Endpoint& endpoint,
 
 void Connection::shake_hands(const std::string& host, const Credentials& credentials,
                              const Deadline& deadline) {
-  Turn turn(*this, deadline);
+  Exchange exchange(*this, deadline);
   kj::Own<kj::AsyncIoStream> stream = socket_stream(port_, socket_.get(), bytes_);
-  if (credentials.tls) stream = turn.wait(credentials.tls->connect(kj::mv(stream), host));
+  if (credentials.tls) stream = exchange.wait(credentials.tls->connect(kj::mv(stream), host));
   rpc_ = kj::heap<Rpc>(kj::mv(stream));
-  const auto greeting = ask(turn, turn.store().greetRequest());
+  const auto greeting = ask(exchange, exchange.store().greetRequest());
   id_ = greeting.getConnection();
   const capnp::Data::Reader challenge = greeting.getChallenge();
   if (challenge.size() == 0) return;
 
-  auto prove = turn.store().proveRequest();
+  auto prove = exchange.store().proveRequest();
   prove.setTls(credentials.tls != nullptr);
   if (!credentials.token.empty()) {
     const Proof proof = make_proof(credentials.token, client_role(prove.getTls()),
                                    {challenge.begin(), challenge.size()});
     prove.setProof({proof.data(), proof.size()});
   }
-  ask(turn, kj::mv(prove));
+  ask(exchange, kj::mv(prove));
 }
 
 void Connection::ping() {
@@ -105,11 +106,11 @@ void Connection::ping() {
 }
 
 Connection::View Connection::ask_about(std::uint64_t id, const Deadline& deadline) {
-  Turn turn(*this, deadline);
+  Exchange exchange(*this, deadline);
   try {
-    auto request = turn.store().inspectRequest();
+    auto request = exchange.store().inspectRequest();
     request.setConnection(id);
-    const auto reply = ask(turn, kj::mv(request));
+    const auto reply = ask(exchange, kj::mv(request));
     return {reply.getOpen(), reply.getHeldBack(), reply.getBytesReceived()};
   } catch (const kj::Exception& failure) {
     throw lost(failure, false);
@@ -139,12 +140,12 @@ bool Connection::was_closed() const {
   return poll(&closed, 1, 0) > 0;
 }
 
-void Connection::Turn::wait_for(kj::Promise<void> answer) {
+void Connection::Exchange::wait_for(kj::Promise<void> answer) {
   waiting_ = true;
   // By the clock, because a split call is many short waits.
   if (Clock::now() >= next_check_) end_slice();
-  if (connection_.poller_.poll([&] { return answer.poll(*scope_); })) {
-    answer.wait(*scope_);
+  if (connection_.poller_.poll([&] { return answer.poll(*wait_scope_); })) {
+    answer.wait(*wait_scope_);
     waiting_ = false;
     return;
   }
@@ -154,23 +155,23 @@ void Connection::Turn::wait_for(kj::Promise<void> answer) {
     answered.addBranch()
         .then([this] { waiting_ = false; })
         .exclusiveJoin(connection_.port_.getTimer().atTime(kj_time_in(next_check_ - Clock::now())))
-        .wait(*scope_);
+        .wait(*wait_scope_);
   }
 }
 
-bool Connection::Turn::pause(Clock::duration length) {
+bool Connection::Exchange::pause(Clock::duration length) {
   if (deadline_.time_for_node() <= length) return false;
   wait_for(connection_.port_.getTimer().atTime(kj_time_in(length)));
   return true;
 }
 
-void Connection::Turn::end_slice() {
+void Connection::Exchange::end_slice() {
   check_deadline();
   if (watcher_ != nullptr) watcher_->look(connection_, deadline_);
   next_check_ = Clock::now() + deadline_.slice();
 }
 
-void Connection::Turn::check_deadline() {
+void Connection::Exchange::check_deadline() {
   if (deadline_.passed()) {
     throw NoAnswer(ErrorKind::timeout,
                    concat("node ", connection_.node_, " did not answer within ",
@@ -178,8 +179,8 @@ void Connection::Turn::check_deadline() {
                    true);
   }
   // This may run a signal handler that calls the store, and a thread can be in one loop only.
-  scope_.reset();
-  KJ_DEFER(scope_.emplace(connection_.loop_));
+  wait_scope_.reset();
+  KJ_DEFER(wait_scope_.emplace(connection_.loop_));
   const ForkGuard::Lift lift;
   deadline_.check_interrupt();
 }

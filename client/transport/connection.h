@@ -14,7 +14,7 @@
 namespace embank {
 
 // One socket with an event loop of its own, which the calling thread runs. A call then needs no
-// hand-over to an I/O thread. For one thread at a time, inside a Turn.
+// hand-over to an I/O thread. For one thread at a time, inside an Exchange.
 class Connection {
  public:
   // Connects, and proves that it has the token. The node has answered by then, and takes calls.
@@ -34,10 +34,10 @@ class Connection {
   // A number that changes when any byte has been received, or many have been sent.
   std::uint64_t progress() const { return bytes_.received + (bytes_.sent >> 16); }
 
-  // Makes the node send a few bytes, and does not wait for them. Only within a Turn.
+  // Makes the node send a few bytes, and does not wait for them. Only within an Exchange.
   void ping();
 
-  // How another connection looks from the node's end. Not within a Turn. Throws NoAnswer.
+  // How another connection looks from the node's end. Not within an Exchange. Throws NoAnswer.
   struct View {
     bool is_open = false;
     bool is_held_back = false;  // The node has chosen not to read from it for now.
@@ -45,10 +45,10 @@ class Connection {
   };
   View ask_about(std::uint64_t id, const Deadline& deadline);
 
-  // For a kj::Exception of a Turn.
+  // For a kj::Exception of an Exchange.
   NoAnswer lost(const kj::Exception& failure, bool maybe_delivered) const;
 
-  // Looks at the connection after each slice of a Turn's waits. What it throws ends the wait.
+  // Looks at the connection after each slice of an Exchange's waits. What it throws ends the wait.
   class Watcher {
    public:
     virtual ~Watcher() = default;
@@ -56,13 +56,13 @@ class Connection {
   };
 
   // Makes the connection's event loop this thread's, for one call.
-  class Turn {
+  class Exchange {
    public:
-    Turn(Connection& connection, const Deadline& deadline, Watcher* watcher = nullptr)
+    Exchange(Connection& connection, const Deadline& deadline, Watcher* watcher = nullptr)
         : connection_(connection),
           deadline_(deadline),
           watcher_(watcher),
-          scope_(std::in_place, connection.loop_) {}
+          wait_scope_(std::in_place, connection.loop_) {}
 
     schema::Store::Client& store() const { return connection_.rpc_->store; }
     const MessageBuffers& buffers() const { return connection_.rpc_->messages.buffers(); }
@@ -94,7 +94,7 @@ class Connection {
     Connection& connection_;
     const Deadline& deadline_;
     Watcher* watcher_;
-    std::optional<kj::WaitScope> scope_;
+    std::optional<kj::WaitScope> wait_scope_;
     Clock::time_point next_check_ = Clock::now() + deadline_.slice();
     bool waiting_ = false;
   };

@@ -8,15 +8,15 @@
 namespace embank {
 namespace {
 
-using Turn = Connection::Turn;
+using Exchange = Connection::Exchange;
 
 template <class Params, class Results>
-capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call) {
-  return turn.wait<capnp::Response<Results>>(call.send());
+capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call) {
+  return exchange.wait<capnp::Response<Results>>(call.send());
 }
 
 template <class Params, class Results>
-capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
+capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call,
                               const CallContext& context) {
   const auto millis =
       std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
@@ -27,7 +27,7 @@ capnp::Response<Results> send(Turn& turn, capnp::Request<Params, Results>& call,
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
       std::min<std::int64_t>(millis.count(), std::numeric_limits<std::uint32_t>::max())));
-  return send(turn, call);
+  return send(exchange, call);
 }
 
 // Joins the replies for the slices of one part.
@@ -83,11 +83,11 @@ class Destination {
 };
 
 template <class Params>
-ChangeReply send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>& call,
+ChangeReply send_change(Exchange& exchange, capnp::Request<Params, schema::ChangeReply>& call,
                         const Change& change, const CallContext& context) {
   wire::write(call.initChange(), change.id);
   if (change.portion != Portion::whole) wire::write(call.getContext().getRouting(), change);
-  const auto results = send(turn, call, context);
+  const auto results = send(exchange, call, context);
   ChangeReply reply{wire::read(results.getStatus()), results.getVersion(), results.getApplied()};
   if (results.hasTable()) reply.table = std::make_shared<TableInfo>(wire::read(results.getTable()));
   reply.ticket = wire::read(results.getTicket());
@@ -95,12 +95,12 @@ ChangeReply send_change(Turn& turn, capnp::Request<Params, schema::ChangeReply>&
 }
 
 template <class Call>
-void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) {
+void write_parts(Exchange& exchange, Call& call, const MessageParts& parts, DType type) {
   if constexpr (requires { call.initTables(0); }) {
     auto tables = call.initTables(parts.tables.size());
     if (type == DType::float32) wire::write_all(tables, parts.tables);
     for (unsigned i = 0; type != DType::float32 && i < tables.size(); ++i) {
-      turn.keep(wire::write_narrow(tables[i], parts.tables[i], type).owner());
+      exchange.keep(wire::write_narrow(tables[i], parts.tables[i], type).owner());
     }
   }
   if constexpr (requires { call.initDense(0); }) {
@@ -110,46 +110,46 @@ void write_parts(Turn& turn, Call& call, const MessageParts& parts, DType type) 
 
 // `call` carries the last message's parts. Any others go ahead of it.
 template <class Call>
-ChangeReply send_with_parts(Turn& turn, Call& call, const Change& change,
+ChangeReply send_with_parts(Exchange& exchange, Call& call, const Change& change,
                             const CallContext& context, DType sent_as = DType::float32) {
   const std::vector<MessageParts> messages =
       split_parts(change.tables(), change.dense(), schema::MAX_PAYLOAD_BYTES);
   if (messages.size() > 1) {
-    auto begin = turn.store().beginSplitRequest();
+    auto begin = exchange.store().beginSplitRequest();
     begin.setBytes(payload_bytes(change));
-    wire::read(send(turn, begin).getStatus());
+    wire::read(send(exchange, begin).getStatus());
     for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
-      auto add = turn.store().addPartsRequest();
-      write_parts(turn, add, messages[i], sent_as);
-      wire::read(send(turn, add).getStatus());
+      auto add = exchange.store().addPartsRequest();
+      write_parts(exchange, add, messages[i], sent_as);
+      wire::read(send(exchange, add).getStatus());
     }
     call.setSplit(true);
   }
-  write_parts(turn, call, messages.back(), sent_as);
-  return send_change(turn, call, change, context);
+  write_parts(exchange, call, messages.back(), sent_as);
+  return send_change(exchange, call, change, context);
 }
 
-void send_extra(Turn& turn, const Extra& extra) {
+void send_extra(Exchange& exchange, const Extra& extra) {
   constexpr std::size_t kMostBytes = std::size_t{8} << 20;
   for (const auto& [name, bytes] : extra) {
     for (std::size_t first = 0; first == 0 || first < bytes.size(); first += kMostBytes) {
-      auto add = turn.store().addExtraRequest();
+      auto add = exchange.store().addExtraRequest();
       add.setName(wire::text(name));
       add.setBytes({reinterpret_cast<const kj::byte*>(bytes.data()) + first,
                     std::min(kMostBytes, bytes.size() - first)});
-      wire::read(send(turn, add).getStatus());
+      wire::read(send(exchange, add).getStatus());
     }
   }
 }
 
 template <class Params>
-JobReply send_job(Turn& turn, capnp::Request<Params, schema::JobReply>& call,
+JobReply send_job(Exchange& exchange, capnp::Request<Params, schema::JobReply>& call,
                   const JobRequest& request, const CallContext& context) {
   call.setJob(request.job);
   if constexpr (requires { call.getUntil(); }) {
     call.setUntil(static_cast<schema::JobState>(request.until));
   }
-  const auto reply = send(turn, call, context);
+  const auto reply = send(exchange, call, context);
   return {wire::read(reply.getStatus()), static_cast<JobState>(reply.getState()),
           reply.getProgress(), wire::read(reply.getCheckpoint())};
 }
@@ -167,21 +167,21 @@ void append(std::vector<Tensor>& tensors, const DensePart& part) {
 
 }  // namespace
 
-Welcome exchange(Turn& turn, const Hello& request, const CallContext& context) {
-  auto call = turn.store().helloRequest();
+Welcome perform(Exchange& exchange, const Hello& request, const CallContext& context) {
+  auto call = exchange.store().helloRequest();
   call.setLayoutOnly(request.layout_only);
-  const auto reply = send(turn, call, context);
+  const auto reply = send(exchange, call, context);
   return {wire::read(reply.getStatus()), reply.getClient(), wire::read(reply.getSettings())};
 }
 
-Description exchange(Turn& turn, const Describe& request, const CallContext& context) {
-  auto call = turn.store().describeRequest();
+Description perform(Exchange& exchange, const Describe& request, const CallContext& context) {
+  auto call = exchange.store().describeRequest();
   auto names = call.initTables(request.tables.size());
   for (unsigned i = 0; i < names.size(); ++i) names.set(i, wire::text(request.tables[i]));
   call.setEverything(request.everything);
   call.setUsage(request.usage);
 
-  const auto reply = send(turn, call, context);
+  const auto reply = send(exchange, call, context);
   Description description{.stamp = wire::read(reply.getStatus()),
                           .settings = wire::read(reply.getSettings()),
                           .tables = wire::read_all(reply.getTables()),
@@ -192,13 +192,13 @@ Description exchange(Turn& turn, const Describe& request, const CallContext& con
   description.memory = wire::read(reply.getMemory());
   if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
   description.problem = wire::read(reply.getProblem());
-  for (const DensePart& part : wire::read_all(reply.getDense(), turn.buffers())) {
+  for (const DensePart& part : wire::read_all(reply.getDense(), exchange.buffers())) {
     description.dense.push_back({part.name, part.shape});
   }
   return description;
 }
 
-ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) {
+ReadReply perform(Exchange& exchange, const Read& request, const CallContext& context) {
   ReadReply result;
   for (const ReadPart& part : request.parts) result.parts.push_back({{.rows = part.out}});
   std::optional<Version> oldest;
@@ -206,9 +206,9 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
   const auto messages = split_read(request, schema::MAX_PAYLOAD_BYTES);
   for (const auto& slices : messages) {
     const auto ask = [&] {
-      auto call = request.kind == ReadKind::pull       ? turn.store().pullRequest()
-                  : request.kind == ReadKind::retrieve ? turn.store().retrieveRequest()
-                                                       : turn.store().containsRequest();
+      auto call = request.kind == ReadKind::pull       ? exchange.store().pullRequest()
+                  : request.kind == ReadKind::retrieve ? exchange.store().retrieveRequest()
+                                                       : exchange.store().containsRequest();
       call.setMinVersion(request.min_version);
       call.setMore(&slices != &messages.back());
       call.setContinues(&slices != &messages.front());
@@ -219,12 +219,13 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
         wire::write(parts[i],
                     ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
       }
-      return send(turn, call, continued ? *continued : context);
+      return send(exchange, call, continued ? *continued : context);
     };
     auto reply = ask();
     // To start over would waste what the node has sent, just when it is short of room.
     for (auto pause = std::chrono::milliseconds(1);
-         continued && reply.getStatus().getError() == schema::ErrorKind::BUSY && turn.pause(pause);
+         continued && reply.getStatus().getError() == schema::ErrorKind::BUSY &&
+         exchange.pause(pause);
          pause = std::min(2 * pause, std::chrono::milliseconds(16))) {
       reply = ask();
     }
@@ -232,27 +233,28 @@ ReadReply exchange(Turn& turn, const Read& request, const CallContext& context) 
     // So that a rollback between two messages is noticed.
     if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;
     result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
-    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), turn.buffers());
+    const std::vector<ReadResult> results = wire::read_all(reply.getTables(), exchange.buffers());
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const std::size_t part = slices[i].part;
-      Destination(request.parts[part], slices[i], turn.buffers(), request.sent_as != DType::float32)
+      Destination(request.parts[part], slices[i], exchange.buffers(),
+                  request.sent_as != DType::float32)
           .place(request.kind, results[i], result.parts[part]);
     }
   }
   return result;
 }
 
-ScanReply exchange(Turn& turn, const Scan& request, const CallContext& context) {
-  auto call = turn.store().scanRequest();
+ScanReply perform(Exchange& exchange, const Scan& request, const CallContext& context) {
+  auto call = exchange.store().scanRequest();
   call.setTable(wire::text(request.table.name));
   call.setTableId(request.table.id);
   call.setShard(request.shard);
   call.setCursor(request.cursor);
 
-  const auto reply = send(turn, call, context);
-  ScanReply result{wire::read(reply.getStatus()), wire::read(reply.getRows(), turn.buffers()).rows,
-                   reply.getCursor()};
+  const auto reply = send(exchange, call, context);
+  ScanReply result{wire::read(reply.getStatus()),
+                   wire::read(reply.getRows(), exchange.buffers()).rows, reply.getCursor()};
   const Rows& rows = result.rows;
   bool fits = rows.rows.size() == rows.ids.size() * rows.dim;
   for (const Slot& slot : rows.slots)
@@ -261,98 +263,100 @@ ScanReply exchange(Turn& turn, const Scan& request, const CallContext& context) 
   return result;
 }
 
-DenseReply exchange(Turn& turn, const ReadDense& request, const CallContext& context) {
-  auto call = turn.store().pullDenseRequest();
+DenseReply perform(Exchange& exchange, const ReadDense& request, const CallContext& context) {
+  auto call = exchange.store().pullDenseRequest();
   call.setSince(wire::or_minus_one(request.since));
   call.setMinVersion(request.min_version);
 
-  auto reply = send(turn, call, context);
+  auto reply = send(exchange, call, context);
   DenseReply result{wire::read(reply.getStatus()), reply.getChanged()};
   while (true) {
-    for (const DensePart& part : wire::read_all(reply.getDense(), turn.buffers())) {
+    for (const DensePart& part : wire::read_all(reply.getDense(), exchange.buffers())) {
       append(result.tensors, part);
     }
     if (!reply.getMore()) return result;
-    auto more = turn.store().moreDenseRequest();
-    reply = send(turn, more);
+    auto more = exchange.store().moreDenseRequest();
+    reply = send(exchange, more);
     wire::read(reply.getStatus());
   }
 }
 
-ChangeReply exchange(Turn& turn, const Change& request, const CallContext& context) {
+ChangeReply perform(Exchange& exchange, const Change& request, const CallContext& context) {
   if (const auto* const push = request.as<PushGradients>()) {
-    auto call = turn.store().pushRequest();
+    auto call = exchange.store().pushRequest();
     wire::write(call.initDenseStep(), push->dense_step);
     call.setRank(wire::or_minus_one(push->rank));
-    return send_with_parts(turn, call, request, context, push->sent_as);
+    return send_with_parts(exchange, call, request, context, push->sent_as);
   }
   if (const auto* const assign = request.as<AssignRows>()) {
-    auto call = turn.store().assignRequest();
+    auto call = exchange.store().assignRequest();
     call.setSteps(wire::or_minus_one(assign->steps));
-    return send_with_parts(turn, call, request, context);
+    return send_with_parts(exchange, call, request, context);
   }
   if (request.as<RemoveRows>() != nullptr) {
-    auto call = turn.store().removeRequest();
-    return send_with_parts(turn, call, request, context);
+    auto call = exchange.store().removeRequest();
+    return send_with_parts(exchange, call, request, context);
   }
   if (const auto* const create = request.as<CreateTable>()) {
-    auto call = turn.store().createTableRequest();
+    auto call = exchange.store().createTableRequest();
     call.setTable(wire::text(create->spec.name));
     call.setSpec(wire::text(to_text(create->spec)));
-    ChangeReply reply = send_change(turn, call, request, context);
+    ChangeReply reply = send_change(exchange, call, request, context);
     KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
     return reply;
   }
   if (const auto* const drop = request.as<DropTable>()) {
-    auto call = turn.store().dropTableRequest();
+    auto call = exchange.store().dropTableRequest();
     call.setTable(wire::text(drop->name));
-    return send_change(turn, call, request, context);
+    return send_change(exchange, call, request, context);
   }
   if (const auto* const init = request.as<InitDense>()) {
-    auto call = turn.store().initDenseRequest();
+    auto call = exchange.store().initDenseRequest();
     call.setOptimizer(wire::text(to_text(init->optimizer)));
     call.setMinVersion(init->min_version);
-    return send_with_parts(turn, call, request, context);
+    return send_with_parts(exchange, call, request, context);
   }
-  auto call = turn.store().assignDenseRequest();
-  return send_with_parts(turn, call, request, context);
+  auto call = exchange.store().assignDenseRequest();
+  return send_with_parts(exchange, call, request, context);
 }
 
-ChangeReply exchange(Turn& turn, const Resolve& request, const CallContext& context) {
-  auto call = turn.store().resolveRequest();
-  return send_change(turn, call, {.id = request.id}, context);
+ChangeReply perform(Exchange& exchange, const Resolve& request, const CallContext& context) {
+  auto call = exchange.store().resolveRequest();
+  return send_change(exchange, call, {.id = request.id}, context);
 }
 
-JobReply exchange(Turn& turn, const JobRequest& request, const CallContext& context) {
+JobReply perform(Exchange& exchange, const JobRequest& request, const CallContext& context) {
   if (request.kind == JobRequest::Kind::checkpoint) {
-    send_extra(turn, request.extra);
-    auto call = turn.store().checkpointRequest();
+    send_extra(exchange, request.extra);
+    auto call = exchange.store().checkpointRequest();
     call.setFull(request.full);
-    return send_job(turn, call, request, context);
+    return send_job(exchange, call, request, context);
   }
   if (request.kind == JobRequest::Kind::restore) {
-    auto call = turn.store().restoreRequest();
+    auto call = exchange.store().restoreRequest();
     wire::write(call.initTarget(), request.which);
-    return send_job(turn, call, request, context);
+    return send_job(exchange, call, request, context);
   }
-  auto call = turn.store().awaitJobRequest();
-  return send_job(turn, call, request, context);
+  auto call = exchange.store().awaitJobRequest();
+  return send_job(exchange, call, request, context);
 }
 
-CheckpointList exchange(Turn& turn, const ListCheckpoints& request, const CallContext& context) {
-  auto call = turn.store().checkpointsRequest();
+CheckpointList perform(Exchange& exchange, const ListCheckpoints& request,
+                       const CallContext& context) {
+  auto call = exchange.store().checkpointsRequest();
   if (request.only) wire::write(call.initOnly(), *request.only);
-  const auto reply = send(turn, call, context);
+  const auto reply = send(exchange, call, context);
   return {wire::read(reply.getStatus()), wire::read_all(reply.getCheckpoints())};
 }
 
-CheckpointBytes exchange(Turn& turn, const ReadCheckpoint& request, const CallContext& context) {
-  auto call = turn.store().readCheckpointRequest();
+CheckpointBytes perform(Exchange& exchange, const ReadCheckpoint& request,
+                        const CallContext& context) {
+  auto call = exchange.store().readCheckpointRequest();
   call.setDirectory(wire::text(request.directory));
   call.setFile(wire::text(request.file));
   call.setOffset(request.offset);
   call.setSize(request.size);
-  const auto reply = send(turn, call, context);
+  const auto reply = send(exchange, call, context);
   const Stamp stamp = wire::read(reply.getStatus());
   const auto bytes = reply.getBytes();
   return {stamp, reply.getFileSize(),

@@ -5,17 +5,22 @@
 
 namespace embank {
 
-Welcome exchange(Connection::Turn& turn, const Hello& request, const CallContext& context);
-Description exchange(Connection::Turn& turn, const Describe& request, const CallContext& context);
-ReadReply exchange(Connection::Turn& turn, const Read& request, const CallContext& context);
-ScanReply exchange(Connection::Turn& turn, const Scan& request, const CallContext& context);
-DenseReply exchange(Connection::Turn& turn, const ReadDense& request, const CallContext& context);
-ChangeReply exchange(Connection::Turn& turn, const Change& request, const CallContext& context);
-ChangeReply exchange(Connection::Turn& turn, const Resolve& request, const CallContext& context);
-JobReply exchange(Connection::Turn& turn, const JobRequest& request, const CallContext& context);
-CheckpointList exchange(Connection::Turn& turn, const ListCheckpoints& request,
+Welcome perform(Connection::Exchange& exchange, const Hello& request, const CallContext& context);
+Description perform(Connection::Exchange& exchange, const Describe& request,
+                    const CallContext& context);
+ReadReply perform(Connection::Exchange& exchange, const Read& request, const CallContext& context);
+ScanReply perform(Connection::Exchange& exchange, const Scan& request, const CallContext& context);
+DenseReply perform(Connection::Exchange& exchange, const ReadDense& request,
+                   const CallContext& context);
+ChangeReply perform(Connection::Exchange& exchange, const Change& request,
+                    const CallContext& context);
+ChangeReply perform(Connection::Exchange& exchange, const Resolve& request,
+                    const CallContext& context);
+JobReply perform(Connection::Exchange& exchange, const JobRequest& request,
+                 const CallContext& context);
+CheckpointList perform(Connection::Exchange& exchange, const ListCheckpoints& request,
+                       const CallContext& context);
+CheckpointBytes perform(Connection::Exchange& exchange, const ReadCheckpoint& request,
                         const CallContext& context);
-CheckpointBytes exchange(Connection::Turn& turn, const ReadCheckpoint& request,
-                         const CallContext& context);
 
 }  // namespace embank

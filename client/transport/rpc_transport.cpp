@@ -41,11 +41,11 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     std::optional<Error> refusal;
     try {
       Watchdog watchdog(dialer_, context.deadline);
-      Connection::Turn turn(*connection, context.deadline, &watchdog);
+      Connection::Exchange exchange(*connection, context.deadline, &watchdog);
       try {
-        reply = exchange(turn, request, context);
+        reply = perform(exchange, request, context);
       } catch (const Error& error) {
-        if (turn.left_unanswered()) throw;
+        if (exchange.left_unanswered()) throw;
         refusal = error;
       } catch (const kj::Exception& failure) {
         throw connection->lost(failure, true);

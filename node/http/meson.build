@@ -40,13 +40,13 @@ http_server_lib = static_library(
   dependencies: client,
 )
 
-http_front_lib = static_library(
-  'embank-http-front',
+status_server_lib = static_library(
+  'embank-status-server',
   files(
     'crowding.cpp',
     'exposition.cpp',
     'gate.cpp',
-    'http_front.cpp',
+    'status_server.cpp',
     'metrics.cpp',
     'page_data.cpp',
     'process_metrics.cpp',
@@ -57,4 +57,4 @@ http_front_lib = static_library(
   dependencies: client,
 )
 
-http_front = declare_dependency(link_with: http_front_lib, dependencies: client)
+status_server = declare_dependency(link_with: status_server_lib, dependencies: client)

@@ -141,7 +141,7 @@ void expose_store(Exposition& out, const Description& share, const StoreSettings
 
 std::string metrics_text(const HttpParts& node, double start_time) {
   std::optional<Description> share;
-  failure_of([&] { share = node.view.own_share(); });
+  failure_of([&] { share = node.view.own_shards(); });
 
   Exposition out;
   out.gauge("embank_build_info", "Always 1. The labels give the release and the node's name.")

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "node/http/http_front.h"
+#include "node/http/status_server.h"
 
 namespace embank {
 

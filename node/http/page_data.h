@@ -1,7 +1,7 @@
 // The JSON that the status page polls. Names are values in lists, and never keys.
 #pragma once
 
-#include "node/http/http_front.h"
+#include "node/http/status_server.h"
 
 namespace embank {
 

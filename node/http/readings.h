@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/model/requests.h"
-#include "node/rpc/traffic.h"
+#include "node/dispatch/traffic.h"
 
 namespace embank {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "actors/caf/engine.h"
-#include "node/rpc/backend.h"
+#include "node/dispatch/backend.h"
 
 namespace embank {
 

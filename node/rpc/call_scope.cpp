@@ -4,13 +4,14 @@
 
 namespace embank {
 
-void CallScope::admit_change(ClientLink& link, const Change& change, bool has_rounds) {
+void CallScope::admit_change(ClientConnection& link, const Change& change, bool has_rounds) {
   const bool joins_round =
       has_rounds && change.kind() == ChangeKind::push && change.portion != Portion::part;
   link.check_orphans(is_relayed_);
   // Its message has waited for room, but not in the relay's budget.
   if (is_relayed_ && !joins_round) link.check_room(bytes_, true);
-  charge_ = link.charge(bytes_, joins_round ? ClientLink::Use::round : ClientLink::Use::change,
+  charge_ = link.charge(bytes_,
+                        joins_round ? ClientConnection::Use::round : ClientConnection::Use::change,
                         is_relayed_);
   if (const auto* create = change.as<CreateTable>())
     deed_ = "created table " + quote(create->spec.name);
@@ -20,7 +21,7 @@ void CallScope::admit_change(ClientLink& link, const Change& change, bool has_ro
 void CallScope::orphan(std::shared_ptr<const std::atomic<bool>> is_done) {
   FlightBudget& budget = is_relayed_ ? server_context_.relay_budget : server_context_.budget;
   budget.add_orphan(std::move(is_done),
-                    std::max({bytes_, message_bytes_, ClientLink::kLeastCharge}));
+                    std::max({bytes_, message_bytes_, ClientConnection::kLeastCharge}));
 }
 
 void CallScope::count(const std::optional<Error>& error) {
@@ -30,13 +31,14 @@ void CallScope::count(const std::optional<Error>& error) {
   error ? calls.errors.add() : calls.ids.add(count_.ids);
 }
 
-void CallScope::end(ClientLink& link, const std::optional<Error>& error) {
+void CallScope::end(ClientConnection& link, const std::optional<Error>& error) {
   count(error);
   const bool may_pile_up = bytes_ > FlightBudget::kAllowance || link.has_unsent_replies();
   if (may_pile_up && !error) link.keep_until_sent(std::move(charge_));
 }
 
-void CallScope::end(ClientLink& link, const std::optional<Error>& error, const ChangeReply& reply) {
+void CallScope::end(ClientConnection& link, const std::optional<Error>& error,
+                    const ChangeReply& reply) {
   count(error);
   if (is_relayed_) return;
   Traffic& traffic = server_context_.traffic;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "actors/reply_sizes.h"
-#include "node/rpc/call_costs.h"
-#include "node/rpc/client_link.h"
+#include "node/dispatch/call_costs.h"
+#include "node/rpc/client_connection.h"
 
 namespace embank {
 
@@ -28,7 +28,7 @@ class CallScope {
   // Charges the link for the request and its likely reply, in place of any earlier charge. Throws
   // `busy`.
   template <class Request>
-  void admit(ClientLink& link, const Request& request, const ReplySizes& sizes,
+  void admit(ClientConnection& link, const Request& request, const ReplySizes& sizes,
              const StoreSettings& settings) {
     // In a cluster, the table may be one that this node has not heard of yet.
     const std::uint64_t widest = std::max<std::uint64_t>(sizes.widest_row, is_relayed_ ? 1024 : 0);
@@ -40,18 +40,18 @@ class CallScope {
     } else {
       // What a checkpoint brings is here already, and refusing it would lose it.
       if (!std::is_same_v<Request, JobRequest>) link.check_room(bytes_, is_relayed_);
-      charge_ = link.charge(bytes_, ClientLink::Use::read, is_relayed_);
+      charge_ = link.charge(bytes_, ClientConnection::Use::read, is_relayed_);
     }
   }
 
   // The caller has gone, and the store holds the call until `is_done`.
   void orphan(std::shared_ptr<const std::atomic<bool>> is_done);
 
-  void end(ClientLink& link, const std::optional<Error>& error);
-  void end(ClientLink& link, const std::optional<Error>& error, const ChangeReply& reply);
+  void end(ClientConnection& link, const std::optional<Error>& error);
+  void end(ClientConnection& link, const std::optional<Error>& error, const ChangeReply& reply);
 
  private:
-  void admit_change(ClientLink& link, const Change& change, bool has_rounds);
+  void admit_change(ClientConnection& link, const Change& change, bool has_rounds);
   void count(const std::optional<Error>& error);
 
   ServerContext& server_context_;
@@ -61,7 +61,7 @@ class CallScope {
   bool is_relayed_;
   std::uint64_t bytes_ = 0;
   std::string deed_;  // For the log, if it is applied.
-  ClientLink::Charge charge_;
+  ClientConnection::Charge charge_;
 };
 
 }  // namespace embank

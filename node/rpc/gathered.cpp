@@ -3,7 +3,7 @@
 #include "base/pages.h"
 #include "core/model/errors.h"
 #include "core/model/spec_rules.h"
-#include "node/rpc/call_costs.h"
+#include "node/dispatch/call_costs.h"
 #include "schemas/wire.h"
 
 namespace embank {
@@ -37,7 +37,7 @@ void SplitChange::begin(std::uint64_t declared_bytes, const StoreSettings& setti
   open_ = {declared_bytes, declared_bytes + std::min(~declared_bytes, kRoomForLists)};
 }
 
-void SplitChange::add(ClientLink& link, const std::function<MessageParts()>& read) {
+void SplitChange::add(ClientConnection& link, const std::function<MessageParts()>& read) {
   if (!open_) throw invalid_argument("no split change is open: call beginSplit first");
   Open open = std::move(*open_);
   open_.reset();
@@ -55,13 +55,13 @@ void SplitChange::add(ClientLink& link, const std::function<MessageParts()>& rea
   open.missing_bytes -= payload;
   open.room -= held;
   open.whole.message_bytes += link.last_message_bytes();
-  open.charges.push_back(link.charge(held, ClientLink::Use::gathered));
+  open.charges.push_back(link.charge(held, ClientConnection::Use::gathered));
   append(open.whole.parts.tables, std::move(more.tables));
   append(open.whole.parts.dense, std::move(more.dense));
   open_ = std::move(open);
 }
 
-SplitChange::Whole SplitChange::finish(ClientLink& link,
+SplitChange::Whole SplitChange::finish(ClientConnection& link,
                                        const std::function<MessageParts()>& read) {
   add(link, read);
   Open open = std::exchange(open_, std::nullopt).value();
@@ -72,8 +72,8 @@ SplitChange::Whole SplitChange::finish(ClientLink& link,
   return std::move(open.whole);
 }
 
-void GatheredExtra::add(ClientLink& link, const std::string& name, std::span<const std::byte> bytes,
-                        const StoreSettings& settings) {
+void GatheredExtra::add(ClientConnection& link, const std::string& name,
+                        std::span<const std::byte> bytes, const StoreSettings& settings) {
   constexpr std::uint64_t kBytesForName = 256;
   GatheredExtra all = std::exchange(*this, {});
   check_name("part of extra", name);
@@ -86,7 +86,7 @@ void GatheredExtra::add(ClientLink& link, const std::string& name, std::span<con
   std::vector<std::byte>& part = all.parts_[name];
   part.insert(part.end(), bytes.begin(), bytes.end());
   all.charge_ =
-      link.charge(all.bytes_ + kBytesForName * all.parts_.size(), ClientLink::Use::gathered);
+      link.charge(all.bytes_ + kBytesForName * all.parts_.size(), ClientConnection::Use::gathered);
   *this = std::move(all);
 }
 

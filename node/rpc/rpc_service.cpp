@@ -75,7 +75,7 @@ void check_repeats(const Describe& request) {
 
 class RpcService final : public schema::Store::Server {
  public:
-  RpcService(NodeParts node, std::weak_ptr<ClientLink> link)
+  RpcService(NodeParts node, std::weak_ptr<ClientConnection> link)
       : backend_(node.backend),
         settings_(node.settings),
         relay_(node.relay),
@@ -86,7 +86,7 @@ class RpcService final : public schema::Store::Server {
   DispatchCallResult dispatchCall(
       std::uint64_t interface, std::uint16_t method,
       capnp::CallContext<capnp::AnyPointer, capnp::AnyPointer> context) override {
-    const std::shared_ptr<ClientLink> client = link();
+    const std::shared_ptr<ClientConnection> client = link();
     if (client->rights() >= rights_needed(method))
       return Server::dispatchCall(interface, method, context);
     // Every reply starts with its status, and this one has nothing else.
@@ -104,7 +104,7 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> greet(GreetContext context) override {
-    const std::shared_ptr<ClientLink> client = link();
+    const std::shared_ptr<ClientConnection> client = link();
     auto results = context.getResults();
     if (client->is_refused()) {
       refuse(results.initStatus(), client->refusal());
@@ -216,7 +216,7 @@ class RpcService final : public schema::Store::Server {
           const auto messages = split_parts({}, parts, schema::MAX_PAYLOAD_BYTES);
           unsent_dense_.assign(messages.begin(), messages.end());
           dense_stamp_ = reply.stamp;
-          dense_charge_ = link()->charge(payload_bytes({}, parts), ClientLink::Use::gathered);
+          dense_charge_ = link()->charge(payload_bytes({}, parts), ClientConnection::Use::gathered);
           send_dense(results);
         });
   }
@@ -370,7 +370,7 @@ class RpcService final : public schema::Store::Server {
   }
 
   void refuse(schema::Status::Builder status, const Error& refusal) const {
-    const std::shared_ptr<ClientLink> client = link();
+    const std::shared_ptr<ClientConnection> client = link();
     wire::write(status, {}, refusal);
     if (refusal.kind() != ErrorKind::unauthorized) return;
     server_context_.note(Traffic::unauthorized,
@@ -605,7 +605,7 @@ class RpcService final : public schema::Store::Server {
     link()->keep_until_sent(std::make_shared<Arrays>(arrays));
   }
 
-  std::shared_ptr<ClientLink> link() const {
+  std::shared_ptr<ClientConnection> link() const {
     if (auto link = link_.lock()) return link;
     kj::throwFatalException(KJ_EXCEPTION(DISCONNECTED, "the client is gone"));
   }
@@ -615,19 +615,19 @@ class RpcService final : public schema::Store::Server {
   Relay* relay_;
   Relay::Order order_;
   ServerContext& server_context_;
-  std::weak_ptr<ClientLink> link_;
+  std::weak_ptr<ClientConnection> link_;
   std::uint64_t message_bytes_ = 0;  // Of the call that is being decoded.
   SplitChange split_;
   std::shared_ptr<SplitRead> split_read_;
   std::deque<MessageParts> unsent_dense_;
   Stamp dense_stamp_;
-  ClientLink::Charge dense_charge_;
+  ClientConnection::Charge dense_charge_;
   GatheredExtra extra_;
 };
 
 }  // namespace
 
-schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientLink> link) {
+schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientConnection> link) {
   return kj::heap<RpcService>(node, std::move(link));
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "node/rpc/backend.h"
-#include "node/rpc/client_link.h"
-#include "node/rpc/relay.h"
+#include "node/dispatch/backend.h"
+#include "node/dispatch/relay.h"
+#include "node/rpc/client_connection.h"
 #include "schemas/wire.h"
 
 namespace embank {
@@ -15,6 +15,6 @@ struct NodeParts {
 };
 
 // The schema's Store for one connection. Calls may outlive the link.
-schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientLink> link);
+schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientConnection> link);
 
 }  // namespace embank

@@ -6,13 +6,13 @@
 
 #include "core/model/access.h"
 #include "net/listening.h"
-#include "node/rpc/flight_budget.h"
-#include "node/rpc/front_loop.h"
-#include "node/rpc/traffic.h"
+#include "node/dispatch/flight_budget.h"
+#include "node/dispatch/traffic.h"
+#include "node/rpc/polling_loop.h"
 
 namespace embank {
 
-class ClientLink;
+class ClientConnection;
 
 // What all connections of a node share. It must outlive their calls.
 struct ServerContext {
@@ -37,10 +37,10 @@ struct ServerContext {
   kj::Timer& timer;
   std::function<void(const std::string&)> warn;
   std::function<void(const std::string&)> inform;
-  FrontLoop loop;
+  PollingLoop loop;
   std::uint64_t version = 0;  // Of the latest reply.
   bool is_stopping = false;
-  std::unordered_map<std::uint64_t, ClientLink*> links;  // By their ids.
+  std::unordered_map<std::uint64_t, ClientConnection*> links;  // By their ids.
   FlightBudget budget;
   // A call that the node routes comes back to it in parts, which must not wait for that same call.
   FlightBudget relay_budget;

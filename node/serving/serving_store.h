@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
-#include "node/rpc/backend.h"
+#include "node/dispatch/backend.h"
 #include "node/serving/served_version.h"
 
 namespace embank {

@@ -3,7 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
-#include "node/rpc/rpc_front.h"
+#include "node/rpc/rpc_server.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/rpc_messages.h"
 #include "tests/fuzz/workloads.h"
@@ -104,7 +104,7 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
   Traffic traffic;
   const auto ignore = [](const std::string&) {};
   ServerContext server_context(tokens, 1 << 20, traffic, timer, ignore, ignore);
-  RpcFront front({node, settings}, server_context, nullptr, 4);
+  RpcServer front({node, settings}, server_context, nullptr, 4);
   kj::TwoWayPipe pipe = kj::newTwoWayPipe();
   OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0]), client_is_gone));
   const auto accepting = front.accept_from(listener).eagerlyEvaluate(nullptr);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "actors/coordinator.h"
-#include "node/rpc/backend.h"
+#include "node/dispatch/backend.h"
 #include "tests/fuzz/target.h"
 
 namespace embank::fuzz {

@@ -1,4 +1,4 @@
-#include "node/rpc/rpc_front.h"
+#include "node/rpc/rpc_server.h"
 
 #include <kj/async-unix.h>
 #include <sys/socket.h>
@@ -16,7 +16,7 @@ constexpr auto kTimeToHearRefusal = 1 * kj::SECONDS;
 constexpr std::size_t kMostSurplus = 16;
 
 // While there is room for all, stalled clients may hold this much, or a quarter of the budget.
-constexpr std::uint64_t kStalledBytesToBear = 3 * ClientLink::kBudget;
+constexpr std::uint64_t kStalledBytesToBear = 3 * ClientConnection::kBudget;
 
 // A stream whose first byte has been read, to see whether TLS follows.
 class Rewound final : public kj::AsyncIoStream {
@@ -61,8 +61,8 @@ class Rewound final : public kj::AsyncIoStream {
 
 }  // namespace
 
-RpcFront::RpcFront(NodeParts node, ServerContext& server_context, const Tls* tls,
-                   std::size_t max_connections)
+RpcServer::RpcServer(NodeParts node, ServerContext& server_context, const Tls* tls,
+                     std::size_t max_connections)
     : node_(node),
       server_context_(server_context),
       tls_(tls),
@@ -71,14 +71,14 @@ RpcFront::RpcFront(NodeParts node, ServerContext& server_context, const Tls* tls
   tasks_.add(watch());
 }
 
-kj::Promise<void> RpcFront::accept_from(kj::ConnectionReceiver& listener) {
+kj::Promise<void> RpcServer::accept_from(kj::ConnectionReceiver& listener) {
   kj::Promise<void> accepting = accept_for_ever(
       listener, server_context_.timer,
       [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, server_context_.warn);
   return accepting.attach(kj::defer([this] { server_context_.is_stopping = true; }));
 }
 
-void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
+void RpcServer::admit(kj::Own<kj::AsyncIoStream> socket) {
   KJ_IF_MAYBE (descriptor, socket->getFd()) stop_pacing_on_loopback(*descriptor);
   std::optional<Error> refusal;
   if (connections_.size() - surplus_ >= max_connections_ && !make_room()) {
@@ -106,7 +106,7 @@ void RpcFront::admit(kj::Own<kj::AsyncIoStream> socket) {
 }
 
 // Closes the oldest that has never made a call, or else the one that has been idle longest.
-bool RpcFront::make_room() {
+bool RpcServer::make_room() {
   std::optional<std::uint64_t> idlest;
   kj::TimePoint since = server_context_.timer.now() - kTimeToBeIdle;
   for (const auto& [number, connection] : connections_) {
@@ -123,8 +123,8 @@ bool RpcFront::make_room() {
   return idlest.has_value();
 }
 
-kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
-                                   std::optional<Error> refusal) {
+kj::Promise<void> RpcServer::secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                                    std::optional<Error> refusal) {
   const std::string who = remote_address(*socket);
   auto stream = kj::heap<Rewound>(kj::mv(socket));
   kj::Promise<bool> is_tls = stream->starts_with_tls();
@@ -143,12 +143,12 @@ kj::Promise<void> RpcFront::secure(std::uint64_t number, kj::Own<kj::AsyncIoStre
   });
 }
 
-kj::Promise<void> RpcFront::converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
-                                     std::optional<Error> refusal) {
+kj::Promise<void> RpcServer::converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                                      std::optional<Error> refusal) {
   const auto connection = connections_.find(number);
   if (connection == connections_.end()) return kj::READY_NOW;
-  auto link = std::make_shared<ClientLink>(kj::mv(socket), server_context_, tls_ != nullptr,
-                                           std::move(refusal));
+  auto link = std::make_shared<ClientConnection>(kj::mv(socket), server_context_, tls_ != nullptr,
+                                                 std::move(refusal));
   auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
   connection->second.link = link.get();
   auto forget = kj::defer([this, number] { drop(number); });
@@ -156,7 +156,7 @@ kj::Promise<void> RpcFront::converse(std::uint64_t number, kj::Own<kj::AsyncIoSt
   return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(link));
 }
 
-void RpcFront::drop(std::uint64_t number) {
+void RpcServer::drop(std::uint64_t number) {
   const auto gone = connections_.extract(number);
   if (gone.empty()) return;
   surplus_ -= gone.mapped().is_surplus;
@@ -164,8 +164,8 @@ void RpcFront::drop(std::uint64_t number) {
   server_context_.traffic.connections.set(connections_.size());
 }
 
-void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because) {
-  const ClientLink* const link = connections_.at(number).link;
+void RpcServer::drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because) {
+  const ClientConnection* const link = connections_.at(number).link;
   server_context_.note(
       reason,
       concat("closed ", link != nullptr ? "the connection of " + link->who() : "a connection", ": ",
@@ -173,13 +173,13 @@ void RpcFront::drop(std::uint64_t number, Traffic::Refusal reason, const std::st
   drop(number);
 }
 
-kj::Promise<void> RpcFront::watch() {
+kj::Promise<void> RpcServer::watch() {
   std::vector<Stalled> stalled;
   for (auto next = connections_.begin(); next != connections_.end();) {
     const auto& [number, connection] = *next++;
     const kj::Duration age = server_context_.timer.now() - connection.arrived;
     const auto health =
-        connection.link != nullptr ? connection.link->check_health() : ClientLink::Health();
+        connection.link != nullptr ? connection.link->check_health() : ClientConnection::Health();
     if (health.is_gone || (connection.is_surplus && age > kTimeToHearRefusal)) {
       drop(number);
     } else if (age > kTimeToLogIn &&
@@ -195,7 +195,7 @@ kj::Promise<void> RpcFront::watch() {
   return server_context_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
 }
 
-void RpcFront::drop_some(std::vector<Stalled> stalled) {
+void RpcServer::drop_some(std::vector<Stalled> stalled) {
   const bool was_short =
       std::max(server_context_.budget.was_short(), server_context_.relay_budget.was_short());
   const std::uint64_t borne =
@@ -226,7 +226,7 @@ void RpcFront::drop_some(std::vector<Stalled> stalled) {
   }
 }
 
-void RpcFront::taskFailed(kj::Exception&& failure) {
+void RpcServer::taskFailed(kj::Exception&& failure) {
   if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
   server_context_.note(Traffic::bad_message,
                        "closed a connection: " + printable(failure.getDescription().cStr()));

@@ -1,4 +1,4 @@
-#include "node/http/http_front.h"
+#include "node/http/status_server.h"
 
 #include "core/model/errors.h"
 #include "node/http/exposition.h"
@@ -39,7 +39,7 @@ double unix_time() {
 
 }  // namespace
 
-class HttpFront::Impl {
+class StatusServer::Impl {
  public:
   Impl(const Address& address, HttpParts parts)
       : node_(std::move(parts)),
@@ -108,12 +108,12 @@ class HttpFront::Impl {
   SlowRoute store_{"http-store", [this] { return content_response(kJsonType, store_json(node_)); }};
 };
 
-HttpFront::HttpFront(const Address& address, HttpParts parts)
+StatusServer::StatusServer(const Address& address, HttpParts parts)
     : impl_(std::make_unique<Impl>(address, std::move(parts))) {}
 
-HttpFront::~HttpFront() = default;
+StatusServer::~StatusServer() = default;
 
-std::uint16_t HttpFront::port() const {
+std::uint16_t StatusServer::port() const {
   return impl_->port();
 }
 

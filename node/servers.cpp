@@ -1,4 +1,4 @@
-#include "node/fronts.h"
+#include "node/servers.h"
 
 #include <kj/async-unix.h>
 
@@ -7,7 +7,7 @@
 #include "net/tls_setup.h"
 #include "node/logging.h"
 #include "node/process.h"
-#include "node/rpc/rpc_front.h"
+#include "node/rpc/rpc_server.h"
 
 namespace embank {
 namespace {
@@ -37,7 +37,7 @@ std::optional<std::chrono::sys_seconds> certificate_expiry(const AccessConfig& a
 
 }  // namespace
 
-Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
+Servers::Servers(const NodeConfig& config, const StoreSettings& settings)
     : config_(config),
       listener_(listen_on(config.listen, io_)),
       address_{config.listen.host, static_cast<std::uint16_t>(listener_->getPort())} {
@@ -51,13 +51,13 @@ Fronts::Fronts(const NodeConfig& config, const StoreSettings& settings)
                   Address{config.http->host, http_->port()}.to_string(), "/"));
 }
 
-void Fronts::announce_ready() const {
+void Servers::announce_ready() const {
   std::cout << "ready on " + address_.to_string() + "\n" << std::flush;
   tell_service_manager("READY=1");
 }
 
-void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& shut_down,
-                                 std::string_view consequence) {
+void Servers::answer_until_signal(NodeParts node, const std::function<void()>& shut_down,
+                                  std::string_view consequence) {
   LibraryLog library_log;
   const std::uint64_t connections = affordable_connections(config_.max_connections);
   if (connections < std::min<std::uint64_t>(config_.max_connections, 2048)) {
@@ -68,7 +68,7 @@ void Fronts::answer_until_signal(NodeParts node, const std::function<void()>& sh
   ServerContext server_context(config_.access.tokens, config_.max_bytes_in_flight, traffic_, timer,
                                log_warning, log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
-  RpcFront front(node, server_context, tls_ ? &*tls_ : nullptr, connections);
+  RpcServer front(node, server_context, tls_ ? &*tls_ : nullptr, connections);
   server_context.loop.run_until(io_.unixEventPort.onSignal(SIGTERM)
                                     .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
                                     .ignoreResult()

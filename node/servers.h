@@ -11,10 +11,10 @@ namespace embank {
 
 // A node's ports for clients and for HTTP, and the event loop of the calling thread. HTTP is served
 // from the start, so that probes are answered while the store is loaded.
-class Fronts {
+class Servers {
  public:
   // Throws Error if it cannot listen. The arguments must outlive it.
-  Fronts(const NodeConfig& config, const StoreSettings& settings);
+  Servers(const NodeConfig& config, const StoreSettings& settings);
 
   const Address& address() const { return address_; }
   StatusSource& status_source() { return status_source_; }
@@ -35,7 +35,7 @@ class Fronts {
   Address address_;
   Traffic traffic_;
   StatusSource status_source_;
-  std::optional<HttpFront> http_;
+  std::optional<StatusServer> http_;
 };
 
 }  // namespace embank

@@ -11,11 +11,11 @@ namespace embank {
 class Tls;
 
 // Accepts clients, gives each a service of its own, and closes those that stand in others' way.
-class RpcFront final : private kj::TaskSet::ErrorHandler {
+class RpcServer final : private kj::TaskSet::ErrorHandler {
  public:
   // `tls` may be null.
-  RpcFront(NodeParts node, ServerContext& server_context, const Tls* tls,
-           std::size_t max_connections);
+  RpcServer(NodeParts node, ServerContext& server_context, const Tls* tls,
+            std::size_t max_connections);
 
   // Never ends by itself. Drop the promise when the node begins to stop.
   kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
@@ -25,11 +25,11 @@ class RpcFront final : private kj::TaskSet::ErrorHandler {
     kj::TimePoint arrived;
     bool is_surplus = false;  // It stays only to be told so.
     kj::Own<kj::PromiseFulfiller<void>> dropper;
-    ClientLink* link = nullptr;  // Null during a handshake.
+    ClientConnection* link = nullptr;  // Null during a handshake.
   };
   struct Stalled {
     std::uint64_t number = 0;
-    ClientLink::Health health;
+    ClientConnection::Health health;
   };
 
   void admit(kj::Own<kj::AsyncIoStream> socket);

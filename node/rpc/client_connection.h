@@ -13,16 +13,17 @@ namespace embank {
 // One client's socket, as its service sees it: its rights, and the memory that it holds. It reads
 // no further call while the calls in progress, or the replies that are not yet written, come to
 // more than kBudget.
-class ClientLink final : private PooledMessageStream::Gate, private kj::TaskSet::ErrorHandler {
+class ClientConnection final : private PooledMessageStream::Gate,
+                               private kj::TaskSet::ErrorHandler {
  public:
   static constexpr std::uint64_t kBudget = std::uint64_t{64} << 20;
   // What any call counts as, so that the number of calls is bounded too.
   static constexpr std::uint64_t kLeastCharge = std::uint64_t{32} << 10;
 
   // With a `refusal`, that is the answer to every call.
-  ClientLink(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context, bool speaks_tls,
-             std::optional<Error> refusal = {});
-  ~ClientLink() noexcept(false) override;
+  ClientConnection(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context,
+                   bool speaks_tls, std::optional<Error> refusal = {});
+  ~ClientConnection() noexcept(false) override;
 
   const MessageBuffers& buffers() const { return messages_.buffers(); }
   capnp::TwoPartyVatNetwork& network() { return network_; }

@@ -1,4 +1,4 @@
-#include "node/rpc/relay.h"
+#include "node/dispatch/relay.h"
 
 #include "client/transport/transport.h"
 #include "net/background_task.h"

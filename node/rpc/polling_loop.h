@@ -8,7 +8,7 @@ namespace embank {
 
 // Runs the RPC front's event loop. After a message it polls for a moment before it sleeps, since a
 // client in a loop sends the next at once.
-class FrontLoop {
+class PollingLoop {
  public:
   // A message was read or written.
   void note_message() {

@@ -1,4 +1,4 @@
-#include "node/rpc/call_costs.h"
+#include "node/dispatch/call_costs.h"
 
 #include "actors/reply_sizes.h"
 #include "schemas/embank.capnp.h"

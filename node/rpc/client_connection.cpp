@@ -1,4 +1,4 @@
-#include "node/rpc/client_link.h"
+#include "node/rpc/client_connection.h"
 
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -37,8 +37,8 @@ Error tls_required() {
   return {ErrorKind::unauthorized, "the node speaks TLS: give the client a ca_file"};
 }
 
-ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context,
-                       bool speaks_tls, std::optional<Error> refusal)
+ClientConnection::ClientConnection(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_context,
+                                   bool speaks_tls, std::optional<Error> refusal)
     : socket_(kj::mv(socket)),
       server_context_(server_context),
       who_(remote_address(*socket_)),
@@ -53,21 +53,21 @@ ClientLink::ClientLink(kj::Own<kj::AsyncIoStream> socket, ServerContext& server_
   server_context_.links[id_] = this;
 }
 
-ClientLink::~ClientLink() noexcept(false) {
+ClientConnection::~ClientConnection() noexcept(false) {
   server_context_.links.erase(id_);
   account_->give_back(account_->own, incoming_ + backlog_);
 }
 
-const Challenge& ClientLink::challenge() {
+const Challenge& ClientConnection::challenge() {
   if (!challenge_) challenge_ = draw_challenge();
   return *challenge_;
 }
 
-void ClientLink::log_in(std::string_view token) {
+void ClientConnection::log_in(std::string_view token) {
   grant(server_context_.tokens.rights_of(token));
 }
 
-void ClientLink::prove(std::span<const unsigned char> proof, bool client_speaks_tls) {
+void ClientConnection::prove(std::span<const unsigned char> proof, bool client_speaks_tls) {
   const Tokens& tokens = server_context_.tokens;
   const auto proves = [&](const std::string& token) {
     return is_same_proof(proof, make_proof(token, client_role(client_speaks_tls), challenge()));
@@ -80,7 +80,7 @@ void ClientLink::prove(std::span<const unsigned char> proof, bool client_speaks_
   grant(!tokens.read.empty() && proves(tokens.read) ? Rights::read : Rights::none);
 }
 
-void ClientLink::grant(Rights rights) {
+void ClientConnection::grant(Rights rights) {
   rights_ = refusal_ ? Rights::none : rights;
   if (refusal_) return;
   if (rights_ != Rights::none) last_call_ = server_context_.timer.now();
@@ -88,22 +88,22 @@ void ClientLink::grant(Rights rights) {
     refusal_ = Error(ErrorKind::unauthorized, "the node does not know this token");
 }
 
-Error ClientLink::refusal() const {
+Error ClientConnection::refusal() const {
   return refusal_.value_or(
       Error(ErrorKind::unauthorized, "the node needs a token, and none was given"));
 }
 
-void ClientLink::Account::take(FlightBudget::Account& share, std::uint64_t bytes) {
+void ClientConnection::Account::take(FlightBudget::Account& share, std::uint64_t bytes) {
   share.take(bytes);
   traffic.bytes_in_flight.add(bytes);
 }
 
-void ClientLink::Account::give_back(FlightBudget::Account& share, std::uint64_t bytes) {
+void ClientConnection::Account::give_back(FlightBudget::Account& share, std::uint64_t bytes) {
   share.give_back(bytes);
   traffic.bytes_in_flight.subtract(bytes);
 }
 
-ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_relayed) {
+ClientConnection::Charge ClientConnection::charge(std::uint64_t bytes, Use use, bool is_relayed) {
   const bool is_call = use != Use::gathered;
   const bool is_change = use == Use::change || use == Use::round;
   const std::uint64_t in_call = is_call ? std::max(bytes, kLeastCharge) : 0;
@@ -127,7 +127,7 @@ ClientLink::Charge ClientLink::charge(std::uint64_t bytes, Use use, bool is_rela
           }};
 }
 
-void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
+void ClientConnection::check_room(std::uint64_t bytes, bool is_relayed) {
   FlightBudget::Account& share = is_relayed ? account_->relayed : account_->own;
   // The message itself has been let in already.
   if (account_->held() - incoming_ + bytes <= FlightBudget::kAllowance || share.may_grow()) return;
@@ -135,7 +135,7 @@ void ClientLink::check_room(std::uint64_t bytes, bool is_relayed) {
                         ", and max_bytes_in_flight is ", format_bytes(share.budget().limit())));
 }
 
-void ClientLink::check_orphans(bool is_relayed) {
+void ClientConnection::check_orphans(bool is_relayed) {
   const FlightBudget& budget = is_relayed ? server_context_.relay_budget : server_context_.budget;
   if (!budget.is_full_of_orphans()) return;
   refuse_as_busy(
@@ -143,24 +143,24 @@ void ClientLink::check_orphans(bool is_relayed) {
              format_bytes(budget.limit())));
 }
 
-void ClientLink::refuse_as_busy(const std::string& why) {
+void ClientConnection::refuse_as_busy(const std::string& why) {
   server_context_.note(Traffic::busy, concat("asked ", who_, " to try again: ", why));
   throw Error(ErrorKind::busy, "the node is busy: " + why);
 }
 
 // The stream counts only in large steps, and not every system has the kernel's count.
-std::uint64_t ClientLink::bytes_received() {
+std::uint64_t ClientConnection::bytes_received() {
   return messages_.bytes_read() + tcp_info_of(*socket_).tcpi_bytes_received;
 }
 
-void ClientLink::resize(std::uint64_t& share, std::uint64_t bytes) {
+void ClientConnection::resize(std::uint64_t& share, std::uint64_t bytes) {
   if (bytes > share) account_->take(account_->own, bytes - share);
   if (bytes < share) account_->give_back(account_->own, share - bytes);
   share = bytes;
 }
 
 // One small reply is left out: the queue's count lags a turn of the loop behind its writes.
-void ClientLink::count_backlog() {
+void ClientConnection::count_backlog() {
   const std::size_t replies = network_.getCurrentQueueCount();
   const std::uint64_t unsent =
       network_.getCurrentQueueSize() + (replies - (replies > 0)) * kLeastReplyBytes;
@@ -168,7 +168,7 @@ void ClientLink::count_backlog() {
   resize(backlog_, (uncharged > kLeastReplyBytes ? uncharged : 0) + questions_.excess_bytes());
 }
 
-kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
+kj::Maybe<kj::Promise<void>> ClientConnection::before_message() {
   awaits_budget_ = false;
   resize(incoming_, 0);
   count_backlog();
@@ -188,7 +188,7 @@ kj::Maybe<kj::Promise<void>> ClientLink::before_message() {
 }
 
 // A header is only a claim. Unless memory is plentiful, the buffer grows as the bytes come.
-kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t received) {
+kj::Promise<std::size_t> ClientConnection::room_for(std::size_t bytes, std::size_t received) {
   if (!message_began_) message_began_ = Clock::now();
   if (refusal_) refuse_message(refusal_->what());
   if (rights_ == Rights::none)
@@ -208,7 +208,7 @@ kj::Promise<std::size_t> ClientLink::room_for(std::size_t bytes, std::size_t rec
   return room;
 }
 
-void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes) {
+void ClientConnection::after_message(capnp::MessageReader& message, std::size_t bytes) {
   server_context_.loop.note_message();
   last_message_bytes_ = bytes;
   last_message_delay_ = message_began_ ? Clock::now() - *message_began_ : Clock::duration();
@@ -221,41 +221,41 @@ void ClientLink::after_message(capnp::MessageReader& message, std::size_t bytes)
   questions_.inspect(message);
 }
 
-void ClientLink::after_write(std::size_t bytes) {
+void ClientConnection::after_write(std::size_t bytes) {
   server_context_.loop.note_message();
   server_context_.traffic.bytes_sent.add(bytes);
 }
 
-void ClientLink::after_failure(const kj::Exception& failure) {
+void ClientConnection::after_failure(const kj::Exception& failure) {
   if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
   server_context_.note(Traffic::bad_message, concat("closed the connection of ", who_, ": ",
                                                     printable(failure.getDescription().cStr())));
 }
 
-bool ClientLink::is_clogged() {
+bool ClientConnection::is_clogged() {
   return network_.getCurrentQueueCount() > kMostUnsentReplies ||
          network_.getCurrentQueueSize() > kBudget;
 }
 
-kj::Promise<void> ClientLink::when_within_budget() {
+kj::Promise<void> ClientConnection::when_within_budget() {
   auto pair = kj::newPromiseAndFulfiller<void>();
   account_->reader = kj::mv(pair.fulfiller);
   return kj::mv(pair.promise);
 }
 
-kj::Promise<void> ClientLink::when_budget_changes() {
+kj::Promise<void> ClientConnection::when_budget_changes() {
   awaits_budget_ = true;
   return server_context_.budget.when_changed();
 }
 
-void ClientLink::keep_until_sent(std::shared_ptr<const void> arrays) {
+void ClientConnection::keep_until_sent(std::shared_ptr<const void> arrays) {
   // By the time the loop has nothing else to do, the reply is in the queue, or sent, or cancelled.
   keeping_.add(kj::evalLast([this] {
                  return messages_.when_written(network_.getCurrentQueueCount());
                }).attach(std::move(arrays)));
 }
 
-ClientLink::Health ClientLink::check_health() {
+ClientConnection::Health ClientConnection::check_health() {
   count_backlog();
   if (account_->held() == 0 && !account_->is_overdrawn()) {
     stalled_checks_ = 0;
@@ -287,7 +287,7 @@ ClientLink::Health ClientLink::check_health() {
           .waits_for_room = waits};
 }
 
-std::optional<kj::TimePoint> ClientLink::last_active() const {
+std::optional<kj::TimePoint> ClientConnection::last_active() const {
   return account_->changes > 0 ? server_context_.timer.now() : last_call_;
 }
 

@@ -6,7 +6,7 @@
 #include "core/model/access.h"
 #include "core/model/address.h"
 #include "core/model/requests.h"
-#include "node/rpc/traffic.h"
+#include "node/dispatch/traffic.h"
 
 namespace embank {
 
@@ -15,7 +15,7 @@ namespace embank {
 struct NodeView {
   std::function<void()> check_ready;
   // With this node's shards alone.
-  std::function<Description()> own_share;
+  std::function<Description()> own_shards;
   // With the other nodes of a cluster, and their shards.
   std::function<Description()> whole_store;
   // Oldest first. It also throws if the store keeps none.
@@ -34,15 +34,15 @@ struct HttpParts {
 };
 
 // Serves /healthz, /readyz, /metrics and the status page, on threads of its own.
-class HttpFront {
+class StatusServer {
  public:
   // It keeps at most this many sockets open.
   static constexpr std::size_t kMostConnections = 64;
 
   // Throws Error if it cannot listen.
-  HttpFront(const Address& address, HttpParts parts);
+  StatusServer(const Address& address, HttpParts parts);
   // Once this returns, the view is no longer called.
-  ~HttpFront();
+  ~StatusServer();
 
   std::uint16_t port() const;
 
