@@ -74,16 +74,4 @@ std::string remote_address(kj::AsyncIoStream& socket) {
   return Address{host.data(), ntohs(reinterpret_cast<sockaddr_in*>(address)->sin_port)}.to_string();
 }
 
-std::optional<std::string> RareWarning::pass(std::string text) {
-  const auto now = std::chrono::steady_clock::now();
-  if (now < next_) {
-    ++held_back_;
-    return std::nullopt;
-  }
-  next_ = now + std::chrono::seconds(10);
-  if (held_back_ > 0)
-    text += concat(" (and ", std::exchange(held_back_, 0), " more such, not logged)");
-  return text;
-}
-
 }  // namespace embank

@@ -3,10 +3,9 @@
 
 #include <kj/async-io.h>
 
-#include <chrono>
 #include <functional>
-#include <optional>
 
+#include "base/rare_warning.h"
 #include "core/model/address.h"
 
 namespace embank {
@@ -26,16 +25,5 @@ inline kj::Promise<void> after_other_sockets(kj::Timer& timer) {
 
 // "HOST:PORT" of the other end.
 std::string remote_address(kj::AsyncIoStream& socket);
-
-// Keeps strangers from filling the log.
-class RareWarning {
- public:
-  // The text to log, or nothing if the last one was within ten seconds.
-  std::optional<std::string> pass(std::string text);
-
- private:
-  std::chrono::steady_clock::time_point next_;
-  std::uint64_t held_back_ = 0;
-};
 
 }  // namespace embank

@@ -54,23 +54,23 @@ peer_gate = declare_dependency(
   dependencies: client,
 )
 
-rpc_front_lib = static_library(
-  'embank-rpc-front',
+rpc_server_lib = static_library(
+  'embank-rpc-server',
   files(
     'dispatch/call_costs.cpp',
+    'dispatch/caller.cpp',
+    'dispatch/dispatcher.cpp',
+    'dispatch/relay.cpp',
     'rpc/client_connection.cpp',
     'rpc/gathered.cpp',
-    'rpc/method_rights.cpp',
     'rpc/open_questions.cpp',
-    'dispatch/relay.cpp',
     'rpc/rpc_server.cpp',
     'rpc/rpc_service.cpp',
-    'rpc/call_scope.cpp',
   ),
   dependencies: [machines, peer_gate],
 )
 
-rpc_front = declare_dependency(link_with: rpc_front_lib, dependencies: [machines, peer_gate])
+rpc_server = declare_dependency(link_with: rpc_server_lib, dependencies: [machines, peer_gate])
 
 subdir('http')
 
@@ -93,7 +93,7 @@ command_lib = static_library(
 
 command = declare_dependency(
   link_whole: [command_lib, follower_lib],
-  dependencies: [local_store, peer_link, rpc_front, status_server, spdlog],
+  dependencies: [local_store, peer_link, rpc_server, status_server, spdlog],
 )
 
 embank_binary = executable(

@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "net/listening.h"
 #include "net/tls_setup.h"
 #include "node/logging.h"
 #include "node/process.h"
@@ -65,16 +66,16 @@ void Servers::answer_until_signal(NodeParts node, const std::function<void()>& s
                        " connections: raise it, as with ulimit -n"));
   }
   kj::Timer& timer = io_.provider->getTimer();
-  ServerContext server_context(config_.access.tokens, config_.max_bytes_in_flight, traffic_, timer,
-                               log_warning, log_info);
+  Dispatcher dispatcher(node, config_.access.tokens, config_.max_bytes_in_flight, traffic_,
+                        log_warning, log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
-  RpcServer front(node, server_context, tls_ ? &*tls_ : nullptr, connections);
-  server_context.loop.run_until(io_.unixEventPort.onSignal(SIGTERM)
-                                    .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
-                                    .ignoreResult()
-                                    .exclusiveJoin(front.accept_from(*listener_))
-                                    .exclusiveJoin(keep_returning_memory(timer)),
-                                io_.waitScope);
+  RpcServer rpc(dispatcher, timer, tls_ ? &*tls_ : nullptr, connections);
+  rpc.loop().run_until(io_.unixEventPort.onSignal(SIGTERM)
+                           .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
+                           .ignoreResult()
+                           .exclusiveJoin(rpc.accept_from(*listener_))
+                           .exclusiveJoin(keep_returning_memory(timer)),
+                       io_.waitScope);
 
   log_info(concat("shutting down", consequence));
   tell_service_manager("STOPPING=1");

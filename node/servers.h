@@ -4,7 +4,7 @@
 
 #include "net/tls.h"
 #include "node/config/config.h"
-#include "node/rpc/rpc_service.h"
+#include "node/dispatch/dispatcher.h"
 #include "node/status_source.h"
 
 namespace embank {

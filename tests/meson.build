@@ -71,13 +71,14 @@ store_tests = executable(
   'store-tests',
   files(
     'client/store_test.cpp',
+    'node/dispatcher_test.cpp',
     'node/durability_test.cpp',
     'node/open_questions_test.cpp',
     'node/toml_file_test.cpp',
     'support/memory_files.cpp',
   ),
   cpp_args: '-DEMBANK_BINARY="@0@"'.format(embank_binary.full_path()),
-  dependencies: [doctest, local_store, rpc_front, gpu],
+  dependencies: [doctest, local_store, rpc_server, gpu],
   override_options: lightly_optimized,
 )
 

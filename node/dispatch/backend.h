@@ -5,12 +5,13 @@
 
 namespace embank {
 
-// Ties together the messages of a read that its client has split.
+// Shared by the pieces of a read that its client has split over several calls.
 struct SplitRead {
-  std::shared_ptr<const void> lease;  // The backend's to set.
+  std::shared_ptr<const void> lease;  // Set by a backend, to answer all pieces from one version.
 };
 
-// What answers the calls of the RPC front, which uses it from one thread.
+// The store, as the dispatcher sees it: the engine, or a follower's ServingStore. The dispatcher
+// uses it from one thread.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -21,7 +22,7 @@ class Backend {
     submit(call);
   }
 
-  // Its caller is gone.
+  // The call's client is gone. Its `on_done` still runs.
   virtual void abandon(CallState& call) = 0;
 
   virtual const ReplySizes& reply_sizes() const = 0;

@@ -1,7 +1,6 @@
 #include "node/dispatch/call_costs.h"
 
 #include "actors/reply_sizes.h"
-#include "schemas/embank.capnp.h"
 
 namespace embank {
 namespace {
@@ -12,7 +11,7 @@ constexpr std::uint64_t kBytesForPart = 512;
 
 std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense,
                          std::uint64_t message_bytes) {
-  // An array keeps its whole message alive, or is a wider copy.
+  // An array either keeps its whole message alive, or is a float32 copy of 16-bit numbers.
   std::uint64_t bytes = std::max(message_bytes, payload_bytes(tables, dense));
   for (const TablePart& part : tables) {
     bytes += kBytesForPart + part.table.name.size();
@@ -32,10 +31,10 @@ std::uint64_t LikelyBytes::operator()(const Read& read) const {
     bytes += kBytesForPart + part.table.name.size();
   }
   const std::uint64_t width = read.kind == ReadKind::contains ? 1 : widest_row;
-  return bytes + std::min<std::uint64_t>(ids * width, schema::MAX_PAYLOAD_BYTES);
+  return bytes + std::min<std::uint64_t>(ids * width, read.max_reply_bytes);
 }
 
-// A client must be able to have every rank of a round in flight.
+// A push counts for its share of a round, since one client may have every rank in flight.
 std::uint64_t LikelyBytes::operator()(const Change& change) const {
   return held_bytes(change.tables(), change.dense(), message_bytes) /
          (change.kind() == ChangeKind::push ? ranks : 1);

@@ -1,17 +1,17 @@
-// What the RPC front reckons a call to hold in memory, and how it counts it.
+// How much memory a call is charged for, and under which method it is counted.
 #pragma once
 
 #include "core/model/requests.h"
 #include "node/dispatch/traffic.h"
-#include "schemas/splitting.h"
 
 namespace embank {
 
-// With what it takes to keep track of each part. Empty parts take no room in a message.
+// The memory that these parts hold. It includes their bookkeeping, because a small message can have
+// very many empty parts.
 std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense,
                          std::uint64_t message_bytes);
 
-// The most that a call's request and reply hold, as far as the front can know.
+// The most that a call's request and reply hold, as far as is known before it runs.
 struct LikelyBytes {
   std::uint64_t operator()(const Read& read) const;
   std::uint64_t operator()(const Change& change) const;

@@ -1,18 +1,45 @@
 #pragma once
 
-#include <kj/async.h>
-
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "base/assert.h"
+
 namespace embank {
 
-// The memory that all connections hold together: messages on their way, calls in progress and
-// replies that are not yet written. Once it is used up, one connection at a time may go on, so that
-// those which each hold half a message cannot all wait for each other. For one thread.
+// Callbacks that wait for an event. For one thread.
+class WaitList {
+ public:
+  // Dropping the result cancels the wait. The callback must not use this list.
+  [[nodiscard]] std::shared_ptr<const void> add(std::function<void()> wake) {
+    auto waiter = std::make_shared<std::function<void()>>(std::move(wake));
+    waiters_.push_back(waiter);
+    return waiter;
+  }
+
+  void wake_all() {
+    for (const auto& waiter : waiters_) {
+      if (const auto wake = waiter.lock()) (*wake)();
+    }
+    waiters_.clear();
+  }
+
+  bool has_waiters() {
+    std::erase_if(waiters_, [](const auto& waiter) { return waiter.expired(); });
+    return !waiters_.empty();
+  }
+
+ private:
+  std::vector<std::weak_ptr<std::function<void()>>> waiters_;
+};
+
+// Enforces max_bytes_in_flight on the memory that all connections hold together: messages on their
+// way, calls in progress and unwritten replies. Once it is used up, one favoured connection at a
+// time may go on, or those that each hold half a message would wait for each other. For one thread.
 class FlightBudget {
  public:
   // Every connection may hold this much, however much the others do.
@@ -26,7 +53,6 @@ class FlightBudget {
     Account& operator=(const Account&) = delete;
     ~Account() { give_back(0); }
 
-    const FlightBudget& budget() const { return budget_; }
     std::uint64_t bytes() const { return bytes_; }
 
     bool may_grow() { return budget_.admits(this); }
@@ -37,12 +63,13 @@ class FlightBudget {
     }
 
     void give_back(std::uint64_t bytes) {
+      EMBANK_ASSERT(bytes <= bytes_);
       bytes_ -= bytes;
       budget_.used_ -= bytes;
       const bool ends_favour = bytes_ <= kAllowance && budget_.favoured_ == this;
       if (!ends_favour && budget_.used_ >= budget_.limit_) return;
       budget_.favoured_ = nullptr;
-      budget_.wake();
+      budget_.on_change_.wake_all();
     }
 
    private:
@@ -57,8 +84,8 @@ class FlightBudget {
 
   // Whether anybody was turned away since this was last asked, or still waits.
   bool was_short() {
-    std::erase_if(threads_, [](auto& waiter) { return !waiter->isWaiting(); });
-    return std::exchange(was_short_, false) || !threads_.empty();
+    const bool has_waiters = on_change_.has_waiters();
+    return std::exchange(was_short_, false) || has_waiters;
   }
 
   // An orphan is a call whose caller has gone while the store still holds it, as in the queue of a
@@ -77,18 +104,14 @@ class FlightBudget {
       used_ -= orphan.bytes;
       return true;
     };
-    if (std::erase_if(orphans_, release) > 0) wake();
+    if (std::erase_if(orphans_, release) > 0) on_change_.wake_all();
   }
 
-  // Then no connection may go beyond the limit, and no further change is taken.
+  // While this holds, no connection may go beyond the limit, and no further change is taken.
   bool is_full_of_orphans() const { return orphaned_ >= limit_ / 2 && used_ >= limit_; }
 
-  // Resolves when it is worth asking again.
-  kj::Promise<void> when_changed() {
-    auto pair = kj::newPromiseAndFulfiller<void>();
-    threads_.push_back(kj::mv(pair.fulfiller));
-    return kj::mv(pair.promise);
-  }
+  // Wakes those who were turned away, when it is worth asking again.
+  WaitList& on_change() { return on_change_; }
 
  private:
   struct Orphan {
@@ -103,18 +126,13 @@ class FlightBudget {
     return is_admitted;
   }
 
-  void wake() {
-    for (auto& waiter : threads_) waiter->fulfill();
-    threads_.clear();
-  }
-
   std::uint64_t limit_;
   std::uint64_t used_ = 0;
   std::vector<Orphan> orphans_;
   std::uint64_t orphaned_ = 0;
   const Account* favoured_ = nullptr;
   bool was_short_ = false;
-  std::vector<kj::Own<kj::PromiseFulfiller<void>>> threads_;
+  WaitList on_change_;
 };
 
 }  // namespace embank

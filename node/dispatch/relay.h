@@ -4,30 +4,38 @@
 
 #include "actors/call.h"
 #include "base/thread_pool.h"
+#include "client/transport/transport.h"
 
 namespace embank {
 
-class Transport;
-
-// Does the routing for clients that do none, such as one generated from the schema. It is a client
-// of the cluster itself. For one thread, but a call's `on_done` runs on any.
+// Routes calls across the cluster for clients that do no routing, such as one generated from the
+// schema. It acts as a client of the cluster itself. Submit from one thread; a call's `on_done`
+// runs on any.
 class Relay {
  public:
-  struct Turn;
-  // Keeps the changes of one connection in their order.
-  using Order = std::map<std::optional<std::uint32_t>, std::shared_ptr<Turn>>;
+  // Set, under the relay's mutex, when a call has ended.
+  using IsOver = std::shared_ptr<bool>;
+  // Keeps the changes of one connection in order. It holds the latest push of each rank that waits
+  // for a round, and under the empty key the latest of all other changes.
+  using Order = std::map<std::optional<std::uint32_t>, IsOver>;
 
-  Relay(const StoreSettings& settings, std::shared_ptr<Transport> router);
+  Relay(const StoreSettings& settings, std::shared_ptr<Transport> router)
+      : has_rounds_(settings.training.grads_to_wait > 1), router_(std::move(router)) {}
   // Interrupts the calls, and waits for them.
   ~Relay();
 
   void submit(const AnyCall& call, Order& order);
 
  private:
-  struct Shared;
+  template <class Request>
+  void run(Call<Request>& call, const std::vector<IsOver>& earlier);
 
   const bool has_rounds_;
-  std::shared_ptr<Shared> shared_;
+  const std::shared_ptr<Transport> router_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t calls_ = 0;
+  std::atomic<bool> stopping_ = false;
   ThreadPool threads_;
 };
 

@@ -1,4 +1,4 @@
-// What a node counts of its clients' calls. The RPC thread writes, and any thread may read.
+// What a node counts of its clients' calls. The dispatcher's thread writes; any may read.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace embank {
 
-// With one writer, adding needs no locked instruction.
+// A counter or gauge with one writer, so that adding needs no locked instruction.
 template <class Number = std::uint64_t>
 class Tally {
  public:
@@ -31,6 +31,13 @@ struct Histogram {
     sum.add(value);
   }
 
+  // A copy, so that figures derived from it agree while the node goes on counting.
+  auto snapshot() const {
+    std::array<std::uint64_t, Bounds.size() + 1> copy{};
+    std::ranges::transform(counts, copy.begin(), &Tally<>::get);
+    return copy;
+  }
+
   std::array<Tally<>, Bounds.size() + 1> counts;
   Tally<double> sum;
 };
@@ -41,7 +48,7 @@ inline constexpr std::array kSecondsBounds{1e-5,   2.5e-5, 5e-5, 1e-4,  2.5e-4, 
 inline constexpr std::array kStepsBounds{0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0, 1024.0};
 
 struct Traffic {
-  // `commit` is the second step of a change in a cluster, which only the lead sees.
+  // `commit` is the commit request of a change in a cluster, which only the lead sees.
   enum Method : std::uint8_t {
     pull,
     retrieve,
@@ -82,7 +89,7 @@ struct Traffic {
   Tally<> bytes_received;
   Tally<> bytes_sent;
 
-  // At this moment.
+  // These are gauges.
   Tally<> connections;
   Tally<> calls_in_progress;
   Tally<> bytes_in_flight;

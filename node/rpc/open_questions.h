@@ -13,7 +13,7 @@ namespace embank {
 // counts.
 class OpenQuestions {
  public:
-  // Throws kj::Exception.
+  // Call it for each message that arrives. Throws kj::Exception, which closes the connection.
   void inspect(capnp::MessageReader& message);
 
   // What the RPC system keeps for the calls that the client has not finished, beyond the usual few.

@@ -6,11 +6,11 @@
 
 namespace embank {
 
-// Runs the RPC front's event loop. After a message it polls for a moment before it sleeps, since a
+// Runs the RPC server's event loop. After a message it polls for a moment before it sleeps, since a
 // client in a loop sends the next at once.
 class PollingLoop {
  public:
-  // A message was read or written.
+  // Call it whenever a message has been read or written.
   void note_message() {
     ++messages_;
     if (waker_.get() != nullptr) waker_->fulfill();

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "base/text.h"
+#include "net/listening.h"
 #include "net/socket.h"
 #include "net/tls.h"
 
@@ -11,14 +12,14 @@ namespace embank {
 namespace {
 
 constexpr auto kTimeToLogIn = 10 * kj::SECONDS;
-constexpr auto kTimeToBeIdle = 1 * kj::SECONDS;
+constexpr auto kTimeToBeIdle = std::chrono::seconds(1);
 constexpr auto kTimeToHearRefusal = 1 * kj::SECONDS;
 constexpr std::size_t kMostSurplus = 16;
 
-// While there is room for all, stalled clients may hold this much, or a quarter of the budget.
-constexpr std::uint64_t kStalledBytesToBear = 3 * ClientConnection::kBudget;
+// While nobody is short of room, stalled clients may hold this much, or a quarter of the budget.
+constexpr std::uint64_t kStalledBytesTolerated = 3 * Caller::kBudget;
 
-// A stream whose first byte has been read, to see whether TLS follows.
+// A stream whose first byte is read ahead, to see whether TLS follows, and then given out again.
 class Rewound final : public kj::AsyncIoStream {
  public:
   explicit Rewound(kj::Own<kj::AsyncIoStream> socket) : socket_(kj::mv(socket)) {}
@@ -61,10 +62,10 @@ class Rewound final : public kj::AsyncIoStream {
 
 }  // namespace
 
-RpcServer::RpcServer(NodeParts node, ServerContext& server_context, const Tls* tls,
+RpcServer::RpcServer(Dispatcher& dispatcher, kj::Timer& timer, const Tls* tls,
                      std::size_t max_connections)
-    : node_(node),
-      server_context_(server_context),
+    : dispatcher_(dispatcher),
+      context_{dispatcher, timer, tls != nullptr},
       tls_(tls),
       max_connections_(max_connections),
       tasks_(*this) {
@@ -73,22 +74,22 @@ RpcServer::RpcServer(NodeParts node, ServerContext& server_context, const Tls* t
 
 kj::Promise<void> RpcServer::accept_from(kj::ConnectionReceiver& listener) {
   kj::Promise<void> accepting = accept_for_ever(
-      listener, server_context_.timer,
-      [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, server_context_.warn);
-  return accepting.attach(kj::defer([this] { server_context_.is_stopping = true; }));
+      listener, context_.timer,
+      [this](kj::Own<kj::AsyncIoStream> socket) { admit(kj::mv(socket)); }, dispatcher_.warn());
+  return accepting.attach(kj::defer([this] { dispatcher_.begin_stopping(); }));
 }
 
 void RpcServer::admit(kj::Own<kj::AsyncIoStream> socket) {
   KJ_IF_MAYBE (descriptor, socket->getFd()) stop_pacing_on_loopback(*descriptor);
   std::optional<Error> refusal;
-  if (connections_.size() - surplus_ >= max_connections_ && !make_room()) {
+  if (accepted_.size() - surplus_ >= max_connections_ && !make_room()) {
     const std::string text =
         concat("max_connections is ", max_connections_, ", and all of them are in use");
-    server_context_.note(Traffic::too_many_connections,
-                         concat("turned ", remote_address(*socket), " away: ", text));
+    dispatcher_.note(Traffic::too_many_connections,
+                     concat("turned ", remote_address(*socket), " away: ", text));
     refusal = Error(ErrorKind::busy, "the node is busy: " + text);
     if (surplus_ == kMostSurplus) {
-      drop(std::ranges::find_if(connections_, [](const auto& each) {
+      drop(std::ranges::find_if(accepted_, [](const auto& each) {
              return each.second.is_surplus;
            })->first);
     }
@@ -96,23 +97,24 @@ void RpcServer::admit(kj::Own<kj::AsyncIoStream> socket) {
   }
   const std::uint64_t number = ++arrivals_;
   auto dropped = kj::newPromiseAndFulfiller<void>();
-  connections_.emplace(number, Connection{server_context_.timer.now(), refusal.has_value(),
-                                          kj::mv(dropped.fulfiller)});
-  server_context_.traffic.connections.set(connections_.size());
+  accepted_.emplace(number,
+                    Accepted{context_.timer.now(), refusal.has_value(), kj::mv(dropped.fulfiller)});
+  dispatcher_.traffic().connections.set(accepted_.size());
   auto forget = kj::defer([this, number] { drop(number); });
-  auto talk = tls_ != nullptr ? secure(number, kj::mv(socket), refusal)
-                              : converse(number, kj::mv(socket), refusal);
-  tasks_.add(talk.exclusiveJoin(kj::mv(dropped.promise)).attach(kj::mv(forget)));
+  auto serving = tls_ != nullptr ? secure(number, kj::mv(socket), refusal)
+                                 : serve(number, kj::mv(socket), refusal);
+  tasks_.add(serving.exclusiveJoin(kj::mv(dropped.promise)).attach(kj::mv(forget)));
 }
 
-// Closes the oldest that has never made a call, or else the one that has been idle longest.
+// Closes the oldest connection that has never made a call, or else the one that has been idle
+// longest.
 bool RpcServer::make_room() {
   std::optional<std::uint64_t> idlest;
-  kj::TimePoint since = server_context_.timer.now() - kTimeToBeIdle;
-  for (const auto& [number, connection] : connections_) {
-    if (connection.is_surplus) continue;
-    const std::optional<kj::TimePoint> active =
-        connection.link != nullptr ? connection.link->last_active() : std::nullopt;
+  Clock::time_point since = Clock::now() - kTimeToBeIdle;
+  for (const auto& [number, client] : accepted_) {
+    if (client.is_surplus) continue;
+    const std::optional<Clock::time_point> active =
+        client.connection != nullptr ? client.connection->caller()->last_active() : std::nullopt;
     if (active && *active >= since) continue;
     idlest = number;
     if (!active) break;
@@ -130,76 +132,77 @@ kj::Promise<void> RpcServer::secure(std::uint64_t number, kj::Own<kj::AsyncIoStr
   kj::Promise<bool> is_tls = stream->starts_with_tls();
   return is_tls.then([=, this, stream = kj::mv(stream),
                       refusal = std::move(refusal)](bool speaks_tls) mutable {
-    if (!speaks_tls) return converse(number, kj::mv(stream), tls_required());
+    if (!speaks_tls) return serve(number, kj::mv(stream), tls_required());
     return tls_->accept(kj::mv(stream))
-        .then([=, this](Tls::Stream secured) { return converse(number, kj::mv(secured), refusal); },
+        .then([=, this](Tls::Stream secured) { return serve(number, kj::mv(secured), refusal); },
               [=, this](const kj::Exception& failure) -> kj::Promise<void> {
                 if (const std::optional<std::string> objection = tls_objection(failure)) {
-                  server_context_.note(Traffic::unauthorized,
-                                       concat("TLS with ", who, " failed: ", *objection));
+                  dispatcher_.note(Traffic::unauthorized,
+                                   concat("TLS with ", who, " failed: ", *objection));
                 }
                 return kj::READY_NOW;
               });
   });
 }
 
-kj::Promise<void> RpcServer::converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
-                                      std::optional<Error> refusal) {
-  const auto connection = connections_.find(number);
-  if (connection == connections_.end()) return kj::READY_NOW;
-  auto link = std::make_shared<ClientConnection>(kj::mv(socket), server_context_, tls_ != nullptr,
-                                                 std::move(refusal));
-  auto rpc = kj::heap(capnp::makeRpcServer(link->network(), make_rpc_service(node_, link)));
-  connection->second.link = link.get();
+kj::Promise<void> RpcServer::serve(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                                   std::optional<Error> refusal) {
+  const auto client = accepted_.find(number);
+  if (client == accepted_.end()) return kj::READY_NOW;
+  auto connection =
+      std::make_shared<ClientConnection>(kj::mv(socket), context_, std::move(refusal));
+  auto rpc = kj::heap(capnp::makeRpcServer(connection->network(), make_rpc_service(connection)));
+  client->second.connection = connection.get();
   auto forget = kj::defer([this, number] { drop(number); });
-  kj::Promise<void> ended = link->network().onDisconnect();
-  return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(link));
+  kj::Promise<void> ended = connection->network().onDisconnect();
+  return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(connection));
 }
 
 void RpcServer::drop(std::uint64_t number) {
-  const auto gone = connections_.extract(number);
+  const auto gone = accepted_.extract(number);
   if (gone.empty()) return;
   surplus_ -= gone.mapped().is_surplus;
   gone.mapped().dropper->fulfill();
-  server_context_.traffic.connections.set(connections_.size());
+  dispatcher_.traffic().connections.set(accepted_.size());
 }
 
 void RpcServer::drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because) {
-  const ClientConnection* const link = connections_.at(number).link;
-  server_context_.note(
-      reason,
-      concat("closed ", link != nullptr ? "the connection of " + link->who() : "a connection", ": ",
-             because));
+  const ClientConnection* const connection = accepted_.at(number).connection;
+  dispatcher_.note(
+      reason, concat("closed ",
+                     connection != nullptr ? "the connection of " + connection->caller()->address()
+                                           : "a connection",
+                     ": ", because));
   drop(number);
 }
 
 kj::Promise<void> RpcServer::watch() {
   std::vector<Stalled> stalled;
-  for (auto next = connections_.begin(); next != connections_.end();) {
-    const auto& [number, connection] = *next++;
-    const kj::Duration age = server_context_.timer.now() - connection.arrived;
-    const auto health =
-        connection.link != nullptr ? connection.link->check_health() : ClientConnection::Health();
-    if (health.is_gone || (connection.is_surplus && age > kTimeToHearRefusal)) {
+  for (auto next = accepted_.begin(); next != accepted_.end();) {
+    const auto& [number, client] = *next++;
+    const kj::Duration age = context_.timer.now() - client.arrived;
+    const auto health = client.connection != nullptr ? client.connection->check_health()
+                                                     : ClientConnection::Health();
+    if (health.is_gone || (client.is_surplus && age > kTimeToHearRefusal)) {
       drop(number);
-    } else if (age > kTimeToLogIn &&
-               (connection.link == nullptr || connection.link->rights() == Rights::none)) {
+    } else if (age > kTimeToLogIn && (client.connection == nullptr ||
+                                      client.connection->caller()->rights() == Rights::none)) {
       drop(number, Traffic::idle, "it did not log in within ten seconds");
     } else if (health.stalled_bytes > 0) {
       stalled.push_back({number, health});
     }
   }
   drop_some(std::move(stalled));
-  server_context_.budget.release_finished_orphans();
-  server_context_.relay_budget.release_finished_orphans();
-  return server_context_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
+  for (const bool is_relayed : {false, true})
+    dispatcher_.budget(is_relayed).release_finished_orphans();
+  return context_.timer.afterDelay(500 * kj::MILLISECONDS).then([this] { return watch(); });
 }
 
 void RpcServer::drop_some(std::vector<Stalled> stalled) {
   const bool was_short =
-      std::max(server_context_.budget.was_short(), server_context_.relay_budget.was_short());
-  const std::uint64_t borne =
-      std::max(was_short ? 0 : kStalledBytesToBear, server_context_.budget.limit() / 4);
+      std::max(dispatcher_.budget(false).was_short(), dispatcher_.budget(true).was_short());
+  const std::uint64_t tolerated =
+      std::max(was_short ? 0 : kStalledBytesTolerated, dispatcher_.budget(false).limit() / 4);
   std::uint64_t total = 0;
   for (const auto& [number, health] : stalled)
     total += health.waits_for_room ? 0 : health.stalled_bytes;
@@ -213,13 +216,13 @@ void RpcServer::drop_some(std::vector<Stalled> stalled) {
   bool found_culprit = false;
   for (const Stalled& each : stalled) {
     const bool is_in_the_way =
-        total > borne || (was_short && each.health.stalled_bytes > FlightBudget::kAllowance);
+        total > tolerated || (was_short && each.health.stalled_bytes > FlightBudget::kAllowance);
     if (each.health.waits_for_room || !is_in_the_way) continue;
     total -= each.health.stalled_bytes;
     found_culprit = true;
     close(each);
   }
-  // Those that queue behind a culprit may all be like it, and finding out one by one would take
+  // Those that wait behind a culprit may all be stalled too, and finding out one by one would take
   // minutes. A good client among them just connects again.
   for (const Stalled& each : stalled) {
     if (found_culprit && each.health.waits_for_room) close(each);
@@ -228,8 +231,8 @@ void RpcServer::drop_some(std::vector<Stalled> stalled) {
 
 void RpcServer::taskFailed(kj::Exception&& failure) {
   if (failure.getType() == kj::Exception::Type::DISCONNECTED) return;
-  server_context_.note(Traffic::bad_message,
-                       "closed a connection: " + printable(failure.getDescription().cStr()));
+  dispatcher_.note(Traffic::bad_message,
+                   "closed a connection: " + printable(failure.getDescription().cStr()));
 }
 
 }  // namespace embank

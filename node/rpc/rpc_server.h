@@ -10,22 +10,25 @@ namespace embank {
 
 class Tls;
 
-// Accepts clients, gives each a service of its own, and closes those that stand in others' way.
+// Serves the schema's Store over Cap'n Proto RPC, on the event loop of the calling thread. It
+// closes connections that are idle when there are too many, or that hold memory and make no
+// progress.
 class RpcServer final : private kj::TaskSet::ErrorHandler {
  public:
-  // `tls` may be null.
-  RpcServer(NodeParts node, ServerContext& server_context, const Tls* tls,
-            std::size_t max_connections);
+  // `tls` may be null. The arguments must outlive the server.
+  RpcServer(Dispatcher& dispatcher, kj::Timer& timer, const Tls* tls, std::size_t max_connections);
 
   // Never ends by itself. Drop the promise when the node begins to stop.
   kj::Promise<void> accept_from(kj::ConnectionReceiver& listener);
 
+  PollingLoop& loop() { return context_.loop; }
+
  private:
-  struct Connection {
+  struct Accepted {
     kj::TimePoint arrived;
-    bool is_surplus = false;  // It stays only to be told so.
+    bool is_surplus = false;  // Beyond max_connections: it is kept just to be told so.
     kj::Own<kj::PromiseFulfiller<void>> dropper;
-    ClientConnection* link = nullptr;  // Null during a handshake.
+    ClientConnection* connection = nullptr;  // Null during a handshake.
   };
   struct Stalled {
     std::uint64_t number = 0;
@@ -36,19 +39,19 @@ class RpcServer final : private kj::TaskSet::ErrorHandler {
   bool make_room();
   kj::Promise<void> secure(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
                            std::optional<Error> refusal);
-  kj::Promise<void> converse(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
-                             std::optional<Error> refusal);
+  kj::Promise<void> serve(std::uint64_t number, kj::Own<kj::AsyncIoStream> socket,
+                          std::optional<Error> refusal);
   void drop(std::uint64_t number);
   void drop(std::uint64_t number, Traffic::Refusal reason, const std::string& because);
   kj::Promise<void> watch();
   void drop_some(std::vector<Stalled> stalled);
   void taskFailed(kj::Exception&& failure) override;
 
-  NodeParts node_;
-  ServerContext& server_context_;
+  Dispatcher& dispatcher_;
+  ServerContext context_;
   const Tls* tls_;
   const std::size_t max_connections_;
-  std::map<std::uint64_t, Connection> connections_;  // The oldest first.
+  std::map<std::uint64_t, Accepted> accepted_;  // The oldest first.
   std::size_t surplus_ = 0;
   std::uint64_t arrivals_ = 0;
   kj::TaskSet tasks_;

@@ -1,20 +1,12 @@
 #pragma once
 
-#include "node/dispatch/backend.h"
-#include "node/dispatch/relay.h"
 #include "node/rpc/client_connection.h"
 #include "schemas/wire.h"
 
 namespace embank {
 
-// They must outlive all calls.
-struct NodeParts {
-  Backend& backend;
-  const StoreSettings& settings;
-  Relay* relay = nullptr;  // In a cluster.
-};
-
-// The schema's Store for one connection. Calls may outlive the link.
-schema::Store::Client make_rpc_service(NodeParts node, std::weak_ptr<ClientConnection> link);
+// The schema's Store for one connection: it decodes calls for the dispatcher, and encodes their
+// replies. Calls may outlive the connection.
+schema::Store::Client make_rpc_service(const std::shared_ptr<ClientConnection>& connection);
 
 }  // namespace embank

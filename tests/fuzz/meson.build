@@ -16,7 +16,7 @@ executable(
     'workloads.cpp',
     '../support/memory_files.cpp',
   ),
-  dependencies: [local_store, rpc_front, gpu],
+  dependencies: [local_store, rpc_server, gpu],
   link_with: follower_lib,
   link_args: '-fsanitize=fuzzer',
   override_options: get_option('fuzz') ? ['unity=off'] : ['unity_size=20'],

@@ -1,4 +1,4 @@
-// A client's bytes, through the RPC front into a store. Also the messages between nodes, which are
+// A client's bytes, through the RPC server into a store. Also the messages between nodes, which are
 // only decoded.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -103,11 +103,11 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
   bool client_is_gone = false;
   Traffic traffic;
   const auto ignore = [](const std::string&) {};
-  ServerContext server_context(tokens, 1 << 20, traffic, timer, ignore, ignore);
-  RpcServer front({node, settings}, server_context, nullptr, 4);
+  Dispatcher dispatcher({node, settings}, tokens, 1 << 20, traffic, ignore, ignore);
+  RpcServer server(dispatcher, timer, nullptr, 4);
   kj::TwoWayPipe pipe = kj::newTwoWayPipe();
   OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0]), client_is_gone));
-  const auto accepting = front.accept_from(listener).eagerlyEvaluate(nullptr);
+  const auto accepting = server.accept_from(listener).eagerlyEvaluate(nullptr);
   {
     kj::Own<kj::AsyncIoStream> socket = kj::mv(pipe.ends[1]);
     const auto reading =
