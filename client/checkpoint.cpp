@@ -77,9 +77,9 @@ Checkpoint Store::at(std::optional<Version> version, const std::string& id) cons
   const CheckpointInfo info = list(session, WhichCheckpoint{id, version}).at(0);
   // Reading in place is quicker, and pins the checkpoint for as long as it is open.
   std::shared_ptr<ReadableFiles> files = local_file_system();
-  bool in_sight = false;
-  failure_of([&] { in_sight = StoredCheckpoint::at(*files, info.path).info().id == info.id; });
-  if (!in_sight) files = files_of_node(session.shared_from_this());
+  bool is_local = false;
+  failure_of([&] { is_local = StoredCheckpoint::at(*files, info.path).info().id == info.id; });
+  if (!is_local) files = files_of_node(session.shared_from_this());
   return {std::make_shared<CheckpointChain>(files, info.path), session.options()};
 }
 

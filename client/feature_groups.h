@@ -14,14 +14,14 @@ struct FeatureGroup {
   std::vector<std::span<const Id>> ids;
 
   const TableSpec& spec() const { return table.info->spec; }
-  // For a store of so many nodes.
+  // Sorts the distinct ids by shard, for a store of that many nodes.
   Distinct by_shard(Distinct distinct, NodeNumber nodes) const;
 };
 
 struct GroupedFeatures {
   std::vector<FeatureGroup> groups;      // In order of first appearance.
   std::vector<FeatureGroup> on_devices;  // Those whose arrays lie on a GPU.
-  std::size_t row_bytes = 0;             // Of a row for every id: a measure of the work.
+  std::size_t row_bytes = 0;             // One row for every id on the host: a measure of the work.
 };
 
 // Throws for bad offsets or weights, or an id outside the vocabulary. On a GPU, only for wrong

@@ -16,7 +16,7 @@ Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, st
   return counts;
 }
 
-// Names the first such id of the batch.
+// Throws for the first id of the batch whose sum is not finite.
 void refuse_sums(const TableSpec& spec, const Distinct& distinct, std::span<const float> sums) {
   for (const std::size_t number : distinct.numbers) {
     if (find_not_finite(sums.subspan(number * spec.dim, spec.dim))) {

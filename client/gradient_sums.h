@@ -8,8 +8,8 @@ namespace embank {
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
                         NodeNumber nodes);
 
-// The parts of each group. They stay on the GPU, a part for each shard, if `may_stay` and the table
-// can take them there.
+// For gradients on a GPU: gives the parts of each group. They stay on the GPU, one part for each
+// shard, if `may_stay` is set and the table can take them there.
 std::vector<std::vector<TablePart>> sum_gradients(const DeviceGroups& stream,
                                                   const std::vector<Gradient>& gradients,
                                                   bool may_stay);

@@ -8,7 +8,7 @@ namespace {
 
 // How the rows of one table are fetched.
 struct Fetch {
-  // If set, one part asks for these ids. If not, each feature is a part, and its reply the result.
+  // If set, one part asks for these ids. Otherwise each feature is its own part of the read.
   std::optional<Distinct> distinct;
   std::size_t first_part = 0;
 };
@@ -24,7 +24,7 @@ std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
     return std::nullopt;
   }
   Distinct distinct = find_distinct(group.ids);
-  // A large reply comes in messages, one at a time, and each should keep all shards busy.
+  // A large read goes one message at a time. Unsorted, each message keeps all shards busy.
   constexpr std::size_t kMostSortedBytes = std::size_t{16} << 20;
   const std::size_t bytes = distinct.ids.size() * group.spec().dim * sizeof(float);
   if (!session.shares_memory() && bytes > kMostSortedBytes * session.nodes()) return distinct;

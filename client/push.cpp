@@ -15,7 +15,7 @@ std::optional<T> choose(const PerTable<T>& given, const std::string& table,
   return given.all ? given.all : otherwise;
 }
 
-// A value for a table that the push leaves out is unused, but a name that no table has is a slip.
+// An option may name a table that the push leaves out, but a name that no table has is an error.
 template <class T>
 void check_names(const PerTable<T>& given, KnownTables& tables, const CallContext& context) {
   for (const auto& entry : given.tables) tables.get(entry.first, context);

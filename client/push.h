@@ -8,7 +8,7 @@ namespace embank {
 Change prepare_push(const Push& push, Session& session, KnownTables& tables,
                     const CallContext& context);
 
-// Checked copies.
+// Checks dense tensors, and copies them into parts that own their arrays.
 std::vector<DensePart> copy_tensors(const std::vector<TensorView>& tensors);
 
 }  // namespace embank

@@ -131,7 +131,7 @@ std::string Store::status() const {
 }
 
 void Store::flush() const {
-  // Each push ends by its own deadline. The grace lets its error, not a bare timeout, be the news.
+  // Each push ends by its own deadline. The grace lets flush report its error, not a timeout.
   constexpr auto kGrace = std::chrono::milliseconds(250);
   client_->pushes().wait_for_earlier(client_->session().deadline().extended(kGrace));
   client_->pushes().throw_unread_errors(PushQueue::Instead::of_nothing);
@@ -147,7 +147,7 @@ void Store::close() const {
   try {
     client_->session().close();
   } catch (...) {
-    failure = std::current_exception();  // Changes were lost, which is the graver news.
+    failure = std::current_exception();  // Changes were lost, which matters more.
   }
   client_->pushes().stop();
   if (failure) std::rethrow_exception(failure);

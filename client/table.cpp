@@ -39,9 +39,7 @@ std::uint32_t Table::dim() const {
 }
 
 std::uint64_t Table::size() const {
-  std::uint64_t rows = 0;
-  for (const ShardUsage& shard : fetch(*client_, name_, true).shards) rows += shard.rows;
-  return rows;
+  return total_usage(fetch(*client_, name_, true)).rows;
 }
 
 std::uint32_t Table::num_shards() const {
@@ -96,7 +94,7 @@ Scanner Table::scan(std::optional<std::uint32_t> shard) const {
                   begun = false]() mutable -> std::optional<Rows> {
     while (next.shard < end) {
       ScanReply page = client->session().call(next, {seen, client->session().deadline(), era});
-      // A restart or a restore gives the rows new places.
+      // A restart or a restore reorders the rows, so the cursor no longer holds.
       if (std::exchange(begun, true) && page.stamp.epoch != seen.epoch)
         throw rows_have_moved(next.table.name);
       seen = page.stamp;

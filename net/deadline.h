@@ -56,7 +56,7 @@ class Deadline {
     return later;
   }
 
-  // Throws if the user, or close(), wants the call to end.
+  // Throws if the user, or Store::close, wants the call to end.
   void check_interrupt() const {
     if (check_) check_();
   }
@@ -73,7 +73,7 @@ class Deadline {
     return !passed();
   }
 
-  // False if the deadline passed first.
+  // Waits until done() holds. Gives false if the deadline passed first.
   template <class Done>
   bool wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Done done) const {
     while (!done() && !changed.wait_for(lock, slice(), done)) {

@@ -1,5 +1,5 @@
-// Tries another way to reach a node while the first is overdue, without giving the first one up. So
-// a dead way costs only a short wait, and a slow one still gets its answer.
+// Hedged attempts: when one attempt to reach a node is overdue, another starts beside it. A dead
+// address then costs only a short wait, and a slow one still gets its answer.
 #pragma once
 
 #include "core/model/errors.h"
@@ -8,7 +8,7 @@
 
 namespace embank {
 
-// What follows when the first way throws NoAnswer.
+// What follows when the first attempt throws NoAnswer.
 enum class AfterFailure : std::uint8_t { try_second, give_up };
 
 // Runs first(deadline) on this thread, and after `patience` also second(deadline) on another. Gives
@@ -44,17 +44,20 @@ auto hedged(const Deadline& deadline, Clock::duration patience, AfterFailure aft
   return task ? task->take(deadline) : second(deadline);
 }
 
-// Runs way(i, deadline) for each i from `next` up to `count`, each once the one before it has
+// Runs attempt(i, deadline) for each i from `next` up to `count`, each once the one before it has
 // failed or is overdue. If none answers, it throws the last one's NoAnswer.
-template <class Way>
+template <class Attempt>
 auto first_to_answer(std::size_t count, const Deadline& deadline, Clock::duration patience,
-                     const Way& way, std::size_t next = 0) -> decltype(way(next, deadline)) {
-  if (next + 1 >= count) return way(next, deadline);
+                     const Attempt& attempt, std::size_t next = 0)
+    -> decltype(attempt(next, deadline)) {
+  if (next + 1 >= count) return attempt(next, deadline);
   return hedged(
       deadline,
       std::min(patience, deadline.time_for_node() / static_cast<Clock::rep>(count - next)),
-      AfterFailure::try_second, [&](const Deadline& own) { return way(next, own); },
-      [&](const Deadline& own) { return first_to_answer(count, own, patience, way, next + 1); });
+      AfterFailure::try_second, [&](const Deadline& own) { return attempt(next, own); },
+      [&](const Deadline& own) {
+        return first_to_answer(count, own, patience, attempt, next + 1);
+      });
 }
 
 }  // namespace embank

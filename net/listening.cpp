@@ -70,7 +70,7 @@ std::string remote_address(kj::AsyncIoStream& socket) {
   if (getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
     return "an unknown address";
   }
-  // IPv6 has its port in the same place.
+  // An IPv6 address has its port at the same offset.
   return Address{host.data(), ntohs(reinterpret_cast<sockaddr_in*>(address)->sin_port)}.to_string();
 }
 

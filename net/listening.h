@@ -13,12 +13,12 @@ namespace embank {
 // Throws Error.
 kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io);
 
-// Never ends by itself, not even for lack of descriptors.
+// Passes each new socket to `admit`. It never ends by itself, not even for lack of descriptors.
 kj::Promise<void> accept_for_ever(kj::ConnectionReceiver& listener, kj::Timer& timer,
                                   std::function<void(kj::Own<kj::AsyncIoStream>)> admit,
                                   std::function<void(const std::string&)> warn);
 
-// The event loop looks at its sockets only when it has nothing else to do, and at its timers then.
+// Resolves once the event loop has polled its sockets, which it does just before it fires timers.
 inline kj::Promise<void> after_other_sockets(kj::Timer& timer) {
   return timer.atTime(timer.now());
 }

@@ -111,7 +111,7 @@ kj::Promise<MaybeMessage> PooledMessageStream::read_rest(Array<std::byte> buffer
       return read_rest(larger, start.size(), bytes);
     });
   }
-  // Not all at once, so that a slow sender can be told from one that has stopped.
+  // Reads in steps, so that a slow sender can be told from one that has stopped.
   const std::size_t room = buffer.size() - received;
   return stream_.read(buffer.data() + received, std::min(room, kLeastRead), room)
       .then([this, buffer, received, bytes](std::size_t count) mutable {

@@ -26,7 +26,7 @@ class PooledMessageStream final : public capnp::MessageStream {
   class Gate {
    public:
     virtual ~Gate() noexcept(false) = default;
-    // It is asked again after any promise that it gives.
+    // A promise delays the next read. Once it resolves, this is asked again.
     virtual kj::Maybe<kj::Promise<void>> before_message() = 0;
     // How large a buffer to read a message of that size into, once `received` of it are here. It
     // must be more than that.
@@ -43,7 +43,7 @@ class PooledMessageStream final : public capnp::MessageStream {
   // Resolves once that many more messages have been written.
   kj::Promise<void> when_written(std::size_t messages);
 
-  // With those of a message that has not all arrived.
+  // Includes the bytes of a message that has not all arrived.
   std::uint64_t bytes_read() const { return bytes_read_; }
 
   kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> tryReadMessage(

@@ -24,7 +24,7 @@ NoAnswer unreachable(const Address& address, const std::string& why) {
           false};
 }
 
-// Empty if only numbers are allowed, and the host is a name.
+// With AI_NUMERICHOST, gives nothing if the host is a name.
 std::vector<Endpoint> look_up(const Address& address, int flags) {
   const ForkGuard guard;
   const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};

@@ -19,20 +19,20 @@ struct Endpoint {
 // How long one endpoint is tried before the next is tried beside it, as in RFC 8305.
 inline constexpr Clock::duration kPatienceForEndpoint = std::chrono::milliseconds(250);
 
-// Gives at least one, in the order in which to try them. Throws NoAnswer.
+// Gives at least one endpoint, in the order in which to try them. Throws NoAnswer.
 std::vector<Endpoint> resolve(const Address& address, const Deadline& deadline);
 
 // A connected, non-blocking socket. Throws NoAnswer.
 kj::AutoCloseFd connect_to(const Endpoint& endpoint, const Deadline& deadline);
 
-// The same, to whichever endpoint accepts first.
+// Connects to whichever of the address's endpoints accepts first.
 kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline);
 
-// The same within a second, for the caller to close.
+// Connects within a second. The caller must close the socket.
 int connect_briefly(const Address& address);
 
-// For a connected TCP socket. Loopback has no congestion, and a control that paces its packets,
-// such as BBR, halves the speed there. Any other route keeps the system's choice.
+// Picks a congestion control without pacing for a connected socket on loopback, where pacing such
+// as BBR's halves the speed. Any other route keeps the system's choice.
 void stop_pacing_on_loopback(int socket);
 
 struct ByteCounts {

@@ -41,7 +41,7 @@ Tls::Tls(Role role, const TlsFiles& files) {
   options.verifyClients = role == Role::peer;
   context_ = std::make_unique<kj::TlsContext>(options);
   auto* const context = static_cast<SSL_CTX*>(*context_.*openssl_context_member());
-  // Messages say their own length, so a cut shows without TLS's help.
+  // Messages carry their length, so truncation is noticed without TLS's closing alert.
   SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);
   SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
   if (role != Role::client) present_certificate(context, files);

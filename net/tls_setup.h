@@ -17,12 +17,12 @@ void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
 void trust_authorities(ssl_ctx_st* context, const std::string& ca_file);
 
 struct CertificateFacts {
-  // The earliest in its file, which may also hold the certificates that it was signed with.
+  // The earliest expiry of all the certificates in the file, which may hold a chain.
   std::chrono::sys_seconds expires;
   bool names_host = false;
 };
 
-// Only for their errors, and for what the certificate says.
+// These try the files on a throwaway context, to report errors before anything listens.
 CertificateFacts check_certificate(const TlsFiles& files, const std::string& host = {});
 void check_authorities(const std::string& ca_file);
 

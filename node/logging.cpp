@@ -50,8 +50,8 @@ class Log {
   Log() { configure({}); }
 
   void put(spdlog::level::level_enum level, std::string_view text) {
-    constexpr std::size_t kLongest =
-        3000;  // So that a line fits what a writable pipe has room for.
+    // A pipe that polls as writable has room for a line of this length.
+    constexpr std::size_t kLongest = 3000;
     const std::string_view part = text.substr(0, kLongest);
     const bool is_clean =
         is_utf8(part) && std::ranges::none_of(part, [](unsigned char byte) { return byte < ' '; });

@@ -8,15 +8,16 @@ namespace embank {
 // Call it before any thread is started. From then on, only the event loop sees SIGTERM and SIGINT.
 void prepare_process();
 
+// Whether one of those signals has arrived, and waits for the event loop.
 bool stop_is_pending();
 
-// The allocator would keep whatever a thread has once needed, such as for a checkpoint's manifest.
+// Gives freed memory back to the system. The allocator would keep each thread's peak for ever.
 void return_free_memory();
 
-// At most `wanted`: as many as leave descriptors for the store's files.
+// How many of `wanted` connections fit the limit on open files, with a reserve for the store's own.
 std::uint64_t affordable_connections(std::uint64_t wanted);
 
-// Such as "READY=1". It does nothing unless systemd waits for it.
+// Sends systemd a state such as "READY=1". It does nothing if the node runs without systemd.
 void tell_service_manager(const char* state);
 
 }  // namespace embank

@@ -24,8 +24,8 @@
 namespace embank {
 namespace {
 
-// How a node of a cluster, or a follower, is told to end. It then stops as on SIGTERM.
-class Ending {
+// Lets any thread stop the node as SIGTERM would, and keeps the reason for the exit message.
+class StopRequest {
  public:
   void request(const Error& reason) {
     const std::lock_guard lock(mutex_);
@@ -61,11 +61,11 @@ class StopDeadline {
   StopDeadline(std::function<bool()> is_stopping, std::string reason)
       : thread_([is_stopping = std::move(is_stopping),
                  reason = std::move(reason)](const std::stop_token& over) {
-          constexpr int kLooks = 50;
+          constexpr int kChecks = 50;
           std::mutex mutex;
           std::unique_lock lock(mutex);
           std::condition_variable_any never;
-          for (int looks = 0; looks < kLooks; looks += is_stopping() ? 1 : 0) {
+          for (int checks = 0; checks < kChecks; checks += is_stopping() ? 1 : 0) {
             never.wait_for(lock, over, std::chrono::milliseconds(100), [] { return false; });
             if (over.stop_requested()) return;
           }
@@ -106,7 +106,7 @@ std::string default_devices(const NodeDevices& devices) {
   return join(names);
 }
 
-void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
+void log_start(const StoreSettings& settings, const std::shared_ptr<Engine>& engine) {
   for (const std::string& warning : engine->devices().warnings()) log_warning(warning);
   const NodeRank node_rank = settings.node_rank();
   const std::string role =
@@ -118,16 +118,18 @@ void introduce(const StoreSettings& settings, const std::shared_ptr<Engine>& eng
                   where_it_keeps(settings.storage)));
 }
 
-// The node as a client of its own cluster, with all rights: its callers' have been checked.
+// Makes the node a client of its own cluster. It has all rights, because the dispatcher has checked
+// those of its callers.
 std::shared_ptr<Transport> own_router(const NodeConfig& config, const Address& listening) {
   const AccessConfig& access = config.access;
   if (!access.clients_speak_tls()) return make_router({listening}, {access.tokens.write});
-  // That is the name on its certificate.
+  // With TLS it dials its advertised address, which is the name on its certificate.
   return make_router({Address::parse(config.store.cluster.nodes()[config.store.node].address)},
                      {access.tokens.write, std::make_shared<Tls>(Tls::Role::client, access.tls)});
 }
 
-// A follower may share its file with the trainer, and then leaves the trainer's part alone.
+// A follower may use the same configuration file as the node that trains, so it ignores the
+// settings for storage and training.
 StoreSettings follower_settings(StoreSettings settings, const std::filesystem::path& path) {
   if (path.empty()) throw invalid_argument("--follow needs a path that is not empty");
   std::error_code unknown;
@@ -152,12 +154,12 @@ void serve(const NodeConfig& config) {
   const StoreSettings& settings = config.store;
   const NodeRank node_rank = settings.node_rank();
   Servers servers(config, settings);
-  Ending ending;
-  const auto end = [&](const Error& reason) { ending.request(reason); };
-  // In a cluster, the engine may find itself ready before the lookout knows of it.
+  StopRequest stop;
+  const auto end = [&](const Error& reason) { stop.request(reason); };
+  // In a cluster, the engine may find itself ready before the status source is open.
   std::atomic<int> steps_until_ready = 2;
   const auto near_ready = [&] {
-    if (--steps_until_ready == 0 && !ending.was_requested()) servers.announce_ready();
+    if (--steps_until_ready == 0 && !stop.was_requested()) servers.announce_ready();
   };
   std::optional<PeerGate> gate;
   std::optional<PeerLink> peers;
@@ -189,7 +191,7 @@ void serve(const NodeConfig& config) {
           config.lead_peer, [&](int socket) { peers->admit(socket); }, log_warning);
   }
   servers.status_source().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
-  introduce(settings, engine);
+  log_start(settings, engine);
   near_ready();
   if (node_rank.is_alone()) near_ready();
   const char* const consequence =
@@ -200,7 +202,7 @@ void serve(const NodeConfig& config) {
       {calls, settings, relay ? &*relay : nullptr}, [&] { engine->shut_down(); }, consequence);
   relay.reset();
   const std::optional<Error> unsaved = failure_of([&] { engine->close(); });
-  ending.throw_reason();  // Why it had to end matters more.
+  stop.throw_reason();  // Why it had to end matters more.
   if (unsaved) throw Error(*unsaved);
 }
 
@@ -213,7 +215,7 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
   for (const std::string& warning : context.devices.warnings()) log_warning(warning);
   KJ_DEFER(if (context.devices.used_gpus()) gpu::drain());
 
-  Ending ending;
+  StopRequest stop;
   ProgressLine line("loaded");
   const auto ready = [&](const ServedVersion& served) {
     line.clear();
@@ -235,12 +237,12 @@ void follow(const NodeConfig& config, const std::filesystem::path& path) {
       {.on_first_load = [&](const Progress& progress) { line.show(progress.done, progress.total); },
        .ready = ready,
        .inform = log_info,
-       .give_up = [&](const Error& reason) { ending.request(reason); }});
+       .give_up = [&](const Error& reason) { stop.request(reason); }});
   servers.answer_until_signal({serving_store, settings}, [&] {
     is_stopping = true;
     serving_store.shut_down();
   });
-  ending.throw_reason();
+  stop.throw_reason();
 }
 
 }  // namespace embank

@@ -8,8 +8,8 @@ namespace embank {
 // any thread is started. Throws Error if it cannot listen.
 void serve(const NodeConfig& config);
 
-// The same for a read-only node that serves the newest checkpoint at `path`. It is ready once it
-// has loaded one.
+// Like `serve`, but runs a read-only node that serves the newest checkpoint at `path`. It is ready
+// once it has loaded one.
 void follow(const NodeConfig& config, const std::filesystem::path& path);
 
 }  // namespace embank

@@ -13,7 +13,7 @@
 namespace embank {
 namespace {
 
-// KJ would write its own lines to standard error, as many as a client makes it.
+// Sends KJ's own messages to the node's log, at a limited rate, since a client can provoke them.
 class LibraryLog final : public kj::ExceptionCallback {
  public:
   void logMessage(kj::LogSeverity, const char*, int, int, kj::String&& text) override {
@@ -82,7 +82,7 @@ void Servers::answer_until_signal(NodeParts node, const std::function<void()>& s
   status_source_.close();
   listener_ = nullptr;
   shut_down();
-  // Time for the answers to calls in flight, so that their clients know the outcome.
+  // Leaves time to answer the calls in flight, so that their clients know the outcome.
   timer.afterDelay(200 * kj::MILLISECONDS).wait(io_.waitScope);
 }
 

@@ -5,11 +5,12 @@
 #include "net/tls.h"
 #include "node/config/config.h"
 #include "node/dispatch/dispatcher.h"
+#include "node/http/status_server.h"
 #include "node/status_source.h"
 
 namespace embank {
 
-// A node's ports for clients and for HTTP, and the event loop of the calling thread. HTTP is served
+// A node's RPC and HTTP servers. RPC runs on the event loop of the calling thread. HTTP is served
 // from the start, so that probes are answered while the store is loaded.
 class Servers {
  public:
@@ -19,7 +20,7 @@ class Servers {
   const Address& address() const { return address_; }
   StatusSource& status_source() { return status_source_; }
 
-  // On any thread.
+  // Tells standard output and systemd that the node serves. Any thread may call it.
   void announce_ready() const;
 
   // Serves clients until SIGTERM or SIGINT. `shut_down` ends the calls that wait. `consequence`

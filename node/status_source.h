@@ -3,14 +3,14 @@
 #include <mutex>
 
 #include "actors/call.h"
-#include "node/http/status_server.h"
+#include "node/http/node_view.h"
 
 namespace embank {
 
 class Transport;
 
-// Answers the HTTP front's questions, from before the store is loaded until after it has stopped.
-// Safe for many threads.
+// Answers the status server's questions, from before the store is loaded until after it has
+// stopped. Safe for many threads.
 class StatusSource {
  public:
   using Submit = std::function<void(AnyCall)>;

@@ -58,8 +58,8 @@ interface Store {
           memory :Memory, follower :Follower, problem :Text);
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, and `storage` if the node has a directory.
-  # With `usage`, each table lists its shards. With no arguments,
-  # this just reports the version. `waitingPushes` counts those that wait for a sync round.
+  # With `usage`, each table lists its shards. With no arguments, this just reports the version.
+  # `waitingPushes` counts the pushes that wait for a sync round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
   # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
   # `problem` is empty unless a shard of that node has missed a change, and no longer serves.
@@ -68,7 +68,7 @@ interface Store {
   # A row for each id, in order. An id that is not stored reads as its initial row.
 
   retrieve @3 ReadRequest -> ReadReply;
-  # The same, with the optimizer's slots. A follower has none, here or in `scan`.
+  # Like `pull`, with the optimizer's slots. A follower has none, here or in `scan`.
 
   contains @4 ReadRequest -> ReadReply;
   # Fills `present` alone.
@@ -142,7 +142,7 @@ interface Store {
   # Writes a checkpoint, with what `addExtra` has gathered on this connection. `job` is a random
   # number that names it, so a retry starts no second one. The reply comes when the job has reached
   # `until`, or after a quarter of a second: go on with `awaitJob`. One job runs at a time, and one
-  # that is queued begins only while somebody asks after it.
+  # that is queued begins only while a call waits for it.
 
   restore @19 (context :Context, job :UInt64, target :WhichCheckpoint) -> JobReply;
   # Takes the store back to one of its checkpoints, as a job of the same kind. Leave the context's
@@ -156,7 +156,7 @@ interface Store {
 
   checkpoints @22 (context :Context, only :WhichCheckpoint)
       -> (status :Status, checkpoints :List(CheckpointInfo));
-  # Those that the store keeps, oldest first, or if `only` is set, that one.
+  # The checkpoints that the store keeps, oldest first. If `only` is set, just that one.
 
   readCheckpoint @23 (context :Context, directory :Text, file :Text, offset :UInt64, size :UInt64)
       -> (status :Status, fileSize :UInt64, bytes :Data);
@@ -201,7 +201,7 @@ struct JobReply {
 }
 
 struct WhichCheckpoint {
-  # By its id, or else by its version, or else the newest.
+  # Names a checkpoint by its id, or else by its version, or else the newest.
 
   id @0 :Text;
   version @1 :Int64 = -1;
@@ -224,7 +224,7 @@ struct Storage {
   checkpointVersion @3 :Int64 = -1;
   checkpointRunning @4 :Bool;
   checkpointError @5 :Text;  # If the latest one failed.
-  checkpointAgeSeconds @6 :Float64 = -1;  # Since that version's was begun. Only the lead knows.
+  checkpointAgeSeconds @6 :Float64 = -1;  # Since that checkpoint was begun. Only on the lead.
 }
 
 struct Memory {
@@ -234,9 +234,9 @@ struct Memory {
 
 struct Follower {
   folder @0 :Text;
-  checkpoint @1 :Text;       # The name of the one that is served.
+  checkpoint @1 :Text;       # The name of the checkpoint that is served.
   newestVersion @2 :UInt64;  # Of the newest checkpoint that it has seen.
-  lagSeconds @3 :Float64;    # How long it has known of one that it does not serve, or 0.
+  lagSeconds @3 :Float64;    # How long it has known of a newer checkpoint than that, or 0.
   ageSeconds @4 :Float64;    # Since the served one was begun.
   problem @5 :Text;          # Why it is behind, if it cannot go on.
 }
@@ -272,13 +272,14 @@ struct Routing {
   # partition * nodes / 4096, rounded down. For a table with fewer `partitionBits`, first clear the
   # partition's lower bits.
   #
-  # A dense parameter's node is the XXH3-64 of its name,
-  # modulo nodes. Reads and `describe` concern the called node's own share, and it waits until it has
-  # heard of the context's version. All other calls go to the lead.
+  # A dense parameter's node is the XXH3-64 of its name, modulo nodes.
   #
-  # A change takes two steps. Send each owner its `part`, and get a ticket. Then send the lead the
-  # `outline`, with the tickets. Both have the same `ChangeId`, and name the same tables, with their
-  # ids, in the same order.
+  # Reads and `describe` concern only what the called node holds, and wait until it has heard of the
+  # context's version. All other calls go to the lead.
+  #
+  # A change is a two-phase commit. Send each owner its `part` to prepare, and get a ticket. Then send
+  # the lead the commit request (`outline`), with the tickets. Both have the same `ChangeId`, and name
+  # the same tables, with their `tableId`s, in the same order.
   #
   # A part that is not committed is freed after ten seconds or more. To renew that lease, send its
   # node a push that is an empty `part` with the ticket. That gives `outdated` if the part is gone,
@@ -287,24 +288,27 @@ struct Routing {
 
   node @0 :UInt32;
   nodes @1 :UInt32;
-  # The place that the client takes the called node to have. If `nodes` is 0, the node routes.
+  # The called node's position and the cluster's size, as the client believes them to be. If `nodes`
+  # is 0, the node routes the call.
 
   portion @2 :Portion;
   tickets @3 :List(Ticket);
 
   refusal @4 :Status;
-  # In an outline: why a part was refused. The lead aborts the change with this error, unless an
-  # earlier attempt was applied, and has the parts freed. With `outdated` it only frees them.
+  # In a commit request: why a part was refused. The lead aborts the change with this error, unless
+  # an earlier attempt was applied, and has the parts freed. With `outdated` it only frees them.
 
   enum Portion {
     whole @0;
     part @1;
-    outline @2;  # No ids or values. A push names one dense parameter if it has any, others all.
+    outline @2;
+    # The commit request: the change without its ids and values. A push names one of its dense
+    # parameters, if it has any, and other changes name all of theirs.
   }
 }
 
 struct Ticket {
-  # Good for one outline, until its node or the lead restarts.
+  # Good for one commit request, until its node or the lead restarts.
 
   node @0 :UInt32;
   number @1 :UInt64;

@@ -11,7 +11,7 @@ struct MessageParts {
   std::vector<DensePart> dense;
 };
 
-// At least one message. Each table part must have its sizes right.
+// Gives at least one message. The sizes of each table part must have been checked.
 std::vector<MessageParts> split_parts(std::span<const TablePart> tables,
                                       std::span<const DensePart> dense, std::size_t max_bytes);
 
@@ -22,7 +22,7 @@ struct ReadSlice {
   std::size_t count = 0;
 };
 
-// At least one message. Both its request and its reply fit.
+// Gives at least one message. Both the request and the reply of each fit `max_bytes`.
 std::vector<std::vector<ReadSlice>> split_read(const Read& read, std::size_t max_bytes);
 
 }  // namespace embank

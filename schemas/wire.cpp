@@ -11,7 +11,7 @@
 namespace embank::wire {
 namespace {
 
-// Each array that is lent takes a segment, and a message may have 512.
+// Smaller arrays are copied: each that is referred to takes one of a message's 512 segments.
 constexpr std::size_t kSmallestLentBytes = std::size_t{128} << 10;
 
 template <class Builder, class T>
@@ -42,12 +42,12 @@ Array<T> view(capnp::Data::Reader bytes, const MessageBuffers& buffers, std::str
   return {buffer.owner(), reinterpret_cast<T*>(buffer.data() + offset), bytes.size() / sizeof(T)};
 }
 
-// As float32, whatever they were sent as.
+// Gives the numbers as float32, whatever type they were sent as.
 Array<float> numbers(capnp::Data::Reader bytes, DType type, const MessageBuffers& buffers,
                      std::string_view owner, const char* field) {
   if (type == DType::float32) return view<float>(bytes, buffers, owner, field);
   const Halves halves = view<const std::uint16_t>(bytes, buffers, owner, field);
-  // Widening is made for stored rows, and would take these for large numbers.
+  // widen_numbers expects finite input, and would turn a float16 NaN or infinity into a number.
   constexpr std::uint16_t kExponent = 0x7c00;
   std::uint16_t highest = 0;
   for (const std::uint16_t bits : type == DType::float16 ? halves : Halves()) {

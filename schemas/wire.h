@@ -8,6 +8,7 @@
 namespace embank::wire {
 
 // Writing. A large array is referred to, not copied: keep it alive until the message is sent.
+// This says whether a result has such an array.
 bool is_lent(const ReadResult& result);
 
 capnp::Text::Reader text(const std::string& value);
@@ -30,7 +31,7 @@ void write(schema::DensePart::Builder to, const DensePart& part);
 void write(schema::Rows::Builder to, const Rows& rows);
 void write(schema::Rows::Builder to, const ReadResult& result);
 
-// With the values or rows as 16-bit numbers. These return the array to keep alive.
+// These write the values or rows as 16-bit numbers, and return the array to keep alive.
 using Halves = Array<const std::uint16_t>;
 Halves write_narrow(schema::TablePart::Builder to, TablePart part, DType type);
 Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type);

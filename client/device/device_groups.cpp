@@ -26,7 +26,7 @@ std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const 
     }
     own->groups.push_back(&group);
   }
-  // Neighbours of one kind and dim share their kernels and copies.
+  // Adjacent tables of the same kind and dim share their kernel launches and copies.
   const auto key = [](const FeatureGroup* group) {
     return std::pair(takes_device_arrays(*group), group->spec().dim);
   };

@@ -17,7 +17,7 @@ schema::Store::Client bootstrap(capnp::RpcSystem<capnp::rpc::twoparty::VatId>& s
   return system.bootstrap(server).castAs<schema::Store>();
 }
 
-// The loop's own clock stands still between calls.
+// This does not ask the loop's timer, which stands still between calls.
 kj::TimePoint kj_time_in(Clock::duration length) {
   return kj::systemPreciseMonotonicClock().now() +
          std::chrono::nanoseconds(length).count() * kj::NANOSECONDS;
@@ -142,7 +142,7 @@ bool Connection::was_closed() const {
 
 void Connection::Exchange::wait_for(kj::Promise<void> answer) {
   waiting_ = true;
-  // By the clock, because a split call is many short waits.
+  // Slices are measured by the clock, because a split call consists of many short waits.
   if (Clock::now() >= next_check_) end_slice();
   if (connection_.poller_.poll([&] { return answer.poll(*wait_scope_); })) {
     answer.wait(*wait_scope_);

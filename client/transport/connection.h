@@ -28,7 +28,7 @@ class Connection {
 
   const std::string& node() const { return node_; }
 
-  // The node's name for this connection.
+  // The number by which the node knows this connection.
   std::uint64_t id() const { return id_; }
 
   // A number that changes when any byte has been received, or many have been sent.
@@ -45,7 +45,7 @@ class Connection {
   };
   View ask_about(std::uint64_t id, const Deadline& deadline);
 
-  // For a kj::Exception of an Exchange.
+  // The error to report when an Exchange throws kj::Exception.
   NoAnswer lost(const kj::Exception& failure, bool maybe_delivered) const;
 
   // Looks at the connection after each slice of an Exchange's waits. What it throws ends the wait.
@@ -55,7 +55,7 @@ class Connection {
     virtual void look(Connection& connection, const Deadline& deadline) = 0;
   };
 
-  // Makes the connection's event loop this thread's, for one call.
+  // The messages of one call. While it lives, this thread runs the connection's event loop.
   class Exchange {
    public:
     Exchange(Connection& connection, const Deadline& deadline, Watcher* watcher = nullptr)
@@ -76,10 +76,10 @@ class Connection {
       return kj::mv(result.value());
     }
 
-    // For an array that a message refers to. It stays for as long as the message may be written.
+    // Keeps an array that a message refers to alive for as long as the message may be written.
     void keep(std::shared_ptr<const void> array) { connection_.lent_.push_back(std::move(array)); }
 
-    // False, and at once, if the deadline is too near for anything to follow.
+    // Sleeps, or returns false at once if that would leave no time for another message.
     bool pause(Clock::duration length);
 
     // True after a wait that threw. The connection must then not be used again.

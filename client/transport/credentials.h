@@ -13,7 +13,7 @@ struct Credentials {
   std::string token;  // Empty for none.
   std::shared_ptr<const Tls> tls;
 
-  // With the environment's for what the options leave out. Throws Error.
+  // Takes from the environment what the options leave out. Throws Error.
   static Credentials from(const ClientOptions& options);
 };
 

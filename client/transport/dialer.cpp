@@ -25,8 +25,8 @@ std::unique_ptr<Connection> Dialer::dial(const Deadline& deadline) {
 
 std::unique_ptr<Connection> Dialer::dial_each_once(const Deadline& deadline) {
   const std::size_t first = preferred_;
-  const auto dial_address = [&](std::size_t turn, const Deadline& for_address) {
-    const std::size_t index = (first + turn) % addresses();
+  const auto dial_address = [&](std::size_t offset, const Deadline& for_address) {
+    const std::size_t index = (first + offset) % addresses();
     const std::vector<Endpoint> endpoints = resolve(addresses_[index], for_address);
     auto connection = first_to_answer(endpoints.size(), for_address, kPatienceForEndpoint,
                                       [&](std::size_t i, const Deadline& own) {

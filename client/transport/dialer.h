@@ -25,7 +25,7 @@ class Dialer {
 
   const std::vector<Address> addresses_;
   const Credentials credentials_;
-  std::atomic<std::size_t> preferred_ = 0;  // The one that answered last.
+  std::atomic<std::size_t> preferred_ = 0;  // The address that answered last.
 };
 
 }  // namespace embank

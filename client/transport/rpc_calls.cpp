@@ -30,7 +30,7 @@ capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results
   return send(exchange, call);
 }
 
-// Joins the replies for the slices of one part.
+// Puts the reply for one slice of a split read into the result for its whole part.
 class Destination {
  public:
   Destination(const ReadPart& part, const ReadSlice& slice, const MessageBuffers& buffers,
@@ -64,7 +64,7 @@ class Destination {
     const std::size_t total = part_.ids.size();
     KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
     if (reply.empty()) return;
-    // No copy, unless a small result would keep a large message alive.
+    // The reply is used in place, unless a small result would keep a large message alive.
     const bool most_of_message =
         was_widened_ || reply.size_bytes() * 2 >= buffer_of(reply.data(), buffers_).size();
     if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
@@ -79,7 +79,7 @@ class Destination {
   const ReadPart& part_;
   const ReadSlice& slice_;
   const MessageBuffers& buffers_;
-  bool was_widened_;  // Then the rows are in no message.
+  bool was_widened_;  // If so, the rows are a float32 copy, and lie in no message.
 };
 
 template <class Params>

@@ -1,4 +1,4 @@
-// Each request as calls of the schema, on one connection. What does not fit a message is split.
+// Performs each type of request as calls of the schema, split if one message is too small.
 #pragma once
 
 #include "client/transport/connection.h"

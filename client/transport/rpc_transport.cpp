@@ -6,7 +6,7 @@
 namespace embank {
 namespace {
 
-// A connection for each call in flight, so that a push that waits for its round holds up no pull.
+// Gives each call in flight its own connection, so that a push that waits holds up no pull.
 class RpcTransport final : public UniformTransport<RpcTransport> {
  public:
   RpcTransport(std::vector<Address> addresses, Credentials credentials)
@@ -15,11 +15,11 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
   bool shares_memory() const override { return false; }
 
   Welcome attempt(const Hello& request, const CallContext& context) {
-    // A node that is not ready for calls must leave time for the others.
+    // A node that is not ready for calls must leave time to try the other addresses.
     try {
-      CallContext share = context;
-      share.deadline = context.deadline.share(dialer_.addresses());
-      return send(request, share);
+      CallContext sooner = context;
+      sooner.deadline = context.deadline.share(dialer_.addresses());
+      return attempt<Hello>(request, sooner);
     } catch (const NoAnswer& silence) {
       if (silence.maybe_delivered()) dialer_.pass_over();
       throw;
@@ -28,14 +28,8 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
-    return send(request, context);
-  }
-
- private:
-  template <class Request>
-  typename Request::Reply send(const Request& request, const CallContext& context) {
-    // Down a dead connection, a change would have an unknown outcome for no reason, and a node that
-    // has come back would seem to be away. A read is just sent again.
+    // An idle connection is checked first. On a closed one, a change would get an unknown outcome,
+    // and a node that has come back would seem away. A read skips the check: it is just sent again.
     std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);
     std::optional<typename Request::Reply> reply;
     std::optional<Error> refusal;
@@ -61,6 +55,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     return std::move(reply.value());
   }
 
+ private:
   std::unique_ptr<Connection> take(const Deadline& deadline, bool check_open) {
     {
       const std::lock_guard lock(mutex_);

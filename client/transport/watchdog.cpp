@@ -28,15 +28,15 @@ bool ask_until_dead(Connection& other, std::uint64_t suspect, const Deadline& de
   }
 }
 
-// Returns once the connection counts as dead. That no node knows it is no proof, so it then gets
-// `grace` more.
+// Returns once the suspect connection counts as dead. If no node that is reached knows it, that
+// proves nothing, so it then gets `grace` more time to answer.
 void inquire(Dialer& dialer, std::uint64_t suspect, Clock::duration grace,
              const Deadline& deadline) {
-  for (int strangers = 0; strangers < kDialsToFindItsNode;) {
+  for (int other_nodes = 0; other_nodes < kDialsToFindItsNode;) {
     bool is_dead = false;
     try {
       is_dead = ask_until_dead(*dialer.dial(deadline), suspect, deadline);
-      ++strangers;
+      ++other_nodes;
     } catch (const Error&) {
       deadline.pause(kBetweenQuestions);
     }
@@ -65,7 +65,7 @@ void Watchdog::look(Connection& connection, const Deadline& deadline) {
   } else if (inquiry_) {
     if (inquiry_->has_ended()) throw DeadConnection(connection.node());
   } else if (now - quiet_since_ >= kQuietBeforeInquiry) {
-    // The call's own deadline ends the inquiry, so its own is far away. If no thread can be
+    // The call's own deadline ends the inquiry, so it needs none of its own. If no thread can be
     // started, the call just goes on waiting.
     const auto work = [this, suspect = connection.id()](const Deadline& own) {
       inquire(dialer_, suspect, earlier_attempts_, own);

@@ -85,36 +85,31 @@ NodeConfig load_for_follower(Arguments arguments) {
   return config;
 }
 
+void add_option(CLI::App& command, const char* flag, const char* type,
+                std::optional<std::string>& value, const char* help) {
+  command.add_option(flag, value, help)->type_name(type);
+}
+
 void add_serve(CLI::App& app, Arguments& arguments) {
   CLI::App* command = app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
   command->add_option("CONFIG", arguments.config, "A TOML file; flags override it");
-  command->add_option("--node", arguments.overrides.node, "Which of the file's nodes to run")
-      ->type_name("NAME");
-  command
-      ->add_option("--listen", arguments.listen, "Default 127.0.0.1:7400; port 0 takes a free one")
-      ->type_name("HOST:PORT");
-  command
-      ->add_option("--http", arguments.http,
-                   "Serve the status page, /metrics, /healthz and /readyz")
-      ->type_name("HOST:PORT");
-  command
-      ->add_option("--token-file", arguments.token_file,
-                   "Clients must give the token that this file holds")
-      ->type_name("FILE");
+  add_option(*command, "--node", "NAME", arguments.overrides.node,
+             "Which of the file's nodes to run");
+  add_option(*command, "--listen", "HOST:PORT", arguments.listen,
+             "Default 127.0.0.1:7400; port 0 takes a free one");
+  add_option(*command, "--http", "HOST:PORT", arguments.http,
+             "Serve the status page, /metrics, /healthz and /readyz");
+  add_option(*command, "--token-file", "FILE", arguments.token_file,
+             "Clients must give the token that this file holds");
   command->add_flag("--insecure", arguments.overrides.insecure,
                     "Allow listening beyond loopback, with no token");
-  command->add_option("--data", arguments.data, "Keep the log and the checkpoints here")
-      ->type_name("DIR");
-  command
-      ->add_option("--restore", arguments.restore,
-                   "A checkpoint to start from, if the store is empty")
-      ->type_name("PATH");
+  add_option(*command, "--data", "DIR", arguments.data, "Keep the log and the checkpoints here");
+  add_option(*command, "--restore", "PATH", arguments.restore,
+             "A checkpoint to start from, if the store is empty");
   command->add_flag("--accept-loss", arguments.overrides.accept_loss,
                     "If the log is lost or damaged, go back to the newest state within reach");
-  command
-      ->add_option("--follow", arguments.follow,
-                   "Serve the newest checkpoint of this folder, read-only, as they appear")
-      ->type_name("DIR");
+  add_option(*command, "--follow", "DIR", arguments.follow,
+             "Serve the newest checkpoint of this folder, read-only, as they appear");
   command->add_option("--log-format", arguments.log_format, "Of standard error; default text")
       ->transform(CLI::IsMember(LogSettings::kFormats, CLI::ignore_case))
       ->type_name("");
@@ -136,10 +131,8 @@ void add_check(CLI::App& app, Arguments& arguments) {
   CLI::App* command =
       app.add_subcommand("check", "Validate a configuration, and print the settings in force");
   command->add_option("CONFIG", arguments.config, "A TOML file")->required();
-  command
-      ->add_option("--node", arguments.overrides.node,
-                   "Also check this node's own certificate and memory")
-      ->type_name("NAME");
+  add_option(*command, "--node", "NAME", arguments.overrides.node,
+             "Also check this node's own certificate and memory");
   command->footer("Examples:\n  embank check node.toml\n  embank check cluster.toml --node b");
   command->callback([&] {
     arguments.overrides.any_node = true;
@@ -149,14 +142,10 @@ void add_check(CLI::App& app, Arguments& arguments) {
 
 void add_connection_options(CLI::App& command, Arguments& arguments) {
   command.add_option("ADDRESS", arguments.address, "HOST:PORT of any node")->required();
-  command
-      .add_option("--token-file", arguments.token_file,
-                  "Default: $EMBANK_TOKEN, or $EMBANK_TOKEN_FILE")
-      ->type_name("FILE");
-  command
-      .add_option("--ca-file", arguments.ca_file,
-                  "Speak TLS, and trust these authorities; default: $EMBANK_CA_FILE")
-      ->type_name("FILE");
+  add_option(command, "--token-file", "FILE", arguments.token_file,
+             "Default: $EMBANK_TOKEN, or $EMBANK_TOKEN_FILE");
+  add_option(command, "--ca-file", "FILE", arguments.ca_file,
+             "Speak TLS, and trust these authorities; default: $EMBANK_CA_FILE");
 }
 
 Store connect(const Arguments& arguments, ClientOptions options) {

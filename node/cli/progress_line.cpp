@@ -21,10 +21,10 @@ void ProgressLine::show(std::uint64_t done, std::uint64_t total) {
   if (now < next_) return;
   drawn_ = isatty(STDERR_FILENO) != 0 && !log_is_json();
   next_ = now + std::chrono::milliseconds(drawn_ ? 200 : 10000);
-  const std::string share = total >= done && total > 0 ? concat(" of ", format_bytes(total), " (",
-                                                                100 * done / total, "%)")
-                                                       : "";
-  const std::string text = concat(verb_, " ", format_bytes(done), share);
+  const std::string of_total = total >= done && total > 0 ? concat(" of ", format_bytes(total),
+                                                                   " (", 100 * done / total, "%)")
+                                                          : "";
+  const std::string text = concat(verb_, " ", format_bytes(done), of_total);
   if (!drawn_) return log_info(text);
   std::cerr << kEraseLine + text;
 }

@@ -8,7 +8,8 @@ namespace embank {
 // Turns the JSON of Store::status into text for a terminal.
 std::string status_report(const std::string& status_json);
 
-// The last is not padded. Put names there: their width in a terminal is hard to know.
+// Lays rows out in right-aligned columns. The last column is not padded, so put names there: their
+// width in a terminal is hard to know.
 std::string columns(const std::vector<std::vector<std::string>>& rows);
 
 }  // namespace embank

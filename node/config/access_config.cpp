@@ -1,15 +1,8 @@
-#include "node/config/access_config.h"
-
-#include "core/model/errors.h"
-#include "core/model/spec_rules.h"
 #include "net/tls_setup.h"
+#include "node/config/load_steps.h"
 
 namespace embank {
 namespace {
-
-OptionError::Path node_key(std::size_t node, const char* key) {
-  return {"node", OptionError::element(node), key};
-}
 
 bool has_own_certificate(const NodeConfig& config) {
   return !config.nodes.empty() && !config.nodes[config.store.node].tls.cert_file.empty();
@@ -71,13 +64,6 @@ void check_exposure(const NodeConfig& config, const ConfigOverrides& overrides) 
                            "To go without, set insecure = true under [cluster]"));
 }
 
-template <class Work>
-void blaming(OptionError::Path path, Work work) {
-  if (const std::optional<Error> failure = failure_of(work)) {
-    throw OptionError(std::move(path), concat("is wrong: ", failure->what()));
-  }
-}
-
 void read_tokens(AccessConfig& access, bool is_flag) {
   Tokens& tokens = access.tokens;
   if (access.token_file.empty()) return;
@@ -115,8 +101,8 @@ void settle_access(NodeConfig& config, const ConfigOverrides& overrides) {
     blaming({"tls", "ca_file"}, [&] { check_authorities(access.tls.ca_file); });
 }
 
-std::vector<std::string> tls_key_path(const NodeConfig& config, const std::string& key) {
-  return has_own_certificate(config) ? node_key(config.store.node, key.c_str())
+OptionError::Path tls_key_path(const NodeConfig& config, const char* key) {
+  return has_own_certificate(config) ? node_key(config.store.node, key)
                                      : OptionError::Path{"tls", key};
 }
 

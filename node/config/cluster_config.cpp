@@ -1,8 +1,6 @@
-#include "node/config/cluster_config.h"
-
 #include <map>
 
-#include "core/model/options.h"
+#include "node/config/load_steps.h"
 
 namespace embank {
 namespace {
@@ -13,11 +11,10 @@ bool is_wildcard(const Address& address) {
 
 template <class... Pieces>
 OptionError node_error(const char* key, const NodeEntry& node, const Pieces&... problem) {
-  return {{"node", OptionError::element(node.index), key},
-          concat("of node ", quote(node.name), " ", problem...)};
+  return {node_key(node.index, key), concat("of node ", quote(node.name), " ", problem...)};
 }
 
-// Where others reach it.
+// The address at which clients and other nodes reach the node.
 Address public_address(const NodeEntry& node) {
   if (node.advertise) return *node.advertise;
   if (!is_wildcard(node.listen)) return node.listen;

@@ -3,12 +3,9 @@
 #include <ranges>
 
 #include "base/limits.h"
-#include "core/model/errors.h"
 #include "core/model/local_path.h"
 #include "core/model/spec_json.h"
-#include "node/config/access_config.h"
-#include "node/config/cluster_config.h"
-#include "node/config/config_advice.h"
+#include "node/config/load_steps.h"
 #include "node/config/toml_file.h"
 
 namespace embank {
@@ -43,14 +40,12 @@ std::string absolute_path(const std::filesystem::path& path) {
 
 Address as_address(const Json& value) {
   const std::string text = as_string(value);
-  try {
-    return Address::parse(text);
-  } catch (const Error& error) {
-    throw OptionError({}, concat("is wrong: ", error.what()));
-  }
+  Address address;
+  blaming({}, [&] { address = Address::parse(text); });
+  return address;
 }
 
-// A key in the wrong section gets a better hint than the nearest name there.
+// For a key in the wrong section, names the right section rather than a similar key.
 void check_placement(const Json& object, const std::string& section) {
   require_object(object);
   const auto own = kSectionKeys.find(section);
@@ -180,8 +175,7 @@ class ConfigReader {
       throw OptionError({}, "must be a path");
     if (text[0] == '~')
       throw OptionError({}, "starts with ~, which only a shell expands: write it out");
-    if (const auto url = failure_of([&] { check_not_url("it", text); }))
-      throw OptionError({}, concat("is wrong: ", url->what()));
+    blaming({}, [&] { check_not_url("it", text); });
     return absolute_path(folder_ / text);
   }
 
@@ -225,9 +219,7 @@ class ConfigReader {
     require_object(tables);
     for (const auto& table : tables.items()) {
       within(table.key(), [&] {
-        if (const auto bad = failure_of([&] { check_name("table", table.key()); })) {
-          throw OptionError({}, concat("is wrong: ", bad->what()));
-        }
+        blaming({}, [&] { check_name("table", table.key()); });
         config_.store.tables.push_back(spec_from_json(table.key(), table.value()));
       });
     }
@@ -315,8 +307,8 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
   if (!path) {
     apply(overrides, config);
     settle_access(config, overrides);
-    for (const OptionError& doubt : likely_mistakes(config, overrides))
-      config.warnings.emplace_back(doubt.what());
+    for (const OptionError& mistake : likely_mistakes(config, overrides))
+      config.warnings.emplace_back(mistake.what());
     return config;
   }
   const TomlFile file(*path);
@@ -326,8 +318,8 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
     if (config.nodes.size() > 1)
       settle_cluster(config, path->parent_path(), overrides.listen.has_value());
     settle_access(config, overrides);
-    for (const OptionError& doubt : likely_mistakes(config, overrides))
-      config.warnings.push_back(file.describe(doubt));
+    for (const OptionError& mistake : likely_mistakes(config, overrides))
+      config.warnings.push_back(file.describe(mistake));
     const StorageSettings& storage = config.store.storage;
     if (file.root().contains("storage") && storage.data_dir.empty() &&
         storage.durability != Durability::checkpoint) {

@@ -33,7 +33,7 @@ struct AccessConfig {
   TlsFiles shared_tls;
   bool tls_for_clients = true;
 
-  // For this node.
+  // What load_config makes of the above, for this node.
   Tokens tokens;
   TlsFiles tls;
   bool has_tls() const { return !tls.cert_file.empty(); }
@@ -60,7 +60,7 @@ struct NodeConfig {
   StoreSettings store;
   std::vector<NodeEntry> nodes;
   Address lead_peer;                  // In a cluster: where the lead listens for the other nodes.
-  std::vector<std::string> warnings;  // Of settings that have no effect, or are likely mistakes.
+  std::vector<std::string> warnings;  // About settings that have no effect, or are likely mistakes.
 };
 
 // What flags or arguments say. They win over the file.
@@ -77,10 +77,10 @@ struct ConfigOverrides {
   bool accept_loss = false;
   bool listens = true;      // False for a store inside a program.
   bool any_node = false;    // Without `node`, take the first of a cluster.
-  bool opens_files = true;  // Those of tokens and certificates, if it listens.
+  bool opens_files = true;  // Whether token and certificate files are read.
 };
 
-// The defaults if there is no file. Throws Error, which names the file, the line and the key.
+// Without a path, starts from the defaults. Throws Error, which names the file, line and key.
 NodeConfig load_config(const std::optional<std::filesystem::path>& path,
                        const ConfigOverrides& overrides = {});
 

@@ -1,9 +1,6 @@
-#include "node/config/config_advice.h"
-
 #include "base/limits.h"
-#include "base/text.h"
 #include "net/tls_setup.h"
-#include "node/config/access_config.h"
+#include "node/config/load_steps.h"
 
 namespace embank {
 namespace {
@@ -12,35 +9,32 @@ class Adviser {
  public:
   Adviser(const NodeConfig& config, const ConfigOverrides& overrides)
       : config_(config), overrides_(overrides) {
-    look_at_ports();
-    if (overrides.opens_files) look_at_secrets();
-    if (can_open_certificate(config, overrides)) look_at_certificate();
-    look_at_storage();
-    look_at_training();
+    review_ports();
+    if (overrides.opens_files) review_secrets();
+    if (can_open_certificate(config, overrides)) review_certificate();
+    review_storage();
+    review_training();
   }
 
-  std::vector<OptionError> doubts;
+  std::vector<OptionError> warnings;
 
  private:
   template <class... Pieces>
-  void doubt(OptionError::Path path, const Pieces&... pieces) {
-    doubts.emplace_back(std::move(path), concat(pieces...));
+  void warn(OptionError::Path path, const Pieces&... pieces) {
+    warnings.emplace_back(std::move(path), concat(pieces...));
   }
 
-  OptionError::Path own(const char* key) const {
-    return {"node", OptionError::element(config_.store.node), key};
-  }
   bool is_exposed() const { return !config_.listen.is_loopback(); }
 
-  void look_at_ports() {
+  void review_ports() {
     const AccessConfig& access = config_.access;
     if (is_exposed() || (config_.http && !config_.http->is_loopback())) {
       if (access.token_file.empty()) {
-        doubt({"cluster", "insecure"}, "lets in anyone who reaches this node: set a token_file");
+        warn({"cluster", "insecure"}, "lets in anyone who reaches this node: set a token_file");
       } else if (!access.clients_speak_tls()) {
-        doubt({"cluster", "token_file"},
-              "is used beyond loopback with no TLS for clients, so whoever can watch the network "
-              "sees the token of any browser or stock client, and all rows");
+        warn({"cluster", "token_file"},
+             "is used beyond loopback with no TLS for clients, so whoever can watch the network "
+             "sees the token of any browser or stock client, and all rows");
       }
     }
     const std::vector<NodeAddress>& nodes = config_.store.cluster.nodes();
@@ -49,38 +43,38 @@ class Adviser {
     };
     const auto local = std::ranges::find_if(nodes, is_local);
     if (local != nodes.end() && !std::ranges::all_of(nodes, is_local)) {
-      doubt({"node", OptionError::element(local - nodes.begin()), "listen"}, "of node ",
-            quote(local->name), " is ", local->address,
-            ", which clients on the other nodes' machines cannot reach");
+      warn(node_key(local - nodes.begin(), "listen"), "of node ", quote(local->name), " is ",
+           local->address, ", which clients on the other nodes' machines cannot reach");
     }
   }
 
-  void look_at_file(OptionError::Path path, const std::string& file) {
+  void review_file(OptionError::Path path, const std::string& file) {
     using std::filesystem::perms;
     std::error_code unknown;
     const perms mode = std::filesystem::status(file, unknown).permissions();
-    // On one's own machine, that is nobody's concern.
+    // A node that listens only on loopback is taken to be on a private machine.
     if (!unknown && is_exposed() && (mode & perms::others_read) != perms::none) {
-      doubt(std::move(path), "can be read by every user of this machine: chmod o-r ",
-            printable(file));
+      warn(std::move(path), "can be read by every user of this machine: chmod o-r ",
+           printable(file));
     }
   }
 
-  void look_at_secrets() {
+  void review_secrets() {
     constexpr std::size_t kShortest = 16;
     const AccessConfig& access = config_.access;
-    const auto look = [&](const char* key, const std::string& file, const std::string& token) {
+    const auto check_token = [&](const char* key, const std::string& file,
+                                 const std::string& token) {
       if (token.empty()) return;
       if (token.size() < kShortest)
-        doubt({"cluster", key},
-              "holds a token that is short enough to guess: use `openssl rand -hex 32`");
-      look_at_file({"cluster", key}, file);
+        warn({"cluster", key},
+             "holds a token that is short enough to guess: use `openssl rand -hex 32`");
+      review_file({"cluster", key}, file);
     };
-    look("token_file", access.token_file, access.tokens.write);
-    look("read_token_file", access.read_token_file, access.tokens.read);
+    check_token("token_file", access.token_file, access.tokens.write);
+    check_token("read_token_file", access.read_token_file, access.tokens.read);
   }
 
-  void look_at_certificate() {
+  void review_certificate() {
     constexpr int kFewDays = 14;
     const StoreSettings& store = config_.store;
     const Address address = store.cluster.is_single()
@@ -92,38 +86,37 @@ class Adviser {
     const auto days = std::chrono::floor<std::chrono::days>(expires - now).count();
     const OptionError::Path path = tls_key_path(config_, "cert_file");
     if (days < kFewDays)
-      doubt(path, days < 0 ? "has expired"
-                           : concat("expires within ", days + 1, days == 0 ? " day" : " days"));
+      warn(path, days < 0 ? "has expired"
+                          : concat("expires within ", days + 1, days == 0 ? " day" : " days"));
     // Clients may know a node that is alone by any name.
     if (!names_host && !store.cluster.is_single()) {
-      doubt(path, "does not name ", address.host,
-            ", so those who are sent there will not trust it");
+      warn(path, "does not name ", address.host, ", so those who are sent there will not trust it");
     }
-    look_at_file(tls_key_path(config_, "key_file"), config_.access.tls.key_file);
+    review_file(tls_key_path(config_, "key_file"), config_.access.tls.key_file);
   }
 
-  void look_at_storage() {
+  void review_storage() {
     const StorageSettings& storage = config_.store.storage;
     const bool is_this_machine = overrides_.node || config_.nodes.size() <= 1;
     if (const std::uint64_t usable = usable_memory();
         is_this_machine && config_.store.memory > usable) {
-      doubt(own("memory"), "is ", format_bytes(config_.store.memory),
-            ", and this process may have ", format_bytes(usable),
-            ": it would be killed or stalled before it refused rows");
+      warn(node_key(config_.store.node, "memory"), "is ", format_bytes(config_.store.memory),
+           ", and this process may have ", format_bytes(usable),
+           ": it would be killed or stalled before it refused rows");
     }
     if (!storage.has_checkpoints()) return;
     if (!storage.logs_changes() && !storage.every && !storage.every_versions) {
-      doubt({"checkpoint", "every"},
-            "is never, and there is no log: a crash loses all since the last checkpoint that was "
-            "asked for");
+      warn({"checkpoint", "every"},
+           "is never, and there is no log: a crash loses all since the last checkpoint that was "
+           "asked for");
     }
   }
 
-  void look_at_training() {
+  void review_training() {
     const TrainingSettings& training = config_.store.training;
     if (training.mode == TrainingMode::sync && training.grads_to_wait == 1) {
-      doubt({"training", "mode"},
-            "is sync, and grads_to_wait is 1: with several trainers, set it to their number");
+      warn({"training", "mode"},
+           "is sync, and grads_to_wait is 1: with several trainers, set it to their number");
     }
   }
 
@@ -136,7 +129,7 @@ class Adviser {
 std::vector<OptionError> likely_mistakes(const NodeConfig& config,
                                          const ConfigOverrides& overrides) {
   if (!overrides.listens) return {};
-  return Adviser(config, overrides).doubts;
+  return Adviser(config, overrides).warnings;
 }
 
 }  // namespace embank

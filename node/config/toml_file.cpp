@@ -32,7 +32,7 @@ std::string read_text(const std::filesystem::path& path, const std::string& name
   return text;
 }
 
-// Where the string that starts here ends, or the comment.
+// The end of the string or comment that starts at `at`.
 std::size_t end_of_quoted(std::string_view text, std::size_t at) {
   const char mark = text[at];
   if (mark == '#') return text.find('\n', at);
@@ -75,7 +75,7 @@ std::string with_lower_booleans(std::string text) {
   return text;
 }
 
-// Elements of an array add nothing to a path: they are told apart by their own keys.
+// Converts a value to JSON, and notes in `lines` where each key and each element of a list begins.
 Json convert(const toml::node& node, const KeyPath& path, std::map<KeyPath, std::size_t>& lines) {
   if (path.size() > kMaxDepth) throw OptionError(path, "is nested too deeply");
   if (const toml::table* table = node.as_table()) {

@@ -38,7 +38,7 @@ Store local_client(std::shared_ptr<Engine> engine, ClientOptions options) {
 
 std::shared_ptr<Engine> start_engine(const NodeConfig& config, EngineOptions options) {
   auto engine = std::make_shared<Engine>(config.store, std::move(options));
-  // A cluster's lead creates them once the cluster has formed.
+  // A cluster's lead creates the configured tables once the cluster has formed.
   if (config.store.tables.empty() || !config.store.cluster.is_single()) return engine;
   const Store store = local_client(engine);
   for (const TableSpec& spec : config.store.tables) store.create_table(spec);

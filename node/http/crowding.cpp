@@ -7,14 +7,14 @@
 namespace embank {
 namespace {
 
-// Without these, a flood would close each connection before it could say a word.
+// A connection is safe for this long, or a flood would close each one before it could be served.
 constexpr std::chrono::milliseconds kTimeToAsk{50};
 constexpr std::chrono::milliseconds kTimeToBeAnswered{500};
 
 }  // namespace
 
 Eviction choose_eviction(std::span<const Occupant> occupants) {
-  // Answers are spared, unless they leave newcomers too few places to take turns in.
+  // Connections that are being answered are spared, unless they are more than half of all.
   const bool spares_answers =
       2 * std::ranges::count_if(occupants, &Occupant::is_being_answered) <= std::ssize(occupants);
   const auto is_spared = [&](const Occupant& occupant) {

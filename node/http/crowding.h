@@ -1,4 +1,4 @@
-// Which connection is closed when a new one finds no room.
+// Chooses the HTTP connection to close when a new one arrives and all are in use.
 #pragma once
 
 #include <chrono>
@@ -10,7 +10,7 @@ namespace embank {
 struct Occupant {
   std::string_view peer;  // Its IP address.
   bool is_being_answered = false;
-  std::chrono::steady_clock::time_point since;  // When it began what it is doing.
+  std::chrono::steady_clock::time_point since;  // When its current request or response began.
 };
 
 struct Eviction {
@@ -18,7 +18,7 @@ struct Eviction {
   std::chrono::steady_clock::time_point not_before;
 };
 
-// There must be at least one.
+// There must be at least one occupant.
 Eviction choose_eviction(std::span<const Occupant> occupants);
 
 }  // namespace embank

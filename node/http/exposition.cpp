@@ -7,7 +7,7 @@
 namespace embank {
 namespace {
 
-// As Prometheus's own clients write it, because a bucket is selected by the text of its bound.
+// Formats a number as Prometheus's own clients do, because queries select a bucket by that text.
 std::string shortest_decimal(double value) {
   std::array<char, 32> digits{};
   const auto format = value < 1e-4 || value >= 1e21 ? std::chars_format::general  //

@@ -1,8 +1,7 @@
 #include "node/http/gate.h"
 
 #include <arpa/inet.h>
-
-#include <cstdint>
+#include <openssl/evp.h>
 
 #include "base/text.h"
 
@@ -11,21 +10,14 @@ namespace {
 
 // Empty if the text is not base64.
 std::string from_base64(std::string_view text) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  std::uint32_t bits = 0;
-  int bit_count = 0;
-  for (const char digit : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const std::size_t value = kDigits.find(digit);
-    if (value == std::string_view::npos) return {};
-    bits = bits << 6 | static_cast<std::uint32_t>(value);
-    bit_count += 6;
-    if (bit_count < 8) continue;
-    bit_count -= 8;
-    bytes.push_back(static_cast<char>(bits >> bit_count));
-  }
-  return bytes;
+  // OpenSSL wants whole groups of four digits, and a client may leave the padding out.
+  std::string digits(text.substr(0, text.find_last_not_of('=') + 1));
+  const std::size_t size = digits.size() * 3 / 4;
+  digits.resize((digits.size() + 3) / 4 * 4, 'A');
+  std::vector<unsigned char> bytes(digits.size());
+  const int decoded = EVP_DecodeBlock(bytes.data(), reinterpret_cast<unsigned char*>(digits.data()),
+                                      static_cast<int>(digits.size()));
+  return decoded < 0 ? "" : std::string(bytes.data(), bytes.data() + size);
 }
 
 std::string offered_token(std::string_view authorization) {
@@ -40,7 +32,7 @@ std::string offered_token(std::string_view authorization) {
   return colon == std::string::npos ? std::string() : user_and_password.substr(colon + 1);
 }
 
-// Whether the owner of some domain decides where this Host points.
+// Whether the Host header is a domain name, whose owner decides which address it stands for.
 bool is_foreign_name(std::string_view host) {
   if (host.starts_with('[')) return false;
   std::string name = lowercase(host.substr(0, host.find(':')));
@@ -50,8 +42,8 @@ bool is_foreign_name(std::string_view host) {
          inet_pton(AF_INET, name.c_str(), &address) != 1;
 }
 
-// A web page can point its own name at 127.0.0.1, and then read what is there. Only browsers are
-// refused, so that scrapers may come through any tunnel.
+// DNS rebinding: a web page can point its own name at 127.0.0.1, and then read what is there. Only
+// browsers are refused, so that scrapers may come through any tunnel.
 bool may_be_rebound(const HttpRequest& request) {
   const auto has = [&](std::string_view name) { return request.headers.contains(name); };
   const bool is_browser =
@@ -65,7 +57,7 @@ bool may_be_rebound(const HttpRequest& request) {
 }  // namespace
 
 std::optional<HttpResponse> HttpGate::refusal_of(const HttpRequest& request) const {
-  // Not 401, at which a browser would ask for the token and send it in the clear.
+  // This is not a 401, at which a browser would ask for the token and send it in the clear.
   if (needs_tls && !request.is_encrypted) {
     return line_response(403, "use https://; only /healthz and /readyz are served without TLS");
   }

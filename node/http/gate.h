@@ -7,7 +7,7 @@
 
 namespace embank {
 
-// Who may see more than the node's health.
+// Decides which requests may see more than the node's health.
 struct HttpGate {
   const Tokens& tokens;
   bool needs_tls = false;

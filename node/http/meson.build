@@ -32,7 +32,7 @@ configure_file(
   configuration: {'FILES': page_entries},
 )
 
-# Apart from the rest, because Beast takes long to compile.
+# A library of its own, because Beast takes long to compile.
 http_server_lib = static_library(
   'embank-http-server',
   'server.cpp',
@@ -49,7 +49,6 @@ status_server_lib = static_library(
     'status_server.cpp',
     'metrics.cpp',
     'page_data.cpp',
-    'process_metrics.cpp',
     'slow_route.cpp',
   ),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),

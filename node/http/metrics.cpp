@@ -1,13 +1,49 @@
 #include "node/http/metrics.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 
 #include "core/model/errors.h"
-#include "node/http/process_metrics.h"
-#include "node/http/readings.h"
+#include "node/http/exposition.h"
 
 namespace embank {
 namespace {
+
+void expose_process_memory(Exposition& out) {
+  std::uint64_t virtual_pages = 0;
+  std::uint64_t resident_pages = 0;
+  if (!(std::ifstream("/proc/self/statm") >> virtual_pages >> resident_pages)) return;
+  const auto page = static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
+  out.gauge("process_resident_memory_bytes", "Resident memory.").sample(resident_pages * page);
+  out.gauge("process_virtual_memory_bytes", "Address space in use.").sample(virtual_pages * page);
+}
+
+void expose_descriptors(Exposition& out) {
+  std::error_code error;
+  std::uint64_t open = 0;
+  std::filesystem::directory_iterator entry("/proc/self/fd", error);
+  for (; !error && entry != end(entry); entry.increment(error)) ++open;
+  // One of them is the listing's own.
+  if (!error) out.gauge("process_open_fds", "Open file descriptors.").sample(open - 1);
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    out.gauge("process_max_fds", "The limit on open file descriptors.")
+        .sample(std::uint64_t{limit.rlim_cur});
+  }
+}
+
+// Uses the names of Prometheus's own clients. What /proc does not tell is left out.
+void expose_process(Exposition& out, double start_time) {
+  out.counter("process_cpu_seconds_total", "User and system CPU time.")
+      .sample(static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+  out.gauge("process_start_time_seconds", "When the process started, in Unix time.")
+      .sample(start_time);
+  expose_process_memory(out);
+  expose_descriptors(out);
+}
 
 void expose_calls(Exposition& out, const Traffic& traffic) {
   const auto each_method = [&](const auto& write) {
@@ -17,7 +53,7 @@ void expose_calls(Exposition& out, const Traffic& traffic) {
   };
   out.counter("embank_calls_total", "Calls that this node answered, with or without an error.");
   each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
-    const auto counts = counts_of(calls.seconds);
+    const auto counts = calls.seconds.snapshot();
     out.sample(std::reduce(counts.begin(), counts.end()), {method});
   });
   out.counter("embank_call_errors_total", "Calls that this node answered with an error.");
@@ -30,7 +66,7 @@ void expose_calls(Exposition& out, const Traffic& traffic) {
   });
   out.histogram("embank_call_duration_seconds", "From a request's arrival to its reply.");
   each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
-    out.buckets(kSecondsBounds, counts_of(calls.seconds), calls.seconds.sum.get(), {method});
+    out.buckets(kSecondsBounds, calls.seconds.snapshot(), calls.seconds.sum.get(), {method});
   });
 }
 
@@ -38,7 +74,7 @@ void expose_traffic(Exposition& out, const Traffic& traffic) {
   expose_calls(out, traffic);
   out.histogram("embank_push_staleness_steps",
                 "Steps between a committed push and the pull that it was based on.")
-      .buckets(kStepsBounds, counts_of(traffic.staleness), traffic.staleness.sum.get());
+      .buckets(kStepsBounds, traffic.staleness.snapshot(), traffic.staleness.sum.get());
   out.counter("embank_refusals_total",
               "Calls that were refused, and connections that were closed.");
   for (std::size_t i = 0; i < traffic.refusals.size(); ++i) {
@@ -66,7 +102,7 @@ void expose_tables(Exposition& out, const std::vector<TableInfo>& tables) {
   out.gauge("embank_table_steps", "Steps applied to a table. Every node has the whole count.");
   each_table([](const TableInfo& table) { return table.steps; });
 
-  // The others would only add series that are always 0.
+  // Tables without retention would only add series that are always 0.
   const auto each_with_retention = [&](const auto& value_of) {
     for (const TableInfo& table : tables) {
       if (!table.spec.has_retention()) continue;
@@ -121,32 +157,32 @@ void expose_members(Exposition& out, const std::vector<NodeStatus>& nodes,
   }
 }
 
-void expose_store(Exposition& out, const Description& share, const StoreSettings& settings) {
-  out.gauge("embank_version", "The newest version that this node has.").sample(share.stamp.version);
+void expose_store(Exposition& out, const Description& store, const StoreSettings& settings) {
+  out.gauge("embank_version", "The newest version that this node has.").sample(store.stamp.version);
   out.gauge("embank_waiting_pushes", "Pushes that wait for their round, in sync mode.")
-      .sample(share.waiting_pushes);
+      .sample(store.waiting_pushes);
   out.gauge("embank_memory_used_bytes", "Host memory that counts towards this node's limit.")
-      .sample(share.memory.used);
-  if (has_limit(share.memory)) {
+      .sample(store.memory.used);
+  if (has_limit(store.memory)) {
     out.gauge("embank_memory_limit_bytes", "This node's limit on memory for tables.")
-        .sample(share.memory.limit);
+        .sample(store.memory.limit);
   }
-  if (!share.nodes.empty()) expose_members(out, share.nodes, settings);
-  if (share.storage) expose_storage(out, *share.storage, settings.leads());
-  if (share.follower) expose_follower(out, *share.follower);
-  expose_tables(out, share.tables);
+  if (!store.nodes.empty()) expose_members(out, store.nodes, settings);
+  if (store.storage) expose_storage(out, *store.storage, settings.leads());
+  if (store.follower) expose_follower(out, *store.follower);
+  expose_tables(out, store.tables);
 }
 
 }  // namespace
 
 std::string metrics_text(const HttpParts& node, double start_time) {
-  std::optional<Description> share;
-  failure_of([&] { share = node.view.own_shards(); });
+  std::optional<Description> store;
+  failure_of([&] { store = node.view.own_shards(); });
 
   Exposition out;
   out.gauge("embank_build_info", "Always 1. The labels give the release and the node's name.")
       .flag(true, {{"version", EMBANK_VERSION}, {"name", node.settings.node_name}});
-  out.gauge("embank_ready", "1 if this node serves.").flag(share && share->problem.empty());
+  out.gauge("embank_ready", "1 if this node serves.").flag(store && store->problem.empty());
   if (node.certificate_expires) {
     out.gauge("embank_certificate_expiry_timestamp_seconds",
               "When the certificate that this node shows expires, in Unix time.")
@@ -154,7 +190,7 @@ std::string metrics_text(const HttpParts& node, double start_time) {
   }
   expose_process(out, start_time);
   expose_traffic(out, node.traffic);
-  if (share) expose_store(out, *share, node.settings);
+  if (store) expose_store(out, *store, node.settings);
   return out.finish();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "node/http/status_server.h"
+#include "node/http/node_view.h"
 
 namespace embank {
 

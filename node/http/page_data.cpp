@@ -5,7 +5,6 @@
 #include "core/model/errors.h"
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
-#include "node/http/readings.h"
 
 namespace embank {
 namespace {
@@ -115,7 +114,7 @@ std::string traffic_json(const Traffic& traffic, double start_time) {
     const Traffic::Calls& calls = traffic.calls[i];
     methods[Traffic::kMethodNames[i]] = {{"ids", calls.ids.get()},
                                          {"errors", calls.errors.get()},
-                                         {"counts", counts_of(calls.seconds)}};
+                                         {"counts", calls.seconds.snapshot()}};
   }
   const std::chrono::duration<double> now = Clock::now().time_since_epoch();
   return to_text(Json{{"start_time", start_time},

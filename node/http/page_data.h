@@ -1,7 +1,7 @@
-// The JSON that the status page polls. Names are values in lists, and never keys.
+// The JSON that the status page polls. The names of tables and nodes are always values, never keys.
 #pragma once
 
-#include "node/http/status_server.h"
+#include "node/http/node_view.h"
 
 namespace embank {
 

@@ -40,9 +40,9 @@ constexpr std::size_t kMostUnsentBytes = 64 << 20;
 // The kernel would let each socket's buffer grow to megabytes.
 constexpr int kSendBufferBytes = 128 << 10;
 
-constexpr std::chrono::seconds kRequestDeadline{10};  // And as long for a handshake.
+constexpr std::chrono::seconds kRequestDeadline{10};  // A TLS handshake has as long.
 constexpr std::chrono::seconds kResponseDeadline{30};
-constexpr std::chrono::seconds kFarewellDeadline{2};
+constexpr std::chrono::seconds kCloseDeadline{2};
 constexpr std::chrono::milliseconds kAcceptRetry{100};
 
 using Parser = http::request_parser<http::empty_body>;
@@ -64,7 +64,7 @@ bool is_malformed(error_code error) {
          error != http::error::end_of_stream && error != http::error::partial_message;
 }
 
-// One client: its handshake, and then its requests in turn. It has a deadline until it is closed.
+// One client: its handshake, and then its requests one by one. Each step has a deadline.
 class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
  public:
   struct Owner {
@@ -112,7 +112,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     tls_ ? operation(*tls_) : operation(socket_);
   }
 
-  // For the whole of the next step, so that dripping bytes does not extend it.
+  // Sets the deadline for the whole of the next step, so that trickling bytes cannot extend it.
   void allow(steady_clock::duration time) {
     since_ = steady_clock::now();
     deadline_.expires_at(since_ + time);
@@ -191,7 +191,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     is_being_answered_ = false;
     if (has_failed(error)) return;
     if (response_.keep_alive()) return read_request();
-    allow(kFarewellDeadline);
+    allow(kCloseDeadline);
     if (!tls_) return stop_sending();
     tls_->async_shutdown([self = shared_from_this()](error_code) { self->stop_sending(); });
   }
@@ -279,7 +279,7 @@ class HttpServer::Listener {
   }
 
  private:
-  // Waiting apart from accepting lets room be made first, and only when somebody needs it.
+  // Waits for a client without accepting it, so that room is made first, and only when needed.
   void await_client() {
     acceptor_.async_wait(tcp::acceptor::wait_read, [this](error_code) {
       steady_clock::time_point next = steady_clock::now() + kAcceptRetry;
@@ -290,7 +290,7 @@ class HttpServer::Listener {
     });
   }
 
-  // These two return when to go on.
+  // This and make_room return the time at which to look for the next client.
   steady_clock::time_point admit_client() {
     if (connections_.size() >= most_connections_) return make_room();
     tcp::socket socket(io_);
@@ -316,7 +316,7 @@ class HttpServer::Listener {
     return eviction.not_before;
   }
 
-  // By value, as closing takes it off the list.
+  // Takes a copy of the pointer, because closing removes the connection from the list.
   static void evict(std::shared_ptr<HttpConnection> connection) { connection->close(); }
 
   // Drops the clients that have been slow for longest.

@@ -8,45 +8,32 @@
 namespace embank {
 namespace {
 
-// Each response costs the store work, so one who asks without pause gets a fifth of the time.
+// Each response costs the store work, so the thread rests between them.
 constexpr int kRestPerWork = 4;
 constexpr std::chrono::nanoseconds kLongestRest = std::chrono::milliseconds(250);
 
 }  // namespace
 
 SlowRoute::SlowRoute(const char* thread_name, std::function<HttpResponse()> make)
-    : make_(std::move(make)), thread_([this] { run(); }) {
+    : make_(std::move(make)), thread_([this](const std::stop_token& stop) { run(stop); }) {
   pthread_setname_np(thread_.native_handle(), thread_name);
 }
 
-SlowRoute::~SlowRoute() {
-  {
-    const std::lock_guard lock(mutex_);
-    is_stopping_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
-}
-
 void SlowRoute::ask(Respond respond) {
-  {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::move(respond));
-  }
+  const std::lock_guard lock(mutex_);
+  waiting_.push_back(std::move(respond));
   changed_.notify_one();
 }
 
-void SlowRoute::run() {
+void SlowRoute::run(const std::stop_token& stop) {
   using std::chrono::steady_clock;
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [&] { return is_stopping_ || !waiting_.empty(); });
-    if (is_stopping_) return;
+  while (changed_.wait(lock, stop, [&] { return !waiting_.empty(); }) && !stop.stop_requested()) {
     const std::vector<Respond> askers = std::exchange(waiting_, {});
     lock.unlock();
 
     const steady_clock::time_point start = steady_clock::now();
-    // Only a lack of memory gets past `make_`. The askers are then left to their deadlines.
+    // `make_` throws only for lack of memory. The requests then run into their deadlines.
     const auto failure = failure_of([&] {
       const HttpResponse response = make_();
       for (const Respond& respond : askers) respond(response);
@@ -55,7 +42,7 @@ void SlowRoute::run() {
     const auto rest = std::min(kRestPerWork * (steady_clock::now() - start), kLongestRest);
 
     lock.lock();
-    changed_.wait_for(lock, rest, [&] { return is_stopping_; });
+    changed_.wait_for(lock, stop, rest, [] { return false; });
   }
 }
 

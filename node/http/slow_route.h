@@ -8,25 +8,23 @@
 
 namespace embank {
 
-// Makes a response that may block, on a thread of its own. All who wait share one, which is begun
-// after they asked, so it is never older than the request.
+// A route whose response may block, and so is made on a thread of its own. All requests that wait
+// share one response, which is begun after they arrived, so it is never older than any of them.
+// Destroying the route waits for the response that is being made, and drops later requests.
 class SlowRoute {
  public:
   SlowRoute(const char* thread_name, std::function<HttpResponse()> make);
-  // Waits for the response that is being made. Later ones are never given.
-  ~SlowRoute();
 
   void ask(Respond respond);
 
  private:
-  void run();
+  void run(const std::stop_token& stop);
 
   const std::function<HttpResponse()> make_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::vector<Respond> waiting_;
-  bool is_stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace embank

@@ -2,23 +2,21 @@
 
 #include "core/model/errors.h"
 #include "node/http/exposition.h"
-#include "node/http/gate.h"
 #include "node/http/metrics.h"
 #include "node/http/page_data.h"
 #include "node/http/page_files.h"
-#include "node/http/server.h"
-#include "node/http/slow_route.h"
 
 namespace embank {
 namespace {
 
+constexpr std::size_t kMostHttpConnections = 64;
 constexpr const char* kJsonType = "application/json";
 constexpr const char* kPagePolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'";
 
-// Without the query, and without the scheme and host that a proxy may leave in.
+// Drops the query, and the scheme and host that a proxy may leave in.
 std::string_view path_of(std::string_view target) {
   target = target.substr(0, target.find('?'));
   const std::size_t scheme_end = target.find("://");
@@ -27,7 +25,7 @@ std::string_view path_of(std::string_view target) {
   return slash == std::string_view::npos ? "/" : target.substr(slash);
 }
 
-// Anybody may ask, so it does not give the reason, which may name a table or a file.
+// Anybody may ask, so the answer omits the reason, which may name a table or a file.
 HttpResponse readiness_of(const NodeView& view) {
   return failure_of(view.check_ready) ? line_response(503, "not ready")
                                       : line_response(200, "ready");
@@ -39,82 +37,58 @@ double unix_time() {
 
 }  // namespace
 
-class StatusServer::Impl {
- public:
-  Impl(const Address& address, HttpParts parts)
-      : node_(std::move(parts)),
-        gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
-        server_(address, node_.tls, kMostConnections) {
-    add_routes();
-    server_.start([this](const HttpRequest& request, Respond respond) {
-      if (const auto refusal = refusal_of(request)) return respond(*refusal);
-      routes_.at(path_of(request.target))(std::move(respond));
-    });
-  }
-
-  // The slow routes end after this, and the server that they respond to after them.
-  ~Impl() { server_.stop(); }
-
-  std::uint16_t port() const { return server_.port(); }
-
- private:
-  void add_routes() {
-    add_constant("/healthz", line_response(200, "ok"));
-    routes_["/readyz"] = std::bind_front(&SlowRoute::ask, &readiness_);
-    routes_["/metrics"] = std::bind_front(&SlowRoute::ask, &metrics_);
-    routes_["/store.json"] = std::bind_front(&SlowRoute::ask, &store_);
-    routes_["/traffic.json"] = [this](const Respond& respond) {
-      respond(content_response(kJsonType, traffic_json(node_.traffic, start_time_)));
-    };
-    for (const PageFile& file : kPageFiles) {
-      HttpResponse response = content_response(file.content_type, std::string(file.text));
-      response.headers = {{"Content-Security-Policy", kPagePolicy}};
-      add_constant(file.path, response);
-    }
-  }
-
-  void add_constant(std::string_view path, const HttpResponse& response) {
-    routes_[path] = [response](const Respond& respond) { respond(response); };
-  }
-
-  std::optional<HttpResponse> refusal_of(const HttpRequest& request) const {
-    const std::string_view path = path_of(request.target);
-    if (path != "/healthz" && path != "/readyz") {
-      if (auto refusal = gate_.refusal_of(request)) return refusal;
-    }
-    if (!routes_.contains(path)) {
-      return line_response(404, "not found; there are /, /metrics, /healthz and /readyz");
-    }
-    if (request.method != "GET" && request.method != "HEAD") {
-      HttpResponse response = line_response(405, "only GET and HEAD are served");
-      response.headers = {{"Allow", "GET, HEAD"}};
-      return response;
-    }
-    if (request.has_body) return line_response(413, "a request must have no body");
-    return std::nullopt;
-  }
-
-  const HttpParts node_;
-  const HttpGate gate_;
-  const double start_time_ = unix_time();
-  std::map<std::string_view, std::function<void(Respond)>> routes_;
-  HttpServer server_;
-  // A thread each, so that a page that waits for other nodes holds up no probe or scrape.
-  SlowRoute readiness_{"http-ready", [this] { return readiness_of(node_.view); }};
-  SlowRoute metrics_{"http-metrics", [this] {
-                       return content_response(Exposition::kContentType,
-                                               metrics_text(node_, start_time_));
-                     }};
-  SlowRoute store_{"http-store", [this] { return content_response(kJsonType, store_json(node_)); }};
-};
-
 StatusServer::StatusServer(const Address& address, HttpParts parts)
-    : impl_(std::make_unique<Impl>(address, std::move(parts))) {}
+    : node_(std::move(parts)),
+      gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
+      start_time_(unix_time()),
+      server_(address, node_.tls, kMostHttpConnections),
+      readiness_("http-ready", [this] { return readiness_of(node_.view); }),
+      metrics_("http-metrics",
+               [this] {
+                 return content_response(Exposition::kContentType,
+                                         metrics_text(node_, start_time_));
+               }),
+      store_("http-store", [this] { return content_response(kJsonType, store_json(node_)); }) {
+  add_routes();
+  server_.start([this](const HttpRequest& request, Respond respond) {
+    if (const auto refusal = refusal_of(request)) return respond(*refusal);
+    routes_.at(path_of(request.target))(std::move(respond));
+  });
+}
 
-StatusServer::~StatusServer() = default;
+void StatusServer::add_routes() {
+  const auto add_constant = [this](std::string_view path, const HttpResponse& response) {
+    routes_[path] = [response](const Respond& respond) { respond(response); };
+  };
+  add_constant("/healthz", line_response(200, "ok"));
+  routes_["/readyz"] = std::bind_front(&SlowRoute::ask, &readiness_);
+  routes_["/metrics"] = std::bind_front(&SlowRoute::ask, &metrics_);
+  routes_["/store.json"] = std::bind_front(&SlowRoute::ask, &store_);
+  routes_["/traffic.json"] = [this](const Respond& respond) {
+    respond(content_response(kJsonType, traffic_json(node_.traffic, start_time_)));
+  };
+  for (const PageFile& file : kPageFiles) {
+    HttpResponse response = content_response(file.content_type, std::string(file.text));
+    response.headers = {{"Content-Security-Policy", kPagePolicy}};
+    add_constant(file.path, response);
+  }
+}
 
-std::uint16_t StatusServer::port() const {
-  return impl_->port();
+std::optional<HttpResponse> StatusServer::refusal_of(const HttpRequest& request) const {
+  const std::string_view path = path_of(request.target);
+  if (path != "/healthz" && path != "/readyz") {
+    if (auto refusal = gate_.refusal_of(request)) return refusal;
+  }
+  if (!routes_.contains(path)) {
+    return line_response(404, "not found; there are /, /metrics, /healthz and /readyz");
+  }
+  if (request.method != "GET" && request.method != "HEAD") {
+    HttpResponse response = line_response(405, "only GET and HEAD are served");
+    response.headers = {{"Allow", "GET, HEAD"}};
+    return response;
+  }
+  if (request.has_body) return line_response(413, "a request must have no body");
+  return std::nullopt;
 }
 
 }  // namespace embank

@@ -1,54 +1,35 @@
 #pragma once
 
-#include <functional>
-#include <memory>
-
-#include "core/model/access.h"
-#include "core/model/address.h"
-#include "core/model/requests.h"
-#include "node/dispatch/traffic.h"
+#include "node/http/gate.h"
+#include "node/http/node_view.h"
+#include "node/http/server.h"
+#include "node/http/slow_route.h"
 
 namespace embank {
-
-// How the HTTP front learns of its node. It may call these on any thread. Each may take two
-// seconds, and throws Error if the node does not serve: it is loading, stopping or cut off.
-struct NodeView {
-  std::function<void()> check_ready;
-  // With this node's shards alone.
-  std::function<Description()> own_shards;
-  // With the other nodes of a cluster, and their shards.
-  std::function<Description()> whole_store;
-  // Oldest first. It also throws if the store keeps none.
-  std::function<std::vector<CheckpointInfo>()> checkpoints;
-};
-
-// They must outlive the front.
-struct HttpParts {
-  const StoreSettings& settings;
-  const Tokens& tokens;
-  const TlsFiles* tls;  // Null for none.
-  const Traffic& traffic;
-  NodeView view;
-  // Of the certificate that the node read at its start, even if only its peer port shows it.
-  std::optional<std::chrono::sys_seconds> certificate_expires;
-};
 
 // Serves /healthz, /readyz, /metrics and the status page, on threads of its own.
 class StatusServer {
  public:
-  // It keeps at most this many sockets open.
-  static constexpr std::size_t kMostConnections = 64;
-
   // Throws Error if it cannot listen.
   StatusServer(const Address& address, HttpParts parts);
   // Once this returns, the view is no longer called.
-  ~StatusServer();
+  ~StatusServer() { server_.stop(); }
 
-  std::uint16_t port() const;
+  std::uint16_t port() const { return server_.port(); }
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  void add_routes();
+  std::optional<HttpResponse> refusal_of(const HttpRequest& request) const;
+
+  const HttpParts node_;
+  const HttpGate gate_;
+  const double start_time_;
+  std::map<std::string_view, std::function<void(Respond)>> routes_;
+  HttpServer server_;  // It outlives the slow routes, which respond to it.
+  // Each has a thread, so that a page that waits for other nodes holds up no probe or scrape.
+  SlowRoute readiness_;
+  SlowRoute metrics_;
+  SlowRoute store_;
 };
 
 }  // namespace embank

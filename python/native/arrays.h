@@ -17,7 +17,7 @@ namespace nb = nanobind;
 template <class T>
 using Numpy = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
-// Comes through DLPack.
+// An array on a GPU, which arrives through DLPack.
 template <class T>
 using Cuda = nb::ndarray<T, nb::c_contig, nb::device::cuda>;
 
@@ -32,7 +32,7 @@ std::optional<std::span<T>> span_of(
   return array ? std::optional(span_of(*array)) : std::nullopt;
 }
 
-// A numpy array that shares the memory, which nothing else uses any more.
+// Wraps the array for numpy without a copy. Python may write to it, so nothing else may use it.
 template <class T>
 nb::object to_numpy(const Array<T>& array, const std::vector<std::size_t>& shape) {
   using Value = std::remove_const_t<T>;

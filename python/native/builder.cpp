@@ -1,5 +1,3 @@
-#include "python/native/builder.h"
-
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +6,7 @@
 
 #include "core/model/spec_json.h"
 #include "python/native/arrays.h"
-#include "python/native/checkpoints.h"
+#include "python/native/bindings.h"
 #include "python/native/gil.h"
 #include "storage/checkpoint/checkpoint_builder.h"
 

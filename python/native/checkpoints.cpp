@@ -1,10 +1,9 @@
-#include "python/native/checkpoints.h"
-
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/model/local_path.h"
+#include "python/native/bindings.h"
 #include "python/native/gil.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 

@@ -1,6 +1,4 @@
 // The C++ client with plain tuples for arguments. python/embank/_native.pyi has their types.
-#include "python/native/client.h"
-
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -17,7 +15,7 @@
 #include "gpu/gpus.h"
 #include "node/embedded/local_store.h"
 #include "python/native/arrays.h"
-#include "python/native/checkpoints.h"
+#include "python/native/bindings.h"
 #include "python/native/gil.h"
 
 namespace embank::python {
@@ -168,6 +166,19 @@ class Client {
   std::unique_ptr<const Store, DeleteInOwnProcess> store_;
 };
 
+// These make a method of Client from one of Store, or of the Table that the first argument names.
+template <class Result, class... Args>
+auto on_store(Result (Store::*method)(Args...) const) {
+  return [method](const Client& self, Args... args) { return (self.store().*method)(args...); };
+}
+
+template <class Result, class... Args>
+auto on_table(Result (Table::*method)(Args...) const) {
+  return [method](const Client& self, Name name, Args... args) {
+    return (self.table(name).*method)(args...);
+  };
+}
+
 void bind_store_calls(nb::class_<Client>& client) {
   const nb::call_guard<WithoutGil> released;
   client.def("pull", &Client::pull)
@@ -194,19 +205,12 @@ void bind_store_calls(nb::class_<Client>& client) {
              const std::vector<TensorView> views = tensors_of(tensors);
              return without_gil([&] { return self.store().assign_dense(views); });
            })
-      .def(
-          "drop_table", [](const Client& self, Name name) { return self.store().drop_table(name); },
-          released)
-      .def(
-          "tables", [](const Client& self) { return self.store().tables(); }, released)
-      .def(
-          "version", [](const Client& self) { return self.store().version(); }, released)
-      .def(
-          "status", [](const Client& self) { return self.store().status(); }, released)
-      .def(
-          "flush", [](const Client& self) { self.store().flush(); }, released)
-      .def(
-          "close", [](const Client& self) { self.store().close(); }, released);
+      .def("drop_table", on_store(&Store::drop_table), released)
+      .def("tables", on_store(&Store::tables), released)
+      .def("version", on_store(&Store::version), released)
+      .def("status", on_store(&Store::status), released)
+      .def("flush", on_store(&Store::flush), released)
+      .def("close", on_store(&Store::close), released);
 }
 
 void bind_checkpoint_calls(nb::class_<Client>& client) {
@@ -245,7 +249,7 @@ using OptionalPath = const std::optional<std::filesystem::path>&;
 std::pair<Client, std::vector<std::string>> open_store(
     OptionalPath file, std::optional<std::uint32_t> shards, double timeout, OptionalPath path,
     OptionalPath restore, const std::optional<std::string>& durability, bool accept_loss) {
-  // What comes up during the start is for Python's warnings. Later, there is no call to carry it.
+  // Warnings during the start are returned, for Python to raise. Later ones go to standard error.
   struct Warnings {
     std::mutex mutex;
     std::optional<std::vector<std::string>> gathered;
@@ -264,10 +268,10 @@ std::pair<Client, std::vector<std::string>> open_store(
                        : void(std::fputs(("embank: " + text + "\n").c_str(), stderr));
   };
   // Taking the GIL can take milliseconds, so signals are looked at only now and then.
-  Clock::time_point next_look;
-  const auto on_progress = [&next_look, caller = std::this_thread::get_id()](const Progress&) {
-    if (std::this_thread::get_id() != caller || Clock::now() < next_look) return;
-    next_look = Clock::now() + std::chrono::milliseconds(100);
+  Clock::time_point next_check;
+  const auto on_progress = [&next_check, caller = std::this_thread::get_id()](const Progress&) {
+    if (std::this_thread::get_id() != caller || Clock::now() < next_check) return;
+    next_check = Clock::now() + std::chrono::milliseconds(100);
     WithoutGil::check_signals();
   };
   std::shared_ptr<Engine> engine = start_engine(config, {nullptr, warn, on_progress});
@@ -296,32 +300,16 @@ void bind_table_calls(nb::class_<Client>& client) {
            [](const Client& self, Name name, const Ids& ids) {
              return without_gil([&] { return self.table(name).remove(span_of(ids)); });
            })
-      .def(
-          "scan",
-          [](const Client& self, Name name, std::optional<std::uint32_t> shard) {
-            return self.table(name).scan(shard);
-          },
-          nb::arg("table"), nb::arg("shard").none(), released)
+      .def("scan", on_table(&Table::scan), nb::arg("table"), nb::arg("shard").none(), released)
       .def(
           "spec", [](const Client& self, Name name) { return to_text(self.table(name).spec()); },
           released)
-      .def(
-          "dim", [](const Client& self, Name name) { return self.table(name).dim(); }, released)
-      .def(
-          "size", [](const Client& self, Name name) { return self.table(name).size(); }, released)
-      .def(
-          "num_shards", [](const Client& self, Name name) { return self.table(name).num_shards(); },
-          released)
-      .def(
-          "steps", [](const Client& self, Name name) { return self.table(name).steps(); }, released)
-      .def(
-          "lr", [](const Client& self, Name name) { return self.table(name).lr(); }, released)
-      .def(
-          "set_lr",
-          [](const Client& self, Name name, std::optional<double> lr) {
-            self.table(name).set_lr(lr);
-          },
-          nb::arg("table"), nb::arg("lr").none());
+      .def("dim", on_table(&Table::dim), released)
+      .def("size", on_table(&Table::size), released)
+      .def("num_shards", on_table(&Table::num_shards), released)
+      .def("steps", on_table(&Table::steps), released)
+      .def("lr", on_table(&Table::lr), released)
+      .def("set_lr", on_table(&Table::set_lr), nb::arg("table"), nb::arg("lr").none());
 }
 
 }  // namespace

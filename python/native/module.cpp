@@ -4,10 +4,8 @@
 
 #include "core/kernels/row_format.h"
 #include "core/model/spec_json.h"
-#include "embank/client.h"
 #include "python/native/arrays.h"
-#include "python/native/builder.h"
-#include "python/native/client.h"
+#include "python/native/bindings.h"
 #include "python/native/gil.h"
 
 namespace embank::python {
@@ -20,7 +18,7 @@ nb::object as_python(const Error& error) {
   if (const auto* unknown = dynamic_cast<const UnknownOutcome*>(&error)) {
     in_doubt = true;
     resolve = nb::cpp_function(
-        [reply = *unknown] { return without_gil([&] { return reply.resolve(); }); });
+        [outcome = *unknown] { return without_gil([&] { return outcome.resolve(); }); });
   } else if (const auto* summary = dynamic_cast<const EarlierPushFailed*>(&error)) {
     in_doubt = summary->in_doubt();
     for (const std::exception_ptr& each : summary->errors()) {

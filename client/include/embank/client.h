@@ -45,8 +45,8 @@ class UnknownOutcome : public Error {
   std::function<std::optional<Version>()> resolve_;
 };
 
-// Pushes from push_async failed, and nobody had read their errors. This has the kind of the
-// gravest.
+// Pushes from push_async failed, and nobody had read their errors. Its kind is the most severe
+// one's.
 class EarlierPushFailed : public Error {
  public:
   EarlierPushFailed(const Error& summary, std::vector<std::exception_ptr> errors, bool in_doubt)
@@ -54,7 +54,8 @@ class EarlierPushFailed : public Error {
 
   // Each push's own error, oldest first.
   const std::vector<std::exception_ptr>& errors() const { return errors_; }
-  // From flush or close: some of them are an UnknownOutcome. A push that throws this was not sent.
+  // Whether some of them are an UnknownOutcome. Only flush and close set this: a push that throws
+  // EarlierPushFailed was itself not sent.
   bool in_doubt() const { return in_doubt_; }
 
  private:
@@ -157,7 +158,7 @@ class PendingPush {
   bool done() const;
   // Waits, and returns the version or throws. The error then counts as read.
   Version get() const;
-  // The same, but the store still raises the error if nobody calls get().
+  // Like get(), but the store still raises the error if nobody calls get().
   Version peek() const;
 
  private:
@@ -171,7 +172,7 @@ class PendingCheckpoint {
       : client_(std::move(client)), job_(job), version_(version) {}
 
   Version version() const { return version_; }
-  // Until it is published. The timeout bounds the time without progress.
+  // Waits until it is published. The timeout bounds the time without progress.
   CheckpointInfo wait() const;
 
  private:
@@ -186,14 +187,14 @@ class Scanner {
  public:
   explicit Scanner(std::function<std::optional<Rows>()> next) : next_(std::move(next)) {}
 
-  // Nothing at the end. The timeout bounds each page.
+  // Gives nothing at the end. The timeout bounds each page.
   std::optional<Rows> next() const { return next_(); }
 
  private:
   std::function<std::optional<Rows>()> next_;
 };
 
-// Whichever table has this name. Cheap to copy, and safe to share between threads.
+// A handle to whichever table has this name. Cheap to copy, and safe to share between threads.
 class Table {
  public:
   Table(std::shared_ptr<ClientState> client, std::string name)
@@ -201,14 +202,15 @@ class Table {
 
   const std::string& name() const { return name_; }
   TableSpec spec() const;
-  // As this client last knew it, so usually with no round trip.
+  // Comes from this client's cache, so it usually needs no round trip.
   std::uint32_t dim() const;
   std::uint64_t size() const;
-  // On all nodes. The spec's `shards` counts for one.
+  // Counts the shards on all nodes, while the spec's `shards` is the number on one.
   std::uint32_t num_shards() const;
   std::uint64_t steps() const;
   // What this client's pushes use: the stored lr, until create_table or set_lr gives another.
   double lr() const;
+  // The lr by which this client overrides the stored one, if any.
   std::optional<double> own_lr() const;
   void set_lr(std::optional<double> lr) const;
 
@@ -249,7 +251,7 @@ class Store {
   // pushes. Shards and device are not compared. Any other difference is an error.
   Table create_table(const TableSpec& spec, std::vector<std::string>* warnings = nullptr) const;
   Table table(const std::string& name) const;
-  // The same without asking the node: if there is no such table, its first call says so.
+  // Does not ask the node: if there is no such table, the handle's first call says so.
   Table unchecked_table(const std::string& name) const { return {client_, name}; }
   std::vector<std::string> tables() const;
   Version drop_table(const std::string& name) const;
@@ -265,21 +267,23 @@ class Store {
   // one that fails does not cancel later ones.
   PendingPush push_async(const Push& push) const;
 
-  // True for the first caller. It takes the larger of `version` and the next version.
+  // Creates the dense parameters, unless they exist, and says whether it did. The change takes the
+  // larger of `version` and the next version.
   bool init_dense(const std::vector<TensorView>& tensors, const Optimizer& optimizer = {},
                   Version version = 0) const;
   Version assign_dense(const std::vector<TensorView>& tensors) const;
-  // Nothing if no dense parameter changed after version `since`.
+  // Gives nothing if no dense parameter changed after version `since`.
   std::optional<DenseSnapshot> pull_dense(std::optional<Version> since = {},
                                           Version min_version = 0) const;
 
-  // The whole store at one version, with `extra`, while training goes on. It first waits for this
-  // client's pushes, and for a checkpoint that is running. Unless `full`, it may be an increment.
+  // Saves the whole store at one version, with `extra`, while training goes on. It first waits for
+  // this client's pushes, and for a checkpoint that is running. Unless `full`, it may be an
+  // increment.
   PendingCheckpoint begin_checkpoint(const Extra& extra = {}, bool full = false) const;
   CheckpointInfo checkpoint(const Extra& extra = {}, bool full = false) const {
     return begin_checkpoint(extra, full).wait();
   }
-  // Those that the store keeps, oldest first.
+  // The checkpoints that the store keeps, oldest first.
   std::vector<CheckpointInfo> checkpoints() const;
 
   // These take a checkpoint by its id, or else by its version, or else the newest.
@@ -307,8 +311,8 @@ class Store {
 // thrown as corrupt_checkpoint when the damaged part is read. Safe to share between threads.
 class Checkpoint {
  public:
-  // A checkpoint's directory, or a folder of them, and then the newest. A folder is refused as
-  // invalid_argument while its store's log has later changes.
+  // `path` is a checkpoint's directory, or a folder of them, of which it opens the newest. A folder
+  // is refused as invalid_argument while its store's log has later changes.
   static Checkpoint open(const std::string& path, ClientOptions options = {});
 
   Checkpoint(std::shared_ptr<const CheckpointChain> chain, ClientOptions options)
@@ -319,7 +323,7 @@ class Checkpoint {
   Extra extra() const;
   // Reads every byte, of its parents too.
   void verify() const;
-  // Serves every call that reads, and refuses changes.
+  // A store over the checkpoint's rows, which serves every read and refuses changes.
   Store store() const;
 
  private:
