@@ -2,8 +2,8 @@
 //
 // The lead is a real `embank serve` with its log in FOLDER. 64 clients, each on a connection of its
 // own, commit pushes of 26 tables. Its two members are stand-ins in this process, which give out
-// tickets and acknowledge decisions but hold no rows. The peer is the emptiest call there is, from
-// the same clients to the same node.
+// tickets and acknowledge decisions but hold no rows. The baseline is the emptiest call there is,
+// from the same clients to the same node.
 #include <capnp/rpc-twoparty.h>
 #include <kj/debug.h>
 #include <netinet/in.h>
@@ -33,18 +33,18 @@ constexpr std::size_t kClients = 64;
 constexpr TableId kTables = 26;
 constexpr int kRounds = 3;
 
-class StandIn {
+class FakeMember {
  public:
-  explicit StandIn(NodeConfig config) : config_(std::move(config)), link_(config_.store) {
+  explicit FakeMember(NodeConfig config) : config_(std::move(config)), link_(config_.store) {
     heartbeat_.incarnation = random_bits();
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
-      if (message) message->empty() ? greet() : take(decode_append(*message));
+      if (message) message->empty() ? on_link_up() : on_append(decode_append(*message));
     };
     const auto connect = [this] { return gate_.connect(config_.lead_peer); };
     link_.start(config_.lead_peer,
                 {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
   }
-  ~StandIn() { link_.stop(); }
+  ~FakeMember() { link_.stop(); }
 
   PartTicket ticket(std::uint64_t digest) {
     const std::lock_guard lock(mutex_);
@@ -66,14 +66,14 @@ class StandIn {
   }
 
  private:
-  void greet() {
+  void on_link_up() {
     std::unique_lock lock(mutex_);
     heartbeat_.folder_id = folder_id(*local_file_system(), config_.store.storage.checkpoint_dir);
     lock.unlock();
     heartbeat();
   }
 
-  void take(const Append& append) {
+  void on_append(const Append& append) {
     std::unique_lock lock(mutex_);
     heartbeat_.nonce = append.nonce;
     if (append.identity) {
@@ -99,7 +99,7 @@ class StandIn {
 
 class Client {
  public:
-  Client(kj::Own<kj::AsyncIoStream> socket, std::list<StandIn>& members, kj::WaitScope& scope)
+  Client(kj::Own<kj::AsyncIoStream> socket, std::list<FakeMember>& members, kj::WaitScope& scope)
       : socket_(kj::mv(socket)),
         messages_(*socket_),
         network_(messages_, capnp::rpc::twoparty::Side::CLIENT),
@@ -110,7 +110,7 @@ class Client {
     server.setSide(capnp::rpc::twoparty::Side::SERVER);
     store_ = system_.bootstrap(server).castAs<schema::Store>();
     auto hello = store_.helloRequest();
-    address(hello.getContext());
+    set_context(hello.getContext());
     const auto welcome = hello.send().wait(scope);
     seen_ = wire::read(welcome.getStatus());
     commit_request_.id.client = welcome.getClient();
@@ -125,11 +125,11 @@ class Client {
     ++commit_request_.id.sequence;
     commit_request_.parts.clear();
     const std::uint64_t digest = Sealer::digest(commit_request_);
-    for (StandIn& member : members_) commit_request_.parts.push_back(member.ticket(digest));
+    for (FakeMember& member : members_) commit_request_.parts.push_back(member.ticket(digest));
     for (TablePart& part : commit_request_.as<PushGradients>()->tables)
       part.step.base_version = seen_.version;
     auto call = store_.pushRequest(capnp::MessageSize{20 * kTables, 0});
-    address(call.getContext());
+    set_context(call.getContext());
     wire::write(call.getContext().getRouting(), commit_request_);
     wire::write(call.initChange(), commit_request_.id);
     wire::write_all(call.initTables(kTables), commit_request_.tables());
@@ -141,12 +141,12 @@ class Client {
 
   kj::Promise<void> ask_version() {
     auto call = store_.describeRequest();
-    address(call.getContext());
+    set_context(call.getContext());
     return call.send().then([](auto&& reply) { wire::read(reply.getStatus()); });
   }
 
  private:
-  void address(schema::Context::Builder context) const {
+  void set_context(schema::Context::Builder context) const {
     context.setEpoch(seen_.epoch);
     context.setVersion(seen_.version);
     context.getRouting().setNodes(kNodes);
@@ -157,7 +157,7 @@ class Client {
   capnp::TwoPartyVatNetwork network_;
   capnp::RpcSystem<capnp::rpc::twoparty::VatId> system_;
   schema::Store::Client store_ = nullptr;
-  std::list<StandIn>& members_;
+  std::list<FakeMember>& members_;
   Stamp seen_;
   Change commit_request_;
 };
@@ -169,10 +169,10 @@ kj::Promise<void> repeat(Client& client, Call call, Clock::time_point until, std
   return (client.*call)().then([&, call, until] { return repeat(client, call, until, ++count); });
 }
 
-kj::Promise<void> keep_reporting(std::list<StandIn>& members, kj::Timer& timer) {
-  for (StandIn& member : members) member.heartbeat();
+kj::Promise<void> send_heartbeats(std::list<FakeMember>& members, kj::Timer& timer) {
+  for (FakeMember& member : members) member.heartbeat();
   return timer.afterDelay(100 * kj::MILLISECONDS).then([&] {
-    return keep_reporting(members, timer);
+    return send_heartbeats(members, timer);
   });
 }
 
@@ -183,7 +183,7 @@ double cpu_seconds(pid_t process) {
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
-// It is bound, so that nobody else is given it, and the lead may bind it too.
+// The socket stays bound, so no other process is given the port. SO_REUSEADDR lets the lead use it.
 std::uint16_t reserve_port() {
   const int on = 1;
   const int held = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -220,11 +220,11 @@ void run(const char* binary, const std::filesystem::path& folder, double seconds
   KJ_DEFER(kill(lead, SIGKILL); waitpid(lead, nullptr, 0));
 
   kj::AsyncIoContext io = kj::setupAsyncIo();
-  std::list<StandIn> members;
+  std::list<FakeMember> members;
   for (NodeNumber node = 1; node < kNodes; ++node) {
     members.emplace_back(load_config(config, {.node = concat("n", node)}));
   }
-  const auto reporting = keep_reporting(members, io.provider->getTimer()).eagerlyEvaluate(nullptr);
+  const auto beating = send_heartbeats(members, io.provider->getTimer()).eagerlyEvaluate(nullptr);
   const Address address = load_config(config, {.node = "n0"}).listen;
   std::list<Client> clients;
   for (const Deadline deadline(std::chrono::seconds(30)); clients.size() < kClients;) {
@@ -243,7 +243,7 @@ void run(const char* binary, const std::filesystem::path& folder, double seconds
     for (Client& client : clients) all.add(repeat(client, call, until, count));
     kj::joinPromises(all.releaseAsArray()).wait(io.waitScope);
     const Version last = std::ranges::max_element(clients, {}, &Client::version)->version();
-    for (StandIn& member : members) {
+    for (FakeMember& member : members) {
       while (member.version() < last) io.waitScope.poll();
     }
     const auto calls = static_cast<double>(count);

@@ -13,27 +13,29 @@
 #include <thread>
 
 #include "actors/cluster/peer_messages.h"
+#include "base/assert.h"
 
 namespace embank {
 namespace {
 
 constexpr auto kGreetingTime = std::chrono::seconds(2);
 
-// CAF knows a published actor by a port, even if it does not listen there.
+// CAF names a published actor by a port number. Nothing listens on this port.
 constexpr std::uint16_t kActorPort = 1;
 
-// Nodes that are started together should not warn of each other.
+// A lead that is started together with its members gets this long before they warn of it.
 constexpr auto kTimeBeforeWarning = std::chrono::seconds(2);
 
 // Shorter than a heartbeat, so that a member is back soon after its lead is.
-constexpr auto kPauseBetweenCalls = std::chrono::milliseconds(100);
+constexpr auto kPauseBetweenAttempts = std::chrono::milliseconds(100);
 constexpr auto kLinkTimeout = kBeatsUntilDown * kHeartbeat;
 
-// The other may be its own predecessor, whose link has yet to time out.
-constexpr const char* kPlaceIsTaken = "another process is connected under that name";
-constexpr std::uint32_t kCallsForPredecessor = 2 * kLinkTimeout / kPauseBetweenCalls;
+// A restarted member is refused with this text until its old link times out, so it keeps trying.
+constexpr const char* kNameIsTaken = "another process is connected under that name";
+constexpr std::uint32_t kAttemptsWhileTaken = 2 * kLinkTimeout / kPauseBetweenAttempts;
 
-// The messages, which no later protocol version may change, so that it can be told of:
+// The link has two CAF messages. They must never change, or two releases could not even tell each
+// other that their protocol versions differ. schemas/peer.capnp specifies the terms and the bytes.
 //
 //   join_atom, name, node number, terms, actor -> the reason to refuse, or ""
 //   node number of the sender, bytes
@@ -59,11 +61,12 @@ class PeerLink::Impl {
   void start(const Address& lead, Handlers handlers) {
     handlers_ = std::move(handlers);
     self_ = system_.spawn(
-        [](caf::event_based_actor* self, Impl* link) { return link->behave(self); }, this);
-    if (!settings_.leads()) caller_ = std::thread([this, lead] { keep_calling(lead); });
+        [](caf::event_based_actor* self, Impl* link) { return link->make_behavior(self); }, this);
+    if (!settings_.leads()) connector_ = std::thread([this, lead] { keep_connecting(lead); });
   }
 
   void admit(int socket) {
+    EMBANK_ASSERT(settings_.leads());
     caf::anon_send(broker(), caf::publish_atom::value, scribe_for(socket), kActorPort,
                    caf::actor_cast<caf::strong_actor_ptr>(self_), std::set<std::string>());
   }
@@ -73,7 +76,7 @@ class PeerLink::Impl {
     stopping_ = true;
     lock.unlock();
     changed_.notify_all();
-    if (caller_.joinable()) caller_.join();
+    if (connector_.joinable()) connector_.join();
     if (self_) caf::anon_send_exit(std::exchange(self_, nullptr), caf::exit_reason::user_shutdown);
     system_.await_all_actors_done();
     lock.lock();
@@ -94,7 +97,7 @@ class PeerLink::Impl {
     return system_.middleman().backend().new_scribe(socket);
   }
 
-  caf::behavior behave(caf::event_based_actor* self) {
+  caf::behavior make_behavior(caf::event_based_actor* self) {
     const auto die = [this] {
       handlers_.died("the link to the other nodes failed, most likely for lack of memory");
     };
@@ -104,7 +107,7 @@ class PeerLink::Impl {
     });
     self->monitor(broker());
     self->set_down_handler([this, die, network = broker().address()](const caf::down_msg& down) {
-      down.source == network ? die() : lose(down.source);
+      down.source == network ? die() : on_link_down(down.source);
     });
     self->set_default_handler(caf::drop);
     return {
@@ -115,13 +118,14 @@ class PeerLink::Impl {
               (node >= peers_.size() || node == settings_.cluster.lead() || !member)) {
             refusal = "it has no place in the cluster";
           }
-          if (refusal.empty() && peer(node) && peer(node) != member) refusal = kPlaceIsTaken;
-          refusal.empty()
-              ? link(self, node, member)
-              : warn_once(concat("node ", quote(name), " is refused, because ", refusal));
+          if (refusal.empty() && peer(node) && peer(node) != member) refusal = kNameIsTaken;
+          if (refusal.empty())
+            link(self, node, member);
+          else
+            warn_once(concat("node ", quote(name), " is refused, because ", refusal));
           return refusal;
         },
-        // From this node's own caller.
+        // Sent by this member's own connecting thread, once the lead has accepted it.
         [this, self](caf::link_atom, const caf::actor& lead) {
           link(self, settings_.cluster.lead(), lead);
           handlers_.deliver(settings_.cluster.lead(), "");
@@ -144,7 +148,7 @@ class PeerLink::Impl {
     peers_[node] = other;
   }
 
-  void lose(const caf::actor_addr& gone) {
+  void on_link_down(const caf::actor_addr& gone) {
     const std::lock_guard lock(mutex_);
     for (NodeNumber node = 0; node < peers_.size(); ++node) {
       if (!peers_[node] || peers_[node].address() != gone) continue;
@@ -159,20 +163,20 @@ class PeerLink::Impl {
     if (std::exchange(last_warning_, text) != text) handlers_.warn(text);
   }
 
-  void take_refusal(const Error& refusal) {
-    was_let_in_ ? warn_once(refusal.what()) : handlers_.refused(refusal);
+  void on_refusal(const Error& refusal) {
+    was_accepted_ ? warn_once(refusal.what()) : handlers_.refused(refusal);
   }
 
-  void keep_calling(const Address& lead) {
+  void keep_connecting(const Address& lead) {
     const caf::scoped_actor caller(system_, true);
     auto away_since = std::chrono::steady_clock::now();
     std::unique_lock lock(mutex_);
     while (!stopping_) {
       lock.unlock();
       bool linked = false;
-      const std::optional<Error> problem = failure_of([&] { linked = call(caller, lead); });
+      const std::optional<Error> problem = failure_of([&] { linked = try_to_join(caller, lead); });
       if (problem && problem->kind() == ErrorKind::unauthorized) {
-        take_refusal(*problem);
+        on_refusal(*problem);
       } else if (problem && std::chrono::steady_clock::now() - away_since > kTimeBeforeWarning) {
         warn_once(concat("the lead's peer port is out of reach: ", problem->what()));
       }
@@ -183,12 +187,12 @@ class PeerLink::Impl {
         away_since = std::chrono::steady_clock::now();
         last_warning_.clear();
       }
-      changed_.wait_for(lock, kPauseBetweenCalls, [&] { return stopping_; });
+      changed_.wait_for(lock, kPauseBetweenAttempts, [&] { return stopping_; });
     }
   }
 
-  // The middleman's own connect has no deadline, so its broker is given a connected socket.
-  bool call(const caf::scoped_actor& caller, const Address& address) {
+  // CAF's own connect has no deadline, so its broker is given a socket that is already connected.
+  bool try_to_join(const caf::scoped_actor& caller, const Address& address) {
     const int socket = handlers_.connect_to_lead();
     const auto ignore = [](const caf::error&) {};
     caf::actor lead;
@@ -203,16 +207,16 @@ class PeerLink::Impl {
         ->request(lead, kGreetingTime, caf::join_atom::value, settings_.node_name, settings_.node,
                   terms_, self_)
         .receive([&](const std::string& answer) { refusal = answer; }, ignore);
-    times_taken_ = refusal == kPlaceIsTaken ? times_taken_ + 1 : 0;
-    if (times_taken_ > 0 && times_taken_ < kCallsForPredecessor) return false;
+    times_taken_ = refusal == kNameIsTaken ? times_taken_ + 1 : 0;
+    if (times_taken_ > 0 && times_taken_ < kAttemptsWhileTaken) return false;
     if (refusal && !refusal->empty()) {
-      take_refusal(invalid_argument(settings_.cluster.describe(settings_.cluster.lead()),
-                                    " refuses node ", quote(settings_.node_name), ", because ",
-                                    printable(*refusal)));
+      on_refusal(invalid_argument(settings_.cluster.describe(settings_.cluster.lead()),
+                                  " refuses node ", quote(settings_.node_name), ", because ",
+                                  printable(*refusal)));
     }
     if (refusal != "") return false;
     caller->request(self_, caf::infinite, caf::link_atom::value, lead).receive([](bool) {}, ignore);
-    return was_let_in_ = true;
+    return was_accepted_ = true;
   }
 
   const StoreSettings& settings_;
@@ -226,9 +230,9 @@ class PeerLink::Impl {
   std::vector<caf::actor> peers_;
   std::string last_warning_;
   bool stopping_ = false;
-  bool was_let_in_ = false;
+  bool was_accepted_ = false;
   std::uint32_t times_taken_ = 0;
-  std::thread caller_;
+  std::thread connector_;
 };
 
 PeerLink::PeerLink(const StoreSettings& settings) : impl_(std::make_unique<Impl>(settings)) {}

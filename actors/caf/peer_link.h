@@ -10,24 +10,24 @@
 namespace embank {
 
 // Carries messages between the lead and its members, through CAF's distributed actors. Each member
-// connects to the lead's actor, again and again if need be. The two compare their terms first, and
-// then monitor each other. It opens no socket, and trusts those it is given. Safe for many threads.
+// keeps trying to connect to the lead, which checks its terms; the two then monitor each other. The
+// link opens no socket, and trusts those that it is given: see PeerGate. Safe for many threads.
 class PeerLink {
  public:
-  // They are called on any thread.
+  // These may be called on any thread.
   struct Handlers {
-    // As Engine::deliver.
+    // An empty message says that the link to the lead is up, and no message that a link is down.
     std::function<void(NodeNumber from, std::optional<std::string> message)> deliver;
-    // Gives a connected socket within a few seconds, or throws. `unauthorized` is a refusal.
+    // Returns a connected socket within seconds, or throws. `unauthorized` counts as a refusal.
     std::function<int()> connect_to_lead;
     std::function<void(const std::string&)> warn;
-    // The lead has refused this node, which it had never let in.
+    // The lead has refused this node. If it had ever accepted it, `warn` is called instead.
     std::function<void(const Error&)> refused;
     // One of the link's actors has died, so this node would stay cut off for ever.
     std::function<void(const char* reason)> died;
   };
 
-  explicit PeerLink(const StoreSettings& settings);
+  explicit PeerLink(const StoreSettings& settings);  // The settings must outlive the link.
   ~PeerLink();
 
   void start(const Address& lead, Handlers handlers);
@@ -36,7 +36,7 @@ class PeerLink {
   // Once this returns, no handler is called.
   void stop();
 
-  // It is dropped if there is no link.
+  // Does not wait. The message is dropped if that node is not connected.
   void send(NodeNumber to, std::string message);
 
  private:

@@ -1,4 +1,4 @@
-// Which thread runs an actor. For engine.cpp alone.
+// The two ways in which an actor gets a thread. Only engine.cpp includes this.
 #pragma once
 
 #include <caf/actor_system.hpp>
@@ -14,8 +14,8 @@
 
 namespace embank {
 
-// One queue for all workers, as in CAF's work sharing. One idle worker may poll it for a moment.
-// CAF's work stealing polls for ever: it is slower to wake, and burns CPU while idle.
+// A scheduling policy with one queue for all workers, which one idle worker polls for a moment.
+// CAF's work stealing is not used because it wakes more slowly, and burns CPU while idle.
 class SharedQueue final : public caf::policy::unprofiled {
  public:
   struct coordinator_data {  // NOLINT(readability-identifier-naming): CAF's name.
@@ -26,7 +26,7 @@ class SharedQueue final : public caf::policy::unprofiled {
       try {
         actors.push(actor);
       } catch (...) {
-        // CAF takes the actor for scheduled, so it would never run again.
+        // CAF believes that the actor is scheduled, so it would never run again.
         if (supervisor == nullptr) throw;
         supervisor->report_death("the scheduler", std::current_exception());
       }
@@ -75,7 +75,7 @@ class SharedQueue final : public caf::policy::unprofiled {
   void resume_job_later(auto* worker, caf::resumable* actor) { external_enqueue(worker, actor); }
   caf::resumable* dequeue(auto* worker) { return d(worker->parent()).pop(); }
 
-  // These two run once the workers have ended.
+  // CAF calls these two after the workers have ended, so they need no lock.
   void foreach_resumable(auto*, auto) {}
   void foreach_central_resumable(auto* scheduler, auto visit) {
     while (!d(scheduler).actors.empty()) visit(d(scheduler).actors.pop());
@@ -96,9 +96,9 @@ class CallerThread final : public caf::execution_unit {
     }
   }
 
-  // Of the actors that the first one wakes, it keeps one in `ways`, and the workers get the others.
+  // Runs the first actor, and one in every `ways` of those that it wakes. Workers run the others.
   void run(std::size_t ways) {
-    // One message for each turn. If that turns out to be much work, the workers take the rest.
+    // Each turn handles one message. After this time, the workers take over what is left.
     const Clock::time_point until = Clock::now() + std::chrono::microseconds(250);
     const StandardFloatMode float_mode;
     for (std::size_t turn = 0; turn < ready_.size(); ++turn) {

@@ -11,17 +11,17 @@
 
 namespace embank {
 
-// Knows what has gone wrong among the actors of one store. No actor can be replaced, since its
-// state is lost with it. So the first death ends the whole store, as a crash would, and what the
-// disk holds is recovered at the next start. Safe for many threads.
+// Records the failures of a store's actors. An actor cannot be restarted, since its state is lost
+// with it. So the first death ends the whole store, as a crash would, and the next start recovers
+// what is on disk. Safe for many threads.
 class Supervisor {
  public:
-  // It is called once, on the thread that failed, and possibly with no memory left.
+  // Called once, on the thread that failed, and possibly with no memory left.
   using OnFailure = std::function<void(const char* reason)>;
 
   explicit Supervisor(OnFailure on_failure) : on_failure_(std::move(on_failure)) {}
 
-  // Runs one turn of an actor, unless the store has failed. What it throws is that actor's death.
+  // Runs one turn of an actor, unless the store has failed. An exception is the actor's death.
   template <class Work>
   void run(const char* actor, Work&& work) noexcept {
     if (has_failed()) return;
@@ -32,18 +32,18 @@ class Supervisor {
     }
   }
 
-  // These two allocate nothing. Only the first reason is kept.
+  // These two end the store. They allocate nothing, and only the first reason is kept.
   void report_death(const char* actor, const std::exception_ptr& cause) noexcept;
   void fail(const char* reason) noexcept;
 
   bool has_failed() const { return has_failed_; }
-  // Only once it has failed.
+  // The error for calls to a store that has failed.
   Error failure() const { return {ErrorKind::unavailable, reason_.data()}; }
 
-  // A shard that has missed a change refuses its calls, and the rest of the store serves on.
+  // A shard that could not apply a change is broken: it refuses calls, while the others serve on.
   void note_broken(const void* shard, const Error& reason);
   void forget(const void* shard);
-  // Why one of the broken shards is so, or nothing if there is none.
+  // Why a shard is broken, or an empty string if none is.
   std::string problem() const;
 
  private:

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/assert.h"
+
 namespace embank {
 
-// First come, first served, except for those that are hurried. They get every other turn, so that
-// no stream of them starves the rest.
+// A first-in, first-out queue in which an item can be hurried. Hurried items get only every other
+// turn while others wait, so that they cannot starve the rest. The caller does the locking.
 template <class Item>
 class WaitingLine {
  public:
@@ -15,7 +17,7 @@ class WaitingLine {
 
   void push(Item item) { usual_.push_back(item); }
 
-  // Does nothing to one that does not wait, or was hurried before.
+  // Does nothing if the item is not in the queue, or was hurried before.
   void hurry(Item item) {
     const auto found = std::find(usual_.begin(), usual_.end(), item);
     if (found == usual_.end()) return;
@@ -24,6 +26,7 @@ class WaitingLine {
   }
 
   Item pop() {
+    EMBANK_ASSERT(!empty());
     last_was_hurried_ = !hurried_.empty() && (!last_was_hurried_ || usual_.empty());
     std::deque<Item>& line = last_was_hurried_ ? hurried_ : usual_;
     const Item item = line.front();

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/assert.h"
 #include "core/model/errors.h"
 
 namespace embank {
@@ -71,6 +72,7 @@ Catalog::Entry& Catalog::add_table(TableSpec spec, const std::vector<Device>& de
   ids_[spec.name] = id;
   TableInfo& table = entries_[id].info = {id, std::move(spec)};
   for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
+    EMBANK_ASSERT(!devices.empty());
     table.devices.push_back(devices[devices.size() > 1 ? shards_spread_++ % devices.size() : 0]);
   }
   shard_count_ += table.devices.size();

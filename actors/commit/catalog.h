@@ -7,50 +7,50 @@
 
 namespace embank {
 
-// Dense parameters take steps together, like one more table.
+// The dense parameters take their optimizer steps together, so they count as a table with this id.
 inline constexpr TableId kDenseTable = ~TableId{0};
 
-// What a store holds at its newest version, without the numbers.
+// The tables and dense parameters of a store at its newest version: their specs, shapes and steps,
+// but not their values. It is for one thread. An entry stays valid until its table is dropped.
 class Catalog {
  public:
   struct Entry {
     TableInfo info;
     StepHistory history;
-    bool shards_asked = false;
+    bool shards_asked = false;  // Whether create_table gave the number of shards.
   };
 
   struct Dense {
     std::map<std::string, Shape> shapes;
     Version changed_at = 0;
-    bool imported = false;  // The first init_dense then sets their optimizer.
+    bool imported = false;  // If so, the first init_dense sets their optimizer.
   };
 
   Version version = 0;
   TableId last_id = 0;
 
-  // These throw not_found. A client's request goes by name; `id` is 0 or what it expects there.
+  // These throw not_found. If `id` is not 0, the table of that name must also have that id.
   const Entry& entry(const std::string& name, TableId id = 0) const;
   const Entry& dense_entry() const;
   // For a table that was looked up before, or kDenseTable.
   const Entry& entry(const TableRef& table) const;
   Entry& entry(const TableRef& table);
-  // Throws invalid_argument.
-  Entry& entry_with_id(TableId id);
   const Dense& dense() const;
   Dense& dense();
+  // For an id from the log or from the lead. Throws invalid_argument.
+  Entry& entry_with_id(TableId id);
 
   const Entry* find(const std::string& name) const;
   bool has_table(TableId id) const { return entries_.contains(id); }
   bool has_dense() const { return dense_.has_value(); }
   std::size_t table_count() const { return ids_.size(); }
-  // Of all tables, on this node.
-  std::size_t shard_count() const { return shard_count_; }
+  std::size_t shard_count() const { return shard_count_; }  // On this node, for all tables.
 
   // In the order of creation.
   std::vector<const TableInfo*> tables() const;
 
-  // Its shards take turns on the devices, and go on from where the table before left off.
-  // Its id is a new one, unless it is being restored.
+  // Deals the table's shards out to the devices round-robin, continuing from the previous table.
+  // The table gets a new id, unless `id` gives the one that it has in a checkpoint.
   Entry& add_table(TableSpec spec, const std::vector<Device>& devices, TableId id = 0);
   void drop_table(const TableRef& table);
   void add_dense(const Optimizer& optimizer);

@@ -21,7 +21,7 @@ std::optional<Error> too_many_tables(const TableSpec& spec, const Catalog& catal
     return no_room("table ", quote(spec.name), ": the store has ", catalog.table_count(),
                    " tables, and max_tables is ", max_tables, remedy);
   }
-  // Each is an actor, even while it has no rows.
+  // Shards are limited too, because each is an actor even while it has no rows.
   const std::uint64_t shards = catalog.shard_count() + spec.shards.value_or(1);
   const std::uint64_t most = std::max<std::uint64_t>(kShardsForEachTable * max_tables, kMaxShards);
   if (shards <= most) return std::nullopt;

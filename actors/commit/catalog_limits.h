@@ -4,8 +4,8 @@
 
 namespace embank {
 
-// The reason to refuse a change that would add too many tables, shards or dense parameters. What a
-// checkpoint or the log holds is never judged by this.
+// Returns the error for a change that would add too many tables, shards or dense parameters. Only
+// new changes are checked, so a store still opens after its limits were lowered.
 std::optional<Error> exceeded_limit(const Proposal& proposal, const Catalog& catalog,
                                     const StoreSettings& settings);
 

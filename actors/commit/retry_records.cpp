@@ -41,8 +41,8 @@ void RetryRecords::readmit(ClientId client) {
   if (!forgot_changes_) admit(client);
 }
 
-// A change that did nothing, or was refused without a promise, can be decided anew: a client that
-// sends it again never heard of that. So can the creation of a table.
+// Only versions and promised aborts are saved. Any other change is safe to decide again when it is
+// retried: it did nothing, or was refused, or created a table, which can be repeated.
 void RetryRecords::save(Manifest& manifest) const {
   manifest.forgot_clients = forgot_changes_;
   for (auto client = clients_.rbegin(); client != clients_.rend(); ++client) {
@@ -92,7 +92,7 @@ std::optional<Outcome> RetryRecords::note_attempt(const ChangeId& id) {
     std::map<std::uint64_t, std::optional<Outcome>> open{{id.sequence, std::nullopt}};
     for (const std::uint64_t earlier : id.unconfirmed) {
       if (earlier > client.newest && earlier < id.sequence) {
-        open.try_emplace(earlier);  // Overtaken on its way here.
+        open.try_emplace(earlier);  // That change was overtaken by this one, and may still come.
       } else {
         open.insert(client.open.extract(earlier));
       }
@@ -122,12 +122,9 @@ void RetryRecords::settle(const ChangeId& id, const Outcome& outcome) {
 
 Outcome RetryRecords::resolve(const ChangeId& id) {
   const std::optional<Outcome> earlier = note_attempt(id);
-  if (!earlier) {
-    settle(id, promised_abort());
-    return promised_abort();
-  }
+  if (!earlier) settle(id, promised_abort());
   std::optional<Outcome>* const record = record_of(id);
-  if (record == nullptr || !*record) return *earlier;
+  if (record == nullptr || !*record) return earlier.value_or(promised_abort());
   Outcome& outcome = record->value();
   outcome.is_promised = outcome.refusal.has_value();
   return outcome;

@@ -8,17 +8,17 @@
 
 namespace embank {
 
-// The lead's final word on a change.
+// How a change ended: with a refusal, or else with a reply.
 struct Outcome {
   std::optional<Error> refusal;
   ChangeReply reply;
-  bool is_promised = false;  // A client was told that it will never be applied.
+  bool is_promised = false;  // A client was told that the change will never be applied.
 };
 
 Error aborted_on_request();
 
-// Remembers the outcome on each change until its client confirms it, so that a retry is applied
-// once. The clients that were silent longest are forgotten first.
+// Remembers the outcome of each change until its client confirms it, so that a retried change is
+// applied once. Beyond `max_clients`, the client that was silent longest is forgotten.
 class RetryRecords {
  public:
   static constexpr std::size_t kMaxClients = 65536;
@@ -28,19 +28,18 @@ class RetryRecords {
 
   ClientId add_client();
 
-  // Takes note of an attempt, and drops the outcomes that it confirms. Returns the outcome that
-  // already stands for it, if any. An attempt that is unknown or confirmed gets a refusal.
+  // Records an attempt, and drops the outcomes that it confirms. Returns the change's outcome if it
+  // has one, or a refusal if the client is unknown or has already confirmed this change.
   std::optional<Outcome> note_attempt(const ChangeId& id);
-
   void settle(const ChangeId& id, const Outcome& outcome);
 
-  // The outcome that stands. Unless the change has been decided, that is now an abort.
+  // Returns the change's outcome. A change that has none yet is aborted for good.
   Outcome resolve(const ChangeId& id);
 
-  // For a client from before a restart. Only changes are logged, so one that is not known has made
-  // none, unless a client that had was ever forgotten.
+  // Accepts a client from before a restart. An unknown client has made no change and is safe to
+  // accept, unless a client with changes was ever forgotten: then this does nothing.
   void readmit(ClientId client);
-  // For a change in the log.
+  // Accepts a client unconditionally, as when the log has a change of it.
   void admit(ClientId client);
 
   void save(Manifest& manifest) const;
@@ -50,7 +49,7 @@ class RetryRecords {
   struct Client {
     ClientId id = 0;
     std::uint64_t newest = 0;
-    // A sequence number up to `newest` that is not here has been confirmed.
+    // The unconfirmed changes by sequence number. Any other up to `newest` has been confirmed.
     std::map<std::uint64_t, std::optional<Outcome>> open;
   };
 

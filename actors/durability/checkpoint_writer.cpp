@@ -1,5 +1,6 @@
 #include "actors/durability/checkpoint_writer.h"
 
+#include "base/assert.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 #include "storage/checkpoint/publishing.h"
 
@@ -20,7 +21,6 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, const StoreSettings& setti
       folder_(settings.storage.checkpoint_dir),
       task_(std::move(task)) {
   Manifest& manifest = task_.manifest;
-
   manifest.serial = serial;
   manifest.created = time_now();
   if (parent != nullptr) {
@@ -65,7 +65,7 @@ void CheckpointWriter::add(const SnapshotPiece& piece) {
                 concat("the shards disagree about version ", manifest.version, ": one had applied ",
                        piece.applied, " and not ", source.applied, ", so nothing was published"));
   }
-  // Before the write, so that the source works meanwhile.
+  // The next piece is requested first, so that the source copies it while this one is written.
   if (piece.kind == SnapshotPiece::Kind::drained) source.drain({task_.snapshot});
   if (piece.kind == SnapshotPiece::Kind::last) {
     ++finished_;
@@ -119,6 +119,7 @@ void CheckpointWriter::sync_own_files() {
 }
 
 NodeFiles CheckpointWriter::finish_share() {
+  EMBANK_ASSERT(is_complete() && !settings_.leads());
   sync_own_files();
   const Manifest& manifest = task_.manifest;
   NodeFiles share{manifest.id, settings_.node};
@@ -127,7 +128,7 @@ NodeFiles CheckpointWriter::finish_share() {
   return share;
 }
 
-// A member never writes where a checkpoint is published, however late it is.
+// The lead moves a member's files in, so that a late member cannot touch a published checkpoint.
 void CheckpointWriter::take_in(const NodeFiles& share) {
   Manifest& manifest = task_.manifest;
   const Path from =
@@ -155,13 +156,14 @@ void CheckpointWriter::take_in(const NodeFiles& share) {
 }
 
 StoredCheckpoint CheckpointWriter::publish(const Extra& carried) {
+  EMBANK_ASSERT(is_complete() && settings_.leads());
   Manifest& manifest = task_.manifest;
   task_.extra.insert(carried.begin(), carried.end());
   add_extra(files_, partial_, manifest, task_.extra);
   sync_own_files();
   for (const auto& each : shares_) take_in(each.second);
   for (StoredTable& table : manifest.tables) {
-    // A table can have more shards than partitions.
+    // A table with more shards than partitions has empty shards, which a manifest leaves out.
     std::erase_if(table.shards, [](const StoredShard& shard) {
       return shard.first_partition == shard.end_partition;
     });

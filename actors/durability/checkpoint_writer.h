@@ -5,32 +5,33 @@
 
 namespace embank {
 
-// The marker has been sent to every source.
+// Starts a checkpoint. Every source (a shard, the dense parameters or the log) was already sent
+// the marker that fixes its state at the checkpoint's version.
 struct BeginTask {
   struct Source {
     enum class Kind : std::uint8_t { shard, dense, log };
 
     Kind kind = Kind::shard;
-    std::size_t table = 0;  // Among the manifest's.
+    std::size_t table = 0;  // An index into the manifest's tables.
     std::uint32_t shard = 0;
-    Version applied = 0;  // The last change that the coordinator sent it.
+    Version applied = 0;  // The version of the last change that the source was sent.
     // These keep a shard alive, even if its table is dropped. The log has neither.
     std::function<void(DrainTask)> drain;
     std::function<void(SettleTask)> settle;
   };
 
   std::shared_ptr<Snapshot> snapshot;
-  Manifest manifest;  // Without its serial, parent and files.
+  Manifest manifest;  // The writer adds the serial, the parent and the files.
   Extra extra;
   std::vector<Source> sources;
   std::shared_ptr<Progress> progress;
-  std::optional<Version> parent_version;  // For a member, which does not look at the parent.
-  bool was_asked_to_be_full = false;      // Which is how a user gives the store a new folder.
-  bool is_last = false;                   // No change will come after it.
+  std::optional<Version> parent_version;  // Set on a member, which does not open the parent.
+  bool was_asked_to_be_full = false;      // A user may then replace a folder that has gone away.
+  bool is_last = false;                   // The store is stopping, so no change will follow.
 };
 
-// Writes one checkpoint, or a member's share of one. It drains a few sources at a time, so that few
-// rows are in memory. Any method may throw, and the checkpoint has then failed.
+// Writes one checkpoint, or a member's files for one. It asks a few sources at a time for their
+// rows, which bounds its memory. Any method may throw, and the checkpoint has then failed.
 class CheckpointWriter {
  public:
   CheckpointWriter(FileSystem& files, const StoreSettings& settings, BeginTask task,
@@ -44,11 +45,12 @@ class CheckpointWriter {
            (!settings_.leads() || shares_.size() + 1 == settings_.cluster.size());
   }
 
-  // Syncs the files, writes the manifest, and gives the directory its name.
+  // Once complete, the lead syncs the files, writes the manifest, and gives the directory its name.
   StoredCheckpoint publish(const Extra& carried);
-  // What a member does instead.
+  // Once complete, a member syncs its files, and lists them for the lead.
   NodeFiles finish_share();
 
+  // Tells the sources that the checkpoint is over. If it failed, their rows stay dirty.
   static void settle(const BeginTask& task, bool published);
 
  private:

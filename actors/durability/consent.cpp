@@ -7,14 +7,16 @@ namespace {
 
 using Origin = CheckpointFolder::Origin;
 
+constexpr const char* kUseLastDataDir = "Start with the data_dir that the store last had";
+
 Version version_of(const Origin& origin) {
   return origin.checkpoint != nullptr ? origin.checkpoint->manifest.version : 0;
 }
 
 std::string describe_origin(const NodeContext& context, const Origin& origin) {
-  const std::string folder = printable(context.checkpoints().string());
-  if (origin.checkpoint == nullptr) return "the empty store in " + folder;
-  return "the checkpoint " + printable(origin.checkpoint->directory.string());
+  return origin.checkpoint != nullptr
+             ? "the checkpoint " + printable(origin.checkpoint->directory.string())
+             : "the empty store in " + printable(context.checkpoints().string());
 }
 
 Loss loss_of_linked_log(const NodeContext& context, const Origin& origin, const LogLink& link) {
@@ -32,7 +34,7 @@ Loss loss_of_linked_log(const NodeContext& context, const Origin& origin, const 
           version_of(origin)};
 }
 
-// A copy of a log has its id. But only one of the two has the segment that the last start began.
+// Detects a stale copy of the log. It has the right id, but not the segment of the last start.
 std::optional<Loss> loss_by_copy(const NodeContext& context, const Origin& origin,
                                  const LogLink& link) {
   const LogFolder log = context.log();
@@ -44,7 +46,7 @@ std::optional<Loss> loss_by_copy(const NodeContext& context, const Origin& origi
   return Loss{concat("the store has run on another copy of this log: ", printable(began.string()),
                      " is not the segment that ",
                      printable((context.checkpoints() / kLogLinkName).string()), " names"),
-              "Start with the data_dir that the store last had", extent_of(log).version};
+              kUseLastDataDir, extent_of(log).version};
 }
 
 // Whether the origin has every change that the log has.
@@ -53,7 +55,7 @@ bool covers(const Origin& origin, const LogExtent& extent) {
          (!extent.last_change || origin.history.contains(*extent.last_change));
 }
 
-// A start and a checkpoint each begin a segment, and say in it what they go on from.
+// Each start and each checkpoint begins a segment, whose first record names what it continues.
 bool goes_on_from(const Origin& origin, const SegmentStart& start) {
   return start.origin == origin.key ||
          (start.epoch == origin.history.current() && start.version == version_of(origin));
@@ -68,7 +70,7 @@ bool ends_at(const Origin& origin, const LogFolder& log) {
   return extent.version == version_of(origin) && covers(origin, extent);
 }
 
-// Checkpoints that went to a bare mount point would be hidden as the mount came back.
+// Refuses a bare mount point: checkpoints written there would be hidden when the mount came back.
 void check_folder_is_there(const NodeContext& context, const Origin& origin) {
   const Path folder = context.checkpoints();
   const bool may_be_a_mount = folder.parent_path() != context.settings.storage.data_dir;
@@ -83,6 +85,28 @@ void check_folder_is_there(const NodeContext& context, const Origin& origin) {
                      "store's checkpoints: a mount may be missing. Put it back. Or, to go on ",
                      "without it, start once with ", kAcceptLoss, ": if the log goes on from a ",
                      "checkpoint, the store will then ", describe_going_back(0, version)));
+}
+
+// The log does not continue the origin: it either ends too early, or is of another history.
+Loss loss_by_mismatch(const NodeContext& context, const Origin& origin, const LogExtent& extent,
+                      std::uint64_t first, bool ends_early) {
+  const std::string log = "the log in " + printable(context.log().path().string());
+  const std::string segment = printable(context.log().segment(first).string());
+  if (ends_early) {
+    return {concat(log, " ends at version ", extent.version, ", without ", segment,
+                   ", which goes on from ", describe_origin(context, origin)),
+            kUseLastDataDir, version_of(origin)};
+  }
+  return {concat(log, " has reached version ", extent.version, ", but ", segment,
+                 " does not go on from ", describe_origin(context, origin),
+                 ", so another store has used that folder, or it is not the right one"),
+          "Put back the checkpoints that this store wrote, and no later ones", version_of(origin),
+          extent.version};
+}
+
+Loss with_consent(const NodeContext& context, Loss loss) {
+  if (!context.settings.storage.accept_loss) throw loss.refusal(context);
+  return loss;
 }
 
 }  // namespace
@@ -109,30 +133,27 @@ void Loss::accept(const NodeContext& context, const std::optional<Path>& aside) 
 }
 
 void check_log_goes_on(const NodeContext& context, const Origin& origin) {
-  const StorageSettings& storage = context.settings.storage;
+  const bool has_log = !context.settings.storage.data_dir.empty();
   const LogFolder log = context.log();
   const std::optional<LogLink> link = linked_log(*context.files, context.checkpoints());
-  const bool is_linked = link && !storage.data_dir.empty() && link->id != 0 && link->id == log.id();
+  // Whether the folder of checkpoints says that this very log may have changes that it lacks.
+  const bool is_linked = link && has_log && link->id != 0 && link->id == log.id();
   if (link && !is_linked) {
-    const Loss loss = loss_of_linked_log(context, origin, *link);
-    if (!storage.accept_loss) throw loss.refusal(context);
+    const Loss loss = with_consent(context, loss_of_linked_log(context, origin, *link));
     context.warn(loss.cause + ". As asked, the store goes on without that log");
     unlink_log(*context.files, context.checkpoints());
   }
-  if (storage.data_dir.empty()) return;
+  if (!has_log) return;
   check_folder_is_there(context, origin);
-  if (const std::optional<Loss> loss =
-          is_linked ? loss_by_copy(context, origin, *link) : std::nullopt) {
-    if (!storage.accept_loss) throw loss->refusal(context);
-    loss->accept(context);
-  }
+  const auto stale_copy = is_linked ? loss_by_copy(context, origin, *link) : std::nullopt;
+  if (stale_copy) with_consent(context, *stale_copy).accept(context);
 
   const std::uint64_t first = first_segment_after(origin, log, context.settings.leads());
   const bool has_first = first <= log.newest();
   // Such a checkpoint was written without a log, or after its store had lost it.
   const bool needs_no_log = origin.checkpoint != nullptr && origin.log_segment == 0 && !is_linked;
   if (has_first) {
-    bool goes_on = !needs_no_log;  // If it cannot be read, the replay will say.
+    bool goes_on = !needs_no_log;  // If the segment is unreadable, the replay will report it.
     failure_of([&] {
       goes_on = goes_on_from(origin, SegmentReader(*context.files, log.segment(first)).start());
     });
@@ -144,26 +165,14 @@ void check_log_goes_on(const NodeContext& context, const Origin& origin) {
   const LogExtent extent = extent_of(log);
   const bool is_covered = covers(origin, extent) && (!extent.damage || needs_no_log);
   if (is_covered && (has_first || !is_linked)) return void(log.cut_back(0, 0));
-  const std::string place = printable(log.path().string());
   const Loss loss =
-      is_covered
-          ? Loss{concat("the log in ", place, " ends at version ", extent.version, ", without ",
-                        printable(log.segment(first).string()), ", which goes on from ",
-                        describe_origin(context, origin)),
-                 "Start with the data_dir that the store last had", version_of(origin)}
-          : Loss{concat("the log in ", place, " has reached version ", extent.version, ", but ",
-                        printable(log.segment(first).string()), " does not go on from ",
-                        describe_origin(context, origin),
-                        ", so another store has used that folder, or it is not the right one"),
-                 "Put back the checkpoints that this store wrote, and no later ones",
-                 version_of(origin), extent.version};
-  if (!storage.accept_loss) throw loss.refusal(context);
+      with_consent(context, loss_by_mismatch(context, origin, extent, first, is_covered));
   loss.accept(context, log.cut_back(0, 0));
   unlink_log(*context.files, context.checkpoints());
 }
 
 void give_up_checkpoint(const NodeContext& context, const std::string& name, const Error& damage) {
-  // One level down, where nothing takes it for a checkpoint of the store.
+  // It goes into a subfolder, where nothing takes it for a checkpoint of the store.
   const Path aside = context.checkpoints() / ("damaged-" + to_hex(context.draw()));
   context.files->make_directories(aside);
   context.files->rename(context.checkpoints() / name, aside / name);

@@ -1,5 +1,5 @@
-// A start that would leave acknowledged changes behind is refused, unless it has the user's
-// consent. With that, what it gives up is set aside, and never deleted.
+// A start that would lose acknowledged changes is refused, unless the user consents with
+// --accept-loss. Even then, the files that are given up are set aside, and never deleted.
 #pragma once
 
 #include "actors/durability/store_state.h"
@@ -7,34 +7,33 @@
 
 namespace embank {
 
-// As users spell it.
 inline constexpr const char* kAcceptLoss = "--accept-loss";
 
-// For files that no consent makes fit: with the flag, a store must not take over another's.
+// The advice for files that may be another store's, which no consent lets this one take over.
 inline constexpr const char* kCheckBothFolders =
     "Check that data_dir and [checkpoint] dir are both this store's, and that no other store "
-    "writes "
-    "to either";
+    "writes to either";
 
-// Such as "go back to version 4 and give up versions 5 to 9". `lost` is the last that is known of.
+// Such as "go back to version 4 and give up versions 5 to 9". `lost` is the newest known.
 std::string describe_going_back(Version reachable, Version lost);
 
+// Changes that a start cannot recover.
 struct Loss {
   std::string cause;
-  std::string remedy;  // What would keep everything.
+  std::string remedy;  // What the user can do to lose nothing.
   Version reachable = 0;
-  Version lost = 0;  // The last that is known of.
+  Version lost = 0;  // The newest version that is known to have existed.
 
   Error refusal(const NodeContext& context) const;
-  // Says so in the log. `aside` is where the bytes went.
+  // Warns that the loss was accepted. `aside` is where the files were moved.
   void accept(const NodeContext& context, const std::optional<Path>& aside = {}) const;
 };
 
-// For a lead, or a node that is alone: whether its log is the one that goes on from the origin.
-// If not, it is cleared away when it has nothing that the origin lacks, or with consent.
+// Checks that the lead's log continues `origin`, the checkpoint that recovery begins at. Any other
+// log is cleared if the origin has all its changes, or with consent. Otherwise this throws.
 void check_log_goes_on(const NodeContext& context, const CheckpointFolder::Origin& origin);
 
-// With consent: moves that checkpoint of the site's folder out of the way.
+// Sets a damaged checkpoint aside, and warns of it. The caller must have the user's consent.
 void give_up_checkpoint(const NodeContext& context, const std::string& name, const Error& damage);
 
 }  // namespace embank

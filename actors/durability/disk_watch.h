@@ -12,7 +12,7 @@ namespace embank {
 // a slow disk, each operation ends, however long the whole work takes. Safe for many threads.
 class DiskWatch {
  public:
-  // A node takes a disk for hung once one operation is this late.
+  // A disk counts as hung once an operation is this much later than a slow disk would be.
   static constexpr Clock::duration kPatience = std::chrono::seconds(30);
 
   // An operation is in progress for as long as this object lives. The path must outlive it.
@@ -34,11 +34,11 @@ class DiskWatch {
     Operation* next_ = nullptr;
   };
 
-  // The same files, with every operation watched. This object must outlive the result.
+  // Wraps a file system so that every operation is watched. This object must outlive the result.
   std::shared_ptr<FileSystem> watched(std::shared_ptr<FileSystem> files);
 
-  // Names an operation that has taken `patience` longer than a slow disk needs for its bytes, if
-  // there is one in that directory. The default is anywhere.
+  // Describes an operation that has taken `patience` longer than a slow disk needs for its bytes,
+  // if there is one. With a `directory`, only operations under it count.
   std::optional<std::string> stall(Clock::duration patience, const Path& directory = {}) const;
 
  private:

@@ -18,19 +18,19 @@ namespace embank {
 namespace {
 
 constexpr auto kTimeToProve = 2 * kj::SECONDS;
-constexpr std::size_t kMostUnproven = 64;  // The oldest makes room.
+constexpr std::size_t kMostUnproven = 64;  // Beyond this, the oldest connection is closed.
 constexpr auto kOwnedSocket = kj::LowLevelAsyncIoProvider::TAKE_OWNERSHIP |
                               kj::LowLevelAsyncIoProvider::ALREADY_CLOEXEC |
                               kj::LowLevelAsyncIoProvider::ALREADY_NONBLOCK;
 
-// KJ's pumpTo is not there for every kind of stream.
-kj::Promise<void> pass_bytes(kj::AsyncIoStream& from, kj::AsyncIoStream& to,
-                             kj::ArrayPtr<kj::byte> buffer) {
+// Copies until `from` ends. KJ's pumpTo is not implemented for every kind of stream.
+kj::Promise<void> relay(kj::AsyncIoStream& from, kj::AsyncIoStream& to,
+                        kj::ArrayPtr<kj::byte> buffer) {
   return from.tryRead(buffer.begin(), 1, buffer.size())
       .then([&from, &to, buffer](std::size_t count) -> kj::Promise<void> {
         if (count == 0) return kj::READY_NOW;
         return to.write(buffer.begin(), count).then([&from, &to, buffer] {
-          return pass_bytes(from, to, buffer);
+          return relay(from, to, buffer);
         });
       });
 }
@@ -65,7 +65,8 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
           .then([this](kj::Own<kj::NetworkAddress> found) {
             auto listener = found->listen();
             auto accepting = accept_for_ever(
-                *listener, timer(), [this](Tls::Stream socket) { examine(kj::mv(socket)); }, warn_);
+                *listener, timer(), [this](Tls::Stream socket) { on_connection(kj::mv(socket)); },
+                warn_);
             accepting_ = accepting.attach(kj::mv(listener)).eagerlyEvaluate(nullptr);
             return std::string();
           })
@@ -83,23 +84,23 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
 
   int connect(const Address& lead) {
     const int socket = connect_briefly(lead);
-    Passage passage = executor_->executeSync([&] {
+    Handshake handshake = executor_->executeSync([&] {
       Tls::Stream stream = io_->lowLevelProvider->wrapSocketFd(socket, kOwnedSocket);
-      return pass(tls_ ? tls_->connect(kj::mv(stream), lead.host) : kj::mv(stream),
-                  prove_as_member);
+      return authenticate(tls_ ? tls_->connect(kj::mv(stream), lead.host) : kj::mv(stream),
+                          prove_as_member);
     });
-    if (passage.socket.get() >= 0) return passage.socket.release();
-    if (passage.is_distrust) {
+    if (handshake.socket.get() >= 0) return handshake.socket.release();
+    if (handshake.is_distrust) {
       throw Error(ErrorKind::unauthorized, concat("this node and the lead at ", lead.to_string(),
-                                                  " do not trust each other: ", passage.problem));
+                                                  " do not trust each other: ", handshake.problem));
     }
     throw Error(ErrorKind::unavailable, concat("no lead answers at ", lead.to_string(),
                                                ", or only one of the two has [tls]"));
   }
 
  private:
-  // A socket, or else a problem.
-  struct Passage {
+  // The result of authenticating a connection: a socket, or else the problem.
+  struct Handshake {
     kj::AutoCloseFd socket;
     std::string problem;
     bool is_distrust = false;
@@ -123,39 +124,41 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
     unproven_.clear();
   }
 
-  void examine(Tls::Stream socket) {
+  void on_connection(Tls::Stream socket) {
     if (unproven_.size() == kMostUnproven) unproven_.erase(unproven_.begin());
     const std::uint64_t number = ++arrivals_;
     const std::string who = remote_address(*socket);
-    auto passing = pass(tls_ ? tls_->accept(kj::mv(socket)) : kj::mv(socket), prove_as_lead);
+    auto passing =
+        authenticate(tls_ ? tls_->accept(kj::mv(socket)) : kj::mv(socket), prove_as_lead);
     unproven_.emplace(
         number, passing
-                    .then([this, number, who](Passage passage) {
-                      if (passage.socket.get() >= 0) {
-                        on_member_(passage.socket.release());
+                    .then([this, number, who](Handshake handshake) {
+                      if (handshake.socket.get() >= 0) {
+                        on_member_(handshake.socket.release());
                       } else if (const auto text = strangers_.pass(concat(
-                                     "refused ", who, " at the peer port: ", passage.problem))) {
+                                     "refused ", who, " at the peer port: ", handshake.problem))) {
                         warn_(*text);
                       }
-                      // A promise must not destroy itself.
+                      // Erased later, because a promise must not destroy itself.
                       tasks_->add(kj::evalLater([this, number] { unproven_.erase(number); }));
                     })
                     .eagerlyEvaluate(nullptr));
   }
 
-  kj::Promise<Passage> pass(kj::Promise<Tls::Stream> opening, decltype(&prove_as_lead) prove) {
+  kj::Promise<Handshake> authenticate(kj::Promise<Tls::Stream> opening,
+                                      decltype(&prove_as_lead) prove) {
     auto proving = opening.then([this, prove](Tls::Stream stream) {
       kj::Promise<bool> proof = prove(*stream, token_);
       return proof.then([this, stream = kj::mv(stream)](bool is_right) mutable {
-        if (!is_right) return Passage{nullptr, "the token_file of the two differs", true};
-        return Passage{socket_for(kj::mv(stream))};
+        if (!is_right) return Handshake{nullptr, "the token_file of the two differs", true};
+        return Handshake{socket_for(kj::mv(stream))};
       });
     });
     return timer()
         .timeoutAfter(kTimeToProve, kj::mv(proving))
         .catch_([](const kj::Exception& failure) {
           const std::optional<std::string> objection = tls_objection(failure);
-          return Passage{
+          return Handshake{
               nullptr,
               objection ? "TLS failed: " + *objection : printable(failure.getDescription().cStr()),
               objection.has_value()};
@@ -174,15 +177,15 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
     Tls::Stream inner = io_->lowLevelProvider->wrapSocketFd(ends[1], kOwnedSocket);
     constexpr std::size_t kPiece = std::size_t{16} << 10;
     auto buffer = kj::heapArray<kj::byte>(2 * kPiece);
-    auto passing = pass_bytes(*stream, *inner, buffer.slice(0, kPiece))
-                       .exclusiveJoin(pass_bytes(*inner, *stream, buffer.slice(kPiece, 2 * kPiece)))
+    auto passing = relay(*stream, *inner, buffer.slice(0, kPiece))
+                       .exclusiveJoin(relay(*inner, *stream, buffer.slice(kPiece, 2 * kPiece)))
                        .exclusiveJoin(inner->whenWriteDisconnected());
     tasks_->add(passing.attach(kj::mv(stream), kj::mv(inner), kj::mv(buffer)));
     return outer;
   }
 
   kj::Timer& timer() { return io_->provider->getTimer(); }
-  // CAF hears of a broken link through its own socket.
+  // A failed relay closes its sockets, which is how CAF learns of it.
   void taskFailed(kj::Exception&&) override {}
 
   const std::string token_;
@@ -192,7 +195,7 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
   const kj::Executor* executor_ = nullptr;
   kj::Own<kj::CrossThreadPromiseFulfiller<void>> ending_;
 
-  // For the gate's thread alone.
+  // Only the gate's thread uses these.
   kj::AsyncIoContext* io_ = nullptr;
   kj::TaskSet* tasks_ = nullptr;
   kj::Promise<void> accepting_ = nullptr;

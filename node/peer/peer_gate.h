@@ -8,9 +8,9 @@
 
 namespace embank {
 
-// Stands before the peer port, so that CAF reads no byte of a stranger. Both ends prove that they
-// have the cluster's token, within mutual TLS if there are certificates. Only then does each get a
-// socket, whose bytes a thread of the gate passes through TLS. Safe for many threads.
+// Authenticates connections between nodes, so that CAF reads no byte of a stranger. Both ends prove
+// that they have the cluster's token, within mutual TLS if there are certificates. Only then does
+// each get a plain socket, which the gate's thread relays through TLS. Safe for many threads.
 class PeerGate {
  public:
   // The token may be empty, and so may the files. Throws Error if they cannot be used.
@@ -21,10 +21,10 @@ class PeerGate {
   // Throws Error.
   void listen(const Address& address, std::function<void(int socket)> on_member,
               std::function<void(const std::string&)> warn);
-  // Once this returns, they are no longer called.
+  // Once this returns, the functions that listen() was given are no longer called.
   void stop_listening();
 
-  // For a member: a socket to the lead within a few seconds, for the caller to close. Throws Error,
+  // For a member: returns a socket to the lead within seconds, which the caller owns. Throws Error,
   // which is `unauthorized` if either end does not trust the other.
   int connect(const Address& lead);
 

@@ -3,7 +3,7 @@
 //   member: a greeting and a random challenge
 //   lead:   a random challenge
 //   member: HMAC-SHA256 of "member" and both challenges, keyed by the token
-//   lead:   the same of "lead", or zeros if the member's was wrong
+//   lead:   the same with "lead", or zeros if the member's proof was wrong
 #pragma once
 
 #include <kj/async-io.h>
@@ -12,8 +12,8 @@
 
 namespace embank {
 
-// These give false if the other has another token, and break if it is no embank node. The
-// arguments must outlive the promise.
+// The promise gives false if the other end has another token, and fails if that end is no embank
+// node. The arguments must outlive the promise.
 kj::Promise<bool> prove_as_member(kj::AsyncIoStream& stream, const std::string& token);
 kj::Promise<bool> prove_as_lead(kj::AsyncIoStream& stream, const std::string& token);
 
