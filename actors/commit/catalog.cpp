@@ -14,9 +14,8 @@ const Catalog::Entry* Catalog::find(const std::string& name) const {
 
 const Catalog::Entry& Catalog::entry(const std::string& name, TableId id) const {
   // Most requests know the id, which is quicker to find.
-  if (const auto known = entries_.find(id); known != entries_.end() && id != kDenseTable) {
-    if (known->second.info.spec.name == name) return known->second;
-  }
+  const auto known = id != kDenseTable ? entries_.find(id) : entries_.end();
+  if (known != entries_.end() && known->second.info.spec.name == name) return known->second;
   const Entry* const found = find(name);
   if (found == nullptr) {
     throw Error(ErrorKind::not_found, concat("table ", quote(name), " does not exist"));

@@ -15,6 +15,12 @@ Clock::duration time_on_a_slow_disk(std::uint64_t bytes) {
 }
 
 class WatchedFile final : public WritableFile {
+  // Calls a method of the file, which may have to move this many bytes.
+  auto forward(std::uint64_t bytes, auto method, const auto&... arguments) {
+    const DiskWatch::Operation operation(watch_, path_, bytes);
+    return ((*file_).*method)(arguments...);
+  }
+
  public:
   WatchedFile(DiskWatch& watch, Path path, std::unique_ptr<WritableFile> file,
               std::uint64_t unsynced)
@@ -32,39 +38,17 @@ class WatchedFile final : public WritableFile {
     std::uint64_t bytes = 0;
     for (const Bytes piece : pieces) bytes += piece.size();
     unsynced_ += bytes;
-    const DiskWatch::Operation operation(watch_, path_, bytes);
-    file_->write(offset, pieces);
+    forward(bytes, &WritableFile::write, offset, pieces);
   }
 
   void allocate(std::uint64_t offset, std::uint64_t bytes) override {
-    const DiskWatch::Operation operation(watch_, path_, bytes);
-    file_->allocate(offset, bytes);
+    forward(bytes, &WritableFile::allocate, offset, bytes);
   }
-
-  void truncate(std::uint64_t size) override {
-    const DiskWatch::Operation operation(watch_, path_);
-    file_->truncate(size);
-  }
-
-  bool is_deleted() override {
-    const DiskWatch::Operation operation(watch_, path_);
-    return file_->is_deleted();
-  }
-
-  bool is_at_its_path() override {
-    const DiskWatch::Operation operation(watch_, path_);
-    return file_->is_at_its_path();
-  }
-
-  void start_sync() override {
-    const DiskWatch::Operation operation(watch_, path_, unsynced_);
-    file_->start_sync();
-  }
-
-  void sync() override {
-    const DiskWatch::Operation operation(watch_, path_, std::exchange(unsynced_, 0));
-    file_->sync();
-  }
+  void truncate(std::uint64_t size) override { forward(0, &WritableFile::truncate, size); }
+  bool is_deleted() override { return forward(0, &WritableFile::is_deleted); }
+  bool is_at_its_path() override { return forward(0, &WritableFile::is_at_its_path); }
+  void start_sync() override { forward(unsynced_, &WritableFile::start_sync); }
+  void sync() override { forward(std::exchange(unsynced_, 0), &WritableFile::sync); }
 
  private:
   DiskWatch& watch_;
@@ -74,8 +58,7 @@ class WatchedFile final : public WritableFile {
 };
 
 class WatchedFileSystem final : public FileSystem {
-  template <class Method, class... More>
-  auto forward(Method method, const Path& path, const More&... more) {
+  auto forward(auto method, const Path& path, const auto&... more) {
     const DiskWatch::Operation operation(watch_, path);
     return ((*files_).*method)(path, more...);
   }
