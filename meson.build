@@ -74,8 +74,8 @@ endif
 python = import('python').find_installation(pure: false, required: get_option('python'))
 
 subdir('storage')
-subdir('actors')
 subdir('schemas')
+subdir('actors')
 subdir('net')
 subdir('client')
 subdir('node')

@@ -13,6 +13,14 @@ shards_lib = static_library(
   dependencies: storage,
 )
 
+# A library of its own, so that no state machine is compiled with Cap'n Proto's headers.
+peer_messages_lib = static_library(
+  'embank-peer-messages',
+  ['cluster/peer_messages.cpp', peer_code],
+  dependencies: [storage, dependency('capnp')],
+  override_options: ['unity=off'],
+)
+
 # The state machines need no CAF, so they are tested, and sanitized, without it.
 machines_lib = static_library(
   'embank-machines',
@@ -36,7 +44,6 @@ machines_lib = static_library(
     'durability/wal_writer.cpp',
     'durability/log_replay.cpp',
     'shard/node_devices.cpp',
-    'cluster/peer_messages.cpp',
     'durability/recovery.cpp',
     'commit/retry_records.cpp',
     'cluster/membership.cpp',
@@ -46,6 +53,7 @@ machines_lib = static_library(
     'durability/table_loading.cpp',
   ),
   link_whole: shards_lib,
+  link_with: peer_messages_lib,
   dependencies: storage,
 )
 

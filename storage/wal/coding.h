@@ -1,5 +1,5 @@
-// The binary form of the log's records, and of the messages between nodes: the length of the
-// fields, the fields, and then the arrays. Everything is in whole 64-bit words.
+// The binary form of the log's records: the length of the fields, the fields, and then the arrays.
+// Everything is in whole 64-bit words.
 //
 // A type's fields are listed once, in a function that takes either coder, so that the two
 // directions cannot drift apart.
@@ -11,7 +11,6 @@
 
 #include "base/checksum.h"
 #include "core/model/errors.h"
-#include "core/model/history.h"
 #include "embank/array.h"
 
 namespace embank::coding {
@@ -152,10 +151,6 @@ void code(Coder& coder, Values&... values) {
 
 void code_numbers(auto& coder, auto& numbers) {
   coder.list(numbers, [&](auto& each) { coder(each); });
-}
-
-void code_history(auto& coder, auto& history) {
-  coder.list(history.epochs, [&](auto& each) { code(coder, each.id, each.start, each.restored); });
 }
 
 }  // namespace embank::coding

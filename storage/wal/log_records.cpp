@@ -133,18 +133,19 @@ void code_commit(auto& coder, auto& commit) {
   code_steps(coder, commit.steps);
 }
 
-void code_any_decision(auto& coder, auto& decision, auto& parts) {
+void code_decision(auto& coder, auto& decision) {
   coder(decision.version);
   coder.list(decision.changes, [&](auto& id) { code_id(coder, id); });
   code_steps(coder, decision.steps);
-  coder.list(parts, [&](auto& part) { code(coder, part.node, part.number); });
+  coder.list(decision.parts, [&](auto& part) { code(coder, part.node, part.number); });
   coder.maybe(decision.commit_request,
               [&](auto& commit_request) { code_change(coder, commit_request, Counts::absent); });
 }
 
 void code_identity(auto& coder, auto& identity) {
   coder(identity.store);
-  coding::code_history(coder, identity.history);
+  coder.list(identity.history.epochs,
+             [&](auto& each) { code(coder, each.id, each.start, each.restored); });
 }
 
 }  // namespace
@@ -157,16 +158,11 @@ std::vector<PartTicket> Decision::parts_on(NodeNumber node) const {
   return own;
 }
 
-void code_decision(Encoder& encoder, const Decision& decision,
-                   const std::vector<PartTicket>& parts) {
-  code_any_decision(encoder, decision, parts);
-}
-
-void code_decision(Decoder& decoder, Decision& decision) {
-  code_any_decision(decoder, decision, decision.parts);
+Decision checked(Decision decision) {
   if (decision.changes.empty()) throw invalid_argument("a decision names no change");
   check_steps(decision.steps);
   if (decision.commit_request) decision.commit_request->portion = Portion::commit_request;
+  return decision;
 }
 
 RecordBody encode(const SegmentStart& start) {
@@ -182,8 +178,7 @@ RecordBody encode(const LoggedCommit& commit) {
 }
 
 RecordBody encode(const Decision& decision) {
-  return record(RecordType::decision,
-                [&](Encoder& to) { code_decision(to, decision, decision.parts); });
+  return record(RecordType::decision, [&](Encoder& to) { code_decision(to, decision); });
 }
 
 RecordBody encode(const NodeIdentity& identity) {
@@ -214,7 +209,7 @@ LoggedCommit decode_commit(const Array<const std::byte>& body) {
 }
 
 Decision decode_decision(const Array<const std::byte>& body) {
-  return read_record<Decision>(body, [](Decoder& from, Decision& to) { code_decision(from, to); });
+  return checked(read_record<Decision>(body, code_decision<Decoder, Decision>));
 }
 
 NodeIdentity decode_identity(const Array<const std::byte>& body) {

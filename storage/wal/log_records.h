@@ -6,11 +6,6 @@
 
 namespace embank {
 
-namespace coding {
-class Encoder;
-class Decoder;
-}  // namespace coding
-
 enum class RecordType : std::uint32_t {
   start = 1,
   change,
@@ -98,9 +93,8 @@ NodeIdentity decode_identity(const Array<const std::byte>& body);
 Ticket decode_discard(const Array<const std::byte>& body);
 ChangeId decode_abort(const Array<const std::byte>& body);
 
-// Within a message. A node is told of its own parts alone.
-void code_decision(coding::Encoder& encoder, const Decision& decision,
-                   const std::vector<PartTicket>& parts);
-void code_decision(coding::Decoder& decoder, Decision& decision);
+// Finishes a decision that was read from the log or from a peer. Throws invalid_argument if no lead
+// can have made it.
+Decision checked(Decision decision);
 
 }  // namespace embank
