@@ -138,29 +138,25 @@ bool PooledMessageStream::hold_back(Segments segments) {
 
 kj::Promise<void> PooledMessageStream::writeMessage(kj::ArrayPtr<const int>, Segments segments) {
   if (hold_back(segments)) return kj::READY_NOW;
-  if (held_finish_ == nullptr) {
-    return counting(capnp::writeMessage(stream_, segments), 1,
-                    capnp::computeSerializedSizeInWords(segments) * kWord);
-  }
+  if (held_finish_ == nullptr) return writeMessages({&segments, 1});
   kj::Array<capnp::word> finish = kj::mv(held_finish_);
   const kj::ArrayPtr<const capnp::word> only_segment = finish;
   std::array both{Segments(&only_segment, 1), segments};
   return writeMessages({both.data(), both.size()}).attach(kj::mv(finish));
 }
 
-kj::Promise<void> PooledMessageStream::writeMessages(
-    kj::ArrayPtr<kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>> messages) {
+kj::Promise<void> PooledMessageStream::writeMessages(kj::ArrayPtr<Segments> messages) {
   std::size_t words = 0;
   for (const auto& segments : messages) words += capnp::computeSerializedSizeInWords(segments);
-  return counting(capnp::writeMessages(stream_, messages), messages.size(), words * kWord);
-}
-
-kj::Promise<void> PooledMessageStream::counting(kj::Promise<void> write, std::size_t messages,
-                                                std::size_t bytes) {
+  kj::Promise<void> write = capnp::writeMessages(stream_, messages);
   return write.then(
-      [this, messages, bytes] {
-        if (gate_ != nullptr) gate_->after_write(bytes);
-        count_written(messages);
+      [this, count = messages.size(), words] {
+        if (gate_ != nullptr) gate_->after_write(words * kWord);
+        written_ += count;
+        while (!write_watchers_.empty() && write_watchers_.front().first <= written_) {
+          write_watchers_.front().second->fulfill();
+          write_watchers_.pop_front();
+        }
       },
       [this](kj::Exception&& failure) {
         // No later message is written either.
@@ -168,14 +164,6 @@ kj::Promise<void> PooledMessageStream::counting(kj::Promise<void> write, std::si
         write_watchers_.clear();
         kj::throwFatalException(kj::mv(failure));
       });
-}
-
-void PooledMessageStream::count_written(std::size_t messages) {
-  written_ += messages;
-  while (!write_watchers_.empty() && write_watchers_.front().first <= written_) {
-    write_watchers_.front().second->fulfill();
-    write_watchers_.pop_front();
-  }
 }
 
 kj::Promise<void> PooledMessageStream::when_written(std::size_t messages) {

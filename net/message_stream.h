@@ -46,20 +46,17 @@ class PooledMessageStream final : public capnp::MessageStream {
   // Includes the bytes of a message that has not all arrived.
   std::uint64_t bytes_read() const { return bytes_read_; }
 
-  kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> tryReadMessage(
-      kj::ArrayPtr<kj::AutoCloseFd> fds, capnp::ReaderOptions options,
-      kj::ArrayPtr<capnp::word> scratch) override;
-  kj::Promise<void> writeMessage(
-      kj::ArrayPtr<const int> fds,
-      kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>> segments) override;
-  kj::Promise<void> writeMessages(
-      kj::ArrayPtr<kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>> messages) override;
+  using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
+  using Segments = kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>;
+  kj::Promise<MaybeMessage> tryReadMessage(kj::ArrayPtr<kj::AutoCloseFd> fds,
+                                           capnp::ReaderOptions options,
+                                           kj::ArrayPtr<capnp::word> scratch) override;
+  kj::Promise<void> writeMessage(kj::ArrayPtr<const int> fds, Segments segments) override;
+  kj::Promise<void> writeMessages(kj::ArrayPtr<Segments> messages) override;
   kj::Maybe<int> getSendBufferSize() override { return nullptr; }
   kj::Promise<void> end() override;
 
  private:
-  using MaybeMessage = kj::Maybe<capnp::MessageReaderAndFds>;
-  using Segments = kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>;
   class Reader;
 
   std::size_t expected_bytes() const;
@@ -69,8 +66,6 @@ class PooledMessageStream final : public capnp::MessageStream {
                                       std::size_t bytes);
   MaybeMessage message_in(const Array<std::byte>& buffer);
   bool hold_back(Segments segments);
-  kj::Promise<void> counting(kj::Promise<void> write, std::size_t messages, std::size_t bytes);
-  void count_written(std::size_t messages);
 
   kj::AsyncIoStream& stream_;
   Gate* gate_;

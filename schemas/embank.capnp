@@ -277,9 +277,9 @@ struct Routing {
   # Reads and `describe` concern only what the called node holds, and wait until it has heard of the
   # context's version. All other calls go to the lead.
   #
-  # A change is a two-phase commit. Send each owner its `part` to prepare, and get a ticket. Then send
-  # the lead the commit request (`outline`), with the tickets. Both have the same `ChangeId`, and name
-  # the same tables, with their `tableId`s, in the same order.
+  # A change is a two-phase commit. Send each owner its `part` to prepare, and get a ticket. Then
+  # send the lead the commit request (`outline`), with the tickets. Both have the same `ChangeId`,
+  # and name the same tables, with their `tableId`s, in the same order.
   #
   # A part that is not committed is freed after ten seconds or more. To renew that lease, send its
   # node a push that is an empty `part` with the ticket. That gives `outdated` if the part is gone,

@@ -59,3 +59,15 @@ def test_includes_follow_the_layers(folder):
     assert any(header.startswith(f"{folder}/") for _, header in includes)
     wrong = [" includes ".join(pair) for pair in includes if not is_allowed(*pair)]
     assert not wrong, "\n".join(wrong)
+
+
+def test_the_dispatcher_knows_no_transport():
+    unread = list((ROOT / "node/dispatch").iterdir())
+    reached = set()
+    while unread:
+        source = unread.pop()
+        headers = {resolve(name, source) for name in INCLUDE.findall(source.read_text())} - reached
+        reached |= headers
+        unread += [ROOT / header for header in headers if (ROOT / header).is_file()]
+    assert "core/model/requests.h" in reached
+    assert not [header for header in reached if re.match(r"kj/|capnp/|boost/|.*\.capnp$", header)]

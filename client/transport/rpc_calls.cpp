@@ -37,17 +37,17 @@ class Destination {
               bool was_widened)
       : part_(part), slice_(slice), buffers_(buffers), was_widened_(was_widened) {}
 
-  void place(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
-    if (kind == ReadKind::contains) return place(reply.present, 1, target.present);
+  void fill(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
+    if (kind == ReadKind::contains) return fill(reply.present, 1, target.present);
     std::size_t numbers = target.rows.dim = reply.rows.dim;
-    place(reply.rows.rows, reply.rows.dim, target.rows.rows);
+    fill(reply.rows.rows, reply.rows.dim, target.rows.rows);
     target.rows.slots.resize(reply.rows.slots.size());
     for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
       const Slot& slot = reply.rows.slots[i];
       Slot& joined = target.rows.slots[i];
       joined.name = slot.name;
       joined.width = slot.width;
-      place(slot.values, slot.width, joined.values);
+      fill(slot.values, slot.width, joined.values);
       numbers += slot.width;
     }
     // A follower has no slots.
@@ -60,7 +60,7 @@ class Destination {
 
  private:
   template <class T>
-  void place(const Array<T>& reply, std::size_t width, Array<T>& target) const {
+  void fill(const Array<T>& reply, std::size_t width, Array<T>& target) const {
     const std::size_t total = part_.ids.size();
     KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
     if (reply.empty()) return;
@@ -239,7 +239,7 @@ ReadReply perform(Exchange& exchange, const Read& request, const CallContext& co
       const std::size_t part = slices[i].part;
       Destination(request.parts[part], slices[i], exchange.buffers(),
                   request.sent_as != DType::float32)
-          .place(request.kind, results[i], result.parts[part]);
+          .fill(request.kind, results[i], result.parts[part]);
     }
   }
   return result;

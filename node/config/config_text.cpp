@@ -48,14 +48,14 @@ std::string to_toml(const NodeConfig& config) {
       toml_section("[cluster]", {{"insecure", access.insecure},
                                  {"token_file", unless_empty(access.token_file)},
                                  {"read_token_file", unless_empty(access.read_token_file)}})};
-  const TlsFiles& tls = config.store.cluster.is_single() ? access.tls : access.shared_tls;
+  const bool is_alone = config.store.cluster.is_single();
+  const TlsFiles& tls = is_alone ? access.tls : access.shared_tls;
   if (access.has_tls()) {
     sections.push_back(toml_section("[tls]", {{"cert_file", unless_empty(tls.cert_file)},
                                               {"key_file", unless_empty(tls.key_file)},
                                               {"ca_file", unless_empty(tls.ca_file)},
                                               {"clients", access.tls_for_clients}}));
   }
-  const bool is_alone = config.store.cluster.is_single();
   if (is_alone) {
     sections.push_back(toml_section("[[node]]", {{"name", config.store.node_name},
                                                  {"listen", config.listen.to_string()},

@@ -51,13 +51,13 @@ Caller::Charge Caller::charge(std::uint64_t bytes, Use use, bool is_relayed) {
   const std::uint64_t held = use == Use::round ? 0 : std::max(bytes, in_call);
   FlightBudget::Account& account = is_relayed ? relayed_ : own_;
   mark_active();
-  take(account, held);
+  account.take(held);
   in_calls_ += in_call;
   calls_ += is_call;
   in_changes_ += is_change ? held : 0;
   changes_ += is_change;
   return {this, [=, this, alive = shared_from_this(), &account](const void*) {
-            give_back(account, held);
+            account.give_back(held);
             in_calls_ -= in_call;
             calls_ -= is_call;
             in_changes_ -= is_change ? held : 0;
@@ -98,19 +98,9 @@ std::optional<Clock::time_point> Caller::last_active() const {
   return changes_ > 0 ? Clock::now() : last_active_;
 }
 
-void Caller::take(FlightBudget::Account& account, std::uint64_t bytes) {
-  account.take(bytes);
-  dispatcher_.traffic().bytes_in_flight.add(bytes);
-}
-
-void Caller::give_back(FlightBudget::Account& account, std::uint64_t bytes) {
-  account.give_back(bytes);
-  dispatcher_.traffic().bytes_in_flight.subtract(bytes);
-}
-
 void Caller::resize(std::uint64_t& held, std::uint64_t bytes) {
-  if (bytes > held) take(own_, bytes - held);
-  if (bytes < held) give_back(own_, held - bytes);
+  if (bytes > held) own_.take(bytes - held);
+  if (bytes < held) own_.give_back(held - bytes);
   held = bytes;
 }
 

@@ -73,8 +73,6 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
  private:
   void grant(Rights rights);
-  void take(FlightBudget::Account& account, std::uint64_t bytes);
-  void give_back(FlightBudget::Account& account, std::uint64_t bytes);
   void resize(std::uint64_t& held, std::uint64_t bytes);
 
   Dispatcher& dispatcher_;

@@ -86,8 +86,8 @@ Dispatcher::Dispatcher(NodeParts node, const Tokens& tokens, std::uint64_t max_b
       traffic_(traffic),
       warn_(std::move(warn)),
       inform_(std::move(inform)),
-      budget_(max_bytes_in_flight),
-      relay_budget_(max_bytes_in_flight) {}
+      budget_(max_bytes_in_flight, traffic.bytes_in_flight),
+      relay_budget_(max_bytes_in_flight, traffic.bytes_in_flight) {}
 
 std::optional<Error> Dispatcher::authorize(const Caller& caller, Rights needed,
                                            std::string_view what) {

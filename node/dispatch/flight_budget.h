@@ -1,13 +1,12 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "base/assert.h"
+#include "node/dispatch/traffic.h"
 
 namespace embank {
 
@@ -60,12 +59,14 @@ class FlightBudget {
     void take(std::uint64_t bytes) {
       bytes_ += bytes;
       budget_.used_ += bytes;
+      budget_.gauge_.add(bytes);
     }
 
     void give_back(std::uint64_t bytes) {
       EMBANK_ASSERT(bytes <= bytes_);
       bytes_ -= bytes;
       budget_.used_ -= bytes;
+      budget_.gauge_.subtract(bytes);
       const bool ends_favour = bytes_ <= kAllowance && budget_.favoured_ == this;
       if (!ends_favour && budget_.used_ >= budget_.limit_) return;
       budget_.favoured_ = nullptr;
@@ -77,7 +78,8 @@ class FlightBudget {
     std::uint64_t bytes_ = 0;
   };
 
-  explicit FlightBudget(std::uint64_t limit) : limit_(limit) {}
+  // `gauge` follows what the accounts hold.
+  FlightBudget(std::uint64_t limit, Tally<>& gauge) : limit_(limit), gauge_(gauge) {}
 
   std::uint64_t limit() const { return limit_; }
   std::uint64_t used() const { return used_; }
@@ -127,6 +129,7 @@ class FlightBudget {
   }
 
   std::uint64_t limit_;
+  Tally<>& gauge_;
   std::uint64_t used_ = 0;
   std::vector<Orphan> orphans_;
   std::uint64_t orphaned_ = 0;

@@ -24,22 +24,6 @@ void append_label_value(std::string& text, std::string_view value) {
 
 }  // namespace
 
-Exposition& Exposition::counter(std::string_view name, std::string_view help) {
-  return family("counter", name, help);
-}
-
-Exposition& Exposition::gauge(std::string_view name, std::string_view help) {
-  return family("gauge", name, help);
-}
-
-Exposition& Exposition::histogram(std::string_view name, std::string_view help) {
-  return family("histogram", name, help);
-}
-
-void Exposition::sample(std::uint64_t value, Labels labels) {
-  line("", labels, std::to_string(value));
-}
-
 void Exposition::sample(double value, Labels labels) {
   line("", labels, shortest_decimal(value));
 }

@@ -18,12 +18,14 @@ class Exposition {
     std::string_view value;  // Any UTF-8.
   };
   using Labels = std::initializer_list<Label>;
+  using Text = std::string_view;
 
-  Exposition& counter(std::string_view name, std::string_view help);
-  Exposition& gauge(std::string_view name, std::string_view help);
-  Exposition& histogram(std::string_view name, std::string_view help);
+  // Each of these begins a family, to which the samples that follow belong.
+  Exposition& counter(Text name, Text help) { return family("counter", name, help); }
+  Exposition& gauge(Text name, Text help) { return family("gauge", name, help); }
+  Exposition& histogram(Text name, Text help) { return family("histogram", name, help); }
 
-  void sample(std::uint64_t value, Labels labels = {});
+  void sample(std::uint64_t value, Labels labels = {}) { line("", labels, std::to_string(value)); }
   void sample(double value, Labels labels = {});
   void flag(bool value, Labels labels = {}) { sample(std::uint64_t{value}, labels); }
   // `counts` is not cumulative, and has one more than `bounds`.

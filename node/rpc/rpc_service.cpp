@@ -53,8 +53,10 @@ kj::Promise<void> run_call(Dispatcher& dispatcher, const std::shared_ptr<CallSco
   });
 
   // A small call is done already, and needs no wake-up from another thread.
-  kj::Promise<void> done = kj::READY_NOW;
-  if (const std::lock_guard lock(handover->mutex); !handover->done) {
+  kj::Promise<void> done = nullptr;
+  if (const std::lock_guard lock(handover->mutex); handover->done) {
+    done = kj::READY_NOW;
+  } else {
     auto pair = kj::newPromiseAndCrossThreadFulfiller<void>();
     handover->waiter = kj::mv(pair.fulfiller);
     done = pair.promise.attach(kj::defer([&dispatcher, scope, handover] {
