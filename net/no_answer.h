@@ -13,6 +13,8 @@ class NoAnswer : public Error {
 
   // False only if the request certainly did not reach the node.
   bool maybe_delivered() const { return maybe_delivered_; }
+  // The same error, for a caller whose own request was not the one that may have been delivered.
+  NoAnswer undelivered() const { return {kind(), what(), false}; }
 
  private:
   bool maybe_delivered_;
@@ -28,7 +30,7 @@ auto until_answered(const Deadline& deadline, bool& maybe_delivered, Attempt att
     } catch (const NoAnswer& silence) {
       maybe_delivered = maybe_delivered || silence.maybe_delivered();
       pause = std::min(pause, deadline.slice());
-      std::this_thread::sleep_for(pause);
+      deadline.scheduler().sleep_for(pause);
       if (deadline.passed()) throw;
       deadline.check_interrupt();
     }

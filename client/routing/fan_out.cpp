@@ -24,9 +24,10 @@ int severity(const std::exception_ptr& failure) {
 
 }  // namespace
 
-void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
+void fan_out(ThreadPool& threads, std::size_t count, const Deadline& deadline,
              const std::function<void(std::size_t, const Deadline&)>& leg) {
   if (count <= 1) return count == 1 ? leg(0, deadline) : void();
+  Scheduler& scheduler = deadline.scheduler();
   std::mutex mutex;
   std::condition_variable changed;
   std::size_t running = 0;
@@ -55,7 +56,7 @@ void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
         --running;
         changed.notify_one();
       };
-      start_thread([&] { waiters.post(task); });
+      start_thread([&] { scheduler.post(threads, task); });
       ++running;
     }
     leg(0, deadline.checked_by([&] {
@@ -64,7 +65,8 @@ void fan_out(ThreadPool& waiters, std::size_t count, const Deadline& deadline,
     }));
   });
   std::unique_lock lock(mutex);
-  while (!changed.wait_for(lock, Deadline::kLongestSlice, [&] { return running == 0; })) {
+  while (
+      !scheduler.wait_for(changed, lock, Deadline::kLongestSlice, [&] { return running == 0; })) {
     lock.unlock();
     if (!failed) guarded(0, [&] { deadline.check_interrupt(); });
     lock.lock();

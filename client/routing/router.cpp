@@ -1,18 +1,16 @@
+#include "client/routing/router.h"
+
 #include <mutex>
 
 #include "client/routing/cluster_calls.h"
-#include "core/model/errors.h"
 
 namespace embank {
 namespace {
 
-// Learns the layout from any node that it was given, and sends each call where it belongs.
 class Router final : public UniformTransport<Router> {
  public:
-  Router(std::vector<Address> addresses, Credentials credentials)
-      : credentials_(std::move(credentials)),
-        given_(make_rpc_transport(std::move(addresses), credentials_)),
-        contact_(given_) {}
+  Router(std::shared_ptr<Transport> seed, Connector connect)
+      : seed_(std::move(seed)), connect_(std::move(connect)), contact_(seed_) {}
 
   bool shares_memory() const override { return false; }
 
@@ -31,10 +29,6 @@ class Router final : public UniformTransport<Router> {
   }
 
  private:
-  std::shared_ptr<Transport> transport_to(const NodeAddress& node) const {
-    return make_rpc_transport({Address::parse(node.address)}, credentials_);
-  }
-
   std::shared_ptr<Transport> contact() {
     const std::lock_guard lock(mutex_);
     return contact_;
@@ -48,9 +42,9 @@ class Router final : public UniformTransport<Router> {
     } catch (const NoAnswer&) {
       const std::lock_guard lock(mutex_);
       if (!cluster_) throw;
-      const std::vector<NodeAddress>& nodes = cluster_->settings().cluster.nodes();
+      const std::vector<NodeAddress>& nodes = cluster_->map().nodes();
       const std::size_t turn = turns_++ % (nodes.size() + 1);
-      contact_ = turn < nodes.size() ? transport_to(nodes[turn]) : given_;
+      contact_ = turn < nodes.size() ? connect_(nodes[turn]) : seed_;
       throw;
     }
   }
@@ -62,10 +56,10 @@ class Router final : public UniformTransport<Router> {
     knows_layout_ = true;
     if (nodes.empty()) {
       cluster_ = nullptr;
-    } else if (!cluster_ || cluster_->settings().cluster != welcome.settings.cluster) {
+    } else if (!cluster_ || cluster_->map() != welcome.settings.cluster) {
       std::vector<std::shared_ptr<Transport>> transports;
       transports.reserve(nodes.size());
-      for (const NodeAddress& node : nodes) transports.push_back(transport_to(node));
+      for (const NodeAddress& node : nodes) transports.push_back(connect_(node));
       cluster_ = std::make_shared<ClusterCalls>(welcome.settings, std::move(transports));
     }
     return welcome;
@@ -78,7 +72,7 @@ class Router final : public UniformTransport<Router> {
       try {
         learn_layout({{}, context.deadline});
       } catch (const NoAnswer& silence) {
-        throw NoAnswer(silence.kind(), silence.what(), false);
+        throw silence.undelivered();
       }
     } else if (doubts_layout_.exchange(false)) {
       failure_of([&] {
@@ -109,7 +103,7 @@ class Router final : public UniformTransport<Router> {
   // Throws if the reason is a rollback.
   void catch_up(ClusterCalls* calls, const CallContext& context) {
     try {
-      if (calls == nullptr || !calls->glance_at_lead(context)) doubts_layout_ = true;
+      if (calls == nullptr || !calls->nodes().probe_lead(context)) doubts_layout_ = true;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::outdated) throw;
       doubts_layout_ = true;
@@ -117,8 +111,8 @@ class Router final : public UniformTransport<Router> {
     context.deadline.pause({});
   }
 
-  const Credentials credentials_;
-  const std::shared_ptr<Transport> given_;
+  const std::shared_ptr<Transport> seed_;
+  const Connector connect_;
   std::atomic<bool> knows_layout_ = false;
   std::atomic<bool> doubts_layout_ = false;
   std::mutex mutex_;
@@ -129,8 +123,8 @@ class Router final : public UniformTransport<Router> {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials) {
-  return std::make_shared<Router>(std::move(addresses), std::move(credentials));
+std::shared_ptr<Transport> make_router(std::shared_ptr<Transport> seed, Connector connect) {
+  return std::make_shared<Router>(std::move(seed), std::move(connect));
 }
 
 }  // namespace embank

@@ -15,9 +15,10 @@ constexpr auto kBrief = std::chrono::milliseconds(250);
 
 }  // namespace
 
-Session::Session(std::shared_ptr<Transport> transport, ClientOptions options)
+Session::Session(std::shared_ptr<Transport> transport, ClientOptions options, Scheduler& scheduler)
     : options_(std::move(options)),
       shares_memory_(transport->shares_memory()),
+      scheduler_(scheduler),
       transport_(std::move(transport)) {
   if (!(options_.timeout.count() > 0)) {
     throw invalid_argument("timeout must be above 0 seconds, not ", options_.timeout.count());
@@ -40,10 +41,11 @@ Clock::duration Session::timeout() const {
 }
 
 Deadline Session::deadline(bool background) const {
-  return Deadline(timeout(), [this, background] {
+  const auto check = [this, background] {
     check_open();
     if (!background && options_.check_interrupt) options_.check_interrupt();
-  });
+  };
+  return Deadline(timeout(), check, scheduler_);
 }
 
 std::shared_ptr<Transport> Session::transport() const {
@@ -178,7 +180,7 @@ void Session::confirm(const ChangeId& id) {
 ChangeReply Session::commit(Change change, CallContext context) {
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
-    return resolve(*link, change.id, {context.seen, Deadline(kBrief), context.era});
+    return resolve(*link, change.id, {context.seen, Deadline(kBrief, {}, scheduler_), context.era});
   };
   while (true) {
     change.id = open_change(context);
@@ -245,7 +247,7 @@ UnknownOutcome Session::unknown_outcome(const Error& cause,
                   inquiry]() -> std::optional<Version> {
     const std::lock_guard lock(inquiry->mutex);
     if (!inquiry->answer) {
-      const Deadline deadline(self->timeout(), self->options_.check_interrupt);
+      const Deadline deadline(self->timeout(), self->options_.check_interrupt, self->scheduler_);
       const auto link = inquiry->remote ? inquiry->remote : self->transport();
       inquiry->answer = self->resolve(*link, id, {seen, deadline, era});
       inquiry->remote = nullptr;

@@ -14,7 +14,8 @@ namespace embank {
 // It retries until the deadline, and a retried change is applied once. Safe for many threads.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(std::shared_ptr<Transport> transport, ClientOptions options);
+  Session(std::shared_ptr<Transport> transport, ClientOptions options,
+          Scheduler& scheduler = system_scheduler);
 
   const ClientOptions& options() const { return options_; }
   bool shares_memory() const { return shares_memory_; }
@@ -71,6 +72,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   const ClientOptions options_;
   const bool shares_memory_;
+  Scheduler& scheduler_;
   mutable std::mutex mutex_;
   std::shared_ptr<Transport> transport_;        // Null once closed.
   Stamp seen_;                                  // Epoch 0 until the node is greeted.

@@ -1,5 +1,6 @@
 #include <mutex>
 
+#include "client/routing/router.h"
 #include "client/transport/rpc_calls.h"
 #include "client/transport/watchdog.h"
 
@@ -84,6 +85,13 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
 std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
                                               Credentials credentials) {
   return std::make_shared<RpcTransport>(std::move(addresses), std::move(credentials));
+}
+
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials) {
+  const auto seed = make_rpc_transport(std::move(addresses), credentials);
+  return make_router(seed, [credentials = std::move(credentials)](const NodeAddress& node) {
+    return make_rpc_transport({Address::parse(node.address)}, credentials);
+  });
 }
 
 }  // namespace embank

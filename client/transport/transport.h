@@ -12,6 +12,11 @@ struct CallContext {
   // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
   std::uint64_t era = 0;
   NodeRank node_rank{0, 0};  // The place that the router takes the node to have.
+
+  CallContext until(const Deadline& other) const { return {seen, other, era, node_rank}; }
+  CallContext having_seen(Stamp other) const { return {other, deadline, era, node_rank}; }
+  // For an attempt that must leave time for another.
+  CallContext briefly(Clock::duration most) const { return until(deadline.share(2).within(most)); }
 };
 
 // Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
