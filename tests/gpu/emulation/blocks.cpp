@@ -1,18 +1,12 @@
 #include "tests/gpu/emulation/blocks.h"
 
-#if defined(__SANITIZE_ADDRESS__)
-#include <sanitizer/common_interface_defs.h>
-#elif defined(__SANITIZE_THREAD__)
-#include <sanitizer/tsan_interface.h>
-#endif
-#include <boost/context/detail/fcontext.hpp>
-
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <numeric>
 
 #include "tests/gpu/emulation/races.h"
+#include "tests/support/fiber_switch.h"
 
 namespace embank::emulation {
 
@@ -20,42 +14,13 @@ Position position;
 
 namespace {
 
-namespace context = boost::context::detail;
-
 constexpr unsigned kMostThreads = 256;
 constexpr unsigned kWarp = 32;
 // The odd end keeps the stacks' tops from sharing cache sets.
 constexpr std::size_t kStackBytes = (std::size_t{128} << 10) + 192;
 
-// One side of a switch, with what the sanitizers need to follow it.
-struct Side {
-  context::fcontext_t resume = nullptr;
-  const void* stack = nullptr;
-  std::size_t stack_bytes = 0;
-  void* tsan_fibre = nullptr;
-};
-
-void arrive([[maybe_unused]] void* asan_stack, Side& from, context::transfer_t transfer) {
-  from.resume = transfer.fctx;
-#if defined(__SANITIZE_ADDRESS__)
-  __sanitizer_finish_switch_fiber(asan_stack, &from.stack, &from.stack_bytes);
-#endif
-}
-
-// Returns when `other` switches back.
-void switch_to(Side& other) {
-  void* asan_stack = nullptr;
-#if defined(__SANITIZE_ADDRESS__)
-  __sanitizer_start_switch_fiber(&asan_stack, other.stack, other.stack_bytes);
-#elif defined(__SANITIZE_THREAD__)
-  __tsan_switch_to_fiber(other.tsan_fibre, 0);
-#endif
-  const context::transfer_t back = context::jump_fcontext(other.resume, nullptr);
-  arrive(asan_stack, other, back);
-}
-
 struct Thread {
-  Side side;
+  fibers::Context side;
   unsigned waits_with = 0;  // The mask of the exchange that it is in.
   std::uint32_t offered = 0;
   std::array<std::uint32_t, kWarp> received{};
@@ -65,12 +30,8 @@ class Block {
  public:
   Block() {
     for (unsigned i = 0; i < kMostThreads; ++i) {
-      std::byte* const stack = stacks_.data() + i * kStackBytes;
-      threads_[i].side = {context::make_fcontext(stack + kStackBytes, kStackBytes, thread_main),
-                          stack, kStackBytes};
-#if defined(__SANITIZE_THREAD__)
-      threads_[i].side.tsan_fibre = __tsan_create_fiber(0);
-#endif
+      threads_[i].side =
+          fibers::make_fiber({stacks_.data() + i * kStackBytes, kStackBytes}, thread_main);
     }
     races::ignore(stacks_.data(), stacks_.size());
   }
@@ -81,9 +42,7 @@ class Block {
   }
 
   void run(unsigned count, const std::function<void()>& body, std::minstd_rand& random) {
-#if defined(__SANITIZE_THREAD__)
-    scheduler_.tsan_fibre = __tsan_get_current_fiber();
-#endif
+    scheduler_ = fibers::this_context();
     body_ = &body;
     random_ = &random;
     count_ = unfinished_ = count;
@@ -139,9 +98,9 @@ class Block {
   }
 
  private:
-  static void thread_main(context::transfer_t start) {
+  static void thread_main(fibers::Transfer start) {
     Block& block = instance();
-    arrive(nullptr, block.scheduler_, start);
+    arrive(block.scheduler_, start);
     while (true) {
       (*block.body_)();
       --block.unfinished_;
@@ -151,7 +110,7 @@ class Block {
 
   alignas(64) std::array<std::byte, kMostThreads * kStackBytes> stacks_;
   std::array<Thread, kMostThreads> threads_;
-  Side scheduler_;
+  fibers::Context scheduler_;
   const std::function<void()>* body_ = nullptr;
   std::minstd_rand* random_ = nullptr;
   unsigned count_ = 0;
