@@ -84,8 +84,9 @@ void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
   greeted_ = true;
   settings_ = welcome.settings;
   settings_.tables = {};  // Every change copies the settings, and none needs these.
-  if (client_ != 0) return;
+  if (has_client_id()) return;
   client_ = welcome.client;
+  client_epoch_ = welcome.stamp.epoch;
   unconfirmed_.clear();
 }
 
@@ -162,7 +163,7 @@ void Session::forget_client(ClientId client) {
 
 ChangeId Session::open_change(CallContext& context) {
   std::unique_lock lock(mutex_);
-  while (client_ == 0) greet(lock, {}, context.deadline);
+  while (!has_client_id()) greet(lock, {}, context.deadline);
   // A push that waited in the queue must not be applied if those before it are lost.
   const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
   if (is_behind && context.era == era_) context.seen = seen_;

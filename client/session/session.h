@@ -58,6 +58,9 @@ class Session : public std::enable_shared_from_this<Session> {
 
   std::shared_ptr<Transport> transport() const;
   void greet(std::unique_lock<std::mutex>& lock, const Hello& hello, const Deadline& deadline);
+  // A restarted lead may not know an id from before, and then could not say what became of a change
+  // that was sent under it. So a change takes an id of the epoch that it says it has seen.
+  bool has_client_id() const { return client_ != 0 && client_epoch_ == seen_.epoch; }
   void note(Stamp stamp, const CallContext& context);
   void note_unchecked(Stamp stamp);
   void check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
@@ -82,6 +85,7 @@ class Session : public std::enable_shared_from_this<Session> {
   StoreSettings settings_;
   bool greeted_ = false;
   ClientId client_ = 0;  // A cluster gives one only when the first change needs it.
+  std::uint64_t client_epoch_ = 0;
   std::uint64_t last_sequence_ = 0;
   std::set<std::uint64_t> unconfirmed_;
 };
