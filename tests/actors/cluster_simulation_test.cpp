@@ -13,16 +13,18 @@ namespace {
 
 constexpr const char* kFolder = "/checkpoints";
 constexpr std::uint64_t kStormyBeats = 40;
+constexpr std::uint64_t kLongestDelay = 20;  // Of a message, in beats.
 constexpr std::uint64_t kBeatsToRecover = 400;
 
 struct Totals {
   std::uint64_t acknowledged = 0;
   std::uint64_t crashes = 0;
   std::uint64_t rollbacks = 0;
+  std::uint64_t resolved = 0;
   std::uint64_t mistakes = 0;
   std::uint64_t refusals = 0;
   std::uint64_t checkpoints = 0;
-  std::uint64_t sightings = 0;
+  std::uint64_t observations = 0;
 };
 
 StoreSettings settings_for(std::uint64_t seed) {
@@ -61,7 +63,7 @@ class Run {
     const std::uint64_t steps_between_faults = 100 + cluster_.draw(900);
     while (cluster_.beats() < kStormyBeats) {
       if (cluster_.draw(steps_between_faults) == 0) strike();
-      if (cluster_.step() && cluster_.draw(150) != 0) continue;
+      if (step() && cluster_.draw(150) != 0) continue;
       for (NodeNumber node = 0; node < cluster_.size(); ++node) {
         if (!cluster_.is_running(node) && cluster_.chance(50)) operator_.start(node);
       }
@@ -74,25 +76,24 @@ class Run {
   // The faults end, and the cluster must answer everybody.
   void calm() {
     cluster_.weather = {};
-    // Past any message that was delayed.
-    while (!is_quiet() || cluster_.beats() < kStormyBeats + 21) {
-      REQUIRE(cluster_.beats() < kStormyBeats + kBeatsToRecover);
-      operator_.mend_all();
-      beat(false);
-      while (cluster_.step()) continue;
-    }
+    while (!is_quiet()) calm_beat();
+    for (SimulatedClient& client : clients_) client.make_last_call();
+    while (!clients_are_idle()) calm_beat();
   }
 
   void check() {
-    const Sighting last = look_at_everything();
-    std::vector<bool> stands(ledger_.pushes.size());
-    for (std::size_t k = 0; k < stands.size(); ++k) stands[k] = check_push(k, last);
-    for (const Sighting& sighting : ledger_.sightings) check_sighting(sighting, stands);
-    if (settings_.storage.has_checkpoints()) check_checkpoints(stands);
+    const Observation last = final_state();
+    std::vector<bool> survives(ledger_.pushes.size());
+    for (std::size_t k = 0; k < survives.size(); ++k) survives[k] = check_push(k, last);
+    for (const Observation& observation : ledger_.observations)
+      check_observation(observation, survives);
+    for (const Ledger::Assurance& each : ledger_.assurances) check_assurance(each, survives);
+    if (settings_.storage.has_checkpoints()) check_checkpoints(survives);
     REQUIRE((may_tell_of_loss() || ledger_.rollbacks == 0));
     totals_.mistakes += operator_.mistakes();
     totals_.refusals += operator_.refusals();
     totals_.rollbacks += ledger_.rollbacks;
+    totals_.resolved += ledger_.resolved;
   }
 
  private:
@@ -105,8 +106,22 @@ class Run {
 
   void beat(bool may_begin) {
     cluster_.beat();
-    for (SimulatedClient& client : clients_) client.act(may_begin);
+    for (SimulatedClient& client : clients_) client.beat(may_begin);
   }
+
+  bool step() {
+    for (SimulatedClient& client : clients_) client.run();
+    return cluster_.step();
+  }
+
+  void calm_beat() {
+    REQUIRE(cluster_.beats() < kStormyBeats + kBeatsToRecover);
+    operator_.mend_all();
+    beat(false);
+    while (step()) continue;
+  }
+
+  bool clients_are_idle() const { return std::ranges::all_of(clients_, &SimulatedClient::is_idle); }
 
   void strike() {
     const auto node = static_cast<NodeNumber>(cluster_.draw(cluster_.size()));
@@ -149,15 +164,14 @@ class Run {
                            [&, waits](const Call<Request>& call) {
                              if (*waits && !call.error()) reply = call.reply;
                            });
-    while (cluster_.step()) continue;
+    while (step()) continue;
     *waits = false;
     return reply;
   }
 
   // No client waits, no job runs, and every node has heard of the last version.
   bool is_quiet() {
-    if (cluster_.beats() < kStormyBeats + 21) return false;
-    if (!std::ranges::all_of(clients_, &SimulatedClient::is_idle)) return false;
+    if (cluster_.beats() <= kStormyBeats + kLongestDelay || !clients_are_idle()) return false;
     const std::optional<Description> lead = ask_lead(Describe{.everything = true});
     if (!lead || lead->waiting_pushes > 0 || (lead->storage && lead->storage->checkpoint_running)) {
       return false;
@@ -165,15 +179,15 @@ class Run {
     last_ = lead->stamp;
     const auto caught_up = std::make_shared<std::size_t>();
     for (NodeNumber node = 0; node < cluster_.size(); ++node) {
-      look(cluster_, ledger_, node, last_, [caught_up](Stamp) { ++*caught_up; });
+      observe(cluster_, ledger_, node, last_, [caught_up] { ++*caught_up; });
     }
-    while (cluster_.step()) continue;
+    while (step()) continue;
     return *caught_up == cluster_.size();
   }
 
-  Sighting look_at_everything() const {
-    Sighting all{last_};
-    for (const Sighting& each : ledger_.sightings) {
+  Observation final_state() const {
+    Observation all{last_};
+    for (const Observation& each : ledger_.observations) {
       if (each.stamp.epoch == last_.epoch && each.stamp.version == last_.version) {
         all.cells.insert(each.cells.begin(), each.cells.end());
       }
@@ -191,9 +205,9 @@ class Run {
   }
 
   // Whether the push is applied there: in all its cells or in none (P1), and once (P2).
-  bool is_applied(std::size_t k, const Sighting& sighting) const {
+  bool is_applied(std::size_t k, const Observation& observation) const {
     std::optional<float> times;
-    for (const auto& [cell, columns] : sighting.cells) {
+    for (const auto& [cell, columns] : observation.cells) {
       const float expected =
           ledger_.pushes[k].cells.contains(cell) ? times.emplace(times.value_or(columns[k])) : 0;
       if (columns[k] != expected || (expected != 0 && expected != 1)) {
@@ -203,54 +217,63 @@ class Run {
     return times == 1;
   }
 
-  bool shows(const Sighting& sighting, std::size_t k) const {
+  bool shows(const Observation& observation, std::size_t k) const {
     return std::ranges::any_of(ledger_.pushes[k].cells,
-                               [&](const Cell& cell) { return sighting.cells.contains(cell); });
+                               [&](const Cell& cell) { return observation.cells.contains(cell); });
   }
 
-  bool check_push(std::size_t k, const Sighting& last) {
+  bool check_push(std::size_t k, const Observation& last) {
     INFO("push ", k);
     const Ledger::Push& push = ledger_.pushes[k];
-    const bool stands = is_applied(k, last);
-    REQUIRE(!(push.refused && stands));
-    if (!push.acknowledged || push.cells.empty()) return stands;
+    const bool survives = is_applied(k, last);
+    REQUIRE(!(push.refused && survives));
+    if (!push.acknowledged || push.cells.empty()) return survives;
     ++totals_.acknowledged;
-    REQUIRE((stands || (may_lose() && !is_in_history(*push.acknowledged))));  // P5
-    return stands;
+    REQUIRE((survives || (may_lose() && !is_in_history(*push.acknowledged))));  // P5
+    return survives;
   }
 
   // It has exactly the pushes up to its version.
-  void check_sighting(const Sighting& sighting, const std::vector<bool>& stands) {
-    const bool counts = is_in_history(sighting.stamp);
-    for (std::size_t k = 0; k < stands.size(); ++k) {
-      const bool applied = is_applied(k, sighting);
+  void check_observation(const Observation& observation, const std::vector<bool>& survives) {
+    const bool counts = is_in_history(observation.stamp);
+    for (std::size_t k = 0; k < survives.size(); ++k) {
+      const bool applied = is_applied(k, observation);
       const std::optional<Stamp>& acknowledged = ledger_.pushes[k].acknowledged;
-      if (!counts || !shows(sighting, k) || (stands[k] && !acknowledged)) continue;
-      if (applied != (stands[k] && acknowledged->version <= sighting.stamp.version)) {
-        FAIL("version ", sighting.stamp.version, applied ? " has push " : " lacks push ", k);
+      if (!counts || !shows(observation, k) || (survives[k] && !acknowledged)) continue;
+      if (applied != (survives[k] && acknowledged->version <= observation.stamp.version)) {
+        FAIL("version ", observation.stamp.version, applied ? " has push " : " lacks push ", k);
       }
     }
-    ++totals_.sightings;
+    ++totals_.observations;
   }
 
-  // P4
-  void check_checkpoints(const std::vector<bool>& stands) {
+  // A client whose pushes were lost is told so before any call of its succeeds without them.
+  void check_assurance(const Ledger::Assurance& assurance, const std::vector<bool>& survives) {
+    for (const std::size_t k : assurance.pushes) {
+      if (!survives[k] && !ledger_.pushes[k].cells.empty() && is_in_history(assurance.stamp)) {
+        FAIL("the client of push ", k, " was not told of its loss");
+      }
+    }
+  }
+
+  // A checkpoint is the whole store at one version.
+  void check_checkpoints(const std::vector<bool>& survives) {
     std::array<Id, kIds> ids{};
     std::iota(ids.begin(), ids.end(), 0);
     const CheckpointFolder folder(*cluster_.files(), kFolder);
     for (const StoredCheckpoint* stored : folder.kept(settings_.storage.keep)) {
       const auto chain =
           std::make_shared<const CheckpointChain>(cluster_.files(), stored->directory);
-      Sighting sighting{stored->manifest.stamp()};
+      Observation observation{stored->manifest.stamp()};
       for (const StoredTable& table : chain->newest().manifest.tables) {
         if (table.spec.dim != kMostPushes) continue;
         const Rows rows = allocate_rows(table.spec, kIds, false);
         CheckpointTable(*chain, table).read(ids, rows);
-        sighting.add(table.spec.name, ids, rows.rows);
+        observation.add(table.spec.name, ids, rows.rows);
       }
-      for (const DenseValues& each : chain->dense()) sighting.add(each.name, {{0}}, each.values);
+      for (const DenseValues& each : chain->dense()) observation.add(each.name, {{0}}, each.values);
       INFO("checkpoint ", stored->directory.string());
-      check_sighting(sighting, stands);
+      check_observation(observation, survives);
       ++totals_.checkpoints;
     }
   }
@@ -292,14 +315,16 @@ TEST_CASE("a cluster keeps its promises under any faults") {
   }
   MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.crashes,
           " crashes, ", totals.mistakes, " mistakes with folders and disks, ", totals.refusals,
-          " refusals, ", totals.rollbacks, " rollbacks met, ", totals.checkpoints,
-          " checkpoints and ", totals.sightings, " reads checked");
+          " refusals, ", totals.rollbacks, " rollbacks met, ", totals.resolved,
+          " unknown outcomes resolved, ", totals.checkpoints, " checkpoints and ",
+          totals.observations, " reads checked");
   if (seeds < 100) return;
   CHECK(totals.acknowledged > 4 * seeds);
   CHECK(totals.crashes > seeds);
   CHECK(totals.mistakes > seeds / 10);
   CHECK(totals.refusals > seeds / 10);
   CHECK(totals.rollbacks > seeds / 10);
+  CHECK(totals.resolved > seeds / 10);
   CHECK(totals.checkpoints > seeds / 2);
 }
 

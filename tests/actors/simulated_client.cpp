@@ -2,12 +2,12 @@
 
 #include <doctest/doctest.h>
 
-#include "client/routing/by_node.h"
+#include "client/routing/router.h"
 
 namespace embank::testing {
 namespace {
 
-constexpr std::uint64_t kBeatsForNode = 4;
+struct KeyboardInterrupt {};
 
 Array<const float> gradients(std::size_t rows, std::size_t column, float value) {
   const auto values = Array<float>::uninitialized(rows * kMostPushes);
@@ -15,64 +15,150 @@ Array<const float> gradients(std::size_t rows, std::size_t column, float value) 
   return values;
 }
 
-bool is_outcome(const Error& error) {
-  return error.kind() != ErrorKind::outdated && error.kind() != ErrorKind::unavailable;
+bool is_for_the_library_alone(ErrorKind kind) {
+  return kind == ErrorKind::unknown_client || kind == ErrorKind::outcome_unknown ||
+         kind == ErrorKind::outdated;
 }
 
 }  // namespace
 
-void Sighting::add(const std::string& table, std::span<const Id> ids, std::span<const float> rows) {
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    const auto row = rows.subspan(i * kMostPushes, kMostPushes);
-    cells[{table, ids[i]}].assign(row.begin(), row.end());
+SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank)
+    : cluster_(cluster), ledger_(ledger), rank_(rank) {
+  start_process();
+}
+
+void SimulatedClient::start_process() {
+  Process& process = processes_.emplace_back(Process{{cluster_, threads_}});
+  const auto connect = [&process](const NodeAddress& node) {
+    return std::make_shared<SimulatedTransport>(process.host, std::stoul(node.name));
+  };
+  ClientOptions options{.timeout = static_cast<int>(3 + cluster_.draw(12)) * kHeartbeat};
+  options.check_interrupt = [&process] {
+    if (std::exchange(process.is_interrupted, false)) throw KeyboardInterrupt();
+  };
+  const auto seed =
+      std::make_shared<SimulatedTransport>(process.host, cluster_.draw(cluster_.size()));
+  process.session = std::make_shared<Session>(make_router(seed, connect), options, threads_);
+}
+
+void SimulatedClient::beat(bool may_begin) {
+  threads_.advance(kHeartbeat);
+  if (may_begin && processes_.back().calls > 0 && cluster_.chance(5)) disturb();
+  Process& process = processes_.back();
+  if (process.calls > 1 || (process.calls == 1 && !cluster_.chance(15))) return;
+  // Putting a doubt off lets later changes overtake it.
+  if (!doubts_.empty() && (!may_begin || cluster_.chance(30))) {
+    start(*doubts_.front().process, [this, doubt = doubts_.front()] { resolve(doubt); });
+    doubts_.pop_front();
+  } else if (may_begin) {
+    if (cluster_.chance(30)) observe(cluster_, ledger_, cluster_.draw(cluster_.size()), {});
+    start(process, [this, &process] { any_call(process); });
+  } else if (owes_last_call_ && calls_ == 0) {
+    start(process, [this, &process] {
+      in_context(process, [&](const CallContext& context) {
+        return process.session->call(Describe(), context).stamp;
+      });
+      owes_last_call_ = false;
+    });
   }
 }
 
-void look(SimulatedCluster& cluster, Ledger& ledger, NodeNumber node, Stamp seen,
-          const std::function<void(Stamp)>& on_rows) {
-  std::vector<Id> own;
-  for (Id id = 0; id < Id{kIds}; ++id) {
-    if (shard_of(id, cluster.size()) == node) own.push_back(id);
+void SimulatedClient::disturb() {
+  Process& process = processes_.back();
+  const std::uint64_t how = cluster_.draw(3);
+  if (how == 0) {
+    process.is_interrupted = true;
+    return;
   }
-  Read read;
-  for (const char* table : kTables) read.parts.push_back({{table}, Array<const Id>::copy_of(own)});
-  cluster.send<Read>(node, read, seen, kBeatsForNode, [=, &ledger](const Call<Read>& call) {
-    if (call.error()) return;
-    REQUIRE(call.reply.stamp.version >= seen.version);
-    Sighting& sighting = ledger.sightings.emplace_back(Sighting{call.reply.stamp});
-    for (std::size_t t = 0; t < kTables.size(); ++t) {
-      sighting.add(kTables.at(t), own, call.reply.parts[t].rows.rows);
+  process.host.is_dead = how == 1;
+  process.session->close();
+  start_process();
+}
+
+void SimulatedClient::start(Process& process, std::function<void()> call) {
+  ++process.calls;
+  ++calls_;
+  threads_.start([this, &process, call = std::move(call)] {
+    try {
+      call();
+    } catch (const Error& error) {
+      if (is_for_the_library_alone(error.kind())) FAIL(std::string(error.what()));
+      if (error.kind() == ErrorKind::rolled_back) {
+        ++ledger_.rollbacks;
+        ++process.rollbacks;
+        process.has_dense = false;
+        std::erase_if(process.kept_pushes, [&](std::size_t push) {
+          return ledger_.pushes[push].acknowledged->version > error.version();
+        });
+      }
+    } catch (const KeyboardInterrupt&) {
+      // The outcome of an interrupted change stays unknown.
     }
-    if (on_rows) on_rows(call.reply.stamp);
-  });
-  cluster.send<ReadDense>(node, {}, seen, kBeatsForNode, [&ledger](const Call<ReadDense>& call) {
-    if (call.error()) return;
-    Sighting& sighting = ledger.sightings.emplace_back(Sighting{call.reply.stamp});
-    for (const Tensor& tensor : call.reply.tensors) sighting.add(tensor.name, {{0}}, tensor.values);
+    --process.calls;
+    --calls_;
   });
 }
 
-void SimulatedClient::act(bool may_begin) {
-  if (!change_ && may_begin) {
-    if (cluster_.chance(50)) look(cluster_, ledger_, cluster_.draw(cluster_.size()), seen_);
-    begin();
-  } else if (change_ && cluster_.beats() >= retry_at_) {
-    if (may_begin && cluster_.chance(5)) {  // It dies, and another takes its place.
-      ++attempt_;
-      change_.reset();
-      last_id_ = {};
-      return;
-    }
-    is_resolving_ = is_resolving_ || cluster_.chance(15);
-    attempt();
+// Runs call(context), which returns the stamp of its reply.
+template <class Call>
+void SimulatedClient::in_context(Process& process, Call call) {
+  const CallContext context = process.session->begin(process.session->deadline());
+  std::vector<std::size_t> kept = process.kept_pushes;
+  const Stamp stamp = call(context);
+  ledger_.assurances.push_back({stamp, std::move(kept)});
+}
+
+void SimulatedClient::any_call(Process& process) {
+  if (!process.has_dense) init_dense(process);
+  if (cluster_.chance(20)) pull(process);
+  if (!cluster_.chance(10)) return push(process);
+  const Change change{cluster_.chance(60) ? Operation(CreateTable{{.name = "other", .dim = 1}})
+                                          : DropTable{"other"}};
+  in_context(process, [&](const CallContext& context) {
+    return process.session->commit(change, context).stamp;
+  });
+}
+
+void SimulatedClient::init_dense(Process& process) {
+  InitDense init{.optimizer = Optimizer::sgd(1)};
+  for (const char* name : kParameters) {
+    init.dense.push_back({name, {1, kMostPushes}, 0, gradients(1, 0, 0)});
   }
+  in_context(process, [&](const CallContext& context) {
+    return process.session->commit({init}, context).stamp;
+  });
+  process.has_dense = true;
 }
 
-Change SimulatedClient::make_push() {
-  push_ = ledger_.pushes.size();
-  std::set<Cell>& cells = ledger_.pushes.emplace_back().cells;
-  // Only the node that gets a NaN can see it.
+// The router looks up a table that is given by its name alone.
+TableRef SimulatedClient::table(std::size_t index, bool is_known) const {
+  if (!is_known) return {kTables.at(index)};
+  return {kTables.at(index), index + 1, kPartitionBits};
+}
+
+void SimulatedClient::pull(Process& process) {
+  std::array<Id, kIds> ids{};
+  std::iota(ids.begin(), ids.end(), 0);
+  const bool is_known = cluster_.chance(80);
+  ReadPart part{table(cluster_.draw(kTables.size()), is_known), Array<const Id>::copy_of(ids)};
+  if (is_known) part.bytes_per_id = kMostPushes * sizeof(float);
+  in_context(process, [&](const CallContext& context) {
+    const ReadReply reply = process.session->call(Read{.parts = {part}}, context);
+    REQUIRE(reply.oldest_version >= context.seen.version);
+    // Rows from nodes that were at different versions belong to no single one.
+    if (reply.oldest_version == reply.stamp.version) {
+      ledger_.observations.emplace_back(Observation{reply.stamp})
+          .add(part.table.name, ids, reply.parts.at(0).rows.rows);
+    }
+    return reply.stamp;
+  });
+}
+
+Change SimulatedClient::make_push(std::size_t push) {
+  std::set<Cell>& cells = ledger_.pushes[push].cells;
+  // Only the node that gets a NaN can see it, so the others prepare their parts in vain.
   const auto value = [&] { return cluster_.chance(3) ? std::nanf("") : -1.0F; };
+  const bool is_known = cluster_.chance(90);
   PushGradients change{.rank = rank_};
   for (std::size_t t = 0; t < kTables.size(); ++t) {
     std::vector<Id> ids;
@@ -80,127 +166,64 @@ Change SimulatedClient::make_push() {
       if (cluster_.chance(25)) cells.emplace(kTables.at(t), ids.emplace_back(id));
     }
     TablePart& part = change.tables.emplace_back();
-    part.table = {kTables.at(t), t + 1};
+    part.table = table(t, is_known);
     part.ids = Array<const Id>::copy_of(ids);
-    part.values = gradients(ids.size(), push_, value());
+    part.values = gradients(ids.size(), push, value());
   }
   for (const char* name : kParameters) {
     if (!cluster_.chance(20)) continue;
     cells.emplace(name, 0);
-    // For a row, so that a round sums it.
+    // A round sums the gradients of rows, where it would average those of whole tensors.
     DensePart& part = change.dense.emplace_back();
     part.name = name;
     part.shape = {1, kMostPushes};
-    part.values = gradients(1, push_, value());
+    part.values = gradients(1, push, value());
     part.rows = Array<const Id>::copy_of({{0}});
   }
   return {change};
 }
 
-void SimulatedClient::begin() {
-  if (!has_dense_) {
-    InitDense init{.optimizer = Optimizer::sgd(1)};
-    for (const char* name : kParameters) {
-      init.dense.push_back({name, {1, kMostPushes}, 0, gradients(1, 0, 0)});
+void SimulatedClient::push(Process& process) {
+  if (ledger_.pushes.size() == kMostPushes) return;
+  const std::size_t push = ledger_.pushes.size();
+  ledger_.pushes.emplace_back();
+  in_context(process, [&](const CallContext& context) {
+    const std::size_t rollbacks = process.rollbacks;
+    try {
+      const ChangeReply reply = process.session->commit(make_push(push), context);
+      acknowledge(process, push, rollbacks, {reply.stamp.epoch, reply.version});
+      return reply.stamp;
+    } catch (const UnknownOutcome& error) {
+      doubts_.push_back({&process, push, rollbacks, error});
+      throw;
+    } catch (const Error&) {
+      ledger_.pushes[push].refused = true;
+      throw;
     }
-    change_ = {init};
-  } else if (cluster_.chance(10)) {
-    change_ = {cluster_.chance(60) ? Operation(CreateTable{{.name = "other", .dim = 1}})
-                                   : DropTable{"other"}};
-  } else if (ledger_.pushes.size() < kMostPushes) {
-    change_ = make_push();
-  } else {
-    return;
-  }
-  commit_request_ = Change();
-  is_resolving_ = false;
-  attempt();
-}
-
-template <class Request, class OnReply>
-void SimulatedClient::ask(NodeNumber node, const Request& request, OnReply on_reply) {
-  cluster_.send<Request>(node, request, seen_, kBeatsForNode,
-                         [=, this, attempt = attempt_](const Call<Request>& call) {
-                           if (attempt != attempt_) return;
-                           const std::optional<Error>& error = call.error();
-                           if (!error || error->kind() != ErrorKind::rolled_back)
-                             return on_reply(call);
-                           ++ledger_.rollbacks;
-                           seen_ = {call.reply.stamp.epoch, error->version()};
-                           last_id_ = {};
-                           has_dense_ = false;
-                           // A copy of its call, with another outcome, may still be on its way.
-                           // That one is as lost.
-                           conclude(nullptr);
-                         });
-}
-
-void SimulatedClient::attempt() {
-  ++attempt_;
-  retry_at_ = cluster_.beats() + 1 + cluster_.draw(kBeatsForNode + 2);
-  if (last_id_.client == 0) {
-    return ask(cluster_.lead(), Hello(), [this](const Call<Hello>& call) {
-      if (call.error()) return;
-      note(call.reply.stamp);
-      last_id_ = {call.reply.client};
-      attempt();
-    });
-  }
-  Change& change = change_.value();
-  if (change.id.client == 0) change.id = {last_id_.client, ++last_id_.sequence};
-  if (is_resolving_) return resolve();
-  commit_request_.id.client != 0 && unprepared_ == 0 && cluster_.chance(40) ? commit() : prepare();
-}
-
-void SimulatedClient::prepare() {
-  commit_request_ = commit_request_of(change_.value());
-  const std::vector<PartOnNode> parts = parts_of(change_.value(), cluster_.map());
-  commit_request_.parts.resize(parts.size());
-  unprepared_ = parts.size();
-  if (parts.empty()) commit();
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    ask(parts[i].node, parts[i].change, [this, i](const Call<Change>& call) {
-      const std::optional<Error>& error = call.error();
-      if (error && error->kind() == ErrorKind::outdated) {
-        return ask(cluster_.lead(), Describe(), [](const Call<Describe>&) {});
-      }
-      if ((error && !is_outcome(*error)) || commit_request_.parts[i].number != 0) return;
-      if (error) commit_request_.refusal = error;
-      commit_request_.parts[i] = error ? PartTicket{0, 1} : call.reply.ticket;
-      if (--unprepared_ == 0) commit();
-    });
-  }
-}
-
-void SimulatedClient::commit() {
-  ask(cluster_.lead(), commit_request_, [this](const Call<Change>& call) {
-    const std::optional<Error>& error = call.error();
-    if (error && !is_outcome(*error)) return;
-    REQUIRE((!error || error->kind() != ErrorKind::unknown_client));
-    if (!error && change_.value().kind() == ChangeKind::init_dense) has_dense_ = true;
-    if (!error) note(call.reply.stamp);
-    conclude(error ? nullptr : &call.reply);
   });
 }
 
-void SimulatedClient::resolve() {
-  ask(cluster_.lead(), Resolve{change_.value().id}, [this](const Call<Resolve>& call) {
-    if (call.error()) return;
-    note(call.reply.stamp);
-    conclude(call.reply.applied ? &call.reply : nullptr);
-  });
+void SimulatedClient::resolve(const Doubt& doubt) {
+  Process& process = *doubt.process;
+  if (process.host.is_dead) return;
+  std::optional<Version> version;
+  try {
+    version = doubt.error.resolve();
+  } catch (...) {
+    doubts_.push_back(doubt);
+    throw;
+  }
+  ++ledger_.resolved;
+  ledger_.pushes[doubt.push].refused = !version;
+  if (!version) return;
+  acknowledge(process, doubt.push, doubt.rollbacks, {process.host.latest_epoch, *version});
 }
 
-void SimulatedClient::conclude(const ChangeReply* applied) {
-  ++attempt_;
-  if (std::exchange(change_, std::nullopt).value().kind() != ChangeKind::push) return;
-  Ledger::Push& push = ledger_.pushes[push_];
-  push.refused = applied == nullptr;
-  if (applied != nullptr) push.acknowledged = {applied->stamp.epoch, applied->version};
-}
-
-void SimulatedClient::note(Stamp stamp) {
-  if (stamp.epoch != seen_.epoch || stamp.version > seen_.version) seen_ = stamp;
+void SimulatedClient::acknowledge(Process& process, std::size_t push, std::size_t rollbacks,
+                                  Stamp stamp) {
+  ledger_.pushes[push].acknowledged = stamp;
+  // A rollback that another thread has heard of meanwhile may have undone this push too.
+  if (rollbacks == process.rollbacks) process.kept_pushes.push_back(push);
 }
 
 }  // namespace embank::testing

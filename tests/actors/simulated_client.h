@@ -1,81 +1,72 @@
-// A client of the simulated cluster, and the ledger that all of them keep.
-//
-// Push number k adds 1 to column k of each row and dense parameter that it names. So any number
-// that is read says how often that one push was applied there.
 #pragma once
 
-#include "tests/actors/simulated_cluster.h"
+#include <list>
+
+#include "client/session/session.h"
+#include "tests/actors/ledger.h"
+#include "tests/actors/simulated_transport.h"
 
 namespace embank::testing {
 
-inline constexpr std::size_t kMostPushes = 24;
-inline constexpr std::array kTables{"a", "b"};
-inline constexpr std::array kParameters{"w", "x", "y", "z"};
-inline constexpr std::size_t kIds = 8;
-
-// A row of a table, or a dense parameter.
-using Cell = std::pair<std::string, Id>;
-
-struct Sighting {
-  Stamp stamp;
-  std::map<Cell, std::vector<float>> cells;
-
-  void add(const std::string& table, std::span<const Id> ids, std::span<const float> rows);
-};
-
-struct Ledger {
-  struct Push {
-    std::set<Cell> cells;
-    std::optional<Stamp> acknowledged;  // With the version that it took.
-    bool refused = false;
-  };
-
-  std::vector<Push> pushes;
-  std::vector<Sighting> sightings;
-  std::size_t rollbacks = 0;
-};
-
-// A read of one node's share of everything. The sighting is added to the ledger.
-void look(SimulatedCluster& cluster, Ledger& ledger, NodeNumber node, Stamp seen,
-          const std::function<void(Stamp)>& on_rows = {});
-
-// It does what the client library does, and also what a worse one might: it sends the same tickets
-// again, and walks away from a change at any point.
+// A training program on the simulated cluster. It makes random calls through the client library's
+// own Session and router, at times from two threads, and writes into the ledger what they tell it.
+// In the middle of a call it may be interrupted, close its store, or die and be replaced.
 class SimulatedClient {
  public:
-  SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank)
-      : cluster_(cluster), ledger_(ledger), rank_(rank) {}
+  SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank);
 
-  // Call it with each beat. It begins something new, or tries again.
-  void act(bool may_begin);
-  bool is_idle() const { return !change_; }
+  // Call it with each beat. Without `may_begin`, it only settles what it has begun.
+  void beat(bool may_begin);
+  // Lets its threads go on. Call it after each step of the cluster.
+  void run() { threads_.run(); }
+  // Has it make one more call that succeeds, and so hear of any rollback that it has missed.
+  void make_last_call() { owes_last_call_ = true; }
+  bool is_idle() const { return calls_ == 0 && doubts_.empty() && !owes_last_call_; }
 
  private:
-  void begin();
-  Change make_push();
-  void attempt();
-  void prepare();
-  void commit();
-  void resolve();
-  // `on_reply` runs only while this attempt is the latest, and not for a rollback.
-  template <class Request, class OnReply>
-  void ask(NodeNumber node, const Request& request, OnReply on_reply);
-  void conclude(const ChangeReply* applied);
-  void note(Stamp stamp);
+  struct Process {
+    ClientHost host;
+    std::shared_ptr<Session> session;
+    std::size_t calls = 0;
+    bool is_interrupted = false;
+    bool has_dense = false;
+    std::size_t rollbacks = 0;
+    // Its acknowledged pushes, less those that it has heard a rollback undo.
+    std::vector<std::size_t> kept_pushes;
+  };
+
+  // A push that ended in UnknownOutcome.
+  struct Doubt {
+    Process* process;
+    std::size_t push;
+    std::size_t rollbacks;  // Of the process, when the push began.
+    UnknownOutcome error;
+  };
+
+  void start_process();
+  void disturb();
+  // Runs the call on a thread of its own. The call may throw whatever the client library may.
+  void start(Process& process, std::function<void()> call);
+  template <class Call>
+  void in_context(Process& process, Call call);
+
+  void any_call(Process& process);
+  void init_dense(Process& process);
+  void pull(Process& process);
+  void push(Process& process);
+  void resolve(const Doubt& doubt);
+  void acknowledge(Process& process, std::size_t push, std::size_t rollbacks, Stamp stamp);
+  Change make_push(std::size_t push);
+  TableRef table(std::size_t index, bool is_known) const;
 
   SimulatedCluster& cluster_;
   Ledger& ledger_;
   std::uint32_t rank_;
-  Stamp seen_;
-  ChangeId last_id_;
-  bool has_dense_ = false;
-  std::optional<Change> change_;
-  std::size_t push_ = 0;
-  Change commit_request_;
-  std::size_t unprepared_ = 0;
-  bool is_resolving_ = false;
-  std::uint64_t attempt_ = 0;
-  std::uint64_t retry_at_ = 0;
+  std::list<Process> processes_;  // The last is the present one.
+  std::list<Doubt> doubts_;
+  std::size_t calls_ = 0;
+  bool owes_last_call_ = false;
+  SimulatedThreads threads_;  // Last, because its destructor runs the calls that are left.
 };
 
 }  // namespace embank::testing

@@ -222,14 +222,16 @@ bool SimulatedCluster::is_awake(NodeNumber node) const {
   return is_running(node) && processes_[node]->frozen_until <= beats_;
 }
 
-void SimulatedCluster::carry(std::optional<NodeNumber> to, bool same_process,
-                             const std::function<void()>& arrive) {
-  if ((to && !is_running(*to)) || chance(weather.dropped)) return;
-  for (int copies = chance(weather.repeated) ? 2 : 1; copies > 0; --copies) {
+int SimulatedCluster::carry(std::optional<NodeNumber> to, bool same_process,
+                            const std::function<void()>& arrive) {
+  if ((to && !is_running(*to)) || chance(weather.dropped)) return 0;
+  const int copies = chance(weather.repeated) ? 2 : 1;
+  for (int copy = 0; copy < copies; ++copy) {
     const std::uint64_t delay = chance(weather.delayed) ? 1 + draw(1 + draw(20)) : 0;
     packets_.push_back(
         {beats_ + delay, to, to && same_process ? processes_[*to]->number : 0, arrive});
   }
+  return copies;
 }
 
 void SimulatedCluster::submit(NodeNumber node, const AnyCall& call) {

@@ -56,14 +56,16 @@ class SimulatedCluster {
   // All are killed, and lose what they had not synced.
   void lose_power();
 
-  // Through the network: `answered` may run never, once or twice.
+  // Sends a call through the network, and returns how many copies of it are on their way.
+  // `answered` may run any number of times, or never.
   template <class Request>
-  void send(NodeNumber node, const Request& request, Stamp seen, std::uint64_t beats,
-            std::function<void(const Call<Request>&)> answered) {
-    carry(node, true, [=, this] {
+  int send(NodeNumber node, const Request& request, Stamp seen, std::uint64_t beats,
+           std::function<void(const Call<Request>&)> answered, NodeRank rank = {0, 0}) {
+    return carry(node, true, [=, this] {
       const auto call = std::make_shared<Call<Request>>();
       call->request = request;
       call->seen = seen;
+      call->node_rank = rank;
       call->deadline = now() + beats * kHeartbeat;
       call->on_done = [=, this, weak = std::weak_ptr(call)] {
         carry(std::nullopt, false, [=, done = weak.lock()] { answered(*done); });
@@ -85,7 +87,7 @@ class SimulatedCluster {
   Clock::time_point now() const {
     return Clock::time_point(std::chrono::hours(1)) + beats_ * kHeartbeat;
   }
-  void carry(std::optional<NodeNumber> to, bool same_process, const std::function<void()>& arrive);
+  int carry(std::optional<NodeNumber> to, bool same_process, const std::function<void()>& arrive);
   void submit(NodeNumber node, const AnyCall& call);
   bool is_awake(NodeNumber node) const;
   StoreSettings settings_of(NodeNumber node) const;
