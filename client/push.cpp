@@ -80,7 +80,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   StepOptions& dense = change.dense_step;
   dense.lr = push.lr.dense ? push.lr.dense : push.lr.all;
   dense.base_version = push.base_version.dense ? push.base_version.dense : push.base_version.all;
-  if (!dense.base_version) dense.base_version = tables.latest_dense_pull(context.era);
+  if (!dense.base_version) dense.base_version = tables.latest_dense_pull(context.generation);
   return {std::move(change)};
 }
 

@@ -50,17 +50,17 @@ Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
 
 Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warnings) const {
   const TableSpec wanted = normalized(spec);
-  std::uint64_t era = 0;
+  std::uint64_t generation = 0;
   const ChangeReply reply = client_->run([&](const CallContext& context) {
-    era = context.era;
+    generation = context.generation;
     return client_->commit({CreateTable{wanted}}, context);
   });
-  client_->tables().learn(*reply.table, era);
+  client_->tables().learn(*reply.table, generation);
   const double lr = wanted.optimizer.lr;
   if (wanted.imported) return {client_, spec.name};  // Its lr and initializer are only guesses.
   client_->tables().set_lr(spec.name,
                            lr != reply.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt,
-                           era, reply.table->id);
+                           generation, reply.table->id);
   if (warnings != nullptr) *warnings = kept_differences(reply.table->spec, wanted);
   return {client_, spec.name};
 }
@@ -113,7 +113,7 @@ std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
                                                Version min_version) const {
   DenseReply reply = client_->run([&](const CallContext& context) {
     DenseReply answer = client_->session().call(ReadDense{since, min_version}, context);
-    client_->tables().note_dense_pull(context.era,
+    client_->tables().note_dense_pull(context.generation,
                                       answer.oldest_version.value_or(answer.stamp.version));
     return answer;
   });
@@ -134,7 +134,7 @@ void Store::flush() const {
   // Each push ends by its own deadline. The grace lets flush report its error, not a timeout.
   constexpr auto kGrace = std::chrono::milliseconds(250);
   client_->pushes().wait_for_earlier(client_->session().deadline().extended(kGrace));
-  client_->pushes().throw_unread_errors(PushQueue::Instead::of_nothing);
+  client_->pushes().throw_unread_errors(PushQueue::Before::flush);
 }
 
 void Store::close() const {

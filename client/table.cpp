@@ -81,19 +81,20 @@ Array<std::uint8_t> Table::contains(std::span<const Id> ids) const {
 
 Scanner Table::scan(std::optional<std::uint32_t> shard) const {
   Stamp seen;
-  std::uint64_t era = 0;
+  std::uint64_t generation = 0;
   TableInfo table = client_->run([&](const CallContext& context) {
     seen = context.seen;
-    era = context.era;
+    generation = context.generation;
     return client_->tables().fetch(name_, context, true);
   });
   table.spec.shards = static_cast<std::uint32_t>(table.shards.size());
   if (shard) check_shard(table.spec, *shard);
   const std::uint32_t end = shard ? *shard + 1 : table.spec.shards.value();
-  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end, seen, era,
-                  begun = false]() mutable -> std::optional<Rows> {
+  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end, seen,
+                  generation, begun = false]() mutable -> std::optional<Rows> {
     while (next.shard < end) {
-      ScanReply page = client->session().call(next, {seen, client->session().deadline(), era});
+      ScanReply page =
+          client->session().call(next, {seen, client->session().deadline(), generation});
       // A restart or a restore reorders the rows, so the cursor no longer holds.
       if (std::exchange(begun, true) && page.stamp.epoch != seen.epoch)
         throw rows_have_moved(next.table.name);

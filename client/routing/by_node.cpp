@@ -9,28 +9,28 @@ namespace embank {
 namespace {
 
 Array<const float> rows_of(const Array<const float>& matrix, const TablePart& part,
-                           const RoutedIds& share) {
+                           const RoutedIds& routed) {
   if (matrix.empty()) return {};
   if (part.ids.empty() || matrix.size() % part.ids.size() != 0) {
     throw table_error(part.table.name, matrix.size(), " numbers do not make ", part.ids.size(),
                       " rows");
   }
   const std::size_t width = matrix.size() / part.ids.size();
-  const std::size_t count = share.ids.size();
+  const std::size_t count = routed.ids.size();
   if (count == 0) return {};
   // Summed gradients come sorted by node.
-  if (share.positions[count - 1] - share.positions[0] == count - 1) {
-    return matrix.slice(share.positions[0] * width, count * width);
+  if (routed.positions[count - 1] - routed.positions[0] == count - 1) {
+    return matrix.slice(routed.positions[0] * width, count * width);
   }
   const auto rows = Array<float>::uninitialized(count * width);
-  expand_rows(matrix.data(), share.positions, width, rows.data(), Writes::cached);
+  expand_rows(matrix.data(), routed.positions, width, rows.data(), Writes::cached);
   return rows;
 }
 
-Array<const std::uint32_t> counts_of(const TablePart& part, const RoutedIds& share) {
+Array<const std::uint32_t> counts_of(const TablePart& part, const RoutedIds& routed) {
   if (part.counts.empty()) return {};
-  const auto counts = Array<std::uint32_t>::uninitialized(share.ids.size());
-  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[share.positions[i]];
+  const auto counts = Array<std::uint32_t>::uninitialized(routed.ids.size());
+  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[routed.positions[i]];
   return counts;
 }
 
@@ -41,14 +41,14 @@ std::vector<RoutedIds> route_to_nodes(const TableRef& table, const Array<const I
 }
 
 template <class T>
-void scatter(const Array<T>& from, const RoutedIds& share, std::size_t width, std::size_t total,
+void scatter(const Array<T>& from, const RoutedIds& routed, std::size_t width, std::size_t total,
              Array<T>& to) {
   if (to.empty()) to = Array<T>::uninitialized(total * width);
-  if (from.size() != share.ids.size() * width || to.size() != total * width) {
+  if (from.size() != routed.ids.size() * width || to.size() != total * width) {
     throw Error(ErrorKind::unavailable, "the nodes' replies do not fit together");
   }
-  for (std::size_t i = 0; i < share.ids.size(); ++i) {
-    std::memcpy(&to[share.positions[i] * width], &from[i * width], width * sizeof(T));
+  for (std::size_t i = 0; i < routed.ids.size(); ++i) {
+    std::memcpy(&to[routed.positions[i] * width], &from[i * width], width * sizeof(T));
   }
 }
 
@@ -59,16 +59,16 @@ std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster
   std::vector<std::vector<DensePart>> dense(cluster.size());
   parallel_for(change.tables().size(), payload_bytes(change.tables(), {}), [&](std::size_t i) {
     const TablePart& whole = change.tables()[i];
-    const std::vector<RoutedIds> shares = route_to_nodes(whole.table, whole.ids, cluster);
+    const std::vector<RoutedIds> routed = route_to_nodes(whole.table, whole.ids, cluster);
     for (NodeNumber node = 0; node < cluster.size(); ++node) {
       TablePart& own = tables[node][i];
       own.table = whole.table;
-      own.ids = shares[node].ids;
-      own.values = rows_of(whole.values, whole, shares[node]);
+      own.ids = routed[node].ids;
+      own.values = rows_of(whole.values, whole, routed[node]);
       own.step = whole.step;
-      own.counts = counts_of(whole, shares[node]);
+      own.counts = counts_of(whole, routed[node]);
       for (const SlotValues& slot : whole.slots) {
-        const Array<const float> values = rows_of(slot.values, whole, shares[node]);
+        const Array<const float> values = rows_of(slot.values, whole, routed[node]);
         own.slots.push_back({slot.name, values});
       }
     }
@@ -89,21 +89,21 @@ std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster
 
 ReadByNode::ReadByNode(const Read& read, const ClusterMap& cluster) : read_(read) {
   for (const ReadPart& part : read.parts)
-    shares_.push_back(route_to_nodes(part.table, part.ids, cluster));
+    routed_.push_back(route_to_nodes(part.table, part.ids, cluster));
   const auto add_leg = [&](NodeNumber node) {
     Read request{read.kind, {}, read.min_version};
     request.sent_as = read.sent_as;
     for (std::size_t i = 0; i < read.parts.size(); ++i) {
       const ReadPart& part = read.parts[i];
-      request.parts.push_back({part.table, shares_[i][node].ids, {}, part.bytes_per_id, true});
+      request.parts.push_back({part.table, routed_[i][node].ids, {}, part.bytes_per_id, true});
     }
     legs_.push_back({node, std::move(request)});
   };
   for (NodeNumber node = 0; node < cluster.size(); ++node) {
-    const auto has_ids = [&](const std::vector<RoutedIds>& shares) {
-      return !shares[node].ids.empty();
+    const auto has_ids = [&](const std::vector<RoutedIds>& routed) {
+      return !routed[node].ids.empty();
     };
-    if (std::ranges::any_of(shares_, has_ids)) add_leg(node);
+    if (std::ranges::any_of(routed_, has_ids)) add_leg(node);
   }
   if (legs_.empty()) add_leg(cluster.lead());
 }
@@ -112,20 +112,20 @@ ReadResult ReadByNode::join(std::size_t part) const {
   const std::size_t total = read_.parts[part].ids.size();
   ReadResult joined{{.rows = read_.parts[part].out}};
   for (const Leg& leg : legs_) {
-    const RoutedIds& share = shares_[part][leg.node];
+    const RoutedIds& routed = routed_[part][leg.node];
     const ReadResult& reply = leg.reply.parts.at(part);
     if (read_.kind == ReadKind::contains) {
-      scatter(reply.present, share, 1, total, joined.present);
+      scatter(reply.present, routed, 1, total, joined.present);
       continue;
     }
     joined.rows.dim = reply.rows.dim;
-    scatter(reply.rows.rows, share, reply.rows.dim, total, joined.rows.rows);
+    scatter(reply.rows.rows, routed, reply.rows.dim, total, joined.rows.rows);
     joined.rows.slots.resize(reply.rows.slots.size());
     for (std::size_t i = 0; i < reply.rows.slots.size(); ++i) {
       const Slot& slot = reply.rows.slots[i];
       joined.rows.slots[i].name = slot.name;
       joined.rows.slots[i].width = slot.width;
-      scatter(slot.values, share, slot.width, total, joined.rows.slots[i].values);
+      scatter(slot.values, routed, slot.width, total, joined.rows.slots[i].values);
     }
   }
   return joined;

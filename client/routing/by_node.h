@@ -36,7 +36,7 @@ class ReadByNode {
   ReadResult join(std::size_t part) const;
 
   const Read& read_;
-  std::vector<std::vector<RoutedIds>> shares_;  // By part, and by node.
+  std::vector<std::vector<RoutedIds>> routed_;  // By part, and by node.
   std::vector<Leg> legs_;
 };
 

@@ -8,7 +8,7 @@ namespace embank {
 namespace {
 
 // The newest stamp of some replies, and their oldest version.
-class Span {
+class VersionRange {
  public:
   void add(Stamp stamp, Version oldest) {
     if (newest_.epoch != 0 && newest_.epoch != stamp.epoch) {
@@ -204,11 +204,11 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
             legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
                                           : nodes_.ask(legs[i].node, legs[i].request, own);
           });
-  Span span;
-  for (const ReadByNode::Leg& leg : legs) span.add(leg.reply.stamp, leg.reply.oldest_version);
+  VersionRange range;
+  for (const ReadByNode::Leg& leg : legs) range.add(leg.reply.stamp, leg.reply.oldest_version);
   ReadReply reply = split.join();
-  reply.stamp = span.newest();
-  reply.oldest_version = span.oldest();
+  reply.stamp = range.newest();
+  reply.oldest_version = range.oldest();
   return reply;
 }
 
@@ -242,14 +242,14 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
     ask_all({{}, request.min_version});
   }
   DenseReply total{.changed = replies[0].changed};
-  Span span;
+  VersionRange range;
   for (const DenseReply& reply : replies) {
-    span.add(reply.stamp, reply.stamp.version);
+    range.add(reply.stamp, reply.stamp.version);
     total.tensors.insert(total.tensors.end(), reply.tensors.begin(), reply.tensors.end());
   }
   std::ranges::sort(total.tensors, {}, &Tensor::name);
-  total.stamp = span.newest();
-  total.oldest_version = span.oldest();
+  total.stamp = range.newest();
+  total.oldest_version = range.oldest();
   return total;
 }
 

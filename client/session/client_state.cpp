@@ -21,15 +21,15 @@ auto tables_of(const std::vector<Item>& items) {
 bool ClientState::worth_repeating(const Error& error, const std::vector<std::string>& names,
                                   const CallContext& context) {
   // A client that had seen only the empty store has lost nothing.
-  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.era);
+  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.generation);
   if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::not_found) {
     return false;
   }
   try {
     // Briefly, so that a dead node does not hold back the news of a bad argument.
     constexpr std::size_t kShareOfTime = 30;
-    const bool replaced =
-        tables_.refresh(names, {context.seen, context.deadline.share(kShareOfTime), context.era});
+    const bool replaced = tables_.refresh(
+        names, {context.seen, context.deadline.share(kShareOfTime), context.generation});
     // Another thread may have learned of the new table first.
     return replaced || (error.kind() == ErrorKind::not_found && !names.empty());
   } catch (const NoAnswer&) {
@@ -54,14 +54,14 @@ Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version
 Version ClientState::push(const Push& push) {
   const Deadline deadline = session_->deadline();
   pushes_.wait_for_earlier(deadline);
-  pushes_.throw_unread_errors(PushQueue::Instead::of_a_push);
+  pushes_.throw_unread_errors(PushQueue::Before::push);
   return run(deadline, tables_of(push.gradients), [&](const CallContext& context) {
     return session_->commit(prepare_push(push, *session_, tables_, context), context).version;
   });
 }
 
 PendingPush ClientState::push_async(const Push& push) {
-  pushes_.throw_unread_errors(PushQueue::Instead::of_a_push);
+  pushes_.throw_unread_errors(PushQueue::Before::push);
   return run(session_->deadline(), tables_of(push.gradients), [&](const CallContext& context) {
     return PendingPush(pushes_.add(prepare_push(push, *session_, tables_, context), context));
   });

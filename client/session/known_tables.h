@@ -28,28 +28,28 @@ class KnownTables {
   // Asks the node about those of the tables that are known. True if any had been replaced.
   bool refresh(const std::vector<std::string>& names, const CallContext& context);
 
-  void learn(const TableInfo& table, std::uint64_t era);
+  void learn(const TableInfo& table, std::uint64_t generation);
   void forget(const std::string& name);
-  // With no era, it is for whichever table of that name is used next.
-  void set_lr(const std::string& name, std::optional<double> lr, std::uint64_t era = 0,
+  // With no generation, it is for whichever table of that name is used next.
+  void set_lr(const std::string& name, std::optional<double> lr, std::uint64_t generation = 0,
               TableId table = 0);
-  void note_pull(const TableRef& table, std::uint64_t era, Version version);
+  void note_pull(const TableRef& table, std::uint64_t generation, Version version);
 
-  std::optional<Version> latest_dense_pull(std::uint64_t era);
-  void note_dense_pull(std::uint64_t era, Version version);
+  std::optional<Version> latest_dense_pull(std::uint64_t generation);
+  void note_dense_pull(std::uint64_t generation, Version version);
 
  private:
-  KnownTable* find(const std::string& name, std::uint64_t era);
+  KnownTable* find(const std::string& name, std::uint64_t generation);
 
   struct Entry {
-    std::uint64_t era = 0;
+    std::uint64_t generation = 0;
     KnownTable table;
   };
 
   // It stays with its table through a rollback, but does not pass to one that replaces it.
   struct OwnLr {
     double lr = 0;
-    std::uint64_t era = 0;
+    std::uint64_t generation = 0;
     TableId table = 0;
   };
 
@@ -57,7 +57,7 @@ class KnownTables {
   std::mutex mutex_;
   std::map<std::string, Entry> entries_;
   std::map<std::string, OwnLr> own_lrs_;
-  std::uint64_t dense_era_ = 0;
+  std::uint64_t dense_generation_ = 0;
   Version dense_pull_ = 0;
 };
 

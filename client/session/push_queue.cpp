@@ -49,7 +49,8 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
   if (stopping_) session_.check_open();
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
-  Item item{std::move(change), CallContext{context.seen, session_.deadline(true), context.era}};
+  Item item{std::move(change),
+            CallContext{context.seen, session_.deadline(true), context.generation}};
   auto push = item.push = std::make_shared<QueuedPush>();
   push->result = item.promise.get_future();
   items_.push_back(std::move(item));
@@ -120,11 +121,11 @@ void PushQueue::forget_rollbacks() {
   });
 }
 
-void PushQueue::throw_unread_errors(Instead instead) {
+void PushQueue::throw_unread_errors(Before before) {
   const std::lock_guard lock(mutex_);
   if (failed_.empty()) return;
   std::vector<std::exception_ptr> errors;
-  std::optional<Error> gravest;
+  std::optional<Error> worst;
   bool in_doubt = false;
   for (const auto& push : std::exchange(failed_, {})) {
     if (push->read.exchange(true)) continue;
@@ -137,16 +138,16 @@ void PushQueue::throw_unread_errors(Instead instead) {
         throw;
       }
     });
-    if (!gravest || severity(error.value()) > severity(*gravest)) gravest = error;
+    if (!worst || severity(error.value()) > severity(*worst)) worst = error;
   }
-  if (!gravest) return;
-  const bool pushing = instead == Instead::of_a_push;
+  if (!worst) return;
+  const bool pushing = before == Before::push;
   if (!pushing && errors.size() == 1) std::rethrow_exception(errors[0]);
   const std::string text =
       concat(errors.size() == 1 ? "an earlier push" : concat(errors.size(), " earlier pushes"),
              " failed in the background", pushing ? ", so this one was not sent" : "",
-             ". An earlier error: ", gravest->what());
-  throw EarlierPushFailed({gravest->kind(), text, gravest->version()}, std::move(errors),
+             ". An earlier error: ", worst->what());
+  throw EarlierPushFailed({worst->kind(), text, worst->version()}, std::move(errors),
                           in_doubt && !pushing);
 }
 

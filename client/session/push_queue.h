@@ -34,8 +34,8 @@ class PushQueue {
   void forget_rollbacks();
 
   // Throws the errors that nobody has read, which then count as read.
-  enum class Instead : std::uint8_t { of_nothing, of_a_push };
-  void throw_unread_errors(Instead instead);
+  enum class Before : std::uint8_t { flush, push };
+  void throw_unread_errors(Before before);
 
  private:
   struct Item {

@@ -71,16 +71,16 @@ CallContext Session::begin(const Deadline& deadline) {
   while (!greeted_ || !unchecked_.empty()) {
     greeted_ ? check_one_stamp(lock, deadline) : greet(lock, {.layout_only = true}, deadline);
   }
-  return {seen_, deadline, era_};
+  return {seen_, deadline, generation_};
 }
 
 void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
                     const Deadline& deadline) {
-  const CallContext greeting{seen_, deadline, era_};
+  const CallContext greeting{seen_, deadline, generation_};
   lock.unlock();
   const Welcome welcome = call(hello, greeting);
   lock.lock();
-  if (era_ != greeting.era) return;
+  if (generation_ != greeting.generation) return;
   greeted_ = true;
   settings_ = welcome.settings;
   settings_.tables = {};  // Every change copies the settings, and none needs these.
@@ -94,7 +94,7 @@ void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
 // this client had seen. Whatever else it saw of the old epoch has yet to be checked.
 void Session::note(Stamp stamp, const CallContext& context) {
   const std::lock_guard lock(mutex_);
-  if (context.era != era_) return;
+  if (context.generation != generation_) return;
   if (stamp.epoch == seen_.epoch) {
     seen_.version = std::max(seen_.version, stamp.version);
   } else if (context.seen.epoch == seen_.epoch) {
@@ -112,34 +112,34 @@ void Session::note_unchecked(Stamp stamp) {
 // Throws if the store has lost it.
 void Session::check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline) {
   const auto [epoch, version] = *unchecked_.begin();
-  const CallContext context{{epoch, version}, deadline, era_};
+  const CallContext context{{epoch, version}, deadline, generation_};
   lock.unlock();
   Stamp now;
   try {
     bool maybe_delivered = false;
     now = call_until_answered(*transport(), Describe(), context, maybe_delivered).stamp;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.generation, error);
     throw;
   }
   lock.lock();
-  if (context.era != era_) return;
+  if (context.generation != generation_) return;
   const auto checked = unchecked_.find(epoch);
   if (checked != unchecked_.end() && checked->second == version) unchecked_.erase(checked);
   if (now.epoch != seen_.epoch) note_unchecked(std::exchange(seen_, now));
   seen_.version = std::max(seen_.version, now.version);
 }
 
-void Session::note_rollback(std::uint64_t era, const Error& rollback) {
+void Session::note_rollback(std::uint64_t generation, const Error& rollback) {
   const std::lock_guard lock(mutex_);
-  if (era != era_) return;
-  if (seen_.version == 0) empty_lost_era_ = era;
+  if (generation != generation_) return;
+  if (seen_.version == 0) empty_lost_generation_ = generation;
   // The caller reloads its model from there, and must hear if that is lost too.
   seen_ = {rollback.epoch(), rollback.version()};
   unchecked_.clear();
   greeted_ = false;
   client_ = 0;
-  ++era_;
+  ++generation_;
 }
 
 void Session::start_over(Stamp seen) {
@@ -148,12 +148,12 @@ void Session::start_over(Stamp seen) {
   unchecked_.clear();
   greeted_ = false;
   client_ = 0;
-  ++era_;
+  ++generation_;
 }
 
-bool Session::lost_nothing_of(std::uint64_t era) const {
+bool Session::lost_nothing_of(std::uint64_t generation) const {
   const std::lock_guard lock(mutex_);
-  return era == empty_lost_era_;
+  return generation == empty_lost_generation_;
 }
 
 void Session::forget_client(ClientId client) {
@@ -166,7 +166,7 @@ ChangeId Session::open_change(CallContext& context) {
   while (!has_client_id()) greet(lock, {}, context.deadline);
   // A push that waited in the queue must not be applied if those before it are lost.
   const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
-  if (is_behind && context.era == era_) context.seen = seen_;
+  if (is_behind && context.generation == generation_) context.seen = seen_;
   while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
   ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
   unconfirmed_.insert(id.sequence);
@@ -181,7 +181,8 @@ void Session::confirm(const ChangeId& id) {
 ChangeReply Session::commit(Change change, CallContext context) {
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
-    return resolve(*link, change.id, {context.seen, Deadline(kBrief, {}, scheduler_), context.era});
+    return resolve(*link, change.id,
+                   {context.seen, Deadline(kBrief, {}, scheduler_), context.generation});
   };
   while (true) {
     change.id = open_change(context);
@@ -244,13 +245,13 @@ UnknownOutcome Session::unknown_outcome(const Error& cause,
   };
   const auto inquiry = std::make_shared<Inquiry>();
   if (!shares_memory_) inquiry->remote = transport;
-  auto resolve = [self = shared_from_this(), id, seen = context.seen, era = context.era,
-                  inquiry]() -> std::optional<Version> {
+  auto resolve = [self = shared_from_this(), id, seen = context.seen,
+                  generation = context.generation, inquiry]() -> std::optional<Version> {
     const std::lock_guard lock(inquiry->mutex);
     if (!inquiry->answer) {
       const Deadline deadline(self->timeout(), self->options_.check_interrupt, self->scheduler_);
       const auto link = inquiry->remote ? inquiry->remote : self->transport();
-      inquiry->answer = self->resolve(*link, id, {seen, deadline, era});
+      inquiry->answer = self->resolve(*link, id, {seen, deadline, generation});
       inquiry->remote = nullptr;
     }
     if (!inquiry->answer->applied) return std::nullopt;

@@ -41,8 +41,8 @@ class Session : public std::enable_shared_from_this<Session> {
     return call(*transport(), request, context, maybe_delivered);
   }
 
-  // Whether this era ended before this client had seen any change in it.
-  bool lost_nothing_of(std::uint64_t era) const;
+  // Whether this generation ended before this client had seen any change in it.
+  bool lost_nothing_of(std::uint64_t generation) const;
 
   // Throws UnknownOutcome if the change may have been applied.
   ChangeReply commit(Change change, CallContext context);
@@ -64,7 +64,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void note(Stamp stamp, const CallContext& context);
   void note_unchecked(Stamp stamp);
   void check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
-  void note_rollback(std::uint64_t era, const Error& rollback);
+  void note_rollback(std::uint64_t generation, const Error& rollback);
   ChangeId open_change(CallContext& context);
   void confirm(const ChangeId& id);
   void forget_client(ClientId client);
@@ -80,8 +80,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<Transport> transport_;        // Null once closed.
   Stamp seen_;                                  // Epoch 0 until the node is greeted.
   std::map<std::uint64_t, Version> unchecked_;  // Seen in other epochs, by calls that overlapped.
-  std::uint64_t era_ = 1;
-  std::uint64_t empty_lost_era_ = 0;
+  std::uint64_t generation_ = 1;
+  std::uint64_t empty_lost_generation_ = 0;
   StoreSettings settings_;
   bool greeted_ = false;
   ClientId client_ = 0;  // A cluster gives one only when the first change needs it.
@@ -98,7 +98,7 @@ typename Request::Reply Session::call(Transport& transport, const Request& reque
     note(reply.stamp, context);
     return reply;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.era, error);
+    if (error.kind() == ErrorKind::rolled_back) note_rollback(context.generation, error);
     throw;
   }
 }

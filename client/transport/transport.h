@@ -9,12 +9,13 @@ namespace embank {
 struct CallContext {
   Stamp seen;
   Deadline deadline;
-  // Counts the rollbacks that this client has met. What it knows of tables holds within one era.
-  std::uint64_t era = 0;
+  // Counts the rollbacks that this client has met. What it knows of tables holds within one
+  // generation.
+  std::uint64_t generation = 0;
   NodeRank node_rank{0, 0};  // The place that the router takes the node to have.
 
-  CallContext until(const Deadline& other) const { return {seen, other, era, node_rank}; }
-  CallContext having_seen(Stamp other) const { return {other, deadline, era, node_rank}; }
+  CallContext until(const Deadline& other) const { return {seen, other, generation, node_rank}; }
+  CallContext having_seen(Stamp other) const { return {other, deadline, generation, node_rank}; }
   // For an attempt that must leave time for another.
   CallContext briefly(Clock::duration most) const { return until(deadline.share(2).within(most)); }
 };
