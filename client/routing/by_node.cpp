@@ -18,7 +18,7 @@ Array<const float> rows_of(const Array<const float>& matrix, const TablePart& pa
   const std::size_t width = matrix.size() / part.ids.size();
   const std::size_t count = routed.ids.size();
   if (count == 0) return {};
-  // Summed gradients come sorted by node.
+  // Summed gradients come sorted by node, so a node's rows are one stretch and need no copy.
   if (routed.positions[count - 1] - routed.positions[0] == count - 1) {
     return matrix.slice(routed.positions[0] * width, count * width);
   }

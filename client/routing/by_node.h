@@ -7,15 +7,18 @@
 
 namespace embank {
 
-// Each names all the tables of the change, and keeps the order of its ids.
+// One node's part of a change. It names all the tables of the change, and keeps the order of the
+// ids.
 struct PartOnNode {
   NodeNumber node = 0;
   Change change;
 };
 
-// One for each node that owns some of its ids or dense parameters.
+// A part for each node that holds some of the change's ids or dense parameters, in the nodes'
+// order.
 std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster);
 
+// A read as one request, called a leg, for each node that holds some of its ids.
 class ReadByNode {
  public:
   struct Leg {
@@ -27,9 +30,9 @@ class ReadByNode {
   // The read must outlive this.
   ReadByNode(const Read& read, const ClusterMap& cluster);
 
-  // At least one.
+  // A read of no ids has one leg, for the lead.
   std::vector<Leg>& legs() { return legs_; }
-  // Without its stamp and versions.
+  // Joins the legs' rows. The caller fills in the stamp and the oldest version.
   ReadReply join() const;
 
  private:

@@ -38,6 +38,7 @@ void add_usage(Description& total, const Description& more) {
   if (total.storage && more.storage) total.storage->log_bytes += more.storage->log_bytes;
 }
 
+// Whether an error in the first phase is about the cluster, rather than a refusal of the change.
 bool says_nothing_of_the_change(const Error& error) {
   const ErrorKind kind = error.kind();
   return kind == ErrorKind::unavailable || kind == ErrorKind::timeout ||
@@ -56,7 +57,8 @@ void ClusterCalls::on_each_node(const CallContext& context, Work work) {
           });
 }
 
-// A member may not yet have heard of what another client has just created.
+// Runs work(context). A member may not yet have heard of a table that another client has just
+// created, so after not_found the work runs again with the lead's stamp, which members wait for.
 template <class Work>
 auto ClusterCalls::with_fresh_catalog(const CallContext& context, Work work) {
   const bool has_seen = context.seen.epoch != 0;
@@ -69,7 +71,7 @@ auto ClusterCalls::with_fresh_catalog(const CallContext& context, Work work) {
   return work(context.having_seen(nodes_.ask(lead(), Describe(), context).stamp));
 }
 
-// So that pulls go on without the lead.
+// Asks the lead, or any member if the lead is silent, so that pulls go on without the lead.
 template <class Request>
 typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
                                                    const CallContext& context) {
@@ -82,7 +84,7 @@ typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
         if (node != lead())
           found = nodes_.ask_once(node, request, context.briefly(NodeCalls::kShortWait));
       } catch (const Error&) {
-        context.deadline.check_interrupt();  // Only the lead's refusal counts.
+        context.deadline.check_interrupt();  // A member's refusal is ignored, but not the user's.
       }
       if (found) return std::move(*found);
     }
@@ -136,7 +138,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
           nodes_.ask_once(node, request, own.having_seen(lead).briefly(NodeCalls::kProbeWait));
       nodes[node] = replies[node]->own_status();
     } catch (const Error&) {
-      own.deadline.check_interrupt();  // Otherwise its first reply stands.
+      own.deadline.check_interrupt();  // After any other error, its first reply stands.
     }
   });
   std::optional<Description> total;
@@ -144,7 +146,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
     if (reply) total ? add_usage(*total, *reply) : void(total = reply);
   }
   if (!total) total = {context.seen, settings_};
-  // The lead knows of those that this client reaches, and it does not.
+  // A node that answers this client may still be out of the lead's reach.
   for (std::size_t node = 0; node < std::min(total->nodes.size(), nodes.size()); ++node) {
     const NodeStatus& by_lead = total->nodes[node];
     if (by_lead.state == NodeStatus::State::up) continue;
@@ -212,7 +214,7 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
   return reply;
 }
 
-// The shards are numbered on from node to node.
+// A cluster's shards are numbered through all nodes, in the nodes' order.
 ScanReply ClusterCalls::call(const Scan& request, const CallContext& context) {
   return with_fresh_catalog(context, [&](const CallContext& fresh) {
     Scan own = request;
@@ -237,7 +239,8 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
     });
     return std::ranges::count(replies, true, &DenseReply::changed);
   };
-  // If only some have heard of a change, all must send what they have.
+  // If only some nodes have applied a change, the others have sent no tensors, so all are asked
+  // again.
   if (const auto changed = ask_all(request); changed != 0 && changed != size()) {
     ask_all({{}, request.min_version});
   }
@@ -275,16 +278,17 @@ ChangeReply ClusterCalls::call(const Change& request, const CallContext& context
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::outdated || !context.deadline.pause(pause)) throw;
     }
-    // A node that has not heard of this epoch then prepares nothing until it has.
+    // With the lead's stamp, a node that has not heard of this epoch prepares nothing until it has.
     fresh.seen = nodes_.ask(lead(), Describe(), context).stamp;
   }
 }
 
-// Prepares the parts, and gives the commit request to commit.
+// The first phase: prepares the parts, and returns a commit request with their tickets, or with the
+// refusal of one.
 Change ClusterCalls::make_commit_request(const Change& request, const CallContext& context) {
   Change commit_request = commit_request_of(request);
   try {
-    // Every node must take a name for the same table.
+    // Parts name their tables by id, so that all nodes mean the same table.
     if (std::ranges::all_of(request.tables(),
                             [](auto& part) { return part.table.partition_bits.has_value(); })) {
       commit_request.parts = prepare_parts(request, commit_request, context);
@@ -303,7 +307,7 @@ Change ClusterCalls::make_commit_request(const Change& request, const CallContex
   } catch (const NoAnswer& silence) {
     throw silence.undelivered();
   } catch (const Error& error) {
-    context.deadline.check_interrupt();  // Its error is no node's refusal.
+    context.deadline.check_interrupt();  // An interruption must not pass for a node's refusal.
     if (says_nothing_of_the_change(error)) throw;
     // An earlier attempt may have been applied, so the lead has the last word.
     commit_request.refusal = error;
@@ -314,7 +318,8 @@ Change ClusterCalls::make_commit_request(const Change& request, const CallContex
 ChangeReply ClusterCalls::commit(const Change& commit_request, const CallContext& context) {
   bool maybe_delivered = false;
   std::optional<NoAnswer> in_doubt;
-  // The same tickets serve for as long as the lead cannot have seen them.
+  // The same tickets are sent again only while the lead cannot have seen them. Otherwise the
+  // session retries the whole change, and the lead recognizes it by its id.
   ChangeReply reply = until_answered(context.deadline, maybe_delivered, [&] {
     try {
       return nodes_.ask_once(lead(), commit_request, context);

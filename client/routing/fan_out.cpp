@@ -9,6 +9,7 @@ namespace {
 
 struct Interrupted {};
 
+// Of the legs' failures, the caller gets the most severe.
 int severity(const std::exception_ptr& failure) {
   if (!failure) return 0;
   try {
@@ -45,7 +46,7 @@ void fan_out(ThreadPool& threads, std::size_t count, const Deadline& deadline,
     if (failed) throw Interrupted();
   };
 
-  // Only the calling thread may run the user's check.
+  // Only the calling thread may run the user's interrupt check.
   const Deadline elsewhere = deadline.checked_by(check_others);
   guarded(1, [&] {
     for (std::size_t i = 1; i < count; ++i) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/assert.h"
 #include "client/routing/fan_out.h"
 #include "client/transport/transport.h"
 #include "core/model/errors.h"
@@ -14,7 +15,9 @@ class NodeCalls {
   static constexpr auto kProbeWait = std::chrono::milliseconds(1500);
 
   NodeCalls(const ClusterMap& map, std::vector<std::shared_ptr<Transport>> transports)
-      : map(map), transports(std::move(transports)) {}
+      : map(map), transports(std::move(transports)) {
+    EMBANK_ASSERT(this->transports.size() == map.nodes().size());
+  }
 
   template <class Request>
   typename Request::Reply ask_once(NodeNumber node, const Request& request, CallContext context) {

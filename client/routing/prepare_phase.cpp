@@ -44,6 +44,7 @@ std::vector<std::size_t> PreparePhase::missing_parts() const {
 }
 
 void PreparePhase::prepare_all(const std::vector<std::size_t>& parts) {
+  EMBANK_ASSERT(in_flight_.empty() && !keeps_leases_);
   in_flight_ = {parts.begin(), parts.end()};
   // Most changes are prepared before the first renewal is due, and need no thread for renewals.
   Clock::time_point due = scheduler_.now() + kBetweenRenewals;
@@ -59,8 +60,8 @@ void PreparePhase::prepare_all(const std::vector<std::size_t>& parts) {
     std::unique_lock lock(mutex_);
     in_flight_.clear();
     changed_.notify_all();
-    while (!scheduler_.wait_for(changed_, lock, kCrowdedFor, [&] { return !keeps_leases_; })) {
-    }
+    const auto has_ended = [this] { return !keeps_leases_; };
+    while (!has_ended()) scheduler_.wait_for(changed_, lock, kBetweenRenewals, has_ended);
   });
   fan_out(nodes_.threads, parts.size(), context_.deadline.checked_by(keep_leases_if_due),
           [&](std::size_t i, const Deadline& own) {

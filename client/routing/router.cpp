@@ -17,8 +17,8 @@ class Router final : public UniformTransport<Router> {
   Welcome attempt(const Hello& request, const CallContext& context) {
     if (!request.layout_only) return route(request, context);
     Welcome welcome = learn_layout(context);
-    // A cluster tells of its history once it is asked for more, so a client can connect while the
-    // lead is away.
+    // Any node gives the map, so a client can connect while the lead is away. Only the lead could
+    // say whether the client's stamp still holds, so that is left for a later call.
     if (!welcome.settings.cluster.is_single()) welcome.stamp = context.seen;
     return welcome;
   }
@@ -34,8 +34,8 @@ class Router final : public UniformTransport<Router> {
     return contact_;
   }
 
-  // The nodes that it was given may have left the cluster, so those that it has learned of take
-  // turns.
+  // The seed's nodes may have left the cluster, so after each silence another node of the map is
+  // tried.
   Welcome ask_for_layout(const CallContext& context) {
     try {
       return contact()->call(Hello{true}, context);
@@ -65,7 +65,7 @@ class Router final : public UniformTransport<Router> {
     return welcome;
   }
 
-  // Null for a node that is alone.
+  // Fetches the map first if it is unknown or in doubt. Returns null for a node that is alone.
   std::shared_ptr<ClusterCalls> cluster(const CallContext& context) {
     constexpr auto kBrief = std::chrono::milliseconds(250);
     if (!knows_layout_) {
@@ -100,7 +100,7 @@ class Router final : public UniformTransport<Router> {
     }
   }
 
-  // Throws if the reason is a rollback.
+  // Finds out why a call was outdated, and throws if the reason is a rollback.
   void catch_up(ClusterCalls* calls, const CallContext& context) {
     try {
       if (calls == nullptr || !calls->nodes().probe_lead(context)) doubts_layout_ = true;
@@ -116,7 +116,7 @@ class Router final : public UniformTransport<Router> {
   std::atomic<bool> knows_layout_ = false;
   std::atomic<bool> doubts_layout_ = false;
   std::mutex mutex_;
-  std::shared_ptr<Transport> contact_;
+  std::shared_ptr<Transport> contact_;  // The node that is asked for the map.
   std::size_t turns_ = 0;
   std::shared_ptr<ClusterCalls> cluster_;
 };

@@ -26,7 +26,7 @@ bool ClientState::worth_repeating(const Error& error, const std::vector<std::str
     return false;
   }
   try {
-    // Briefly, so that a dead node does not hold back the news of a bad argument.
+    // The tables get little time, so that a dead node does not delay the error for a bad argument.
     constexpr std::size_t kShareOfTime = 30;
     const bool replaced = tables_.refresh(
         names, {context.seen, context.deadline.share(kShareOfTime), context.generation});
@@ -42,7 +42,7 @@ Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version
     try {
       return embank::pull(lookups, min_version, *session_, tables_, context);
     } catch (const Error& error) {
-      // The table may be there by that version. This waits for it, and the pull is then repeated.
+      // The table may exist by that version, so wait for the version before the pull is repeated.
       if (error.kind() == ErrorKind::not_found && min_version > 0) {
         session_->call(Read{.min_version = min_version}, context);
       }

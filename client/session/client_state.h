@@ -5,7 +5,7 @@
 
 namespace embank {
 
-// What the Store and Table handles of one client share.
+// What the Store and Table handles of one client share. Thread-safe.
 class ClientState {
  public:
   ClientState(std::shared_ptr<Transport> transport, ClientOptions options)
@@ -49,7 +49,7 @@ class ClientState {
   Version push(const Push& push);
   PendingPush push_async(const Push& push);
 
-  // For any change but a push.
+  // Commits any change but a push, after the background pushes that came before it.
   ChangeReply commit(Change change, const CallContext& context);
 
  private:

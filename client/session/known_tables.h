@@ -14,7 +14,7 @@ struct KnownTable {
 };
 
 // What a client remembers of tables, so that a pull or a push takes one round trip. A rollback
-// drops all but its own learning rates. Safe for many threads.
+// drops all but its own learning rates. Thread-safe.
 class KnownTables {
  public:
   explicit KnownTables(Session& session) : session_(session) {}
@@ -22,15 +22,17 @@ class KnownTables {
   // Asks the node if the table is not known. Throws not_found.
   KnownTable get(const std::string& name, const CallContext& context);
 
-  // Always asks the node.
+  // Asks the node, and remembers the answer.
   TableInfo fetch(const std::string& name, const CallContext& context, bool usage = false);
 
-  // Asks the node about those of the tables that are known. True if any had been replaced.
+  // Asks the node about those of the tables that are known. Returns whether any has been replaced
+  // by another of its name.
   bool refresh(const std::vector<std::string>& names, const CallContext& context);
 
   void learn(const TableInfo& table, std::uint64_t generation);
   void forget(const std::string& name);
-  // With no generation, it is for whichever table of that name is used next.
+  // Sets or clears this client's own learning rate for a table. Without a generation, the rate is
+  // for whichever table of that name is used next.
   void set_lr(const std::string& name, std::optional<double> lr, std::uint64_t generation = 0,
               TableId table = 0);
   void note_pull(const TableRef& table, std::uint64_t generation, Version version);
@@ -46,7 +48,8 @@ class KnownTables {
     KnownTable table;
   };
 
-  // It stays with its table through a rollback, but does not pass to one that replaces it.
+  // A learning rate stays with its table through a rollback, but does not pass to a table that
+  // replaces it.
   struct OwnLr {
     double lr = 0;
     std::uint64_t generation = 0;

@@ -6,7 +6,7 @@
 namespace embank {
 namespace {
 
-// These calls hold whatever history the client has seen.
+// For calls that a rollback does not concern.
 template <class Request>
 auto call_unstamped(Session& session, const Request& request) {
   return session.call(request, session.unstamped(session.deadline()));
@@ -32,7 +32,7 @@ class FilesOfNode final : public ReadableFiles {
 
   std::vector<std::string> list(const Path&) override { return {}; }
 
-  // The node pins what is being read.
+  // The node itself keeps a checkpoint that is being read from being removed.
   std::shared_ptr<void> pin(const Path&) override { return nullptr; }
 
  private:
@@ -48,7 +48,7 @@ class FilesOfNode final : public ReadableFiles {
 
 JobReply run_job(Session& session, JobRequest request) {
   const bool restoring = request.kind == JobRequest::Kind::restore;
-  // A checkpoint is of the history that this client knows. A restore leaves that behind.
+  // A checkpoint must fail if the store has lost what this client saw. A restore need not care.
   JobReply reply = request.kind == JobRequest::Kind::checkpoint
                        ? session.call(request, session.begin(session.deadline()))
                        : call_unstamped(session, request);

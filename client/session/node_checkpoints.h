@@ -5,8 +5,8 @@
 
 namespace embank {
 
-// Sends the request, and asks after its job until that has come to `request.until`. The session's
-// timeout bounds the time without progress.
+// Starts a checkpoint or a restore, and polls it until it has reached the state `request.until`.
+// The session's timeout bounds the time without progress.
 JobReply run_job(Session& session, JobRequest request);
 
 // A node's checkpoints, for a client that cannot see its files.

@@ -67,7 +67,8 @@ Version PushQueue::send(Item& item) {
     return session_.commit(change, item.context).version;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::not_found) throw;
-    // A table was dropped or replaced. The others must keep the version of their latest pull.
+    // A table was dropped or replaced. Refresh, rather than forget, the push's tables, because the
+    // others must keep the version of their latest pull.
     for (const TablePart& part : change.tables()) {
       failure_of([&] { tables_.refresh({part.table.name}, item.context); });
     }

@@ -9,10 +9,10 @@ namespace embank {
 
 struct QueuedPush {
   std::shared_future<Version> result;
-  std::atomic<bool> read = false;
+  std::atomic<bool> read = false;  // Whether the user has been given the result.
 };
 
-// Sends a client's background pushes one at a time, in order. Safe for many threads.
+// Sends a client's background pushes one at a time, in order. Thread-safe.
 class PushQueue {
  public:
   // Past either limit, add() waits.
@@ -30,10 +30,11 @@ class PushQueue {
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
 
-  // For a client that has itself just restored the store.
+  // Drops the unread rolled_back errors, for a client that has itself just restored the store.
   void forget_rollbacks();
 
-  // Throws the errors that nobody has read, which then count as read.
+  // Throws the errors of failed pushes that nobody has read, which then count as read. Before a
+  // push, the message adds that this push was not sent.
   enum class Before : std::uint8_t { flush, push };
   void throw_unread_errors(Before before);
 

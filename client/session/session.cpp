@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/assert.h"
+
 namespace embank {
 
 namespace {
@@ -10,7 +12,7 @@ struct Closed : Error {
   Closed() : Error(ErrorKind::invalid_argument, "the store is closed") {}
 };
 
-// For withdrawing a change whose caller no longer waits.
+// How long it may take to withdraw a change whose caller no longer waits.
 constexpr auto kBrief = std::chrono::milliseconds(250);
 
 }  // namespace
@@ -61,7 +63,7 @@ void Session::check_open() const {
 void Session::close() {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Transport> last = std::exchange(transport_, nullptr);
-  lock.unlock();  // The rest can take a while.
+  lock.unlock();  // Closing an embedded store can take a while.
   if (last) last->close();
 }
 
@@ -109,7 +111,7 @@ void Session::note_unchecked(Stamp stamp) {
   unchecked_[stamp.epoch] = std::max(unchecked_[stamp.epoch], stamp.version);
 }
 
-// Throws if the store has lost it.
+// Asks whether the store still has one of the unchecked stamps, and throws rolled_back if not.
 void Session::check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline) {
   const auto [epoch, version] = *unchecked_.begin();
   const CallContext context{{epoch, version}, deadline, generation_};
@@ -134,16 +136,16 @@ void Session::note_rollback(std::uint64_t generation, const Error& rollback) {
   const std::lock_guard lock(mutex_);
   if (generation != generation_) return;
   if (seen_.version == 0) empty_lost_generation_ = generation;
-  // The caller reloads its model from there, and must hear if that is lost too.
-  seen_ = {rollback.epoch(), rollback.version()};
-  unchecked_.clear();
-  greeted_ = false;
-  client_ = 0;
-  ++generation_;
+  // The caller reloads its model from that version, and must hear if that is lost too.
+  next_generation({rollback.epoch(), rollback.version()});
 }
 
 void Session::start_over(Stamp seen) {
   const std::lock_guard lock(mutex_);
+  next_generation(seen);
+}
+
+void Session::next_generation(Stamp seen) {
   seen_ = seen;
   unchecked_.clear();
   greeted_ = false;
@@ -164,7 +166,8 @@ void Session::forget_client(ClientId client) {
 ChangeId Session::open_change(CallContext& context) {
   std::unique_lock lock(mutex_);
   while (!has_client_id()) greet(lock, {}, context.deadline);
-  // A push that waited in the queue must not be applied if those before it are lost.
+  // A push that waited in the queue takes the newest stamp, so that it is refused if the pushes
+  // before it are lost.
   const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
   if (is_behind && context.generation == generation_) context.seen = seen_;
   while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
@@ -179,6 +182,7 @@ void Session::confirm(const ChangeId& id) {
 }
 
 ChangeReply Session::commit(Change change, CallContext context) {
+  EMBANK_ASSERT(change.portion == Portion::whole);
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
     return resolve(*link, change.id,
@@ -192,7 +196,7 @@ ChangeReply Session::commit(Change change, CallContext context) {
       confirm(change.id);
       return reply;
     } catch (const Closed& closed) {
-      // That error says that nothing changed, so make sure of it.
+      // Closed tells the caller that nothing changed, so the lead must first promise that.
       ChangeReply reply;
       if (failure_of([&] { reply = withdraw(); })) {
         throw unknown_outcome(closed, link, change.id, context);
@@ -202,7 +206,7 @@ ChangeReply Session::commit(Change change, CallContext context) {
     } catch (const Error& error) {
       const bool forgotten = error.kind() == ErrorKind::unknown_client;
       if (forgotten) forget_client(change.id.client);
-      // These are not the lead's outcome, so they say nothing about an earlier attempt.
+      // These errors are not the lead's decision, so they say nothing about an earlier attempt.
       const bool no_outcome = dynamic_cast<const NoAnswer*>(&error) != nullptr || forgotten ||
                               error.kind() == ErrorKind::unavailable ||
                               error.kind() == ErrorKind::unauthorized;
@@ -212,7 +216,8 @@ ChangeReply Session::commit(Change change, CallContext context) {
       if (!forgotten) throw;
       if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
     } catch (...) {
-      // Interrupted. Do not leave the push to join a round that its sender has walked away from.
+      // The user has interrupted the call. Do not leave a push to join a round that its sender has
+      // walked away from.
       failure_of(withdraw);
       throw;
     }

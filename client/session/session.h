@@ -10,8 +10,9 @@
 
 namespace embank {
 
-// One client's standing with a store: its id, what it has seen, and which of its changes are open.
-// It retries until the deadline, and a retried change is applied once. Safe for many threads.
+// One client's conversation with a store. It retries each call until its deadline, and numbers its
+// changes so that a retried one is applied once. Each call carries the newest stamp that the client
+// has seen, so that a store that has lost that version answers rolled_back. Thread-safe.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   Session(std::shared_ptr<Transport> transport, ClientOptions options,
@@ -25,14 +26,14 @@ class Session : public std::enable_shared_from_this<Session> {
   // A deadline that starts now. One for the background does not run the user's interrupt check.
   Deadline deadline(bool background = false) const;
 
-  // Greets the node if that is due. Whatever is built from this context is refused after a
-  // rollback, even if another call has already noticed it.
+  // The context for one operation, after greeting the store if that is due. After a rollback the
+  // store refuses every call with this context, even if another call has already met the rollback.
   CallContext begin(const Deadline& deadline);
 
   // For a call that does not depend on what this client has seen.
   static CallContext unstamped(const Deadline& deadline) { return {{}, deadline}; }
 
-  // Forgets what it knew, as after a rollback, and has then seen only this.
+  // Begins a new generation, as after a rollback, in which the client has seen only this stamp.
   void start_over(Stamp seen);
 
   template <class Request>
@@ -41,10 +42,10 @@ class Session : public std::enable_shared_from_this<Session> {
     return call(*transport(), request, context, maybe_delivered);
   }
 
-  // Whether this generation ended before this client had seen any change in it.
+  // Whether a rollback ended that generation while the client had seen only the empty store.
   bool lost_nothing_of(std::uint64_t generation) const;
 
-  // Throws UnknownOutcome if the change may have been applied.
+  // Throws UnknownOutcome if the change may have been applied. After any other Error it was not.
   ChangeReply commit(Change change, CallContext context);
 
   // Ends the calls in flight, and refuses later ones.
@@ -63,6 +64,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool has_client_id() const { return client_ != 0 && client_epoch_ == seen_.epoch; }
   void note(Stamp stamp, const CallContext& context);
   void note_unchecked(Stamp stamp);
+  void next_generation(Stamp seen);
   void check_one_stamp(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
   void note_rollback(std::uint64_t generation, const Error& rollback);
   ChangeId open_change(CallContext& context);
@@ -77,9 +79,11 @@ class Session : public std::enable_shared_from_this<Session> {
   const bool shares_memory_;
   Scheduler& scheduler_;
   mutable std::mutex mutex_;
-  std::shared_ptr<Transport> transport_;        // Null once closed.
-  Stamp seen_;                                  // Epoch 0 until the node is greeted.
-  std::map<std::uint64_t, Version> unchecked_;  // Seen in other epochs, by calls that overlapped.
+  std::shared_ptr<Transport> transport_;  // Null once closed.
+  Stamp seen_;                            // Its epoch is 0 until the store has first answered.
+  // By epoch, versions that calls saw while another call met a restart. The store has yet to
+  // confirm that it still has them.
+  std::map<std::uint64_t, Version> unchecked_;
   std::uint64_t generation_ = 1;
   std::uint64_t empty_lost_generation_ = 0;
   StoreSettings settings_;
@@ -87,7 +91,7 @@ class Session : public std::enable_shared_from_this<Session> {
   ClientId client_ = 0;  // A cluster gives one only when the first change needs it.
   std::uint64_t client_epoch_ = 0;
   std::uint64_t last_sequence_ = 0;
-  std::set<std::uint64_t> unconfirmed_;
+  std::set<std::uint64_t> unconfirmed_;  // The changes whose outcome the lead must remember.
 };
 
 template <class Request>

@@ -9,8 +9,7 @@ namespace embank {
 struct CallContext {
   Stamp seen;
   Deadline deadline;
-  // Counts the rollbacks that this client has met. What it knows of tables holds within one
-  // generation.
+  // Goes up with each rollback that the client meets. What it has cached holds for one generation.
   std::uint64_t generation = 0;
   NodeRank node_rank{0, 0};  // The place that the router takes the node to have.
 
