@@ -20,7 +20,7 @@ namespace embank {
 class CallState {
  public:
   Stamp seen;                // The newest that the client has seen.
-  NodeRank node_rank{0, 0};  // The place that the client takes this node to have, if it says.
+  NodeRank node_rank{0, 0};  // Which node the client means, if it says.
   Clock::time_point deadline = Clock::time_point::max();
   std::function<void()> on_done;  // Must be quick, and must not throw.
 
@@ -75,6 +75,13 @@ using AnyCall =
     std::variant<CallPtr<Hello>, CallPtr<Describe>, CallPtr<Read>, CallPtr<Scan>,
                  CallPtr<ReadDense>, CallPtr<Change>, CallPtr<Resolve>, CallPtr<JobRequest>,
                  CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
+
+// Null if the call is of another request.
+template <class Request>
+Request* request_of(const AnyCall& call) {
+  const auto* const typed = std::get_if<CallPtr<Request>>(&call);
+  return typed != nullptr ? &(*typed)->request : nullptr;
+}
 
 inline CallState& state_of(const AnyCall& call) {
   return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);

@@ -1,79 +1,98 @@
 #include <caf/send.hpp>
 
-#include <unordered_map>
-
 #include "actors/caf/supervised_actor.h"
 
 namespace embank {
 namespace {
 
-class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
-                               private Coordinator::Outbox,
-                               private Coordinator::StorageOutbox,
-                               private Coordinator::ClusterOutbox {
+// Runs a Coordinator as a CAF actor, and gives it CAF actors for mailboxes.
+class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private Runtime {
  public:
   CoordinatorShell(caf::actor_config& config, ActorContext* shared,
                    std::shared_ptr<StoreState> state, ClusterHooks hooks)
       : SupervisedActor(config, *shared, "the coordinator"),
         context_(shared->context),
         first_state_(std::move(state)),
-        hooks_(std::move(hooks)),
-        machine_(0, context_.settings, *this, this) {}
+        hooks_(std::move(hooks)) {}
 
   behavior_type make_behavior() override {
-    supervised([&] { start(*std::exchange(first_state_, nullptr)); });
+    react([&] { machine_.emplace(context_, runtime(), *std::exchange(first_state_, nullptr)); });
     return {
         [this](const AnyCall& call) {
           is_in_hurry_ = is_small_read(call);
-          react(&Coordinator::submit, call);
+          react([&] { machine_->submit({&call, 1}); });
           is_in_hurry_ = false;
         },
-        [this](const std::vector<AnyCall>& calls) { react(&Coordinator::submit_all, calls); },
-        [this](const Prepared& prepared) { react(&Coordinator::on_prepared, prepared); },
-        [this](const Logged& logged) { react(&Coordinator::on_logged, logged); },
-        [this](const JobNews& news) { react(&Coordinator::on_news, news); },
-        [this](const PeerEvent& event) { react(&Coordinator::on_peer, event); },
+        [this](const std::vector<AnyCall>& calls) { react([&] { machine_->submit(calls); }); },
+        [this](const Prepared& prepared) { react([&] { machine_->on_prepared(prepared); }); },
+        [this](const Logged& logged) { react([&] { machine_->on_logged(logged); }); },
+        [this](const JobNews& news) { react([&] { machine_->on_news(news); }); },
+        [this](const PeerEvent& event) { react([&] { machine_->on_peer(event); }); },
         [this](caf::tick_atom) {
-          if (alarm_ <= Clock::now()) alarm_.reset();
-          react(&Coordinator::tick, Clock::now());
+          if (alarm_ <= Clock::now()) alarm_ = Clock::time_point::max();
+          react([&] { machine_->tick(Clock::now()); });
         },
-        [this](caf::close_atom) { supervised([&] { machine_.shut_down(); }); },
+        [this](caf::close_atom) { react([&] { machine_->shut_down(); }); },
     };
   }
 
   void on_exit() override {
-    stop_all_shards();
+    machine_.reset();
+    // The snapshots in its own mailbox would keep it alive.
     if (checkpointer_) caf::anon_send_exit(checkpointer_, caf::exit_reason::user_shutdown);
     checkpointer_ = nullptr;
   }
 
  private:
-  using Base = CoordinatorActor::base;
+  template <class Actor, class Task>
+  class ActorMailbox final : public Mailbox<Task> {
+   public:
+    ActorMailbox(CoordinatorShell& shell, Actor actor)
+        : shell_(shell), shared_(shell.shared_), actor_(std::move(actor)) {}
 
-  void start(StoreState& state) {
-    if (context_.settings.storage.has_checkpoints() || !context_.settings.cluster.is_single()) {
-      checkpointer_ = spawn_checkpointer(system(), shared_, state, address());
+    ~ActorMailbox() override {
+      // An actor with a thread of its own does not end by losing its last handle.
+      if constexpr (std::is_same_v<Task, LogTask>) {
+        failure_of([&] { caf::anon_send_exit(actor_, caf::exit_reason::user_shutdown); });
+      }
     }
-    adopt(state);
-    machine_.resume(state, *this);
-    note_sizes();
-    set_alarm();
-  }
 
-  template <class Method, class Event>
-  void react(Method method, const Event& event) {
+    void send(Task task) override {
+      if constexpr (std::is_same_v<Task, LogTask>) shared_.log_queue.add(queued_bytes(task));
+      shell_.CoordinatorActor::base::send(actor_, std::move(task));
+      if (std::is_same_v<Task, ShardTask> && shell_.is_in_hurry_)
+        hurry(caf::actor_cast<caf::abstract_actor*>(actor_));
+    }
+
+    void post(Task task) override {
+      if constexpr (std::is_same_v<Task, CheckpointerTask>) {
+        shared_.checkpoint_queue.add(std::get<SnapshotPiece>(task).bytes);
+      }
+      caf::anon_send(actor_, std::move(task));
+    }
+
+   private:
+    CoordinatorShell& shell_;  // Not for post(), which may come after the coordinator has ended.
+    ActorContext& shared_;
+    Actor actor_;
+  };
+
+  Runtime& runtime() { return *this; }
+
+  template <class Work>
+  void react(Work work) {
     supervised([&] {
-      (machine_.*method)(event);
+      work();
       note_sizes();
       set_alarm();
     });
   }
 
   void note_sizes() {
-    const Catalog& catalog = machine_.catalog();
+    const Catalog& catalog = machine_->catalog();
     const std::size_t parameters = catalog.has_dense() ? catalog.dense().shapes.size() : 0;
     const std::uint64_t description =
-        ReplySizes::kForName * (shards_.size() + parameters) +
+        ReplySizes::kForName * (catalog.table_count() + parameters) +
         ReplySizes::kForShard * catalog.shard_count() * context_.settings.cluster.size();
     if (context_.reply_sizes.description != description)
       context_.reply_sizes.description = description;
@@ -87,81 +106,33 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
     context_.reply_sizes.dense = dense;
   }
 
-  void start_shards(const TableInfo& table) override {
-    for (const Device device : table.devices) {
-      shards_[table.id].push_back(
-          spawn_shard(system(), shared_,
-                      context_.make_shard(table.spec, context_.make_rows(table.spec, device))));
-    }
+  template <class Task, class Actor>
+  MailboxPtr<Task> mailbox_of(Actor actor) {
+    return std::make_shared<ActorMailbox<Actor, Task>>(*this, std::move(actor));
   }
 
-  void stop_shards(TableId table) override { shards_.erase(table); }
-
-  void hand_over(TableId from, const TableInfo& to) override {
-    shards_[to.id] = std::move(shards_.extract(from).mapped());
-    for (std::uint32_t shard = 0; shard < to.devices.size(); ++shard) {
-      send(to.id, shard, context_.make_succession(to, shard));
-    }
+  MailboxPtr<ShardTask> spawn(std::shared_ptr<Shard> shard) override {
+    return mailbox_of<ShardTask>(spawn_shard(system(), shared_, std::move(shard)));
   }
 
-  void send(TableId table, std::uint32_t shard, ShardTask task) override {
-    const ShardActor& actor = shards_.at(table).at(shard);
-    Base::send(actor, std::move(task));
-    if (is_in_hurry_) hurry(caf::actor_cast<caf::abstract_actor*>(actor));
-  }
-
-  void send(DenseTask task) override { Base::send(dense_, std::move(task)); }
-  void send(LogTask task) override {
-    shared_.log_queue.add(queued_bytes(task));
-    Base::send(log_, std::move(task));
-  }
-  void send(CheckpointerTask task) override { Base::send(checkpointer_, std::move(task)); }
-
-  void adopt(const StoreState& state) override {
+  MailboxPtr<DenseTask> spawn(std::shared_ptr<DenseShard> shard) override {
     noted_parameters_.reset();
-    for (const auto& [table, shards] : state.shards) {
-      for (const auto& shard : shards)
-        shards_[table].push_back(spawn_shard(system(), shared_, shard));
-    }
-    dense_ = spawn_dense_shard(system(), shared_, state.dense);
-    if (state.log) log_ = spawn_log(system(), shared_, state.log, address());
+    return mailbox_of<DenseTask>(spawn_dense_shard(system(), shared_, std::move(shard)));
   }
 
-  void stop_all_shards() override {
-    shards_.clear();
-    dense_ = nullptr;
-    if (log_) caf::anon_send_exit(log_, caf::exit_reason::user_shutdown);
-    log_ = nullptr;
+  MailboxPtr<LogTask> spawn(std::shared_ptr<WalWriter> log) override {
+    return mailbox_of<LogTask>(spawn_log(system(), shared_, std::move(log), address()));
   }
 
-  std::shared_ptr<Snapshot> make_snapshot() override {
-    auto snapshot = std::make_shared<Snapshot>();
-    snapshot->send = [checkpointer = checkpointer_, &shared = shared_](SnapshotPiece piece) {
-      shared.checkpoint_queue.add(piece.bytes);
-      caf::anon_send(checkpointer, CheckpointerTask(std::move(piece)));
-    };
-    return snapshot;
+  MailboxPtr<CheckpointerTask> spawn(std::shared_ptr<Checkpointer> checkpointer) override {
+    checkpointer_ = spawn_checkpointer(system(), shared_, std::move(checkpointer), address());
+    return mailbox_of<CheckpointerTask>(checkpointer_);
   }
 
-  void connect(ShardName shard, BeginTask::Source& source) override {
-    const auto link = [&](auto sender) {
-      source.drain = sender;
-      source.settle = sender;
-    };
-    if (shard.first == kDenseTable) {
-      return link([to = dense_](auto task) { caf::anon_send(to, DenseTask(std::move(task))); });
-    }
-    link([to = shards_.at(shard.first).at(shard.second)](auto task) {
-      caf::anon_send(to, ShardTask(std::move(task)));
-    });
-  }
-
-  void warn(const std::string& text) override { context_.warn(text); }
-
-  Coordinator::FullQueue full_queue() override {
-    if (shared_.log_queue.is_full()) return Coordinator::FullQueue::log;
-    if (shared_.checkpoint_queue.is_full()) return Coordinator::FullQueue::checkpoint;
-    return Coordinator::FullQueue::none;
+  FullQueue full_queue() override {
+    if (shared_.log_queue.is_full()) return FullQueue::log;
+    if (shared_.checkpoint_queue.is_full()) return FullQueue::checkpoint;
+    return FullQueue::none;
   }
 
   std::optional<std::string> stalled_log() override {
@@ -173,31 +144,28 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>,
   }
 
   void send(NodeNumber to, std::string message) override { hooks_.send(to, std::move(message)); }
-  Placement placement(const std::string& device) override {
-    return context_.devices.placement(device);
+  void ready() override {
+    if (!std::exchange(has_said_ready_, true)) hooks_.ready();
   }
-  void ready() override { hooks_.ready(); }
   void stop(const Error& reason) override { hooks_.stop(reason); }
 
   void set_alarm() {
-    const std::optional<Clock::time_point> deadline = machine_.next_deadline();
-    if (!deadline || (alarm_ && *alarm_ <= *deadline)) return;
+    const Clock::time_point deadline = machine_->next_deadline();
+    if (alarm_ <= deadline) return;
     // Not far ahead: an alarm cannot be taken back when an earlier one is needed.
     const Clock::time_point now = Clock::now();
-    alarm_ = std::clamp(*deadline, now, now + std::chrono::seconds(5));
-    delayed_send(CoordinatorActor(this), *alarm_ - now, caf::tick_atom::value);
+    alarm_ = std::clamp(deadline, now, now + std::chrono::seconds(5));
+    delayed_send(CoordinatorActor(this), alarm_ - now, caf::tick_atom::value);
   }
 
   const NodeContext& context_;
   std::shared_ptr<StoreState> first_state_;
   ClusterHooks hooks_;
-  Coordinator machine_;
-  std::unordered_map<TableId, std::vector<ShardActor>> shards_;
-  DenseActor dense_;
-  LogActor log_;
+  std::optional<Coordinator> machine_;
   CheckpointActor checkpointer_;
   bool is_in_hurry_ = false;  // While it routes a small read.
-  std::optional<Clock::time_point> alarm_;
+  bool has_said_ready_ = false;
+  Clock::time_point alarm_ = Clock::time_point::max();
   std::optional<std::size_t> noted_parameters_;  // None once the store has been replaced.
 };
 

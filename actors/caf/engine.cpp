@@ -260,8 +260,8 @@ bool Engine::prepare(const AnyCall& call) const {
     return false;
   }
   // Here, because starting a GPU must not hold up the coordinator.
-  const auto* const change = std::get_if<CallPtr<Change>>(&call);
-  if (auto* const create = change != nullptr ? (*change)->request.as<CreateTable>() : nullptr) {
+  Change* const change = request_of<Change>(call);
+  if (auto* const create = change != nullptr ? change->as<CreateTable>() : nullptr) {
     create->placement = devices().placement(create->spec.device);
   }
   if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {

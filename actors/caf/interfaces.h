@@ -72,6 +72,7 @@ DenseActor spawn_dense_shard(caf::actor_system& system, ActorContext& shared,
 LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
                    std::shared_ptr<WalWriter> machine, const caf::actor_addr& coordinator);
 CheckpointActor spawn_checkpointer(caf::actor_system& system, ActorContext& shared,
-                                   const StoreState& state, const caf::actor_addr& coordinator);
+                                   std::shared_ptr<Checkpointer> machine,
+                                   const caf::actor_addr& coordinator);
 
 }  // namespace embank

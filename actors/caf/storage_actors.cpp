@@ -1,4 +1,5 @@
-// Both wait for the disk, so each has a thread of its own.
+// The actors of the log and of the checkpointer. Both wait for the disk, so each has a thread of
+// its own.
 #include "actors/caf/supervised_actor.h"
 
 namespace embank {
@@ -42,10 +43,10 @@ class LogShell final : public SupervisedActor<LogActor> {
 
 class CheckpointShell final : public SupervisedActor<CheckpointActor> {
  public:
-  CheckpointShell(caf::actor_config& config, ActorContext* shared, const StoreState* state,
-                  caf::actor_addr coordinator)
+  CheckpointShell(caf::actor_config& config, ActorContext* shared,
+                  std::shared_ptr<Checkpointer> machine, caf::actor_addr coordinator)
       : SupervisedActor(config, *shared, "the checkpointer"),
-        machine_(std::in_place, shared->context, *state),
+        machine_(std::move(machine)),
         coordinator_(std::move(coordinator)) {}
 
   behavior_type make_behavior() override {
@@ -66,7 +67,7 @@ class CheckpointShell final : public SupervisedActor<CheckpointActor> {
     tell(coordinator_, std::move(*news));
   }
 
-  std::optional<Checkpointer> machine_;
+  std::shared_ptr<Checkpointer> machine_;
   caf::actor_addr coordinator_;
 };
 
@@ -78,8 +79,9 @@ LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
 }
 
 CheckpointActor spawn_checkpointer(caf::actor_system& system, ActorContext& shared,
-                                   const StoreState& state, const caf::actor_addr& coordinator) {
-  return system.spawn<CheckpointShell, caf::detached>(&shared, &state, coordinator);
+                                   std::shared_ptr<Checkpointer> machine,
+                                   const caf::actor_addr& coordinator) {
+  return system.spawn<CheckpointShell, caf::detached>(&shared, std::move(machine), coordinator);
 }
 
 }  // namespace embank

@@ -16,10 +16,12 @@ Membership::Membership(const StoreSettings& settings)
   }
 }
 
-void Membership::open_epoch(std::uint64_t epoch, ReplicationBuffer backlog) {
+void Membership::open_epoch(std::uint64_t epoch, std::uint64_t incarnation,
+                            ReplicationBuffer decisions) {
   epoch_ = epoch;
-  replication_buffer_ = std::move(backlog);
+  unreplicated_ = std::move(decisions);
   for (Member& member : members_) member = {.nonce = epoch, .silent_beats = member.silent_beats};
+  members_[settings_.node].tickets.open({incarnation, epoch});
 }
 
 Append Membership::append_for(const Member& member, const Heartbeat& heartbeat, Order order) {
@@ -37,7 +39,7 @@ std::optional<Append> Membership::challenge(NodeNumber node, const Heartbeat& he
 bool Membership::accept(NodeNumber node, Heartbeat heartbeat, const Status& lead) {
   Member& member = members_.at(node);
   if (heartbeat.incarnation != member.heartbeat.incarnation) {
-    // So that a late report of an earlier incarnation cannot pass for a new one.
+    // So that a late heartbeat of an earlier incarnation cannot pass for a new one.
     member.nonce = mix64(member.nonce);
     member.order = Order::answer;
     member.came_at = lead.version;
@@ -59,7 +61,7 @@ bool Membership::accept(NodeNumber node, Heartbeat heartbeat, const Status& lead
   member.logged = now.logged;
   if (now.logged >= member.came_at || now.logged < member.needs_after)
     member.needs_after = now.logged;
-  replication_buffer_.drop_through(members_[slowest()].needs_after);
+  unreplicated_.drop_through(members_[slowest()].needs_after);
   for (const Ticket ticket : now.expired) {
     if (member.tickets.give_up(ticket)) member.voids.push_back(ticket);
   }
@@ -99,7 +101,7 @@ void Membership::judge(Member& member, const Status& lead) const {
   const bool is_on_history = version == 0 || history.contains(heartbeat.stamp) ||
                              history.contains({heartbeat.made_in, version});
   const bool strayed = foreign || version > lead.version || !is_on_history;
-  if (!strayed && version >= replication_buffer_.start() && !heartbeat.lost_part)
+  if (!strayed && version >= unreplicated_.start() && !heartbeat.lost_part)
     return order(Order::follow);
 
   // With no log, a reload alone takes it back to the checkpoint.
@@ -137,8 +139,27 @@ void Membership::lose(NodeNumber node) {
   members_.at(node).silent_beats = kBeatsUntilDown;
 }
 
-void Membership::make_all_due() {
-  for (Member& member : members_) member.is_due = member.order == Order::follow;
+void Membership::await_files(bool awaited) {
+  for (const NodeNumber node : others_) {
+    members_[node].owes_files = awaited;
+    members_[node].is_due = members_[node].order == Order::follow;
+  }
+}
+
+bool Membership::claim(const PartTicket& part, std::uint64_t digest) {
+  if (part.node >= members_.size()) return false;
+  Member& holder = members_[part.node];
+  return (part.node == settings_.node || holder.order == Order::follow) &&
+         holder.tickets.claim(part, digest);
+}
+
+void Membership::release(const PartTicket& part, bool committed) {
+  members_[part.node].tickets.release(part.number);
+  if (!committed && part.node != settings_.node) members_[part.node].voids.push_back(part.number);
+}
+
+void Membership::replicate(std::shared_ptr<const Decision> decision) {
+  if (!others_.empty()) unreplicated_.add(std::move(decision));
 }
 
 std::optional<Append> Membership::next_append(NodeNumber node, const Status& lead) {
@@ -147,9 +168,9 @@ std::optional<Append> Membership::next_append(NodeNumber node, const Status& lea
   if (member.order == Order::follow && member.sent < lead.logged) {
     // One whose disk is full must still reach the marker, for the checkpoint is what frees it.
     const std::size_t unlogged =
-        member.owes_share ? 0 : replication_buffer_.count(member.logged, member.sent);
-    decisions = replication_buffer_.between(member.sent, lead.logged,
-                                            kWindow - std::min(unlogged, kWindow));
+        member.owes_files ? 0 : unreplicated_.count(member.logged, member.sent);
+    decisions =
+        unreplicated_.between(member.sent, lead.logged, kWindow - std::min(unlogged, kWindow));
   }
   if (!std::exchange(member.is_due, false) && decisions.empty()) return std::nullopt;
 
@@ -216,6 +237,17 @@ Version Membership::newest_checkpoint() const {
 
 NodeNumber Membership::slowest() const {
   return std::ranges::min(others_, {}, [&](NodeNumber node) { return members_[node].needs_after; });
+}
+
+std::vector<NodeStatus> Membership::node_statuses() const {
+  std::vector<NodeStatus> all(members_.size());
+  for (const NodeNumber node : others_) {
+    if (has_joined(node)) continue;
+    const std::string problem = problem_of(node);
+    all[node] = problem.empty() ? NodeStatus{NodeStatus::State::waiting, "it has not joined yet"}
+                                : NodeStatus{NodeStatus::State::down, problem};
+  }
+  return all;
 }
 
 }  // namespace embank

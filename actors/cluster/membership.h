@@ -6,8 +6,9 @@
 
 namespace embank {
 
-// The lead's view of its members: who is there, whether its state fits the lead's, and what it has
-// still to be told. It has no thread, clock or socket.
+// The lead's view of the other nodes, its members: who is there, whether its state fits the lead's,
+// which of its tickets are good, and which decisions it has still to be sent. In a cluster of one
+// there are no members, and every question about all of them is answered at once.
 class Membership {
  public:
   // A member is sent no more decisions than this beyond what it has logged.
@@ -15,21 +16,21 @@ class Membership {
 
   // How the lead itself stands.
   struct Status {
-    NodeIdentity identity;
+    const NodeIdentity& identity;
     std::uint64_t folder_id = 0;
     Version version = 0;
-    Version logged = 0;  // Nobody may hear of more.
+    Version logged = 0;  // No member may hear of a later version.
     Version checkpoint = 0;
     // It has nothing, and has not met all members. Their store may be the one that it has lost.
     bool is_blank = false;
-    bool has_logged_changes = false;  // Or may have. To give them up takes consent.
+    bool has_logged_changes = false;  // Or may have. Giving them up takes consent.
   };
 
   struct Member {
     Heartbeat heartbeat;  // The latest that was accepted.
     Append::Order order = Append::Order::answer;
     std::string reason;       // For `wait`, `leave` and `lost`.
-    bool has_fitted = false;  // In this epoch, so the lead lacks nothing that it had.
+    bool has_fitted = false;  // It has joined in this epoch, so it had nothing that the lead lacks.
     bool is_ahead = false;    // It waits because it has what the lead has lost.
     std::uint64_t nonce = 0;
     std::uint32_t silent_beats = 0;
@@ -39,9 +40,9 @@ class Membership {
     Version needs_after = 0;
     Version came_at = 0;
     Version sent = 0;
-    bool owes_share = false;
-    bool is_due = false;  // For an append, even one with no decision.
-    std::vector<Ticket> voids;
+    bool owes_files = false;    // For the running checkpoint.
+    bool is_due = false;        // It gets an append, even if there is no decision.
+    std::vector<Ticket> voids;  // Parts that it is to be told it may free.
     TicketBook tickets;
 
     bool is_refused() const {
@@ -52,22 +53,30 @@ class Membership {
   explicit Membership(const StoreSettings& settings);
 
   // The lead has started or been restored. Every member must join anew.
-  void open_epoch(std::uint64_t epoch, ReplicationBuffer backlog);
+  void open_epoch(std::uint64_t epoch, std::uint64_t incarnation, ReplicationBuffer decisions);
 
-  // A report of an unknown incarnation is not accepted, and gets this answer instead.
+  // A heartbeat of an unknown incarnation is not accepted, and gets this answer instead.
   std::optional<Append> challenge(NodeNumber node, const Heartbeat& heartbeat);
-  // False if it was overtaken.
+  // False if a later heartbeat has overtaken it.
   bool accept(NodeNumber node, Heartbeat heartbeat, const Status& lead);
 
   void beat();
+  // The link to it has broken.
   void lose(NodeNumber node);
 
   // Nothing if there is no news for it. The caller adds what concerns checkpoints.
   std::optional<Append> next_append(NodeNumber node, const Status& lead);
-  void make_all_due();
+  // A checkpoint begins or ends, which every member must hear.
+  void await_files(bool awaited);
 
-  ReplicationBuffer& backlog() { return replication_buffer_; }
-  const ReplicationBuffer& backlog() const { return replication_buffer_; }
+  // Takes a ticket for a commit request. False if it is not good for a change with this digest.
+  bool claim(const PartTicket& part, std::uint64_t digest);
+  // The change has its outcome. Unless it was committed, a member is told to free the part.
+  void release(const PartTicket& part, bool committed);
+
+  void replicate(std::shared_ptr<const Decision> decision);
+  // The decisions that some member has not logged yet.
+  const ReplicationBuffer& unreplicated() const { return unreplicated_; }
   // The lead's own entry serves for its tickets alone.
   Member& operator[](NodeNumber node) { return members_.at(node); }
   const Member& operator[](NodeNumber node) const { return members_.at(node); }
@@ -84,6 +93,7 @@ class Membership {
   // One whose state the cluster must go back for.
   std::optional<NodeNumber> straggler() const;
   NodeNumber slowest() const;
+  std::vector<NodeStatus> node_statuses() const;
   // The version of the newest checkpoint that a member knows of, which the lead may have lost.
   Version newest_checkpoint() const;
 
@@ -99,7 +109,7 @@ class Membership {
   const StoreSettings& settings_;
   std::vector<Member> members_;
   std::vector<NodeNumber> others_;
-  ReplicationBuffer replication_buffer_;
+  ReplicationBuffer unreplicated_;
   std::uint64_t epoch_ = 0;
   std::uint64_t appends_ = 0;
 };

@@ -257,18 +257,16 @@ void check_tickets(const Change& commit_request, const StoreSettings& settings) 
   }
 }
 
-Commit follow_decision(Sequencer& lead, const Decision& decision,
-                       const std::optional<Change>& commit_request, const StoreSettings& settings) {
-  const Proposal proposal = commit_request
-                                ? plan_change(0, *commit_request, lead.catalog(), settings).proposal
-                                : Proposal();
-  if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
-  return lead.replay(decision.version, decision.changes, decision.steps, proposal);
-}
-
-std::string describe_fallback(const TableSpec& spec, const Placement& placement) {
-  return concat("table ", quote(spec.name), " goes to the node's own devices, because its ",
-                placement.why_none);
+Commit follow_decision(Sequencer& sequencer, const Decision& decision,
+                       const StoreSettings& settings,
+                       const std::function<Placement(TableSpec&)>& place) {
+  Proposal proposal;
+  if (std::optional<Change> request = decision.commit_request) {
+    if (auto* const create = request->as<CreateTable>()) create->placement = place(create->spec);
+    proposal = plan_change(0, *request, sequencer.catalog(), settings).proposal;
+    if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
+  }
+  return sequencer.replay(decision, proposal);
 }
 
 }  // namespace embank

@@ -17,10 +17,11 @@ struct ChangePlan {
   std::optional<PrepareDenseTask> dense_part;
 
   std::vector<ShardName> shards() const;
+  // For a change that has its version already, which the node's memory limit must not refuse.
   void mark_committed();
 };
 
-// For a table that does not say.
+// The number of shards for a table that does not ask for one.
 std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings);
 
 // Checks names, sizes and the vocabulary; the shards check the numbers. A change that is refused
@@ -31,12 +32,11 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
 // Throws invalid_argument if the parts that the commit request names cannot make up its change.
 void check_tickets(const Change& commit_request, const StoreSettings& settings);
 
-// Makes a node's own copy of the lead take that decision. `commit request` is the decision's, with
-// this node's placement. Throws invalid_argument if it does not follow.
-Commit follow_decision(Sequencer& lead, const Decision& decision,
-                       const std::optional<Change>& commit_request, const StoreSettings& settings);
-
-// The warning for a table whose own placement has no device.
-std::string describe_fallback(const TableSpec& spec, const Placement& placement);
+// Makes a sequencer take a decision that the lead made, or that the log holds. `place` gives a new
+// table its devices on this node, and may change its layout. Throws invalid_argument if the
+// decision does not follow from the sequencer's state.
+Commit follow_decision(Sequencer& sequencer, const Decision& decision,
+                       const StoreSettings& settings,
+                       const std::function<Placement(TableSpec&)>& place);
 
 }  // namespace embank

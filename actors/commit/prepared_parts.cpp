@@ -6,7 +6,7 @@ namespace embank {
 namespace {
 
 // A large part gets more time, because not every client renews while the siblings are on their way.
-constexpr auto kLease = std::chrono::seconds(10);
+constexpr auto kPartLease = std::chrono::seconds(10);
 constexpr auto kLeaseForEachMiB = std::chrono::milliseconds(100);
 
 constexpr std::uint64_t kPartOverhead = 4096;
@@ -14,7 +14,7 @@ constexpr std::uint64_t kPartOverhead = 4096;
 }  // namespace
 
 void PreparedParts::Part::renew_lease() {
-  beats_left = (kLease + kLeaseForEachMiB * (bytes >> 20)) / kHeartbeat;
+  beats_left = (kPartLease + kLeaseForEachMiB * (bytes >> 20)) / kHeartbeat;
 }
 
 bool PreparedParts::has_room_for(const Change& change, std::uint64_t limit,
@@ -28,6 +28,7 @@ bool PreparedParts::has_room_for(const Change& change, std::uint64_t limit,
 
 PreparedParts::Part& PreparedParts::add(Ticket ticket, const Change& change) {
   Part& part = parts_[ticket];
+  part.vote.ticket = ticket;
   part.bytes = payload_bytes(change) + kPartOverhead;
   part.renew_lease();
   bytes_ += part.bytes;

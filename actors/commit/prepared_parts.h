@@ -6,20 +6,29 @@
 
 namespace embank {
 
-// The parts of changes that a node of a cluster holds, until the lead commits them or says that it
-// never will.
+// Whether a node can commit a part.
+struct Vote {
+  Ticket ticket = 0;
+  std::optional<Error> refusal;   // By a shard.
+  std::optional<Error> unlogged;  // By the log.
+};
+using OnVote = std::function<void(const Vote&)>;
+
+// The parts that a Participant holds, with the memory that they take and their leases. A lease
+// frees the part of a client that went away between the two phases.
 class PreparedParts {
  public:
   struct Part {
-    CallPtr<Change> call;  // Until it is answered.
+    std::shared_ptr<CallState> call;  // Set while the part is being prepared.
+    OnVote on_vote;
+    Vote vote;
     std::uint64_t digest = 0;
     std::vector<ShardName> shards;
-    std::size_t unanswered = 0;
-    std::optional<Error> refusal;
-    // One from before a restart, which is on no shard yet.
+    std::size_t unanswered = 0;  // By its shards and the log.
+    // A part that was found in the log at a start. It is on no shard until a decision names it.
     std::optional<Change> dormant;
     std::uint64_t bytes = 0;
-    std::uint64_t beats_left = 0;  // Then the node asks to be rid of it.
+    std::uint64_t beats_left = 0;  // Of its lease. Then the node asks the lead to be rid of it.
     std::optional<Version> void_after;
 
     void renew_lease();
@@ -38,15 +47,16 @@ class PreparedParts {
   // The parts may come to `limit`, and beyond it the largest may be there once for each rank. So a
   // part of any size gets in, small ones pass beside it, and a sync round can always fill.
   bool has_room_for(const Change& change, std::uint64_t limit, std::uint32_t ranks) const;
-  // Of this incarnation's, which go up to `last`.
+  // The lowest ticket of this incarnation that is held, or else the one after `last`.
   Ticket oldest(Ticket last) const;
 
-  // Gives those whose time is up.
+  // Counts one heartbeat, and gives the parts whose lease has run out.
   std::vector<Ticket> beat();
   void expire_all();
 
+  // The lead says that no decision after that version names the part.
   void mark_void(Ticket ticket, Version after);
-  // Those that can be freed at this version.
+  // The void parts that can be freed at this version.
   std::vector<Ticket> void_at(Version version) const;
 
  private:

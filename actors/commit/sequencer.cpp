@@ -35,25 +35,16 @@ void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
 
 }  // namespace
 
-void Commit::add_bystanders(std::map<ShardName, std::vector<Ticket>>& prepared) const {
-  for (const auto& [owner, time] : clocks) {
-    for (std::uint32_t shard = 0; shard < time.shards_to_tell; ++shard)
-      prepared.try_emplace({owner, shard});
-  }
-}
-
 ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> prepared) const {
   const auto time = clocks.find(owner);
-  return {std::move(prepared), kind == ChangeKind::push ? step_of(owner) : Step(), version,
-          time != clocks.end() ? time->second.clock : 0};
-}
-
-const Step& Commit::step_of(TableId table) const {
-  const auto found = std::ranges::lower_bound(steps, table, {}, &TableSteps::value_type::first);
-  if (found == steps.end() || found->first != table) {
+  ApplyTask task{std::move(prepared), {}, version, time != clocks.end() ? time->second.clock : 0};
+  if (kind != ChangeKind::push) return task;
+  const auto found = std::ranges::lower_bound(steps, owner, {}, &TableSteps::value_type::first);
+  if (found == steps.end() || found->first != owner) {
     throw invalid_argument("version ", version, " has no step for a table that it changes");
   }
-  return found->second;
+  task.step = found->second;
+  return task;
 }
 
 Sequencer::Sequencer(std::uint64_t epoch, TrainingSettings settings)
@@ -238,8 +229,8 @@ std::uint64_t Sequencer::take_step(Catalog::Entry& table) {
 }
 
 // A push's steps come from the log, since the settings that decided them may have changed.
-Commit Sequencer::replay(Version version, const std::vector<ChangeId>& changes,
-                         const TableSteps& steps, const Proposal& proposal) {
+Commit Sequencer::replay(const Decision& decision, const Proposal& proposal) {
+  const auto& [version, changes, steps, parts, commit_request] = decision;
   for (const ChangeId& id : changes) {
     records_.admit(id.client);
     records_.note_attempt(id);
@@ -321,8 +312,8 @@ void Sequencer::check_lr_agrees(const Proposal& push) const {
   }
 }
 
-// Seats waiting pushes in the open round, and commits each round that fills. Only a round takes
-// steps, so a push that is fresh enough when it is seated stays so.
+// Moves waiting pushes into the open round, and commits each round that fills. Only a round takes
+// steps, so a push that is fresh enough when it joins stays so.
 void Sequencer::advance_rounds() {
   while (true) {
     for (auto& [rank, queue] : waiting_) {
@@ -341,7 +332,7 @@ void Sequencer::advance_rounds() {
     if (round_.size() < settings_.grads_to_wait) return;
 
     std::vector<Attempt> attempts;
-    for (auto& seated : std::exchange(round_, {})) attempts.push_back(std::move(seated.second));
+    for (auto& ranked : std::exchange(round_, {})) attempts.push_back(std::move(ranked.second));
     commit_pushes(attempts);
   }
 }
@@ -360,7 +351,7 @@ Sequencer::Attempt* Sequencer::find_waiting(const ChangeId& id) {
 
 template <class Predicate>
 void Sequencer::remove_waiting_if(Predicate predicate) {
-  std::erase_if(round_, [&](const auto& seated) { return predicate(seated.second); });
+  std::erase_if(round_, [&](const auto& ranked) { return predicate(ranked.second); });
   for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
 }
 
@@ -414,8 +405,8 @@ Decisions Sequencer::expire(Clock::time_point now) {
   if (round_.empty() || next_deadline() > now) return take_decisions();
   const Error late = round_is_late();
   for (auto& [rank, attempt] : round_) {
-    if (round_.size() < attempt.most_seated) continue;
-    attempt.most_seated = round_.size();
+    if (round_.size() < attempt.most_arrived) continue;
+    attempt.most_arrived = round_.size();
     attempt.lateness = late;
   }
   remove_waiting_if([&](const Attempt& attempt) {
@@ -431,8 +422,7 @@ Decisions Sequencer::withdraw_all(const Error& reason) {
   return take_decisions();
 }
 
-std::optional<Clock::time_point> Sequencer::next_deadline() const {
-  if (round_.empty()) return std::nullopt;
+Clock::time_point Sequencer::next_deadline() const {
   auto earliest = Clock::time_point::max();
   for (const auto& [rank, attempt] : round_)
     earliest = std::min(earliest, attempt.proposal.deadline);

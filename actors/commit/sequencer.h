@@ -15,15 +15,15 @@ struct Touch {
   StepOptions step;
 };
 
-// What the lead needs to know of a prepared change. It does not grow with the rows.
+// What the sequencer needs to know of a prepared change. It does not grow with the rows.
 struct Proposal {
   Ticket ticket = 0;
   ChangeId id;
   ChangeKind kind = ChangeKind::push;
   Clock::time_point deadline = Clock::time_point::max();
-  std::optional<Error> refusal;   // Preparing failed: record an abort.
-  std::optional<Error> unlogged;  // The same, unless it would take no version.
-  std::optional<Error> outdated;  // Record nothing: it must be prepared again.
+  std::optional<Error> refusal;   // A part was refused, so the change is to be aborted.
+  std::optional<Error> unlogged;  // The log has no room: abort it, if it would take a version.
+  std::optional<Error> outdated;  // Record nothing: the client must prepare it again.
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
@@ -54,12 +54,7 @@ struct Commit {
   std::optional<Optimizer> dense_optimizer;  // Set for imported parameters, whose values stay.
   std::map<TableId, TableClock> clocks;
 
-  // Throws invalid_argument if the table takes no step.
-  const Step& step_of(TableId table) const;
-
-  // Adds the shards that prepared nothing, and whose rows grow older all the same.
-  void add_bystanders(std::map<ShardName, std::vector<Ticket>>& prepared) const;
-
+  // Throws invalid_argument if it is a push in which that table takes no step.
   ApplyTask task_for(TableId owner, std::vector<Ticket> prepared) const;
 };
 
@@ -81,18 +76,18 @@ class Sequencer {
   const Catalog& catalog() const { return catalog_; }
   ClientId add_client() { return records_.add_client(); }
 
+  // See RetryRecords::readmit().
   void readmit(ClientId client) { records_.readmit(client); }
 
   // What a checkpoint of this version needs to know, apart from the numbers.
   Manifest manifest() const;
-  // First this, and then each table.
+  // To load a checkpoint, call this, and then restore_table() for each of its tables.
   void restore(const Manifest& manifest);
   const TableInfo& restore_table(const StoredTable& stored, TableSpec spec,
                                  const std::vector<Device>& devices, bool shards_asked);
-  // Commits what the log or the lead says was committed. For a push, `proposal` needs only its
-  // kind. Throws invalid_argument if that cannot be.
-  Commit replay(Version version, const std::vector<ChangeId>& changes, const TableSteps& steps,
-                const Proposal& proposal);
+  // Commits what the log or the lead says was committed. For a push, `proposal` may be empty.
+  // Throws invalid_argument if the decision does not follow from the present state.
+  Commit replay(const Decision& decision, const Proposal& proposal);
   void replay_abort(const ChangeId& id);
 
   Decisions propose(Proposal proposal);
@@ -110,15 +105,17 @@ class Sequencer {
   // Withdraws every waiting push.
   Decisions withdraw_all(const Error& reason);
 
-  std::optional<Clock::time_point> next_deadline() const;
+  // The largest time there is, if no push waits.
+  Clock::time_point next_deadline() const;
   std::size_t waiting_pushes() const;
 
  private:
   struct Attempt {
     Proposal proposal;
     std::vector<Ticket> retries;  // They wait for the same outcome.
-    // Its round at its fullest, so that it blames no rank that gave up a moment earlier.
-    std::size_t most_seated = 0;
+    // If the round is late, the error describes it as it was at its fullest. So it does not blame
+    // a rank that had arrived, and gave up a moment earlier.
+    std::size_t most_arrived = 0;
     std::optional<Error> lateness;
   };
 

@@ -1,4 +1,4 @@
-// The lead's state, to and from a checkpoint's manifest.
+// The sequencer's state, to and from a checkpoint's manifest.
 #include "actors/commit/sequencer.h"
 
 namespace embank {

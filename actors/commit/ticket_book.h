@@ -66,7 +66,7 @@ class TicketBook {
     oldest_ = 0;
   }
 
-  // If it is good, it is in use until release().
+  // False if the ticket is forged, out of date or used. Otherwise it is in use until release().
   bool claim(const PartTicket& ticket, std::uint64_t digest) {
     if (!sealer_ || ticket.seal != sealer_->seal(ticket.number, digest) ||
         ticket.number < oldest_ || !closed_.insert(ticket.number).second) {
@@ -77,7 +77,7 @@ class TicketBook {
   }
   void release(Ticket number) { in_use_.erase(number); }
 
-  // False if it is in use.
+  // Lets the node free the part. False if the ticket is in use.
   bool give_up(Ticket number) {
     if (in_use_.contains(number)) return false;
     closed_.insert(number);

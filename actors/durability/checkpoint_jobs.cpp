@@ -12,6 +12,10 @@ constexpr Clock::duration kLongestPause = std::chrono::seconds(10);
 
 }  // namespace
 
+CheckpointJobs::CheckpointJobs(StorageSettings settings) : settings_(std::move(settings)) {
+  if (!settings_.has_checkpoints()) settings_.every.reset();
+}
+
 void CheckpointJobs::reset(Version version, std::optional<Version> checkpoint) {
   counted_ = version;
   covered_ = checkpoint;
@@ -64,8 +68,7 @@ bool CheckpointJobs::automatic_is_due(Version version, std::uint64_t log_bytes) 
   if (shutting_down_ || retry_at_ || !settings_.has_checkpoints()) return false;
   if (log_bytes > settings_.max_log_bytes) return true;
   const std::optional<std::uint64_t>& every = settings_.every_versions;
-  const bool due =
-      std::exchange(timer_rang_, false) || (every && version / *every > counted_ / *every);
+  const bool due = std::exchange(is_due_, false) || (every && version / *every > counted_ / *every);
   if (due) counted_ = version;
   return due && version != covered_.value_or(0);
 }
@@ -94,13 +97,13 @@ void CheckpointJobs::start_rollback() {
 }
 
 void CheckpointJobs::request_checkpoint() {
-  timer_rang_ = true;
+  is_due_ = true;
   retry_at_.reset();
 }
 
 void CheckpointJobs::retry_now() {
   retry_at_.reset();
-  if (timer_rang_) failure_.reset();
+  if (is_due_) failure_.reset();
 }
 
 void CheckpointJobs::note_started() {
@@ -111,13 +114,12 @@ void CheckpointJobs::note_started() {
 void CheckpointJobs::finish(std::optional<Error> failure, Clock::time_point now) {
   const std::shared_ptr<Job> job = std::exchange(running_, nullptr);
   const bool turned_away = failure && failure->kind() == ErrorKind::rolled_back;
-  const Kind kind = job->request.kind;
-  if (kind != Kind::restore && kind != Kind::rollback && !turned_away) {
+  if (!job->restores() && !turned_away) {
     failure_ = failure;
     pause_ = failure ? std::clamp(2 * pause_, kFirstPause, kLongestPause) : Clock::duration();
     retry_at_ = failure ? std::optional(now + pause_) : std::nullopt;
     if (!failure) covered_ = job->checkpoint.version;
-    if (failure && job->automatic) timer_rang_ = true;
+    if (failure && job->automatic) is_due_ = true;
   }
   close(job, std::move(failure));
 }
@@ -137,19 +139,18 @@ void CheckpointJobs::tick(Clock::time_point now) {
   }
   if (retry_at_ <= now) retry_at_.reset();
   if (!settings_.every || timer_ > now) return;
-  timer_rang_ = timer_rang_ || timer_.has_value();
+  is_due_ = is_due_ || timer_.has_value();
   timer_ = now + *settings_.every;
 }
 
-std::optional<Clock::time_point> CheckpointJobs::next_deadline() const {
-  constexpr auto kNever = Clock::time_point::max();
-  auto earliest = retry_at_.value_or(kNever);
+Clock::time_point CheckpointJobs::next_deadline() const {
+  auto earliest = retry_at_.value_or(Clock::time_point::max());
   // The first tick sets the timer.
   if (settings_.every) earliest = std::min(earliest, timer_.value_or(Clock::time_point()));
   for (const auto& job : requested_) {
     for (const auto& call : job->waiters) earliest = std::min(earliest, call->deadline);
   }
-  return earliest != kNever ? std::optional(earliest) : std::nullopt;
+  return earliest;
 }
 
 }  // namespace embank

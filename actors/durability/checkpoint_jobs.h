@@ -15,16 +15,21 @@ class CheckpointJobs {
     JobRequest request;
     bool automatic = false;
     JobState state = JobState::queued;
-    Stamp seen;  // By its caller.
+    Stamp seen;  // The newest that its caller had seen.
     std::optional<Stamp> restored_to;
     CheckpointInfo checkpoint;
     std::optional<Error> failure;
     std::shared_ptr<Progress> progress = std::make_shared<Progress>();
     std::vector<CallPtr<JobRequest>> waiters;
-    Clock::time_point asked_until;
+    Clock::time_point asked_until;  // The deadline of the latest call that asked after it.
+
+    bool restores() const {
+      return request.kind == JobRequest::Kind::restore ||
+             request.kind == JobRequest::Kind::rollback;
+    }
   };
 
-  explicit CheckpointJobs(StorageSettings settings) : settings_(std::move(settings)) {}
+  explicit CheckpointJobs(StorageSettings settings);
 
   // The store has been loaded, and stands at `version`.
   void reset(Version version, std::optional<Version> checkpoint);
@@ -35,11 +40,13 @@ class CheckpointJobs {
   Job* start_next(Version version, std::uint64_t log_bytes);
   Job* running() { return running_.get(); }
 
-  // None may be running.
+  bool is_running() const { return running_ != nullptr; }
+
+  // Makes a rollback the running job. No other may be running.
   void start_rollback();
   // Makes an automatic checkpoint due.
   void request_checkpoint();
-  // What made an automatic checkpoint fail may be over.
+  // Ends the pause after a failure, because its cause may be over.
   void retry_now();
 
   void note_started();
@@ -49,8 +56,9 @@ class CheckpointJobs {
   void shut_down(const Error& reason);
 
   void tick(Clock::time_point now);
-  std::optional<Clock::time_point> next_deadline() const;
+  Clock::time_point next_deadline() const;
 
+  // The version of the newest checkpoint.
   std::optional<Version> covered() const { return covered_; }
   // Of the latest checkpoint, if it failed.
   const std::optional<Error>& failure() const { return failure_; }
@@ -58,7 +66,7 @@ class CheckpointJobs {
  private:
   bool automatic_is_due(Version version, std::uint64_t log_bytes);
   void close(const std::shared_ptr<Job>& job, std::optional<Error> failure);
-  // Those who wait for no more than the job has come to, or whose time is up.
+  // Answers the calls that wait for no more than the job has come to, or whose time is up.
   void answer(Job& job, Clock::time_point now = Clock::time_point::min()) const;
 
   StorageSettings settings_;
@@ -66,8 +74,8 @@ class CheckpointJobs {
   std::deque<std::shared_ptr<Job>> finished_;  // The latest, to be asked after.
   std::shared_ptr<Job> running_;
   std::optional<Version> covered_;
-  Version counted_ = 0;  // Towards every_versions.
-  bool timer_rang_ = false;
+  Version counted_ = 0;  // The version that every_versions counts from.
+  bool is_due_ = false;
   std::optional<Clock::time_point> timer_;
   std::optional<Error> failure_;
   std::optional<Clock::time_point> retry_at_;

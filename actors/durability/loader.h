@@ -12,21 +12,17 @@ class Loader {
   Loader(const NodeContext& context, const Layouts& layouts, std::uint64_t epoch,
          Progress& progress);
 
-  // At most once, and first.
+  // Call it at most once, before any replay.
   void load(const CheckpointChain& chain);
 
-  // Throws invalid_argument if they do not fit the store.
-  void replay(const std::vector<LoggedChange>& changes, const LoggedCommit& commit);
+  // Applies a decision, with this node's parts of it. Throws invalid_argument if it does not fit.
   void replay(const std::vector<LoggedChange>& parts, const Decision& decision);
 
   StoreState& state() { return state_; }
 
  private:
-  std::vector<ChangePlan> prepare(const std::vector<LoggedChange>& changes);
-  void apply(const Commit& commit, const std::vector<ChangePlan>& plans);
-
   const NodeContext& context_;
-  StoreSettings unlimited_;
+  StoreSettings unlimited_;  // A change that was taken once is not too large now.
   LayoutChooser layouts_;
   Progress& progress_;
   StoreState state_;

@@ -39,7 +39,7 @@ class LogReplay {
                            " ends in a record that is not whole, as ",
                            "after a crash. It is left out: the store is at version ", version()));
     }
-    // The lead's own are void, for it starts a new epoch.
+    // The lead's undecided parts are void, because it opens a new epoch.
     if (context_.settings.leads()) prepared_.clear();
     if (!prepared_.empty()) check_same_layout();  // The lead may have committed them.
     for (auto& each : prepared_) state_.undecided.push_back(std::move(each.second));
@@ -52,7 +52,7 @@ class LogReplay {
  private:
   using Prepared = std::map<Ticket, LoggedChange>;
 
-  Version version() const { return state_.lead.catalog().version; }
+  Version version() const { return state_.sequencer.catalog().version; }
 
   void give_up_the_rest(const CheckpointFolder::Origin& origin, const Error& damage,
                         bool may_lose) const {
@@ -116,21 +116,12 @@ class LogReplay {
         return prepare(decode_change(record.body));
       case RecordType::discard:
         return void(prepared_.erase(decode_discard(record.body)));
-      case RecordType::commit: {
-        const LoggedCommit commit = decode_commit(record.body);
-        return loader_.replay(take(commit.tickets), commit);
-      }
-      case RecordType::decision: {
-        const auto decision = std::make_shared<const Decision>(decode_decision(record.body));
-        std::vector<Ticket> own;
-        for (const PartTicket& part : decision->parts_on(node_rank_.node))
-          own.push_back(part.number);
-        loader_.replay(take(own), *decision);
-        if (context_.settings.leads()) state_.backlog.add(decision);
-        return;
-      }
+      case RecordType::commit:
+        return replay(decision_for(decode_commit(record.body)));
+      case RecordType::decision:
+        return replay(decode_decision(record.body));
       case RecordType::abort:
-        return state_.lead.replay_abort(decode_abort(record.body));
+        return state_.sequencer.replay_abort(decode_abort(record.body));
       case RecordType::identity:
         if (written_at_ == node_rank_) state_.history = decode_identity(record.body).history;
         return;
@@ -139,9 +130,36 @@ class LogReplay {
     }
   }
 
-  void prepare(LoggedChange logged) {
-    if (!node_rank_.is_alone()) logged.change.portion = Portion::part;
-    prepared_[logged.ticket] = std::move(logged);
+  void prepare(LoggedChange logged) { prepared_[logged.ticket] = std::move(logged); }
+
+  const Change& prepared(Ticket ticket) const {
+    expect(prepared_.contains(ticket), "a commit names a change that is not there");
+    return prepared_.at(ticket).change;
+  }
+
+  // A commit leaves out what its changes say already.
+  Decision decision_for(const LoggedCommit& commit) const {
+    Decision decision{commit.version, {}, commit.steps};
+    for (const Ticket ticket : commit.tickets) {
+      decision.changes.push_back(prepared(ticket).id);
+      decision.parts.push_back({node_rank_.node, ticket});
+    }
+    const Change& first = prepared(commit.tickets.front());
+    if (first.kind() != ChangeKind::push) decision.commit_request = commit_request_of(first);
+    return decision;
+  }
+
+  void replay(Decision decision) {
+    check_same_layout();
+    std::vector<LoggedChange> parts;
+    for (const PartTicket& part : decision.parts_on(node_rank_.node)) {
+      parts.push_back({part.number, prepared(part.number)});
+      prepared_.erase(part.number);
+    }
+    loader_.replay(parts, decision);
+    if (context_.settings.leads() && !node_rank_.is_alone()) {
+      state_.decisions.add(std::make_shared<const Decision>(std::move(decision)));
+    }
   }
 
   void check_same_layout() const {
@@ -151,17 +169,6 @@ class LogReplay {
                        " holds changes of node ", written_at_.node + 1, " of ", written_at_.nodes,
                        " that no checkpoint has, and this is node ", node_rank_.node + 1, " of ",
                        node_rank_.nodes, ". Start the old layout and write a checkpoint first"));
-  }
-
-  std::vector<LoggedChange> take(const std::vector<Ticket>& tickets) {
-    check_same_layout();
-    std::vector<LoggedChange> changes;
-    for (const Ticket ticket : tickets) {
-      auto found = prepared_.extract(ticket);
-      expect(!found.empty(), "a commit names a change that is not there");
-      changes.push_back(std::move(found.mapped()));
-    }
-    return changes;
   }
 
   const NodeContext& context_;

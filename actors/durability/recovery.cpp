@@ -81,7 +81,7 @@ class Recovery {
     state_.log_is_missing = state_.log_is_missing && is_start_;
     if (leads_) {
       if (state_.store == 0) state_.store = new_id(context_);
-      state_.history.open({epoch_, state_.lead.catalog().version});
+      state_.history.open({epoch_, state_.sequencer.catalog().version});
     }
     if (!storage_.has_checkpoints()) return std::move(state_);
 
@@ -186,7 +186,7 @@ class Recovery {
     SegmentStart next = replayed_.next;
     next.store = state_.store;
     next.epoch = epoch_;
-    next.version = state_.lead.catalog().version;
+    next.version = state_.sequencer.catalog().version;
     next.has_changes = storage_.logs_changes();
     next.node_rank = context_.settings.node_rank();
     // Old segments are deleted first, because the disk may have no room for the new one.
@@ -235,7 +235,7 @@ CheckpointChain open_source(const NodeContext& context, const StoreState& empty)
 // Why the setting `restore` does not apply to this store, or an empty string if it does.
 std::string reason_not_to_restore(const NodeContext& context, const StoreState& state) {
   if (!context.settings.leads()) return "only the lead of a cluster takes it";
-  const Version version = state.lead.catalog().version;
+  const Version version = state.sequencer.catalog().version;
   if (version == 0) return "";
   return concat("that applies only to an empty store, and this one is at version ", version);
 }

@@ -29,10 +29,7 @@ LayoutChooser::Layout LayoutChooser::choose(const StoredTable& stored) const {
 Placement LayoutChooser::place(TableSpec& spec) const {
   if (node_shards_win_ && context_.settings.shards_given) spec.shards.reset();
   if (requested_.contains(spec.name)) copy_layout(requested_.at(spec.name), spec);
-  Placement placement = context_.devices.placement(spec.device);
-  if (!placement.devices.empty()) return placement;
-  context_.warn(describe_fallback(spec, placement));
-  return context_.devices.placement("auto");
+  return context_.place(spec);
 }
 
 }  // namespace embank

@@ -8,8 +8,8 @@ namespace {
 // For the decisions in which a node of a cluster has no part.
 constexpr std::uint64_t kRoomForOthers = std::uint64_t{64} << 10;
 
-std::uint64_t room_for_commit(const LoggedChange& logged) {
-  return SegmentWriter::kHeaderBytes + commit_bytes_for(logged.change);
+std::uint64_t room_for_decision(const LoggedChange& logged) {
+  return SegmentWriter::kHeaderBytes + decision_bytes_for(logged.change);
 }
 
 std::uint64_t room_for_others(const SegmentStart& start) {
@@ -104,23 +104,13 @@ std::optional<Prepared> WalWriter::run(const LoggedChange& logged) {
     refusal = Error(refusal->kind(),
                     concat("the change was not logged: ", refusal->what(),
                            is_full_disk(*refusal) ? ". A checkpoint frees the log's room" : ""));
-  } else if (syncs_ && logged.change.portion == Portion::part) {
-    // Its commit is synced on another node.
+  } else if (syncs_ && !leads_) {
+    // The sync of the lead's decision covers the lead's own part, but no member's.
     unsynced_parts_.push_back(logged.ticket);
     has_news_ = true;
     return std::nullopt;
   }
   return Prepared{logged.ticket, std::move(refusal), true};
-}
-
-void WalWriter::run(const LoggedCommit& commit) {
-  or_fail_for_good([&] {
-    for (const Ticket ticket : commit.tickets) forget(ticket);
-    has_news_ = true;
-    if (is_lost_) return;
-    segment_.value().append(encode(commit), reserved_);
-    committed_ = commit.version;
-  });
 }
 
 void WalWriter::run(const DecisionBatch& decisions) {
@@ -209,7 +199,8 @@ void WalWriter::write(const LoggedChange& logged) {
   check_intact();
   if (is_lost(Look::quick)) throw Error(blocked_.value());
   catch_up();
-  segment_->append(encode(logged), reserved_ + room_for_commit(logged) + room_for_others(latest_));
+  segment_->append(encode(logged),
+                   reserved_ + room_for_decision(logged) + room_for_others(latest_));
   remember(logged);
 }
 
@@ -311,11 +302,11 @@ bool WalWriter::cut_may_wait() const {
 
 void WalWriter::remember(const LoggedChange& logged) {
   undecided_.emplace(logged.ticket, logged);
-  reserved_ += room_for_commit(logged);
+  reserved_ += room_for_decision(logged);
 }
 
 void WalWriter::forget(Ticket ticket) {
-  if (const auto gone = undecided_.extract(ticket)) reserved_ -= room_for_commit(gone.mapped());
+  if (const auto gone = undecided_.extract(ticket)) reserved_ -= room_for_decision(gone.mapped());
 }
 
 void WalWriter::forget_parts(const Decision& decision) {

@@ -37,14 +37,14 @@ struct CloseTask {};
 
 using DecisionBatch = std::vector<std::shared_ptr<const Decision>>;
 
-using LogTask = std::variant<LoggedChange, LoggedCommit, DecisionBatch, NodeIdentity, DiscardTask,
-                             AbortTask, CutTask, CoveredTask, ProbeTask, CloseTask>;
+using LogTask = std::variant<LoggedChange, DecisionBatch, NodeIdentity, DiscardTask, AbortTask,
+                             CutTask, CoveredTask, ProbeTask, CloseTask>;
 
 // Every commit up to this version is as durable as the settings ask, or else the log has failed.
 struct Logged {
   Version version = 0;
   std::optional<Error> failure;
-  std::vector<Ticket> parts;  // Whose answer waited for a sync.
+  std::vector<Ticket> parts;  // Changes that are now prepared, having waited for a sync.
   bool closed = false;
   // Why nothing can be written now. A batch of decisions, even an empty one, tries again.
   std::optional<Error> blocked;
@@ -53,13 +53,14 @@ struct Logged {
   std::size_t receipts = 0;  // Since the last news.
 };
 
-// Writes the log. A change is written while the shards prepare it, together with room for its
-// commit. So a full disk refuses a change, and never a commit. In a cluster, decisions come
-// unannounced: they use some spare room, and past that wait in memory. So does the start of a
-// segment, which lets a checkpoint free a disk that has no room even for that. No call throws.
+// Writes the write-ahead log. A change is written while the shards prepare it, together with room
+// for its decision. So a full disk refuses a change, and never a commit. Decisions on changes that
+// this node has no part in come unannounced: they use some spare room, and past that wait in
+// memory. So does the start of a segment, which lets a checkpoint free a disk that has no room even
+// for that. No call throws.
 class WalWriter {
  public:
-  // Starts a segment. This alone throws.
+  // Starts a segment, and writes the undecided changes into it. This alone throws.
   WalWriter(const LogFolder& folder, const SegmentStart& start, const StoreSettings& settings,
             const std::vector<LoggedChange>& undecided = {});
 
@@ -67,7 +68,7 @@ class WalWriter {
   // the lead has let it in, for its directory may be the wrong one.
   void abandon_before(std::uint64_t first_kept);
 
-  // A change is answered as a shard would.
+  // A change is answered with Prepared, as by a shard: at once, or else in Logged::parts.
   std::optional<Prepared> handle(const LogTask& task);
 
   const std::optional<Error>& blocked() const { return blocked_; }
@@ -81,7 +82,6 @@ class WalWriter {
   using Unwritten = std::variant<DecisionPtr, NodeIdentity, SegmentStart>;
 
   std::optional<Prepared> run(const LoggedChange& logged);
-  void run(const LoggedCommit& commit);
   void run(const DecisionBatch& decisions);
   void run(const NodeIdentity& identity);
   void run(const DiscardTask& discard);
@@ -121,7 +121,7 @@ class WalWriter {
   std::deque<Unwritten> unwritten_;
   std::size_t waiting_segments_ = 0;
   std::map<Ticket, LoggedChange> undecided_;
-  std::uint64_t reserved_ = 0;
+  std::uint64_t reserved_ = 0;  // Bytes, for the decisions on those.
   Version committed_;
   bool has_news_ = false;
   bool closed_ = false;

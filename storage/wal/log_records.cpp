@@ -224,8 +224,13 @@ ChangeId decode_abort(const Array<const std::byte>& body) {
   return read_record<ChangeId>(body, code_id<Decoder, ChangeId>);
 }
 
-std::size_t commit_bytes_for(const Change& change) {
-  return coding::kWord * (5 + 4 * (change.tables().size() + 1));
+std::size_t decision_bytes_for(const Change& change) {
+  constexpr std::size_t kFixedWords = 11;
+  constexpr std::size_t kWordsForStep = 4;  // The dense parameters may take one too.
+  const std::size_t words =
+      kFixedWords + change.id.unconfirmed.size() + kWordsForStep * (change.tables().size() + 1);
+  if (change.kind() == ChangeKind::push) return coding::kWord * words;
+  return coding::kWord * words + encode(LoggedChange{0, commit_request_of(change)}).fields.size();
 }
 
 }  // namespace embank

@@ -31,7 +31,7 @@ struct SegmentStart {
   std::uint64_t follows = 0;
 };
 
-// A change that was prepared. It counts only if a commit or a decision in the same segment names
+// A change that was prepared. It counts only if a decision in the same segment names
 // its ticket.
 struct LoggedChange {
   Ticket ticket = 0;
@@ -40,13 +40,14 @@ struct LoggedChange {
 
 using TableSteps = std::vector<std::pair<TableId, Step>>;
 
+// What a node that is alone logged in place of a Decision, in the first release.
 struct LoggedCommit {
   Version version = 0;
   std::vector<Ticket> tickets;
   TableSteps steps;
 };
 
-// A commit in a cluster: one version, as the lead tells it to every node.
+// One version, as the lead logs it and tells it to every node.
 struct Decision {
   Version version = 0;
   std::vector<ChangeId> changes;  // In rank order.
@@ -57,7 +58,7 @@ struct Decision {
   std::vector<PartTicket> parts_on(NodeNumber node) const;
 };
 
-// What a node that does not lead has learned from the lead.
+// Which store a node belongs to, and its epochs. A member logs what the lead tells it of them.
 struct NodeIdentity {
   std::uint64_t store = 0;
   History history;
@@ -80,9 +81,9 @@ RecordBody encode_discard(Ticket ticket);
 // Says that no attempt of a change may be applied, not even one that is still on its way.
 RecordBody encode_abort(const ChangeId& id);
 
-// No commit of this change alone has a larger body, and no commit of several has more than their
-// sum.
-std::size_t commit_bytes_for(const Change& change);
+// No decision on this change alone has a larger body on the node that holds all of it, and no
+// decision on several has more than their sum.
+std::size_t decision_bytes_for(const Change& change);
 
 // These throw invalid_argument. Arrays share the body's memory.
 SegmentStart decode_start(const Array<const std::byte>& body);

@@ -35,7 +35,7 @@ class ForgedLog {
 
   Version replay() const {
     Progress progress;
-    return open_store(context_, progress).lead.catalog().version;
+    return open_store(context_, progress).sequencer.catalog().version;
   }
 
   void check_is_damaged(std::string_view words) const {

@@ -71,7 +71,7 @@ TEST_CASE("staleness counts the steps of the push's own tables") {
   for (int i = 0; i < 5; ++i) store.propose(store.push_to("b"));
   for (const double lr : {6.0, 6.0, 3.0}) {
     store.propose(store.push_to("a", {.lr = 6, .base_version = 2}));
-    CHECK(store.commits.back().step_of(1).lr == lr);
+    CHECK(store.commits.back().task_for(1, {}).step.lr == lr);
   }
   store.check_refused(store.propose(store.push_to("a", {.base_version = 2})),
                       ErrorKind::stale_push);
@@ -125,7 +125,7 @@ TEST_CASE("a round is one version in rank order, and a rank's next push joins th
   store.push_as(0);
   store.push_as(1);
   CHECK(store.version_of(early) == 4);
-  CHECK(store.commits.back().step_of(1).number == 2);
+  CHECK(store.commits.back().task_for(1, {}).step.number == 2);
 }
 
 TEST_CASE("a push that waited for the next round is judged when it joins") {
@@ -144,18 +144,18 @@ TEST_CASE("waiting pushes end at their deadline, or with their table") {
   Fixture store(kThreeRanks);
   const Ticket first = store.push_as(0);
   const Ticket second = store.push_as(2);
-  store.record(store.lead.expire(store.lead.next_deadline().value()));
+  store.record(store.lead.expire(store.lead.next_deadline()));
   store.check_refused(first, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1");
   CHECK_FALSE(store.outcomes.contains(second));
   store.propose({.kind = ChangeKind::drop_table, .spec = parse_spec("a", R"({"dim": 1})")});
   store.check_refused(second, ErrorKind::not_found);
-  CHECK_FALSE(store.lead.next_deadline());
+  CHECK(store.lead.next_deadline() == Clock::time_point::max());
 }
 
 TEST_CASE("a push that times out later blames no rank that gave up before it") {
   Fixture store(kThreeRanks);
   for (const Ticket ticket : {store.push_as(0), store.push_as(2)}) {
-    store.record(store.lead.expire(store.lead.next_deadline().value()));
+    store.record(store.lead.expire(store.lead.next_deadline()));
     store.check_refused(ticket, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1.");
   }
 }

@@ -4,14 +4,14 @@
 
 #include <random>
 
-#include "actors/coordinator.h"
 #include "tests/support/memory_files.h"
+#include "tests/support/queued_node.h"
 
 namespace embank::testing {
 
 class SimulatedCluster {
  public:
-  enum class Actor : std::uint8_t { none, log, checkpointer, shard };
+  using Actor = QueuedNode::Actor;
 
   struct Weather {
     // Of messages between processes, in percent.

@@ -1,19 +1,18 @@
-// The real coordinator, lead and shards in one thread, with mailboxes served in a seeded order.
-#include <deque>
+// The real coordinator, sequencer and shards in one thread, with mailboxes served in a seeded
+// order.
+#include <random>
 
-#include "actors/coordinator.h"
-#include "actors/shard/dense_shard.h"
-#include "actors/shard/shard.h"
 #include "core/model/spec_json.h"
 #include "tests/support/checks.h"
+#include "tests/support/queued_node.h"
 
 namespace embank {
 namespace {
 
-class Simulation final : public Coordinator::Outbox {
+class Simulation {
  public:
   Simulation(std::uint64_t seed, const StoreSettings& settings)
-      : random_(seed), coordinator_(1, settings, *this) {}
+      : random_(seed), node_(settings, local_file_system(), std::ref(random_)) {}
 
   template <class Request>
   CallPtr<Request> submit(Request request) {
@@ -21,55 +20,23 @@ class Simulation final : public Coordinator::Outbox {
     call->request = std::move(request);
     call->on_done = [this] { --unanswered_; };
     ++unanswered_;
-    coordinator_.submit(call);
+    node_.coordinator().submit(std::array{AnyCall(call)});
     return call;
   }
 
   // Delivers up to that many messages. Each mailbox keeps its order.
   void deliver(std::size_t messages = ~std::size_t{0}) {
-    for (; messages > 0 && !mailboxes_.empty(); --messages) {
-      const auto box =
-          std::next(mailboxes_.begin(), static_cast<int>(random_() % mailboxes_.size()));
-      const std::function<void()> message = std::move(box->second.front());
-      box->second.pop_front();
-      if (box->second.empty()) mailboxes_.erase(box);
-      message();
+    for (; messages > 0 && node_.busy_actors() > 0; --messages) {
+      node_.serve(random_() % node_.busy_actors());
     }
   }
 
   std::size_t unanswered() const { return unanswered_; }
 
  private:
-  using Name = std::pair<TableId, std::uint32_t>;
-
-  void start_shards(const TableInfo& table) override {
-    for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
-      shards_[table.id].push_back(
-          std::make_shared<Shard>(table.spec, make_host_row_store(table.spec)));
-    }
-  }
-  void stop_shards(TableId table) override { shards_.erase(table); }
-  void hand_over(TableId, const TableInfo&) override { FAIL("no table was imported"); }
-  void send(TableId table, std::uint32_t shard, ShardTask task) override {
-    post({table, shard}, shards_.at(table).at(shard), std::move(task));
-  }
-  void send(DenseTask task) override { post({kDenseTable, 0}, dense_, std::move(task)); }
-
-  template <class Machine, class Task>
-  void post(Name name, const std::shared_ptr<Machine>& machine, Task task) {
-    mailboxes_[name].emplace_back([this, machine, task = std::move(task)] {
-      if (const std::optional<Prepared> prepared = machine->handle(task)) {
-        mailboxes_[{0, 0}].emplace_back([this, prepared] { coordinator_.on_prepared(*prepared); });
-      }
-    });
-  }
-
   std::mt19937_64 random_;
-  std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards_;
-  std::shared_ptr<DenseShard> dense_ = std::make_shared<DenseShard>();
-  std::map<Name, std::deque<std::function<void()>>> mailboxes_;
   std::size_t unanswered_ = 0;
-  Coordinator coordinator_;
+  testing::QueuedNode node_;
 };
 
 const std::vector<std::string> kTables{"a", "b"};

@@ -15,6 +15,7 @@ executable(
     'threadless_node.cpp',
     'workloads.cpp',
     '../support/memory_files.cpp',
+    '../support/queued_node.cpp',
   ),
   dependencies: [local_store, rpc_server, gpu],
   link_with: follower_lib,

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "actors/coordinator.h"
 #include "node/dispatch/backend.h"
 #include "tests/fuzz/target.h"
+#include "tests/support/queued_node.h"
 
 namespace embank::fuzz {
 
@@ -12,16 +12,15 @@ StoreSettings durable_settings();
 // What it draws is the same in every run.
 NodeContext context_on(std::shared_ptr<FileSystem> files, const StoreSettings& settings);
 
-// The real coordinator, shards, log and checkpointer of a node that is alone, with one queue of
-// messages in place of CAF.
-class ThreadlessNode final : public Backend, Coordinator::Outbox, Coordinator::StorageOutbox {
+// A node that is alone, behind the interface that the RPC front uses.
+class ThreadlessNode final : public Backend {
  public:
   // Throws Error if the files hold no store that it can open.
   ThreadlessNode(std::shared_ptr<FileSystem> files, const StoreSettings& settings);
 
   void submit(AnyCall call) override;
   void abandon(CallState& call) override;
-  const ReplySizes& reply_sizes() const override { return context_.reply_sizes; }
+  const ReplySizes& reply_sizes() const override { return node_.context().reply_sizes; }
 
   // Until no message is left. False if there was none.
   bool work();
@@ -40,29 +39,7 @@ class ThreadlessNode final : public Backend, Coordinator::Outbox, Coordinator::S
   }
 
  private:
-  template <class Machine, class Task>
-  void post(const std::shared_ptr<Machine>& machine, Task task);
-
-  void start_shards(const TableInfo& table) override;
-  void stop_shards(TableId table) override { shards_.erase(table); }
-  void hand_over(TableId from, const TableInfo& to) override;
-  void send(TableId table, std::uint32_t shard, ShardTask task) override;
-  void send(DenseTask task) override;
-  void send(LogTask task) override;
-  void send(CheckpointerTask task) override;
-  std::shared_ptr<Snapshot> make_snapshot() override;
-  void connect(ShardName shard, BeginTask::Source& source) override;
-  void stop_all_shards() override;
-  void adopt(const StoreState& state) override;
-  void warn(const std::string&) override {}
-
-  NodeContext context_;
-  Coordinator coordinator_;
-  std::optional<Checkpointer> checkpointer_;
-  std::map<TableId, std::vector<std::shared_ptr<Shard>>> shards_;
-  std::shared_ptr<DenseShard> dense_;
-  std::shared_ptr<WalWriter> log_;
-  std::deque<std::function<void()>> messages_;
+  testing::QueuedNode node_;
 };
 
 }  // namespace embank::fuzz

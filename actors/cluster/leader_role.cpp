@@ -1,0 +1,247 @@
+#include "actors/cluster/leader_role.h"
+
+#include "actors/durability/consent.h"
+
+namespace embank {
+
+LeaderRole::LeaderRole(const NodeState& node, Runtime& runtime, Sequencer& sequencer,
+                       ShardSet& shards, WalClient& wal, Participant& participant,
+                       CheckpointerClient& checkpointer)
+    : node_(node),
+      runtime_(runtime),
+      wal_(wal),
+      participant_(participant),
+      // Members hear of a decision before its client does, so that the client seldom gets to one
+      // first. With a log, that is in on_logged().
+      pipeline_(node, sequencer, shards, wal, participant, membership_,
+                [this] {
+                  if (!wal_.logs_changes()) send_appends();
+                }),
+      checkpoints_(node, jobs_, wal, checkpointer, membership_),
+      restores_(node, jobs_, wal, checkpointer, participant, pipeline_) {}
+
+void LeaderRole::open_epoch(StoreState& state) {
+  checkpoints_.open_epoch(state.base);
+  membership_.open_epoch(node_.epoch(), node_.incarnation, std::move(state.decisions));
+  replayed_to_ = node_.version();
+  awaits_all_ = has_members() && (replayed_to_ == 0 || state.log_is_missing);
+  all_have_joined_ = must_go_back_ = has_refused_to_lead_ = false;
+  // The log is from a run with another durability, and going back for a member would now lose it.
+  if (has_members() && !wal_.logs_changes() && replayed_to_ > jobs_.covered().value_or(0)) {
+    jobs_.request_checkpoint();
+  }
+}
+
+Pause LeaderRole::pause(bool commits) const {
+  if (restores_.pauses_calls() || must_go_back_) return Pause::restore;
+  if (awaits_all_ || beats_of_grace_ > 0) return Pause::forming;
+  return commits && membership_.unreplicated().is_full() ? Pause::replication : Pause::none;
+}
+
+std::string LeaderRole::explain(Pause pause) const {
+  if (pause == Pause::forming) return "the cluster has not formed yet: " + membership_.absentees();
+  return concat(node_.settings.cluster.describe(membership_.slowest()), " is ",
+                membership_.unreplicated().size(), " versions behind, so changes wait for it");
+}
+
+void LeaderRole::describe(Description& description) const {
+  if (std::optional<StorageStatus>& storage = description.storage) {
+    storage->checkpoint_version = jobs_.covered();
+    storage->checkpoint_running = jobs_.is_running();
+    storage->checkpoint_error = checkpoint_error();
+    storage->checkpoint_age_seconds = checkpoints_.age();
+  }
+  if (has_members()) description.nodes = membership_.node_statuses();
+}
+
+Membership::Status LeaderRole::status() const {
+  const Version checkpoint = jobs_.covered().value_or(0);
+  return {.identity = node_.identity,
+          .folder_id = node_.folder_id,
+          .version = node_.version(),
+          // A lost log keeps nothing, and the members must get to the checkpoint that will.
+          .logged = wal_.is_lost() ? node_.version() : wal_.logged(),
+          .checkpoint = checkpoint,
+          .is_blank = awaits_all_ && node_.version() == 0,
+          .has_logged_changes = wal_.logs_changes() || replayed_to_ > checkpoint};
+}
+
+void LeaderRole::on_peer(const PeerEvent& event) {
+  if (event.node == node_.settings.node || event.node >= node_.settings.cluster.size()) return;
+  if (!event.message) return membership_.lose(event.node);
+  Heartbeat heartbeat;
+  // While the lead's own state is being replaced, it can judge nobody.
+  if (failure_of([&] { heartbeat = decode_heartbeat(*event.message); }) || node_.failure ||
+      is_replacing_store()) {
+    membership_[event.node].silent_beats = 0;
+  } else if (const std::optional<Append> challenge = membership_.challenge(event.node, heartbeat)) {
+    runtime_.send(event.node, encode(*challenge, event.node));
+  } else {
+    accept(event.node, std::move(heartbeat));
+  }
+}
+
+void LeaderRole::accept(NodeNumber node, Heartbeat heartbeat) {
+  const Membership::Member& member = membership_[node];
+  const Heartbeat& before = member.heartbeat;
+  const bool is_new = heartbeat.incarnation != before.incarnation;
+  const bool needs_checkpoint = (heartbeat.leaving && (is_new || !before.leaving)) ||
+                                (heartbeat.log_is_lost && (is_new || !before.log_is_lost));
+  const std::uint64_t progress = heartbeat.progress - std::min(heartbeat.progress, before.progress);
+  const bool was_refused = member.is_refused();
+  if (!membership_.accept(node, std::move(heartbeat), status())) return;
+
+  if (is_new) checkpoints_.fail_member(node, "it was restarted");
+  if (member.is_refused() && (is_new || !was_refused)) {
+    node_.context.warn(
+        concat(node_.settings.cluster.describe(node), " is refused, because ", member.reason));
+  }
+  if (needs_checkpoint) jobs_.request_checkpoint();
+  if (CheckpointJobs::Job* const job = jobs_.running()) job->progress->advance(progress);
+  if (member.heartbeat.share) checkpoints_.take_files(node, *member.heartbeat.share);
+}
+
+void LeaderRole::send_appends() {
+  if (is_replacing_store()) return;
+  for (const NodeNumber node : membership_.others()) {
+    std::optional<Append> append = membership_.next_append(node, status());
+    if (!append) continue;
+    checkpoints_.inform(node, *append);
+    append->may_leave = membership_[node].heartbeat.leaving && !node_.shutting_down &&
+                        (!jobs_.is_running() || runtime_.hung_disk());
+    runtime_.send(node, encode(*append, node));
+  }
+}
+
+void LeaderRole::on_news(const JobNews& news) {
+  jobs_.running()->restores() ? restores_.on_news(news) : checkpoints_.on_news(news);
+}
+
+void LeaderRole::on_logged(bool log_was_lost) {
+  if (log_was_lost) jobs_.request_checkpoint();
+  send_appends();
+  pipeline_.release_held();
+}
+
+void LeaderRole::tick(Clock::time_point now) {
+  now_ = now;
+  pipeline_.tick(now);
+  jobs_.tick(now);
+}
+
+Clock::time_point LeaderRole::next_deadline() const {
+  return std::min(pipeline_.next_deadline(), jobs_.next_deadline());
+}
+
+void LeaderRole::beat() {
+  membership_.beat();
+  restores_.beat();
+  beats_of_grace_ -= std::min(beats_of_grace_, 1U);
+  if (is_replacing_store()) return;
+  // The lead need ask nobody before it frees its own parts whose lease has run out.
+  TicketBook& own = membership_[node_.settings.node].tickets;
+  for (const Ticket ticket : participant_.parts().beat()) {
+    if (own.give_up(ticket)) participant_.discard(ticket);
+  }
+  own.forget_before(participant_.oldest_ticket());
+}
+
+void LeaderRole::settle() {
+  if (const std::optional<Error> reason = node_.stop_reason()) {
+    pipeline_.withdraw_all(*reason);
+    jobs_.shut_down(*reason);
+  }
+  restores_.advance(membership_.is_settled());
+  if (has_members() && !is_replacing_store()) watch_members();
+}
+
+void LeaderRole::start_work() {
+  // A job waits for a member that is about to join, and the last one for the probe of the log.
+  const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
+  while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log()) != nullptr) {
+    jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_ + kHeartbeat);
+  }
+  send_appends();
+}
+
+void LeaderRole::watch_members() {
+  for (const NodeNumber node : membership_.others()) {
+    if (!membership_[node].owes_files || membership_.has_joined(node)) continue;
+    const std::string problem = membership_.problem_of(node);
+    checkpoints_.fail_member(node, problem.empty() ? "it had to be reloaded" : problem);
+  }
+  const std::optional<NodeNumber> straggler = membership_.straggler();
+  must_go_back_ = straggler && restores_.may_roll_back() && !node_.shutting_down;
+  if (must_go_back_) go_back_for(*straggler);
+  note_comings_and_goings();
+  if (must_go_back_) return;
+  if (beats_of_grace_ == 0 && restores_.step() != RestoreController::Step::rejoining)
+    runtime_.ready();
+  if (tables_are_due_ && !awaits_all_ && !restores_.pauses_calls() &&
+      !(wal_.blocked() && wal_.logs_changes())) {
+    tables_are_due_ = false;
+    create_configured_tables();
+  }
+}
+
+void LeaderRole::go_back_for(NodeNumber straggler) {
+  const StorageSettings& storage = node_.settings.storage;
+  const Membership::Member& member = membership_[straggler];
+  const Membership::Status lead = status();
+  const std::string name = node_.settings.cluster.describe(straggler);
+  if (member.is_ahead && lead.has_logged_changes && !storage.accept_loss) {
+    // The members keep what they have, and wait for a lead with the right directory.
+    if (std::exchange(has_refused_to_lead_, true)) return;
+    const Version version = member.heartbeat.stamp.version;
+    runtime_.stop(invalid_argument(
+        name, " is at version ", version,
+        member.heartbeat.store != lead.identity.store ? " of another store" : "",
+        ", which the log of the lead in ", printable(storage.data_dir),
+        " does not have. Start each node with the data_dir that it had. Or, to let the whole ",
+        "cluster ", describe_going_back(lead.checkpoint, std::max(version, lead.version)),
+        ", start the lead once with ", kAcceptLoss));
+  } else if (!node_.failure && !jobs_.is_running()) {
+    node_.context.warn(concat(
+        "the cluster goes back to version ", lead.checkpoint, " for ", name, ": ", member.reason,
+        lead.has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
+    tables_are_due_ = true;
+    jobs_.start_rollback();
+    restores_.start();
+  }
+}
+
+void LeaderRole::note_comings_and_goings() {
+  const ClusterMap& cluster = node_.settings.cluster;
+  bool all = true;
+  for (const NodeNumber node : membership_.others()) {
+    const bool has_joined = membership_.has_joined(node);
+    all = all && has_joined;
+    if (has_joined && reported_down_.erase(node) > 0) {
+      node_.context.warn(cluster.describe(node) + " is up");
+    } else if (membership_[node].silent_beats >= kBeatsUntilDown && !node_.shutting_down &&
+               reported_down_.insert(node).second) {
+      node_.context.warn(
+          concat(cluster.describe(node), " is down: ", membership_.problem_of(node)));
+    }
+  }
+  if (std::exchange(all_have_joined_, all) || !all) return;
+  awaits_all_ = false;
+  beats_of_grace_ = 0;
+  jobs_.retry_now();
+}
+
+// A node that is alone creates them as it opens, where a conflict can still fail the start.
+void LeaderRole::create_configured_tables() {
+  for (const TableSpec& spec : node_.settings.tables) {
+    const auto call = std::make_shared<Call<Change>>();
+    call->request.operation = CreateTable{spec, node_.context.devices.placement(spec.device)};
+    call->request.portion = Portion::commit_request;
+    call->on_done = [this, done = call.get()] {
+      const std::optional<Error>& error = done->error();
+      if (error && error->kind() == ErrorKind::invalid_argument) runtime_.stop(*error);
+    };
+    pipeline_.submit(call);
+  }
+}
+
+}  // namespace embank

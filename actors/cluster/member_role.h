@@ -1,0 +1,67 @@
+#pragma once
+
+#include "actors/cluster/member_checkpoints.h"
+#include "actors/commit/participant.h"
+#include "actors/role.h"
+
+namespace embank {
+
+// What a node does that does not lead. It tells the lead how it stands in heartbeats, and takes the
+// lead's decisions from the appends that come back, in order, on its own copy of the sequencer.
+class MemberRole final : public Role {
+ public:
+  MemberRole(NodeState& node, Runtime& runtime, Sequencer& sequencer, ShardSet& shards,
+             WalClient& wal, Participant& participant, CheckpointerClient& checkpointer);
+
+  void open_epoch(StoreState& state) override;
+  Pause pause(bool commits) const override;
+  std::string explain(Pause pause) const override;
+  std::optional<Error> check_history(Stamp seen) const override;
+  bool is_replacing_store() const override { return is_reloading_; }
+  std::string checkpoint_error() const override { return checkpoints_.error(); }
+  void describe(Description& description) const override;
+  // Only the last job comes here. The member asks the lead for a checkpoint, and then leaves.
+  void submit(const CallPtr<JobRequest>& call) override;
+  void on_peer(const PeerEvent& event) override;
+  void on_news(const JobNews& news) override;
+  void on_logged(bool log_was_lost) override;
+  void tick(Clock::time_point /*now*/) override { checkpoints_.watch_disk(); }
+  void beat() override;
+  void settle() override;
+
+ private:
+  void send_heartbeat(std::vector<Ticket> expired = {});
+  bool is_newest(const Append& append);
+  void on_append(const Append& append);
+  void follow(const Append& append);
+  bool apply(const std::shared_ptr<const Decision>& decision);
+  void leave();
+
+  NodeState& node_;
+  Runtime& runtime_;
+  Sequencer& sequencer_;
+  WalClient& wal_;
+  Participant& participant_;
+  CheckpointerClient& checkpointer_;
+  MemberCheckpoints checkpoints_;
+
+  // These five tell the newest append from one that was delayed, or is from a replaced lead.
+  std::uint64_t lead_epoch_ = 0;
+  std::uint64_t last_append_ = 0;
+  std::uint64_t nonce_ = 0;
+  std::uint64_t heartbeats_ = 0;
+  std::uint64_t heartbeats_at_switch_ = 0;  // When it first heard of that epoch.
+
+  std::uint64_t silent_beats_ = 0;
+  Version reported_ = 0;  // What the latest heartbeat said was logged.
+  bool has_joined_ = false;
+  bool has_served_ = false;
+  bool has_lost_part_ = false;
+  bool has_missed_append_ = false;
+  bool is_reloading_ = false;
+  std::uint64_t reloaded_for_ = 0;  // The id of the lead's order.
+  std::string reason_;              // Why the lead does not let it in.
+  CallPtr<JobRequest> leaving_;
+};
+
+}  // namespace embank

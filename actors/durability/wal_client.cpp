@@ -1,0 +1,120 @@
+#include "actors/durability/wal_client.h"
+
+namespace embank {
+namespace {
+
+// About what a record takes besides a change's ids and numbers, or a decision's steps.
+constexpr std::uint64_t kRecordOverhead = 128;
+
+}  // namespace
+
+void WalClient::open(const StoreState& state) {
+  writer_ = state.log ? runtime_.spawn(state.log) : nullptr;
+  logged_ = node_.version();
+  bytes_ = state.log_bytes;
+  blocked_ = state.log_blocked;
+}
+
+StorageStatus WalClient::storage_status() const {
+  const StorageSettings& storage = node_.settings.storage;
+  return {durability_name(storage.data_dir.empty() ? Durability::checkpoint : storage.durability),
+          bytes_, storage.checkpoint_dir};
+}
+
+Error WalClient::failure_to_stop(const Error& no_checkpoint, bool base_is_lost) const {
+  if (!logs_changes() || !(is_lost_ || base_is_lost)) return no_checkpoint;
+  return {ErrorKind::outcome_unknown,
+          concat(no_checkpoint.what(), ". And the log cannot bring the store back, because ",
+                 is_lost_ ? "it was deleted or moved"
+                          : "the checkpoint that it goes on from is damaged or gone")};
+}
+
+void WalClient::send(LogTask task) {
+  flush();
+  if (writer_) writer_->send(std::move(task));
+}
+
+void WalClient::flush() {
+  if (!unsent_.empty()) writer_->send(std::exchange(unsent_, {}));
+}
+
+void WalClient::log_change(Ticket ticket, Change change) {
+  if (!logs_changes()) return;
+  bytes_ += payload_bytes(change) + kRecordOverhead;
+  send(LoggedChange{ticket, std::move(change)});
+}
+
+void WalClient::log_decision(std::shared_ptr<const Decision> decision) {
+  if (!logs_changes()) return;
+  bytes_ += std::span(decision->steps).size_bytes() + kRecordOverhead;
+  unsent_.push_back(std::move(decision));
+}
+
+void WalClient::log_discard(Ticket ticket) {
+  if (logs_changes()) send(DiscardTask{ticket});
+}
+
+void WalClient::log_abort(const ChangeId& id, const std::shared_ptr<CallState>& call) {
+  if (!logs_changes()) return;
+  call->add_parts(1);
+  bytes_ += kRecordOverhead;
+  send(AbortTask{id, call});
+}
+
+void WalClient::cut(const CutTask& task) {
+  ++receipts_due_;
+  bytes_at_cut_ = bytes_;
+  send(task);
+}
+
+void WalClient::cover(Version version, std::uint64_t checkpoint) {
+  bytes_ -= std::exchange(bytes_at_cut_, 0);
+  send(CoveredTask{version, checkpoint});
+}
+
+void WalClient::probe() {
+  if (!writer_ || node_.failure) return;
+  ++receipts_due_;
+  send(ProbeTask());
+}
+
+bool WalClient::on_logged(const Logged& logged) {
+  if (!logged.failure) logged_ = logged.version;
+  blocked_ = logged.closed ? std::nullopt : logged.blocked;
+  receipts_due_ -= logged.receipts;
+  if (logged.closed) writer_ = nullptr;
+  if (!logged.is_lost || std::exchange(is_lost_, true) || !logs_changes()) return false;
+  node_.context.warn(logged.blocked.value().what());
+  return true;
+}
+
+void WalClient::watch_deadline(Clock::time_point deadline) {
+  if (logs_changes()) alarm_ = std::min(alarm_, deadline);
+}
+
+void WalClient::tick(Clock::time_point now, bool may_retry) {
+  now_ = now;
+  stall_ = alarm_ <= now ? runtime_.stalled_log() : std::nullopt;
+  if (alarm_ <= now) alarm_ = Clock::time_point::max();
+  if (!blocked_ || is_lost_ || now < retry_at_) return;
+  retry_at_ = now + kHeartbeat;
+  // Room may have come free on the disk. Any batch of decisions makes the writer try again.
+  if (may_retry) send(DecisionBatch());
+}
+
+Clock::time_point WalClient::next_deadline() const {
+  return blocked_ && !is_lost_ ? std::min(alarm_, retry_at_) : alarm_;
+}
+
+bool WalClient::is_overdue(const CallState& call) {
+  constexpr auto kNextLook = std::chrono::milliseconds(50);
+  if (stall_ && call.deadline <= now_) return true;
+  watch_deadline(call.deadline > now_ ? call.deadline : now_ + kNextLook);
+  return false;
+}
+
+Error WalClient::overdue_error(ErrorKind kind) const {
+  return {kind, node_.named("the call waited for the log, and " + stall_.value_or("gave up"))};
+}
+
+}  // namespace embank

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "actors/runtime.h"
+
+namespace embank {
+
+// Why a call must wait before it begins.
+enum class Pause : std::uint8_t {
+  none,
+  restore,      // The store is being replaced by a checkpoint.
+  forming,      // The lead waits for its members.
+  joining,      // A member waits to be let in.
+  replication,  // A member is too many decisions behind.
+  disk,         // Too much is queued for a disk.
+  log,          // The log is full until a checkpoint has cut it.
+  parts,        // Prepared parts take all the memory that they may.
+  version,      // The node has not reached the version that the call needs.
+};
+
+// What a node does because it leads its cluster, or because it does not: LeaderRole and MemberRole.
+// The coordinator calls these, and none of them calls the coordinator.
+class Role {
+ public:
+  virtual ~Role() = default;
+
+  // The node has been started or reloaded, and goes on from that state.
+  virtual void open_epoch(StoreState& state) = 0;
+
+  // Why all calls wait, or with `commits`, why those that would take a version do.
+  virtual Pause pause(bool commits) const = 0;
+  // The cause of a pause that this role gave, for a call that ran out of time.
+  virtual std::string explain(Pause pause) const = 0;
+  // The error for a client that has seen a history other than this node's.
+  virtual std::optional<Error> check_history(Stamp seen) const = 0;
+  // Whether a restore has been recorded or ordered, so that the log must be left alone.
+  virtual bool is_replacing_store() const = 0;
+  // Why the latest checkpoint failed. Empty if it did not.
+  virtual std::string checkpoint_error() const = 0;
+  // Adds what the role knows of checkpoints and of the other nodes.
+  virtual void describe(Description& description) const = 0;
+
+  virtual void submit(const CallPtr<JobRequest>& call) = 0;
+  virtual void on_peer(const PeerEvent& event) = 0;
+  virtual void on_news(const JobNews& news) = 0;
+  virtual void on_logged(bool log_was_lost) = 0;
+  virtual void tick(Clock::time_point now) = 0;
+  virtual Clock::time_point next_deadline() const { return Clock::time_point::max(); }
+  // Once for each kHeartbeat, unless the node is alone.
+  virtual void beat() = 0;
+
+  // After every event: the first before paused calls are looked at again, and the second after.
+  virtual void settle() = 0;
+  virtual void start_work() {}
+};
+
+}  // namespace embank

@@ -1,0 +1,113 @@
+#include "actors/shard/shard_set.h"
+
+namespace embank {
+
+ShardSet::ShardSet(const NodeContext& context)
+    : context_(&context), dense_{std::make_shared<DenseShard>()} {}
+
+template <class Machine, class Task>
+void ShardSet::spawn(Entry<Machine, Task>& entry) {
+  if (runtime_ == nullptr) return;
+  entry.applied = entry.machine->applied();
+  entry.mailbox = runtime_->spawn(std::exchange(entry.machine, nullptr));
+}
+
+void ShardSet::add_table(TableId table, std::vector<std::shared_ptr<Shard>> shards) {
+  for (std::shared_ptr<Shard>& shard : shards) {
+    auto& entry = tables_[table].emplace_back();
+    entry.machine = std::move(shard);
+    spawn(entry);
+  }
+}
+
+void ShardSet::start(ShardRuntime& runtime) {
+  runtime_ = &runtime;
+  for (auto& table : tables_) {
+    for (auto& entry : table.second) spawn(entry);
+  }
+  spawn(dense_);
+}
+
+void ShardSet::clear() {
+  tables_.clear();
+  dense_ = {};
+}
+
+void ShardSet::prepare(ChangePlan plan) {
+  for (ChangePlan::ShardPart& part : plan.shard_parts) {
+    tables_.at(part.table).at(part.shard).send(std::move(part.task));
+  }
+  if (plan.dense_part) dense_.send(std::move(*plan.dense_part));
+}
+
+void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
+  if (commit.table) return create_or_drop(commit);
+  if (commit.dense_optimizer) {
+    // Imported parameters keep their values, so those that the change brought are not used.
+    for (const Ticket ticket : prepared[{kDenseTable, 0}]) dense_.send(DiscardTask{ticket});
+    dense_.applied = commit.version;
+    return dense_.send(SetOptimizerTask{*commit.dense_optimizer, commit.version});
+  }
+  // Rows that can expire grow older with each step, even on a shard that has no part in it.
+  for (const auto& [table, clock] : commit.clocks) {
+    for (std::uint32_t shard = 0; shard < clock.shards_to_tell; ++shard) {
+      prepared.try_emplace({table, shard});
+    }
+  }
+  for (auto& [shard, tickets] : prepared) {
+    ApplyTask task = commit.task_for(shard.first, std::move(tickets));
+    const auto apply_on = [&](auto& entry) {
+      entry.applied = commit.version;
+      entry.send(std::move(task));
+    };
+    shard.first == kDenseTable ? apply_on(dense_)
+                               : apply_on(tables_.at(shard.first).at(shard.second));
+  }
+}
+
+void ShardSet::create_or_drop(const Commit& commit) {
+  const TableInfo& table = *commit.table;
+  if (commit.kind == ChangeKind::drop_table) {
+    tables_.erase(table.id);
+  } else if (commit.predecessor != 0) {
+    auto heirs = std::move(tables_.extract(commit.predecessor).mapped());
+    for (std::size_t shard = 0; shard < heirs.size(); ++shard) {
+      heirs[shard].applied = 0;
+      heirs[shard].send(context_->make_succession(table, shard));
+    }
+    tables_[table.id] = std::move(heirs);
+  } else {
+    for (const Device device : table.devices) {
+      add_table(table.id,
+                {context_->make_shard(table.spec, context_->make_rows(table.spec, device))});
+    }
+  }
+}
+
+void ShardSet::send_for(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
+  call.add_parts(1);
+  try {
+    tables_.at(table).at(shard).send(std::move(task));
+  } catch (...) {
+    call.finish_part();
+    throw;
+  }
+}
+
+void ShardSet::send_for(CallState& call, DenseTask task) {
+  call.add_parts(1);
+  dense_.send(std::move(task));
+}
+
+void ShardSet::mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source) {
+  const auto connect = [&](auto& entry) {
+    entry.send(marker);
+    source.applied = entry.applied;
+    const auto post = [mailbox = entry.mailbox](auto task) { mailbox->post(std::move(task)); };
+    source.drain = post;
+    source.settle = post;
+  };
+  shard.first == kDenseTable ? connect(dense_) : connect(tables_.at(shard.first).at(shard.second));
+}
+
+}  // namespace embank

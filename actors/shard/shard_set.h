@@ -1,0 +1,83 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "actors/commit/change_plan.h"
+#include "actors/durability/checkpoint_writer.h"
+#include "actors/mailbox.h"
+#include "actors/node_context.h"
+#include "actors/shard/dense_shard.h"
+
+namespace embank {
+
+// Makes actors of shards. A shard's Prepared goes to the coordinator's on_prepared().
+class ShardRuntime {
+ public:
+  virtual ~ShardRuntime() = default;
+  virtual MailboxPtr<ShardTask> spawn(std::shared_ptr<Shard> shard) = 0;
+  virtual MailboxPtr<DenseTask> spawn(std::shared_ptr<DenseShard> shard) = 0;
+};
+
+// The tickets of one commit that each shard has prepared, in rank order.
+using TicketsByShard = std::map<ShardName, std::vector<Ticket>>;
+
+// All the shards of a node, and the one place where a commit is applied to them.
+//
+// While a store is loaded and its log replayed, each task runs at once on the caller's thread, and
+// a shard's refusal is thrown. After start(), each shard is an actor, and tasks are queued to it.
+class ShardSet {
+ public:
+  // It begins with empty dense parameters. The context must outlive it.
+  explicit ShardSet(const NodeContext& context);
+
+  // These two are for loading a checkpoint.
+  void add_table(TableId table, std::vector<std::shared_ptr<Shard>> shards);
+  DenseShard& dense() { return *dense_.machine; }
+
+  void start(ShardRuntime& runtime);
+  // Lets all shards go, so that their memory is free for a reload.
+  void clear();
+
+  void prepare(ChangePlan plan);
+  void apply(const Commit& commit, TicketsByShard prepared);
+
+  // For a task that finishes a part of the call, which this adds.
+  void send_for(CallState& call, TableId table, std::uint32_t shard, ShardTask task);
+  void send_for(CallState& call, DenseTask task);
+
+  // Does nothing for a table that has been dropped, since its shards took their state along.
+  template <class Task>
+  void send(ShardName shard, Task task) {
+    if (shard.first == kDenseTable) return dense_.send(std::move(task));
+    const auto table = tables_.find(shard.first);
+    if (table != tables_.end()) table->second.at(shard.second).send(std::move(task));
+  }
+
+  // Queues a checkpoint's marker to the shard, and lets the checkpointer reach it through `source`.
+  void mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source);
+
+ private:
+  template <class Machine, class Task>
+  struct Entry {
+    std::shared_ptr<Machine> machine;  // Until start().
+    MailboxPtr<Task> mailbox;          // From then on.
+    Version applied = 0;               // The last commit that it was sent.
+
+    void send(Task task) {
+      if (mailbox) return mailbox->send(std::move(task));
+      const std::optional<Prepared> prepared = machine->handle(task);
+      if (prepared && prepared->refusal) throw Error(*prepared->refusal);
+    }
+  };
+
+  void create_or_drop(const Commit& commit);
+  template <class Machine, class Task>
+  void spawn(Entry<Machine, Task>& entry);
+
+  const NodeContext* context_;
+  ShardRuntime* runtime_ = nullptr;
+  std::unordered_map<TableId, std::vector<Entry<Shard, ShardTask>>> tables_;
+  Entry<DenseShard, DenseTask> dense_;
+};
+
+}  // namespace embank
