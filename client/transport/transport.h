@@ -11,7 +11,7 @@ struct CallContext {
   Deadline deadline;
   // Goes up with each rollback that the client meets. What it has cached holds for one generation.
   std::uint64_t generation = 0;
-  NodeRank node_rank{0, 0};  // The place that the router takes the node to have.
+  NodeRank node_rank{0, 0};  // Which node the router believes that it is calling.
 
   CallContext until(const Deadline& other) const { return {seen, other, generation, node_rank}; }
   CallContext having_seen(Stamp other) const { return {other, deadline, generation, node_rank}; }

@@ -1,7 +1,5 @@
 #include "node/dispatch/call_costs.h"
 
-#include "actors/reply_sizes.h"
-
 namespace embank {
 namespace {
 
@@ -23,57 +21,52 @@ std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const Dens
   return bytes;
 }
 
-std::uint64_t LikelyBytes::operator()(const Read& read) const {
-  std::uint64_t ids = 0;
-  std::uint64_t bytes = message_bytes;
-  for (const ReadPart& part : read.parts) {
-    ids += part.ids.size();
-    bytes += kBytesForPart + part.table.name.size();
+std::uint64_t likely_bytes(const AnyCall& call, std::uint64_t message_bytes,
+                           const ReplySizes& sizes, std::uint32_t ranks, bool is_relayed) {
+  if (const auto* const read = request_as<Read>(call)) {
+    // A relayed call may name a table that this node has not heard of yet.
+    const std::uint64_t row = std::max<std::uint64_t>(sizes.widest_row, is_relayed ? 1024 : 0);
+    const std::uint64_t reply = count_of(call).ids * (read->kind == ReadKind::contains ? 1 : row);
+    std::uint64_t bytes = message_bytes + std::min(reply, read->max_reply_bytes);
+    for (const ReadPart& part : read->parts) bytes += kBytesForPart + part.table.name.size();
+    return bytes;
   }
-  const std::uint64_t width = read.kind == ReadKind::contains ? 1 : widest_row;
-  return bytes + std::min<std::uint64_t>(ids * width, read.max_reply_bytes);
+  if (const auto* const change = request_as<Change>(call)) {
+    // A push counts for its share of a round, since one client may have every rank in flight.
+    return held_bytes(change->tables(), change->dense(), message_bytes) /
+           (change->kind() == ChangeKind::push ? ranks : 1);
+  }
+  if (const auto* const describe = request_as<Describe>(call)) {
+    const std::uint64_t for_table =
+        ReplySizes::kForName + (describe->usage ? kMaxShards * ReplySizes::kForShard : 0);
+    return message_bytes + describe->tables.size() * for_table +
+           (describe->everything ? sizes.description.load() : 0);
+  }
+  if (const auto* const file = request_as<ReadCheckpoint>(call)) {
+    return message_bytes + std::min(file->size, ReadCheckpoint::kMostBytes);
+  }
+  if (request_as<Scan>(call)) return message_bytes + ReadCheckpoint::kMostBytes;
+  return message_bytes + (request_as<ReadDense>(call) ? sizes.dense.load() : 0);
 }
 
-// A push counts for its share of a round, since one client may have every rank in flight.
-std::uint64_t LikelyBytes::operator()(const Change& change) const {
-  return held_bytes(change.tables(), change.dense(), message_bytes) /
-         (change.kind() == ChangeKind::push ? ranks : 1);
-}
-
-std::uint64_t LikelyBytes::operator()(const Describe& describe) const {
-  const std::uint64_t named =
-      describe.tables.size() *
-      (ReplySizes::kForName + (describe.usage ? kMaxShards * ReplySizes::kForShard : 0));
-  return message_bytes + named + (describe.everything ? description : 0);
-}
-
-std::uint64_t LikelyBytes::operator()(const Scan&) const {
-  return message_bytes + ReadCheckpoint::kMostBytes;
-}
-
-std::uint64_t LikelyBytes::operator()(const ReadDense&) const {
-  return message_bytes + dense;
-}
-
-std::uint64_t LikelyBytes::operator()(const ReadCheckpoint& read) const {
-  return message_bytes + std::min(read.size, ReadCheckpoint::kMostBytes);
-}
-
-CallCount count_of(const Read& read) {
-  CallCount count{std::array{Traffic::pull, Traffic::retrieve, Traffic::contains}.at(
-      static_cast<std::size_t>(read.kind))};
-  for (const ReadPart& part : read.parts) count.ids += part.ids.size();
-  return count;
-}
-
-CallCount count_of(const Change& change) {
+CallCount count_of(const AnyCall& call) {
   CallCount count;
-  if (change.kind() == ChangeKind::push) count.method = Traffic::push;
-  if (change.kind() == ChangeKind::assign) count.method = Traffic::assign;
-  if (change.kind() == ChangeKind::remove) count.method = Traffic::remove;
-  if (change.portion == Portion::part && !change.parts.empty()) count.method = Traffic::other;
-  if (change.portion == Portion::commit_request) count.method = Traffic::commit;
-  for (const TablePart& part : change.tables()) count.ids += part.ids.size();
+  if (request_as<Scan>(call)) count.method = Traffic::scan;
+  if (request_as<ReadDense>(call)) count.method = Traffic::pull_dense;
+  if (const auto* const read = request_as<Read>(call)) {
+    constexpr std::array kMethods{Traffic::pull, Traffic::retrieve, Traffic::contains};
+    count.method = kMethods.at(static_cast<std::size_t>(read->kind));
+    for (const ReadPart& part : read->parts) count.ids += part.ids.size();
+  }
+  if (const auto* const change = request_as<Change>(call)) {
+    if (change->kind() == ChangeKind::push) count.method = Traffic::push;
+    if (change->kind() == ChangeKind::assign) count.method = Traffic::assign;
+    if (change->kind() == ChangeKind::remove) count.method = Traffic::remove;
+    // A part that has a ticket only renews its lease.
+    if (change->portion == Portion::part && !change->parts.empty()) count.method = Traffic::other;
+    if (change->portion == Portion::commit_request) count.method = Traffic::commit;
+    for (const TablePart& part : change->tables()) count.ids += part.ids.size();
+  }
   return count;
 }
 

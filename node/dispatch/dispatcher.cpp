@@ -7,13 +7,6 @@
 namespace embank {
 namespace {
 
-// Null if the call has another type of request.
-template <class Request>
-Call<Request>* call_as(const AnyCall& call) {
-  const auto* const typed = std::get_if<CallPtr<Request>>(&call);
-  return typed != nullptr ? typed->get() : nullptr;
-}
-
 // A call of the dispatcher's own, with the context of a client's.
 template <class Request>
 CallPtr<Request> call_like(const CallState& model, Request request) {
@@ -28,23 +21,24 @@ CallPtr<Request> call_like(const CallState& model, Request request) {
 // Reading a checkpoint's files needs all rights, because it keeps that checkpoint from being
 // pruned.
 Rights rights_for(const AnyCall& call) {
-  const auto* const change = call_as<Change>(call);
-  const bool writes = change != nullptr ? change->request.kind() != ChangeKind::create_table
-                                        : call_as<Resolve>(call) || call_as<JobRequest>(call) ||
-                                              call_as<ReadCheckpoint>(call);
+  const auto* const change = request_as<Change>(call);
+  const bool writes = change != nullptr
+                          ? change->kind() != ChangeKind::create_table
+                          : request_as<Resolve>(call) || request_as<JobRequest>(call) ||
+                                request_as<ReadCheckpoint>(call);
   return writes ? Rights::write : Rights::read;
 }
 
 // Whether the client does its own routing, as the client library does.
 bool is_routed(const AnyCall& call) {
-  const auto* const hello = call_as<Hello>(call);
-  return (hello != nullptr && hello->request.layout_only) || state_of(call).node_rank.nodes != 0;
+  const auto* const hello = request_as<Hello>(call);
+  return (hello != nullptr && hello->layout_only) || state_of(call).node_rank.nodes != 0;
 }
 
 Version min_version_of(const AnyCall& call) {
-  if (const auto* const read = call_as<Read>(call)) return read->request.min_version;
-  const auto* const dense = call_as<ReadDense>(call);
-  return dense != nullptr ? dense->request.min_version : 0;
+  if (const auto* const read = request_as<Read>(call)) return read->min_version;
+  const auto* const dense = request_as<ReadDense>(call);
+  return dense != nullptr ? dense->min_version : 0;
 }
 
 // A table that is named many times would give a small request a huge reply.
@@ -108,12 +102,12 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
       std::make_shared<CallScope>(traffic_, std::move(caller), std::move(call), std::move(arrival));
   std::optional<Error>& refusal = scope->refusal_;
   if (!refusal) refusal = authorize(*scope->caller_, rights_for(scope->call_), "that");
-  if (const auto* const describe = call_as<Describe>(scope->call_); describe && !refusal) {
-    refusal = failure_of([&] { check_repeats(describe->request); });
+  if (const auto* const describe = request_as<Describe>(scope->call_); describe && !refusal) {
+    refusal = failure_of([&] { check_repeats(*describe); });
   }
   if (scope->caller_->rights() == Rights::read) stand_in_for_reader(*scope);
   scope->is_relayed_ = node_.relay != nullptr && !is_routed(scope->call_);
-  scope->count_ = std::visit([](auto& typed) { return count_of(typed->request); }, scope->call_);
+  scope->count_ = count_of(scope->call_);
   return scope;
 }
 
@@ -121,14 +115,14 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
 // create_table finds a table that exists, so that a model's layers can be built. hello gives no
 // real client id, which would push another client out of the lead's records.
 void Dispatcher::stand_in_for_reader(CallScope& scope) const {
-  const auto* const hello = call_as<Hello>(scope.call_);
-  auto* const change = call_as<Change>(scope.call_);
+  const auto* const hello = request_as<Hello>(scope.call_);
+  auto* const change = request_as<Change>(scope.call_);
   const bool takes_id =
-      hello != nullptr && (node_.settings.cluster.is_single() || !hello->request.layout_only);
+      hello != nullptr && (node_.settings.cluster.is_single() || !hello->layout_only);
   if (!takes_id && change == nullptr) return;
   Describe describe;
   if (change != nullptr && !scope.refusal_) {
-    TableSpec& spec = std::get<CreateTable>(change->request.operation).spec;
+    TableSpec& spec = std::get<CreateTable>(change->operation).spec;
     scope.refusal_ = failure_of([&] { spec = normalized(spec); });
     describe.tables = {spec.name};
   }
@@ -138,8 +132,8 @@ void Dispatcher::stand_in_for_reader(CallScope& scope) const {
 
 std::optional<Error> Dispatcher::answer_reader(CallScope& scope, std::optional<Error> error) {
   const Description& found = std::get<CallPtr<Describe>>(scope.call_)->reply;
-  if (auto* const hello = call_as<Hello>(*scope.original_)) {
-    hello->reply = {found.stamp, 1, found.settings};
+  if (const auto* const hello = std::get_if<CallPtr<Hello>>(&*scope.original_)) {
+    (*hello)->reply = {found.stamp, 1, found.settings};
     return error;
   }
   Call<Change>& create = *std::get<CallPtr<Change>>(*scope.original_);
@@ -190,18 +184,13 @@ bool Dispatcher::submit(CallScope& scope, std::function<void()> on_done) {
 
 // Charges for the request and its likely reply, in place of any earlier charge. Throws `busy`.
 void Dispatcher::admit(CallScope& scope, const ReplySizes& sizes) {
-  // A relayed call may name a table that this node has not heard of yet.
-  const std::uint64_t widest =
-      std::max<std::uint64_t>(sizes.widest_row, scope.is_relayed_ ? 1024 : 0);
-  const LikelyBytes likely{scope.arrival_.message_bytes, widest, sizes.dense, sizes.description,
-                           node_.settings.training.grads_to_wait};
   scope.charge_ = nullptr;
-  scope.bytes_ = std::visit([&](auto& typed) { return likely(typed->request); }, scope.call_);
-  if (const auto* const change = call_as<Change>(scope.call_)) {
-    return admit_change(scope, change->request);
-  }
+  scope.bytes_ = likely_bytes(scope.call_, scope.arrival_.message_bytes, sizes,
+                              node_.settings.training.grads_to_wait, scope.is_relayed_);
+  if (const auto* change = request_as<Change>(scope.call_)) return admit_change(scope, *change);
   // A checkpoint's `extra` is here already, and refusing the job would lose it.
-  if (!call_as<JobRequest>(scope.call_)) scope.caller_->check_room(scope.bytes_, scope.is_relayed_);
+  if (!request_as<JobRequest>(scope.call_))
+    scope.caller_->check_room(scope.bytes_, scope.is_relayed_);
   scope.charge_ = scope.caller_->charge(scope.bytes_, Caller::Use::read, scope.is_relayed_);
 }
 
@@ -242,13 +231,13 @@ std::optional<Error> Dispatcher::conclude(CallScope& scope) {
   if (is_stopping_ && error && error->kind() == ErrorKind::unavailable && is_routed(scope.call_)) {
     error = Error(ErrorKind::busy, error->what());
   }
-  if (const auto* const read = call_as<Read>(scope.call_); read && !error) {
-    error = failure_of([&] { check_rows_sendable(read->request, read->reply); });
+  if (const auto* const read = std::get_if<CallPtr<Read>>(&scope.call_); read && !error) {
+    error = failure_of([&] { check_rows_sendable((*read)->request, (*read)->reply); });
   }
   scope.has_failed_ = error.has_value();
   if (!error)
     version_ = std::visit([](auto& typed) { return typed->reply.stamp.version; }, scope.call_);
-  if (const auto* const change = call_as<Change>(scope.call_)) record_change(scope, *change);
+  if (const auto* call = std::get_if<CallPtr<Change>>(&scope.call_)) record_change(scope, **call);
   return scope.original_ ? answer_reader(scope, std::move(error)) : error;
 }
 
@@ -272,7 +261,7 @@ Caller::Charge Dispatcher::end(CallScope& scope, bool has_unsent_replies) {
     scope.has_failed_ ? calls.errors.add() : calls.ids.add(scope.count_.ids);
   }
   const bool may_pile_up = scope.bytes_ > FlightBudget::kAllowance || has_unsent_replies;
-  if (scope.has_failed_ || call_as<Change>(scope.call_) || !may_pile_up) return nullptr;
+  if (scope.has_failed_ || request_as<Change>(scope.call_) || !may_pile_up) return nullptr;
   return std::move(scope.charge_);
 }
 

@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "actors/call.h"
 #include "base/thread_pool.h"
 #include "client/transport/transport.h"
+#include "node/dispatch/backend.h"
 
 namespace embank {
 
