@@ -6,17 +6,17 @@
 # stand, and what still matters is said again with the next heartbeat. So a message may be lost,
 # repeated or overtaken.
 #
-# Mixing releases. Nodes of different releases work together if they have the same `version`.
+# Mixing releases. Nodes of two releases work together if they have the same `protocolVersion`.
 # - A reader ignores the fields that it does not know, and reads a missing field as zero or empty.
 #   So a field may be added only if both are safe.
 # - A reader drops a whole message that has a kind, an order or a kind of change that it does not
 #   know. Send a new one only to a node that has said, in a new field, that it understands it.
-# - Any other change is incompatible, and takes a new `version`.
+# - Any other change is incompatible, and takes a new `protocolVersion`.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("embank::peer_schema");
 
-const version :UInt32 = 3;
+const protocolVersion :UInt32 = 3;
 
 struct Terms {
   # The settings that must be equal on all nodes. A member sends them as it connects, and the lead

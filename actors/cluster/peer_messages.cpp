@@ -255,7 +255,7 @@ Terms read_terms(std::string_view bytes) {
   const Json start = is_nested_too_deeply(preface) ? Json() : Json::parse(preface, nullptr, false);
   const Json version = start.is_object() ? start.value(kVersionTerm, Json()) : Json();
   Terms terms{{kVersionTerm, shown_as_term(version)}};
-  if (version != peer_schema::VERSION) return terms;
+  if (version != peer_schema::PROTOCOL_VERSION) return terms;
   bytes.remove_prefix(std::min(preface.size() + 1, bytes.size()));
   read_message<peer_schema::Terms>(bytes, [&](auto wire) {
     for (auto term : wire.getTerms())
@@ -317,14 +317,14 @@ std::string terms_of(const StoreSettings& settings) {
   terms["having a [checkpoint] dir"] = storage.has_checkpoints();
   terms["[storage] durability"] = durability_name(storage.durability);
   terms["[limits] max_push_bytes"] = settings.max_push_bytes;
-  const std::string preface = to_text(Json{{kVersionTerm, peer_schema::VERSION}}) + '\0';
-  return preface + write_message<peer_schema::Terms>([&](auto wire) {
-           auto item = terms.begin();
-           for (auto term : wire.initTerms(terms.size())) {
-             term.setName(to_wire(item.key()));
-             term.setValue(to_wire(shown_as_term(*item++)));
-           }
-         });
+  const std::string message = write_message<peer_schema::Terms>([&](auto wire) {
+    auto item = terms.begin();
+    for (auto term : wire.initTerms(terms.size())) {
+      term.setName(to_wire(item.key()));
+      term.setValue(to_wire(shown_as_term(*item++)));
+    }
+  });
+  return to_text(Json{{kVersionTerm, peer_schema::PROTOCOL_VERSION}}) + '\0' + message;
 }
 
 std::string difference_in_terms(const std::string& of_lead, const std::string& of_member) {
