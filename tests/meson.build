@@ -30,6 +30,7 @@ unit_tests = executable(
   files(
     'actors/sequencer_test.cpp',
     'actors/memory_limit_test.cpp',
+    'actors/peer_messages_test.cpp',
     'actors/retention_test.cpp',
     'actors/waiting_line_test.cpp',
     'core/arithmetic_test.cpp',
@@ -43,6 +44,7 @@ unit_tests = executable(
     '../gpu/absent.cpp',
     '../gpu/reference_table.cpp',
   ),
+  peer_code[1],
   dependencies: [row_store_suite, machines, schemas, highway],
   override_options: unoptimized,
 )
