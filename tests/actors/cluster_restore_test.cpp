@@ -33,7 +33,7 @@ class Restorable {
     }
   }
 
-  // Nothing if the lead serves no more.
+  // The lead's version, or nothing if it no longer serves.
   std::optional<Version> version() {
     std::optional<Version> found;
     cluster.send<Describe>(cluster.lead(), {}, {}, 0, [&found](const Call<Describe>& call) {
@@ -74,7 +74,7 @@ TEST_CASE("a restore waits for the log to be cut for a checkpoint that has alrea
   CHECK(store.version().value_or(0) == 1);
 }
 
-TEST_CASE("a lead that could not load a restore outlives the parts that it had staged") {
+TEST_CASE("a lead that could not load a restore outlives the parts that it had prepared") {
   std::size_t failed_loads = 0;
   for (std::size_t at = 1;; ++at) {
     INFO("operation ", at);

@@ -52,17 +52,18 @@ class Run {
         operator_(cluster_, settings_.storage),
         totals_(totals) {
     for (std::uint32_t rank = 0; rank < 2; ++rank) clients_.emplace_back(cluster_, ledger_, rank);
-    // In most runs nothing excuses a loss.
+    // Most runs destroy nothing, so that any loss in them is a failure.
     destroys_ = !settings_.storage.logs_changes() || cluster_.chance(35);
-    errs_ = !destroys_ && cluster_.chance(60);
+    makes_mistakes_ = !destroys_ && cluster_.chance(60);
   }
 
+  // The first phase of a run: the clients work while faults strike.
   void storm() {
-    const auto share = [&] { return static_cast<unsigned>(cluster_.draw(3) * 7); };
-    cluster_.weather = {share(), share(), share(), SimulatedCluster::Actor(cluster_.draw(4))};
+    const auto percent = [&] { return static_cast<unsigned>(cluster_.draw(3) * 7); };
+    cluster_.weather = {percent(), percent(), percent(), SimulatedCluster::Actor(cluster_.draw(4))};
     const std::uint64_t steps_between_faults = 100 + cluster_.draw(900);
     while (cluster_.beats() < kStormyBeats) {
-      if (cluster_.draw(steps_between_faults) == 0) strike();
+      if (cluster_.draw(steps_between_faults) == 0) inject_fault();
       if (step() && cluster_.draw(150) != 0) continue;
       for (NodeNumber node = 0; node < cluster_.size(); ++node) {
         if (!cluster_.is_running(node) && cluster_.chance(50)) operator_.start(node);
@@ -97,7 +98,7 @@ class Run {
   }
 
  private:
-  // Losing a directory is no excuse: the cluster must wait for consent.
+  // A lost directory alone excuses no loss: the cluster must wait for the operator's consent.
   bool may_lose() const {
     return !settings_.storage.logs_changes() || is_excused_ || operator_.has_consented();
   }
@@ -123,13 +124,14 @@ class Run {
 
   bool clients_are_idle() const { return std::ranges::all_of(clients_, &SimulatedClient::is_idle); }
 
-  void strike() {
+  void inject_fault() {
     const auto node = static_cast<NodeNumber>(cluster_.draw(cluster_.size()));
     const std::uint64_t kind = cluster_.draw(10);
     if (kind < 2) return cluster_.freeze(node, cluster_.chance(10) ? 110 : cluster_.draw(12));
-    if (errs_ && cluster_.chance(50)) return operator_.err(node, has_acknowledged());
+    if (makes_mistakes_ && cluster_.chance(50))
+      return operator_.make_mistake(node, has_acknowledged());
     if (destroys_ && !settings_.storage.data_dir.empty() && cluster_.chance(10)) {
-      return operator_.wipe(node);  // Under the running node.
+      return operator_.wipe(node);
     }
     ++totals_.crashes;
     if (kind < 5 && settings_.storage.durability == Durability::fsync) return cluster_.lose_power();
@@ -196,7 +198,7 @@ class Run {
     return all;
   }
 
-  // As a client that had seen it would be told.
+  // Whether the lead still has that stamp, or would tell a client that had seen it of a rollback.
   bool is_in_history(Stamp stamp) {
     const auto [known, is_new] = in_history_.try_emplace({stamp.epoch, stamp.version});
     if (is_new) known->second = ask_lead(Describe(), stamp).has_value();
@@ -204,7 +206,7 @@ class Run {
     return known->second;
   }
 
-  // Whether the push is applied there: in all its cells or in none (P1), and once (P2).
+  // Whether the observation has push k. Fails unless that is in all its cells or in none, and once.
   bool is_applied(std::size_t k, const Observation& observation) const {
     std::optional<float> times;
     for (const auto& [cell, columns] : observation.cells) {
@@ -229,11 +231,12 @@ class Run {
     REQUIRE(!(push.refused && survives));
     if (!push.acknowledged || push.cells.empty()) return survives;
     ++totals_.acknowledged;
-    REQUIRE((survives || (may_lose() && !is_in_history(*push.acknowledged))));  // P5
+    // What was acknowledged is kept, or its loss is both excused and known to the store.
+    REQUIRE((survives || (may_lose() && !is_in_history(*push.acknowledged))));
     return survives;
   }
 
-  // It has exactly the pushes up to its version.
+  // An observation has exactly the pushes up to its version.
   void check_observation(const Observation& observation, const std::vector<bool>& survives) {
     const bool counts = is_in_history(observation.stamp);
     for (std::size_t k = 0; k < survives.size(); ++k) {
@@ -284,9 +287,9 @@ class Run {
   SimulatedOperator operator_;
   Totals& totals_;
   std::list<SimulatedClient> clients_;
-  bool destroys_ = false;  // Logs, or by a restore.
-  bool errs_ = false;      // With folders, in ways that can all be undone.
-  bool is_excused_ = false;
+  bool destroys_ = false;        // Whether this run damages logs and restores checkpoints.
+  bool makes_mistakes_ = false;  // Whether the operator makes mistakes that can be undone.
+  bool is_excused_ = false;  // Whether something has happened that may lose acknowledged pushes.
   Stamp last_;
   std::map<std::pair<std::uint64_t, Version>, bool> in_history_;
 };

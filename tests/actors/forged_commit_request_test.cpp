@@ -41,8 +41,8 @@ class Forger {
     return send(part.node, part.change);
   }
 
-  bool commits(const std::vector<Change>& prepared, const Change& outlined) {
-    Change commit_request = commit_request_of(outlined);
+  bool commits(const std::vector<Change>& prepared, const Change& claimed) {
+    Change commit_request = commit_request_of(claimed);
     for (const Change& change : prepared)
       commit_request.parts.push_back(prepare(change).value().ticket);
     return send(cluster_.lead(), commit_request).has_value();
@@ -65,7 +65,7 @@ class Forger {
   SimulatedCluster cluster_;
 };
 
-TEST_CASE("an outline must have the dense shapes and the optimizer of its parts") {
+TEST_CASE("a commit request must have the dense shapes and the optimizer of its parts") {
   Forger client;
   const Change init = Forger::dense(ChangeKind::init_dense, 2);
   CHECK_FALSE(client.commits({init}, Forger::dense(ChangeKind::init_dense, 64)));

@@ -7,7 +7,7 @@
 namespace embank::testing {
 namespace {
 
-// Of a lead, or of a node that is alone. At version 1 it has a table.
+// The log of a lead, or of a node that is alone. It begins with the creation of a table.
 class ForgedLog {
  public:
   explicit ForgedLog(NodeNumber nodes)
@@ -81,7 +81,7 @@ TEST_CASE("a commit takes one usable step for each table") {
   }
 }
 
-TEST_CASE("a decision's part must be of the change that it outlines") {
+TEST_CASE("a decision's part must be of the change that it commits") {
   ForgedLog log(2);
   const Change part{InitDense{.optimizer = Optimizer::sgd(1)}};
   const Change commit_request{InitDense{.optimizer = Optimizer::adam(1)}};

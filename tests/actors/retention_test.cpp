@@ -12,17 +12,17 @@
 namespace embank {
 namespace {
 
-// So wide that a checkpoint has many pieces.
+// Rows are so wide that a checkpoint has many pieces.
 constexpr std::uint32_t kWideDim = 1024;
 
-struct Standing {
+struct IdState {
   std::uint64_t step = 0;
-  std::uint32_t count = 0;  // 0 for a row.
+  std::uint32_t count = 0;  // How often a pending id was seen. 0 once it has a row.
   float value = 0;
 
-  bool operator==(const Standing&) const = default;
+  bool operator==(const IdState&) const = default;
 };
-using Books = std::map<Id, Standing>;
+using IdStates = std::map<Id, IdState>;
 
 class RetentionModel {
  public:
@@ -33,8 +33,8 @@ class RetentionModel {
     for (const Id id : ids) ++counts[id];
     ++clock;
     for (const auto& [id, count] : counts) {
-      const auto [at, is_new] = books.try_emplace(id, Standing{clock});
-      Standing& own = at->second;
+      const auto [at, is_new] = states.try_emplace(id, IdState{clock});
+      IdState& own = at->second;
       if (is_new || own.count > 0) own.count += count;
       if (own.count == 0 || own.count >= spec_.admit_after) {
         own = {clock, 0, own.value - static_cast<float>(count)};
@@ -45,16 +45,16 @@ class RetentionModel {
 
   void assign(const std::vector<Id>& ids, std::uint64_t skipped) {
     clock += skipped;
-    for (const Id id : ids) books[id] = {clock, 0, 1};
+    for (const Id id : ids) states[id] = {clock, 0, 1};
     settle();
   }
 
-  Books books;
+  IdStates states;
   std::uint64_t clock = 0;
 
  private:
   void settle() {
-    std::erase_if(books, [&](const auto& each) {
+    std::erase_if(states, [&](const auto& each) {
       return each.second.count == 0 && spec_.ttl_steps &&
              clock - each.second.step >= spec_.ttl_steps;
     });
@@ -65,13 +65,13 @@ class RetentionModel {
   void trim(bool rows, std::uint64_t limit) {
     const std::uint32_t partitions = 1U << partition_bits(spec_);
     std::map<std::uint32_t, std::vector<std::pair<std::uint64_t, Id>>> queues;
-    for (const auto& [id, own] : books) {
+    for (const auto& [id, own] : states) {
       if ((own.count == 0) == rows) queues[shard_of(id, partitions)].emplace_back(own.step, id);
     }
     for (auto& [partition, queue] : queues) {
       std::ranges::sort(queue);
-      const std::uint64_t share = (limit + partitions - 1 - partition) / partitions;
-      for (std::size_t i = 0; i + share < queue.size(); ++i) books.erase(queue[i].second);
+      const std::uint64_t quota = (limit + partitions - 1 - partition) / partitions;
+      for (std::size_t i = 0; i + quota < queue.size(); ++i) states.erase(queue[i].second);
     }
   }
 
@@ -101,7 +101,7 @@ class RetentionRun {
       change(ChangeKind::assign, ids);
     } else if (choice < 12) {
       const std::vector<Id> ids = some_ids(200);
-      for (const Id id : ids) model_.books.erase(id);
+      for (const Id id : ids) model_.states.erase(id);
       change(ChangeKind::remove, ids);
     } else if (choice < 14) {
       check_reads();
@@ -124,11 +124,11 @@ class RetentionRun {
     return ids;
   }
 
-  void load(const Books& books) {
+  void load(const IdStates& states) {
     auto rows = with_retention(spec_, make_host_row_store(spec_));
     rows->set_generation(Shard::kLoadedGeneration);
     const Rows row = allocate_rows(spec_, 1, true);
-    for (const auto& [id, own] : books) {
+    for (const auto& [id, own] : states) {
       std::ranges::fill(row.rows, own.value);
       rows->reserve(1);
       own.count == 0 ? load_rows(*rows, {{&id, 1}}, row, &own.step)
@@ -156,9 +156,9 @@ class RetentionRun {
     ShardUsage usage;
     shard_->handle(UsageTask{describe, &usage});
     const auto rows = static_cast<std::size_t>(std::ranges::count_if(
-        model_.books, [](const auto& each) { return each.second.count == 0; }));
+        model_.states, [](const auto& each) { return each.second.count == 0; }));
     REQUIRE(usage.rows == rows);
-    REQUIRE(usage.pending == model_.books.size() - rows);
+    REQUIRE(usage.pending == model_.states.size() - rows);
 
     const std::vector<Id> ids = some_ids(300);
     const auto read = std::make_shared<Call<Read>>();
@@ -167,9 +167,9 @@ class RetentionRun {
     read->reply.parts = {{allocate_rows(spec_, ids.size(), false)}};
     shard_->handle(ReadTask{read, 0, {Array<const Id>::borrow(ids)}});
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      const auto own = model_.books.find(ids[i]);
+      const auto own = model_.states.find(ids[i]);
       REQUIRE(read->reply.parts[0].rows.rows[i * kWideDim] ==
-              (own == model_.books.end() ? 0 : own->second.value));
+              (own == model_.states.end() ? 0 : own->second.value));
     }
   }
 
@@ -179,7 +179,7 @@ class RetentionRun {
     snapshot_->send = [this](const SnapshotPiece& piece) { take(piece); };
     marked_model_ = model_;
     written_.clear();
-    kept_ = snapshot_->full ? Books() : published_;
+    kept_ = snapshot_->full ? IdStates() : published_;
     shard_->handle(MarkTask{snapshot_});
   }
 
@@ -193,11 +193,11 @@ class RetentionRun {
     for (const Id id : ages.expired) kept_.erase(id);
     bool each_comes_once = true;
     for (std::size_t i = 0; i < piece.rows.ids.size(); ++i) {
-      const Standing row{ages.last_steps.at(i), 0, piece.rows.rows[i * kWideDim]};
+      const IdState row{ages.last_steps.at(i), 0, piece.rows.rows[i * kWideDim]};
       each_comes_once &= written_.emplace(piece.rows.ids[i], row).second;
     }
     for (std::size_t i = 0; i < ages.pending.ids.size(); ++i) {
-      const Standing pending{ages.pending.since[i], ages.pending.counts[i]};
+      const IdState pending{ages.pending.since[i], ages.pending.counts[i]};
       each_comes_once &= written_.emplace(ages.pending.ids[i], pending).second;
     }
     CHECK(each_comes_once);
@@ -211,7 +211,7 @@ class RetentionRun {
     shard_->handle(SettleTask{!fails});
     if (fails) return;
     written_.merge(kept_);
-    const bool is_exact = written_ == marked_model_.value().books;
+    const bool is_exact = written_ == marked_model_.value().states;
     REQUIRE(is_exact);
     published_ = written_;
     published_model_ = marked_model_;
@@ -227,9 +227,9 @@ class RetentionRun {
   std::shared_ptr<Snapshot> snapshot_;
   std::optional<RetentionModel> marked_model_;
   std::optional<RetentionModel> published_model_;
-  Books written_;
-  Books kept_;  // Of the parent.
-  Books published_;
+  IdStates written_;
+  IdStates kept_;  // What stays of the checkpoint before this one.
+  IdStates published_;
   bool has_parent_ = false;
   bool is_complete_ = false;
 };

@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A lead with the tables "a" and "b", at version 2.
+// A sequencer with the tables "a" and "b", at version 2.
 struct Fixture {
-  explicit Fixture(TrainingSettings settings = {}) : lead(1, settings) {
+  explicit Fixture(TrainingSettings settings = {}) : sequencer(1, settings) {
     for (const char* name : {"a", "b"}) {
       propose({.kind = ChangeKind::create_table,
                .spec = parse_spec(name, R"({"dim": 1, "shards": 1})"),
@@ -20,12 +20,12 @@ struct Fixture {
 
   Ticket propose(Proposal proposal) {
     proposal.ticket = ++last_ticket;
-    record(lead.propose(std::move(proposal)));
+    record(sequencer.propose(std::move(proposal)));
     return last_ticket;
   }
 
   Proposal push_to(const std::string& table, StepOptions step = {}) const {
-    return {.touches = {Touch{lead.catalog().entry(table).info.ref(), step}}};
+    return {.touches = {Touch{sequencer.catalog().entry(table).info.ref(), step}}};
   }
 
   Ticket push_as(std::uint32_t rank, StepOptions step = {}, const ChangeId& id = {}) {
@@ -37,7 +37,7 @@ struct Fixture {
   }
 
   Ticket resolve(const ChangeId& id) {
-    record(lead.resolve(++last_ticket, id));
+    record(sequencer.resolve(++last_ticket, id));
     return last_ticket;
   }
 
@@ -58,7 +58,7 @@ struct Fixture {
     testing::check_refused(kind, words, [&] { version_of(ticket); });
   }
 
-  Sequencer lead;
+  Sequencer sequencer;
   Ticket last_ticket = 0;
   std::vector<Commit> commits;
   std::map<Ticket, Outcome> outcomes;
@@ -77,7 +77,7 @@ TEST_CASE("staleness counts the steps of the push's own tables") {
                       ErrorKind::stale_push);
   store.check_refused(store.propose(store.push_to("a", {.base_version = 11})),
                       ErrorKind::invalid_argument, "ahead");
-  CHECK(store.lead.catalog().version == 10);
+  CHECK(store.sequencer.catalog().version == 10);
 }
 
 TEST_CASE("staleness beyond the remembered steps is never too low") {
@@ -137,32 +137,32 @@ TEST_CASE("a push that waited for the next round is judged when it joins") {
   store.push_as(1);
   store.push_as(2);
   store.check_refused(second, ErrorKind::stale_push);
-  CHECK(store.lead.waiting_pushes() == 0);
+  CHECK(store.sequencer.waiting_pushes() == 0);
 }
 
 TEST_CASE("waiting pushes end at their deadline, or with their table") {
   Fixture store(kThreeRanks);
   const Ticket first = store.push_as(0);
   const Ticket second = store.push_as(2);
-  store.record(store.lead.expire(store.lead.next_deadline()));
+  store.record(store.sequencer.expire(store.sequencer.next_deadline()));
   store.check_refused(first, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1");
   CHECK_FALSE(store.outcomes.contains(second));
   store.propose({.kind = ChangeKind::drop_table, .spec = parse_spec("a", R"({"dim": 1})")});
   store.check_refused(second, ErrorKind::not_found);
-  CHECK(store.lead.next_deadline() == Clock::time_point::max());
+  CHECK(store.sequencer.next_deadline() == Clock::time_point::max());
 }
 
 TEST_CASE("a push that times out later blames no rank that gave up before it") {
   Fixture store(kThreeRanks);
   for (const Ticket ticket : {store.push_as(0), store.push_as(2)}) {
-    store.record(store.lead.expire(store.lead.next_deadline()));
+    store.record(store.sequencer.expire(store.sequencer.next_deadline()));
     store.check_refused(ticket, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1.");
   }
 }
 
-TEST_CASE("a retry gets the first attempt's verdict") {
+TEST_CASE("a retry gets the first attempt's outcome") {
   Fixture store;
-  const ClientId client = store.lead.add_client();
+  const ClientId client = store.sequencer.add_client();
   CHECK(store.version_of(store.push_as(0, {}, {client, 1})) == 3);
   CHECK(store.version_of(store.push_as(0, {}, {client, 1})) == 3);
 
@@ -179,13 +179,13 @@ TEST_CASE("a retry gets the first attempt's verdict") {
     store.resolve({client, 2});
     store.check_refused(store.push_as(0, {}, {client, 2}), ErrorKind::timeout, "aborted");
   }
-  CHECK(store.lead.catalog().version == 4);
+  CHECK(store.sequencer.catalog().version == 4);
 }
 
 TEST_CASE("a retry of a waiting push does not count twice, and resolving withdraws it") {
   Fixture store(kThreeRanks);
-  const ChangeId retried{store.lead.add_client(), 1};
-  const ChangeId abandoned{store.lead.add_client(), 1};
+  const ChangeId retried{store.sequencer.add_client(), 1};
+  const ChangeId abandoned{store.sequencer.add_client(), 1};
   store.push_as(0, {}, retried);
   const Ticket retry = store.push_as(0, {}, retried);
   const Ticket withdrawn = store.push_as(1, {}, abandoned);
@@ -194,7 +194,7 @@ TEST_CASE("a retry of a waiting push does not count twice, and resolving withdra
   store.push_as(2);
   store.push_as(1);
   CHECK(store.version_of(retry) == 3);
-  CHECK(store.lead.waiting_pushes() == 0);
+  CHECK(store.sequencer.waiting_pushes() == 0);
 }
 
 TEST_CASE("the client that was silent longest is forgotten, and its retry refused") {

@@ -15,7 +15,7 @@ SimulatedOperator::SimulatedOperator(SimulatedCluster& cluster, const StorageSet
 }
 
 void SimulatedOperator::start(NodeNumber node) {
-  // With neither a log nor a folder, nothing could tell it from the lead of a new cluster.
+  // A lead with neither its log nor the checkpoints could not be told from that of a new cluster.
   if (node == cluster_.lead() && mount_ && log_of(node).segments().empty()) return;
   Node& own = nodes_[node];
   const bool consents = std::exchange(own.was_told_of_loss, false) && has_destroyed_;
@@ -23,7 +23,8 @@ void SimulatedOperator::start(NodeNumber node) {
   own.needs_restart = false;
   if (node == cluster_.lead() && own.data_dir == full_disk_) may_have_lost_an_epoch_ = true;
   cluster_.start(node, {own.data_dir, consents});
-  // A lead starts there only after a full checkpoint has made that folder the store's.
+  // A lead starts on the bare mount point only after a full checkpoint has made that the store's
+  // folder, so the old mount must not come back.
   if (node == cluster_.lead() && cluster_.is_running(node)) mount_.reset();
 }
 
@@ -37,14 +38,14 @@ void SimulatedOperator::on_refusal(NodeNumber node, const Error& reason) {
   if (!has_destroyed_) std::swap(own.data_dir, own.other_data_dir);
 }
 
-void SimulatedOperator::err(NodeNumber node, bool holds_pushes) {
+void SimulatedOperator::make_mistake(NodeNumber node, bool holds_pushes) {
   ++mistakes_;
   switch (cluster_.draw(6)) {
     case 0:
       return change_directory(node);
     case 1:
       return borrow_directory(node);
-    case 2:  // To the folder of checkpoints, this is another cluster.
+    case 2:  // With all logs swapped, the checkpoints belong to another cluster.
       for (NodeNumber each = 0; each < cluster_.size(); ++each) change_directory(each);
       return;
     case 3:
@@ -109,7 +110,7 @@ void SimulatedOperator::wipe(NodeNumber node) {
     log.files().remove(log.path() / name);
 }
 
-std::optional<std::pair<Path, std::uint64_t>> SimulatedOperator::place_in_log(NodeNumber node) {
+std::optional<std::pair<Path, std::uint64_t>> SimulatedOperator::position_in_log(NodeNumber node) {
   has_destroyed_ = true;
   const LogFolder log = log_of(node);
   if (log.segments().empty()) return std::nullopt;
@@ -121,15 +122,15 @@ std::optional<std::pair<Path, std::uint64_t>> SimulatedOperator::place_in_log(No
 }
 
 void SimulatedOperator::cut_log_short(NodeNumber node) {
-  if (const auto place = place_in_log(node))
-    cluster_.files()->content(place->first).resize(place->second);
+  if (const auto position = position_in_log(node))
+    cluster_.files()->content(position->first).resize(position->second);
 }
 
 void SimulatedOperator::damage_log(NodeNumber node) {
-  const auto place = place_in_log(node);
-  if (!place) return;
-  std::string& bytes = cluster_.files()->content(place->first);
-  if (place->second < bytes.size()) ++bytes[place->second];
+  const auto position = position_in_log(node);
+  if (!position) return;
+  std::string& bytes = cluster_.files()->content(position->first);
+  if (position->second < bytes.size()) ++bytes[position->second];
 }
 
 }  // namespace embank::testing

@@ -1,5 +1,5 @@
-// Who looks after a simulated cluster: starts its nodes, gets their folders wrong, and reads what
-// they answer. It consents to a loss only where it has destroyed something.
+// The operator of a simulated cluster. It starts the nodes, makes mistakes with their folders, and
+// acts on their refusals to start. It accepts a loss only after it has destroyed something.
 #pragma once
 
 #include "tests/actors/simulated_cluster.h"
@@ -12,18 +12,20 @@ class SimulatedOperator {
 
   void start(NodeNumber node);
 
-  // Empties, swaps or shares folders, or fills a log's disk, or lets the mount of the checkpoints
-  // drop away. A store that `holds_pushes` must notice that last one even at a start.
-  void err(NodeNumber node, bool holds_pushes);
+  // Makes a mistake that can be undone: gives a node an empty folder or another node's, fills a
+  // log's disk, or unmounts the checkpoints. It unmounts them only if the store `holds_pushes`,
+  // because such a store must notice that even when it starts.
+  void make_mistake(NodeNumber node, bool holds_pushes);
 
+  // Deletes the node's log, even while it runs.
   void wipe(NodeNumber node);
-  // These are for nodes that are not running.
+  // These two are for nodes that are not running.
   void cut_log_short(NodeNumber node);
   void damage_log(NodeNumber node);
 
   // Brings the mount back, and frees the disk.
   void mend_disks();
-  // That, and starts every node that needs it.
+  // Mends the disks, and starts every node that needs it.
   void mend_all();
 
   bool has_consented() const { return has_consented_; }
@@ -45,8 +47,8 @@ class SimulatedOperator {
   void borrow_directory(NodeNumber node);
   void drop_mount();
   LogFolder log_of(NodeNumber node) const;
-  // Gives the newest segment, and a random offset among its records.
-  std::optional<std::pair<Path, std::uint64_t>> place_in_log(NodeNumber node);
+  // Returns the log's newest segment, and a random offset among its records.
+  std::optional<std::pair<Path, std::uint64_t>> position_in_log(NodeNumber node);
 
   SimulatedCluster& cluster_;
   Path folder_;
