@@ -27,9 +27,17 @@ struct Totals {
   std::uint64_t observations = 0;
 };
 
+// The moduli here and in settings_for() share no factor, so that every combination comes up.
+NodeNumber nodes_for(std::uint64_t seed) {
+  if (seed % 5 == 4) return 1;
+  return seed % 3 == 0 ? 2 : 3;
+}
+
 StoreSettings settings_for(std::uint64_t seed) {
   StoreSettings settings;
   if (seed % 4 == 3) settings.training = {TrainingMode::sync, 2};
+  // Parts then wait for room, and clients release theirs.
+  if (seed % 13 < 2) settings.max_prepared_bytes = 1;
   for (const char* name : kTables) {
     settings.tables.push_back(parse_spec(name, concat(R"({"dim": )", kMostPushes, R"(,
         "initializer": "zeros", "optimizer": {"kind": "sgd", "lr": 1}})")));
@@ -48,7 +56,7 @@ class Run {
  public:
   Run(std::uint64_t seed, Totals& totals)
       : settings_(settings_for(seed)),
-        cluster_(seed, settings_, seed % 3 == 0 ? 2 : 3),
+        cluster_(seed, settings_, nodes_for(seed), seed % 7 % nodes_for(seed)),
         operator_(cluster_, settings_.storage),
         totals_(totals) {
     for (std::uint32_t rank = 0; rank < 2; ++rank) clients_.emplace_back(cluster_, ledger_, rank);

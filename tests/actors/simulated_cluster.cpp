@@ -21,6 +21,19 @@ class SimulatedCluster::Process final : public QueuedNode {
   }
   void stop(const Error& reason) override { reason_to_end = reason; }
 
+  // As start_engine() does for a node that is alone, before it takes any calls.
+  void create_configured_tables() {
+    for (const TableSpec& spec : context().settings.tables) {
+      const auto call = std::make_shared<Call<Change>>();
+      call->request.operation = CreateTable{spec};
+      call->on_done = [] {};
+      const AnyCall any = call;
+      coordinator().submit({&any, 1});
+      while (busy_actors() > 0) serve(0);
+      if (call->error()) throw Error(*call->error());
+    }
+  }
+
   const std::uint64_t number;
   std::uint64_t frozen_until = 0;
   std::optional<Error> reason_to_end;
@@ -29,14 +42,16 @@ class SimulatedCluster::Process final : public QueuedNode {
   SimulatedCluster& cluster_;
 };
 
-SimulatedCluster::SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes)
+SimulatedCluster::SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes,
+                                   NodeNumber lead)
     : on_refusal([](NodeNumber, const Error& reason) { FAIL(std::string(reason.what())); }),
       random_(seed),
       settings_(std::move(settings)),
       processes_(nodes) {
+  if (nodes == 1) return;
   std::vector<NodeAddress> addresses(nodes);
   for (NodeNumber node = 0; node < nodes; ++node) addresses[node] = {concat(node), "nowhere"};
-  settings_.cluster = ClusterMap(addresses);
+  settings_.cluster = ClusterMap(addresses, lead);
 }
 
 SimulatedCluster::~SimulatedCluster() = default;
@@ -44,7 +59,7 @@ SimulatedCluster::~SimulatedCluster() = default;
 StoreSettings SimulatedCluster::settings_of(NodeNumber node) const {
   StoreSettings own = settings_;
   own.node = node;
-  own.node_name = own.cluster.nodes()[node].name;
+  if (size() > 1) own.node_name = own.cluster.nodes()[node].name;
   return own;
 }
 
@@ -58,7 +73,9 @@ void SimulatedCluster::start(NodeNumber node, const Start& how) {
   settings.storage.accept_loss = how.accept_loss;
   settings.shards = 1 + static_cast<std::uint32_t>(draw(2));
   try {
-    processes_[node] = std::make_unique<Process>(*this, settings);
+    auto process = std::make_unique<Process>(*this, settings);
+    if (size() == 1) process->create_configured_tables();
+    processes_[node] = std::move(process);
   } catch (const Error& refusal) {
     on_refusal(node, refusal);
   }

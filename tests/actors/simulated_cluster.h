@@ -14,16 +14,19 @@ class SimulatedCluster {
   using Actor = QueuedNode::Actor;
 
   struct Weather {
-    // Of messages between processes, in percent.
+    // The percentages of messages between processes that meet each fault.
     unsigned dropped = 0;
     unsigned repeated = 0;
     unsigned delayed = 0;
-    // These mostly pass their turn, so that their work arrives long after it was asked for.
+    // Actors of this kind mostly pass their turn, so that their work arrives long after it was
+    // asked for.
     Actor sluggish = Actor::none;
   };
 
-  // `settings` has no nodes yet. Any data_dir gets the node's number added.
-  SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes);
+  // The settings' cluster is made here, and each node's data_dir gets the node's number added. No
+  // node runs until start().
+  SimulatedCluster(std::uint64_t seed, StoreSettings settings, NodeNumber nodes,
+                   NodeNumber lead = 0);
   ~SimulatedCluster();
 
   NodeNumber size() const { return static_cast<NodeNumber>(processes_.size()); }
@@ -35,10 +38,11 @@ class SimulatedCluster {
   const std::shared_ptr<MemoryFiles>& files() const { return files_; }
 
   Weather weather;
-  Actor stalled = Actor::none;
+  Actor stalled = Actor::none;  // Actors of this kind handle no messages.
 
   // Handles one message. False if none is due.
   bool step();
+  // Moves the clock on by one heartbeat.
   void beat();
 
   bool is_running(NodeNumber node) const { return processes_[node] != nullptr; }
@@ -49,11 +53,11 @@ class SimulatedCluster {
   void start(NodeNumber node, const Start& how);
   void start(NodeNumber node) { start(node, {usual_data_dir(node)}); }
   std::string usual_data_dir(NodeNumber node) const;
-  // Told of a node that would not start, or has ended by itself. By default that fails the test.
+  // Called for a node that would not start, or has ended by itself. By default that fails the test.
   std::function<void(NodeNumber, const Error&)> on_refusal;
   void kill(NodeNumber node);
   void freeze(NodeNumber node, std::uint64_t beats);
-  // All are killed, and lose what they had not synced.
+  // All nodes are killed, and lose what they had not synced.
   void lose_power();
 
   // Sends a call through the network, and returns how many copies of it are on their way.
@@ -79,8 +83,8 @@ class SimulatedCluster {
 
   struct Packet {
     std::uint64_t due = 0;
-    std::optional<NodeNumber> to;  // Or else a client.
-    std::uint64_t process = 0;     // If not 0, it ends with that one.
+    std::optional<NodeNumber> to;  // Empty for a client.
+    std::uint64_t process = 0;     // If not 0, only the process of that number takes it.
     std::function<void()> arrive;
   };
 

@@ -64,7 +64,7 @@ void SimulatedOperator::change_directory(NodeNumber node) {
 
 void SimulatedOperator::borrow_directory(NodeNumber node) {
   const NodeNumber owner = (node + 1) % cluster_.size();
-  if (log_of(owner).segments().empty()) return;
+  if (owner == node || log_of(owner).segments().empty()) return;
   cluster_.kill(node);
   cluster_.kill(owner);
   is_borrowing_ = true;
