@@ -30,7 +30,6 @@ machines_lib = static_library(
     'cluster/member_checkpoints.cpp',
     'cluster/member_role.cpp',
     'cluster/membership.cpp',
-    'cluster/peer_messages.cpp',
     'commit/catalog.cpp',
     'commit/catalog_limits.cpp',
     'commit/change_plan.cpp',
