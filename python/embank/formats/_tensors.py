@@ -3,7 +3,8 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -15,8 +16,6 @@ from embank.formats._files import damaged
 BLOCK_BYTES = 8 << 20
 
 Shape: TypeAlias = tuple[int, ...]
-Reader: TypeAlias = Callable[[int], Array]
-"""Gives the next so many rows, in C order and this machine's byte order."""
 
 
 def rows_per_block(row_bytes: int) -> int:
@@ -41,21 +40,23 @@ class Tensor(ABC):
         self.bytes = self.height * self.row_bytes
 
     @abstractmethod
-    def reader(self) -> Reader: ...
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        """Yields the rows between neighbouring `bounds`, which rise from 0 to the height.
+
+        They are in C order and in this machine's byte order.
+        """
 
     def file_of(self, row: int) -> str:
         return self.file
 
     def blocks(self, rows: int | None = None) -> Iterator[Array]:
         rows = rows or rows_per_block(self.row_bytes)
-        take = self.reader()
-        for start in range(0, self.height, rows):
-            yield take(min(rows, self.height - start))
+        return self.split([*range(0, self.height, rows), self.height])
 
     def read(self) -> Array:
         if self.bytes == 0:
             return np.empty(self.shape, storage(self.dtype))
-        return self.reader()(self.height).reshape(self.shape)
+        return next(self.split([0, self.height])).reshape(self.shape)
 
 
 class MemoryTensor(Tensor):
@@ -63,8 +64,8 @@ class MemoryTensor(Tensor):
         super().__init__(file, dtype, array.shape)
         self._rows = np.atleast_1d(array)
 
-    def reader(self) -> Reader:
-        return reader_of(iter([self._rows]), self)
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        return (np.ascontiguousarray(self._rows[start:end]) for start, end in pairwise(bounds))
 
 
 class FileTensor(Tensor):
@@ -85,24 +86,11 @@ class FileTensor(Tensor):
             needed = self.offset + self.bytes
             raise damaged(self.file, f"it is cut short: {size:,} bytes, and needs {needed:,}")
 
-    def reader(self) -> Reader:
-        stream = self.open()
-        done = 0
-
-        def take(count: int) -> Array:
-            nonlocal done
-            assert done + count <= self.height, "the rows after these belong to another tensor"
-            try:
-                rows = self._read(stream, done, count)
-            except BaseException:
-                stream.close()
-                raise
-            done += count
-            if done == self.height:
-                stream.close()
-            return rows.byteswap(inplace=True) if self.big_endian else rows
-
-        return take
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        with self.open() as stream:
+            for start, end in pairwise(bounds):
+                rows = self._read(stream, start, end - start)
+                yield rows.byteswap(inplace=True) if self.big_endian else rows
 
     def _read(self, stream: IO[bytes], start: int, count: int) -> Array:
         dtype = storage(self.dtype)
@@ -138,26 +126,22 @@ class Assembled(Tensor):
                 return piece.file_of(row - corner[0])
         return self.file
 
-    def reader(self) -> Reader:
-        readers: dict[int, Reader] = {}
-        done = 0
-
-        def take(count: int) -> Array:
-            nonlocal done
-            rows = np.empty((count, *self.shape[1:]), storage(self.dtype))
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        unfinished: dict[int, Iterator[Array]] = {}  # Only these pieces have their files open.
+        for start, end in pairwise(bounds):
+            rows = np.empty((end - start, *self.shape[1:]), storage(self.dtype))
             for index, (corner, piece) in enumerate(self.pieces):
-                first, end = max(corner[0], done), min(corner[0] + piece.height, done + count)
-                if first >= end:
+                top, bottom = corner[0], corner[0] + piece.height
+                if bottom <= start or end <= top:
                     continue
-                read = readers.pop(index, None) or piece.reader()
+                blocks = unfinished.pop(index, None) or piece.split(
+                    [0, *(bound - top for bound in bounds if top < bound < bottom), piece.height]
+                )
                 across = (slice(a, a + n) for a, n in zip(corner[1:], piece.shape[1:], strict=True))
-                rows[(slice(first - done, end - done), *across)] = read(end - first)
-                if end < corner[0] + piece.height:
-                    readers[index] = read
-            done += count
-            return rows
-
-        return take
+                rows[(slice(max(top - start, 0), bottom - start), *across)] = next(blocks)
+                if end < bottom:
+                    unfinished[index] = blocks
+            yield rows
 
 
 def joined(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -183,13 +167,11 @@ def joined(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Assembled(with_extent(first.shape, end), placed)
 
 
-def reader_of(blocks: Iterator[Array], tensor: Tensor) -> Reader:
-    """Cuts blocks of any sizes to the sizes asked for."""
+def resplit(blocks: Iterator[Array], bounds: Sequence[int], tensor: Tensor) -> Iterator[Array]:
+    """`Tensor.split`, for a tensor whose rows come in blocks of any sizes."""
     rest = np.empty((0, *tensor.shape[1:]), storage(tensor.dtype))
-
-    def take(count: int) -> Array:
-        nonlocal rest
-        taken = []
+    for start, end in pairwise(bounds):
+        taken, count = [], end - start
         while count > len(rest):
             taken += [rest] if len(rest) else []
             count -= len(rest)
@@ -197,9 +179,7 @@ def reader_of(blocks: Iterator[Array], tensor: Tensor) -> Reader:
                 raise damaged(tensor.file, f"it has fewer than the {tensor.height:,} rows it says")
             rest = block
         last, rest = rest[:count], rest[count:]
-        return np.concatenate([*taken, last]) if taken else np.ascontiguousarray(last)
-
-    return take
+        yield np.concatenate([*taken, last]) if taken else np.ascontiguousarray(last)
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -1,6 +1,6 @@
 """Finds the tensors in one file of an ElasticDL checkpoint, without reading their values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,7 @@ from embank.formats._protobuf import (
     shape_of,
     text_of,
 )
-from embank.formats._tensors import FileTensor, Reader, Tensor, reader_of
+from embank.formats._tensors import FileTensor, Tensor, resplit
 
 _PACKED_BYTES = 1 << 20
 
@@ -29,8 +29,8 @@ class PackedIds(Tensor):
         ends = (np.frombuffer(data, np.uint8) < 0x80 for data in self._pieces())
         super().__init__(file, "int64", [sum(map(np.count_nonzero, ends))])
 
-    def reader(self) -> Reader:
-        return reader_of(map(self._decoded, self._pieces()), self)
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        return resplit(map(self._decoded, self._pieces()), bounds, self)
 
     def _decoded(self, data: bytes) -> Array:
         return np.array(parse("Ids", field_head(2, len(data)) + data, self._path).ids, np.int64)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from embank.formats._files import damaged, import_optional
 from embank.formats._report import listed
 from embank.formats._slots import SLOT_NAMES
 from embank.formats._source import ImportRequest, matches
-from embank.formats._tensors import Reader, Tensor, reader_of, rows_per_block
+from embank.formats._tensors import Tensor, resplit, rows_per_block
 
 pa = import_optional("pyarrow", "parquet")
 pq = import_optional("pyarrow.parquet", "parquet")
@@ -50,8 +51,8 @@ class Columns(Tensor):
         self.names = list(names)
         self.caption = f"the column {names[0]}"
 
-    def reader(self) -> Reader:
-        return reader_of(self._batches(), self)
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        return resplit(self._batches(), bounds, self)
 
     def _batches(self) -> Iterator[Array]:
         start, size = 0, min(rows_per_block(self.row_bytes), 1 << 16)
@@ -90,10 +91,9 @@ class IdRange(Columns):
         self.is_row_number = name == _UNNAMED_INDEX and ids == range(len(ids))
         self.caption = "the index"
 
-    def reader(self) -> Reader:
-        step = rows_per_block(8)
-        parts = (self._ids[start : start + step] for start in range(0, self.height, step))
-        return reader_of((np.arange(each.start, each.stop, each.step) for each in parts), self)
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        parts = (self._ids[start:end] for start, end in pairwise(bounds))
+        return (np.arange(each.start, each.stop, each.step) for each in parts)
 
 
 def tensors_of(file: Path, request: ImportRequest) -> dict[str, Columns]:

@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from embank.formats._dtypes import STRING, Array
 from embank.formats._files import damaged, import_optional, missing
 from embank.formats._protobuf import DTYPES, parse, read_varint, shape_of, text_of
 from embank.formats._report import Report
-from embank.formats._tensors import Assembled, FileTensor, MemoryTensor, Reader, Shape, Tensor
+from embank.formats._tensors import Assembled, FileTensor, MemoryTensor, Shape, Tensor
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
@@ -37,18 +37,13 @@ class _CheckedTensor(FileTensor):
         super().__init__(file, DTYPES[entry.dtype], shape_of(entry), entry.offset)
         self._name, self._expected = name, entry.crc32c
 
-    def reader(self) -> Reader:
-        read, done, crc = super().reader(), 0, 0
-
-        def take(count: int) -> Array:
-            nonlocal done, crc
-            rows = read(count)
-            done, crc = done + count, checksum(rows.tobytes(), crc)
-            if done == self.height and _masked(crc) != self._expected:
+    def split(self, bounds: Sequence[int]) -> Iterator[Array]:
+        crc = 0
+        for end, rows in zip(bounds[1:], super().split(bounds), strict=True):
+            crc = checksum(rows.tobytes(), crc)
+            if end == self.height and _masked(crc) != self._expected:
                 raise damaged(self.file, f"{self._name!r} does not match its checksum")
-            return rows
-
-        return take
+            yield rows
 
 
 class Bundle:
