@@ -182,6 +182,16 @@ def resplit(blocks: Iterator[Array], bounds: Sequence[int], tensor: Tensor) -> I
         yield np.concatenate([*taken, last]) if taken else np.ascontiguousarray(last)
 
 
+def grouped(keys: Array, count: int, arrays: list[Array]) -> Iterator[tuple[int, list[Array]]]:
+    """Yields each of the rows' `keys`, which are below `count`, with its rows of each array."""
+    if (keys[1:] < keys[:-1]).any():
+        order = np.argsort(keys.astype(np.min_scalar_type(count)), kind="stable")
+        keys, arrays = keys[order], [array.take(order, axis=0) for array in arrays]
+    starts = np.flatnonzero(np.diff(keys, prepend=-1)).tolist()
+    for start, end in pairwise([*starts, len(keys)]):
+        yield int(keys[start]), [array[start:end] for array in arrays]
+
+
 def bytes_of(array: Array) -> memoryview:
     """The array's bytes. They are copied only if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -16,7 +16,7 @@ import numpy as np
 
 from embank._arrays import Ids
 from embank.formats._dtypes import Array, storage
-from embank.formats._tensors import FileTensor, bytes_of, rows_per_block
+from embank.formats._tensors import FileTensor, bytes_of, grouped, rows_per_block
 
 Page: TypeAlias = tuple[Ids, list[Array]]
 """Ids, and their rows for each target."""
@@ -75,12 +75,15 @@ def scatter(
 ) -> None:
     """Row i gets the id i. The ids are distinct and below `height`, and `filler` has the others."""
     band = rows_per_block(8 + sum(target.row_bytes for target in targets))
-    filled = np.zeros(-(-height // band), np.int64)
+    filled = [0 for _ in range(0, height, band)]
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
         arrivals = Target(FileTensor(file.name, "int64", [height], 0))
         for ids, arrays in pages:
-            _distribute(ids // band, [ids, *arrays], [arrivals, *targets], filled, band)
-        for index, count in enumerate(filled.tolist()):
+            for index, own in grouped(ids // band, len(filled), [ids, *arrays]):
+                for target, rows in zip([arrivals, *targets], own, strict=True):
+                    target.write(index * band + filled[index], rows)
+                filled[index] += len(own[0])
+        for index, count in enumerate(filled):
             start, size = index * band, min(band, height - index * band)
             assert count <= size, "an id came twice, or is not below the height"
             positions = arrivals.read(start, count).reshape(-1) - start
@@ -97,17 +100,3 @@ def scatter(
                 if fillings:
                     rows = np.concatenate([rows, fillings[number]])
                 target.write(start, rows.take(picks, axis=0))
-
-
-def _distribute(
-    bands: Ids, arrays: list[Array], targets: list[Target], filled: Ids, band: int
-) -> None:
-    if (bands[1:] < bands[:-1]).any():
-        order = np.argsort(bands.astype(np.min_scalar_type(len(filled))), kind="stable")
-        bands, arrays = bands[order], [array.take(order, axis=0) for array in arrays]
-    starts = np.flatnonzero(np.diff(bands, prepend=-1)).tolist()
-    for first, end in zip(starts, [*starts[1:], len(bands)], strict=False):
-        index = int(bands[first])
-        for target, array in zip(targets, arrays, strict=True):
-            target.write(index * band + int(filled[index]), array[first:end])
-        filled[index] += end - first

@@ -9,7 +9,7 @@ import numpy as np
 from embank._arrays import Ids
 from embank.formats._dtypes import Array
 from embank.formats._files import damaged
-from embank.formats._tensors import Tensor, bytes_of
+from embank.formats._tensors import Tensor, bytes_of, grouped
 
 _IDS_IN_MEMORY = 8 << 20
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -45,10 +45,8 @@ def _a_repeated_id(ids: Tensor, scratch: Path) -> int | None:
             if (repeated := _repeated_in(block)) is not None:
                 return repeated
             buckets = ((block.view(np.uint64) * _MIXER) >> np.uint64(32)) % np.uint64(count)
-            order = np.argsort(buckets.astype(np.uint16), kind="stable")
-            ends = np.searchsorted(buckets[order], np.arange(1, count, dtype=np.uint64))
-            for file, bucket in zip(files, np.split(block[order], ends), strict=True):
-                file.write(bytes_of(bucket))
+            for bucket, (own,) in grouped(buckets.view(np.int64), count, [block]):
+                files[bucket].write(bytes_of(own))
         for file in files:
             file.seek(0)
             if (repeated := _repeated_in(np.frombuffer(file.read(), np.int64))) is not None:

@@ -1,8 +1,6 @@
 """Writes ElasticDL's protocol buffers piece by piece, because a shard may not fit in memory."""
 
 import hashlib
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,7 @@ from embank.formats._exporting._plans import Capabilities, TablePlan, check_dist
 from embank.formats._exporting._staging import require_free, require_room, staged_folder
 from embank.formats._exporting._stored_table import ROWS
 from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
-from embank.formats._tensors import bytes_of
+from embank.formats._tensors import bytes_of, grouped
 from embank.formats.elasticdl import INITIALIZERS, VERSION_FOLDER, shard_file_name
 
 EXPORT_OPTIONS = ("shards",)
@@ -105,7 +103,7 @@ def _reserve(file: Path, head: bytes, rest: int) -> int:
 
 def _write_at(file: Path, position: int, data: bytes | memoryview) -> int:
     with file.open("r+b") as stream:
-        stream.seek(position, os.SEEK_SET)
+        stream.seek(position)
         return position + stream.write(data)
 
 
@@ -132,18 +130,10 @@ def _append_table(files: list[Path], plan: TablePlan) -> None:
         ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
     ids_end = (id_bytes + ids_at).tolist()
     for page_ids, (page_rows,) in plan.pages():
-        for shard, ids, rows in _by_shard(page_ids, page_rows, count):
+        for shard, (ids, rows) in grouped(page_ids % count, count, [page_ids, page_rows]):
             rows_at[shard] = _write_at(files[shard], rows_at[shard], bytes_of(rows))
             ids_at[shard] = _write_at(files[shard], ids_at[shard], _packed(ids))
     assert ids_at == ids_end, "the two scans of the table differ"
-
-
-def _by_shard(ids: Ids, rows: Array, count: int) -> Iterator[tuple[int, Ids, Array]]:
-    shards = (ids % count).astype(np.min_scalar_type(count))
-    ends = np.cumsum(np.bincount(shards))[:-1]
-    for shard, picks in enumerate(np.split(np.argsort(shards, kind="stable"), ends)):
-        if len(picks):
-            yield shard, ids[picks], rows.take(picks, axis=0)
 
 
 def _varint_sizes(ids: Ids) -> Array:
