@@ -38,11 +38,9 @@ class Origin:
     tables: dict[str, Layout] = field(default_factory=dict)
     tensors: dict[str, Original] = field(default_factory=dict)  # By key.
     details: dict[str, Any] = field(default_factory=dict)
-    data: bytes | bytearray = b""
+    data: bytes | bytearray = field(default_factory=bytearray)
 
     def keep(self, key: str, values: Array) -> None:
-        if not isinstance(self.data, bytearray):
-            self.data = bytearray(self.data)
         start = len(self.data)
         self.data += to_bytes(values, self.tensors[key].dtype)
         self.tensors[key].span = [start, len(self.data)]

@@ -8,13 +8,7 @@ from typing import Literal
 
 from embank._checkpoint import Checkpoint
 from embank.errors import InvalidArgumentError, NotFoundError
-from embank.formats._dtypes import (
-    Array,
-    fits,
-    from_float32,
-    to_float32,
-    with_lost_digits,
-)
+from embank.formats._dtypes import Array, fits, from_float32, to_float32, with_lost_digits
 from embank.formats._exporting._stored_table import ROWS, StoredTable
 from embank.formats._importing._selection import renamed, require_matches
 from embank.formats._origin import PREFIX, Origin, Original

@@ -70,21 +70,20 @@ class TablePlan:
         if old and (old.ids is None) != (matrix_height is not None):
             old = None
 
-        self.ids: Part | None = None
-        if matrix_height is None:
-            self.ids = self._ids_part(old)
+        self.ids = self._ids_part(old) if matrix_height is None else None
         keys = {ROWS: old.rows if old else f"{name}/rows" if self.ids else name}
         for slot in self._slots(capabilities):
             key = capabilities.slot_key(name, slot, self.table.spec.optimizer.kind)
             keys[slot] = old.slots.get(slot, key) if old else key
         self.values = {part: self._part(part, key, capabilities) for part, key in keys.items()}
+        self.rows = self.values[ROWS]
         self.parts = [*([self.ids] if self.ids else []), *self.values.values()]
         self._digits = model.origin.kept(imported.rows) if imported else None
 
     @property
     def stem(self) -> str:
         """The table's name in formats that always have ids. It undoes a rename by the import."""
-        return self.values[ROWS].key.removesuffix("/rows")
+        return self.rows.key.removesuffix("/rows")
 
     def _ids_part(self, old: Layout | None) -> Part:
         if old is None or old.ids is None:
@@ -144,13 +143,7 @@ class TablePlan:
             append(([ids.astype(dtype), *arrays] for ids, arrays in self.pages()), in_order)
             return
         with self.table.initial_rows(self.height) as initial:
-            scatter(
-                self.pages(),
-                in_order,
-                self.height,
-                lambda ids: self._encoded(initial(ids)),
-                scratch,
-            )
+            scatter(self.pages(), in_order, lambda ids: self._encoded(initial(ids)), scratch)
 
     def write_raw(self, scratch: Path) -> dict[str, FileTensor]:
         """Writes scratch files of raw numbers, for a library that takes rows only in order."""
@@ -164,7 +157,7 @@ class TablePlan:
     def _encoded(self, page: Rows) -> list[Array]:
         floats = parts_of(page)
         arrays = [from_float32(floats[name], part.dtype) for name, part in self.values.items()]
-        if self._digits is not None and self.values[ROWS].dtype == "float64":
+        if self._digits is not None and self.rows.dtype == "float64":
             known = (page.ids >= 0) & (page.ids < len(self._digits))
             arrays[0][known] = with_lost_digits(page.rows[known], self._digits[page.ids[known]])
         return arrays
@@ -174,18 +167,18 @@ class TablePlan:
         slots = {slot: part.key for slot, part in self.values.items() if slot != ROWS}
         if self.table.slots and not slots:
             del options["optimizer"]
-        if self.values[ROWS].dtype == "float16":
+        if self.rows.dtype == "float16":
             options["dtype"] = "float16"
         ids = self.ids.key if self.ids else None
-        return Layout(self.values[ROWS].key, ids, slots, options, self.table.steps)
+        return Layout(self.rows.key, ids, slots, options, self.table.steps)
 
     def items(self) -> list[Item]:
         remark = f"with ids in {self.ids.key}" if self.ids else "row i has id i"
         if (gaps := self.height - self.table.count) > 0:
             remark += f", initial rows for {gaps:,} ids that are not stored"
-        rows, *slots = self.values.items()
+        _, *slots = self.values.items()
         return [
-            Item("table", self.name, rows[1].dtype, rows[1].shape, remark),
+            Item("table", self.name, self.rows.dtype, self.rows.shape, remark),
             *(Item("slot", slot, part.dtype, part.shape, f"as {part.key}") for slot, part in slots),
         ]
 

@@ -69,11 +69,11 @@ def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
 def scatter(
     pages: Iterable[Page],
     targets: Sequence[Target],
-    height: int,
     filler: Callable[[Ids], list[Array]],
     scratch: Path,
 ) -> None:
-    """Row i gets the id i. The ids are distinct and below `height`, and `filler` has the others."""
+    """Row i gets the id i. The ids are distinct and below the height; `filler` has the others."""
+    height = targets[0].height
     band = rows_per_block(8 + sum(target.row_bytes for target in targets))
     filled = [0 for _ in range(0, height, band)]
     with tempfile.NamedTemporaryFile(dir=scratch) as file:

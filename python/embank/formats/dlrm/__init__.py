@@ -24,7 +24,6 @@ from embank.formats._exporting._model import ExportRequest, Model
 from embank.formats._exporting._plans import TablePlan
 from embank.formats._exporting._row_files import Target, append
 from embank.formats._exporting._staging import staged_folder
-from embank.formats._exporting._stored_table import ROWS
 from embank.formats._files import natural_order, system_errors
 from embank.formats._importing._checkpoint_writer import write_checkpoint
 from embank.formats._report import Item, Report, finished
@@ -172,7 +171,7 @@ def _opened(source: _Path, path: Path) -> Iterator[tuple[list[_Table], dict[str,
         model = Model(checkpoint, "dlrm", ExportRequest(path, slots=False))
         model.survey(False)
         tables = [
-            _Table(heights, plan.values[ROWS].dtype, plan.table.spec.dim, partial(_gather, plan))
+            _Table(heights, plan.rows.dtype, plan.table.spec.dim, partial(_gather, plan))
             for plan, heights in _writer.variables_of(model)
         ]
         tables.sort(key=lambda table: natural_order(next(iter(table.heights))))

@@ -10,7 +10,6 @@ from embank.formats._exporting._model import Model
 from embank.formats._exporting._plans import Capabilities, TablePlan, check_distinct_keys
 from embank.formats._exporting._row_files import Target
 from embank.formats._exporting._staging import staged_folder
-from embank.formats._exporting._stored_table import ROWS
 from embank.formats._report import Report, listed
 from embank.formats._tensors import FileTensor
 from embank.formats.dlrm._names import FEATURE, LAYER, feature_names
@@ -64,11 +63,9 @@ def write(model: Model) -> None:
     check_file_names([*names, *(tensor.name for tensor in tensors)], model.report)
     with staged_folder(model.request.path, ".npy") as folder:
         for plan, heights in variables:
-            part = plan.values[ROWS]
-            chunks = start_chunks(
-                folder, heights, part.dtype, part.shape[1], model.request.chunk_rows
-            )
-            plan.write({part.key: Target(*chunks)}, folder)
+            key, dtype, (_, width) = plan.rows
+            chunks = start_chunks(folder, heights, dtype, width, model.request.chunk_rows)
+            plan.write({key: Target(*chunks)}, folder)
             model.report.items += plan.items()
         for tensor in tensors:
             write_variable(folder, tensor.name, tensor.values)

@@ -11,7 +11,6 @@ from embank.formats._dtypes import STRING, Array
 from embank.formats._exporting._model import Model, OtherTensor
 from embank.formats._exporting._plans import Capabilities, TablePlan, check_distinct_keys
 from embank.formats._exporting._staging import require_free, require_room, staged_folder
-from embank.formats._exporting._stored_table import ROWS
 from embank.formats._protobuf import DTYPE_CODES, field_head, message, varint
 from embank.formats._tensors import bytes_of, grouped
 from embank.formats.elasticdl import INITIALIZERS, VERSION_FOLDER, shard_file_name
@@ -64,7 +63,7 @@ def _info(model: Model, plan: TablePlan) -> bytes:
         name=plan.stem.encode(),
         dim=spec.dim,
         initializer=initializer.encode(),
-        dtype=DTYPE_CODES[plan.values[ROWS].dtype],
+        dtype=DTYPE_CODES[plan.rows.dtype],
     ).SerializeToString()
     return field_head(2, len(info)) + bytes(info)
 
@@ -115,7 +114,7 @@ def _append_dense(file: Path, tensor: OtherTensor) -> None:
 
 def _append_table(files: list[Path], plan: TablePlan) -> None:
     """Scans the table twice, to measure and to write, since a field starts with its size."""
-    count, part = len(files), plan.values[ROWS]
+    count, part = len(files), plan.rows
     heights, id_bytes = np.zeros(count, np.int64), np.zeros(count, np.int64)
     for page in plan.table.pages(lambda _: None):
         heights += np.bincount(page.ids % count, minlength=count)

@@ -14,11 +14,7 @@ from embank.formats._exporting._staging import require_free, staged_file, staged
 from embank.formats._report import listed
 from embank.formats._tensors import bytes_of
 from embank.formats.npy import NOTES_FILE, npy_path
-from embank.formats.npy._file import (
-    npy_bytes,
-    npy_header,
-    start_npy,
-)
+from embank.formats.npy._file import npy_bytes, npy_header, start_npy
 
 EXPORT_OPTIONS = ("layout", "rows")
 _MAX_ZIP_COMMENT = 65_535

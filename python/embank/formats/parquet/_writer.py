@@ -10,9 +10,7 @@ from embank.formats._exporting._model import Model, OtherTensor
 from embank.formats._exporting._plans import Capabilities, ExportPlan, TablePlan
 from embank.formats._exporting._staging import require_free, staged_file, staged_folder
 from embank.formats._exporting._stored_table import ROWS
-from embank.formats._files import (
-    to_file_name,
-)
+from embank.formats._files import to_file_name
 from embank.formats._origin import to_bytes
 from embank.formats.parquet import NOTES_FILE, NOTES_KEY, TENSORS_FILE
 from embank.formats.parquet._columns import pa, pq
