@@ -141,11 +141,9 @@ def _module(format: str, half: Literal["_reader", "_writer"]) -> Any:
     return importlib.import_module(f"embank.formats.{format}.{half}")
 
 
-def _check_options(
-    arguments: ImportRequest | ExportRequest, foreign: set[str], format: str
-) -> None:
+def _check_options(request: ImportRequest | ExportRequest, foreign: set[str], format: str) -> None:
     for option in sorted(foreign):
-        if getattr(arguments, option) not in (None, (), {}):
+        if getattr(request, option) not in (None, (), {}):
             raise InvalidArgumentError(f"{option} is no option for {format}")
 
 

@@ -71,17 +71,16 @@ class Model:
         self.advance: Advance = lambda count: None
         self._checkpoint = checkpoint
 
-        names, tensors = checkpoint.tables(), self._other_tensors()
+        names, self.tensors = checkpoint.tables(), self._other_tensors()
         if request.only:
-            require_matches(request.only, [*names, *(t.name for t in tensors)], checkpoint.path)
+            require_matches(request.only, names + [t.name for t in self.tensors], checkpoint.path)
             names = [name for name in names if matches(request.only, name)]
-            tensors = [tensor for tensor in tensors if matches(request.only, tensor.name)]
+            self.tensors = [tensor for tensor in self.tensors if matches(request.only, tensor.name)]
         for name in request.rows:
             if name not in names:
                 raise InvalidArgumentError(f"rows: the export has no table {name!r}")
         new_names = renamed(names, request.rename, checkpoint.path)
         self.tables = {new_names[name]: StoredTable(checkpoint, name) for name in names}
-        self.tensors = tensors
 
     def survey(self, progress: bool | None) -> None:
         with progress_bar(progress, "check", None) as advance:

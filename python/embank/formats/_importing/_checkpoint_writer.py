@@ -24,16 +24,13 @@ _MAX_FLOAT64_BYTES = 16 << 20
 
 
 def write_checkpoint(
-    format: str,
-    source: Source,
-    request: ImportRequest,
-    folder: Path,
-    progress: bool | None,
+    format: str, source: Source, request: ImportRequest, folder: Path, progress: bool | None
 ) -> Report:
     tables, others = choose(source, request)
     if not tables and not others:
         raise InvalidArgumentError(f"{request.path} holds nothing to import")
     keys = [*(key for layout in tables.values() for key in layout.keys), *others]
+    sizes = (source.tensors[key].bytes for key in keys)
     origin = Origin(format, not (source.has_notes or request.overrides), details=source.details)
     report = request.report
     versions = (request.version, source.version, max([0, *(t.steps for t in tables.values())]))
@@ -41,9 +38,7 @@ def write_checkpoint(
 
     builder = _native.CheckpointBuilder(folder, report.version)
     try:
-        with progress_bar(
-            progress, "import", sum(source.tensors[k].bytes for k in keys)
-        ) as advance:
+        with progress_bar(progress, "import", sum(sizes)) as advance:
             job = _Import(builder, source, origin, report, advance)
             for name, layout in tables.items():
                 if layout.ids is not None:

@@ -22,8 +22,8 @@ def read(request: ImportRequest) -> Source:
         raise InvalidArgumentError(f"{folder} holds no .npy files")
     tensors = join_chunks({file.stem: read_npy(file) for file in files})
     for key, tensor in tensors.items():
-        if feature := FEATURE.fullmatch(key):
-            _check_rows(key, tensor, int(feature[2]), folder)
+        if (feature := FEATURE.fullmatch(key)) and tensor.height != int(feature[2]):
+            raise _wrong_height(key, tensor, int(feature[2]), folder)
     return source_of(tensors, request)
 
 
@@ -43,15 +43,13 @@ def source_of(tensors: dict[str, Tensor], request: ImportRequest) -> Source:
     return source
 
 
-def _check_rows(key: str, tensor: Tensor, rows: int, folder: Path) -> None:
+def _wrong_height(key: str, tensor: Tensor, rows: int, folder: Path) -> Exception:
     chunks = [piece for _, piece in tensor.pieces] if isinstance(tensor, Assembled) else [tensor]
-    if tensor.height == rows:
-        return
     problem = f"{key} has {tensor.height:,} rows, not {rows:,}"
     odd = [chunk for chunk in chunks if chunk.height != max(c.height for c in chunks)]
     if tensor.height < rows and not odd and "_part" in Path(tensor.file).name:
-        raise missing(folder / f"{key}_part{len(chunks)}.npy", problem)
-    raise damaged((odd or chunks[-1:] or [tensor])[0].file, problem)
+        return missing(folder / f"{key}_part{len(chunks)}.npy", problem)
+    return damaged((odd or chunks[-1:] or [tensor])[0].file, problem)
 
 
 def _check_complete(source: Source, features: list[str], request: ImportRequest) -> None:

@@ -32,19 +32,17 @@ _NUMBERED_PART = re.compile(r"(?:part[-._]?|data_)([0-9]+).*")
 
 def read(request: ImportRequest) -> Source:
     path, source = request.path, Source({})
-    notes, notes_file = b"", path / NOTES_FILE
+    notes_file = path / NOTES_FILE
     if not path.is_dir():
-        groups = {path.stem: [path]}
         with opened(path) as parquet:
             notes = (parquet.schema_arrow.metadata or {}).get(NOTES_KEY, b"")
+        groups = {_table_in(notes) or path.stem: [path]}
     else:
         notes = notes_file.read_bytes() if notes_file.exists() else b""
         groups = _files_by_table(path, one_each=notes_file.exists())
         if (path / TENSORS_FILE).exists():
             source.tensors = _read_tensors(path / TENSORS_FILE)
     source.layers = {key: Layout(key) for key, each in source.tensors.items() if is_matrix(each)}
-    if notes and not path.is_dir():
-        groups = {_table_in(notes) or path.stem: [path]}
     for name, files in groups.items():
         parts = _joined_parts(files, request)
         if path.is_dir() and not notes:
@@ -62,7 +60,7 @@ def read(request: ImportRequest) -> Source:
 
 
 def _table_in(notes: bytes) -> str | None:
-    # apply_notes says what is wrong.
+    # There may be no notes. If they are damaged, apply_notes says so.
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         (layout,) = json.loads(notes)["tables"].values()
         return str(layout["rows"]).removesuffix("/rows")

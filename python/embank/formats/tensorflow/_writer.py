@@ -57,7 +57,8 @@ def write(model: Model) -> None:
     _advance_counters(model)
     contents = ExportPlan(model, _CAPABILITIES, DTYPE_CODES.__contains__)
     shards = model.request.shards or model.details.get("shards", 1)
-    tf = _tensorflow()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    tf = import_optional("tensorflow", "tensorflow")
     with staged_in(prefix.parent) as stage:
         scratch, merged = stage.absolute() / "temp", stage.absolute() / prefix.name
         scratch.mkdir()
@@ -94,11 +95,6 @@ def write(model: Model) -> None:
             model.report.warn(f"{state} is left as it is, so give {prefix} to load the export")
         elif whole_folder:
             (stage / "checkpoint").write_text(f'model_checkpoint_path: "{prefix.name}"\n')
-
-
-def _tensorflow() -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    return import_optional("tensorflow", "tensorflow")
 
 
 def _advance_counters(model: Model) -> None:
