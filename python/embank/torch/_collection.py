@@ -13,7 +13,7 @@ from embank.torch._inputs import table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, never_compiled, store_side
 from embank.torch._pooling import MODES
-from embank.torch._prefetch import start_prefetch
+from embank.torch._prefetch import prefetches_of
 from embank.torch._pretrained import Pretrained, copy_tables
 from embank.torch._reads import Read
 from embank.torch._tables import open_table
@@ -90,7 +90,7 @@ class EmbeddingCollection(Layer):
     @never_compiled
     def prefetch(self, inputs: Any) -> None:
         """Starts the pull for a later call with equal inputs, which gets the rows of now."""
-        start_prefetch(self.store, self._reads(self._values(inputs), CPU))
+        prefetches_of(self.store).start(self.store, self._reads(self._values(inputs), CPU))
 
     def extra_repr(self) -> str:
         return f"tables={self.dims}, features={list(self.features)}"

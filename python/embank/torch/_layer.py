@@ -9,7 +9,7 @@ import torch
 
 import embank
 from embank.torch._inputs import padding_id
-from embank.torch._prefetch import start_prefetch, take_prefetched
+from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request
 from embank.torch._tables import open_table
 from embank.torch._tape import Tape, watch
@@ -100,7 +100,7 @@ class Layer(torch.nn.Module):
 
     def _pull(self, reads: list[Read]) -> embank.Pulled:
         try:
-            pulled = take_prefetched(self.store, reads)
+            pulled = prefetches_of(self.store).take(reads)
             return self.store.pull(as_request(reads)) if pulled is None else pulled
         except embank.InvalidArgumentError:
             for read in reads:
@@ -132,7 +132,7 @@ class TableLayer(Layer):
     @never_compiled
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
         """Starts the pull for a later call with equal arguments, which gets the rows of now."""
-        start_prefetch(self.store, [self._read(CPU, *args, **kwargs)])
+        prefetches_of(self.store).start(self.store, [self._read(CPU, *args, **kwargs)])
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

@@ -10,7 +10,7 @@ from embank.torch._layer import Layer, layers_of, reach_layers_from
 from embank.torch._lookups import for_store
 from embank.torch._norms import norm_of_rows, norm_of_tensors
 from embank.torch._overflow import overflow_on_any_rank
-from embank.torch._prefetch import prefetches_across_step
+from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import world_size
 from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
@@ -59,7 +59,8 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         try:
             if not self._overflowed():
-                with prefetches_across_step(self.store, [table.name for table in self._tables()]):
+                store, stepped = self.store, {table.name for table in self._tables()}
+                with prefetches_of(store).across_step(store, stepped):
                     self._push()
         except BaseException:
             # GradScaler removes these only after a success, and would compound the old scale.

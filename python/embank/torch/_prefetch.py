@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +31,11 @@ class _Prefetch:
     outlived_a_step: bool = False
 
 
-class _Prefetches:
+class Prefetches:
     """The prefetches of one store in one process that no forward pass has taken, oldest first."""
 
-    def __init__(self, may_be_stale: bool) -> None:
-        self.process = os.getpid()
-        self._may_be_stale = may_be_stale
+    def __init__(self) -> None:
+        self._may_be_stale: bool | None = None  # The store is asked at the first prefetch.
         self._threads = itertools.cycle(
             [BackgroundThread("embank-prefetch") for _ in range(_THREADS)]
         )
@@ -44,6 +43,9 @@ class _Prefetches:
         self._waiting: list[_Prefetch] = []
 
     def start(self, store: embank.Store, reads: list[Read]) -> None:
+        """`reads` must be on the host: another thread cannot use the caller's CUDA stream."""
+        if self._may_be_stale is None:
+            self._may_be_stale = store.status()["training"]["max_staleness"] != 0
         tables, request = [read.table for read in reads], as_request(reads)
         with self._lock:
             alike = self._of(tables)
@@ -54,6 +56,8 @@ class _Prefetches:
             self._waiting.append(_Prefetch(tables, _content(reads), request, pulled))
 
     def take(self, reads: list[Read]) -> embank.Pulled | None:
+        if not self._waiting:
+            return None
         with self._lock:
             alike = self._of([read.table for read in reads])
             content = _content(reads) if alike else None
@@ -78,7 +82,18 @@ class _Prefetches:
                 prefetch.pulled.exception()
             self._waiting = []
 
-    def age(self, store: embank.Store, stepped: set[str]) -> None:
+    @contextlib.contextmanager
+    def across_step(self, store: embank.Store, stepped: set[str]) -> Iterator[None]:
+        """Wraps a step's push. A prefetch of the `stepped` tables survives one step that succeeds.
+
+        If the store would refuse a gradient that is one step old, the rows are read again.
+        """
+        self.settle()
+        try:
+            yield
+        except embank.Error:
+            self.drop()
+            raise
         with self._lock:
             for prefetch in [each for each in self._waiting if not stepped.isdisjoint(each.tables)]:
                 if prefetch.outlived_a_step:
@@ -98,52 +113,12 @@ class _Prefetches:
         return [prefetch for prefetch in self._waiting if prefetch.tables == tables]
 
 
-_BY_STORE: weakref.WeakKeyDictionary[embank.Store, _Prefetches] = weakref.WeakKeyDictionary()
+_BY_STORE: weakref.WeakKeyDictionary[embank.Store, Prefetches] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_BY_STORE.clear)  # A fork copies none of the threads.
 
 
-def start_prefetch(store: embank.Store, reads: list[Read]) -> None:
-    """`reads` must be on the host: another thread cannot use the caller's CUDA stream."""
-    if (prefetches := _of(store)) is None:
-        may_be_stale = store.status()["training"]["max_staleness"] != 0
-        prefetches = _BY_STORE[store] = _Prefetches(may_be_stale)
-    prefetches.start(store, reads)
-
-
-def take_prefetched(store: embank.Store, reads: list[Read]) -> embank.Pulled | None:
-    prefetches = _of(store)
-    return None if prefetches is None else prefetches.take(reads)
-
-
-def settle_prefetches(store: embank.Store) -> None:
-    if prefetches := _of(store):
-        prefetches.settle()
-
-
-def drop_prefetches(store: embank.Store) -> None:
-    if prefetches := _of(store):
-        prefetches.drop()
-
-
-@contextlib.contextmanager
-def prefetches_across_step(store: embank.Store, tables: Iterable[str]) -> Iterator[None]:
-    """Wraps a step's push. A prefetch of `tables` survives one step, unless that step fails.
-
-    If the store would refuse a gradient that is one step old, the rows are read again.
-    """
-    settle_prefetches(store)
-    try:
-        yield
-    except embank.Error:
-        drop_prefetches(store)
-        raise
-    if prefetches := _of(store):
-        prefetches.age(store, set(tables))
-
-
-def _of(store: embank.Store) -> _Prefetches | None:
-    prefetches = _BY_STORE.get(store)
-    # A fork copies none of the threads.
-    return prefetches if prefetches is not None and prefetches.process == os.getpid() else None
+def prefetches_of(store: embank.Store) -> Prefetches:
+    return _BY_STORE.get(store) or _BY_STORE.setdefault(store, Prefetches())
 
 
 def _content(reads: list[Read]) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import embank
-from embank.torch._prefetch import drop_prefetches, settle_prefetches
+from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import (
     from_every_rank,
     from_first_rank,
@@ -28,7 +28,7 @@ def save(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
     """
 
     def flush() -> None:
-        settle_prefetches(store)
+        prefetches_of(store).settle()
         store.flush()
         _ = store.version  # A rank whose pushes were lost must stop the others from saving.
 
@@ -83,7 +83,7 @@ def _newest_saved(store: embank.Store) -> embank.CheckpointInfo | None:
 def _catch_up(store: embank.Store) -> None:
     """Drops or finishes all pending work, and consumes a `RolledBackError` if one is due."""
     drop_gradients(store)
-    drop_prefetches(store)
+    prefetches_of(store).drop()
     with contextlib.suppress(embank.RolledBackError):
         store.flush()
     with contextlib.suppress(embank.RolledBackError):

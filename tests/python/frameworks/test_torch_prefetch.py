@@ -11,7 +11,7 @@ import embank
 from checks import ones, refused
 from data_directory import PATIENCE, settings
 from embank.torch import Embedding, EmbeddingBag, Optimizer, load, save
-from embank.torch._prefetch import MAX_WAITING, settle_prefetches
+from embank.torch._prefetch import MAX_WAITING, prefetches_of
 from torch_twins import ALL, assert_alike, batches, inputs_of, twins
 
 
@@ -102,7 +102,7 @@ def test_its_push_counts_from_the_version_that_it_read(new_store):
     store = new_store(settings(training={"max_staleness": 1}))
     layer, step = counting(store)
     layer.prefetch(ALL.view(-1, 1))
-    settle_prefetches(store)
+    prefetches_of(store).settle()
     for _ in range(2):
         layer.table.push(ALL, ones(len(ALL), 1), base_version=store.version)
     with refused(store, embank.StalePushError):
