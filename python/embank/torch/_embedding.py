@@ -9,7 +9,7 @@ import torch
 import embank
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
 from embank.torch._layer import TableLayer, never_compiled
-from embank.torch._pretrained import Pretrained, copy_tables
+from embank.torch._pretrained import Pretrained
 from embank.torch._reads import Read, read_rows, read_sequences
 
 
@@ -59,19 +59,10 @@ class Embedding(TableLayer):
         """
         length = sequence_length(max_sequence_length, name)
         source = Pretrained(name, embeddings, "mean", table_options)
-        padding_idx = source.padding_id(padding_idx)
-        copy_tables(store, [source])
-        layer = cls(
-            store,
-            name,
-            source.dim,
-            padding_idx=padding_idx,
-            max_sequence_length=length,
-            include_last_offset=include_last_offset,
-            **source.options_in(store),
-        )
-        layer._blank_padding = padding_idx is None or padding_idx not in layer.table
-        return source.match_placement(layer).requires_grad_(not freeze)
+        options = {"max_sequence_length": length, "include_last_offset": include_last_offset}
+        layer = source.as_layer(cls, store, padding_idx, **options)
+        layer._blank_padding = layer.padding_idx is None or layer.padding_idx not in layer.table
+        return layer.requires_grad_(not freeze)
 
     @never_compiled
     def forward(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:

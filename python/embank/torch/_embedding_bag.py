@@ -10,7 +10,7 @@ import embank
 from embank.torch._inputs import bag_input
 from embank.torch._layer import TableLayer, never_compiled
 from embank.torch._pooling import pooling_mode
-from embank.torch._pretrained import Pretrained, copy_tables
+from embank.torch._pretrained import Pretrained
 from embank.torch._reads import Read, read_bags
 
 
@@ -59,11 +59,8 @@ class EmbeddingBag(TableLayer):
         """
         mode = _mode(mode, name, table_options)
         source = Pretrained(name, embeddings, mode, table_options)
-        padding_idx = source.padding_id(padding_idx)
-        copy_tables(store, [source])
-        options = {"include_last_offset": include_last_offset, **source.options_in(store)}
-        layer = cls(store, name, source.dim, mode=mode, padding_idx=padding_idx, **options)
-        return source.match_placement(layer).requires_grad_(not freeze)
+        options = {"mode": mode, "include_last_offset": include_last_offset}
+        return source.as_layer(cls, store, padding_idx, **options).requires_grad_(not freeze)
 
     @never_compiled
     def forward(

@@ -50,8 +50,14 @@ class Pretrained:
         if cap is not None and as_count(cap, f"table {name!r}: max_rows") < self.rows:
             raise table_error(name, f"{self.rows} rows do not fit a max_rows of {cap}")
 
-    def padding_id(self, padding_idx: int | None) -> int | None:
-        return padding_id(padding_idx, self.vocabulary_size, self.name)
+    def as_layer(
+        self, kind: type[ModuleT], store: embank.Store, padding_idx: int | None, **options: Any
+    ) -> ModuleT:
+        """Copies the matrix if its table is new, and gives a layer of this `kind` on the table."""
+        options["padding_idx"] = padding_id(padding_idx, self.vocabulary_size, self.name)
+        copy_tables(store, [self])
+        layer = kind(store, self.name, self.dim, **options, **self.options_in(store))
+        return self.match_placement(layer)
 
     def options_in(self, store: embank.Store) -> dict[str, Any]:
         """The options that match the existing table, which may have been made in another way."""
