@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 import embank
-from embank.torch._feature import Feature, in_vocabulary, read_feature
-from embank.torch._inputs import table_error
+from embank.torch._copy_claims import open_table
+from embank.torch._feature import Feature, read_feature
+from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, never_compiled, store_side
 from embank.torch._pooling import MODES
 from embank.torch._prefetch import prefetches_of
 from embank.torch._pretrained import Pretrained, copy_tables
 from embank.torch._reads import Read
-from embank.torch._tables import open_table
 
 _Features = Mapping[str, str | Feature] | None
 
@@ -154,7 +155,8 @@ def _features(given: _Features, vocabulary_sizes: dict[str, int | None]) -> dict
                 f"feature {name!r} must be a Feature of one of the tables "
                 f"{list(vocabulary_sizes)}, or that table's name, not {entry!r}"
             )
-        features[name] = in_vocabulary(feature, vocabulary_sizes[feature.table])
+        padding = padding_id(feature.padding_idx, vocabulary_sizes[feature.table], feature.table)
+        features[name] = dataclasses.replace(feature, padding_idx=padding)
     return features
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from embank.torch._inputs import bag_input, copy_integers, padding_id, sequence_length, table_error
+from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
 from embank.torch._jagged import Jagged
 from embank.torch._pooling import MODES, pooling_mode
 from embank.torch._reads import Read, read_bags, read_rows, read_sequences
@@ -36,11 +36,6 @@ class Feature:
             cause = f"max_sequence_length means no pooling, but the mode is {self.mode!r}"
             raise table_error(self.table, cause)
         object.__setattr__(self, "max_sequence_length", length)
-
-
-def in_vocabulary(feature: Feature, vocabulary_size: int | None) -> Feature:
-    padding = padding_id(feature.padding_idx, vocabulary_size, feature.table)
-    return dataclasses.replace(feature, padding_idx=padding)
 
 
 def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device) -> Read:

@@ -69,11 +69,6 @@ class BagInput:
         offsets = torch.searchsorted(kept, self.offsets)
         return BagInput(self.ids.index_select(0, kept), offsets, weights)
 
-    def copy_weights(self) -> torch.Tensor | None:
-        if self.weights is None:
-            return None
-        return self.weights.detach().to(torch.float32, copy=True)
-
     def check_offsets(self, table: str) -> None:
         """Reads the offsets on the host, and so synchronises with a GPU."""
         if self.regular:

@@ -33,9 +33,8 @@ def as_ids_or_jagged(value: Any) -> Any:
     if isinstance(value, tuple | list) and 2 <= len(value) <= 3 and _has_axes(value[0], value):
         return Jagged(*value)
     if _is_jagged_tensor(value):
-        return Jagged(
-            value.values(), offsets_of(value.lengths()), _weights(value), True, keyed=True
-        )
+        weights = _optional(value, "weights_or_none")
+        return Jagged(value.values(), offsets_of(value.lengths()), weights, True, keyed=True)
     return value
 
 
@@ -45,7 +44,7 @@ def is_keyed_jagged_tensor(value: Any) -> bool:
 
 def split_by_key(batch: Any, wanted: Container[str]) -> dict[str, Jagged]:
     """The `wanted` features of a KeyedJaggedTensor. The host waits once for a GPU."""
-    keys, ids, weights = list(batch.keys()), batch.values(), _weights(batch)
+    keys, ids, weights = list(batch.keys()), batch.values(), _optional(batch, "weights_or_none")
     offsets = offsets_of(batch.lengths())
     bags = len(offsets) - 1
     variable = _optional(batch, "variable_stride_per_key")
@@ -86,10 +85,6 @@ def _is_jagged_tensor(value: Any) -> bool:
 
 def _optional(value: Any, method: str) -> Any:
     return getattr(value, method)() if hasattr(value, method) else None
-
-
-def _weights(value: Any) -> Any:
-    return _optional(value, "weights_or_none")
 
 
 def _malformed(cause: str) -> Exception:

@@ -41,8 +41,8 @@ def read_bags(table: str, given: BagInput, mode: str, padding: int | None) -> Re
         # A weight's gradient needs its row, which a pooled reply no longer holds.
         finish = functools.partial(pool, weights=bags.weights, offsets=bags.offsets, mode=mode)
         return Read(table, RowLookup(bags.ids), finish=finish)
-    lookup = BagLookup(bags.ids, bags.offsets, bags.copy_weights(), mode)
-    return Read(table, lookup, unchecked=given)
+    weights = None if bags.weights is None else bags.weights.detach().to(torch.float32, copy=True)
+    return Read(table, BagLookup(bags.ids, bags.offsets, weights, mode), unchecked=given)
 
 
 def read_sequences(table: str, given: BagInput, length: int, padding: int | None) -> Read:

@@ -32,8 +32,13 @@ def save(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
         store.flush()
         _ = store.version  # A rank whose pushes were lost must stop the others from saving.
 
+    def write() -> embank.CheckpointInfo:
+        written = store.checkpoint({_STATE: to_bytes(state)})
+        written._extra = None  # Otherwise the whole state would be broadcast to every rank.
+        return written
+
     on_every_rank(flush)
-    return _once(store, lambda: _write(store, state))
+    return _once(store, write)
 
 
 def load(store: embank.Store, *, weights_only: bool = True) -> Any:
@@ -63,12 +68,6 @@ def load(store: embank.Store, *, weights_only: bool = True) -> Any:
 def _once(store: embank.Store, action: Callable[[], _Result]) -> _Result:
     """Runs `action` once for each store: on rank 0 for a shared one, and else on every rank."""
     return on_every_rank(action) if is_embedded(store) else from_first_rank(action)
-
-
-def _write(store: embank.Store, state: dict[str, Any]) -> embank.CheckpointInfo:
-    written = store.checkpoint({_STATE: to_bytes(state)})
-    written._extra = None  # Otherwise the whole state would be broadcast to every rank.
-    return written
 
 
 def _newest_saved(store: embank.Store) -> embank.CheckpointInfo | None:
