@@ -9,8 +9,7 @@ push, and by what factor.
 
 import threading
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +27,7 @@ _LEAST_NORM = np.float32(2.0**-60)
 Pairs = list[tuple[Ids, Floats]]
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     pairs: Pairs
     norm: np.float32
     version: int

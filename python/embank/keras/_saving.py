@@ -39,25 +39,21 @@ def load_model(path: str | os.PathLike[str], store: embank.Store, **options: Any
 
 
 def describe(tables: Tables) -> dict[str, Any]:
-    configs = dict(
-        zip(tables.feature_tables, (each.table for each in tables.features), strict=True)
-    )
+    features = list(zip(tables.features, tables.feature_tables, strict=True))
+    combiners = {table: feature.table.combiner for feature, table in features}
     return {
         "store": _keys.setdefault(tables.store, uuid.uuid4().hex),
         "tables": [
             {
                 "name": name,
                 "dim": int(buffer.table.dim),
-                "combiner": configs[name].combiner,
+                "combiner": combiners[name],
                 "lr": buffer.table.lr,
                 "learning_rate": _describe_rate(buffer.learning_rate),
             }
             for name, buffer in tables.buffers.items()
         ],
-        "features": [
-            {**vars(feature), "table": table}
-            for feature, table in zip(tables.features, tables.feature_tables, strict=True)
-        ],
+        "features": [{**vars(feature), "table": table} for feature, table in features],
     }
 
 

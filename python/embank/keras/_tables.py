@@ -13,7 +13,7 @@ from embank._arrays import Floats, Ids, Owner
 from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
 from embank.keras._gradients import ANCHOR_SIZE, GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
-from embank.keras._translation import as_initializer, as_optimizer, rate_of
+from embank.keras._translation import as_initializer, as_optimizer
 
 
 class Tables:
@@ -112,23 +112,22 @@ def _plan(
         optimizer, learning_rate = config.optimizer, None
     if config.learning_rate is not None:
         learning_rate = config.learning_rate
-    if learning_rate is None:
-        learning_rate = rate_of(optimizer)
-    elif isinstance(learning_rate, Real) and not isinstance(learning_rate, bool):
+    if isinstance(learning_rate, Real) and not isinstance(learning_rate, bool):
         learning_rate = float(learning_rate)
-    elif learning_rate != FOLLOW_OPTIMIZER and not isinstance(
+    elif learning_rate not in (None, FOLLOW_OPTIMIZER) and not isinstance(
         learning_rate, keras.optimizers.schedules.LearningRateSchedule
     ):
         raise owner.error(
             f"learning_rate must be a number, a LearningRateSchedule or {FOLLOW_OPTIMIZER!r}, "
             f"not {learning_rate!r}"
         )
+    optimizer, optimizers_rate = as_optimizer(optimizer)
     options = {
         "dim": config.dim,
         "vocabulary_size": config.vocabulary_size,
         "combiner": config.combiner,
-        "optimizer": as_optimizer(optimizer),
+        "optimizer": optimizer,
         "initializer": as_initializer(config.initializer),
         **config.options,
     }
-    return options, learning_rate
+    return options, optimizers_rate if learning_rate is None else learning_rate

@@ -7,15 +7,23 @@ import keras
 import embank
 
 
-def as_optimizer(given: Any) -> Any:
-    """The optimizer of embank that updates rows as a Keras one does. Other values pass through."""
+def as_optimizer(given: Any) -> tuple[Any, Any]:
+    """The optimizer of embank that updates rows as a Keras one does, and the source of its rate.
+
+    Other values pass through, with None for the source: the table's own rate holds.
+    """
     if isinstance(given, keras.optimizers.LossScaleOptimizer):
         given = given.inner_optimizer
     if not isinstance(given, keras.optimizers.Optimizer):
-        return given
+        return given, None
+    if isinstance(given._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        # A schedule may start at 0, and each push names its own rate anyway.
+        return _counterpart(given, None), given._learning_rate
+    return _counterpart(given, float(str(given.learning_rate.numpy()))), given
+
+
+def _counterpart(given: Any, lr: Any) -> embank.Optimizer:
     kind, optimizers = type(given), keras.optimizers
-    # A schedule may start at 0, and each push names its own rate anyway.
-    lr: Any = None if schedule_of(given) else float(str(given.learning_rate.numpy()))
     shared = {"lr": lr, "weight_decay": given.weight_decay or 0.0, "flavor": "tensorflow"}
     if kind is optimizers.SGD:
         return embank.SGD(momentum=given.momentum, nesterov=given.nesterov, **shared)
@@ -39,20 +47,6 @@ def as_optimizer(given: Any) -> Any:
         f"a table cannot be trained by this {kind.__name__}: use SGD, Adagrad, Adam, AdamW, or "
         "Ftrl without weight decay"
     )
-
-
-def rate_of(given: Any) -> Any:
-    """Where the rate of a table's optimizer comes from, if not from the table."""
-    if isinstance(given, keras.optimizers.LossScaleOptimizer):
-        given = given.inner_optimizer
-    if not isinstance(given, keras.optimizers.Optimizer):
-        return None
-    return schedule_of(given) or given
-
-
-def schedule_of(optimizer: Any) -> Any:
-    rate = optimizer._learning_rate
-    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 
 
 def as_initializer(given: Any) -> Any:
