@@ -127,9 +127,5 @@ class BackgroundThread:
         while not self._tasks.empty():
             with self._serving, contextlib.suppress(queue.Empty):
                 while task := self._tasks.get(timeout=_LONGEST_IDLE):
-                    self._run(task)
-
-    @staticmethod
-    def _run(task: Callable[[], object]) -> None:
-        with contextlib.suppress(BaseException):  # A future's callback may call sys.exit.
-            task()
+                    with contextlib.suppress(BaseException):  # A callback may call sys.exit.
+                        task()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from embank._arrays import ArrayLike, Floats, Ids, Owner, as_cuda_tensor, as_floats, as_ids, on_gpu
 from embank._batches import Bags, check_bags
+from embank._spec import dtype_name
 
 if TYPE_CHECKING:
     import torch
@@ -65,7 +66,7 @@ def as_gpu_floats(value: ArrayLike, device: torch.device, owner: Owner, what: st
         return upload(as_floats(value, owner, what), device)
     tensor = as_cuda_tensor(value, owner, what)
     if tensor.dtype == torch.bool or tensor.dtype.is_complex:
-        raise owner.error(f"{what} must be real numbers, not {_dtype_name(tensor)}")
+        raise owner.error(f"{what} must be real numbers, not {dtype_name(tensor.dtype)}")
     return _contiguous(tensor, device, torch.float32)
 
 
@@ -76,7 +77,7 @@ def _as_gpu_ids(value: ArrayLike, device: torch.device, owner: Owner, what: str)
         return upload(as_ids(value, owner, what), device)
     tensor = as_cuda_tensor(value, owner, what)
     if not holds_integers(tensor):
-        raise owner.error(f"{what} must be integers, not {_dtype_name(tensor)}")
+        raise owner.error(f"{what} must be integers, not {dtype_name(tensor.dtype)}")
     return _contiguous(signed(tensor), device, torch.int64)
 
 
@@ -111,7 +112,3 @@ def _contiguous(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) 
     if tensor.dtype != dtype or tensor.device != device:
         tensor = tensor.to(device, dtype, memory_format=torch.contiguous_format)
     return tensor.contiguous().resolve_neg()
-
-
-def _dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

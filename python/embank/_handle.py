@@ -77,10 +77,6 @@ class Handle:
         for note in notes:
             warnings.warn(note, stacklevel=3)
 
-    def flush(self) -> None:
-        self.client()  # After a fork, this replaces the parent's pending calls.
-        self.pending.flush()
-
     def close(self) -> None:
         """If this is interrupted, a second call or the finalizer does the rest."""
         self.closed = True

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, overload
+from numbers import Integral
+from typing import Any, Literal, TypeAlias, overload
 
-from embank._arrays import Owner, as_name
+from embank import _native
+from embank._arrays import Owner, as_count, as_name, as_path, require_mapping
 from embank._base_store import BaseStore
 from embank._checkpoint import Checkpoint
-from embank._checkpoint_arguments import Extra, Which, as_extra, id_or_version
 from embank._checkpoint_info import CheckpointInfo
 from embank._initializers import Initializer
 from embank._loading import load_tables
@@ -18,6 +19,11 @@ from embank._options import to_json
 from embank._spec import dtype_name
 from embank._table import Table, open_table
 from embank.errors import InvalidArgumentError
+
+Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
+Which: TypeAlias = CheckpointInfo | int | str | os.PathLike[str] | None
+
+_EXTRA = "checkpoint extra"
 
 
 class Store(BaseStore):
@@ -104,7 +110,7 @@ class Store(BaseStore):
         With `wait=False` the result is a future, and the version is fixed already. An error that
         nobody read is raised by `flush` or `close`.
         """
-        kept = as_extra(extra)
+        kept = _as_extra(extra)
         handle = self._handle
         writing = handle.client().begin_checkpoint(kept, bool(full))
 
@@ -123,11 +129,13 @@ class Store(BaseStore):
         `which` may also be its version, id or path. Other clients that saw a later version get a
         `RolledBackError`. After a `CorruptCheckpointError` the store is as it was.
         """
-        return CheckpointInfo(self._handle.client().restore(*id_or_version(which)), self._handle)
+        return CheckpointInfo(self._handle.client().restore(*_id_or_version(which)), self._handle)
 
     def at(self, which: Which = None) -> Checkpoint:
         """A read-only view of a checkpoint, which is named as for `restore`."""
-        return Checkpoint._from_store(self._handle.client().at(*id_or_version(which)), self._handle)
+        return Checkpoint._from_store(
+            self._handle.client().at(*_id_or_version(which)), self._handle
+        )
 
     def load(self, path: str | os.PathLike[str], tables: str | Iterable[str] | None = None) -> int:
         """Copies tables, with slots and steps, from a checkpoint that this process can read.
@@ -151,7 +159,8 @@ class Store(BaseStore):
 
     def flush(self) -> None:
         """Waits for pushes and checkpoints in flight, and raises an error that nobody read."""
-        self._handle.flush()
+        self._handle.client()  # After a fork, this replaces the parent's pending calls.
+        self._handle.pending.flush()
 
     def __enter__(self) -> "Store":
         return self
@@ -166,3 +175,33 @@ class Store(BaseStore):
     def __repr__(self) -> str:
         where = self._handle.source or "in this process"
         return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"
+
+
+def _as_extra(extra: Extra) -> dict[str, bytes]:
+    """A copy, so that the caller's buffers may change while the checkpoint is written."""
+    if extra is None:
+        return {}
+    require_mapping(extra, "extra")
+    for name, value in extra.items():
+        owner = Owner(as_name(name, _EXTRA), _EXTRA)
+        if not isinstance(value, bytes | bytearray | memoryview):
+            raise owner.error(f"it must be bytes, not {type(value).__name__}: serialize it first")
+    return {name: bytes(value) for name, value in extra.items()}
+
+
+def _id_or_version(which: Which) -> tuple[str | None, int | None]:
+    """The checkpoint's id or its version. Both are None if `which` means the newest."""
+    if which is None:
+        return None, None
+    if isinstance(which, CheckpointInfo):
+        return which.id, None
+    if isinstance(which, str) and which.isascii() and os.sep not in which:
+        return which, None
+    if isinstance(which, str | os.PathLike):
+        return _native.checkpoint_id(as_path(which, "the checkpoint")), None
+    if isinstance(which, Integral):
+        return None, as_count(which, "a checkpoint's version")
+    raise InvalidArgumentError(
+        f"a checkpoint is named by an item of checkpoints(), or by its version, id or path, "
+        f"not by {which!r}"
+    )
