@@ -167,6 +167,8 @@ StoredCheckpoint CheckpointWriter::publish(const Extra& carried) {
     std::erase_if(table.shards, [](const StoredShard& shard) {
       return shard.first_partition == shard.end_partition;
     });
+    // The lead's own shards came first, whichever partitions it holds.
+    std::ranges::sort(table.shards, {}, &StoredShard::first_partition);
   }
   return publish_checkpoint(files_, directory_, manifest);
 }

@@ -24,6 +24,7 @@ struct Totals {
   std::uint64_t mistakes = 0;
   std::uint64_t refusals = 0;
   std::uint64_t checkpoints = 0;
+  std::uint64_t checkpoints_of_other_leads = 0;  // Where the lead is not node 0.
   std::uint64_t observations = 0;
 };
 
@@ -286,6 +287,7 @@ class Run {
       INFO("checkpoint ", stored->directory.string());
       check_observation(observation, survives);
       ++totals_.checkpoints;
+      if (cluster_.lead() != 0) ++totals_.checkpoints_of_other_leads;
     }
   }
 
@@ -337,6 +339,7 @@ TEST_CASE("a cluster keeps its promises under any faults") {
   CHECK(totals.rollbacks > seeds / 10);
   CHECK(totals.resolved > seeds / 10);
   CHECK(totals.checkpoints > seeds / 2);
+  CHECK(totals.checkpoints_of_other_leads > seeds / 10);
 }
 
 }  // namespace
