@@ -1,38 +1,25 @@
 """Measures the peak memory of a table that grows to 10 million rows, with Adagrad."""
 
-import argparse
-import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import embank
-from figures import memory_bytes
+from standalone import memory_bytes, report
 
-ROWS = 10_000_000
+ROWS, BATCH = 10_000_000, 100_000
 
 
-def grow(dim: int, batch: int) -> None:
+def grow(dim: int) -> None:
     table = embank.open().create_table("t", dim, optimizer=embank.Adagrad())
-    grads = np.ones((batch, dim), np.float32)
-    random = np.random.default_rng(0)
-    for first in range(0, ROWS, batch):
-        count = min(batch, ROWS - first)
-        table.push(random.integers(-(2**63), 2**63, count), grads[:count])
-    rows = len(table)
-    print(f"{dim:>4}{dim * 8:>18}{memory_bytes('VmHWM') / rows:>22.1f}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=100_000, help="ids a push; default: 100000")
-    batch = parser.parse_args().batch
-    print(" dim  row and slot, B  whole process, B a row", flush=True)
-    for dim in (16, 64):
-        # A process of its own, because a peak cannot be reset.
-        child = multiprocessing.get_context("spawn").Process(target=grow, args=(dim, batch))
-        child.start()
-        child.join()
+    grads, random = np.ones((BATCH, dim), np.float32), np.random.default_rng(0)
+    for _ in range(ROWS // BATCH):
+        table.push(random.integers(-(2**63), 2**63, BATCH), grads)
+    what = f"dim {dim}, {len(table) * dim * 8 / 1e9:.3g} GB of rows and slots: peak RSS"
+    report(what, memory_bytes("VmHWM") / 1e9, "GB")
 
 
 if __name__ == "__main__":
-    main()
+    # Each table gets a process of its own, because a peak cannot be reset.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        list(pool.map(grow, (16, 64)))

@@ -1,39 +1,23 @@
 """What admission, expiry and a cap add to a step. docs/performance.md has the method."""
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import embank
+from embank._bench import positive
 from embank._bench.workloads import LR, STEP, Batches, Ids, Trainer
+from standalone import NAMES
 
-PLAIN = "no rules"
 RULES: dict[str, dict[str, int]] = {
-    PLAIN: {},
+    "no rules": {},
     "admit_after=2, ttl_steps=1000": {"admit_after": 2, "ttl_steps": 1000},
     "admit_after=2, ttl_steps=100": {"admit_after": 2, "ttl_steps": 100},
     "max_rows=50_000": {"max_rows": 50_000},
 }
 STEPS_IN_ROUND = 20
-NAMES = [f"step{i}" for i in range(STEP.tables)]
-
-
-class ArrivingBatches:
-    """The step's batches, in which every 20th id is one that comes only once."""
-
-    def __init__(self) -> None:
-        self._batches = Batches()
-        self._random = np.random.default_rng(1)
-
-    def take(self, count: int) -> list[Ids]:
-        batches = self._batches.take(count)
-        for batch in batches:
-            batch[:, ::20] = self._random.integers(2**32, 2**63, batch[:, ::20].shape)
-        return batches
 
 
 class RuledTrainer(Trainer):
@@ -52,45 +36,30 @@ class RuledTrainer(Trainer):
         self.pull(STEP.probe(batches[-1]))
         return (time.perf_counter() - start) * 1e3 / len(batches)
 
-    def counts(self) -> Ids:
-        """Rows, admissions, and rows that left."""
-        tables = self.store.status()["tables"].values()
-        each = [(t["rows"], t["admissions"], t["evictions"] + t["expirations"]) for t in tables]
-        total: Ids = np.sum(each, axis=0)
-        return total
-
-
-def compare(title: str, take: Callable[[int], list[Ids]], rounds: int) -> None:
-    trainers = {name: RuledTrainer(rules) for name, rules in RULES.items()}
-    # The warm-up outlasts the longest ttl_steps, so that rows come and go at a steady rate.
-    for _ in range(1200 // STEPS_IN_ROUND):
-        batches = take(STEPS_IN_ROUND)
-        for trainer in trainers.values():
-            trainer.timed(batches)
-
-    before = {name: trainer.counts() for name, trainer in trainers.items()}
-    times: dict[str, list[float]] = {name: [] for name in trainers}
-    for _ in range(rounds):
-        batches = take(STEPS_IN_ROUND)
-        for name, trainer in trainers.items():
-            times[name].append(trainer.timed(batches))
-
-    print(f"\n{title:<32}{'median ms':>10}{'ratio':>8}{'rows':>10}  admitted and gone, a step")
-    for name, trainer in trainers.items():
-        ratio = statistics.median(np.divide(times[name], times[PLAIN]))
-        now = trainer.counts()
-        admitted, gone = (now - before[name])[1:] // (rounds * STEPS_IN_ROUND)
-        median = statistics.median(times[name])
-        print(f"{name:<32}{median:>10.2f}{ratio:>8.3f}{now[0]:>10}  {admitted}, {gone}")
+    def admissions(self) -> int:
+        return sum(table["admissions"] for table in self.store.status()["tables"].values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25, help="timed rounds; default: 25")
-    rounds = max(parser.parse_args().rounds, 1)
+    parser.add_argument("--rounds", type=positive, default=25, help="timed rounds; default: 25")
+    rounds = parser.parse_args().rounds
+    trainers, supply = [RuledTrainer(rules) for rules in RULES.values()], Batches()
 
-    compare("step", Batches().take, rounds)
-    compare("step, with ids never seen", ArrivingBatches().take, rounds)
+    def one_round() -> list[float]:
+        batches = supply.take(STEPS_IN_ROUND)
+        return [trainer.timed(batches) for trainer in trainers]
+
+    # The warm-up outlasts the longest ttl_steps, so that rows come and go at a steady rate.
+    for _ in range(1200 // STEPS_IN_ROUND):
+        one_round()
+    before = [trainer.admissions() for trainer in trainers]
+    times = np.transpose([one_round() for _ in range(rounds)])
+
+    print(f"{'':<32}{'median ms':>10}{'ratio':>8}  rows created in a step")
+    for name, trainer, earlier, own in zip(RULES, trainers, before, times, strict=True):
+        created = (trainer.admissions() - earlier) // (rounds * STEPS_IN_ROUND)
+        print(f"{name:<32}{np.median(own):>10.2f}{np.median(own / times[0]):>8.3f}  {created}")
 
 
 if __name__ == "__main__":

@@ -12,12 +12,8 @@ from embank._arrays import Ids as Ids
 from embank._batches import Bags, Pulled
 from embank._store import Store
 
-DIM = 64
-LR = 0.01
-TABLES = 26
-BATCH = 4096
 ZIPF = 1.05
-
+LR = 0.01
 ADAGRAD_EPS = 1e-10
 ADAM_EPS = 1e-8
 
@@ -31,10 +27,10 @@ class Workload:
 
     title: str
     kind: Literal["step", "lookup"] = "step"
-    tables: int = TABLES
+    tables: int = 26
     rows: int = 100_000
-    dim: int = DIM
-    ids: int = BATCH  # For each table.
+    dim: int = 64
+    ids: int = 4096  # For each table.
     uniform: bool = False  # Otherwise the ids follow a Zipf distribution.
     bag: int = 1  # This many ids are summed into one row, and share one gradient.
     optimizer: Literal["adagrad", "adam"] = "adagrad"
