@@ -4,21 +4,15 @@ Every row is stored beforehand, nothing is pooled, and ids and gradients are alr
 Without embank it measures the other two. At the default sizes, Adam takes some 55 GB of the GPU.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-
-if TYPE_CHECKING:
-    import embank
 
 EXPONENT = 1.05
 # Small enough that ids with thousands of duplicates leave the rows finite.
@@ -27,99 +21,53 @@ FILL_ROWS = 1 << 17
 WORK = {"lookup": None, "lookup and SGD": "sgd", "lookup and Adam": "adam"}
 PEER, COPY = "torch.nn.Embedding", "device copy"
 
-Batch = Sequence[torch.Tensor]  # The ids of each table.
+Batch = dict[str, torch.Tensor]  # The ids of each table.
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     rows: int
     dim: int
     rule: str | None  # None for lookups alone.
-    gradients: list[torch.Tensor]  # One for each table.
-
-    @property
-    def device(self) -> torch.device:
-        return self.gradients[0].device
-
-    @property
-    def names(self) -> list[str]:
-        return [f"table {number}" for number in range(len(self.gradients))]
+    gradients: dict[str, torch.Tensor]  # By the table's name.
+    device: torch.device
 
 
-class Contender(Protocol):
-    def run(self, batch: Batch) -> None: ...
-
-    def read(self, batch: Batch) -> Sequence[torch.Tensor]:
-        """Rows that have seen every update so far."""
+class Contender(NamedTuple):
+    read: Callable[[Batch], object]  # A lookup, whose rows have seen every update so far.
+    train: Callable[[Batch], object] | None = None  # A lookup and an update, if it has one.
 
 
-class DeviceCopy:
+def device_copy(workload: Workload) -> Contender:
     """Copies the bytes that a lookup writes, in one call."""
-
-    def __init__(self, workload: Workload) -> None:
-        self.source = torch.stack(workload.gradients)
-        self.target = torch.empty_like(self.source)
-
-    def run(self, batch: Batch) -> None:
-        self.target.copy_(self.source)
-
-    def read(self, batch: Batch) -> Sequence[torch.Tensor]:
-        return []
+    source = torch.stack(list(workload.gradients.values()))
+    target = torch.empty_like(source)
+    return Contender(lambda batch: target.copy_(source))
 
 
-class Layers:
+def on_layers(
+    layers: Sequence[torch.nn.Module], optimizer: torch.optim.Optimizer, workload: Workload
+) -> Contender:
     """A layer for each table, of torch.nn or of embank.torch."""
+    gradients = list(workload.gradients.values())
 
-    def __init__(
-        self,
-        layers: Sequence[torch.nn.Module],
-        optimizer: torch.optim.Optimizer | None,
-        workload: Workload,
-    ) -> None:
-        self.layers, self.optimizer, self.gradients = layers, optimizer, workload.gradients
+    def forward(batch: Batch) -> list[torch.Tensor]:
+        return [layer(ids) for layer, ids in zip(layers, batch.values(), strict=True)]
 
-    def run(self, batch: Batch) -> None:
-        if self.optimizer is None:
-            self.read(batch)
-            return
-        torch.autograd.backward(self._forward(batch), self.gradients)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def train(batch: Batch) -> None:
+        torch.autograd.backward(forward(batch), gradients)
+        optimizer.step()
+        optimizer.zero_grad()
 
-    def read(self, batch: Batch) -> Sequence[torch.Tensor]:
-        with torch.no_grad():
-            return self._forward(batch)
-
-    def _forward(self, batch: Batch) -> list[torch.Tensor]:
-        return [layer(ids) for layer, ids in zip(self.layers, batch, strict=True)]
+    return Contender(torch.no_grad()(forward), train)
 
 
-class StoreCalls:
-    """One pull and one push for all tables."""
-
-    def __init__(self, store: embank.Store, workload: Workload) -> None:
-        self.store, self.names, self.gradients = store, workload.names, workload.gradients
-        self.trains = workload.rule is not None
-
-    def run(self, batch: Batch) -> None:
-        self.read(batch)
-        if self.trains:
-            pairs = zip(batch, self.gradients, strict=True)
-            self.store.push(dict(zip(self.names, pairs, strict=True)))
-
-    def read(self, batch: Batch) -> Sequence[torch.Tensor]:
-        return list(self.store.pull(dict(zip(self.names, batch, strict=True))).values())
-
-
-def on_torch(workload: Workload) -> Layers:
+def on_torch(workload: Workload) -> Contender:
     layers = [
         torch.nn.Embedding(workload.rows, workload.dim, sparse=True, device=workload.device)
-        for _ in workload.names
+        for _ in workload.gradients
     ]
-    if workload.rule is None:
-        return Layers(layers, None, workload)
-    rule = torch.optim.SGD if workload.rule == "sgd" else torch.optim.SparseAdam
-    return Layers(layers, rule([layer.weight for layer in layers], lr=LEARNING_RATE), workload)
+    rule = torch.optim.SparseAdam if workload.rule == "adam" else torch.optim.SGD
+    return on_layers(layers, rule([layer.weight for layer in layers], lr=LEARNING_RATE), workload)
 
 
 def on_embank(workload: Workload, stack: contextlib.ExitStack) -> dict[str, Contender]:
@@ -131,17 +79,21 @@ def on_embank(workload: Workload, stack: contextlib.ExitStack) -> dict[str, Cont
     rule = (embank.Adam if workload.rule == "adam" else embank.SGD)(lr=LEARNING_RATE)
     layers = [
         embank.torch.Embedding(store, name, workload.dim, optimizer=rule, device=workload.device)
-        for name in workload.names
+        for name in workload.gradients
     ]
     for layer in layers:
         for ids in torch.arange(workload.rows, device=workload.device).split(FILL_ROWS):  # type: ignore[no-untyped-call]
             layer.table.push(ids, torch.zeros(len(ids), workload.dim, device=workload.device))
         if len(layer.table) != workload.rows:
             sys.exit(f"{layer.table.name} holds {len(layer.table)} of {workload.rows} rows")
-    optimizer = None if workload.rule is None else embank.torch.Optimizer(layers)
+
+    def pull_and_push(batch: Batch) -> None:
+        store.pull(batch)
+        store.push({name: (ids, workload.gradients[name]) for name, ids in batch.items()})
+
     return {
-        "store": StoreCalls(store, workload),
-        "embank.torch": Layers(layers, optimizer, workload),
+        "store": Contender(store.pull, pull_and_push),
+        "embank.torch": on_layers(layers, embank.torch.Optimizer(layers), workload),
     }
 
 
@@ -168,14 +120,21 @@ def draw_ids(count: int, rows: int, device: torch.device) -> torch.Tensor:
     return ids
 
 
+def draw_batch(workload: Workload) -> Batch:
+    tables = workload.gradients.items()
+    return {name: draw_ids(len(grads), workload.rows, workload.device) for name, grads in tables}
+
+
 def timed_round(contender: Contender, batches: list[Batch], trains: bool) -> float:
     """Milliseconds for each batch. The clock stops once a pull has seen the last push."""
-    probe = [ids[:1] for ids in batches[-1]]
+    probe = {name: ids[:1] for name, ids in batches[-1].items()}
+    train = contender.train if trains else None
+    run = train or contender.read
     torch.cuda.synchronize()
     start = time.perf_counter()
     for batch in batches:
-        contender.run(batch)
-    if trains:
+        run(batch)
+    if train:
         contender.read(probe)
     torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e3 / len(batches)
@@ -186,16 +145,13 @@ def measure(
 ) -> dict[str, list[float]]:
     """The contenders take turns, each on fresh batches. The first round warms up."""
     with contextlib.ExitStack() as stack:
-        contenders: dict[str, Contender] = {PEER: on_torch(workload), COPY: DeviceCopy(workload)}
+        contenders: dict[str, Contender] = {PEER: on_torch(workload), COPY: device_copy(workload)}
         if with_embank:
             contenders |= on_embank(workload, stack)
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(1 + options.rounds):
             for name, contender in contenders.items():
-                batches: list[Batch] = [
-                    [draw_ids(options.ids, workload.rows, workload.device) for _ in workload.names]
-                    for _ in range(options.batches)
-                ]
+                batches = [draw_batch(workload) for _ in range(options.batches)]
                 times[name].append(timed_round(contender, batches, workload.rule is not None))
     return {name: rounds[1:] for name, rounds in times.items()}
 
@@ -241,12 +197,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"{options.rounds} rounds of {options.batches} batches"
     )
     with_embank = has_embank(device)
-    gradients = [
-        torch.randn(options.ids, options.dim, device=device) for _ in range(options.tables)
-    ]
+    shape = options.ids, options.dim
+    gradients = {f"table {n}": torch.randn(shape, device=device) for n in range(options.tables)}
     print(f"{'':35}  median ms  {'range':>20}  speed vs torch  time vs copy")
     for work, rule in WORK.items():
-        workload = Workload(options.rows, options.dim, rule, gradients)
+        workload = Workload(options.rows, options.dim, rule, gradients, device)
         report(work, measure(workload, with_embank, options))
         torch.cuda.empty_cache()  # What torch keeps for itself, embank cannot have.
 
