@@ -1,8 +1,6 @@
 """The systems that run the workloads, and what each must offer. Their code is in peers/."""
 
-import functools
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embank._bench.workloads import Floats, Ids, Workload
+from embank._bench.workloads import Floats, Ids
 
 # FBGEMM loads only beside the release of PyTorch that it was built for. See scripts/setup.
-FBGEMM_PYTHON = Path(__file__).resolve().parents[1] / "build/fbgemm-venv/bin/python"
+_FBGEMM_VENV = Path(__file__).resolve().parents[1] / "build/fbgemm-venv/bin"
+FBGEMM_PYTHON = shutil.which("python", path=_FBGEMM_VENV) or sys.executable
 
 Setting = Mapping[str, int]
 
@@ -52,58 +51,25 @@ class System:
     module: str
     role: Literal["embank", "peer", "limit"]
     networked: bool = False
-    packages: tuple[str, ...] = ()
-    program: str | None = None
+    program: str | None = None  # The system is left out if this is not installed.
     python: str = sys.executable
-    options: Mapping[str, str] = field(default_factory=dict, hash=False)
-
-    def why_not(self, workload: Workload) -> str | None:
-        if self.program and not shutil.which(self.program):
-            return f"{self.program} is not installed"
-        if missing := _missing(self.python, self.packages):
-            return f"{missing} is not installed"
-        if self is FBGEMM and workload.optimizer == "adam":
-            return "it has no Adam on the CPU"
-        return None
-
-
-@functools.cache
-def _missing(python: str, packages: tuple[str, ...]) -> str:
-    code = (
-        "import importlib.util as u, sys; print(*(p for p in sys.argv[1:] if not u.find_spec(p)))"
-    )
-    found = subprocess.run([python, "-c", code, *packages], capture_output=True, text=True)
-    return next(iter(found.stdout.split() if found.returncode == 0 else packages), "")
+    options: Mapping[str, object] = field(default_factory=dict, hash=False)  # For its `start`.
 
 
 EMBEDDED = System("embank, embedded", "embank_store", "embank")
 TCP = System("embank, TCP", "embank_store", "embank", True, options={"over": "tcp"})
-TLS = System("embank, TLS", "embank_store", "embank", True, (), "openssl", options={"over": "tls"})
-PYTORCH = System("PyTorch", "pytorch", "peer", packages=("torch",))
-FBGEMM = System(
-    "FBGEMM",
-    "fbgemm",
-    "peer",
-    packages=("fbgemm_gpu",),
-    python=str(FBGEMM_PYTHON) if FBGEMM_PYTHON.exists() else sys.executable,
-)
-TORCH_RPC = System("torch RPC server", "torch_rpc", "peer", True, ("torch",))
-TENSORFLOW = System("TensorFlow server", "tensorflow_server", "peer", True, ("tensorflow",))
-REDIS = System("Redis", "redis_values", "peer", True, ("redis", "hiredis", "torch"), "redis-server")
-GATHER = System("index_select", "pytorch", "limit", packages=("torch",))
-COPY = System("plain copy", "plain_copy", "limit")
-RAW_TCP = System("raw TCP", "raw_tcp", "limit", True)
+TLS = System("embank, TLS", "embank_store", "embank", True, "openssl", options={"over": "tls"})
 
 # The other systems, by the names that --peers takes.
 OTHERS = {
-    "pytorch": PYTORCH,
-    "fbgemm": FBGEMM,
-    "rpc": TORCH_RPC,
-    "tensorflow": TENSORFLOW,
-    "redis": REDIS,
-    "gather": GATHER,
-    "copy": COPY,
-    "tcp": RAW_TCP,
+    "pytorch": System("PyTorch", "pytorch", "peer"),
+    "fbgemm": System("FBGEMM", "fbgemm", "peer", python=FBGEMM_PYTHON),
+    "rpc": System("torch RPC server", "torch_rpc", "peer", True),
+    "tensorflow": System("TensorFlow server", "tensorflow_server", "peer", True),
+    "redis": System("Redis", "redis_values", "peer", True, "redis-server"),
+    "gather": System("index_select", "pytorch", "limit"),
+    "copy": System("plain copy", "plain_copy", "limit"),
+    "tcp": System("raw TCP", "raw_tcp", "limit", True),
 }
 
 

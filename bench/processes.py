@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import signal
@@ -89,42 +90,26 @@ class Process:
         return self.receive()
 
 
-def adopt_orphans() -> None:
-    """Lets `_kill` wait for a worker's servers, so that their memory is free when it returns."""
-    set_child_subreaper = 36
-    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
-
-
-_reported: set[str] = set()
-
-
-def _say_once(line: str) -> None:
-    if line not in _reported:
-        _reported.add(line)
-        print(line, flush=True)
-
-
-def _leave_out(system: System, reason: str) -> None:
-    _say_once(f"{system.name} is left out: {reason}")
+@functools.cache
+def say_once(line: str) -> None:
+    print(line, flush=True)
 
 
 @contextlib.contextmanager
 def running(entries: Sequence[tuple[System, Workload]]) -> Iterator[list[Process]]:
     """Those of the systems that can run here, each filled with its workload's rows."""
+    # Adopting a killed worker's servers lets `_kill` wait until their memory is free.
+    set_child_subreaper = 36
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
     with contextlib.ExitStack() as stack:
-        starting, ready = [], []
-        for system, workload in entries:
-            if reason := system.why_not(workload):
-                _leave_out(system, reason)
-            else:
-                starting.append(Process(system, workload, stack))
-        for process in starting:
+        ready = []
+        for process in [Process(system, workload, stack) for system, workload in entries]:
             answer = process.receive()
             if "left_out" in answer:
-                _leave_out(process.system, answer["left_out"])
+                say_once(f"{process.system.name} is left out: {answer['left_out']}")
             else:
                 vars(process).update(answer)
                 if not process.unpaced:
-                    _say_once(f"warning: {process.system.name} is slowed by the system's BBR")
+                    say_once(f"warning: {process.system.name} is slowed by the system's BBR")
                 ready.append(process)
         yield ready

@@ -24,11 +24,8 @@ def print_clients(figures: dict[str, Any]) -> None:
     print(f"\n{figures['clients']} clients at once")
     print(f"{'':<22}{'steps/s':>10}{'slowest':>10}{'fastest':>10}")
     for label, key in ("one alone", "alone"), ("all together", "together"):
-        rates = (
-            figures[f"{key}_per_s"],
-            min(figures[f"{key}_rounds"]),
-            max(figures[f"{key}_rounds"]),
-        )
+        rounds = figures[f"{key}_rounds"]
+        rates = figures[f"{key}_per_s"], min(rounds), max(rounds)
         print(f"  {label:<20}" + "".join(f"{rate:>10.4g}" for rate in rates))
     print(
         f"  {figures['small_pulls']:,} small pulls meanwhile:"

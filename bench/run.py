@@ -16,11 +16,11 @@ import chart
 import clients
 import report
 import targets
-from contenders import EMBEDDED, OTHERS, TCP, TLS
+from contenders import OTHERS
 from embank._bench.workloads import STEP
 from embank._terminal import STOP_SIGNALS
-from processes import BenchError, adopt_orphans
-from sections import RACES, VARIANTS, Plan
+from processes import BenchError
+from sections import VARIANTS, Plan
 
 SECTIONS = ["step", "lookup", "clients", "scale", *VARIANTS]
 # The user's token and authorities are for other nodes than those that start here.
@@ -84,7 +84,7 @@ def measure(plan: Plan, sections: list[str]) -> dict[str, Any]:
             )
             report.print_clients(results["clients"])
             continue
-        for workloads in RACES[section](plan):
+        for workloads in plan.races(section):
             results["workloads"] |= workloads
             for title, figures in workloads.items():
                 report.print_workload(title, figures)
@@ -99,15 +99,10 @@ def main() -> None:
             signal.signal(number, stop)
     for name in CREDENTIALS:
         os.environ.pop(name, None)
-    adopt_orphans()
-    others = [system for name, system in OTHERS.items() if name in arguments.peers]
-    systems = [EMBEDDED, TCP, *([TLS] if arguments.tls else []), *others]
+    plan = Plan(arguments.peers, arguments.tls, arguments.rounds, arguments.tiny)
     start = time.monotonic()
     try:
-        results = measure(
-            Plan(systems, arguments.rounds, arguments.tiny),
-            [section for section in SECTIONS if section in arguments.only],
-        )
+        results = measure(plan, [section for section in SECTIONS if section in arguments.only])
     except BenchError as error:
         sys.exit(str(error))
     report.print_targets(results["targets"])

@@ -1,9 +1,9 @@
 """Which workloads make a run, and who takes part in each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from contenders import COPY, EMBEDDED, FBGEMM, GATHER, PYTORCH, TCP, System
+from contenders import EMBEDDED, OTHERS, TCP, TLS, System
 from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Workload
 from processes import running
 from rounds import Figures, Race
@@ -26,7 +26,8 @@ MORE_IDS = replace(
 
 @dataclass(frozen=True)
 class Plan:
-    systems: Sequence[System]
+    peers: Collection[str]
+    tls: bool
     rounds: int
     tiny: bool
 
@@ -37,37 +38,27 @@ class Plan:
         tables = min(workload.tables, 3)
         return replace(workload, tables=tables, rows=workload.rows // 200, ids=ids, per_round=2)
 
-    def race(
-        self, workloads: Sequence[Workload], takes_part: Callable[[System], bool]
-    ) -> dict[str, Figures]:
-        systems = list(filter(takes_part, self.systems))
+    def systems(self, others: Collection[str], tls: bool = False) -> list[System]:
+        """embank, and those of `others` that the user asked for."""
+        chosen = [one for name, one in OTHERS.items() if name in others and name in self.peers]
+        return [EMBEDDED, TCP, *([TLS] if tls else []), *chosen]
+
+    def race(self, systems: Sequence[System], *workloads: Workload) -> dict[str, Figures]:
         with running([(one, self.sized(work)) for work in workloads for one in systems]) as ready:
-            return Race([(process, process.workload) for process in ready]).run(self.rounds)
+            return Race(ready).run(self.rounds)
 
-
-def step(plan: Plan) -> Iterator[dict[str, Figures]]:
-    yield plan.race([STEP], lambda system: system is not GATHER)
-
-
-def lookup(plan: Plan) -> Iterator[dict[str, Figures]]:
-    # PyTorch's lookup is index_select, which takes part as a limit.
-    systems = [system for system in plan.systems if system not in (PYTORCH, COPY)]
-    with running([(system, plan.sized(LARGE_LOOKUP)) for system in systems]) as ready:
-        for workload in LARGE_LOOKUP, SMALL_LOOKUP:
-            yield Race([(process, plan.sized(workload)) for process in ready]).run(plan.rounds)
-
-
-def scale(plan: Plan) -> Iterator[dict[str, Figures]]:
-    yield plan.race([UNSCALED, MORE_ROWS, MORE_IDS], (EMBEDDED, TCP).__contains__)
-
-
-def _variant(workload: Workload) -> Callable[[Plan], Iterator[dict[str, Figures]]]:
-    def run(plan: Plan) -> Iterator[dict[str, Figures]]:
-        yield plan.race([workload], (EMBEDDED, TCP, PYTORCH, FBGEMM).__contains__)
-
-    return run
-
-
-RACES = {"step": step, "lookup": lookup, "scale": scale} | {
-    name: _variant(workload) for name, workload in VARIANTS.items()
-}
+    def races(self, section: str) -> Iterator[dict[str, Figures]]:
+        if section == "step":
+            yield self.race(self.systems(OTHERS.keys() - {"gather"}, self.tls), STEP)
+        elif section == "lookup":
+            # PyTorch's lookup is index_select, which takes part as the limit "gather".
+            systems = self.systems(OTHERS.keys() - {"pytorch", "copy"}, self.tls)
+            with running([(system, self.sized(LARGE_LOOKUP)) for system in systems]) as ready:
+                yield Race(ready).run(self.rounds)
+                for process in ready:  # Both lookups read the same table.
+                    process.workload = self.sized(SMALL_LOOKUP)
+                yield Race(ready).run(self.rounds)
+        elif section == "scale":
+            yield self.race(self.systems([]), UNSCALED, MORE_ROWS, MORE_IDS)
+        else:
+            yield self.race(self.systems(["pytorch", "fbgemm"]), VARIANTS[section])

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import itertools
 import os
+import shutil
 import signal
 import sys
 import time
@@ -24,6 +25,7 @@ class Round(NamedTuple):
     start: float
     end: float
     cpu: float  # The CPU time of the contender and its server together.
+    server_cpu: float
     calls: list[float]
 
 
@@ -34,19 +36,27 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
+def _server_cpu_seconds() -> float:
+    return sum(cpu_seconds(server.pid) for server in servers.running)
+
+
 def _all_cpu_seconds() -> float:
-    return time.process_time() + sum(cpu_seconds(server.pid) for server in servers.running)
+    return time.process_time() + _server_cpu_seconds()
 
 
 class Worker:
     def start(self, system: System, workload: Workload) -> dict[str, Any]:
+        if system.program and not shutil.which(system.program):
+            return {"left_out": f"{system.program} is not installed"}
         unpaced = True
         if system.networked and system.role != "embank":
             servers.enter_own_network()
             unpaced = servers.congestion_control() != "bbr"
-        module = importlib.import_module(f"peers.{system.module}")
         try:
+            module = importlib.import_module(f"peers.{system.module}")
             self._contender = contender = module.start(workload, **system.options)
+        except ModuleNotFoundError as error:
+            return {"left_out": f"{error.name} is not installed"}
         except LeftOutError as error:
             return {"left_out": str(error)}
         self._workload = workload
@@ -62,7 +72,7 @@ class Worker:
         """The clock stops only when a pull has seen the last push."""
         run, clock = self._contender.run, time.perf_counter
         self._contender.pull(self._probe)  # Wakes its threads.
-        cpu = _all_cpu_seconds()
+        cpu, server_cpu = _all_cpu_seconds(), _server_cpu_seconds()
         marks = [clock()]
         for batch in self._batches:
             run(batch)
@@ -71,7 +81,8 @@ class Worker:
             self._contender.pull(self._probe)
         end = clock()
         calls = [after - before for before, after in itertools.pairwise(marks)]
-        return Round(marks[0], end, _all_cpu_seconds() - cpu, calls)
+        cpu, server_cpu = _all_cpu_seconds() - cpu, _server_cpu_seconds() - server_cpu
+        return Round(marks[0], end, cpu, server_cpu, calls)
 
     def await_quiet(self) -> bool:
         """Threads that spin after their work would take time from the next contender."""
@@ -103,7 +114,3 @@ def main() -> None:
     finally:
         sys.stderr.flush()
         os.killpg(os.getpid(), signal.SIGKILL)  # Its servers too, even if the driver died.
-
-
-if __name__ == "__main__":
-    main()

@@ -1,5 +1,6 @@
 """embank with its defaults: embedded, or a client of a node."""
 
+import contextlib
 import os
 import secrets
 import subprocess
@@ -60,21 +61,41 @@ def _secure_node() -> dict[str, Any]:
 
 
 def _start_node(*flags: str) -> str:
-    command = sys.executable, "-m", "embank", "serve", "--listen", "127.0.0.1:0", *flags
+    command = sys.executable, "-m", "embank", "serve", *flags
     node = servers.start(*command, stdout=subprocess.PIPE)
     assert node.stdout is not None
     return node.stdout.readline().split()[-1]
 
 
-def start(workload: Workload, over: str | None = None, address: str | None = None) -> Contender:
-    """With an `address`, it joins a node that is filled already."""
+def _start_cluster(size: int, log: bool) -> str:
+    """Gives a node's address. The cluster takes no checkpoint, which would fall into a round."""
+    lines = ["[storage]", 'max_log_bytes = "1000GiB"', "[checkpoint]", 'every = "never"'] * log
+    with contextlib.ExitStack() as stack:
+        for number in range(size):
+            lines += ["[[node]]", f'name = "n{number}"', *[f'data_dir = "n{number}"'] * log]
+            for key in ("listen", "peer") if size > 1 else ("listen",):
+                lines.append(f'{key} = "{servers.reserved_address(stack)}"')
+        Path("cluster.toml").write_text("\n".join(lines))
+        return [_start_node("cluster.toml", "--node", f"n{number}") for number in range(size)][-1]
+
+
+def start(
+    workload: Workload, over: str | None = None, nodes: int = 0, address: str | None = None
+) -> Contender:
+    """It is embedded, or starts a node `over` "tcp" or "tls", or a cluster of so many `nodes`.
+
+    With an `address`, it joins a node that is filled already.
+    """
     if address:
         store = embank.connect(address)
     else:
-        if over:
+        if nodes:
+            store = embank.connect(_start_cluster(nodes, workload.log))
+        elif over:
             options = _secure_node() if over == "tls" else {}
             flags = ["node.toml"] * bool(options) + ["--data", "data"] * workload.log
-            store = embank.connect(address := _start_node(*flags), **options)
+            address = _start_node("--listen", "127.0.0.1:0", *flags)
+            store = embank.connect(address, **options)
         else:
             store = embank.open("data" if workload.log else None)
         fill(store, workload)

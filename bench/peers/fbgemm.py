@@ -25,15 +25,9 @@ class _Module:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
         step = workload.kind == "step"
+        shape = tables * workload.rows, workload.dim
         self._module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [
-                (
-                    tables * workload.rows,
-                    workload.dim,
-                    ops.EmbeddingLocation.HOST,
-                    ops.ComputeDevice.CPU,
-                )
-            ],
+            [(*shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
             optimizer=ops.OptimType.EXACT_ADAGRAD if step else ops.OptimType.EXACT_SGD,
             learning_rate=LR,
             eps=ADAGRAD_EPS,
@@ -107,8 +101,12 @@ class FbgemmLookup(_Fbgemm):
 
 
 def start(workload: Workload) -> Contender:
+    if workload.optimizer == "adam":
+        raise LeftOutError("it has no Adam on the CPU")
     try:
         importlib.import_module("fbgemm_gpu")
+    except ModuleNotFoundError:
+        raise
     except Exception as error:
         raise LeftOutError(f"it does not load beside PyTorch {torch.__version__}") from error
     torch.set_grad_enabled(workload.kind == "step")

@@ -49,13 +49,14 @@ class RedisLookup(Contender):
 
     def __init__(self, workload: Workload) -> None:
         torch.set_num_threads(1)  # A second would take the core that the server needs.
+        # Without hiredis this raises, so Redis is never measured with a slow client.
+        clients = [f"{name} {importlib.metadata.version(name)}" for name in ("redis", "hiredis")]
         self._server, self._per_command = _connect(), 1024
         for table, first, rows in workload.initial_rows():
             values = np.hstack([rows, np.zeros_like(rows)]) if workload.kind == "step" else rows
             self._set(_keys(np.arange(len(rows)) + table * workload.rows + first), values)
         self._server.send_command("INFO", "server")
         release = self._server.read_response().split(b"redis_version:")[1].split()[0].decode()
-        clients = (f"{name} {importlib.metadata.version(name)}" for name in ("redis", "hiredis"))
         self.version = f"Redis {release} with {' and '.join(clients)}"
 
     def use(self, setting: Setting) -> None:
