@@ -14,14 +14,14 @@ from typing import Any
 import capnp
 import numpy as np
 
-from local_node import EMBANK, node_at
+from local_node import node_at
 
 TABLE, DIM = "capnp_example", 4
 
 
 def load_schema() -> Any:
     with tempfile.NamedTemporaryFile(suffix=".capnp") as file:
-        subprocess.run([*EMBANK, "schema"], stdout=file, check=True)
+        subprocess.run([sys.executable, "-m", "embank", "schema"], stdout=file, check=True)
         return capnp.load(file.name)
 
 

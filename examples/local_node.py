@@ -1,4 +1,4 @@
-"""Starts a node for an example that was given no address."""
+"""Starts the nodes and other child processes of an example, and leaves none behind."""
 
 import contextlib
 import ctypes
@@ -6,9 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-EMBANK = [sys.executable, "-m", "embank"]
 _PR_SET_PDEATHSIG = 1
 
 
@@ -18,24 +17,41 @@ def die_with_parent() -> None:
 
 
 @contextlib.contextmanager
-def local_node(*arguments: str) -> Iterator[str]:
-    """Runs `embank serve ARGUMENTS` on a free port, and gives its address."""
-    command = [*EMBANK, "serve", *arguments, "--listen", "127.0.0.1:0"]
+def running_module(what: str, *arguments: str) -> Iterator[Callable[[], str]]:
+    """Runs `python -m ARGUMENTS` for a block. Gives a function that waits for its "ready" line."""
+    # The log goes to a file, because on the terminal it would break up the example's output.
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, preexec_fn=die_with_parent
-        ) as node,
+            [sys.executable, "-m", *arguments],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            preexec_fn=die_with_parent,
+        ) as process,
     ):
-        try:
-            assert node.stdout is not None
-            ready = node.stdout.readline()
-            if not ready.startswith("ready on "):
+
+        def ready_line() -> str:
+            assert process.stdout is not None
+            line: str = process.stdout.readline()
+            if not line.startswith("ready"):
                 log.seek(0)
-                sys.exit(f"The node did not start.\n{log.read().strip()}")
-            yield ready.split()[-1]
+                sys.exit(f"{what} did not start.\n{line}{log.read()}".strip())
+            return line
+
+        try:
+            yield ready_line
         finally:
-            node.terminate()
+            process.terminate()
+            process.wait()
+
+
+@contextlib.contextmanager
+def local_node(*arguments: str) -> Iterator[str]:
+    """Runs `embank serve ARGUMENTS` on a free port, and gives its address."""
+    command = "embank", "serve", *arguments, "--listen", "127.0.0.1:0"
+    with running_module("The node", *command) as ready_line:
+        yield ready_line().split()[-1]
 
 
 def node_at(address: str | None) -> contextlib.AbstractContextManager[str]:

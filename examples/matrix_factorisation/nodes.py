@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from matrix_factorisation.process import running_module
+from local_node import running_module
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def running_nodes(nodes: int = 1, trainers: int = 1) -> Iterator[list[str]]:
         addresses = []
         for number in range(1, nodes + 1):
             command = "embank", "serve", str(config), "--node", str(number)
-            ready_line = stack.enter_context(running_module(f"node {number}", *command))
+            ready_line = stack.enter_context(running_module(f"demo: node {number}", *command))
             addresses.append(ready_line().split()[-1])
         yield addresses
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import embank
+from local_node import running_module
 from matrix_factorisation.model import on_embank
-from matrix_factorisation.process import START_SECONDS, running_module
 from matrix_factorisation.training import Plan, train
 
 
@@ -26,7 +26,7 @@ def other_trainers(addresses: list[str], plan: Plan, ranks: int) -> Iterator[Non
         job.write_bytes(pickle.dumps((addresses, plan, ranks)))
         starting = []
         for rank in range(1, ranks):
-            trainer = running_module(f"trainer {rank}", __name__, str(job), str(rank))
+            trainer = running_module(f"demo: trainer {rank}", __name__, str(job), str(rank))
             starting.append(stack.enter_context(trainer))
         for ready_line in starting:
             ready_line()
@@ -37,7 +37,7 @@ def main(job: Path, rank: int) -> None:
     torch.set_num_threads(1)
     addresses, plan, ranks = pickle.loads(job.read_bytes())
     # Its first push waits for the trainer that is slowest to start.
-    with embank.connect(addresses, rank=rank, timeout=START_SECONDS) as store:
+    with embank.connect(addresses, rank=rank, timeout=120) as store:
         model, optimizer = on_embank(store, plan.mean, plan.seed)
         print("ready", flush=True)
         train(model, optimizer, plan, None, rank, ranks)

@@ -11,7 +11,6 @@ import sys
 import numpy as np
 import pytest
 
-from matrix_factorisation.errors import DemoError
 from matrix_factorisation.nodes import running_nodes
 from support import ROOT, shared_file
 
@@ -135,7 +134,7 @@ def test_an_error_stops_the_node():
 
 def test_a_node_that_does_not_start_is_quoted(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", executable(tmp_path / "python", "echo no ports >&2"))
-    with pytest.raises(DemoError, match=r"did not start\.\nno ports"), running_nodes():
+    with pytest.raises(SystemExit, match=r"did not start\.\nno ports"), running_nodes():
         pass
 
 
