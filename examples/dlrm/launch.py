@@ -20,7 +20,11 @@ TIMEOUT = 600  # A trainer may wait for others that are still skipping to their 
 def launch(options: Namespace, scratch: Path) -> None:
     torch.set_num_threads(1)
     config = scratch / "node.toml"
-    config.write_text(_configuration(options))
+    # A resumed run goes back to a checkpoint, so a log of later pushes would only cost time.
+    lines = ["[storage]", 'durability = "checkpoint"', "[training]", f'mode = "{options.mode}"']
+    if options.mode == "sync":
+        lines.append(f"grads_to_wait = {options.trainers}")
+    config.write_text("\n".join(lines))
     if options.trainers == 1:
         _trainer(0, options, config, None)
         return
@@ -32,14 +36,6 @@ def launch(options: Namespace, scratch: Path) -> None:
             )
         except torch.multiprocessing.ProcessExitedException as error:  # type: ignore[attr-defined]
             sys.exit(f"dlrm: stopped, since trainer {error.error_index} did")
-
-
-def _configuration(options: Namespace) -> str:
-    # A resumed run goes back to a checkpoint, so a log of later pushes would only cost time.
-    lines = ["[storage]", 'durability = "checkpoint"', "[training]", f'mode = "{options.mode}"']
-    if options.mode == "sync":
-        lines.append(f"grads_to_wait = {options.trainers}")
-    return "\n".join(lines)
 
 
 def _trainer(rank: int, options: Namespace, config: Path, address: str | None) -> None:

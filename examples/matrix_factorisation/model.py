@@ -31,10 +31,6 @@ class MatrixFactorisation(torch.nn.Module):
         penalty = user_rows.square().sum() + item_rows.square().sum()
         return (errors.square().sum() + REGULARISATION * penalty) / 2
 
-    def item_factors(self, items: torch.Tensor) -> torch.Tensor:
-        rows: torch.Tensor = self.items(items)
-        return rows[:, 1:]
-
     def _predict(self, user_rows: torch.Tensor, item_rows: torch.Tensor) -> torch.Tensor:
         biases = user_rows[:, 0] + item_rows[:, 0]
         return self.mean + biases + (user_rows[:, 1:] * item_rows[:, 1:]).sum(dim=1)

@@ -10,18 +10,14 @@ from matrix_factorisation.ratings import Ratings
 CANDIDATES = 500
 
 
-def most_rated(ratings: Ratings) -> list[int]:
-    """The items worth comparing, the most rated first."""
-    counts = np.bincount(ratings.items)
-    return [int(item) for item in np.argsort(-counts, kind="stable")[:CANDIDATES]]
-
-
-def nearest(
-    model: MatrixFactorisation, item: int, candidates: list[int], count: int = 10
-) -> list[tuple[int, float]]:
-    """(item, cosine similarity) pairs, the nearest first."""
-    others = [other for other in candidates if other != item]
+def list_neighbours(model: MatrixFactorisation, ratings: Ratings, favourite: str | None) -> str:
+    """The ten items nearest to the title `favourite`, or else to the most rated item."""
+    items = np.argsort(-np.bincount(ratings.items), kind="stable")[:CANDIDATES]
+    names = [ratings.name_of(item) for item in items.tolist()]
+    chosen = names.index(favourite) if favourite in names else 0
     with torch.no_grad():
-        factors = model.item_factors(torch.tensor([item, *others]))
-    similarities = torch.cosine_similarity(factors[:1], factors[1:]).tolist()
-    return sorted(zip(others, similarities, strict=True), key=lambda pair: -pair[1])[:count]
+        factors = model.items(torch.from_numpy(items))[:, 1:]  # Column 0 is the bias.
+    cosines = torch.cosine_similarity(factors[chosen : chosen + 1], factors).tolist()
+    nearest = sorted((n for n in range(len(items)) if n != chosen), key=lambda n: -cosines[n])
+    title = f"Nearest to {names[chosen]}, by cosine, among the {len(items)} most rated:"
+    return "\n".join([title, *(f"  {cosines[n]:5.2f}  {names[n]}" for n in nearest[:10])])

@@ -44,11 +44,5 @@ def collect_ratings(records: Iterable[tuple[str, str, float, str]]) -> Ratings:
         values.append(value)
         if title:
             titles.setdefault(items[-1], title)
-    return Ratings(
-        np.array(users, np.int64),
-        np.array(items, np.int64),
-        np.array(values, np.float32),
-        list(user_numbers),
-        list(item_numbers),
-        titles,
-    )
+    user_ids, item_ids = list(user_numbers), list(item_numbers)
+    return Ratings(np.array(users), np.array(items), np.array(values), user_ids, item_ids, titles)
