@@ -8,7 +8,6 @@ shards_lib = static_library(
     'shard/shard.cpp',
     'shard/reservations.cpp',
     'shard/shard_snapshot.cpp',
-    'shard/shard_succession.cpp',
   ),
   dependencies: storage,
 )

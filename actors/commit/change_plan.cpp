@@ -69,7 +69,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
 
     Piece piece = matrices_of(part, change.kind(), table.spec);
     if (part.device) {
-      piece.share = {part.ids};
+      piece.routed = {part.ids};
       piece.device = part.device->arrays;
       if (!part.ids.empty()) pieces[{table.id, part.device->shard}].push_back(piece);
       continue;
@@ -78,7 +78,7 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
         settings.cluster.route_to_shards(settings.node, part.ids, table.spec);
     for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
       if (shares[shard].ids.empty()) continue;
-      piece.share = std::move(shares[shard]);
+      piece.routed = std::move(shares[shard]);
       pieces[{table.id, shard}].push_back(piece);
     }
   }

@@ -34,8 +34,8 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, const StoreSettings& setti
     partial_ = directory_.string() + kPartial;
     CheckpointFolder::clear_partial(files_, folder_, manifest.id);
   } else {
-    partial_ =
-        folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, settings_.node);
+    partial_ = folder_ / CheckpointFolder::member_directory_name(manifest.id, manifest.version,
+                                                                 settings_.node);
   }
   files_.make_directory(partial_);
   for (std::size_t i = 0; i < kSourcesAtOnce; ++i) drain_next_source();
@@ -84,7 +84,7 @@ void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   const BeginTask::Source& source = task_.sources[piece.source];
   StoredTable& table = task_.manifest.tables.at(source.table);
   constexpr std::size_t kLikelyChangedOneIn = 16;
-  const std::size_t chunks = piece.row_indices / rows_per_chunk(table.spec) /
+  const std::size_t chunks = piece.row_index_end / rows_per_chunk(table.spec) /
                              (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
   RowFileWriter& writer = shards_
                               .try_emplace(piece.source, files_, partial_, task_.manifest, table,
@@ -132,7 +132,7 @@ NodeFiles CheckpointWriter::finish_share() {
 void CheckpointWriter::take_in(const NodeFiles& share) {
   Manifest& manifest = task_.manifest;
   const Path from =
-      folder_ / CheckpointFolder::share_name(manifest.id, manifest.version, share.node);
+      folder_ / CheckpointFolder::member_directory_name(manifest.id, manifest.version, share.node);
   const auto move_in = [&](const std::vector<FileRecord>& files) {
     for (const FileRecord& file : files) {
       if (!is_plain_name(file.name)) throw invalid_argument("a share names a file elsewhere");

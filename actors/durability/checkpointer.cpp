@@ -89,8 +89,8 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
   writer_.reset();
   const std::uint64_t log_segment = std::exchange(log_segment_of_share_, 0);
   if (!task.published) {
-    const std::string name =
-        CheckpointFolder::share_name(task.checkpoint, task.version, context_.settings.node);
+    const std::string name = CheckpointFolder::member_directory_name(task.checkpoint, task.version,
+                                                                     context_.settings.node);
     failure_of([&] { context_.files->remove_directory(context_.checkpoints() / name); });
   } else if (!task.keeps_log) {
     warn_if_fails("old logs stay for now: ", [&] { delete_log_before(log_segment); });

@@ -40,7 +40,7 @@ void step(DenseParameter& parameter, const std::vector<const DensePart*>& gradie
   std::vector<Piece> by_row;
   for (const DensePart* part : gradients) {
     if (part->rows) {
-      by_row.push_back({.share = {*part->rows}, .values = part->values});
+      by_row.push_back({.routed = {*part->rows}, .values = part->values});
     } else {
       whole.push_back(part->values);
     }
@@ -50,15 +50,15 @@ void step(DenseParameter& parameter, const std::vector<const DensePart*>& gradie
   by_row = merge_duplicates(std::move(by_row), width);
   if (whole.empty()) {
     for (const Piece& piece : by_row)
-      parameter.update_rows(rule, piece.share.ids, piece.values.data());
+      parameter.update_rows(rule, piece.routed.ids, piece.values.data());
     return;
   }
   if (ranks == 1 && gradients.size() == 1) return parameter.update(rule, whole.front().data());
 
   const Array<float> total = average(whole, ranks);
   for (const Piece& piece : by_row) {
-    for (std::size_t i = 0; i < piece.share.ids.size(); ++i) {
-      add_numbers(total.data() + static_cast<std::size_t>(piece.share.ids[i]) * width,
+    for (std::size_t i = 0; i < piece.routed.ids.size(); ++i) {
+      add_numbers(total.data() + static_cast<std::size_t>(piece.routed.ids[i]) * width,
                   {piece.values.data() + i * width, width});
     }
   }

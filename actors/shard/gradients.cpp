@@ -20,7 +20,7 @@ Array<const std::uint32_t> sum_counts(const std::vector<Piece>& pieces, const Di
 Distinct distinct_ids(const std::vector<Piece>& pieces) {
   std::vector<std::span<const Id>> batches;
   batches.reserve(pieces.size());
-  for (const Piece& piece : pieces) batches.emplace_back(piece.share.ids);
+  for (const Piece& piece : pieces) batches.emplace_back(piece.routed.ids);
   return find_distinct(batches);
 }
 
@@ -32,11 +32,11 @@ std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim, 
   GradientSums sums(merged.data(), distinct.ids.size(), dim);
   const std::uint32_t* numbers = distinct.numbers.data();
   for (const Piece& piece : pieces) {
-    add_gradients(sums, numbers, piece.share.selection(), piece.values.data());
-    numbers += piece.share.ids.size();
+    add_gradients(sums, numbers, piece.routed.selection(), piece.values.data());
+    numbers += piece.routed.ids.size();
   }
   sums.finish();
-  Piece all{.share = {distinct.ids}, .values = merged};
+  Piece all{.routed = {distinct.ids}, .values = merged};
   if (with_counts) all.counts = sum_counts(pieces, distinct);
   return {all};
 }

@@ -35,7 +35,7 @@ Forecast forecast(RowStore& rows, ChangeKind kind, std::vector<Piece> pieces) {
   const Distinct distinct = distinct_ids(pieces);
   if (Retention* const retention = rows.retention()) {
     retention->drop_expired(distinct.ids);
-    const Piece all{.share = {distinct.ids}, .counts = sum_counts(pieces, distinct)};
+    const Piece all{.routed = {distinct.ids}, .counts = sum_counts(pieces, distinct)};
     return retention->forecast(all.batch(), kind);
   }
   if (!distinct.ids.empty()) absent += count_absent(rows, {{distinct.ids}});
@@ -64,7 +64,7 @@ void Reservations::claim(RowStore& rows, const PrepareTask& task,
                          const std::vector<Piece>& pieces) {
   if (task.kind == ChangeKind::remove) return;
   Claim claim{task.kind, pieces};
-  for (const Piece& piece : pieces) claim.ids += piece.share.ids.size();
+  for (const Piece& piece : pieces) claim.ids += piece.routed.ids.size();
   if (claim_by_estimate(rows, task.ticket, claim, task.is_committed)) return;
   while (const std::optional<Error> refusal =
              claim_exactly(rows, task.ticket, claim, task.is_committed)) {

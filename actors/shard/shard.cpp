@@ -2,6 +2,7 @@
 
 #include "actors/shard/gradients.h"
 #include "core/kernels/matrix_kernels.h"
+#include "storage/checkpoint/row_files.h"
 #include "storage/retention/retention.h"
 #include "storage/rows/row_checks.h"
 
@@ -20,6 +21,26 @@ Columns<const float> matrices_of(const Piece& piece) {
     columns.slots[slot] = piece.slots[slot].data();
   }
   return columns;
+}
+
+void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const TableSpec& to_spec) {
+  ShardUsage usage;
+  from.usage(usage);
+  finish_work(from);
+  to.reserve(usage.rows);
+  const std::size_t page = rows_per_chunk(to_spec);
+  const auto ids = Array<Id>::uninitialized(page);
+  const Rows rows = allocate_rows(from_spec, page, true);
+  for (std::size_t first = 0; first < from.row_index_end(); first += page) {
+    std::size_t found = 0;
+    from.scan(first, std::min(page, from.row_index_end() - first), {},
+              {ids.data(), columns_of(rows), &found});
+    finish_work(from);
+    if (found == 0) continue;
+    // Within a kind of optimizer, further slots come last.
+    load_rows(to, {{ids.data(), found}}, rows, nullptr);
+    finish_work(to);
+  }
 }
 
 }  // namespace
@@ -84,7 +105,7 @@ void Shard::run(const ReadTask& task) {
     check_intact();
     const std::optional<DevicePart>& device = call->request.parts[task.part].device;
     const ReadResult& result = call->reply.parts[task.part];
-    Batch batch{task.share.selection(), {}, {call, &call->lent_memory()}};
+    Batch batch{task.routed.selection(), {}, {call, &call->lent_memory()}};
     if (device) batch.device = device->arrays;
     if (spec_.ttl_steps) rows_->retention()->drop_expired(batch.ids);
     if (call->request.kind == ReadKind::contains) {
@@ -97,7 +118,7 @@ void Shard::run(const ReadTask& task) {
       rows_->read(batch, out);
     }
     hold_open(call, device ? RowStore::Until::queued : RowStore::Until::finished,
-              [kept = task.share] {});
+              [kept = task.routed] {});
   });
 }
 
@@ -150,7 +171,7 @@ void Shard::prepare(const PrepareTask& task) {
   }
   for (const Piece& piece : change.pieces) {
     if (task.kind == ChangeKind::assign)
-      check_assigned(spec_, piece.share.selection(), matrices_of(piece));
+      check_assigned(spec_, piece.routed.selection(), matrices_of(piece));
   }
   reservations_.claim(*rows_, task, change.pieces);
   prepared_.emplace(task.ticket, std::move(change));
@@ -158,9 +179,9 @@ void Shard::prepare(const PrepareTask& task) {
 
 void Shard::check_gradients(const std::vector<Piece>& pieces) const {
   for (const Piece& piece : pieces) {
-    const auto bad = find_overflowing_row(piece.values.data(), piece.share.selection(), spec_.dim,
+    const auto bad = find_overflowing_row(piece.values.data(), piece.routed.selection(), spec_.dim,
                                           overflow_threshold(DType::float32));
-    if (bad) throw gradient_not_finite(spec_.name, piece.share.ids[*bad]);
+    if (bad) throw gradient_not_finite(spec_.name, piece.routed.ids[*bad]);
   }
 }
 
@@ -199,24 +220,44 @@ void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
 
 void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
   if (has_checkpoints_) {
-    removed_.keep_bounded(*rows_, kind == ChangeKind::remove ? piece.share.ids.size() : 0);
+    removed_.keep_bounded(*rows_, kind == ChangeKind::remove ? piece.routed.ids.size() : 0);
   }
-  if (spec_.ttl_steps) rows_->retention()->drop_expired(piece.share.ids);
+  if (spec_.ttl_steps) rows_->retention()->drop_expired(piece.routed.ids);
   save_before_change(piece, kind == ChangeKind::push);
   if (kind == ChangeKind::push) {
     rows_->update(piece.batch(), piece.values.data(), rule);
   } else if (kind == ChangeKind::assign) {
-    rows_->assign(piece.share.selection(), matrices_of(piece));
+    rows_->assign(piece.routed.selection(), matrices_of(piece));
   } else {
-    note_removed(piece.share.ids);
-    reservations_.note_removed(piece.share.ids.size());
-    rows_->remove(piece.share.ids);
+    note_removed(piece.routed.ids);
+    reservations_.note_removed(piece.routed.ids.size());
+    rows_->remove(piece.routed.ids);
   }
 }
 
 void Shard::run(const DiscardTask& task) {
   prepared_.erase(task.ticket);
   reservations_.release(*rows_, task.ticket);
+}
+
+// This waits even for a GPU. It happens once, and no later task could run before it ends.
+void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
+  if (has_checkpoints_) task->rows->set_generation(generation_);
+  const std::optional<Error> failure = failure_of([&] {
+    check_intact();
+    copy_rows(*rows_, spec_, *task->rows, task->spec);
+    if (Retention* const retention = task->rows->retention()) {
+      retention->resume(task->clock);
+      retention->finish();
+    }
+  });
+  break_on(failure);
+  spec_ = task->spec;
+  rows_ = task->rows;
+  prepared_.clear();
+  listen_to_rows();
+  reservations_.release_all(*rows_);
+  applied_ = 0;
 }
 
 }  // namespace embank

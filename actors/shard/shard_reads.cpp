@@ -53,11 +53,11 @@ void ShardReads::start(const CallPtr<Read>& call) {
         routed.push_back({table.id, asked.device->shard, ReadTask{call, part, {asked.ids}}});
       }
       if (asked.device || asked.ids.empty()) continue;
-      std::vector<RoutedIds> shares =
+      std::vector<RoutedIds> by_shard =
           node_.settings.cluster.route_to_shards(node_.settings.node, asked.ids, table.spec);
-      for (std::uint32_t shard = 0; shard < shares.size(); ++shard) {
-        if (shares[shard].ids.empty()) continue;
-        routed.push_back({table.id, shard, ReadTask{call, part, std::move(shares[shard])}});
+      for (std::uint32_t shard = 0; shard < by_shard.size(); ++shard) {
+        if (by_shard[shard].ids.empty()) continue;
+        routed.push_back({table.id, shard, ReadTask{call, part, std::move(by_shard[shard])}});
       }
     }
     const Writes writes = writes_for(results.bytes());

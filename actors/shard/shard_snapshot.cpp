@@ -30,7 +30,7 @@ template <class Fill>
 void Shard::send_rows(SnapshotPiece piece, std::size_t room, Fill fill) {
   piece.snapshot = drain_->snapshot;
   piece.source = drain_->source;
-  piece.row_indices = drain_->end;
+  piece.row_index_end = drain_->end;
   piece.applied = drain_->applied;
   const TableSpec& spec = drain_->spec;
   const auto found = std::make_shared<std::size_t>(0);
@@ -79,7 +79,7 @@ void Shard::run(const DrainTask& task) {
 
 void Shard::save_before_change(const Piece& piece, bool is_distinct) {
   if (!drain_ || drain_->next == drain_->end || drain_->rows != rows_) return;
-  std::span<const Id> ids = piece.share.ids;
+  std::span<const Id> ids = piece.routed.ids;
   Array<const Id> distinct;
   if (!is_distinct) ids = distinct = find_distinct({&ids, 1}).ids;
   const std::size_t most = rows_per_chunk(spec_);

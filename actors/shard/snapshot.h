@@ -30,7 +30,7 @@ struct SnapshotPiece {
   std::vector<Array<const Id>> removed;
   std::vector<DenseValues> dense;
   std::uint64_t log_segment = 0;
-  std::size_t row_indices = 0;
+  std::size_t row_index_end = 0;
   Version applied = 0;  // The last change that the source had applied at the marker.
 };
 

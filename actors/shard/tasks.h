@@ -14,7 +14,7 @@ namespace embank {
 struct ReadTask {
   CallPtr<Read> call;
   std::size_t part = 0;
-  RoutedIds share;
+  RoutedIds routed;
   Writes writes = Writes::cached;
 };
 
@@ -34,14 +34,14 @@ struct ReadDenseTask {
 
 // A shard's ids of one part of a change, with the matrices that all shards share.
 struct Piece {
-  RoutedIds share;
+  RoutedIds routed;
   Array<const float> values;
   std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
   std::optional<OnDevice> device;
   Array<const std::uint32_t> counts;
 
   Batch batch() const {
-    return {share.selection(), device, {}, counts.empty() ? nullptr : counts.data()};
+    return {routed.selection(), device, {}, counts.empty() ? nullptr : counts.data()};
   }
 };
 

@@ -34,7 +34,8 @@ std::string CheckpointFolder::directory_name(std::uint64_t serial, Version versi
   return concat(std::setfill('0'), std::setw(6), serial, "-v", version);
 }
 
-std::string CheckpointFolder::share_name(std::uint64_t id, Version version, NodeNumber node) {
+std::string CheckpointFolder::member_directory_name(std::uint64_t id, Version version,
+                                                    NodeNumber node) {
   return concat(directory_name(0, version), "-", to_hex(id), "-node", node, kPartial);
 }
 

@@ -55,7 +55,7 @@ class CheckpointFolder {
 
   static std::string directory_name(std::uint64_t serial, Version version);
   // Where a node that does not lead writes its files, for the lead to move into the checkpoint.
-  static std::string share_name(std::uint64_t id, Version version, NodeNumber node);
+  static std::string member_directory_name(std::uint64_t id, Version version, NodeNumber node);
 
  private:
   struct Unreadable {
