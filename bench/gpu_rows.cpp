@@ -10,8 +10,6 @@
 
 #include "core/model/errors.h"
 #include "gpu/gpu.h"
-#include "gpu/gpu_batch.h"
-#include "gpu/gpu_row_store.h"
 #include "gpu/gpus.h"
 
 namespace embank {

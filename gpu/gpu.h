@@ -1,12 +1,23 @@
 #pragma once
 
-#include <atomic>
-
-#include "core/model/row_index.h"
-#include "gpu/sizes.h"
+#include "core/kernels/accelerator.h"
 #include "gpu/work_queue.h"
+#include "storage/rows/row_store.h"
 
 namespace embank::gpu {
+
+// The sizes at which work and memory are cut into pieces. No result depends on them. Tests shrink
+// them, so that small tables cross every boundary.
+struct Sizes {
+  // Of one copy between the host, or another GPU, and this one. It must hold the widest record.
+  std::size_t trip_bytes = std::size_t{4} << 20;
+  // The most ids that one kernel looks up.
+  std::size_t piece_ids = std::size_t{1} << 20;
+  // The most that a block of records takes.
+  std::size_t block_bytes = std::size_t{32} << 20;
+  // A full segment of the index has 2^this buckets: 2 MiB.
+  std::uint32_t segment_bits = 14;
+};
 
 // What the shards on one GPU share. It must outlive them. Safe for many threads.
 class Gpu {
@@ -59,5 +70,12 @@ class Gpu {
   Workspace workspace_;
   Event handover_;
 };
+
+// The rows of a shard on that GPU. It takes no device memory until it has to.
+std::unique_ptr<RowStore> make_row_store(const TableSpec& spec, Gpu& gpu);
+
+// A client's work on a batch that lies on that GPU. The stream must be that GPU's.
+std::unique_ptr<DeviceBatch> make_batch(Gpu& gpu, DeviceStream stream,
+                                        std::function<void()> keep_waiting);
 
 }  // namespace embank::gpu

@@ -1,5 +1,3 @@
-#include "gpu/gpu_batch.h"
-
 #include "core/model/errors.h"
 #include "core/model/routing.h"
 #include "gpu/gpu.h"

@@ -1,5 +1,4 @@
-#include "gpu/gpu_row_store.h"
-
+#include <atomic>
 #include <cstring>
 
 #include "core/kernels/distinct.h"

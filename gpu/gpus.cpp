@@ -7,8 +7,6 @@
 #include "base/cpu.h"
 #include "core/model/errors.h"
 #include "gpu/gpu.h"
-#include "gpu/gpu_batch.h"
-#include "gpu/gpu_row_store.h"
 #include "gpu/self_check.h"
 
 namespace embank::gpu {

@@ -5,8 +5,6 @@
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 #include "gpu/gpu.h"
-#include "gpu/gpu_batch.h"
-#include "gpu/gpu_row_store.h"
 #include "gpu/reference_table.h"
 
 namespace embank::gpu {

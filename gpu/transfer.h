@@ -4,7 +4,6 @@
 #include <array>
 
 #include "gpu/gpu.h"
-#include "storage/rows/row_store.h"
 
 namespace embank::gpu {
 

@@ -1,8 +1,6 @@
 #pragma once
 
 #include "gpu/gpu.h"
-#include "gpu/gpu_batch.h"
-#include "gpu/gpu_row_store.h"
 #include "tests/storage/backend.h"
 
 namespace embank::testing {
