@@ -34,7 +34,6 @@ core_lib = static_library(
     'model/change.cpp',
     'model/cluster_map.cpp',
     'kernels/id_kernels.cpp',
-    'model/local_path.cpp',
     'kernels/matrix_kernels.cpp',
     'model/options.cpp',
     'model/reads.cpp',

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "core/model/errors.h"
-#include "core/model/local_path.h"
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
 #include "node/cli/progress_line.h"

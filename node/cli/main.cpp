@@ -2,7 +2,6 @@
 #include <iostream>
 
 #include "core/model/errors.h"
-#include "core/model/local_path.h"
 #include "core/model/options.h"
 #include "embank/client.h"
 #include "node/cli/checkpoint_commands.h"

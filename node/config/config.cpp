@@ -3,10 +3,10 @@
 #include <ranges>
 
 #include "base/limits.h"
-#include "core/model/local_path.h"
 #include "core/model/spec_json.h"
 #include "node/config/load_steps.h"
 #include "node/config/toml_file.h"
+#include "storage/fs/file_system.h"
 
 namespace embank {
 namespace {

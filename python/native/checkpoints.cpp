@@ -2,7 +2,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/model/local_path.h"
 #include "python/native/bindings.h"
 #include "python/native/gil.h"
 #include "storage/checkpoint/checkpoint_folder.h"

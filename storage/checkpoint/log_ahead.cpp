@@ -1,7 +1,6 @@
 #include "storage/checkpoint/log_ahead.h"
 
 #include "core/model/errors.h"
-#include "core/model/local_path.h"
 #include "storage/checkpoint/folder_markers.h"
 #include "storage/wal/log_extent.h"
 
