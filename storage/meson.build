@@ -22,7 +22,7 @@ storage_lib = static_library(
     'rows/dense_parameter.cpp',
     'rows/host_row_store.cpp',
     'rows/id_index.cpp',
-    'rows/row_checks.cpp',
+    'rows/row_store.cpp',
     'wal/log_extent.cpp',
     'wal/log_records.cpp',
     'wal/log_segment.cpp',

@@ -35,11 +35,7 @@ void RemovedIds::keep_bounded(RowStore& rows, std::size_t coming) {
   const auto ids = Array<Id>::uninitialized(kRowsAtOnce);
   for (std::size_t first = 0; first < rows.row_index_end(); first += kRowsAtOnce) {
     Ages ages;  // Its clock is 0, so rows that have expired are found too.
-    std::size_t found = 0;
-    rows.scan(first, std::min(kRowsAtOnce, rows.row_index_end() - first), {},
-              {ids.data(), {}, &found, &ages});
-    finish_work(rows);
-    add({ids.data(), found});
+    add(scan_now(rows, first, kRowsAtOnce, {.ids = ids.data(), .ages = &ages}));
     add(ages.pending.ids);
   }
   recent_.covers_all = true;

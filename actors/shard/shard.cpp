@@ -4,7 +4,6 @@
 #include "core/kernels/matrix_kernels.h"
 #include "storage/checkpoint/row_files.h"
 #include "storage/retention/retention.h"
-#include "storage/rows/row_checks.h"
 
 namespace embank {
 namespace {
@@ -32,13 +31,10 @@ void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const T
   const auto ids = Array<Id>::uninitialized(page);
   const Rows rows = allocate_rows(from_spec, page, true);
   for (std::size_t first = 0; first < from.row_index_end(); first += page) {
-    std::size_t found = 0;
-    from.scan(first, std::min(page, from.row_index_end() - first), {},
-              {ids.data(), columns_of(rows), &found});
-    finish_work(from);
-    if (found == 0) continue;
+    const std::span<Id> found = scan_now(from, first, page, {ids.data(), columns_of(rows)});
+    if (found.empty()) continue;
     // Within a kind of optimizer, further slots come last.
-    load_rows(to, {{ids.data(), found}}, rows, nullptr);
+    load_rows(to, {found}, rows, nullptr);
     finish_work(to);
   }
 }

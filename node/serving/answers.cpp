@@ -94,10 +94,8 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
   RowStore& store = *table.shards[request.shard].rows;
   const ScanPage page =
       allocate_page(request, reply, spec, table.scan_tag, store.row_index_end(), kPageBytes);
-  std::size_t found = 0;
-  store.scan(page.first, page.count, {}, {page.ids, columns_of(reply.rows), &found});
-  finish_work(store);
-  keep_first(reply.rows, found);
+  const RowStore::Page out{page.ids, columns_of(reply.rows)};
+  keep_first(reply.rows, scan_now(store, page.first, page.count, out).size());
 }
 
 void answer(const ServedVersion& served, const Change& request, ChangeReply& reply) {

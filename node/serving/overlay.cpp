@@ -59,9 +59,7 @@ void Overlay::fold_into(RowStore& beneath, FairMutex& reads, Progress& progress)
   for (std::size_t first = 0, end = rows_->row_index_end(); first < end; first += most) {
     progress.advance(0);
     const std::lock_guard lock(reads);
-    std::size_t found = 0;
-    rows_->scan(first, std::min(most, end - first), {}, {ids.data(), {rows.data()}, &found});
-    beneath.assign({{ids.data(), found}}, {rows.data()});
+    beneath.assign({scan_now(*rows_, first, most, {ids.data(), {rows.data()}})}, {rows.data()});
     finish_work(beneath);
   }
 }

@@ -146,12 +146,9 @@ void TableUpdate::remove_unmentioned(std::size_t shard) {
        first += IdIndex::kMaxBatch) {
     progress_.advance(0);
     std::array<Id, IdIndex::kMaxBatch> ids;
-    std::size_t found = 0;
-    {
-      const std::lock_guard lock(reads_);
-      served.rows->scan(first, std::min(ids.size(), end - first), {}, {ids.data(), {}, &found});
-      finish_work(*served.rows);
-    }
+    std::unique_lock lock(reads_);
+    const std::size_t found = scan_now(*served.rows, first, ids.size(), {ids.data()}).size();
+    lock.unlock();
     std::array<RowIndex, IdIndex::kMaxBatch> fates;
     decided_.find({ids.data(), found}, fates.data());
     std::size_t gone = 0;

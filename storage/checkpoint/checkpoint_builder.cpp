@@ -7,7 +7,6 @@
 #include "core/model/spec_rules.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 #include "storage/checkpoint/publishing.h"
-#include "storage/rows/row_checks.h"
 
 namespace embank {
 namespace {

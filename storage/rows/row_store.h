@@ -137,6 +137,13 @@ inline Columns<float> columns_of(const Rows& rows) {
   return columns;
 }
 
+// Scans up to `most` row indices from `first` on, waits for the store, and gives the ids that it
+// found, of any generation. `out.found` need not be set.
+std::span<Id> scan_now(RowStore& store, std::size_t first, std::size_t most, RowStore::Page out);
+
+// Throws unless the table can store these rows, and train on from the slots that are given.
+void check_assigned(const TableSpec& spec, Selection batch, Columns<const float> in);
+
 // A store in host memory. The spec must have its defaults filled in.
 std::unique_ptr<RowStore> make_host_row_store(const TableSpec& spec);
 

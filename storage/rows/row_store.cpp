@@ -1,4 +1,4 @@
-#include "storage/rows/row_checks.h"
+#include "storage/rows/row_store.h"
 
 #include "core/model/errors.h"
 #include "core/model/spec_rules.h"
@@ -31,6 +31,14 @@ void check_assigned(const TableSpec& spec, Selection batch, Columns<const float>
       }
     }
   }
+}
+
+std::span<Id> scan_now(RowStore& store, std::size_t first, std::size_t most, RowStore::Page out) {
+  std::size_t found = 0;
+  out.found = &found;
+  store.scan(first, std::min(most, store.row_index_end() - first), {}, out);
+  finish_work(store);
+  return {out.ids, found};
 }
 
 }  // namespace embank
