@@ -197,13 +197,14 @@ std::shared_ptr<const ServedVersion> CheckpointWatcher::load(
   }
   if (served_ && served_->has_overlays()) fold();
   const Clock::time_point began = Clock::now();
-  VersionLoader loader(context_, *files_, served_.get(), links, store_.reads(), progress_);
+  ChainReader reader(*files_, links);
   std::shared_ptr<const ServedVersion> next;
-  const std::optional<Error> failure = failure_of([&] { next = loader.load(); });
+  const std::optional<Error> failure = failure_of(
+      [&] { next = load_version(context_, served_.get(), reader, store_.reads(), progress_); });
   if (!failure) return next;
 
   const bool is_damage = failure->kind() == ErrorKind::corrupt_checkpoint;
-  const StoredCheckpoint& culprit = is_damage ? loader.current_link() : links.back();
+  const StoredCheckpoint& culprit = is_damage ? reader.current_link() : links.back();
   const Error error =
       is_damage
           ? *failure

@@ -1,60 +1,60 @@
 #pragma once
 
-#include "node/serving/memory_tally.h"
+#include "base/assert.h"
+#include "core/model/errors.h"
 #include "node/serving/served_version.h"
 #include "storage/checkpoint/checkpoint_chain.h"
 
 namespace embank {
 
-// Brings a table of the next version to what some checkpoints hold, and changes nothing that is
-// served. They are read newest first, so the first that names an id decides it. Throws Error.
-class TableUpdate {
+// The host memory that a follower holds while it loads a checkpoint beside what it serves.
+class MemoryTally {
  public:
-  enum class Kind : std::uint8_t {
-    fill,     // Its stores are new, and take the rows themselves.
-    change,   // Its stores are served, and the files say what has changed.
-    compare,  // Its stores are served, and the files say all that there is.
-  };
+  MemoryTally(std::uint64_t limit, std::uint64_t served) : limit_(limit), served_(served) {}
 
-  TableUpdate(ServedTable& table, Kind kind, FairMutex& reads, MemoryTally& memory,
-              Progress& progress);
+  std::uint64_t total() const { return served_ + taken_; }
 
-  // For `fill`: the table will have at least that many rows.
-  void expect(std::uint64_t rows);
-
-  void read(ChainReader& reader, const StoredTable& stored);
-
-  // Afterwards the stores have room for the overlays.
-  void finish();
+  // Throws out_of_capacity.
+  void check(std::uint64_t bytes) const {
+    if (total() + bytes <= limit_) return;
+    throw Error(
+        ErrorKind::out_of_capacity,
+        concat("it does not fit into the node's memory limit of ", format_bytes(limit_),
+               served_ > 0 ? concat(" beside the ", format_bytes(served_), " that are served") : "",
+               ". Raise memory under [[node]]",
+               served_ > 0 ? ", or restart the follower, which then loads it alone" : ""));
+  }
+  void take(std::uint64_t bytes) {
+    check(bytes);
+    taken_ += bytes;
+  }
+  void give_back(std::uint64_t bytes) {
+    EMBANK_ASSERT(bytes <= taken_);
+    taken_ -= bytes;
+  }
 
  private:
-  using Presence = std::array<std::uint8_t, IdIndex::kMaxBatch>;
-
-  struct Counts {
-    std::size_t kept = 0;  // Ids that are served and stay.
-    std::size_t added = 0;
-    std::size_t removed = 0;
-  };
-
-  void read_rows(const RowFile& file, bool is_oldest);
-  template <class Take>
-  void for_each_shard(const Array<const Id>& ids, std::optional<RowIndex> fate, Take take);
-  Picks undecided(Selection batch, std::optional<RowIndex> fate);
-  void fill(std::size_t shard, Selection batch, const float* rows);
-  void set(std::size_t shard, Selection batch, const float* rows);
-  void remove_if_stored(std::size_t shard, Selection batch);
-  Presence look_up(std::size_t shard, Selection slice, float* rows = nullptr);
-  void remove_unmentioned(std::size_t shard);
-  void remove_stored(std::size_t shard, std::span<const Id> ids);
-  Overlay& overlay(std::size_t shard);
-
-  ServedTable& table_;
-  Kind kind_;
-  FairMutex& reads_;
-  MemoryTally& memory_;
-  Progress& progress_;
-  IdIndex decided_;  // Maps each id that has been decided to kStays or kGoes.
-  std::vector<Counts> counts_;
+  std::uint64_t limit_;
+  std::uint64_t served_;
+  std::uint64_t taken_ = 0;
 };
+
+// What the tables of a version share while they are loaded.
+struct Loading {
+  ChainReader& reader;
+  FairMutex& reads;
+  Progress& progress;
+  MemoryTally memory;
+};
+
+enum class UpdateKind : std::uint8_t {
+  fill,     // The table's stores are new, and take the rows themselves.
+  change,   // Its stores are served, and the files say what has changed.
+  compare,  // Its stores are served, and the files say all that there is.
+};
+
+// Brings a table of the next version to what the reader's checkpoints hold, and changes nothing
+// that is served. Afterwards its stores have room for its overlays. Throws Error.
+void update_table(ServedTable& table, const StoredTable& stored, UpdateKind kind, Loading& loading);
 
 }  // namespace embank

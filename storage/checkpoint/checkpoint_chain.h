@@ -55,6 +55,8 @@ class ChainReader {
   ChainReader(ReadableFiles& files, std::span<const StoredCheckpoint> links)
       : files_(files), links_(links), current_(&links.back()) {}
 
+  std::span<const StoredCheckpoint> links() const { return links_; }
+
   // `table` is one of the newest checkpoint's.
   void merge(const StoredTable& table, const TableSink& sink);
 

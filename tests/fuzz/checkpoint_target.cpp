@@ -48,7 +48,8 @@ void follow(const NodeContext& context, std::span<const StoredCheckpoint> links)
   Progress progress;
   std::shared_ptr<ServedVersion> served;
   const auto move_to = [&](std::span<const StoredCheckpoint> next) {
-    served = VersionLoader(context, *context.files, served.get(), next, reads, progress).load();
+    ChainReader reader(*context.files, next);
+    served = load_version(context, served.get(), reader, reads, progress);
     ask_follower(*served);
     served = served->folded(reads, progress);
   };
