@@ -139,12 +139,4 @@ bool Options::has(const std::string& key) const {
   return found != object_.end() && !found->is_null();
 }
 
-void Options::read(const std::string& key, double& target) const {
-  with(key, [&](const Json& value) { target = as_number(value); });
-}
-
-void Options::read(const std::string& key, bool& target) const {
-  with(key, [&](const Json& value) { target = as_bool(value); });
-}
-
 }  // namespace embank

@@ -22,6 +22,11 @@ bool is_nested_too_deeply(std::string_view text);
 // Never throws, whatever bytes the strings hold.
 std::string to_text(const Json& value, int indent = -1);
 
+template <class T, class Write = std::identity>
+Json or_null(const std::optional<T>& value, Write write = {}) {
+  return value ? Json(write(*value)) : Json();
+}
+
 double as_number(const Json& value);
 bool as_bool(const Json& value);
 std::string as_string(const Json& value);
@@ -47,8 +52,19 @@ class Options {
   }
 
   bool has(const std::string& key) const;
-  void read(const std::string& key, double& target) const;
-  void read(const std::string& key, bool& target) const;
+  void read(const std::string& key, bool& target) const { read(key, target, as_bool); }
+
+  // Sets the target to convert(value) if the key is present.
+  template <class Target, class Value>
+  void read(const std::string& key, Target& target, Value (*convert)(const Json&)) const {
+    with(key, [&](const Json& value) { target = convert(value); });
+  }
+
+  template <class Count>
+  void read_count(const std::string& key, Count& target, std::uint64_t lowest,
+                  std::uint64_t highest = ~std::uint64_t{0}) const {
+    with(key, [&](const Json& value) { target = Count(as_count(value, lowest, highest)); });
+  }
 
   template <class Enum>
   void read(const std::string& key, const std::vector<std::string>& names, Enum& target) const {

@@ -1,7 +1,5 @@
 #include "core/model/spec_json.h"
 
-#include <limits>
-
 #include "core/kernels/row_format.h"
 #include "core/model/errors.h"
 #include "core/model/options.h"
@@ -10,6 +8,8 @@ namespace embank {
 namespace {
 
 using Names = std::vector<std::string>;
+
+constexpr std::uint64_t kLargestVocabulary = std::uint64_t{1} << 63;
 
 // In the order of the enums.
 const Names kInitializerKinds{"zeros", "ones", "constant", "uniform", "normal", "truncated_normal"};
@@ -73,36 +73,20 @@ Json only(const Json& object, const Names& keys) {
   return result;
 }
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
+// A negative seed counts by its bit pattern.
 std::uint64_t as_seed(const Json& value) {
-  if (value.is_number_integer()) return value.get<std::uint64_t>();  // By bit pattern.
-  return as_count(value, 0, std::numeric_limits<std::uint64_t>::max());
+  return value.is_number_integer() ? value.get<std::uint64_t>() : as_natural(value);
 }
 
 Imported imported_from_json(const Json& value) {
   Imported imported;
-  Options(value, {"least_vocabulary"}).with("least_vocabulary", [&](const Json& size) {
-    imported.least_vocabulary = as_count(size, 0, std::uint64_t{1} << 63);
-  });
+  Options(value, {"least_vocabulary"})
+      .read_count("least_vocabulary", imported.least_vocabulary, 0, kLargestVocabulary);
   return imported;
 }
 
 std::string differ(const std::string& field, const Json& was, const Json& now) {
   return concat(field, " is ", to_text(was), ", not ", to_text(now));
-}
-
-void read_retention(const Options& options, TableSpec& spec) {
-  constexpr auto kAny = std::numeric_limits<std::uint64_t>::max();
-  options.with("admit_after", [&](const Json& count) {
-    spec.admit_after = static_cast<std::uint32_t>(as_count(count, 1, kMaxAdmitAfter));
-  });
-  options.with("max_pending", [&](const Json& ids) { spec.max_pending = as_count(ids, 1, kAny); });
-  options.with("ttl_steps", [&](const Json& steps) { spec.ttl_steps = as_count(steps, 1, kAny); });
-  options.with("max_rows", [&](const Json& rows) { spec.max_rows = as_count(rows, 1, kAny); });
 }
 
 template <class Work>
@@ -122,7 +106,8 @@ Initializer initializer_from_json(const Json& value) {
       value.is_number() ? Json{{"kind", "constant"}, {"value", value}} : spelled_out(value);
   Initializer initializer{.kind = kind_of<Initializer::Kind>(object, kInitializerKinds)};
   const Options options(object, entry(kInitializerKeys, initializer.kind));
-  for (const auto& [key, field] : kInitializerNumbers) options.read(key, initializer.*field);
+  for (const auto& [key, field] : kInitializerNumbers)
+    options.read(key, initializer.*field, as_number);
   check(initializer);
   return initializer;
 }
@@ -141,7 +126,7 @@ Optimizer optimizer_from_json(const Json& value) {
   options.read("flavor", kFlavors, flavor);
 
   Optimizer optimizer = Optimizer::of(kind, flavor);
-  for (const auto& [key, field] : kOptimizerNumbers) options.read(key, optimizer.*field);
+  for (const auto& [key, field] : kOptimizerNumbers) options.read(key, optimizer.*field, as_number);
   options.read("nesterov", optimizer.nesterov);
   options.read("amsgrad", optimizer.amsgrad);
   options.with("betas", [&](const Json& betas) {
@@ -179,27 +164,21 @@ TableSpec spec_from_json(const std::string& name, const Json& value) {
                                 "vocabulary_size", "shards", "device", "admit_after", "max_pending",
                                 "ttl_steps", "max_rows", "imported"});
   if (!options.has("dim")) throw OptionError({"dim"}, "is missing");
-  TableSpec spec;
-  spec.name = name;
-  options.with("dim", [&](const Json& dim) {
-    spec.dim = static_cast<std::uint32_t>(as_count(dim, 1, kMaxDim));
-  });
-  options.with("optimizer",
-               [&](const Json& given) { spec.optimizer = optimizer_from_json(given); });
-  options.with("initializer",
-               [&](const Json& given) { spec.initializer = initializer_from_json(given); });
-  options.with("seed", [&](const Json& seed) { spec.seed = as_seed(seed); });
+  TableSpec spec{.name = name};
+  options.read_count("dim", spec.dim, 1, kMaxDim);
+  options.read("optimizer", spec.optimizer, optimizer_from_json);
+  options.read("initializer", spec.initializer, initializer_from_json);
+  options.read("seed", spec.seed, as_seed);
   options.read("dtype", kDTypes, spec.dtype);
   options.read("combiner", kCombiners, spec.combiner);
-  options.with("vocabulary_size", [&](const Json& size) {
-    spec.vocabulary_size = as_count(size, 1, std::uint64_t{1} << 63);
-  });
-  options.with("shards", [&](const Json& shards) {
-    spec.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
-  });
+  options.read_count("vocabulary_size", spec.vocabulary_size, 1, kLargestVocabulary);
+  options.read_count("shards", spec.shards, 1, kMaxShards);
   options.with("device", [&](const Json& device) { spec.device = lowercase(as_string(device)); });
-  options.with("imported", [&](const Json& given) { spec.imported = imported_from_json(given); });
-  read_retention(options, spec);
+  options.read("imported", spec.imported, imported_from_json);
+  options.read_count("admit_after", spec.admit_after, 1, kMaxAdmitAfter);
+  options.read_count("max_pending", spec.max_pending, 1);
+  options.read_count("ttl_steps", spec.ttl_steps, 1);
+  options.read_count("max_rows", spec.max_rows, 1);
   return with_defaults(std::move(spec));
 }
 

@@ -11,11 +11,6 @@ namespace {
 
 constexpr std::size_t kCheckpointsShown = 10;
 
-template <class Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
 Json node_entry(const NodeAddress& address, const NodeStatus& node) {
   const bool answered = node.shards > 0;
   return {{"name", address.name},

@@ -4,7 +4,6 @@
 
 #include "core/kernels/hash.h"
 #include "core/model/options.h"
-#include "core/model/routing.h"
 #include "core/model/spec_json.h"
 #include "storage/fs/damage.h"
 
@@ -75,11 +74,6 @@ auto read_list(const Json& list, Read read) {
   std::vector<decltype(read(list))> items;
   for (const Json& item : list.get_ref<const Json::array_t&>()) items.push_back(read(item));
   return items;
-}
-
-template <class T, class Write>
-Json or_null(const std::optional<T>& value, Write write) {
-  return value ? Json(write(*value)) : Json();
 }
 
 template <class Read>
@@ -219,7 +213,7 @@ StoredDense read_dense(const Json& from, Version version) {
 Json client_json(const StoredClient& client) {
   Json open = Json::object();
   for (const auto& [sequence, version] : client.open) {
-    open[concat(sequence)] = or_null(version, std::identity());
+    open[concat(sequence)] = or_null(version);
   }
   return {{"id", to_hex(client.id)}, {"newest", client.newest}, {"open", open}};
 }
