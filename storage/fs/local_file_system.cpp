@@ -25,21 +25,12 @@ namespace {
                      std::generic_category().message(number)));
 }
 
-template <class Call>
-auto uninterrupted(Call call) {
-  while (true) {
-    const auto result = call();
-    if (result >= 0 || errno != EINTR) return result;
-  }
-}
-
 class LocalFile final : public WritableFile {
  public:
   // O_NONBLOCK, so that a pipe in a file's place is an error and not a hang.
-  LocalFile(Path path, int flags)
-      : path_(std::move(path)), descriptor_(uninterrupted([&] {
-          return open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0660);
-        })) {
+  LocalFile(Path path, int flags) : path_(std::move(path)) {
+    descriptor_ = static_cast<int>(
+        TEMP_FAILURE_RETRY(open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0660)));
     if (descriptor_ < 0) fail("open", path_);
   }
   LocalFile(const LocalFile&) = delete;
@@ -57,8 +48,8 @@ class LocalFile final : public WritableFile {
     }
     for (std::size_t first = 0; first < left.size();) {
       const auto count = static_cast<int>(std::min<std::size_t>(left.size() - first, IOV_MAX));
-      const ssize_t written = uninterrupted(
-          [&] { return pwritev(descriptor_, &left[first], count, static_cast<off_t>(offset)); });
+      const ssize_t written =
+          TEMP_FAILURE_RETRY(pwritev(descriptor_, &left[first], count, static_cast<off_t>(offset)));
       if (written <= 0) fail("write", path_, written == 0 ? ENOSPC : errno);
       offset += written;
       for (auto done = static_cast<std::size_t>(written); done > 0;) {
@@ -80,7 +71,7 @@ class LocalFile final : public WritableFile {
   }
 
   void truncate(std::uint64_t size) override {
-    if (uninterrupted([&] { return ftruncate(descriptor_, static_cast<off_t>(size)); }) != 0) {
+    if (TEMP_FAILURE_RETRY(ftruncate(descriptor_, static_cast<off_t>(size))) != 0) {
       fail("shorten", path_);
     }
   }
@@ -88,7 +79,7 @@ class LocalFile final : public WritableFile {
   void start_sync() override { sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
 
   void sync() override {
-    if (uninterrupted([&] { return fdatasync(descriptor_); }) != 0) fail("sync", path_);
+    if (TEMP_FAILURE_RETRY(fdatasync(descriptor_)) != 0) fail("sync", path_);
   }
 
   // Not fstat, which also asks for the times: NFS then writes out all that it has buffered.
@@ -167,10 +158,9 @@ class LocalFileSystem final : public FileSystem {
     const LocalFile opened(file, O_RDONLY);
     std::size_t done = 0;
     while (done < out.size()) {
-      const ssize_t got = uninterrupted([&] {
-        return pread(opened.descriptor(), out.data() + done, out.size() - done,
-                     static_cast<off_t>(offset + done));
-      });
+      const ssize_t got =
+          TEMP_FAILURE_RETRY(pread(opened.descriptor(), out.data() + done, out.size() - done,
+                                   static_cast<off_t>(offset + done)));
       if (got < 0) fail("read", file);
       if (got == 0) break;
       done += got;
@@ -195,7 +185,7 @@ class LocalFileSystem final : public FileSystem {
   // A file system without locks protects no reader, but can still be read.
   std::shared_ptr<void> pin(const Path& file) override {
     auto opened = std::make_shared<LocalFile>(file, O_RDONLY);
-    uninterrupted([&] { return flock(opened->descriptor(), LOCK_SH); });
+    TEMP_FAILURE_RETRY(flock(opened->descriptor(), LOCK_SH));
     return opened;
   }
 
@@ -239,7 +229,7 @@ class LocalFileSystem final : public FileSystem {
   void sync_directory(const Path& directory) override {
     const LocalFile opened(directory, O_RDONLY | O_DIRECTORY);
     // EINVAL means that this file system cannot sync a directory.
-    if (uninterrupted([&] { return fsync(opened.descriptor()); }) != 0 && errno != EINVAL) {
+    if (TEMP_FAILURE_RETRY(fsync(opened.descriptor())) != 0 && errno != EINVAL) {
       fail("sync", directory);
     }
   }
