@@ -86,38 +86,12 @@ Limit number_in(const Path& path) {
   return read_positive(file);
 }
 
-void lower(Limit& lowest, Limit limit) {
-  if (limit && (!lowest || *limit < *lowest)) lowest = limit;
+void lower(std::uint64_t& lowest, Limit limit) {
+  if (limit) lowest = std::min(lowest, *limit);
 }
 
 Limit whole_cores(Limit quota, Limit period) {
   return quota && period ? Limit((*quota + *period - 1) / *period) : std::nullopt;
-}
-
-Limit cgroup_cores(const Path& root) {
-  Limit lowest;
-  for (const Path& folder : group_folders(kUnified, root)) {
-    std::ifstream file(folder / "cpu.max");
-    const Limit quota = read_positive(file);
-    lower(lowest, whole_cores(quota, read_positive(file)));
-  }
-  for (const Path& folder : group_folders("cpu", root)) {
-    lower(lowest, whole_cores(number_in(folder / "cpu.cfs_quota_us"),
-                              number_in(folder / "cpu.cfs_period_us")));
-  }
-  return lowest;
-}
-
-Limit cgroup_memory(const Path& root) {
-  Limit lowest;
-  for (const Path& folder : group_folders(kUnified, root)) {
-    lower(lowest, number_in(folder / "memory.max"));
-    // Past this one the kernel stalls the process until memory is freed, which rows never are.
-    lower(lowest, number_in(folder / "memory.high"));
-  }
-  for (const Path& folder : group_folders("memory", root))
-    lower(lowest, number_in(folder / "memory.limit_in_bytes"));
-  return lowest;
 }
 
 }  // namespace
@@ -126,13 +100,28 @@ unsigned usable_cores() {
   std::uint64_t cores = std::thread::hardware_concurrency();
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-  cores = std::min(cores, cgroup_cores("/").value_or(cores));
+  for (const Path& folder : group_folders(kUnified, "/")) {
+    std::ifstream file(folder / "cpu.max");
+    const Limit quota = read_positive(file);
+    lower(cores, whole_cores(quota, read_positive(file)));
+  }
+  for (const Path& folder : group_folders("cpu", "/")) {
+    lower(cores, whole_cores(number_in(folder / "cpu.cfs_quota_us"),
+                             number_in(folder / "cpu.cfs_period_us")));
+  }
   return static_cast<unsigned>(std::max<std::uint64_t>(cores, 1));
 }
 
 std::uint64_t usable_memory(const std::filesystem::path& root) {
-  const auto machine = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  return std::min(machine, cgroup_memory(root).value_or(machine));
+  auto memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  for (const Path& folder : group_folders(kUnified, root)) {
+    lower(memory, number_in(folder / "memory.max"));
+    // Past this one the kernel stalls the process until memory is freed, which rows never are.
+    lower(memory, number_in(folder / "memory.high"));
+  }
+  for (const Path& folder : group_folders("memory", root))
+    lower(memory, number_in(folder / "memory.limit_in_bytes"));
+  return memory;
 }
 
 std::uint64_t default_bytes_in_flight() {
