@@ -148,7 +148,7 @@ class Recovery {
     // Only the lead can give a checkpoint up, so it must find the damage in the members' files too.
     if (may_lose_ && leads_ && !context_.settings.cluster.is_single()) {
       progress_.total += chain.bytes();
-      chain.verify_rows(progress_);
+      chain.verify(progress_, CheckpointChain::Scope::rows);
       chain.dense();
     }
     loader_.load(chain);

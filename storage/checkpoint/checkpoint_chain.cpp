@@ -158,27 +158,20 @@ Extra CheckpointChain::extra() const {
   return all;
 }
 
-void CheckpointChain::verify(Progress& progress) const {
-  std::vector<LinkFile> all;
+void CheckpointChain::verify(Progress& progress, Scope scope) const {
+  std::vector<std::pair<const StoredCheckpoint*, FileRecord>> all;
   for (const StoredCheckpoint& link : links_) {
-    for (const FileRecord& file : link.manifest.files()) all.emplace_back(&link, file);
-  }
-  verify(all, progress);
-}
-
-void CheckpointChain::verify_rows(Progress& progress) const {
-  std::vector<LinkFile> all;
-  for (const StoredCheckpoint& link : links_) {
+    const auto add = [&](const std::vector<FileRecord>& files) {
+      for (const FileRecord& file : files) all.emplace_back(&link, file);
+    };
+    if (scope == Scope::everything) {
+      add(link.manifest.files());
+      continue;
+    }
     for (const StoredTable& table : newest().manifest.tables) {
-      const StoredTable* const own = link.manifest.find_table(table.id);
-      if (own == nullptr) continue;
-      for (const FileRecord& file : own->files()) all.emplace_back(&link, file);
+      if (const StoredTable* const own = link.manifest.find_table(table.id)) add(own->files());
     }
   }
-  verify(all, progress);
-}
-
-void CheckpointChain::verify(const std::vector<LinkFile>& all, Progress& progress) const {
   parallel_until_failure(all.size(), bytes(), [&](std::size_t i) {
     const auto& [link, record] = all[i];
     const TensorFile file(*files_, link->directory, record, link->manifest.labels());

@@ -95,14 +95,11 @@ class CheckpointChain {
   std::vector<DenseValues> dense(const ClusterMap& cluster = {}, NodeNumber node = 0) const;
   Extra extra() const;
 
-  // Checks every byte against its checksum. verify_rows does that only for the tables' files.
-  void verify(Progress& progress) const;
-  void verify_rows(Progress& progress) const;
+  // Checks every byte of these files against its checksum. `rows` are the newest's tables' files.
+  enum class Scope : std::uint8_t { everything, rows };
+  void verify(Progress& progress, Scope scope = Scope::everything) const;
 
  private:
-  using LinkFile = std::pair<const StoredCheckpoint*, FileRecord>;
-
-  void verify(const std::vector<LinkFile>& all, Progress& progress) const;
   StoredCheckpoint parent_of(const StoredCheckpoint& child, ManifestCache* cache) const;
 
   std::shared_ptr<ReadableFiles> files_;
