@@ -6,9 +6,7 @@
 #include <functional>
 #include <utility>
 
-#include "core/kernels/hash.h"
 #include "core/kernels/id_kernels.h"
-#include "core/model/errors.h"
 
 namespace embank {
 namespace {

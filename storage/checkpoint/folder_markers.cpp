@@ -1,6 +1,5 @@
 #include "storage/checkpoint/folder_markers.h"
 
-#include <algorithm>
 #include <sstream>
 
 #include "base/text.h"

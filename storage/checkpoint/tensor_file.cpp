@@ -2,8 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include <cstring>
-
 #include "base/assert.h"
 #include "core/model/options.h"
 #include "storage/fs/damage.h"
