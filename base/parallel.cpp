@@ -30,12 +30,12 @@ class Job {
     for (std::size_t index = next_++; index < count_; index = next_++) {
       std::exception_ptr failure;
       try {
-        task_(index);
+        if (index < failed_index_) task_(index);
       } catch (...) {
         failure = std::current_exception();
       }
       const std::lock_guard lock(mutex_);
-      if (failure && (!failure_ || index < failed_index_)) {
+      if (failure && index < failed_index_) {
         failure_ = std::move(failure);
         failed_index_ = index;
       }
@@ -59,7 +59,7 @@ class Job {
   std::condition_variable all_finished_;
   std::atomic<std::size_t> finished_ = 0;
   std::exception_ptr failure_;
-  std::size_t failed_index_ = 0;
+  std::atomic<std::size_t> failed_index_ = count_;  // The lowest whose task has thrown.
 };
 
 // The pool of helper threads. They are started when first needed, and never end.
@@ -109,19 +109,6 @@ void parallel_for(std::size_t count, std::size_t bytes,
   }
   job->work();
   job->wait();
-}
-
-void parallel_until_failure(std::size_t count, std::size_t bytes,
-                            const std::function<void(std::size_t)>& task) {
-  std::atomic<bool> failed = false;
-  parallel_for(count, bytes, [&](std::size_t i) {
-    try {
-      if (!failed) task(i);
-    } catch (...) {
-      failed = true;
-      throw;
-    }
-  });
 }
 
 }  // namespace embank

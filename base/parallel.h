@@ -6,12 +6,9 @@
 namespace embank {
 
 // Runs task(0) to task(count - 1) on the calling thread, with help from a process-wide pool if the
-// `bytes` that they touch repay waking it. If tasks throw, the lowest one's exception is rethrown.
+// `bytes` that they touch repay waking it. Once a task has thrown, no higher one is started, and
+// the lowest one's exception is rethrown.
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task);
-
-// Like parallel_for, but once a task has thrown, no further task is started.
-void parallel_until_failure(std::size_t count, std::size_t bytes,
-                            const std::function<void(std::size_t)>& task);
 
 }  // namespace embank

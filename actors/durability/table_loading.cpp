@@ -82,14 +82,13 @@ std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
   const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool) {
     std::uint64_t bytes = 0;
     for (const ChainReader::ShardFile& file : files) bytes += file.bytes;
-    parallel_until_failure(files.size(), bytes,
-                           [&](std::size_t i) { load_file(files[i].rows, filler, i, progress); });
+    parallel_for(files.size(), bytes,
+                 [&](std::size_t i) { load_file(files[i].rows, filler, i, progress); });
     table_bytes += bytes;
   };
   chain.reader().merge(stored, {.skips = skips, .remove = remove, .store = store});
-  parallel_until_failure(
-      spec.has_retention() ? filler.rows.size() : 0, table_bytes,
-      [&](std::size_t i) { filler.rows[i]->retention()->resume(stored.clock()); });
+  parallel_for(spec.has_retention() ? filler.rows.size() : 0, table_bytes,
+               [&](std::size_t i) { filler.rows[i]->retention()->resume(stored.clock()); });
   std::vector<std::shared_ptr<Shard>> shards;
   shards.reserve(filler.rows.size());
   for (auto& rows : filler.rows) shards.push_back(context.make_shard(spec, std::move(rows)));

@@ -172,7 +172,7 @@ void CheckpointChain::verify(Progress& progress, Scope scope) const {
       if (const StoredTable* const own = link.manifest.find_table(table.id)) add(own->files());
     }
   }
-  parallel_until_failure(all.size(), bytes(), [&](std::size_t i) {
+  parallel_for(all.size(), bytes(), [&](std::size_t i) {
     const auto& [link, record] = all[i];
     const TensorFile file(*files_, link->directory, record, link->manifest.labels());
     std::map<std::pair<std::uint64_t, std::uint64_t>, const std::string*> in_order;
