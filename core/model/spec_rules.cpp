@@ -131,11 +131,8 @@ Id hash_id(std::string_view text) {
 
 TableSpec with_defaults(TableSpec spec) {
   within("device", [&] { check_device(spec.device); });
-  within("optimizer", [&] { check(spec.optimizer); });
-  const Initializer initializer =
-      spec.initializer.value_or(Initializer::truncated_normal(0, 1 / std::sqrt(spec.dim)));
-  within("initializer", [&] { check(initializer); });
-  spec.initializer = initializer;
+  if (!spec.initializer)
+    spec.initializer = Initializer::truncated_normal(0, 1 / std::sqrt(spec.dim));
   spec.seed = spec.seed.value_or(static_cast<std::uint64_t>(hash_id(spec.name)));
 
   const InitialRule rule = row_format(spec).initial_row;

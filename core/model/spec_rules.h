@@ -46,8 +46,8 @@ void check(const Initializer& initializer);
 void check(const Optimizer& optimizer);
 void check_lr(const Optimizer& optimizer, double lr);
 void check_device(const std::string& device);
-// Fills in the initializer and the seed, and checks the options that depend on each other. The
-// ranges of single numbers are checked by spec_from_json.
+// Fills in the initializer and the seed, and checks the options that depend on each other. Each
+// option by itself is checked by spec_from_json.
 TableSpec with_defaults(TableSpec spec);
 
 // The N of "cuda:N".
