@@ -1,8 +1,8 @@
-#include "node/serving/answers.h"
-
+// A follower's replies from one version: see served_version.h.
 #include "base/parallel.h"
 #include "core/model/errors.h"
 #include "core/model/spec_json.h"
+#include "node/serving/served_version.h"
 
 namespace embank {
 namespace {

@@ -2,7 +2,6 @@
 
 #include "actors/durability/store_state.h"
 #include "base/wall_time.h"
-#include "node/serving/answers.h"
 
 namespace embank {
 namespace {

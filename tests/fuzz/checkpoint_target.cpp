@@ -1,6 +1,5 @@
 // Whole checkpoints: read in place, loaded by a store or a cluster's node, and served by a
 // follower.
-#include "node/serving/answers.h"
 #include "node/serving/version_loader.h"
 #include "storage/checkpoint/checkpoint_table.h"
 #include "tests/fuzz/mutations.h"
