@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/pages.h"
+#include "base/parallel.h"
 #include "base/poller.h"
 #include "tests/support/checks.h"
 
@@ -64,6 +65,20 @@ TEST_CASE("a poller that waits in vain soon sits out most turns, and comes back"
   int answered = 0;
   for (int turn = 0; turn < 1000; ++turn) answered += poller.poll([] { return true; }) ? 1 : 0;
   CHECK((usable_cores() > 1 ? answered > 900 : answered == 0));
+}
+
+TEST_CASE("a parallel loop stops at a failure, and throws that of its lowest task") {
+  constexpr std::size_t kFirstToFail = 40;
+  for (const bool alone : {true, false}) {
+    std::vector<int> runs(100);
+    const auto task = [&](std::size_t i) {
+      ++runs[i];
+      if (i >= kFirstToFail) throw std::runtime_error(std::to_string(i));
+    };
+    CHECK_THROWS_WITH(parallel_for(runs.size(), alone ? 0 : std::size_t{1} << 30, task), "40");
+    CHECK(std::count(runs.begin(), runs.begin() + kFirstToFail, 1) == kFirstToFail);
+    CHECK(runs.back() == 0);
+  }
 }
 
 }  // namespace
