@@ -8,11 +8,6 @@ bool is_one_of(const AnyCall& call) {
   return (std::holds_alternative<CallPtr<Requests>>(call) || ...);
 }
 
-bool is_job(const AnyCall& call, JobRequest::Kind kind) {
-  const JobRequest* const job = request_of<JobRequest>(call);
-  return job != nullptr && job->kind == kind;
-}
-
 const Change* part_in(const AnyCall& call) {
   const Change* const change = request_of<Change>(call);
   return change != nullptr && change->portion == Portion::part ? change : nullptr;
@@ -91,9 +86,9 @@ std::optional<Error> Admission::full_log() const {
 }
 
 void Admission::release(const std::function<void(const AnyCall&)>& begin) {
-  // A change that is released may bring the version that a read before it waits for.
-  for (std::optional<Version> seen; !waiting_.empty() && seen != node_.version();) {
-    seen = node_.version();
+  const auto may_begin = [this](const AnyCall& call) { return pause_for(call) == Pause::none; };
+  // It goes round again, because a change may bring the version that an earlier read waits for.
+  while (std::ranges::any_of(waiting_, may_begin)) {
     for (const AnyCall& call : std::exchange(waiting_, {})) {
       if (!hold_back(call)) begin(call);
     }

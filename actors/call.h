@@ -83,6 +83,11 @@ Request* request_of(const AnyCall& call) {
   return typed != nullptr ? &(*typed)->request : nullptr;
 }
 
+inline bool is_job(const AnyCall& call, JobRequest::Kind kind) {
+  const JobRequest* const job = request_of<JobRequest>(call);
+  return job != nullptr && job->kind == kind;
+}
+
 inline CallState& state_of(const AnyCall& call) {
   return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);
 }

@@ -72,7 +72,10 @@ void Coordinator::begin(const AnyCall& call) {
         wal_.watch_deadline(typed->deadline);
         // A change is held once it has its outcome, at the version that the store has by then.
         constexpr bool kIsChange = std::is_same_v<typename Request::Reply, ChangeReply>;
-        if (!kIsChange && leader_ != nullptr) pipeline().hold_until_logged(typed);
+        // The job that closes the store tells no client anything, and must end without the log.
+        if (!kIsChange && leader_ != nullptr && !is_job(call, JobRequest::Kind::last)) {
+          pipeline().hold_until_logged(typed);
+        }
         start(typed);
       },
       call);
@@ -159,13 +162,14 @@ void Coordinator::on_peer(const PeerEvent& event) {
 }
 
 void Coordinator::tick(Clock::time_point now) {
-  wal_.tick(now, role_->pause(false) != Pause::restore);
+  wal_.tick(now);
   role_->tick(now);
   participant_.refuse_overdue();
   admission_.tick(now);
   if (now >= next_beat_) {
     next_beat_ = now + kHeartbeat;
     role_->beat();
+    if (role_->pause(false) != Pause::restore) wal_.retry();
   }
   finish_event();
 }

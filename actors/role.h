@@ -1,5 +1,6 @@
 #pragma once
 
+#include "actors/node_state.h"
 #include "actors/runtime.h"
 
 namespace embank {
@@ -26,7 +27,7 @@ class Role {
   // The node has been started or reloaded, and goes on from that state.
   virtual void open_epoch(StoreState& state) = 0;
 
-  // Why all calls wait, or with `commits`, why those that would take a version do.
+  // Why a call must wait. `commits` says that the call would take a version.
   virtual Pause pause(bool commits) const = 0;
   // The cause of a pause that this role gave, for a call that ran out of time.
   virtual std::string explain(Pause pause) const = 0;
@@ -48,9 +49,26 @@ class Role {
   // Once for each kHeartbeat, unless the node is alone.
   virtual void beat() = 0;
 
-  // After every event: the first before paused calls are looked at again, and the second after.
+  // After every event, the role settles what that event has changed. Then the calls that need wait
+  // no longer begin, and then the role may start new work.
   virtual void settle() = 0;
   virtual void start_work() {}
+
+ protected:
+  // Gives nothing for a message that cannot be read, such as one of a later release, and warns.
+  template <class Decode>
+  auto read_message(const NodeState& node, const PeerEvent& event, Decode decode) {
+    std::optional<decltype(decode(*event.message))> message;
+    const std::optional<Error> error = failure_of([&] { message = decode(*event.message); });
+    if (error && std::exchange(last_unreadable_, error->what()) != error->what()) {
+      node.context.warn(concat(node.settings.cluster.describe(event.node),
+                               " sends messages that are ignored: ", error->what()));
+    }
+    return message;
+  }
+
+ private:
+  std::string last_unreadable_;
 };
 
 }  // namespace embank

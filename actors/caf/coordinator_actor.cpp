@@ -38,7 +38,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private
 
   void on_exit() override {
     machine_.reset();
-    // The snapshots in its own mailbox would keep it alive.
+    // The checkpointer holds snapshots that hold its handle, so it would never end by itself.
     if (checkpointer_) caf::anon_send_exit(checkpointer_, caf::exit_reason::user_shutdown);
     checkpointer_ = nullptr;
   }

@@ -69,15 +69,16 @@ Membership::Status LeaderRole::status() const {
 void LeaderRole::on_peer(const PeerEvent& event) {
   if (event.node == node_.settings.node || event.node >= node_.settings.cluster.size()) return;
   if (!event.message) return membership_.lose(event.node);
-  Heartbeat heartbeat;
+  std::optional<Heartbeat> heartbeat = read_message(node_, event, decode_heartbeat);
+  if (!heartbeat) return;
   // While the lead's own state is being replaced, it can judge nobody.
-  if (failure_of([&] { heartbeat = decode_heartbeat(*event.message); }) || node_.failure ||
-      is_replacing_store()) {
+  if (node_.failure || is_replacing_store()) {
     membership_[event.node].silent_beats = 0;
-  } else if (const std::optional<Append> challenge = membership_.challenge(event.node, heartbeat)) {
+  } else if (const std::optional<Append> challenge =
+                 membership_.challenge(event.node, *heartbeat)) {
     runtime_.send(event.node, encode(*challenge, event.node));
   } else {
-    accept(event.node, std::move(heartbeat));
+    accept(event.node, std::move(*heartbeat));
   }
 }
 
@@ -159,7 +160,7 @@ void LeaderRole::start_work() {
   // A job waits for a member that is about to join, and the last one for the probe of the log.
   const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
   while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log()) != nullptr) {
-    jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_ + kHeartbeat);
+    jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_);
   }
   send_appends();
 }
@@ -230,7 +231,7 @@ void LeaderRole::note_comings_and_goings() {
   jobs_.retry_now();
 }
 
-// A node that is alone creates them as it opens, where a conflict can still fail the start.
+// Only the lead of several nodes comes here: a node that is alone creates them as it opens.
 void LeaderRole::create_configured_tables() {
   for (const TableSpec& spec : node_.settings.tables) {
     const auto call = std::make_shared<Call<Change>>();

@@ -98,13 +98,13 @@ void MemberRole::on_peer(const PeerEvent& event) {
     silent_beats_ = 0;
     return send_heartbeat();
   }
-  Append append;
-  if (failure_of([&] { append = decode_append(*event.message); }) || !is_newest(append)) return;
-  nonce_ = append.nonce;
+  const std::optional<Append> append = read_message(node_, event, decode_append);
+  if (!append || !is_newest(*append)) return;
+  nonce_ = append->nonce;
   silent_beats_ = 0;
-  if (append.order == Append::Order::answer) return send_heartbeat();
-  if (!is_reloading_ && !node_.failure) on_append(append);
-  if (append.may_leave && leaving_) leave();
+  if (append->order == Append::Order::answer) return send_heartbeat();
+  if (!is_reloading_ && !node_.failure) on_append(*append);
+  if (append->may_leave && leaving_) leave();
 }
 
 bool MemberRole::is_newest(const Append& append) {

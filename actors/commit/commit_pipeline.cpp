@@ -84,7 +84,7 @@ void CommitPipeline::claim_parts(const Change& commit_request, InFlight& flight)
   if (commit_request.refusal && commit_request.refusal->kind() == ErrorKind::outdated) {
     proposal.outdated = std::exchange(proposal.refusal, std::nullopt);
   }
-  // Unlike a whole change, it has written nothing to this node's log that would reserve room.
+  // A commit request reserves no room in the lead's log, so a blocked log must refuse it here.
   if (const std::optional<Error>& blocked = wal_.blocked(); blocked && wal_.logs_changes()) {
     proposal.unlogged = Error(blocked->kind(), node_.named(blocked->what()));
   }
@@ -158,8 +158,8 @@ void CommitPipeline::answer(Ticket ticket, const Outcome& outcome) {
   flight.reply->stamp = node_.stamp();
   // To learn that a change was refused is a good answer to resolve().
   const bool is_ruled_out = flight.resolves && outcome.is_promised;
-  // Another node may be routing an attempt for a stock client, and would go on with it after the
-  // lead's restart. So that restart must know of the abort.
+  // For a client that does not route, another node may still be trying the change, and would go on
+  // after a restart of the lead. So the abort must be in the log.
   if (is_ruled_out && !node_.settings.cluster.is_single()) wal_.log_abort(flight.id, flight.call);
   flight.call->finish_part(is_ruled_out ? std::nullopt : outcome.refusal);
 }

@@ -18,8 +18,8 @@ class CommitPipeline {
                  Participant& participant, Membership& membership,
                  std::function<void()> on_decided);
 
-  // A commit request, or a whole change. With `unlogged`, it is refused unless it has nothing to
-  // do.
+  // Takes a commit request, or a whole change. `unlogged` is the error of a full log. It refuses
+  // any change but one that takes no version, such as creating a table that exists.
   void submit(const CallPtr<Change>& call, std::optional<Error> unlogged = std::nullopt);
   void resolve(const CallPtr<Resolve>& call);
 
@@ -32,7 +32,8 @@ class CommitPipeline {
   // Refuses the pushes that wait for a sync round.
   void withdraw_all(const Error& reason) { carry_out(sequencer_.withdraw_all(reason)); }
   // Whether no change is between its arrival and the log, but for those that wait for a round.
-  bool is_quiet() const { return unproposed_.empty() && held_.empty(); }
+  // Nothing is waited for from a log that is blocked.
+  bool is_quiet() const { return unproposed_.empty() && (held_.empty() || wal_.blocked()); }
 
   void tick(Clock::time_point now);
   Clock::time_point next_deadline() const { return sequencer_.next_deadline(); }

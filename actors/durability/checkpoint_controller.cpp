@@ -29,7 +29,7 @@ void CheckpointController::begin(Clock::time_point now) {
     return finish({.failure = Error(ErrorKind::unavailable, absent), .when = now});
   }
   CheckpointJobs::Job& job = *jobs_.running();
-  job.checkpoint.version = node_.version();
+  job.checkpoint.version = node_.version();  // It may have moved on, if this is a second try.
   // A member can add only to the checkpoint that it last wrote or loaded, or to a later one.
   const bool full = job.request.full || next_is_full_ ||
                     membership_.newest_checkpoint() > jobs_.covered().value_or(0);

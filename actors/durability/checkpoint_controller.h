@@ -46,7 +46,7 @@ class CheckpointController {
   std::string created_;           // When the newest checkpoint was.
   std::optional<Marker> marker_;  // Of the running checkpoint.
   std::uint64_t published_ = 0;   // The id of this epoch's latest checkpoint.
-  bool keeps_logs_ = false;       // That one lies in a stand-in folder, so no log may be deleted.
+  bool keeps_logs_ = false;       // See JobNews::keeps_log.
 };
 
 }  // namespace embank

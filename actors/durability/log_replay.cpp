@@ -137,7 +137,7 @@ class LogReplay {
     return prepared_.at(ticket).change;
   }
 
-  // A commit leaves out what its changes say already.
+  // Converts a commit record of the first release, which left out what its changes say already.
   Decision decision_for(const LoggedCommit& commit) const {
     Decision decision{commit.version, {}, commit.steps};
     for (const Ticket ticket : commit.tickets) {

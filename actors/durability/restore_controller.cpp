@@ -26,7 +26,6 @@ void RestoreController::on_news(const JobNews& news) {
   } else if (news.kind == JobNews::Kind::verified) {
     target_ = news.stamp;
     step_ = Step::quieting;
-    wal_.probe();
   } else if (news.kind == JobNews::Kind::recorded) {
     replace();
   } else {
@@ -36,7 +35,11 @@ void RestoreController::on_news(const JobNews& news) {
 }
 
 void RestoreController::advance(bool members_are_settled) {
-  if (step_ == Step::quieting && pipeline_.is_quiet() && wal_.is_quiet()) record();
+  if (step_ == Step::quieting && pipeline_.is_quiet()) {
+    step_ = Step::probing;
+    wal_.probe();
+  }
+  if (step_ == Step::probing && pipeline_.is_quiet() && wal_.is_quiet()) record();
   if (step_ == Step::rejoining && (members_are_settled || node_.shutting_down))
     finish(std::nullopt);
 }

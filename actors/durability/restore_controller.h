@@ -13,6 +13,7 @@ class RestoreController {
   enum class Step : std::uint8_t {
     none,       // Or the checkpoint is being checked, while the store serves on.
     quieting,   // New calls wait, and changes in flight reach the log.
+    probing,    // The log is asked whether it could begin the restored store's segment.
     replacing,  // The restore is recorded in the folder, and the store is loaded anew.
     rejoining,  // The lead serves, but the job is not done until the members have reloaded too.
   };
@@ -22,7 +23,7 @@ class RestoreController {
                     CommitPipeline& pipeline);
 
   Step step() const { return step_; }
-  bool pauses_calls() const { return step_ == Step::quieting || step_ == Step::replacing; }
+  bool pauses_calls() const { return step_ != Step::none && step_ != Step::rejoining; }
 
   // For the job that has just become the running one.
   void start();

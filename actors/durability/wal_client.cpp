@@ -92,18 +92,12 @@ void WalClient::watch_deadline(Clock::time_point deadline) {
   if (logs_changes()) alarm_ = std::min(alarm_, deadline);
 }
 
-void WalClient::tick(Clock::time_point now, bool may_retry) {
+void WalClient::tick(Clock::time_point now) {
   now_ = now;
-  stall_ = alarm_ <= now ? runtime_.stalled_log() : std::nullopt;
-  if (alarm_ <= now) alarm_ = Clock::time_point::max();
-  if (!blocked_ || is_lost_ || now < retry_at_) return;
-  retry_at_ = now + kHeartbeat;
-  // Room may have come free on the disk. Any batch of decisions makes the writer try again.
-  if (may_retry) send(DecisionBatch());
-}
-
-Clock::time_point WalClient::next_deadline() const {
-  return blocked_ && !is_lost_ ? std::min(alarm_, retry_at_) : alarm_;
+  stall_.reset();
+  if (alarm_ > now) return;
+  alarm_ = Clock::time_point::max();
+  stall_ = blocked_ ? blocked_->what() : runtime_.stalled_log();
 }
 
 bool WalClient::is_overdue(const CallState& call) {

@@ -52,6 +52,10 @@ class WalClient {
   void cover(Version version, std::uint64_t checkpoint);
   // Has the writer look whether the log is still there, and could begin a segment.
   void probe();
+  // If the log is blocked, has the writer look whether room has come free on the disk.
+  void retry() {
+    if (blocked_) send(DecisionBatch());
+  }
   // Logged::closed answers it.
   void close() { send(CloseTask()); }
 
@@ -59,11 +63,10 @@ class WalClient {
   bool on_logged(const Logged& logged);
 
   // While the log makes progress, a call may wait for it past its deadline, since the answer is
-  // near. So deadlines are noted as calls begin, and each tick() looks for a stall if one has
-  // passed.
+  // near. So deadlines are noted as calls begin, and once one has passed, tick() looks for a stall.
   void watch_deadline(Clock::time_point deadline);
-  void tick(Clock::time_point now, bool may_retry);
-  Clock::time_point next_deadline() const;
+  void tick(Clock::time_point now);
+  Clock::time_point next_deadline() const { return alarm_; }
   // These two are for use after tick(), in the same event, on each call that waits for the log.
   bool is_overdue(const CallState& call);
   Error overdue_error(ErrorKind kind) const;
@@ -81,7 +84,6 @@ class WalClient {
   std::size_t receipts_due_ = 0;
   std::optional<Error> blocked_;
   bool is_lost_ = false;
-  Clock::time_point retry_at_;
   Clock::time_point alarm_ = Clock::time_point::max();  // No waiting call has an earlier deadline.
   Clock::time_point now_;
   std::optional<std::string> stall_;

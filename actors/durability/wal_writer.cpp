@@ -120,7 +120,8 @@ void WalWriter::run(const DecisionBatch& decisions) {
     return;
   }
   unwritten_.insert(unwritten_.end(), decisions.begin(), decisions.end());
-  try_to_catch_up();
+  // A node that is alone has reserved room for every decision, so waiting for more could not help.
+  latest_.node_rank.is_alone() ? or_fail_for_good([&] { catch_up(); }) : try_to_catch_up();
 }
 
 void WalWriter::run(const NodeIdentity& identity) {

@@ -45,7 +45,8 @@ Change commit_request_of(const Change& change) {
     tables.push_back({part.table, {}, {}, {}, part.step});
   std::vector<DensePart> dense;
   for (const DensePart& part : change.dense()) {
-    if (part.offset == 0) dense.push_back({part.name, part.shape});
+    const bool goes_on = part.offset > 0 && change.portion != Portion::commit_request;
+    if (!goes_on) dense.push_back({part.name, part.shape});
   }
   // Of a push's dense gradients, the lead needs to know only that there are some.
   if (change.kind() == ChangeKind::push && !dense.empty()) dense.resize(1);
