@@ -54,6 +54,7 @@ simulation = executable(
   files(
     'actors/cluster_restore_test.cpp',
     'actors/cluster_simulation_test.cpp',
+    'actors/commit_test.cpp',
     'actors/forged_log_test.cpp',
     'actors/forged_commit_request_test.cpp',
     'actors/ledger.cpp',

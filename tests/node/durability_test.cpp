@@ -102,7 +102,7 @@ std::vector<std::string> states_of_a_good_run() {
   return states;
 }
 
-struct ChangeReply {
+struct Run {
   Files killed;
   std::set<std::string> acknowledged;  // The states that the last answers allow.
   std::set<std::string> saved;         // The same, by checkpoints and restores alone.
@@ -110,11 +110,11 @@ struct ChangeReply {
 };
 
 // Runs the script up to its first error.
-ChangeReply run_with(MemoryFiles::Fault fault, Durability durability,
-                     const std::vector<std::string>& states) {
+Run run_with(MemoryFiles::Fault fault, Durability durability,
+             const std::vector<std::string>& states) {
   const auto files = std::make_shared<MemoryFiles>();
   files->set_fault(fault);
-  ChangeReply reply{nullptr, {states[0]}, {states[0]}};
+  Run run{nullptr, {states[0]}, {states[0]}};
   std::optional<Store> store;
   std::size_t done = 0;
   const std::vector<Action> actions = script();
@@ -127,21 +127,21 @@ ChangeReply run_with(MemoryFiles::Fault fault, Durability durability,
       } catch (const Error& thrown) {
         // A change that is refused must stay so. The others may have reached the disk.
         if (saves || dynamic_cast<const UnknownOutcome*>(&thrown) != nullptr) {
-          reply.acknowledged.insert(states[done + 1]);
+          run.acknowledged.insert(states[done + 1]);
         }
-        if (saves) reply.saved.insert(states[done + 1]);
+        if (saves) run.saved.insert(states[done + 1]);
         throw;
       }
-      reply.acknowledged = {states[++done]};
-      if (saves) reply.saved = reply.acknowledged;
+      run.acknowledged = {states[++done]};
+      if (saves) run.saved = run.acknowledged;
     }
   });
-  reply.killed = files->after_kill();
-  reply.met_fault = files->fault_was_met();
-  if (!error) return reply;
+  run.killed = files->after_kill();
+  run.met_fault = files->fault_was_met();
+  if (!error) return run;
   INFO(std::string(error->what()));
   REQUIRE(std::string(error->what()).find('/') != std::string::npos);
-  if (!store) return reply;
+  if (!store) return run;
 
   // The store is as it was and works on, or else it says that it serves no more.
   files->set_fault({});
@@ -155,37 +155,36 @@ ChangeReply run_with(MemoryFiles::Fault fault, Durability durability,
   if (refusal) {
     REQUIRE(std::string(refusal->what()).find("until it is opened again") != std::string::npos);
     REQUIRE_FALSE(fault.disk_full);
-    return reply;
+    return run;
   }
   REQUIRE(seen == std::vector{states[done], states.back()});
   REQUIRE(state_of(open(files->after_power_loss(0), durability)) == states.back());
-  return reply;
+  return run;
 }
 
 void sweep(Durability durability, MemoryFiles::Fault fault) {
   const std::vector<std::string> states = states_of_a_good_run();
   for (fault.at = 1;; ++fault.at) {
     INFO(std::string(durability_name(durability)), ", operation ", fault.at);
-    const ChangeReply reply = run_with(fault, durability, states);
-    const auto& allowed = durability == Durability::checkpoint ? reply.saved : reply.acknowledged;
-    const Files restarted = reply.killed->after_kill();
+    const Run run = run_with(fault, durability, states);
+    const auto& allowed = durability == Durability::checkpoint ? run.saved : run.acknowledged;
+    const Files restarted = run.killed->after_kill();
     const Store store = open(restarted, durability);
     const std::string served = state_of(store);
     REQUIRE(allowed.contains(served));
     if (durability != Durability::log) {
       REQUIRE(state_of(open(restarted->after_power_loss(0), durability)) == served);
       for (const std::uint64_t seed : {std::size_t{0}, fault.at}) {
-        REQUIRE(allowed.contains(state_of(open(reply.killed->after_power_loss(seed), durability))));
+        REQUIRE(allowed.contains(state_of(open(run.killed->after_power_loss(seed), durability))));
       }
     } else {
       // What was never synced may be gone, but no checkpoint is, and nothing is made up.
       std::string state;
-      const auto error = failure_of(
-          [&] { state = state_of(open(reply.killed->after_power_loss(0), durability)); });
-      REQUIRE(
-          (error ? error->kind() == ErrorKind::corrupt_checkpoint : reply.saved.contains(state)));
+      const auto error =
+          failure_of([&] { state = state_of(open(run.killed->after_power_loss(0), durability)); });
+      REQUIRE((error ? error->kind() == ErrorKind::corrupt_checkpoint : run.saved.contains(state)));
     }
-    if (!reply.met_fault) break;
+    if (!run.met_fault) break;
   }
   CHECK(fault.at > 50);
 }
