@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "actors/caf/peer_link.h"
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 #include "client/transport/transport.h"
 #include "gpu/gpus.h"
 #include "node/cli/progress_line.h"

@@ -2,7 +2,7 @@
 
 #include "actors/caf/supervisor.h"
 #include "actors/durability/disk_watch.h"
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 
 namespace embank {
 

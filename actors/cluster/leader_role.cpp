@@ -1,6 +1,6 @@
 #include "actors/cluster/leader_role.h"
 
-#include "actors/durability/consent.h"
+#include "actors/recovery/consent.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "actors/durability/consent.h"
+#include "actors/recovery/consent.h"
 #include "base/text.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "actors/durability/checkpoint_writer.h"
-#include "actors/durability/recovery.h"
+#include "actors/recovery/recovery.h"
 
 namespace embank {
 

@@ -1,6 +1,6 @@
 #include "node/serving/checkpoint_watcher.h"
 
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 #include "node/serving/version_loader.h"
 
 namespace embank {

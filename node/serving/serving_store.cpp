@@ -1,6 +1,6 @@
 #include "node/serving/serving_store.h"
 
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 #include "base/wall_time.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 #include "node/serving/version_loader.h"
 
-#include "actors/durability/store_state.h"
-#include "actors/durability/table_layout.h"
+#include "actors/recovery/store_state.h"
+#include "actors/recovery/table_layout.h"
 #include "core/model/spec_json.h"
 #include "node/serving/table_update.h"
 #include "storage/fs/damage.h"

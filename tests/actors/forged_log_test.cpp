@@ -1,5 +1,5 @@
 // Logs whose records match their checksums, and that no store wrote.
-#include "actors/durability/recovery.h"
+#include "actors/recovery/recovery.h"
 #include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "actors/durability/consent.h"
+#include "actors/recovery/consent.h"
 
 namespace embank::testing {
 

@@ -1,7 +1,7 @@
-#include "actors/durability/table_layout.h"
+#include "actors/recovery/table_layout.h"
 
 #include "actors/commit/change_plan.h"
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 
 namespace embank {
 namespace {

@@ -1,4 +1,4 @@
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 // --accept-loss. Even then, the files that are given up are set aside, and never deleted.
 #pragma once
 
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank {

@@ -1,6 +1,6 @@
-#include "actors/durability/log_replay.h"
+#include "actors/recovery/log_replay.h"
 
-#include "actors/durability/consent.h"
+#include "actors/recovery/consent.h"
 #include "storage/fs/damage.h"
 #include "storage/wal/log_extent.h"
 

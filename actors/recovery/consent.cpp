@@ -1,4 +1,4 @@
-#include "actors/durability/consent.h"
+#include "actors/recovery/consent.h"
 
 #include "storage/wal/log_extent.h"
 

@@ -2,7 +2,7 @@
 // functions wait for the disk, and throw Error.
 #pragma once
 
-#include "actors/durability/loader.h"
+#include "actors/recovery/loader.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank {

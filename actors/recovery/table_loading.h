@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/durability/store_state.h"
+#include "actors/recovery/store_state.h"
 
 namespace embank {
 

@@ -1,4 +1,4 @@
-#include "actors/durability/table_loading.h"
+#include "actors/recovery/table_loading.h"
 
 #include "base/parallel.h"
 

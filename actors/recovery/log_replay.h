@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/durability/loader.h"
+#include "actors/recovery/loader.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank {

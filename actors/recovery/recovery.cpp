@@ -1,9 +1,9 @@
-#include "actors/durability/recovery.h"
+#include "actors/recovery/recovery.h"
 
 #include <thread>
 
-#include "actors/durability/consent.h"
-#include "actors/durability/log_replay.h"
+#include "actors/recovery/consent.h"
+#include "actors/recovery/log_replay.h"
 #include "base/cpu.h"
 #include "core/kernels/hash.h"
 #include "storage/checkpoint/log_ahead.h"

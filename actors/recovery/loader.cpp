@@ -1,7 +1,7 @@
-#include "actors/durability/loader.h"
+#include "actors/recovery/loader.h"
 
 #include "actors/commit/ticket_book.h"
-#include "actors/durability/table_loading.h"
+#include "actors/recovery/table_loading.h"
 
 namespace embank {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "actors/commit/change_plan.h"
-#include "actors/durability/store_state.h"
-#include "actors/durability/table_layout.h"
+#include "actors/recovery/store_state.h"
+#include "actors/recovery/table_layout.h"
 
 namespace embank {
 
