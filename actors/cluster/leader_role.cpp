@@ -92,7 +92,10 @@ void LeaderRole::accept(NodeNumber node, Heartbeat heartbeat) {
   const bool was_refused = member.is_refused();
   if (!membership_.accept(node, std::move(heartbeat), status())) return;
 
-  if (is_new) checkpoints_.fail_member(node, "it was restarted");
+  if (is_new) {
+    checkpoints_.fail_member(node, "it was restarted");
+    pipeline_.on_restart_of(node);
+  }
   if (member.is_refused() && (is_new || !was_refused)) {
     node_.context.warn(
         concat(node_.settings.cluster.describe(node), " is refused, because ", member.reason));

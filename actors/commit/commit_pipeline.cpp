@@ -120,6 +120,14 @@ void CommitPipeline::drop_orphans() {
       [&](Ticket ticket) { return in_flight_.at(ticket).call->abandoned(); }));
 }
 
+void CommitPipeline::on_restart_of(NodeNumber member) {
+  const auto has_part = [&](Ticket ticket) {
+    return std::ranges::count(in_flight_.at(ticket).parts, member, &PartTicket::node) > 0;
+  };
+  const std::string text = node_.settings.cluster.describe(member) + " was restarted";
+  carry_out(sequencer_.send_back(has_part, {ErrorKind::outdated, text}));
+}
+
 void CommitPipeline::carry_out(const Decisions& decisions) {
   for (const Commit& commit : decisions.commits) decide(commit);
   if (!decisions.commits.empty()) on_decided_();

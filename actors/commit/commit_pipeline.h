@@ -31,6 +31,9 @@ class CommitPipeline {
 
   // Refuses the pushes that wait for a sync round.
   void withdraw_all(const Error& reason) { carry_out(sequencer_.withdraw_all(reason)); }
+  // Has the waiting pushes with a part on that node prepared again. It may have come back with the
+  // wrong data_dir, and a round with a part in each of two logs could be replayed from neither.
+  void on_restart_of(NodeNumber member);
   // Whether no change is between its arrival and the log, but for those that wait for a round.
   // Nothing is waited for from a log that is blocked.
   bool is_quiet() const { return unproposed_.empty() && (held_.empty() || wal_.blocked()); }

@@ -375,6 +375,15 @@ Decisions Sequencer::drop_orphans(const std::function<bool(Ticket)>& caller_is_g
   return take_decisions();
 }
 
+Decisions Sequencer::send_back(const std::function<bool(Ticket)>& is_outdated, const Error& error) {
+  remove_waiting_if([&](const Attempt& attempt) {
+    if (!is_outdated(attempt.proposal.ticket)) return false;
+    announce(attempt, {error});
+    return true;
+  });
+  return take_decisions();
+}
+
 Decisions Sequencer::resolve(Ticket ticket, const ChangeId& id) {
   withdraw_if([&](const Proposal& push) {
     return same_change(push.id, id) ? std::optional(aborted_on_request()) : std::nullopt;

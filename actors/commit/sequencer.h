@@ -102,6 +102,10 @@ class Sequencer {
   // gradient joins no round. Nothing is recorded: a retry is as good as a first attempt.
   Decisions drop_orphans(const std::function<bool(Ticket)>& caller_is_gone);
 
+  // Answers the waiting pushes whose first attempt `is_outdated` with that error. Nothing is
+  // recorded, so their clients can prepare them again.
+  Decisions send_back(const std::function<bool(Ticket)>& is_outdated, const Error& error);
+
   // Withdraws every waiting push.
   Decisions withdraw_all(const Error& reason);
 
