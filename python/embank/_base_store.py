@@ -45,6 +45,10 @@ class BaseStore:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BaseStore":
+        """A copy of a model or of a table uses the same store."""
+        return self
+
     def tables(self) -> list[str]:
         """The names of the tables, oldest first."""
         return self._handle.client().tables()

@@ -168,10 +168,6 @@ class Store(BaseStore):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        """A copy of a model uses the same store."""
-        return self
-
     def __repr__(self) -> str:
         where = self._handle.source or "in this process"
         return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"

@@ -1,4 +1,4 @@
-// Preloaded into a client's process by tests/python/helpers/client_shim.py.
+// Preloaded into a client's process by tests/python/network/client_shim.py.
 #include <dlfcn.h>
 #include <netdb.h>
 #include <pthread.h>

@@ -1,5 +1,6 @@
 """`store.at` and `embank.Checkpoint`: reading a checkpoint where it lies."""
 
+import copy
 import multiprocessing
 import pickle
 import shutil
@@ -75,7 +76,8 @@ def test_a_closed_view_says_so_and_leaves_the_store_open(directory):
     store = trained(directory.open())
     with store.at(store.checkpoint()) as view:
         table = view.table("users")
-    for call in view.tables, view.verify, lambda: table.pull([1]):
+        copied = copy.deepcopy(table)
+    for call in view.tables, view.verify, lambda: table.pull([1]), lambda: copied.pull([1]):
         with pytest.raises(embank.InvalidArgumentError, match="closed"):
             call()
     assert store.version == view.version
