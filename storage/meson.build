@@ -10,7 +10,6 @@ storage_lib = static_library(
     'checkpoint/manifest.cpp',
     'checkpoint/manifest_cache.cpp',
     'checkpoint/own_folder.cpp',
-    'checkpoint/publishing.cpp',
     'checkpoint/row_files.cpp',
     'checkpoint/tensor_file.cpp',
     'fs/file_system.cpp',

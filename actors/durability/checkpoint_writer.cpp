@@ -1,8 +1,8 @@
 #include "actors/durability/checkpoint_writer.h"
 
 #include "base/assert.h"
+#include "base/wall_time.h"
 #include "storage/checkpoint/checkpoint_folder.h"
-#include "storage/checkpoint/publishing.h"
 
 namespace embank {
 namespace {

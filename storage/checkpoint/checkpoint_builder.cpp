@@ -2,11 +2,11 @@
 
 #include <utility>
 
+#include "base/wall_time.h"
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 #include "core/model/spec_rules.h"
 #include "storage/checkpoint/checkpoint_folder.h"
-#include "storage/checkpoint/publishing.h"
 
 namespace embank {
 namespace {

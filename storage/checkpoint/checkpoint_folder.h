@@ -77,6 +77,13 @@ class CheckpointFolder {
   std::uint64_t last_serial_ = 0;
 };
 
+// Writes the file of extras, if there is anything to keep, and notes it in the manifest.
+void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const Extra& extra);
+
+// Adds the manifest to the synced files in `directory` + kPartial, and renames that durably.
+StoredCheckpoint publish_checkpoint(FileSystem& files, const Path& directory,
+                                    const Manifest& manifest);
+
 // Finds the checkpoint at `path`, or the newest in a folder of checkpoints or a data directory.
 Path locate_checkpoint(ReadableFiles& files, const Path& path);
 
