@@ -10,8 +10,10 @@ namespace {
 
 // Empty if the text is not base64.
 std::string from_base64(std::string_view text) {
-  // OpenSSL wants whole groups of four digits, and a client may leave the padding out.
   std::string digits(text.substr(0, text.find_last_not_of('=') + 1));
+  // OpenSSL would read an = in the middle as a digit, and skip blanks and dashes at the end.
+  if (digits.find_first_of("=- \t") != std::string::npos) return {};
+  // It wants whole groups of four digits, and a client may leave the padding out.
   const std::size_t size = digits.size() * 3 / 4;
   digits.resize((digits.size() + 3) / 4 * 4, 'A');
   std::vector<unsigned char> bytes(digits.size());

@@ -94,6 +94,8 @@ def test_a_client_that_has_finished_sending_is_answered(node):
         assert statuses(client.makefile("rb").read()) == [200]
 
 
+# Its base64 starts with AAAA, so an = in place of an A would decode to the same bytes.
+ZEROS = basic(TOKEN, user="\0\0\0")["Authorization"]
 WRONG = [
     {},
     bearer(""),
@@ -108,6 +110,7 @@ WRONG = [
     {"Authorization": f"Basic {READ_TOKEN}"},
     {"Authorization": f"Digest {READ_TOKEN}"},
     {"Authorization": "Basic ===="},
+    {"Authorization": ZEROS.replace(b"AAAA", b"AA=A")},
     {"Cookie": f"token={READ_TOKEN}"},
 ]
 RIGHT = [
@@ -115,6 +118,7 @@ RIGHT = [
     bearer(READ_TOKEN),
     basic(TOKEN),
     basic(READ_TOKEN, user=""),
+    {"Authorization": ZEROS},
     basic(f" {READ_TOKEN}\r\n"),
     {"authorization": f"bEARER \t {READ_TOKEN}  "},
     {"Authorization": basic(TOKEN, user="é")["Authorization"].replace(b"Basic", b"BASIC ")},
