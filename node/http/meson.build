@@ -43,7 +43,6 @@ http_server_lib = static_library(
 status_server_lib = static_library(
   'embank-status-server',
   files(
-    'crowding.cpp',
     'exposition.cpp',
     'gate.cpp',
     'status_server.cpp',

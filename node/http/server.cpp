@@ -21,7 +21,6 @@
 
 #include "core/model/errors.h"
 #include "net/tls_setup.h"
-#include "node/http/crowding.h"
 #include "node/logging.h"
 
 namespace embank {
@@ -44,6 +43,8 @@ constexpr std::chrono::seconds kRequestDeadline{10};  // A TLS handshake has as 
 constexpr std::chrono::seconds kResponseDeadline{30};
 constexpr std::chrono::seconds kCloseDeadline{2};
 constexpr std::chrono::milliseconds kAcceptRetry{100};
+constexpr std::chrono::milliseconds kTimeToAsk{50};
+constexpr std::chrono::milliseconds kTimeToBeAnswered{500};
 
 using Parser = http::request_parser<http::empty_body>;
 
@@ -98,7 +99,14 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     owner_.on_close(*this);
   }
 
-  Occupant occupant() const { return {peer_, is_being_answered_, since_}; }
+  const std::string& peer() const { return peer_; }
+  bool is_being_answered() const { return is_being_answered_; }
+  // When its current request or response began.
+  steady_clock::time_point since() const { return since_; }
+  // It is not closed for a newcomer before this, or a flood would leave no time to serve anybody.
+  steady_clock::time_point safe_until() const {
+    return since_ + (is_being_answered_ ? kTimeToBeAnswered : kTimeToAsk);
+  }
   const std::string* unsent_body() const { return body_.get(); }
 
  private:
@@ -308,30 +316,35 @@ class HttpServer::Listener {
   }
 
   steady_clock::time_point make_room() {
-    std::vector<Occupant> occupants;
-    occupants.reserve(connections_.size());
-    for (const auto& connection : connections_) occupants.push_back(connection->occupant());
-    const Eviction eviction = choose_eviction(occupants);
-    if (eviction.not_before <= steady_clock::now()) evict(connections_[eviction.occupant]);
-    return eviction.not_before;
-  }
+    auto candidates = connections_;
+    // Connections that are being answered are spared, unless they are more than half of all.
+    const auto is_being_answered = std::mem_fn(&HttpConnection::is_being_answered);
+    if (2 * std::ranges::count_if(candidates, is_being_answered) <= std::ssize(candidates)) {
+      std::erase_if(candidates, is_being_answered);
+    }
+    // A host that floods the port pushes out its own connections.
+    std::map<std::string, std::size_t> held;
+    std::size_t most = 0;
+    for (const auto& each : candidates) most = std::max(most, ++held[each->peer()]);
+    std::erase_if(candidates, [&](const auto& each) { return held[each->peer()] < most; });
 
-  // Takes a copy of the pointer, because closing removes the connection from the list.
-  static void evict(std::shared_ptr<HttpConnection> connection) { connection->close(); }
+    const auto first = *std::ranges::min_element(candidates, {}, &HttpConnection::safe_until);
+    if (first->safe_until() <= steady_clock::now()) first->close();
+    return first->safe_until();
+  }
 
   // Drops the clients that have been slow for longest.
   void limit_unsent_bytes() {
     auto newest_first = connections_;
     std::erase_if(newest_first, [](const auto& each) { return each->unsent_body() == nullptr; });
-    std::ranges::sort(newest_first, std::greater(),
-                      [](const auto& each) { return each->occupant().since; });
+    std::ranges::sort(newest_first, std::greater(), &HttpConnection::since);
     std::set<const std::string*> kept;
     std::size_t bytes = 0;
     for (const auto& connection : newest_first) {
       const std::string* const body = connection->unsent_body();
       if (kept.contains(body)) continue;
       if (bytes > kMostUnsentBytes) {
-        evict(connection);
+        connection->close();
       } else {
         kept.insert(body);
         bytes += body->size();
