@@ -33,6 +33,7 @@ using asio::ip::tcp;
 using beast::error_code;
 using std::chrono::steady_clock;
 
+constexpr std::size_t kMostConnections = 64;
 // Room for the longest token, and for the cookies that a browser keeps for localhost.
 constexpr std::uint32_t kMostHeaderBytes = 32 << 10;
 constexpr std::size_t kMostUnsentBytes = 64 << 20;
@@ -255,21 +256,18 @@ tcp::acceptor acceptor_on(const Address& address, asio::io_context& io) {
   }
 }
 
-}  // namespace
-
-class HttpServer::Listener {
+class Listener final : public HttpServer {
  public:
-  Listener(const Address& address, const TlsFiles* tls, std::size_t most_connections)
+  Listener(const Address& address, const TlsFiles* tls)
       : tls_(tls_context(tls)),
         acceptor_(acceptor_on(address, io_)),
-        port_(acceptor_.local_endpoint().port()),
-        most_connections_(most_connections) {}
+        port_(acceptor_.local_endpoint().port()) {}
 
-  ~Listener() { stop(); }
+  ~Listener() override { stop(); }
 
-  std::uint16_t port() const { return port_; }
+  std::uint16_t port() const override { return port_; }
 
-  void start(Handler handler) {
+  void start(Handler handler) override {
     owner_.handler = std::move(handler);
     await_client();
     thread_ = std::thread([this] {
@@ -281,7 +279,7 @@ class HttpServer::Listener {
     pthread_setname_np(thread_.native_handle(), "http");
   }
 
-  void stop() {
+  void stop() override {
     io_.stop();
     if (thread_.joinable()) thread_.join();
   }
@@ -300,7 +298,7 @@ class HttpServer::Listener {
 
   // This and make_room return the time at which to look for the next client.
   steady_clock::time_point admit_client() {
-    if (connections_.size() >= most_connections_) return make_room();
+    if (connections_.size() >= kMostConnections) return make_room();
     tcp::socket socket(io_);
     tcp::endpoint peer;
     error_code error;
@@ -362,7 +360,6 @@ class HttpServer::Listener {
   tcp::acceptor acceptor_;
   asio::steady_timer pause_{io_};
   const std::uint16_t port_;
-  const std::size_t most_connections_;
   HttpConnection::Owner owner_{.io = io_,
                                .on_send = [this] { limit_unsent_bytes(); },
                                .on_close = [this](HttpConnection& closed) { forget(closed); }};
@@ -370,21 +367,10 @@ class HttpServer::Listener {
   std::thread thread_;
 };
 
-HttpServer::HttpServer(const Address& address, const TlsFiles* tls, std::size_t most_connections)
-    : listener_(std::make_unique<Listener>(address, tls, most_connections)) {}
+}  // namespace
 
-HttpServer::~HttpServer() = default;
-
-std::uint16_t HttpServer::port() const {
-  return listener_->port();
-}
-
-void HttpServer::start(Handler handler) {
-  listener_->start(std::move(handler));
-}
-
-void HttpServer::stop() {
-  listener_->stop();
+std::unique_ptr<HttpServer> listen_for_http(const Address& address, const TlsFiles* tls) {
+  return std::make_unique<Listener>(address, tls);
 }
 
 }  // namespace embank

@@ -13,19 +13,16 @@ class HttpServer {
   // It runs on the server's thread, and must not block. A `Respond` must not outlive the server.
   using Handler = std::function<void(const HttpRequest&, Respond)>;
 
-  // Throws Error if it cannot listen, or use the files.
-  HttpServer(const Address& address, const TlsFiles* tls, std::size_t most_connections);
-  ~HttpServer();
+  virtual ~HttpServer() = default;
 
-  std::uint16_t port() const;
+  virtual std::uint16_t port() const = 0;
 
-  void start(Handler handler);
+  virtual void start(Handler handler) = 0;
   // Once this returns, the handler is no longer called, and responses are dropped.
-  void stop();
-
- private:
-  class Listener;
-  std::unique_ptr<Listener> listener_;
+  virtual void stop() = 0;
 };
+
+// `tls` may be null. Throws Error if it cannot listen, or use the files.
+std::unique_ptr<HttpServer> listen_for_http(const Address& address, const TlsFiles* tls);
 
 }  // namespace embank

@@ -9,7 +9,6 @@
 namespace embank {
 namespace {
 
-constexpr std::size_t kMostHttpConnections = 64;
 constexpr const char* kJsonType = "application/json";
 constexpr const char* kPagePolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -41,7 +40,7 @@ StatusServer::StatusServer(const Address& address, HttpParts parts)
     : node_(std::move(parts)),
       gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
       start_time_(unix_time()),
-      server_(address, node_.tls, kMostHttpConnections),
+      server_(listen_for_http(address, node_.tls)),
       readiness_("http-ready", [this] { return readiness_of(node_.view); }),
       metrics_("http-metrics",
                [this] {
@@ -50,7 +49,7 @@ StatusServer::StatusServer(const Address& address, HttpParts parts)
                }),
       store_("http-store", [this] { return content_response(kJsonType, store_json(node_)); }) {
   add_routes();
-  server_.start([this](const HttpRequest& request, Respond respond) {
+  server_->start([this](const HttpRequest& request, Respond respond) {
     if (const auto refusal = refusal_of(request)) return respond(*refusal);
     routes_.at(path_of(request.target))(std::move(respond));
   });

@@ -13,9 +13,9 @@ class StatusServer {
   // Throws Error if it cannot listen.
   StatusServer(const Address& address, HttpParts parts);
   // Once this returns, the view is no longer called.
-  ~StatusServer() { server_.stop(); }
+  ~StatusServer() { server_->stop(); }
 
-  std::uint16_t port() const { return server_.port(); }
+  std::uint16_t port() const { return server_->port(); }
 
  private:
   void add_routes();
@@ -25,7 +25,7 @@ class StatusServer {
   const HttpGate gate_;
   const double start_time_;
   std::map<std::string_view, std::function<void(Respond)>> routes_;
-  HttpServer server_;  // It outlives the slow routes, which respond to it.
+  std::unique_ptr<HttpServer> server_;  // It outlives the slow routes, which respond to it.
   // Each has a thread, so that a page that waits for other nodes holds up no probe or scrape.
   SlowRoute readiness_;
   SlowRoute metrics_;
