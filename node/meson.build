@@ -80,7 +80,6 @@ command_lib = static_library(
     'cli/checkpoint_commands.cpp',
     'servers.cpp',
     'logging.cpp',
-    'status_source.cpp',
     'cli/main.cpp',
     'process.cpp',
     'cli/progress_line.cpp',

@@ -45,9 +45,8 @@ Servers::Servers(const NodeConfig& config, const StoreSettings& settings)
   const AccessConfig& access = config.access;
   if (access.clients_speak_tls()) tls_.emplace(Tls::Role::server, access.tls);
   if (!config.http) return;
-  http_.emplace(*config.http,
-                HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr, traffic_,
-                          status_source_.view(), certificate_expiry(access)});
+  http_.emplace(*config.http, HttpParts{settings, access.tokens, tls_ ? &access.tls : nullptr,
+                                        traffic_, status_source_, certificate_expiry(access)});
   log_info(concat("status page on ", tls_ ? "https://" : "http://",
                   Address{config.http->host, http_->port()}.to_string(), "/"));
 }

@@ -6,7 +6,6 @@
 #include "node/config/config.h"
 #include "node/dispatch/dispatcher.h"
 #include "node/http/status_server.h"
-#include "node/status_source.h"
 
 namespace embank {
 

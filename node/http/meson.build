@@ -46,13 +46,14 @@ status_server_lib = static_library(
     'exposition.cpp',
     'gate.cpp',
     'status_server.cpp',
+    'status_source.cpp',
     'metrics.cpp',
     'page_data.cpp',
     'slow_route.cpp',
   ),
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   link_whole: http_server_lib,
-  dependencies: client,
+  dependencies: local_store,
 )
 
-status_server = declare_dependency(link_with: status_server_lib, dependencies: client)
+status_server = declare_dependency(link_with: status_server_lib, dependencies: local_store)

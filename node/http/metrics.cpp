@@ -1,5 +1,3 @@
-#include "node/http/metrics.h"
-
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,6 +7,7 @@
 
 #include "core/model/errors.h"
 #include "node/http/exposition.h"
+#include "node/http/reports.h"
 
 namespace embank {
 namespace {
@@ -177,7 +176,7 @@ void expose_store(Exposition& out, const Description& store, const StoreSettings
 
 std::string metrics_text(const HttpParts& node, double start_time) {
   std::optional<Description> store;
-  failure_of([&] { store = node.view.own_shards(); });
+  failure_of([&] { store = node.source.own_shards(); });
 
   Exposition out;
   out.gauge("embank_build_info", "Always 1. The labels give the release and the node's name.")

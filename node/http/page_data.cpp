@@ -1,10 +1,8 @@
-#include "node/http/page_data.h"
-
-#include <ranges>
-
+// The JSON that the status page polls. The names of tables and nodes are always values, never keys.
 #include "core/model/errors.h"
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
+#include "node/http/reports.h"
 
 namespace embank {
 namespace {
@@ -51,9 +49,9 @@ Json table_entry(const TableInfo& table) {
           {"shard_rows", std::move(shard_rows)}};
 }
 
-Json storage_entry(const StorageStatus& storage, const NodeView& view) {
+Json storage_entry(const StorageStatus& storage, StatusSource& source) {
   std::vector<CheckpointInfo> kept;
-  const auto failure = failure_of([&] { kept = view.checkpoints(); });
+  const auto failure = failure_of([&] { kept = source.checkpoints(); });
   Json newest = Json::array();
   for (auto each = kept.rbegin(); each != kept.rend() && newest.size() < kCheckpointsShown;
        ++each) {
@@ -87,7 +85,7 @@ Json store_entry(const Description& store, const HttpParts& node) {
           {"training", as_json(node.settings.training)},
           {"waiting_pushes", store.waiting_pushes},
           {"nodes", node_entries(store, node.settings)},
-          {"storage", store.storage ? storage_entry(*store.storage, node.view) : Json()},
+          {"storage", store.storage ? storage_entry(*store.storage, node.source) : Json()},
           {"follower", store.follower ? follower_entry(*store.follower) : Json()},
           {"tables", std::move(tables)}};
 }
@@ -96,7 +94,7 @@ Json store_entry(const Description& store, const HttpParts& node) {
 
 std::string store_json(const HttpParts& node) {
   Json store;
-  const auto failure = failure_of([&] { store = store_entry(node.view.whole_store(), node); });
+  const auto failure = failure_of([&] { store = store_entry(node.source.whole_store(), node); });
   return to_text(Json{{"node", node.settings.node_name},
                       {"release", EMBANK_VERSION},
                       {"problem", failure ? failure->what() : ""},

@@ -2,8 +2,6 @@
 
 #include "core/model/errors.h"
 #include "node/http/exposition.h"
-#include "node/http/metrics.h"
-#include "node/http/page_data.h"
 #include "node/http/page_files.h"
 
 namespace embank {
@@ -25,9 +23,9 @@ std::string_view path_of(std::string_view target) {
 }
 
 // Anybody may ask, so the answer omits the reason, which may name a table or a file.
-HttpResponse readiness_of(const NodeView& view) {
-  return failure_of(view.check_ready) ? line_response(503, "not ready")
-                                      : line_response(200, "ready");
+HttpResponse readiness_of(StatusSource& source) {
+  return failure_of([&] { source.check_ready(); }) ? line_response(503, "not ready")
+                                                   : line_response(200, "ready");
 }
 
 double unix_time() {
@@ -41,7 +39,7 @@ StatusServer::StatusServer(const Address& address, HttpParts parts)
       gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
       start_time_(unix_time()),
       server_(listen_for_http(address, node_.tls)),
-      readiness_("http-ready", [this] { return readiness_of(node_.view); }),
+      readiness_("http-ready", [this] { return readiness_of(node_.source); }),
       metrics_("http-metrics",
                [this] {
                  return content_response(Exposition::kContentType,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "node/http/gate.h"
-#include "node/http/node_view.h"
+#include "node/http/reports.h"
 #include "node/http/server.h"
 #include "node/http/slow_route.h"
 
@@ -12,7 +12,7 @@ class StatusServer {
  public:
   // Throws Error if it cannot listen.
   StatusServer(const Address& address, HttpParts parts);
-  // Once this returns, the view is no longer called.
+  // Once this returns, the source is no longer called.
   ~StatusServer() { server_->stop(); }
 
   std::uint16_t port() const { return server_->port(); }

@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "actors/call.h"
-#include "node/http/node_view.h"
 
 namespace embank {
 
@@ -20,7 +19,15 @@ class StatusSource {
   // Once this returns, `submit` is no longer called.
   void close();
 
-  NodeView view();
+  // Each of these may take two seconds, and throws Error if the node does not serve because it is
+  // loading, stopping or cut off.
+  void check_ready();
+  // Lists only this node's shards.
+  Description own_shards();
+  // Includes the other nodes of a cluster, and their shards.
+  Description whole_store();
+  // Oldest first. It also throws if the store keeps none.
+  std::vector<CheckpointInfo> checkpoints();
 
  private:
   template <class Request>

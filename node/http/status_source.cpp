@@ -1,4 +1,4 @@
-#include "node/status_source.h"
+#include "node/http/status_source.h"
 
 #include "node/embedded/blocking_call.h"
 
@@ -40,15 +40,21 @@ typename Request::Reply StatusSource::ask_store(const Request& request) {
   return router->call(request, {{}, Deadline(kLongestWait)});
 }
 
-NodeView StatusSource::view() {
-  const Describe all{.everything = true, .usage = true};
-  const auto check_ready = [this] {
-    const std::string problem = ask_here(Describe(), kLongestWait / 2).problem;
-    if (!problem.empty()) throw Error(ErrorKind::unavailable, problem);
-  };
-  return {check_ready, [this, all] { return ask_here(all, kLongestWait); },
-          [this, all] { return ask_store(all); },
-          [this] { return ask_store(ListCheckpoints()).checkpoints; }};
+void StatusSource::check_ready() {
+  const std::string problem = ask_here(Describe(), kLongestWait / 2).problem;
+  if (!problem.empty()) throw Error(ErrorKind::unavailable, problem);
+}
+
+Description StatusSource::own_shards() {
+  return ask_here(Describe{.everything = true, .usage = true}, kLongestWait);
+}
+
+Description StatusSource::whole_store() {
+  return ask_store(Describe{.everything = true, .usage = true});
+}
+
+std::vector<CheckpointInfo> StatusSource::checkpoints() {
+  return ask_store(ListCheckpoints()).checkpoints;
 }
 
 }  // namespace embank
