@@ -24,10 +24,8 @@ class Tally {
 // counts[i] is of the values above bound i - 1 and up to bound i. The last has no upper bound.
 template <const auto& Bounds>
 struct Histogram {
-  static constexpr const auto& kBounds = Bounds;
-
   void record(double value) {
-    counts[std::ranges::lower_bound(kBounds, value) - kBounds.begin()].add();
+    counts[std::ranges::lower_bound(Bounds, value) - Bounds.begin()].add();
     sum.add(value);
   }
 

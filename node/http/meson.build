@@ -43,7 +43,6 @@ http_server_lib = static_library(
 status_server_lib = static_library(
   'embank-status-server',
   files(
-    'exposition.cpp',
     'gate.cpp',
     'status_server.cpp',
     'status_source.cpp',

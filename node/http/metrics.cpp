@@ -1,16 +1,83 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <charconv>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
 
 #include "core/model/errors.h"
-#include "node/http/exposition.h"
 #include "node/http/reports.h"
 
 namespace embank {
 namespace {
+
+// Formats a number as Prometheus's own clients do, because queries select a bucket by that text.
+std::string shortest_decimal(double value) {
+  std::array<char, 32> digits{};
+  const auto format = value < 1e-4 || value >= 1e21 ? std::chars_format::general  //
+                                                    : std::chars_format::fixed;
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value, format).ptr};
+}
+
+// Writes Prometheus's text format: each family, and then its samples.
+class Exposition {
+ public:
+  using Text = std::string_view;
+  struct Label {
+    Text name;
+    Text value;  // Any UTF-8.
+  };
+  using Labels = std::initializer_list<Label>;
+
+  // Each of these begins a family, to which the samples that follow belong.
+  Exposition& counter(Text name, Text help) { return family("counter", name, help); }
+  Exposition& gauge(Text name, Text help) { return family("gauge", name, help); }
+  Exposition& histogram(Text name, Text help) { return family("histogram", name, help); }
+
+  void sample(std::uint64_t value, Labels labels = {}) { line("", labels, std::to_string(value)); }
+  void sample(double value, Labels labels = {}) { line("", labels, shortest_decimal(value)); }
+  void flag(bool value, Labels labels = {}) { sample(std::uint64_t{value}, labels); }
+
+  template <const auto& Bounds>
+  void buckets(const Histogram<Bounds>& histogram, Labels labels = {}) {
+    std::uint64_t total = 0;
+    for (std::size_t i = 0; i <= Bounds.size(); ++i) {
+      const std::string bound = i < Bounds.size() ? shortest_decimal(Bounds[i]) : "+Inf";
+      std::vector<Label> with_bound(labels);
+      with_bound.push_back({"le", bound});
+      total += histogram.counts[i].get();
+      line("_bucket", with_bound, std::to_string(total));
+    }
+    line("_sum", labels, shortest_decimal(histogram.sum.get()));
+    line("_count", labels, std::to_string(total));
+  }
+
+  std::string finish() { return std::move(text_); }
+
+ private:
+  Exposition& family(Text type, Text name, Text help) {
+    family_ = name;
+    text_ += concat("# HELP ", name, " ", help, "\n# TYPE ", name, " ", type, "\n");
+    return *this;
+  }
+
+  void line(Text suffix, std::span<const Label> labels, Text value) {
+    text_.append(family_).append(suffix);
+    for (const Label& label : labels) {
+      text_.append(&label == labels.data() ? "{" : ",").append(label.name).append("=\"");
+      for (const char byte : label.value) {
+        if (byte == '\\' || byte == '"' || byte == '\n') text_ += '\\';
+        text_ += byte == '\n' ? 'n' : byte;
+      }
+      text_ += '"';
+    }
+    text_.append(labels.empty() ? " " : "} ").append(value).append("\n");
+  }
+
+  std::string text_;
+  std::string family_;
+};
 
 void expose_process_memory(Exposition& out) {
   std::uint64_t virtual_pages = 0;
@@ -65,7 +132,7 @@ void expose_calls(Exposition& out, const Traffic& traffic) {
   });
   out.histogram("embank_call_duration_seconds", "From a request's arrival to its reply.");
   each_method([&](const Traffic::Calls& calls, Exposition::Label method) {
-    out.buckets(kSecondsBounds, calls.seconds.snapshot(), calls.seconds.sum.get(), {method});
+    out.buckets(calls.seconds, {method});
   });
 }
 
@@ -73,7 +140,7 @@ void expose_traffic(Exposition& out, const Traffic& traffic) {
   expose_calls(out, traffic);
   out.histogram("embank_push_staleness_steps",
                 "Steps between a committed push and the pull that it was based on.")
-      .buckets(kStepsBounds, traffic.staleness.snapshot(), traffic.staleness.sum.get());
+      .buckets(traffic.staleness);
   out.counter("embank_refusals_total",
               "Calls that were refused, and connections that were closed.");
   for (std::size_t i = 0; i < traffic.refusals.size(); ++i) {

@@ -1,12 +1,12 @@
 #include "node/http/status_server.h"
 
 #include "core/model/errors.h"
-#include "node/http/exposition.h"
 #include "node/http/page_files.h"
 
 namespace embank {
 namespace {
 
+constexpr const char* kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
 constexpr const char* kJsonType = "application/json";
 constexpr const char* kPagePolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -41,10 +41,7 @@ StatusServer::StatusServer(const Address& address, HttpParts parts)
       server_(listen_for_http(address, node_.tls)),
       readiness_("http-ready", [this] { return readiness_of(node_.source); }),
       metrics_("http-metrics",
-               [this] {
-                 return content_response(Exposition::kContentType,
-                                         metrics_text(node_, start_time_));
-               }),
+               [this] { return content_response(kMetricsType, metrics_text(node_, start_time_)); }),
       store_("http-store", [this] { return content_response(kJsonType, store_json(node_)); }) {
   add_routes();
   server_->start([this](const HttpRequest& request, Respond respond) {
