@@ -8,7 +8,6 @@ net_lib = static_library(
     'message_stream.cpp',
     'socket.cpp',
     'tls.cpp',
-    'tls_setup.cpp',
     'token_proof.cpp',
   ),
   dependencies: [schemas, openssl],

@@ -2,10 +2,13 @@
 
 #include <kj/async-io.h>
 
+#include <chrono>
 #include <memory>
 #include <optional>
 
 #include "core/model/access.h"
+
+struct ssl_ctx_st;
 
 namespace kj {
 class TlsContext;
@@ -26,6 +29,14 @@ class Tls {
   Tls(Role role, const TlsFiles& files);
   ~Tls();
 
+  struct Certificate {
+    // The earliest expiry of all the certificates in the file, which may hold a chain.
+    std::chrono::sys_seconds expires;
+    bool names_host = false;
+  };
+  // Not for a client, which has none.
+  Certificate certificate(const std::string& host = {}) const;
+
   using Stream = kj::Own<kj::AsyncIoStream>;
   kj::Promise<Stream> accept(Stream socket) const;
   // The other end's certificate must name `host`, which may be an IP address.
@@ -34,6 +45,10 @@ class Tls {
  private:
   std::unique_ptr<kj::TlsContext> context_;
 };
+
+// For a server that has an OpenSSL context of its own, as Asio does. The context then shows the
+// certificate, and speaks TLS 1.2 or later. Throws Error, which names the file.
+void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
 
 // What TLS objected to, or nothing if the connection merely broke.
 std::optional<std::string> tls_objection(const kj::Exception& failure);

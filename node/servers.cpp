@@ -5,7 +5,6 @@
 #include <iostream>
 
 #include "net/listening.h"
-#include "net/tls_setup.h"
 #include "node/logging.h"
 #include "node/process.h"
 #include "node/rpc/rpc_server.h"
@@ -33,7 +32,7 @@ kj::Promise<void> keep_returning_memory(kj::Timer& timer) {
 
 std::optional<std::chrono::sys_seconds> certificate_expiry(const AccessConfig& access) {
   if (!access.has_tls()) return std::nullopt;
-  return check_certificate(access.tls).expires;
+  return Tls(Tls::Role::server, access.tls).certificate().expires;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "net/tls_setup.h"
+#include "net/tls.h"
 #include "node/config/load_steps.h"
 
 namespace embank {
@@ -95,10 +95,11 @@ void settle_access(NodeConfig& config, const ConfigOverrides& overrides) {
   if (!overrides.opens_files) return;
   read_tokens(access, overrides.token_file.has_value());
   if (can_open_certificate(config, overrides)) {
-    blaming(tls_key_path(config, "cert_file"), [&] { check_certificate(access.tls); });
+    blaming(tls_key_path(config, "cert_file"),
+            [&] { const Tls trial(Tls::Role::server, access.tls); });
   }
   if (!access.tls.ca_file.empty())
-    blaming({"tls", "ca_file"}, [&] { check_authorities(access.tls.ca_file); });
+    blaming({"tls", "ca_file"}, [&] { const Tls trial(Tls::Role::client, access.tls); });
 }
 
 OptionError::Path tls_key_path(const NodeConfig& config, const char* key) {

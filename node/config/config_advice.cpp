@@ -1,5 +1,5 @@
 #include "base/limits.h"
-#include "net/tls_setup.h"
+#include "net/tls.h"
 #include "node/config/load_steps.h"
 
 namespace embank {
@@ -80,7 +80,8 @@ class Adviser {
     const Address address = store.cluster.is_single()
                                 ? config_.listen
                                 : Address::parse(store.cluster.nodes()[store.node].address);
-    const auto [expires, names_host] = check_certificate(config_.access.tls, address.host);
+    const Tls tls(Tls::Role::server, config_.access.tls);
+    const auto [expires, names_host] = tls.certificate(address.host);
     // In seconds, since a date centuries ahead does not fit the clock's own unit.
     const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
     const auto days = std::chrono::floor<std::chrono::days>(expires - now).count();

@@ -20,7 +20,7 @@
 #include <thread>
 
 #include "core/model/errors.h"
-#include "net/tls_setup.h"
+#include "net/tls.h"
 #include "node/logging.h"
 
 namespace embank {
