@@ -314,4 +314,103 @@ ReadResult read(schema::Rows::Reader from, const MessageBuffers& buffers) {
   return result;
 }
 
+void write(schema::WhichCheckpoint::Builder to, const WhichCheckpoint& which) {
+  to.setId(text(which.id));
+  to.setVersion(or_minus_one(which.version));
+}
+
+WhichCheckpoint read(schema::WhichCheckpoint::Reader from) {
+  return {read(from.getId()), unless_negative(from.getVersion())};
+}
+
+void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info) {
+  to.setId(text(info.id));
+  to.setVersion(info.version);
+  to.setPath(text(info.path));
+  to.setBytes(info.bytes);
+  to.setFull(info.full);
+  to.setAutomatic(info.automatic);
+  to.setCreated(text(info.created));
+}
+
+CheckpointInfo read(schema::CheckpointInfo::Reader from) {
+  return {read(from.getId()), from.getVersion(),   read(from.getPath()),   from.getBytes(),
+          from.getFull(),     from.getAutomatic(), read(from.getCreated())};
+}
+
+void write(schema::Storage::Builder to, const StorageStatus& storage) {
+  to.setDurability(text(storage.durability));
+  to.setLogBytes(storage.log_bytes);
+  to.setCheckpointDir(text(storage.checkpoint_dir));
+  to.setCheckpointVersion(or_minus_one(storage.checkpoint_version));
+  to.setCheckpointRunning(storage.checkpoint_running);
+  to.setCheckpointError(text(storage.checkpoint_error));
+  to.setCheckpointAgeSeconds(storage.checkpoint_age_seconds.value_or(-1));
+}
+
+StorageStatus read(schema::Storage::Reader from) {
+  const double age = from.getCheckpointAgeSeconds();
+  return {read(from.getDurability()),
+          from.getLogBytes(),
+          read(from.getCheckpointDir()),
+          unless_negative(from.getCheckpointVersion()),
+          from.getCheckpointRunning(),
+          read(from.getCheckpointError()),
+          age >= 0 ? std::optional(age) : std::nullopt};
+}
+
+void write(schema::Follower::Builder to, const FollowerStatus& follower) {
+  to.setFolder(text(follower.folder));
+  to.setCheckpoint(text(follower.checkpoint));
+  to.setNewestVersion(follower.newest_version);
+  to.setLagSeconds(follower.lag_seconds);
+  to.setAgeSeconds(follower.age_seconds);
+  to.setProblem(text(follower.problem));
+}
+
+FollowerStatus read(schema::Follower::Reader from) {
+  return {read(from.getFolder()), read(from.getCheckpoint()), from.getNewestVersion(),
+          from.getLagSeconds(),   from.getAgeSeconds(),       read(from.getProblem())};
+}
+
+void write(schema::Ticket::Builder to, const PartTicket& ticket) {
+  to.setNode(ticket.node);
+  to.setNumber(ticket.number);
+  to.setSeal(ticket.seal);
+}
+
+PartTicket read(schema::Ticket::Reader from) {
+  return {from.getNode(), from.getNumber(), from.getSeal()};
+}
+
+void write(schema::NodeStatus::Builder to, const NodeStatus& node) {
+  to.setState(static_cast<schema::NodeStatus::State>(node.state));
+  to.setProblem(text(node.problem));
+  to.setShards(node.shards);
+  to.setVersion(node.version);
+}
+
+NodeStatus read(schema::NodeStatus::Reader from) {
+  return {
+      static_cast<NodeStatus::State>(std::min(from.getState(), schema::NodeStatus::State::BROKEN)),
+      read(from.getProblem()), from.getShards(), from.getVersion()};
+}
+
+void write(schema::Routing::Builder to, const Change& change) {
+  to.setPortion(static_cast<schema::Routing::Portion>(change.portion));
+  write_all(to.initTickets(change.parts.size()), change.parts);
+  if (change.refusal) write(to.initRefusal(), {}, change.refusal);
+}
+
+void read(schema::Routing::Reader from, Change& change) {
+  if (from.getNodes() <= 1) return;
+  if (from.getPortion() > schema::Routing::Portion::OUTLINE ||
+      from.getTickets().size() > kMaxNodes) {
+    throw invalid_argument("the routing has an unknown portion, or more tickets than nodes");
+  }
+  change.portion = static_cast<Portion>(from.getPortion());
+  change.parts = read_all(from.getTickets());
+  change.refusal = failure_of([&] { read(from.getRefusal()); });
+}
+
 }  // namespace embank::wire
