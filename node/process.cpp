@@ -1,7 +1,6 @@
 #include "node/process.h"
 
 #include <kj/async-unix.h>
-#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -29,10 +28,6 @@ bool stop_is_pending() {
   sigset_t pending;
   sigpending(&pending);
   return sigismember(&pending, SIGTERM) != 0 || sigismember(&pending, SIGINT) != 0;
-}
-
-void return_free_memory() {
-  malloc_trim(0);
 }
 
 std::uint64_t affordable_connections(std::uint64_t wanted) {

@@ -11,9 +11,6 @@ void prepare_process();
 // Whether one of those signals has arrived, and waits for the event loop.
 bool stop_is_pending();
 
-// Gives freed memory back to the system. The allocator would keep each thread's peak for ever.
-void return_free_memory();
-
 // How many of `wanted` connections fit the limit on open files, with a reserve for the store's own.
 std::uint64_t affordable_connections(std::uint64_t wanted);
 

@@ -1,6 +1,7 @@
 #include "node/servers.h"
 
 #include <kj/async-unix.h>
+#include <malloc.h>
 
 #include <iostream>
 
@@ -23,9 +24,10 @@ class LibraryLog final : public kj::ExceptionCallback {
   RareWarning lines_;
 };
 
+// Gives freed memory back to the system. The allocator would keep each thread's peak for ever.
 kj::Promise<void> keep_returning_memory(kj::Timer& timer) {
   return timer.afterDelay(15 * kj::SECONDS).then([&timer] {
-    return_free_memory();
+    malloc_trim(0);
     return keep_returning_memory(timer);
   });
 }

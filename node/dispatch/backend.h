@@ -5,13 +5,6 @@
 
 namespace embank {
 
-// Null if the call has another type of request.
-template <class Request>
-Request* request_as(const AnyCall& call) {
-  const auto* const typed = std::get_if<CallPtr<Request>>(&call);
-  return typed != nullptr ? &(*typed)->request : nullptr;
-}
-
 // Shared by the pieces of a read that its client has split over several calls.
 struct SplitRead {
   std::shared_ptr<const void> lease;  // Set by a backend, to answer all pieces from one version.

@@ -23,7 +23,7 @@ std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const Dens
 
 std::uint64_t likely_bytes(const AnyCall& call, std::uint64_t message_bytes,
                            const ReplySizes& sizes, std::uint32_t ranks, bool is_relayed) {
-  if (const auto* const read = request_as<Read>(call)) {
+  if (const auto* const read = request_of<Read>(call)) {
     // A relayed call may name a table that this node has not heard of yet.
     const std::uint64_t row = std::max<std::uint64_t>(sizes.widest_row, is_relayed ? 1024 : 0);
     const std::uint64_t reply = count_of(call).ids * (read->kind == ReadKind::contains ? 1 : row);
@@ -31,34 +31,34 @@ std::uint64_t likely_bytes(const AnyCall& call, std::uint64_t message_bytes,
     for (const ReadPart& part : read->parts) bytes += kBytesForPart + part.table.name.size();
     return bytes;
   }
-  if (const auto* const change = request_as<Change>(call)) {
+  if (const auto* const change = request_of<Change>(call)) {
     // A push counts for its share of a round, since one client may have every rank in flight.
     return held_bytes(change->tables(), change->dense(), message_bytes) /
            (change->kind() == ChangeKind::push ? ranks : 1);
   }
-  if (const auto* const describe = request_as<Describe>(call)) {
+  if (const auto* const describe = request_of<Describe>(call)) {
     const std::uint64_t for_table =
         ReplySizes::kForName + (describe->usage ? kMaxShards * ReplySizes::kForShard : 0);
     return message_bytes + describe->tables.size() * for_table +
            (describe->everything ? sizes.description.load() : 0);
   }
-  if (const auto* const file = request_as<ReadCheckpoint>(call)) {
+  if (const auto* const file = request_of<ReadCheckpoint>(call)) {
     return message_bytes + std::min(file->size, ReadCheckpoint::kMostBytes);
   }
-  if (request_as<Scan>(call)) return message_bytes + ReadCheckpoint::kMostBytes;
-  return message_bytes + (request_as<ReadDense>(call) ? sizes.dense.load() : 0);
+  if (request_of<Scan>(call)) return message_bytes + ReadCheckpoint::kMostBytes;
+  return message_bytes + (request_of<ReadDense>(call) ? sizes.dense.load() : 0);
 }
 
 CallCount count_of(const AnyCall& call) {
   CallCount count;
-  if (request_as<Scan>(call)) count.method = Traffic::scan;
-  if (request_as<ReadDense>(call)) count.method = Traffic::pull_dense;
-  if (const auto* const read = request_as<Read>(call)) {
+  if (request_of<Scan>(call)) count.method = Traffic::scan;
+  if (request_of<ReadDense>(call)) count.method = Traffic::pull_dense;
+  if (const auto* const read = request_of<Read>(call)) {
     constexpr std::array kMethods{Traffic::pull, Traffic::retrieve, Traffic::contains};
     count.method = kMethods.at(static_cast<std::size_t>(read->kind));
     for (const ReadPart& part : read->parts) count.ids += part.ids.size();
   }
-  if (const auto* const change = request_as<Change>(call)) {
+  if (const auto* const change = request_of<Change>(call)) {
     if (change->kind() == ChangeKind::push) count.method = Traffic::push;
     if (change->kind() == ChangeKind::assign) count.method = Traffic::assign;
     if (change->kind() == ChangeKind::remove) count.method = Traffic::remove;

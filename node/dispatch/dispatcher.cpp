@@ -21,23 +21,23 @@ CallPtr<Request> call_like(const CallState& model, Request request) {
 // Reading a checkpoint's files needs all rights, because it keeps that checkpoint from being
 // pruned.
 Rights rights_for(const AnyCall& call) {
-  const auto* const change = request_as<Change>(call);
+  const auto* const change = request_of<Change>(call);
   const bool writes = change != nullptr
                           ? change->kind() != ChangeKind::create_table
-                          : request_as<Resolve>(call) || request_as<JobRequest>(call) ||
-                                request_as<ReadCheckpoint>(call);
+                          : request_of<Resolve>(call) || request_of<JobRequest>(call) ||
+                                request_of<ReadCheckpoint>(call);
   return writes ? Rights::write : Rights::read;
 }
 
 // Whether the client does its own routing, as the client library does.
 bool is_routed(const AnyCall& call) {
-  const auto* const hello = request_as<Hello>(call);
+  const auto* const hello = request_of<Hello>(call);
   return (hello != nullptr && hello->layout_only) || state_of(call).node_rank.nodes != 0;
 }
 
 Version min_version_of(const AnyCall& call) {
-  if (const auto* const read = request_as<Read>(call)) return read->min_version;
-  const auto* const dense = request_as<ReadDense>(call);
+  if (const auto* const read = request_of<Read>(call)) return read->min_version;
+  const auto* const dense = request_of<ReadDense>(call);
   return dense != nullptr ? dense->min_version : 0;
 }
 
@@ -102,7 +102,7 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
       std::make_shared<CallScope>(traffic_, std::move(caller), std::move(call), std::move(arrival));
   std::optional<Error>& refusal = scope->refusal_;
   if (!refusal) refusal = authorize(*scope->caller_, rights_for(scope->call_), "that");
-  if (const auto* const describe = request_as<Describe>(scope->call_); describe && !refusal) {
+  if (const auto* const describe = request_of<Describe>(scope->call_); describe && !refusal) {
     refusal = failure_of([&] { check_repeats(*describe); });
   }
   if (scope->caller_->rights() == Rights::read) stand_in_for_reader(*scope);
@@ -115,8 +115,8 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
 // create_table finds a table that exists, so that a model's layers can be built. hello gives no
 // real client id, which would push another client out of the lead's records.
 void Dispatcher::stand_in_for_reader(CallScope& scope) const {
-  const auto* const hello = request_as<Hello>(scope.call_);
-  auto* const change = request_as<Change>(scope.call_);
+  const auto* const hello = request_of<Hello>(scope.call_);
+  auto* const change = request_of<Change>(scope.call_);
   const bool takes_id =
       hello != nullptr && (node_.settings.cluster.is_single() || !hello->layout_only);
   if (!takes_id && change == nullptr) return;
@@ -187,9 +187,9 @@ void Dispatcher::admit(CallScope& scope, const ReplySizes& sizes) {
   scope.charge_ = nullptr;
   scope.bytes_ = likely_bytes(scope.call_, scope.arrival_.message_bytes, sizes,
                               node_.settings.training.grads_to_wait, scope.is_relayed_);
-  if (const auto* change = request_as<Change>(scope.call_)) return admit_change(scope, *change);
+  if (const auto* change = request_of<Change>(scope.call_)) return admit_change(scope, *change);
   // A checkpoint's `extra` is here already, and refusing the job would lose it.
-  if (!request_as<JobRequest>(scope.call_))
+  if (!request_of<JobRequest>(scope.call_))
     scope.caller_->check_room(scope.bytes_, scope.is_relayed_);
   scope.charge_ = scope.caller_->charge(scope.bytes_, Caller::Use::read, scope.is_relayed_);
 }
@@ -261,7 +261,7 @@ Caller::Charge Dispatcher::end(CallScope& scope, bool has_unsent_replies) {
     scope.has_failed_ ? calls.errors.add() : calls.ids.add(scope.count_.ids);
   }
   const bool may_pile_up = scope.bytes_ > FlightBudget::kAllowance || has_unsent_replies;
-  if (scope.has_failed_ || request_as<Change>(scope.call_) || !may_pile_up) return nullptr;
+  if (scope.has_failed_ || request_of<Change>(scope.call_) || !may_pile_up) return nullptr;
   return std::move(scope.charge_);
 }
 

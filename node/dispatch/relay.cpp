@@ -62,7 +62,7 @@ Relay::~Relay() {
 }
 
 void Relay::submit(const AnyCall& call, Order& order) {
-  const auto* const change = request_as<Change>(call);
+  const auto* const change = request_of<Change>(call);
   const auto is_over = std::make_shared<bool>();
   const std::lock_guard lock(mutex_);
   std::erase_if(order, [](const auto& each) { return *each.second; });
@@ -70,7 +70,7 @@ void Relay::submit(const AnyCall& call, Order& order) {
   const auto* const push = change != nullptr ? change->as<PushGradients>() : nullptr;
   const bool in_round = has_rounds_ && push != nullptr;
   const std::optional<std::uint32_t> lane = in_round ? push->rank : std::nullopt;
-  const bool is_ordered = change != nullptr || request_as<Resolve>(call);
+  const bool is_ordered = change != nullptr || request_of<Resolve>(call);
   std::vector<IsOver> earlier;
   for (const auto& [other, last] : order) {
     if (is_ordered && (!other || other == lane)) earlier.push_back(last);
@@ -84,7 +84,7 @@ void Relay::submit(const AnyCall& call, Order& order) {
         },
         call);
     // Only a change can have an unknown outcome. Any other interrupted call can simply be repeated.
-    if (error && error->kind() == ErrorKind::outcome_unknown && !request_as<Change>(call)) {
+    if (error && error->kind() == ErrorKind::outcome_unknown && !request_of<Change>(call)) {
       error = Error(ErrorKind::unavailable, error->what());
     }
     state_of(call).finish_part(std::move(error));
