@@ -1,6 +1,5 @@
 #include "client/session/client_state.h"
 #include "client/session/node_checkpoints.h"
-#include "client/transport/checkpoint_transport.h"
 #include "core/kernels/hash.h"
 #include "core/model/spec_rules.h"
 #include "storage/checkpoint/checkpoint_chain.h"
@@ -38,10 +37,6 @@ void Checkpoint::verify() const {
   Progress progress;
   progress.on_advance = options_.check_interrupt;
   chain_->verify(progress);
-}
-
-Store Checkpoint::store() const {
-  return {make_checkpoint_transport(chain_), options_};
 }
 
 CheckpointInfo PendingCheckpoint::wait() const {

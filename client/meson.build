@@ -9,7 +9,6 @@ client_lib = static_library(
     'session/client_state.cpp',
     'routing/cluster_calls.cpp',
     'transport/connection.cpp',
-    'transport/credentials.cpp',
     'device/device_groups.cpp',
     'device/device_pull.cpp',
     'transport/dialer.cpp',

@@ -1,5 +1,5 @@
-#include "client/status.h"
-
+// The JSON of Store::status and `embank status --json`.
+#include "client/session/client_state.h"
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
 
@@ -85,7 +85,10 @@ Json storage_json(const std::optional<StorageStatus>& storage) {
 
 }  // namespace
 
-std::string status_json(const Description& description) {
+std::string Store::status() const {
+  const Description description = client_->run([&](const CallContext& context) {
+    return client_->session().call(Describe{.everything = true, .usage = true}, context);
+  });
   // The names are distinct, and inserting by name would search all the earlier ones.
   Json::object_t tables;
   tables.reserve(description.tables.size());

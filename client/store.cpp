@@ -1,11 +1,39 @@
+#include <cstdlib>
+
 #include "client/push.h"
 #include "client/session/client_state.h"
-#include "client/status.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
+#include "net/tls.h"
 
 namespace embank {
 namespace {
+
+std::string from_environment(const char* name) {
+  const char* const value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string default_token() {
+  std::string token = from_environment("EMBANK_TOKEN");
+  const std::string path = from_environment("EMBANK_TOKEN_FILE");
+  if (!token.empty() || path.empty()) return token;
+  return read_token_file("EMBANK_TOKEN_FILE", path);
+}
+
+// Takes from the environment what the options leave out.
+Credentials credentials_of(const ClientOptions& options) {
+  Credentials credentials;
+  credentials.token = bare_token(options.token ? *options.token : default_token());
+  if (credentials.token.size() > kLongestToken) {
+    throw Error(ErrorKind::unauthorized,
+                concat("no token has more than ", kLongestToken, " bytes"));
+  }
+  const std::string ca_file = options.ca_file.value_or(from_environment("EMBANK_CA_FILE"));
+  if (!ca_file.empty())
+    credentials.tls = std::make_shared<Tls>(Tls::Role::client, TlsFiles{.ca_file = ca_file});
+  return credentials;
+}
 
 Description describe(ClientState& client, const Describe& request) {
   return client.run(
@@ -39,7 +67,7 @@ Store Store::connect(const std::vector<std::string>& addresses, ClientOptions op
   std::vector<Address> parsed;
   parsed.reserve(addresses.size());
   for (const std::string& address : addresses) parsed.push_back(Address::parse(address));
-  Credentials credentials = Credentials::from(options);
+  Credentials credentials = credentials_of(options);
   return {make_router(std::move(parsed), std::move(credentials)), std::move(options)};
 }
 
@@ -124,10 +152,6 @@ std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
 
 Version Store::version() const {
   return describe(*client_, {}).stamp.version;
-}
-
-std::string Store::status() const {
-  return status_json(describe(*client_, {.everything = true, .usage = true}));
 }
 
 void Store::flush() const {

@@ -1,12 +1,13 @@
-#include "client/transport/checkpoint_transport.h"
-
 #include "base/cpu.h"
+#include "client/transport/transport.h"
 #include "core/model/errors.h"
+#include "embank/client.h"
 #include "storage/checkpoint/checkpoint_table.h"
 
 namespace embank {
 namespace {
 
+// Answers a client's reads from a checkpoint, as a node would, and refuses its changes.
 class CheckpointTransport final : public Transport {
  public:
   explicit CheckpointTransport(std::shared_ptr<const CheckpointChain> chain)
@@ -97,8 +98,8 @@ class CheckpointTransport final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_checkpoint_transport(std::shared_ptr<const CheckpointChain> chain) {
-  return std::make_shared<CheckpointTransport>(std::move(chain));
+Store Checkpoint::store() const {
+  return {std::make_shared<CheckpointTransport>(chain_), options_};
 }
 
 }  // namespace embank

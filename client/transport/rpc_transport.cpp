@@ -7,7 +7,8 @@
 namespace embank {
 namespace {
 
-// Gives each call in flight its own connection, so that a push that waits holds up no pull.
+// Reaches one node. It gives each call in flight its own connection, so that a push that waits
+// holds up no pull.
 class RpcTransport final : public UniformTransport<RpcTransport> {
  public:
   RpcTransport(std::vector<Address> addresses, Credentials credentials)
@@ -82,15 +83,10 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
-                                              Credentials credentials) {
-  return std::make_shared<RpcTransport>(std::move(addresses), std::move(credentials));
-}
-
 std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials) {
-  const auto seed = make_rpc_transport(std::move(addresses), credentials);
+  const auto seed = std::make_shared<RpcTransport>(std::move(addresses), credentials);
   return make_router(seed, [credentials = std::move(credentials)](const NodeAddress& node) {
-    return make_rpc_transport({Address::parse(node.address)}, credentials);
+    return std::make_shared<RpcTransport>(std::vector{Address::parse(node.address)}, credentials);
   });
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "client/transport/credentials.h"
 #include "core/model/address.h"
 #include "net/no_answer.h"
 
 namespace embank {
+
+class Tls;
 
 struct CallContext {
   Stamp seen;
@@ -73,11 +74,14 @@ typename Request::Reply call_until_answered(Transport& transport, const Request&
                         [&] { return transport.call(request, context); });
 }
 
-// To a node that is alone, or to a whole cluster, of which these are any nodes.
-std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials);
+// How a client and the nodes come to trust each other.
+struct Credentials {
+  std::string token;  // Empty for none.
+  std::shared_ptr<const Tls> tls;
+};
 
-// Cap'n Proto RPC over TCP, to one node. It connects on demand, to the first address that answers.
-std::shared_ptr<Transport> make_rpc_transport(std::vector<Address> addresses,
-                                              Credentials credentials);
+// Cap'n Proto RPC over TCP, which connects on demand to the first address that answers. The
+// addresses are of a node that is alone, or of any nodes of a cluster.
+std::shared_ptr<Transport> make_router(std::vector<Address> addresses, Credentials credentials);
 
 }  // namespace embank
