@@ -27,7 +27,7 @@ kj::TimePoint kj_time_in(Clock::duration length) {
 template <class Params, class Results>
 capnp::Response<Results> ask(Connection::Exchange& exchange,
                              capnp::Request<Params, Results> request) {
-  auto reply = exchange.wait<capnp::Response<Results>>(request.send());
+  auto reply = exchange.send(request);
   if (const auto refusal = failure_of([&] { wire::read(reply.getStatus()); }))
     throw_refusal(*refusal);
   return reply;
@@ -167,7 +167,7 @@ bool Connection::Exchange::pause(Clock::duration length) {
 
 void Connection::Exchange::end_slice() {
   check_deadline();
-  if (watcher_ != nullptr) watcher_->look(connection_, deadline_);
+  if (watcher_) watcher_(connection_, deadline_);
   next_check_ = Clock::now() + deadline_.slice();
 }
 

@@ -49,19 +49,15 @@ class Connection {
   NoAnswer lost(const kj::Exception& failure, bool maybe_delivered) const;
 
   // Looks at the connection after each slice of an Exchange's waits. What it throws ends the wait.
-  class Watcher {
-   public:
-    virtual ~Watcher() = default;
-    virtual void look(Connection& connection, const Deadline& deadline) = 0;
-  };
+  using Watcher = std::function<void(Connection&, const Deadline&)>;
 
   // The messages of one call. While it lives, this thread runs the connection's event loop.
   class Exchange {
    public:
-    Exchange(Connection& connection, const Deadline& deadline, Watcher* watcher = nullptr)
+    Exchange(Connection& connection, const Deadline& deadline, Watcher watcher = {})
         : connection_(connection),
           deadline_(deadline),
-          watcher_(watcher),
+          watcher_(std::move(watcher)),
           wait_scope_(std::in_place, connection.loop_) {}
 
     schema::Store::Client& store() const { return connection_.rpc_->store; }
@@ -74,6 +70,12 @@ class Connection {
       wait_for(promise.then([&](T&& value) { result.emplace(kj::mv(value)); }));
       connection_.lent_.clear();
       return kj::mv(result.value());
+    }
+
+    // Sends a call, and waits for its response.
+    template <class Params, class Results>
+    capnp::Response<Results> send(capnp::Request<Params, Results>& call) {
+      return wait<capnp::Response<Results>>(call.send());
     }
 
     // Keeps an array that a message refers to alive for as long as the message may be written.
@@ -93,7 +95,7 @@ class Connection {
     ForkGuard fork_guard_;
     Connection& connection_;
     const Deadline& deadline_;
-    Watcher* watcher_;
+    Watcher watcher_;
     std::optional<kj::WaitScope> wait_scope_;
     Clock::time_point next_check_ = Clock::now() + deadline_.slice();
     bool waiting_ = false;

@@ -8,13 +8,6 @@
 namespace embank {
 namespace {
 
-using Exchange = Connection::Exchange;
-
-template <class Params, class Results>
-capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call) {
-  return exchange.wait<capnp::Response<Results>>(call.send());
-}
-
 template <class Params, class Results>
 capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call,
                               const CallContext& context) {
@@ -27,16 +20,11 @@ capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
       std::min<std::int64_t>(millis.count(), std::numeric_limits<std::uint32_t>::max())));
-  return send(exchange, call);
+  return exchange.send(call);
 }
 
 // Puts the reply for one slice of a split read into the result for its whole part.
-class Destination {
- public:
-  Destination(const ReadPart& part, const ReadSlice& slice, const MessageBuffers& buffers,
-              bool was_widened)
-      : part_(part), slice_(slice), buffers_(buffers), was_widened_(was_widened) {}
-
+struct Destination {
   void fill(ReadKind kind, const ReadResult& reply, ReadResult& target) const {
     if (kind == ReadKind::contains) return fill(reply.present, 1, target.present);
     std::size_t numbers = target.rows.dim = reply.rows.dim;
@@ -54,32 +42,31 @@ class Destination {
     const bool rows_alone = kind == ReadKind::retrieve && reply.rows.slots.empty();
     const std::size_t bytes = numbers * sizeof(float);
     const bool fits =
-        rows_alone ? bytes > 0 && bytes <= part_.bytes_per_id : bytes == part_.bytes_per_id;
+        rows_alone ? bytes > 0 && bytes <= part.bytes_per_id : bytes == part.bytes_per_id;
     KJ_REQUIRE(fits, "the node's rows have the wrong width");
   }
 
- private:
   template <class T>
   void fill(const Array<T>& reply, std::size_t width, Array<T>& target) const {
-    const std::size_t total = part_.ids.size();
-    KJ_REQUIRE(reply.size() == slice_.count * width, "the node's reply has the wrong size");
+    const std::size_t total = part.ids.size();
+    KJ_REQUIRE(reply.size() == slice.count * width, "the node's reply has the wrong size");
     if (reply.empty()) return;
     // The reply is used in place, unless a small result would keep a large message alive.
     const bool most_of_message =
-        was_widened_ || reply.size_bytes() * 2 >= buffer_of(reply.data(), buffers_).size();
-    if (target.empty() && slice_.count == total && (part_.short_lived || most_of_message)) {
+        was_widened || reply.size_bytes() * 2 >= buffer_of(reply.data(), buffers).size();
+    if (target.empty() && slice.count == total && (part.short_lived || most_of_message)) {
       target = reply;
       return;
     }
     if (target.empty()) target = Array<T>::uninitialized(total * width);
     KJ_REQUIRE(target.size() == total * width, "the node's replies disagree");
-    std::copy(reply.begin(), reply.end(), target.begin() + slice_.first * width);
+    std::copy(reply.begin(), reply.end(), target.begin() + slice.first * width);
   }
 
-  const ReadPart& part_;
-  const ReadSlice& slice_;
-  const MessageBuffers& buffers_;
-  bool was_widened_;  // If so, the rows are a float32 copy, and lie in no message.
+  const ReadPart& part;
+  const ReadSlice& slice;
+  const MessageBuffers& buffers;
+  bool was_widened;  // If so, the rows are a float32 copy, and lie in no message.
 };
 
 template <class Params>
@@ -117,11 +104,11 @@ ChangeReply send_with_parts(Exchange& exchange, Call& call, const Change& change
   if (messages.size() > 1) {
     auto begin = exchange.store().beginSplitRequest();
     begin.setBytes(payload_bytes(change));
-    wire::read(send(exchange, begin).getStatus());
+    wire::read(exchange.send(begin).getStatus());
     for (std::size_t i = 0; i + 1 < messages.size(); ++i) {
       auto add = exchange.store().addPartsRequest();
       write_parts(exchange, add, messages[i], sent_as);
-      wire::read(send(exchange, add).getStatus());
+      wire::read(exchange.send(add).getStatus());
     }
     call.setSplit(true);
   }
@@ -137,7 +124,7 @@ void send_extra(Exchange& exchange, const Extra& extra) {
       add.setName(wire::text(name));
       add.setBytes({reinterpret_cast<const kj::byte*>(bytes.data()) + first,
                     std::min(kMostBytes, bytes.size() - first)});
-      wire::read(send(exchange, add).getStatus());
+      wire::read(exchange.send(add).getStatus());
     }
   }
 }
@@ -237,8 +224,8 @@ ReadReply perform(Exchange& exchange, const Read& request, const CallContext& co
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");
     for (std::size_t i = 0; i < slices.size(); ++i) {
       const std::size_t part = slices[i].part;
-      Destination(request.parts[part], slices[i], exchange.buffers(),
-                  request.sent_as != DType::float32)
+      Destination{request.parts[part], slices[i], exchange.buffers(),
+                  request.sent_as != DType::float32}
           .fill(request.kind, results[i], result.parts[part]);
     }
   }
@@ -276,7 +263,7 @@ DenseReply perform(Exchange& exchange, const ReadDense& request, const CallConte
     }
     if (!reply.getMore()) return result;
     auto more = exchange.store().moreDenseRequest();
-    reply = send(exchange, more);
+    reply = exchange.send(more);
     wire::read(reply.getStatus());
   }
 }

@@ -5,22 +5,19 @@
 
 namespace embank {
 
-Welcome perform(Connection::Exchange& exchange, const Hello& request, const CallContext& context);
-Description perform(Connection::Exchange& exchange, const Describe& request,
-                    const CallContext& context);
-ReadReply perform(Connection::Exchange& exchange, const Read& request, const CallContext& context);
-ScanReply perform(Connection::Exchange& exchange, const Scan& request, const CallContext& context);
-DenseReply perform(Connection::Exchange& exchange, const ReadDense& request,
-                   const CallContext& context);
-ChangeReply perform(Connection::Exchange& exchange, const Change& request,
-                    const CallContext& context);
-ChangeReply perform(Connection::Exchange& exchange, const Resolve& request,
-                    const CallContext& context);
-JobReply perform(Connection::Exchange& exchange, const JobRequest& request,
-                 const CallContext& context);
-CheckpointList perform(Connection::Exchange& exchange, const ListCheckpoints& request,
+using Exchange = Connection::Exchange;
+
+Welcome perform(Exchange& exchange, const Hello& request, const CallContext& context);
+Description perform(Exchange& exchange, const Describe& request, const CallContext& context);
+ReadReply perform(Exchange& exchange, const Read& request, const CallContext& context);
+ScanReply perform(Exchange& exchange, const Scan& request, const CallContext& context);
+DenseReply perform(Exchange& exchange, const ReadDense& request, const CallContext& context);
+ChangeReply perform(Exchange& exchange, const Change& request, const CallContext& context);
+ChangeReply perform(Exchange& exchange, const Resolve& request, const CallContext& context);
+JobReply perform(Exchange& exchange, const JobRequest& request, const CallContext& context);
+CheckpointList perform(Exchange& exchange, const ListCheckpoints& request,
                        const CallContext& context);
-CheckpointBytes perform(Connection::Exchange& exchange, const ReadCheckpoint& request,
+CheckpointBytes perform(Exchange& exchange, const ReadCheckpoint& request,
                         const CallContext& context);
 
 }  // namespace embank

@@ -37,7 +37,7 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     std::optional<Error> refusal;
     try {
       Watchdog watchdog(dialer_, context.deadline);
-      Connection::Exchange exchange(*connection, context.deadline, &watchdog);
+      Connection::Exchange exchange(*connection, context.deadline, std::ref(watchdog));
       try {
         reply = perform(exchange, request, context);
       } catch (const Error& error) {

@@ -48,11 +48,7 @@ void inquire(Dialer& dialer, std::uint64_t suspect, Clock::duration grace,
 
 }  // namespace
 
-DeadConnection::DeadConnection(const std::string& node)
-    : NoAnswer(ErrorKind::unavailable,
-               concat("lost the connection to node ", node, ": nothing arrives on it"), true) {}
-
-void Watchdog::look(Connection& connection, const Deadline& deadline) {
+void Watchdog::operator()(Connection& connection, const Deadline& deadline) {
   const Clock::time_point now = Clock::now();
   if (progress_ != connection.progress()) {
     progress_ = connection.progress();
@@ -63,7 +59,10 @@ void Watchdog::look(Connection& connection, const Deadline& deadline) {
   if (now - quiet_since_ >= kQuietBeforePing && !std::exchange(has_pinged_, true)) {
     connection.ping();
   } else if (inquiry_) {
-    if (inquiry_->has_ended()) throw DeadConnection(connection.node());
+    if (!inquiry_->has_ended()) return;
+    throw DeadConnection(
+        ErrorKind::unavailable,
+        concat("lost the connection to node ", connection.node(), ": nothing arrives on it"), true);
   } else if (now - quiet_since_ >= kQuietBeforeInquiry) {
     // The call's own deadline ends the inquiry, so it needs none of its own. If no thread can be
     // started, the call just goes on waiting.

@@ -6,9 +6,8 @@
 namespace embank {
 
 // The connection of a call leads nowhere, although it was never closed.
-class DeadConnection : public NoAnswer {
- public:
-  explicit DeadConnection(const std::string& node);
+struct DeadConnection : NoAnswer {
+  using NoAnswer::NoAnswer;
 };
 
 // Tells a dead connection from a slow node or network, while one call waits for its answer.
@@ -16,14 +15,14 @@ class DeadConnection : public NoAnswer {
 // A quiet connection gets a ping, which a node answers at once however long its calls take. If that
 // stays unanswered too, the node is asked on a new connection what it has received on the old one.
 // Only the node's word ends the wait: as long as it says nothing, it may merely be busy.
-class Watchdog final : public Connection::Watcher {
+class Watchdog {
  public:
   // Each attempt of a call is more patient than the last, by the time that the earlier ones took.
   Watchdog(Dialer& dialer, const Deadline& deadline)
       : dialer_(dialer), earlier_attempts_(deadline.elapsed()) {}
 
-  // Throws DeadConnection.
-  void look(Connection& connection, const Deadline& deadline) override;
+  // As a Connection::Watcher. Throws DeadConnection.
+  void operator()(Connection& connection, const Deadline& deadline);
 
  private:
   Dialer& dialer_;
