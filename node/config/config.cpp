@@ -60,15 +60,22 @@ void check_placement(const Json& object, const std::string& section) {
   }
 }
 
+// If the key is present, sets `target` to convert(its value, bounds...).
+template <class Target, class Convert, class... Bounds>
+void read_key(const Options& options, const char* key, Target& target, Convert convert,
+              Bounds... bounds) {
+  options.with(key, [&](const Json& value) { target = convert(value, bounds...); });
+}
+
 class ConfigReader {
  public:
-  ConfigReader(const TomlFile& file, std::filesystem::path folder, NodeConfig& config)
-      : file_(file), folder_(std::move(folder)), config_(config) {}
+  ConfigReader(std::filesystem::path folder, NodeConfig& config)
+      : folder_(std::move(folder)), config_(config) {}
 
-  void read() {
-    check_placement(file_.root(), "");
-    const Options root(file_.root(), {"cluster", "tls", "node", "training", "limits", "log",
-                                      "storage", "checkpoint", "tables"});
+  void read(const Json& file) {
+    check_placement(file, "");
+    const Options root(file, {"cluster", "tls", "node", "training", "limits", "log", "storage",
+                              "checkpoint", "tables"});
     root.with("cluster", [&](const Json& value) { read_cluster(section(value, "cluster")); });
     root.with("node", [&](const Json& value) { read_nodes(value); });
     root.with("training", [&](const Json& value) { read_training(section(value, "training")); });
@@ -113,13 +120,9 @@ class ConfigReader {
 
   void read_limits(const Options& options) {
     constexpr std::uint64_t kMost = 1 << 20;
-    options.with("max_push_bytes",
-                 [&](const Json& bytes) { config_.store.max_push_bytes = as_bytes(bytes); });
-    options.with("max_tables", [&](const Json& count) {
-      config_.store.max_tables = as_count(count, 1, kMostTables);
-    });
-    options.with("max_connections",
-                 [&](const Json& count) { config_.max_connections = as_count(count, 1, kMost); });
+    read_key(options, "max_push_bytes", config_.store.max_push_bytes, as_bytes);
+    read_key(options, "max_tables", config_.store.max_tables, as_count, 1, kMostTables);
+    read_key(options, "max_connections", config_.max_connections, as_count, 1, kMost);
     options.with("max_bytes_in_flight", [&](const Json& bytes) {
       config_.max_bytes_in_flight = as_bytes(bytes);
       if (config_.max_bytes_in_flight < kMost) throw OptionError({}, "must be at least 1MiB");
@@ -146,16 +149,12 @@ class ConfigReader {
   void read_node(const Options& options, bool is_alone) {
     NodeEntry& node = config_.nodes.emplace_back(NodeEntry{config_.nodes.size()});
     if (!is_alone && !options.has("name")) throw OptionError({}, "needs a name in a cluster");
-    options.with("name", [&](const Json& name) {
-      node.name = as_string(name);
-      if (node.name.empty()) throw OptionError({}, "must not be empty");
-    });
-    options.with("listen", [&](const Json& value) { node.listen = as_address(value); });
-    options.with("advertise", [&](const Json& value) { node.advertise = as_address(value); });
-    options.with("peer", [&](const Json& value) { node.peer = as_address(value); });
-    options.with("shards", [&](const Json& shards) {
-      node.shards = static_cast<std::uint32_t>(as_count(shards, 1, kMaxShards));
-    });
+    read_key(options, "name", node.name, as_string);
+    if (node.name.empty()) throw OptionError({"name"}, "must not be empty");
+    read_key(options, "listen", node.listen, as_address);
+    read_key(options, "advertise", node.advertise, as_address);
+    read_key(options, "peer", node.peer, as_address);
+    read_key(options, "shards", node.shards, as_count, 1, kMaxShards);
     options.with("devices", [&](const Json& devices) {
       if (!devices.is_array() || devices.empty())
         throw OptionError({}, "must be a list like [\"cpu\"]");
@@ -164,8 +163,8 @@ class ConfigReader {
       }
     });
     read_path(options, "data_dir", node.data_dir);
-    options.with("http", [&](const Json& value) { node.http = as_address(value); });
-    options.with("memory", [&](const Json& bytes) { node.memory = as_bytes(bytes); });
+    read_key(options, "http", node.http, as_address);
+    read_key(options, "memory", node.memory, as_bytes);
     read_certificate(options, node.tls);
   }
 
@@ -182,18 +181,16 @@ class ConfigReader {
   void read_storage(const Options& options) {
     StorageSettings& storage = config_.store.storage;
     options.read("durability", kDurabilities, storage.durability);
-    options.with("max_log_bytes",
-                 [&](const Json& bytes) { storage.max_log_bytes = as_bytes(bytes); });
+    read_key(options, "max_log_bytes", storage.max_log_bytes, as_bytes);
   }
 
   void read_checkpoint(const Options& options) {
     constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
     StorageSettings& storage = config_.store.storage;
     read_path(options, "dir", storage.checkpoint_dir);
-    options.with("every", [&](const Json& time) { storage.every = as_interval(time); });
-    options.with("every_versions",
-                 [&](const Json& count) { storage.every_versions = as_count(count, 1, kMost); });
-    options.with("keep", [&](const Json& count) { storage.keep = as_count(count, 1, kMost); });
+    read_key(options, "every", storage.every, as_interval);
+    read_key(options, "every_versions", storage.every_versions, as_count, 1, kMost);
+    read_key(options, "keep", storage.keep, as_count, 1, kMost);
   }
 
   void read_training(const Options& options) {
@@ -201,18 +198,13 @@ class ConfigReader {
     options.read("mode", {"async", "sync"}, training.mode);
     const bool sync = training.mode == TrainingMode::sync;
     if (sync) training.max_staleness = 0;
-    options.with("grads_to_wait", [&](const Json& count) {
-      training.grads_to_wait = static_cast<std::uint32_t>(as_count(count, 1, kMostRanks));
-      if (training.grads_to_wait > 1 && !sync)
-        throw OptionError({}, "above 1 needs mode = \"sync\"");
-    });
-    options.with("max_staleness", [&](const Json& steps) {
-      training.max_staleness = as_count(steps, 0, kMostStaleness);
-    });
-    options.with("staleness_modulation", [&](const Json& value) {
-      training.staleness_modulation = as_bool(value);
-      if (training.staleness_modulation && sync) throw OptionError({}, "needs mode = \"async\"");
-    });
+    read_key(options, "grads_to_wait", training.grads_to_wait, as_count, 1, kMostRanks);
+    if (training.grads_to_wait > 1 && !sync)
+      throw OptionError({"grads_to_wait"}, "above 1 needs mode = \"sync\"");
+    read_key(options, "max_staleness", training.max_staleness, as_count, 0, kMostStaleness);
+    options.read("staleness_modulation", training.staleness_modulation);
+    if (training.staleness_modulation && sync)
+      throw OptionError({"staleness_modulation"}, "needs mode = \"async\"");
   }
 
   void read_tables(const Json& tables) {
@@ -225,7 +217,6 @@ class ConfigReader {
     }
   }
 
-  const TomlFile& file_;
   std::filesystem::path folder_;  // Where relative paths start.
   NodeConfig& config_;
 };
@@ -313,7 +304,7 @@ NodeConfig load_config(const std::optional<std::filesystem::path>& path,
   }
   const TomlFile file(*path);
   try {
-    ConfigReader(file, path->parent_path(), config).read();
+    ConfigReader(path->parent_path(), config).read(file.root());
     apply(overrides, config);
     if (config.nodes.size() > 1)
       settle_cluster(config, path->parent_path(), overrides.listen.has_value());
