@@ -2,13 +2,25 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include "embank/client.h"
 
-namespace embank::python {
+// Python gets a CheckpointInfo as a tuple of its fields.
+template <>
+struct nanobind::detail::type_caster<embank::CheckpointInfo> {
+  NB_TYPE_CASTER(embank::CheckpointInfo, const_name("tuple"))
 
-// The tuple (id, version, path, bytes, full, automatic, created).
-nanobind::tuple info_tuple(const CheckpointInfo& info);
+  static handle from_cpp(const Value& info, rv_policy, cleanup_list*) {
+    // A path need not be UTF-8.
+    const object path = steal(PyUnicode_DecodeFSDefault(info.path.c_str()));
+    return nanobind::make_tuple(info.id, info.version, path, info.bytes, info.full, info.automatic,
+                                info.created)
+        .release();
+  }
+};
+
+namespace embank::python {
 
 Extra extra_of(const nanobind::dict& given);
 

@@ -10,14 +10,6 @@ namespace embank::python {
 
 namespace nb = nanobind;
 
-nb::tuple info_tuple(const CheckpointInfo& info) {
-  // A path need not be UTF-8.
-  const nb::object path = nb::steal(PyUnicode_DecodeFSDefaultAndSize(
-      info.path.data(), static_cast<Py_ssize_t>(info.path.size())));
-  return nb::make_tuple(info.id, info.version, path, info.bytes, info.full, info.automatic,
-                        info.created);
-}
-
 Extra extra_of(const nb::dict& given) {
   Extra extra;
   for (const auto [name, value] : given) {
@@ -41,12 +33,10 @@ nb::class_<Checkpoint> bind_checkpoints(nb::module_& module) {
 
   nb::class_<PendingCheckpoint>(module, "PendingCheckpoint")
       .def_prop_ro("version", &PendingCheckpoint::version)
-      .def("wait", [](const PendingCheckpoint& self) {
-        return info_tuple(without_gil([&] { return self.wait(); }));
-      });
+      .def("wait", &PendingCheckpoint::wait, nb::call_guard<WithoutGil>());
 
   return nb::class_<Checkpoint>(module, "Checkpoint")
-      .def("info", [](const Checkpoint& self) { return info_tuple(self.info()); })
+      .def("info", &Checkpoint::info)
       .def("extra_names", &Checkpoint::extra_names)
       .def("extra",
            [](const Checkpoint& self) {

@@ -139,8 +139,33 @@ class Client {
                  std::optional<std::uint64_t> steps) const {
     std::map<std::string, std::span<const float>> slots;
     for (const auto& [slot, values] : given) slots[slot] = span_of(values);
-    return without_gil(
-        [&] { return table(name).assign(span_of(ids), span_of(rows), slots, steps); });
+    return table(name).assign(span_of(ids), span_of(rows), slots, steps);
+  }
+
+  nb::tuple retrieve(Name name, const Ids& ids) const {
+    return rows_tuple(without_gil([&] { return table(name).retrieve(span_of(ids)); }));
+  }
+
+  nb::object contains(Name name, const Ids& ids) const {
+    return to_numpy(without_gil([&] { return table(name).contains(span_of(ids)); }), {ids.size()});
+  }
+
+  Version remove(Name name, const Ids& ids) const { return table(name).remove(span_of(ids)); }
+  std::string spec(Name name) const { return to_text(table(name).spec()); }
+
+  auto create_table(Name name, const std::string& spec) const {
+    std::vector<std::string> warnings;
+    const Table table = store_->create_table(parse_spec(name, spec), &warnings);
+    return std::pair(table.own_lr(), warnings);
+  }
+
+  bool init_dense(const std::vector<TensorTuple>& tensors, const std::string& optimizer,
+                  Version version) const {
+    return store_->init_dense(tensors_of(tensors), parse_optimizer(optimizer), version);
+  }
+
+  Version assign_dense(const std::vector<TensorTuple>& tensors) const {
+    return store_->assign_dense(tensors_of(tensors));
   }
 
   nb::object pull_dense(std::optional<Version> since, Version min_version) const {
@@ -152,6 +177,15 @@ class Client {
           to_numpy(tensor.values, {tensor.shape.begin(), tensor.shape.end()});
     }
     return nb::make_tuple(tensors, snapshot->version);
+  }
+
+  CheckpointInfo restore(const std::optional<std::string>& id,
+                         std::optional<Version> version) const {
+    return store_->restore(version, id.value_or(""));
+  }
+
+  Checkpoint at(const std::optional<std::string>& id, std::optional<Version> version) const {
+    return store_->at(version, id.value_or(""));
   }
 
  private:
@@ -183,28 +217,10 @@ void bind_store_calls(nb::class_<Client>& client) {
   const nb::call_guard<WithoutGil> released;
   client.def("pull", &Client::pull)
       .def("push", &Client::push)
-      .def("pull_dense", &Client::pull_dense, nb::arg("since").none(), nb::arg("min_version"))
-      .def(
-          "create_table",
-          [](const Client& self, Name name, const std::string& spec) {
-            std::vector<std::string> warnings;
-            const Table table = self.store().create_table(parse_spec(name, spec), &warnings);
-            return std::pair(table.own_lr(), warnings);
-          },
-          released)
-      .def("init_dense",
-           [](const Client& self, const std::vector<TensorTuple>& tensors,
-              const std::string& optimizer, Version version) {
-             const std::vector<TensorView> views = tensors_of(tensors);
-             return without_gil([&] {
-               return self.store().init_dense(views, parse_optimizer(optimizer), version);
-             });
-           })
-      .def("assign_dense",
-           [](const Client& self, const std::vector<TensorTuple>& tensors) {
-             const std::vector<TensorView> views = tensors_of(tensors);
-             return without_gil([&] { return self.store().assign_dense(views); });
-           })
+      .def("pull_dense", &Client::pull_dense)
+      .def("create_table", &Client::create_table, released)
+      .def("init_dense", &Client::init_dense, released)
+      .def("assign_dense", &Client::assign_dense, released)
       .def("drop_table", on_store(&Store::drop_table), released)
       .def("tables", on_store(&Store::tables), released)
       .def("version", on_store(&Store::version), released)
@@ -214,34 +230,16 @@ void bind_store_calls(nb::class_<Client>& client) {
 }
 
 void bind_checkpoint_calls(nb::class_<Client>& client) {
-  using Id = const std::optional<std::string>&;
+  const nb::call_guard<WithoutGil> released;
   client
       .def("begin_checkpoint",
            [](const Client& self, const nb::dict& given, bool full) {
              const Extra extra = extra_of(given);
              return without_gil([&] { return self.store().begin_checkpoint(extra, full); });
            })
-      .def("checkpoints",
-           [](const Client& self) {
-             nb::list all;
-             for (const auto& info : without_gil([&] { return self.store().checkpoints(); })) {
-               all.append(info_tuple(info));
-             }
-             return all;
-           })
-      .def(
-          "restore",
-          [](const Client& self, Id id, std::optional<Version> version) {
-            return info_tuple(
-                without_gil([&] { return self.store().restore(version, id.value_or("")); }));
-          },
-          nb::arg("id").none(), nb::arg("version").none())
-      .def(
-          "at",
-          [](const Client& self, Id id, std::optional<Version> version) {
-            return without_gil([&] { return self.store().at(version, id.value_or("")); });
-          },
-          nb::arg("id").none(), nb::arg("version").none());
+      .def("checkpoints", on_store(&Store::checkpoints), released)
+      .def("restore", &Client::restore, released)
+      .def("at", &Client::at, released);
 }
 
 using OptionalPath = const std::optional<std::filesystem::path>&;
@@ -283,33 +281,18 @@ std::pair<Client, std::vector<std::string>> open_store(
 
 void bind_table_calls(nb::class_<Client>& client) {
   const nb::call_guard<WithoutGil> released;
-  client
-      .def("assign", &Client::assign, nb::arg("table"), nb::arg("ids"), nb::arg("rows"),
-           nb::arg("slots"), nb::arg("steps").none())
-      .def(
-          "retrieve",
-          [](const Client& self, Name name, const Ids& ids) {
-            return rows_tuple(without_gil([&] { return self.table(name).retrieve(span_of(ids)); }));
-          })
-      .def("contains",
-           [](const Client& self, Name name, const Ids& ids) {
-             return to_numpy(without_gil([&] { return self.table(name).contains(span_of(ids)); }),
-                             {ids.size()});
-           })
-      .def("remove",
-           [](const Client& self, Name name, const Ids& ids) {
-             return without_gil([&] { return self.table(name).remove(span_of(ids)); });
-           })
-      .def("scan", on_table(&Table::scan), nb::arg("table"), nb::arg("shard").none(), released)
-      .def(
-          "spec", [](const Client& self, Name name) { return to_text(self.table(name).spec()); },
-          released)
+  client.def("assign", &Client::assign, released)
+      .def("retrieve", &Client::retrieve)
+      .def("contains", &Client::contains)
+      .def("remove", &Client::remove, released)
+      .def("scan", on_table(&Table::scan), released)
+      .def("spec", &Client::spec, released)
       .def("dim", on_table(&Table::dim), released)
       .def("size", on_table(&Table::size), released)
       .def("num_shards", on_table(&Table::num_shards), released)
       .def("steps", on_table(&Table::steps), released)
       .def("lr", on_table(&Table::lr), released)
-      .def("set_lr", on_table(&Table::set_lr), nb::arg("table"), nb::arg("lr").none());
+      .def("set_lr", on_table(&Table::set_lr));
 }
 
 }  // namespace
@@ -340,9 +323,7 @@ void bind_client(nb::module_& module) {
       },
       released);
 
-  module.def("open", open_store, nb::arg("config").none(), nb::arg("shards").none(),
-             nb::arg("timeout"), nb::arg("path").none(), nb::arg("restore").none(),
-             nb::arg("durability").none(), nb::arg("accept_loss"), released);
+  module.def("open", open_store, released);
   module.def(
       "gpu_problem",
       [](int device) -> std::optional<std::string> {
