@@ -13,12 +13,6 @@ const Change* part_in(const AnyCall& call) {
   return change != nullptr && change->portion == Portion::part ? change : nullptr;
 }
 
-Version min_version_of(const AnyCall& call) {
-  if (const Read* const read = request_of<Read>(call)) return read->min_version;
-  const ReadDense* const dense = request_of<ReadDense>(call);
-  return dense != nullptr ? dense->min_version : 0;
-}
-
 }  // namespace
 
 std::optional<Error> Admission::misdirected(const AnyCall& call) const {

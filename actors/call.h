@@ -88,6 +88,13 @@ inline bool is_job(const AnyCall& call, JobRequest::Kind kind) {
   return job != nullptr && job->kind == kind;
 }
 
+// The version that a read waits for, and 0 for any other call.
+inline Version min_version_of(const AnyCall& call) {
+  if (const Read* const read = request_of<Read>(call)) return read->min_version;
+  const ReadDense* const dense = request_of<ReadDense>(call);
+  return dense != nullptr ? dense->min_version : 0;
+}
+
 inline CallState& state_of(const AnyCall& call) {
   return std::visit([](const auto& pointer) -> CallState& { return *pointer; }, call);
 }

@@ -35,12 +35,6 @@ bool is_routed(const AnyCall& call) {
   return (hello != nullptr && hello->layout_only) || state_of(call).node_rank.nodes != 0;
 }
 
-Version min_version_of(const AnyCall& call) {
-  if (const auto* const read = request_of<Read>(call)) return read->min_version;
-  const auto* const dense = request_of<ReadDense>(call);
-  return dense != nullptr ? dense->min_version : 0;
-}
-
 // A table that is named many times would give a small request a huge reply.
 void check_repeats(const Describe& request) {
   constexpr std::size_t kMostNames = 1 << 16;

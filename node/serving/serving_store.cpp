@@ -6,14 +6,6 @@
 namespace embank {
 namespace {
 
-Version min_version_of(const AnyCall& call) {
-  if (const auto* const read = std::get_if<CallPtr<Read>>(&call)) {
-    return (*read)->request.min_version;
-  }
-  const auto* const dense = std::get_if<CallPtr<ReadDense>>(&call);
-  return dense != nullptr ? (*dense)->request.min_version : 0;
-}
-
 void note_sizes(const ServedVersion& served, ReplySizes& sizes) {
   std::uint64_t dense = 0;
   std::uint64_t description =
