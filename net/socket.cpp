@@ -184,10 +184,6 @@ void stop_pacing_on_loopback(int socket) {
     setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kPlainest.data(), kPlainest.size());
 }
 
-int connect_briefly(const Address& address) {
-  return connect_to(address, Deadline(std::chrono::seconds(1))).release();
-}
-
 kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket, ByteCounts& counts) {
   return kj::heap<SocketStream>(port, socket, counts);
 }

@@ -28,9 +28,6 @@ kj::AutoCloseFd connect_to(const Endpoint& endpoint, const Deadline& deadline);
 // Connects to whichever of the address's endpoints accepts first.
 kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline);
 
-// Connects within a second. The caller must close the socket.
-int connect_briefly(const Address& address);
-
 // Picks a congestion control without pacing for a connected socket on loopback, where pacing such
 // as BBR's halves the speed. Any other route keeps the system's choice.
 void stop_pacing_on_loopback(int socket);

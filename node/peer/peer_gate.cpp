@@ -83,7 +83,7 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
   }
 
   int connect(const Address& lead) {
-    const int socket = connect_briefly(lead);
+    const int socket = connect_to(lead, Deadline(std::chrono::seconds(1))).release();
     Handshake handshake = executor_->executeSync([&] {
       Tls::Stream stream = io_->lowLevelProvider->wrapSocketFd(socket, kOwnedSocket);
       return authenticate(tls_ ? tls_->connect(kj::mv(stream), lead.host) : kj::mv(stream),
