@@ -93,6 +93,7 @@ ClientOptions client_options(double timeout, std::optional<std::uint32_t> rank) 
           &gpu::accelerator()};
 }
 
+// Methods that take or make Python objects release the GIL themselves. The others run without it.
 class Client {
  public:
   explicit Client(Store store) : store_(new Store(std::move(store)), {getpid()}) {}
@@ -179,6 +180,11 @@ class Client {
     return nb::make_tuple(tensors, snapshot->version);
   }
 
+  PendingCheckpoint begin_checkpoint(const nb::dict& given, bool full) const {
+    const Extra extra = extra_of(given);
+    return without_gil([&] { return store_->begin_checkpoint(extra, full); });
+  }
+
   CheckpointInfo restore(const std::optional<std::string>& id,
                          std::optional<Version> version) const {
     return store_->restore(version, id.value_or(""));
@@ -211,35 +217,6 @@ auto on_table(Result (Table::*method)(Args...) const) {
   return [method](const Client& self, Name name, Args... args) {
     return (self.table(name).*method)(args...);
   };
-}
-
-void bind_store_calls(nb::class_<Client>& client) {
-  const nb::call_guard<WithoutGil> released;
-  client.def("pull", &Client::pull)
-      .def("push", &Client::push)
-      .def("pull_dense", &Client::pull_dense)
-      .def("create_table", &Client::create_table, released)
-      .def("init_dense", &Client::init_dense, released)
-      .def("assign_dense", &Client::assign_dense, released)
-      .def("drop_table", on_store(&Store::drop_table), released)
-      .def("tables", on_store(&Store::tables), released)
-      .def("version", on_store(&Store::version), released)
-      .def("status", on_store(&Store::status), released)
-      .def("flush", on_store(&Store::flush), released)
-      .def("close", on_store(&Store::close), released);
-}
-
-void bind_checkpoint_calls(nb::class_<Client>& client) {
-  const nb::call_guard<WithoutGil> released;
-  client
-      .def("begin_checkpoint",
-           [](const Client& self, const nb::dict& given, bool full) {
-             const Extra extra = extra_of(given);
-             return without_gil([&] { return self.store().begin_checkpoint(extra, full); });
-           })
-      .def("checkpoints", on_store(&Store::checkpoints), released)
-      .def("restore", &Client::restore, released)
-      .def("at", &Client::at, released);
 }
 
 using OptionalPath = const std::optional<std::filesystem::path>&;
@@ -279,9 +256,41 @@ std::pair<Client, std::vector<std::string>> open_store(
   return {std::move(client), std::exchange(warnings->gathered, std::nullopt).value()};
 }
 
-void bind_table_calls(nb::class_<Client>& client) {
+Client connect_store(const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
+                     double timeout, const std::string& wire_dtype,
+                     const std::optional<std::string>& token, OptionalPath ca_file) {
+  ClientOptions options = client_options(timeout, rank);
+  options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
+  options.token = token;
+  options.ca_file = ca_file;
+  return Client(Store::connect(addresses, std::move(options)));
+}
+
+std::optional<std::string> gpu_problem(int device) {
+  const std::optional<Error> failure = failure_of([&] { gpu::start(device); });
+  return failure ? std::optional(failure->what()) : std::nullopt;
+}
+
+void bind_calls(nb::module_& module) {
   const nb::call_guard<WithoutGil> released;
-  client.def("assign", &Client::assign, released)
+  nb::class_<Client>(module, "Client")
+      .def("pull", &Client::pull)
+      .def("push", &Client::push)
+      .def("pull_dense", &Client::pull_dense)
+      .def("create_table", &Client::create_table, released)
+      .def("init_dense", &Client::init_dense, released)
+      .def("assign_dense", &Client::assign_dense, released)
+      .def("drop_table", on_store(&Store::drop_table), released)
+      .def("tables", on_store(&Store::tables), released)
+      .def("version", on_store(&Store::version), released)
+      .def("status", on_store(&Store::status), released)
+      .def("flush", on_store(&Store::flush), released)
+      .def("close", on_store(&Store::close), released)
+      .def("begin_checkpoint", &Client::begin_checkpoint)
+      .def("checkpoints", on_store(&Store::checkpoints), released)
+      .def("restore", &Client::restore, released)
+      .def("at", &Client::at, released)
+      .def("assign", &Client::assign, released)
       .def("retrieve", &Client::retrieve)
       .def("contains", &Client::contains)
       .def("remove", &Client::remove, released)
@@ -310,10 +319,7 @@ void bind_client(nb::module_& module) {
     return rows_tuple(*page);
   });
 
-  nb::class_<Client> client(module, "Client");
-  bind_store_calls(client);
-  bind_table_calls(client);
-  bind_checkpoint_calls(client);
+  bind_calls(module);
   bind_checkpoints(module).def(
       "client", [](const Checkpoint& self) { return Client(self.store()); }, released);
   module.def(
@@ -324,26 +330,8 @@ void bind_client(nb::module_& module) {
       released);
 
   module.def("open", open_store, released);
-  module.def(
-      "gpu_problem",
-      [](int device) -> std::optional<std::string> {
-        const std::optional<Error> failure = failure_of([&] { gpu::start(device); });
-        return failure ? std::optional(failure->what()) : std::nullopt;
-      },
-      released);
-  module.def(
-      "connect",
-      [](const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
-         double timeout, const std::string& wire_dtype, const std::optional<std::string>& token,
-         const std::optional<std::filesystem::path>& ca_file) {
-        ClientOptions options = client_options(timeout, rank);
-        options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
-        options.token = token;
-        options.ca_file = ca_file;
-        return Client(Store::connect(addresses, std::move(options)));
-      },
-      nb::arg("addresses"), nb::arg("rank").none(), nb::arg("timeout"), nb::arg("wire_dtype"),
-      nb::arg("token").none(), nb::arg("ca_file").none(), released);
+  module.def("connect", connect_store, released);
+  module.def("gpu_problem", gpu_problem, released);
 }
 
 }  // namespace embank::python
