@@ -16,7 +16,6 @@ client_lib = static_library(
     'feature_groups.cpp',
     'gradient_sums.cpp',
     'session/known_tables.cpp',
-    'session/node_checkpoints.cpp',
     'pull.cpp',
     'push.cpp',
     'session/push_queue.cpp',

@@ -29,6 +29,11 @@ std::uint32_t default_shards(const Placement& placement, const StoreSettings& se
 ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catalog,
                        const StoreSettings& settings);
 
+// Returns the error for a change that would add too many tables, shards or dense parameters. Only
+// new changes are checked, so a store still opens after its limits were lowered.
+std::optional<Error> exceeded_limit(const Proposal& proposal, const Catalog& catalog,
+                                    const StoreSettings& settings);
+
 // Throws invalid_argument if the parts that the commit request names cannot make up its change.
 void check_tickets(const Change& commit_request, const StoreSettings& settings);
 

@@ -1,7 +1,5 @@
 #include "actors/commit/commit_pipeline.h"
 
-#include "actors/commit/catalog_limits.h"
-
 namespace embank {
 namespace {
 

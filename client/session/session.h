@@ -30,9 +30,6 @@ class Session : public std::enable_shared_from_this<Session> {
   // store refuses every call with this context, even if another call has already met the rollback.
   CallContext begin(const Deadline& deadline);
 
-  // For a call that does not depend on what this client has seen.
-  static CallContext unstamped(const Deadline& deadline) { return {{}, deadline}; }
-
   // Begins a new generation, as after a rollback, in which the client has seen only this stamp.
   void start_over(Stamp seen);
 
