@@ -73,8 +73,6 @@ actors_lib = static_library(
     'caf/coordinator_actor.cpp',
     'durability/disk_watch.cpp',
     'caf/engine.cpp',
-    'caf/shard_actor.cpp',
-    'caf/storage_actors.cpp',
     'caf/supervisor.cpp',
   ),
   dependencies: [machines, caf],

@@ -14,10 +14,13 @@ struct PeerEvent {
 // The actor, if any, that has more in its mailbox than should wait for a disk.
 enum class FullQueue : std::uint8_t { none, log, checkpoint };
 
-class Runtime : public ShardRuntime {
+class Runtime {
  public:
-  using ShardRuntime::spawn;
+  virtual ~Runtime() = default;
+
   // What these actors answer goes to the coordinator's on_prepared(), on_logged() and on_news().
+  virtual MailboxPtr<ShardTask> spawn(std::shared_ptr<Shard> shard) = 0;
+  virtual MailboxPtr<DenseTask> spawn(std::shared_ptr<DenseShard> shard) = 0;
   virtual MailboxPtr<LogTask> spawn(std::shared_ptr<WalWriter> log) = 0;
   virtual MailboxPtr<CheckpointerTask> spawn(std::shared_ptr<Checkpointer> checkpointer) = 0;
 

@@ -1,6 +1,4 @@
-#include <caf/send.hpp>
-
-#include "actors/caf/supervised_actor.h"
+#include "actors/caf/shells.h"
 
 namespace embank {
 namespace {
@@ -11,7 +9,6 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private
   CoordinatorShell(caf::actor_config& config, ActorContext* shared,
                    std::shared_ptr<StoreState> state, ClusterHooks hooks)
       : SupervisedActor(config, *shared, "the coordinator"),
-        context_(shared->context),
         first_state_(std::move(state)),
         hooks_(std::move(hooks)) {}
 
@@ -106,33 +103,41 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private
     context_.reply_sizes.dense = dense;
   }
 
+  template <class Shell, caf::spawn_options Options = caf::no_spawn_options, class Machine>
+  auto spawn_shell(const char* name, std::shared_ptr<Machine> machine) {
+    return system().spawn<Shell, Options>(&shared_, name, std::move(machine), address());
+  }
+
   template <class Task, class Actor>
   MailboxPtr<Task> mailbox_of(Actor actor) {
     return std::make_shared<ActorMailbox<Actor, Task>>(*this, std::move(actor));
   }
 
   MailboxPtr<ShardTask> spawn(std::shared_ptr<Shard> shard) override {
-    return mailbox_of<ShardTask>(spawn_shard(system(), shared_, std::move(shard)));
+    return mailbox_of<ShardTask>(
+        spawn_shell<ShardShell<ShardActor, Shard, ShardTask>>("a shard", std::move(shard)));
   }
 
   MailboxPtr<DenseTask> spawn(std::shared_ptr<DenseShard> shard) override {
     noted_parameters_.reset();
-    return mailbox_of<DenseTask>(spawn_dense_shard(system(), shared_, std::move(shard)));
+    return mailbox_of<DenseTask>(spawn_shell<ShardShell<DenseActor, DenseShard, DenseTask>>(
+        "the shard of dense parameters", std::move(shard)));
   }
 
+  // The log and the checkpointer wait for the disk, so each has a thread of its own.
   MailboxPtr<LogTask> spawn(std::shared_ptr<WalWriter> log) override {
-    return mailbox_of<LogTask>(spawn_log(system(), shared_, std::move(log), address()));
+    return mailbox_of<LogTask>(spawn_shell<LogShell, caf::detached>("the log", std::move(log)));
   }
 
   MailboxPtr<CheckpointerTask> spawn(std::shared_ptr<Checkpointer> checkpointer) override {
-    checkpointer_ = spawn_checkpointer(system(), shared_, std::move(checkpointer), address());
+    checkpointer_ =
+        spawn_shell<CheckpointShell, caf::detached>("the checkpointer", std::move(checkpointer));
     return mailbox_of<CheckpointerTask>(checkpointer_);
   }
 
   FullQueue full_queue() override {
     if (shared_.log_queue.is_full()) return FullQueue::log;
-    if (shared_.checkpoint_queue.is_full()) return FullQueue::checkpoint;
-    return FullQueue::none;
+    return shared_.checkpoint_queue.is_full() ? FullQueue::checkpoint : FullQueue::none;
   }
 
   std::optional<std::string> stalled_log() override {
@@ -158,7 +163,7 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private
     delayed_send(CoordinatorActor(this), alarm_ - now, caf::tick_atom::value);
   }
 
-  const NodeContext& context_;
+  const NodeContext& context_ = shared_.context;
   std::shared_ptr<StoreState> first_state_;
   ClusterHooks hooks_;
   std::optional<Coordinator> machine_;

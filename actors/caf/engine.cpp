@@ -48,10 +48,10 @@ SharedQueue::coordinator_data& queue_of(caf::actor_system& system) {
 // How often a closing store looks whether a disk hangs.
 constexpr auto kLookEvery = std::chrono::milliseconds(50);
 
-// How much of a call's work its own thread does.
+// A call's size decides how much of its work the calling thread does itself.
 enum class Size : std::uint8_t {
   small,   // All of it.
-  medium,  // As much as one worker.
+  medium,  // A share as large as each worker's.
   large,   // None, so that it stays free to give up, or to serve others.
 };
 
@@ -62,40 +62,38 @@ bool has_few_ids(const Read& read) {
   return ids <= kMostSmallIds;
 }
 
-struct SizeOf {
-  bool has_rounds = false;  // A small push may then release the large ones of other ranks.
-  const ReplySizes* reply_sizes = nullptr;
+Size size_of(const Read& read, const ReplySizes& sizes) {
+  if (has_few_ids(read)) return Size::small;
+  constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
+  constexpr std::size_t kUsualBytesPerId = 256;
+  // Over RPC, a part does not say how wide its rows are.
+  const std::size_t widest =
+      read.kind == ReadKind::pull ? sizes.widest_pulled_row : sizes.widest_row;
+  std::size_t bytes = 0;
+  for (const ReadPart& part : read.parts) {
+    if (part.device) continue;
+    bytes += part.ids.size() *
+             std::max(part.bytes_per_id > 0 ? part.bytes_per_id : widest, kUsualBytesPerId);
+  }
+  return bytes <= kMostMediumBytes ? Size::medium : Size::large;
+}
 
-  Size operator()(const CallPtr<Read>& call) const {
-    if (has_few_ids(call->request)) return Size::small;
-    constexpr std::size_t kMostMediumBytes = std::size_t{8} << 20;
-    constexpr std::size_t kUsualBytesPerId = 256;
-    // Over RPC, a part does not say how wide its rows are.
-    const std::size_t widest = call->request.kind == ReadKind::pull ? reply_sizes->widest_pulled_row
-                                                                    : reply_sizes->widest_row;
-    std::size_t bytes = 0;
-    for (const ReadPart& part : call->request.parts) {
-      if (part.device) continue;
-      bytes += part.ids.size() *
-               std::max(part.bytes_per_id > 0 ? part.bytes_per_id : widest, kUsualBytesPerId);
-    }
-    return bytes <= kMostMediumBytes ? Size::medium : Size::large;
-  }
-  Size operator()(const CallPtr<Change>& call) const {
-    constexpr std::size_t kMaxBytes = std::size_t{64} << 10;
-    const bool is_small = !has_rounds && call->request.kind() == ChangeKind::push &&
-                          payload_bytes(call->request) <= kMaxBytes;
-    return is_small ? Size::small : Size::large;
-  }
-  Size operator()(const CallPtr<Describe>&) const { return Size::small; }
-  Size operator()(const auto&) const { return Size::large; }
-};
+Size size_of(const AnyCall& call, const NodeContext& context) {
+  constexpr std::size_t kMostSmallBytes = std::size_t{64} << 10;
+  if (const Read* const read = request_of<Read>(call)) return size_of(*read, context.reply_sizes);
+  const Change* const change = request_of<Change>(call);
+  // In sync mode, a small push may complete a round, and so release the large ones of other ranks.
+  const bool is_small_push = change != nullptr && change->kind() == ChangeKind::push &&
+                             context.settings.training.grads_to_wait <= 1 &&
+                             payload_bytes(*change) <= kMostSmallBytes;
+  return is_small_push || request_of<Describe>(call) != nullptr ? Size::small : Size::large;
+}
 
 }  // namespace
 
 bool is_small_read(const AnyCall& call) {
-  const auto* const read = std::get_if<CallPtr<Read>>(&call);
-  return read != nullptr && has_few_ids((*read)->request);
+  const Read* const read = request_of<Read>(call);
+  return read != nullptr && has_few_ids(*read);
 }
 
 void hurry(caf::abstract_actor* actor) {
@@ -124,11 +122,10 @@ struct Engine::Actors {
 
   std::shared_ptr<ActorContext> shared;
   std::vector<std::shared_ptr<void>> locks;
-  Path folder;  // To name if unlocking hangs.
+  Path folder;  // The error names it if unlocking hangs.
   SchedulerConfig config;
   caf::actor_system system{config};
   CoordinatorActor coordinator;
-  SizeOf size_of;
 };
 
 Engine::Engine(const StoreSettings& settings, EngineOptions options)
@@ -149,7 +146,6 @@ Engine::Engine(const StoreSettings& settings, EngineOptions options)
   actors_->shared = shared_;
   actors_->locks = std::move(locks);
   actors_->folder = context.checkpoints();
-  actors_->size_of = {settings.training.grads_to_wait > 1, &context.reply_sizes};
   queue_of(actors_->system).supervisor = &shared_->supervisor;
   actors_->coordinator =
       spawn_coordinator(actors_->system, *shared_, std::move(state), std::move(options.cluster));
@@ -225,7 +221,7 @@ void Engine::write_last_checkpoint() {
   }
   const std::optional<Error>& error = call->error();
   if (!error) return;
-  // By this kind, the job says that the log does not hold the changes either.
+  // The kind outcome_unknown means here that the log does not hold the changes either.
   if (error->kind() == ErrorKind::outcome_unknown)
     throw Error(ErrorKind::unavailable, error->what());
   if (!has_log) throw Error(*error);
@@ -259,7 +255,7 @@ bool Engine::prepare(const AnyCall& call) const {
     state_of(call).finish_part(supervisor().failure());
     return false;
   }
-  // Here, because starting a GPU must not hold up the coordinator.
+  // Devices are chosen on this thread, because starting a GPU must not hold up the coordinator.
   Change* const change = request_of<Change>(call);
   if (auto* const create = change != nullptr ? change->as<CreateTable>() : nullptr) {
     create->placement = devices().placement(create->spec.device);
@@ -267,24 +263,24 @@ bool Engine::prepare(const AnyCall& call) const {
   if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
     Description& reply = (*describe)->reply;
     reply.memory = shared_->context.memory->status();
-    // At the end, when the shards that it asks have tried all earlier changes.
+    // Broken shards are looked for last, once those that it asks have tried all earlier changes.
     (*describe)->on_done = [&reply, &watcher = supervisor(),
                             then = std::move((*describe)->on_done)] {
       reply.problem = watcher.problem();
       then();
     };
   }
-  if (const auto* const job = std::get_if<CallPtr<JobRequest>>(&call)) {
+  if (request_of<JobRequest>(call) != nullptr) {
     constexpr auto kLongestPoll = std::chrono::milliseconds(250);
-    (*job)->deadline = std::min((*job)->deadline, Clock::now() + kLongestPoll);
+    state_of(call).deadline = std::min(state_of(call).deadline, Clock::now() + kLongestPoll);
   }
   return true;
 }
 
 void Engine::submit(AnyCall call) {
   if (!prepare(call)) return;
-  const Size size = std::visit(actors_->size_of, call);
-  // A shard on a full GPU waits for it, and the caller must not.
+  const Size size = size_of(call, shared_->context);
+  // A shard may block until its GPU has room, which must not happen on the caller's thread.
   const bool may_wait = devices().used_gpus() &&
                         (size != Size::small || std::holds_alternative<CallPtr<Change>>(call));
   if (size == Size::large || may_wait) return caf::anon_send(actors_->coordinator, std::move(call));

@@ -53,15 +53,15 @@ class Engine {
 
   // The call's `on_done` runs once, on any thread, and possibly before this returns.
   void submit(AnyCall call);
-  // In this order. Commit requests that come together are logged and passed on together.
+  // Submits in this order. Commit requests that come together are logged and replicated together.
   void submit(std::vector<AnyCall> calls);
 
-  // From another node. See PeerEvent.
+  // Passes on a message from another node, or a change of the link to it. See PeerEvent.
   void deliver(NodeNumber from, std::optional<std::string> message);
 
   const ReplySizes& reply_sizes() const;
 
-  // Its caller is gone. If the call waits for a round or a version, it is dropped.
+  // Says that the caller is gone. If the call waits for a round or a version, it is dropped.
   void abandon(CallState& call);
 
   // Ends the calls that wait for a round or a version. Later calls are refused as unavailable.

@@ -63,16 +63,4 @@ void hurry(caf::abstract_actor* actor);
 CoordinatorActor spawn_coordinator(caf::actor_system& system, ActorContext& shared,
                                    std::shared_ptr<StoreState> state, ClusterHooks hooks);
 
-// A shard answers the coordinator that sent the task, and ends when no one holds its handle.
-ShardActor spawn_shard(caf::actor_system& system, ActorContext& shared,
-                       std::shared_ptr<Shard> machine);
-DenseActor spawn_dense_shard(caf::actor_system& system, ActorContext& shared,
-                             std::shared_ptr<DenseShard> machine);
-
-LogActor spawn_log(caf::actor_system& system, ActorContext& shared,
-                   std::shared_ptr<WalWriter> machine, const caf::actor_addr& coordinator);
-CheckpointActor spawn_checkpointer(caf::actor_system& system, ActorContext& shared,
-                                   std::shared_ptr<Checkpointer> machine,
-                                   const caf::actor_addr& coordinator);
-
 }  // namespace embank

@@ -21,17 +21,6 @@ class Supervisor {
 
   explicit Supervisor(OnFailure on_failure) : on_failure_(std::move(on_failure)) {}
 
-  // Runs one turn of an actor, unless the store has failed. An exception is the actor's death.
-  template <class Work>
-  void run(const char* actor, Work&& work) noexcept {
-    if (has_failed()) return;
-    try {
-      work();
-    } catch (...) {
-      report_death(actor, std::current_exception());
-    }
-  }
-
   // These two end the store. They allocate nothing, and only the first reason is kept.
   void report_death(const char* actor, const std::exception_ptr& cause) noexcept;
   void fail(const char* reason) noexcept;

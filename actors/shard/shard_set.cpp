@@ -1,5 +1,7 @@
 #include "actors/shard/shard_set.h"
 
+#include "actors/runtime.h"
+
 namespace embank {
 
 ShardSet::ShardSet(const NodeContext& context)
@@ -20,7 +22,7 @@ void ShardSet::add_table(TableId table, std::vector<std::shared_ptr<Shard>> shar
   }
 }
 
-void ShardSet::start(ShardRuntime& runtime) {
+void ShardSet::start(Runtime& runtime) {
   runtime_ = &runtime;
   for (auto& table : tables_) {
     for (auto& entry : table.second) spawn(entry);

@@ -10,13 +10,7 @@
 
 namespace embank {
 
-// Makes actors of shards. A shard's Prepared goes to the coordinator's on_prepared().
-class ShardRuntime {
- public:
-  virtual ~ShardRuntime() = default;
-  virtual MailboxPtr<ShardTask> spawn(std::shared_ptr<Shard> shard) = 0;
-  virtual MailboxPtr<DenseTask> spawn(std::shared_ptr<DenseShard> shard) = 0;
-};
+class Runtime;
 
 // The tickets of one commit that each shard has prepared, in rank order.
 using TicketsByShard = std::map<ShardName, std::vector<Ticket>>;
@@ -34,7 +28,7 @@ class ShardSet {
   void add_table(TableId table, std::vector<std::shared_ptr<Shard>> shards);
   DenseShard& dense() { return *dense_.machine; }
 
-  void start(ShardRuntime& runtime);
+  void start(Runtime& runtime);
   // Lets all shards go, so that their memory is free for a reload.
   void clear();
 
@@ -75,7 +69,7 @@ class ShardSet {
   void spawn(Entry<Machine, Task>& entry);
 
   const NodeContext* context_;
-  ShardRuntime* runtime_ = nullptr;
+  Runtime* runtime_ = nullptr;
   std::unordered_map<TableId, std::vector<Entry<Shard, ShardTask>>> tables_;
   Entry<DenseShard, DenseTask> dense_;
 };
