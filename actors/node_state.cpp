@@ -10,10 +10,9 @@ void NodeState::fail(const Error& reason) {
 
 std::optional<Error> NodeState::stop_reason() const {
   if (failure || !shutting_down) return failure;
-  if (settings.cluster.is_single())
-    return Error(ErrorKind::unavailable, "the store is shutting down");
-  // This kind makes a cluster's clients wait for the node to come back.
-  return Error(ErrorKind::outdated, describe_self() + " is shutting down");
+  // The kind `outdated` makes a cluster's clients wait for the node to come back.
+  return Error(settings.cluster.is_single() ? ErrorKind::unavailable : ErrorKind::outdated,
+               describe_self() + " is shutting down");
 }
 
 std::optional<Error> NodeState::rollback_since(Stamp seen) const {

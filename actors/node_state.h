@@ -31,7 +31,6 @@ struct NodeState {
   // The error for a client that has seen what this store no longer has. Only the lead can tell.
   std::optional<Error> rollback_since(Stamp seen) const;
 
-  // Only for a node that is not alone.
   std::string describe_self() const { return settings.cluster.describe(settings.node); }
   std::string describe_lead() const { return settings.cluster.describe(settings.cluster.lead()); }
   // The same text, with the node's name before it if there are several nodes.

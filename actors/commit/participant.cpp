@@ -79,8 +79,6 @@ void Participant::refuse_unanswered(const Error& reason) {
 }
 
 void Participant::refuse_for_restore() {
-  // A whole change is waited for before a restore, so only a cluster has any to refuse.
-  if (node_.settings.cluster.is_single()) return;
   refuse_unanswered({ErrorKind::outdated, node_.describe_self() + " is being restored"});
 }
 

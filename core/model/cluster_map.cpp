@@ -21,6 +21,7 @@ ClusterMap::ClusterMap(std::vector<NodeAddress> nodes, NodeNumber lead)
 }
 
 std::string ClusterMap::describe(NodeNumber node) const {
+  if (is_single()) return "the store";
   const NodeAddress& each = nodes_.at(node);
   return concat("node ", quote(each.name), " (", printable(each.address), ")");
 }

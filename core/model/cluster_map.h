@@ -57,7 +57,7 @@ class ClusterMap {
   const std::vector<NodeAddress>& nodes() const { return nodes_; }
   NodeRank rank_of(NodeNumber node) const { return {node, size()}; }
 
-  // Such as "node 'b' (10.0.0.2:7400)". Not for a cluster of one.
+  // Such as "node 'b' (10.0.0.2:7400)", or "the store" in a cluster of one.
   std::string describe(NodeNumber node) const;
 
   // A dense parameter lives whole on one node.

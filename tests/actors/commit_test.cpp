@@ -141,6 +141,17 @@ TEST_CASE_FIXTURE(CommitPath,
   }
 }
 
+TEST_CASE_FIXTURE(CommitPath, "a node that is alone refuses a ticket that it does not hold") {
+  const PartTicket ticket{0, 12345};
+  CHECK(participant.renew(ticket, false).value().kind() == ErrorKind::outdated);
+
+  Change commit_request = commit_request_of(push_of_one_row());
+  commit_request.parts = {ticket};
+  const auto call = call_of(commit_request);
+  pipeline.submit(call);
+  CHECK(call->error().value().kind() == ErrorKind::outdated);
+}
+
 TEST_CASE_FIXTURE(CommitPath, "a client's changes take versions in the order of their arrival") {
   const std::array calls{call_of(push_of_one_row()), call_of(push_of_one_row())};
   std::vector<Ticket> tickets;
