@@ -294,8 +294,9 @@ bool WalWriter::cut_may_wait() const {
     const auto* const decision = std::get_if<DecisionPtr>(&each);
     if (decision == nullptr) continue;
     if (leads_) return false;
-    for (const PartTicket& part : (*decision)->parts_on(latest_.node_rank.node))
-      decided.insert(part.number);
+    for (const PartTicket& part : (*decision)->parts) {
+      if (part.node == latest_.node_rank.node) decided.insert(part.number);
+    }
   }
   return std::ranges::all_of(undecided_,
                              [&](const auto& each) { return decided.contains(each.first); });

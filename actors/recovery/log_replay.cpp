@@ -10,12 +10,7 @@ namespace {
 class LogReplay {
  public:
   LogReplay(const NodeContext& context, Loader& loader, Progress& progress)
-      : context_(context),
-        log_(context.log()),
-        loader_(loader),
-        state_(loader.state()),
-        progress_(progress),
-        node_rank_(context.settings.node_rank()) {}
+      : context_(context), loader_(loader), progress_(progress) {}
 
   std::optional<Replayed> run(const CheckpointFolder::Origin& origin, bool may_lose) {
     const std::uint64_t newest = log_.newest();
@@ -50,8 +45,6 @@ class LogReplay {
   }
 
  private:
-  using Prepared = std::map<Ticket, LoggedChange>;
-
   Version version() const { return state_.sequencer.catalog().version; }
 
   void give_up_the_rest(const CheckpointFolder::Origin& origin, const Error& damage,
@@ -101,7 +94,7 @@ class LogReplay {
       throw damaged(last_path_, "is damaged or cut short: its records end at byte ", end_, ", but ",
                     printable(path.string()), " says ", start.previous_end);
     }
-    // A member logs the epochs that it is told of.
+    // A member's epochs come from its identity records, and not from the starts of its segments.
     const bool same_epoch = start.epoch == state_.history.current() || !context_.settings.leads();
     if (start.version != version() && (start.has_changes || !same_epoch)) {
       throw damaged(path, "starts at version ", start.version,
@@ -112,12 +105,14 @@ class LogReplay {
 
   void replay(const SegmentReader::Record& record) {
     switch (record.type) {
-      case RecordType::change:
-        return prepare(decode_change(record.body));
+      case RecordType::change: {
+        LoggedChange logged = decode_change(record.body);
+        return void(prepared_[logged.ticket] = std::move(logged));
+      }
       case RecordType::discard:
         return void(prepared_.erase(decode_discard(record.body)));
       case RecordType::commit:
-        return replay(decision_for(decode_commit(record.body)));
+        return replay(completed(decode_commit(record.body)));
       case RecordType::decision:
         return replay(decode_decision(record.body));
       case RecordType::abort:
@@ -130,30 +125,28 @@ class LogReplay {
     }
   }
 
-  void prepare(LoggedChange logged) { prepared_[logged.ticket] = std::move(logged); }
-
-  const Change& prepared(Ticket ticket) const {
+  Change& prepared(Ticket ticket) {
     expect(prepared_.contains(ticket), "a commit names a change that is not there");
     return prepared_.at(ticket).change;
   }
 
-  // Converts a commit record of the first release, which left out what its changes say already.
-  Decision decision_for(const LoggedCommit& commit) const {
-    Decision decision{commit.version, {}, commit.steps};
-    for (const Ticket ticket : commit.tickets) {
-      decision.changes.push_back(prepared(ticket).id);
-      decision.parts.push_back({node_rank_.node, ticket});
+  // Completes a commit record of the first release, which left out what its changes say already.
+  Decision completed(Decision commit) {
+    for (PartTicket& part : commit.parts) {
+      part.node = node_rank_.node;
+      commit.changes.push_back(prepared(part.number).id);
     }
-    const Change& first = prepared(commit.tickets.front());
-    if (first.kind() != ChangeKind::push) decision.commit_request = commit_request_of(first);
-    return decision;
+    const Change& first = prepared(commit.parts.front().number);
+    if (first.kind() != ChangeKind::push) commit.commit_request = commit_request_of(first);
+    return commit;
   }
 
   void replay(Decision decision) {
     check_same_layout();
     std::vector<LoggedChange> parts;
-    for (const PartTicket& part : decision.parts_on(node_rank_.node)) {
-      parts.push_back({part.number, prepared(part.number)});
+    for (const PartTicket& part : decision.parts) {
+      if (part.node != node_rank_.node) continue;
+      parts.push_back({part.number, std::move(prepared(part.number))});
       prepared_.erase(part.number);
     }
     loader_.replay(parts, decision);
@@ -172,16 +165,16 @@ class LogReplay {
   }
 
   const NodeContext& context_;
-  LogFolder log_;
+  LogFolder log_ = context_.log();
   Loader& loader_;
-  StoreState& state_;
+  StoreState& state_ = loader_.state();
   Progress& progress_;
-  NodeRank node_rank_;
-  NodeRank written_at_;
-  Prepared prepared_;
-  std::uint64_t last_ = 0;
+  NodeRank node_rank_ = context_.settings.node_rank();
+  NodeRank written_at_;                      // The node that wrote the segment being read.
+  std::map<Ticket, LoggedChange> prepared_;  // The changes that have no decision yet.
+  std::uint64_t last_ = 0;                   // The number of the last segment that was read, or 0.
   Path last_path_;
-  std::uint64_t end_ = 0;
+  std::uint64_t end_ = 0;  // Where its last whole record ends.
   bool torn_ = false;
   bool began_with_cut_ = false;
 };
@@ -199,7 +192,7 @@ void check_log_is_own(const NodeContext& context, std::optional<std::uint64_t> s
   if (numbers.empty()) return;
   const Path path = context.log().segment(numbers.back());
   std::optional<SegmentReader> reader;
-  if (failure_of([&] { reader.emplace(*context.files, path); })) return;  // The replay will say.
+  if (failure_of([&] { reader.emplace(*context.files, path); })) return;  // The replay reports it.
   const SegmentStart& start = reader.value().start();
   if (start.node_rank.node != context.settings.node) {
     throw Error(
@@ -230,8 +223,8 @@ StoreIdentity identity_in_log(const NodeContext& context) {
       const std::uint64_t store = SegmentReader(*context.files, path).start().store;
       return {store, path};
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::corrupt_checkpoint)
-        throw;  // If it matters, the replay will say.
+      // A damaged segment is skipped. If it is needed, the replay reports it.
+      if (error.kind() != ErrorKind::corrupt_checkpoint) throw;
     }
   }
   return {};

@@ -7,9 +7,9 @@ namespace embank {
 
 struct Replayed {
   std::uint64_t first_segment = 0;
-  // Whether that was cut from the ones before it, for the origin, which then has their changes.
+  // Whether the origin's checkpoint began that segment, and so has the changes of earlier ones.
   bool began_with_cut = false;
-  SegmentStart next;  // Its number, and what it follows.
+  SegmentStart next;  // The segment to begin now. Only its place in the log is filled in.
 };
 
 // Replays the log after the origin into the loader's state. Each segment must take up exactly where
@@ -19,11 +19,11 @@ std::optional<Replayed> replay_log(const NodeContext& context,
                                    const CheckpointFolder::Origin& origin, Loader& loader,
                                    Progress& progress, bool may_lose);
 
-// Throws if the log is another node's, or holds changes of another store than that. Going on would
-// take this node for one that has lost its log, and in the end delete the other's.
+// Throws if the log is another node's, or holds changes of a store other than `store`. To go on
+// would be to treat this node as one that has lost its log, and in the end to delete the other's.
 void check_log_is_own(const NodeContext& context, std::optional<std::uint64_t> store);
 
-// The store that the log is of, if it says.
+// The store that the log belongs to. Its id is 0 if no segment tells.
 StoreIdentity identity_in_log(const NodeContext& context);
 
 }  // namespace embank

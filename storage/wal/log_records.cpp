@@ -127,12 +127,6 @@ void check_steps(const TableSteps& steps) {
   }
 }
 
-void code_commit(auto& coder, auto& commit) {
-  coder(commit.version);
-  code_numbers(coder, commit.tickets);
-  code_steps(coder, commit.steps);
-}
-
 void code_decision(auto& coder, auto& decision) {
   coder(decision.version);
   coder.list(decision.changes, [&](auto& id) { code_id(coder, id); });
@@ -150,14 +144,6 @@ void code_identity(auto& coder, auto& identity) {
 
 }  // namespace
 
-std::vector<PartTicket> Decision::parts_on(NodeNumber node) const {
-  std::vector<PartTicket> own;
-  for (const PartTicket& part : parts) {
-    if (part.node == node) own.push_back(part);
-  }
-  return own;
-}
-
 Decision checked(Decision decision) {
   if (decision.changes.empty()) throw invalid_argument("a decision names no change");
   check_steps(decision.steps);
@@ -171,10 +157,6 @@ RecordBody encode(const SegmentStart& start) {
 
 RecordBody encode(const LoggedChange& logged) {
   return record(RecordType::change, [&](Encoder& to) { code_logged_change(to, logged); });
-}
-
-RecordBody encode(const LoggedCommit& commit) {
-  return record(RecordType::commit, [&](Encoder& to) { code_commit(to, commit); });
 }
 
 RecordBody encode(const Decision& decision) {
@@ -201,9 +183,13 @@ LoggedChange decode_change(const Array<const std::byte>& body) {
   return read_record<LoggedChange>(body, code_logged_change<Decoder, LoggedChange>);
 }
 
-LoggedCommit decode_commit(const Array<const std::byte>& body) {
-  auto commit = read_record<LoggedCommit>(body, code_commit<Decoder, LoggedCommit>);
-  if (commit.tickets.empty()) throw invalid_argument("a commit names no change");
+Decision decode_commit(const Array<const std::byte>& body) {
+  Decoder from(body);
+  Decision commit;
+  from(commit.version);
+  from.list(commit.parts, [&](PartTicket& part) { from(part.number); });
+  code_steps(from, commit.steps);
+  if (commit.parts.empty()) throw invalid_argument("a commit names no change");
   check_steps(commit.steps);
   return commit;
 }

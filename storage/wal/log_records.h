@@ -40,13 +40,6 @@ struct LoggedChange {
 
 using TableSteps = std::vector<std::pair<TableId, Step>>;
 
-// What a node that is alone logged in place of a Decision, in the first release.
-struct LoggedCommit {
-  Version version = 0;
-  std::vector<Ticket> tickets;
-  TableSteps steps;
-};
-
 // One version, as the lead logs it and tells it to every node.
 struct Decision {
   Version version = 0;
@@ -54,8 +47,6 @@ struct Decision {
   TableSteps steps;
   std::vector<PartTicket> parts;         // In rank order, without their seals.
   std::optional<Change> commit_request;  // Unless it is a push.
-
-  std::vector<PartTicket> parts_on(NodeNumber node) const;
 };
 
 // Which store a node belongs to, and its epochs. A member logs what the lead tells it of them.
@@ -73,7 +64,6 @@ struct RecordBody {
 
 RecordBody encode(const SegmentStart& start);
 RecordBody encode(const LoggedChange& logged);
-RecordBody encode(const LoggedCommit& commit);
 RecordBody encode(const Decision& decision);
 RecordBody encode(const NodeIdentity& identity);
 // Says that a change will have no commit, so that a replay need not keep it.
@@ -88,11 +78,12 @@ std::size_t decision_bytes_for(const Change& change);
 // These throw invalid_argument. Arrays share the body's memory.
 SegmentStart decode_start(const Array<const std::byte>& body);
 LoggedChange decode_change(const Array<const std::byte>& body);
-LoggedCommit decode_commit(const Array<const std::byte>& body);
 Decision decode_decision(const Array<const std::byte>& body);
 NodeIdentity decode_identity(const Array<const std::byte>& body);
 Ticket decode_discard(const Array<const std::byte>& body);
 ChangeId decode_abort(const Array<const std::byte>& body);
+// What a node that is alone logged in the first release. It has only a version, parts and steps.
+Decision decode_commit(const Array<const std::byte>& body);
 
 // Finishes a decision that was read from the log or from a peer. Throws invalid_argument if no lead
 // can have made it.

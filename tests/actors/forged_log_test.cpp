@@ -2,6 +2,7 @@
 #include "actors/recovery/recovery.h"
 #include "core/model/spec_json.h"
 #include "tests/support/checks.h"
+#include "tests/support/commit_record.h"
 #include "tests/support/memory_files.h"
 
 namespace embank::testing {
@@ -18,10 +19,17 @@ class ForgedLog {
                     SegmentStart{1, 1, 1, 0, 0, true, context_.settings.node_rank()}, false);
     writer_->publish(false);
     add(LoggedChange{9, {CreateTable{parse_spec("t", R"({"dim": 1})")}}});
-    add(LoggedCommit{1, {9}});
+    add_commit(1, {9});
   }
 
   void add(const auto& record) { writer_->append(encode(record), 0); }
+
+  void add_commit(Version version, const std::vector<Ticket>& tickets,
+                  const TableSteps& steps = {}) {
+    Decision commit{version, {}, steps};
+    for (const Ticket ticket : tickets) commit.parts.push_back({0, ticket});
+    writer_->append(encode_commit(commit), 0);
+  }
 
   void add_change(Ticket ticket, ChangeKind kind) {
     static const auto ids = Array<const Id>::copy_of({{7}});
@@ -60,7 +68,7 @@ TEST_CASE("only pushes share a commit") {
       ForgedLog log(1);
       log.add_change(1, first);
       log.add_change(2, second);
-      log.add(LoggedCommit{2, {1, 2}, {{1, Step{1, 0.5}}}});
+      log.add_commit(2, {1, 2}, {{1, Step{1, 0.5}}});
       if (first == ChangeKind::push && second == first) {
         CHECK(log.replay() == 2);
       } else {
@@ -76,7 +84,7 @@ TEST_CASE("a commit takes one usable step for each table") {
         TableSteps{{1, Step{1, std::numeric_limits<double>::infinity()}}}}) {
     ForgedLog log(1);
     log.add_change(1, ChangeKind::push);
-    log.add(LoggedCommit{2, {1}, steps});
+    log.add_commit(2, {1}, steps);
     log.check_is_damaged("steps that no store takes");
   }
 }

@@ -1,6 +1,7 @@
 // The log, replayed by a node that is alone, by a cluster's lead, or by a member.
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/workloads.h"
+#include "tests/support/commit_record.h"
 
 namespace embank::fuzz {
 namespace {
@@ -106,9 +107,10 @@ void add_to_commit(Segment& segment, std::vector<RecordBody>::iterator from, Dic
   if (change.type != RecordType::change) return;
   change.fields.replace(sizeof(std::uint64_t), sizeof ticket, word_bytes(ticket));
   if (commit->type == RecordType::commit) {
-    LoggedCommit round = decode_commit(body_of(*commit));
-    round.tickets.insert(dice.one_in(2) ? round.tickets.begin() : round.tickets.end(), ticket);
-    *commit = encode(round);
+    Decision round = decode_commit(body_of(*commit));
+    round.parts.insert(dice.one_in(2) ? round.parts.begin() : round.parts.end(),
+                       PartTicket{0, ticket});
+    *commit = testing::encode_commit(round);
   } else {
     Decision decision = decode_decision(body_of(*commit));
     if (dice.one_in(2)) decision.parts.clear();
