@@ -51,7 +51,9 @@ void LeaderRole::describe(Description& description) const {
     storage->checkpoint_error = checkpoint_error();
     storage->checkpoint_age_seconds = checkpoints_.age();
   }
-  if (has_members()) description.nodes = membership_.node_statuses();
+  for (NodeNumber node = 0; has_members() && node < node_.settings.cluster.size(); ++node) {
+    description.nodes.push_back(membership_.status_of(node));
+  }
 }
 
 Membership::Status LeaderRole::status() const {
@@ -162,7 +164,7 @@ void LeaderRole::settle() {
 void LeaderRole::start_work() {
   // A job waits for a member that is about to join, and the last one for the probe of the log.
   const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
-  while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log()) != nullptr) {
+  while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log())) {
     jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_);
   }
   send_appends();

@@ -93,7 +93,7 @@ void Membership::judge(Member& member, const Status& lead) const {
                  concat("it belongs to another store: its identity is ", to_hex(heartbeat.store),
                         ", and the lead's is ", to_hex(lead.identity.store)));
   }
-  // One that has changes may have the right folder, and the lead the wrong one.
+  // A member with changes is not reloaded for its folder, since the lead's may be the wrong one.
   const bool has_other_folder = heartbeat.folder_id != lead.folder_id;
   if (missed_restore || (has_other_folder && version == 0)) return reload();
 
@@ -104,10 +104,10 @@ void Membership::judge(Member& member, const Status& lead) const {
   if (!strayed && version >= unreplicated_.start() && !heartbeat.lost_part)
     return order(Order::follow);
 
-  // With no log, a reload alone takes it back to the checkpoint.
+  // Without a log, a member that has strayed gets back to the checkpoint just by reloading.
   const bool reload_helps =
       strayed && !settings_.storage.logs_changes() && heartbeat.reloaded_for != order_id(lead);
-  // The cluster must not go back for one that cannot follow it there.
+  // The cluster must not go back for a member that cannot load the lead's checkpoint.
   if (reload_helps || has_other_folder || heartbeat.checkpoint < lead.checkpoint) return reload();
   judge_loss(member, lead, strayed);
 }
@@ -166,7 +166,7 @@ std::optional<Append> Membership::next_append(NodeNumber node, const Status& lea
   Member& member = members_[node];
   std::vector<std::shared_ptr<const Decision>> decisions;
   if (member.order == Order::follow && member.sent < lead.logged) {
-    // One whose disk is full must still reach the marker, for the checkpoint is what frees it.
+    // The window is lifted during a checkpoint, which a member with a full disk needs to reach.
     const std::size_t unlogged =
         member.owes_files ? 0 : unreplicated_.count(member.logged, member.sent);
     decisions =
@@ -216,9 +216,8 @@ std::string Membership::absentees() const {
   std::vector<std::string> all;
   for (const NodeNumber node : others_) {
     if (has_joined(node)) continue;
-    const std::string problem = problem_of(node);
-    all.push_back(concat(settings_.cluster.describe(node),
-                         " is missing: ", problem.empty() ? "it has not joined yet" : problem));
+    all.push_back(
+        concat(settings_.cluster.describe(node), " is missing: ", status_of(node).problem));
   }
   return join(all, "; ");
 }
@@ -239,15 +238,11 @@ NodeNumber Membership::slowest() const {
   return std::ranges::min(others_, {}, [&](NodeNumber node) { return members_[node].needs_after; });
 }
 
-std::vector<NodeStatus> Membership::node_statuses() const {
-  std::vector<NodeStatus> all(members_.size());
-  for (const NodeNumber node : others_) {
-    if (has_joined(node)) continue;
-    const std::string problem = problem_of(node);
-    all[node] = problem.empty() ? NodeStatus{NodeStatus::State::waiting, "it has not joined yet"}
-                                : NodeStatus{NodeStatus::State::down, problem};
-  }
-  return all;
+NodeStatus Membership::status_of(NodeNumber node) const {
+  if (node == settings_.node || has_joined(node)) return {};
+  const std::string problem = problem_of(node);
+  return problem.empty() ? NodeStatus{NodeStatus::State::waiting, "it has not joined yet"}
+                         : NodeStatus{NodeStatus::State::down, problem};
 }
 
 }  // namespace embank

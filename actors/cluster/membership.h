@@ -21,9 +21,9 @@ class Membership {
     Version version = 0;
     Version logged = 0;  // No member may hear of a later version.
     Version checkpoint = 0;
-    // It has nothing, and has not met all members. Their store may be the one that it has lost.
+    // The lead is empty and has not met all members, so it may have lost the store that they have.
     bool is_blank = false;
-    bool has_logged_changes = false;  // Or may have. Giving them up takes consent.
+    bool has_logged_changes = false;  // Its log may hold changes, which only consent can give up.
   };
 
   struct Member {
@@ -35,11 +35,11 @@ class Membership {
     std::uint64_t nonce = 0;
     std::uint32_t silent_beats = 0;
     Version logged = 0;
-    // Decisions after this version are kept for it. It follows `logged` only from where the lead
-    // stood as the member came, for until then the member may turn out to have the wrong directory.
+    // Decisions after this version are kept for it. This rises with `logged` only once that has
+    // reached `came_at`, for until then the member may turn out to have the wrong directory.
     Version needs_after = 0;
-    Version came_at = 0;
-    Version sent = 0;
+    Version came_at = 0;        // The lead's version when this incarnation was first heard.
+    Version sent = 0;           // The newest decision that it has been sent.
     bool owes_files = false;    // For the running checkpoint.
     bool is_due = false;        // It gets an append, even if there is no decision.
     std::vector<Ticket> voids;  // Parts that it is to be told it may free.
@@ -55,16 +55,17 @@ class Membership {
   // The lead has started or been restored. Every member must join anew.
   void open_epoch(std::uint64_t epoch, std::uint64_t incarnation, ReplicationBuffer decisions);
 
-  // A heartbeat of an unknown incarnation is not accepted, and gets this answer instead.
+  // A heartbeat of an unknown incarnation must echo a nonce, to show that it is not an old one. If
+  // it does not, this gives the answer that tells the nonce.
   std::optional<Append> challenge(NodeNumber node, const Heartbeat& heartbeat);
   // False if a later heartbeat has overtaken it.
   bool accept(NodeNumber node, Heartbeat heartbeat, const Status& lead);
 
   void beat();
-  // The link to it has broken.
+  // The link to the member has broken.
   void lose(NodeNumber node);
 
-  // Nothing if there is no news for it. The caller adds what concerns checkpoints.
+  // What to send the member, if there is news for it. The caller adds what concerns checkpoints.
   std::optional<Append> next_append(NodeNumber node, const Status& lead);
   // A checkpoint begins or ends, which every member must hear.
   void await_files(bool awaited);
@@ -83,17 +84,17 @@ class Membership {
   const std::vector<NodeNumber>& others() const { return others_; }
 
   bool has_joined(NodeNumber node) const;
-  // Why it will not join soon. Empty if it has, or may.
+  // Why the member will not join soon. Empty if it has joined, or may still.
   std::string problem_of(NodeNumber node) const;
-  // Whether each has joined, or has a problem.
+  // Whether every member has either joined or a problem, so that none is worth waiting for.
   bool is_settled() const;
   bool all_have_fitted() const;
   // Names those that have not joined, with their problems. Empty if all have.
   std::string absentees() const;
-  // One whose state the cluster must go back for.
+  // A member whose state does not fit the lead's, so that the cluster must go back to a checkpoint.
   std::optional<NodeNumber> straggler() const;
   NodeNumber slowest() const;
-  std::vector<NodeStatus> node_statuses() const;
+  NodeStatus status_of(NodeNumber node) const;
   // The version of the newest checkpoint that a member knows of, which the lead may have lost.
   Version newest_checkpoint() const;
 

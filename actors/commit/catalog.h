@@ -41,7 +41,6 @@ class Catalog {
   Entry& entry_with_id(TableId id);
 
   const Entry* find(const std::string& name) const;
-  bool has_table(TableId id) const { return entries_.contains(id); }
   bool has_dense() const { return dense_.has_value(); }
   std::size_t table_count() const { return ids_.size(); }
   std::size_t shard_count() const { return shard_count_; }  // On this node, for all tables.

@@ -29,7 +29,8 @@ Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec)
   return piece;
 }
 
-// Finds a table among the touches, or else gives their number.
+// Finds a table's index among the touches, or gives their count if it is new. The first few are
+// searched in place, so that a usual push allocates nothing here.
 class TouchIndex {
  public:
   explicit TouchIndex(const std::vector<Touch>& touches) : touches_(touches) {}
@@ -116,7 +117,7 @@ void check_dense_gradient(const DensePart& part, const Catalog& catalog) {
 
 using Tensors = std::vector<const DensePart*>;
 
-// The tensors that these parts make up, whose stretches must follow one another and leave no gap.
+// Gives the first part of each tensor. A tensor's parts must follow one another without a gap.
 Tensors dense_tensors(std::span<const DensePart> parts) {
   Tensors tensors;
   std::set<std::string_view> names;
@@ -259,7 +260,7 @@ std::optional<Error> too_much_dense(const Proposal& proposal, const Catalog& cat
 
 }  // namespace
 
-// More shards on one GPU would only share it.
+// A GPU gets one shard, because more would only compete for it.
 std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings) {
   const std::vector<Device>& devices = placement.devices;
   if (settings.shards_given) return settings.shards;

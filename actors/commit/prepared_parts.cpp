@@ -84,14 +84,14 @@ void PreparedParts::expire_all() {
 void PreparedParts::mark_void(Ticket ticket, Version after) {
   Part* const part = find(ticket);
   if (part == nullptr || part->call) return;
-  part->void_after = std::min(after, part->void_after.value_or(after));
-  void_.insert(ticket);
+  Version& known = void_.try_emplace(ticket, after).first->second;
+  known = std::min(known, after);
 }
 
 std::vector<Ticket> PreparedParts::void_at(Version version) const {
   std::vector<Ticket> tickets;
-  for (const Ticket ticket : void_) {
-    if (parts_.at(ticket).void_after <= version) tickets.push_back(ticket);
+  for (const auto& [ticket, after] : void_) {
+    if (after <= version) tickets.push_back(ticket);
   }
   return tickets;
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "actors/commit/change_plan.h"
 
 namespace embank {
@@ -29,7 +27,6 @@ class PreparedParts {
     std::optional<Change> dormant;
     std::uint64_t bytes = 0;
     std::uint64_t beats_left = 0;  // Of its lease. Then the node asks the lead to be rid of it.
-    std::optional<Version> void_after;
 
     void renew_lease();
   };
@@ -62,7 +59,7 @@ class PreparedParts {
  private:
   Ticket first_;
   std::map<Ticket, Part> parts_;
-  std::set<Ticket> void_;
+  std::map<Ticket, Version> void_;  // See mark_void().
   std::uint64_t bytes_ = 0;
 };
 

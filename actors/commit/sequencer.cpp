@@ -72,7 +72,7 @@ Decisions Sequencer::propose(Proposal proposal) {
 void Sequencer::decide(Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.refusal) throw Error(*proposal.refusal);
-  // So that a worker's script can start while the disk is full.
+  // A change that does nothing needs no log, so a worker's script can start while the disk is full.
   if (proposal.unlogged && !does_nothing(catalog_, proposal)) throw Error(*proposal.unlogged);
   switch (proposal.kind) {
     case ChangeKind::push:
@@ -91,10 +91,10 @@ void Sequencer::decide(Attempt& attempt) {
   }
 }
 
-Commit& Sequencer::commit(const Attempt& attempt, Version version) {
-  catalog_.version = version;
+Commit& Sequencer::commit(const Attempt& attempt, Version at_least) {
+  catalog_.version = std::max(catalog_.version + 1, at_least);
   return decisions_.commits.emplace_back(
-      Commit{version, attempt.proposal.kind, {attempt.proposal.ticket}});
+      Commit{catalog_.version, attempt.proposal.kind, {attempt.proposal.ticket}});
 }
 
 void Sequencer::set_rows(const Attempt& attempt) {
@@ -106,7 +106,7 @@ void Sequencer::set_rows(const Attempt& attempt) {
   }
   if (table.spec.has_retention() && steps < table.steps) table.steps_rewound += table.steps - steps;
   table.steps = steps;
-  note_clock(commit(attempt, catalog_.version + 1), table, table.clock() != clock);
+  note_clock(commit(attempt), table, table.clock() != clock);
   settle(attempt, applied_at(catalog_.version));
 }
 
@@ -114,14 +114,12 @@ void Sequencer::create_table(const Attempt& attempt) {
   const TableSpec& spec = attempt.proposal.spec;
   if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
     if (!does_nothing(catalog_, attempt.proposal)) return settle_import(attempt);
-    // A load asks with an imported spec whether its rows fit into this table.
-    if (spec.imported) {
-      if (const auto conflict = import_conflict(spec, stored->info.spec)) {
-        throw table_error(spec.name, "it exists with another spec: the imported table's ",
-                          *conflict);
-      }
-    } else if (const auto conflict = spec_conflict(stored->info.spec, spec)) {
-      throw table_error(spec.name, "it exists with another spec: its ", *conflict);
+    // store.load() sends an imported spec, to ask whether its rows would fit into this table.
+    const auto conflict = spec.imported ? import_conflict(spec, stored->info.spec)
+                                        : spec_conflict(stored->info.spec, spec);
+    if (conflict) {
+      throw table_error(spec.name, "it exists with another spec: ",
+                        spec.imported ? "the imported table's " : "its ", *conflict);
     }
     return settle(attempt, {.reply = {.version = catalog_.version,
                                       .table = std::make_shared<TableInfo>(stored->info)}});
@@ -131,11 +129,12 @@ void Sequencer::create_table(const Attempt& attempt) {
   Catalog::Entry& entry = catalog_.add_table(spec, placement.devices);
   entry.shards_asked = attempt.proposal.shards_asked;
   const auto table = std::make_shared<TableInfo>(entry.info);
-  commit(attempt, catalog_.version + 1).table = table;
+  commit(attempt).table = table;
   settle(attempt, applied_at(catalog_.version, table));
 }
 
-// The table gets a new id, so that clients and checkpoints keep nothing of the old spec.
+// Gives an imported table its real spec. It gets a new id, so that clients and checkpoints keep
+// nothing of the old spec.
 void Sequencer::settle_import(const Attempt& attempt) {
   TableSpec spec = attempt.proposal.spec;
   Catalog::Entry imported = *catalog_.find(spec.name);
@@ -155,7 +154,7 @@ void Sequencer::settle_import(const Attempt& attempt) {
   entry.info.steps = imported.info.steps;
   entry.history = std::move(imported.history);
   entry.shards_asked = imported.shards_asked;
-  Commit& made = commit(attempt, catalog_.version + 1);
+  Commit& made = commit(attempt);
   made.table = std::make_shared<TableInfo>(entry.info);
   made.predecessor = imported.info.id;
   settle(attempt, applied_at(catalog_.version, made.table));
@@ -165,7 +164,7 @@ void Sequencer::settle_import(const Attempt& attempt) {
 void Sequencer::drop_table(const Attempt& attempt) {
   const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
   catalog_.drop_table(table->ref());
-  commit(attempt, catalog_.version + 1).table = table;
+  commit(attempt).table = table;
   settle(attempt, applied_at(catalog_.version));
   withdraw_pushes_to_lost_tables();
 }
@@ -179,7 +178,7 @@ void Sequencer::set_dense(const Attempt& attempt) {
   if (proposal.kind == ChangeKind::init_dense) {
     if (catalog_.has_dense() && std::exchange(catalog_.dense().imported, false)) {
       catalog_.entry(TableRef{"", kDenseTable}).info.spec.optimizer = proposal.spec.optimizer;
-      commit(attempt, catalog_.version + 1).dense_optimizer = proposal.spec.optimizer;
+      commit(attempt).dense_optimizer = proposal.spec.optimizer;
       catalog_.dense().changed_at = catalog_.version;
     }
     if (catalog_.has_dense()) return settle(attempt, {.reply = {.version = catalog_.version}});
@@ -187,7 +186,7 @@ void Sequencer::set_dense(const Attempt& attempt) {
   }
   for (const auto& [name, shape] : proposal.dense) catalog_.check_dense_shape(name, shape);
   for (const auto& [name, shape] : proposal.dense) catalog_.dense().shapes[name] = shape;
-  commit(attempt, std::max(catalog_.version + 1, proposal.min_version));
+  commit(attempt, proposal.min_version);
   catalog_.dense().changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));
 }
@@ -238,7 +237,7 @@ Commit Sequencer::replay(const Decision& decision, const Proposal& proposal) {
   Attempt first{proposal};
   bool fits = true;
   if (proposal.kind == ChangeKind::push) {
-    commit(first, catalog_.version + 1).steps = steps;
+    commit(first).steps = steps;
     for (const auto& [table, step] : steps) {
       fits = take_step(catalog_.entry_with_id(table)) == step.number && fits;
     }
@@ -258,9 +257,9 @@ void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
   const auto damping = static_cast<double>(
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
 
-  Commit& round = commit(attempts.front(), catalog_.version + 1);
+  Commit& round = commit(attempts.front());
   Outcome outcome = applied_at(round.version);
-  outcome.reply.staleness = staleness;  // The first rank's stands for its round.
+  outcome.reply.staleness = staleness;  // A round reports the staleness of its first rank.
   round.tickets.clear();
   round.steps.reserve(attempts.front().proposal.touches.size());
   for (const Attempt& attempt : attempts) {
@@ -297,7 +296,7 @@ void Sequencer::join_round(Attempt& attempt) {
 
 void Sequencer::check_lr_agrees(const Proposal& push) const {
   for (const Touch& touch : push.touches) {
-    // The round agrees within itself, so one other rank with this table is enough.
+    // The ranks in the round agree already, so it is enough to compare with one of them.
     for (const auto& [rank, other] : round_) {
       const std::vector<Touch>& others = other.proposal.touches;
       const auto same = std::find_if(others.begin(), others.end(), [&](const Touch& candidate) {
@@ -349,15 +348,13 @@ Sequencer::Attempt* Sequencer::find_waiting(const ChangeId& id) {
   return nullptr;
 }
 
-template <class Predicate>
-void Sequencer::remove_waiting_if(Predicate predicate) {
+void Sequencer::remove_waiting_if(const auto& predicate) {
   std::erase_if(round_, [&](const auto& ranked) { return predicate(ranked.second); });
   for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
 }
 
 // `reason` gives the error that ends a waiting push, or nothing to let it wait on.
-template <class Reason>
-void Sequencer::withdraw_if(Reason reason) {
+void Sequencer::withdraw_if(const auto& reason) {
   remove_waiting_if([&](const Attempt& attempt) {
     const std::optional<Error> refusal = reason(attempt.proposal);
     if (refusal) settle(attempt, {refusal});

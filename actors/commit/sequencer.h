@@ -40,7 +40,7 @@ using ShardName = std::pair<TableId, std::uint32_t>;
 // Where a change leaves the clock of a table with retention.
 struct TableClock {
   std::uint64_t clock = 0;
-  std::uint32_t shards_to_tell = 0;  // Even if they have no part in the change.
+  std::uint32_t shards_to_tell = 0;  // All of them if rows can expire, since their rows age too.
 };
 
 // One version. Every shard that prepared one of the tickets applies it.
@@ -92,7 +92,7 @@ class Sequencer {
 
   Decisions propose(Proposal proposal);
 
-  // Gives `ticket` the outcome on a change. If there is none yet, the change is aborted for good.
+  // Answers `ticket` with the outcome of change `id`. If there is none yet, it is aborted for good.
   Decisions resolve(Ticket ticket, const ChangeId& id);
 
   // Withdraws the pushes whose deadline has passed.
@@ -133,7 +133,7 @@ class Sequencer {
   void join_round(Attempt& attempt);
   void advance_rounds();
   void commit_pushes(std::span<const Attempt> attempts);
-  Commit& commit(const Attempt& attempt, Version version);
+  Commit& commit(const Attempt& attempt, Version at_least = 0);
 
   // These throw the reason to refuse a push.
   std::uint64_t checked_staleness(const Proposal& push) const;
@@ -143,10 +143,8 @@ class Sequencer {
   double lr_of(const Touch& touch) const;
   std::uint64_t take_step(Catalog::Entry& table);
   Attempt* find_waiting(const ChangeId& id);
-  template <class Predicate>
-  void remove_waiting_if(Predicate predicate);
-  template <class Reason>
-  void withdraw_if(Reason reason);
+  void remove_waiting_if(const auto& predicate);
+  void withdraw_if(const auto& reason);
   void announce(const Attempt& attempt, const Outcome& outcome);
   void settle(const Attempt& attempt, const Outcome& outcome);
   Decisions take_decisions();

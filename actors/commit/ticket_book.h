@@ -17,7 +17,7 @@ class Sealer {
   Sealer(std::uint64_t incarnation, std::uint64_t epoch)
       : secret_(derive_key(incarnation, epoch)) {}
 
-  // The same for a change's parts and its commit request, into however many pieces a table was cut.
+  // Hashes a change's id, kind and tables, which are the same in its parts and its commit request.
   static std::uint64_t digest(const Change& change) {
     std::uint64_t bits = derive_key(change.id.client, change.id.sequence);
     bits = derive_key(bits, static_cast<std::uint64_t>(change.kind()));
@@ -33,7 +33,7 @@ class Sealer {
     return bits;
   }
 
-  // Adds what the part of this node and the commit request must say alike of the dense parameters.
+  // Adds this node's dense parameters, on which its part and the commit request must agree too.
   static std::uint64_t with_dense(std::uint64_t digest, const Change& change,
                                   const ClusterMap& cluster, NodeNumber node) {
     if (change.kind() == ChangeKind::push) return change.dense().empty() ? digest : mix64(digest);
@@ -59,7 +59,7 @@ class Sealer {
 // been told that it may free the part.
 class TicketBook {
  public:
-  // Tickets of earlier incarnations are no longer taken, but those in use stay so.
+  // Begins an incarnation. Earlier tickets can no longer be claimed, but claimed ones stay in use.
   void open(Sealer sealer) {
     sealer_ = sealer;
     closed_.clear();
@@ -93,7 +93,7 @@ class TicketBook {
  private:
   std::optional<Sealer> sealer_;
   Ticket oldest_ = 0;
-  std::set<Ticket> closed_;
+  std::set<Ticket> closed_;  // Claimed or given up, and so never to be claimed again.
   std::set<Ticket> in_use_;
 };
 

@@ -73,23 +73,20 @@ bool CheckpointJobs::automatic_is_due(Version version, std::uint64_t log_bytes) 
   return due && version != covered_.value_or(0);
 }
 
-CheckpointJobs::Job* CheckpointJobs::start_next(Version version, std::uint64_t log_bytes) {
-  if (running_) return nullptr;
+bool CheckpointJobs::start_next(Version version, std::uint64_t log_bytes) {
+  if (running_) return false;
   // A job whose caller has gone is not begun.
   const auto next = std::ranges::find_if(requested_, [&](const auto& job) {
     if (job->state != JobState::queued) return false;
     answer(*job);
     return !job->waiters.empty();
   });
-  if (next != requested_.end()) {
-    running_ = *next;
-  } else if (automatic_is_due(version, log_bytes)) {
-    running_ = std::make_shared<Job>(Job{JobRequest{Kind::checkpoint}, true});
-  } else {
-    return nullptr;
-  }
+  if (next == requested_.end() && !automatic_is_due(version, log_bytes)) return false;
+  running_ = next != requested_.end()
+                 ? *next
+                 : std::make_shared<Job>(Job{JobRequest{Kind::checkpoint}, true});
   running_->state = JobState::running;
-  return running_.get();
+  return true;
 }
 
 void CheckpointJobs::start_rollback() {

@@ -7,8 +7,8 @@
 
 namespace embank {
 
-// Decides which checkpoint or restore runs next, and answers those who ask after them. One runs at
-// a time.
+// The queue of checkpoints and restores, of which one runs at a time. It adds the automatic
+// checkpoints as they fall due, and answers the calls that poll a job.
 class CheckpointJobs {
  public:
   struct Job {
@@ -21,7 +21,7 @@ class CheckpointJobs {
     std::optional<Error> failure;
     std::shared_ptr<Progress> progress = std::make_shared<Progress>();
     std::vector<CallPtr<JobRequest>> waiters;
-    Clock::time_point asked_until;  // The deadline of the latest call that asked after it.
+    Clock::time_point asked_until;  // The deadline of the latest call that polled it.
 
     bool restores() const {
       return request.kind == JobRequest::Kind::restore ||
@@ -36,10 +36,9 @@ class CheckpointJobs {
 
   void submit(const CallPtr<JobRequest>& call);
 
-  // The job that is to begin now, if any. It is then the running one.
-  Job* start_next(Version version, std::uint64_t log_bytes);
+  // Makes the next job that is due the running one. False if there is none, or one still runs.
+  bool start_next(Version version, std::uint64_t log_bytes);
   Job* running() { return running_.get(); }
-
   bool is_running() const { return running_ != nullptr; }
 
   // Makes a rollback the running job. No other may be running.
@@ -52,7 +51,7 @@ class CheckpointJobs {
   void note_started();
   void finish(std::optional<Error> failure, Clock::time_point now);
 
-  // Fails those that have not begun. No more are started, but for the `last`.
+  // Fails the jobs that have not begun. Only the last checkpoint, which closes the store, may run.
   void shut_down(const Error& reason);
 
   void tick(Clock::time_point now);
@@ -60,18 +59,18 @@ class CheckpointJobs {
 
   // The version of the newest checkpoint.
   std::optional<Version> covered() const { return covered_; }
-  // Of the latest checkpoint, if it failed.
+  // Why the latest checkpoint failed, if it did.
   const std::optional<Error>& failure() const { return failure_; }
 
  private:
   bool automatic_is_due(Version version, std::uint64_t log_bytes);
   void close(const std::shared_ptr<Job>& job, std::optional<Error> failure);
-  // Answers the calls that wait for no more than the job has come to, or whose time is up.
+  // Answers each call whose awaited state the job has reached, or whose time is up.
   void answer(Job& job, Clock::time_point now = Clock::time_point::min()) const;
 
   StorageSettings settings_;
   std::deque<std::shared_ptr<Job>> requested_;
-  std::deque<std::shared_ptr<Job>> finished_;  // The latest, to be asked after.
+  std::deque<std::shared_ptr<Job>> finished_;  // The latest, which may still be polled.
   std::shared_ptr<Job> running_;
   std::optional<Version> covered_;
   Version counted_ = 0;  // The version that every_versions counts from.

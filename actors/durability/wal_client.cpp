@@ -9,10 +9,10 @@ constexpr std::uint64_t kRecordOverhead = 128;
 }  // namespace
 
 void WalClient::open(const StoreState& state) {
+  blocked_ = state.log ? state.log->blocked() : std::nullopt;
   writer_ = state.log ? runtime_.spawn(state.log) : nullptr;
   logged_ = node_.version();
   bytes_ = state.log_bytes;
-  blocked_ = state.log_blocked;
 }
 
 StorageStatus WalClient::storage_status() const {

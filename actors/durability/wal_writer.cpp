@@ -70,11 +70,16 @@ void WalWriter::or_fail_for_good(Work work) {
   has_news_ = true;
 }
 
-// Writes to a deleted file succeed, so nothing else would tell.
+bool WalWriter::segment_waits() const {
+  return std::ranges::any_of(unwritten_,
+                             [](auto& each) { return std::holds_alternative<SegmentStart>(each); });
+}
+
+// Writes to a deleted file succeed, so the log must look whether its file is still there.
 bool WalWriter::is_lost(Look look) {
   if (is_lost_) return true;
-  if (waiting_segments_ > 0) {
-    // A checkpoint may have deleted the open segment, as it should.
+  if (segment_waits()) {
+    // A checkpoint may rightly have deleted the open segment, so only the log's id can tell.
     failure_of([&] { is_lost_ = folder_.id() != id_; });
   } else {
     is_lost_ = look == Look::quick ? segment_->is_deleted() : !segment_->is_at_its_path();
@@ -86,7 +91,6 @@ bool WalWriter::is_lost(Look look) {
                           "again once a checkpoint has saved what it holds"));
   segment_.reset();
   unwritten_.clear();
-  waiting_segments_ = 0;
   has_news_ = true;
   return true;
 }
@@ -147,7 +151,7 @@ void WalWriter::run(const AbortTask& task) {
   or_fail_for_good([&] {
     if (refusal) return;
     refusal = failure_of([&] {
-      if (waiting_segments_ > 0) catch_up();
+      if (segment_waits()) catch_up();
       segment_->append(encode_abort(task.id), 0);
     });
     if (refusal && !is_full_disk(*refusal)) throw Error(*refusal);
@@ -173,7 +177,6 @@ void WalWriter::run(const CoveredTask& task) {
   if (is_lost_ || own_cut != unwritten_.end()) {
     for (auto each = unwritten_.begin(); each != own_cut; ++each) {
       if (const auto* const decision = std::get_if<DecisionPtr>(&*each)) forget_parts(**decision);
-      if (std::holds_alternative<SegmentStart>(*each)) --waiting_segments_;
     }
     unwritten_.erase(unwritten_.begin(), own_cut);
     segment_.reset();  // A deleted file gives its room back only when it is closed.
@@ -216,11 +219,6 @@ void WalWriter::write(const NodeIdentity& identity) {
   segment_->append(encode(identity), reserved_);
 }
 
-void WalWriter::write(const SegmentStart& start) {
-  begin_segment(start, true);
-  --waiting_segments_;
-}
-
 void WalWriter::catch_up() {
   for (; !unwritten_.empty(); unwritten_.pop_front()) {
     std::visit([&](const auto& record) { write(record); }, unwritten_.front());
@@ -241,7 +239,6 @@ void WalWriter::try_to_catch_up() {
 void WalWriter::queue_segment(const SegmentStart& start) {
   latest_ = start;
   unwritten_.emplace_back(start);
-  ++waiting_segments_;
 }
 
 void WalWriter::begin_segment(SegmentStart start, bool durably) {
@@ -251,7 +248,7 @@ void WalWriter::begin_segment(SegmentStart start, bool durably) {
   }
   check_intact();
   SegmentWriter next(folder_, start, syncs_);
-  // They are written again, so that no segment needs an earlier one.
+  // The undecided changes are written again, so that no segment needs an earlier one.
   for (const auto& each : undecided_) next.append(encode(each.second), reserved_);
   if (durably) next.sync();
   if (const std::optional<Error> error = failure_of([&] { next.publish(durably); })) {
@@ -272,13 +269,13 @@ std::uint64_t WalWriter::cut(const CutTask& task) {
   start.origin = task.checkpoint;
   const std::optional<Error> error = failure_of([&] {
     catch_up();
-    // Pushes would wait for a sync. If they are promised none, it is left to the checkpointer.
+    // A sync here holds pushes up, so it is left to the checkpointer unless they need one anyway.
     begin_segment(start, syncs_ || !start.has_changes);
     latest_ = start;
   });
   if (!error) return start.number;
   if (failure_ || !is_full_disk(*error) || !cut_may_wait()) throw Error(*error);
-  // Only by its end can a start tell this log from an old copy of it.
+  // The open segment is synced, since only its end tells this log from an old copy at a start.
   if (segment_) or_fail_for_good([&] { segment_->sync(); });
   check_intact();
   queue_segment(start);

@@ -8,8 +8,8 @@
 
 namespace embank {
 
-// Start a new segment at this version, for a checkpoint. It is answered as a source of the
-// snapshot, and with a receipt.
+// Start a new segment at this version, for a checkpoint. The checkpointer is sent its number, as a
+// piece of the snapshot, and the coordinator counts the task among Logged::receipts.
 struct CutTask {
   Version version = 0;
   MarkTask mark;
@@ -22,11 +22,10 @@ struct CoveredTask {
   std::uint64_t checkpoint = 0;
 };
 
-// Find out whether the log is still there, and could begin a segment. It is answered with a
-// receipt.
+// Find out whether the log is still there and could begin a segment. It counts as a receipt.
 struct ProbeTask {};
 
-// Holds a part of the call until the abort is as durable as a commit.
+// Log that a change is aborted. The call is not answered until that is as durable as a commit.
 struct AbortTask {
   ChangeId id;
   std::shared_ptr<CallState> call;
@@ -50,17 +49,17 @@ struct Logged {
   std::optional<Error> blocked;
   // Its files were deleted or moved. It stays blocked, and only a checkpoint keeps a version.
   bool is_lost = false;
-  std::size_t receipts = 0;  // Since the last news.
+  std::size_t receipts = 0;  // How many cuts and probes were done since the last flush().
 };
 
-// Writes the write-ahead log. A change is written while the shards prepare it, together with room
-// for its decision. So a full disk refuses a change, and never a commit. Decisions on changes that
-// this node has no part in come unannounced: they use some spare room, and past that wait in
-// memory. So does the start of a segment, which lets a checkpoint free a disk that has no room even
-// for that. No call throws.
+// Writes the write-ahead log. A change is written while the shards prepare it, and disk space is
+// reserved for its decision. So a full disk refuses a change, and never a commit. No space can be
+// reserved for decisions that this node has no part in: they use a small spare, and then wait in
+// memory. The start of a segment can wait too, so that a checkpoint can free a disk that is quite
+// full. Only the constructor throws.
 class WalWriter {
  public:
-  // Starts a segment, and writes the undecided changes into it. This alone throws.
+  // Starts a segment, and writes the undecided changes into it.
   WalWriter(const LogFolder& folder, const SegmentStart& start, const StoreSettings& settings,
             const std::vector<LoggedChange>& undecided = {});
 
@@ -94,13 +93,14 @@ class WalWriter {
   void write(const LoggedChange& logged);
   void write(const DecisionPtr& decision);
   void write(const NodeIdentity& identity);
-  void write(const SegmentStart& start);
+  void write(const SegmentStart& start) { begin_segment(start, true); }
   void catch_up();
   void try_to_catch_up();
   void begin_segment(SegmentStart start, bool durably);
   std::uint64_t cut(const CutTask& task);
   bool cut_may_wait() const;
   void queue_segment(const SegmentStart& start);
+  bool segment_waits() const;
   void set_abandoned_aside();
 
   void remember(const LoggedChange& logged);
@@ -118,15 +118,14 @@ class WalWriter {
   bool leads_;
   std::optional<SegmentWriter> segment_;  // Without one, the log is lost or a segment waits.
   SegmentStart latest_;                   // Of the newest segment, which may be one that waits.
-  std::deque<Unwritten> unwritten_;
-  std::size_t waiting_segments_ = 0;
+  std::deque<Unwritten> unwritten_;       // What waits for room on the disk, in order.
   std::map<Ticket, LoggedChange> undecided_;
   std::uint64_t reserved_ = 0;  // Bytes, for the decisions on those.
   Version committed_;
   bool has_news_ = false;
   bool closed_ = false;
   std::size_t receipts_ = 0;
-  std::uint64_t first_kept_ = 0;
+  std::uint64_t first_kept_ = 0;  // Earlier segments are still to be set aside.
   std::vector<Ticket> unsynced_parts_;
   std::vector<std::shared_ptr<CallState>> unsynced_aborts_;
   std::optional<Error> blocked_;

@@ -66,14 +66,9 @@ class Recovery {
   Recovery(const NodeContext& context, const Layouts& layouts, Progress& progress,
            Occasion occasion)
       : context_(context),
-        storage_(context.settings.storage),
-        leads_(context.settings.leads()),
         progress_(progress),
         is_start_(occasion == Occasion::start),
-        may_lose_(is_start_ && storage_.accept_loss),
-        epoch_(new_id(context)),
-        loader_(context, layouts, epoch_, progress),
-        state_(loader_.state()) {}
+        loader_(context, layouts, epoch_, progress) {}
 
   // Returns nothing if damaged files were set aside. The caller must then make a new attempt.
   std::optional<StoreState> run() {
@@ -194,10 +189,9 @@ class Recovery {
     state_.log_id = log.ensure_id(new_id(context_));
     state_.log = std::make_shared<WalWriter>(log, next, context_.settings, state_.undecided);
     if (abandons_log_) state_.log->abandon_before(replayed_.first_segment);
-    state_.log_blocked = state_.log->blocked();
     if (!state_.folder || !storage_.logs_changes()) return;
     LogLink link{state_.log_id, log.path()};
-    if (context_.settings.cluster.is_single() && !state_.log_blocked) {
+    if (context_.settings.cluster.is_single() && !state_.log->blocked()) {
       link.segment = next.number;
       link.epoch = epoch_;
     }
@@ -207,14 +201,14 @@ class Recovery {
   }
 
   const NodeContext& context_;
-  const StorageSettings& storage_;
-  bool leads_;
+  const StorageSettings& storage_ = context_.settings.storage;
+  bool leads_ = context_.settings.leads();
   Progress& progress_;
   bool is_start_;
-  bool may_lose_;
-  std::uint64_t epoch_;
+  bool may_lose_ = is_start_ && storage_.accept_loss;
+  std::uint64_t epoch_ = new_id(context_);
   Loader loader_;
-  StoreState& state_;
+  StoreState& state_ = loader_.state();
   RestoreNote note_;
   Replayed replayed_;
   bool abandons_log_ = false;

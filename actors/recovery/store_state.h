@@ -31,8 +31,7 @@ struct StoreState {
 
   std::shared_ptr<WalWriter> log;  // Null without a data directory.
   std::uint64_t log_id = 0;
-  std::uint64_t log_bytes = 0;       // Since the base.
-  std::optional<Error> log_blocked;  // Why it cannot be written now.
+  std::uint64_t log_bytes = 0;  // Since the base.
   bool log_is_missing = false;
   ReplicationBuffer decisions;          // Those in the lead's log, for members that are behind.
   std::vector<LoggedChange> undecided;  // A member's parts that its log has no decision on.
