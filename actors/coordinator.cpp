@@ -110,10 +110,6 @@ void Coordinator::start(const CallPtr<Change>& call) {
   }
 }
 
-void Coordinator::start(const CallPtr<Resolve>& call) {
-  pipeline().resolve(call);
-}
-
 // The reads of rows, and the requests about checkpoints.
 template <class Request>
 void Coordinator::start(const CallPtr<Request>& call) {

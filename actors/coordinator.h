@@ -44,7 +44,7 @@ class Coordinator {
   void start(const CallPtr<Hello>& call);
   void start(const CallPtr<Describe>& call);
   void start(const CallPtr<Change>& call);
-  void start(const CallPtr<Resolve>& call);
+  void start(const CallPtr<Resolve>& call) { pipeline().resolve(call); }
   template <class Request>
   void start(const CallPtr<Request>& call);
   CommitPipeline& pipeline();

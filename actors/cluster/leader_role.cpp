@@ -135,10 +135,6 @@ void LeaderRole::tick(Clock::time_point now) {
   jobs_.tick(now);
 }
 
-Clock::time_point LeaderRole::next_deadline() const {
-  return std::min(pipeline_.next_deadline(), jobs_.next_deadline());
-}
-
 void LeaderRole::beat() {
   membership_.beat();
   restores_.beat();

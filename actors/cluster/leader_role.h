@@ -36,7 +36,9 @@ class LeaderRole final : public Role {
   void on_news(const JobNews& news) override;
   void on_logged(bool log_was_lost) override;
   void tick(Clock::time_point now) override;
-  Clock::time_point next_deadline() const override;
+  Clock::time_point next_deadline() const override {
+    return std::min(pipeline_.next_deadline(), jobs_.next_deadline());
+  }
   void beat() override;
   void settle() override;
   void start_work() override;

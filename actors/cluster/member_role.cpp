@@ -16,16 +16,6 @@ std::uint64_t epoch_that_made(Version version, const History& history) {
 
 }  // namespace
 
-MemberRole::MemberRole(NodeState& node, Runtime& runtime, Sequencer& sequencer, ShardSet& shards,
-                       WalClient& wal, Participant& participant, CheckpointerClient& checkpointer)
-    : node_(node),
-      runtime_(runtime),
-      sequencer_(sequencer),
-      wal_(wal),
-      participant_(participant),
-      checkpointer_(checkpointer),
-      checkpoints_(node, runtime, shards, wal, checkpointer) {}
-
 void MemberRole::open_epoch(StoreState& state) {
   checkpoints_.open_epoch(state.base);
   has_joined_ = has_lost_part_ = false;
@@ -196,10 +186,6 @@ void MemberRole::on_news(const JobNews& news) {
     return;
   }
   send_heartbeat();
-}
-
-void MemberRole::on_logged(bool log_was_lost) {
-  if (log_was_lost) send_heartbeat();
 }
 
 void MemberRole::beat() {

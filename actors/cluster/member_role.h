@@ -11,7 +11,14 @@ namespace embank {
 class MemberRole final : public Role {
  public:
   MemberRole(NodeState& node, Runtime& runtime, Sequencer& sequencer, ShardSet& shards,
-             WalClient& wal, Participant& participant, CheckpointerClient& checkpointer);
+             WalClient& wal, Participant& participant, CheckpointerClient& checkpointer)
+      : node_(node),
+        runtime_(runtime),
+        sequencer_(sequencer),
+        wal_(wal),
+        participant_(participant),
+        checkpointer_(checkpointer),
+        checkpoints_(node, runtime, shards, wal, checkpointer) {}
 
   void open_epoch(StoreState& state) override;
   Pause pause(bool commits) const override;
@@ -24,7 +31,9 @@ class MemberRole final : public Role {
   void submit(const CallPtr<JobRequest>& call) override;
   void on_peer(const PeerEvent& event) override;
   void on_news(const JobNews& news) override;
-  void on_logged(bool log_was_lost) override;
+  void on_logged(bool log_was_lost) override {
+    if (log_was_lost) send_heartbeat();
+  }
   void tick(Clock::time_point /*now*/) override { checkpoints_.watch_disk(); }
   void beat() override;
   void settle() override;

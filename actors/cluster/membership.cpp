@@ -135,10 +135,6 @@ void Membership::beat() {
   }
 }
 
-void Membership::lose(NodeNumber node) {
-  members_.at(node).silent_beats = kBeatsUntilDown;
-}
-
 void Membership::await_files(bool awaited) {
   for (const NodeNumber node : others_) {
     members_[node].owes_files = awaited;

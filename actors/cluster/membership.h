@@ -63,7 +63,7 @@ class Membership {
 
   void beat();
   // The link to the member has broken.
-  void lose(NodeNumber node);
+  void lose(NodeNumber node) { members_.at(node).silent_beats = kBeatsUntilDown; }
 
   // What to send the member, if there is news for it. The caller adds what concerns checkpoints.
   std::optional<Append> next_append(NodeNumber node, const Status& lead);

@@ -9,17 +9,6 @@ constexpr std::uint64_t kLargeChangeBytes = std::uint64_t{16} << 20;
 
 }  // namespace
 
-CommitPipeline::CommitPipeline(const NodeState& node, Sequencer& sequencer, ShardSet& shards,
-                               WalClient& wal, Participant& participant, Membership& membership,
-                               std::function<void()> on_decided)
-    : node_(node),
-      sequencer_(sequencer),
-      shards_(shards),
-      wal_(wal),
-      participant_(participant),
-      membership_(membership),
-      on_decided_(std::move(on_decided)) {}
-
 CommitPipeline::InFlight& CommitPipeline::enqueue(Ticket ticket,
                                                   const std::shared_ptr<CallState>& call,
                                                   ChangeReply& reply, const ChangeId& id) {

@@ -15,8 +15,14 @@ class CommitPipeline {
  public:
   // `on_decided` is called after decisions have been made, and before any of them is answered.
   CommitPipeline(const NodeState& node, Sequencer& sequencer, ShardSet& shards, WalClient& wal,
-                 Participant& participant, Membership& membership,
-                 std::function<void()> on_decided);
+                 Participant& participant, Membership& membership, std::function<void()> on_decided)
+      : node_(node),
+        sequencer_(sequencer),
+        shards_(shards),
+        wal_(wal),
+        participant_(participant),
+        membership_(membership),
+        on_decided_(std::move(on_decided)) {}
 
   // Takes a commit request, or a whole change. `unlogged` is the error of a full log. It refuses
   // any change but one that takes no version, such as creating a table that exists.

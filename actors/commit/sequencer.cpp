@@ -47,9 +47,6 @@ ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> prepared) const {
   return task;
 }
 
-Sequencer::Sequencer(std::uint64_t epoch, TrainingSettings settings)
-    : settings_(settings), records_(epoch) {}
-
 Decisions Sequencer::propose(Proposal proposal) {
   if (std::optional<Outcome> earlier = records_.note_attempt(proposal.id)) {
     decisions_.outcomes.emplace_back(proposal.ticket, std::move(*earlier));

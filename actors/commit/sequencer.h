@@ -71,7 +71,8 @@ class Sequencer {
   // How many pushes of one rank may wait for their rounds.
   static constexpr std::size_t kMaxWaitingPerRank = 64;
 
-  Sequencer(std::uint64_t epoch, TrainingSettings settings);
+  Sequencer(std::uint64_t epoch, TrainingSettings settings)
+      : settings_(settings), records_(epoch) {}
 
   const Catalog& catalog() const { return catalog_; }
   ClientId add_client() { return records_.add_client(); }

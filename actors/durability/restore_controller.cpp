@@ -2,16 +2,6 @@
 
 namespace embank {
 
-RestoreController::RestoreController(const NodeState& node, CheckpointJobs& jobs, WalClient& wal,
-                                     CheckpointerClient& checkpointer, Participant& participant,
-                                     CommitPipeline& pipeline)
-    : node_(node),
-      jobs_(jobs),
-      wal_(wal),
-      checkpointer_(checkpointer),
-      participant_(participant),
-      pipeline_(pipeline) {}
-
 void RestoreController::start() {
   const CheckpointJobs::Job& job = *jobs_.running();
   checkpointer_.send(

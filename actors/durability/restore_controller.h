@@ -20,7 +20,13 @@ class RestoreController {
 
   RestoreController(const NodeState& node, CheckpointJobs& jobs, WalClient& wal,
                     CheckpointerClient& checkpointer, Participant& participant,
-                    CommitPipeline& pipeline);
+                    CommitPipeline& pipeline)
+      : node_(node),
+        jobs_(jobs),
+        wal_(wal),
+        checkpointer_(checkpointer),
+        participant_(participant),
+        pipeline_(pipeline) {}
 
   Step step() const { return step_; }
   bool pauses_calls() const { return step_ != Step::none && step_ != Step::rejoining; }

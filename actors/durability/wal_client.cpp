@@ -50,10 +50,6 @@ void WalClient::log_decision(std::shared_ptr<const Decision> decision) {
   unsent_.push_back(std::move(decision));
 }
 
-void WalClient::log_discard(Ticket ticket) {
-  if (logs_changes()) send(DiscardTask{ticket});
-}
-
 void WalClient::log_abort(const ChangeId& id, const std::shared_ptr<CallState>& call) {
   if (!logs_changes()) return;
   call->add_parts(1);

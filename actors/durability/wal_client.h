@@ -42,7 +42,9 @@ class WalClient {
   // The decisions of one event are kept until flush(), so that they share a write and a sync.
   void log_decision(std::shared_ptr<const Decision> decision);
   void flush();
-  void log_discard(Ticket ticket);
+  void log_discard(Ticket ticket) {
+    if (logs_changes()) send(DiscardTask{ticket});
+  }
   // The call is not answered until the abort is durable.
   void log_abort(const ChangeId& id, const std::shared_ptr<CallState>& call);
   void log_identity(const NodeIdentity& identity) { send(identity); }

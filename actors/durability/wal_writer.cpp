@@ -54,10 +54,6 @@ void WalWriter::set_abandoned_aside() {
   first_kept_ = 0;
 }
 
-void WalWriter::check_intact() const {
-  if (failure_) throw Error(*failure_);
-}
-
 // After a failed commit or sync, nobody knows what the file holds.
 template <class Work>
 void WalWriter::or_fail_for_good(Work work) {
@@ -193,10 +189,6 @@ void WalWriter::run(const ProbeTask&) {
   if (blocked_) try_to_catch_up();
   if (!blocked_ && !failure_)
     blocked_ = failure_of([&] { SegmentWriter::try_out(folder_, latest_); });
-}
-
-void WalWriter::run(const CloseTask&) {
-  closed_ = has_news_ = true;
 }
 
 void WalWriter::write(const LoggedChange& logged) {

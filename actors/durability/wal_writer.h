@@ -88,7 +88,7 @@ class WalWriter {
   void run(const CutTask& task);
   void run(const CoveredTask& task);
   void run(const ProbeTask& task);
-  void run(const CloseTask& task);
+  void run(const CloseTask&) { closed_ = has_news_ = true; }
 
   void write(const LoggedChange& logged);
   void write(const DecisionPtr& decision);
@@ -108,7 +108,9 @@ class WalWriter {
   void forget_parts(const Decision& decision);
   enum class Look : std::uint8_t { quick, thorough };
   bool is_lost(Look look);
-  void check_intact() const;
+  void check_intact() const {
+    if (failure_) throw Error(*failure_);
+  }
   template <class Work>
   void or_fail_for_good(Work work);
 

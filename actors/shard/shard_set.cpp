@@ -4,9 +4,6 @@
 
 namespace embank {
 
-ShardSet::ShardSet(const NodeContext& context)
-    : context_(&context), dense_{std::make_shared<DenseShard>()} {}
-
 template <class Machine, class Task>
 void ShardSet::spawn(Entry<Machine, Task>& entry) {
   if (runtime_ == nullptr) return;

@@ -22,7 +22,8 @@ using TicketsByShard = std::map<ShardName, std::vector<Ticket>>;
 class ShardSet {
  public:
   // It begins with empty dense parameters. The context must outlive it.
-  explicit ShardSet(const NodeContext& context);
+  explicit ShardSet(const NodeContext& context)
+      : context_(&context), dense_{std::make_shared<DenseShard>()} {}
 
   // These two are for loading a checkpoint.
   void add_table(TableId table, std::vector<std::shared_ptr<Shard>> shards);

@@ -56,10 +56,6 @@ std::shared_ptr<Transport> Session::transport() const {
   return transport_;
 }
 
-void Session::check_open() const {
-  transport();
-}
-
 void Session::close() {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Transport> last = std::exchange(transport_, nullptr);

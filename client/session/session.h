@@ -47,7 +47,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Ends the calls in flight, and refuses later ones.
   void close();
-  void check_open() const;
+  void check_open() const { transport(); }
 
  private:
   template <class Request>
