@@ -12,7 +12,7 @@ client_lib = static_library(
     'device/device_groups.cpp',
     'device/device_pull.cpp',
     'transport/dialer.cpp',
-    'routing/fan_out.cpp',
+    'routing/node_calls.cpp',
     'feature_groups.cpp',
     'gradient_sums.cpp',
     'session/known_tables.cpp',

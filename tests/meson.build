@@ -68,7 +68,7 @@ simulation = executable(
     'support/memory_files.cpp',
     '../client/routing/by_node.cpp',
     '../client/routing/cluster_calls.cpp',
-    '../client/routing/fan_out.cpp',
+    '../client/routing/node_calls.cpp',
     '../client/routing/prepare_phase.cpp',
     '../client/routing/router.cpp',
     '../client/session/session.cpp',

@@ -8,22 +8,17 @@ namespace embank {
 namespace {
 
 // The newest stamp of some replies, and their oldest version.
-class VersionRange {
- public:
-  void add(Stamp stamp, Version oldest) {
-    if (newest_.epoch != 0 && newest_.epoch != stamp.epoch) {
+struct VersionRange {
+  Stamp newest;
+  Version oldest = ~Version{0};
+
+  void add(Stamp stamp, Version version) {
+    if (newest.epoch != 0 && newest.epoch != stamp.epoch) {
       throw Error(ErrorKind::outdated, "not all nodes have heard of the lead's restart or restore");
     }
-    newest_ = {stamp.epoch, std::max(newest_.version, stamp.version)};
-    oldest_ = std::min(oldest_, oldest);
+    newest = {stamp.epoch, std::max(newest.version, stamp.version)};
+    oldest = std::min(oldest, version);
   }
-
-  Stamp newest() const { return newest_; }
-  Version oldest() const { return oldest_; }
-
- private:
-  Stamp newest_;
-  Version oldest_ = ~Version{0};
 };
 
 void add_usage(Description& total, const Description& more) {
@@ -48,15 +43,6 @@ bool says_nothing_of_the_change(const Error& error) {
 
 }  // namespace
 
-// Runs work(node, its context) for all nodes at once.
-template <class Work>
-void ClusterCalls::on_each_node(const CallContext& context, Work work) {
-  fan_out(nodes_.threads, size(), context.deadline,
-          [&](std::size_t node, const Deadline& deadline) {
-            work(static_cast<NodeNumber>(node), context.until(deadline));
-          });
-}
-
 // Runs work(context). A member may not yet have heard of a table that another client has just
 // created, so after not_found the work runs again with the lead's stamp, which members wait for.
 template <class Work>
@@ -79,14 +65,12 @@ typename Request::Reply ClusterCalls::ask_anywhere(const Request& request,
     return nodes_.ask_once(lead(), request, context.briefly(NodeCalls::kShortWait));
   } catch (const NoAnswer&) {
     for (NodeNumber node = 0; node < size(); ++node) {
-      std::optional<typename Request::Reply> found;
+      if (node == lead()) continue;
       try {
-        if (node != lead())
-          found = nodes_.ask_once(node, request, context.briefly(NodeCalls::kShortWait));
+        return nodes_.ask_once(node, request, context.briefly(NodeCalls::kShortWait));
       } catch (const Error&) {
         context.deadline.check_interrupt();  // A member's refusal is ignored, but not the user's.
       }
-      if (found) return std::move(*found);
     }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable) throw;
@@ -103,7 +87,7 @@ Description ClusterCalls::call(const Describe& request, const CallContext& conte
   }
   Description total = nodes_.ask_once(lead(), request, context);
   std::vector<Description> others(size());
-  on_each_node(context, [&](NodeNumber node, const CallContext& own) {
+  nodes_.fan_out(size(), context, [&](NodeNumber node, const CallContext& own) {
     if (node == lead()) return;
     others[node] = nodes_.ask(node, request, own.having_seen(total.stamp));
   });
@@ -114,7 +98,7 @@ Description ClusterCalls::call(const Describe& request, const CallContext& conte
 Description ClusterCalls::status(const Describe& request, const CallContext& context) {
   std::vector<std::optional<Description>> replies(size());
   std::vector<NodeStatus> nodes(size());
-  on_each_node(context, [&](NodeNumber node, const CallContext& own) {
+  nodes_.fan_out(size(), context, [&](NodeNumber node, const CallContext& own) {
     try {
       replies[node] = nodes_.ask_once(node, request, own.briefly(NodeCalls::kProbeWait));
       nodes[node] = replies[node]->own_status();
@@ -131,7 +115,7 @@ Description ClusterCalls::status(const Describe& request, const CallContext& con
   }
   // A member that is a moment behind the lead would count too few rows.
   const Stamp lead = replies[map().lead()] ? replies[map().lead()]->stamp : Stamp();
-  on_each_node(context, [&](NodeNumber node, const CallContext& own) {
+  nodes_.fan_out(size(), context, [&](NodeNumber node, const CallContext& own) {
     if (!replies[node] || nodes[node].version >= lead.version) return;
     try {
       replies[node] =
@@ -200,17 +184,15 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
   const bool needs_no_node =
       request.min_version == 0 &&
       std::ranges::all_of(request.parts, [](auto& part) { return part.ids.empty(); });
-  fan_out(nodes_.threads, legs.size(), context.deadline,
-          [&](std::size_t i, const Deadline& deadline) {
-            const CallContext own = context.until(deadline);
-            legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
-                                          : nodes_.ask(legs[i].node, legs[i].request, own);
-          });
+  nodes_.fan_out(legs.size(), context, [&](std::size_t i, const CallContext& own) {
+    legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
+                                  : nodes_.ask(legs[i].node, legs[i].request, own);
+  });
   VersionRange range;
   for (const ReadByNode::Leg& leg : legs) range.add(leg.reply.stamp, leg.reply.oldest_version);
   ReadReply reply = split.join();
-  reply.stamp = range.newest();
-  reply.oldest_version = range.oldest();
+  reply.stamp = range.newest;
+  reply.oldest_version = range.oldest;
   return reply;
 }
 
@@ -234,7 +216,7 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
   const Stamp seen = nodes_.probe_lead(context).value_or(context.seen);
   std::vector<DenseReply> replies(size());
   const auto ask_all = [&](const ReadDense& each) {
-    on_each_node(context, [&](NodeNumber node, const CallContext& own) {
+    nodes_.fan_out(size(), context, [&](NodeNumber node, const CallContext& own) {
       replies[node] = nodes_.ask(node, each, own.having_seen(seen));
     });
     return std::ranges::count(replies, true, &DenseReply::changed);
@@ -251,8 +233,8 @@ DenseReply ClusterCalls::call(const ReadDense& request, const CallContext& conte
     total.tensors.insert(total.tensors.end(), reply.tensors.begin(), reply.tensors.end());
   }
   std::ranges::sort(total.tensors, {}, &Tensor::name);
-  total.stamp = range.newest();
-  total.oldest_version = range.oldest();
+  total.stamp = range.newest;
+  total.oldest_version = range.oldest;
   return total;
 }
 

@@ -38,8 +38,6 @@ class ClusterCalls {
   NodeNumber lead() const { return map().lead(); }
 
   template <class Work>
-  void on_each_node(const CallContext& context, Work work);
-  template <class Work>
   auto with_fresh_catalog(const CallContext& context, Work work);
   template <class Request>
   typename Request::Reply ask_anywhere(const Request& request, const CallContext& context);

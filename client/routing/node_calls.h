@@ -1,13 +1,13 @@
 #pragma once
 
 #include "base/assert.h"
-#include "client/routing/fan_out.h"
+#include "base/thread_pool.h"
 #include "client/transport/transport.h"
 #include "core/model/errors.h"
 
 namespace embank {
 
-// Calls to single nodes of one cluster. Its errors name the node that is silent. Thread-safe.
+// Calls to the nodes of one cluster. Its errors name the node that is silent. Thread-safe.
 class NodeCalls {
  public:
   // How long a node is waited for if the call can do without it, and if it is probed for life.
@@ -54,6 +54,11 @@ class NodeCalls {
       return std::nullopt;
     }
   }
+
+  // Runs leg(i, its context) for each i below `count`, all at once, and returns when all have
+  // ended. If one throws, the others are interrupted, and the most severe error is thrown.
+  void fan_out(std::size_t count, const CallContext& context,
+               const std::function<void(std::size_t, const CallContext&)>& leg);
 
   const ClusterMap& map;
   const std::vector<std::shared_ptr<Transport>> transports;  // One for each node of the map.

@@ -63,13 +63,13 @@ void PreparePhase::prepare_all(const std::vector<std::size_t>& parts) {
     const auto has_ended = [this] { return !keeps_leases_; };
     while (!has_ended()) scheduler_.wait_for(changed_, lock, kBetweenRenewals, has_ended);
   });
-  fan_out(nodes_.threads, parts.size(), context_.deadline.checked_by(keep_leases_if_due),
-          [&](std::size_t i, const Deadline& own) {
-            const PartTicket ticket = prepare_one(parts_[parts[i]], context_.until(own));
-            const std::lock_guard lock(mutex_);
-            tickets_[parts[i]] = ticket;
-            in_flight_.erase(parts[i]);
-          });
+  const CallContext renewing = context_.until(context_.deadline.checked_by(keep_leases_if_due));
+  nodes_.fan_out(parts.size(), renewing, [&](std::size_t i, const CallContext& own) {
+    const PartTicket ticket = prepare_one(parts_[parts[i]], own);
+    const std::lock_guard lock(mutex_);
+    tickets_[parts[i]] = ticket;
+    in_flight_.erase(parts[i]);
+  });
 }
 
 // A node that is behind the lead is waited for here. If the whole change began again instead, the

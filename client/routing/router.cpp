@@ -15,7 +15,7 @@ class Router final : public UniformTransport<Router> {
   bool shares_memory() const override { return false; }
 
   Welcome attempt(const Hello& request, const CallContext& context) {
-    if (!request.layout_only) return route(request, context);
+    if (!request.layout_only) return attempt<Hello>(request, context);
     Welcome welcome = learn_layout(context);
     // Any node gives the map, so a client can connect while the lead is away. Only the lead could
     // say whether the client's stamp still holds, so that is left for a later call.
@@ -24,8 +24,20 @@ class Router final : public UniformTransport<Router> {
   }
 
   template <class Request>
-  typename Request::Reply attempt(const Request& request, const CallContext& context) {
-    return route(request, context);
+  typename Request::Reply attempt(const Request& request, CallContext context) {
+    const std::shared_ptr<ClusterCalls> calls = cluster(context);
+    try {
+      if (calls) return calls->call(request, context);
+      context.node_rank = NodeRank();
+      return contact()->call(request, context);
+    } catch (const NoAnswer&) {
+      if (calls) doubts_layout_ = true;
+      throw;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::outdated) throw;
+      catch_up(calls.get(), context);
+      throw NoAnswer(ErrorKind::unavailable, error.what(), false);
+    }
   }
 
  private:
@@ -81,23 +93,6 @@ class Router final : public UniformTransport<Router> {
     }
     const std::lock_guard lock(mutex_);
     return cluster_;
-  }
-
-  template <class Request>
-  typename Request::Reply route(const Request& request, CallContext context) {
-    const std::shared_ptr<ClusterCalls> calls = cluster(context);
-    try {
-      if (calls) return calls->call(request, context);
-      context.node_rank = NodeRank();
-      return contact()->call(request, context);
-    } catch (const NoAnswer&) {
-      if (calls) doubts_layout_ = true;
-      throw;
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::outdated) throw;
-      catch_up(calls.get(), context);
-      throw NoAnswer(ErrorKind::unavailable, error.what(), false);
-    }
   }
 
   // Finds out why a call was outdated, and throws if the reason is a rollback.

@@ -1,4 +1,4 @@
-#include "client/routing/fan_out.h"
+#include "client/routing/node_calls.h"
 
 #include <atomic>
 
@@ -25,9 +25,10 @@ int severity(const std::exception_ptr& failure) {
 
 }  // namespace
 
-void fan_out(ThreadPool& threads, std::size_t count, const Deadline& deadline,
-             const std::function<void(std::size_t, const Deadline&)>& leg) {
-  if (count <= 1) return count == 1 ? leg(0, deadline) : void();
+void NodeCalls::fan_out(std::size_t count, const CallContext& context,
+                        const std::function<void(std::size_t, const CallContext&)>& leg) {
+  if (count <= 1) return count == 1 ? leg(0, context) : void();
+  const Deadline& deadline = context.deadline;
   Scheduler& scheduler = deadline.scheduler();
   std::mutex mutex;
   std::condition_variable changed;
@@ -47,7 +48,7 @@ void fan_out(ThreadPool& threads, std::size_t count, const Deadline& deadline,
   };
 
   // Only the calling thread may run the user's interrupt check.
-  const Deadline elsewhere = deadline.checked_by(check_others);
+  const CallContext elsewhere = context.until(deadline.checked_by(check_others));
   guarded(1, [&] {
     for (std::size_t i = 1; i < count; ++i) {
       const std::lock_guard lock(mutex);
@@ -60,10 +61,10 @@ void fan_out(ThreadPool& threads, std::size_t count, const Deadline& deadline,
       start_thread([&] { scheduler.post(threads, task); });
       ++running;
     }
-    leg(0, deadline.checked_by([&] {
+    leg(0, context.until(deadline.checked_by([&] {
       deadline.check_interrupt();
       check_others();
-    }));
+    })));
   });
   std::unique_lock lock(mutex);
   while (
