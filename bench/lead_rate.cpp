@@ -35,16 +35,16 @@ constexpr int kRounds = 3;
 
 class FakeMember {
  public:
-  explicit FakeMember(NodeConfig config) : config_(std::move(config)), link_(config_.store) {
+  explicit FakeMember(NodeConfig config) : config_(std::move(config)) {
     heartbeat_.incarnation = random_bits();
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
       if (message) message->empty() ? on_link_up() : on_append(decode_append(*message));
     };
     const auto connect = [this] { return gate_.connect(config_.lead_peer); };
-    link_.start(config_.lead_peer,
-                {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
+    link_->start(config_.lead_peer,
+                 {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
   }
-  ~FakeMember() { link_.stop(); }
+  ~FakeMember() { link_->stop(); }
 
   PartTicket ticket(std::uint64_t digest) {
     const std::lock_guard lock(mutex_);
@@ -62,7 +62,7 @@ class FakeMember {
     const std::lock_guard lock(mutex_);
     ++heartbeat_.serial;
     heartbeat_.logged = heartbeat_.stamp.version;
-    link_.send(ClusterMap().lead(), encode(heartbeat_));
+    link_->send(ClusterMap().lead(), encode(heartbeat_));
   }
 
  private:
@@ -91,7 +91,7 @@ class FakeMember {
 
   const NodeConfig config_;
   PeerGate gate_{"", {}};
-  PeerLink link_;
+  std::unique_ptr<PeerLink> link_ = make_peer_link(config_.store);
   std::mutex mutex_;
   Heartbeat heartbeat_;
   Ticket last_ticket_ = 0;

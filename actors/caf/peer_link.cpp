@@ -51,27 +51,27 @@ struct LinkConfig : caf::actor_system_config {
   }
 };
 
-}  // namespace
-
-class PeerLink::Impl {
+class CafLink final : public PeerLink {
  public:
-  explicit Impl(const StoreSettings& settings)
+  explicit CafLink(const StoreSettings& settings)
       : settings_(settings), terms_(terms_of(settings)), peers_(settings.cluster.nodes().size()) {}
+  ~CafLink() override { stop(); }
 
-  void start(const Address& lead, Handlers handlers) {
+  void start(const Address& lead, Handlers handlers) override {
     handlers_ = std::move(handlers);
     self_ = system_.spawn(
-        [](caf::event_based_actor* self, Impl* link) { return link->make_behavior(self); }, this);
+        [](caf::event_based_actor* self, CafLink* link) { return link->make_behavior(self); },
+        this);
     if (!settings_.leads()) connector_ = std::thread([this, lead] { keep_connecting(lead); });
   }
 
-  void admit(int socket) {
+  void admit(int socket) override {
     EMBANK_ASSERT(settings_.leads());
     caf::anon_send(broker(), caf::publish_atom::value, scribe_for(socket), kActorPort,
                    caf::actor_cast<caf::strong_actor_ptr>(self_), std::set<std::string>());
   }
 
-  void stop() {
+  void stop() override {
     std::unique_lock lock(mutex_);
     stopping_ = true;
     lock.unlock();
@@ -83,7 +83,7 @@ class PeerLink::Impl {
     std::ranges::fill(peers_, nullptr);
   }
 
-  void send(NodeNumber to, std::string message) {
+  void send(NodeNumber to, std::string message) override {
     if (const caf::actor receiver = peer(to))
       caf::anon_send(receiver, settings_.node, std::move(message));
   }
@@ -235,26 +235,10 @@ class PeerLink::Impl {
   std::thread connector_;
 };
 
-PeerLink::PeerLink(const StoreSettings& settings) : impl_(std::make_unique<Impl>(settings)) {}
+}  // namespace
 
-PeerLink::~PeerLink() {
-  stop();
-}
-
-void PeerLink::start(const Address& lead, Handlers handlers) {
-  impl_->start(lead, std::move(handlers));
-}
-
-void PeerLink::admit(int socket) {
-  impl_->admit(socket);
-}
-
-void PeerLink::stop() {
-  impl_->stop();
-}
-
-void PeerLink::send(NodeNumber to, std::string message) {
-  impl_->send(to, std::move(message));
+std::unique_ptr<PeerLink> make_peer_link(const StoreSettings& settings) {
+  return std::make_unique<CafLink>(settings);
 }
 
 }  // namespace embank

@@ -27,21 +27,19 @@ class PeerLink {
     std::function<void(const char* reason)> died;
   };
 
-  explicit PeerLink(const StoreSettings& settings);  // The settings must outlive the link.
-  ~PeerLink();
+  virtual ~PeerLink() = default;
 
-  void start(const Address& lead, Handlers handlers);
+  virtual void start(const Address& lead, Handlers handlers) = 0;
   // For the lead: takes over the socket of a member that has connected.
-  void admit(int socket);
+  virtual void admit(int socket) = 0;
   // Once this returns, no handler is called.
-  void stop();
+  virtual void stop() = 0;
 
   // Does not wait. The message is dropped if that node is not connected.
-  void send(NodeNumber to, std::string message);
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  virtual void send(NodeNumber to, std::string message) = 0;
 };
+
+// The settings must outlive the link.
+std::unique_ptr<PeerLink> make_peer_link(const StoreSettings& settings);
 
 }  // namespace embank

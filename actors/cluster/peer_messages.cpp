@@ -16,10 +16,6 @@ using WireOrder = peer_schema::Append::Order;
 
 constexpr const char* kVersionTerm = "the protocol version";
 
-// Indexed by the schema's numbers, which do not depend on the order of the C++ enum.
-constexpr std::array kOrders{Append::Order::answer, Append::Order::wait, Append::Order::reload,
-                             Append::Order::leave,  Append::Order::lost, Append::Order::follow};
-
 auto to_wire(const auto& number) {
   return number;
 }
@@ -30,7 +26,7 @@ auto to_wire(const Numbers& numbers) {
   return kj::arrayPtr(numbers.data(), numbers.size());
 }
 auto to_wire(Append::Order order) {
-  return static_cast<WireOrder>(std::ranges::find(kOrders, order) - kOrders.begin());
+  return static_cast<WireOrder>(order);
 }
 
 auto from_wire(auto number) {
@@ -46,7 +42,7 @@ Numbers from_wire(capnp::List<std::uint64_t>::Reader list) {
 }
 Append::Order from_wire(WireOrder order) {
   const auto number = static_cast<std::size_t>(order);
-  if (number < kOrders.size()) return kOrders[number];
+  if (order <= WireOrder::FOLLOW) return static_cast<Append::Order>(number);
   throw invalid_argument("a peer's message has order ", number, ", which is of a later release");
 }
 

@@ -56,6 +56,7 @@ struct Marker {
 };
 
 struct Append {
+  // These have the schema's numbers.
   enum class Order : std::uint8_t { answer, wait, reload, leave, lost, follow };
 
   std::uint64_t incarnation = 0;
