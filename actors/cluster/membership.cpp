@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "actors/recovery/consent.h"
-#include "base/text.h"
 
 namespace embank {
 

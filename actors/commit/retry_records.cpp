@@ -1,7 +1,5 @@
 #include "actors/commit/retry_records.h"
 
-#include <algorithm>
-
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 

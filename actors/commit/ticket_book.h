@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/checksum.h"
-#include "base/text.h"
 #include "core/model/requests.h"
 #include "core/model/spec_json.h"
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "actors/commit/change_plan.h"
 #include "actors/recovery/store_state.h"
 #include "actors/recovery/table_layout.h"
 

@@ -5,9 +5,7 @@
 #include "actors/recovery/consent.h"
 #include "actors/recovery/log_replay.h"
 #include "base/cpu.h"
-#include "core/kernels/hash.h"
 #include "storage/checkpoint/log_ahead.h"
-#include "storage/fs/damage.h"
 #include "storage/wal/log_extent.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 #include "actors/recovery/table_layout.h"
 
 #include "actors/commit/change_plan.h"
-#include "actors/recovery/store_state.h"
+#include "actors/node_context.h"
 
 namespace embank {
 namespace {

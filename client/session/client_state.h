@@ -1,6 +1,5 @@
 #pragma once
 
-#include "client/session/known_tables.h"
 #include "client/session/push_queue.h"
 
 namespace embank {
