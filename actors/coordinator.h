@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/admission.h"
+#include "actors/call_admission.h"
 #include "actors/cluster/leader_role.h"
 #include "actors/shard/shard_reads.h"
 
@@ -60,7 +60,7 @@ class Coordinator {
   CheckpointerClient checkpointer_{node_, sequencer_, shards_, wal_};
   LeaderRole* leader_ = nullptr;  // The role, if this node leads.
   std::unique_ptr<Role> role_ = make_role();
-  Admission admission_{node_, runtime_, *role_, wal_, participant_};
+  CallAdmission admission_{node_, runtime_, *role_, wal_, participant_};
   Clock::time_point next_beat_;
   bool has_probed_to_stop_ = false;
 };

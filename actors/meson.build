@@ -24,7 +24,7 @@ peer_messages_lib = static_library(
 machines_lib = static_library(
   'embank-machines',
   files(
-    'admission.cpp',
+    'call_admission.cpp',
     'cluster/leader_role.cpp',
     'cluster/member_checkpoints.cpp',
     'cluster/member_role.cpp',

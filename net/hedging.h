@@ -4,7 +4,7 @@
 
 #include "core/model/errors.h"
 #include "net/background_task.h"
-#include "net/no_answer.h"
+#include "net/retry.h"
 
 namespace embank {
 

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 
 #include "core/model/address.h"
-#include "net/no_answer.h"
+#include "net/retry.h"
 
 namespace embank {
 

@@ -234,19 +234,6 @@ std::string reason_not_to_restore(const NodeContext& context, const StoreState& 
 
 }  // namespace
 
-// A chain is kept short, so that a restore reads at most about three times the rows, and opens few
-// files.
-Base Base::of(const CheckpointChain& chain) {
-  constexpr std::size_t kMostIncrements = 16;
-  std::uint64_t added = 0;
-  for (const StoredCheckpoint& link : std::span(chain.links()).subspan(1)) {
-    added += link.manifest.row_count();
-  }
-  const bool outgrown = added > 0 && added >= chain.links().front().manifest.row_count();
-  return {chain.newest().directory, chain.newest().manifest.version,
-          outgrown || chain.links().size() > kMostIncrements, chain.newest().manifest.created};
-}
-
 std::vector<std::shared_ptr<void>> lock_directories(const NodeContext& context) {
   const StorageSettings& storage = context.settings.storage;
   std::vector<std::shared_ptr<void>> locks;

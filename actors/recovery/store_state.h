@@ -14,7 +14,10 @@ struct Base {
   bool chain_is_long = false;
   std::string created;
 
-  static Base of(const CheckpointChain& chain);
+  static Base of(const CheckpointChain& chain) {
+    const StoredCheckpoint& newest = chain.newest();
+    return {newest.directory, newest.manifest.version, chain.is_long(), newest.manifest.created};
+  }
 };
 
 // A whole store as it was loaded, before it is handed to a coordinator.

@@ -184,6 +184,8 @@ ChangeReply Session::commit(Change change, CallContext context) {
     return resolve(*link, change.id,
                    {context.seen, Deadline(kBrief, {}, scheduler_), context.generation});
   };
+  // call() sends the change again under the same number. This loop goes round, with a new number,
+  // only if the lead has forgotten this client.
   while (true) {
     change.id = open_change(context);
     bool maybe_delivered = false;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/model/address.h"
-#include "net/no_answer.h"
+#include "net/retry.h"
 
 namespace embank {
 

@@ -68,6 +68,13 @@ StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child,
                 (failure ? *failure : damaged(expected, "is of another checkpoint")).what());
 }
 
+bool CheckpointChain::is_long() const {
+  constexpr std::size_t kMostIncrements = 16;
+  std::uint64_t added = 0;
+  for (std::size_t i = 1; i < links_.size(); ++i) added += links_[i].manifest.row_count();
+  return links_.size() > kMostIncrements || (added > 0 && added >= links_[0].manifest.row_count());
+}
+
 std::uint64_t CheckpointChain::bytes() const {
   std::uint64_t total = 0;
   for (const StoredCheckpoint& link : links_) total += link.info().bytes;

@@ -87,6 +87,9 @@ class CheckpointChain {
   const std::vector<StoredCheckpoint>& links() const { return links_; }
   const StoredCheckpoint& newest() const { return links_.back(); }
   std::uint64_t bytes() const;
+  // Whether the next checkpoint should be a full one. That keeps a restore from reading more than
+  // about three times the rows, or opening many files.
+  bool is_long() const;
 
   // The chain must outlive it.
   ChainReader reader() const { return {*files_, links_}; }

@@ -65,6 +65,7 @@ EMBANK_HOST_DEVICE Float optimizer_step(const UpdateRule& rule, float row_lr, Fl
   } else if constexpr (kFormula == Formula::ftrl) {
     return ftrl_step<L>(rule, w, g, slots);
   } else {
+    // Adam and AMSGrad. The bias correction is part of the rule: see update_rule.cpp.
     const Float m =
         slots.set(0, L::number(rule.beta1) * slots.get(0) + L::number(rule.one_minus_beta1) * g);
     Float v = slots.set(

@@ -36,7 +36,8 @@ def test_a_node_whose_memory_ends_exits_and_has_lost_nothing(serve_logged, conne
     node = serve_logged(flags=["--data", tmp_path / "data"])
     store = connect(node, timeout=3)
     exact_table(store).push([1], ones(1, 2))
-    with memory_left(node.process, 0), pytest.raises(embank.Error):  # noqa: PT012
+    # The little that is left serves the connection, so that it is an actor that runs out.
+    with memory_left(node.process, MIB), pytest.raises(embank.Error):  # noqa: PT012
         for number in range(250):
             exact_table(store, f"more{number}", shards=1024)
     assert node.process.wait(PATIENCE) != 0

@@ -1,4 +1,4 @@
-#include "actors/admission.h"
+#include "actors/call_admission.h"
 
 namespace embank {
 namespace {
@@ -15,7 +15,7 @@ const Change* part_in(const AnyCall& call) {
 
 }  // namespace
 
-std::optional<Error> Admission::misdirected(const AnyCall& call) const {
+std::optional<Error> CallAdmission::misdirected(const AnyCall& call) const {
   const StoreSettings& settings = node_.settings;
   const NodeRank& expected = state_of(call).node_rank;
   if (expected.nodes != 0 && expected != settings.node_rank()) {
@@ -33,7 +33,7 @@ std::optional<Error> Admission::misdirected(const AnyCall& call) const {
   return invalid_argument("this call is for the lead, ", node_.describe_lead());
 }
 
-bool Admission::hold_back(const AnyCall& call) {
+bool CallAdmission::hold_back(const AnyCall& call) {
   // A full queue is noticed here, but only tick() ends the pause. The waiting changes are released
   // in that same event, so no new change can overtake an earlier one of its client.
   if (full_queue_ == FullQueue::none) full_queue_ = runtime_.full_queue();
@@ -42,7 +42,7 @@ bool Admission::hold_back(const AnyCall& call) {
   return true;
 }
 
-Pause Admission::pause_for(const AnyCall& call) const {
+Pause CallAdmission::pause_for(const AnyCall& call) const {
   if (node_.is_stopping() || is_one_of<JobRequest>(call)) return Pause::none;
   const Change* const change = request_of<Change>(call);
   const Change* const part = part_in(call);
@@ -60,17 +60,17 @@ Pause Admission::pause_for(const AnyCall& call) const {
 }
 
 // A member hears of a version a little later than the client that made it.
-bool Admission::lags_behind(const CallState& call) const {
+bool CallAdmission::lags_behind(const CallState& call) const {
   return !node_.settings.leads() && call.seen.epoch != 0 && call.seen.version > node_.version();
 }
 
-std::optional<Error> Admission::refusal(const AnyCall& call) const {
+std::optional<Error> CallAdmission::refusal(const AnyCall& call) const {
   if (is_job(call, JobRequest::Kind::last) || is_job(call, JobRequest::Kind::await)) return {};
   if (node_.is_stopping()) return node_.stop_reason();
   return role_.check_history(state_of(call).seen);
 }
 
-std::optional<Error> Admission::full_log() const {
+std::optional<Error> CallAdmission::full_log() const {
   if (!wal_.is_full()) return std::nullopt;
   const std::string why = role_.checkpoint_error();
   return Error(
@@ -79,7 +79,7 @@ std::optional<Error> Admission::full_log() const {
              why.empty() ? "the store is closing" : why));
 }
 
-void Admission::release(const std::function<void(const AnyCall&)>& begin) {
+void CallAdmission::release(const std::function<void(const AnyCall&)>& begin) {
   const auto may_begin = [this](const AnyCall& call) { return pause_for(call) == Pause::none; };
   // It goes round again, because a change may bring the version that an earlier read waits for.
   while (std::ranges::any_of(waiting_, may_begin)) {
@@ -89,13 +89,13 @@ void Admission::release(const std::function<void(const AnyCall&)>& begin) {
   }
 }
 
-bool Admission::parts_wait_for_room() const {
+bool CallAdmission::parts_wait_for_room() const {
   return std::ranges::any_of(waiting_, [this](const AnyCall& call) {
     return part_in(call) != nullptr && !participant_.has_room_for(*part_in(call));
   });
 }
 
-void Admission::tick(Clock::time_point now) {
+void CallAdmission::tick(Clock::time_point now) {
   std::erase_if(waiting_, [&](const AnyCall& call) {
     CallState& state = state_of(call);
     const bool is_over = state.deadline <= now || state.abandoned();
@@ -112,13 +112,13 @@ void Admission::tick(Clock::time_point now) {
   full_queue_ = runtime_.full_queue();
 }
 
-Clock::time_point Admission::next_deadline() const {
+Clock::time_point CallAdmission::next_deadline() const {
   auto earliest = Clock::time_point::max();
   for (const AnyCall& call : waiting_) earliest = std::min(earliest, state_of(call).deadline);
   return earliest;
 }
 
-Error Admission::expiry(const AnyCall& call) const {
+Error CallAdmission::expiry(const AnyCall& call) const {
   // A timeout would tell the client of a change that an earlier attempt was withdrawn too.
   const auto unavailable = [](const std::string& text) {
     return Error(ErrorKind::unavailable, text);

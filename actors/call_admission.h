@@ -9,10 +9,10 @@ namespace embank {
 
 // Decides whether a call may begin now, must wait, or is refused, and keeps the calls that wait in
 // the order of their arrival.
-class Admission {
+class CallAdmission {
  public:
-  Admission(const NodeState& node, Runtime& runtime, const Role& role, const WalClient& wal,
-            const Participant& participant)
+  CallAdmission(const NodeState& node, Runtime& runtime, const Role& role, const WalClient& wal,
+                const Participant& participant)
       : node_(node), runtime_(runtime), role_(role), wal_(wal), participant_(participant) {}
 
   // The error for a call that was sent to the wrong node. No wait can mend that.
