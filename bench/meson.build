@@ -5,5 +5,5 @@ executable(
 )
 
 if whole
-  executable('lead-bench', 'lead_rate.cpp', dependencies: [local_store, peer_link, peer_gate, gpu])
+  executable('lead-bench', 'lead_rate.cpp', dependencies: [local_store, peer_link, rpc_server, gpu])
 endif

@@ -3,13 +3,11 @@ kj_tls = cxx.find_library('kj-tls')
 
 net_lib = static_library(
   'embank-net',
-  files(
-    'listening.cpp',
-    'message_stream.cpp',
-    'socket.cpp',
-    'tls.cpp',
-    'token_proof.cpp',
-  ),
+  'listening.cpp',
+  'message_stream.cpp',
+  'socket.cpp',
+  'tls.cpp',
+  'token_proof.cpp',
   dependencies: [schemas, openssl],
 )
 

@@ -5,15 +5,13 @@ spdlog = dependency('spdlog', not_found_message: missing)
 # A store inside a program needs this much of a node.
 local_store_lib = static_library(
   'embank-local-store',
-  files(
-    'config/access_config.cpp',
-    'config/cluster_config.cpp',
-    'config/config.cpp',
-    'config/config_advice.cpp',
-    'config/config_text.cpp',
-    'embedded/local_store.cpp',
-    'config/toml_file.cpp',
-  ),
+  'config/access_config.cpp',
+  'config/cluster_config.cpp',
+  'config/config.cpp',
+  'config/config_advice.cpp',
+  'config/config_text.cpp',
+  'embedded/local_store.cpp',
+  'config/toml_file.cpp',
   dependencies: [actors, client, toml],
 )
 
@@ -32,60 +30,47 @@ schema_text = configure_file(
 
 follower_lib = static_library(
   'embank-follower',
-  files(
-    'serving/answers.cpp',
-    'serving/followed_folder.cpp',
-    'serving/overlay.cpp',
-    'serving/serving_store.cpp',
-    'serving/served_version.cpp',
-    'serving/table_update.cpp',
-    'serving/checkpoint_watcher.cpp',
-    'serving/version_loader.cpp',
-  ),
+  'serving/answers.cpp',
+  'serving/followed_folder.cpp',
+  'serving/overlay.cpp',
+  'serving/serving_store.cpp',
+  'serving/served_version.cpp',
+  'serving/table_update.cpp',
+  'serving/checkpoint_watcher.cpp',
+  'serving/version_loader.cpp',
   dependencies: machines,
-)
-
-peer_gate = declare_dependency(
-  link_with: static_library(
-    'embank-peer-gate',
-    files('peer/peer_gate.cpp', 'peer/peer_proof.cpp'),
-    dependencies: client,
-  ),
-  dependencies: client,
 )
 
 rpc_server_lib = static_library(
   'embank-rpc-server',
-  files(
-    'dispatch/call_costs.cpp',
-    'dispatch/caller.cpp',
-    'dispatch/dispatcher.cpp',
-    'dispatch/relay.cpp',
-    'rpc/client_connection.cpp',
-    'rpc/gathered.cpp',
-    'rpc/open_questions.cpp',
-    'rpc/rpc_server.cpp',
-    'rpc/rpc_service.cpp',
-  ),
-  dependencies: [machines, peer_gate],
+  'dispatch/call_costs.cpp',
+  'dispatch/caller.cpp',
+  'dispatch/dispatcher.cpp',
+  'dispatch/relay.cpp',
+  'rpc/client_connection.cpp',
+  'rpc/gathered.cpp',
+  'rpc/open_questions.cpp',
+  'rpc/rpc_server.cpp',
+  'rpc/rpc_service.cpp',
+  'peer/peer_gate.cpp',
+  'peer/peer_proof.cpp',
+  dependencies: [machines, client],
 )
 
-rpc_server = declare_dependency(link_with: rpc_server_lib, dependencies: [machines, peer_gate])
+rpc_server = declare_dependency(link_with: rpc_server_lib, dependencies: [machines, client])
 
 subdir('http')
 
 command_lib = static_library(
   'embank-command',
-  files(
-    'cli/checkpoint_commands.cpp',
-    'servers.cpp',
-    'logging.cpp',
-    'cli/main.cpp',
-    'process.cpp',
-    'cli/progress_line.cpp',
-    'serve.cpp',
-    'cli/status_report.cpp',
-  ),
+  'cli/checkpoint_commands.cpp',
+  'servers.cpp',
+  'logging.cpp',
+  'cli/main.cpp',
+  'process.cpp',
+  'cli/progress_line.cpp',
+  'serve.cpp',
+  'cli/status_report.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, cli11, spdlog],
 )

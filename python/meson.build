@@ -40,12 +40,10 @@ endforeach
 
 bindings_lib = static_library(
   'embank-bindings',
-  files(
-    'native/builder.cpp',
-    'native/checkpoints.cpp',
-    'native/client.cpp',
-    'native/module.cpp',
-  ),
+  'native/builder.cpp',
+  'native/checkpoints.cpp',
+  'native/client.cpp',
+  'native/module.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   gnu_symbol_visibility: 'inlineshidden',

@@ -42,14 +42,12 @@ http_server_lib = static_library(
 
 status_server_lib = static_library(
   'embank-status-server',
-  files(
-    'gate.cpp',
-    'status_server.cpp',
-    'status_source.cpp',
-    'metrics.cpp',
-    'page_data.cpp',
-    'slow_route.cpp',
-  ),
+  'gate.cpp',
+  'status_server.cpp',
+  'status_source.cpp',
+  'metrics.cpp',
+  'page_data.cpp',
+  'slow_route.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   link_whole: http_server_lib,
   dependencies: local_store,
