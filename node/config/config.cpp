@@ -60,13 +60,6 @@ void check_placement(const Json& object, const std::string& section) {
   }
 }
 
-// If the key is present, sets `target` to convert(its value, bounds...).
-template <class Target, class Convert, class... Bounds>
-void read_key(const Options& options, const char* key, Target& target, Convert convert,
-              Bounds... bounds) {
-  options.with(key, [&](const Json& value) { target = convert(value, bounds...); });
-}
-
 class ConfigReader {
  public:
   ConfigReader(std::filesystem::path folder, NodeConfig& config)
@@ -120,9 +113,9 @@ class ConfigReader {
 
   void read_limits(const Options& options) {
     constexpr std::uint64_t kMost = 1 << 20;
-    read_key(options, "max_push_bytes", config_.store.max_push_bytes, as_bytes);
-    read_key(options, "max_tables", config_.store.max_tables, as_count, 1, kMostTables);
-    read_key(options, "max_connections", config_.max_connections, as_count, 1, kMost);
+    options.read("max_push_bytes", config_.store.max_push_bytes, as_bytes);
+    options.read_count("max_tables", config_.store.max_tables, 1, kMostTables);
+    options.read_count("max_connections", config_.max_connections, 1, kMost);
     options.with("max_bytes_in_flight", [&](const Json& bytes) {
       config_.max_bytes_in_flight = as_bytes(bytes);
       if (config_.max_bytes_in_flight < kMost) throw OptionError({}, "must be at least 1MiB");
@@ -149,12 +142,12 @@ class ConfigReader {
   void read_node(const Options& options, bool is_alone) {
     NodeEntry& node = config_.nodes.emplace_back(NodeEntry{config_.nodes.size()});
     if (!is_alone && !options.has("name")) throw OptionError({}, "needs a name in a cluster");
-    read_key(options, "name", node.name, as_string);
+    options.read("name", node.name, as_string);
     if (node.name.empty()) throw OptionError({"name"}, "must not be empty");
-    read_key(options, "listen", node.listen, as_address);
-    read_key(options, "advertise", node.advertise, as_address);
-    read_key(options, "peer", node.peer, as_address);
-    read_key(options, "shards", node.shards, as_count, 1, kMaxShards);
+    options.read("listen", node.listen, as_address);
+    options.read("advertise", node.advertise, as_address);
+    options.read("peer", node.peer, as_address);
+    options.read_count("shards", node.shards, 1, kMaxShards);
     options.with("devices", [&](const Json& devices) {
       if (!devices.is_array() || devices.empty())
         throw OptionError({}, "must be a list like [\"cpu\"]");
@@ -163,8 +156,8 @@ class ConfigReader {
       }
     });
     read_path(options, "data_dir", node.data_dir);
-    read_key(options, "http", node.http, as_address);
-    read_key(options, "memory", node.memory, as_bytes);
+    options.read("http", node.http, as_address);
+    options.read("memory", node.memory, as_bytes);
     read_certificate(options, node.tls);
   }
 
@@ -181,16 +174,16 @@ class ConfigReader {
   void read_storage(const Options& options) {
     StorageSettings& storage = config_.store.storage;
     options.read("durability", kDurabilities, storage.durability);
-    read_key(options, "max_log_bytes", storage.max_log_bytes, as_bytes);
+    options.read("max_log_bytes", storage.max_log_bytes, as_bytes);
   }
 
   void read_checkpoint(const Options& options) {
     constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
     StorageSettings& storage = config_.store.storage;
     read_path(options, "dir", storage.checkpoint_dir);
-    read_key(options, "every", storage.every, as_interval);
-    read_key(options, "every_versions", storage.every_versions, as_count, 1, kMost);
-    read_key(options, "keep", storage.keep, as_count, 1, kMost);
+    options.read("every", storage.every, as_interval);
+    options.read_count("every_versions", storage.every_versions, 1, kMost);
+    options.read_count("keep", storage.keep, 1, kMost);
   }
 
   void read_training(const Options& options) {
@@ -198,10 +191,10 @@ class ConfigReader {
     options.read("mode", {"async", "sync"}, training.mode);
     const bool sync = training.mode == TrainingMode::sync;
     if (sync) training.max_staleness = 0;
-    read_key(options, "grads_to_wait", training.grads_to_wait, as_count, 1, kMostRanks);
+    options.read_count("grads_to_wait", training.grads_to_wait, 1, kMostRanks);
     if (training.grads_to_wait > 1 && !sync)
       throw OptionError({"grads_to_wait"}, "above 1 needs mode = \"sync\"");
-    read_key(options, "max_staleness", training.max_staleness, as_count, 0, kMostStaleness);
+    options.read_count("max_staleness", training.max_staleness, 0, kMostStaleness);
     options.read("staleness_modulation", training.staleness_modulation);
     if (training.staleness_modulation && sync)
       throw OptionError({"staleness_modulation"}, "needs mode = \"async\"");
