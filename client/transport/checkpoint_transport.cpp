@@ -8,7 +8,7 @@ namespace embank {
 namespace {
 
 // Answers a client's reads from a checkpoint, as a node would, and refuses its changes.
-class CheckpointTransport final : public Transport {
+class CheckpointTransport final : public UniformTransport<CheckpointTransport> {
  public:
   explicit CheckpointTransport(std::shared_ptr<const CheckpointChain> chain)
       : chain_(std::move(chain)), manifest_(chain_->newest().manifest), stamp_(manifest_.stamp()) {
@@ -18,9 +18,9 @@ class CheckpointTransport final : public Transport {
 
   bool shares_memory() const override { return true; }
 
-  Welcome call(const Hello&, const CallContext&) override { return {stamp_, 1}; }
+  Welcome attempt(const Hello&, const CallContext&) { return {stamp_, 1}; }
 
-  Description call(const Describe& request, const CallContext&) override {
+  Description attempt(const Describe& request, const CallContext&) {
     const auto find = [&](const std::string& name) {
       const StoredTable& stored = table(name).stored();
       TableInfo info{stored.id, stored.spec, stored.steps};
@@ -36,7 +36,7 @@ class CheckpointTransport final : public Transport {
     return reply;
   }
 
-  ReadReply call(const Read& request, const CallContext&) override {
+  ReadReply attempt(const Read& request, const CallContext&) {
     check_reached(request.min_version);
     const StandardFloatMode float_mode;
     ReadReply reply{stamp_};
@@ -50,14 +50,14 @@ class CheckpointTransport final : public Transport {
     return reply;
   }
 
-  ScanReply call(const Scan& request, const CallContext&) override {
+  ScanReply attempt(const Scan& request, const CallContext&) {
     const StandardFloatMode float_mode;
     ScanReply reply{stamp_, {}, request.cursor};
     reply.rows = table(request.table.name).scan(request.shard, reply.cursor);
     return reply;
   }
 
-  DenseReply call(const ReadDense& request, const CallContext&) override {
+  DenseReply attempt(const ReadDense& request, const CallContext&) {
     check_reached(request.min_version);
     if (!manifest_.dense)
       throw Error(ErrorKind::not_found, "the checkpoint has no dense parameters");
@@ -69,15 +69,12 @@ class CheckpointTransport final : public Transport {
     return reply;
   }
 
-  ChangeReply call(const Change&, const CallContext&) override { refuse(); }
-  ChangeReply call(const Resolve&, const CallContext&) override { refuse(); }
-  JobReply call(const JobRequest&, const CallContext&) override { refuse(); }
-  CheckpointList call(const ListCheckpoints&, const CallContext&) override { refuse(); }
-  CheckpointBytes call(const ReadCheckpoint&, const CallContext&) override { refuse(); }
+  template <class Request>
+  typename Request::Reply attempt(const Request&, const CallContext&) {
+    throw invalid_argument("a checkpoint is read-only");
+  }
 
  private:
-  [[noreturn]] static void refuse() { throw invalid_argument("a checkpoint is read-only"); }
-
   void check_reached(Version version) const {
     if (version <= stamp_.version) return;
     throw invalid_argument("min_version is ", version, ", but the checkpoint is of version ",

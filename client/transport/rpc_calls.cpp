@@ -152,8 +152,6 @@ void append(std::vector<Tensor>& tensors, const DensePart& part) {
   std::copy(part.values.begin(), part.values.end(), tensors.back().values.begin() + part.offset);
 }
 
-}  // namespace
-
 Welcome perform(Exchange& exchange, const Hello& request, const CallContext& context) {
   auto call = exchange.store().helloRequest();
   call.setLayoutOnly(request.layout_only);
@@ -348,6 +346,13 @@ CheckpointBytes perform(Exchange& exchange, const ReadCheckpoint& request,
   const auto bytes = reply.getBytes();
   return {stamp, reply.getFileSize(),
           Array<const std::byte>::copy_of(std::as_bytes(std::span(bytes.begin(), bytes.size())))};
+}
+
+}  // namespace
+
+AnyReply perform_any(Exchange& exchange, AnyRequest request, const CallContext& context) {
+  return std::visit([&](auto* one) -> AnyReply { return perform(exchange, *one, context); },
+                    request);
 }
 
 }  // namespace embank

@@ -9,37 +9,37 @@ namespace {
 
 // Reaches one node. It gives each call in flight its own connection, so that a push that waits
 // holds up no pull.
-class RpcTransport final : public UniformTransport<RpcTransport> {
+class RpcTransport final : public Transport {
  public:
   RpcTransport(std::vector<Address> addresses, Credentials credentials)
       : dialer_(std::move(addresses), std::move(credentials)) {}
 
   bool shares_memory() const override { return false; }
 
-  Welcome attempt(const Hello& request, const CallContext& context) {
+  AnyReply call_any(AnyRequest request, const CallContext& context) override {
+    if (!std::holds_alternative<const Hello*>(request)) return attempt(request, context);
     // A node that is not ready for calls must leave time to try the other addresses.
     try {
-      CallContext sooner = context;
-      sooner.deadline = context.deadline.share(dialer_.addresses());
-      return attempt<Hello>(request, sooner);
+      return attempt(request, context.until(context.deadline.share(dialer_.addresses())));
     } catch (const NoAnswer& silence) {
       if (silence.maybe_delivered()) dialer_.pass_over();
       throw;
     }
   }
 
-  template <class Request>
-  typename Request::Reply attempt(const Request& request, const CallContext& context) {
+ private:
+  AnyReply attempt(AnyRequest request, const CallContext& context) {
     // An idle connection is checked first. On a closed one, a change would get an unknown outcome,
     // and a node that has come back would seem away. A read skips the check: it is just sent again.
-    std::unique_ptr<Connection> connection = take(context.deadline, !std::is_same_v<Request, Read>);
-    std::optional<typename Request::Reply> reply;
+    const bool is_read = std::holds_alternative<const Read*>(request);
+    std::unique_ptr<Connection> connection = take(context.deadline, !is_read);
+    std::optional<AnyReply> reply;
     std::optional<Error> refusal;
     try {
       Watchdog watchdog(dialer_, context.deadline);
       Connection::Exchange exchange(*connection, context.deadline, std::ref(watchdog));
       try {
-        reply = perform(exchange, request, context);
+        reply = perform_any(exchange, request, context);
       } catch (const Error& error) {
         if (exchange.left_unanswered()) throw;
         refusal = error;
@@ -57,7 +57,6 @@ class RpcTransport final : public UniformTransport<RpcTransport> {
     return std::move(reply.value());
   }
 
- private:
   std::unique_ptr<Connection> take(const Deadline& deadline, bool check_open) {
     {
       const std::lock_guard lock(mutex_);

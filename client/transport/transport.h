@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 #include "core/model/address.h"
 #include "net/retry.h"
 
@@ -20,6 +22,12 @@ struct CallContext {
   CallContext briefly(Clock::duration most) const { return until(deadline.share(2).within(most)); }
 };
 
+using AnyRequest = std::variant<const Hello*, const Describe*, const Read*, const Scan*,
+                                const ReadDense*, const Change*, const Resolve*, const JobRequest*,
+                                const ListCheckpoints*, const ReadCheckpoint*>;
+using AnyReply = std::variant<Welcome, Description, ReadReply, ScanReply, DenseReply, ChangeReply,
+                              JobReply, CheckpointList, CheckpointBytes>;
+
 // Carries requests to a node. Safe to use from many threads. Each call makes one attempt, and
 // throws the node's Error or NoAnswer. However it ends, it no longer touches borrowed arrays.
 class Transport {
@@ -29,42 +37,24 @@ class Transport {
   // Then a duplicate id costs no more than copying its row, and a pull need not look for any.
   virtual bool shares_memory() const = 0;
 
-  virtual Welcome call(const Hello& request, const CallContext& context) = 0;
-  virtual Description call(const Describe& request, const CallContext& context) = 0;
-  virtual ReadReply call(const Read& request, const CallContext& context) = 0;
-  virtual ScanReply call(const Scan& request, const CallContext& context) = 0;
-  virtual DenseReply call(const ReadDense& request, const CallContext& context) = 0;
-  virtual ChangeReply call(const Change& request, const CallContext& context) = 0;
-  virtual ChangeReply call(const Resolve& request, const CallContext& context) = 0;
-  virtual JobReply call(const JobRequest& request, const CallContext& context) = 0;
-  virtual CheckpointList call(const ListCheckpoints& request, const CallContext& context) = 0;
-  virtual CheckpointBytes call(const ReadCheckpoint& request, const CallContext& context) = 0;
+  template <class Request>
+  typename Request::Reply call(const Request& request, const CallContext& context) {
+    return std::get<typename Request::Reply>(call_any(&request, context));
+  }
+  virtual AnyReply call_any(AnyRequest request, const CallContext& context) = 0;
 
   // Its client is closing. If that ends a store, this throws what the store could not save.
   virtual void close() {}
 };
 
-// For a transport that treats all requests alike, in a template `attempt(request, context)`.
+// For a transport that has an `attempt(request, context)` for each type of request, or a template.
 template <class Self>
 class UniformTransport : public Transport {
  public:
-  Welcome call(const Hello& r, const CallContext& c) final { return self().attempt(r, c); }
-  Description call(const Describe& r, const CallContext& c) final { return self().attempt(r, c); }
-  ReadReply call(const Read& r, const CallContext& c) final { return self().attempt(r, c); }
-  ScanReply call(const Scan& r, const CallContext& c) final { return self().attempt(r, c); }
-  DenseReply call(const ReadDense& r, const CallContext& c) final { return self().attempt(r, c); }
-  ChangeReply call(const Change& r, const CallContext& c) final { return self().attempt(r, c); }
-  ChangeReply call(const Resolve& r, const CallContext& c) final { return self().attempt(r, c); }
-  JobReply call(const JobRequest& r, const CallContext& c) final { return self().attempt(r, c); }
-  CheckpointList call(const ListCheckpoints& r, const CallContext& c) final {
-    return self().attempt(r, c);
+  AnyReply call_any(AnyRequest request, const CallContext& context) final {
+    Self& self = static_cast<Self&>(*this);
+    return std::visit([&](auto* one) -> AnyReply { return self.attempt(*one, context); }, request);
   }
-  CheckpointBytes call(const ReadCheckpoint& r, const CallContext& c) final {
-    return self().attempt(r, c);
-  }
-
- private:
-  Self& self() { return static_cast<Self&>(*this); }
 };
 
 template <class Request>
