@@ -40,7 +40,7 @@ class FakeMember {
     const auto deliver = [this](NodeNumber, const std::optional<std::string>& message) {
       if (message) message->empty() ? on_link_up() : on_append(decode_append(*message));
     };
-    const auto connect = [this] { return gate_.connect(config_.lead_peer); };
+    const auto connect = [this] { return gate_->connect(config_.lead_peer); };
     link_->start(config_.lead_peer,
                  {deliver, connect, [](const std::string&) {}, [](const Error&) {}});
   }
@@ -90,7 +90,7 @@ class FakeMember {
   }
 
   const NodeConfig config_;
-  PeerGate gate_{"", {}};
+  std::unique_ptr<PeerGate> gate_ = make_peer_gate("", {});
   std::unique_ptr<PeerLink> link_ = make_peer_link(config_.store);
   std::mutex mutex_;
   Heartbeat heartbeat_;

@@ -161,12 +161,12 @@ void serve(const NodeConfig& config) {
   const auto near_ready = [&] {
     if (--steps_until_ready == 0 && !stop.was_requested()) servers.announce_ready();
   };
-  std::optional<PeerGate> gate;
+  std::unique_ptr<PeerGate> gate;
   std::unique_ptr<PeerLink> peers;
   std::optional<Relay> relay;
   const auto router = node_rank.is_alone() ? nullptr : own_router(config, servers.address());
   if (!node_rank.is_alone()) {
-    gate.emplace(config.access.tokens.write, config.access.tls);
+    gate = make_peer_gate(config.access.tokens.write, config.access.tls);
     peers = make_peer_link(settings);
     relay.emplace(settings, router);
   }

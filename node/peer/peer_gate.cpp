@@ -35,11 +35,9 @@ kj::Promise<void> relay(kj::AsyncIoStream& from, kj::AsyncIoStream& to,
       });
 }
 
-}  // namespace
-
-class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
+class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
  public:
-  Impl(std::string token, const TlsFiles& files) : token_(std::move(token)) {
+  ThreadedGate(std::string token, const TlsFiles& files) : token_(std::move(token)) {
     if (!files.cert_file.empty()) tls_.emplace(Tls::Role::peer, files);
     std::promise<void> started;
     std::future<void> has_started = started.get_future();
@@ -53,10 +51,10 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
     has_started.get();
   }
 
-  ~Impl() { ending_->fulfill(); }
+  ~ThreadedGate() noexcept override { ending_->fulfill(); }
 
   void listen(const Address& address, std::function<void(int)> on_member,
-              std::function<void(const std::string&)> warn) {
+              std::function<void(const std::string&)> warn) override {
     on_member_ = std::move(on_member);
     warn_ = std::move(warn);
     const auto failure = executor_->executeSync([&] {
@@ -78,11 +76,11 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
                 concat("cannot listen for other nodes on ", address.to_string(), ": ", failure));
   }
 
-  void stop_listening() {
+  void stop_listening() override {
     executor_->executeSync([this] { close_port(); });
   }
 
-  int connect(const Address& lead) {
+  int connect(const Address& lead) override {
     const int socket = connect_to(lead, Deadline(std::chrono::seconds(1))).release();
     Handshake handshake = executor_->executeSync([&] {
       Tls::Stream stream = io_->lowLevelProvider->wrapSocketFd(socket, kOwnedSocket);
@@ -206,22 +204,10 @@ class PeerGate::Impl final : private kj::TaskSet::ErrorHandler {
   std::jthread thread_;
 };
 
-PeerGate::PeerGate(std::string token, const TlsFiles& tls)
-    : impl_(std::make_unique<Impl>(std::move(token), tls)) {}
+}  // namespace
 
-PeerGate::~PeerGate() = default;
-
-void PeerGate::listen(const Address& address, std::function<void(int)> on_member,
-                      std::function<void(const std::string&)> warn) {
-  impl_->listen(address, std::move(on_member), std::move(warn));
-}
-
-void PeerGate::stop_listening() {
-  impl_->stop_listening();
-}
-
-int PeerGate::connect(const Address& lead) {
-  return impl_->connect(lead);
+std::unique_ptr<PeerGate> make_peer_gate(std::string token, const TlsFiles& tls) {
+  return std::make_unique<ThreadedGate>(std::move(token), tls);
 }
 
 }  // namespace embank

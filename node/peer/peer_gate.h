@@ -13,24 +13,21 @@ namespace embank {
 // each get a plain socket, which the gate's thread relays through TLS. Safe for many threads.
 class PeerGate {
  public:
-  // The token may be empty, and so may the files. Throws Error if they cannot be used.
-  PeerGate(std::string token, const TlsFiles& tls);
-  ~PeerGate();
+  virtual ~PeerGate() = default;
 
   // For the lead. The functions are called on the gate's thread, and `on_member` owns the socket.
   // Throws Error.
-  void listen(const Address& address, std::function<void(int socket)> on_member,
-              std::function<void(const std::string&)> warn);
+  virtual void listen(const Address& address, std::function<void(int socket)> on_member,
+                      std::function<void(const std::string&)> warn) = 0;
   // Once this returns, the functions that listen() was given are no longer called.
-  void stop_listening();
+  virtual void stop_listening() = 0;
 
   // For a member: returns a socket to the lead within seconds, which the caller owns. Throws Error,
   // which is `unauthorized` if either end does not trust the other.
-  int connect(const Address& lead);
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  virtual int connect(const Address& lead) = 0;
 };
+
+// The token may be empty, and so may the files. Throws Error if they cannot be used.
+std::unique_ptr<PeerGate> make_peer_gate(std::string token, const TlsFiles& tls);
 
 }  // namespace embank
