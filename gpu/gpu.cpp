@@ -26,10 +26,6 @@ Gpu::Gpu(Device device, const Sizes& sizes)
                 reinterpret_cast<float*>(base + 2 * column), base + 3 * column};
 }
 
-Gpu::~Gpu() {
-  queue_.wait_until_finished();
-}
-
 BufferPtr Gpu::allocate(std::size_t bytes) {
   BufferPtr buffer = tables_.allocate(bytes, queue_.stream());
   Buffer* const raw = buffer.get();

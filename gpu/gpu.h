@@ -23,7 +23,7 @@ struct Sizes {
 class Gpu {
  public:
   explicit Gpu(Device device, const Sizes& sizes = {});
-  ~Gpu();
+  ~Gpu() { queue_.wait_until_finished(); }
 
   Device device() const { return device_; }
   const Sizes& sizes() const { return sizes_; }

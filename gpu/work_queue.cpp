@@ -158,20 +158,8 @@ void WorkQueue::enqueue(Item item) {
   submitter_wake_.notify_one();
 }
 
-void WorkQueue::add(Job job) {
-  enqueue({.job = std::move(job)});
-}
-
 void WorkQueue::launch(Launch launch) {
   add([launch = std::move(launch)](Trip& trip) mutable { trip.launch(std::move(launch)); });
-}
-
-void WorkQueue::when_launched(Done done) {
-  enqueue({.done = std::move(done)});
-}
-
-void WorkQueue::when_finished(Done done) {
-  enqueue({.done = std::move(done), .until_finished = true});
 }
 
 void WorkQueue::wait_until_finished() {

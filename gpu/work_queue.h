@@ -53,11 +53,11 @@ class WorkQueue {
   // Where the kernels run.
   DeviceStream stream() const;
 
-  void add(Job job);
+  void add(Job job) { enqueue({.job = std::move(job)}); }
   // A job that stages nothing. What it holds is released after it has run.
   void launch(Launch launch);
-  void when_launched(Done done);
-  void when_finished(Done done);
+  void when_launched(Done done) { enqueue({.done = std::move(done)}); }
+  void when_finished(Done done) { enqueue({.done = std::move(done), .until_finished = true}); }
 
   // Never call this from a job or a callback.
   void wait_until_finished();

@@ -131,10 +131,6 @@ void DenseShard::apply(const ApplyTask& task) {
   }
 }
 
-void DenseShard::run(const DiscardTask& task) {
-  prepared_.erase(task.ticket);
-}
-
 void DenseShard::run(const SetOptimizerTask& task) {
   const auto renew = [&](Parameters& parameters) {
     for (auto& [name, parameter] : parameters) {

@@ -36,7 +36,7 @@ class DenseShard {
   void run(const ReadDenseTask& task);
   Prepared run(const PrepareDenseTask& task);
   void run(const ApplyTask& task);
-  void run(const DiscardTask& task);
+  void run(const DiscardTask& task) { prepared_.erase(task.ticket); }
   void run(const SetOptimizerTask& task);
   void run(const MarkTask& task);
   void run(const DrainTask& task);

@@ -94,10 +94,6 @@ bool Caller::must_wait_for_room() {
          !own_.may_grow();
 }
 
-std::optional<Clock::time_point> Caller::last_active() const {
-  return changes_ > 0 ? Clock::now() : last_active_;
-}
-
 void Caller::resize(std::uint64_t& held, std::uint64_t bytes) {
   if (bytes > held) own_.take(bytes - held);
   if (bytes < held) own_.give_back(held - bytes);

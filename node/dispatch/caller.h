@@ -66,7 +66,9 @@ class Caller : public std::enable_shared_from_this<Caller> {
   bool has_reads() const { return calls_ > changes_; }
 
   // When it last logged in, made a call or was marked. Now, while it has a change in progress.
-  std::optional<Clock::time_point> last_active() const;
+  std::optional<Clock::time_point> last_active() const {
+    return changes_ > 0 ? Clock::now() : last_active_;
+  }
   void mark_active() { last_active_ = Clock::now(); }
 
   Relay::Order& relay_order() { return relay_order_; }

@@ -2,12 +2,6 @@
 
 namespace embank {
 
-Overlay::Overlay(const TableSpec& spec) : dim_(spec.dim), rows_(make_host_row_store(spec)) {}
-
-std::uint64_t Overlay::bytes_to_remove(std::size_t ids) {
-  return ids * (2 * sizeof(Id) + IdIndex::kMostBytesPerId);
-}
-
 void Overlay::set(Selection batch, const float* rows) {
   rows_->reserve(batch.size());
   rows_->assign(batch, {rows});

@@ -9,11 +9,13 @@ namespace embank {
 // used by one thread at a time.
 class Overlay {
  public:
-  explicit Overlay(const TableSpec& spec);
+  explicit Overlay(const TableSpec& spec) : dim_(spec.dim), rows_(make_host_row_store(spec)) {}
 
   // What set() and remove() would take for that many ids.
   std::uint64_t bytes_to_set(std::size_t ids) const { return bytes_to_add(*rows_, ids); }
-  static std::uint64_t bytes_to_remove(std::size_t ids);
+  static std::uint64_t bytes_to_remove(std::size_t ids) {
+    return ids * (2 * sizeof(Id) + IdIndex::kMostBytesPerId);
+  }
 
   // Each id is given at most once, to one of them.
   void set(Selection batch, const float* rows);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/assert.h"
-#include "core/kernels/hash.h"
 
 namespace embank {
 namespace {
@@ -25,10 +24,6 @@ RowIndex find_in_bucket(const IdBucket& bucket, Id id) {
 
 IdIndex::Table::Table(std::size_t buckets)
     : pages_(Pages::packed(buckets * sizeof(Bucket), Pages::Children::lack)), buckets_(buckets) {}
-
-std::size_t IdIndex::Table::home(std::uint64_t hash) const {
-  return (hash >> 32) * buckets_ >> 32;
-}
 
 RowIndex IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
@@ -63,16 +58,6 @@ RowIndex IdIndex::Table::erase(Id id, std::size_t home) const {
   bucket.marks[entry] = bucket.marks[bucket.count];
   bucket.marks[bucket.count] = 0;
   return row_index;
-}
-
-IdIndex::IdIndex() : salt_(process_salt()) {}
-
-std::size_t IdIndex::bytes() const {
-  return table_.buckets() * sizeof(Bucket);
-}
-
-std::uint64_t IdIndex::hash(Id id) const {
-  return salted_hash(id, salt_);
 }
 
 const IdIndex::Table& IdIndex::table_for(std::uint64_t hash) const {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/pages.h"
+#include "core/kernels/hash.h"
 #include "core/kernels/id_kernels.h"
 
 namespace embank {
@@ -14,10 +15,8 @@ namespace embank {
 // table. Buckets are in hash order: the old table's pages are freed as the new one's are touched.
 class IdIndex {
  public:
-  IdIndex();
-
   std::size_t size() const { return size_; }
-  std::size_t bytes() const;
+  std::size_t bytes() const { return table_.buckets() * sizeof(Bucket); }
 
   // Throws std::bad_alloc, and then every id is still there.
   void reserve(std::size_t total);
@@ -45,7 +44,7 @@ class IdIndex {
     explicit Table(std::size_t buckets);
 
     std::size_t buckets() const { return buckets_; }
-    std::size_t home(std::uint64_t hash) const;
+    std::size_t home(std::uint64_t hash) const { return (hash >> 32) * buckets_ >> 32; }
     std::size_t next(std::size_t bucket) const { return bucket + 1 == buckets_ ? 0 : bucket + 1; }
     Bucket& operator[](std::size_t bucket) const {
       return reinterpret_cast<Bucket*>(pages_.data())[bucket];
@@ -61,13 +60,13 @@ class IdIndex {
     std::size_t buckets_ = 0;
   };
 
-  std::uint64_t hash(Id id) const;
+  std::uint64_t hash(Id id) const { return salted_hash(id, salt_); }
   const Table& table_for(std::uint64_t hash) const;
   const Bucket* after(const Bucket* bucket) const;
   void migrate(std::size_t buckets);
   void migrate_bucket(std::size_t home);
 
-  std::uint64_t salt_;
+  std::uint64_t salt_ = process_salt();
   std::size_t size_ = 0;
   Table table_;
   Table old_table_;           // Has buckets only during growth.

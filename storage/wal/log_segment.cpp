@@ -49,10 +49,6 @@ Path LogFolder::file(std::uint64_t number, std::string_view suffix) const {
   return folder_ / concat(std::setfill('0'), std::setw(8), number, suffix);
 }
 
-Path LogFolder::segment(std::uint64_t number) const {
-  return file(number, ".log");
-}
-
 std::vector<std::uint64_t> LogFolder::numbers(std::string_view suffix) const {
   std::vector<std::uint64_t> found;
   for (const std::string& name : files_->list(folder_)) {

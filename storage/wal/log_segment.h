@@ -13,7 +13,7 @@ class LogFolder {
 
   FileSystem& files() const { return *files_; }
   const Path& path() const { return folder_; }
-  Path segment(std::uint64_t number) const;
+  Path segment(std::uint64_t number) const { return file(number, ".log"); }
 
   // Tells this log from every other. 0 if it has none yet.
   std::uint64_t id() const;
