@@ -3,13 +3,10 @@
 #include "core/model/errors.h"
 
 namespace embank::gpu {
-namespace {
 
 // A pool counts what is in use against this too, and with less would remap memory in every step.
 constexpr std::uint64_t kKeptScratchBytes = UINT64_MAX;
 constexpr std::size_t kWordsPerSlab = 4096;
-
-}  // namespace
 
 Gpu::Gpu(Device device, const Sizes& sizes)
     : device_(device),

@@ -7,7 +7,6 @@
 #include "core/model/errors.h"
 
 namespace embank::gpu {
-namespace {
 
 // The trips in flight: one each being packed, uploaded, worked on, and downloaded or unpacked.
 constexpr std::size_t kTrips = 4;
@@ -15,8 +14,6 @@ constexpr std::size_t kTrips = 4;
 // The host runs at most two laps ahead. Otherwise the driver's queue could fill, and a launch would
 // block while it holds a caller's arrays.
 constexpr std::size_t kLaunchesPerLap = 64;
-
-}  // namespace
 
 template <class Work>
 void WorkQueue::unless_lost(Work work) {

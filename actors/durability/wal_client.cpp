@@ -1,12 +1,9 @@
 #include "actors/durability/wal_client.h"
 
 namespace embank {
-namespace {
 
 // About what a record takes besides a change's ids and numbers, or a decision's steps.
 constexpr std::uint64_t kRecordOverhead = 128;
-
-}  // namespace
 
 void WalClient::open(const StoreState& state) {
   blocked_ = state.log ? state.log->blocked() : std::nullopt;

@@ -3,11 +3,8 @@
 #include "storage/retention/retention.h"
 
 namespace embank {
-namespace {
 
 constexpr std::size_t kIdsPerChunk = 4096;
-
-}  // namespace
 
 // The ids are copied, so that the list does not keep a whole message alive.
 void RemovedIds::add(std::span<const Id> ids) {

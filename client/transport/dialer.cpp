@@ -3,11 +3,8 @@
 #include "net/hedging.h"
 
 namespace embank {
-namespace {
 
 constexpr Clock::duration kPatienceForAddress = std::chrono::seconds(1);
-
-}  // namespace
 
 // By the time that all addresses are overdue, a name may stand for another host, or the host may be
 // back. TCP would take ever longer to find that out, so fresh attempts are made beside the first.

@@ -9,11 +9,8 @@
 #include "node/logging.h"
 
 namespace embank {
-namespace {
 
 constexpr const char* kEraseLine = "\r\033[K";
-
-}  // namespace
 
 void ProgressLine::show(std::uint64_t done, std::uint64_t total) {
   const std::lock_guard lock(mutex_);

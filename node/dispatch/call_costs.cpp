@@ -1,11 +1,8 @@
 #include "node/dispatch/call_costs.h"
 
 namespace embank {
-namespace {
 
 constexpr std::uint64_t kBytesForPart = 512;
-
-}  // namespace
 
 std::uint64_t held_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense,
                          std::uint64_t message_bytes) {

@@ -6,13 +6,10 @@
 #include "node/logging.h"
 
 namespace embank {
-namespace {
 
 // Each response costs the store work, so the thread rests between them.
 constexpr int kRestPerWork = 4;
 constexpr std::chrono::nanoseconds kLongestRest = std::chrono::milliseconds(250);
-
-}  // namespace
 
 SlowRoute::SlowRoute(const char* thread_name, std::function<HttpResponse()> make)
     : make_(std::move(make)), thread_([this](const std::stop_token& stop) { run(stop); }) {

@@ -3,11 +3,8 @@
 #include "node/embedded/blocking_call.h"
 
 namespace embank {
-namespace {
 
 constexpr auto kLongestWait = std::chrono::milliseconds(1800);
-
-}  // namespace
 
 void StatusSource::open(Submit submit, std::shared_ptr<Transport> router) {
   const std::lock_guard lock(mutex_);

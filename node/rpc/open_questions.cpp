@@ -7,14 +7,11 @@
 #include "net/message_stream.h"
 
 namespace embank {
-namespace {
 
 constexpr std::size_t kMostBootstraps = 64;
 constexpr std::uint64_t kUsualQuestions = 4096;
 constexpr std::uint64_t kMostQuestions = 1 << 20;
 constexpr std::uint64_t kBytesForQuestion = 128;
-
-}  // namespace
 
 void OpenQuestions::inspect(capnp::MessageReader& message) {
   using capnp::rpc::Message;

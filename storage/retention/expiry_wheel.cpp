@@ -1,11 +1,8 @@
 #include "storage/retention/expiry_wheel.h"
 
 namespace embank {
-namespace {
 
 constexpr std::size_t kMostInSlot = std::size_t{1} << 16;  // So that growing one is quick.
-
-}  // namespace
 
 void ExpiryWheel::add(RowIndex row_index) {
   RetentionIndex::Entry& entry = entries_[row_index];

@@ -5,11 +5,8 @@
 #include <cstring>
 
 namespace embank {
-namespace {
 
 constexpr std::size_t kLargestBlock = std::size_t{16} << 20;
-
-}  // namespace
 
 BlockArray::BlockArray(std::size_t item_bytes)
     : item_bytes_(item_bytes),
