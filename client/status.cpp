@@ -71,14 +71,12 @@ Json nodes_json(const Description& description) {
 
 Json storage_json(const std::optional<StorageStatus>& storage) {
   if (!storage) return nullptr;
-  const std::optional<Version>& version = storage->checkpoint_version;
-  const std::optional<double>& age = storage->checkpoint_age_seconds;
   const std::string& error = storage->checkpoint_error;
   return {{"durability", storage->durability},
           {"log_bytes", storage->log_bytes},
           {"checkpoint_dir", storage->checkpoint_dir},
-          {"checkpoint_version", version ? Json(*version) : Json()},
-          {"checkpoint_age_seconds", age ? Json(*age) : Json()},
+          {"checkpoint_version", or_null(storage->checkpoint_version)},
+          {"checkpoint_age_seconds", or_null(storage->checkpoint_age_seconds)},
           {"checkpoint_running", storage->checkpoint_running},
           {"checkpoint_error", error.empty() ? Json() : Json(error)}};
 }

@@ -60,7 +60,7 @@ std::string to_toml(const NodeConfig& config) {
     sections.push_back(toml_section("[[node]]", {{"name", config.store.node_name},
                                                  {"listen", config.listen.to_string()},
                                                  {"http", if_set(config.http)},
-                                                 {"shards", shards ? Json(*shards) : Json()},
+                                                 {"shards", or_null(shards)},
                                                  {"devices", config.store.devices},
                                                  {"memory", config.store.memory},
                                                  {"data_dir", unless_empty(storage.data_dir)}}));
@@ -74,9 +74,9 @@ std::string to_toml(const NodeConfig& config) {
          {"advertise", config.store.cluster.nodes()[i].address},
          {"peer", if_set(node.peer)},
          {"http", if_set(node.http)},
-         {"shards", node.shards ? Json(*node.shards) : Json()},
+         {"shards", or_null(node.shards)},
          {"devices", node.devices.empty() ? std::vector<std::string>{"auto"} : node.devices},
-         {"memory", node.memory ? Json(*node.memory) : Json()},
+         {"memory", or_null(node.memory)},
          {"data_dir", unless_empty(node.data_dir)},
          {"cert_file", unless_empty(node.tls.cert_file)},
          {"key_file", unless_empty(node.tls.key_file)}}));
@@ -97,11 +97,10 @@ std::string to_toml(const NodeConfig& config) {
   }
   if (storage.has_checkpoints()) {
     sections.push_back(toml_section(
-        "[checkpoint]",
-        {{"dir", storage.checkpoint_dir},
-         {"every", storage.every ? concat(storage.every->count(), "ms") : "never"},
-         {"every_versions", storage.every_versions ? Json(*storage.every_versions) : Json()},
-         {"keep", storage.keep}}));
+        "[checkpoint]", {{"dir", storage.checkpoint_dir},
+                         {"every", storage.every ? concat(storage.every->count(), "ms") : "never"},
+                         {"every_versions", or_null(storage.every_versions)},
+                         {"keep", storage.keep}}));
   }
   for (TableSpec spec : config.store.tables) {
     if (!spec.shards && is_alone) spec.shards = shards;

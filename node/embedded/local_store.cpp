@@ -1,6 +1,5 @@
 #include "node/embedded/local_store.h"
 
-#include "actors/caf/engine.h"
 #include "node/embedded/blocking_call.h"
 
 namespace embank {
