@@ -1,5 +1,7 @@
 #include "actors/shard/removed_ids.h"
 
+#include <utility>
+
 #include "storage/retention/retention.h"
 
 namespace embank {
