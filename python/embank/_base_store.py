@@ -162,10 +162,9 @@ class BaseStore:
 
         `since=-1` stands for a caller that has nothing yet.
         """
+        has_nothing = since is None or (isinstance(since, Integral) and since == -1)
         snapshot = self._handle.client().pull_dense(
-            None
-            if since is None or (isinstance(since, Integral) and since == -1)
-            else as_count(since, "since"),
+            None if has_nothing else as_count(since, "since"),
             _version_or_zero(min_version, "min_version"),
         )
         return None if snapshot is None else DenseParameters(*snapshot)

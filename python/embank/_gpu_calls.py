@@ -51,9 +51,8 @@ def pull_to_gpus(
     rows: list[ArrayLike] = []
     for (table, _), source in zip(requests, sources, strict=True):
         if table in gpus:
-            rows.append(
-                next(from_gpus).cpu().numpy() if source is None else next(from_gpus).to(source)
-            )
+            tensor = next(from_gpus)
+            rows.append(tensor.cpu().numpy() if source is None else tensor.to(source))
         else:
             rows.append(next(from_host) if source is None else upload(next(from_host), source))
     return iter(rows), version, newest

@@ -32,7 +32,11 @@ def load_tables(
             if source.name not in present:
                 _create(store, source)
                 created.append(source.name)
-            _copy(source, Table(store, source.name))
+            target, steps = Table(store, source.name), source.steps
+            for page in source.scan():
+                target.assign(page.ids, page.rows, page.slots, steps)
+            if len(source) == 0:
+                target.assign([], [], steps=steps)
     except OutOfCapacityError:
         # A partly copied table could be mistaken for a whole one. A full disk may refuse the drop.
         with contextlib.suppress(Error):
@@ -66,11 +70,3 @@ def _check_finite(table: Table) -> None:
                 raise Owner(table.name).error(
                     f"id {id_} holds a NaN or an infinity, which can be restored but not loaded"
                 )
-
-
-def _copy(source: Table, target: Table) -> None:
-    steps = source.steps
-    for page in source.scan():
-        target.assign(page.ids, page.rows, page.slots, steps)
-    if len(source) == 0:
-        target.assign([], [], steps=steps)

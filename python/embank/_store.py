@@ -133,9 +133,8 @@ class Store(BaseStore):
 
     def at(self, which: Which = None) -> Checkpoint:
         """A read-only view of a checkpoint, which is named as for `restore`."""
-        return Checkpoint._from_store(
-            self._handle.client().at(*_id_or_version(which)), self._handle
-        )
+        opened = self._handle.client().at(*_id_or_version(which))
+        return Checkpoint._from_store(opened, self._handle)
 
     def load(self, path: str | os.PathLike[str], tables: str | Iterable[str] | None = None) -> int:
         """Copies tables, with slots and steps, from a checkpoint that this process can read.

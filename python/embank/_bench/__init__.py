@@ -213,9 +213,7 @@ def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
         "step": (options.tables * options.rows, options.tables * options.batch),
         "lookup": (options.lookup_rows, options.lookup_ids),
     }
-    rows, ids = map(
-        max, zip(*(sizes[work] for work in sizes if options.only in (None, work)), strict=True)
-    )
+    rows, ids = sizes[options.only] if options.only else map(max, *sizes.values())
     # A call holds its rows and gradients, and the client copies both.
     calls = 4 * ids * (4 * options.dim + 8)
     if calls > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -315,9 +313,8 @@ def _lookups(store: embank.Store, options: argparse.Namespace) -> list[_Figures]
     with _own_tables(store, table) as (name,):
         for seed, ids in enumerate(dict.fromkeys((options.lookup_ids, SMALL_LOOKUP.ids))):
             work = replace(table, title=f"lookup of {ids:,}", ids=ids)
-            figures.append(
-                _timed(work, Batches(work, seed), options.seconds, store.table(name).pull)
-            )
+            pull = store.table(name).pull
+            figures.append(_timed(work, Batches(work, seed), options.seconds, pull))
     return figures
 
 

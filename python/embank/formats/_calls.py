@@ -103,7 +103,7 @@ def export_checkpoint(
         chunk_rows=_positive(chunk_rows, "chunk_rows"),
         fused=None if fused is None else as_name(fused),
         sizes=tuple(as_count(size, "each of sizes") for size in sizes),
-        is_folder=os.fspath(dest).endswith(os.sep),
+        wants_folder=os.fspath(dest).endswith(os.sep) or os.path.isdir(path),
         report=Report(str(path.absolute())),
     )
     own = {"layout", "rows", "shards", "chunk_rows", "fused", "sizes"}
@@ -161,6 +161,6 @@ def _one_of(value: Any, what: str, choices: tuple[str, ...]) -> Any:
 
 
 def _positive(value: int | None, what: str) -> int | None:
-    if value is not None and as_count(value, what) == 0:
+    if value is not None and (value := as_count(value, what)) == 0:
         raise InvalidArgumentError(f"{what} must be at least 1")
-    return None if value is None else int(value)
+    return value

@@ -5,7 +5,6 @@ import errno
 import importlib
 import os
 import re
-import urllib.parse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -63,12 +62,8 @@ def import_optional(module: str, extra: str) -> Any:
 
 
 def to_file_name(name: str) -> str:
-    """A relative path that stays inside its folder. Slashes make subfolders."""
+    """A path that stays inside its folder. Slashes make subfolders. `unquote` undoes it."""
     return _UNSAFE.sub(lambda unsafe: f"%{ord(unsafe[0]):02X}", name)
-
-
-def from_file_name(file_name: str) -> str:
-    return urllib.parse.unquote(file_name)
 
 
 def stem_of(path: Path) -> str:

@@ -66,10 +66,6 @@ class ImportRequest:
     skipped: list[str] = field(default_factory=list, compare=False)  # What the reader left out.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, compare=False)
 
-    @property
-    def overrides(self) -> bool:
-        return self != ImportRequest(self.path)
-
 
 def is_matrix(tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and tensor.dtype in FLOATS and 1 <= tensor.width <= _MAX_DIM

@@ -7,7 +7,6 @@ from typing import Any
 import embank
 from embank._arrays import as_count
 
-COMBINERS = ("sum", "mean", "sqrtn")
 FOLLOW_OPTIMIZER = "optimizer"
 
 
@@ -35,7 +34,7 @@ class TableConfig:
             raise embank.InvalidArgumentError(
                 "a TableConfig needs a dim, as in TableConfig(dim=64)"
             )
-        if combiner not in COMBINERS:
+        if combiner not in ("sum", "mean", "sqrtn"):
             raise embank.InvalidArgumentError(
                 f"combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}"
             )

@@ -37,13 +37,9 @@ class Embedding(Layer):
         layer_name: str | None = None,
         **table_options: Any,
     ) -> None:
+        table_combiner = "mean" if combiner is None else combiner
         feature = FeatureConfig(
-            TableConfig(
-                name=name,
-                dim=dim,
-                combiner="mean" if combiner is None else combiner,
-                **table_options,
-            ),
+            TableConfig(name=name, dim=dim, combiner=table_combiner, **table_options),
             max_sequence_length,
             pooled=combiner is not None,
             padding_id=padding_id,

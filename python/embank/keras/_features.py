@@ -57,8 +57,7 @@ def mask(feature: FeatureConfig, ids: Tensor) -> Tensor | None:
     masked_id = 0 if feature.mask_zero else feature.padding_id
     if masked_id is None or _is_pooled(feature, ids):
         return None
-    spec = output_spec(feature, ids, "bool")
-    if getattr(spec, "ragged", False):
+    if _is_ragged(output_spec(feature, ids, "bool")):
         return None
     return Mask(masked_id, feature.max_sequence_length)(ids)
 

@@ -65,12 +65,11 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
     def _look_up(self, ids: Sequence[Tensor], weights: Sequence[Tensor | None]) -> list[Tensor]:
         """The output of each feature."""
         tables = self._tables
-        requests = [
-            request(feature, some_ids, some_weights, _owner(feature, table))
-            for feature, table, some_ids, some_weights in zip(
-                tables.features, tables.feature_tables, ids, weights, strict=True
-            )
+        owners = [
+            Owner(table) if feature.name is None else Owner(feature.name, "feature")
+            for feature, table in zip(tables.features, tables.feature_tables, strict=True)
         ]
+        requests = list(map(request, tables.features, ids, weights, owners))
         wanted = [each.ids for each in requests]
         if self.trainable:
             anchors = [anchor.value for anchor in self._anchors]
@@ -83,7 +82,3 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
             tf.cast(each.arrange(matrix), self.output_dtype)
             for each, matrix in zip(requests, rows, strict=True)
         ]
-
-
-def _owner(feature: FeatureConfig, table: str) -> Owner:
-    return Owner(table) if feature.name is None else Owner(feature.name, "feature")

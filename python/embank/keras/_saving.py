@@ -60,23 +60,18 @@ def describe(tables: Tables) -> dict[str, Any]:
 def rebuild(config: dict[str, Any]) -> tuple[embank.Store, list[FeatureConfig], dict[str, Any]]:
     """The store, the features and the remaining options of a layer's config."""
     options = dict(config)
-    store = _find_store(options.pop("store"))
+    key = options.pop("store")
+    candidates = (store for store, its_key in list(_keys.items()) if its_key == key)
+    if (store := _store_to_load_into.get() or next(candidates, None)) is None:
+        raise embank.NotFoundError(
+            "this model's tables are in a store: load it with embank.keras.load_model(path, store)"
+        )
     tables = {saved["name"]: _table_config(store, saved) for saved in options.pop("tables")}
     features = [
         FeatureConfig(**{**saved, "table": tables[saved["table"]]})
         for saved in options.pop("features")
     ]
     return store, features, options
-
-
-def _find_store(key: str) -> embank.Store:
-    candidates = (store for store, its_key in list(_keys.items()) if its_key == key)
-    store = _store_to_load_into.get() or next(candidates, None)
-    if store is None:
-        raise embank.NotFoundError(
-            "this model's tables are in a store: load it with embank.keras.load_model(path, store)"
-        )
-    return store
 
 
 def _describe_rate(rate: Any) -> Any:

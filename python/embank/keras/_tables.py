@@ -85,10 +85,8 @@ class Tables:
     def _record(self, version: Any, *arrays: Any) -> list[Floats]:
         count = len(self.feature_tables)
         pairs: dict[str, Pairs] = {name: [] for name in self.buffers}
-        for name, ids, gradients in zip(
-            self.feature_tables, arrays[:count], arrays[count:], strict=True
-        ):
-            pairs[name].append((ids, gradients))
+        for number, name in enumerate(self.feature_tables):
+            pairs[name].append((arrays[number], arrays[count + number]))
         return [buffer.record(pairs[name], int(version)) for name, buffer in self.buffers.items()]
 
 

@@ -38,10 +38,13 @@ class EmbeddingCollection(Layer):
         **table_options: Any,
     ) -> None:
         _require_tables(tables, "a dim or a dict of options")
-        options = {name: _options(name, entry, table_options) for name, entry in tables.items()}
-        chosen = _features(
-            features, {n: each.get("vocabulary_size") for n, each in options.items()}
-        )
+        options = {}
+        for name, own in tables.items():
+            options[name] = {**table_options, **(own if isinstance(own, Mapping) else {"dim": own})}
+            if "dim" not in options[name]:
+                raise table_error(name, "its options lack a dim")
+        sizes = {name: each.get("vocabulary_size") for name, each in options.items()}
+        chosen = _features(features, sizes)
         opened = [
             open_table(store, name, each.pop("dim"), _combiner(name, chosen), each)
             for name, each in options.items()
@@ -131,13 +134,6 @@ def _require_tables(tables: Any, entry: str) -> None:
         raise embank.InvalidArgumentError(
             f"the tables must be a dict that gives at least one name {entry}"
         )
-
-
-def _options(name: str, entry: int | Mapping[str, Any], common: dict[str, Any]) -> dict[str, Any]:
-    options = {**common, **(entry if isinstance(entry, Mapping) else {"dim": entry})}
-    if "dim" not in options:
-        raise table_error(name, "its options lack a dim")
-    return options
 
 
 def _features(given: _Features, vocabulary_sizes: dict[str, int | None]) -> dict[str, Feature]:

@@ -48,7 +48,9 @@ def convert(
     sources: dict[int, Pretrained] = {}
     for weight, paths in sharing.items():
         modes = [layers[path].mode for path in paths if isinstance(layers[path], nn.EmbeddingBag)]
-        name, combiner = prefix + _name(paths[0]), str(modes[0]) if modes else "mean"
+        # Without torch.compile's wrapper, so that compiling does not change the table's name.
+        path = ".".join(part for part in paths[0].split(".") if part != "_orig_mod")
+        name, combiner = prefix + (path or ROOT_NAME), str(modes[0]) if modes else "mean"
         sources[weight] = Pretrained(name, layers[paths[0]].weight, combiner, options)
     copy_tables(store, list(sources.values()))
     swaps = {
@@ -126,11 +128,6 @@ def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     if nn.parameter.is_lazy(one) or one.layout is not torch.strided or not one.numel():
         return False
     return not one.is_meta and one.device == other.device and one.data_ptr() == other.data_ptr()
-
-
-def _name(path: str) -> str:
-    """The table's name. It omits torch.compile's wrapper, so that compiling does not change it."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod") or ROOT_NAME
 
 
 def _counterpart(

@@ -61,7 +61,8 @@ def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device
     else:
         return read_rows(table, given.ids, padding)
     if (examples := value.bag_of_each_example) is not None:
-        read.then(lambda rows: rows.index_select(0, examples.to(rows.device)))
+        of_bags = read.finish or (lambda rows: rows)
+        read.finish = lambda rows: of_bags(rows).index_select(0, examples.to(rows.device))
     return read
 
 

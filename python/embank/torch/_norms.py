@@ -20,7 +20,8 @@ def norm_of_rows(tables: Iterable[TableGradients]) -> torch.Tensor:
     distinct = (_sum_duplicates(*table.of_each_id()) for table in tables)
     # A pickled CUDA tensor would arrive on its sender's GPU.
     ranks = from_every_rank([(ids.cpu(), sums.cpu()) for ids, sums in distinct])
-    return norm_of_tensors(_merged(parts) for parts in zip(*ranks, strict=True))
+    by_table = (zip(*parts, strict=True) for parts in zip(*ranks, strict=True))
+    return norm_of_tensors(_sums(torch.cat(ids), torch.cat(sums)) for ids, sums in by_table)
 
 
 def norm_of_tensors(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -53,8 +54,3 @@ def _sums(ids: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
     if not ids.is_cuda:
         return _sum_duplicates(ids, gradients)[1]
     return segment_sum(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))
-
-
-def _merged(parts: Iterable[tuple[torch.Tensor, ...]]) -> torch.Tensor:
-    ids, gradients = zip(*parts, strict=True)
-    return _sums(torch.cat(ids), torch.cat(gradients))

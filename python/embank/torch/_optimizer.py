@@ -31,7 +31,9 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(
         self, model: torch.nn.Module | Iterable[torch.nn.Module], average: bool = True
     ) -> None:
-        modules = _as_modules(model)
+        modules = [model] if isinstance(model, torch.nn.Module) else list(model)
+        if not modules or not all(isinstance(module, torch.nn.Module) for module in modules):
+            raise TypeError("embank.torch.Optimizer takes the model itself, not its parameters")
         layers = layers_of(torch.nn.ModuleList(modules))
         _check_one_store(layers)
         self.average = average
@@ -148,13 +150,6 @@ class Optimizer(torch.optim.Optimizer):
             versions[name] = min([entry.version for entry in entries])
             rates[name] = float(group["lr"])
         self.store.push(updates, base_version=versions, lr=rates)
-
-
-def _as_modules(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    modules = [model] if isinstance(model, torch.nn.Module) else list(model)
-    if not modules or not all(isinstance(module, torch.nn.Module) for module in modules):
-        raise TypeError("embank.torch.Optimizer takes the model itself, not its parameters")
-    return modules
 
 
 def _check_one_store(layers: list[Layer]) -> None:

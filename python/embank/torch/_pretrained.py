@@ -42,12 +42,11 @@ class Pretrained:
         dtype = dtype_name(matrix.dtype)
         stored = dtype if dtype in _HALF_DTYPES else "float32"
         self._new = {"vocabulary_size": self.rows, "dtype": stored, **options}
-        limit = self.vocabulary_size = self._new["vocabulary_size"]
-        if limit is not None and as_count(limit, f"table {name!r}: vocabulary_size") < self.rows:
-            raise table_error(name, f"{self.rows} rows do not fit a vocabulary_size of {limit}")
-        cap = options.get("max_rows")
-        if cap is not None and as_count(cap, f"table {name!r}: max_rows") < self.rows:
-            raise table_error(name, f"{self.rows} rows do not fit a max_rows of {cap}")
+        self.vocabulary_size = self._new["vocabulary_size"]
+        for option in "vocabulary_size", "max_rows":
+            limit = self._new.get(option)
+            if limit is not None and as_count(limit, f"table {name!r}: {option}") < self.rows:
+                raise table_error(name, f"{self.rows} rows do not fit a {option} of {limit}")
 
     def as_layer(
         self, kind: type[ModuleT], store: embank.Store, padding_idx: int | None, **options: Any

@@ -20,10 +20,6 @@ class Read:
     finish: Callable[[torch.Tensor], torch.Tensor] | None = None  # Runs under autograd.
     unchecked: BagInput | None = None  # Its offsets are left for the store to check.
 
-    def then(self, step: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        before = self.finish
-        self.finish = step if before is None else lambda rows: step(before(rows))
-
 
 def read_rows(table: str, ids: torch.Tensor, padding: int | None, blank: bool = True) -> Read:
     if padding is not None and ids.is_cpu and padding not in ids.numpy():

@@ -31,12 +31,8 @@ class ExportRequest:
     chunk_rows: int | None = None
     fused: str | None = None
     sizes: Sequence[int] = ()
-    is_folder: bool = field(default=False, compare=False)  # The path ended in a slash.
+    wants_folder: bool = field(default=False, compare=False)  # It is one, or ends in a slash.
     report: Report = field(default_factory=Report, compare=False)
-
-    @property
-    def wants_folder(self) -> bool:
-        return self.is_folder or self.path.is_dir()
 
 
 @dataclass

@@ -38,10 +38,6 @@ class Part(NamedTuple):
         return self.at("").bytes
 
 
-def _plain_slot_key(name: str, slot: str, kind: str) -> str:
-    return f"{name}/slots/{slot}"
-
-
 @dataclass(frozen=True)
 class Capabilities:
     """What a format can hold. With ids "on request", its users expect a matrix."""
@@ -49,7 +45,7 @@ class Capabilities:
     ids: Literal["never", "on request", "when needed", "always"]
     slots: bool = True
     floats: Sequence[str] = FLOATS
-    slot_key: Callable[[str, str, str], str] = _plain_slot_key
+    slot_key: Callable[[str, str, str], str] = lambda name, slot, kind: f"{name}/slots/{slot}"
     advice: str = "export it as parquet or safetensors, which keep ids"
 
 
@@ -97,17 +93,15 @@ class TablePlan:
         model, slots = self._model, list(self.table.slots)
         if model.request.slots is False or not slots:
             return []
-        lost = f"table {self.name!r}: its slots {listed(slots)} are left out"
-        if not capabilities.slots:
-            model.report.warn(f"{lost}, as the format has no place for them")
-            return []
         came_without_slots = set(model.originals(self.table)) == {ROWS}
-        if model.format == "safetensors" and came_without_slots and model.request.slots is None:
-            model.report.warn(
-                f"{lost}, so that the file loads as its source did. --slots keeps them"
-            )
-            return []
-        return slots
+        if not capabilities.slots:
+            why = "as the format has no place for them"
+        elif model.format == "safetensors" and came_without_slots and model.request.slots is None:
+            why = "so that the file loads as its source did. --slots keeps them"
+        else:
+            return slots
+        model.report.warn(f"table {self.name!r}: its slots {listed(slots)} are left out, {why}")
+        return []
 
     def _part(self, part: str, key: str, capabilities: Capabilities) -> Part:
         spec = self.table.spec

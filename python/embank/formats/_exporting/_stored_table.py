@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,7 @@ class StoredTable:
             return
         # An empty table of the same spec answers, as the checkpoint would first index all its ids.
         names = ("optimizer", "initializer", "seed", "dtype")
-        options: dict[str, Any] = {name: getattr(self.spec, name) for name in names}
+        options = {name: getattr(self.spec, name) for name in names}
         with _sources.open(shards=1) as store:
             yield store.create_table(self.name, self.spec.dim, device="cpu", **options).retrieve
 

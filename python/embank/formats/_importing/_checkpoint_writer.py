@@ -31,7 +31,8 @@ def write_checkpoint(
         raise InvalidArgumentError(f"{request.path} holds nothing to import")
     keys = [*(key for layout in tables.values() for key in layout.keys), *others]
     sizes = (source.tensors[key].bytes for key in keys)
-    origin = Origin(format, not (source.has_notes or request.overrides), details=source.details)
+    as_guessed = not source.has_notes and request == ImportRequest(request.path)
+    origin = Origin(format, as_guessed, details=source.details)
     report = request.report
     versions = (request.version, source.version, max([0, *(t.steps for t in tables.values())]))
     report.version = max(1, next(version for version in versions if version is not None))
@@ -107,7 +108,12 @@ class _Import:
             try:
                 self.builder.add_rows(as_int64(ids), floats[layout.rows], slots)
             except InvalidArgumentError as error:
-                file = _file_with_bad_value(floats, tensors, start) or rows.file_of(start)
+                with_bad_values = (
+                    tensors[key].file_of(start + int(row))
+                    for key, values in floats.items()
+                    for row in np.flatnonzero(~np.isfinite(values).all(axis=1))
+                )
+                file = next(with_bad_values, rows.file_of(start))
                 raise InvalidArgumentError(f"{file}: {error}") from None
             if exact and rows.dtype != dtype:
                 exact = fits(floats[layout.rows], dtype) and (
@@ -137,12 +143,3 @@ class _Import:
             self.origin.keep(key, values)
         self.report.items.append(Item(original.role, name, tensor.dtype, tensor.shape, remark))
         self.advance(tensor.bytes)
-
-
-def _file_with_bad_value(
-    floats: dict[str, Floats], tensors: dict[str, Tensor], start: int
-) -> str | None:
-    for key, values in floats.items():
-        if len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
-            return tensors[key].file_of(start + int(bad[0]))
-    return None

@@ -42,10 +42,8 @@ def choose(source: Source, request: ImportRequest) -> tuple[dict[str, Layout], l
         for key in source.tensors
         if key not in used and not matches(request.skip, key, source.name_of(key))
     ]
-    too_large = [
-        k for k in others if k in source.state and source.tensors[k].bytes > _MAX_STATE_BYTES
-    ]
-    if too_large:
+    state = (key for key in others if key in source.state)
+    if too_large := [key for key in state if source.tensors[key].bytes > _MAX_STATE_BYTES]:
         request.report.warn(f"left out, as too large to keep outside a table: {listed(too_large)}")
     _warn_of_unused_ids(tables, others, source, request)
     new_names = renamed(tables, request.rename, request.path)

@@ -6,7 +6,6 @@ embank.formats.dlrm.save("new-checkpoint", [shard0, shard1, shard2, shard3])
 """
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +29,6 @@ from embank.formats._report import Item, Report, finished
 from embank.formats._source import ImportRequest
 from embank.formats._tensors import MemoryTensor, Tensor, joined, rows_per_block
 from embank.formats.dlrm import _reader, _writer
-from embank.formats.dlrm._names import FEATURE, feature_names
 
 __all__ = ["Weights", "load", "save", "to_checkpoint"]
 
@@ -94,15 +92,13 @@ def load(source: _Path | Checkpoint, rank: int = 0, world_size: int = 1) -> Weig
         fused = None
         if len(set(widths)) == 1:
             fused = np.empty((sum(heights), widths[0]), np.result_type(*(t.dtype for t in tables)))
-            outputs = _split(fused, heights)
+            outputs = np.split(fused, np.cumsum(heights)[:-1])
         else:
             outputs = [np.empty(s, t.dtype) for t, *s in zip(tables, heights, widths, strict=True)]
         features: dict[str, Array] = {}
         for table, output, width in zip(tables, outputs, widths, strict=True):
             table.fill(output, slice(rank * width, (rank + 1) * width))
-            features.update(
-                zip(table.heights, _split(output, [*table.heights.values()]), strict=True)
-            )
+            features |= _split(output, table.heights)
     return Weights(features, dense, fused)
 
 
@@ -196,8 +192,8 @@ def _gather(plan: TablePlan, out: Array, columns: slice) -> None:
         out[ids] = rows[:, columns]
 
 
-def _split(matrix: Array, heights: Sequence[int]) -> list[Array]:
-    return np.split(matrix, list(itertools.accumulate(heights))[:-1])
+def _split(matrix: Array, heights: Mapping[str, int]) -> dict[str, Array]:
+    return dict(zip(heights, np.split(matrix, np.cumsum([*heights.values()])[:-1]), strict=True))
 
 
 def _tensors(
@@ -210,14 +206,10 @@ def _tensors(
     if not ranks:
         raise InvalidArgumentError("there must be a slice for at least one rank")
     held = [_features_of(each, offsets, f"rank {rank}") for rank, each in enumerate(ranks)]
-    for rank, features in enumerate(held):
-        described = [
-            {n: (t.dtype, t.shape) for n, t in each.items()} for each in (features, held[0])
-        ]
-        if described[0] != described[1]:
-            raise InvalidArgumentError(
-                f"rank {rank} holds {described[0]}, and rank 0 {described[1]}"
-            )
+    described = [{name: (t.dtype, t.shape) for name, t in each.items()} for each in held]
+    for rank, own in enumerate(described):
+        if own != described[0]:
+            raise InvalidArgumentError(f"rank {rank} holds {own}, and rank 0 {described[0]}")
     if dense is None:
         dense = ranks[0].dense if isinstance(ranks[0], Weights) else {}
     return (
@@ -240,10 +232,10 @@ def _features_of(held: Slice, offsets: ArrayLike | None, rank: str) -> dict[str,
             raise InvalidArgumentError(
                 f"offsets must rise from 0 to at most the {len(matrix):,} rows, not {starts}"
             )
-        held = dict(zip(feature_names(sizes.tolist()), _split(matrix, sizes.tolist()), strict=True))
+        held = _split(matrix, _writer.feature_names(sizes.tolist()))
     features = {as_name(name): _tensor(rows, rank, name) for name, rows in held.items()}
     for name, rows in features.items():
-        feature = FEATURE.fullmatch(name)
+        feature = _reader.FEATURE.fullmatch(name)
         if len(rows.shape) != 2 or (feature and int(feature[2]) != rows.height):
             raise Owner(name).error(f"{rank} holds the shape {rows.shape} of it")
     return features

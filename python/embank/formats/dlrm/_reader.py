@@ -1,5 +1,6 @@
 """Reads NVIDIA's TF2 DLRM checkpoint: a flat folder with .npy chunks for each variable."""
 
+import re
 from pathlib import Path
 
 from embank.errors import InvalidArgumentError
@@ -7,10 +8,13 @@ from embank.formats._files import damaged, missing, natural_order
 from embank.formats._importing._guessing import guess_tables
 from embank.formats._source import ImportRequest, Layout, Source, is_matrix
 from embank.formats._tensors import Assembled, Tensor, joined
-from embank.formats.dlrm._names import FEATURE, LAYER
 from embank.formats.npy._file import join_chunks, read_npy
 
 IMPORT_OPTIONS = ("fused",)
+
+# The names of the variables in NVIDIA's DLRM.
+FEATURE = re.compile(r"feature_([0-9]+)_([0-9]+)")
+LAYER = re.compile(r"((?:bottom|top)_mlp)_(layer_[0-9]+)_(kernel|bias)")
 
 
 def read(request: ImportRequest) -> Source:

@@ -12,13 +12,17 @@ from embank.formats._exporting._row_files import Target
 from embank.formats._exporting._staging import staged_folder
 from embank.formats._report import Report, listed
 from embank.formats._tensors import FileTensor
-from embank.formats.dlrm._names import FEATURE, LAYER, feature_names
+from embank.formats.dlrm._reader import FEATURE, LAYER
 from embank.formats.npy._file import npy_bytes, start_npy
 
 EXPORT_OPTIONS = ("rows", "chunk_rows", "fused", "sizes")
 
 CHUNK_ROWS = 1_048_576  # NVIDIA's loader needs exactly this.
 _CAPABILITIES = Capabilities("never", slots=False, floats=("float16", "float32"))
+
+
+def feature_names(sizes: Sequence[int]) -> dict[str, int]:
+    return {f"feature_{index}_{size}": size for index, size in enumerate(sizes)}
 
 
 def variables_of(model: Model) -> list[tuple[TablePlan, dict[str, int]]]:

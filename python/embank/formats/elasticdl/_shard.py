@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +30,8 @@ class PackedIds(Tensor):
         super().__init__(file, "int64", [sum(map(np.count_nonzero, ends))])
 
     def split(self, bounds: Sequence[int]) -> Iterator[Array]:
-        return resplit(map(self._decoded, self._pieces()), bounds, self)
-
-    def _decoded(self, data: bytes) -> Array:
-        return np.array(parse("Ids", field_head(2, len(data)) + data, self._path).ids, np.int64)
+        parsed = (parse("Ids", field_head(2, len(d)) + d, self._path) for d in self._pieces())
+        return resplit((np.array(each.ids, np.int64) for each in parsed), bounds, self)
 
     def _pieces(self) -> Iterator[bytes]:
         """Yields the packed ids in pieces, each cut between two varints."""
@@ -60,8 +58,7 @@ class Shard:
         self.tables: dict[str, tuple[Tensor, Tensor]] = {}
         if (size := file.stat().st_size) == 0:
             raise damaged(file, "it is empty")
-        with file.open("rb") as stream:
-            self._stream: IO[bytes] = stream
+        with file.open("rb") as self._stream:
             self._read_model(Span(0, size))
 
     def _read_model(self, span: Span) -> None:

@@ -4,15 +4,10 @@ import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 from embank.errors import InvalidArgumentError
-from embank.formats._files import (
-    NUMBERED_SHARD,
-    check_numbered_shards,
-    damaged,
-    files_below,
-    from_file_name,
-)
+from embank.formats._files import NUMBERED_SHARD, check_numbered_shards, damaged, files_below
 from embank.formats._importing._guessing import attach_ids, guess_tables
 from embank.formats._notes import apply_notes
 from embank.formats._source import ImportRequest, Source, matches
@@ -32,7 +27,7 @@ IMPORT_OPTIONS = ("ids",)
 def read(request: ImportRequest) -> Source:
     if request.path.is_dir():
         source = _read_folder(request)
-    elif _is_archive(request.path):
+    elif request.cleanup.enter_context(request.path.open("rb")).read(2) == b"PK":  # A zip file.
         source = _read_archive(request)
     else:
         source = Source({request.path.stem: read_npy(request.path)})
@@ -47,7 +42,7 @@ def _read_folder(request: ImportRequest) -> Source:
     folder = request.path
     files = files_below(folder, ".npy")
     readers = {
-        from_file_name(str(file.relative_to(folder).with_suffix(""))): partial(read_npy, file)
+        unquote(str(file.relative_to(folder).with_suffix(""))): partial(read_npy, file)
         for file in files
     }
     tensors, notes = _numbers(readers, request), folder / NOTES_FILE
@@ -83,11 +78,6 @@ def _key_of_ids(ids: str, source: Source) -> str:
         return key
     source.tensors[ids] = read_npy(Path(ids))
     return ids
-
-
-def _is_archive(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return stream.read(2) == b"PK"
 
 
 def _read_archive(request: ImportRequest) -> Source:

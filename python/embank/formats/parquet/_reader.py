@@ -4,13 +4,13 @@ import contextlib
 import json
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from embank.formats._files import (
     NUMBERED_SHARD,
     check_numbered_shards,
     damaged,
     files_below,
-    from_file_name,
     missing,
     reason,
     stem_of,
@@ -49,9 +49,8 @@ def read(request: ImportRequest) -> Source:
             _check_folder(files, "ids" in parts, request)
         source.tensors.update({f"{name}/{role}": tensor for role, tensor in parts.items()})
         slots = {role[6:]: f"{name}/{role}" for role in parts if role.startswith("slots/")}
-        source.tables[name] = Layout(
-            f"{name}/rows", f"{name}/ids" if "ids" in parts else None, slots
-        )
+        ids = f"{name}/ids" if "ids" in parts else None
+        source.tables[name] = Layout(f"{name}/rows", ids, slots)
     if notes_file.exists():
         apply_notes(source, request, notes, notes_file, file_of=lambda key: _file_of(path, key))
     elif notes:
@@ -83,7 +82,7 @@ def _files_by_table(folder: Path, *, one_each: bool) -> dict[str, list[Path]]:
             parents = [parent.removesuffix(".parquet") for parent in parents if "=" not in parent]
             shard = NUMBERED_SHARD.fullmatch(file.name)
             stem = "" if _PART.fullmatch(stem) else shard["stem"] if shard else stem
-        name = from_file_name("/".join(filter(None, [*parents, stem])))
+        name = unquote("/".join(filter(None, [*parents, stem])))
         groups.setdefault(name or stem_of(folder), []).append(file)
     return groups
 

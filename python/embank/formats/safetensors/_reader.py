@@ -53,9 +53,8 @@ def _files(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     try:
-        files = [
-            path.parent / name for name in json.loads(path.read_bytes())["weight_map"].values()
-        ]
+        names = json.loads(path.read_bytes())["weight_map"].values()
+        files = [path.parent / name for name in names]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, f"it is no index of safetensors files: {reason(error)}") from None
     for file in files:

@@ -169,9 +169,7 @@ class Optimizers:
         kind = options["kind"]
         if kind == "adam":
             found = [self._own(trained, f"beta_{n}") for n in (1, 2)]
-            betas = [
-                each[1] if each else usual for each, usual in zip(found, _USUAL_BETAS, strict=True)
-            ]
+            betas = [each[1] if each else _USUAL_BETAS[n] for n, each in enumerate(found)]
             options.update(betas=betas, flavor="torch" if trained.generation == 1 else "tensorflow")
             if trained.kind == "adamw" and trained.generation == 3:
                 options["weight_decay"] = _USUAL_WEIGHT_DECAY

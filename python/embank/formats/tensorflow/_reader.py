@@ -33,9 +33,8 @@ def read(request: ImportRequest) -> Source:
     source.details = {"shards": bundle.shards, "counters": {}}
 
     notes = Path(f"{bundle.prefix}{NOTES_SUFFIX}")
-    noted = _notes_are_about(notes, bundle.index) and apply_notes(
-        source, request, notes.read_bytes(), notes
-    )
+    current = notes.exists() and _notes_are_about(notes, bundle.index)
+    noted = current and apply_notes(source, request, notes.read_bytes(), notes)
     if not noted:
         guess_tables(source, request, sliced=bundle.sliced, hints=variables.labels)
     if request.ids is not None:
@@ -112,8 +111,6 @@ def _newest_in(state: Path) -> Path:
 
 def _notes_are_about(notes: Path, index: Path) -> bool:
     """False if TensorFlow has saved another checkpoint under this prefix since the export."""
-    if not notes.exists():
-        return False
     with contextlib.suppress(ValueError, KeyError, TypeError):  # apply_notes says what is wrong.
         return bool(json.loads(notes.read_bytes())["index_crc32c"] == checksum(index.read_bytes()))
     return True

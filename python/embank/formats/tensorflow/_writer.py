@@ -104,12 +104,9 @@ def _advance_counters(model: Model) -> None:
         for table in model.tables.values()
         if (layout := model.imported_layout(table))
     }
+    counters = model.details.get("counters", {})
     for tensor in model.tensors:
-        tables = [
-            progress[k]
-            for k in model.details.get("counters", {}).get(tensor.key, ())
-            if k in progress
-        ]
+        tables = [progress[key] for key in counters.get(tensor.key, ()) if key in progress]
         steps, optimizer = max(tables, key=lambda each: each[0], default=(0, None))
         if steps > 0 and (power := re.search(r"beta([12])_power", tensor.key)):
             if isinstance(optimizer, Adam):
