@@ -30,9 +30,7 @@ def train_and_score(
         order = np.random.default_rng(seed).permutation(len(training.labels))
         for first in range(0, len(order), BATCH):
             lines = order[first : first + BATCH]
-            batch = criteo.Batch(
-                training.labels[lines], training.numbers[lines], training.ids[lines]
-            )
+            batch = criteo.Batch._make(column[lines] for column in training)
             loss = model.total_loss(batch) / len(lines)
             loss.backward()  # type: ignore[no-untyped-call]
             for optimizer in dense, sparse:
@@ -44,14 +42,6 @@ def train_and_score(
         return sum(t["rows"] for t in tables), sum(t["pending"] for t in tables), score
 
 
-def read(path: Path, most: int) -> tuple[criteo.Batch, criteo.Batch]:
-    lines = next(criteo.batches([path], most))
-    cut = len(lines) * 4 // 5
-    if cut == 0:
-        raise criteo.BadFileError(f"{path}: it needs at least two examples")
-    return criteo.parse(lines[:cut]), criteo.parse(lines[cut:])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="click logs; the first million lines are read")
@@ -61,7 +51,10 @@ def main() -> None:
     if min(arguments.runs, *arguments.admit_after) < 1:
         parser.error("--admit-after and --runs must be at least 1")
     try:
-        training, held_out = read(arguments.file, 1_000_000)
+        lines = next(criteo.batches([arguments.file], 1_000_000))
+        if (cut := len(lines) * 4 // 5) == 0:
+            sys.exit(f"{arguments.file}: it needs at least two examples")
+        training, held_out = criteo.parse(lines[:cut]), criteo.parse(lines[cut:])
     except criteo.BadFileError as error:
         sys.exit(str(error))
 

@@ -72,7 +72,8 @@ def _lines(path: Path) -> Iterator[Line]:
     try:
         with fileinput.hook_compressed(path, "r", encoding="utf-8-sig", errors="replace") as text:
             for number, line in enumerate(text, 1):
-                if line.isspace() or (count == 0 and _is_header(line)):
+                header = not count and line.partition("\t")[0].strip(_WRAPPING).lower() == "label"
+                if header or line.isspace():
                     continue
                 count += 1
                 yield Line(path, number, line.rstrip("\n"))  # Tabs at the end are empty fields.
@@ -81,10 +82,6 @@ def _lines(path: Path) -> Iterator[Line]:
         raise BadFileError(f"{where}: {getattr(error, 'strerror', None) or error}") from None
     if count == 0:
         raise BadFileError(f"{path}: it has no examples")
-
-
-def _is_header(line: str) -> bool:
-    return line.partition("\t")[0].strip(_WRAPPING).lower() == "label"
 
 
 def _problem(fields: list[str]) -> str | None:

@@ -43,7 +43,11 @@ def _trainer(rank: int, options: Namespace, config: Path, address: str | None) -
         with _store(rank, options, config, address) as store:
             losses = train(store, options, rank)
         if options.compare and rank == 0:
-            _compare(losses, plain_losses(options))
+            gaps = [abs(a - b) for a, b in zip(losses, plain_losses(options), strict=False)]
+            largest = max(gaps)
+            print(f"largest gap to plain PyTorch over {len(gaps)} steps: {largest:.1e}", flush=True)
+            if largest > TOLERANCE:
+                sys.exit(f"dlrm: that is more than {TOLERANCE}")
     except (BadFileError, embank.Error) as error:
         sys.exit(f"dlrm: {error}")
 
@@ -57,10 +61,3 @@ def _store(rank: int, options: Namespace, config: Path, address: str | None) -> 
         "gloo", meeting_place, rank=rank, world_size=options.trainers
     )
     return embank.connect(address, timeout=TIMEOUT)
-
-
-def _compare(losses: list[float], plain: list[float]) -> None:
-    gaps = [abs(ours - theirs) for ours, theirs in zip(losses, plain, strict=False)]
-    print(f"largest gap to plain PyTorch over {len(gaps)} steps: {max(gaps):.1e}", flush=True)
-    if max(gaps) > TOLERANCE:
-        sys.exit(f"dlrm: that is more than {TOLERANCE}")

@@ -3,7 +3,6 @@
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -42,7 +41,13 @@ def train(store: embank.Store, options: Namespace, rank: int) -> list[float]:
         "--dim": options.dim,
     }
     saved = embank.torch.load(store) if options.dir else None
-    losses: list[float] = _resumed(saved, settings, rank) if saved else []
+    losses: list[float] = saved["losses"] if saved else []
+    for name, value in saved["settings"].items() if saved else ():
+        if value != settings[name]:
+            problem = f"the run in --dir has {name} {value}, not {settings[name]}"
+            raise embank.InvalidArgumentError(problem)
+    if saved and rank == 0:
+        print(f"resuming after step {len(losses)}", flush=True)
     model = DLRM(embeddings_in(store, options.dim), options.dim)
     dense = StoredWeights(store, model)
     sparse = embank.torch.Optimizer(model, average=options.mode == "sync")
@@ -74,14 +79,3 @@ def train(store: embank.Store, options: Namespace, rank: int) -> list[float]:
         save()
         if rank == 0:
             print(f"step {len(losses)}: loss {recent.mean():.6f}", flush=True)
-
-
-def _resumed(saved: dict[str, Any], settings: dict[str, Any], rank: int) -> list[float]:
-    for name, value in saved["settings"].items():
-        if value != settings[name]:
-            raise embank.InvalidArgumentError(
-                f"the run in --dir has {name} {value}, not {settings[name]}"
-            )
-    if rank == 0:
-        print(f"resuming after step {len(saved['losses'])}", flush=True)
-    return list(saved["losses"])

@@ -30,20 +30,16 @@ def main() -> int:
 
 def _run(options: argparse.Namespace) -> None:
     # Imports wait until they are needed: torch takes seconds, and a bad file should not wait.
-    favourite = None
+    from matrix_factorisation.ratings import CREDIT, WELL_KNOWN_FILM, load_movielens
+    from matrix_factorisation.ratings_file import read_ratings
+
     if options.data is None:
-        from matrix_factorisation import movielens
-
-        ratings = movielens.load_movielens()
-        source = movielens.CREDIT
-        favourite = movielens.WELL_KNOWN_FILM
+        ratings, source, favourite = load_movielens(), CREDIT, WELL_KNOWN_FILM
     else:
-        from matrix_factorisation.ratings_file import read_ratings
-
         ratings, how = read_ratings(
             options.data, options.columns, options.decimal, options.encoding
         )
-        source = f"{options.data}, {how}"
+        source, favourite = f"{options.data}, {how}", None
     print(f"Data: {source}\n{ratings.summary()}", flush=True)
 
     from matrix_factorisation.demo import run_demo

@@ -54,9 +54,8 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
     except UnicodeError as error:
         raise BadFileError(f"this is not {encoding} text ({error})", fix) from None
     except (OSError, EOFError, zlib.error) as error:
-        raise BadFileError(
-            f"cannot read it ({error})", "Check its name, or copy it again"
-        ) from None
+        problem = f"cannot read it ({error})"
+        raise BadFileError(problem, "Check its name, or copy it again") from None
 
 
 def _fitness(sample: list[str], separator: str) -> tuple[bool, float]:

@@ -2,16 +2,18 @@
 
 import argparse
 
+import numpy as np
 import torch
 
 import embank
 from matrix_factorisation.errors import DemoError
-from matrix_factorisation.model import on_embank, on_torch
-from matrix_factorisation.neighbours import list_neighbours
-from matrix_factorisation.nodes import running_nodes
+from matrix_factorisation.model import MatrixFactorisation, on_embank, on_torch
+from matrix_factorisation.processes import other_trainers, running_nodes
 from matrix_factorisation.ratings import Ratings
-from matrix_factorisation.trainers import other_trainers
 from matrix_factorisation.training import Plan, rmse, split, train
+
+# An item with few ratings has barely left its random start, and would be near by chance.
+CANDIDATES = 500
 
 
 def run_demo(ratings: Ratings, favourite: str | None, options: argparse.Namespace) -> None:
@@ -47,3 +49,16 @@ def run_demo(ratings: Ratings, favourite: str | None, options: argparse.Namespac
     for name, score in scores.items():
         print(f"  {name:<21}{score:.4f}")
     print(f"\n{neighbours}")
+
+
+def list_neighbours(model: MatrixFactorisation, ratings: Ratings, favourite: str | None) -> str:
+    """The ten items nearest to the title `favourite`, or else to the most rated item."""
+    items = np.argsort(-np.bincount(ratings.items), kind="stable")[:CANDIDATES]
+    names = [ratings.name_of(item) for item in items.tolist()]
+    chosen = names.index(favourite) if favourite in names else 0
+    with torch.no_grad():
+        factors = model.items(torch.from_numpy(items))[:, 1:]  # Column 0 is the bias.
+    cosines = torch.cosine_similarity(factors[chosen : chosen + 1], factors).tolist()
+    nearest = sorted((n for n in range(len(items)) if n != chosen), key=lambda n: -cosines[n])
+    title = f"Nearest to {names[chosen]}, by cosine, among the {len(items)} most rated:"
+    return "\n".join([title, *(f"  {cosines[n]:5.2f}  {names[n]}" for n in nearest[:10])])

@@ -1,7 +1,8 @@
-"""The trainers beside the demo's own process, which is rank 0. As a script, it is one of them."""
+"""The nodes, and the trainers beside the demo's own rank 0. As a script, it is such a trainer."""
 
 import contextlib
 import pickle
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,35 @@ import embank
 from local_node import running_module
 from matrix_factorisation.model import on_embank
 from matrix_factorisation.training import Plan, train
+
+
+@contextlib.contextmanager
+def running_nodes(nodes: int = 1, trainers: int = 1) -> Iterator[list[str]]:
+    """Starts nodes on free ports, and gives their addresses."""
+    with contextlib.ExitStack() as stack:
+        config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "demo.toml"
+        lines = []
+        for number in range(1, nodes + 1):
+            lines += ["[[node]]", f'name = "{number}"']
+            for key in ("listen", "peer") if nodes > 1 else ("listen",):
+                lines.append(f'{key} = "{_reserved_address(stack)}"')
+        if trainers > 1:
+            lines += ["[training]", 'mode = "sync"', f"grads_to_wait = {trainers}"]
+        config.write_text("\n".join(lines))
+        addresses = []
+        for number in range(1, nodes + 1):
+            command = "embank", "serve", str(config), "--node", str(number)
+            ready_line = stack.enter_context(running_module(f"demo: node {number}", *command))
+            addresses.append(ready_line().split()[-1])
+        yield addresses
+
+
+def _reserved_address(stack: contextlib.ExitStack) -> str:
+    """A node can listen on a port that is bound like this, and the kernel gives it to no other."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from matrix_factorisation.nodes import running_nodes
+from matrix_factorisation.processes import running_nodes
 from support import ROOT, shared_file
 
 DEMO = [sys.executable, "-m", "matrix_factorisation"]
