@@ -170,7 +170,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default, meaning in [
         ("--tables", 10, "tables"),
@@ -181,11 +181,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         ("--batches", 20, "batches in each round"),
     ]:
         parser.add_argument(flag, type=positive, default=default, help=f"{meaning} ({default:,})")
-    return parser.parse_args(arguments)
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = parse(arguments)
+    options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs CUDA, and PyTorch sees no GPU.")
     device = torch.device("cuda", torch.cuda.current_device())

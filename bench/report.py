@@ -40,8 +40,3 @@ def print_targets(targets: list[dict[str, Any]]) -> None:
         value = "" if one["value"] is None else f"{one['value']:.2f}"
         verdict = {True: "met", False: "MISSED", None: "not measured"}[one["met"]]
         print(f"  {one['work']:<31}{one['what']:<39}{one['goal']:>8}{value:>10}  {verdict}")
-
-
-def print_versions(workloads: dict[str, Figures]) -> None:
-    versions = [one["version"] for figures in workloads.values() for one in figures.values()]
-    print("\nVersions:", "; ".join(dict.fromkeys(filter(None, versions))))

@@ -27,11 +27,6 @@ SECTIONS = ["step", "lookup", "clients", "scale", *VARIANTS]
 CREDENTIALS = "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE"
 
 
-def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -75,13 +70,14 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(plan: Plan, sections: list[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {"machine": machine(), "tiny": plan.tiny, "workloads": {}}
-    print(f"{results['machine']}. The columns embedded and TCP give embank's speed against a line.")
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    results: dict[str, Any] = {"machine": machine, "tiny": plan.tiny, "workloads": {}}
+    print(f"{machine}. The columns embedded and TCP give embank's speed against a line.")
     for section in sections:
         if section == "clients":
-            results["clients"] = clients.measure(
-                plan.sized(STEP), 3 if plan.tiny else 16, plan.rounds
-            )
+            count = 3 if plan.tiny else 16
+            results["clients"] = clients.measure(plan.sized(STEP), count, plan.rounds)
             report.print_clients(results["clients"])
             continue
         for workloads in plan.races(section):
@@ -106,7 +102,8 @@ def main() -> None:
     except BenchError as error:
         sys.exit(str(error))
     report.print_targets(results["targets"])
-    report.print_versions(results["workloads"])
+    versions = [one["version"] for each in results["workloads"].values() for one in each.values()]
+    print("\nVersions:", "; ".join(dict.fromkeys(filter(None, versions))))
     print(f"All computed the same rows. The run took {time.monotonic() - start:.0f} s.")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")

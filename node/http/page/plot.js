@@ -30,12 +30,10 @@ export function logAxis(values) {
 
 // A null lifts the pen. Each stretch starts with a dot, so that a lone value shows.
 function outline(points, valueOf, x, y) {
-  let isDown = false;
-  const moves = points.map((point) => {
+  const moves = points.map((point, index) => {
     const value = valueOf(point);
-    const wasDown = isDown;
-    isDown = value !== null;
-    if (!isDown) return "";
+    if (value === null) return "";
+    const wasDown = index > 0 && valueOf(points[index - 1]) !== null;
     const place = `${x(point.seconds).toFixed(1)} ${y(value).toFixed(1)}`;
     return wasDown ? `L${place}` : `M${place}h0`;
   });
