@@ -35,7 +35,7 @@ double unix_time() {
 }  // namespace
 
 StatusServer::StatusServer(const Address& address, HttpParts parts)
-    : node_(std::move(parts)),
+    : node_(parts),
       gate_{node_.tokens, node_.tls != nullptr, address.is_loopback()},
       start_time_(unix_time()),
       server_(listen_for_http(address, node_.tls)),
