@@ -51,7 +51,7 @@ Change push_of_one_row() {
 
 template <class Request>
 CallPtr<Request> call_of(Request request) {
-  const auto call = std::make_shared<Call<Request>>();
+  auto call = std::make_shared<Call<Request>>();
   call->request = std::move(request);
   call->on_done = [] {};
   return call;
@@ -191,7 +191,7 @@ struct SingleNode {
 
   template <class Request>
   CallPtr<Request> ask(Request request, QueuedNode::Actor stalled = QueuedNode::Actor::none) {
-    const auto call = call_of(std::move(request));
+    auto call = call_of(std::move(request));
     call->deadline = Clock::time_point() + std::chrono::seconds(1);
     node.coordinator().submit(std::array{AnyCall(call)});
     work(stalled);
