@@ -76,7 +76,6 @@ using AnyCall =
                  CallPtr<ReadDense>, CallPtr<Change>, CallPtr<Resolve>, CallPtr<JobRequest>,
                  CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
-// Null if the call is of another request.
 template <class Request>
 Request* request_of(const AnyCall& call) {
   const auto* const typed = std::get_if<CallPtr<Request>>(&call);

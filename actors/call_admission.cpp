@@ -99,7 +99,7 @@ void CallAdmission::tick(Clock::time_point now) {
   std::erase_if(waiting_, [&](const AnyCall& call) {
     CallState& state = state_of(call);
     const bool is_over = state.deadline <= now || state.abandoned();
-    // One that this very tick has freed is about to begin.
+    // A call whose pause has just ended is about to begin, so it does not expire.
     if (!is_over || pause_for(call) == Pause::none) return false;
     std::visit(
         [&](const auto& typed) {
@@ -119,7 +119,7 @@ Clock::time_point CallAdmission::next_deadline() const {
 }
 
 Error CallAdmission::expiry(const AnyCall& call) const {
-  // A timeout would tell the client of a change that an earlier attempt was withdrawn too.
+  // These are not timeouts, which would tell a client that its earlier attempts were withdrawn too.
   const auto unavailable = [](const std::string& text) {
     return Error(ErrorKind::unavailable, text);
   };

@@ -24,7 +24,7 @@ class CallAdmission {
   // The error for any change that needs room in a log that no checkpoint can cut.
   std::optional<Error> full_log() const;
 
-  // Gives each call that need wait no longer to `begin`.
+  // Passes each call whose wait is over to `begin`.
   void release(const std::function<void(const AnyCall&)>& begin);
   bool parts_wait_for_room() const;
 

@@ -10,7 +10,7 @@ Coordinator::Coordinator(const NodeContext& context, Runtime& runtime, StoreStat
       sequencer_(0, context.settings.training),
       node_{context, sequencer_.catalog()},
       shards_(context) {
-  // Even without checkpoints, the checkpointer is who empties a cluster that must go back.
+  // A cluster needs the checkpointer even without checkpoints: it empties the store in a rollback.
   const bool is_single = context.settings.cluster.is_single();
   if (context.settings.storage.has_checkpoints() || !is_single) {
     checkpointer_.open(runtime.spawn(std::make_shared<Checkpointer>(context, state)));

@@ -6,9 +6,9 @@
 
 namespace embank {
 
-// A node's front door. It admits each call and hands it on: a read to ShardReads, a part of a
-// change to the Participant, and a commit or a checkpoint to the node's Role. All of them queue
-// their tasks to the shards from this one thread, in one order, so a read sees one version.
+// Admits each of a node's calls and hands it on: a read to ShardReads, a part of a change to the
+// Participant, and a commit or a checkpoint to the node's Role. All of them queue their tasks to
+// the shards from this one thread, in one order, so a read sees one version.
 //
 // It has no thread, clock or socket. Events come in as calls of these methods, one at a time, and
 // actions go out through the Runtime.

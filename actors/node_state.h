@@ -33,7 +33,7 @@ struct NodeState {
 
   std::string describe_self() const { return settings.cluster.describe(settings.node); }
   std::string describe_lead() const { return settings.cluster.describe(settings.cluster.lead()); }
-  // The same text, with the node's name before it if there are several nodes.
+  // Puts the node's name before the text if there are several nodes.
   std::string named(const std::string& text) const;
 };
 

@@ -35,7 +35,7 @@ class Role {
   virtual std::optional<Error> check_history(Stamp seen) const = 0;
   // Whether a restore has been recorded or ordered, so that the log must be left alone.
   virtual bool is_replacing_store() const = 0;
-  // Why the latest checkpoint failed. Empty if it did not.
+  // Empty unless the latest checkpoint failed.
   virtual std::string checkpoint_error() const = 0;
   // Adds what the role knows of checkpoints and of the other nodes.
   virtual void describe(Description& description) const = 0;
@@ -49,8 +49,8 @@ class Role {
   // Once for each kHeartbeat, unless the node is alone.
   virtual void beat() = 0;
 
-  // After every event, the role settles what that event has changed. Then the calls that need wait
-  // no longer begin, and then the role may start new work.
+  // After every event, the role settles what that event has changed. Then the calls whose wait is
+  // over begin, and then the role may start new work.
   virtual void settle() = 0;
   virtual void start_work() {}
 

@@ -34,7 +34,7 @@ class Runtime {
 
   // The last three are never called in a cluster of one. A message may be lost.
   virtual void send(NodeNumber /*to*/, std::string /*message*/) {}
-  // The node has joined the others, or found them away. It is said again and again.
+  // The node has joined the others, or found them away. This may be called many times.
   virtual void ready() {}
   // This node can never serve as it was started.
   virtual void stop(const Error& /*reason*/) {}

@@ -14,7 +14,7 @@ inline Bytes bytes_of(std::string_view text) {
 
 // XXH3-64.
 std::uint64_t checksum(Bytes bytes, std::uint64_t seed = 0);
-// The checksum that the pieces would have if they were laid end to end.
+// The checksum of the pieces laid end to end.
 std::uint64_t checksum(std::span<const Bytes> pieces);
 
 // Always 16 hexadecimal digits.

@@ -60,7 +60,6 @@ EMBEDDED = System("embank, embedded", "embank_store", "embank")
 TCP = System("embank, TCP", "embank_store", "embank", True, options={"over": "tcp"})
 TLS = System("embank, TLS", "embank_store", "embank", True, "openssl", options={"over": "tls"})
 
-# The other systems, by the names that --peers takes.
 OTHERS = {
     "pytorch": System("PyTorch", "pytorch", "peer"),
     "fbgemm": System("FBGEMM", "fbgemm", "peer", python=FBGEMM_PYTHON),

@@ -6,7 +6,6 @@
 namespace embank {
 namespace {
 
-// How the rows of one table are fetched.
 struct Fetch {
   // If set, one part asks for these ids. Otherwise each feature is its own part of the read.
   std::optional<Distinct> distinct;

@@ -21,7 +21,6 @@ std::string default_token() {
   return read_token_file("EMBANK_TOKEN_FILE", path);
 }
 
-// Takes from the environment what the options leave out.
 Credentials credentials_of(const ClientOptions& options) {
   Credentials credentials;
   credentials.token = bare_token(options.token ? *options.token : default_token());

@@ -33,7 +33,6 @@ class Gpu {
   BufferPtr allocate(std::size_t bytes);
   // Memory for the arrays of one call. It is kept for later calls, until trim().
   BufferPtr allocate_scratch(std::size_t bytes, DeviceStream stream) const;
-  // Gives idle memory back.
   void trim() const;
   std::size_t free_bytes() const;
 

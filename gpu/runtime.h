@@ -90,7 +90,6 @@ class MemoryPool {
     return std::make_shared<Buffer>(pool_.get(), bytes, stream);
   }
 
-  // Gives idle memory back to the GPU.
   void trim() const;
 
   // Lets copies to and from that GPU go over a direct link, if there is one.

@@ -33,7 +33,6 @@ class WorkQueue {
   };
   static constexpr std::size_t kAlignment = 256;
 
-  // What a job can do.
   class Trip {
    public:
     virtual ~Trip() = default;

@@ -34,7 +34,7 @@ class Tls {
     std::chrono::sys_seconds expires;
     bool names_host = false;
   };
-  // Not for a client, which has none.
+  // Only for a server, since a client has no certificate.
   Certificate certificate(const std::string& host = {}) const;
 
   using Stream = kj::Own<kj::AsyncIoStream>;

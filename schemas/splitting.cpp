@@ -10,7 +10,6 @@ namespace {
 // More than a part's name, shape and pointers take.
 constexpr std::size_t kPartOverhead = 1024;
 
-// Fills messages one after another.
 template <class Message>
 class Packer {
  public:

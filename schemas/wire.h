@@ -7,8 +7,8 @@
 
 namespace embank::wire {
 
-// Writing. A large array is referred to, not copied: keep it alive until the message is sent.
-// This says whether a result has such an array.
+// The functions that write refer to a large array instead of copying it: keep it alive until the
+// message is sent. is_lent says whether a result has such an array.
 bool is_lent(const ReadResult& result);
 
 capnp::Text::Reader text(const std::string& value);
@@ -45,8 +45,8 @@ void write_all(List to, const Items& items) {
 std::int64_t or_minus_one(std::optional<std::uint64_t> count);
 std::optional<std::uint64_t> unless_negative(std::int64_t count);
 
-// Reading. Arrays share the buffer of their message, one of `buffers`. These throw Error for
-// sizes that make no sense, and kj::Exception for a malformed message.
+// The arrays that are read share the buffer of their message, one of `buffers`. These throw Error
+// for sizes that make no sense, and kj::Exception for a malformed message.
 std::string read(capnp::Text::Reader from);
 // Throws the error that the status holds, if any.
 Stamp read(schema::Status::Reader from);

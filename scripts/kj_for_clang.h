@@ -1,5 +1,4 @@
-// For clang-tidy alone. Cap'n Proto 0.9 expects C++20 to derive these, which Clang 16 no longer
-// does.
+// For clang-tidy alone. Cap'n Proto 0.9 expects C++20 to derive these, which Clang 16 does not.
 #pragma once
 
 namespace kj {

@@ -16,7 +16,7 @@ class WriteQueue {
   bool is_full() const { return bytes_ > limit_; }
   void add(std::uint64_t bytes) { bytes_ += bytes; }
 
-  // True if the queue was full, and no longer is.
+  // True if this gave a full queue room again.
   bool remove(std::uint64_t bytes) {
     const std::uint64_t before = bytes_.fetch_sub(bytes);
     return before > limit_ && before - bytes <= limit_;

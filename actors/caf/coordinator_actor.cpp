@@ -157,7 +157,8 @@ class CoordinatorShell final : public SupervisedActor<CoordinatorActor>, private
   void set_alarm() {
     const Clock::time_point deadline = machine_->next_deadline();
     if (alarm_ <= deadline) return;
-    // Not far ahead: an alarm cannot be taken back when an earlier one is needed.
+    // The alarm is never set far ahead, since it cannot be taken back when an earlier one is
+    // needed.
     const Clock::time_point now = Clock::now();
     alarm_ = std::clamp(deadline, now, now + std::chrono::seconds(5));
     delayed_send(CoordinatorActor(this), alarm_ - now, caf::tick_atom::value);

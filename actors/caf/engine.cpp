@@ -263,7 +263,7 @@ bool Engine::prepare(const AnyCall& call) const {
   if (const auto* const describe = std::get_if<CallPtr<Describe>>(&call)) {
     Description& reply = (*describe)->reply;
     reply.memory = shared_->context.memory->status();
-    // Broken shards are looked for last, once those that it asks have tried all earlier changes.
+    // Broken shards are looked for last, when the shards asked have tried all earlier changes.
     (*describe)->on_done = [&reply, &watcher = supervisor(),
                             then = std::move((*describe)->on_done)] {
       reply.problem = watcher.problem();

@@ -13,13 +13,11 @@ namespace embank {
 class FileSystem;
 struct ActorContext;
 
-// How a node of a cluster reaches beyond its engine. They are called on any thread, and must not
-// wait.
+// How a node of a cluster reaches beyond its engine: see the methods of these names in Runtime.
+// They are called on any thread, and must not wait.
 struct ClusterHooks {
   std::function<void(NodeNumber to, std::string message)> send;
-  // The node has joined the others, or found them away.
   std::function<void()> ready;
-  // The node can never serve as it was started.
   std::function<void(const Error& reason)> stop;
 };
 

@@ -44,7 +44,6 @@ using CoordinatorActor = caf::typed_actor<
 // Some partitions of one table.
 using ShardActor = caf::typed_actor<caf::reacts_to<ShardTask>>;
 
-// The dense parameters.
 using DenseActor = caf::typed_actor<caf::reacts_to<DenseTask>>;
 
 using LogActor = caf::typed_actor<caf::reacts_to<LogTask>,
@@ -54,7 +53,7 @@ using LogActor = caf::typed_actor<caf::reacts_to<LogTask>,
 // The folder of checkpoints.
 using CheckpointActor = caf::typed_actor<caf::reacts_to<CheckpointerTask>>;
 
-// A read of so few ids that its time is all waiting.
+// Whether the call reads so few ids that nearly all its time is spent in queues.
 bool is_small_read(const AnyCall& call);
 
 // If the actor waits for a worker, it goes ahead of others. Its messages keep their order.

@@ -26,7 +26,8 @@ void LeaderRole::open_epoch(StoreState& state) {
   replayed_to_ = node_.version();
   awaits_all_ = has_members() && (replayed_to_ == 0 || state.log_is_missing);
   all_have_joined_ = must_go_back_ = has_refused_to_lead_ = false;
-  // The log is from a run with another durability, and going back for a member would now lose it.
+  // A run with another durability left changes in the log. A rollback would lose them, unless a
+  // checkpoint has them.
   if (has_members() && !wal_.logs_changes() && replayed_to_ > jobs_.covered().value_or(0)) {
     jobs_.request_checkpoint();
   }
@@ -140,7 +141,7 @@ void LeaderRole::beat() {
   restores_.beat();
   beats_of_grace_ -= std::min(beats_of_grace_, 1U);
   if (is_replacing_store()) return;
-  // The lead need ask nobody before it frees its own parts whose lease has run out.
+  // The lead needs nobody's leave to free its own parts whose lease has run out.
   TicketBook& own = membership_[node_.settings.node].tickets;
   for (const Ticket ticket : participant_.parts().beat()) {
     if (own.give_up(ticket)) participant_.discard(ticket);
@@ -158,7 +159,7 @@ void LeaderRole::settle() {
 }
 
 void LeaderRole::start_work() {
-  // A job waits for a member that is about to join, and the last one for the probe of the log.
+  // A job waits for members that are about to join. At a shutdown it waits for the log's probe.
   const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
   while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log())) {
     jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_);

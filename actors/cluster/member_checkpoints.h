@@ -31,7 +31,6 @@ class MemberCheckpoints {
   Version maybe_saved() const;
   const std::string& error() const { return error_; }
   const std::shared_ptr<Progress>& progress() const { return progress_; }
-  // Adds what the lead must know of checkpoints.
   void inform(Heartbeat& heartbeat) const;
 
  private:

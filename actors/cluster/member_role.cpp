@@ -5,7 +5,7 @@
 namespace embank {
 namespace {
 
-// A start and a stop wait no longer for a lead that says nothing.
+// How long a start or a stop waits for a lead that says nothing.
 constexpr std::uint32_t kBeatsOfPatience = std::chrono::seconds(2) / kHeartbeat;
 
 std::uint64_t epoch_that_made(Version version, const History& history) {
@@ -125,7 +125,7 @@ void MemberRole::on_append(const Append& append) {
   } else if (is_news && (append.order == Order::leave || append.order == Order::lost)) {
     const Error refusal = invalid_argument(node_.describe_lead(), " refuses ",
                                            node_.describe_self(), ", because ", append.reason);
-    // One that has served keeps its rows, for it may be the lead that was started wrongly.
+    // A member that has served keeps its rows, since the lead may be the one started wrongly.
     const bool may_wait = has_served_ && append.order == Order::leave;
     may_wait ? node_.context.warn(refusal.what()) : runtime_.stop(refusal);
   }

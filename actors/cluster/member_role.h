@@ -6,8 +6,8 @@
 
 namespace embank {
 
-// What a node does that does not lead. It tells the lead how it stands in heartbeats, and takes the
-// lead's decisions from the appends that come back, in order, on its own copy of the sequencer.
+// The role of a node that does not lead. It sends the lead its state in heartbeats, and applies the
+// decisions in the lead's appends, in order, to its own copy of the sequencer.
 class MemberRole final : public Role {
  public:
   MemberRole(NodeState& node, Runtime& runtime, Sequencer& sequencer, ShardSet& shards,
@@ -27,7 +27,8 @@ class MemberRole final : public Role {
   bool is_replacing_store() const override { return is_reloading_; }
   std::string checkpoint_error() const override { return checkpoints_.error(); }
   void describe(Description& description) const override;
-  // Only the last job comes here. The member asks the lead for a checkpoint, and then leaves.
+  // A member gets only the job that closes the store. It asks the lead for a checkpoint, and
+  // leaves.
   void submit(const CallPtr<JobRequest>& call) override;
   void on_peer(const PeerEvent& event) override;
   void on_news(const JobNews& news) override;

@@ -38,7 +38,7 @@ std::optional<Append> Membership::challenge(NodeNumber node, const Heartbeat& he
 bool Membership::accept(NodeNumber node, Heartbeat heartbeat, const Status& lead) {
   Member& member = members_.at(node);
   if (heartbeat.incarnation != member.heartbeat.incarnation) {
-    // So that a late heartbeat of an earlier incarnation cannot pass for a new one.
+    // A new nonce keeps a late heartbeat of an earlier incarnation from passing for a new one.
     member.nonce = mix64(member.nonce);
     member.order = Order::answer;
     member.came_at = lead.version;
@@ -92,7 +92,7 @@ void Membership::judge(Member& member, const Status& lead) const {
                  concat("it belongs to another store: its identity is ", to_hex(heartbeat.store),
                         ", and the lead's is ", to_hex(lead.identity.store)));
   }
-  // A member with changes is not reloaded for its folder, since the lead's may be the wrong one.
+  // If the folders differ, only an empty member reloads, since the lead's may be the wrong one.
   const bool has_other_folder = heartbeat.folder_id != lead.folder_id;
   if (missed_restore || (has_other_folder && version == 0)) return reload();
 

@@ -14,7 +14,7 @@ class Membership {
   // A member is sent no more decisions than this beyond what it has logged.
   static constexpr std::size_t kWindow = 4096;
 
-  // How the lead itself stands.
+  // The lead's own state, against which a member's is judged.
   struct Status {
     const NodeIdentity& identity;
     std::uint64_t folder_id = 0;

@@ -181,7 +181,7 @@ Decision read_decision(peer_schema::Decision::Reader wire, NodeNumber to) {
   code_decision(wire, decision);
   for (const Ticket ticket : wire.getTickets()) decision.parts.push_back({to, ticket});
   if (wire.hasCommitRequest()) {
-    // The change's arrays would share the body's memory, so it must outlive the message.
+    // The change's arrays share the body's memory, so the body is copied out of the message.
     const capnp::Data::Reader bytes = wire.getCommitRequest();
     const auto body = Array<std::byte>::uninitialized(bytes.size());
     std::ranges::copy(std::as_bytes(std::span(bytes.begin(), bytes.size())), body.data());

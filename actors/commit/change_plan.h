@@ -21,7 +21,6 @@ struct ChangePlan {
   void mark_committed();
 };
 
-// The number of shards for a table that does not ask for one.
 std::uint32_t default_shards(const Placement& placement, const StoreSettings& settings);
 
 // Checks names, sizes and the vocabulary; the shards check the numbers. A change that is refused

@@ -35,7 +35,6 @@ class CommitPipeline {
   // Answers the held calls that the log has caught up with, or all if the node has failed.
   void release_held();
 
-  // Refuses the pushes that wait for a sync round.
   void withdraw_all(const Error& reason) { carry_out(sequencer_.withdraw_all(reason)); }
   // Has the waiting pushes with a part on that node prepared again. It may have come back with the
   // wrong data_dir, and a round with a part in each of two logs could be replayed from neither.

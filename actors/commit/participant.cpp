@@ -28,7 +28,7 @@ void Participant::prepare_for_client(const CallPtr<Change>& call, std::optional<
   const Ticket ticket = new_ticket();
   ChangePlan plan = plan_change(ticket, change, node_.catalog, settings);
   if (plan.proposal.refusal) return call->finish_part(plan.proposal.refusal);
-  // By the time of its commit request, the name alone may be another table's.
+  // By the time of the commit request, a table's name may belong to another table.
   if (std::ranges::any_of(change.tables(), [](auto& part) { return part.table.id == 0; })) {
     return call->finish_part(invalid_argument("a part must give the ids of its tables"));
   }

@@ -17,7 +17,6 @@ class Participant {
   // Forgets all parts, and holds those that the log had left undecided.
   void open_epoch(std::vector<LoggedChange> undecided);
 
-  // A ticket that no part of this node has had.
   Ticket new_ticket() { return ++last_ticket_; }
   // `plan` is the change's, under that ticket. `on_vote` runs once, possibly before this returns.
   // The part is then held whatever the vote, until apply() or discard().
@@ -45,7 +44,7 @@ class Participant {
   bool has_room_for(const Change& part) const;
   std::uint64_t bytes() const { return parts_.bytes(); }
 
-  // For the leases, of which the role tells the lead.
+  // The role reads the parts' leases here, to tell the lead of them.
   PreparedParts& parts() { return parts_; }
   Ticket oldest_ticket() const { return parts_.oldest(last_ticket_); }
 

@@ -9,7 +9,6 @@
 
 namespace embank {
 
-// A table that a change touches.
 struct Touch {
   TableRef table;
   StepOptions step;
@@ -77,7 +76,6 @@ class Sequencer {
   const Catalog& catalog() const { return catalog_; }
   ClientId add_client() { return records_.add_client(); }
 
-  // See RetryRecords::readmit().
   void readmit(ClientId client) { records_.readmit(client); }
 
   // What a checkpoint of this version needs to know, apart from the numbers.
@@ -107,7 +105,6 @@ class Sequencer {
   // recorded, so their clients can prepare them again.
   Decisions send_back(const std::function<bool(Ticket)>& is_outdated, const Error& error);
 
-  // Withdraws every waiting push.
   Decisions withdraw_all(const Error& reason);
 
   // The largest time there is, if no push waits.

@@ -68,7 +68,7 @@ void CheckpointController::finish(const JobNews& news) {
     job.checkpoint = news.checkpoint;
     return jobs_.finish(std::nullopt, news.when);
   }
-  // It may be in the folder all the same, and a member may start from it.
+  // The failed checkpoint may be in the folder all the same, and a member may start from it.
   if (marker && !membership_.others().empty()) next_is_full_ = true;
   const bool is_full_disk = news.failure->kind() == ErrorKind::out_of_capacity;
   const Error failure(is_full_disk ? ErrorKind::out_of_capacity : ErrorKind::unavailable,

@@ -23,7 +23,6 @@ class CheckpointController {
   // Takes a member's files, or its failure to write them, if the running checkpoint waits for that.
   void take_files(NodeNumber node, NodeFiles files);
   void fail_member(NodeNumber node, const std::string& why);
-  // Adds what a member must know of checkpoints.
   void inform(NodeNumber node, Append& append) const;
 
   // The bytes of the longest log of any node.

@@ -59,7 +59,6 @@ class CheckpointJobs {
 
   // The version of the newest checkpoint.
   std::optional<Version> covered() const { return covered_; }
-  // Why the latest checkpoint failed, if it did.
   const std::optional<Error>& failure() const { return failure_; }
 
  private:

@@ -31,7 +31,7 @@ class WalClient {
   bool is_lost() const { return is_lost_ && logs_changes(); }
   // Whether every cut and probe has been answered.
   bool is_quiet() const { return receipts_due_ == 0; }
-  // With the fields that do not depend on the node's role.
+  // Fills in only the fields that do not depend on the node's role.
   StorageStatus storage_status() const;
   // The error for a node that stops without a checkpoint. Its kind is outcome_unknown if the log
   // cannot bring the store back either.
@@ -52,9 +52,9 @@ class WalClient {
   // Begins a segment for a checkpoint, and later says that this checkpoint has been published.
   void cut(const CutTask& task);
   void cover(Version version, std::uint64_t checkpoint);
-  // Has the writer look whether the log is still there, and could begin a segment.
+  // Has the writer check that the log is still there and could begin a segment.
   void probe();
-  // If the log is blocked, has the writer look whether room has come free on the disk.
+  // If the log is blocked, has the writer check whether the disk has room again.
   void retry() {
     if (blocked_) send(DecisionBatch());
   }

@@ -9,7 +9,7 @@ struct Replayed {
   std::uint64_t first_segment = 0;
   // Whether the origin's checkpoint began that segment, and so has the changes of earlier ones.
   bool began_with_cut = false;
-  SegmentStart next;  // The segment to begin now. Only its place in the log is filled in.
+  SegmentStart next;  // The segment to begin now. Only its position in the log is filled in.
 };
 
 // Replays the log after the origin into the loader's state. Each segment must take up exactly where

@@ -58,7 +58,6 @@ void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress&
   record_restore(context, &newest);
 }
 
-// One attempt to recover the store.
 class Recovery {
  public:
   Recovery(const NodeContext& context, const Layouts& layouts, Progress& progress,

@@ -6,7 +6,7 @@
 namespace embank {
 namespace {
 
-// A large tensor arrives as consecutive parts. This joins them.
+// Joins the consecutive parts in which a large tensor arrives.
 std::vector<DensePart> whole_tensors(const std::vector<DensePart>& parts) {
   std::vector<DensePart> tensors;
   for (auto part = parts.begin(); part != parts.end();) {

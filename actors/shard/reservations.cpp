@@ -96,8 +96,8 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
   claim.reserved_rows = own.absent;
   claim.growth = own.peak;
   if (budget_) {
-    // What the change evicts makes room for as much, so a full table with a cap trains on. Only a
-    // very large change is charged for the moment in which both the old and the new rows are there.
+    // Evicted rows offset new ones, so that a full table with a cap can go on training. Only a very
+    // large change is charged for the moment in which both the old and the new rows are there.
     const std::uint64_t passing =
         rows.footprint(own.peak - own.lasting).used - rows.footprint({}).used;
     if (passing <= budget_->slack()) claim.growth = own.lasting;

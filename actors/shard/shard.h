@@ -43,7 +43,6 @@ class Shard {
     std::vector<Piece> pieces;
   };
 
-  // The shard's part in the checkpoint that is being written.
   struct Drain {
     std::shared_ptr<Snapshot> snapshot;
     std::size_t source = 0;
@@ -70,7 +69,7 @@ class Shard {
   void run(const SettleTask& task);
   void run(const std::shared_ptr<const SucceedTask>& task);
 
-  // Runs `sequel` once the rows have got that far: at once, or on a FinishedTask.
+  // Runs `continuation` once the rows have reached `until`: at once, or on a FinishedTask.
   template <class Then>
   Answer after(RowStore::Until until, Then continuation);
   // Keeps the call unanswered until the rows have got that far.

@@ -7,15 +7,13 @@
 
 namespace embank {
 
-// One node's part of a change. It names all the tables of the change, and keeps the order of the
-// ids.
+// One node's part of a change. It names all the change's tables, and keeps the order of the ids.
 struct PartOnNode {
   NodeNumber node = 0;
   Change change;
 };
 
-// A part for each node that holds some of the change's ids or dense parameters, in the nodes'
-// order.
+// A part for each node that holds some of the change's ids or dense parameters, in node order.
 std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster);
 
 // A read as one request, called a leg, for each node that holds some of its ids.

@@ -265,8 +265,7 @@ ChangeReply ClusterCalls::call(const Change& request, const CallContext& context
   }
 }
 
-// The first phase: prepares the parts, and returns a commit request with their tickets, or with the
-// refusal of one.
+// Prepares the parts, and returns a commit request with their tickets, or with the refusal of one.
 Change ClusterCalls::make_commit_request(const Change& request, const CallContext& context) {
   Change commit_request = commit_request_of(request);
   try {

@@ -48,8 +48,7 @@ class KnownTables {
     KnownTable table;
   };
 
-  // A learning rate stays with its table through a rollback, but does not pass to a table that
-  // replaces it.
+  // A learning rate stays with its table through a rollback, but does not pass to a replacement.
   struct OwnLr {
     double lr = 0;
     std::uint64_t generation = 0;

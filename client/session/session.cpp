@@ -214,8 +214,7 @@ ChangeReply Session::commit(Change change, CallContext context) {
       if (!forgotten) throw;
       if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
     } catch (...) {
-      // The user has interrupted the call. Do not leave a push to join a round that its sender has
-      // walked away from.
+      // The user has interrupted the call, so its push must not stay behind and join a round.
       failure_of(withdraw);
       throw;
     }

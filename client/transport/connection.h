@@ -45,7 +45,6 @@ class Connection {
   };
   View ask_about(std::uint64_t id, const Deadline& deadline);
 
-  // The error to report when an Exchange throws kj::Exception.
   NoAnswer lost(const kj::Exception& failure, bool maybe_delivered) const;
 
   // Looks at the connection after each slice of an Exchange's waits. What it throws ends the wait.
@@ -72,7 +71,6 @@ class Connection {
       return kj::mv(result.value());
     }
 
-    // Sends a call, and waits for its response.
     template <class Params, class Results>
     capnp::Response<Results> send(capnp::Request<Params, Results>& call) {
       return wait<capnp::Response<Results>>(call.send());

@@ -7,8 +7,7 @@
 namespace embank {
 namespace {
 
-// Reaches one node. It gives each call in flight its own connection, so that a push that waits
-// holds up no pull.
+// Reaches one node. Each call in flight has its own connection, so a waiting push delays no pull.
 class RpcTransport final : public Transport {
  public:
   RpcTransport(std::vector<Address> addresses, Credentials credentials)
@@ -47,7 +46,7 @@ class RpcTransport final : public Transport {
         throw connection->lost(failure, true);
       }
     } catch (const DeadConnection&) {
-      // The idle ones lead to the same host, and to find each of them dead would take as long.
+      // Idle connections lead to the same host, and finding each of them dead would take as long.
       const std::lock_guard lock(mutex_);
       idle_.clear();
       throw;

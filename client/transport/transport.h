@@ -34,7 +34,7 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Then a duplicate id costs no more than copying its row, and a pull need not look for any.
+  // If so, a duplicate id costs no more than copying its row, and a pull need not look for any.
   virtual bool shares_memory() const = 0;
 
   template <class Request>

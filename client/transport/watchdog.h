@@ -21,7 +21,7 @@ class Watchdog {
   Watchdog(Dialer& dialer, const Deadline& deadline)
       : dialer_(dialer), earlier_attempts_(deadline.elapsed()) {}
 
-  // As a Connection::Watcher. Throws DeadConnection.
+  // Serves as a Connection::Watcher, and throws DeadConnection.
   void operator()(Connection& connection, const Deadline& deadline);
 
  private:

@@ -7,7 +7,6 @@
 
 namespace embank {
 
-// How a kernel writes its result.
 enum class Writes : std::uint8_t { cached, past_cache };
 
 // Chooses by the total size of a call's results. Large ones would not stay in the cache anyway.
@@ -33,7 +32,6 @@ struct Selection {
   }
 };
 
-// Calls visit(slice) for consecutive slices of at most that many ids.
 template <class Visit>
 void for_each_slice(Selection batch, std::size_t most, Visit visit) {
   for (std::size_t first = 0; first < batch.size(); first += most) {

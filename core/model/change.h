@@ -112,7 +112,7 @@ struct AssignDense {
   std::vector<DensePart> dense;
 };
 
-// The order of both lists is part of the log's format.
+// The order of Operation's types and of ChangeKind's values is part of the log's format.
 using Operation = std::variant<PushGradients, AssignRows, RemoveRows, CreateTable, DropTable,
                                InitDense, AssignDense>;
 enum class ChangeKind : std::uint8_t {
@@ -158,7 +158,6 @@ struct Change {
   std::optional<Error> refusal;  // In a commit request: a part was refused, so abort the change.
 
   ChangeKind kind() const { return static_cast<ChangeKind>(operation.index()); }
-  // Null if the operation is of another type.
   template <class Type>
   const Type* as() const {
     return std::get_if<Type>(&operation);
@@ -189,7 +188,6 @@ std::uint64_t payload_bytes(const TablePart& part);
 std::uint64_t payload_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense);
 std::uint64_t payload_bytes(const Change& change);
 
-// The bytes of the payload that do not lie on a GPU.
 std::uint64_t host_bytes(const Change& change);
 
 // Throws the error that names max_push_bytes.

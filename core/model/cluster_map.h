@@ -13,8 +13,8 @@ using NodeNumber = std::uint32_t;
 
 inline constexpr NodeNumber kMaxNodes = 256;
 
-// Which of how many nodes one is. A call says which node it is meant for, and a log which node
-// wrote it, so that neither is taken under another map.
+// A node's number and its cluster's size. A call says which node it is meant for, and a log which
+// node wrote it, so that neither is accepted under another map.
 struct NodeRank {
   NodeNumber node = 0;
   NodeNumber nodes = 1;

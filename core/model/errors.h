@@ -1,4 +1,3 @@
-// Short ways to make the common errors.
 #pragma once
 
 #include <new>

@@ -23,7 +23,7 @@ std::string squeezed(std::string_view name) {
 
 }  // namespace
 
-// The parser's own hook for this takes quadratic time on a long list.
+// The JSON parser's own hook for limiting depth takes quadratic time on a long list.
 bool is_nested_too_deeply(std::string_view text) {
   constexpr int kMaxDepth = 16;
   std::int64_t depth = 0;

@@ -1,4 +1,4 @@
-// What a client asks of a node, and the answers, as plain values. The RPC front and the in-process
+// What a client asks of a node, and the answers, as plain values. The RPC server and the in-process
 // transport both speak these. schemas/embank.capnp says what each field means.
 #pragma once
 
@@ -66,7 +66,6 @@ struct Description {
   std::optional<FollowerStatus> follower;
   std::string problem;  // Why a shard of the node that answered no longer serves, if one does not.
 
-  // Of the node that answered.
   NodeStatus own_status() const {
     return {problem.empty() ? NodeStatus::State::up : NodeStatus::State::broken, problem,
             settings.shards, stamp.version, memory};
@@ -107,7 +106,7 @@ struct Read {
   ReadKind kind = ReadKind::pull;
   std::vector<ReadPart> parts;
   Version min_version = 0;
-  std::uint64_t max_reply_bytes = ~std::uint64_t{0};  // The RPC front sets what a message holds.
+  std::uint64_t max_reply_bytes = ~std::uint64_t{0};  // The RPC server sets what a message holds.
   DType sent_as = DType::float32;                     // How the rows travel over RPC.
 };
 
@@ -140,7 +139,6 @@ struct ReadDense {
 // Throws if the table has a vocabulary and an id is outside it.
 void check_vocabulary(const TableSpec& spec, std::span<const Id> ids);
 
-// Throws if the table has no such shard.
 void check_shard(const TableSpec& spec, std::uint32_t shard);
 
 std::uint64_t reply_bytes_per_id(ReadKind kind, const TableSpec& spec);

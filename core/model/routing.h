@@ -24,11 +24,10 @@ struct RoutedIds {
 // This is part of the format.
 std::uint32_t partition_bits(const TableSpec& spec);
 
-// The ids of each shard.
 std::vector<RoutedIds> route(const Array<const Id>& ids, std::uint32_t shards,
                              std::uint32_t bits = kPartitionBits);
 
-// The same for the `count` shards from `first` on. One more entry has the ids of all other shards.
+// Routes ids to the `count` shards from `first` on. One more entry has the ids of all other shards.
 std::vector<RoutedIds> route_some(const Array<const Id>& ids, std::uint32_t shards,
                                   std::uint32_t first, std::uint32_t count, std::uint32_t bits);
 

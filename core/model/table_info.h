@@ -47,7 +47,6 @@ struct TableInfo {
   TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
 };
 
-// The sum over the table's shards.
 inline ShardUsage total_usage(const TableInfo& table) {
   ShardUsage total;
   for (const ShardUsage& shard : table.shards) {

@@ -9,7 +9,7 @@
 
 namespace embank::gpu {
 
-// kNoRowIndex for an id that is not stored.
+// Gives kNoRowIndex for an id that is not stored.
 void find_row_indices(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
                       RowIndex* row_indices);
 
@@ -25,7 +25,7 @@ void add_absent(cudaStream_t stream, const TableView& table, std::span<const Id>
 void remove_present(cudaStream_t stream, const TableView& table, std::span<const Id> ids,
                     const RowIndex* row_indices);
 
-// Enters the ids of a segment that the index no longer has.
+// Enters the ids of a segment that was taken out of the index.
 void rehash(cudaStream_t stream, const TableView& table, std::span<const Bucket> old_segment);
 
 // Marks new row indices as free.
@@ -36,7 +36,7 @@ void open_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex 
 void list_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
                       std::size_t count, Generations wanted, RowIndex* row_indices, Id* ids);
 
-// Turns those before `first`, or of other generations, into kNoRowIndex.
+// Turns row indices before `first`, or of other generations, into kNoRowIndex.
 void narrow_row_indices(cudaStream_t stream, const RecordsView& records, RowIndex first,
                         Generations wanted, std::span<RowIndex> row_indices);
 

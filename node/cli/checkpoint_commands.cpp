@@ -21,7 +21,7 @@ CheckpointChain open_chain(const std::string& path) {
   return {files, locate_current_checkpoint(*files, path)};
 }
 
-// A full checkpoint's manifest knows. In a chain, only the ids can tell.
+// A full checkpoint's manifest has the count. In a chain, only the ids can tell.
 std::uint64_t row_count(const CheckpointChain& chain, const StoredTable& table) {
   return chain.links().size() > 1 ? CheckpointTable(chain, table).size() : table.rows();
 }
@@ -80,7 +80,7 @@ void for_each_row(CheckpointTable& table, Progress& progress, Visit visit) {
   }
 }
 
-// By checksums, because the two hold their rows in unrelated orders.
+// Rows are compared by checksum, because the two tables hold them in unrelated orders.
 void diff_rows(CheckpointTable one, CheckpointTable other, Progress& progress, Lines& lines) {
   IdIndex index;
   index.reserve(one.size());

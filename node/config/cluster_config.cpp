@@ -14,7 +14,6 @@ OptionError node_error(const char* key, const NodeEntry& node, const Pieces&... 
   return {node_key(node.index, key), concat("of node ", quote(node.name), " ", problem...)};
 }
 
-// The address at which clients and other nodes reach the node.
 Address public_address(const NodeEntry& node) {
   if (node.advertise) return *node.advertise;
   if (!is_wildcard(node.listen)) return node.listen;

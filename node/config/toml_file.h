@@ -24,7 +24,6 @@ class TomlFile {
   std::map<OptionError::Path, std::size_t> lines_;
 };
 
-// The text in double quotes, with TOML's escapes.
 std::string toml_string(const std::string& text);
 
 }  // namespace embank

@@ -65,7 +65,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   std::uint64_t freeable_bytes() const { return held_bytes() - in_changes_; }
   bool has_reads() const { return calls_ > changes_; }
 
-  // When it last logged in, made a call or was marked. Now, while it has a change in progress.
+  // The time of its latest login, call or mark_active(). A change in progress keeps it active.
   std::optional<Clock::time_point> last_active() const {
     return changes_ > 0 ? Clock::now() : last_active_;
   }

@@ -22,8 +22,7 @@ struct Arrival {
   std::optional<Error> malformed;    // Why the request could not be decoded.
 };
 
-// The dispatcher's record of one call. The call is charged, and counts as in progress, while this
-// lives.
+// The dispatcher's record of one call, which is charged and counts as in progress while this lives.
 class CallScope {
  public:
   CallScope(Traffic& traffic, std::shared_ptr<Caller> caller, AnyCall call, Arrival arrival);

@@ -93,7 +93,7 @@ void expose_descriptors(Exposition& out) {
   std::uint64_t open = 0;
   std::filesystem::directory_iterator entry("/proc/self/fd", error);
   for (; !error && entry != end(entry); entry.increment(error)) ++open;
-  // One of them is the listing's own.
+  // One of the descriptors is the listing's own.
   if (!error) out.gauge("process_open_fds", "Open file descriptors.").sample(open - 1);
   if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
     out.gauge("process_max_fds", "The limit on open file descriptors.")

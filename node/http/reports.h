@@ -1,4 +1,3 @@
-// The texts that the status server makes about its node.
 #pragma once
 
 #include "core/model/access.h"

@@ -79,7 +79,8 @@ kj::Maybe<kj::Promise<void>> ClientConnection::before_message() {
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
   }
   if (caller_->must_wait_for_room()) {
-    // It also polls: its own calls may end, and its replies be read, while the budget stays full.
+    // The timer is needed because this client's calls may end, and its replies be read, while the
+    // node's budget stays full.
     return when_budget_changes().exclusiveJoin(context_.timer.afterDelay(20 * kj::MILLISECONDS));
   }
   if (work_in_a_row_ < kMostWorkInARow) return nullptr;
@@ -155,7 +156,7 @@ ClientConnection::Health ClientConnection::check_health() {
 
   const std::uint64_t to_free = caller_->freeable_bytes();
   const std::uint64_t moved = messages_.bytes_read() + info.tcpi_bytes_acked;
-  // The count of checks starts anew once it has the room that it waited for.
+  // The count of checks starts anew once the client has the room that it waited for.
   const bool waits = awaits_budget_ && !has_unsent_replies() && !caller_->has_reads();
   const bool got_room = std::exchange(was_waiting_, waits) && !waits;
   const bool has_moved =

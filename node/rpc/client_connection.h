@@ -13,7 +13,6 @@ namespace embank {
 
 class ClientConnection;
 
-// What all connections of an RPC server share.
 struct ServerContext {
   Dispatcher& dispatcher;
   kj::Timer& timer;

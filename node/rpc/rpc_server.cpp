@@ -106,8 +106,7 @@ void RpcServer::admit(kj::Own<kj::AsyncIoStream> socket) {
   tasks_.add(serving.exclusiveJoin(kj::mv(dropped.promise)).attach(kj::mv(forget)));
 }
 
-// Closes the oldest connection that has never made a call, or else the one that has been idle
-// longest.
+// Closes the oldest connection that has never made a call, or else the one idle longest.
 bool RpcServer::make_room() {
   std::optional<std::uint64_t> idlest;
   Clock::time_point since = Clock::now() - kTimeToBeIdle;
@@ -222,8 +221,8 @@ void RpcServer::drop_some(std::vector<Stalled> stalled) {
     found_culprit = true;
     close(each);
   }
-  // Those that wait behind a culprit may all be stalled too, and finding out one by one would take
-  // minutes. A good client among them just connects again.
+  // Clients that wait for the room that a stalled one held may be stalled too, and finding out one
+  // by one would take minutes. A good client among them just connects again.
   for (const Stalled& each : stalled) {
     if (found_culprit && each.health.waits_for_room) close(each);
   }

@@ -17,7 +17,7 @@ Clock::duration pause_after(Clock::duration work) {
                                      std::chrono::minutes(5));
 }
 
-// The increments that lead from `served` to `target`, oldest first. Empty if there are none such.
+// The increments that lead from `served` to `target`, oldest first. Empty if no such chain exists.
 std::vector<const StoredCheckpoint*> increments_after(const ServedVersion* served,
                                                       const StoredCheckpoint& target,
                                                       const Survey& survey) {

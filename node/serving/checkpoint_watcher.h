@@ -25,7 +25,6 @@ class CheckpointWatcher {
   ~CheckpointWatcher();
 
  private:
-  // A checkpoint that could not be loaded.
   struct LoadFailure {
     Error error;
     Clock::time_point retry_at;

@@ -5,7 +5,6 @@
 
 namespace embank {
 
-// What a follower found in its folder.
 struct Survey {
   std::vector<StoredCheckpoint> checkpoints;  // On the current history, oldest first.
   std::optional<History> history;             // The current one, unless damage hides it.

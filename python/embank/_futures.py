@@ -24,7 +24,7 @@ class PendingCalls:
         self._push_thread = BackgroundThread("embank-pushes")
         self._checkpoint_thread = BackgroundThread("embank-checkpoints")
         self._pushes: dict[BackgroundFuture[int], _native.PendingPush] = {}  # Not yet settled.
-        # Those that are running, or failed with an error that nobody read. Oldest first.
+        # The checkpoints that are running, or failed with an error that nobody read. Oldest first.
         self._checkpoints: dict[BackgroundFuture[Any], None] = {}
 
     def add_push(self, push: _native.PendingPush) -> Future[int]:

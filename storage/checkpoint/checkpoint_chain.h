@@ -6,7 +6,6 @@
 
 namespace embank {
 
-// A checkpoint's directory, with its manifest read.
 struct StoredCheckpoint {
   // Throws corrupt_checkpoint. With a cache, the manifest is only a summary: see ManifestCache.
   static StoredCheckpoint at(ReadableFiles& files, const Path& directory,
@@ -94,11 +93,10 @@ class CheckpointChain {
   // The chain must outlive it.
   ChainReader reader() const { return {*files_, links_}; }
 
-  // The dense parameters that live on that node.
   std::vector<DenseValues> dense(const ClusterMap& cluster = {}, NodeNumber node = 0) const;
   Extra extra() const;
 
-  // Checks every byte of these files against its checksum. `rows` are the newest's tables' files.
+  // Checks files against their checksums. `rows` limits that to the newest checkpoint's tables.
   enum class Scope : std::uint8_t { everything, rows };
   void verify(Progress& progress, Scope scope = Scope::everything) const;
 

@@ -9,7 +9,6 @@
 namespace embank {
 namespace {
 
-// The serial number in a name that directory_name() made.
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
   const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);

@@ -50,7 +50,7 @@ void TensorFileWriter::add(const std::vector<Tensor>& group) {
   --groups_left_;
   const auto file = files_.reopen(path_);
   file->write(header_bytes_ + start, pieces);
-  // Only now and then, or each write would wait for the page that the last one ended in.
+  // Write-out is started only now and then, or each write would wait for the last one's page.
   constexpr unsigned kSyncEveryBits = 23;
   if (start >> kSyncEveryBits != data_bytes_ >> kSyncEveryBits) file->start_sync();
 }

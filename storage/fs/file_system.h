@@ -93,7 +93,6 @@ void check_not_url(std::string_view what, const Path& path);
 // The absolute path, with no "." or "..", and no slash at its end.
 Path normal_path(const Path& path);
 
-// Whether a directory's listing has this name.
 bool has_name(const std::vector<std::string>& names, std::string_view name);
 
 // With symbolic links resolved, as far as they can be.

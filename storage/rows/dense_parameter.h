@@ -20,7 +20,6 @@ class DenseParameter {
   void set_slots(std::span<const float> slots) { slots_.assign(slots.begin(), slots.end()); }
   std::size_t row_width() const { return row_width_; }
 
-  // One optimizer step on the whole tensor.
   void update(const UpdateRule& rule, const float* grads);
 
   // One optimizer step on some distinct rows, with one row of `grads` for each.

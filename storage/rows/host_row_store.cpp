@@ -154,7 +154,6 @@ class HostRowStore final : public RowStore {
   }
 
  private:
-  // Fills a page, a chunk of records at a time.
   class PageFiller {
    public:
     PageFiller(const HostRowStore& store, const Page& page) : store_(store), page_(page) {

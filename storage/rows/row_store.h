@@ -27,7 +27,6 @@ struct Batch : Selection {
   std::uint32_t count(std::size_t i) const { return counts != nullptr ? counts[position(i)] : 1; }
 };
 
-// What a change would add.
 struct Growth {
   std::size_t rows = 0;
   std::size_t pending = 0;

@@ -28,7 +28,6 @@ _LONGEST_TOKEN = 4096
 
 _Figures = dict[str, Any]
 
-# For each option that sets a size, its default and its help text.
 _SIZES = {
     "tables": (STEP.tables, "tables in a step"),
     "rows": (STEP.rows, "rows in each of them"),

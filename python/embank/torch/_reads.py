@@ -34,7 +34,7 @@ def read_bags(table: str, given: BagInput, mode: str, padding: int | None) -> Re
         given.check_offsets(table)
     bags = given if padding is None else given.without(padding)
     if learned and bags.weights is not None:
-        # A weight's gradient needs its row, which a pooled reply no longer holds.
+        # A weight's gradient needs its row, which a pooled reply lacks.
         finish = functools.partial(pool, weights=bags.weights, offsets=bags.offsets, mode=mode)
         return Read(table, RowLookup(bags.ids), finish=finish)
     weights = None if bags.weights is None else bags.weights.detach().to(torch.float32, copy=True)
