@@ -231,7 +231,8 @@ ChangeReply Session::resolve(Transport& transport, const ChangeId& id, const Cal
   } catch (const Error& error) {
     // The lost history took the change with it. The next call will report the rollback.
     if (error.kind() == ErrorKind::rolled_back) return {};
-    if (error.kind() != ErrorKind::unknown_client) throw;
+    if (error.kind() != ErrorKind::unknown_client && error.kind() != ErrorKind::outcome_unknown)
+      throw;
     throw Error(ErrorKind::unavailable, concat("the outcome cannot be learned: ", error.what()));
   }
 }
