@@ -141,6 +141,7 @@ void Coordinator::on_logged(const Logged& logged) {
 
 void Coordinator::on_news(const JobNews& news) {
   if (news.kind == JobNews::Kind::reloaded && !news.failure) {
+    news.state->sequencer.inherit_retries(sequencer_);
     open_epoch(*news.state);
   } else if (news.kind == JobNews::Kind::reloaded) {
     participant_.open_epoch({});  // The shards that held its parts are gone.

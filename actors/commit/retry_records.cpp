@@ -1,5 +1,7 @@
 #include "actors/commit/retry_records.h"
 
+#include <utility>
+
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 
@@ -68,6 +70,20 @@ void RetryRecords::restore(const Manifest& manifest) {
       } else if (version) {
         outcome.emplace().reply = {.version = *version, .applied = true};
       }
+    }
+  }
+}
+
+void RetryRecords::inherit(const RetryRecords& replaced) {
+  for (auto old = replaced.clients_.rbegin(); old != replaced.clients_.rend(); ++old) {
+    if (old->newest == 0) continue;
+    admit(old->id);
+    Client& client = *by_id_.at(old->id);
+    if (client.newest > old->newest) continue;
+    auto restored = std::exchange(client.open, {});
+    client.newest = old->newest;
+    for (const auto& [sequence, outcome] : old->open) {
+      client.open[sequence] = outcome && outcome->is_promised ? outcome : restored[sequence];
     }
   }
 }

@@ -44,6 +44,9 @@ class RetryRecords {
 
   void save(Manifest& manifest) const;
   void restore(const Manifest& manifest);
+  // After a restore, takes over from the replaced store which changes were confirmed or ruled out.
+  // A delayed copy of such a change would otherwise be applied to the restored one.
+  void inherit(const RetryRecords& replaced);
 
  private:
   struct Client {
