@@ -208,5 +208,24 @@ TEST_CASE("the client that was silent longest is forgotten, and its retry refuse
         ErrorKind::unknown_client);
 }
 
+TEST_CASE(
+    "after a restore, a confirmed or aborted change stays refused, and an open one does not") {
+  RetryRecords replaced(1);
+  const ClientId client = replaced.add_client();
+  const ChangeId confirmed{client, 1};
+  const ChangeId aborted{client, 2};
+  const ChangeId undone{client, 3, {2}};
+  replaced.note_attempt(confirmed);
+  replaced.resolve(aborted);
+  replaced.note_attempt(undone);
+  replaced.settle(undone, {.reply = {.version = 9, .applied = true}});
+
+  RetryRecords restored(2);
+  restored.inherit(replaced);
+  CHECK(restored.note_attempt(confirmed).value().refusal.has_value());
+  CHECK(restored.note_attempt(aborted).value().is_promised);
+  CHECK_FALSE(restored.note_attempt(undone).has_value());
+}
+
 }  // namespace
 }  // namespace embank
