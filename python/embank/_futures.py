@@ -39,9 +39,8 @@ class PendingCalls:
 
     def add_checkpoint(self, wait: Callable[[], _Result]) -> Future[_Result]:
         future: BackgroundFuture[_Result] = BackgroundFuture(wait, self._forget_checkpoint)
-        future.add_done_callback(self._forget_if_written)
         self._checkpoints[future] = None
-        self._checkpoint_thread.submit(future.settle)
+        self._checkpoint_thread.submit(functools.partial(self._settle_checkpoint, future))
         return future
 
     def flush(self) -> None:
@@ -74,14 +73,15 @@ class PendingCalls:
     def _forget_checkpoint(self, future: Any) -> None:
         self._checkpoints.pop(future, None)
 
-    def _forget_if_written(self, future: Future[Any]) -> None:
+    def _settle_checkpoint(self, future: BackgroundFuture[Any]) -> None:
+        future.settle()
         if Future.exception(future) is None:  # The base class does not mark an error as read.
             self._forget_checkpoint(future)
 
     def _flush_checkpoints(self) -> None:
         """Waits for all of them, and raises the newest error that nobody read."""
         for future in self._checkpoints.copy():
-            future.settle()
+            self._settle_checkpoint(future)
         unread = [future for future in self._checkpoints.copy() if future.done()]
         if errors := [error for future in unread if (error := future.exception()) is not None]:
             raise errors[-1]

@@ -15,7 +15,7 @@ import faulthandler, itertools, sys, time
 import embank
 
 def interrupt_everywhere(call, check, prepare=lambda: None):
-    for moment in itertools.count():
+    for moment in range(2000):
         faulthandler.dump_traceback_later(30, exit=True)
         prepare()
         events = itertools.count()
@@ -33,6 +33,7 @@ def interrupt_everywhere(call, check, prepare=lambda: None):
         if next(events) <= moment:
             assert moment > 3
             return
+    raise AssertionError("the call never ends: interrupts leave work that each later call repeats")
 
 def start():
     return embank.connect(sys.argv[1]) if ":" in sys.argv[1] else embank.open(sys.argv[1])
@@ -69,8 +70,13 @@ def test_ctrl_c_at_every_point_of_a_call(where, script):
 
 def test_ctrl_c_at_every_point_of_a_checkpoint(tmp_path):
     script = """
+import concurrent.futures, gc
 begin = lambda: store.checkpoint(wait=False)
 interrupt_everywhere(lambda: (begin(), store.flush()), lambda: begin().result(20))
+store.flush()
+gc.collect()
+kept = [each for each in gc.get_objects() if isinstance(each, concurrent.futures.Future)]
+assert len(kept) <= 1, kept  # The background thread may still hold the last.
 """
     run_python(INTERRUPTER + script, tmp_path / "data", timeout=300)
 
