@@ -1,7 +1,5 @@
 #include "actors/commit/retry_records.h"
 
-#include <utility>
-
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 
@@ -10,6 +8,12 @@ namespace {
 
 Outcome promised_abort() {
   return {.refusal = aborted_on_request(), .is_promised = true};
+}
+
+// An earlier restore's refusal counts too, so that it names the version where the store is now.
+bool is_undone(const Outcome& outcome, Version restored_to) {
+  if (outcome.refusal) return outcome.refusal->kind() == ErrorKind::rolled_back;
+  return outcome.reply.version > restored_to;
 }
 
 }  // namespace
@@ -74,16 +78,22 @@ void RetryRecords::restore(const Manifest& manifest) {
   }
 }
 
-void RetryRecords::inherit(const RetryRecords& replaced) {
+void RetryRecords::inherit(const RetryRecords& replaced, Version restored_to) {
+  const Error undone(
+      ErrorKind::rolled_back,
+      concat("the store went back to version ", restored_to, ", from before this change"),
+      restored_to, epoch_);
   for (auto old = replaced.clients_.rbegin(); old != replaced.clients_.rend(); ++old) {
     if (old->newest == 0) continue;
     admit(old->id);
     Client& client = *by_id_.at(old->id);
     if (client.newest > old->newest) continue;
-    auto restored = std::exchange(client.open, {});
     client.newest = old->newest;
-    for (const auto& [sequence, outcome] : old->open) {
-      client.open[sequence] = outcome && outcome->is_promised ? outcome : restored[sequence];
+    client.open = old->open;
+    for (auto& [sequence, outcome] : client.open) {
+      if (outcome && is_undone(*outcome, restored_to)) {
+        outcome = Outcome{.refusal = undone, .is_promised = outcome->is_promised};
+      }
     }
   }
 }

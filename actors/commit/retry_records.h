@@ -44,9 +44,9 @@ class RetryRecords {
 
   void save(Manifest& manifest) const;
   void restore(const Manifest& manifest);
-  // After a restore, takes over from the replaced store which changes were confirmed or ruled out.
-  // A delayed copy of such a change would otherwise be applied to the restored one.
-  void inherit(const RetryRecords& replaced);
+  // After a restore, takes over the replaced store's outcomes, so that a delayed copy of a change
+  // is not decided a second time. A change that the restore undid ends as rolled_back.
+  void inherit(const RetryRecords& replaced, Version restored_to);
 
  private:
   struct Client {

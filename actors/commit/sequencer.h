@@ -77,7 +77,9 @@ class Sequencer {
   ClientId add_client() { return records_.add_client(); }
 
   void readmit(ClientId client) { records_.readmit(client); }
-  void inherit_retries(const Sequencer& replaced) { records_.inherit(replaced.records_); }
+  void inherit_retries(const Sequencer& replaced) {
+    records_.inherit(replaced.records_, catalog_.version);
+  }
 
   // What a checkpoint of this version needs to know, apart from the numbers.
   Manifest manifest() const;

@@ -252,9 +252,6 @@ class Run {
       const bool applied = is_applied(k, observation);
       const std::optional<Stamp>& acknowledged = ledger_.pushes[k].acknowledged;
       if (!counts || !shows(observation, k) || (survives[k] && !acknowledged)) continue;
-      // A whole change has no ticket to tie it to an epoch. So after a restore has undone it, a
-      // delayed copy can be applied anew, at a version that nobody was told.
-      if (cluster_.size() == 1 && survives[k] && !is_in_history(*acknowledged)) continue;
       if (applied != (survives[k] && acknowledged->version <= observation.stamp.version)) {
         FAIL("version ", observation.stamp.version, std::string(applied ? " has" : " lacks"),
              " push ", k);

@@ -208,23 +208,43 @@ TEST_CASE("the client that was silent longest is forgotten, and its retry refuse
         ErrorKind::unknown_client);
 }
 
-TEST_CASE(
-    "after a restore, a confirmed or aborted change stays refused, and an open one does not") {
+TEST_CASE("after a restore, only a change that had no outcome is decided") {
   RetryRecords replaced(1);
   const ClientId client = replaced.add_client();
-  const ChangeId confirmed{client, 1};
-  const ChangeId aborted{client, 2};
-  const ChangeId undone{client, 3, {2}};
-  replaced.note_attempt(confirmed);
+  const auto id = [&](std::uint64_t sequence) { return ChangeId{client, sequence, {2, 3, 4, 5}}; };
+  const ChangeId confirmed = id(1);
+  const ChangeId aborted = id(2);
+  const ChangeId refused = id(3);
+  const ChangeId kept = id(4);
+  const ChangeId undone = id(5);
+  const ChangeId undecided = id(6);
+  for (const ChangeId& each : {confirmed, aborted, refused, kept, undone, undecided}) {
+    replaced.note_attempt(each);
+  }
   replaced.resolve(aborted);
-  replaced.note_attempt(undone);
+  replaced.settle(refused, {Error(ErrorKind::stale_push, "stale")});
+  replaced.settle(kept, {.reply = {.version = 8, .applied = true}});
   replaced.settle(undone, {.reply = {.version = 9, .applied = true}});
 
+  const auto refusal_of = [](RetryRecords& records, const ChangeId& change) {
+    return records.note_attempt(change).value().refusal.value();
+  };
   RetryRecords restored(2);
-  restored.inherit(replaced);
-  CHECK(restored.note_attempt(confirmed).value().refusal.has_value());
+  restored.inherit(replaced, 8);
+  CHECK(refusal_of(restored, confirmed).kind() == ErrorKind::unknown_client);
   CHECK(restored.note_attempt(aborted).value().is_promised);
-  CHECK_FALSE(restored.note_attempt(undone).has_value());
+  CHECK(refusal_of(restored, refused).kind() == ErrorKind::stale_push);
+  CHECK(restored.note_attempt(kept).value().reply.version == 8);
+  CHECK(refusal_of(restored, undone).kind() == ErrorKind::rolled_back);
+  CHECK(refusal_of(restored, undone).version() == 8);
+  CHECK_FALSE(restored.note_attempt(undecided).has_value());
+
+  RetryRecords again(3);
+  again.inherit(restored, 5);
+  for (const ChangeId& each : {kept, undone}) {
+    CHECK(refusal_of(again, each).version() == 5);
+    CHECK(refusal_of(again, each).epoch() == 3);
+  }
 }
 
 }  // namespace
