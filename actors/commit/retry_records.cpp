@@ -1,5 +1,7 @@
 #include "actors/commit/retry_records.h"
 
+#include <utility>
+
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
 
@@ -10,10 +12,9 @@ Outcome promised_abort() {
   return {.refusal = aborted_on_request(), .is_promised = true};
 }
 
-// An earlier restore's refusal counts too, so that it names the version where the store is now.
-bool is_undone(const Outcome& outcome, Version restored_to) {
-  if (outcome.refusal) return outcome.refusal->kind() == ErrorKind::rolled_back;
-  return outcome.reply.version > restored_to;
+// Whether a checkpoint saves this outcome, with its version.
+bool took_version(const std::optional<Outcome>& outcome) {
+  return outcome && outcome->reply.applied && !outcome->reply.table;
 }
 
 }  // namespace
@@ -53,8 +54,8 @@ void RetryRecords::save(Manifest& manifest) const {
     if (client->newest == 0) continue;
     StoredClient& stored = manifest.clients.emplace_back(StoredClient{client->id, client->newest});
     for (const auto& [sequence, outcome] : client->open) {
-      const bool took_version = outcome && outcome->reply.applied && !outcome->reply.table;
-      stored.open[sequence] = took_version ? std::optional(outcome->reply.version) : std::nullopt;
+      stored.open[sequence] =
+          took_version(outcome) ? std::optional(outcome->reply.version) : std::nullopt;
       if (outcome && outcome->is_promised) stored.open[sequence] = StoredClient::kAborted;
     }
   }
@@ -79,20 +80,27 @@ void RetryRecords::restore(const Manifest& manifest) {
 }
 
 void RetryRecords::inherit(const RetryRecords& replaced, Version restored_to) {
-  const Error undone(
-      ErrorKind::rolled_back,
-      concat("the store went back to version ", restored_to, ", from before this change"),
-      restored_to, epoch_);
+  const Error undone(ErrorKind::rolled_back,
+                     concat("the store was restored to version ", restored_to,
+                            ", which does not have this change"),
+                     restored_to, epoch_);
   for (auto old = replaced.clients_.rbegin(); old != replaced.clients_.rend(); ++old) {
     if (old->newest == 0) continue;
     admit(old->id);
     Client& client = *by_id_.at(old->id);
     if (client.newest > old->newest) continue;
+    auto restored = std::exchange(client.open, old->open);
     client.newest = old->newest;
-    client.open = old->open;
     for (auto& [sequence, outcome] : client.open) {
-      if (outcome && is_undone(*outcome, restored_to)) {
-        outcome = Outcome{.refusal = undone, .is_promised = outcome->is_promised};
+      // The checkpoint may be from an abandoned branch, so only its own records say what it has.
+      if (took_version(restored[sequence])) {
+        outcome = restored[sequence];
+      } else if (outcome && outcome->refusal) {
+        if (outcome->refusal->kind() == ErrorKind::rolled_back) outcome->refusal = undone;
+      } else if (took_version(outcome) || (outcome && outcome->reply.version > restored_to)) {
+        outcome = Outcome{undone};
+      } else {
+        outcome.reset();
       }
     }
   }

@@ -224,12 +224,15 @@ TEST_CASE("after a restore, only a change that had no outcome is decided") {
   replaced.resolve(aborted);
   replaced.settle(refused, {Error(ErrorKind::stale_push, "stale")});
   replaced.settle(kept, {.reply = {.version = 8, .applied = true}});
+  Manifest checkpoint;
+  replaced.save(checkpoint);
   replaced.settle(undone, {.reply = {.version = 9, .applied = true}});
 
   const auto refusal_of = [](RetryRecords& records, const ChangeId& change) {
     return records.note_attempt(change).value().refusal.value();
   };
   RetryRecords restored(2);
+  restored.restore(checkpoint);
   restored.inherit(replaced, 8);
   CHECK(refusal_of(restored, confirmed).kind() == ErrorKind::unknown_client);
   CHECK(restored.note_attempt(aborted).value().is_promised);

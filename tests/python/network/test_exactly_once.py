@@ -32,8 +32,8 @@ class Setup:
 
 @pytest.fixture
 def through_proxy(serve, proxy_for, connect):
-    def start(config="", **options):
-        node = serve(config)
+    def start(config="", flags=(), **options):
+        node = serve(config, flags=flags)
         proxy = proxy_for(node)
         store = connect(proxy, **options)
         return Setup(proxy, store, exact_table(store), connect(node))
@@ -161,6 +161,47 @@ def test_a_push_that_never_reached_the_node_resolves_to_none(through_proxy):
     assert error.resolve() is None
     assert setup.table.push(IDS, GRADS) == 2
     assert setup.pushes_applied() == 1
+
+
+@pytest.fixture
+def restorable(through_proxy, tmp_path):
+    return through_proxy(flags=["--data", tmp_path / "data"], timeout=1)
+
+
+def push_whose_reply_is_lost(setup):
+    setup.proxy.cut_reply(stay_down=True)
+    error = unanswered_push(setup)
+    setup.proxy.down = False
+    return error
+
+
+def test_the_first_copy_of_a_push_is_not_applied_after_a_restore_undid_it(restorable):
+    before = restorable.direct.checkpoint()
+    restorable.proxy.hold_request()
+    assert restorable.table.push(IDS, GRADS) == 2
+    restorable.direct.restore(before)
+    restorable.proxy.deliver_held()
+    assert restorable.pushes_applied() == 0
+
+
+def test_resolve_finds_a_push_that_a_second_restore_brought_back(restorable):
+    before = restorable.direct.checkpoint()
+    error = push_whose_reply_is_lost(restorable)
+    after = restorable.direct.checkpoint()
+    restorable.direct.restore(before)
+    restorable.direct.restore(after)
+    assert (error.resolve(), restorable.pushes_applied()) == (2, 1)
+
+
+def test_resolve_is_not_misled_by_the_same_version_on_another_branch(restorable):
+    before = restorable.direct.checkpoint()
+    exact_table(restorable.direct, "other")
+    elsewhere = restorable.direct.checkpoint()
+    restorable.direct.restore(before)
+    error = push_whose_reply_is_lost(restorable)
+    assert restorable.direct.version == elsewhere.version
+    restorable.direct.restore(elsewhere)
+    assert (error.resolve(), restorable.pushes_applied()) == (None, 0)
 
 
 @pytest.mark.parametrize("cut", ["while the round is open", "as it commits"])
