@@ -110,10 +110,11 @@ def _plan(
         optimizer, learning_rate = config.optimizer, None
     if config.learning_rate is not None:
         learning_rate = config.learning_rate
+    follows = isinstance(learning_rate, str) and learning_rate == FOLLOW_OPTIMIZER
     if isinstance(learning_rate, Real) and not isinstance(learning_rate, bool):
         learning_rate = float(learning_rate)
-    elif learning_rate not in (None, FOLLOW_OPTIMIZER) and not isinstance(
-        learning_rate, keras.optimizers.schedules.LearningRateSchedule
+    elif not follows and not isinstance(
+        learning_rate, keras.optimizers.schedules.LearningRateSchedule | None
     ):
         raise owner.error(
             f"learning_rate must be a number, a LearningRateSchedule or {FOLLOW_OPTIMIZER!r}, "

@@ -624,6 +624,7 @@ REFUSALS = {
     "max_sequence_length must be": lambda store: users(store, max_sequence_length=-1),
     "padding_id must be": lambda store: users(store, padding_id=0.5),
     "learning_rate must be": lambda store: users(store, learning_rate="fast"),
+    "not <Variable": lambda store: users(store, learning_rate=keras.Variable(0.1)),
     "by this RMSprop": lambda store: users(store, optimizer=keras.optimizers.RMSprop()),
     "from GlorotUniform": lambda store: users(
         store, initializer=keras.initializers.GlorotUniform()
