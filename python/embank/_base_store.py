@@ -1,5 +1,6 @@
 """The layer of a store that tables and checkpoint views are built on."""
 
+import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from numbers import Integral
@@ -37,7 +38,7 @@ def _pull_to_host(
 
 
 class BaseStore:
-    """The calls of `Store` that move rows and dense parameters, and name tables only by text.
+    """The calls of `Store` that neither take nor give a `Table` or a checkpoint.
 
     `Table` and `Checkpoint` forward to one of these, and `Store` adds the calls that make them.
     """
@@ -169,9 +170,28 @@ class BaseStore:
         )
         return None if snapshot is None else DenseParameters(*snapshot)
 
+    @property
+    def version(self) -> int:
+        """The newest committed version."""
+        return self._handle.client().version()
+
+    def status(self) -> dict[str, Any]:
+        """The version, the settings, the storage, and each table's spec, rows and bytes."""
+        status: dict[str, Any] = json.loads(self._handle.client().status())
+        return status
+
+    def flush(self) -> None:
+        """Waits for pushes and checkpoints in flight, and raises an error that nobody read."""
+        self._handle.client()  # After a fork, this replaces the parent's pending calls.
+        self._handle.pending.flush()
+
     def close(self) -> None:
         """Flushes, and ends all calls.
 
         An embedded store writes a last checkpoint, if it has a directory, and frees its tables.
         """
         self._handle.close()
+
+    def __repr__(self) -> str:
+        where = self._handle.source or "in this process"
+        return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"

@@ -1,6 +1,5 @@
 """The store as users see it: its rows, and the calls about tables and checkpoints."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -146,30 +145,11 @@ class Store(BaseStore):
             load_tables(self, checkpoint, tables)
         return self.version
 
-    @property
-    def version(self) -> int:
-        """The newest committed version."""
-        return self._handle.client().version()
-
-    def status(self) -> dict[str, Any]:
-        """The version, the settings, the storage, and each table's spec, rows and bytes."""
-        status: dict[str, Any] = json.loads(self._handle.client().status())
-        return status
-
-    def flush(self) -> None:
-        """Waits for pushes and checkpoints in flight, and raises an error that nobody read."""
-        self._handle.client()  # After a fork, this replaces the parent's pending calls.
-        self._handle.pending.flush()
-
     def __enter__(self) -> "Store":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __repr__(self) -> str:
-        where = self._handle.source or "in this process"
-        return f"<embank.Store {where}{', closed' if self._handle.closed else ''}>"
 
 
 def _as_extra(extra: Extra) -> dict[str, bytes]:

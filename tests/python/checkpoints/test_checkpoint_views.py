@@ -88,6 +88,7 @@ def test_a_table_keeps_its_view_open(embedded):
     table, expected = store.at(store.checkpoint()).table("users"), store.table("users").pull(IDS)
     train(store, 8, 12).checkpoint(full=True)
     assert_same_bits(table.pull(IDS), expected)
+    assert table.store.status()["version"] == table.store.version == store.version - 4
 
 
 def test_threads_share_a_view(directory):
