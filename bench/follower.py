@@ -73,8 +73,8 @@ def one_round(trainer: embank.Store, follower: embank.Store, work: Workload, ful
     return Round(checkpoint.version, begun, published, merged)
 
 
-def show(pipes: list[Connection], rounds: list[Round]) -> None:
-    """Stops the clients, and reports on their pulls."""
+def show(pipes: list[Connection], rounds: list[Round], full: bool) -> None:
+    """Stops the clients, and reports on their pulls. The goals for time are for increments."""
     for pipe in pipes:
         pipe.send("stop")
     starts, ends, versions = np.concatenate([pipe.recv() for pipe in pipes]).T
@@ -88,10 +88,11 @@ def show(pipes: list[Connection], rounds: list[Round]) -> None:
     quiet = p99([(one.begun - QUIET_SECONDS, one.begun) for one in rounds])
     busy = p99([(one.published, one.merged) for one in rounds])
     report("served after its publication, median", np.median(delays), "s")
-    report("the same, longest", max(delays), "s", "goal: 1 s")
+    report("the same, longest", max(delays), "s", "" if full else "goal: 1 s")
     report(f"failed pulls of {len(versions)}", np.sum(versions < 0), "", "goal: 0")
     report("p99 pull, quiet", quiet, "ms")
-    report("p99 pull, until it is folded in", busy, "ms", f"{busy / quiet:.3g} times; goal: 2")
+    goal = "" if full else "; goal: 2"
+    report("p99 pull, until it is folded in", busy, "ms", f"{busy / quiet:.3g} times{goal}")
 
 
 def start_clients(count: int, address: str, rows: int) -> list[Connection]:
@@ -125,7 +126,7 @@ def main() -> None:
         for full, count in (False, options.rounds), (True, max(1, options.rounds // 4)):
             print(f"\n{count} {'full' if full else 'incremental'} checkpoints that changed 1%")
             pipes = start_clients(options.clients, address, work.rows)
-            show(pipes, [one_round(trainer, follower, work, full) for _ in range(count)])
+            show(pipes, [one_round(trainer, follower, work, full) for _ in range(count)], full)
             report("peak RSS so far", memory_bytes("VmHWM", process) / 1e9, "GB")
 
 

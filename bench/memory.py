@@ -1,6 +1,6 @@
 """Measures the peak memory of a table that grows to 10 million rows, with Adagrad."""
 
-from concurrent.futures import ProcessPoolExecutor
+import multiprocessing
 
 import numpy as np
 
@@ -21,5 +21,5 @@ def grow(dim: int) -> None:
 
 if __name__ == "__main__":
     # Each table gets a process of its own, because a peak cannot be reset.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        list(pool.map(grow, (16, 64)))
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        pool.map(grow, (16, 64), chunksize=1)
