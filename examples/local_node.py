@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import select
 import signal
 import subprocess
 import sys
@@ -17,8 +18,13 @@ def die_with_parent() -> None:
 
 
 @contextlib.contextmanager
-def running_module(what: str, *arguments: str) -> Iterator[Callable[[], str]]:
-    """Runs `python -m ARGUMENTS` for a block. Gives a function that waits for its "ready" line."""
+def running_module(
+    what: str, *arguments: str, patience: float | None = 120
+) -> Iterator[Callable[[], str]]:
+    """Runs `python -m ARGUMENTS` for a block. Gives a function that waits for its "ready" line.
+
+    It has `patience` seconds to start, and as many to stop before it is killed.
+    """
     # The log goes to a file, because on the terminal it would break up the example's output.
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -33,7 +39,8 @@ def running_module(what: str, *arguments: str) -> Iterator[Callable[[], str]]:
 
         def ready_line() -> str:
             assert process.stdout is not None
-            line: str = process.stdout.readline()
+            has_spoken = select.select([process.stdout], [], [], patience)[0]
+            line: str = process.stdout.readline() if has_spoken else ""
             if not line.startswith("ready"):
                 log.seek(0)
                 sys.exit(f"{what} did not start.\n{line}{log.read()}".strip())
@@ -43,14 +50,17 @@ def running_module(what: str, *arguments: str) -> Iterator[Callable[[], str]]:
             yield ready_line
         finally:
             process.terminate()
-            process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
 
 
 @contextlib.contextmanager
 def local_node(*arguments: str) -> Iterator[str]:
     """Runs `embank serve ARGUMENTS` on a free port, and gives its address."""
     command = "embank", "serve", *arguments, "--listen", "127.0.0.1:0"
-    with running_module("The node", *command) as ready_line:
+    # A node with data may take long to load it, and to write its last checkpoint.
+    with running_module("The node", *command, patience=None) as ready_line:
         yield ready_line().split()[-1]
 
 

@@ -11,6 +11,8 @@ import sys
 import numpy as np
 import pytest
 
+from checks import within
+from local_node import running_module
 from matrix_factorisation.processes import running_nodes
 from support import ROOT, shared_file
 
@@ -130,6 +132,17 @@ def test_an_error_stops_the_node():
     with pytest.raises(ZeroDivisionError), running_nodes() as (address,):
         _ = is_listening(address) / 0
     assert not is_listening(address)
+
+
+def test_a_child_that_hangs_is_given_up_and_killed(tmp_path, monkeypatch):
+    deaf = executable(tmp_path / "python", "trap '' TERM; exec sleep 60")
+    monkeypatch.setattr(sys, "executable", deaf)
+    with (
+        within(30),
+        pytest.raises(SystemExit, match="It did not start"),
+        running_module("It", patience=0.5) as ready_line,
+    ):
+        ready_line()
 
 
 def test_a_node_that_does_not_start_is_quoted(tmp_path, monkeypatch):
