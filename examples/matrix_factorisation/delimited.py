@@ -71,7 +71,8 @@ def _rows(lines: Iterable[str], separator: str, strict: bool = True) -> Iterator
     if separator == "::":
         lines, separator = (line.replace("::", _DOUBLE_COLON) for line in lines), _DOUBLE_COLON
     # csv would take spaces after a closing quote for an error, or at a line's end for a cell.
-    padding = re.compile(" +$" if separator == " " else f'(?<=") +(?={re.escape(separator)}|$)')
+    after_quote = f'(?<=") +(?={re.escape(separator)}|$)'
+    padding = re.compile(r"^[ \t]+|[ \t]+$" if separator == " " else after_quote)
     lines = (padding.sub("", line) for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     start = 1

@@ -44,6 +44,8 @@ SAME_RATINGS = {
     "double colons": lines("{0}::{1}::{2}::978300760\n"),
     "bars": lines("{0}|{1}|{2}\n"),
     "aligned with spaces": lines("  {0:>4} {1:>6}  {2} \n"),
+    "spaces, indented by a tab": lines('\t"{0}" "{1}" "{2}"\n'),
+    "spaces, and a tab at the end": lines('"{0}" "{1}" "{2}"\t\n'),
     "semicolons and decimal commas": "User-ID;ISBN;Book-Rating\n" + lines("{0};{1};{3}\n"),
     "as many commas as semicolons": lines("{0};{1};{3};0,25\n"),
     "quoted decimal commas": HEADER + lines('{0},{1},"{3}"\n'),
