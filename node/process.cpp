@@ -7,11 +7,34 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdio>
 #include <cstring>
 
+#include "actors/caf/supervisor.h"
+
 namespace embank {
+namespace {
+
+const std::terminate_handler kUsualTerminate = std::get_terminate();
+
+// Some destructors in CAF and the JSON library allocate, and nothing can catch their failure. This
+// goes round the log, which allocates too.
+void explain_termination() {
+  try {
+    if (std::current_exception()) throw;
+  } catch (const std::bad_alloc&) {
+    std::fprintf(stderr, "embank: %s\n", Supervisor::kOutOfMemory);
+    std::_Exit(1);
+  } catch (...) {
+    kUsualTerminate();
+  }
+  kUsualTerminate();
+}
+
+}  // namespace
 
 void prepare_process() {
+  std::set_terminate(explain_termination);
   // This blocks the signals, and later threads inherit that.
   kj::UnixEventPort::captureSignal(SIGTERM);
   kj::UnixEventPort::captureSignal(SIGINT);

@@ -14,7 +14,7 @@ void Supervisor::report_death(const char* actor, const std::exception_ptr& cause
   try {
     std::rethrow_exception(cause);
   } catch (const std::bad_alloc&) {
-    write("the process is out of memory. Raise its limit, or use fewer tables and shards");
+    write(kOutOfMemory);
   } catch (const std::exception& error) {
     write(error.what());
   } catch (...) {

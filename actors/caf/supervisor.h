@@ -19,6 +19,9 @@ class Supervisor {
   // Called once, on the thread that failed, and possibly with no memory left.
   using OnFailure = std::function<void(const char* reason)>;
 
+  static constexpr const char* kOutOfMemory =
+      "the process is out of memory. Raise its limit, or use fewer tables and shards";
+
   explicit Supervisor(OnFailure on_failure) : on_failure_(std::move(on_failure)) {}
 
   // These two end the store. They allocate nothing, and only the first reason is kept.

@@ -11,11 +11,21 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <new>
 
 namespace {
 
-enum Fault : std::int32_t { none, hung_writes, hung_syncs, hung_reads, slow, exception, no_memory };
+enum Fault : std::int32_t {
+  none,
+  hung_writes,
+  hung_syncs,
+  hung_reads,
+  slow,
+  exception,
+  no_memory,
+  no_memory_in_destructor
+};
 
 struct Plan {
   volatile Fault fault;
@@ -77,6 +87,13 @@ extern "C" int fdatasync(int descriptor) {
 
 void* operator new(std::size_t size) {
   if (plan != nullptr) __atomic_add_fetch(&plan->allocated_bytes, size, __ATOMIC_RELAXED);
+  if (plan != nullptr && plan->fault == no_memory_in_destructor && runs_actors()) {
+    try {
+      throw std::bad_alloc();
+    } catch (...) {
+      std::terminate();  // As the runtime does when an exception would leave a destructor.
+    }
+  }
   const bool fails = plan != nullptr && plan->fault == no_memory && runs_actors() &&
                      __atomic_sub_fetch(&plan->number, 1, __ATOMIC_RELAXED) == 0;
   void* const memory = fails ? nullptr : std::malloc(size);

@@ -40,10 +40,20 @@ def test_a_node_whose_memory_ends_exits_and_has_lost_nothing(serve_logged, conne
     with memory_left(node.process, MIB), pytest.raises(embank.Error):  # noqa: PT012
         for number in range(250):
             exact_table(store, f"more{number}", shards=1024)
-    assert node.process.wait(PATIENCE) != 0
+    assert node.process.wait(PATIENCE) == 1
     assert "out of memory" in node.log()
     again = connect(serve_logged(flags=["--data", tmp_path / "data"]))
     assert again.table("t").pull([1]).tolist() == [[-1, -1]]
+
+
+def test_a_node_says_so_if_its_memory_ends_inside_a_destructor(faults, serve_logged, connect):
+    node = serve_logged()
+    store = connect(node, timeout=0.5)
+    faults.begin(Fault.NO_MEMORY_IN_DESTRUCTOR)
+    with pytest.raises(embank.Error):
+        exact_table(store)
+    assert node.process.wait(PATIENCE) == 1
+    assert "out of memory" in node.log()
 
 
 @pytest.mark.parametrize(("folder", "actor"), [("log", "log"), ("checkpoints", "checkpointer")])

@@ -22,6 +22,7 @@ class Fault(enum.IntEnum):
     SLOW = 4  # Each write, sync and read takes `number` milliseconds.
     EXCEPTION = 5  # Each write, sync and read throws an exception of an unexpected type.
     NO_MEMORY = 6  # The `number`th allocation on the actors' threads fails.
+    NO_MEMORY_IN_DESTRUCTOR = 7  # The next one fails, where no exception may be thrown.
 
 
 class Faults:
