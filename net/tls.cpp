@@ -8,7 +8,6 @@
 #include <ctime>
 #include <system_error>
 
-#include "base/fork.h"
 #include "core/model/errors.h"
 
 namespace embank {
@@ -74,8 +73,17 @@ void present_certificate(SSL_CTX* context, const TlsFiles& files) {
   }
 }
 
+OpenSslGuard::OpenSslGuard() {
+  thread_local const struct AtThreadEnd {
+    ~AtThreadEnd() {
+      const ForkGuard guard;
+      OPENSSL_thread_stop();
+    }
+  } at_thread_end;
+}
+
 Tls::Tls(Role role, const TlsFiles& files) {
-  const ForkGuard guard;
+  const OpenSslGuard guard;
   kj::TlsContext::Options options;
   options.useSystemTrustStore = false;
   options.verifyClients = role == Role::peer;
@@ -94,7 +102,7 @@ Tls::Tls(Role role, const TlsFiles& files) {
 }
 
 Tls::~Tls() {
-  const ForkGuard guard;
+  const OpenSslGuard guard;
   context_ = nullptr;
 }
 

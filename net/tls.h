@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/fork.h"
 #include "core/model/access.h"
 
 struct ssl_ctx_st;
@@ -15,6 +16,13 @@ class TlsContext;
 }
 
 namespace embank {
+
+// The ForkGuard for a client's calls that may reach OpenSSL. OpenSSL takes a lock once more when a
+// thread that used it ends, and this has that happen under a guard too.
+class OpenSslGuard : ForkGuard {
+ public:
+  OpenSslGuard();
+};
 
 // TLS for KJ's streams. Safe for many threads.
 class Tls {

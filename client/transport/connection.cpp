@@ -51,7 +51,7 @@ std::unique_ptr<Connection> Connection::open(const Endpoint& endpoint,
                                              const Credentials& credentials,
                                              const Deadline& deadline) {
   kj::AutoCloseFd socket = connect_to(endpoint, deadline);
-  const ForkGuard guard;
+  const OpenSslGuard guard;
   std::unique_ptr<Connection> connection;
   try {
     connection.reset(new Connection(endpoint.address.to_string(), kj::mv(socket)));
@@ -127,7 +127,7 @@ NoAnswer Connection::lost(const kj::Exception& failure, bool maybe_delivered) co
 Connection::~Connection() {
   // Unsent messages may refer to arrays that are gone. After this, no write can read them.
   shutdown(socket_, SHUT_RDWR);
-  const ForkGuard guard;
+  const OpenSslGuard guard;
   kj::runCatchingExceptions([&] {
     kj::WaitScope scope(loop_);
     rpc_ = nullptr;

@@ -9,6 +9,7 @@
 #include "client/transport/transport.h"
 #include "net/message_stream.h"
 #include "net/socket.h"
+#include "net/tls.h"
 #include "schemas/wire.h"
 
 namespace embank {
@@ -90,7 +91,7 @@ class Connection {
     void end_slice();
     void check_deadline();
 
-    ForkGuard fork_guard_;
+    OpenSslGuard fork_guard_;
     Connection& connection_;
     const Deadline& deadline_;
     Watcher watcher_;

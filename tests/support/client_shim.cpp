@@ -34,10 +34,12 @@ extern "C" int __cxa_guard_acquire(std::int64_t* guard) {
 }
 // NOLINTEND(clang-diagnostic-reserved-identifier)
 
-// All of OpenSSL's locks are of this kind.
+// All of OpenSSL's locks are of this kind. Each is held for $SLOW_LOCKS microseconds.
 extern "C" int pthread_rwlock_wrlock(pthread_rwlock_t* lock) {
   const int result = next_definition<int(pthread_rwlock_t*)>("pthread_rwlock_wrlock")(lock);
-  hold(50);
+  if (const char* const time = std::getenv("SLOW_LOCKS")) {
+    hold(static_cast<useconds_t>(std::strtoul(time, nullptr, 10)));
+  }
   return result;
 }
 

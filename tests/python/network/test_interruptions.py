@@ -135,6 +135,13 @@ def test_a_worker_of_multiprocessing_ends_only_after_its_pushes(serve):
     assert run_python(script, serve().address) == "20"
 
 
+def token_and_tls(folder):
+    """A node's configuration, and the environment of its clients."""
+    authority = Authority(folder)
+    config = with_tokens(folder) + settings(tls=authority.issue())
+    return config, {"EMBANK_TOKEN": TOKEN, "EMBANK_CA_FILE": str(authority.ca_file)}
+
+
 @pytest.mark.parametrize("guarded", [False, True], ids=["plain", "token and TLS"])
 def test_forks_while_another_thread_makes_the_first_calls(serve, shimmed, tmp_path, guarded):
     script = """
@@ -165,12 +172,33 @@ def test_forks_while_another_thread_makes_the_first_calls(serve, shimmed, tmp_pa
                 os._exit(0)
             children.append(pid)
             time.sleep(0.03)
-        print(sum(os.waitpid(pid, 0)[1] != 0 for pid in children))
+        statuses = [os.waitpid(pid, 0)[1] for pid in children]
+        assert not any(statuses), statuses
     """
-    config, environment = "", shimmed(SLOW_LOCKS="1")
-    if guarded:
-        authority = Authority(tmp_path)
-        config = with_tokens(tmp_path) + settings(tls=authority.issue())
-        environment |= {"EMBANK_TOKEN": TOKEN, "EMBANK_CA_FILE": str(authority.ca_file)}
+    config, credentials = token_and_tls(tmp_path) if guarded else ("", {})
     address = serve(config).address.replace("127.0.0.1", "localhost")
-    assert run_python(script, address, env=environment, timeout=120) == "0"
+    run_python(script, address, env=shimmed(SLOW_LOCKS="50", **credentials), timeout=120)
+
+
+def test_a_fork_while_a_thread_that_used_tls_ends(serve, shimmed, tmp_path):
+    script = """
+        import os, signal, sys, threading, time
+        import embank
+
+        def connect_on_a_thread(**then):
+            work = lambda: (embank.connect(sys.argv[1]).close(), os.environ.update(then))
+            (thread := threading.Thread(target=work)).start()
+            thread.join()  # It returns before the libraries have cleaned up after the thread.
+
+        connect_on_a_thread(SLOW_LOCKS="100000")
+        for _ in range(8):
+            time.sleep(0.03)
+            if os.fork() == 0:
+                del os.environ["SLOW_LOCKS"]
+                signal.alarm(20)
+                connect_on_a_thread()
+                os._exit(0)
+        print({os.wait()[1] for _ in range(8)})
+    """
+    config, credentials = token_and_tls(tmp_path)
+    assert run_python(script, serve(config).address, env=shimmed(**credentials)) == "{0}"
