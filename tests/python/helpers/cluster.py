@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import random
 import select
 import shutil
 import signal
@@ -21,9 +20,18 @@ from support import BINARY
 NAMES = "abcdefgh"
 NO_ANSWER = (embank.UnavailableError, embank.TimeoutError)
 
-# Below the ports that the kernel hands out, so that a node that restarts finds its own free.
-_PORTS = range(10_000, 32_000)
-_next_ports = itertools.islice(itertools.cycle(_PORTS), random.randrange(len(_PORTS)), None)
+
+def _own_ports():
+    """Cycles through a block of ports that no other run of the tests on this machine has."""
+    # Below the ports that the kernel hands out, so that a node that restarts finds its own free.
+    for first in range(10_000, 32_000, 1000):
+        with socket.socket(socket.AF_UNIX) as claim, contextlib.suppress(OSError):
+            claim.bind(f"\0embank-test-ports-{first}")
+            yield from itertools.cycle(range(first, first + 1000))
+    raise AssertionError("other runs of the tests have all the ports")
+
+
+_next_ports = _own_ports()
 
 
 def free_address():

@@ -11,7 +11,7 @@ import pytest
 import embank
 from checks import SLACK, exact_table, let_it_arrive, ones, within
 from client_shim import shimmed_fixture  # noqa: F401
-from cluster import sync
+from cluster import free_address, sync
 from data_directory import PATIENCE, eventually
 from proxy import Proxy, endpoint
 from support import run_python
@@ -47,7 +47,7 @@ def fill_pool(store, connections):
 
 @pytest.mark.parametrize("accepts", [False, True], ids=["drops packets", "accepts"])
 def test_a_name_with_a_dead_address(serve, shimmed, tmp_path, accepts):
-    port = endpoint(serve().address)[1]
+    port = endpoint(serve(listen=free_address()).address)[1]
     (addresses := tmp_path / "addresses").write_text("127.0.0.2 127.0.0.3 127.0.0.1")
     script = f"import embank; print(embank.connect('node.test:{port}', timeout={LONG}).version)"
     with dead_address("127.0.0.2", port, accepts), dead_address("127.0.0.3", port, accepts):  # noqa: SIM117
@@ -56,7 +56,7 @@ def test_a_name_with_a_dead_address(serve, shimmed, tmp_path, accepts):
 
 
 def test_a_name_that_moves_while_its_old_address_is_dialled(serve, shimmed, tmp_path):
-    port = endpoint(serve().address)[1]
+    port = endpoint(serve(listen=free_address()).address)[1]
     (addresses := tmp_path / "addresses").write_text("127.0.0.2")
     script = f"""
         import embank, pathlib, sys, threading

@@ -154,7 +154,7 @@ def test_connections_in_use_turn_the_next_away(serve, connect, raw):
     status = raw(node).call("hello")["status"]
     assert (status["error"], "max_connections is 2" in status["message"]) == ("busy", True)
     with pytest.raises(embank.UnavailableError, match="max_connections"):
-        embank.connect(node.address, timeout=0.8)
+        embank.connect(node.address, timeout=2)
     clients[1].close()
     assert connect(node).version == 1
     assert not is_closed(clients[0].socket)
