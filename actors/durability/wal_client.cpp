@@ -45,6 +45,8 @@ void WalClient::log_decision(std::shared_ptr<const Decision> decision) {
   if (!logs_changes()) return;
   bytes_ += std::span(decision->steps).size_bytes() + kRecordOverhead;
   unsent_.push_back(std::move(decision));
+  // The reply waits for the log, so the log must get a core before the shards take them all.
+  if (node_.settings.cluster.is_single()) flush();
 }
 
 void WalClient::log_abort(const ChangeId& id, const std::shared_ptr<CallState>& call) {

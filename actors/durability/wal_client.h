@@ -39,7 +39,7 @@ class WalClient {
 
   // The log answers it with Prepared, as a shard does.
   void log_change(Ticket ticket, Change change);
-  // The decisions of one event are kept until flush(), so that they share a write and a sync.
+  // In a cluster, one event's decisions wait for flush(), so that they share a write and a sync.
   void log_decision(std::shared_ptr<const Decision> decision);
   void flush();
   void log_discard(Ticket ticket) {
