@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import os
 import select
 import signal
 import subprocess
@@ -12,9 +14,11 @@ from collections.abc import Callable, Iterator
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent() -> None:
+def die_with_parent(parent: int | None = None) -> None:
     """Even after a `kill -9` of the example, nothing of it is left running."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if parent not in (None, os.getppid()):  # It died before the signal was asked for.
+        os._exit(1)
 
 
 @contextlib.contextmanager
@@ -33,7 +37,7 @@ def running_module(
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            preexec_fn=die_with_parent,
+            preexec_fn=functools.partial(die_with_parent, os.getpid()),
         ) as process,
     ):
 

@@ -176,14 +176,20 @@ def start_node(stack: contextlib.ExitStack, *arguments: str) -> tuple[str, int]:
 
     Ctrl-C does not reach the node, but it dies with this process.
     """
-    prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+    prctl, set_parent_death_signal, parent = ctypes.CDLL(None).prctl, 1, os.getpid()
+
+    def die_with_parent() -> None:
+        prctl(set_parent_death_signal, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != parent:  # It died before the signal was asked for.
+            os._exit(1)
+
     binary = Path(embank.__file__).parent / "bin" / "embank"
     node = subprocess.Popen(
         [binary, "serve", *arguments, "--log-level", "error"],
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: prctl(set_parent_death_signal, signal.SIGKILL, 0, 0, 0),
+        preexec_fn=die_with_parent,
     )
     stack.enter_context(node)
     stack.callback(node.kill)

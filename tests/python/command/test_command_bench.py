@@ -1,8 +1,11 @@
 """`embank bench`, at a tiny size."""
 
 import json
+import os
 import signal
 import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -105,6 +108,31 @@ def test_its_own_node_ends_with_it(number, endless):
     process.send_signal(number)
     process.wait(30)
     eventually(lambda: not is_running(node))
+
+
+def test_its_own_node_does_not_start_if_it_was_killed_meanwhile():
+    script = """
+        import contextlib, os, signal, time
+        from embank._bench import start_node
+
+        report = os.dup(1)
+
+        def kill_parent():
+            os.write(report, b"%d" % os.getpid())
+            os.close(report)
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(0.2)
+
+        os.register_at_fork(after_in_child=kill_parent)
+        start_node(contextlib.ExitStack(), "--listen", "127.0.0.1:0")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    node = int(subprocess.run(command, stdout=subprocess.PIPE, timeout=60).stdout)
+    try:
+        eventually(lambda: not is_running(node))
+    finally:
+        if is_running(node):
+            os.kill(node, signal.SIGKILL)
 
 
 def test_it_needs_the_token_that_writes(tmp_path, serve):
