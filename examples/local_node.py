@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import multiprocessing
 import os
 import select
 import signal
@@ -15,10 +16,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(parent: int | None = None) -> None:
-    """Even after a `kill -9` of the example, nothing of it is left running."""
+    """Even after a `kill -9` of the example, nothing of it is left running.
+
+    `parent` is its process id, which a child of `multiprocessing` need not give.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if parent not in (None, os.getppid()):  # It died before the signal was asked for.
-        os._exit(1)
+    if os.getppid() != (parent or getattr(multiprocessing.parent_process(), "pid", None)):
+        os._exit(1)  # It died before the signal was asked for.
 
 
 @contextlib.contextmanager
