@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import embank
-from embank.torch._copy_claims import open_table
+from embank._layer_tables import open_table
 from embank.torch._feature import Feature, read_feature
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key

@@ -10,7 +10,6 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import embank
 from embank._arrays import as_name
@@ -27,25 +26,6 @@ _EMBEDDED_COPIES = threading.RLock()
 
 def is_whole(names: list[str], name: str) -> bool:
     return name in names and not _claims(names, name)
-
-
-def open_table(
-    store: embank.Store, name: str, dim: int, combiner: str, options: dict[str, Any]
-) -> embank.Table:
-    """A layer's table, created if need be. `combiner` is for a table that has none yet.
-
-    It waits for a copy into the table, and refuses one that was cut short.
-    """
-    names = store.tables()
-    if _claims(names, name):
-        with _copy_lock(store):
-            names = _tables_once_quiet(store, name)
-    if claims := _claims(names, name):
-        raise _cut_short(name, claims, "Run convert or from_pretrained again, or drop")
-    # Every lookup names its own mode, so layers that pool differently can share a table.
-    if name in names and not (spec := store.table(name).spec).imported:
-        combiner = spec.combiner
-    return store.create_table(name, dim, **{"combiner": combiner, **options})
 
 
 def wait_for_first_rank(store: embank.Store, name: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import embank
-from embank.torch._copy_claims import open_table
+from embank._layer_tables import open_table
 from embank.torch._inputs import padding_id
 from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request

@@ -10,8 +10,9 @@ import torch
 
 import embank
 from embank._arrays import Floats, Owner, as_count, as_floats, as_name
+from embank._layer_tables import open_table
 from embank._spec import dtype_name
-from embank.torch._copy_claims import copy_once, is_whole, open_table, wait_for_first_rank
+from embank.torch._copy_claims import copy_once, is_whole, wait_for_first_rank
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 
