@@ -22,6 +22,9 @@ class CallState {
   Stamp seen;                // The newest that the client has seen.
   NodeRank node_rank{0, 0};  // Which node the client means, if it says.
   Clock::time_point deadline = Clock::time_point::max();
+  // For a change or a job: expires when the client's connection closes. It is not set if the call
+  // came through another node.
+  std::weak_ptr<const void> connection;
   std::function<void()> on_done;  // Must be quick, and must not throw.
 
   void add_parts(std::size_t count) { parts_ += count; }

@@ -46,7 +46,7 @@ Pause CallAdmission::pause_for(const AnyCall& call) const {
   if (node_.is_stopping() || is_one_of<JobRequest>(call)) return Pause::none;
   const Change* const change = request_of<Change>(call);
   const Change* const part = part_in(call);
-  const Pause of_role = role_.pause(change != nullptr && part == nullptr);
+  const Pause of_role = role_.pause(part == nullptr ? change : nullptr);
   if (of_role != Pause::none) return of_role;
   // A commit request brings no rows, and frees the parts that wait for it.
   const bool brings_rows = change != nullptr && change->portion != Portion::commit_request;

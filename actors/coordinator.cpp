@@ -74,16 +74,16 @@ void Coordinator::begin(const AnyCall& call) {
         constexpr bool kIsChange = std::is_same_v<typename Request::Reply, ChangeReply>;
         // The job that closes the store tells no client anything, and must end without the log.
         if (!kIsChange && leader_ != nullptr && !is_job(call, JobRequest::Kind::last)) {
-          pipeline().hold_until_logged(typed);
+          leader().pipeline().hold_until_logged(typed);
         }
         start(typed);
       },
       call);
 }
 
-CommitPipeline& Coordinator::pipeline() {
+LeaderRole& Coordinator::leader() {
   EMBANK_ASSERT(leader_ != nullptr);  // A member refuses the lead's calls as misdirected.
-  return leader_->pipeline();
+  return *leader_;
 }
 
 void Coordinator::start(const CallPtr<Hello>& call) {
@@ -106,7 +106,7 @@ void Coordinator::start(const CallPtr<Change>& call) {
   if (call->request.portion == Portion::part) {
     participant_.prepare_for_client(call, admission_.full_log());
   } else {
-    pipeline().submit(call, admission_.full_log());
+    leader().submit(call, admission_.full_log());
   }
 }
 
@@ -127,7 +127,7 @@ void Coordinator::start(const CallPtr<Request>& call) {
 }
 
 void Coordinator::on_prepared(const Prepared& prepared) {
-  participant_.on_prepared(prepared);
+  if (!shards_.on_prepared(prepared)) participant_.on_prepared(prepared);
   finish_event();
 }
 
@@ -166,7 +166,7 @@ void Coordinator::tick(Clock::time_point now) {
   if (now >= next_beat_) {
     next_beat_ = now + kHeartbeat;
     role_->beat();
-    if (role_->pause(false) != Pause::restore) wal_.retry();
+    if (role_->pause(nullptr) != Pause::restore) wal_.retry();
   }
   finish_event();
 }

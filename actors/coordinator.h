@@ -44,10 +44,10 @@ class Coordinator {
   void start(const CallPtr<Hello>& call);
   void start(const CallPtr<Describe>& call);
   void start(const CallPtr<Change>& call);
-  void start(const CallPtr<Resolve>& call) { pipeline().resolve(call); }
+  void start(const CallPtr<Resolve>& call) { leader().pipeline().resolve(call); }
   template <class Request>
   void start(const CallPtr<Request>& call);
-  CommitPipeline& pipeline();
+  LeaderRole& leader();
   void finish_event();
 
   Runtime& runtime_;

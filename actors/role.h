@@ -12,6 +12,9 @@ enum class Pause : std::uint8_t {
   forming,      // The lead waits for its members.
   joining,      // A member waits to be let in.
   replication,  // A member is too many decisions behind.
+  rewrite,      // The shards are preparing an alter, and no other change may come between.
+  checkpoint,   // An alter waits for the running checkpoint.
+  absentees,    // An alter waits for a member.
   disk,         // Too much is queued for a disk.
   log,          // The log is full until a checkpoint has cut it.
   parts,        // Prepared parts take all the memory that they may.
@@ -27,8 +30,8 @@ class Role {
   // The node has been started or reloaded, and goes on from that state.
   virtual void open_epoch(StoreState& state) = 0;
 
-  // Why a call must wait. `commits` says that the call would take a version.
-  virtual Pause pause(bool commits) const = 0;
+  // Why a call must wait. `commit` is its change if it would take a version, and else null.
+  virtual Pause pause(const Change* commit) const = 0;
   // The cause of a pause that this role gave, for a call that ran out of time.
   virtual std::string explain(Pause pause) const = 0;
   // The error for a client that has seen a history other than this node's.

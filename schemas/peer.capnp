@@ -1,6 +1,7 @@
 @0xbfc4ecabe5ea0fb0;
 # What the lead of a cluster and the other nodes, its members, tell each other. These comments are
-# the specification. Clients never see these messages, and no rows travel in them.
+# the specification. Clients never see these messages. No rows travel in them, but for the few that
+# an alter moves from one node to another.
 #
 # Each message is one `Message`, unpacked, in Cap'n Proto's standard framing. It states how things
 # stand, and what still matters is said again with the next heartbeat. So a message may be lost,
@@ -16,13 +17,13 @@
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("embank::peer_schema");
 
-const protocolVersion :UInt32 = 3;
+const protocolVersion :UInt32 = 4;
 
 struct Terms {
   # The settings that must be equal on all nodes. A member sends them as it connects, and the lead
   # refuses it with the first difference. A term that only one of the two has is not compared.
   #
-  # The message is preceded by the text `{"the protocol version":3}` and one zero byte. That preface
+  # The message is preceded by the text `{"the protocol version":4}` and one zero byte. That preface
   # never changes its form, so any two releases can tell that their versions differ.
 
   terms @0 :List(Term);
@@ -72,6 +73,26 @@ struct Heartbeat {
   logBytes @22 :UInt64;   # How much it has logged since that checkpoint.
   progress @23 :UInt64;   # Grows while it writes a checkpoint or reloads, unless it is stuck.
   files @24 :NodeFiles;   # Set once it has answered a marker, until that checkpoint is over.
+  vote @25 :Vote;         # Set once it has prepared the latest append's `rewrite`, while `owed`.
+}
+
+struct RewriteRequest {
+  # Asks a member whether its shards can take a change that rewrites tables, such as an alter, and
+  # to reserve the room. The lead commits nothing else meanwhile. The member keeps the room until
+  # the decision comes, or an append without this request.
+
+  id @0 :UInt64;             # New for each request of an epoch. It replaces any earlier one.
+  version @1 :UInt64;        # The member prepares once it has reached this version.
+  owed @2 :Bool;             # False once the lead has the vote. The other fields are then empty.
+  commitRequest @3 :Data;    # As in a decision.
+  moved @4 :Data;            # As in a decision. A second request brings what the first votes gave.
+}
+
+struct Vote {
+  request @0 :UInt64;  # The id of the `RewriteRequest`.
+  error @1 :UInt8;     # 0, or the `ErrorKind` of the refusal, as in embank.capnp.
+  message @2 :Text;
+  leaving @3 :Data;    # The rows that belong to other nodes afterwards, like a decision's `moved`.
 }
 
 struct NodeFiles {
@@ -82,7 +103,7 @@ struct NodeFiles {
   node @1 :UInt32;        # The writer's position in the cluster's map, from 0.
   failure @2 :Text;       # Why there are no files. Empty if they were written and synced.
   diskFull @3 :Bool;      # Whether that failure is a lack of room.
-  tables @4 :List(Table); # In the manifest's order.
+  tables @4 :List(Table); # In the manifest's order, and then its drafts.
   dense @5 :List(File);   # One file, or none if the checkpoint stores no dense parameters.
 
   struct Table {
@@ -142,6 +163,7 @@ struct Append {
   keepsLog @16 :Bool;          # That checkpoint lies in a stand-in folder, so delete no log for it.
   checkpointError @17 :Text;   # Why the latest checkpoint failed. Empty if it did not.
   mayLeave @18 :Bool;          # A `leaving` member may stop now.
+  rewrite @19 :RewriteRequest;
 }
 
 struct Identity {
@@ -179,6 +201,10 @@ struct Decision {
   commitRequest @4 :Data;
   # For any change but a push: the change without its ids and numbers, as the body of the log's
   # change record with ticket 0. See docs/checkpoint-format.md. Every release reads that format.
+
+  moved @5 :Data;
+  # The rows that change their node in an alter, as a record's body that has only the log's list of
+  # moved rows. Empty if there are none.
 
   struct ChangeId {
     # As in embank.capnp.

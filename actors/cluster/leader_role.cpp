@@ -13,16 +13,18 @@ LeaderRole::LeaderRole(const NodeState& node, Runtime& runtime, Sequencer& seque
       participant_(participant),
       // Members hear of a decision before its client does, so that the client seldom gets to one
       // first. With a log, that is in on_logged().
-      pipeline_(node, sequencer, shards, wal, participant, membership_,
+      pipeline_(node, sequencer, shards, wal, participant, membership_, drafts_,
                 [this] {
                   if (!wal_.logs_changes()) send_appends();
                 }),
+      rewrites_(node, shards, participant, membership_, pipeline_),
       checkpoints_(node, jobs_, wal, checkpointer, membership_),
       restores_(node, jobs_, wal, checkpointer, participant, pipeline_) {}
 
 void LeaderRole::open_epoch(StoreState& state) {
   checkpoints_.open_epoch(state.base);
   membership_.open_epoch(node_.epoch(), node_.incarnation, std::move(state.decisions));
+  drafts_.open_epoch();
   replayed_to_ = node_.version();
   awaits_all_ = has_members() && (replayed_to_ == 0 || state.log_is_missing);
   all_have_joined_ = must_go_back_ = has_refused_to_lead_ = false;
@@ -33,14 +35,35 @@ void LeaderRole::open_epoch(StoreState& state) {
   }
 }
 
-Pause LeaderRole::pause(bool commits) const {
+Pause LeaderRole::pause(const Change* commit) const {
   if (restores_.pauses_calls() || must_go_back_) return Pause::restore;
   if (awaits_all_ || beats_of_grace_ > 0) return Pause::forming;
-  return commits && membership_.unreplicated().is_full() ? Pause::replication : Pause::none;
+  return commit != nullptr ? wait_of_commit(*commit) : Pause::none;
+}
+
+Pause LeaderRole::wait_of_commit(const Change& change) const {
+  if (membership_.unreplicated().is_full()) return Pause::replication;
+  if (rewrites_.is_active()) return Pause::rewrite;
+  if (!rewrites_.is_needed_for(change)) return Pause::none;
+  // A checkpoint reads the rows as they were at its marker, and a rewrite keeps no copy of those.
+  if (jobs_.is_running()) return Pause::checkpoint;
+  return membership_.absentees().empty() ? Pause::none : Pause::absentees;
+}
+
+void LeaderRole::submit(const CallPtr<Change>& call, std::optional<Error> unlogged) {
+  if (unlogged || !rewrites_.is_needed_for(call->request))
+    return pipeline_.submit(call, {.unlogged = std::move(unlogged)});
+  rewrites_.begin(call);
+  rewrites_.advance();
 }
 
 std::string LeaderRole::explain(Pause pause) const {
   if (pause == Pause::forming) return "the cluster has not formed yet: " + membership_.absentees();
+  if (pause == Pause::rewrite) return "changes wait while every shard checks an alter or a load";
+  if (pause == Pause::checkpoint)
+    return "a table is not rewritten while a checkpoint or a restore runs: try again after it";
+  if (pause == Pause::absentees)
+    return "a table is rewritten only with all nodes, and " + membership_.absentees();
   return concat(node_.settings.cluster.describe(membership_.slowest()), " is ",
                 membership_.unreplicated().size(), " versions behind, so changes wait for it");
 }
@@ -98,6 +121,7 @@ void LeaderRole::accept(NodeNumber node, Heartbeat heartbeat) {
   if (is_new) {
     checkpoints_.fail_member(node, "it was restarted");
     pipeline_.on_restart_of(node);
+    rewrites_.on_restart_of(node);
   }
   if (member.is_refused() && (is_new || !was_refused)) {
     node_.context.warn(
@@ -106,6 +130,7 @@ void LeaderRole::accept(NodeNumber node, Heartbeat heartbeat) {
   if (needs_checkpoint) jobs_.request_checkpoint();
   if (CheckpointJobs::Job* const job = jobs_.running()) job->progress->advance(progress);
   if (member.heartbeat.share) checkpoints_.take_files(node, *member.heartbeat.share);
+  if (member.heartbeat.vote) rewrites_.take_vote(node, *member.heartbeat.vote);
 }
 
 void LeaderRole::send_appends() {
@@ -114,6 +139,7 @@ void LeaderRole::send_appends() {
     std::optional<Append> append = membership_.next_append(node, status());
     if (!append) continue;
     checkpoints_.inform(node, *append);
+    rewrites_.inform(node, *append);
     append->may_leave = membership_[node].heartbeat.leaving && !node_.shutting_down &&
                         (!jobs_.is_running() || runtime_.hung_disk());
     runtime_.send(node, encode(*append, node));
@@ -134,6 +160,11 @@ void LeaderRole::tick(Clock::time_point now) {
   now_ = now;
   pipeline_.tick(now);
   jobs_.tick(now);
+  rewrites_.tick(now);
+  // While the lead cannot take an assign, a client that is there has no way to show it.
+  const bool serves = pause(nullptr) == Pause::none && membership_.absentees().empty();
+  for (const TableRef& draft : drafts_.take_orphans(now, serves))
+    queue_own(DropTable{draft.name, draft.id}, [](const Error&) {});
 }
 
 void LeaderRole::beat() {
@@ -154,14 +185,17 @@ void LeaderRole::settle() {
     pipeline_.withdraw_all(*reason);
     jobs_.shut_down(*reason);
   }
+  rewrites_.advance();
   restores_.advance(membership_.is_settled());
   if (has_members() && !is_replacing_store()) watch_members();
+  submit_own_changes();
 }
 
 void LeaderRole::start_work() {
   // A job waits for members that are about to join. At a shutdown it waits for the log's probe.
   const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
-  while (may_start && jobs_.start_next(node_.version(), checkpoints_.longest_log())) {
+  while (may_start && !rewrites_.is_active() &&
+         jobs_.start_next(node_.version(), checkpoints_.longest_log())) {
     jobs_.running()->restores() ? restores_.start() : checkpoints_.start(now_);
   }
   send_appends();
@@ -203,7 +237,7 @@ void LeaderRole::go_back_for(NodeNumber straggler) {
         " does not have. Start each node with the data_dir that it had. Or, to let the whole ",
         "cluster ", describe_going_back(lead.checkpoint, std::max(version, lead.version)),
         ", start the lead once with ", kAcceptLoss));
-  } else if (!node_.failure && !jobs_.is_running()) {
+  } else if (!node_.failure && !jobs_.is_running() && !rewrites_.is_active()) {
     node_.context.warn(concat(
         "the cluster goes back to version ", lead.checkpoint, " for ", name, ": ", member.reason,
         lead.has_logged_changes ? ". Each node sets its log aside in its data_dir" : ""));
@@ -236,14 +270,34 @@ void LeaderRole::note_comings_and_goings() {
 // Only the lead of several nodes comes here: a node that is alone creates them as it opens.
 void LeaderRole::create_configured_tables() {
   for (const TableSpec& spec : node_.settings.tables) {
-    const auto call = std::make_shared<Call<Change>>();
-    call->request.operation = CreateTable{spec, node_.context.devices.placement(spec.device)};
-    call->request.portion = Portion::commit_request;
-    call->on_done = [this, done = call.get()] {
-      const std::optional<Error>& error = done->error();
-      if (error && error->kind() == ErrorKind::invalid_argument) runtime_.stop(*error);
-    };
-    pipeline_.submit(call);
+    queue_own(CreateTable{spec, node_.context.devices.placement(spec.device)},
+              [this](const Error& error) {
+                if (error.kind() == ErrorKind::invalid_argument) return runtime_.stop(error);
+                if (error.kind() == ErrorKind::busy) tables_are_due_ = true;
+                if (error.kind() == ErrorKind::out_of_capacity) node_.context.warn(error.what());
+              });
+  }
+}
+
+void LeaderRole::queue_own(Operation operation, std::function<void(const Error&)> on_error) {
+  const auto& call = own_changes_.emplace_back(std::make_shared<Call<Change>>());
+  call->request.operation = std::move(operation);
+  call->request.portion = has_members() ? Portion::commit_request : Portion::whole;
+  call->on_done = [done = call.get(), on_error = std::move(on_error)] {
+    if (const std::optional<Error>& error = done->error()) on_error(*error);
+  };
+}
+
+void LeaderRole::submit_own_changes() {
+  // The configured tables are made during the members' grace too, so that no client finds none.
+  const auto may_begin = [this](const Change& change) {
+    return !node_.is_stopping() && !restores_.pauses_calls() && !must_go_back_ &&
+           wait_of_commit(change) == Pause::none;
+  };
+  while (!own_changes_.empty() && may_begin(own_changes_.front()->request)) {
+    const CallPtr<Change> call = std::move(own_changes_.front());
+    own_changes_.pop_front();
+    submit(call);
   }
 }
 

@@ -18,11 +18,12 @@ std::uint64_t epoch_that_made(Version version, const History& history) {
 
 void MemberRole::open_epoch(StoreState& state) {
   checkpoints_.open_epoch(state.base);
+  rewrites_.discard();
   has_joined_ = has_lost_part_ = false;
   reported_ = 0;
 }
 
-Pause MemberRole::pause(bool /*commits*/) const {
+Pause MemberRole::pause(const Change* /*commit*/) const {
   if (is_reloading_) return Pause::restore;
   return has_joined_ ? Pause::none : Pause::joining;
 }
@@ -79,6 +80,7 @@ void MemberRole::send_heartbeat(std::vector<Ticket> expired) {
                       .expired = std::move(expired),
                       .log_bytes = wal_.bytes()};
   checkpoints_.inform(heartbeat);
+  rewrites_.inform(heartbeat);
   runtime_.send(node_.settings.cluster.lead(), encode(heartbeat));
 }
 
@@ -120,6 +122,7 @@ void MemberRole::on_append(const Append& append) {
     reloaded_for_ = append.order_id;
     is_reloading_ = true;
     checkpoints_.end(false, true);
+    rewrites_.discard();
     participant_.refuse_for_restore();
     checkpointer_.reload(checkpoints_.progress());
   } else if (is_news && (append.order == Order::leave || append.order == Order::lost)) {
@@ -139,6 +142,7 @@ void MemberRole::follow(const Append& append) {
     node_.identity = *append.identity;
     wal_.log_identity(node_.identity);
     parts.expire_all();  // Their tickets were sealed for an earlier epoch.
+    rewrites_.discard();
   }
   const bool was_out = !std::exchange(has_joined_, true);
   has_served_ = true;
@@ -146,6 +150,8 @@ void MemberRole::follow(const Append& append) {
   checkpoints_.on_append(append);
   for (const Ticket ticket : append.voids) parts.mark_void(ticket, append.void_after);
 
+  // The decisions that come meanwhile are asked for again when the shards are ready.
+  if (rewrites_.is_catching_up()) return;
   has_missed_append_ = append.after > node_.version();
   if (append.marker) checkpoints_.on_marker(*append.marker);
   for (const std::shared_ptr<const Decision>& decision : append.decisions) {
@@ -153,6 +159,7 @@ void MemberRole::follow(const Append& append) {
     if (has_missed_append_ || !apply(decision)) break;
     if (append.marker) checkpoints_.on_marker(*append.marker);
   }
+  if (!has_missed_append_) rewrites_.on_append(append);
   for (const Ticket ticket : parts.void_at(node_.version())) participant_.discard(ticket);
   if (is_new_epoch || was_out || has_missed_append_ || has_lost_part_) send_heartbeat();
 }
@@ -164,18 +171,18 @@ bool MemberRole::apply(const std::shared_ptr<const Decision>& decision) {
     has_joined_ = false;
     return false;
   }
-  Commit commit;
+  std::optional<Commit> commit;
   const std::optional<Error> failure = failure_of([&] {
-    commit = follow_decision(sequencer_, *decision, node_.settings,
-                             [this](TableSpec& spec) { return node_.context.place(spec); });
+    const Proposal proposal = rewrites_.proposal_of(decision->commit_request);
+    if (rewrites_.is_ready_for(proposal, *decision))
+      commit = sequencer_.replay(*decision, proposal);
   });
   if (failure) {
     node_.fail({ErrorKind::unavailable,
                 concat("it cannot follow the lead, and serves no more: ", failure->what())});
-    return false;
   }
-  participant_.apply(commit, decision);
-  return true;
+  if (commit) participant_.apply(*commit, decision);
+  return commit.has_value();
 }
 
 void MemberRole::on_news(const JobNews& news) {
@@ -197,6 +204,10 @@ void MemberRole::settle() {
   const bool lead_is_away = silent_beats_ >= kBeatsOfPatience;
   if (has_joined_ || lead_is_away) runtime_.ready();
   if (leaving_ && (lead_is_away || !has_joined_ || node_.failure)) leave();
+  if (rewrites_.has_news()) {
+    has_missed_append_ = has_missed_append_ || rewrites_.is_for_decision();
+    send_heartbeat();
+  }
   // The lead sends only so many decisions beyond what it knows to be logged, so a busy member
   // reports between heartbeats too.
   if (has_joined_ && wal_.logged() >= reported_ + Membership::kWindow / 4) send_heartbeat();

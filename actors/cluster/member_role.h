@@ -1,7 +1,7 @@
 #pragma once
 
 #include "actors/cluster/member_checkpoints.h"
-#include "actors/commit/participant.h"
+#include "actors/cluster/member_rewrites.h"
 #include "actors/role.h"
 
 namespace embank {
@@ -18,10 +18,11 @@ class MemberRole final : public Role {
         wal_(wal),
         participant_(participant),
         checkpointer_(checkpointer),
-        checkpoints_(node, runtime, shards, wal, checkpointer) {}
+        checkpoints_(node, runtime, shards, wal, checkpointer),
+        rewrites_(node, shards, participant) {}
 
   void open_epoch(StoreState& state) override;
-  Pause pause(bool commits) const override;
+  Pause pause(const Change* commit) const override;
   std::string explain(Pause pause) const override;
   std::optional<Error> check_history(Stamp seen) const override;
   bool is_replacing_store() const override { return is_reloading_; }
@@ -54,6 +55,7 @@ class MemberRole final : public Role {
   Participant& participant_;
   CheckpointerClient& checkpointer_;
   MemberCheckpoints checkpoints_;
+  MemberRewrites rewrites_;
 
   // These five tell the newest append from one that was delayed, or is from a replaced lead.
   std::uint64_t lead_epoch_ = 0;

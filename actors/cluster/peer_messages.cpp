@@ -65,6 +65,52 @@ concept IsBuilder = requires(Wire wire) { wire.asReader(); };
   } else for (auto each : wire.get##Name()) code(each, (items).emplace_back())
 // clang-format on
 
+// What is decoded from a record's body shares its memory, so the body is copied out of the message.
+Array<const std::byte> copy_body(capnp::Data::Reader bytes) {
+  return Array<const std::byte>::copy_of(std::as_bytes(std::span(bytes.begin(), bytes.size())));
+}
+
+// A decision and a rewrite request both have these two fields.
+void code_change_and_moved(auto wire, auto& owner) {
+  if constexpr (IsBuilder<decltype(wire)>) {
+    // A commit request's arrays are empty, so the record's fields are its whole body.
+    if (owner.commit_request)
+      wire.setCommitRequest(
+          to_wire(encode(LoggedChange{0, *owner.commit_request}).fields).asBytes());
+    if (!owner.moved.empty()) wire.setMoved(to_wire(encode_moved(owner.moved)).asBytes());
+  } else {
+    if (wire.hasCommitRequest()) {
+      owner.commit_request = decode_change(copy_body(wire.getCommitRequest())).change;
+      owner.commit_request->portion = Portion::commit_request;
+    }
+    if (wire.hasMoved()) owner.moved = decode_moved(copy_body(wire.getMoved()));
+  }
+}
+
+void code_rewrite(auto wire, auto& request) {
+  FIELD(Id, request.id);
+  FIELD(Version, request.version);
+  FIELD(Owed, request.owed);
+  code_change_and_moved(wire, request);
+}
+
+void code_vote(auto wire, auto& member) {
+  FIELD(Request, member.request);
+  auto& [refusal, leaving] = member.vote;
+  if constexpr (IsBuilder<decltype(wire)>) {
+    if (!leaving.empty()) wire.setLeaving(to_wire(encode_moved(leaving)).asBytes());
+    if (!refusal) return;
+    wire.setError(static_cast<std::uint8_t>(refusal->kind()));
+    wire.setMessage(refusal->what());
+  } else {
+    if (wire.hasLeaving()) leaving = decode_moved(copy_body(wire.getLeaving()));
+    if (wire.getError() == 0) return;
+    const bool is_known = wire.getError() <= static_cast<std::uint8_t>(ErrorKind::busy);
+    refusal = Error(is_known ? static_cast<ErrorKind>(wire.getError()) : ErrorKind::unavailable,
+                    from_wire(wire.getMessage()));
+  }
+}
+
 void code_file(auto wire, auto& file) {
   FIELD(Name, file.name);
   FIELD(Size, file.size);
@@ -119,6 +165,7 @@ void code_heartbeat(auto wire, auto& heartbeat) {
   FIELD(LogBytes, heartbeat.log_bytes);
   FIELD(Progress, heartbeat.progress);
   OPTIONAL(Files, heartbeat.share, code_node_files);
+  OPTIONAL(Vote, heartbeat.vote, code_vote);
 }
 
 void code_epoch(auto wire, auto& epoch) {
@@ -161,6 +208,7 @@ void code_decision(auto wire, auto& decision) {
   FIELD(Version, decision.version);
   LIST(Changes, decision.changes, code_change_id);
   LIST(Steps, decision.steps, code_step);
+  code_change_and_moved(wire, decision);
 }
 
 void write_decision(peer_schema::Decision::Builder wire, const Decision& decision, NodeNumber to) {
@@ -170,23 +218,12 @@ void write_decision(peer_schema::Decision::Builder wire, const Decision& decisio
   for (const PartTicket& part : decision.parts) {
     if (part.node == to) tickets.set(next++, part.number);
   }
-  if (!decision.commit_request) return;
-  // A commit request's arrays are empty, so the record's fields are its whole body.
-  const std::string body = encode(LoggedChange{0, *decision.commit_request}).fields;
-  wire.setCommitRequest(to_wire(body).asBytes());
 }
 
 Decision read_decision(peer_schema::Decision::Reader wire, NodeNumber to) {
   Decision decision;
   code_decision(wire, decision);
   for (const Ticket ticket : wire.getTickets()) decision.parts.push_back({to, ticket});
-  if (wire.hasCommitRequest()) {
-    // The change's arrays share the body's memory, so the body is copied out of the message.
-    const capnp::Data::Reader bytes = wire.getCommitRequest();
-    const auto body = Array<std::byte>::uninitialized(bytes.size());
-    std::ranges::copy(std::as_bytes(std::span(bytes.begin(), bytes.size())), body.data());
-    decision.commit_request = decode_change(body).change;
-  }
   return checked(std::move(decision));
 }
 
@@ -208,6 +245,7 @@ void code_append(auto wire, auto& append) {
   FIELD(KeepsLog, append.keeps_log);
   FIELD(CheckpointError, append.checkpoint_error);
   FIELD(MayLeave, append.may_leave);
+  OPTIONAL(Rewrite, append.rewrite, code_rewrite);
 }
 
 template <class Root>

@@ -2,6 +2,7 @@
 // schemas/peer.capnp says what the fields mean. The functions are safe for many threads.
 #pragma once
 
+#include "actors/shard/rewrite.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/wal/log_records.h"
 
@@ -19,6 +20,19 @@ struct NodeFiles {
   bool disk_full = false;
   std::vector<std::vector<StoredShard>> tables;
   std::vector<FileRecord> dense;
+};
+
+struct MemberVote {
+  std::uint64_t request = 0;
+  RewriteVote vote;
+};
+
+struct RewriteRequest {
+  std::uint64_t id = 0;
+  Version version = 0;
+  bool owed = true;
+  std::optional<Change> commit_request;
+  std::vector<MovedRows> moved;
 };
 
 struct Heartbeat {
@@ -46,6 +60,7 @@ struct Heartbeat {
   std::uint64_t log_bytes = 0;
   std::uint64_t progress = 0;
   std::optional<NodeFiles> share;  // The schema's `files`.
+  std::optional<MemberVote> vote;
 };
 
 struct Marker {
@@ -77,6 +92,7 @@ struct Append {
   bool keeps_log = false;
   std::string checkpoint_error;
   bool may_leave = false;
+  std::optional<RewriteRequest> rewrite;
 };
 
 std::string encode(const Heartbeat& heartbeat);

@@ -54,7 +54,7 @@ class ReplicationBuffer {
   // A decision grows with the tables that its change names, and with the ranks of its round.
   static std::size_t bytes_of(const Decision& decision) {
     std::size_t bytes = sizeof decision + std::span(decision.steps).size_bytes() +
-                        std::span(decision.parts).size_bytes();
+                        std::span(decision.parts).size_bytes() + payload_bytes(decision.moved);
     for (const ChangeId& id : decision.changes) {
       bytes += sizeof id + std::span(id.unconfirmed).size_bytes();
     }

@@ -1,5 +1,6 @@
 #include "actors/commit/catalog.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/assert.h"
@@ -18,13 +19,34 @@ const Catalog::Entry& Catalog::entry(const std::string& name, TableId id) const 
   if (known != entries_.end() && known->second.info.spec.name == name) return known->second;
   const Entry* const found = find(name);
   if (found == nullptr) {
-    throw Error(ErrorKind::not_found, concat("table ", quote(name), " does not exist"));
+    const auto renamed = std::ranges::find_if(entries_, [&](const auto& each) {
+      return !name.empty() && each.second.former_name == name;
+    });
+    throw Error(ErrorKind::not_found,
+                concat("table ", quote(name), " does not exist",
+                       renamed == entries_.end()
+                           ? ""
+                           : ": it was renamed to " + quote(renamed->second.info.spec.name)));
   }
   if (id != 0 && id != found->info.id) {
+    const bool may_be_same = found->info.origin <= id && id < found->info.id;
     throw Error(ErrorKind::not_found,
-                concat("table ", quote(name), " was dropped; another now has its name"));
+                concat("table ", quote(name),
+                       may_be_same ? " was altered or replaced, and has a new id"
+                                   : " was dropped; another now has its name"));
   }
   return *found;
+}
+
+const Catalog::Entry& Catalog::draft_or_table(const TableRef& table) const {
+  const auto draft = drafts_.find(table.id);
+  const bool is_draft = draft != drafts_.end() && draft->second.info.spec.name == table.name;
+  return is_draft ? draft->second : entry(table.name, table.id);
+}
+
+Catalog::Entry& Catalog::draft_or_table(const TableRef& table) {
+  const TableId id = std::as_const(*this).draft_or_table(table).info.id;
+  return (drafts_.contains(id) ? drafts_ : entries_).at(id);
 }
 
 const Catalog::Entry& Catalog::dense_entry() const {
@@ -63,25 +85,34 @@ std::vector<const TableInfo*> Catalog::tables() const {
   for (const auto& [id, entry] : entries_) {
     if (id != kDenseTable) tables.push_back(&entry.info);
   }
+  std::ranges::sort(tables, {}, &TableInfo::origin);
   return tables;
 }
 
-Catalog::Entry& Catalog::add_table(TableSpec spec, const std::vector<Device>& devices, TableId id) {
-  if (id == 0) id = ++last_id;
-  ids_[spec.name] = id;
-  TableInfo& table = entries_[id].info = {id, std::move(spec)};
-  for (std::uint32_t shard = 0; shard < table.spec.shards; ++shard) {
-    EMBANK_ASSERT(!devices.empty());
-    table.devices.push_back(devices[devices.size() > 1 ? shards_spread_++ % devices.size() : 0]);
-  }
-  shard_count_ += table.devices.size();
-  return entries_[id];
+std::vector<Device> Catalog::deal(std::uint32_t shards, const std::vector<Device>& devices) const {
+  EMBANK_ASSERT(!devices.empty());
+  std::vector<Device> dealt(shards);
+  for (std::size_t i = 0; i < shards; ++i)
+    dealt[i] = devices[(shards_spread_ + i) % devices.size()];
+  return dealt;
 }
 
-void Catalog::drop_table(const TableRef& table) {
-  shard_count_ -= entry(table).info.devices.size();
-  entries_.erase(entry(table).info.id);
-  ids_.erase(table.name);
+Catalog::Entry& Catalog::add(Entry entry, bool is_draft) {
+  TableInfo& table = entry.info;
+  if (table.id == 0) table.id = ++last_id;
+  if (table.origin == 0) table.origin = table.id;
+  const TableId id = table.id;
+  EMBANK_ASSERT(is_draft || !ids_.contains(table.spec.name));
+  if (!is_draft) ids_[table.spec.name] = id;
+  shard_count_ += table.devices.size();
+  return (is_draft ? drafts_ : entries_)[id] = std::move(entry);
+}
+
+void Catalog::remove(TableId table_or_draft) {
+  const bool is_draft = drafts_.contains(table_or_draft);
+  const auto gone = (is_draft ? drafts_ : entries_).extract(table_or_draft);
+  shard_count_ -= gone.mapped().info.devices.size();
+  if (!is_draft) ids_.erase(gone.mapped().info.spec.name);
 }
 
 void Catalog::add_dense(const Optimizer& optimizer) {

@@ -56,7 +56,9 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
   TouchIndex touch_of(touches);
   std::map<std::pair<TableId, std::uint32_t>, std::vector<Piece>> pieces;
   for (const TablePart& part : change.tables()) {
-    const TableInfo& table = catalog.entry(part.table.name, part.table.id).info;
+    const TableInfo& table = change.kind() == ChangeKind::assign
+                                 ? catalog.draft_or_table(part.table).info
+                                 : catalog.entry(part.table.name, part.table.id).info;
     const std::size_t known = touch_of.find(table.id);
     if (known == touches.size())
       check_step(touches.emplace_back(Touch{table.ref(), part.step}), table.spec.optimizer);
@@ -186,16 +188,16 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
     proposal.rank = push->rank;
     if (!push->dense.empty()) plan_dense(plan, change, catalog, settings);
   } else if (const auto* const create = change.as<CreateTable>()) {
-    proposal.spec = normalized(create->spec);
-    proposal.placement = create->placement;
-    proposal.shards_asked = proposal.spec.shards.has_value();
-    if (!proposal.spec.shards) proposal.spec.shards = default_shards(proposal.placement, settings);
-  } else if (const auto* const drop = change.as<DropTable>()) {
-    proposal.spec.name = drop->name;
+    CreateTable own = *create;
+    own.spec = normalized(create->spec);
+    own.placement.shards = default_shards(own.placement, settings);
+    proposal.operation = std::make_shared<Operation>(std::move(own));
+  } else if (changes_tables(change.kind())) {
+    proposal.operation = std::make_shared<Operation>(change.operation);
   } else if (const auto* const init = change.as<InitDense>()) {
     if (init->min_version > kLargestCount) throw invalid_argument("version must be at most 2^62");
-    proposal.min_version = init->min_version;
-    proposal.spec.optimizer = init->optimizer;
+    proposal.operation =
+        std::make_shared<Operation>(InitDense{{}, init->optimizer, init->min_version});
     plan_dense(plan, change, catalog, settings);
   } else if (change.as<AssignDense>() != nullptr) {
     plan_dense(plan, change, catalog, settings);
@@ -217,16 +219,18 @@ Error no_room(const Pieces&... pieces) {
   return {ErrorKind::out_of_capacity, concat(pieces...)};
 }
 
-std::optional<Error> too_many_tables(const TableSpec& spec, const Catalog& catalog,
+std::optional<Error> too_many_tables(const CreateTable& create, const Catalog& catalog,
                                      std::uint64_t max_tables) {
-  if (catalog.find(spec.name) != nullptr) return std::nullopt;
+  const TableSpec& spec = create.spec;
+  if (!create.is_draft && catalog.find(spec.name) != nullptr) return std::nullopt;
   const char* const remedy = ": drop a table, or raise max_tables under [limits]";
   if (catalog.table_count() >= max_tables) {
     return no_room("table ", quote(spec.name), ": the store has ", catalog.table_count(),
                    " tables, and max_tables is ", max_tables, remedy);
   }
   // Shards are limited too, because each is an actor even while it has no rows.
-  const std::uint64_t shards = catalog.shard_count() + spec.shards.value_or(1);
+  const std::uint64_t shards =
+      catalog.shard_count() + spec.shards.value_or(create.placement.shards);
   const std::uint64_t most = std::max<std::uint64_t>(kShardsForEachTable * max_tables, kMaxShards);
   if (shards <= most) return std::nullopt;
   return no_room("table ", quote(spec.name), ": a node would have ", shards,
@@ -294,8 +298,8 @@ ChangePlan plan_change(Ticket ticket, const Change& change, const Catalog& catal
 
 std::optional<Error> exceeded_limit(const Proposal& proposal, const Catalog& catalog,
                                     const StoreSettings& settings) {
-  if (proposal.kind == ChangeKind::create_table) {
-    return too_many_tables(proposal.spec, catalog, settings.max_tables);
+  if (const auto* const create = std::get_if<CreateTable>(proposal.operation.get())) {
+    return too_many_tables(*create, catalog, settings.max_tables);
   }
   const bool adds_dense = proposal.kind == ChangeKind::assign_dense ||
                           (proposal.kind == ChangeKind::init_dense && !catalog.has_dense());
@@ -317,16 +321,31 @@ void check_tickets(const Change& commit_request, const StoreSettings& settings) 
   }
 }
 
-Commit follow_decision(Sequencer& sequencer, const Decision& decision,
-                       const StoreSettings& settings,
-                       const std::function<Placement(TableSpec&)>& place) {
-  Proposal proposal;
-  if (std::optional<Change> request = decision.commit_request) {
-    if (auto* const create = request->as<CreateTable>()) create->placement = place(create->spec);
-    proposal = plan_change(0, *request, sequencer.catalog(), settings).proposal;
-    if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
+Proposal proposal_of(const std::optional<Change>& commit_request, const Catalog& catalog,
+                     const StoreSettings& settings,
+                     const std::function<Placement(TableSpec&)>& place) {
+  if (!commit_request) return {};
+  Change request = *commit_request;
+  if (auto* const create = request.as<CreateTable>()) create->placement = place(create->spec);
+  Proposal proposal = plan_change(0, request, catalog, settings).proposal;
+  if (proposal.refusal) throw invalid_argument(proposal.refusal->what());
+  return proposal;
+}
+
+std::vector<Rewrite> rewrites_of(const Proposal& proposal, const Catalog& catalog) {
+  std::vector<Rewrite> rewrites;
+  if (!proposal.operation || !changes_tables(proposal.kind)) return rewrites;
+  TablePlan plan;
+  // A change that the sequencer will refuse rewrites nothing.
+  failure_of([&] { plan = plan_table_change(*proposal.operation, proposal.id, catalog); });
+  for (TablePlan::Heir& heir : plan.heirs) {
+    if (!heir.is_rewrite) continue;
+    Rewrite& rewrite = rewrites.emplace_back();
+    rewrite.from = catalog.find(heir.entry.info.spec.name)->info;
+    rewrite.to = std::move(heir.entry.info);
+    if (heir.merged_draft != 0) rewrite.draft = catalog.drafts().at(heir.merged_draft).info;
   }
-  return sequencer.replay(decision, proposal);
+  return rewrites;
 }
 
 }  // namespace embank

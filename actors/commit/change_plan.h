@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/commit/sequencer.h"
+#include "actors/shard/rewrite.h"
 
 namespace embank {
 
@@ -36,11 +37,14 @@ std::optional<Error> exceeded_limit(const Proposal& proposal, const Catalog& cat
 // Throws invalid_argument if the parts that the commit request names cannot make up its change.
 void check_tickets(const Change& commit_request, const StoreSettings& settings);
 
-// Makes a sequencer take a decision that the lead made, or that the log holds. `place` gives a new
-// table its devices on this node, and may change its layout. Throws invalid_argument if the
-// decision does not follow from the sequencer's state.
-Commit follow_decision(Sequencer& sequencer, const Decision& decision,
-                       const StoreSettings& settings,
-                       const std::function<Placement(TableSpec&)>& place);
+// The proposal for a change that the lead sends, or that the log holds. It is empty for a push,
+// which has no commit request there. `place` gives a new table its devices on this node, and may
+// change its layout. Throws invalid_argument if the request does not fit the catalog.
+Proposal proposal_of(const std::optional<Change>& commit_request, const Catalog& catalog,
+                     const StoreSettings& settings,
+                     const std::function<Placement(TableSpec&)>& place);
+
+// What this node's shards must prepare before the proposal can be committed. Mostly nothing.
+std::vector<Rewrite> rewrites_of(const Proposal& proposal, const Catalog& catalog);
 
 }  // namespace embank

@@ -7,6 +7,15 @@ namespace {
 // buffer while the first is still held.
 constexpr std::uint64_t kLargeChangeBytes = std::uint64_t{16} << 20;
 
+std::optional<Error> stale_table_id(const Change& change, const Catalog& catalog) {
+  for (const TablePart& part : change.tables()) {
+    const Catalog::Entry* const heir = catalog.find(part.table.name);
+    if (heir == nullptr || part.table.id == 0 || part.table.id >= heir->info.id) continue;
+    if (auto stale = failure_of([&] { catalog.draft_or_table(part.table); })) return stale;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 CommitPipeline::InFlight& CommitPipeline::enqueue(Ticket ticket,
@@ -21,25 +30,37 @@ CommitPipeline::InFlight& CommitPipeline::enqueue(Ticket ticket,
   return flight;
 }
 
-void CommitPipeline::submit(const CallPtr<Change>& call, std::optional<Error> unlogged) {
+void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
   const Ticket ticket = participant_.new_ticket();
   Change change = std::exchange(call->request, {});
   ChangePlan plan = plan_change(ticket, change, node_.catalog, node_.settings);
   InFlight& flight = enqueue(ticket, call, call->reply, change.id);
   flight.proposal = std::move(plan.proposal);
   flight.proposal.deadline = call->deadline;
-  flight.proposal.unlogged = std::move(unlogged);
+  flight.proposal.unlogged = std::move(findings.unlogged);
   if (change.kind() != ChangeKind::push) {
     flight.commit_request = std::make_unique<Change>(commit_request_of(change));
+    flight.moved = std::move(findings.moved);
+    if (findings.refusal) flight.proposal.refusal = std::move(findings.refusal);
+    flight.proposal.outdated = std::move(findings.outdated);
+    for (const TablePart& part : change.tables()) drafts_.note(part.table.id, *call);
   }
   if (change.portion == Portion::commit_request) {
     claim_parts(change, flight);
-  } else if (!flight.proposal.refusal && !flight.proposal.unlogged) {
+  } else if (!flight.proposal.refusal && !flight.proposal.unlogged && !flight.proposal.outdated) {
     flight.is_preparing = true;
     flight.parts = {{node_.settings.node, ticket}};
     if (host_bytes(change) > kLargeChangeBytes) flight.fenced = plan.shards();
     return participant_.prepare(ticket, std::move(change), std::move(plan), call,
                                 [this](const Vote& vote) { on_vote(vote); });
+  }
+  // An id that a table has left behind never holds again, so this refusal needs no record. The
+  // client can then send the same change with the new id.
+  if (flight.proposal.refusal) {
+    if (std::optional<Error> stale = stale_table_id(change, node_.catalog)) {
+      flight.proposal.refusal.reset();
+      flight.proposal.outdated = std::move(stale);
+    }
   }
   propose_in_order(change.id.client);
 }
@@ -130,7 +151,9 @@ void CommitPipeline::decide(const Commit& commit) {
     flight.is_committed = true;
     decision->changes.push_back(std::move(flight.id));
     decision->parts.insert(decision->parts.end(), flight.parts.begin(), flight.parts.end());
-    if (flight.commit_request) decision->commit_request = std::move(*flight.commit_request);
+    if (!flight.commit_request) continue;
+    decision->commit_request = std::move(*flight.commit_request);
+    decision->moved = std::move(flight.moved);
   }
   membership_.replicate(decision);
   participant_.apply(commit, decision);
@@ -148,6 +171,7 @@ void CommitPipeline::answer(Ticket ticket, const Outcome& outcome) {
     if (!flight.is_committed || table == kDenseTable) continue;
     shards_.send_for(*flight.call, table, shard, FenceTask{flight.call});
   }
+  if (outcome.reply.table) drafts_.note(outcome.reply.table->id, *flight.call);
   hold_until_logged(flight.call, outcome.reply.applied);
   *flight.reply = outcome.reply;
   flight.reply->stamp = node_.stamp();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/cluster/membership.h"
+#include "actors/commit/draft_owners.h"
 #include "actors/commit/participant.h"
 
 namespace embank {
@@ -15,18 +16,29 @@ class CommitPipeline {
  public:
   // `on_decided` is called after decisions have been made, and before any of them is answered.
   CommitPipeline(const NodeState& node, Sequencer& sequencer, ShardSet& shards, WalClient& wal,
-                 Participant& participant, Membership& membership, std::function<void()> on_decided)
+                 Participant& participant, Membership& membership, DraftOwners& drafts,
+                 std::function<void()> on_decided)
       : node_(node),
         sequencer_(sequencer),
         shards_(shards),
         wal_(wal),
         participant_(participant),
         membership_(membership),
+        drafts_(drafts),
         on_decided_(std::move(on_decided)) {}
 
-  // Takes a commit request, or a whole change. `unlogged` is the error of a full log. It refuses
-  // any change but one that takes no version, such as creating a table that exists.
-  void submit(const CallPtr<Change>& call, std::optional<Error> unlogged = std::nullopt);
+  // What was learned about a change before it came here.
+  struct Findings {
+    // The error of a full log. It refuses any change but one that takes no version, such as
+    // creating a table that exists.
+    std::optional<Error> unlogged;
+    std::optional<Error> refusal;   // By the shards, of a rewrite.
+    std::optional<Error> outdated;  // The rewrite was cut short, and the client may try again.
+    std::vector<MovedRows> moved;   // For the decision.
+  };
+
+  // Takes a commit request, or a whole change.
+  void submit(const CallPtr<Change>& call, Findings findings);
   void resolve(const CallPtr<Resolve>& call);
 
   // Keeps a call from being answered until the present version is in the log, so that nobody learns
@@ -39,6 +51,7 @@ class CommitPipeline {
   // Has the waiting pushes with a part on that node prepared again. It may have come back with the
   // wrong data_dir, and a round with a part in each of two logs could be replayed from neither.
   void on_restart_of(NodeNumber member);
+  bool has_unproposed() const { return !unproposed_.empty(); }
   // Whether no change is between its arrival and the log, but for those that wait for a round.
   // Nothing is waited for from a log that is blocked.
   bool is_quiet() const { return unproposed_.empty() && (held_.empty() || wal_.blocked()); }
@@ -58,6 +71,7 @@ class CommitPipeline {
     bool is_committed = false;
     std::vector<PartTicket> parts;
     std::unique_ptr<Change> commit_request;  // For the decision, unless it is a push.
+    std::vector<MovedRows> moved;            // For the decision too.
     std::vector<ShardName> fenced;           // The answer waits until these have applied it.
   };
 
@@ -83,6 +97,7 @@ class CommitPipeline {
   WalClient& wal_;
   Participant& participant_;
   Membership& membership_;
+  DraftOwners& drafts_;
   std::function<void()> on_decided_;
   std::map<Ticket, InFlight> in_flight_;
   std::map<ClientId, std::deque<Ticket>> unproposed_;  // In the order of arrival.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/model/spec_json.h"
-
 namespace embank {
 namespace {
 
@@ -19,18 +17,18 @@ bool same_change(const ChangeId& one, const ChangeId& other) {
   return one.client != 0 && one.client == other.client && one.sequence == other.sequence;
 }
 
-bool does_nothing(const Catalog& catalog, const Proposal& proposal) {
-  if (proposal.kind == ChangeKind::init_dense)
-    return catalog.has_dense() && !catalog.dense().imported;
-  if (proposal.kind != ChangeKind::create_table) return false;
-  const Catalog::Entry* const stored = catalog.find(proposal.spec.name);
-  return stored != nullptr && (!stored->info.spec.imported || proposal.spec.imported);
-}
-
 void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
   if (!table.spec.has_retention()) return;
-  commit.clocks[table.id] = {table.clock(),
+  commit.clocks[table.id] = {table.clock,
                              table.spec.ttl_steps && has_moved ? table.spec.shards.value() : 0};
+}
+
+StoredTable as_stored(const Catalog::Entry& entry) {
+  const TableInfo& table = entry.info;
+  return {table.id,       table.spec,    entry.shards_asked,
+          table.steps,    entry.history, std::vector<StoredShard>(table.devices.size()),
+          table.clock,    table.origin,  entry.changed_at,
+          entry.draft_key};
 }
 
 }  // namespace
@@ -69,8 +67,11 @@ Decisions Sequencer::propose(Proposal proposal) {
 void Sequencer::decide(Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
   if (proposal.refusal) throw Error(*proposal.refusal);
+  if (changes_tables(proposal.kind)) return change_tables(attempt);
   // A change that does nothing needs no log, so a worker's script can start while the disk is full.
-  if (proposal.unlogged && !does_nothing(catalog_, proposal)) throw Error(*proposal.unlogged);
+  const bool does_nothing =
+      proposal.kind == ChangeKind::init_dense && catalog_.has_dense() && !catalog_.dense().imported;
+  if (proposal.unlogged && !does_nothing) throw Error(*proposal.unlogged);
   switch (proposal.kind) {
     case ChangeKind::push:
       if (settings_.grads_to_wait > 1) return join_round(attempt);
@@ -78,12 +79,7 @@ void Sequencer::decide(Attempt& attempt) {
     case ChangeKind::assign:
     case ChangeKind::remove:
       return set_rows(attempt);
-    case ChangeKind::create_table:
-      return create_table(attempt);
-    case ChangeKind::drop_table:
-      return drop_table(attempt);
-    case ChangeKind::init_dense:
-    case ChangeKind::assign_dense:
+    default:
       return set_dense(attempt);
   }
 }
@@ -95,95 +91,87 @@ Commit& Sequencer::commit(const Attempt& attempt, Version at_least) {
 }
 
 void Sequencer::set_rows(const Attempt& attempt) {
-  TableInfo& table = catalog_.entry(attempt.proposal.touches.at(0).table).info;
+  Catalog::Entry& entry = catalog_.draft_or_table(attempt.proposal.touches.at(0).table);
+  TableInfo& table = entry.info;
   const std::uint64_t steps = attempt.proposal.steps.value_or(table.steps);
-  const std::uint64_t clock = table.clock();
-  if (steps > table.steps && steps + table.steps_rewound > kLatestClock) {
+  const std::uint64_t aging = steps - std::min(steps, table.steps);
+  if (aging > 0 && table.clock + aging > kLatestClock) {
     throw table_error(table.spec.name, "its rows cannot age by more than 2^63 steps in all");
   }
-  if (table.spec.has_retention() && steps < table.steps) table.steps_rewound += table.steps - steps;
+  table.clock = table.spec.has_retention() ? table.clock + aging : steps;
   table.steps = steps;
-  note_clock(commit(attempt), table, table.clock() != clock);
+  note_clock(commit(attempt), table, aging > 0);
+  entry.changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));
 }
 
-void Sequencer::create_table(const Attempt& attempt) {
-  const TableSpec& spec = attempt.proposal.spec;
-  if (const Catalog::Entry* const stored = catalog_.find(spec.name)) {
-    if (!does_nothing(catalog_, attempt.proposal)) return settle_import(attempt);
-    // store.load() sends an imported spec, to ask whether its rows would fit into this table.
-    const auto conflict = spec.imported ? import_conflict(spec, stored->info.spec)
-                                        : spec_conflict(stored->info.spec, spec);
-    if (conflict) {
-      throw table_error(spec.name, "it exists with another spec: ",
-                        spec.imported ? "the imported table's " : "its ", *conflict);
-    }
-    return settle(attempt, {.reply = {.version = catalog_.version,
-                                      .table = std::make_shared<TableInfo>(stored->info)}});
+void Sequencer::change_tables(const Attempt& attempt) {
+  const Proposal& proposal = attempt.proposal;
+  TablePlan plan = plan_table_change(*proposal.operation, proposal.id, catalog_);
+  if (plan.found) {
+    return settle(attempt, {.reply = {.version = catalog_.version, .table = plan.found}});
   }
-  const Placement& placement = attempt.proposal.placement;
-  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
-  Catalog::Entry& entry = catalog_.add_table(spec, placement.devices);
-  entry.shards_asked = attempt.proposal.shards_asked;
-  const auto table = std::make_shared<TableInfo>(entry.info);
-  commit(attempt).table = table;
-  settle(attempt, applied_at(catalog_.version, table));
-}
+  if (proposal.unlogged) throw Error(*proposal.unlogged);
 
-// Gives an imported table its real spec. It gets a new id, so that clients and checkpoints keep
-// nothing of the old spec.
-void Sequencer::settle_import(const Attempt& attempt) {
-  TableSpec spec = attempt.proposal.spec;
-  Catalog::Entry imported = *catalog_.find(spec.name);
-  if (const auto conflict = import_conflict(imported.info.spec, spec)) {
-    throw table_error(spec.name, "it was imported, and its ", *conflict);
-  }
-  if (partition_bits(spec) != partition_bits(imported.info.spec)) {
-    throw table_error(spec.name, "it was imported, and so small a max_rows or max_pending would ",
-                      "move its rows between shards: create the table in a store that does not ",
-                      "have it, and copy the rows in with store.load()");
-  }
-  const Placement& placement = attempt.proposal.placement;
-  if (placement.devices.empty()) throw table_error(spec.name, placement.why_none);
-  spec.shards = imported.info.spec.shards;
-  catalog_.drop_table(imported.info.ref());
-  Catalog::Entry& entry = catalog_.add_table(std::move(spec), placement.devices);
-  entry.info.steps = imported.info.steps;
-  entry.history = std::move(imported.history);
-  entry.shards_asked = imported.shards_asked;
   Commit& made = commit(attempt);
-  made.table = std::make_shared<TableInfo>(entry.info);
-  made.predecessor = imported.info.id;
-  settle(attempt, applied_at(catalog_.version, made.table));
-  withdraw_pushes_to_lost_tables();
+  const auto add = [&](Catalog::Entry entry, bool is_draft) {
+    entry.changed_at = made.version;
+    return std::make_shared<const TableInfo>(catalog_.add(std::move(entry), is_draft).info);
+  };
+  made.dropped = std::move(plan.dropped);
+  for (const TableId table : made.dropped) catalog_.remove(table);
+  for (TablePlan::Heir& heir : plan.heirs) {
+    catalog_.remove(heir.predecessor);
+    made.successions.push_back(
+        {heir.predecessor, add(std::move(heir.entry), false), heir.is_rewrite});
+  }
+  std::shared_ptr<const TableInfo> answer;
+  if (const auto* const create = std::get_if<CreateTable>(proposal.operation.get())) {
+    if (plan.created) {
+      made.created = add(std::move(*plan.created), create->is_draft);
+      catalog_.note_dealt(made.created->spec.shards.value(), create->placement.devices);
+    }
+    answer = made.created ? made.created : made.successions.front().table;
+  }
+  settle(attempt, applied_at(made.version, std::move(answer)));
+  release_pushes_to_lost_tables(made);
 }
 
-void Sequencer::drop_table(const Attempt& attempt) {
-  const auto table = std::make_shared<TableInfo>(catalog_.entry(attempt.proposal.spec.name).info);
-  catalog_.drop_table(table->ref());
-  commit(attempt).table = table;
-  settle(attempt, applied_at(catalog_.version));
-  withdraw_pushes_to_lost_tables();
-}
-
-void Sequencer::withdraw_pushes_to_lost_tables() {
-  withdraw_if([&](const Proposal& push) { return failure_of([&] { checked_staleness(push); }); });
+// A waiting push cannot join a round once one of its tables has another id, or is gone. In the
+// first case nothing is recorded, so that its client can send it again.
+void Sequencer::release_pushes_to_lost_tables(const Commit& commit) {
+  remove_waiting_if([&](const Attempt& attempt) {
+    const std::optional<Error> refusal = failure_of([&] { checked_staleness(attempt.proposal); });
+    if (!refusal) return false;
+    const auto has_heir = [&](const Touch& touch) {
+      return std::ranges::any_of(commit.successions, [&](const Succession& each) {
+        return each.table->spec.name == touch.table.name;
+      });
+    };
+    if (std::ranges::any_of(attempt.proposal.touches, has_heir)) {
+      announce(attempt, {Error(ErrorKind::busy, refusal->what())});
+    } else {
+      settle(attempt, {refusal});
+    }
+    return true;
+  });
 }
 
 void Sequencer::set_dense(const Attempt& attempt) {
   const Proposal& proposal = attempt.proposal;
-  if (proposal.kind == ChangeKind::init_dense) {
+  const auto* const init = std::get_if<InitDense>(proposal.operation.get());
+  if (init != nullptr) {
     if (catalog_.has_dense() && std::exchange(catalog_.dense().imported, false)) {
-      catalog_.entry(TableRef{"", kDenseTable}).info.spec.optimizer = proposal.spec.optimizer;
-      commit(attempt).dense_optimizer = proposal.spec.optimizer;
+      catalog_.entry(TableRef{"", kDenseTable}).info.spec.optimizer = init->optimizer;
+      commit(attempt).dense_optimizer = init->optimizer;
       catalog_.dense().changed_at = catalog_.version;
     }
     if (catalog_.has_dense()) return settle(attempt, {.reply = {.version = catalog_.version}});
-    catalog_.add_dense(proposal.spec.optimizer);
+    catalog_.add_dense(init->optimizer);
   }
   for (const auto& [name, shape] : proposal.dense) catalog_.check_dense_shape(name, shape);
   for (const auto& [name, shape] : proposal.dense) catalog_.dense().shapes[name] = shape;
-  commit(attempt, proposal.min_version);
+  commit(attempt, init != nullptr ? init->min_version : 0);
   catalog_.dense().changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));
 }
@@ -219,14 +207,16 @@ std::uint64_t Sequencer::take_step(Catalog::Entry& table) {
   table.history.record(catalog_.version,
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
   if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
+  table.changed_at = catalog_.version;
   ++table.info.steps;
+  ++table.info.clock;
   note_clock(decisions_.commits.back(), table.info, true);
   return table.info.steps;
 }
 
 // A push's steps come from the log, since the settings that decided them may have changed.
 Commit Sequencer::replay(const Decision& decision, const Proposal& proposal) {
-  const auto& [version, changes, steps, parts, commit_request] = decision;
+  const auto& [version, changes, steps, parts, commit_request, moved] = decision;
   for (const ChangeId& id : changes) {
     records_.admit(id.client);
     records_.note_attempt(id);
@@ -460,13 +450,9 @@ Manifest Sequencer::manifest() const {
   Manifest manifest;
   manifest.version = catalog_.version;
   manifest.last_table_id = catalog_.last_id;
-  for (const TableInfo* table : catalog_.tables()) {
-    const Catalog::Entry& entry = catalog_.entry(table->ref());
-    manifest.tables.push_back(
-        {table->id, table->spec, entry.shards_asked, table->steps, entry.history});
-    manifest.tables.back().steps_rewound = table->steps_rewound;
-    manifest.tables.back().shards.resize(table->devices.size());
-  }
+  for (const TableInfo* table : catalog_.tables())
+    manifest.tables.push_back(as_stored(catalog_.entry(table->ref())));
+  for (const auto& each : catalog_.drafts()) manifest.drafts.push_back(as_stored(each.second));
   if (catalog_.has_dense()) {
     const Catalog::Entry& entry = catalog_.dense_entry();
     manifest.dense = StoredDense{entry.info.spec.optimizer, entry.info.steps, entry.history,
@@ -496,13 +482,16 @@ void Sequencer::restore(const Manifest& manifest) {
 }
 
 const TableInfo& Sequencer::restore_table(const StoredTable& stored, TableSpec spec,
-                                          const std::vector<Device>& devices, bool shards_asked) {
-  Catalog::Entry& entry = catalog_.add_table(std::move(spec), devices, stored.id);
-  entry.info.steps = stored.steps;
-  entry.info.steps_rewound = stored.steps_rewound;
-  entry.history = stored.recent_steps;
-  entry.shards_asked = shards_asked;
-  return entry.info;
+                                          const std::vector<Device>& devices, bool shards_asked,
+                                          bool is_draft) {
+  const std::uint32_t shards = spec.shards.value();
+  TableInfo table{stored.id,   std::move(spec), stored.steps,
+                  {},          stored.origin,   catalog_.deal(shards, devices),
+                  stored.clock};
+  catalog_.note_dealt(shards, devices);
+  Catalog::Entry entry{std::move(table), stored.recent_steps, shards_asked, stored.changed_at,
+                       stored.draft_key};
+  return catalog_.add(std::move(entry), is_draft).info;
 }
 
 }  // namespace embank

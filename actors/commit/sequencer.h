@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "actors/commit/catalog.h"
 #include "actors/commit/retry_records.h"
+#include "actors/commit/table_plan.h"
 #include "actors/shard/tasks.h"
 #include "storage/wal/log_records.h"
 
@@ -26,11 +26,8 @@ struct Proposal {
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;
-  TableSpec spec;  // For init_dense, only its optimizer.
-  Placement placement;
-  bool shards_asked = false;
+  std::shared_ptr<const Operation> operation;  // If it changes tables, or is an init_dense.
   std::vector<DenseShape> dense;
-  Version min_version = 0;
 };
 
 // A table, or kDenseTable, and one of its shards.
@@ -42,14 +39,22 @@ struct TableClock {
   std::uint32_t shards_to_tell = 0;  // All of them if rows can expire, since their rows age too.
 };
 
+// A table goes on under a new id, with the shards of its predecessor.
+struct Succession {
+  TableId predecessor = 0;  // A table, or the draft that is published.
+  std::shared_ptr<const TableInfo> table;
+  bool is_rewrite = false;  // If so, the shards have prepared it: see Rewrite.
+};
+
 // One version. Every shard that prepared one of the tickets applies it.
 struct Commit {
   Version version = 0;
   ChangeKind kind = ChangeKind::push;
   std::vector<Ticket> tickets;               // In rank order.
   TableSteps steps;                          // For a push, by table id.
-  std::shared_ptr<const TableInfo> table;    // The one created or dropped.
-  TableId predecessor = 0;                   // The imported table whose rows `table` takes over.
+  std::shared_ptr<const TableInfo> created;  // A table or a draft.
+  std::vector<Succession> successions;
+  std::vector<TableId> dropped;  // Tables and drafts, among them the drafts that are merged.
   std::optional<Optimizer> dense_optimizer;  // Set for imported parameters, whose values stay.
   std::map<TableId, TableClock> clocks;
 
@@ -83,10 +88,11 @@ class Sequencer {
 
   // What a checkpoint of this version needs to know, apart from the numbers.
   Manifest manifest() const;
-  // To load a checkpoint, call this, and then restore_table() for each of its tables.
+  // To load a checkpoint, call this, and then restore_table() for each table and draft.
   void restore(const Manifest& manifest);
   const TableInfo& restore_table(const StoredTable& stored, TableSpec spec,
-                                 const std::vector<Device>& devices, bool shards_asked);
+                                 const std::vector<Device>& devices, bool shards_asked,
+                                 bool is_draft = false);
   // Commits what the log or the lead says was committed. For a push, `proposal` may be empty.
   // Throws invalid_argument if the decision does not follow from the present state.
   Commit replay(const Decision& decision, const Proposal& proposal);
@@ -126,10 +132,8 @@ class Sequencer {
 
   void decide(Attempt& attempt);
   void set_rows(const Attempt& attempt);
-  void create_table(const Attempt& attempt);
-  void settle_import(const Attempt& attempt);
-  void drop_table(const Attempt& attempt);
-  void withdraw_pushes_to_lost_tables();
+  void change_tables(const Attempt& attempt);
+  void release_pushes_to_lost_tables(const Commit& commit);
   void set_dense(const Attempt& attempt);
   void join_round(Attempt& attempt);
   void advance_rounds();

@@ -82,7 +82,7 @@ void CheckpointWriter::add(const SnapshotPiece& piece) {
 
 void CheckpointWriter::add_rows(const SnapshotPiece& piece) {
   const BeginTask::Source& source = task_.sources[piece.source];
-  StoredTable& table = task_.manifest.tables.at(source.table);
+  StoredTable& table = task_.manifest.table_at(source.table);
   constexpr std::size_t kLikelyChangedOneIn = 16;
   const std::size_t chunks = piece.row_index_end / rows_per_chunk(table.spec) /
                              (task_.snapshot->full ? 1 : kLikelyChangedOneIn);
@@ -123,7 +123,8 @@ NodeFiles CheckpointWriter::finish_share() {
   sync_own_files();
   const Manifest& manifest = task_.manifest;
   NodeFiles share{manifest.id, settings_.node};
-  for (const StoredTable& table : manifest.tables) share.tables.push_back(table.shards);
+  for (std::size_t t = 0; t < manifest.table_count(); ++t)
+    share.tables.push_back(manifest.table_at(t).shards);
   if (manifest.dense) share.dense = manifest.dense->files;
   return share;
 }
@@ -145,9 +146,9 @@ void CheckpointWriter::take_in(const NodeFiles& share) {
       }
     }
   };
-  for (std::size_t t = 0; t < manifest.tables.size(); ++t) {
+  for (std::size_t t = 0; t < manifest.table_count(); ++t) {
     for (const StoredShard& shard : share.tables.at(t)) {
-      move_in(manifest.tables[t].shards.emplace_back(shard).files);
+      move_in(manifest.table_at(t).shards.emplace_back(shard).files);
     }
   }
   if (!manifest.dense || !dense_changed_) return;
@@ -162,7 +163,8 @@ StoredCheckpoint CheckpointWriter::publish(const Extra& carried) {
   add_extra(files_, partial_, manifest, task_.extra);
   sync_own_files();
   for (const auto& each : shares_) take_in(each.second);
-  for (StoredTable& table : manifest.tables) {
+  for (std::size_t t = 0; t < manifest.table_count(); ++t) {
+    StoredTable& table = manifest.table_at(t);
     // A table with more shards than partitions has empty shards, which a manifest leaves out.
     std::erase_if(table.shards, [](const StoredShard& shard) {
       return shard.first_partition == shard.end_partition;

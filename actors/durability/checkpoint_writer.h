@@ -12,7 +12,7 @@ struct BeginTask {
     enum class Kind : std::uint8_t { shard, dense, log };
 
     Kind kind = Kind::shard;
-    std::size_t table = 0;  // An index into the manifest's tables.
+    std::size_t table = 0;  // For Manifest::table_at().
     std::uint32_t shard = 0;
     Version applied = 0;  // The version of the last change that the source was sent.
     // These keep a shard alive, even if its table is dropped. The log has neither.

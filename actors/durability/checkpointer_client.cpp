@@ -21,8 +21,8 @@ std::vector<ShardName> CheckpointerClient::begin(BeginTask task) {
     task.sources.push_back(std::move(source));
   };
   mark({Source::Kind::dense}, {kDenseTable, 0});
-  for (std::size_t t = 0; t < task.manifest.tables.size(); ++t) {
-    const StoredTable& table = task.manifest.tables[t];
+  for (std::size_t t = 0; t < task.manifest.table_count(); ++t) {
+    const StoredTable& table = task.manifest.table_at(t);
     for (std::uint32_t shard = 0; shard < table.shards.size(); ++shard) {
       mark({Source::Kind::shard, t, shard}, {table.id, shard});
     }

@@ -89,7 +89,7 @@ std::vector<std::shared_ptr<Shard>> load_shards(const NodeContext& context,
   };
   chain.reader().merge(stored, {.skips = skips, .remove = remove, .store = store});
   parallel_for(spec.has_retention() ? filler.rows.size() : 0, table_bytes,
-               [&](std::size_t i) { filler.rows[i]->retention()->resume(stored.clock()); });
+               [&](std::size_t i) { filler.rows[i]->retention()->resume(stored.clock); });
   std::vector<std::shared_ptr<Shard>> shards;
   shards.reserve(filler.rows.size());
   for (auto& rows : filler.rows) shards.push_back(context.make_shard(spec, std::move(rows)));
@@ -137,9 +137,11 @@ void Loader::load(const CheckpointChain& chain) {
   state_.store = manifest.store;
   state_.sequencer.restore(manifest);
   state_.decisions = ReplicationBuffer(manifest.version);
-  for (const StoredTable& stored : manifest.tables) {
+  for (std::size_t i = 0; i < manifest.table_count(); ++i) {
+    const StoredTable& stored = manifest.table_at(i);
     const auto [spec, devices, shards_asked] = layouts_.choose(stored);
-    const TableInfo& table = state_.sequencer.restore_table(stored, spec, devices, shards_asked);
+    const TableInfo& table = state_.sequencer.restore_table(stored, spec, devices, shards_asked,
+                                                            i >= manifest.tables.size());
     state_.shards.add_table(table.id, load_shards(context_, chain, stored, table, progress_));
   }
   const auto is_carried = [](const std::string& name) { return name.starts_with(kCarriedExtra); };
@@ -167,8 +169,14 @@ void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& deci
   if (refusal && refusal->kind() == ErrorKind::not_found) throw invalid_argument(refusal->what());
   if (refusal) throw Error(*refusal);
   const auto place = [this](TableSpec& spec) { return layouts_.place(spec); };
-  state_.shards.apply(follow_decision(state_.sequencer, decision, unlimited_, place),
-                      std::move(prepared));
+  const Catalog& catalog = state_.sequencer.catalog();
+  const Proposal proposal = proposal_of(decision.commit_request, catalog, unlimited_, place);
+  if (std::vector<Rewrite> rewrites = rewrites_of(proposal, catalog); !rewrites.empty()) {
+    state_.shards.prepare(RewriteOrder{0, std::move(rewrites), decision.moved, true});
+    if (const std::optional<Error>& failure = state_.shards.rewrite_vote().value().refusal)
+      throw Error(*failure);
+  }
+  state_.shards.apply(state_.sequencer.replay(decision, proposal), std::move(prepared));
 }
 
 }  // namespace embank

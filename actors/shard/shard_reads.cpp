@@ -24,13 +24,18 @@ void ShardReads::start(const CallPtr<Describe>& call) {
     reply.settings = settings_for_clients_;
     describe(call->request, reply, contents,
              [&](const std::string& name) { return catalog.entry(name).info; });
+    if (call->request.everything) {
+      for (const auto& each : catalog.drafts()) reply.drafts.push_back(each.second.info);
+    }
     if (!call->request.usage) return;
-    for (TableInfo& table : reply.tables) {
+    const auto ask_shards = [&](TableInfo& table) {
       table.shards.resize(table.spec.shards.value());
       for (std::uint32_t shard = 0; shard < table.shards.size(); ++shard) {
         shards_.send_for(*call, table.id, shard, UsageTask{call, &table.shards[shard]});
       }
-    }
+    };
+    std::ranges::for_each(reply.tables, ask_shards);
+    std::ranges::for_each(reply.drafts, ask_shards);
   });
 }
 

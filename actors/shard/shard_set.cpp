@@ -39,8 +39,20 @@ void ShardSet::prepare(ChangePlan plan) {
   if (plan.dense_part) dense_.send(std::move(*plan.dense_part));
 }
 
+void ShardSet::prepare(RewriteOrder /*order*/) {
+  vote_.emplace();
+}
+
+bool ShardSet::on_prepared(const Prepared& /*prepared*/) {
+  return false;
+}
+
+void ShardSet::discard_rewrites() {
+  vote_.reset();
+}
+
 void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
-  if (commit.table) return create_or_drop(commit);
+  if (changes_tables(commit.kind)) return change_tables(commit);
   if (commit.dense_optimizer) {
     // Imported parameters keep their values, so those that the change brought are not used.
     for (const Ticket ticket : prepared[{kDenseTable, 0}]) dense_.send(DiscardTask{ticket});
@@ -64,22 +76,22 @@ void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
   }
 }
 
-void ShardSet::create_or_drop(const Commit& commit) {
-  const TableInfo& table = *commit.table;
-  if (commit.kind == ChangeKind::drop_table) {
-    tables_.erase(table.id);
-  } else if (commit.predecessor != 0) {
-    auto heirs = std::move(tables_.extract(commit.predecessor).mapped());
+void ShardSet::change_tables(const Commit& commit) {
+  for (const Succession& succession : commit.successions) {
+    auto heirs = std::move(tables_.extract(succession.predecessor).mapped());
     for (std::size_t shard = 0; shard < heirs.size(); ++shard) {
       heirs[shard].applied = 0;
-      heirs[shard].send(context_->make_succession(table, shard));
+      heirs[shard].send(context_->make_succession(*succession.table, shard));
     }
-    tables_[table.id] = std::move(heirs);
-  } else {
-    for (const Device device : table.devices) {
-      add_table(table.id,
-                {context_->make_shard(table.spec, context_->make_rows(table.spec, device))});
-    }
+    tables_[succession.table->id] = std::move(heirs);
+  }
+  vote_.reset();
+  for (const TableId table : commit.dropped) tables_.erase(table);
+  if (!commit.created) return;
+  const TableInfo& table = *commit.created;
+  for (const Device device : table.devices) {
+    add_table(table.id,
+              {context_->make_shard(table.spec, context_->make_rows(table.spec, device))});
   }
 }
 

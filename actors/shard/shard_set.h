@@ -34,6 +34,17 @@ class ShardSet {
   void clear();
 
   void prepare(ChangePlan plan);
+
+  // Begins to prepare the order, in place of any earlier one. Before start(), it also ends here.
+  void prepare(RewriteOrder order);
+  // Takes a shard's answer, and says whether it was about the order.
+  bool on_prepared(const Prepared& prepared);
+  // Set once the order is prepared or refused, and until it is applied or discarded.
+  const std::optional<RewriteVote>& rewrite_vote() const { return vote_; }
+  // Gives back what the order has reserved. It does nothing if there is none.
+  void discard_rewrites();
+
+  // The commit's rewrites must be those of the order that is prepared.
   void apply(const Commit& commit, TicketsByShard prepared);
 
   // For a task that finishes a part of the call, which this adds.
@@ -65,12 +76,13 @@ class ShardSet {
     }
   };
 
-  void create_or_drop(const Commit& commit);
+  void change_tables(const Commit& commit);
   template <class Machine, class Task>
   void spawn(Entry<Machine, Task>& entry);
 
   const NodeContext* context_;
   Runtime* runtime_ = nullptr;
+  std::optional<RewriteVote> vote_;
   std::unordered_map<TableId, std::vector<Entry<Shard, ShardTask>>> tables_;
   Entry<DenseShard, DenseTask> dense_;
 };

@@ -8,8 +8,9 @@
 namespace embank {
 
 Operation empty_operation(ChangeKind kind) {
-  const std::array<Operation, 7> all{PushGradients(), AssignRows(), RemoveRows(), CreateTable(),
-                                     DropTable(),     InitDense(),  AssignDense()};
+  const std::array<Operation, std::variant_size_v<Operation>> all{
+      PushGradients(), AssignRows(),  RemoveRows(), CreateTable(), DropTable(),
+      InitDense(),     AssignDense(), AlterTable(), RenameTable(), PublishDrafts()};
   return all.at(static_cast<std::size_t>(kind));
 }
 
@@ -72,6 +73,16 @@ std::uint64_t payload_bytes(std::span<const TablePart> tables, std::span<const D
 
 std::uint64_t payload_bytes(const Change& change) {
   return payload_bytes(change.tables(), change.dense());
+}
+
+std::uint64_t payload_bytes(std::span<const MovedRows> moved) {
+  std::uint64_t bytes = 0;
+  for (const MovedRows& some : moved) {
+    bytes += some.ids.size_bytes() + some.rows.size_bytes() + some.last_steps.size_bytes() +
+             some.pending.size_bytes() + some.since.size_bytes() + some.counts.size_bytes();
+    for (const Array<const float>& slot : some.slots) bytes += slot.size_bytes();
+  }
+  return bytes;
 }
 
 std::uint64_t host_bytes(const Change& change) {

@@ -96,11 +96,62 @@ struct RemoveRows {
 struct CreateTable {
   TableSpec spec;
   Placement placement{{kCpu}};  // Each node sets this for itself.
+  // A JSON object of the options that the caller gave, of which `spec` was made. Only these are
+  // compared with a table that exists. If it is empty, all of `spec` counts as given.
+  std::string stated;
+  // A draft is a table that does not have its name yet. Only an assign, a drop or a publish that
+  // gives its id reaches it, and it is dropped when its client goes.
+  bool is_draft = false;
 };
 
 struct DropTable {
   std::string name;
+  TableId draft = 0;  // If not 0, the draft with this id is dropped, and not the table.
 };
+
+struct AlterTable {
+  std::string name;
+  std::string options;  // A JSON object of the options that change. Null lifts a limit.
+};
+
+struct RenameTable {
+  std::string name;
+  std::string new_name;
+};
+
+// What becomes of a draft whose name a table has. These values are part of the log's format.
+enum class IfTaken : std::uint8_t {
+  keep,     // The table stays as it is, and the draft is dropped.
+  replace,  // The draft takes the table's place.
+  merge,    // The draft's rows and step count overwrite the table's, whose other rows stay.
+};
+
+struct Publication {
+  TableRef draft;
+  IfTaken if_taken = IfTaken::keep;
+  bool keeps_steps = false;  // In a merge: the table's own step count stays.
+};
+
+// Gives drafts their names, all at one version.
+struct PublishDrafts {
+  std::vector<Publication> drafts;
+};
+
+// Rows that an alter moves to another node, with all that a shard keeps of them. They are in the
+// altered table's shape: a matrix for the rows, and one for each of its slots.
+struct MovedRows {
+  Array<const Id> ids;
+  Array<const float> rows;
+  std::vector<Array<const float>> slots;
+  Array<const std::uint64_t> last_steps;  // The table's clock at each row's last change.
+  // The ids that are counted for admission, with the clock when each was first counted.
+  Array<const Id> pending;
+  Array<const std::uint64_t> since;
+  Array<const std::uint32_t> counts;
+};
+
+// Moved rows travel between the nodes in one message, so an alter that would move more is refused.
+inline constexpr std::uint64_t kMostMovedBytes = std::uint64_t{64} << 20;
 
 struct InitDense {
   std::vector<DensePart> dense;
@@ -114,7 +165,7 @@ struct AssignDense {
 
 // The order of Operation's types and of ChangeKind's values is part of the log's format.
 using Operation = std::variant<PushGradients, AssignRows, RemoveRows, CreateTable, DropTable,
-                               InitDense, AssignDense>;
+                               InitDense, AssignDense, AlterTable, RenameTable, PublishDrafts>;
 enum class ChangeKind : std::uint8_t {
   push,
   assign,
@@ -123,7 +174,16 @@ enum class ChangeKind : std::uint8_t {
   drop_table,
   init_dense,
   assign_dense,
+  alter_table,
+  rename_table,
+  publish_drafts,
 };
+
+// Whether such a change adds, drops or replaces tables, and so brings no rows.
+inline bool changes_tables(ChangeKind kind) {
+  return kind == ChangeKind::create_table || kind == ChangeKind::drop_table ||
+         kind >= ChangeKind::alter_table;
+}
 
 Operation empty_operation(ChangeKind kind);
 
@@ -187,6 +247,7 @@ Change commit_request_of(const Change& change);
 std::uint64_t payload_bytes(const TablePart& part);
 std::uint64_t payload_bytes(std::span<const TablePart> tables, std::span<const DensePart> dense);
 std::uint64_t payload_bytes(const Change& change);
+std::uint64_t payload_bytes(std::span<const MovedRows> moved);
 
 std::uint64_t host_bytes(const Change& change);
 

@@ -27,6 +27,7 @@ struct OnDevice {
 struct Placement {
   std::vector<Device> devices;
   std::string why_none;
+  std::uint32_t shards = 1;  // For a table that does not say. It is set when the change is planned.
 };
 
 }  // namespace embank

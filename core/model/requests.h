@@ -60,6 +60,7 @@ struct Description {
   std::vector<DenseShape> dense;  // Only if `everything` was asked for.
   std::uint64_t dense_steps = 0;
   std::uint64_t waiting_pushes = 0;
+  std::vector<TableInfo> drafts;         // Only if `everything` was asked for. Oldest first.
   std::optional<StorageStatus> storage;  // Only if `everything` was asked for.
   std::vector<NodeStatus> nodes;         // The same, and only in a cluster.
   MemoryStatus memory;

@@ -277,22 +277,60 @@ std::optional<std::string> import_conflict(const TableSpec& imported, const Tabl
                 ", and would be lost with ", to_text(now["optimizer"]));
 }
 
-std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted) {
+std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted,
+                                         std::string_view stated) {
   const Json stored_json = as_json(stored);
   const Json wanted_json = as_json(wanted);
+  const Json given = stated.empty() ? wanted_json : parse_json(stated);
 
   for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size", "admit_after",
                           "max_pending", "ttl_steps", "max_rows"}) {
-    if (stored_json[key] != wanted_json[key])
+    if (given.contains(key) && stored_json[key] != wanted_json[key])
       return differ(key, stored_json[key], wanted_json[key]);
   }
+  const Json given_optimizer = spelled_out(given.value("optimizer", Json()));
   // The kind comes first, so the other keys are looked up only if both sides have them.
   for (const auto& option : stored_json["optimizer"].items()) {
-    if (option.key() == "lr") continue;
+    if (option.key() == "lr" || !given_optimizer.contains(option.key())) continue;
     const Json& other = wanted_json["optimizer"].at(option.key());
     if (option.value() != other) return differ("optimizer." + option.key(), option.value(), other);
   }
   return std::nullopt;
+}
+
+TableSpec altered(const TableSpec& stored, std::string_view options) {
+  return for_table(stored.name, [&] {
+    const Json given = parse_json(options);
+    const Options known(given, {"optimizer", "dtype", "combiner", "vocabulary_size", "admit_after",
+                                "max_pending", "ttl_steps", "max_rows"});
+    for (const char* key : {"optimizer", "dtype", "combiner"}) {
+      if (given.contains(key) && !known.has(key))
+        throw OptionError({key}, "is no limit, and cannot be lifted: give a value or leave it out");
+    }
+    Json all = as_json(stored);
+    all.update(given);
+    if (known.has("optimizer")) all.erase("imported");
+    return spec_from_json(stored.name, all);
+  });
+}
+
+std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wanted,
+                                 std::string_view stated) {
+  const Json wanted_json = as_json(wanted);
+  const Json given = stated.empty() ? wanted_json : parse_json(stated);
+  Json all = as_json(imported);
+  all.erase("imported");
+  bool changes = given.contains("optimizer");
+  for (const auto& option : wanted_json.items()) {
+    if (option.key() == "shards" || !given.contains(option.key())) continue;
+    changes = changes || (option.key() != "device" && all.at(option.key()) != option.value());
+    all[option.key()] = option.value();
+  }
+  if (!changes) return std::nullopt;
+  TableSpec spec = for_table(wanted.name, [&] { return spec_from_json(wanted.name, all); });
+  if (const auto conflict = import_conflict(imported, spec))
+    throw table_error(spec.name, "it was imported, and its ", *conflict);
+  return spec;
 }
 
 void check_same_table(const TableSpec& stored, const TableSpec& wanted) {

@@ -39,8 +39,17 @@ const std::string& name_of(DType dtype);
 TableSpec normalized(const TableSpec& spec);
 
 // What keeps `wanted` from being the stored table, such as "dim is 8, not 4". The initializer,
-// seed, lr, shards and device do not count.
-std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted);
+// seed, lr, shards and device do not count. `stated` is as in CreateTable.
+std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted,
+                                         std::string_view stated = {});
+
+// The spec after an AlterTable with these options. Throws Error.
+TableSpec altered(const TableSpec& stored, std::string_view options);
+
+// The spec that create_table gives an imported table, or nothing if it takes the table as it is.
+// Throws Error if the table's rows and slots could not train on under it.
+std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wanted,
+                                 std::string_view stated);
 
 // What keeps the rows and slots of an imported table from training on as `wanted`.
 std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted);

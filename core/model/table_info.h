@@ -8,7 +8,8 @@
 
 namespace embank {
 
-// Never reused within a store. 0 stands for whichever table has the name.
+// Never reused within a store. 0 stands for whichever table has the name. A table gets a new id
+// when it is altered or renamed, so that nothing that was meant for its old spec reaches it.
 using TableId = std::uint64_t;
 
 struct TableRef {
@@ -37,12 +38,11 @@ struct TableInfo {
   TableSpec spec;
   std::uint64_t steps = 0;
   std::vector<ShardUsage> shards;  // Only if usage was asked for.
+  TableId origin = 0;              // Its first id, which stays through alters and renames.
   // The last two are known only within the node's process.
-  std::vector<Device> devices;      // One for each shard.
-  std::uint64_t steps_rewound = 0;  // How far assigns have set `steps` back, if it has retention.
-
-  // Rows age by this count. Unlike `steps`, it never goes back.
-  std::uint64_t clock() const { return steps + steps_rewound; }
+  std::vector<Device> devices;  // One for each shard.
+  // Rows age by this count of steps. With retention it never goes back, and else it is `steps`.
+  std::uint64_t clock = 0;
 
   TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
 };

@@ -125,13 +125,13 @@ void add_ages(const RowFile& file, const StoredTable& table, std::vector<IdAge>&
     const Array<const Id> ids = file.ids(chunk);
     const Array<const std::uint64_t> steps = file.last_steps(chunk);
     for (std::size_t i = 0; i < steps.size(); ++i) {
-      all.push_back({ids[i], table.clock() - steps[i], 0, rows_leave});
+      all.push_back({ids[i], table.clock - steps[i], 0, rows_leave});
     }
   }
   for (const RowFile::Chunk& chunk : file.pendings()) {
     const PendingIds pending = file.pending(chunk);
     for (std::size_t i = 0; i < pending.ids.size(); ++i) {
-      all.push_back({pending.ids[i], table.clock() - pending.since[i], pending.counts[i]});
+      all.push_back({pending.ids[i], table.clock - pending.since[i], pending.counts[i]});
     }
   }
 }

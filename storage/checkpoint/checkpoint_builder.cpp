@@ -111,7 +111,9 @@ void CheckpointBuilder::end_table(std::uint64_t steps) {
   check_state(true);
   StoredTable& table = manifest_.tables.back();
   if (steps > kLargestCount) throw table_error(table.spec.name, "steps must be at most 2^62");
-  table.steps = steps;
+  table.steps = table.clock = steps;
+  table.origin = table.id;
+  table.changed_at = manifest_.version;
   table.shards = {writer_.value().finish()};
   writer_.reset();
 }

@@ -175,8 +175,8 @@ void CheckpointChain::verify(Progress& progress, Scope scope) const {
       add(link.manifest.files());
       continue;
     }
-    for (const StoredTable& table : newest().manifest.tables) {
-      if (const StoredTable* const own = link.manifest.find_table(table.id)) add(own->files());
+    for (const auto& table : newest().manifest.table_positions) {
+      if (const StoredTable* const own = link.manifest.find_table(table.first)) add(own->files());
     }
   }
   parallel_for(all.size(), bytes(), [&](std::size_t i) {

@@ -10,17 +10,21 @@
 namespace embank {
 namespace {
 
-constexpr std::uint64_t kFormatVersion = 1;
-constexpr const char* kManifestFormat = "embank-checkpoint";
-constexpr const char* kNoteFormat = "embank-history";
+struct FileFormat {
+  const char* name;
+  std::uint64_t version;  // What is written. All earlier versions are read too.
+};
+
+constexpr FileFormat kManifestFormat{"embank-checkpoint", 2};
+constexpr FileFormat kNoteFormat{"embank-history", 1};
 // The text ends with its checksum's digits, and then this.
 constexpr std::string_view kEnding = "\"\n}\n";
 constexpr std::size_t kDigits = 16;
 // Above any version or clock that a store reaches, and far from wrapping around.
 constexpr std::uint64_t kLargestCounter = std::uint64_t{3} << 62;
 
-std::string sealed(const char* format, const Json& fields) {
-  Json all{{"format", format}, {"format_version", kFormatVersion}};
+std::string sealed(FileFormat format, const Json& fields) {
+  Json all{{"format", format.name}, {"format_version", format.version}};
   all.update(fields);
   all["xxh3"] = to_hex(0);
   std::string text = to_text(all, 1) + "\n";
@@ -28,12 +32,13 @@ std::string sealed(const char* format, const Json& fields) {
   return text.replace(digits, kDigits, to_hex(checksum(bytes_of(text).first(digits))));
 }
 
-Json unsealed(const char* format, const Path& file, const std::string& text) {
+Json unsealed(FileFormat format, const Path& file, const std::string& text) {
   Json all = parse_long_json(text);
-  expect(all.is_object() && all.value("format", Json()) == format, "embank did not write it");
-  if (const Json& version = all.at("format_version"); version != kFormatVersion) {
+  expect(all.is_object() && all.value("format", Json()) == format.name, "embank did not write it");
+  const Json& version = all.at("format_version");
+  if (!version.is_number_unsigned() || version == 0 || version > format.version) {
     throw damaged(file, "has format version ", to_text(version), ", and this release reads up to ",
-                  kFormatVersion, ": it needs a newer embank");
+                  format.version, ": it needs a newer embank");
   }
   const std::size_t digits = text.size() - std::min(text.size(), kEnding.size() + kDigits);
   expect(
@@ -131,10 +136,12 @@ StepHistory read_steps(const Json& steps, Version version) {
 Json table_json(const StoredTable& table) {
   return {{"name", table.spec.name},
           {"id", table.id},
+          {"origin", table.origin},
           {"spec", as_json(table.spec)},
           {"shards_asked", table.shards_asked},
           {"steps", table.steps},
-          {"steps_rewound", table.steps_rewound},
+          {"clock", table.clock},
+          {"changed_at", table.changed_at},
           {"recent_steps", steps_json(table.recent_steps)},
           {"shards", list_of(table.shards, [](const StoredShard& shard) {
              return Json{{"partitions", {shard.first_partition, shard.end_partition}},
@@ -143,6 +150,12 @@ Json table_json(const StoredTable& table) {
                          {"removed", shard.removed},
                          {"files", list_of(shard.files, file_json)}};
            })}};
+}
+
+Json draft_json(const StoredTable& draft) {
+  Json all = table_json(draft);
+  all["key"] = to_hex(draft.draft_key);
+  return all;
 }
 
 StoredShard read_shard(const Json& from) {
@@ -159,15 +172,24 @@ StoredShard read_shard(const Json& from) {
   return shard;
 }
 
-StoredTable read_table(const Json& from, Version version) {
+StoredTable read_table(const Json& from, Version version, bool is_first_format) {
   StoredTable table;
   table.id = counter_at(from, "id");
   table.spec = spec_from_json(from.at("name"), from.at("spec"));
   table.shards_asked = from.at("shards_asked");
   table.steps = counter_at(from, "steps");
-  if (from.contains("steps_rewound")) {
-    table.steps_rewound = number_at(from, "steps_rewound", kLargestCounter - table.steps);
+  if (is_first_format) {
+    table.clock = table.steps;
+    if (from.contains("steps_rewound"))
+      table.clock += number_at(from, "steps_rewound", kLargestCounter - table.steps);
+    table.origin = table.id;
+    table.changed_at = version;
+  } else {
+    table.clock = counter_at(from, "clock");
+    table.origin = number_at(from, "origin", table.id);
+    table.changed_at = number_at(from, "changed_at", version);
   }
+  if (from.contains("key")) table.draft_key = from_hex(from.at("key"));
   table.recent_steps = read_steps(from.at("recent_steps"), version);
   std::uint32_t covered = 0;
   for (const Json& each : from.at("shards")) {
@@ -248,7 +270,7 @@ std::vector<FileRecord> StoredTable::files() const {
 
 const StoredTable* Manifest::find_table(TableId table) const {
   const auto found = table_positions.find(table);
-  return found != table_positions.end() ? &tables[found->second] : nullptr;
+  return found != table_positions.end() ? &table_at(found->second) : nullptr;
 }
 
 Contents Manifest::contents() const {
@@ -259,7 +281,8 @@ Contents Manifest::contents() const {
 
 std::vector<FileRecord> Manifest::files() const {
   std::vector<FileRecord> all;
-  for (const StoredTable& table : tables) std::ranges::move(table.files(), std::back_inserter(all));
+  for (std::size_t i = 0; i < table_count(); ++i)
+    std::ranges::move(table_at(i).files(), std::back_inserter(all));
   if (dense) all.insert(all.end(), dense->files.begin(), dense->files.end());
   if (extra_file) all.push_back(*extra_file);
   return all;
@@ -267,8 +290,8 @@ std::vector<FileRecord> Manifest::files() const {
 
 std::uint64_t Manifest::row_count() const {
   std::uint64_t count = 0;
-  for (const StoredTable& table : tables) {
-    for (const StoredShard& shard : table.shards)
+  for (std::size_t i = 0; i < table_count(); ++i) {
+    for (const StoredShard& shard : table_at(i).shards)
       count += shard.rows + shard.pending + shard.removed;
   }
   return count;
@@ -293,6 +316,7 @@ std::string to_file_text(const Manifest& manifest) {
        {"automatic", manifest.automatic},
        {"parent", or_null(manifest.parent, parent_json)},
        {"tables", list_of(manifest.tables, table_json)},
+       {"drafts", list_of(manifest.drafts, draft_json)},
        {"dense", or_null(manifest.dense, dense_json)},
        {"extra",
         {{"names", manifest.extra_names}, {"file", or_null(manifest.extra_file, file_json)}}},
@@ -316,8 +340,12 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
     manifest.parent = unless_null(from.at("parent"), [](const Json& parent) {
       return Manifest::Parent{from_hex(parent.at("id")), plain_name(parent.at("directory"))};
     });
-    manifest.tables = read_list(
-        from.at("tables"), [&](const Json& table) { return read_table(table, manifest.version); });
+    const bool is_first_format = from.at("format_version") == 1;
+    const auto table_from = [&](const Json& table) {
+      return read_table(table, manifest.version, is_first_format);
+    };
+    manifest.tables = read_list(from.at("tables"), table_from);
+    if (!is_first_format) manifest.drafts = read_list(from.at("drafts"), table_from);
     manifest.dense = unless_null(
         from.at("dense"), [&](const Json& dense) { return read_dense(dense, manifest.version); });
     manifest.extra_names = from.at("extra").at("names").get<std::vector<std::string>>();
@@ -331,10 +359,11 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
     expect(!manifest.history.epochs.empty(), "it has no epoch");
     expect(manifest.extra_names.empty() || manifest.extra_file, "its extra has no file");
     std::set<std::string> names;
-    for (const StoredTable& table : manifest.tables) {
+    for (std::size_t i = 0; i < manifest.table_count(); ++i) {
+      const StoredTable& table = manifest.table_at(i);
       expect(table.id - 1 < manifest.last_table_id &&
-                 manifest.table_positions.emplace(table.id, names.size()).second &&
-                 names.insert(table.spec.name).second,
+                 manifest.table_positions.emplace(table.id, i).second &&
+                 (i >= manifest.tables.size() || names.insert(table.spec.name).second),
              "its tables' ids or names clash");
     }
     return manifest;

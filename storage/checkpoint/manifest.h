@@ -35,10 +35,11 @@ struct StoredTable {
   std::uint64_t steps = 0;
   StepHistory recent_steps;
   std::vector<StoredShard> shards;
-  std::uint64_t steps_rewound = 0;
-
-  // What rows age by: see TableInfo::clock.
-  std::uint64_t clock() const { return steps + steps_rewound; }
+  // These are as in TableInfo and in the catalog.
+  std::uint64_t clock = 0;
+  TableId origin = 0;
+  Version changed_at = 0;
+  std::uint64_t draft_key = 0;
 
   // These two leave out what the checkpoint's ancestors hold.
   std::uint64_t rows() const;
@@ -82,15 +83,24 @@ struct Manifest {
   std::uint64_t log_segment = 0;  // The first segment with later changes. 0 without a log.
   TableId last_table_id = 0;
   std::vector<StoredTable> tables;
+  std::vector<StoredTable> drafts;  // Only a store that goes on from the checkpoint reads these.
   std::optional<StoredDense> dense;
   std::vector<StoredClient> clients;
   bool forgot_clients = false;
   std::vector<std::string> extra_names;
   std::optional<FileRecord> extra_file;
-  std::map<TableId, std::size_t> table_positions;  // Into `tables`. parse_manifest fills it.
+  std::map<TableId, std::size_t> table_positions;  // For table_at(). parse_manifest fills it.
 
   Stamp stamp() const { return {history.current(), version}; }
-  // Null if there is no such table. It works only on a manifest that parse_manifest gave.
+  // These count the drafts after the tables.
+  std::size_t table_count() const { return tables.size() + drafts.size(); }
+  StoredTable& table_at(std::size_t i) {
+    return i < tables.size() ? tables[i] : drafts.at(i - tables.size());
+  }
+  const StoredTable& table_at(std::size_t i) const {
+    return i < tables.size() ? tables[i] : drafts.at(i - tables.size());
+  }
+  // Null if there is no such table or draft. It works only on a manifest that parse_manifest gave.
   const StoredTable* find_table(TableId table) const;
   Contents contents() const;
   std::vector<FileRecord> files() const;

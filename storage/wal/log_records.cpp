@@ -45,10 +45,15 @@ struct FlatChange {
   std::string options;  // As JSON.
   std::optional<std::uint64_t> steps;
   Version min_version = 0;
+  // The rest came with format version 2.
+  std::string stated;
+  bool is_draft = false;
+  TableId draft = 0;
+  std::vector<Publication> publications;
 };
 
 void code_fields(auto& coder, auto& flat, auto& id, auto&& tables, auto&& dense) {
-  coder.choice(flat.kind, ChangeKind::assign_dense);
+  coder.choice(flat.kind, ChangeKind::publish_drafts);
   code(coder, flat.name, flat.options);
   code_id(coder, id);
   code(coder, flat.steps, flat.min_version);
@@ -62,52 +67,92 @@ void code_fields(auto& coder, auto& flat, auto& id, auto&& tables, auto&& dense)
   });
 }
 
-// Only a change record ends with the change, so only there can the counts be left out.
-enum class Counts : std::uint8_t { absent, may_follow };
-
-void code_counts(auto& coder, auto&& tables) {
+// A push ends early unless it has counts, and in format version 1 every change did.
+void code_tail(auto& coder, auto& flat, auto&& tables) {
+  const bool is_push = flat.kind == ChangeKind::push;
   const auto has_counts = [](const TablePart& part) { return !part.counts.empty(); };
-  if (!coder.goes_on(std::ranges::any_of(tables, has_counts))) return;
+  if (!coder.goes_on(!is_push || std::ranges::any_of(tables, has_counts))) return;
   for (auto& part : tables) coder(part.counts);
+  if (is_push) return;
+  for (auto& part : tables) coder(part.table.id);
+  code(coder, flat.stated, flat.is_draft, flat.draft);
+  coder.list(flat.publications, [&](auto& each) {
+    code(coder, each.draft.name, each.draft.id, each.keeps_steps);
+    coder.choice(each.if_taken, IfTaken::merge);
+  });
 }
 
-void code_change(Encoder& encoder, const Change& change, Counts counts) {
+void code_change(Encoder& encoder, const Change& change) {
   FlatChange flat{change.kind()};
-  if (const auto* const assign = change.as<AssignRows>()) flat.steps = assign->steps;
-  if (const auto* const drop = change.as<DropTable>()) flat.name = drop->name;
-  if (const auto* const create = change.as<CreateTable>()) {
+  if (const auto* const assign = change.as<AssignRows>()) {
+    flat.steps = assign->steps;
+  } else if (const auto* const drop = change.as<DropTable>()) {
+    flat.name = drop->name;
+    flat.draft = drop->draft;
+  } else if (const auto* const create = change.as<CreateTable>()) {
     flat.name = create->spec.name;
     flat.options = to_text(create->spec);
-  }
-  if (const auto* const init = change.as<InitDense>()) {
+    flat.stated = create->stated;
+    flat.is_draft = create->is_draft;
+  } else if (const auto* const init = change.as<InitDense>()) {
     flat.options = to_text(init->optimizer);
     flat.min_version = init->min_version;
+  } else if (const auto* const alter = change.as<AlterTable>()) {
+    flat.name = alter->name;
+    flat.options = alter->options;
+  } else if (const auto* const rename = change.as<RenameTable>()) {
+    flat.name = rename->name;
+    flat.options = rename->new_name;
+  } else if (const auto* const publish = change.as<PublishDrafts>()) {
+    flat.publications = publish->drafts;
   }
   code_fields(encoder, std::as_const(flat), change.id, change.tables(), change.dense());
-  if (counts == Counts::may_follow) code_counts(encoder, change.tables());
+  code_tail(encoder, std::as_const(flat), change.tables());
 }
 
-void code_change(Decoder& decoder, Change& change, Counts counts) {
+Operation operation_of(FlatChange flat) {
+  switch (flat.kind) {
+    case ChangeKind::assign:
+      return AssignRows{{}, flat.steps};
+    case ChangeKind::create_table:
+      return CreateTable{.spec = parse_spec(flat.name, flat.options),
+                         .stated = std::move(flat.stated),
+                         .is_draft = flat.is_draft};
+    case ChangeKind::drop_table:
+      return DropTable{std::move(flat.name), flat.draft};
+    case ChangeKind::init_dense:
+      return InitDense{{}, parse_optimizer(flat.options), flat.min_version};
+    case ChangeKind::alter_table:
+      return AlterTable{std::move(flat.name), std::move(flat.options)};
+    case ChangeKind::rename_table:
+      return RenameTable{std::move(flat.name), std::move(flat.options)};
+    case ChangeKind::publish_drafts:
+      return PublishDrafts{std::move(flat.publications)};
+    default:
+      return empty_operation(flat.kind);
+  }
+}
+
+void code_change(Decoder& decoder, Change& change) {
   FlatChange flat;
   std::vector<TablePart> tables;
   std::vector<DensePart> dense;
   code_fields(decoder, flat, change.id, tables, dense);
-  if (counts == Counts::may_follow) code_counts(decoder, tables);
-  change.operation = empty_operation(flat.kind);
+  code_tail(decoder, flat, tables);
+  change.operation = operation_of(std::move(flat));
   change.set_parts(std::move(tables), std::move(dense));
-  if (auto* const assign = change.as<AssignRows>()) assign->steps = flat.steps;
-  if (auto* const drop = change.as<DropTable>()) drop->name = flat.name;
-  if (auto* const create = change.as<CreateTable>())
-    create->spec = parse_spec(flat.name, flat.options);
-  if (auto* const init = change.as<InitDense>()) {
-    init->optimizer = parse_optimizer(flat.options);
-    init->min_version = flat.min_version;
-  }
+}
+
+void code_moved(auto& coder, auto& moved) {
+  coder.list(moved, [&](auto& some) {
+    code(coder, some.ids, some.rows, some.last_steps, some.pending, some.since, some.counts);
+    coder.list(some.slots, [&](auto& slot) { coder(slot); });
+  });
 }
 
 void code_logged_change(auto& coder, auto& logged) {
   coder(logged.ticket);
-  code_change(coder, logged.change, Counts::may_follow);
+  code_change(coder, logged.change);
 }
 
 void code_steps(auto& coder, auto& steps) {
@@ -133,7 +178,9 @@ void code_decision(auto& coder, auto& decision) {
   code_steps(coder, decision.steps);
   coder.list(decision.parts, [&](auto& part) { code(coder, part.node, part.number); });
   coder.maybe(decision.commit_request,
-              [&](auto& commit_request) { code_change(coder, commit_request, Counts::absent); });
+              [&](auto& commit_request) { code_change(coder, commit_request); });
+  if (decision.commit_request && coder.goes_on(!decision.moved.empty()))
+    code_moved(coder, decision.moved);
 }
 
 void code_identity(auto& coder, auto& identity) {
@@ -208,6 +255,17 @@ Ticket decode_discard(const Array<const std::byte>& body) {
 
 ChangeId decode_abort(const Array<const std::byte>& body) {
   return read_record<ChangeId>(body, code_id<Decoder, ChangeId>);
+}
+
+std::string encode_moved(const std::vector<MovedRows>& moved) {
+  RecordBody body = record({}, [&](Encoder& to) { code_moved(to, moved); });
+  for (const Bytes array : body.arrays)
+    body.fields.append(reinterpret_cast<const char*>(array.data()), array.size());
+  return std::move(body.fields);
+}
+
+std::vector<MovedRows> decode_moved(const Array<const std::byte>& body) {
+  return read_record<std::vector<MovedRows>>(body, code_moved<Decoder, std::vector<MovedRows>>);
 }
 
 std::size_t decision_bytes_for(const Change& change) {

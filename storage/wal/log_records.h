@@ -47,6 +47,7 @@ struct Decision {
   TableSteps steps;
   std::vector<PartTicket> parts;         // In rank order, without their seals.
   std::optional<Change> commit_request;  // Unless it is a push.
+  std::vector<MovedRows> moved;          // The rows that an alter takes from one node to another.
 };
 
 // Which store a node belongs to, and its epochs. A member logs what the lead tells it of them.
@@ -70,6 +71,10 @@ RecordBody encode(const NodeIdentity& identity);
 RecordBody encode_discard(Ticket ticket);
 // Says that no attempt of a change may be applied, not even one that is still on its way.
 RecordBody encode_abort(const ChangeId& id);
+
+// The bytes in which moved rows travel between nodes. Decoding throws invalid_argument.
+std::string encode_moved(const std::vector<MovedRows>& moved);
+std::vector<MovedRows> decode_moved(const Array<const std::byte>& body);
 
 // No decision on this change alone has a larger body on the node that holds all of it, and no
 // decision on several has more than their sum.

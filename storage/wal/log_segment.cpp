@@ -9,7 +9,7 @@
 namespace embank {
 namespace {
 
-constexpr std::uint64_t kLogFormatVersion = 1;
+constexpr std::uint64_t kLogFormatVersion = 2;
 constexpr std::uint32_t kRecordMark = 0x52424d45;  // "EMBR"
 
 struct Signature {
@@ -216,7 +216,8 @@ SegmentReader::SegmentReader(ReadableFiles& files, Path path)
     offset_ = files_.read(path_, 0, raw(signature));
     expect(offset_ == sizeof signature && signature.name == Signature().name,
            "it is not a log of embank");
-    if (signature.version != kLogFormatVersion) {
+    // Version 2 only adds to version 1, so one decoder reads both.
+    if (signature.version == 0 || signature.version > kLogFormatVersion) {
       throw damaged(path_, "has format version ", signature.version,
                     ", and this release reads up to ", kLogFormatVersion,
                     ": it needs a newer embank");

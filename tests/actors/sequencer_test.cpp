@@ -13,8 +13,8 @@ struct Fixture {
   explicit Fixture(TrainingSettings settings = {}) : sequencer(1, settings) {
     for (const char* name : {"a", "b"}) {
       propose({.kind = ChangeKind::create_table,
-               .spec = parse_spec(name, R"({"dim": 1, "shards": 1})"),
-               .placement = {{kCpu}}});
+               .operation = std::make_shared<Operation>(
+                   CreateTable{parse_spec(name, R"({"dim": 1, "shards": 1})")})});
     }
   }
 
@@ -147,7 +147,8 @@ TEST_CASE("waiting pushes end at their deadline, or with their table") {
   store.record(store.sequencer.expire(store.sequencer.next_deadline()));
   store.check_refused(first, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1");
   CHECK_FALSE(store.outcomes.contains(second));
-  store.propose({.kind = ChangeKind::drop_table, .spec = parse_spec("a", R"({"dim": 1})")});
+  store.propose(
+      {.kind = ChangeKind::drop_table, .operation = std::make_shared<Operation>(DropTable{"a"})});
   store.check_refused(second, ErrorKind::not_found);
   CHECK(store.sequencer.next_deadline() == Clock::time_point::max());
 }

@@ -30,7 +30,7 @@ TEST_CASE("a manifest's numbers must be whole, and such that a store can have wr
            {"\"serial\": 2", "\"serial\": 18446744073709551615"},
            {"\"version\": 9", "\"version\": -1"},
            {"\"last_table_id\": 1", "\"last_table_id\": 18446744073709551615"},
-           {"\"steps_rewound\": 0", "\"steps_rewound\": 13835058055282163712"},
+           {"\"clock\": 0", "\"clock\": 13835058055282163713"},
            {"4096", "4294971392"},
            {"\"rows\": 5", "\"rows\": 4000000000"},
            {"2+2x3", "2+0x3"},

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+
+#include "actors/call.h"
+
+namespace embank {
+
+// Whether the client that made some calls is still there. It is while one of the connections that
+// brought them is open. A call that came through another node has no connection here, so its client
+// counts as there until that call's deadline.
+class Presence {
+ public:
+  void note(const CallState& call) {
+    const std::weak_ptr<const void>& from = call.connection;
+    const auto is_same = [&](const std::weak_ptr<const void>& other) {
+      return !from.owner_before(other) && !other.owner_before(from);
+    };
+    if (is_same({})) {
+      if (call.deadline != Clock::time_point::max()) until_ = std::max(until_, call.deadline);
+    } else if (std::ranges::none_of(connections_, is_same)) {
+      std::erase_if(connections_, [](const auto& each) { return each.expired(); });
+      connections_.push_back(from);
+    }
+  }
+
+  bool is_there(Clock::time_point now) const {
+    return now < until_ ||
+           !std::ranges::all_of(connections_, [](const auto& each) { return each.expired(); });
+  }
+
+ private:
+  std::vector<std::weak_ptr<const void>> connections_;
+  Clock::time_point until_ = Clock::time_point::min();
+};
+
+}  // namespace embank
