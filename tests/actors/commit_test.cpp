@@ -69,7 +69,7 @@ struct CommitPath {
     wal.open(open_store(context, progress));
     shards.start(inboxes);
     const auto create = call_of(new_table());
-    pipeline.submit(create);
+    pipeline.submit(create, {});
     participant.on_prepared({newest_ticket(), {}, true});
     say_logged({1});
     REQUIRE(create->reply.version == 1);
@@ -97,7 +97,8 @@ struct CommitPath {
   WalClient wal{node, inboxes};
   Participant participant{node, shards, wal};
   Membership membership{context.settings};
-  CommitPipeline pipeline{node, sequencer, shards, wal, participant, membership, [] {}};
+  DraftOwners drafts{node};
+  CommitPipeline pipeline{node, sequencer, shards, wal, participant, membership, drafts, [] {}};
 };
 
 TEST_CASE_FIXTURE(CommitPath,
@@ -122,7 +123,7 @@ TEST_CASE_FIXTURE(CommitPath,
 TEST_CASE_FIXTURE(CommitPath,
                   "a change is applied at once, and answered when its decision is logged") {
   const auto push = call_of(push_of_one_row());
-  pipeline.submit(push);
+  pipeline.submit(push, {});
   CHECK(inboxes.shard->count<ApplyTask>() == 0);
   say_prepared(newest_ticket());
   CHECK(inboxes.shard->count<ApplyTask>() == 1);
@@ -148,7 +149,7 @@ TEST_CASE_FIXTURE(CommitPath, "a node that is alone refuses a ticket that it doe
   Change commit_request = commit_request_of(push_of_one_row());
   commit_request.parts = {ticket};
   const auto call = call_of(commit_request);
-  pipeline.submit(call);
+  pipeline.submit(call, {});
   CHECK(call->error().value().kind() == ErrorKind::outdated);
 }
 
@@ -156,7 +157,7 @@ TEST_CASE_FIXTURE(CommitPath, "a client's changes take versions in the order of 
   const std::array calls{call_of(push_of_one_row()), call_of(push_of_one_row())};
   std::vector<Ticket> tickets;
   for (const auto& call : calls) {
-    pipeline.submit(call);
+    pipeline.submit(call, {});
     tickets.push_back(newest_ticket());
   }
   say_prepared(tickets[1]);

@@ -256,14 +256,14 @@ TEST_CASE("the handshake compares the version, and the terms that both nodes kno
              term.setValue("7");
            });
   };
-  CHECK(preface == std::string(R"({"the protocol version":3})") + '\0');
+  CHECK(preface == std::string(R"({"the protocol version":4})") + '\0');
   CHECK(difference_in_terms(ours, ours) == "");
   CHECK(difference_in_terms(ours, with_term("later")) == "");
   CHECK(difference_in_terms(with_term("later"), ours) == "");
   CHECK(difference_in_terms(ours, with_term("[training] max_staleness"))
             .ends_with("max_staleness is 7, and for the lead not set"));
   CHECK(difference_in_terms(ours, R"({"the protocol version":2,"the number of nodes":0})")
-            .ends_with("the protocol version is 2, and for the lead 3"));
+            .ends_with("the protocol version is 2, and for the lead 4"));
   for (std::size_t size = 0; size < ours.size(); ++size) {
     CHECK(difference_in_terms(ours, ours.substr(0, size)) != "");
   }
