@@ -28,9 +28,4 @@ std::shared_ptr<Shard> NodeContext::make_shard(const TableSpec& spec,
   return std::make_shared<Shard>(spec, std::move(rows), settings.storage.has_checkpoints(), memory);
 }
 
-ShardTask NodeContext::make_succession(const TableInfo& table, std::size_t shard) const {
-  return std::make_shared<const SucceedTask>(
-      SucceedTask{table.spec, make_rows(table.spec, table.devices.at(shard)), table.clock});
-}
-
 }  // namespace embank

@@ -27,8 +27,6 @@ struct NodeContext {
 
   std::unique_ptr<RowStore> make_rows(const TableSpec& spec, Device device) const;
   std::shared_ptr<Shard> make_shard(const TableSpec& spec, std::unique_ptr<RowStore> rows) const;
-  // The task that turns a shard of an imported table into that shard of `table`.
-  ShardTask make_succession(const TableInfo& table, std::size_t shard) const;
 };
 
 }  // namespace embank

@@ -189,7 +189,9 @@ class GpuRowStore final : public RowStore {
 
   std::size_t row_index_end() const override { return row_index_end_; }
 
-  void set_generation(Generation generation) override { generation_ = generation; }
+  void set_generation(Generation generation) override {
+    generation_ = std::max<Generation>(generation, 1);  // 0 marks a free row index.
+  }
 
   void scan(std::size_t first, std::size_t count, Generations wanted,
             const Page& out) const override {
@@ -216,6 +218,19 @@ class GpuRowStore final : public RowStore {
                 narrow_row_indices(stream, table.records, static_cast<RowIndex>(first_row_index),
                                    wanted, {row_indices, ids.size()});
               });
+  }
+
+  // Records are not rewritten in place: memory that was freed on the way could go to another
+  // program, and leave the change half applied.
+  Reformat prepare_reformat(const TableSpec& spec, std::size_t kept_slots,
+                            std::size_t more) override {
+    const RowFormat format = padded(row_format(spec));
+    if (!keeps_records(format_, format, kept_slots)) return nullptr;
+    if (more > 0) reserve(more);
+    return [this, format, seed = spec.seed.value()] {
+      format_ = format;
+      seed_ = seed;
+    };
   }
 
  private:

@@ -32,6 +32,7 @@ unit_tests = executable(
     'actors/memory_limit_test.cpp',
     'actors/peer_messages_test.cpp',
     'actors/retention_test.cpp',
+    'actors/rewrite_test.cpp',
     'actors/waiting_line_test.cpp',
     'core/arithmetic_test.cpp',
     'core/batches_test.cpp',

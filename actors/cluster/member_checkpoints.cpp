@@ -22,7 +22,7 @@ void MemberCheckpoints::on_marker(const Marker& marker) {
   if (const std::optional<std::string> hang = runtime_.hung_disk()) return fail(*hang);
   BeginTask task = checkpointer_.describe_checkpoint(marker.checkpoint, !marker.parent, progress_);
   task.parent_version = marker.parent;
-  running_->marked = checkpointer_.begin(std::move(task));
+  checkpointer_.begin(std::move(task));
 }
 
 void MemberCheckpoints::fail(const std::string& why) {
@@ -39,7 +39,7 @@ bool MemberCheckpoints::on_written(const NodeFiles& files) {
 void MemberCheckpoints::end(bool published, bool keeps_log) {
   const std::optional<Running> ended = std::exchange(running_, std::nullopt);
   if (!ended) return;
-  for (const ShardName& shard : ended->marked) shards_.send(shard, SettleTask{published});
+  shards_.settle(published);
   checkpointer_.send(EndShareTask{ended->id, ended->version, published, keeps_log});
   if (!published) return;
   wal_.cover(ended->version, ended->id);

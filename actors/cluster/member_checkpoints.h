@@ -37,7 +37,6 @@ class MemberCheckpoints {
   struct Running {
     std::uint64_t id = 0;
     Version version = 0;
-    std::vector<ShardName> marked;
     std::optional<NodeFiles> files;  // Once they are written, or have failed.
   };
 

@@ -13,11 +13,10 @@ BeginTask CheckpointerClient::describe_checkpoint(std::uint64_t id, bool full,
   return task;
 }
 
-std::vector<ShardName> CheckpointerClient::begin(BeginTask task) {
+void CheckpointerClient::begin(BeginTask task) {
   using Source = BeginTask::Source;
-  std::vector<ShardName> marked;
   const auto mark = [&](Source source, ShardName shard) {
-    shards_.mark(marked.emplace_back(shard), {task.snapshot, task.sources.size()}, source);
+    shards_.mark(shard, {task.snapshot, task.sources.size()}, source);
     task.sources.push_back(std::move(source));
   };
   mark({Source::Kind::dense}, {kDenseTable, 0});
@@ -33,7 +32,6 @@ std::vector<ShardName> CheckpointerClient::begin(BeginTask task) {
   // The log answers its cut unasked, so the checkpointer must have the task first.
   send(std::move(task));
   if (wal_.is_open()) wal_.cut(cut);
-  return marked;
 }
 
 // The reload may read the log, so it waits for the last write.

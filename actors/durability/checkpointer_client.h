@@ -19,8 +19,8 @@ class CheckpointerClient {
   BeginTask describe_checkpoint(std::uint64_t id, bool full,
                                 std::shared_ptr<Progress> progress) const;
   // Queues the marker to every shard and to the log between the same two commits, which is what
-  // makes the checkpoint exact. Gives the shards that were marked.
-  std::vector<ShardName> begin(BeginTask task);
+  // makes the checkpoint exact.
+  void begin(BeginTask task);
 
   // Closes the log, frees the shards, and loads what the folder of checkpoints now says. The news
   // `reloaded` follows.

@@ -60,4 +60,23 @@ class MemoryBudget {
   std::uint64_t estimated_ = 0;
 };
 
+// A share of a budget, which ends with this object. Used by one thread at a time.
+class MemoryCharge {
+ public:
+  // Without a budget, nothing is refused.
+  explicit MemoryCharge(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
+  MemoryCharge(const MemoryCharge&) = delete;
+  MemoryCharge& operator=(const MemoryCharge&) = delete;
+  ~MemoryCharge() { set({}); }
+
+  // False if it does not fit, and then the share is as it was.
+  bool set(Footprint wanted, MemoryBudget::Need need = MemoryBudget::Need::forced) {
+    return !budget_ || budget_->change(charged_, wanted, need);
+  }
+
+ private:
+  std::shared_ptr<MemoryBudget> budget_;
+  Footprint charged_;
+};
+
 }  // namespace embank

@@ -57,7 +57,6 @@ Error limit_is_reached(MemoryStatus memory, Growth growth) {
 
 Reservations::~Reservations() {
   for (const auto& each : claims_) drop(each.second);
-  if (budget_) budget_->change(charged_, {}, Need::forced);
 }
 
 void Reservations::claim(RowStore& rows, const PrepareTask& task,
@@ -104,7 +103,7 @@ std::optional<Error> Reservations::claim_exactly(RowStore& rows, Ticket ticket, 
     const Need need = is_committed            ? Need::forced
                       : claim.growth.rows > 0 ? Need::rows
                                               : Need::counts;
-    if (!budget_->change(charged_, rows.footprint(growth_ + claim.growth), need)) {
+    if (!charge_->set(rows.footprint(growth_ + claim.growth), need)) {
       return limit_is_reached(budget_->status(), claim.growth);
     }
   }
@@ -166,7 +165,7 @@ void Reservations::note_removed(std::size_t ids) {
 }
 
 void Reservations::report(const RowStore& rows) {
-  if (budget_) budget_->change(charged_, rows.footprint(growth_), Need::forced);
+  if (budget_) charge_->set(rows.footprint(growth_));
 }
 
 }  // namespace embank

@@ -13,7 +13,8 @@ namespace embank {
 class Reservations {
  public:
   // Without a budget, only the rows can be full.
-  explicit Reservations(std::shared_ptr<MemoryBudget> budget) : budget_(std::move(budget)) {}
+  explicit Reservations(std::shared_ptr<MemoryBudget> budget)
+      : budget_(std::move(budget)), charge_(std::make_shared<MemoryCharge>(budget_)) {}
   Reservations(const Reservations&) = delete;
   Reservations& operator=(const Reservations&) = delete;
   ~Reservations();
@@ -28,6 +29,11 @@ class Reservations {
 
   // Tells the budget what the rows and the claims take now.
   void report(const RowStore& rows);
+
+  // For a draft, whose rows stay charged to whoever holds this. Once the rows have been taken,
+  // disown_charge() lets the shard start from nothing.
+  const std::shared_ptr<MemoryCharge>& charge() const { return charge_; }
+  void disown_charge() { charge_ = std::make_shared<MemoryCharge>(budget_); }
 
  private:
   struct Claim {
@@ -49,7 +55,7 @@ class Reservations {
   std::map<Ticket, Claim> claims_;
   std::size_t reserved_rows_ = 0;  // The sums of the claims.
   Growth growth_;
-  Footprint charged_;
+  std::shared_ptr<MemoryCharge> charge_;
 };
 
 }  // namespace embank

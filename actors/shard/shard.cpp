@@ -2,7 +2,6 @@
 
 #include "actors/shard/gradients.h"
 #include "core/kernels/matrix_kernels.h"
-#include "storage/checkpoint/row_files.h"
 #include "storage/retention/retention.h"
 
 namespace embank {
@@ -20,23 +19,6 @@ Columns<const float> matrices_of(const Piece& piece) {
     columns.slots[slot] = piece.slots[slot].data();
   }
   return columns;
-}
-
-void copy_rows(RowStore& from, const TableSpec& from_spec, RowStore& to, const TableSpec& to_spec) {
-  ShardUsage usage;
-  from.usage(usage);
-  finish_work(from);
-  to.reserve(usage.rows);
-  const std::size_t page = rows_per_chunk(to_spec);
-  const auto ids = Array<Id>::uninitialized(page);
-  const Rows rows = allocate_rows(from_spec, page, true);
-  for (std::size_t first = 0; first < from.row_index_end(); first += page) {
-    const std::span<Id> found = scan_now(from, first, page, {ids.data(), columns_of(rows)});
-    if (found.empty()) continue;
-    // Within a kind of optimizer, further slots come last.
-    load_rows(to, {found}, rows, nullptr);
-    finish_work(to);
-  }
 }
 
 }  // namespace
@@ -67,10 +49,20 @@ void Shard::note_removed(std::span<const Id> ids) {
 }
 
 std::optional<Prepared> Shard::handle(const ShardTask& task) {
-  if (const auto* prepare = std::get_if<PrepareTask>(&task)) return run(*prepare);
-  if (const auto* finished = std::get_if<FinishedTask>(&task)) return run(*finished);
-  std::visit([&](const auto& other) { run(other); }, task);
-  return std::nullopt;
+  return loan_ ? dispatch_while_lent(task) : dispatch(task);
+}
+
+Shard::Answer Shard::dispatch(const ShardTask& task) {
+  return std::visit(
+      [this](const auto& each) -> Answer {
+        if constexpr (std::is_void_v<decltype(run(each))>) {
+          run(each);
+          return std::nullopt;
+        } else {
+          return run(each);
+        }
+      },
+      task);
 }
 
 Shard::Answer Shard::run(const FinishedTask& task) {
@@ -234,26 +226,6 @@ void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
 void Shard::run(const DiscardTask& task) {
   prepared_.erase(task.ticket);
   reservations_.release(*rows_, task.ticket);
-}
-
-// This waits even for a GPU. It happens once, and no later task could run before it ends.
-void Shard::run(const std::shared_ptr<const SucceedTask>& task) {
-  if (has_checkpoints_) task->rows->set_generation(generation_);
-  const std::optional<Error> failure = failure_of([&] {
-    check_intact();
-    copy_rows(*rows_, spec_, *task->rows, task->spec);
-    if (Retention* const retention = task->rows->retention()) {
-      retention->resume(task->clock);
-      retention->finish();
-    }
-  });
-  break_on(failure);
-  spec_ = task->spec;
-  rows_ = task->rows;
-  prepared_.clear();
-  listen_to_rows();
-  reservations_.release_all(*rows_);
-  applied_ = 0;
 }
 
 }  // namespace embank

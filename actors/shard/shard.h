@@ -52,8 +52,8 @@ class Shard {
     Version applied = 0;
     std::uint64_t clock = 0;
     bool finished = false;
-    TableSpec spec;
-    std::shared_ptr<RowStore> rows;  // Differs from `rows_` after a SucceedTask.
+    bool is_of_predecessor = false;  // The table has had a new id since the marker.
+    bool has_lost_rows = false;      // They were rewritten before all had been sent.
   };
 
   void run(const ReadTask& task);
@@ -67,7 +67,14 @@ class Shard {
   void run(const MarkTask& task);
   void run(const DrainTask& task);
   void run(const SettleTask& task);
-  void run(const std::shared_ptr<const SucceedTask>& task);
+  Answer run(const RewriteTask& task);
+  Answer run(const LendTask& task);
+  void run(const SucceedTask& task);
+
+  Answer dispatch(const ShardTask& task);
+  Answer dispatch_while_lent(const ShardTask& task);
+  void free_expired_rows();
+  void abandon_drain();
 
   // Runs `continuation` once the rows have reached `until`: at once, or on a FinishedTask.
   template <class Then>
@@ -101,6 +108,7 @@ class Shard {
   std::map<std::uint64_t, Continuation> continuations_;
   std::uint64_t last_token_ = 0;
   std::size_t being_applied_ = 0;
+  std::shared_ptr<Loan> loan_;
   std::optional<Error> broken_;
   Version applied_ = 0;
 

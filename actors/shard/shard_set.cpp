@@ -28,6 +28,7 @@ void ShardSet::start(Runtime& runtime) {
 }
 
 void ShardSet::clear() {
+  rewriter_.reset();
   tables_.clear();
   dense_ = {};
 }
@@ -39,16 +40,29 @@ void ShardSet::prepare(ChangePlan plan) {
   if (plan.dense_part) dense_.send(std::move(*plan.dense_part));
 }
 
-void ShardSet::prepare(RewriteOrder /*order*/) {
-  vote_.emplace();
+void ShardSet::prepare(const RewriteOrder& order) {
+  rewriter_.emplace(*context_, order);
+  advance_rewriter();
 }
 
-bool ShardSet::on_prepared(const Prepared& /*prepared*/) {
-  return false;
+bool ShardSet::on_prepared(const Prepared& prepared) {
+  if (!rewriter_ || !rewriter_->on_prepared(prepared)) return false;
+  advance_rewriter();
+  return true;
 }
 
-void ShardSet::discard_rewrites() {
-  vote_.reset();
+void ShardSet::advance_rewriter() {
+  for (auto tasks = rewriter_->next_tasks(); !tasks.empty(); tasks = rewriter_->next_tasks()) {
+    for (auto& [table, shard, task] : tasks) {
+      if (const auto answer = tables_.at(table).at(shard).hand(std::move(task)))
+        rewriter_->on_prepared(*answer);
+    }
+  }
+}
+
+const std::optional<RewriteVote>& ShardSet::rewrite_vote() const {
+  static constinit const std::optional<RewriteVote> none;
+  return rewriter_ ? rewriter_->vote() : none;
 }
 
 void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
@@ -77,15 +91,8 @@ void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
 }
 
 void ShardSet::change_tables(const Commit& commit) {
-  for (const Succession& succession : commit.successions) {
-    auto heirs = std::move(tables_.extract(succession.predecessor).mapped());
-    for (std::size_t shard = 0; shard < heirs.size(); ++shard) {
-      heirs[shard].applied = 0;
-      heirs[shard].send(context_->make_succession(*succession.table, shard));
-    }
-    tables_[succession.table->id] = std::move(heirs);
-  }
-  vote_.reset();
+  for (const Succession& succession : commit.successions) succeed(succession);
+  rewriter_.reset();
   for (const TableId table : commit.dropped) tables_.erase(table);
   if (!commit.created) return;
   const TableInfo& table = *commit.created;
@@ -93,6 +100,17 @@ void ShardSet::change_tables(const Commit& commit) {
     add_table(table.id,
               {context_->make_shard(table.spec, context_->make_rows(table.spec, device))});
   }
+}
+
+void ShardSet::succeed(const Succession& succession) {
+  const auto spec = std::make_shared<const TableSpec>(succession.table->spec);
+  auto heirs = std::move(tables_.extract(succession.predecessor).mapped());
+  for (std::uint32_t shard = 0; shard < heirs.size(); ++shard) {
+    SucceedTask task{spec};
+    if (succession.is_rewrite) rewriter_.value().hand_over(succession.predecessor, shard, task);
+    heirs[shard].send(std::move(task));
+  }
+  tables_[succession.table->id] = std::move(heirs);
 }
 
 void ShardSet::send_for(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
@@ -119,6 +137,13 @@ void ShardSet::mark(ShardName shard, const MarkTask& marker, BeginTask::Source& 
     source.settle = post;
   };
   shard.first == kDenseTable ? connect(dense_) : connect(tables_.at(shard.first).at(shard.second));
+}
+
+void ShardSet::settle(bool published) {
+  dense_.send(SettleTask{published});
+  for (auto& table : tables_) {
+    for (auto& entry : table.second) entry.send(SettleTask{published});
+  }
 }
 
 }  // namespace embank

@@ -6,6 +6,7 @@
 #include "actors/durability/checkpoint_writer.h"
 #include "actors/mailbox.h"
 #include "actors/node_context.h"
+#include "actors/rewrite/rewriter.h"
 #include "actors/shard/dense_shard.h"
 
 namespace embank {
@@ -36,13 +37,13 @@ class ShardSet {
   void prepare(ChangePlan plan);
 
   // Begins to prepare the order, in place of any earlier one. Before start(), it also ends here.
-  void prepare(RewriteOrder order);
+  void prepare(const RewriteOrder& order);
   // Takes a shard's answer, and says whether it was about the order.
   bool on_prepared(const Prepared& prepared);
   // Set once the order is prepared or refused, and until it is applied or discarded.
-  const std::optional<RewriteVote>& rewrite_vote() const { return vote_; }
+  const std::optional<RewriteVote>& rewrite_vote() const;
   // Gives back what the order has reserved. It does nothing if there is none.
-  void discard_rewrites();
+  void discard_rewrites() { rewriter_.reset(); }
 
   // The commit's rewrites must be those of the order that is prepared.
   void apply(const Commit& commit, TicketsByShard prepared);
@@ -54,13 +55,17 @@ class ShardSet {
   // Does nothing for a table that has been dropped, since its shards took their state along.
   template <class Task>
   void send(ShardName shard, Task task) {
-    if (shard.first == kDenseTable) return dense_.send(std::move(task));
+    if constexpr (std::is_convertible_v<Task, DenseTask>) {
+      if (shard.first == kDenseTable) return dense_.send(std::move(task));
+    }
     const auto table = tables_.find(shard.first);
     if (table != tables_.end()) table->second.at(shard.second).send(std::move(task));
   }
 
   // Queues a checkpoint's marker to the shard, and lets the checkpointer reach it through `source`.
   void mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source);
+  // Tells all shards that the checkpoint is over, whatever ids their tables have by now.
+  void settle(bool published);
 
  private:
   template <class Machine, class Task>
@@ -69,20 +74,28 @@ class ShardSet {
     MailboxPtr<Task> mailbox;          // From then on.
     Version applied = 0;               // The last commit that it was sent.
 
+    // Before start(), this gives the shard's answer.
+    std::optional<Prepared> hand(Task&& task) {
+      if (!mailbox) return machine->handle(task);
+      mailbox->send(std::move(task));
+      return std::nullopt;
+    }
+
     void send(Task task) {
-      if (mailbox) return mailbox->send(std::move(task));
-      const std::optional<Prepared> prepared = machine->handle(task);
+      const std::optional<Prepared> prepared = hand(std::move(task));
       if (prepared && prepared->refusal) throw Error(*prepared->refusal);
     }
   };
 
   void change_tables(const Commit& commit);
+  void succeed(const Succession& succession);
+  void advance_rewriter();
   template <class Machine, class Task>
   void spawn(Entry<Machine, Task>& entry);
 
   const NodeContext* context_;
   Runtime* runtime_ = nullptr;
-  std::optional<RewriteVote> vote_;
+  std::optional<Rewriter> rewriter_;
   std::unordered_map<TableId, std::vector<Entry<Shard, ShardTask>>> tables_;
   Entry<DenseShard, DenseTask> dense_;
 };

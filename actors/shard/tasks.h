@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "actors/call.h"
+#include "actors/shard/loan.h"
 #include "actors/shard/snapshot.h"
 #include "core/kernels/row_format.h"
 #include "core/model/routing.h"
@@ -92,12 +93,25 @@ struct FinishedTask {
   std::optional<Error> failure;
 };
 
-// Turns a shard of an imported table into one of the table that create_table asked for. Its rows
-// move into the empty store that is given.
+// A step in preparing a rewrite, which the shard runs on its rows once none of them has expired. It
+// changes no row, and is answered with Prepared: what `work` throws is the refusal.
+struct RewriteTask {
+  Ticket ticket = 0;
+  std::function<void(const std::shared_ptr<RowStore>&)> work;
+};
+
+// Has a draft's shard fill in the loan. It is answered with Prepared.
+struct LendTask {
+  Ticket ticket = 0;
+  std::shared_ptr<Loan> loan;
+};
+
+// The shard goes on as that of a table with a new id, so its next increment holds all its rows.
+// The changes that are prepared for the old id are dropped.
 struct SucceedTask {
-  TableSpec spec;
-  std::shared_ptr<RowStore> rows;
-  std::uint64_t clock = 0;
+  std::shared_ptr<const TableSpec> spec;
+  std::function<void(std::shared_ptr<RowStore>&)> rewrite;  // If set, it changes or replaces them.
+  Generation generation = 0;  // The latest among the rows that it takes over from a draft.
 };
 
 // Every parameter keeps its values and gets fresh slots.
@@ -108,7 +122,7 @@ struct SetOptimizerTask {
 
 using ShardTask =
     std::variant<ReadTask, ScanTask, UsageTask, PrepareTask, ApplyTask, DiscardTask, FenceTask,
-                 FinishedTask, MarkTask, DrainTask, SettleTask, std::shared_ptr<const SucceedTask>>;
+                 FinishedTask, MarkTask, DrainTask, SettleTask, RewriteTask, LendTask, SucceedTask>;
 using DenseTask = std::variant<ReadDenseTask, PrepareDenseTask, ApplyTask, DiscardTask, MarkTask,
                                DrainTask, SettleTask, SetOptimizerTask>;
 

@@ -1,5 +1,6 @@
 #include "core/kernels/row_format.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/kernels/hash.h"
@@ -59,6 +60,13 @@ std::vector<std::string> slot_names(const Optimizer& optimizer) {
       return {"accumulator", "linear"};
   }
   return {};
+}
+
+std::size_t count_kept_slots(const Optimizer& from, const Optimizer& to) {
+  // TensorFlow's momentum holds steps, with the learning rate in them. Torch's holds gradients.
+  if (from.kind != to.kind || (from.kind == Optimizer::Kind::sgd && from.flavor != to.flavor))
+    return 0;
+  return std::min(slot_names(from).size(), slot_names(to).size());
 }
 
 std::uint64_t slot_width(const Optimizer& optimizer, std::uint64_t dim) {

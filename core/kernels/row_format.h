@@ -42,6 +42,15 @@ RowFormat row_format(const TableSpec& spec);
 // The optimizer's slots, in the order in which a record stores them.
 std::vector<std::string> slot_names(const Optimizer& optimizer);
 
+// How many slots keep their values when a table goes from one optimizer to another. Within a kind
+// of optimizer, the slots that only some options have come last.
+std::size_t count_kept_slots(const Optimizer& from, const Optimizer& to);
+
+// Whether records need no rewriting to go from one format to the other.
+inline bool keeps_records(const RowFormat& from, const RowFormat& to, std::size_t kept_slots) {
+  return from.dtype == to.dtype && from.slots == kept_slots && to.slots == kept_slots;
+}
+
 std::uint64_t slot_width(const Optimizer& optimizer, std::uint64_t dim);
 
 InitialRule initial_slot_rule(const Optimizer& optimizer, std::size_t slot, std::uint64_t seed);

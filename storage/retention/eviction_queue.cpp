@@ -10,14 +10,6 @@ EvictionQueue::EvictionQueue(RetentionIndex& entries, std::uint64_t limit,
                              std::uint32_t partition_bits)
     : entries_(entries), limit_(limit), bits_(partition_bits), groups_(kPartitions / kGroup) {}
 
-std::uint32_t EvictionQueue::partition(Id id) const {
-  return partition_of(id) >> (kPartitionBits - bits_);
-}
-
-std::uint64_t EvictionQueue::limit(std::uint32_t partition) const {
-  return (limit_ >> bits_) + (partition < (limit_ & ((1U << bits_) - 1)) ? 1 : 0);
-}
-
 EvictionQueue::Queue& EvictionQueue::queue(std::uint32_t partition) {
   auto& group = groups_[partition / kGroup];
   if (!group) {
@@ -36,6 +28,21 @@ void EvictionQueue::add(RowIndex row_index, bool is_new) {
   if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
   if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
   if (unqueued_.size() == kMostUnqueued) enqueue_all();
+}
+
+void EvictionQueue::sort() {
+  enqueue_all();
+  std::vector<std::pair<std::uint64_t, RetentionIndex::QueueItem>> by_step;
+  for (const auto& group : groups_) {
+    if (!group) continue;
+    for (Queue& each : *group) {
+      by_step.clear();
+      for (const auto item : each.later) by_step.emplace_back(entries_[item.row_index].step, item);
+      std::ranges::sort(by_step, {}, [](const auto& pair) { return pair.first; });
+      std::ranges::transform(by_step, each.later.begin(),
+                             [](const auto& pair) { return pair.second; });
+    }
+  }
 }
 
 std::size_t EvictionQueue::count_lasting(std::span<const Id> ids) const {

@@ -7,6 +7,17 @@
 
 namespace embank {
 
+// The id's partition in a table that has 2^bits.
+inline std::uint32_t partition_among(Id id, std::uint32_t bits) {
+  return partition_of(id) >> (kPartitionBits - bits);
+}
+
+// A limit is split evenly among the partitions, and the first ones take the remainder.
+inline std::uint64_t share_of_limit(std::uint64_t limit, std::uint32_t bits,
+                                    std::uint32_t partition) {
+  return (limit >> bits) + (partition < (limit & ((1U << bits) - 1)) ? 1 : 0);
+}
+
 // Keeps a shard's rows, or its pending ids, within a limit that is split among the table's
 // partitions. Within a partition, entries are evicted in order of (step, id).
 class EvictionQueue {
@@ -15,8 +26,15 @@ class EvictionQueue {
 
   // Entries must be added in the order of their steps, and added again whenever the step changes.
   void add(RowIndex row_index, bool is_new);
+  // Lets a new queue be filled in any order: call this before anything is evicted.
+  void sort();
   // Call this before the entry is erased or moves to another queue.
   void forget(Id id) { --sizes_[partition(id)]; }
+
+  // About what a queue with that many entries takes at most.
+  static std::size_t bytes_for(std::size_t entries) {
+    return entries * sizeof(RetentionIndex::QueueItem) * 5 / 2;
+  }
 
   // How many more entries it would hold after its evictions, if these ids were added.
   std::size_t count_lasting(std::span<const Id> ids) const;
@@ -51,8 +69,10 @@ class EvictionQueue {
   // A shard has only some of the partitions, so their queues are allocated in groups of this many.
   static constexpr std::uint32_t kGroup = 64;
 
-  std::uint32_t partition(Id id) const;
-  std::uint64_t limit(std::uint32_t partition) const;
+  std::uint32_t partition(Id id) const { return partition_among(id, bits_); }
+  std::uint64_t limit(std::uint32_t partition) const {
+    return share_of_limit(limit_, bits_, partition);
+  }
   Queue& queue(std::uint32_t partition);
   void enqueue_all();
   void make_room(Queue& queue, std::uint32_t partition);

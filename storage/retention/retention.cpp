@@ -15,12 +15,8 @@ constexpr std::size_t kLeastSweep = 1024;
 
 class RetainingStore final : public RowStore, private Retention {
  public:
-  RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows)
-      : rows_(std::move(rows)),
-        admit_after_(spec.admit_after),
-        pending_queue_(entries_, spec.max_pending, partition_bits(spec)) {
-    if (spec.max_rows) row_queue_.emplace(entries_, *spec.max_rows, partition_bits(spec));
-    if (spec.ttl_steps) wheel_.emplace(entries_, *spec.ttl_steps);
+  RetainingStore(const TableSpec& spec, std::unique_ptr<RowStore> rows) : rows_(std::move(rows)) {
+    set_rules(spec);
   }
 
   Retention* retention() override { return this; }
@@ -73,13 +69,7 @@ class RetainingStore final : public RowStore, private Retention {
   }
 
   void assign(Selection batch, Columns<const float> in) override {
-    entries_.for_each(batch.ids, [&](std::size_t i, RowIndex row_index) {
-      // A duplicate may have added the id since it was looked up.
-      if (row_index == kNoRowIndex) row_index = entries_.find(batch.ids[i]);
-      row_index != kNoRowIndex&& entries_[row_index].is_row() ? touch_row(row_index)
-                                                              : add_row(batch.ids[i], row_index);
-    });
-    sweep_due_ += 2 * batch.size();
+    touch(batch.ids);
     rows_->assign(batch, in);
   }
 
@@ -128,7 +118,7 @@ class RetainingStore final : public RowStore, private Retention {
     // An expired row is older than any other, so it never keeps one from staying.
     std::vector<RowIndex> victims;
     if (row_queue_) row_queue_->take_excess(victims);
-    pending_queue_.take_excess(victims);
+    pending_queue_->take_excess(victims);
     evict(victims);
     sweep(kLeastSweep + std::exchange(sweep_due_, 0));
   }
@@ -168,15 +158,19 @@ class RetainingStore final : public RowStore, private Retention {
     });
     return {absent, Growth{rows.size(), pending.size()},
             Growth{row_queue_ ? row_queue_->count_lasting(rows) : rows.size(),
-                   pending_queue_.count_lasting(pending)}};
+                   pending_queue_->count_lasting(pending)}};
   }
 
   void load_rows(Selection batch, Columns<const float> in,
                  const std::uint64_t* last_steps) override {
+    load_ages(batch, last_steps);
+    rows_->assign(batch, in);
+  }
+
+  void load_ages(Selection batch, const std::uint64_t* last_steps) override {
     load(batch, [&](std::size_t position) {
       return std::pair(last_steps != nullptr ? last_steps[position] : ~std::uint64_t{0}, 0U);
     });
-    rows_->assign(batch, in);
   }
 
   void load_pending(Selection batch, const PendingIds& pending) override {
@@ -199,23 +193,63 @@ class RetainingStore final : public RowStore, private Retention {
   void resume(std::uint64_t clock) override {
     is_loading_ = false;
     clock_ = next_clock_ = clock;
-    std::vector<std::pair<std::uint64_t, RowIndex>> by_step;
     for (RowIndex row_index = 0; row_index < entries_.row_index_end(); ++row_index) {
       RetentionIndex::Entry& entry = entries_[row_index];
       if (entry.is_free()) continue;
       entry.step = std::min(entry.step, clock);
       row_count_ += entry.is_row() ? 1 : 0;
-      if (!entry.is_row() || row_queue_ || wheel_) by_step.emplace_back(entry.step, row_index);
+      entry.is_row() ? enqueue_new_row(row_index) : pending_queue_->add(row_index, true);
     }
-    std::sort(by_step.begin(), by_step.end());
-    for (const auto& [step, row_index] : by_step) {
-      entries_[row_index].is_row() ? enqueue_new_row(row_index)
-                                   : pending_queue_.add(row_index, true);
+    pending_queue_->sort();
+    if (row_queue_) row_queue_->sort();
+  }
+
+  const std::shared_ptr<RowStore>& values() const override { return rows_; }
+
+  void set_values(std::shared_ptr<RowStore> values) override {
+    rows_ = std::move(values);
+    rows_->set_generation(0);
+    for (RowIndex row_index = 0; row_index < entries_.row_index_end(); ++row_index) {
+      if (entries_[row_index].is_row()) entries_[row_index].number = kNoRowIndex;
     }
   }
 
+  void reserve_ids(std::size_t more) override { entries_.reserve(more); }
+
+  void touch(std::span<const Id> ids) override {
+    entries_.for_each(ids, [&](std::size_t i, RowIndex row_index) {
+      // A duplicate may have added the id since it was looked up.
+      if (row_index == kNoRowIndex) row_index = entries_.find(ids[i]);
+      row_index != kNoRowIndex&& entries_[row_index].is_row() ? touch_row(row_index)
+                                                              : add_row(ids[i], row_index);
+    });
+    sweep_due_ += 2 * ids.size();
+  }
+
+  void reopen(const TableSpec& spec) override {
+    set_rules(spec);
+    is_loading_ = true;
+    row_count_ = 0;
+    for (RowIndex row_index = 0; row_index < entries_.row_index_end(); ++row_index) {
+      RetentionIndex::Entry& entry = entries_[row_index];
+      entry.is_on_wheel = 0;
+      if (entry.is_free() || entry.is_row()) continue;
+      entry.number = count_under(spec, entry.id, entry.number);
+      if (entry.number == 0) entries_.erase(row_index);
+    }
+  }
+
+  void set_rules(const TableSpec& spec) {
+    admit_after_ = spec.admit_after;
+    pending_queue_.emplace(entries_, spec.max_pending, partition_bits(spec));
+    row_queue_.reset();
+    wheel_.reset();
+    if (spec.max_rows) row_queue_.emplace(entries_, *spec.max_rows, partition_bits(spec));
+    if (spec.ttl_steps) wheel_.emplace(entries_, *spec.ttl_steps);
+  }
+
   std::size_t queue_bytes() const {
-    return pending_queue_.bytes() + (row_queue_ ? row_queue_->bytes() : 0);
+    return pending_queue_->bytes() + (row_queue_ ? row_queue_->bytes() : 0);
   }
 
   template <class Kept>
@@ -277,14 +311,14 @@ class RetainingStore final : public RowStore, private Retention {
     }
     row_index = entries_.add(id, generation_);
     entries_[row_index].set(next_clock_, more, generation_);
-    pending_queue_.add(row_index, true);
+    pending_queue_->add(row_index, true);
   }
 
   RetentionIndex::Entry& add_row(Id id, RowIndex row_index) {
     if (row_index == kNoRowIndex) {
       row_index = entries_.add(id, generation_);
     } else {
-      pending_queue_.forget(id);
+      pending_queue_->forget(id);
     }
     RetentionIndex::Entry& entry = entries_[row_index];
     ++entry.revision;
@@ -311,7 +345,7 @@ class RetainingStore final : public RowStore, private Retention {
   void erase(RowIndex row_index) {
     const RetentionIndex::Entry& entry = entries_[row_index];
     if (!is_loading_) {
-      if (!entry.is_row()) pending_queue_.forget(entry.id);
+      if (!entry.is_row()) pending_queue_->forget(entry.id);
       if (entry.is_row() && row_queue_) row_queue_->forget(entry.id);
       row_count_ -= entry.is_row() ? 1 : 0;
     }
@@ -356,10 +390,10 @@ class RetainingStore final : public RowStore, private Retention {
     }
   }
 
-  std::unique_ptr<RowStore> rows_;
-  std::uint32_t admit_after_;
+  std::shared_ptr<RowStore> rows_;
+  std::uint32_t admit_after_ = 1;
   RetentionIndex entries_;
-  EvictionQueue pending_queue_;
+  std::optional<EvictionQueue> pending_queue_;  // Always set.
   std::optional<EvictionQueue> row_queue_;
   std::optional<ExpiryWheel> wheel_;
   EvictionListener listener_;
@@ -376,11 +410,14 @@ class RetainingStore final : public RowStore, private Retention {
 
 void load_rows(RowStore& store, Selection batch, const Rows& rows,
                const std::uint64_t* last_steps) {
-  const Columns<float> all = columns_of(rows);
-  const Columns<const float> in{all.rows, {all.slots[0], all.slots[1], all.slots[2]}};
+  const Columns<const float> in = as_input(columns_of(rows));
   store.reserve(batch.size());
   Retention* const retention = store.retention();
   retention != nullptr ? retention->load_rows(batch, in, last_steps) : store.assign(batch, in);
+}
+
+std::uint32_t count_under(const TableSpec& spec, Id id, std::uint32_t count) {
+  return is_in_vocabulary(spec, id) ? std::min(count, spec.admit_after - 1) : 0;
 }
 
 std::unique_ptr<RowStore> with_retention(const TableSpec& spec, std::unique_ptr<RowStore> rows) {

@@ -67,12 +67,40 @@ class Retention {
   virtual void load_pending(Selection batch, const PendingIds& pending) = 0;
   virtual void resume(std::uint64_t clock) = 0;
 
+  // The rest is for a table that is altered or merged into, where rules and values change apart.
+
+  // The wrapped store, which holds the values of the rows and knows nothing of the rules.
+  virtual const std::shared_ptr<RowStore>& values() const = 0;
+  // Wraps another. Rows that only it has must then be named to load_ages() or touch().
+  virtual void set_values(std::shared_ptr<RowStore> values) = 0;
+  // What reserve(), load_rows() and assign() do, but not to values().
+  virtual void reserve_ids(std::size_t more) = 0;
+  virtual void load_ages(Selection batch, const std::uint64_t* last_steps) = 0;
+  virtual void touch(std::span<const Id> ids) = 0;
+  // Takes the rules of another spec, and keeps the ages and the counts that still apply. The store
+  // can then be loaded into and removed from, until resume(). Sweep first, or expired rows return.
+  virtual void reopen(const TableSpec& spec) = 0;
+
  protected:
   ~Retention() = default;
 };
 
 // Makes room for saved rows, with their slots, and puts them into a new store of either kind.
 void load_rows(RowStore& store, Selection batch, const Rows& rows, const std::uint64_t* last_steps);
+
+inline bool is_in_vocabulary(const TableSpec& spec, Id id) {
+  return !spec.vocabulary_size ||
+         (id >= 0 && static_cast<std::uint64_t>(id) < *spec.vocabulary_size);
+}
+
+// What a pending id's count becomes under another spec, or 0 if it is dropped. If it has reached a
+// lower admit_after, the id's next push admits it.
+std::uint32_t count_under(const TableSpec& spec, Id id, std::uint32_t count);
+
+// The store that holds the values of `store`'s rows: the one that it wraps, or itself.
+inline std::shared_ptr<RowStore> values_of(const std::shared_ptr<RowStore>& store) {
+  return store->retention() != nullptr ? store->retention()->values() : store;
+}
 
 // Wraps `rows`, which must be empty, and keeps its own index in host memory. The result takes no
 // batch on a GPU, except in a read of a table without expiry.

@@ -42,4 +42,15 @@ void BlockArray::reserve(std::size_t items, std::size_t items_in_use) {
   }
 }
 
+void BlockArray::release_before(std::size_t index) {
+  for (; released_blocks_ < index >> block_shift_; ++released_blocks_) {
+    blocks_[released_blocks_] = Pages();
+    released_bytes_ = 0;
+  }
+  const std::size_t bytes = (index & block_mask_) * item_bytes_ / kHugePage * kHugePage;
+  if (bytes <= released_bytes_) return;
+  blocks_[released_blocks_].release(released_bytes_, bytes - released_bytes_);
+  released_bytes_ = bytes;
+}
+
 }  // namespace embank

@@ -19,6 +19,10 @@ class BlockArray {
   // The memory that so many items take. A huge page is taken whole.
   std::size_t bytes_for(std::size_t items) const;
 
+  // Gives back the memory of the items before `index`, a huge page at a time. They must not be
+  // used again, and the array must not grow.
+  void release_before(std::size_t index);
+
   std::byte* at(std::size_t index) const {
     return blocks_[index >> block_shift_].data() + (index & block_mask_) * item_bytes_;
   }
@@ -28,6 +32,8 @@ class BlockArray {
   unsigned block_shift_;
   std::size_t block_mask_;
   std::size_t capacity_ = 0;
+  std::size_t released_blocks_ = 0;
+  std::size_t released_bytes_ = 0;  // Of the first block that is left.
   std::vector<Pages> blocks_;
 };
 

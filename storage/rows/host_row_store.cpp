@@ -48,6 +48,7 @@ class HostRowStore final : public RowStore {
     if (generation_ != 0) generations_.reserve(total, live_.size());
     if (total > live_.capacity()) live_.reserve(total + total / 2);
     index_.reserve(total);
+    reserved_ = std::max(reserved_, total);
   }
 
   void read(const Batch& batch, Columns<float> out) const override {
@@ -130,7 +131,15 @@ class HostRowStore final : public RowStore {
 
   std::size_t row_index_end() const override { return live_.size(); }
 
-  void set_generation(Generation generation) override { generation_ = generation; }
+  void set_generation(Generation generation) override {
+    if (generation == 0) {
+      generations_ = BlockArray(sizeof(Generation));
+    } else if (generation_ == 0) {
+      generations_.reserve(std::max(reserved_, live_.size()), 0);
+      for (std::size_t i = 0; i < live_.size(); ++i) generation_at(i) = generation;
+    }
+    generation_ = generation;
+  }
 
   void scan(std::size_t first, std::size_t count, Generations wanted,
             const Page& out) const override {
@@ -153,7 +162,62 @@ class HostRowStore final : public RowStore {
     filler.flush();
   }
 
+  Reformat prepare_reformat(const TableSpec& spec, std::size_t kept_slots,
+                            std::size_t more) override {
+    reserve(more);
+    // A table that loses its retention needs generations of its own.
+    if (generation_ == 0) generations_.reserve(reserved_, 0);
+    const RowFormat format = row_format(spec);
+    std::shared_ptr<BlockArray> records;
+    Rows page;
+    if (!keeps_records(format_, format, kept_slots)) {
+      records = std::make_shared<BlockArray>(format.record_bytes);
+      records->reserve(std::max(index_.size() + more, live_.size()), 0);
+      page = allocate_rows(spec, records_at_once(), true);
+      page.slots.resize(kept_slots);
+    }
+    return [this, format, records, page, seed = spec.seed.value()] {
+      if (records) rewrite_records(format, std::move(*records), columns_of(page));
+      format_ = format;
+      seed_ = seed;
+    };
+  }
+
+  void release_before(std::size_t row_index) override {
+    if (index_.size() > 0) index_ = IdIndex();
+    records_.release_before(row_index);
+    ids_.release_before(row_index);
+    if (generation_ != 0) generations_.release_before(row_index);
+  }
+
  private:
+  // So many that their rows stay in the cache between being read and being written.
+  std::size_t records_at_once() const {
+    constexpr std::size_t kNumbers = 16384;
+    return std::clamp<std::size_t>(kNumbers / format_.dim, 1, kChunk);
+  }
+
+  // Each row keeps its index, and old pages are freed as the new ones fill.
+  void rewrite_records(const RowFormat& format, BlockArray records, Columns<float> page) {
+    const std::size_t most = records_at_once();
+    Records from;
+    Records to;
+    std::array<Id, kChunk> ids;
+    for (std::size_t next = 0; next < live_.size();) {
+      std::size_t count = 0;
+      for (; next < live_.size() && count < most; ++next) {
+        if (!live_[next]) continue;
+        from[count] = records_.at(next);
+        to[count] = records.at(next);
+        ids[count++] = id_at(next);
+      }
+      read_records(format_, from.data(), {{ids.data(), count}}, page);
+      write_records(format, to.data(), {{ids.data(), count}}, as_input(page));
+      records_.release_before(next);
+    }
+    records_ = std::move(records);
+  }
+
   class PageFiller {
    public:
     PageFiller(const HostRowStore& store, const Page& page) : store_(store), page_(page) {
@@ -235,6 +299,7 @@ class HostRowStore final : public RowStore {
   BlockArray ids_{sizeof(Id)};
   std::vector<bool> live_;  // One for each row index that was ever used.
   RowIndexPool pool_;
+  std::size_t reserved_ = 0;   // The most rows that room was made for.
   Generation generation_ = 0;  // While it is 0, rows have no generations.
   BlockArray generations_{sizeof(Generation)};
 };

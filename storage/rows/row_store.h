@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <future>
 #include <memory>
@@ -36,6 +37,8 @@ struct Growth {
 struct Footprint {
   std::uint64_t used = 0;
   std::uint64_t held = 0;
+
+  Footprint operator+(Footprint other) const { return {used + other.used, held + other.held}; }
 };
 
 class Retention;
@@ -101,7 +104,7 @@ class RowStore {
   };
 
   // From now on, a row that is added or changed gets this generation, which is at least 1. A store
-  // that is to tell generations apart must be given one before its first row.
+  // that had none gives it to all its rows. With 0, it need no longer tell generations apart.
   virtual void set_generation(Generation generation) = 0;
 
   // Finds the rows of these generations among `count` row indices from `first` on.
@@ -111,6 +114,21 @@ class RowStore {
   // Finds those of some distinct ids whose rows are of these generations, at that index or beyond.
   virtual void select(const Batch& batch, std::size_t first_row_index, Generations wanted,
                       const Page& out) const = 0;
+
+  // Makes room to bring every record into the format of `spec`, which has the same dim, and to add
+  // `more` rows afterwards. Returns the function that does so in place and cannot fail, or none if
+  // the rows must be copied to another store. No row may be added before it is called.
+  //
+  // Rows are rounded as by assign(). The first `kept_slots` stay, and the others start afresh.
+  using Reformat = std::function<void()>;
+  virtual Reformat prepare_reformat(const TableSpec& /*spec*/, std::size_t /*kept_slots*/,
+                                    std::size_t /*more*/) {
+    return nullptr;
+  }
+
+  // For a store whose rows are being moved out: it may free all that scan() does not need from
+  // that row index on. No other call is allowed afterwards.
+  virtual void release_before(std::size_t /*row_index*/) {}
 };
 
 // Blocks until the store is that far, and returns its failure. An actor uses when_done() instead.
@@ -134,6 +152,13 @@ inline Columns<float> columns_of(const Rows& rows) {
     columns.slots.at(slot) = rows.slots[slot].values.data();
   }
   return columns;
+}
+
+// The same matrices to be read, without the slots from `slots` on.
+inline Columns<const float> as_input(Columns<float> columns, std::size_t slots = kMaxSlots) {
+  Columns<const float> in{columns.rows};
+  std::copy_n(columns.slots.begin(), slots, in.slots.begin());
+  return in;
 }
 
 // Scans up to `most` row indices from `first` on, waits for the store, and gives the ids that it

@@ -52,6 +52,8 @@ executable(
 executable(
   'gpu-store-tests',
   'store_test.cpp',
+  '../actors/rewrite_test.cpp',
+  cpp_args: '-DEMBANK_ON_EMULATED_GPU',
   dependencies: [doctest, local_store, emulated_gpu],
   override_options: unoptimized,
 )

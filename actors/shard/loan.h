@@ -1,0 +1,20 @@
+#pragma once
+
+#include <mutex>
+
+#include "actors/shard/memory_budget.h"
+
+namespace embank {
+
+// The rows of a draft's shard, while the shards of the table that it is merged into may use them.
+// Whoever uses the rows or these members holds the mutex, and that includes the draft's own shard.
+struct Loan {
+  std::mutex mutex;
+  std::shared_ptr<RowStore> rows;        // Null until they are lent, and once they are called back.
+  std::shared_ptr<MemoryCharge> charge;  // What the node's budget counts for them.
+  Generation generation = 0;             // No row has a later one.
+  std::size_t borrowers = 0;             // The shards that have yet to take their rows.
+  bool is_taken = false;                 // The merge has begun: the rows are the draft's no more.
+};
+
+}  // namespace embank
