@@ -3,7 +3,7 @@
 #include "client/session/client_state.h"
 #include "core/kernels/hash.h"
 #include "core/model/spec_rules.h"
-#include "storage/checkpoint/checkpoint_chain.h"
+#include "storage/checkpoint/checkpoint_folder.h"
 #include "storage/checkpoint/log_ahead.h"
 
 namespace embank {
@@ -48,7 +48,7 @@ class FilesOfNode final : public ReadableFiles {
   std::shared_ptr<Session> session_;
 };
 
-// Starts a checkpoint or a restore, and polls it until it has reached the state `request.until`.
+// Starts a job, and polls it until it has reached the state `request.until`.
 // The session's timeout bounds the time without progress.
 JobReply run_job(Session& session, JobRequest request) {
   const bool restoring = request.kind == JobRequest::Kind::restore;
@@ -78,16 +78,26 @@ JobReply run_job(Session& session, JobRequest request) {
   return reply;
 }
 
+Checkpoint open_in_place(const std::shared_ptr<ReadableFiles>& files, const Path& directory,
+                         ClientOptions options) {
+  const auto chain = std::make_shared<CheckpointChain>(files, directory);
+  return {chain, info_with_tags(*files, chain->newest()), std::move(options)};
+}
+
 }  // namespace
 
 Checkpoint Checkpoint::open(const std::string& path, ClientOptions options) {
   const auto files = local_file_system();
-  return {std::make_shared<CheckpointChain>(files, locate_current_checkpoint(*files, path)),
-          std::move(options)};
+  return open_in_place(files, locate_current_checkpoint(*files, path), std::move(options));
 }
 
-CheckpointInfo Checkpoint::info() const {
-  return chain_->newest().info();
+Checkpoint Checkpoint::open(const std::string& path, std::optional<Version> version,
+                            const std::string& id, ClientOptions options) {
+  const WhichCheckpoint which{id, version};
+  if (which.is_newest()) return open(path, std::move(options));
+  check_not_url("the checkpoint's path", path);
+  const auto files = local_file_system();
+  return open_in_place(files, locate_checkpoint(*files, path, which), std::move(options));
 }
 
 std::vector<std::string> Checkpoint::extra_names() const {
@@ -108,18 +118,38 @@ CheckpointInfo PendingCheckpoint::wait() const {
   return run_job(client_->session(), {JobRequest::Kind::await, job_}).checkpoint;
 }
 
-PendingCheckpoint Store::begin_checkpoint(const Extra& extra, bool full) const {
+PendingCheckpoint Store::begin_checkpoint(const Extra& extra,
+                                          const CheckpointOptions& options) const {
+  if (options.tag) check_name("tag", *options.tag);
   for (const auto& each : extra) check_name("part of extra", each.first);
   Session& session = client_->session();
   client_->pushes().wait_for_earlier(session.deadline());
   const std::uint64_t job = random_bits();
-  const JobReply reply =
-      run_job(session, {JobRequest::Kind::checkpoint, job, JobState::started, full, extra});
+  const JobReply reply = run_job(session, {.kind = JobRequest::Kind::checkpoint,
+                                           .job = job,
+                                           .until = JobState::started,
+                                           .full = options.full,
+                                           .extra = extra,
+                                           .tag = options.tag,
+                                           .purpose = options.purpose,
+                                           .saved_tables = options.saved_tables});
   return {client_, job, reply.checkpoint.version};
 }
 
-std::vector<CheckpointInfo> Store::checkpoints() const {
-  return call_unstamped(client_->session(), ListCheckpoints()).checkpoints;
+void Store::untag(const std::string& tag) const {
+  check_name("tag", tag);
+  run_job(client_->session(), {.kind = JobRequest::Kind::untag, .job = random_bits(), .tag = tag});
+}
+
+std::vector<CheckpointInfo> Store::checkpoints(bool all_abandoned) const {
+  using enum ListCheckpoints::Abandoned;
+  const ListCheckpoints request{.abandoned = all_abandoned ? every : kept};
+  return call_unstamped(client_->session(), request).checkpoints;
+}
+
+CheckpointInfo Store::find_checkpoint(std::optional<Version> version, const std::string& id) const {
+  const ListCheckpoints request{WhichCheckpoint{id, version}};
+  return call_unstamped(client_->session(), request).checkpoints.at(0);
 }
 
 CheckpointInfo Store::restore(std::optional<Version> version, const std::string& id) const {
@@ -134,14 +164,13 @@ CheckpointInfo Store::restore(std::optional<Version> version, const std::string&
 
 Checkpoint Store::at(std::optional<Version> version, const std::string& id) const {
   Session& session = client_->session();
-  const CheckpointInfo info =
-      call_unstamped(session, ListCheckpoints{WhichCheckpoint{id, version}}).checkpoints.at(0);
+  const CheckpointInfo info = find_checkpoint(version, id);
   // Reading in place is quicker, and pins the checkpoint for as long as it is open.
   std::shared_ptr<ReadableFiles> files = local_file_system();
   bool is_local = false;
   failure_of([&] { is_local = StoredCheckpoint::at(*files, info.path).info().id == info.id; });
   if (!is_local) files = std::make_shared<FilesOfNode>(session.shared_from_this());
-  return {std::make_shared<CheckpointChain>(files, info.path), session.options()};
+  return {std::make_shared<CheckpointChain>(files, info.path), info, session.options()};
 }
 
 }  // namespace embank

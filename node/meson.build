@@ -31,6 +31,7 @@ schema_text = configure_file(
 follower_lib = static_library(
   'embank-follower',
   'serving/answers.cpp',
+  'serving/checkpoint_reads.cpp',
   'serving/followed_folder.cpp',
   'serving/overlay.cpp',
   'serving/serving_store.cpp',

@@ -138,11 +138,17 @@ interface Store {
   # Settles a change whose outcome is unknown. If it was applied, the reply has its version.
   # If not, `applied` is false, and it never will be.
 
-  checkpoint @18 (context :Context, job :UInt64, full :Bool, until :JobState = done) -> JobReply;
+  checkpoint @18 (context :Context, job :UInt64, full :Bool, until :JobState = done, tag :Text,
+                  purpose :CheckpointPurpose, savedTables :List(SavedTable)) -> JobReply;
   # Writes a checkpoint, with what `addExtra` has gathered on this connection. `job` is a random
   # number that names it, so a retry starts no second one. The reply comes when the job has reached
   # `until`, or after a quarter of a second: go on with `awaitJob`. One job runs at a time, and one
   # that is queued begins only while a call waits for it.
+  # If `tag` is set, it moves to this checkpoint once that is whole. A tag is any name but the id of
+  # a checkpoint. `savedTables` are those that a saving job uses; the node fills in their origins.
+
+  untag @28 (context :Context, job :UInt64, tag :Text) -> JobReply;
+  # Removes a tag, as a job of the same kind. An unknown one is `notFound`.
 
   restore @19 (context :Context, job :UInt64, target :WhichCheckpoint) -> JobReply;
   # Takes the store back to one of its checkpoints, as a job of the same kind. Leave the context's
@@ -154,20 +160,21 @@ interface Store {
   addExtra @21 (name :Text, bytes :Data) -> (status :Status);
   # Appends to a part of the next checkpoint's extra. All together may have `maxPushBytes`.
 
-  checkpoints @22 (context :Context, only :WhichCheckpoint)
+  checkpoints @22 (context :Context, only :WhichCheckpoint, abandoned :Abandoned)
       -> (status :Status, checkpoints :List(CheckpointInfo));
-  # The checkpoints that the store keeps, oldest first. If `only` is set, just that one.
+  # The checkpoints that the store keeps, oldest first, after the abandoned ones that were asked
+  # for. If `only` is set, just that one. A follower has the one that it serves, and those before.
 
   readCheckpoint @23 (context :Context, directory :Text, file :Text, offset :UInt64, size :UInt64)
       -> (status :Status, fileSize :UInt64, bytes :Data);
   # Up to 8 MiB of a checkpoint's manifest or tensor file. `directory` is the last part of its path.
-  # The checkpoint is then not pruned for ten minutes.
+  # The checkpoint is then not pruned for ten minutes, unless this node is a follower.
 
   login @24 (token :Text) -> (status :Status, readOnly :Bool);
   # Holds for this connection. White space round the token is ignored, and a node that has no token
   # takes any. After a wrong one the connection is of no more use. The read-only token allows hello,
   # describe, pull, retrieve, contains, scan, pullDense, moreDense, checkpoints and inspect, and
-  # createTable for a table that exists.
+  # createTable for a table that exists. On a follower it also allows readCheckpoint.
 
   greet @25 () -> (status :Status, connection :UInt64, challenge :Data);
   # Needs no token. `connection` names this connection, for `inspect`. `challenge` is for `prove`:
@@ -201,9 +208,10 @@ struct JobReply {
 }
 
 struct WhichCheckpoint {
-  # Names a checkpoint by its id, or else by its version, or else the newest.
+  # Names a checkpoint by its id or a tag, or else by its version, or else the newest. A version
+  # means an abandoned checkpoint only if the current history has none of that version.
 
-  id @0 :Text;
+  id @0 :Text;  # Or a tag.
   version @1 :Int64 = -1;
 }
 
@@ -215,6 +223,34 @@ struct CheckpointInfo {
   full @4 :Bool;
   automatic @5 :Bool;
   created @6 :Text;  # ISO 8601, in UTC.
+  purpose @7 :CheckpointPurpose;
+  savedTables @8 :List(SavedTable);  # Of a save. All tables, if its job did not say.
+  tags @9 :List(Text);
+  abandoned @10 :Bool;   # A restore has left it behind.
+  newestSave @11 :Bool;  # Of its job.
+}
+
+enum CheckpointPurpose {
+  # The setting `keep` counts each kind apart.
+
+  plain @0;
+  save @1;    # A job can resume from it. So is any checkpoint with the extra "torch_state".
+  backup @2;  # It is about to be copied, and pushes out only earlier backups.
+  undo @3;    # A restore wrote it, to keep the state that it abandons. Not for requests.
+}
+
+struct SavedTable {
+  origin @0 :UInt64;  # 0 if there was no such table.
+  name @1 :Text;      # Empty for the dense parameters.
+  trained @2 :Bool;   # Whether the job pushed to it.
+}
+
+enum Abandoned {
+  # Which of the checkpoints that restores have left behind are listed.
+
+  none @0;
+  kept @1;  # Those with a tag, and those that the store kept so that a restore can be undone.
+  every @2;
 }
 
 struct Storage {

@@ -323,6 +323,20 @@ WhichCheckpoint read(schema::WhichCheckpoint::Reader from) {
   return {read(from.getId()), unless_negative(from.getVersion())};
 }
 
+void write(capnp::List<capnp::Text>::Builder to, const std::vector<std::string>& texts) {
+  for (unsigned i = 0; i < to.size(); ++i) to.set(i, text(texts[i]));
+}
+
+void write(schema::SavedTable::Builder to, const SavedTable& table) {
+  to.setOrigin(table.origin);
+  to.setName(text(table.name));
+  to.setTrained(table.trained);
+}
+
+SavedTable read(schema::SavedTable::Reader from) {
+  return {from.getOrigin(), read(from.getName()), from.getTrained()};
+}
+
 void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info) {
   to.setId(text(info.id));
   to.setVersion(info.version);
@@ -331,11 +345,26 @@ void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info) {
   to.setFull(info.full);
   to.setAutomatic(info.automatic);
   to.setCreated(text(info.created));
+  to.setPurpose(static_cast<schema::CheckpointPurpose>(info.purpose));
+  write_all(to.initSavedTables(info.saved_tables.size()), info.saved_tables);
+  write(to.initTags(info.tags.size()), info.tags);
+  to.setAbandoned(info.abandoned);
+  to.setNewestSave(info.is_newest_save);
 }
 
 CheckpointInfo read(schema::CheckpointInfo::Reader from) {
-  return {read(from.getId()), from.getVersion(),   read(from.getPath()),   from.getBytes(),
-          from.getFull(),     from.getAutomatic(), read(from.getCreated())};
+  return {read(from.getId()),
+          from.getVersion(),
+          read(from.getPath()),
+          from.getBytes(),
+          from.getFull(),
+          from.getAutomatic(),
+          read(from.getCreated()),
+          static_cast<CheckpointPurpose>(from.getPurpose()),
+          read_all(from.getSavedTables()),
+          read_all(from.getTags()),
+          from.getAbandoned(),
+          from.getNewestSave()};
 }
 
 void write(schema::Storage::Builder to, const StorageStatus& storage) {

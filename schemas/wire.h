@@ -12,11 +12,13 @@ namespace embank::wire {
 bool is_lent(const ReadResult& result);
 
 capnp::Text::Reader text(const std::string& value);
+void write(capnp::List<capnp::Text>::Builder to, const std::vector<std::string>& texts);
 void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& error = {});
 void write(schema::Settings::Builder to, const StoreSettings& settings);
 void write(schema::TableInfo::Builder to, const TableInfo& table);
 void write(schema::ChangeId::Builder to, const ChangeId& id);
 void write(schema::WhichCheckpoint::Builder to, const WhichCheckpoint& which);
+void write(schema::SavedTable::Builder to, const SavedTable& table);
 void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info);
 void write(schema::Storage::Builder to, const StorageStatus& storage);
 void write(schema::Memory::Builder to, const MemoryStatus& memory);
@@ -54,6 +56,7 @@ StoreSettings read(schema::Settings::Reader from);
 TableInfo read(schema::TableInfo::Reader from);
 ChangeId read(schema::ChangeId::Reader from);
 WhichCheckpoint read(schema::WhichCheckpoint::Reader from);
+SavedTable read(schema::SavedTable::Reader from);
 CheckpointInfo read(schema::CheckpointInfo::Reader from);
 StorageStatus read(schema::Storage::Reader from);
 MemoryStatus read(schema::Memory::Reader from);

@@ -5,6 +5,7 @@ storage_lib = static_library(
   'checkpoint/checkpoint_folder.cpp',
   'checkpoint/checkpoint_table.cpp',
   'checkpoint/folder_markers.cpp',
+  'checkpoint/keep_rule.cpp',
   'checkpoint/log_ahead.cpp',
   'checkpoint/manifest.cpp',
   'checkpoint/manifest_cache.cpp',

@@ -1,12 +1,35 @@
 #include "actors/durability/checkpoint_controller.h"
 
 #include "base/wall_time.h"
+#include "core/model/spec_rules.h"
 
 namespace embank {
+namespace {
+
+// A name that no table has gets the origin 0.
+std::vector<SavedTable> with_origins(std::vector<SavedTable> tables, const Manifest& manifest) {
+  std::map<std::string, TableId> origins;
+  for (const StoredTable& table : manifest.tables) origins[table.spec.name] = table.origin;
+  for (SavedTable& table : tables) table.origin = origins[table.name];
+  return tables;
+}
+
+void check_job(const JobRequest& request) {
+  if (request.purpose >= CheckpointPurpose::undo) {
+    throw invalid_argument("a checkpoint's purpose must be plain, save or backup");
+  }
+  if (request.tag) check_name("tag", *request.tag);
+  for (const SavedTable& table : request.saved_tables) {
+    if (!table.name.empty()) check_name("table", table.name);
+  }
+}
+
+}  // namespace
 
 void CheckpointController::open_epoch(const std::optional<Base>& base) {
   jobs_.reset(node_.version(), base ? std::optional(base->version) : std::nullopt);
-  next_is_full_ = !base || base->chain_is_long;
+  next_is_full_ = !base;
+  chain_is_long_ = base && base->chain_is_long;
   created_ = base ? base->created : "";
   published_ = 0;
   keeps_logs_ = false;
@@ -14,14 +37,21 @@ void CheckpointController::open_epoch(const std::optional<Base>& base) {
 
 void CheckpointController::start(Clock::time_point now) {
   CheckpointJobs::Job& job = *jobs_.running();
-  // After a restore, the job's extra values would belong to rows that are gone.
-  if (auto refusal = node_.failure ? node_.failure : node_.rollback_since(job.seen)) {
-    return jobs_.finish(std::move(refusal), {});
+  if (node_.failure) return fail(*node_.failure, now);
+  if (auto refusal = failure_of([&] { check_job(job.request); })) return jobs_.finish(refusal);
+  if (job.request.kind == JobRequest::Kind::untag) {
+    return checkpointer_.send(UntagTask{job.request.tag.value_or("")});
   }
-  job.checkpoint.version = node_.version();
+  // After a restore, the job's extra values would belong to rows that are gone.
+  if (auto refusal = node_.rollback_since(job.seen)) return jobs_.finish(std::move(refusal));
   const bool is_covered = node_.version() == jobs_.covered().value_or(0);
   if (job.request.kind != JobRequest::Kind::last || !is_covered) return begin(now);
   checkpointer_.send(SealTask{membership_.all_have_fitted()});
+}
+
+void CheckpointController::write_undo(std::function<void(const std::optional<Error>&)> done) {
+  undo_done_ = std::move(done);
+  begin({});
 }
 
 void CheckpointController::begin(Clock::time_point now) {
@@ -29,14 +59,23 @@ void CheckpointController::begin(Clock::time_point now) {
     return finish({.failure = Error(ErrorKind::unavailable, absent), .when = now});
   }
   CheckpointJobs::Job& job = *jobs_.running();
-  job.checkpoint.version = node_.version();  // It may have moved on, if this is a second try.
+  const bool is_undo = is_writing_undo();
+  if (!is_undo) job.checkpoint.version = node_.version();
   // A member can add only to the checkpoint that it last wrote or loaded, or to a later one.
-  const bool full = job.request.full || next_is_full_ ||
+  // Calls wait for an undo checkpoint, so that is an increment even of a long chain.
+  const bool full = job.request.full || next_is_full_ || (chain_is_long_ && !is_undo) ||
                     membership_.newest_checkpoint() > jobs_.covered().value_or(0);
   BeginTask task = checkpointer_.describe_checkpoint(derive_key(~node_.incarnation, ++begun_), full,
                                                      job.progress);
   task.extra = job.request.extra;
-  task.manifest.automatic = job.automatic;
+  task.tag = job.request.tag;
+  task.manifest.automatic = job.automatic || is_undo;
+  task.manifest.purpose = is_undo ? CheckpointPurpose::undo : job.request.purpose;
+  if (job.request.purpose == CheckpointPurpose::save) {
+    task.manifest.saved_tables = with_origins(job.request.saved_tables, task.manifest);
+  } else if (task.extra.contains(kTorchState)) {
+    task.manifest.purpose = CheckpointPurpose::save;
+  }
   task.was_asked_to_be_full = job.request.full;
   task.is_last = job.request.kind == JobRequest::Kind::last;
   marker_ = {task.manifest.id, node_.version(), full ? std::nullopt : jobs_.covered()};
@@ -46,37 +85,59 @@ void CheckpointController::begin(Clock::time_point now) {
 
 void CheckpointController::on_news(const JobNews& news) {
   if (news.kind == JobNews::Kind::started) return jobs_.note_started();
-  if (news.kind == JobNews::Kind::sealed) return jobs_.finish(std::nullopt, news.when);
+  if (news.kind == JobNews::Kind::sealed || news.kind == JobNews::Kind::untagged) {
+    return jobs_.finish(news.failure);
+  }
   if (news.kind != JobNews::Kind::must_be_full) return finish(news);
   next_is_full_ = base_is_lost_ = true;
   begin(news.when);
 }
 
 void CheckpointController::finish(const JobNews& news) {
-  CheckpointJobs::Job& job = *jobs_.running();
   const std::optional<Marker> marker = std::exchange(marker_, std::nullopt);
   if (marker) membership_.await_files(false);
-  if (!news.failure) {
+  std::optional<Error> failure = news.failure;
+  if (!failure) {
     wal_.cover(news.checkpoint.version, news.id);
+    jobs_.note_written(news.checkpoint.version);
     // With no log, only another checkpoint can keep what was decided meanwhile.
     if (wal_.is_lost() && node_.version() > news.checkpoint.version) jobs_.request_checkpoint();
     published_ = marker.value().checkpoint;
     keeps_logs_ = news.keeps_log;
     base_is_lost_ = false;
-    next_is_full_ = news.next_is_full;
+    next_is_full_ = !news.has_base;
+    chain_is_long_ = news.chain_is_long;
     created_ = news.checkpoint.created;
-    job.checkpoint = news.checkpoint;
-    return jobs_.finish(std::nullopt, news.when);
+  } else {
+    // The failed checkpoint may be in the folder all the same, and a member may start from it.
+    const bool was_begun = marker && news.kind != JobNews::Kind::refused;
+    if (was_begun && !membership_.others().empty()) next_is_full_ = true;
+    const bool is_full_disk = failure->kind() == ErrorKind::out_of_capacity;
+    failure = Error(is_full_disk ? ErrorKind::out_of_capacity : ErrorKind::unavailable,
+                    concat("the checkpoint of version ", marker ? marker->version : node_.version(),
+                           " failed: ", failure->what()));
   }
-  // The failed checkpoint may be in the folder all the same, and a member may start from it.
-  if (marker && !membership_.others().empty()) next_is_full_ = true;
-  const bool is_full_disk = news.failure->kind() == ErrorKind::out_of_capacity;
-  const Error failure(is_full_disk ? ErrorKind::out_of_capacity : ErrorKind::unavailable,
-                      concat("the checkpoint of version ", job.checkpoint.version,
-                             " failed: ", news.failure->what()));
-  if (job.automatic && !jobs_.failure()) node_.context.warn(failure.what());
-  const bool is_last = job.request.kind == JobRequest::Kind::last;
-  jobs_.finish(is_last ? wal_.failure_to_stop(failure, base_is_lost_) : failure, news.when);
+  is_writing_undo() ? std::exchange(undo_done_, nullptr)(failure) : finish_job(news, failure);
+}
+
+void CheckpointController::finish_job(const JobNews& news, const std::optional<Error>& failure) {
+  CheckpointJobs::Job& job = *jobs_.running();
+  if (news.kind == JobNews::Kind::refused) return jobs_.finish(news.failure);
+  if (failure) {
+    if (job.automatic && !jobs_.failure()) node_.context.warn(failure->what());
+    const bool is_last = job.request.kind == JobRequest::Kind::last;
+    return fail(is_last ? wal_.failure_to_stop(*failure, base_is_lost_) : *failure, news.when);
+  }
+  job.checkpoint = news.checkpoint;
+  if (!news.tag_failure) return jobs_.finish(std::nullopt);
+  jobs_.finish(Error(news.tag_failure->kind(),
+                     concat("the checkpoint of version ", news.checkpoint.version,
+                            " was written, but not its tag: ", news.tag_failure->what())));
+}
+
+void CheckpointController::fail(const Error& failure, Clock::time_point now) {
+  jobs_.note_failure(failure, now);
+  jobs_.finish(failure);
 }
 
 void CheckpointController::take_files(NodeNumber node, NodeFiles files) {

@@ -20,6 +20,11 @@ class CheckpointController {
   void start(Clock::time_point now);
   void on_news(const JobNews& news);
 
+  // Writes an undo checkpoint within the running job, a restore, which goes on afterwards. `done`
+  // gets the failure, if any, and may be called before this returns.
+  void write_undo(std::function<void(const std::optional<Error>&)> done);
+  bool is_writing_undo() const { return undo_done_ != nullptr; }
+
   // Takes a member's files, or its failure to write them, if the running checkpoint waits for that.
   void take_files(NodeNumber node, NodeFiles files);
   void fail_member(NodeNumber node, const std::string& why);
@@ -33,6 +38,8 @@ class CheckpointController {
  private:
   void begin(Clock::time_point now);
   void finish(const JobNews& news);
+  void finish_job(const JobNews& news, const std::optional<Error>& failure);
+  void fail(const Error& failure, Clock::time_point now);
 
   const NodeState& node_;
   CheckpointJobs& jobs_;
@@ -41,11 +48,13 @@ class CheckpointController {
   Membership& membership_;
   std::uint64_t begun_ = 0;
   bool next_is_full_ = true;
+  bool chain_is_long_ = false;
   bool base_is_lost_ = false;     // The checkpoint that the log goes on from is damaged or gone.
   std::string created_;           // When the newest checkpoint was.
   std::optional<Marker> marker_;  // Of the running checkpoint.
   std::uint64_t published_ = 0;   // The id of this epoch's latest checkpoint.
   bool keeps_logs_ = false;       // See JobNews::keeps_log.
+  std::function<void(const std::optional<Error>&)> undo_done_;
 };
 
 }  // namespace embank

@@ -108,17 +108,22 @@ void CheckpointJobs::note_started() {
   answer(*running_);
 }
 
-void CheckpointJobs::finish(std::optional<Error> failure, Clock::time_point now) {
-  const std::shared_ptr<Job> job = std::exchange(running_, nullptr);
-  const bool turned_away = failure && failure->kind() == ErrorKind::rolled_back;
-  if (!job->restores() && !turned_away) {
-    failure_ = failure;
-    pause_ = failure ? std::clamp(2 * pause_, kFirstPause, kLongestPause) : Clock::duration();
-    retry_at_ = failure ? std::optional(now + pause_) : std::nullopt;
-    if (!failure) covered_ = job->checkpoint.version;
-    if (failure && job->automatic) is_due_ = true;
-  }
-  close(job, std::move(failure));
+void CheckpointJobs::note_written(Version version) {
+  covered_ = version;
+  failure_.reset();
+  pause_ = {};
+  retry_at_.reset();
+}
+
+void CheckpointJobs::note_failure(const Error& failure, Clock::time_point now) {
+  failure_ = failure;
+  pause_ = std::clamp(2 * pause_, kFirstPause, kLongestPause);
+  retry_at_ = now + pause_;
+  if (running_->automatic) is_due_ = true;
+}
+
+void CheckpointJobs::finish(std::optional<Error> failure) {
+  close(std::exchange(running_, nullptr), std::move(failure));
 }
 
 void CheckpointJobs::shut_down(const Error& reason) {

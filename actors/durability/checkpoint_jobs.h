@@ -7,7 +7,7 @@
 
 namespace embank {
 
-// The queue of checkpoints and restores, of which one runs at a time. It adds the automatic
+// The queue of checkpoints, restores and untags, of which one runs at a time. It adds the automatic
 // checkpoints as they fall due, and answers the calls that poll a job.
 class CheckpointJobs {
  public:
@@ -49,7 +49,12 @@ class CheckpointJobs {
   void retry_now();
 
   void note_started();
-  void finish(std::optional<Error> failure, Clock::time_point now);
+  // A checkpoint of that version was published, so an earlier failure is over.
+  void note_written(Version version);
+  // A checkpoint failed. No automatic one is tried until some time after `now`.
+  void note_failure(const Error& failure, Clock::time_point now);
+  // Ends the running job.
+  void finish(std::optional<Error> failure);
 
   // Fails the jobs that have not begun. Only the last checkpoint, which closes the store, may run.
   void shut_down(const Error& reason);

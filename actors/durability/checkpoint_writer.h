@@ -28,6 +28,7 @@ struct BeginTask {
   std::optional<Version> parent_version;  // Set on a member, which does not open the parent.
   bool was_asked_to_be_full = false;      // A user may then replace a folder that has gone away.
   bool is_last = false;                   // The store is stopping, so no change will follow.
+  std::optional<std::string> tag;
 };
 
 // Writes one checkpoint, or a member's files for one. It asks a few sources at a time for their

@@ -21,6 +21,10 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
     CheckpointWriter::settle(task, false);
     return JobNews{NewsKind::written, away};
   }
+  if (const auto refusal = task.tag ? failure_of([&] { check_tag(*task.tag); }) : std::nullopt) {
+    CheckpointWriter::settle(task, false);
+    return JobNews{NewsKind::refused, refusal};
+  }
   std::optional<CheckpointChain> parent;
   if (!task.snapshot->full && leads) {
     if (base_) {
@@ -38,6 +42,17 @@ Checkpointer::News Checkpointer::run(const BeginTask& task) {
   });
   if (failure) return give_up(task, *failure);
   return leads ? News(JobNews{NewsKind::started}) : std::nullopt;
+}
+
+// A tag and an id are given in the same place, so no text may be both.
+void Checkpointer::check_tag(const std::string& tag) {
+  const CheckpointFolder all = folder();
+  all.tags();  // If they are damaged, nothing is written.
+  for (const StoredCheckpoint& each : all.all()) {
+    if (to_hex(each.manifest.id) != tag) continue;
+    throw invalid_argument("the tag ", quote(tag), " is the id of the checkpoint ",
+                           printable(each.directory.string()), ": choose another");
+  }
 }
 
 JobNews Checkpointer::give_up(const BeginTask& task, const Error& failure) {
@@ -106,8 +121,18 @@ JobNews Checkpointer::publish() {
   base_.reset();
   warn_if_fails("the checkpoint just written cannot be opened: ",
                 [&] { base_ = Base::of(chain_at(written.directory)); });
-  news.next_is_full = !base_ || base_->chain_is_long;
+  news.has_base = base_.has_value();
+  news.chain_is_long = base_ && base_->chain_is_long;
   news.keeps_log = own_folder_->has_stand_in();
+  if (const std::optional<std::string>& tag = writer_->task().tag) {
+    news.tag_failure = failure_of([&] {
+      Tags tags = read_tags(*context_.files, context_.checkpoints());
+      tags[*tag] = written.manifest.id;
+      write_tags(*context_.files, context_.checkpoints(), tags);
+      news.checkpoint.tags = {*tag};
+    });
+  }
+  news.checkpoint.is_newest_save = written.manifest.purpose == CheckpointPurpose::save;
   warn_if_fails("old checkpoints or logs stay for now: ",
                 [&] { tidy(written.manifest, news.keeps_log); });
   return news;
@@ -122,8 +147,14 @@ void Checkpointer::tidy(const Manifest& newest, bool keeps_log) {
                          printable(context_.checkpoints().string()),
                          " before may come back. If it will not, delete it, or restart this node"));
   }
+  // The restore that follows an undo checkpoint decides what is still wanted.
+  if (newest.purpose == CheckpointPurpose::undo) return;
+  newest.purpose == CheckpointPurpose::backup ? prune(newest.purpose) : prune();
+}
+
+void Checkpointer::prune(std::optional<CheckpointPurpose> only) {
   std::erase_if(leases_, [&](const auto& lease) { return lease.second.until < now_; });
-  folder().prune(*context_.files, context_.settings.storage.keep);
+  folder().prune(*context_.files, context_.settings.storage.keep, only);
   manifests_.forget_unused();
 }
 
@@ -143,6 +174,17 @@ Checkpointer::News Checkpointer::run(const SealTask& task) {
   return JobNews{NewsKind::sealed};
 }
 
+Checkpointer::News Checkpointer::run(const UntagTask& task) {
+  return JobNews{NewsKind::untagged, failure_of([&] {
+                   own_folder_->check();
+                   Tags tags = read_tags(*context_.files, context_.checkpoints());
+                   if (tags.erase(task.tag) == 0) {
+                     throw Error(ErrorKind::not_found, "there is no tag " + quote(task.tag));
+                   }
+                   write_tags(*context_.files, context_.checkpoints(), tags);
+                 })};
+}
+
 Checkpointer::News Checkpointer::run(const VerifyTask& task) {
   JobNews news{NewsKind::verified};
   news.failure = failure_of([&] {
@@ -153,7 +195,9 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
     if (target == nullptr) return;
     verified_ = chain_at(target->directory);
     verified_->verify(*task.progress);
-    news.checkpoint = verified_->newest().info();
+    news.checkpoint = all.describe({target}).front();
+    news.checkpoint.abandoned = false;  // It is about to be the present.
+    news.has_base = base_ && !failure_of([&] { chain_at(base_->directory); });
     news.stamp = verified_->newest().manifest.stamp();
   });
   if (!news.failure) return news;
@@ -183,35 +227,29 @@ Checkpointer::News Checkpointer::run(const ReloadTask& task) {
     base_ = news.state->base;
     carried_ = news.state->carried;
   });
+  if (!news.failure && context_.settings.leads() && context_.settings.storage.has_checkpoints()) {
+    warn_if_fails("old checkpoints stay for now: ", [&] { prune(); });
+  }
   return news;
 }
 
 Checkpointer::News Checkpointer::run(const CallPtr<ListCheckpoints>& call) {
   call->do_part([&] {
     const CheckpointFolder all = folder();
-    const std::optional<WhichCheckpoint>& only = call->request.only;
-    for (const auto* each :
-         only ? std::vector{&all.find(*only)} : all.kept(context_.settings.storage.keep)) {
-      call->reply.checkpoints.push_back(each->info());
-    }
+    const auto& [only, abandoned] = call->request;
+    call->reply.checkpoints =
+        all.describe(only ? Checkpoints{&all.find(*only)}
+                          : all.listed(context_.settings.storage.keep, abandoned));
   });
   return std::nullopt;
 }
 
 Checkpointer::News Checkpointer::run(const CallPtr<ReadCheckpoint>& call) {
   call->do_part([&] {
-    const auto& [directory, file, offset, size] = call->request;
-    if (!is_plain_name(directory) || !is_plain_name(file) || size > ReadCheckpoint::kMostBytes ||
-        offset > std::uint64_t{1} << 62 ||
-        !(file == kManifestName || file.ends_with(".safetensors"))) {
-      throw invalid_argument("only a checkpoint's own files can be read, up to ",
-                             format_bytes(ReadCheckpoint::kMostBytes), " at a time");
-    }
-    const Path path = context_.checkpoints() / directory;
-    leases_[directory] = {context_.files->pin(path / kManifestName), now_ + kLease};
-    call->reply.file_size = context_.files->size(path / file);
-    const auto bytes = Array<std::byte>::uninitialized(size);
-    call->reply.bytes = bytes.slice(0, context_.files->read(path / file, offset, bytes));
+    check_checkpoint_read(call->request);
+    const Path path = context_.checkpoints() / call->request.directory;
+    leases_[call->request.directory] = {context_.files->pin(path / kManifestName), now_ + kLease};
+    read_checkpoint_file(*context_.files, path, call->request, call->reply);
   });
   return std::nullopt;
 }

@@ -36,38 +36,47 @@ struct SealTask {
   bool members_agree = true;
 };
 
-using CheckpointerTask =
-    std::variant<BeginTask, SnapshotPiece, NodeFiles, EndShareTask, VerifyTask, RecordRestoreTask,
-                 ReloadTask, SealTask, CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
+struct UntagTask {
+  std::string tag;
+};
+
+using CheckpointerTask = std::variant<BeginTask, SnapshotPiece, NodeFiles, EndShareTask, VerifyTask,
+                                      RecordRestoreTask, ReloadTask, SealTask, UntagTask,
+                                      CallPtr<ListCheckpoints>, CallPtr<ReadCheckpoint>>;
 
 // What the checkpointer reports about a task. `kind` decides which other fields are set.
 struct JobNews {
   enum class Kind : std::uint8_t {
     started,
     must_be_full,  // The increment's parent is damaged or gone, so nothing was started.
+    refused,       // The request's tag cannot be given, so nothing was started.
     written,
     shared,  // A member has written its files, or has failed to.
     verified,
     recorded,
     reloaded,
     sealed,
+    untagged,
   };
 
   Kind kind = Kind::started;
   std::optional<Error> failure;
   CheckpointInfo checkpoint;
   Stamp stamp;
-  bool next_is_full = false;
+  bool has_base = false;  // The newest checkpoint and its ancestors have all their files.
+  bool chain_is_long = false;
   std::shared_ptr<StoreState> state;
   Clock::time_point when;
   NodeFiles share;
   std::uint64_t id = 0;  // Of the checkpoint that was written.
   // The store's own folder is away and may come back, so no node may delete its log.
   bool keeps_log = false;
+  std::optional<Error> tag_failure;  // The checkpoint was written, but its tag was not.
 };
 
-// Writes, verifies, lists and prunes the checkpoints in the store's folder, one job at a time. It
-// waits for the disk, so its actor has a thread of its own. Failures are reported, never thrown.
+// Writes, tags, verifies, lists and prunes the checkpoints in the store's folder, one job at a
+// time. It waits for the disk, so its actor has a thread of its own. Failures are reported, never
+// thrown.
 class Checkpointer {
  public:
   Checkpointer(const NodeContext& context, const StoreState& state)
@@ -97,6 +106,7 @@ class Checkpointer {
   News run(const RecordRestoreTask& task);
   News run(const ReloadTask& task);
   News run(const SealTask& task);
+  News run(const UntagTask& task);
   News run(const CallPtr<ListCheckpoints>& call);
   News run(const CallPtr<ReadCheckpoint>& call);
 
@@ -106,8 +116,10 @@ class Checkpointer {
   void warn_if_fails(const char* prefix, const std::function<void()>& work) const {
     if (const auto problem = failure_of(work)) context_.warn(concat(prefix, problem->what()));
   }
+  void check_tag(const std::string& tag);
   JobNews publish();
   void tidy(const Manifest& newest, bool keeps_log);
+  void prune(std::optional<CheckpointPurpose> only = {});
   void delete_log_before(std::uint64_t segment) const;
   CheckpointFolder folder() {
     return {*context_.files, context_.checkpoints(), StoreIdentity{store_, "this one"},

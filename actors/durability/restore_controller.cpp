@@ -66,7 +66,7 @@ void RestoreController::finish(std::optional<Error> failure) {
   }
   step_ = Step::none;
   job.restored_to = job.restored_to.value_or(node_.stamp());
-  jobs_.finish(std::move(failure), {});
+  jobs_.finish(std::move(failure));
 }
 
 }  // namespace embank

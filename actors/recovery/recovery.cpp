@@ -47,7 +47,8 @@ void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress&
   const CheckpointFolder folder(*context.files, context.checkpoints());
   // This note keeps the store empty if it crashes before record_restore() has adopted the copies.
   write_note(context, {.last_serial = std::max(folder.last_serial(), newest.serial),
-                       .log_segment = folder.origin().log_segment});
+                       .log_segment = folder.origin().log_segment,
+                       .abandoned = folder.abandoned()});
   for (const StoredCheckpoint& link : chain.links()) {
     if (folder.has(link.manifest.id)) continue;
     const std::string name =
@@ -107,7 +108,9 @@ class Recovery {
     if (!reads_checkpoint(folder, [&] { origin = folder.origin(); })) return false;
     for (const std::string& problem : folder.problems()) context_.warn(problem);
     if (!origin.warning.empty()) context_.warn(origin.warning);
-    note_ = {.last_serial = folder.last_serial(), .log_segment = origin.log_segment};
+    note_ = {.last_serial = folder.last_serial(),
+             .log_segment = origin.log_segment,
+             .abandoned = folder.abandoned()};
     state_.history = origin.history;
     if (has_log() && is_start_) {
       check_log_is_own(context_, origin.checkpoint != nullptr
@@ -256,7 +259,9 @@ std::vector<std::shared_ptr<void>> lock_directories(const NodeContext& context) 
 }
 
 void record_restore(const NodeContext& context, const Manifest* manifest, const History& running) {
-  RestoreNote note{{}, CheckpointFolder(*context.files, context.checkpoints()).last_serial()};
+  const CheckpointFolder folder(*context.files, context.checkpoints(),
+                                {manifest != nullptr ? manifest->store : 0});
+  RestoreNote note{{}, folder.last_serial()};
   const Version version = manifest != nullptr ? manifest->version : 0;
   if (manifest != nullptr) {
     note.checkpoint = manifest->id;
@@ -265,6 +270,9 @@ void record_restore(const NodeContext& context, const Manifest* manifest, const 
     std::erase_if(note.history.epochs, [&](const Epoch& epoch) { return epoch.start > version; });
   }
   note.history.open({new_id(context), version, true});
+  note.abandoned = manifest != nullptr
+                       ? folder.abandoned_after(note.history, context.settings.storage.keep)
+                       : folder.abandoned();
   if (!context.settings.storage.data_dir.empty()) note.log_segment = context.log().newest() + 1;
   write_note(context, note);
 }

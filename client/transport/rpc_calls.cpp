@@ -315,6 +315,14 @@ JobReply perform(Exchange& exchange, const JobRequest& request, const CallContex
     send_extra(exchange, request.extra);
     auto call = exchange.store().checkpointRequest();
     call.setFull(request.full);
+    if (request.tag) call.setTag(wire::text(*request.tag));
+    call.setPurpose(static_cast<schema::CheckpointPurpose>(request.purpose));
+    wire::write_all(call.initSavedTables(request.saved_tables.size()), request.saved_tables);
+    return send_job(exchange, call, request, context);
+  }
+  if (request.kind == JobRequest::Kind::untag) {
+    auto call = exchange.store().untagRequest();
+    call.setTag(wire::text(request.tag.value()));
     return send_job(exchange, call, request, context);
   }
   if (request.kind == JobRequest::Kind::restore) {
@@ -330,6 +338,7 @@ CheckpointList perform(Exchange& exchange, const ListCheckpoints& request,
                        const CallContext& context) {
   auto call = exchange.store().checkpointsRequest();
   if (request.only) wire::write(call.initOnly(), *request.only);
+  call.setAbandoned(static_cast<schema::Abandoned>(request.abandoned));
   const auto reply = send(exchange, call, context);
   return {wire::read(reply.getStatus()), wire::read_all(reply.getCheckpoints())};
 }

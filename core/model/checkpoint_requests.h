@@ -3,15 +3,28 @@
 
 #include <optional>
 
+#include "base/text.h"
 #include "core/model/history.h"
 #include "embank/data.h"
 
 namespace embank {
 
-// A checkpoint of a store: by its id, or else by its version, or else the newest.
+// A checkpoint of a store: by its id or a tag, or else by its version, or else the newest.
 struct WhichCheckpoint {
-  std::string id;
+  std::string id;  // Or a tag.
   std::optional<Version> version;
+
+  bool is_newest() const { return id.empty() && !version; }
+  // "The newest" matches any.
+  bool matches(const CheckpointInfo& info) const {
+    return id.empty() ? version.value_or(info.version) == info.version
+                      : id == info.id || std::ranges::find(info.tags, id) != info.tags.end();
+  }
+  // Goes after "checkpoint" in a message. Not for the newest.
+  std::string describe() const {
+    return id.empty() ? concat("of version ", version.value_or(0))
+                      : "with the tag or id " + quote(id);
+  }
 };
 
 enum class JobState : std::uint8_t { queued, running, started, done };
@@ -23,12 +36,12 @@ struct JobReply {
   CheckpointInfo checkpoint;
 };
 
-// Starts a checkpoint or a restore, or polls it. The node answers after a short wait, and the
-// client sends the request again until the job has reached `until`.
+// Starts a checkpoint, a restore or an untag, or polls it. The node answers after a short wait, and
+// the client sends the request again until the job has reached `until`.
 struct JobRequest {
   using Reply = JobReply;
   // Clients never send `last`, the checkpoint of a closing store, or a cluster's `rollback`.
-  enum class Kind : std::uint8_t { await, checkpoint, restore, last, rollback };
+  enum class Kind : std::uint8_t { await, checkpoint, restore, last, rollback, untag };
 
   Kind kind = Kind::await;
   std::uint64_t job = 0;
@@ -36,6 +49,9 @@ struct JobRequest {
   bool full = false;
   Extra extra;
   WhichCheckpoint which;
+  std::optional<std::string> tag;
+  CheckpointPurpose purpose = CheckpointPurpose::plain;
+  std::vector<SavedTable> saved_tables;
 };
 
 struct CheckpointList {
@@ -45,7 +61,10 @@ struct CheckpointList {
 
 struct ListCheckpoints {
   using Reply = CheckpointList;
+  enum class Abandoned : std::uint8_t { none, kept, every };
+
   std::optional<WhichCheckpoint> only;
+  Abandoned abandoned = Abandoned::none;
 };
 
 struct CheckpointBytes {

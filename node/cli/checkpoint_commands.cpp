@@ -26,9 +26,51 @@ std::uint64_t row_count(const CheckpointChain& chain, const StoredTable& table) 
   return chain.links().size() > 1 ? CheckpointTable(chain, table).size() : table.rows();
 }
 
-Json description(const CheckpointChain& chain) {
+Json summary_of(const CheckpointInfo& info) {
+  Json saved = Json::array();
+  for (const SavedTable& table : info.saved_tables) {
+    if (!table.name.empty()) saved.push_back(table.name);
+  }
+  return {{"path", info.path},       {"id", info.id},     {"version", info.version},
+          {"created", info.created}, {"full", info.full}, {"automatic", info.automatic},
+          {"bytes", info.bytes},     {"tags", info.tags}, {"purpose", name_of(info.purpose)},
+          {"saved_tables", saved}};
+}
+
+std::string quoted_names(const Json& names) {
+  Lines quoted;
+  for (const Json& name : names) quoted.push_back(quote(as_string(name)));
+  return join(quoted);
+}
+
+// All that a folder lists, or nothing if the path is that of one checkpoint.
+Json listing_of(ReadableFiles& files, const std::string& path, const Path& located) {
+  Json listing = Json::array();
+  if (normal_path(path).native().starts_with(located.native())) return listing;
+  for (const CheckpointInfo& info : checkpoints_at(files, path)) {
+    listing.push_back(summary_of(info));
+    listing.back()["abandoned"] = info.abandoned;
+  }
+  return listing;
+}
+
+std::string listing_report(const Json& listing) {
+  std::vector<Lines> rows{{"VERSION", "ID", "KIND", "CHECKPOINT"}};
+  for (const Json& each : listing) {
+    const std::string purpose = as_string(each["purpose"]);
+    const std::string kind = purpose != "plain"           ? purpose
+                             : as_bool(each["automatic"]) ? "automatic"
+                                                          : "requested";
+    rows.push_back({to_text(each["version"]), as_string(each["id"]), kind,
+                    concat(printable(Path(as_string(each["path"])).filename().string()),
+                           as_bool(each["abandoned"]) ? ", abandoned" : "",
+                           each["tags"].empty() ? "" : ", tagged " + quoted_names(each["tags"]))});
+  }
+  return columns(rows);
+}
+
+Json description(const CheckpointChain& chain, const CheckpointInfo& info) {
   const Manifest& manifest = chain.newest().manifest;
-  const CheckpointInfo info = chain.newest().info();
   Json tables = Json::object();
   for (const StoredTable& table : manifest.tables) {
     tables[table.spec.name] = {{"dim", table.spec.dim},
@@ -43,17 +85,12 @@ Json description(const CheckpointChain& chain) {
   for (const StoredCheckpoint& link : chain.links()) {
     if (&link != &chain.newest()) parents.push_back(link.directory.string());
   }
-  return {{"path", info.path},
-          {"id", info.id},
-          {"version", info.version},
-          {"created", info.created},
-          {"full", info.full},
-          {"automatic", info.automatic},
-          {"bytes", info.bytes},
-          {"parents", parents},
-          {"tables", tables},
-          {"dense", dense},
-          {"extra", manifest.extra_names}};
+  Json all = summary_of(info);
+  all.update({{"parents", parents},
+              {"tables", tables},
+              {"dense", dense},
+              {"extra", manifest.extra_names}});
+  return all;
 }
 
 template <class T>
@@ -212,7 +249,8 @@ std::string inspect_checkpoint(const std::string& path, bool as_json) {
   const CheckpointChain chain(files, located.directory);
   const Version version = chain.newest().manifest.version;
   const Version ahead = located.log_version.value_or(version) - version;
-  Json all = description(chain);
+  Json all = description(chain, info_with_tags(*files, chain.newest()));
+  all["checkpoints"] = listing_of(*files, path, located.directory);
   all["log_ahead"] = ahead > 0 || located.doubt.empty() ? Json(ahead) : Json();
   if (as_json) return to_text(all, 2) + "\n";
   const std::size_t parents = all["parents"].size();
@@ -228,9 +266,14 @@ std::string inspect_checkpoint(const std::string& path, bool as_json) {
   } else if (!located.doubt.empty()) {
     report += concat("log       ", located.doubt, "\n");
   }
+  if (!all["tags"].empty()) report += concat("tags      ", quoted_names(all["tags"]), "\n");
+  if (!all["saved_tables"].empty()) {
+    report += concat("save of   ", quoted_names(all["saved_tables"]), "\n");
+  }
   if (!all["dense"].empty()) report += concat("dense     ", all["dense"].size(), " parameters\n");
   for (const Json& name : all["extra"])
     report += concat("extra     ", printable(as_string(name)), "\n");
+  if (all["checkpoints"].size() > 1) report += "\n" + listing_report(all["checkpoints"]);
   if (all["tables"].empty()) return report + "\nno tables\n";
   std::vector<Lines> rows{{"ROWS", "DIM", "DTYPE", "OPTIMIZER", "STEPS", "TABLE"}};
   for (const auto& entry : all["tables"].items()) {
@@ -254,7 +297,9 @@ std::string verify_checkpoints(const std::string& path) {
     if (!folder.problems().empty())
       throw Error(ErrorKind::corrupt_checkpoint, join(folder.problems(), "\n"));
     wanted.clear();
-    for (const StoredCheckpoint* each : folder.kept(SIZE_MAX)) wanted.push_back(each->directory);
+    for (const StoredCheckpoint* each : folder.listed(SIZE_MAX, ListCheckpoints::Abandoned::kept)) {
+      wanted.push_back(each->directory);
+    }
   }
   std::set<Path> verified;
   std::string report;

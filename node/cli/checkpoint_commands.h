@@ -8,7 +8,8 @@ namespace embank {
 
 std::string inspect_checkpoint(const std::string& path, bool as_json);
 
-// Of a folder, every checkpoint on its current history. Throws what is wrong.
+// Of a folder, every checkpoint on its current history, and the abandoned ones that it lists.
+// Throws what is wrong.
 std::string verify_checkpoints(const std::string& path);
 
 // What differs in their contents. Layout, version and history do not count.

@@ -31,7 +31,7 @@ struct Arguments {
   std::optional<std::string> log_level;
   std::string path;
   std::string other_path;
-  bool full = false;
+  CheckpointOptions checkpoint;
   int exit_status = 0;
   ConfigOverrides overrides;
   std::string address;
@@ -173,14 +173,16 @@ void add_checkpoint(CLI::App& app, Arguments& arguments) {
   CLI::App* command = app.add_subcommand("checkpoint", "Have a running node write a checkpoint");
   add_connection_options(*command, arguments);
   command->footer("Example:\n  embank checkpoint 127.0.0.1:7400 --full");
-  command->add_flag("--full", arguments.full, "One that needs no earlier checkpoint");
+  command->add_flag("--full", arguments.checkpoint.full, "One that needs no earlier checkpoint");
+  add_option(*command, "--tag", "TEXT", arguments.checkpoint.tag,
+             "A name for it, which keeps it from being pruned");
   const CLI::Option* timeout = command->add_option("--timeout", arguments.timeout,
                                                    "Seconds to wait without progress; default 30");
   command->callback([&, timeout] {
     ProgressLine line("written");
     ClientOptions options{.on_progress = [&](std::uint64_t bytes) { line.show(bytes, 0); }};
     if (*timeout) options.timeout = std::chrono::duration<double>(arguments.timeout);
-    const CheckpointInfo info = connect(arguments, options).checkpoint({}, arguments.full);
+    const CheckpointInfo info = connect(arguments, options).checkpoint({}, arguments.checkpoint);
     line.clear();
     std::cout << "version " << info.version << ", " << (info.full ? "full, " : "incremental, ")
               << format_bytes(info.bytes) << "\n"

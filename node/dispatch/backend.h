@@ -26,6 +26,9 @@ class Backend {
   virtual void abandon(CallState& call) = 0;
 
   virtual const ReplySizes& reply_sizes() const = 0;
+
+  // Whether reading a checkpoint's files keeps it from being pruned for a while.
+  virtual bool reads_pin_checkpoints() const { return true; }
 };
 
 }  // namespace embank

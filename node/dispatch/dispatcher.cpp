@@ -18,14 +18,13 @@ CallPtr<Request> call_like(const CallState& model, Request request) {
   return call;
 }
 
-// Reading a checkpoint's files needs all rights, because it keeps that checkpoint from being
-// pruned.
-Rights rights_for(const AnyCall& call) {
+// Reading a checkpoint's files needs all rights if it keeps that checkpoint from being pruned.
+Rights rights_for(const AnyCall& call, const Backend& backend) {
   const auto* const change = request_of<Change>(call);
-  const bool writes = change != nullptr
-                          ? change->kind() != ChangeKind::create_table
-                          : request_of<Resolve>(call) || request_of<JobRequest>(call) ||
-                                request_of<ReadCheckpoint>(call);
+  const bool writes =
+      change != nullptr ? change->kind() != ChangeKind::create_table
+                        : request_of<Resolve>(call) || request_of<JobRequest>(call) ||
+                              (request_of<ReadCheckpoint>(call) && backend.reads_pin_checkpoints());
   return writes ? Rights::write : Rights::read;
 }
 
@@ -95,7 +94,8 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
   auto scope =
       std::make_shared<CallScope>(traffic_, std::move(caller), std::move(call), std::move(arrival));
   std::optional<Error>& refusal = scope->refusal_;
-  if (!refusal) refusal = authorize(*scope->caller_, rights_for(scope->call_), "that");
+  if (!refusal)
+    refusal = authorize(*scope->caller_, rights_for(scope->call_, node_.backend), "that");
   if (const auto* const describe = request_of<Describe>(scope->call_); describe && !refusal) {
     refusal = failure_of([&] { check_repeats(*describe); });
   }

@@ -29,8 +29,10 @@ Method method_of(std::uint16_t ordinal) {
     for (const char* name : {"login", "greet", "prove"}) {
       all[store.getMethodByName(name).getOrdinal()].needs = Rights::none;
     }
-    for (const char* name : {"hello", "describe", "pull", "retrieve", "contains", "scan",
-                             "pullDense", "moreDense", "checkpoints", "createTable", "inspect"}) {
+    // For createTable and readCheckpoint, the dispatcher may ask for more.
+    for (const char* name :
+         {"hello", "describe", "pull", "retrieve", "contains", "scan", "pullDense", "moreDense",
+          "checkpoints", "readCheckpoint", "createTable", "inspect"}) {
       all[store.getMethodByName(name).getOrdinal()].needs = Rights::read;
     }
     return all;
@@ -274,7 +276,16 @@ class RpcService final : public schema::Store::Server {
     return job(context, JobRequest::Kind::checkpoint, [this](auto params, JobRequest& request) {
       request.full = params.getFull();
       request.extra = extra_.take();
+      if (params.hasTag()) request.tag = wire::read(params.getTag());
+      request.purpose = static_cast<CheckpointPurpose>(
+          std::min(params.getPurpose(), schema::CheckpointPurpose::UNDO));
+      request.saved_tables = wire::read_all(params.getSavedTables());
     });
+  }
+
+  kj::Promise<void> untag(UntagContext context) override {
+    return job(context, JobRequest::Kind::untag,
+               [](auto params, JobRequest& request) { request.tag = wire::read(params.getTag()); });
   }
 
   kj::Promise<void> restore(RestoreContext context) override {
@@ -301,6 +312,8 @@ class RpcService final : public schema::Store::Server {
         [](auto params) {
           ListCheckpoints request;
           if (params.hasOnly()) request.only = wire::read(params.getOnly());
+          request.abandoned = static_cast<ListCheckpoints::Abandoned>(
+              std::min(params.getAbandoned(), schema::Abandoned::EVERY));
           return request;
         },
         [](auto results, const CheckpointList& list) {

@@ -2,13 +2,24 @@
 
 #include <charconv>
 
+#include "base/wall_time.h"
 #include "core/model/errors.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank {
 namespace {
 
-constexpr std::size_t kAllCheckpoints = ~std::size_t{0};
+// An undo checkpoint is the newest only until its restore is recorded. If it stays so for longer
+// than this, the restore has failed, and the checkpoint is the store's state after all.
+constexpr double kSecondsToRecordRestore = 10;
+
+bool is_about_to_be_abandoned(const CheckpointFolder& folder) {
+  const CheckpointFolder::Origin origin = folder.origin();
+  if (origin.checkpoint == nullptr || origin.is_restore()) return false;
+  const Manifest& manifest = origin.checkpoint->manifest;
+  return manifest.purpose == CheckpointPurpose::undo &&
+         seconds_since(manifest.created) < kSecondsToRecordRestore;
+}
 
 // Reads the version from the directory's name, for a checkpoint whose manifest cannot be read.
 std::optional<Version> version_with_serial(const std::vector<std::string>& names,
@@ -28,17 +39,21 @@ Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store
                      std::uint64_t first_serial = 0) {
   Survey found;
   CheckpointFolder folder(files, path, {}, nullptr, first_serial);
-  const std::vector<const StoredCheckpoint*> of_any = folder.kept(kAllCheckpoints);
+  const Checkpoints of_any = folder.current();
   if (store != 0 && !of_any.empty() && of_any.back()->manifest.store != store) {
     CheckpointFolder own(files, path, {store, "the one that is served"}, nullptr, first_serial);
-    const std::vector<const StoredCheckpoint*> kept = own.kept(kAllCheckpoints);
+    const Checkpoints kept = own.current();
     if (!kept.empty() && kept.back()->manifest.store == store) {
       found.problem = concat(printable((of_any.back()->directory / kManifestName).string()),
                              " is of another store than the one that is served");
       folder = std::move(own);
     }
   }
-  for (const StoredCheckpoint* each : folder.kept(kAllCheckpoints)) {
+  Checkpoints on_history = folder.current();
+  failure_of([&] {
+    if (is_about_to_be_abandoned(folder)) on_history.pop_back();
+  });
+  for (const StoredCheckpoint* each : on_history) {
     found.checkpoints.push_back(*each);
     found.newest_version = each->manifest.version;
   }

@@ -31,6 +31,7 @@ struct Lineage {
 // stores do, and are used only under the lock that reads take.
 struct ServedVersion {
   std::string name;  // The name of the checkpoint's directory.
+  Path directory;
   std::uint64_t id = 0;
   std::uint64_t serial = 0;
   std::uint64_t store = 0;

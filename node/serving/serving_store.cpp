@@ -20,7 +20,9 @@ void note_sizes(const ServedVersion& served, ReplySizes& sizes) {
 }  // namespace
 
 ServingStore::ServingStore(const NodeContext& context)
-    : context_(context), deadline_watcher_([this] { watch_deadlines(); }) {}
+    : context_(context),
+      checkpoint_reads_(*context.files),
+      deadline_watcher_([this] { watch_deadlines(); }) {}
 
 ServingStore::~ServingStore() {
   shut_down();
@@ -51,10 +53,13 @@ const ReplySizes& ServingStore::reply_sizes() const {
 }
 
 void ServingStore::shut_down() {
-  const std::lock_guard lock(reads_);
-  shutting_down_ = true;
-  retry_waiting();
-  waiting_changed_.notify_one();
+  {
+    const std::lock_guard lock(reads_);
+    shutting_down_ = true;
+    retry_waiting();
+    waiting_changed_.notify_one();
+  }
+  checkpoint_reads_.stop();
 }
 
 bool ServingStore::try_to_finish(const Pending& pending) {
@@ -77,7 +82,7 @@ bool ServingStore::try_to_finish(const Pending& pending) {
   }
   if (pending.split) pending.split->lease = leased.lease;
   state.do_part([&] {
-    std::visit([&](const auto& call) { reply_to(*call, *leased.version); }, pending.call);
+    std::visit([&](const auto& call) { reply_to(call, *leased.version); }, pending.call);
   });
   return true;
 }
@@ -123,7 +128,8 @@ void ServingStore::check_history(Stamp seen, const ServedVersion& served) const 
 }
 
 template <class Request>
-void ServingStore::reply_to(Call<Request>& call, const ServedVersion& served) const {
+void ServingStore::reply_to(const CallPtr<Request>& typed, const ServedVersion& served) {
+  Call<Request>& call = *typed;
   call.reply.stamp = served.lineage.stamp();
   check_history(call.seen, served);
   if constexpr (std::is_same_v<Request, Hello>) {
@@ -131,9 +137,13 @@ void ServingStore::reply_to(Call<Request>& call, const ServedVersion& served) co
     call.reply.settings = context_.settings;
   } else if constexpr (requires { answer(served, call.request, call.reply); }) {
     answer(served, call.request, call.reply);
+  } else if constexpr (std::is_same_v<Request, ListCheckpoints> ||
+                       std::is_same_v<Request, ReadCheckpoint>) {
+    if (shutting_down_) throw Error(ErrorKind::unavailable, "the follower is shutting down");
+    checkpoint_reads_.submit(typed, served);
   } else {
     throw invalid_argument(
-        "this node is a read-only follower, and keeps no checkpoints or changes: ask the trainer");
+        "this node is a read-only follower, and changes no checkpoints or rows: ask the trainer");
   }
   if constexpr (std::is_same_v<Request, Describe>) {
     call.reply.settings = context_.settings;

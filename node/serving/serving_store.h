@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "node/dispatch/backend.h"
-#include "node/serving/served_version.h"
+#include "node/serving/checkpoint_reads.h"
 
 namespace embank {
 
@@ -29,6 +29,7 @@ class ServingStore final : public Backend {
   void submit_piece(const CallPtr<Read>& call, const std::shared_ptr<SplitRead>& split) override;
   void abandon(CallState& call) override;
   const ReplySizes& reply_sizes() const override;
+  bool reads_pin_checkpoints() const override { return false; }
 
   // From now on no call waits.
   void shut_down();
@@ -67,7 +68,7 @@ class ServingStore final : public Backend {
   std::optional<Error> reason_to_wait(const Pending& pending, const ServedVersion* served) const;
   void check_history(Stamp seen, const ServedVersion& served) const;
   template <class Request>
-  void reply_to(Call<Request>& call, const ServedVersion& served) const;
+  void reply_to(const CallPtr<Request>& typed, const ServedVersion& served);
   FollowerStatus status() const;
   void retry_waiting();
   void watch_deadlines();
@@ -83,6 +84,7 @@ class ServingStore final : public Backend {
   bool shutting_down_ = false;
   std::vector<Pending> waiting_;
   std::condition_variable_any waiting_changed_;
+  CheckpointReads checkpoint_reads_;
   std::thread deadline_watcher_;
 };
 

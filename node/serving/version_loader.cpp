@@ -65,6 +65,7 @@ std::shared_ptr<ServedVersion> load_version(const NodeContext& context, const Se
   const Manifest& manifest = links.back().manifest;
   auto next = std::make_shared<ServedVersion>();
   next->name = links.back().directory.filename();
+  next->directory = links.back().directory;
   next->id = manifest.id;
   next->serial = manifest.serial;
   next->store = manifest.store;
@@ -79,7 +80,7 @@ std::shared_ptr<ServedVersion> load_version(const NodeContext& context, const Se
     TableSpec spec = stored.spec;
     spec.shards = table.info.spec.shards;
     spec.device = table.info.spec.device;
-    table.info = {stored.id, spec, stored.steps};
+    table.info = {.id = stored.id, .spec = spec, .steps = stored.steps, .origin = stored.origin};
     update_table(table, stored, kind, loading);
   }
   next->contents = manifest.contents();

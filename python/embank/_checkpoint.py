@@ -8,25 +8,28 @@ from embank import _native
 from embank._arrays import as_path
 from embank._base_store import BaseStore
 from embank._batches import DenseParameters, Pulled
-from embank._checkpoint_info import CheckpointInfo, Location
+from embank._checkpoint_info import CheckpointInfo, Location, Which, id_or_version
 from embank._handle import Handle
 from embank._table import Table, open_table
 from embank.errors import InvalidArgumentError
 
 
 class Checkpoint(CheckpointInfo):
-    """A read-only view of the checkpoint at `path`, or of the newest in a folder of them.
+    """A read-only view of the checkpoint at `path`, or of one in a folder of them.
 
-    A folder is refused while its store's log has later changes, since the rows would be old.
+    `which` names that one as for `Store.restore`, and is by default the newest. Without it, a
+    folder is refused while its store's log has later changes, since the rows would be old.
     Rows are read, and checked, as they are asked for. `keep` spares a checkpoint while it is open.
     After a fork or pickling, the view and its tables open it again.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if isinstance(path, CheckpointInfo):
+    def __init__(self, path: str | os.PathLike[str], which: Which = None) -> None:
+        if isinstance(path, CheckpointInfo) and which is None:
             self._adopt(path._open(), None, path._location)
-        else:
-            self._adopt(_native.open_checkpoint(as_path(path, "the checkpoint")), None)
+            return
+        location = as_path(path, "the checkpoint")
+        named = id_or_version(which, lambda tag: _native.open_checkpoint(location, tag, None))
+        self._adopt(_native.open_checkpoint(location, *named), None)
 
     @classmethod
     def _from_store(cls, opened: _native.Checkpoint, store: Handle) -> "Checkpoint":

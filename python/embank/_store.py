@@ -1,16 +1,15 @@
 """The store as users see it: its rows, and the calls about tables and checkpoints."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from numbers import Integral
 from typing import Any, Literal, TypeAlias, overload
 
 from embank import _native
-from embank._arrays import Owner, as_count, as_name, as_path, require_mapping
+from embank._arrays import Owner, as_name, require_mapping
 from embank._base_store import BaseStore
 from embank._checkpoint import Checkpoint
-from embank._checkpoint_info import CheckpointInfo
+from embank._checkpoint_info import CheckpointInfo, Which, id_or_version
 from embank._initializers import Initializer
 from embank._loading import load_tables
 from embank._optimizers import Optimizer
@@ -20,7 +19,6 @@ from embank._table import Table, open_table
 from embank.errors import InvalidArgumentError
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
-Which: TypeAlias = CheckpointInfo | int | str | os.PathLike[str] | None
 
 _EXTRA = "checkpoint extra"
 
@@ -90,49 +88,107 @@ class Store(BaseStore):
 
     @overload
     def checkpoint(
-        self, extra: Extra = None, full: bool = False, wait: Literal[True] = True
+        self,
+        extra: Extra = None,
+        full: bool = False,
+        wait: Literal[True] = True,
+        *,
+        tag: str | None = None,
     ) -> CheckpointInfo: ...
 
     @overload
     def checkpoint(
-        self, extra: Extra = None, full: bool = False, *, wait: Literal[False]
+        self,
+        extra: Extra = None,
+        full: bool = False,
+        *,
+        wait: Literal[False],
+        tag: str | None = None,
     ) -> Future[CheckpointInfo]: ...
 
     def checkpoint(
-        self, extra: Extra = None, full: bool = False, wait: bool = True
+        self, extra: Extra = None, full: bool = False, wait: bool = True, *, tag: str | None = None
     ) -> CheckpointInfo | Future[CheckpointInfo]:
         """Writes the whole store at one version, while pulls and pushes go on.
 
         `extra` is `{name: bytes}` to keep with it. Unless `full`, it may hold only what changed.
         It first waits for this client's pushes in flight, and for a checkpoint that is running.
 
+        `tag` is a name for it, which serves as `which`. A checkpoint with a tag is never pruned.
+        A tag that is in use moves here, once this checkpoint is whole.
+
         With `wait=False` the result is a future, and the version is fixed already. An error that
         nobody read is raised by `flush` or `close`.
         """
+        written = self._begin_checkpoint(extra, full, tag)
+        return written() if wait else self._handle.pending.add_checkpoint(written)
+
+    def _checkpoint(
+        self,
+        extra: Extra = None,
+        *,
+        full: bool = False,
+        tag: str | None = None,
+        purpose: Literal["save", "backup"],
+        tables: Iterable[tuple[str, bool]] = (),
+    ) -> CheckpointInfo:
+        """Writes a backup, or a job's save. `keep` counts both apart from other checkpoints.
+
+        `tables` names those that the job uses, each with whether the job has pushed to it.
+        """
+        return self._begin_checkpoint(extra, full, tag, purpose, tables)()
+
+    def _begin_checkpoint(
+        self,
+        extra: Extra,
+        full: bool,
+        tag: str | None,
+        purpose: str = "plain",
+        tables: Iterable[tuple[str, bool]] = (),
+    ) -> Callable[[], CheckpointInfo]:
         kept = _as_extra(extra)
         handle = self._handle
-        writing = handle.client().begin_checkpoint(kept, bool(full))
+        writing = handle.client().begin_checkpoint(
+            kept,
+            bool(full),
+            None if tag is None else as_name(tag, "tag"),
+            _native.CheckpointPurpose[purpose],
+            list(tables),
+        )
+        return lambda: CheckpointInfo(writing.wait(), handle, kept)
 
-        def written() -> CheckpointInfo:
-            return CheckpointInfo(writing.wait(), handle, kept)
+    def untag(self, tag: str) -> None:
+        """Removes a tag, so that `keep` counts for its checkpoint again."""
+        self._handle.client().untag(as_name(tag, "tag"))
 
-        return written() if wait else handle.pending.add_checkpoint(written)
+    def checkpoints(self, *, abandoned: bool = False) -> list[CheckpointInfo]:
+        """The checkpoints that are kept, oldest first, so that the last is the newest.
 
-    def checkpoints(self) -> list[CheckpointInfo]:
-        """The checkpoints that are kept on the store's current history, oldest first."""
-        return [CheckpointInfo(info, self._handle) for info in self._handle.client().checkpoints()]
+        Before them come some that restores have `abandoned`: those with a tag, and those that the
+        store wrote, by which the last three restores can be undone. `abandoned=True` lists all.
+        """
+        found = self._handle.client().checkpoints(bool(abandoned))
+        return [CheckpointInfo(info, self._handle) for info in found]
+
+    def _which(self, which: Which) -> tuple[str | None, int | None]:
+        return id_or_version(which, lambda tag: self._handle.client().find_checkpoint(tag, None))
+
+    def _find(self, which: Which) -> CheckpointInfo:
+        """The checkpoint that `which` names, without opening it."""
+        found = self._handle.client().find_checkpoint(*self._which(which))
+        return CheckpointInfo(found, self._handle)
 
     def restore(self, which: Which = None) -> CheckpointInfo:
         """Goes back to one of `checkpoints()`, by default the newest, and gives it.
 
-        `which` may also be its version, id or path. Other clients that saw a later version get a
-        `RolledBackError`. After a `CorruptCheckpointError` the store is as it was.
+        `which` may also be its tag, version, id or path. Other clients that saw a later version
+        get a `RolledBackError`. After a `CorruptCheckpointError` the store is as it was.
         """
-        return CheckpointInfo(self._handle.client().restore(*_id_or_version(which)), self._handle)
+        return CheckpointInfo(self._handle.client().restore(*self._which(which)), self._handle)
 
     def at(self, which: Which = None) -> Checkpoint:
         """A read-only view of a checkpoint, which is named as for `restore`."""
-        opened = self._handle.client().at(*_id_or_version(which))
+        opened = self._handle.client().at(*self._which(which))
         return Checkpoint._from_store(opened, self._handle)
 
     def load(self, path: str | os.PathLike[str], tables: str | Iterable[str] | None = None) -> int:
@@ -162,21 +218,3 @@ def _as_extra(extra: Extra) -> dict[str, bytes]:
         if not isinstance(value, bytes | bytearray | memoryview):
             raise owner.error(f"it must be bytes, not {type(value).__name__}: serialize it first")
     return {name: bytes(value) for name, value in extra.items()}
-
-
-def _id_or_version(which: Which) -> tuple[str | None, int | None]:
-    """The checkpoint's id or its version. Both are None if `which` means the newest."""
-    if which is None:
-        return None, None
-    if isinstance(which, CheckpointInfo):
-        return which.id, None
-    if isinstance(which, str) and which.isascii() and os.sep not in which:
-        return which, None
-    if isinstance(which, str | os.PathLike):
-        return _native.checkpoint_id(as_path(which, "the checkpoint")), None
-    if isinstance(which, Integral):
-        return None, as_count(which, "a checkpoint's version")
-    raise InvalidArgumentError(
-        f"a checkpoint is named by an item of checkpoints(), or by its version, id or path, "
-        f"not by {which!r}"
-    )

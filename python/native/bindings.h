@@ -14,8 +14,15 @@ struct nanobind::detail::type_caster<embank::CheckpointInfo> {
   static handle from_cpp(const Value& info, rv_policy, cleanup_list*) {
     // A path need not be UTF-8.
     const object path = steal(PyUnicode_DecodeFSDefault(info.path.c_str()));
+    list tags;
+    for (const std::string& tag : info.tags) tags.append(tag);
+    list saved;
+    for (const auto& [origin, name, trained] : info.saved_tables) {
+      saved.append(nanobind::make_tuple(origin, name, trained));
+    }
+    const bool is_save = info.purpose == embank::CheckpointPurpose::save;
     return nanobind::make_tuple(info.id, info.version, path, info.bytes, info.full, info.automatic,
-                                info.created)
+                                info.created, tags, info.abandoned, is_save, saved)
         .release();
   }
 };

@@ -30,6 +30,13 @@ nb::class_<Checkpoint> bind_checkpoints(nb::module_& module) {
         return StoredCheckpoint::at(*files, locate_checkpoint(*files, path)).info().id;
       },
       nb::call_guard<WithoutGil>());
+  module.def(
+      "checkpoints_at", [](const Path& path) { return checkpoints_at(*local_file_system(), path); },
+      nb::call_guard<WithoutGil>());
+  nb::enum_<CheckpointPurpose>(module, "CheckpointPurpose")
+      .value("plain", CheckpointPurpose::plain)
+      .value("save", CheckpointPurpose::save)
+      .value("backup", CheckpointPurpose::backup);
 
   nb::class_<PendingCheckpoint>(module, "PendingCheckpoint")
       .def_prop_ro("version", &PendingCheckpoint::version)

@@ -180,9 +180,20 @@ class Client {
     return nb::make_tuple(tensors, snapshot->version);
   }
 
-  PendingCheckpoint begin_checkpoint(const nb::dict& given, bool full) const {
+  PendingCheckpoint begin_checkpoint(
+      const nb::dict& given, bool full, const std::optional<std::string>& tag,
+      CheckpointPurpose purpose,
+      const std::vector<std::pair<std::string, bool>>& saved_tables) const {
     const Extra extra = extra_of(given);
-    return without_gil([&] { return store_->begin_checkpoint(extra, full); });
+    CheckpointOptions options{full, tag, purpose};
+    for (const auto& [name, trained] : saved_tables)
+      options.saved_tables.push_back({0, name, trained});
+    return without_gil([&] { return store_->begin_checkpoint(extra, options); });
+  }
+
+  CheckpointInfo find_checkpoint(const std::optional<std::string>& id,
+                                 std::optional<Version> version) const {
+    return store_->find_checkpoint(version, id.value_or(""));
   }
 
   CheckpointInfo restore(const std::optional<std::string>& id,
@@ -287,6 +298,8 @@ void bind_calls(nb::module_& module) {
       .def("flush", on_store(&Store::flush), released)
       .def("close", on_store(&Store::close), released)
       .def("begin_checkpoint", &Client::begin_checkpoint)
+      .def("untag", on_store(&Store::untag), released)
+      .def("find_checkpoint", &Client::find_checkpoint, released)
       .def("checkpoints", on_store(&Store::checkpoints), released)
       .def("restore", &Client::restore, released)
       .def("at", &Client::at, released)
@@ -324,8 +337,10 @@ void bind_client(nb::module_& module) {
       "client", [](const Checkpoint& self) { return Client(self.store()); }, released);
   module.def(
       "open_checkpoint",
-      [](const std::filesystem::path& path) {
-        return Checkpoint::open(path, client_options(ClientOptions().timeout.count(), {}));
+      [](const std::filesystem::path& path, const std::optional<std::string>& id,
+         std::optional<Version> version) {
+        return Checkpoint::open(path, version, id.value_or(""),
+                                client_options(ClientOptions().timeout.count(), {}));
       },
       released);
 

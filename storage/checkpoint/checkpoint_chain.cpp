@@ -19,8 +19,15 @@ StoredCheckpoint StoredCheckpoint::at(ReadableFiles& files, const Path& director
 CheckpointInfo StoredCheckpoint::info() const {
   std::uint64_t bytes = manifest_bytes;
   for (const FileRecord& file : manifest.files()) bytes += file.size;
-  return {to_hex(manifest.id), manifest.version,   directory,       bytes,
-          !manifest.parent,    manifest.automatic, manifest.created};
+  return {.id = to_hex(manifest.id),
+          .version = manifest.version,
+          .path = directory,
+          .bytes = bytes,
+          .full = !manifest.parent,
+          .automatic = manifest.automatic,
+          .created = manifest.created,
+          .purpose = manifest.purpose,
+          .saved_tables = manifest.tables_of_save()};
 }
 
 std::shared_ptr<void> StoredCheckpoint::pin(ReadableFiles& files) const {

@@ -9,6 +9,8 @@
 namespace embank {
 namespace {
 
+constexpr std::size_t kRestoresToUndo = 3;
+
 std::optional<std::uint64_t> serial_in(const std::string& name) {
   std::uint64_t serial = 0;
   const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);
@@ -26,6 +28,39 @@ bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
          !files.is_link(checkpoint.directory) &&
          std::ranges::includes(own, files.list(checkpoint.directory));
 }
+
+bool has_id(const std::vector<std::uint64_t>& ids, std::uint64_t id) {
+  return std::ranges::find(ids, id) != ids.end();
+}
+
+bool is_among(const Checkpoints& checkpoints, const StoredCheckpoint& one) {
+  return std::ranges::any_of(checkpoints, [&](const StoredCheckpoint* each) {
+    return each->manifest.id == one.manifest.id;
+  });
+}
+
+std::vector<std::string> tags_of(const Tags& tags, const StoredCheckpoint& checkpoint) {
+  std::vector<std::string> own;
+  for (const auto& [tag, id] : tags) {
+    if (id == checkpoint.manifest.id) own.push_back(tag);
+  }
+  return own;
+}
+
+// What a user's path stands for: one checkpoint, or a folder of them.
+struct GivenPath {
+  GivenPath(ReadableFiles& files, const Path& given) : path(normal_path(given)) {
+    if (path.filename() == kManifestName) path = path.parent_path();
+    const std::vector<std::string> names = files.list(path);
+    is_checkpoint = are_files_of_a_checkpoint(names);
+    if (!is_checkpoint && has_name(names, "checkpoints") && has_name(names, "lock")) {
+      path /= "checkpoints";
+    }
+  }
+
+  Path path;
+  bool is_checkpoint = false;
+};
 
 }  // namespace
 
@@ -46,6 +81,11 @@ CheckpointFolder::CheckpointFolder(ReadableFiles& files, Path folder, StoreIdent
     if (name == kRestoreNoteName) {
       note_ = parse_restore_note(path, reading(path, [&] { return files.read_all(path); }));
       last_serial_ = std::max(last_serial_, note_->last_serial);
+      continue;
+    }
+    if (name == kTagsName) {
+      // Damaged tags must keep no store from starting, and no follower from serving.
+      damaged_tags_ = failure_of([&] { tags_ = read_tags(files, folder_); });
       continue;
     }
     const std::optional<std::uint64_t> serial = serial_in(name);
@@ -94,7 +134,7 @@ const StoredCheckpoint* CheckpointFolder::newest_since_restore() const {
   return &all_.back();
 }
 
-std::vector<const StoredCheckpoint*> CheckpointFolder::current() const {
+Checkpoints CheckpointFolder::current() const {
   const StoredCheckpoint* const newest = newest_since_restore();
   const History history = newest != nullptr ? newest->manifest.history
                           : note_           ? note_->history
@@ -140,24 +180,137 @@ CheckpointFolder::Origin CheckpointFolder::origin() const {
           concat(gone.what(), ", so it takes that of version ", instead.version)};
 }
 
-std::vector<const StoredCheckpoint*> CheckpointFolder::kept(std::size_t keep) const {
-  std::vector<const StoredCheckpoint*> found = current();
-  std::array<std::size_t, 2> left{};
-  for (const StoredCheckpoint* each : found) ++left.at(each->manifest.automatic ? 1 : 0);
-  std::vector<const StoredCheckpoint*> newest;
-  for (const StoredCheckpoint* each : found) {
-    if (left.at(each->manifest.automatic ? 1 : 0)-- <= keep) newest.push_back(each);
+const Tags& CheckpointFolder::tags() const {
+  if (damaged_tags_) throw Error(*damaged_tags_);
+  return tags_;
+}
+
+bool CheckpointFolder::is_tagged(const StoredCheckpoint& checkpoint) const {
+  return !tags_of(tags_, checkpoint).empty();
+}
+
+Checkpoints CheckpointFolder::kept(std::size_t keep) const {
+  Checkpoints found = current();
+  const Checkpoints counted = kept_by_count(found, keep);
+  std::erase_if(found, [&](const StoredCheckpoint* each) {
+    return !is_among(counted, *each) && !is_tagged(*each);
+  });
+  return found;
+}
+
+Checkpoints CheckpointFolder::lasting() const {
+  const Checkpoints saves = newest_saves(current());
+  Checkpoints found = listed(SIZE_MAX, ListCheckpoints::Abandoned::kept);
+  std::erase_if(found, [&](const StoredCheckpoint* each) {
+    return !is_among(saves, *each) && !is_tagged(*each);
+  });
+  return found;
+}
+
+Checkpoints CheckpointFolder::listed(std::size_t keep, ListCheckpoints::Abandoned abandoned) const {
+  using Abandoned = ListCheckpoints::Abandoned;
+  tags();  // Without them, the list would lack checkpoints.
+  const Checkpoints on_history = current();
+  Checkpoints found;
+  for (const StoredCheckpoint& each : all_) {
+    if (abandoned == Abandoned::none || is_among(on_history, each) || is_among(found, each))
+      continue;
+    const std::uint64_t id = each.manifest.id;
+    const bool undoes = std::ranges::any_of(recent_branches(), [&](const AbandonedBranch& branch) {
+      return branch.last == id && has_id(branch.disposable, id);
+    });
+    if (abandoned == Abandoned::every || undoes || is_tagged(each)) found.push_back(&each);
   }
-  return newest;
+  std::ranges::copy(kept(keep), std::back_inserter(found));
+  return found;
+}
+
+std::vector<CheckpointInfo> CheckpointFolder::describe(const Checkpoints& checkpoints) const {
+  const Checkpoints on_history = current();
+  const Checkpoints saves = newest_saves(on_history);
+  std::vector<CheckpointInfo> described;
+  for (const StoredCheckpoint* each : checkpoints) {
+    CheckpointInfo& info = described.emplace_back(each->info());
+    info.tags = tags_of(tags_, *each);
+    info.abandoned = !is_among(on_history, *each);
+    info.is_newest_save = is_among(saves, *each);
+  }
+  return described;
+}
+
+std::vector<AbandonedBranch> CheckpointFolder::abandoned() const {
+  return note_ ? note_->abandoned : std::vector<AbandonedBranch>();
+}
+
+std::span<const AbandonedBranch> CheckpointFolder::recent_branches() const {
+  if (!note_) return {};
+  return std::span(note_->abandoned).last(std::min(note_->abandoned.size(), kRestoresToUndo));
+}
+
+std::span<const AbandonedBranch> CheckpointFolder::old_branches() const {
+  if (!note_) return {};
+  return std::span(note_->abandoned).first(note_->abandoned.size() - recent_branches().size());
+}
+
+std::vector<AbandonedBranch> CheckpointFolder::abandoned_after(const History& next,
+                                                               std::size_t keep) const {
+  const auto is_off_history = [&](std::uint64_t id) {
+    return has(id) && !next.contains(with_id(id)->manifest.stamp());
+  };
+  std::vector<AbandonedBranch> branches;
+  for (AbandonedBranch& branch : abandoned()) {
+    std::erase_if(branch.disposable, std::not_fn(is_off_history));
+    if (is_off_history(branch.last) || !branch.disposable.empty()) {
+      branches.push_back(std::move(branch));
+    }
+  }
+  const Checkpoints on_history = current();
+  const Checkpoints counted = kept_by_count(on_history, keep);
+  AbandonedBranch latest;
+  for (const StoredCheckpoint* each : on_history) {
+    const Manifest& manifest = each->manifest;
+    if (!is_off_history(manifest.id)) continue;
+    latest.last = manifest.id;
+    const bool is_users = !manifest.automatic && manifest.purpose != CheckpointPurpose::backup;
+    if (!is_users || !is_among(counted, *each)) latest.disposable.push_back(manifest.id);
+  }
+  if (latest.last != 0) branches.push_back(std::move(latest));
+  // An old branch with nothing left to delete needs no record.
+  const auto recent = branches.end() - std::ptrdiff_t(std::min(branches.size(), kRestoresToUndo));
+  branches.erase(std::remove_if(branches.begin(), recent,
+                                [](const auto& branch) { return branch.disposable.empty(); }),
+                 recent);
+  return branches;
+}
+
+const StoredCheckpoint& CheckpointFolder::find_named(const std::string& name) const {
+  for (const StoredCheckpoint& each : all_) {
+    if (to_hex(each.manifest.id) == name) return each;
+  }
+  const auto tag = tags().find(name);
+  const bool is_tag = tag != tags_.end();
+  if (is_tag && has(tag->second)) return *with_id(tag->second);
+  const bool may_be_id = name.size() == to_hex(0).size() &&
+                         name.find_first_not_of("0123456789abcdef") == std::string::npos;
+  if ((is_tag || may_be_id) && !unreadable_.empty()) throw Error(unreadable_.back().error);
+  const std::string folder = printable(folder_.string());
+  if (is_tag) {
+    throw Error(ErrorKind::not_found, concat("the tag ", quote(name), " names the checkpoint ",
+                                             to_hex(tag->second), ", which is not in ", folder));
+  }
+  std::vector<std::string> known;
+  known.reserve(tags_.size());
+  for (const auto& each : tags_) known.push_back(quote(each.first));
+  throw Error(ErrorKind::not_found,
+              concat("there is no checkpoint with the tag or id ", quote(name), " in ", folder,
+                     known.empty() ? "" : ", which has the tags " + join(known)));
 }
 
 const StoredCheckpoint& CheckpointFolder::find(const WhichCheckpoint& which) const {
-  for (const StoredCheckpoint& each : all_) {
-    if (to_hex(each.manifest.id) == which.id) return each;
-  }
-  const std::vector<const StoredCheckpoint*> candidates = current();
-  if (which.id.empty() && !which.version) check_newest_is_readable();
-  for (auto each = candidates.rbegin(); which.id.empty() && each != candidates.rend(); ++each) {
+  if (!which.id.empty()) return find_named(which.id);
+  const Checkpoints candidates = current();
+  if (!which.version) check_newest_is_readable();
+  for (auto each = candidates.rbegin(); each != candidates.rend(); ++each) {
     if (which.version.value_or((*each)->manifest.version) == (*each)->manifest.version)
       return **each;
   }
@@ -165,12 +318,18 @@ const StoredCheckpoint& CheckpointFolder::find(const WhichCheckpoint& which) con
     if (!which.version || each->name.ends_with(concat("-v", *which.version)))
       throw Error(each->error);
   }
+  for (auto each = all_.rbegin(); each != all_.rend() && !candidates.empty(); ++each) {
+    const Manifest& manifest = each->manifest;
+    if (manifest.version == which.version && manifest.store == candidates.back()->manifest.store) {
+      return *each;
+    }
+  }
   std::vector<std::string> versions;
   versions.reserve(candidates.size());
   for (const StoredCheckpoint* each : candidates)
     versions.push_back(concat(each->manifest.version));
   throw Error(ErrorKind::not_found,
-              concat("there is no checkpoint ", which.id.empty() ? "" : quote(which.id) + " ",
+              concat("there is no checkpoint ",
                      which.version ? concat("of version ", *which.version, " ") : "", "in ",
                      printable(folder_.string()),
                      versions.empty() ? "" : ", which has versions " + join(versions)));
@@ -204,15 +363,25 @@ std::vector<std::string> CheckpointFolder::problems() const {
   std::vector<std::string> texts;
   texts.reserve(unreadable_.size());
   for (const Unreadable& each : unreadable_) texts.emplace_back(each.error.what());
+  if (damaged_tags_) texts.emplace_back(damaged_tags_->what());
   return texts;
 }
 
-void CheckpointFolder::prune(FileSystem& files, std::size_t keep) const {
-  std::set<const StoredCheckpoint*> unwanted;
-  for (const StoredCheckpoint* each : current()) {
-    if (is_as_written(files, *each)) unwanted.insert(each);
+void CheckpointFolder::prune(FileSystem& files, std::size_t keep,
+                             std::optional<CheckpointPurpose> only) const {
+  const Checkpoints on_history = current();
+  std::set<const StoredCheckpoint*> unwanted(on_history.begin(), on_history.end());
+  for (const AbandonedBranch& branch : old_branches()) {
+    for (const StoredCheckpoint& each : all_) {
+      if (has_id(branch.disposable, each.manifest.id)) unwanted.insert(&each);
+    }
   }
-  for (const StoredCheckpoint* each : kept(keep)) unwanted.erase(each);
+  for (const StoredCheckpoint* each : listed(keep, ListCheckpoints::Abandoned::kept)) {
+    unwanted.erase(each);
+  }
+  std::erase_if(unwanted, [&](const StoredCheckpoint* each) {
+    return (only && each->manifest.purpose != only) || !is_as_written(files, *each);
+  });
   std::set<std::uint64_t> needed;
   for (auto each = all_.rbegin(); each != all_.rend(); ++each) {
     const bool may_go = unwanted.contains(&*each) && !needed.contains(each->manifest.id);
@@ -233,6 +402,38 @@ void CheckpointFolder::clear_partial(FileSystem& files, const Path& folder, std:
     if (spared != 0 && name.find(to_hex(spared)) != std::string::npos) continue;
     failure_of([&] { files.remove_directory(folder / name); });
   }
+}
+
+Tags read_tags(ReadableFiles& files, const Path& folder) {
+  const Path file = folder / kTagsName;
+  const std::optional<std::string> text = files.read_if_there(file);
+  try {
+    return text ? parse_tags(file, *text) : Tags();
+  } catch (const Error& error) {
+    throw Error(error.kind(),
+                concat(error.what(), ". Put it back, or delete it and lose the tags"));
+  }
+}
+
+void write_tags(FileSystem& files, const Path& folder, const Tags& tags) {
+  files.replace(folder / kTagsName, bytes_of(to_file_text(tags)));
+}
+
+void check_checkpoint_read(const ReadCheckpoint& request) {
+  const auto& [directory, file, offset, size] = request;
+  if (!is_plain_name(directory) || !is_plain_name(file) || size > ReadCheckpoint::kMostBytes ||
+      offset > std::uint64_t{1} << 62 ||
+      !(file == kManifestName || file.ends_with(".safetensors"))) {
+    throw invalid_argument("only a checkpoint's own files can be read, up to ",
+                           format_bytes(ReadCheckpoint::kMostBytes), " at a time");
+  }
+}
+
+void read_checkpoint_file(ReadableFiles& files, const Path& directory,
+                          const ReadCheckpoint& request, CheckpointBytes& reply) {
+  reply.file_size = files.size(directory / request.file);
+  const auto bytes = Array<std::byte>::uninitialized(request.size);
+  reply.bytes = bytes.slice(0, files.read(directory / request.file, request.offset, bytes));
 }
 
 void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const Extra& extra) {
@@ -273,13 +474,31 @@ bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
                                             std::ranges::none_of(names, holds_checkpoints));
 }
 
-Path locate_checkpoint(ReadableFiles& files, const Path& path) {
-  Path location = normal_path(path);
-  if (location.filename() == kManifestName) location = location.parent_path();
-  const std::vector<std::string> names = files.list(location);
-  if (are_files_of_a_checkpoint(names)) return location;
-  if (has_name(names, "checkpoints") && has_name(names, "lock")) location /= "checkpoints";
-  return CheckpointFolder(files, location).find({}).directory;
+Path locate_checkpoint(ReadableFiles& files, const Path& path, const WhichCheckpoint& which) {
+  const GivenPath given(files, path);
+  if (!given.is_checkpoint) return CheckpointFolder(files, given.path).find(which).directory;
+  if (which.is_newest()) return given.path;
+  if (which.matches(info_with_tags(files, StoredCheckpoint::at(files, given.path)))) {
+    return given.path;
+  }
+  throw Error(ErrorKind::not_found,
+              concat(printable(given.path.string()), " is not the checkpoint ", which.describe(),
+                     ": to choose among several, give their folder"));
+}
+
+std::vector<CheckpointInfo> checkpoints_at(ReadableFiles& files, const Path& path) {
+  const GivenPath given(files, path);
+  if (given.is_checkpoint) return {info_with_tags(files, StoredCheckpoint::at(files, given.path))};
+  const CheckpointFolder folder(files, given.path);
+  folder.find({});  // This throws if there is none, or if the newest cannot be read.
+  return folder.describe(folder.listed(SIZE_MAX, ListCheckpoints::Abandoned::kept));
+}
+
+CheckpointInfo info_with_tags(ReadableFiles& files, const StoredCheckpoint& checkpoint) {
+  CheckpointInfo info = checkpoint.info();
+  const Path folder = checkpoint.directory.parent_path();
+  failure_of([&] { info.tags = tags_of(read_tags(files, folder), checkpoint); });
+  return info;
 }
 
 }  // namespace embank

@@ -17,6 +17,7 @@ struct FileFormat {
 
 constexpr FileFormat kManifestFormat{"embank-checkpoint", 2};
 constexpr FileFormat kNoteFormat{"embank-history", 1};
+constexpr FileFormat kTagsFormat{"embank-tags", 1};
 // The text ends with its checksum's digits, and then this.
 constexpr std::string_view kEnding = "\"\n}\n";
 constexpr std::size_t kDigits = 16;
@@ -250,7 +251,37 @@ StoredClient read_client(const Json& from) {
   return client;
 }
 
+const std::vector<std::string> kPurposes{"plain", "save", "backup", "undo"};
+
+Json saved_tables_json(const std::vector<SavedTable>& tables) {
+  return list_of(tables, [](const SavedTable& table) {
+    return Json{{"name", table.name}, {"origin", table.origin}, {"trained", table.trained}};
+  });
+}
+
+std::vector<SavedTable> read_saved_tables(const Json& tables) {
+  return read_list(tables, [](const Json& from) {
+    SavedTable table;
+    table.origin = counter_at(from, "origin");
+    table.name = from.at("name");
+    table.trained = from.at("trained");
+    return table;
+  });
+}
+
+Json branch_json(const AbandonedBranch& branch) {
+  return {{"last", to_hex(branch.last)}, {"disposable", list_of(branch.disposable, to_hex)}};
+}
+
+AbandonedBranch read_branch(const Json& from) {
+  return {from_hex(from.at("last")), read_list(from.at("disposable"), from_hex)};
+}
+
 }  // namespace
+
+const std::string& name_of(CheckpointPurpose purpose) {
+  return kPurposes.at(static_cast<std::size_t>(purpose));
+}
 
 bool is_plain_name(const std::string& name) {
   return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
@@ -276,6 +307,17 @@ const StoredTable* Manifest::find_table(TableId table) const {
 Contents Manifest::contents() const {
   Contents all = dense ? Contents{{}, dense->parameters, dense->steps} : Contents();
   for (const StoredTable& table : tables) all.tables.push_back(table.spec.name);
+  return all;
+}
+
+std::vector<SavedTable> Manifest::tables_of_save() const {
+  if (saved_tables) return *saved_tables;
+  std::vector<SavedTable> all;
+  if (purpose != CheckpointPurpose::save) return all;
+  for (const StoredTable& table : tables) {
+    all.push_back({table.origin, table.spec.name, table.steps > 0});
+  }
+  if (dense) all.push_back({0, "", dense->steps > 0});
   return all;
 }
 
@@ -314,6 +356,8 @@ std::string to_file_text(const Manifest& manifest) {
        {"version", manifest.version},
        {"created", manifest.created},
        {"automatic", manifest.automatic},
+       {"purpose", name_of(manifest.purpose)},
+       {"saved_tables", or_null(manifest.saved_tables, saved_tables_json)},
        {"parent", or_null(manifest.parent, parent_json)},
        {"tables", list_of(manifest.tables, table_json)},
        {"drafts", list_of(manifest.drafts, draft_json)},
@@ -350,6 +394,12 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
         from.at("dense"), [&](const Json& dense) { return read_dense(dense, manifest.version); });
     manifest.extra_names = from.at("extra").at("names").get<std::vector<std::string>>();
     manifest.extra_file = unless_null(from.at("extra").at("file"), read_file);
+    if (!is_first_format) {
+      manifest.purpose = static_cast<CheckpointPurpose>(as_choice(from.at("purpose"), kPurposes));
+      manifest.saved_tables = unless_null(from.at("saved_tables"), read_saved_tables);
+    } else if (has_name(manifest.extra_names, kTorchState)) {
+      manifest.purpose = CheckpointPurpose::save;
+    }
     manifest.history = read_history(from.at("history"));
     manifest.log_segment = counter_at(from, "log_segment");
     manifest.last_table_id = counter_at(from, "last_table_id");
@@ -374,7 +424,8 @@ std::string to_file_text(const RestoreNote& note) {
   return sealed(kNoteFormat, {{"checkpoint", or_null(note.checkpoint, to_hex)},
                               {"last_serial", note.last_serial},
                               {"history", history_json(note.history)},
-                              {"log_segment", note.log_segment}});
+                              {"log_segment", note.log_segment},
+                              {"abandoned", list_of(note.abandoned, branch_json)}});
 }
 
 RestoreNote parse_restore_note(const Path& file, const std::string& text) {
@@ -385,7 +436,25 @@ RestoreNote parse_restore_note(const Path& file, const std::string& text) {
     note.last_serial = counter_at(from, "last_serial");
     note.history = read_history(from.at("history"));
     note.log_segment = counter_at(from, "log_segment");
+    if (from.contains("abandoned")) note.abandoned = read_list(from.at("abandoned"), read_branch);
     return note;
+  });
+}
+
+std::string to_file_text(const Tags& tags) {
+  Json ids = Json::object();
+  for (const auto& [tag, id] : tags) ids[tag] = to_hex(id);
+  return sealed(kTagsFormat, {{"tags", ids}});
+}
+
+Tags parse_tags(const Path& file, const std::string& text) {
+  return reading(file, [&] {
+    const Json from = unsealed(kTagsFormat, file, text);
+    Tags tags;
+    for (const auto& [tag, id] : from.at("tags").get_ref<const Json::object_t&>()) {
+      tags[tag] = from_hex(id);
+    }
+    return tags;
   });
 }
 

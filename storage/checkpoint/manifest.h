@@ -1,5 +1,5 @@
-// A checkpoint's manifest, and a folder's record of its latest restore. docs/checkpoint-format.md
-// specifies both.
+// A checkpoint's manifest, and a folder's records of its restores and its tags.
+// docs/checkpoint-format.md specifies them.
 #pragma once
 
 #include "core/model/history.h"
@@ -11,11 +11,14 @@ namespace embank {
 
 inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kRestoreNoteName = "history.json";
+inline constexpr const char* kTagsName = "tags.json";
 // Ends the name of a directory that is being written or deleted.
 inline constexpr const char* kPartial = ".partial";
 
 // Starts the names of the extras that a store carries from one checkpoint into the next.
 inline constexpr const char* kCarriedExtra = "imported/";
+// The extra of embank.torch.save. Release 0.1.0 marks its saves by this alone.
+inline constexpr const char* kTorchState = "torch_state";
 
 struct StoredShard {
   std::uint32_t first_partition = 0;
@@ -79,6 +82,8 @@ struct Manifest {
   History history;
   std::string created;
   bool automatic = false;
+  CheckpointPurpose purpose = CheckpointPurpose::plain;
+  std::optional<std::vector<SavedTable>> saved_tables;  // Only for a save whose job named them.
   std::optional<Parent> parent;
   std::uint64_t log_segment = 0;  // The first segment with later changes. 0 without a log.
   TableId last_table_id = 0;
@@ -103,10 +108,19 @@ struct Manifest {
   // Null if there is no such table or draft. It works only on a manifest that parse_manifest gave.
   const StoredTable* find_table(TableId table) const;
   Contents contents() const;
+  // Like `saved_tables`, but a save whose job did not name any counts as a save of all.
+  std::vector<SavedTable> tables_of_save() const;
   std::vector<FileRecord> files() const;
   std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
   // The labels in the header of each of its files, which tie the file to this checkpoint.
   Labels labels() const;
+};
+
+// The checkpoints that one restore left behind, by their ids.
+struct AbandonedBranch {
+  std::uint64_t last = 0;  // Restoring this one undoes that restore.
+  // Those that may be deleted once the branch is old, since no user asked to keep them.
+  std::vector<std::uint64_t> disposable;
 };
 
 struct RestoreNote {
@@ -114,14 +128,22 @@ struct RestoreNote {
   std::uint64_t last_serial = 0;            // Checkpoints with higher ones came after the restore.
   History history;
   std::uint64_t log_segment = 0;
+  std::vector<AbandonedBranch> abandoned;  // By this restore and earlier ones, oldest first.
 };
+
+// The id of the checkpoint that each tag names.
+using Tags = std::map<std::string, std::uint64_t>;
+
+const std::string& name_of(CheckpointPurpose purpose);
 
 std::string to_file_text(const Manifest& manifest);
 std::string to_file_text(const RestoreNote& note);
+std::string to_file_text(const Tags& tags);
 
 // These throw corrupt_checkpoint.
 Manifest parse_manifest(const Path& file, const std::string& text);
 RestoreNote parse_restore_note(const Path& file, const std::string& text);
+Tags parse_tags(const Path& file, const std::string& text);
 
 // Whether the name is that of an entry of a directory, with no slash and no leading dot.
 bool is_plain_name(const std::string& name);

@@ -165,6 +165,14 @@ class PendingPush {
   std::shared_ptr<QueuedPush> push_;
 };
 
+struct CheckpointOptions {
+  bool full = false;  // If not, it may be an increment.
+  // A name for the checkpoint, which is then never pruned. It is taken from any that has it now.
+  std::optional<std::string> tag;
+  CheckpointPurpose purpose = CheckpointPurpose::plain;
+  std::vector<SavedTable> saved_tables;  // For a save. The store fills in their origins.
+};
+
 // A checkpoint whose version is fixed, and which is being written.
 class PendingCheckpoint {
  public:
@@ -277,16 +285,27 @@ class Store {
                                           Version min_version = 0) const;
 
   // Saves the whole store at one version, with `extra`, while training goes on. It first waits for
-  // this client's pushes, and for a checkpoint that is running. Unless `full`, it may be an
-  // increment.
-  PendingCheckpoint begin_checkpoint(const Extra& extra = {}, bool full = false) const;
+  // this client's pushes, and for a checkpoint that is running.
+  PendingCheckpoint begin_checkpoint(const Extra& extra, const CheckpointOptions& options) const;
+  PendingCheckpoint begin_checkpoint(const Extra& extra = {}, bool full = false) const {
+    return begin_checkpoint(extra, CheckpointOptions{full});
+  }
+  CheckpointInfo checkpoint(const Extra& extra, const CheckpointOptions& options) const {
+    return begin_checkpoint(extra, options).wait();
+  }
   CheckpointInfo checkpoint(const Extra& extra = {}, bool full = false) const {
     return begin_checkpoint(extra, full).wait();
   }
-  // The checkpoints that the store keeps, oldest first.
-  std::vector<CheckpointInfo> checkpoints() const;
+  // Lets the tag's checkpoint be pruned again. Throws not_found if there is no such tag.
+  void untag(const std::string& tag) const;
+  // The checkpoints that the store keeps, oldest first. Before them come the abandoned ones that
+  // have a tag, or that the store kept so that a restore can be undone, or else all abandoned ones.
+  std::vector<CheckpointInfo> checkpoints(bool all_abandoned = false) const;
 
-  // These take a checkpoint by its id, or else by its version, or else the newest.
+  // These take a checkpoint by `id`, which may be a tag, or else by its version, or else the
+  // newest.
+  CheckpointInfo find_checkpoint(std::optional<Version> version = {},
+                                 const std::string& id = {}) const;
   // Other clients that saw a later version get rolled_back. If it is damaged, nothing changes.
   CheckpointInfo restore(std::optional<Version> version = {}, const std::string& id = {}) const;
   Checkpoint at(std::optional<Version> version = {}, const std::string& id = {}) const;
@@ -314,11 +333,15 @@ class Checkpoint {
   // `path` is a checkpoint's directory, or a folder of them, of which it opens the newest. A folder
   // is refused as invalid_argument while its store's log has later changes.
   static Checkpoint open(const std::string& path, ClientOptions options = {});
+  // Opens the one of a folder that is named as for Store::at().
+  static Checkpoint open(const std::string& path, std::optional<Version> version,
+                         const std::string& id, ClientOptions options = {});
 
-  Checkpoint(std::shared_ptr<const CheckpointChain> chain, ClientOptions options)
-      : chain_(std::move(chain)), options_(std::move(options)) {}
+  Checkpoint(std::shared_ptr<const CheckpointChain> chain, CheckpointInfo info,
+             ClientOptions options)
+      : chain_(std::move(chain)), info_(std::move(info)), options_(std::move(options)) {}
 
-  CheckpointInfo info() const;
+  CheckpointInfo info() const { return info_; }
   std::vector<std::string> extra_names() const;
   Extra extra() const;
   // Reads every byte, of its parents too.
@@ -328,6 +351,7 @@ class Checkpoint {
 
  private:
   std::shared_ptr<const CheckpointChain> chain_;
+  CheckpointInfo info_;
   ClientOptions options_;
 };
 

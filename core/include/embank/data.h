@@ -53,6 +53,21 @@ struct Tensor {
 // Bytes that are kept with a checkpoint, by name: the dense model, the position in the data.
 using Extra = std::map<std::string, Array<const std::byte>>;
 
+// Why a checkpoint was written. The setting `keep` counts each kind apart.
+enum class CheckpointPurpose : std::uint8_t {
+  plain,
+  save,    // A job can resume from it. No other checkpoint pushes out a job's newest save.
+  backup,  // It is about to be copied, and pushes out only earlier backups.
+  undo,    // A restore wrote it, to keep the state that it abandons.
+};
+
+// A table that the job which wrote a save was using.
+struct SavedTable {
+  std::uint64_t origin = 0;  // It stays through an alter or a rename. 0 if there was no such table.
+  std::string name;          // Empty for the dense parameters.
+  bool trained = false;      // Whether the job pushed to it.
+};
+
 struct CheckpointInfo {
   std::string id;
   Version version = 0;
@@ -61,6 +76,11 @@ struct CheckpointInfo {
   bool full = false;
   bool automatic = false;
   std::string created;  // ISO 8601, in UTC.
+  CheckpointPurpose purpose = CheckpointPurpose::plain;
+  std::vector<SavedTable> saved_tables;  // Of a save.
+  std::vector<std::string> tags;
+  bool abandoned = false;       // A restore has left it behind.
+  bool is_newest_save = false;  // Of its job.
 };
 
 }  // namespace embank

@@ -125,7 +125,9 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
                         client = embank._native.connect(
                             [address], None, PATIENCE, "float32", None, None
                         )
-                        client.begin_checkpoint({}, True)
+                        client.begin_checkpoint(
+                            {}, True, None, embank._native.CheckpointPurpose.plain, []
+                        )
                         time.sleep(generator.uniform(0, duration / 2))
 
     noted = {mark: version for worker in workers for mark, version in worker.versions.items()}

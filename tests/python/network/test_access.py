@@ -46,10 +46,11 @@ def changes(checkpoint):
         "addExtra": {"name": "x", "bytes": b"y"},
         "readCheckpoint": {"directory": os.path.basename(checkpoint.path), "file": "manifest.json"},
         "dropTable": {"table": "t"},
-        "checkpoint": {"job": 1},
+        "checkpoint": {"job": 1, "tag": "best"},
         "awaitJob": {"job": 1},
         "resolve": {"change": {"client": 1, "sequence": 1}},
         "restore": {"job": 2},
+        "untag": {"job": 3, "tag": "best"},
     }
 
 
