@@ -34,6 +34,14 @@ def print_clients(figures: dict[str, Any]) -> None:
     )
 
 
+def print_alter(tables: dict[str, dict[str, float]]) -> None:
+    columns = "GB before", "GB after", "peak GB", "seconds"
+    print(f"\nalter from SGD to Adam\n{'':<22}" + "".join(f"{column:>10}" for column in columns))
+    for name, one in tables.items():
+        figures = *(one[key] / 1e9 for key in ("before", "after", "peak")), one["seconds"]
+        print(f"  {name:<20}" + "".join(f"{figure:>10.3g}" for figure in figures), flush=True)
+
+
 def print_targets(targets: list[dict[str, Any]]) -> None:
     print(f"\n{'targets':<72}{'goal':>8}{'measured':>10}")
     for one in targets:

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import alter
 import chart
 import clients
 import report
@@ -22,7 +23,7 @@ from embank._terminal import STOP_SIGNALS
 from processes import BenchError
 from sections import VARIANTS, Plan
 
-SECTIONS = ["step", "lookup", "clients", "scale", *VARIANTS]
+SECTIONS = ["step", "lookup", "clients", "alter", "scale", *VARIANTS]
 # The user's token and authorities are for other nodes than those that start here.
 CREDENTIALS = "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE"
 
@@ -79,6 +80,10 @@ def measure(plan: Plan, sections: list[str]) -> dict[str, Any]:
             count = 3 if plan.tiny else 16
             results["clients"] = clients.measure(plan.sized(STEP), count, plan.rounds)
             report.print_clients(results["clients"])
+            continue
+        if section == "alter":
+            results["alter"] = alter.measure(2e6 if plan.tiny else 2e9)
+            report.print_alter(results["alter"])
             continue
         for workloads in plan.races(section):
             results["workloads"] |= workloads

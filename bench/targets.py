@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from alter import TABLES
 from contenders import EMBEDDED, OTHERS, TCP, System
 from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Workload
 from sections import MORE_IDS, MORE_ROWS, UNSCALED
@@ -52,6 +53,10 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, str, str, float]]:
     )
     yield work, "throughput against one client", ">= 1", together / alone
     yield work, "small pulls' p99, in steps", "< 2", small_p99 * alone / 1e3
+    for name in TABLES:
+        sizes = results.get("alter", {}).get(name)
+        ratio = sizes["peak"] / sizes["after"] if sizes else math.nan
+        yield f"alter, {name}", "peak memory, against the new table", "<= 1.1", ratio
     for more, workload in ("rows", MORE_ROWS), ("batch", MORE_IDS):
         for where, ours in ("embedded", EMBEDDED), ("TCP", TCP):
             growth = ms(workload, ours) / ms(UNSCALED, ours) * UNSCALED.ids / workload.ids
