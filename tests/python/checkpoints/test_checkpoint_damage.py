@@ -137,8 +137,8 @@ def test_the_next_checkpoint_does_not_build_on_one_that_was_deleted(embedded):
 def test_a_newer_format_is_told_from_damage(embedded):
     base, _ = chain_in(embedded.open())
     manifest = json.loads((base / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
-    (base / "manifest.json").write_text(json.dumps({**manifest, "format_version": 2}))
+    assert manifest["format_version"] == 2
+    (base / "manifest.json").write_text(json.dumps({**manifest, "format_version": 3}))
     with pytest.raises(CORRUPT, match=r"manifest\.json.*(newer|format)"):
         embank.Checkpoint(base)
 

@@ -10,7 +10,8 @@ import xxhash
 def read_manifest(folder):
     text = (folder / "manifest.json").read_bytes()
     manifest = json.loads(text)
-    assert (manifest["format"], manifest["format_version"]) == ("embank-checkpoint", 1)
+    assert manifest["format"] == "embank-checkpoint"
+    assert manifest["format_version"] in (1, 2)
     assert xxhash.xxh3_64_hexdigest(text[:-20]) == manifest["xxh3"]
     return manifest
 

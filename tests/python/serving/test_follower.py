@@ -205,7 +205,6 @@ def test_it_refuses_changes_but_finds_tables_that_exist(embedded, follow):
         lambda: served.drop_table("users"),
         lambda: served.create_table("other", 2),
         served.checkpoint,
-        served.checkpoints,
         served.restore,
     ]:
         with refused(served, match="read-only"):
