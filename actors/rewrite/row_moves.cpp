@@ -5,10 +5,6 @@
 namespace embank {
 namespace {
 
-bool is_within(PartitionRange range, Id id) {
-  return range.first <= partition_of(id) && partition_of(id) < range.end;
-}
-
 // The ids, ages and counts of those of a page's ids that are wanted.
 template <class Wanted>
 MovedRows pick_ids(const RowPage& page, Wanted is_wanted) {

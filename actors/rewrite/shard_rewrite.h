@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/shard/memory_budget.h"
+#include "core/model/cluster_map.h"
 #include "storage/retention/retention.h"
 
 namespace embank {
@@ -40,6 +41,10 @@ Footprint excess(Footprint after, Footprint before);
 
 // The room for a store's eviction queue to take in that many more rows.
 Footprint queue_footprint(const TableSpec& spec, std::size_t rows);
+
+inline bool is_within(PartitionRange range, Id id) {
+  return range.first <= partition_of(id) && partition_of(id) < range.end;
+}
 
 // These wait for a GPU.
 ShardUsage usage_now(RowStore& store);

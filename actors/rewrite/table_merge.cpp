@@ -18,10 +18,8 @@ class TableMerge final : public TableRewrite {
   Tasks collect() override {
     Tasks tasks;
     for (std::uint32_t shard = 0; shard < draft_.devices.size(); ++shard) {
-      const std::shared_ptr<Loan>& loan = loans_.emplace_back(std::make_shared<Loan>());
-      for (std::uint32_t own = 0; own < to_.devices.size(); ++own)
-        loan->borrowers += borrows(own, shard) ? 1 : 0;
-      tasks.push_back({draft_.id, shard, LendTask{ticket_, loan}});
+      const LendTask task{ticket_, loans_.emplace_back(std::make_shared<Loan>())};
+      tasks.push_back({draft_.id, shard, task});
     }
     return tasks;
   }
@@ -31,10 +29,10 @@ class TableMerge final : public TableRewrite {
     for (std::uint32_t own = 0; own < to_.devices.size(); ++own) {
       std::vector<ShardMerge::Source> sources;
       Generation generation = 0;
-      // Only an apply changes these two members of a loan, so they can be read without its mutex.
       for (std::uint32_t shard = 0; shard < loans_.size(); ++shard) {
         if (!borrows(own, shard)) continue;
-        sources.push_back({loans_[shard], draft_.devices[shard], loans_[shard]->borrowers > 1});
+        sources.push_back({loans_[shard], draft_.devices[shard], is_shared(own, shard)});
+        // This never changes once the rows are lent, so it needs no lock.
         generation = std::max(generation, loans_[shard]->generation);
       }
       tasks.push_back(add_part(
@@ -55,6 +53,12 @@ class TableMerge final : public TableRewrite {
     const PartitionRange one = partitions(to_, own);
     const PartitionRange other = partitions(draft_, of_draft);
     return std::max(one.first, other.first) < std::min(one.end, other.end);
+  }
+
+  bool is_shared(std::uint32_t own, std::uint32_t of_draft) const {
+    const PartitionRange taken = partitions(to_, own);
+    const PartitionRange lent = partitions(draft_, of_draft);
+    return lent.first < taken.first || taken.end < lent.end;
   }
 
   const NodeContext& context_;

@@ -91,9 +91,10 @@ void ShardSet::apply(const Commit& commit, TicketsByShard prepared) {
 }
 
 void ShardSet::change_tables(const Commit& commit) {
+  // These go first, so that a merge finds the memory free that its draft needed besides rows.
+  for (const TableId table : commit.dropped) tables_.erase(table);
   for (const Succession& succession : commit.successions) succeed(succession);
   rewriter_.reset();
-  for (const TableId table : commit.dropped) tables_.erase(table);
   if (!commit.created) return;
   const TableInfo& table = *commit.created;
   for (const Device device : table.devices) {

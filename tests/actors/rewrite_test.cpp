@@ -306,7 +306,12 @@ TEST_CASE("a rewrite holds its room in the budget, and gives back what it does n
   CHECK(node.memory() == small);
 
   // There is no room for a second copy of the draft.
-  TableInfo draft = node.create(table.spec, 2, kCpu);
+  std::uint32_t draft_shards = 2;
+  SUBCASE("the draft has the table's shards") {}
+  SUBCASE("the draft has fewer shards") {
+    draft_shards = 1;
+  }
+  TableInfo draft = node.create(table.spec, draft_shards, kCpu);
   node.change(draft, ChangeKind::assign, id_range(5000, 3500));
   node.merge(table, draft);
   CHECK(node.contents(table).size() == 8500);
