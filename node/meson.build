@@ -17,6 +17,17 @@ local_store_lib = static_library(
 
 local_store = declare_dependency(link_with: local_store_lib, dependencies: [actors, client])
 
+# `embank copy`, which the Python package also runs, for URLs.
+copy_command = declare_dependency(
+  link_with: static_library(
+    'embank-copy',
+    'copy/copy_command.cpp',
+    'copy/copy_source.cpp',
+    dependencies: client,
+  ),
+  dependencies: client,
+)
+
 # Without its C++ annotation the schema imports nothing, so any client can load it as it is.
 cxx_annotation = '''using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("embank::schema");
@@ -65,6 +76,7 @@ subdir('http')
 command_lib = static_library(
   'embank-command',
   'cli/checkpoint_commands.cpp',
+  'cli/copy_terminal.cpp',
   'servers.cpp',
   'logging.cpp',
   'cli/main.cpp',
@@ -78,7 +90,7 @@ command_lib = static_library(
 
 command = declare_dependency(
   link_whole: [command_lib, follower_lib],
-  dependencies: [local_store, peer_link, rpc_server, status_server, spdlog],
+  dependencies: [copy_command, local_store, peer_link, rpc_server, status_server, spdlog],
 )
 
 embank_binary = executable(

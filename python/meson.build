@@ -43,6 +43,7 @@ bindings_lib = static_library(
   'native/builder.cpp',
   'native/checkpoints.cpp',
   'native/client.cpp',
+  'native/copy.cpp',
   'native/module.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
@@ -54,7 +55,7 @@ binding_objects = bindings_lib.extract_all_objects(recursive: false)
 bindings = declare_dependency(
   link_with: nanobind_lib,
   link_args: '-Wl,--exclude-libs,ALL',
-  dependencies: local_store,
+  dependencies: [copy_command, local_store],
 )
 
 python.extension_module(
@@ -70,7 +71,7 @@ python.extension_module(
 # Excluded folders cannot be patterns, so every subpackage is listed here.
 caches = ['__pycache__']
 foreach package : [
-  '_bench', 'keras', 'torch', 'formats', 'formats/_exporting', 'formats/_importing',
+  '_bench', '_copy', 'keras', 'torch', 'formats', 'formats/_exporting', 'formats/_importing',
   'formats/dlrm', 'formats/elasticdl', 'formats/npy', 'formats/parquet', 'formats/safetensors',
   'formats/tensorflow',
 ]

@@ -84,6 +84,7 @@ store_tests = executable(
   'store-tests',
   files(
     'client/store_test.cpp',
+    'node/backup_folder_test.cpp',
     'node/dispatcher_test.cpp',
     'node/durability_test.cpp',
     'node/open_questions_test.cpp',

@@ -1,11 +1,14 @@
 #include "actors/recovery/recovery.h"
 
+#include <set>
 #include <thread>
 
 #include "actors/recovery/consent.h"
 #include "actors/recovery/log_replay.h"
 #include "base/cpu.h"
 #include "storage/checkpoint/log_ahead.h"
+#include "storage/copy/checkpoint_copy.h"
+#include "storage/copy/copy_plan.h"
 #include "storage/wal/log_extent.h"
 
 namespace embank {
@@ -26,37 +29,58 @@ void write_note(const NodeContext& context, const RestoreNote& note) {
   if (found != text) throw Error(*failure);
 }
 
-void copy_checkpoint(FileSystem& files, const StoredCheckpoint& from, const Path& to,
-                     Progress& progress) {
-  const Path partial = to.string() + kPartial;
-  files.make_directory(partial);
-  std::vector<std::string> names{kManifestName};
-  for (const FileRecord& file : from.manifest.files()) names.push_back(file.name);
-  for (const std::string& name : names) {
-    files.copy(from.directory / name, partial / name,
-               [&](std::size_t size) { progress.advance(size); });
+// The newest checkpoint's chain, and then those of the saves and the tagged ones. All are verified.
+std::vector<CheckpointChain> verified_chains(const CopyPlan& plan, Progress& progress) {
+  std::vector<CheckpointChain> chains{plan.newest};
+  progress.total += 2 * plan.newest.bytes();
+  plan.newest.verify(progress);
+  for (const auto& open : plan.others) {
+    const std::optional<Error> failure = failure_of([&] {
+      const CheckpointChain chain = open();
+      if (chain.newest().manifest.id == plan.newest.newest().manifest.id) return;
+      progress.total += 2 * chain.bytes();
+      chains.emplace_back(chain).verify(progress);
+    });
+    if (!failure) continue;
+    throw Error(failure->kind(),
+                concat(failure->what(), ". To go without the saves and tagged checkpoints, name ",
+                       "the newest: ", printable(plan.newest.newest().directory.string())));
   }
-  files.sync_directory(partial);
-  files.rename(partial, to);
+  return chains;
 }
 
-// Copies a chain into the store's own folder and restores it there, so that the source may go.
-void copy_in(const NodeContext& context, const CheckpointChain& chain, Progress& progress) {
-  chain.verify(progress);
-  const Manifest& newest = chain.newest().manifest;
-  const CheckpointFolder folder(*context.files, context.checkpoints());
+// Copies checkpoints into the store's own folder and restores the newest there, so that the source
+// may go.
+void copy_in(const NodeContext& context, const CopyPlan& plan, Progress& progress) {
+  for (const std::string& problem : plan.unreadable) context.warn(problem);
+  const std::vector<CheckpointChain> chains = verified_chains(plan, progress);
+  FileSystem& files = *context.files;
+  const CheckpointFolder folder(files, context.checkpoints());
   // This note keeps the store empty if it crashes before record_restore() has adopted the copies.
-  write_note(context, {.last_serial = std::max(folder.last_serial(), newest.serial),
+  // It also makes new serials follow the source's, so that the store can be backed up there again.
+  write_note(context, {.last_serial = std::max(folder.last_serial(), plan.last_serial),
                        .log_segment = folder.origin().log_segment,
                        .abandoned = folder.abandoned()});
-  for (const StoredCheckpoint& link : chain.links()) {
-    if (folder.has(link.manifest.id)) continue;
-    const std::string name =
-        CheckpointFolder::directory_name(link.manifest.serial, link.manifest.version);
-    copy_checkpoint(*context.files, link, context.checkpoints() / name, progress);
+  std::set<std::uint64_t> copied;
+  for (const CheckpointChain& chain : chains) {
+    for (const StoredCheckpoint& link : chain.links()) {
+      if (folder.has(link.manifest.id) || !copied.insert(link.manifest.id).second) continue;
+      const std::string name =
+          CheckpointFolder::directory_name(link.manifest.serial, link.manifest.version);
+      if (has_name(files.list(context.checkpoints()), name)) {
+        throw invalid_argument(printable((context.checkpoints() / name).string()),
+                               " is in the way of the checkpoint to restore: move it aside");
+      }
+      copy_checkpoint(files, link, files, context.checkpoints() / name, progress);
+    }
   }
-  context.files->sync_directory(context.checkpoints());
-  record_restore(context, &newest);
+  if (!plan.tags.empty()) {
+    Tags tags = plan.tags;
+    tags.insert(folder.tags().begin(), folder.tags().end());
+    write_tags(files, context.checkpoints(), tags);
+  }
+  files.sync_directory(context.checkpoints());
+  record_restore(context, &plan.newest.newest().manifest);
 }
 
 class Recovery {
@@ -214,10 +238,11 @@ class Recovery {
   bool abandons_log_ = false;
 };
 
-CheckpointChain open_source(const NodeContext& context, const StoreState& empty) {
+CopyPlan open_source(const NodeContext& context, const StoreState& empty) {
   try {
-    return {context.files,
-            locate_current_checkpoint(*context.files, context.settings.storage.restore)};
+    const Path path = context.settings.storage.restore;
+    locate_current_checkpoint(*context.files, path);  // This refuses a folder whose log is ahead.
+    return plan_copy(context.files, copied_place(*context.files, normal_path(path)));
   } catch (const Error&) {
     // The store has served no call, so its log holds nothing that the next start must find.
     if (empty.folder && !empty.folder->was_linked())
@@ -296,14 +321,14 @@ StoreState open_store(const NodeContext& context, Progress& progress) {
   }
 
   layouts.node_shards_win = true;
-  const CheckpointChain chain = open_source(context, state);
+  const CopyPlan plan = open_source(context, state);
   if (storage.has_checkpoints()) {
-    progress.total += 2 * chain.bytes();
-    copy_in(context, chain, progress);
+    copy_in(context, plan, progress);
     StoreState restored = recover(context, layouts, progress, Occasion::reload);
     restored.folder = state.folder;
     return restored;
   }
+  const CheckpointChain& chain = plan.newest;
   const StandardFloatMode float_mode;
   const std::uint64_t epoch = new_id(context);
   Loader loader(context, layouts, epoch, progress);

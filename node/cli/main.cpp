@@ -5,6 +5,7 @@
 #include "core/model/options.h"
 #include "embank/client.h"
 #include "node/cli/checkpoint_commands.h"
+#include "node/cli/copy_terminal.h"
 #include "node/cli/progress_line.h"
 #include "node/cli/status_report.h"
 #include "node/config/config.h"
@@ -37,6 +38,7 @@ struct Arguments {
   std::string address;
   bool json = false;
   double timeout = 5;
+  CopyOptions copy;
 };
 
 void configure_log(const Arguments& arguments, LogSettings settings) {
@@ -139,12 +141,16 @@ void add_check(CLI::App& app, Arguments& arguments) {
   });
 }
 
-void add_connection_options(CLI::App& command, Arguments& arguments) {
-  command.add_option("ADDRESS", arguments.address, "HOST:PORT of any node")->required();
+void add_credentials(CLI::App& command, Arguments& arguments) {
   add_option(command, "--token-file", "FILE", arguments.token_file,
              "Default: $EMBANK_TOKEN, or $EMBANK_TOKEN_FILE");
   add_option(command, "--ca-file", "FILE", arguments.ca_file,
              "Speak TLS, and trust these authorities; default: $EMBANK_CA_FILE");
+}
+
+void add_connection_options(CLI::App& command, Arguments& arguments) {
+  command.add_option("ADDRESS", arguments.address, "HOST:PORT of any node")->required();
+  add_credentials(command, arguments);
 }
 
 Store connect(const Arguments& arguments, ClientOptions options) {
@@ -187,6 +193,36 @@ void add_checkpoint(CLI::App& app, Arguments& arguments) {
     std::cout << "version " << info.version << ", " << (info.full ? "full, " : "incremental, ")
               << format_bytes(info.bytes) << "\n"
               << printable(info.path) << "\n";
+  });
+}
+
+// With a URL, python/embank/_copy/_command.py parses these flags instead.
+void add_copy(CLI::App& app, Arguments& arguments) {
+  CLI::App* command = app.add_subcommand("copy", "Copy checkpoints to a folder or object storage");
+  command
+      ->add_option("SOURCE", arguments.path, "A checkpoint, a folder of them, a URL or HOST:PORT")
+      ->required();
+  command->add_option("DEST", arguments.other_path, "A folder of checkpoints, or its URL")
+      ->required();
+  CopyOptions& options = arguments.copy;
+  command->add_flag("--watch", options.watch, "Copy each new checkpoint, until SIGTERM or SIGINT");
+  command
+      ->add_option("--keep", options.keep, "Prune DEST as a store would; default: delete nothing")
+      ->check(CLI::Range(1, INT32_MAX).description(""))
+      ->type_name("N");
+  command->add_flag("--full", options.full, "Have the node write a full checkpoint");
+  add_credentials(*command, arguments);
+  command->add_option("--timeout", options.timeout, "Seconds to wait for the node; default 30");
+  command->footer(
+      "Examples:\n  embank copy 127.0.0.1:7400 /backup\n"
+      "  embank copy data s3://bucket/model\n"
+      "  embank copy s3://bucket/model model --watch --keep 2");
+  command->callback([&] {
+    options.source.path = arguments.path;
+    options.dest.path = arguments.other_path;
+    options.token_file = arguments.token_file;
+    options.ca_file = arguments.ca_file;
+    copy_on_terminal(options);
   });
 }
 
@@ -236,6 +272,7 @@ int run(int count, char** words) {
   add_check(app, arguments);
   add_status(app, arguments);
   add_checkpoint(app, arguments);
+  add_copy(app, arguments);
   add_offline(app, arguments);
   add_python_commands(app);
   app.add_subcommand("schema", "Print the Cap'n Proto schema of the protocol")

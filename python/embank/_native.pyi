@@ -132,6 +132,19 @@ def open(
 def open_checkpoint(path: _Path, id: str | None, version: int | None, /) -> Checkpoint: ...
 def checkpoints_at(path: _Path, /) -> list[_Info]: ...
 def checkpoint_id(path: _Path, /) -> str: ...
+def is_url(path: _Path, /) -> bool: ...
+def copy(
+    source: object,
+    dest: object,
+    terminal: object,
+    watch: bool,
+    full: bool,
+    keep: int | None,
+    timeout: float | None,
+    token_file: _Path | None,
+    ca_file: _Path | None,
+    /,
+) -> None: ...
 def check_not_url(what: str, path: _Path, /) -> None: ...
 def connect(
     addresses: Sequence[str],

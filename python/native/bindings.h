@@ -37,6 +37,9 @@ void bind_client(nanobind::module_& module);
 // Adds the CheckpointBuilder class, through which imports write.
 void bind_builder(nanobind::module_& module);
 
+// Adds `copy` and `is_url`.
+void bind_copy(nanobind::module_& module);
+
 // Adds the Checkpoint and PendingCheckpoint classes. Checkpoint.client is added with the client.
 nanobind::class_<Checkpoint> bind_checkpoints(nanobind::module_& module);
 

@@ -74,6 +74,7 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(python::translate);
   python::bind_client(module);
   python::bind_builder(module);
+  python::bind_copy(module);
   module.attr("version") = EMBANK_VERSION;
   module.def("hash_ids", python::hash_ids);
   module.def("slot_widths", python::slot_widths);

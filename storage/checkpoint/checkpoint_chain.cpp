@@ -188,10 +188,8 @@ void CheckpointChain::verify(Progress& progress, Scope scope) const {
   }
   parallel_for(all.size(), bytes(), [&](std::size_t i) {
     const auto& [link, record] = all[i];
-    const TensorFile file(*files_, link->directory, record, link->manifest.labels());
-    std::map<std::pair<std::uint64_t, std::uint64_t>, const std::string*> in_order;
-    for (const auto& [name, entry] : file.entries()) in_order[{entry.begin, entry.end}] = &name;
-    for (const auto& each : in_order) progress.advance(file.read(*each.second).size());
+    TensorFile(*files_, link->directory, record, link->manifest.labels())
+        .verify(std::size_t{1} << 20, [&](std::size_t size) { progress.advance(size); });
   });
 }
 

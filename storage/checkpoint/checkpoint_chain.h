@@ -85,6 +85,7 @@ class CheckpointChain {
   // Oldest first.
   const std::vector<StoredCheckpoint>& links() const { return links_; }
   const StoredCheckpoint& newest() const { return links_.back(); }
+  ReadableFiles& files() const { return *files_; }
   std::uint64_t bytes() const;
   // Whether the next checkpoint should be a full one. That keeps a restore from reading more than
   // about three times the rows, or opening many files.

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/assert.h"
+#include "base/running_checksum.h"
 #include "core/model/options.h"
 #include "storage/fs/damage.h"
 
@@ -122,6 +123,42 @@ TensorFile::TensorFile(ReadableFiles& files, const Path& directory, const FileRe
              "a tensor lies outside it");
     }
   });
+}
+
+void TensorFile::verify(std::size_t piece_bytes,
+                        const std::function<void(std::size_t)>& advance) const {
+  std::multimap<std::pair<std::uint64_t, std::uint64_t>, const std::string*> in_order;
+  std::uint64_t data_bytes = 0;
+  for (const auto& [name, entry] : entries_) {
+    in_order.emplace(std::pair(entry.begin, entry.end), &name);
+    data_bytes = std::max(data_bytes, entry.end);
+  }
+  const auto buffer =
+      Array<std::byte>::uninitialized(std::min<std::uint64_t>(piece_bytes, data_bytes));
+  // The buffer holds the data from `start` to `end`.
+  std::uint64_t start = 0;
+  std::uint64_t end = 0;
+  const auto fill_from = [&](std::uint64_t offset) {
+    const std::size_t size = std::min<std::uint64_t>(buffer.size(), data_bytes - offset);
+    reading(path_, [&] {
+      expect(files_.read(path_, data_start_ + offset, {buffer.data(), size}) == size,
+             "it was cut short while it was being read");
+    });
+    start = offset;
+    end = offset + size;
+    advance(size);
+  };
+  RunningChecksum sum;
+  for (const auto& [range, name] : in_order) {
+    for (std::uint64_t offset = range.first; offset < range.second;) {
+      if (offset < start || offset >= end) fill_from(offset);
+      const std::size_t size = std::min(range.second, end) - offset;
+      sum.add({buffer.data() + (offset - start), size});
+      offset += size;
+    }
+    if (sum.finish() == entries_.at(*name).checksum) continue;
+    throw damaged(path_, "is damaged: tensor ", quote(*name), " does not match its checksum");
+  }
 }
 
 Array<std::byte> TensorFile::read(const std::string& name) const {

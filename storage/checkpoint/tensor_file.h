@@ -65,6 +65,10 @@ class TensorFile {
   const Path& path() const { return path_; }
   const std::map<std::string, TensorEntry>& entries() const { return entries_; }
 
+  // Checks every tensor, reading the file from front to back in pieces of that size. `advance` is
+  // told the size of each.
+  void verify(std::size_t piece_bytes, const std::function<void(std::size_t)>& advance) const;
+
   Array<std::byte> read(const std::string& name) const;
 
   template <class T>

@@ -66,17 +66,20 @@ void FileSystem::remove_directory(const Path& directory) {
   remove(directory);
 }
 
-void check_not_url(std::string_view what, const Path& path) {
+bool is_url(const Path& path) {
   // One slash is enough, since Python's pathlib turns "s3://bucket" into "s3:/bucket". Colons may
   // come before it, as in fsspec's "simplecache::s3://bucket".
   const std::string text = lowercase(path.native());
   const std::size_t slash = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+-._:");
   const bool starts_with_letter = text[0] >= 'a' && text[0] <= 'z';
-  if (!starts_with_letter || slash == std::string::npos || text.compare(slash - 1, 2, ":/") != 0)
-    return;
+  return starts_with_letter && slash != std::string::npos && text.compare(slash - 1, 2, ":/") == 0;
+}
+
+void check_not_url(std::string_view what, const Path& path) {
+  if (!is_url(path)) return;
   throw invalid_argument(what, " is the URL ", quote(path.native()),
-                         ", but embank works only with files: give a local or mounted path, and "
-                         "copy to or from there");
+                         ", but only `embank copy` takes URLs: give a local or mounted path, and "
+                         "copy checkpoints to or from there with `embank copy SOURCE DEST`");
 }
 
 Path normal_path(const Path& path) {

@@ -86,6 +86,8 @@ class FileSystem : public ReadableFiles {
 
 std::shared_ptr<FileSystem> local_file_system();
 
+bool is_url(const Path& path);
+
 // Throws invalid_argument if a path that a user gave is a URL. The system would take
 // "s3://bucket" for a local folder called "s3:". `what` names the path in the error.
 void check_not_url(std::string_view what, const Path& path);

@@ -348,6 +348,8 @@ class Checkpoint {
   void verify() const;
   // A store over the checkpoint's rows, which serves every read and refuses changes.
   Store store() const;
+  // For embank's own commands. Its type is not part of the installed headers.
+  const CheckpointChain& chain() const { return *chain_; }
 
  private:
   std::shared_ptr<const CheckpointChain> chain_;
