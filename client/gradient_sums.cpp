@@ -9,13 +9,6 @@ std::optional<std::size_t> find_not_finite(std::span<const float> values) {
   return find_overflow(values, overflow_threshold(DType::float32));
 }
 
-Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids) {
-  const auto counts = Array<std::uint32_t>::uninitialized(ids);
-  std::ranges::fill(counts, 0);
-  for (const std::uint32_t number : numbers) ++counts[number];
-  return counts;
-}
-
 // Throws for the first id of the batch whose sum is not finite.
 void refuse_sums(const TableSpec& spec, const Distinct& distinct, std::span<const float> sums) {
   for (const std::size_t number : distinct.numbers) {
@@ -72,8 +65,15 @@ DeviceTable table_with_gradients(const FeatureGroup& group,
 
 }  // namespace
 
+Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids) {
+  const auto counts = Array<std::uint32_t>::uninitialized(ids);
+  std::ranges::fill(counts, 0);
+  for (const std::uint32_t number : numbers) ++counts[number];
+  return counts;
+}
+
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
-                        NodeNumber nodes) {
+                        NodeNumber nodes, Array<const std::uint32_t>* positions) {
   const TableSpec& spec = group.spec();
   const Distinct distinct = group.by_shard(find_distinct(group.ids), nodes);
   const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
@@ -102,6 +102,7 @@ TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& 
   if (spec.admit_after > 1 && distinct.had_duplicates()) {
     part.counts = count_each(distinct.numbers, distinct.ids.size());
   }
+  if (positions != nullptr && distinct.had_duplicates()) *positions = distinct.numbers;
   return part;
 }
 

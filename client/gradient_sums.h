@@ -5,8 +5,12 @@
 
 namespace embank {
 
+// How often each of the numbers below `ids` appears.
+Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids);
+
+// If the group had duplicates, `positions` is set to where each of its ids is in the result.
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
-                        NodeNumber nodes);
+                        NodeNumber nodes, Array<const std::uint32_t>* positions = nullptr);
 
 // For gradients on a GPU: gives the parts of each group. They stay on the GPU, one part for each
 // shard, if `may_stay` is set and the table can take them there.

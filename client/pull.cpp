@@ -109,9 +109,9 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
     }
   });
   for (const FeatureGroup& group : groups)
-    tables.note_pull(group.table.info->ref(), context.generation, reply.oldest_version);
+    tables.note_pull(*group.table.info, context.generation, reply.oldest_version);
   for (const FeatureGroup& group : grouped.on_devices) {
-    tables.note_pull(group.table.info->ref(), context.generation, reply.oldest_version);
+    tables.note_pull(*group.table.info, context.generation, reply.oldest_version);
     for (const std::size_t member : group.members) {
       pulled.matrices[member] = {group.spec().dim, borrowed_out(lookups[member])};
     }

@@ -35,12 +35,31 @@ std::vector<DensePart> copy_tensors(const std::vector<TensorView>& tensors) {
   return parts;
 }
 
+Change prepare_assign(const TableInfo& table, std::span<const Id> ids, std::span<const float> rows,
+                      const std::map<std::string, std::span<const float>>& slots,
+                      std::optional<std::uint64_t> steps) {
+  check_matrix(table.spec, "the rows", rows.size(), ids.size(), table.spec.dim);
+  TablePart part{table.ref(), Array<const Id>::copy_of(ids), Array<const float>::copy_of(rows)};
+  for (const auto& [name, values] : slots) {
+    part.slots.push_back({name, Array<const float>::copy_of(values)});
+    check_slot(table.spec, part.slots.back(), ids.size());
+  }
+  return {AssignRows{{std::move(part)}, steps}};
+}
+
 Change prepare_push(const Push& push, Session& session, KnownTables& tables,
-                    const CallContext& context) {
+                    const CallContext& context, std::vector<PartSource>* sources) {
   std::vector<const Feature*> features;
   features.reserve(push.gradients.size());
   for (const Gradient& gradient : push.gradients) features.push_back(&gradient.feature);
   const GroupedFeatures grouped = group_by_table(features, tables, context);
+  const auto is_newer = [&](const FeatureGroup& group) {
+    return group.table.revision > push.revision.value();
+  };
+  if (push.revision && (std::ranges::any_of(grouped.groups, is_newer) ||
+                        std::ranges::any_of(grouped.on_devices, is_newer))) {
+    throw TablesChanged();
+  }
   check_names(push.lr, tables, context);
   check_names(push.base_version, tables, context);
 
@@ -54,8 +73,15 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
     return StepOptions{choose(push.lr, name, group.table.step.lr),
                        choose(push.base_version, name, group.table.step.base_version)};
   };
+  const auto source_of = [&](const FeatureGroup& group) {
+    return PartSource{group.table.info, push.revision || !choose(push.lr, group.spec().name, {})};
+  };
+  if (sources != nullptr) sources->resize(grouped.groups.size());
   parallel_for(grouped.groups.size(), grouped.row_bytes, [&](std::size_t i) {
-    change.tables[i] = sum_gradients(grouped.groups[i], push.gradients, session.nodes());
+    PartSource* const source = sources != nullptr ? &(*sources)[i] : nullptr;
+    if (source != nullptr) *source = source_of(grouped.groups[i]);
+    change.tables[i] = sum_gradients(grouped.groups[i], push.gradients, session.nodes(),
+                                     source != nullptr ? &source->positions : nullptr);
     change.tables[i].step = step_of(grouped.groups[i]);
   });
   for (const DeviceGroups& stream : group_by_stream(grouped, session, context)) {
@@ -66,6 +92,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
     for (std::size_t t = 0; t < parts.size(); ++t) {
       for (TablePart& part : parts[t]) {
         change.tables.emplace_back(std::move(part)).step = step_of(*stream.groups[t]);
+        if (sources != nullptr) sources->push_back(source_of(*stream.groups[t]));
       }
     }
   }

@@ -32,6 +32,18 @@ Json table_json(const TableInfo& table) {
           {"spec", as_json(table.spec)}};
 }
 
+Json drafts_json(const std::vector<TableInfo>& drafts) {
+  Json all = Json::array();
+  for (const TableInfo& draft : drafts) {
+    const ShardUsage total = total_usage(draft);
+    all.push_back({{"name", draft.spec.name},
+                   {"id", draft.id},
+                   {"rows", total.rows},
+                   {"bytes", total.bytes}});
+  }
+  return all;
+}
+
 bool answered(const NodeStatus& node) {
   return node.shards > 0;
 }
@@ -107,6 +119,7 @@ std::string Store::status() const {
                       {"storage", storage_json(description.storage)},
                       {"follower", follower_json(description.follower)},
                       {"tables", tables},
+                      {"drafts", drafts_json(description.drafts)},
                       {"dense", {{"steps", description.dense_steps}, {"shapes", shapes}}}},
                  2);
 }

@@ -2,6 +2,7 @@
 
 #include "client/push.h"
 #include "client/session/client_state.h"
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
 #include "net/tls.h"
@@ -43,18 +44,6 @@ ChangeReply commit(ClientState& client, const Change& change) {
   return client.run([&](const CallContext& context) { return client.commit(change, context); });
 }
 
-std::vector<std::string> kept_differences(const TableSpec& stored, const TableSpec& wanted) {
-  std::vector<std::string> warnings;
-  const auto compare = [&](const char* field, const std::string& was, const std::string& now) {
-    if (was == now) return;
-    warnings.push_back(
-        concat("table ", quote(stored.name), " keeps its stored ", field, " ", was, ", not ", now));
-  };
-  compare("initializer", to_text(stored.initializer.value()), to_text(wanted.initializer.value()));
-  compare("seed", concat(stored.seed.value()), concat(wanted.seed.value()));
-  return warnings;
-}
-
 }  // namespace
 
 Store Store::connect(const std::string& address, ClientOptions options) {
@@ -76,20 +65,24 @@ Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
 }
 
 Table Store::create_table(const TableSpec& spec, std::vector<std::string>* warnings) const {
-  const TableSpec wanted = normalized(spec);
+  return create_table_from_json(spec.name, stated_options(spec), warnings);
+}
+
+Table Store::create_table_from_json(const std::string& name, const std::string& options,
+                                    std::vector<std::string>* warnings) const {
+  const CreateTable wanted{.spec = parse_spec(name, options), .stated = options};
   std::uint64_t generation = 0;
   const ChangeReply reply = client_->run([&](const CallContext& context) {
     generation = context.generation;
-    return client_->commit({CreateTable{wanted}}, context);
+    return client_->commit({wanted}, context);
   });
-  client_->tables().learn(*reply.table, generation);
-  const double lr = wanted.optimizer.lr;
-  if (wanted.imported) return {client_, spec.name};  // Its lr and initializer are only guesses.
-  client_->tables().set_lr(spec.name,
-                           lr != reply.table->spec.optimizer.lr ? std::optional(lr) : std::nullopt,
-                           generation, reply.table->id);
-  if (warnings != nullptr) *warnings = kept_differences(reply.table->spec, wanted);
-  return {client_, spec.name};
+  const TableInfo& table = *reply.table;
+  client_->tables().learn(table, {reply.stamp.epoch, reply.version}, generation);
+  if (wanted.spec.imported) return {client_, name};  // Its lr and initializer are only guesses.
+  if (const std::optional<double> lr = stated_lr(wanted))
+    client_->tables().set_lr(table, lr != table.spec.optimizer.lr ? lr : std::nullopt, generation);
+  if (warnings != nullptr) *warnings = kept_differences(table.spec, wanted);
+  return {client_, name};
 }
 
 Table Store::table(const std::string& name) const {
@@ -109,8 +102,20 @@ std::vector<std::string> Store::tables() const {
 Version Store::drop_table(const std::string& name) const {
   const ChangeReply reply = commit(*client_, {DropTable{name}});
   client_->tables().forget(name);
-  client_->tables().set_lr(name, std::nullopt);
   return reply.version;
+}
+
+Version Store::rename_table(const std::string& name, const std::string& new_name) const {
+  return client_->run([&](const CallContext& context) {
+    const ChangeReply reply = client_->commit({RenameTable{name, new_name}}, context);
+    client_->tables().expire(name);
+    client_->tables().relearn(new_name, context.having_seen(reply.stamp));
+    return reply.version;
+  });
+}
+
+std::uint64_t Store::tables_revision() const {
+  return client_->tables().revision();
 }
 
 Pulled Store::pull(const std::vector<Lookup>& lookups, Version min_version) const {

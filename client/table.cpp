@@ -1,6 +1,9 @@
 #include <utility>
 
+#include "client/push.h"
 #include "client/session/client_state.h"
+#include "core/model/options.h"
+#include "core/model/spec_json.h"
 
 namespace embank {
 namespace {
@@ -20,6 +23,34 @@ Error rows_have_moved(const std::string& table) {
   return {ErrorKind::unavailable,
           concat("table ", quote(table),
                  ": the store was restarted or restored during the scan: scan again")};
+}
+
+// An alter gives rows new places, so a scan cannot go on in the altered table.
+ScanReply next_page(ClientState& client, const Scan& scan, TableId origin,
+                    const CallContext& context) {
+  try {
+    return client.session().call(scan, context);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+    const std::string& name = scan.table.name;
+    const CallContext fresh = client.tables().catch_up({name}, context);
+    if (client.tables().get(name, fresh).info->origin != origin) throw;
+    throw Error(ErrorKind::unavailable,
+                concat("table ", quote(name), " was altered during the scan: scan again"));
+  }
+}
+
+Json options_of(const Alteration& options) {
+  Json all = Json::object();
+  if (options.optimizer) all["optimizer"] = as_json(*options.optimizer);
+  if (options.dtype) all["dtype"] = name_of(*options.dtype);
+  if (options.combiner) all["combiner"] = name_of(*options.combiner);
+  if (options.vocabulary_size) all["vocabulary_size"] = or_null(*options.vocabulary_size);
+  if (options.admit_after) all["admit_after"] = *options.admit_after;
+  if (options.max_pending) all["max_pending"] = *options.max_pending;
+  if (options.ttl_steps) all["ttl_steps"] = or_null(*options.ttl_steps);
+  if (options.max_rows) all["max_rows"] = or_null(*options.max_rows);
+  return all;
 }
 
 TableInfo fetch(ClientState& client, const std::string& name, bool usage = false) {
@@ -51,18 +82,47 @@ std::uint64_t Table::steps() const {
 }
 
 double Table::lr() const {
-  return client_->run_on(name_, [](const KnownTable& table, const CallContext&) {
+  return client_->run([&](const CallContext& context) {
+    client_->tables().refresh({name_}, context);
+    const KnownTable table = client_->tables().get(name_, context);
     return table.step.lr.value_or(table.info->spec.optimizer.lr);
   });
 }
 
-std::optional<double> Table::own_lr() const {
-  return client_->run_on(name_,
-                         [](const KnownTable& table, const CallContext&) { return table.step.lr; });
+void Table::set_lr(std::optional<double> lr) const {
+  client_->tables().set_lr(name_, lr ? std::optional(OwnLr{*lr}) : std::nullopt);
 }
 
-void Table::set_lr(std::optional<double> lr) const {
-  client_->tables().set_lr(name_, lr);
+std::optional<OwnLr> Table::own_lr() const {
+  return client_->run_on(name_, [](const KnownTable& table, const CallContext&) {
+    return table.step.lr ? std::optional(own_lr_for(*table.info, *table.step.lr)) : std::nullopt;
+  });
+}
+
+void Table::adopt_lr(const OwnLr& own) const {
+  client_->tables().set_lr(name_, own);
+}
+
+std::optional<Table::Known> Table::last_known() const {
+  const std::optional<KnownTable> table = client_->tables().last_known(name_);
+  if (!table) return std::nullopt;
+  const TableInfo& info = *table->info;
+  return Known{info.spec, table->step.lr.value_or(info.spec.optimizer.lr), info.origin != info.id};
+}
+
+Version Table::alter(const Alteration& options) const {
+  return alter_from_json(to_text(options_of(options)));
+}
+
+Version Table::alter_from_json(const std::string& options) const {
+  return client_->run_on(name_, [&](const KnownTable& table, const CallContext& context) {
+    const ChangeReply reply = client_->commit({AlterTable{name_, options}}, context);
+    // The new optimizer's lr holds, even if it is the one that was stored already.
+    if (parse_json(options).contains("optimizer"))
+      client_->tables().set_lr(*table.info, {}, context.generation);
+    client_->tables().relearn(name_, context.having_seen(reply.stamp));
+    return reply.version;
+  });
 }
 
 Array<float> Table::pull(std::span<const Id> ids) const {
@@ -90,11 +150,12 @@ Scanner Table::scan(std::optional<std::uint32_t> shard) const {
   table.spec.shards = static_cast<std::uint32_t>(table.shards.size());
   if (shard) check_shard(table.spec, *shard);
   const std::uint32_t end = shard ? *shard + 1 : table.spec.shards.value();
-  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)}, end, seen,
-                  generation, begun = false]() mutable -> std::optional<Rows> {
+  return Scanner([client = client_, next = Scan{table.ref(), shard.value_or(0)},
+                  origin = table.origin, end, seen, generation,
+                  begun = false]() mutable -> std::optional<Rows> {
     while (next.shard < end) {
       ScanReply page =
-          client->session().call(next, {seen, client->session().deadline(), generation});
+          next_page(*client, next, origin, {seen, client->session().deadline(), generation});
       // A restart or a restore reorders the rows, so the cursor no longer holds.
       if (std::exchange(begun, true) && page.stamp.epoch != seen.epoch)
         throw rows_have_moved(next.table.name);
@@ -116,21 +177,13 @@ Version Table::assign(std::span<const Id> ids, std::span<const float> rows,
                       const std::map<std::string, std::span<const float>>& slots,
                       std::optional<std::uint64_t> steps) const {
   return client_->run_on(name_, [&](const KnownTable& table, const CallContext& context) {
-    const TableSpec& spec = table.info->spec;
-    check_matrix(spec, "the rows", rows.size(), ids.size(), spec.dim);
-    TablePart part{table.info->ref(), Array<const Id>::copy_of(ids),
-                   Array<const float>::copy_of(rows)};
-    for (const auto& [name, values] : slots) {
-      part.slots.push_back({name, Array<const float>::copy_of(values)});
-      check_slot(spec, part.slots.back(), ids.size());
-    }
-    return client_->commit({AssignRows{{std::move(part)}, steps}}, context).version;
+    return client_->commit(prepare_assign(*table.info, ids, rows, slots, steps), context).version;
   });
 }
 
 Version Table::remove(std::span<const Id> ids) const {
-  return client_->run([&](const CallContext& context) {
-    const TablePart part{TableRef{name_}, Array<const Id>::copy_of(ids)};
+  return client_->run_on(name_, [&](const KnownTable& table, const CallContext& context) {
+    const TablePart part{table.info->ref(), Array<const Id>::copy_of(ids)};
     return client_->commit({RemoveRows{{part}}}, context).version;
   });
 }

@@ -37,6 +37,7 @@ core_lib = static_library(
   'model/requests.cpp',
   'model/routing.cpp',
   'kernels/row_kernels.cpp',
+  'model/spec_changes.cpp',
   'model/spec_json.cpp',
   'model/spec_rules.cpp',
   dependencies: [plain_core, highway, json, xxhash_headers],

@@ -55,9 +55,9 @@ interface Store {
   describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
           denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus),
-          memory :Memory, follower :Follower, problem :Text);
+          memory :Memory, follower :Follower, problem :Text, drafts :List(TableInfo));
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
-  # shapes of the dense parameters, and `storage` if the node has a directory.
+  # shapes of the dense parameters, the `drafts`, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments, this just reports the version.
   # `waitingPushes` counts the pushes that wait for a sync round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
@@ -78,7 +78,8 @@ interface Store {
   # A few MiB of one shard's ids, rows and slots; possibly none. Start with cursor 0, and pass each
   # reply's cursor on until it is 0 again. This is no snapshot, but an id that is stored throughout
   # comes exactly once. A cursor holds only within the epoch of its reply. In a cluster the shards
-  # are numbered on from node to node, as `describe` lists them.
+  # are numbered on from node to node, as `describe` lists them. Give `tableId`, so that an alter
+  # ends the scan with `notFound`.
 
   pullDense @6 (context :Context, since :Int64 = -1, minVersion :UInt64) -> DenseReply;
   # All dense parameters, unless none changed after version `since`. `notFound` before `initDense`.
@@ -92,10 +93,12 @@ interface Store {
   #
   #     {"dim": 64, "optimizer": {"kind": "adagrad", "lr": 0.05}, "initializer": "zeros"}
   #
-  # If the table exists, it stays as it is and `applied` is false. The spec must then agree with the
-  # stored one, apart from the initializer, seed, lr, shards and device.
+  # If the table exists, it stays as it is and `applied` is false. The keys that are given must then
+  # agree with the stored spec, apart from the initializer, seed, lr, shards and device. A key that
+  # is absent, within the optimizer too, is not compared. A limit that is null must be none.
 
-  dropTable @9 (context :Context, change :ChangeId, table :Text) -> ChangeReply;
+  dropTable @9 (context :Context, change :ChangeId, table :Text, draftId :UInt64) -> ChangeReply;
+  # If `draftId` is not 0, this drops that draft, and leaves a table of the same name alone.
 
   push @10 (context :Context, change :ChangeId, tables :List(TablePart), dense :List(DensePart),
             denseStep :StepOptions, rank :Int64 = -1, split :Bool) -> ChangeReply;
@@ -191,6 +194,43 @@ interface Store {
   # ping gets no answer, ask on a new connection: the old one is dead if `bytesReceived` stands still
   # although it is not `heldBack` by the rules of flow. Only changes of that number have a meaning.
   # If it is not `open`, it is dead or, behind a load balancer, leads to another node.
+
+  alterTable @29 (context :Context, change :ChangeId, table :Text, options :Text) -> ChangeReply;
+  # `options` is a JSON object with some of the keys "optimizer", "dtype", "combiner",
+  # "vocabulary_size", "admit_after", "max_pending", "ttl_steps" and "max_rows". null lifts a limit.
+  # Rows and steps stay, and so do slots if the optimizer's kind does. It waits for a running
+  # checkpoint, and is refused if rows would be lost or the new ones would not fit in memory.
+  #
+  # The table goes on under a new id, with the same `origin`. A call that gives the old `tableId`
+  # gets `notFound` and has changed nothing: describe the table, and make the call again. A push that
+  # waits for its sync round gets `busy`.
+
+  renameTable @30 (context :Context, change :ChangeId, table :Text, newName :Text) -> ChangeReply;
+  # `newName` must be free. Rows, slots, steps and initial rows stay. The table gets a new id, as
+  # with `alterTable`.
+
+  createDraft @31 (context :Context, change :ChangeId, table :Text, spec :Text) -> ChangeReply;
+  # Like `createTable`, but makes a draft: a table that is to have this name, whether or not the name
+  # is free. Only `assign`, `dropTable` and `publishDrafts` reach it, by its name and the id in the
+  # reply. It counts against memory. It is dropped a few seconds after all the connections that
+  # created or assigned to it have closed. If a node of a cluster routes the calls, it is dropped a
+  # few seconds after the timeout of the last of them.
+
+  publishDrafts @32 (context :Context, change :ChangeId, drafts :List(Publication)) -> ChangeReply;
+  # Gives all these drafts their names, at one version, or none of them.
+}
+
+struct Publication {
+  table @0 :Text;
+  draftId @1 :UInt64;
+  ifTaken @2 :IfTaken;  # What to do if a table has that name.
+  keepsSteps @3 :Bool;  # In a merge: the table's step count stays, and does not become the draft's.
+
+  enum IfTaken {
+    keep @0;     # The table stays as it is, and the draft is dropped.
+    replace @1;  # The draft takes the table's place.
+    merge @2;    # The draft's rows overwrite the table's. Its other rows stay, and do not age.
+  }
 }
 
 enum JobState {
@@ -334,6 +374,9 @@ struct Routing {
   # In a commit request: why a part was refused. The lead aborts the change with this error, unless
   # an earlier attempt was applied, and has the parts freed. With `outdated` it only frees them.
 
+  relayed @5 :Bool;
+  # A node makes this call for a client of its own, so the connection does not stand for that client.
+
   enum Portion {
     whole @0;
     part @1;
@@ -422,6 +465,10 @@ struct TableInfo {
   steps @4 :UInt64;
   shards @5 :List(Shard);
   partitionBits @6 :UInt8 = 12;  # Fewer with a small max_rows or max_pending.
+
+  origin @7 :UInt64;
+  # The id that the table was created with. It stays when the table is altered or renamed, and when
+  # a draft is published in its place.
 
   struct Shard {
     rows @0 :UInt64;
@@ -535,6 +582,6 @@ struct ChangeReply {
   status @0 :Status;
   applied @1 :Bool;
   version @2 :UInt64;   # The version that the change took.
-  table @3 :TableInfo;  # From `createTable`.
+  table @3 :TableInfo;  # From `createTable` and `createDraft`.
   ticket @4 :Ticket;    # For a part.
 }

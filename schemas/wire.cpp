@@ -173,6 +173,7 @@ MemoryStatus read(schema::Memory::Reader from) {
 void write(schema::TableInfo::Builder to, const TableInfo& table) {
   to.setName(text(table.spec.name));
   to.setId(table.id);
+  to.setOrigin(table.origin);
   to.setDim(table.spec.dim);
   to.setSpec(text(to_text(table.spec)));
   to.setSteps(table.steps);
@@ -192,12 +193,28 @@ void write(schema::TableInfo::Builder to, const TableInfo& table) {
 TableInfo read(schema::TableInfo::Reader from) {
   TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
                   from.getSteps()};
+  table.origin = from.getOrigin() != 0 ? from.getOrigin() : table.id;
   for (const auto shard : from.getShards()) {
     table.shards.push_back(
         {shard.getRows(), shard.getBytes(), shard.getGpu(), shard.getPending(),
          Turnover{shard.getAdmissions(), shard.getEvictions(), shard.getExpirations()}});
   }
   return table;
+}
+
+void write(schema::Publication::Builder to, const Publication& publication) {
+  to.setTable(text(publication.draft.name));
+  to.setDraftId(publication.draft.id);
+  to.setIfTaken(static_cast<schema::Publication::IfTaken>(publication.if_taken));
+  to.setKeepsSteps(publication.keeps_steps);
+}
+
+Publication read(schema::Publication::Reader from) {
+  if (from.getIfTaken() > schema::Publication::IfTaken::MERGE)
+    throw table_error(read(from.getTable()), "ifTaken has an unknown value");
+  return {{read(from.getTable()), from.getDraftId()},
+          static_cast<IfTaken>(from.getIfTaken()),
+          from.getKeepsSteps()};
 }
 
 void write(schema::ChangeId::Builder to, const ChangeId& id) {

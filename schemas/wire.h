@@ -16,6 +16,7 @@ void write(capnp::List<capnp::Text>::Builder to, const std::vector<std::string>&
 void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& error = {});
 void write(schema::Settings::Builder to, const StoreSettings& settings);
 void write(schema::TableInfo::Builder to, const TableInfo& table);
+void write(schema::Publication::Builder to, const Publication& publication);
 void write(schema::ChangeId::Builder to, const ChangeId& id);
 void write(schema::WhichCheckpoint::Builder to, const WhichCheckpoint& which);
 void write(schema::SavedTable::Builder to, const SavedTable& table);
@@ -54,6 +55,7 @@ std::string read(capnp::Text::Reader from);
 Stamp read(schema::Status::Reader from);
 StoreSettings read(schema::Settings::Reader from);
 TableInfo read(schema::TableInfo::Reader from);
+Publication read(schema::Publication::Reader from);
 ChangeId read(schema::ChangeId::Reader from);
 WhichCheckpoint read(schema::WhichCheckpoint::Reader from);
 SavedTable read(schema::SavedTable::Reader from);

@@ -2,6 +2,8 @@
 
 #include "actors/recovery/consent.h"
 
+#include "core/model/spec_changes.h"
+
 namespace embank {
 
 LeaderRole::LeaderRole(const NodeState& node, Runtime& runtime, Sequencer& sequencer,
@@ -270,12 +272,18 @@ void LeaderRole::note_comings_and_goings() {
 // Only the lead of several nodes comes here: a node that is alone creates them as it opens.
 void LeaderRole::create_configured_tables() {
   for (const TableSpec& spec : node_.settings.tables) {
-    queue_own(CreateTable{spec, node_.context.devices.placement(spec.device)},
-              [this](const Error& error) {
-                if (error.kind() == ErrorKind::invalid_argument) return runtime_.stop(error);
-                if (error.kind() == ErrorKind::busy) tables_are_due_ = true;
-                if (error.kind() == ErrorKind::out_of_capacity) node_.context.warn(error.what());
-              });
+    CreateTable create = configured_table(node_.settings, spec);
+    const Catalog::Entry* const stored = node_.catalog.find(spec.name);
+    if (const auto warning = overruled_configuration(create, stored ? &stored->info : nullptr)) {
+      node_.context.warn(*warning);
+      continue;
+    }
+    create.placement = node_.context.devices.placement(spec.device);
+    queue_own(std::move(create), [this](const Error& error) {
+      if (error.kind() == ErrorKind::invalid_argument) return runtime_.stop(error);
+      if (error.kind() == ErrorKind::busy) tables_are_due_ = true;
+      if (error.kind() == ErrorKind::out_of_capacity) node_.context.warn(error.what());
+    });
   }
 }
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/model/errors.h"
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
 
@@ -40,12 +41,8 @@ TablePlan plan_existing(const CreateTable& create, const Catalog::Entry& stored,
                         const Catalog& catalog) {
   const TableSpec& spec = stored.info.spec;
   if (!spec.imported || create.spec.imported) {
-    // An imported spec asks whether its rows would fit into this table.
-    const auto conflict = create.spec.imported ? import_conflict(create.spec, spec)
-                                               : spec_conflict(spec, create.spec, create.stated);
-    if (!conflict) return plan_found(stored);
-    throw table_error(spec.name, "it exists with another spec: ",
-                      create.spec.imported ? "the imported table's " : "its ", *conflict);
+    check_same_table(spec, create);
+    return plan_found(stored);
   }
   const std::optional<TableSpec> wanted = settled(spec, create.spec, create.stated);
   if (!wanted) return plan_found(stored);

@@ -6,7 +6,7 @@ namespace embank {
 
 ShardReads::ShardReads(const NodeState& node, ShardSet& shards)
     : node_(node), shards_(shards), settings_for_clients_(node.settings) {
-  settings_for_clients_.tables.clear();
+  settings_for_clients_.forget_tables();
 }
 
 void ShardReads::start(const CallPtr<Describe>& call) {

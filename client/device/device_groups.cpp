@@ -2,6 +2,17 @@
 
 namespace embank {
 
+std::unique_ptr<DeviceBatch> begin_batch(const Accelerator& accelerator, DeviceStream stream,
+                                         const CallContext& context) {
+  return accelerator.begin(stream, [deadline = context.deadline, stream] {
+    deadline.check_interrupt();
+    if (!deadline.passed()) return;
+    throw Error(ErrorKind::timeout,
+                concat("the caller's stream on ", device_name(stream.device), " was still busy ",
+                       "after ", deadline.timeout_seconds(), " s, so nothing was changed"));
+  });
+}
+
 std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const Session& session,
                                           const CallContext& context) {
   std::vector<DeviceGroups> streams;
@@ -14,15 +25,7 @@ std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const 
       if (accelerator == nullptr) {
         throw table_error(group.spec().name, "this client cannot use arrays on a GPU");
       }
-      auto batch = accelerator->begin(stream, [deadline = context.deadline, stream] {
-        deadline.check_interrupt();
-        if (!deadline.passed()) return;
-        throw Error(
-            ErrorKind::timeout,
-            concat("the caller's stream on ", device_name(stream.device), " was still busy ",
-                   "after ", deadline.timeout_seconds(), " s, so nothing was changed"));
-      });
-      own = streams.insert(own, {stream, std::move(batch)});
+      own = streams.insert(own, {stream, begin_batch(*accelerator, stream, context)});
     }
     own->groups.push_back(&group);
   }

@@ -13,6 +13,10 @@ struct DeviceGroups {
   std::vector<const FeatureGroup*> groups;
 };
 
+// A batch whose waits end with the call.
+std::unique_ptr<DeviceBatch> begin_batch(const Accelerator& accelerator, DeviceStream stream,
+                                         const CallContext& context);
+
 std::vector<DeviceGroups> group_by_stream(const GroupedFeatures& grouped, const Session& session,
                                           const CallContext& context);
 

@@ -21,15 +21,21 @@ struct VersionRange {
   }
 };
 
-void add_usage(Description& total, const Description& more) {
+// Tables are matched by origin, because a node may have answered after an alter.
+void add_usage(std::vector<TableInfo>& total, const std::vector<TableInfo>& more) {
   std::map<TableId, const TableInfo*> others;
-  for (const TableInfo& table : more.tables) others.emplace(table.id, &table);
-  for (TableInfo& table : total.tables) {
-    const auto same = others.find(table.id);
+  for (const TableInfo& table : more) others.emplace(table.origin, &table);
+  for (TableInfo& table : total) {
+    const auto same = others.find(table.origin);
     if (same == others.end()) continue;
     const std::vector<ShardUsage>& shards = same->second->shards;
     table.shards.insert(table.shards.end(), shards.begin(), shards.end());
   }
+}
+
+void add_usage(Description& total, const Description& more) {
+  add_usage(total.tables, more.tables);
+  add_usage(total.drafts, more.drafts);
   if (total.storage && more.storage) total.storage->log_bytes += more.storage->log_bytes;
 }
 
@@ -161,21 +167,66 @@ std::vector<TableInfo> ClusterCalls::look_up(Parts& parts, CallContext& context)
   return std::move(found.tables);
 }
 
+// The same for the parts of an assign, which may be for a draft.
+std::vector<TableInfo> ClusterCalls::look_up_draft_or_table(std::vector<TablePart>& parts,
+                                                            CallContext& context) {
+  const TableRef wanted = parts.front().table;
+  if (wanted.id == 0) return look_up(parts, context);
+  try {
+    std::vector<TableInfo> tables = look_up(parts, context);
+    if (tables.front().id == wanted.id) return tables;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::not_found) throw;
+  }
+  const Description all = nodes_.ask(lead(), Describe{.everything = true}, context);
+  context.seen = all.stamp;
+  const auto draft = std::ranges::find(all.drafts, wanted.id, &TableInfo::id);
+  if (draft == all.drafts.end()) return look_up(parts, context);
+  for (TablePart& part : parts) part.table.partition_bits = partition_bits(draft->spec);
+  std::vector<TableInfo> tables(parts.size(), *draft);
+  return tables;
+}
+
+// After not_found: whether a table that the caller gave only by name has got a new id since it was
+// looked up for the parts `sent`. The context has then seen that change.
+template <class Parts>
+bool ClusterCalls::was_altered_since(const Parts& given, const Parts& sent, CallContext& context) {
+  Describe request;
+  std::vector<TableId> ids;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i].table.id != 0 || sent[i].table.id == 0) continue;
+    request.tables.push_back(given[i].table.name);
+    ids.push_back(sent[i].table.id);
+  }
+  if (ids.empty() || context.deadline.passed()) return false;
+  const Description found = nodes_.ask(lead(), request, context);
+  context.seen = found.stamp;
+  return !std::ranges::equal(ids, found.tables, {}, {}, &TableInfo::id);
+}
+
 ReadReply ClusterCalls::call(const Read& request, const CallContext& context) {
   if (std::ranges::all_of(request.parts, [](auto& part) { return part.bytes_per_id > 0; })) {
     return with_fresh_catalog(context,
                               [&](const CallContext& fresh) { return read(request, fresh); });
   }
-  CallContext fresh = context;
-  Read known = request;
-  const std::vector<TableInfo> tables = look_up(known.parts, fresh);
-  std::uint64_t budget = request.max_reply_bytes;
-  for (std::size_t i = 0; i < known.parts.size(); ++i) {
-    ReadPart& part = known.parts[i];
-    part.bytes_per_id = reply_bytes_per_id(request.kind, tables.at(i).spec);
-    charge_reply(request, tables[i].spec, part.ids.size(), budget);
+  for (CallContext fresh = context;;) {
+    Read known = request;
+    const std::vector<TableInfo> tables = look_up(known.parts, fresh);
+    std::uint64_t budget = request.max_reply_bytes;
+    for (std::size_t i = 0; i < known.parts.size(); ++i) {
+      ReadPart& part = known.parts[i];
+      part.bytes_per_id = reply_bytes_per_id(request.kind, tables.at(i).spec);
+      charge_reply(request, tables[i].spec, part.ids.size(), budget);
+    }
+    try {
+      return read(known, fresh);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::not_found ||
+          !was_altered_since(request.parts, known.parts, fresh)) {
+        throw;
+      }
+    }
   }
-  return read(known, fresh);
 }
 
 ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
@@ -258,6 +309,11 @@ ChangeReply ClusterCalls::call(const Change& request, const CallContext& context
     try {
       return commit(commit_request, context);
     } catch (const Error& error) {
+      // The lead keeps no record of this refusal, so the change can go again under the same number.
+      if (error.kind() == ErrorKind::not_found &&
+          was_altered_since(request.tables(), commit_request.tables(), fresh)) {
+        continue;
+      }
       if (error.kind() != ErrorKind::outdated || !context.deadline.pause(pause)) throw;
     }
     // With the lead's stamp, a node that has not heard of this epoch prepares nothing until it has.
@@ -276,7 +332,9 @@ Change ClusterCalls::make_commit_request(const Change& request, const CallContex
     } else {
       CallContext fresh = context;
       std::vector<TablePart> parts(request.tables().begin(), request.tables().end());
-      const std::vector<TableInfo> tables = look_up(parts, fresh);
+      const std::vector<TableInfo> tables = request.kind() == ChangeKind::assign
+                                                ? look_up_draft_or_table(parts, fresh)
+                                                : look_up(parts, fresh);
       for (std::size_t i = 0; i < parts.size(); ++i) {
         check_values(tables.at(i).spec, request.kind(), parts[i]);
       }

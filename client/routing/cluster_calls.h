@@ -45,6 +45,10 @@ class ClusterCalls {
   Description status(const Describe& request, const CallContext& context);
   template <class Parts>
   std::vector<TableInfo> look_up(Parts& parts, CallContext& context);
+  std::vector<TableInfo> look_up_draft_or_table(std::vector<TablePart>& parts,
+                                                CallContext& context);
+  template <class Parts>
+  bool was_altered_since(const Parts& given, const Parts& sent, CallContext& context);
   ReadReply read(const Read& request, const CallContext& context);
   Change make_commit_request(const Change& request, const CallContext& context);
   std::vector<PartTicket> prepare_parts(const Change& change, const Change& commit_request,

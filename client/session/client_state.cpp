@@ -19,22 +19,31 @@ auto tables_of(const std::vector<Item>& items) {
 }  // namespace
 
 bool ClientState::worth_repeating(const Error& error, const std::vector<std::string>& names,
-                                  const CallContext& context) {
+                                  const Attempt& attempt) {
+  const CallContext& context = attempt.context;
   // A client that had seen only the empty store has lost nothing.
-  if (error.kind() == ErrorKind::rolled_back) return session_->lost_nothing_of(context.generation);
-  if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::not_found) {
+  if (error.kind() == ErrorKind::rolled_back)
+    return attempt.is_first && session_->lost_nothing_of(context.generation);
+  if (names.empty()) return false;
+  if (error.kind() == ErrorKind::not_found) {
+    // A name that is not known explains the error, and is looked up again anyway.
+    const auto is_known = [&](const auto& name) { return tables_.knows(name, context.generation); };
+    if (std::ranges::all_of(names, is_known)) tables_.catch_up(names, context);
+    if (attempt.is_first) return true;  // A pull has waited for its min_version by now.
+  } else if (error.kind() == ErrorKind::invalid_argument) {
+    try {
+      // The tables get little time, so that a dead node does not delay the error for a bad
+      // argument.
+      constexpr std::size_t kShareOfTime = 30;
+      tables_.refresh(names, context.until(context.deadline.share(kShareOfTime)));
+    } catch (const NoAnswer&) {
+      return false;
+    }
+  } else {
     return false;
   }
-  try {
-    // The tables get little time, so that a dead node does not delay the error for a bad argument.
-    constexpr std::size_t kShareOfTime = 30;
-    const bool replaced = tables_.refresh(
-        names, {context.seen, context.deadline.share(kShareOfTime), context.generation});
-    // Another thread may have learned of the new table first.
-    return replaced || (error.kind() == ErrorKind::not_found && !names.empty());
-  } catch (const NoAnswer&) {
-    return false;
-  }
+  // Another thread may have made the correction.
+  return tables_.corrections() != attempt.corrections && !context.deadline.passed();
 }
 
 Pulled ClientState::pull(const std::vector<Lookup>& lookups, Version min_version) {
@@ -63,7 +72,25 @@ Version ClientState::push(const Push& push) {
 PendingPush ClientState::push_async(const Push& push) {
   pushes_.throw_unread_errors(PushQueue::Before::push);
   return run(session_->deadline(), tables_of(push.gradients), [&](const CallContext& context) {
-    return PendingPush(pushes_.add(prepare_push(push, *session_, tables_, context), context));
+    std::vector<PartSource> sources;
+    Change change = prepare_push(push, *session_, tables_, context, &sources);
+    return PendingPush(pushes_.add(std::move(change), std::move(sources), context));
+  });
+}
+
+void ClientState::drop_drafts(std::vector<UnwantedDraft> drafts) {
+  constexpr auto kLongestWait = std::chrono::seconds(3);
+  const std::lock_guard lock(drafts_mutex_);
+  unwanted_drafts_.insert(unwanted_drafts_.end(), drafts.begin(), drafts.end());
+  // This often runs because of an interruption, and so must not look for one.
+  const Deadline deadline = session_->deadline(true).within(kLongestWait);
+  std::erase_if(unwanted_drafts_, [&](const UnwantedDraft& each) {
+    const std::optional<Error> error = failure_of([&] {
+      session_->commit({DropTable{each.draft.name, each.draft.id}},
+                       {each.seen, deadline, each.generation});
+    });
+    return !error || error->kind() == ErrorKind::not_found ||
+           error->kind() == ErrorKind::rolled_back;
   });
 }
 

@@ -16,17 +16,18 @@ class ClientState {
   KnownTables& tables() { return tables_; }
   PushQueue& pushes() { return pushes_; }
 
-  // Runs operation(context) under one deadline. If it fails only because what this client knew of
-  // the `names()` tables was out of date, it runs once more.
+  // Runs operation(context) under one deadline. It runs again for as long as it fails only because
+  // what this client knew of the `names()` tables was out of date.
   template <class Names, class Operation>
   auto run(const Deadline& deadline, Names names, Operation operation) {
-    const CallContext context = session_->begin(deadline);
-    try {
-      return operation(context);
-    } catch (const Error& error) {
-      if (!worth_repeating(error, names(), context)) throw;
+    for (bool is_first = true;; is_first = false) {
+      const Attempt attempt{session_->begin(deadline), tables_.corrections(), is_first};
+      try {
+        return operation(attempt.context);
+      } catch (const Error& error) {
+        if (!worth_repeating(error, names(), attempt)) throw;
+      }
     }
-    return operation(session_->begin(deadline));
   }
 
   template <class Operation>
@@ -51,13 +52,30 @@ class ClientState {
   // Commits any change but a push, after the background pushes that came before it.
   ChangeReply commit(Change change, const CallContext& context);
 
+  struct UnwantedDraft {
+    TableRef draft;
+    Stamp seen;
+    std::uint64_t generation = 0;
+  };
+  // Drops these drafts within a few seconds, and throws nothing. Those for which the store gives no
+  // answer are tried again by the next call, since the store keeps them while this client lives.
+  void drop_drafts(std::vector<UnwantedDraft> drafts);
+
  private:
+  struct Attempt {
+    CallContext context;
+    std::uint64_t corrections = 0;  // See KnownTables. As of the attempt's start.
+    bool is_first = true;
+  };
+
   bool worth_repeating(const Error& error, const std::vector<std::string>& names,
-                       const CallContext& context);
+                       const Attempt& attempt);
 
   std::shared_ptr<Session> session_;
   KnownTables tables_;
   PushQueue pushes_;
+  std::mutex drafts_mutex_;
+  std::vector<UnwantedDraft> unwanted_drafts_;
 };
 
 }  // namespace embank

@@ -1,79 +1,147 @@
 #include "client/session/known_tables.h"
 
+#include <utility>
+
 namespace embank {
 
-KnownTable* KnownTables::find(const std::string& name, std::uint64_t generation) {
+KnownTables::Entry* KnownTables::find(const std::string& name, std::uint64_t generation) {
   const auto entry = entries_.find(name);
-  return entry != entries_.end() && entry->second.generation == generation ? &entry->second.table
+  return entry != entries_.end() && entry->second.generation == generation ? &entry->second
                                                                            : nullptr;
 }
 
 KnownTable KnownTables::get(const std::string& name, const CallContext& context) {
-  std::unique_lock lock(mutex_);
-  KnownTable table;
-  if (const KnownTable* known = find(name, context.generation)) {
-    table = *known;
-  } else {
-    lock.unlock();
-    table.info = std::make_shared<TableInfo>(fetch(name, context));
-    lock.lock();
+  {
+    const std::lock_guard lock(mutex_);
+    const Entry* const known = find(name, context.generation);
+    if (known != nullptr && !known->is_expired) return known->table;
   }
-  if (const auto found = own_lrs_.find(name); found != own_lrs_.end()) {
-    OwnLr& own = found->second;
-    if (own.generation != context.generation) own = {own.lr, context.generation, table.info->id};
-    if (own.table == table.info->id) table.step.lr = own.lr;
-  }
-  return table;
+  const Description reply = describe(name, context, false);
+  return learn(reply.tables.at(0), reply.stamp, context.generation);
 }
 
 TableInfo KnownTables::fetch(const std::string& name, const CallContext& context, bool usage) {
+  const Description reply = describe(name, context, usage);
+  learn(reply.tables.at(0), reply.stamp, context.generation);
+  return reply.tables[0];
+}
+
+Description KnownTables::describe(const std::string& name, const CallContext& context, bool usage) {
   try {
-    const Description reply = session_.call(Describe{.tables = {name}, .usage = usage}, context);
-    learn(reply.tables.at(0), context.generation);
-    return reply.tables[0];
+    return session_.call(Describe{.tables = {name}, .usage = usage}, context);
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::not_found) forget(name);
+    if (error.kind() == ErrorKind::not_found) expire(name);
     throw;
   }
 }
 
-bool KnownTables::refresh(const std::vector<std::string>& names, const CallContext& context) {
-  bool replaced = false;
-  for (const std::string& name : std::set(names.begin(), names.end())) {
-    std::unique_lock lock(mutex_);
-    const KnownTable* const known = find(name, context.generation);
-    if (known == nullptr) continue;
-    const TableId id = known->info->id;
-    lock.unlock();
-    replaced = fetch(name, context).id != id || replaced;
-  }
-  return replaced;
+std::optional<KnownTable> KnownTables::last_known(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(name);
+  return entry != entries_.end() ? std::optional(entry->second.table) : std::nullopt;
 }
 
-void KnownTables::learn(const TableInfo& table, std::uint64_t generation) {
+bool KnownTables::knows(const std::string& name, std::uint64_t generation) {
   const std::lock_guard lock(mutex_);
-  const KnownTable* const known = find(table.spec.name, generation);
-  if (known != nullptr && known->info->id >= table.id) return;
-  entries_[table.spec.name] = {generation, {std::make_shared<TableInfo>(table)}};
+  const Entry* const known = find(name, generation);
+  return known != nullptr && !known->is_expired;
+}
+
+void KnownTables::refresh(const std::vector<std::string>& names, const CallContext& context) {
+  for (const std::string& name : std::set(names.begin(), names.end())) {
+    if (knows(name, context.generation)) fetch(name, context);
+  }
+}
+
+CallContext KnownTables::catch_up(const std::vector<std::string>& names,
+                                  const CallContext& context) {
+  CallContext fresh = context.having_seen(session_.call(Describe(), context).stamp);
+  refresh(names, fresh);
+  return fresh;
+}
+
+KnownTable KnownTables::learn(const TableInfo& table, Stamp stamp, std::uint64_t generation) {
+  const std::lock_guard lock(mutex_);
+  if (Entry* const known = find(table.spec.name, generation)) {
+    // Replies can overtake each other. Ids give no order: a draft may be published long after.
+    if (known->stamp.epoch == stamp.epoch && known->stamp.version > stamp.version)
+      return known->table;
+    if (known->table.info->id == table.id) {
+      known->stamp = stamp;
+      known->is_expired = false;
+      return known->table;
+    }
+    ++corrections_;
+  }
+  const KnownTable now{std::make_shared<TableInfo>(table),
+                       {own_lrs_.look_up(table, generation), latest_pull(table, generation)},
+                       ++revision_};
+  entries_[table.spec.name] = {generation, stamp, false, now};
+  return now;
+}
+
+std::optional<Version> KnownTables::latest_pull(const TableInfo& table, std::uint64_t generation) {
+  std::optional<Version> latest;
+  if (table.origin == table.id) return latest;
+  // The table may have been known under other names.
+  for (const auto& [name, entry] : entries_) {
+    if (entry.generation != generation || entry.table.info->origin != table.origin) continue;
+    latest = std::max(latest, entry.table.step.base_version);
+  }
+  return latest;
+}
+
+void KnownTables::expire(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = entries_.find(name);
+  if (entry != entries_.end() && !std::exchange(entry->second.is_expired, true)) ++corrections_;
+}
+
+void KnownTables::relearn(const std::string& name, const CallContext& context) {
+  constexpr auto kBrief = std::chrono::seconds(1);
+  expire(name);
+  try {
+    get(name, context.briefly(kBrief));
+  } catch (const Error&) {
+    // The change is made all the same. The table's next call asks again, and reports the error.
+  }
 }
 
 void KnownTables::forget(const std::string& name) {
   const std::lock_guard lock(mutex_);
-  entries_.erase(name);
+  corrections_ += entries_.erase(name);
+  own_lrs_.remove(name);
 }
 
-void KnownTables::set_lr(const std::string& name, std::optional<double> lr,
-                         std::uint64_t generation, TableId table) {
+void KnownTables::set_lr(const std::string& name, const std::optional<OwnLr>& own) {
   const std::lock_guard lock(mutex_);
-  own_lrs_.erase(name);
-  if (lr) own_lrs_[name] = {*lr, generation, table};
+  own_lrs_.remove(name);
+  if (own) own_lrs_.add(name, *own);
+  update_lr(name);
 }
 
-void KnownTables::note_pull(const TableRef& table, std::uint64_t generation, Version version) {
+void KnownTables::set_lr(const TableInfo& table, std::optional<double> lr,
+                         std::uint64_t generation) {
   const std::lock_guard lock(mutex_);
-  KnownTable* const known = find(table.name, generation);
-  if (known == nullptr || known->info->id != table.id) return;
-  known->step.base_version = std::max(known->step.base_version.value_or(0), version);
+  own_lrs_.remove(table, generation);
+  if (lr) own_lrs_.add(table.spec.name, own_lr_for(table, *lr), generation);
+  update_lr(table.spec.name);
+}
+
+void KnownTables::update_lr(const std::string& name) {
+  const auto known = entries_.find(name);
+  if (known == entries_.end()) return;
+  Entry& entry = known->second;
+  const std::optional<double> lr = own_lrs_.look_up(*entry.table.info, entry.generation);
+  if (std::exchange(entry.table.step.lr, lr) != lr) entry.table.revision = ++revision_;
+}
+
+void KnownTables::note_pull(const TableInfo& table, std::uint64_t generation, Version version) {
+  const std::lock_guard lock(mutex_);
+  Entry* const known = find(table.spec.name, generation);
+  if (known == nullptr || known->table.info->origin != table.origin) return;
+  std::optional<Version>& latest = known->table.step.base_version;
+  latest = std::max(latest.value_or(0), version);
 }
 
 std::optional<Version> KnownTables::latest_dense_pull(std::uint64_t generation) {

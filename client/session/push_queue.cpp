@@ -39,7 +39,8 @@ void PushQueue::stop() {
   if (sender.joinable()) sender.join();
 }
 
-std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& context) {
+std::shared_ptr<QueuedPush> PushQueue::add(Change change, std::vector<PartSource> sources,
+                                           const CallContext& context) {
   const std::uint64_t bytes = payload_bytes(change);
   std::unique_lock lock(mutex_);
   const auto has_room = [&] {
@@ -49,7 +50,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
   if (stopping_) session_.check_open();
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
-  Item item{std::move(change),
+  Item item{std::move(change), std::move(sources),
             CallContext{context.seen, session_.deadline(true), context.generation}};
   auto push = item.push = std::make_shared<QueuedPush>();
   push->result = item.promise.get_future();
@@ -61,18 +62,17 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, const CallContext& con
 }
 
 Version PushQueue::send(Item& item) {
-  const Change change = std::move(item.change);
+  Change change = std::move(item.change);
+  std::vector<PartSource> sources = std::move(item.sources);
   if (item.context.deadline.passed()) throw still_busy(item.context.deadline);
-  try {
-    return session_.commit(change, item.context).version;
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::not_found) throw;
-    // A table was dropped or replaced. Refresh, rather than forget, the push's tables, because the
-    // others must keep the version of their latest pull.
-    for (const TablePart& part : change.tables()) {
-      failure_of([&] { tables_.refresh({part.table.name}, item.context); });
+  while (true) {
+    try {
+      return session_.commit(change, item.context).version;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::not_found) throw;
+      auto& push = std::get<PushGradients>(change.operation);
+      if (!retarget(push, sources, session_, tables_, item.context)) throw;
     }
-    throw;
   }
 }
 

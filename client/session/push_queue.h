@@ -3,7 +3,7 @@
 #include <deque>
 #include <future>
 
-#include "client/session/known_tables.h"
+#include "client/retargeting.h"
 
 namespace embank {
 
@@ -12,7 +12,8 @@ struct QueuedPush {
   std::atomic<bool> read = false;  // Whether the user has been given the result.
 };
 
-// Sends a client's background pushes one at a time, in order. Thread-safe.
+// Sends a client's background pushes one at a time, in order. A push follows its tables through
+// alters. Thread-safe.
 class PushQueue {
  public:
   // Past either limit, add() waits.
@@ -25,7 +26,8 @@ class PushQueue {
   // Waits for the pushes that are left, and refuses new ones. The session must be closed, or idle.
   void stop();
 
-  std::shared_ptr<QueuedPush> add(Change change, const CallContext& context);
+  std::shared_ptr<QueuedPush> add(Change change, std::vector<PartSource> sources,
+                                  const CallContext& context);
 
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
@@ -41,6 +43,7 @@ class PushQueue {
  private:
   struct Item {
     Change change;
+    std::vector<PartSource> sources;
     CallContext context;
     std::promise<Version> promise;
     std::shared_ptr<QueuedPush> push;

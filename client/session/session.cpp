@@ -81,7 +81,7 @@ void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
   if (generation_ != greeting.generation) return;
   greeted_ = true;
   settings_ = welcome.settings;
-  settings_.tables = {};  // Every change copies the settings, and none needs these.
+  settings_.forget_tables();  // Every change copies the settings, and none needs these.
   if (has_client_id()) return;
   client_ = welcome.client;
   client_epoch_ = welcome.stamp.epoch;
@@ -177,7 +177,7 @@ void Session::confirm(const ChangeId& id) {
   unconfirmed_.erase(id.sequence);
 }
 
-ChangeReply Session::commit(Change change, CallContext context) {
+ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_interrupted) {
   EMBANK_ASSERT(change.portion == Portion::whole);
   const std::shared_ptr<Transport> link = transport();
   const auto withdraw = [&] {
@@ -215,7 +215,10 @@ ChangeReply Session::commit(Change change, CallContext context) {
       if (context.deadline.passed()) throw Error(ErrorKind::unavailable, error.what());
     } catch (...) {
       // The user has interrupted the call, so its push must not stay behind and join a round.
-      failure_of(withdraw);
+      failure_of([&] {
+        ChangeReply outcome = withdraw();
+        if (if_interrupted != nullptr) *if_interrupted = std::move(outcome);
+      });
       throw;
     }
   }

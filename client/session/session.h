@@ -43,7 +43,8 @@ class Session : public std::enable_shared_from_this<Session> {
   bool lost_nothing_of(std::uint64_t generation) const;
 
   // Throws UnknownOutcome if the change may have been applied. After any other Error it was not.
-  ChangeReply commit(Change change, CallContext context);
+  // If the user interrupts the call, `if_interrupted` gets the outcome, if that is learned quickly.
+  ChangeReply commit(Change change, CallContext context, ChangeReply* if_interrupted = nullptr);
 
   // Ends the calls in flight, and refuses later ones.
   void close();

@@ -1,6 +1,7 @@
 #include "base/cpu.h"
 #include "client/transport/transport.h"
 #include "core/model/errors.h"
+#include "core/model/spec_changes.h"
 #include "embank/client.h"
 #include "storage/checkpoint/checkpoint_table.h"
 
@@ -22,10 +23,9 @@ class CheckpointTransport final : public UniformTransport<CheckpointTransport> {
 
   Description attempt(const Describe& request, const CallContext&) {
     const auto find = [&](const std::string& name) {
-      const StoredTable& stored = table(name).stored();
-      TableInfo info{stored.id, stored.spec, stored.steps};
+      TableInfo info = info_of(name);
       if (request.usage) {
-        info.shards.resize(stored.spec.shards.value());
+        info.shards.resize(info.spec.shards.value());
         info.shards[0].rows = table(name).size();
       }
       return info;
@@ -69,12 +69,28 @@ class CheckpointTransport final : public UniformTransport<CheckpointTransport> {
     return reply;
   }
 
+  // create_table finds a table, so that a model's layers can be built on a checkpoint.
+  ChangeReply attempt(const Change& request, const CallContext&) {
+    const auto* const create = request.as<CreateTable>();
+    if (create == nullptr || create->is_draft) throw read_only();
+    const auto found = std::make_shared<TableInfo>(info_of(create->spec.name));
+    check_same_table(found->spec, *create);
+    return {.stamp = stamp_, .version = stamp_.version, .table = found};
+  }
+
   template <class Request>
   typename Request::Reply attempt(const Request&, const CallContext&) {
-    throw invalid_argument("a checkpoint is read-only");
+    throw read_only();
   }
 
  private:
+  static Error read_only() { return invalid_argument("a checkpoint is read-only"); }
+
+  TableInfo info_of(const std::string& name) {
+    const StoredTable& stored = table(name).stored();
+    return {.id = stored.id, .spec = stored.spec, .steps = stored.steps, .origin = stored.origin};
+  }
+
   void check_reached(Version version) const {
     if (version <= stamp_.version) return;
     throw invalid_argument("min_version is ", version, ", but the checkpoint is of version ",

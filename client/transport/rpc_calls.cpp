@@ -16,6 +16,7 @@ capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results
   auto to = call.getContext();
   to.getRouting().setNode(context.node_rank.node);
   to.getRouting().setNodes(context.node_rank.nodes);
+  to.getRouting().setRelayed(context.is_relayed);
   to.setEpoch(context.seen.epoch);
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
@@ -172,6 +173,7 @@ Description perform(Exchange& exchange, const Describe& request, const CallConte
                           .tables = wire::read_all(reply.getTables()),
                           .dense_steps = reply.getDenseSteps(),
                           .waiting_pushes = reply.getWaitingPushes()};
+  description.drafts = wire::read_all(reply.getDrafts());
   description.nodes = wire::read_all(reply.getNodes());
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   description.memory = wire::read(reply.getMemory());
@@ -283,16 +285,37 @@ ChangeReply perform(Exchange& exchange, const Change& request, const CallContext
     return send_with_parts(exchange, call, request, context);
   }
   if (const auto* const create = request.as<CreateTable>()) {
-    auto call = exchange.store().createTableRequest();
-    call.setTable(wire::text(create->spec.name));
-    call.setSpec(wire::text(to_text(create->spec)));
-    ChangeReply reply = send_change(exchange, call, request, context);
-    KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
-    return reply;
+    const auto send_spec = [&](auto call) {
+      call.setTable(wire::text(create->spec.name));
+      call.setSpec(wire::text(create->stated.empty() ? to_text(create->spec) : create->stated));
+      ChangeReply reply = send_change(exchange, call, request, context);
+      KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
+      return reply;
+    };
+    return create->is_draft ? send_spec(exchange.store().createDraftRequest())
+                            : send_spec(exchange.store().createTableRequest());
+  }
+  if (const auto* const alter = request.as<AlterTable>()) {
+    auto call = exchange.store().alterTableRequest();
+    call.setTable(wire::text(alter->name));
+    call.setOptions(wire::text(alter->options));
+    return send_change(exchange, call, request, context);
+  }
+  if (const auto* const rename = request.as<RenameTable>()) {
+    auto call = exchange.store().renameTableRequest();
+    call.setTable(wire::text(rename->name));
+    call.setNewName(wire::text(rename->new_name));
+    return send_change(exchange, call, request, context);
+  }
+  if (const auto* const publish = request.as<PublishDrafts>()) {
+    auto call = exchange.store().publishDraftsRequest();
+    wire::write_all(call.initDrafts(publish->drafts.size()), publish->drafts);
+    return send_change(exchange, call, request, context);
   }
   if (const auto* const drop = request.as<DropTable>()) {
     auto call = exchange.store().dropTableRequest();
     call.setTable(wire::text(drop->name));
+    call.setDraftId(drop->draft);
     return send_change(exchange, call, request, context);
   }
   if (const auto* const init = request.as<InitDense>()) {

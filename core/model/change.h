@@ -119,13 +119,6 @@ struct RenameTable {
   std::string new_name;
 };
 
-// What becomes of a draft whose name a table has. These values are part of the log's format.
-enum class IfTaken : std::uint8_t {
-  keep,     // The table stays as it is, and the draft is dropped.
-  replace,  // The draft takes the table's place.
-  merge,    // The draft's rows and step count overwrite the table's, whose other rows stay.
-};
-
 struct Publication {
   TableRef draft;
   IfTaken if_taken = IfTaken::keep;

@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -61,8 +62,15 @@ struct StoreSettings {
   std::uint64_t memory = ~std::uint64_t{0};  // For the tables of this node, in bytes.
   StorageSettings storage;
   std::vector<TableSpec> tables;  // To create at start.
+  // By name, the JSON of the options that the configuration gives for those tables.
+  std::map<std::string, std::string> stated_options;
   ClusterMap cluster;
   NodeNumber node = 0;  // This one.
+
+  void forget_tables() {
+    tables = {};
+    stated_options = {};
+  }
 
   bool leads() const { return node == cluster.lead(); }
   NodeRank node_rank() const { return cluster.rank_of(node); }

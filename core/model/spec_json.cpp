@@ -55,11 +55,6 @@ const Entry& entry(const std::vector<Entry>& entries, Enum value) {
   return entries.at(static_cast<std::size_t>(value));
 }
 
-// A bare name stands for {"kind": name}.
-Json spelled_out(const Json& value) {
-  return value.is_string() ? Json{{"kind", value}} : value;
-}
-
 template <class Kind>
 Kind kind_of(const Json& object, const Names& kinds) {
   require_object(object);
@@ -85,21 +80,11 @@ Imported imported_from_json(const Json& value) {
   return imported;
 }
 
-std::string differ(const std::string& field, const Json& was, const Json& now) {
-  return concat(field, " is ", to_text(was), ", not ", to_text(now));
-}
-
-template <class Work>
-auto for_table(const std::string& name, Work work) {
-  check_name("table", name);
-  try {
-    return work();
-  } catch (const OptionError& error) {
-    throw table_error(name, error.what());
-  }
-}
-
 }  // namespace
+
+Json spelled_out(const Json& value) {
+  return value.is_string() ? Json{{"kind", value}} : value;
+}
 
 Initializer initializer_from_json(const Json& value) {
   const Json object =
@@ -243,101 +228,16 @@ const std::string& name_of(DType dtype) {
   return entry(kDTypes, dtype);
 }
 
+const std::string& name_of(Combiner combiner) {
+  return entry(kCombiners, combiner);
+}
+
 Combiner parse_combiner(const std::string& name) {
   return within("combiner", [&] { return static_cast<Combiner>(as_choice(name, kCombiners)); });
 }
 
 TableSpec normalized(const TableSpec& spec) {
   return for_table(spec.name, [&] { return spec_from_json(spec.name, as_json(spec)); });
-}
-
-std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted) {
-  const Json was = as_json(imported);
-  const Json now = as_json(wanted);
-  if (imported.dim != wanted.dim) return differ("dim", was["dim"], now["dim"]);
-  if (imported.dtype != wanted.dtype && wanted.dtype != DType::float32) {
-    return differ("dtype", was["dtype"], now["dtype"]);
-  }
-  if (wanted.vocabulary_size) {
-    const std::optional<std::uint64_t> least = imported.imported.value().least_vocabulary;
-    if (!least) return "ids include a negative one, which no vocabulary_size holds";
-    if (*least > *wanted.vocabulary_size) {
-      return concat("ids need a vocabulary_size of ", *least, ", not ", *wanted.vocabulary_size);
-    }
-  }
-  const Names slots = slot_names(imported.optimizer);
-  const Names kept = slot_names(wanted.optimizer);
-  const auto lost = [&](const std::string& slot) { return std::ranges::count(kept, slot) == 0; };
-  // The two flavors of momentum store different things.
-  const bool same_meaning = imported.optimizer.kind == wanted.optimizer.kind &&
-                            (wanted.optimizer.kind != Optimizer::Kind::sgd ||
-                             imported.optimizer.flavor == wanted.optimizer.flavor);
-  if (slots.empty() || (same_meaning && std::ranges::none_of(slots, lost))) return std::nullopt;
-  return concat("slots (", join(slots), ") are those of the optimizer ", to_text(was["optimizer"]),
-                ", and would be lost with ", to_text(now["optimizer"]));
-}
-
-std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted,
-                                         std::string_view stated) {
-  const Json stored_json = as_json(stored);
-  const Json wanted_json = as_json(wanted);
-  const Json given = stated.empty() ? wanted_json : parse_json(stated);
-
-  for (const char* key : {"dim", "dtype", "combiner", "vocabulary_size", "admit_after",
-                          "max_pending", "ttl_steps", "max_rows"}) {
-    if (given.contains(key) && stored_json[key] != wanted_json[key])
-      return differ(key, stored_json[key], wanted_json[key]);
-  }
-  const Json given_optimizer = spelled_out(given.value("optimizer", Json()));
-  // The kind comes first, so the other keys are looked up only if both sides have them.
-  for (const auto& option : stored_json["optimizer"].items()) {
-    if (option.key() == "lr" || !given_optimizer.contains(option.key())) continue;
-    const Json& other = wanted_json["optimizer"].at(option.key());
-    if (option.value() != other) return differ("optimizer." + option.key(), option.value(), other);
-  }
-  return std::nullopt;
-}
-
-TableSpec altered(const TableSpec& stored, std::string_view options) {
-  return for_table(stored.name, [&] {
-    const Json given = parse_json(options);
-    const Options known(given, {"optimizer", "dtype", "combiner", "vocabulary_size", "admit_after",
-                                "max_pending", "ttl_steps", "max_rows"});
-    for (const char* key : {"optimizer", "dtype", "combiner"}) {
-      if (given.contains(key) && !known.has(key))
-        throw OptionError({key}, "is no limit, and cannot be lifted: give a value or leave it out");
-    }
-    Json all = as_json(stored);
-    all.update(given);
-    if (known.has("optimizer")) all.erase("imported");
-    return spec_from_json(stored.name, all);
-  });
-}
-
-std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wanted,
-                                 std::string_view stated) {
-  const Json wanted_json = as_json(wanted);
-  const Json given = stated.empty() ? wanted_json : parse_json(stated);
-  Json all = as_json(imported);
-  all.erase("imported");
-  bool changes = given.contains("optimizer");
-  for (const auto& option : wanted_json.items()) {
-    if (option.key() == "shards" || !given.contains(option.key())) continue;
-    changes = changes || (option.key() != "device" && all.at(option.key()) != option.value());
-    all[option.key()] = option.value();
-  }
-  if (!changes) return std::nullopt;
-  TableSpec spec = for_table(wanted.name, [&] { return spec_from_json(wanted.name, all); });
-  if (const auto conflict = import_conflict(imported, spec))
-    throw table_error(spec.name, "it was imported, and its ", *conflict);
-  return spec;
-}
-
-void check_same_table(const TableSpec& stored, const TableSpec& wanted) {
-  const auto conflict = wanted.imported   ? import_conflict(wanted, stored)
-                        : stored.imported ? import_conflict(stored, wanted)
-                                          : spec_conflict(stored, wanted);
-  if (conflict) throw table_error(wanted.name, "it exists with another spec: its ", *conflict);
 }
 
 }  // namespace embank

@@ -7,10 +7,15 @@
 #include <optional>
 #include <string_view>
 
+#include "core/model/errors.h"
 #include "core/model/settings.h"
+#include "core/model/spec_rules.h"
 #include "embank/spec.h"
 
 namespace embank {
+
+// The bare name of an optimizer or an initializer stands for {"kind": name}.
+nlohmann::ordered_json spelled_out(const nlohmann::ordered_json& value);
 
 // These check what they read, fill in defaults, and throw OptionError.
 Initializer initializer_from_json(const nlohmann::ordered_json& value);
@@ -33,28 +38,21 @@ std::string to_text(const TableSpec& spec);
 Combiner parse_combiner(const std::string& name);
 DType parse_dtype(const char* option, const std::string& name);
 const std::string& name_of(DType dtype);
+const std::string& name_of(Combiner combiner);
 
 // A spec as a node would read it: checked, with defaults, and without options that its kind of
 // optimizer does not have. Throws Error.
 TableSpec normalized(const TableSpec& spec);
 
-// What keeps `wanted` from being the stored table, such as "dim is 8, not 4". The initializer,
-// seed, lr, shards and device do not count. `stated` is as in CreateTable.
-std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted,
-                                         std::string_view stated = {});
-
-// The spec after an AlterTable with these options. Throws Error.
-TableSpec altered(const TableSpec& stored, std::string_view options);
-
-// The spec that create_table gives an imported table, or nothing if it takes the table as it is.
-// Throws Error if the table's rows and slots could not train on under it.
-std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wanted,
-                                 std::string_view stated);
-
-// What keeps the rows and slots of an imported table from training on as `wanted`.
-std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted);
-
-// For a create_table that may change nothing. Throws if `wanted` cannot be the stored table.
-void check_same_table(const TableSpec& stored, const TableSpec& wanted);
+// Runs `work`, and turns an OptionError into an Error that names the table.
+template <class Work>
+auto for_table(const std::string& name, Work work) {
+  check_name("table", name);
+  try {
+    return work();
+  } catch (const OptionError& error) {
+    throw table_error(name, error.what());
+  }
+}
 
 }  // namespace embank

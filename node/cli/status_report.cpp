@@ -134,6 +134,11 @@ std::string status_report(const std::string& status_json) {
     report +=
         concat("dense     ", dense["shapes"].size(), " parameters, ", dense["steps"], " steps\n");
   }
+  for (const Json& draft : status["drafts"]) {
+    report += concat("draft     ", draft["rows"], " rows and ",
+                     format_bytes(draft["bytes"].get<std::uint64_t>()), " so far, with id ",
+                     draft["id"], ", for ", printable(as_string(draft["name"])), "\n");
+  }
   if (status["tables"].empty()) return report + "\nno tables\n";
 
   std::vector<Row> rows{{"ROWS", "MEMORY", "DIM", "DTYPE", "OPTIMIZER", "SHARDS", "BALANCE",

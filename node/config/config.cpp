@@ -206,6 +206,7 @@ class ConfigReader {
       within(table.key(), [&] {
         blaming({}, [&] { check_name("table", table.key()); });
         config_.store.tables.push_back(spec_from_json(table.key(), table.value()));
+        config_.store.stated_options[table.key()] = to_text(table.value());
       });
     }
   }
@@ -276,6 +277,7 @@ void apply(const ConfigOverrides& overrides, NodeConfig& config) {
   config.store.shards = overrides.shards.value_or(config.store.shards);
   config.store.shards_given = config.store.shards_given || overrides.shards;
   // A store inside a program leaves the GPUs to that program, unless it is told otherwise.
+  config.is_embedded = !overrides.listens;
   if (overrides.listens && config.store.devices.empty()) config.store.devices = {"auto"};
   if (config.store.shards < 1 || config.store.shards > kMaxShards) {
     throw invalid_argument("shards must be from 1 to ", kMaxShards, ", not ", config.store.shards);

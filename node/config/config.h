@@ -59,7 +59,8 @@ struct NodeConfig {
   LogSettings log;
   StoreSettings store;
   std::vector<NodeEntry> nodes;
-  Address lead_peer;                  // In a cluster: where the lead listens for the other nodes.
+  bool is_embedded = false;  // The store lives inside a program, which has all of its clients.
+  Address lead_peer;         // In a cluster: where the lead listens for the other nodes.
   std::vector<std::string> warnings;  // About settings that have no effect, or are likely mistakes.
 };
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 
 namespace embank {
@@ -21,8 +22,9 @@ CallPtr<Request> call_like(const CallState& model, Request request) {
 // Reading a checkpoint's files needs all rights if it keeps that checkpoint from being pruned.
 Rights rights_for(const AnyCall& call, const Backend& backend) {
   const auto* const change = request_of<Change>(call);
+  const auto* const create = change != nullptr ? change->as<CreateTable>() : nullptr;
   const bool writes =
-      change != nullptr ? change->kind() != ChangeKind::create_table
+      change != nullptr ? create == nullptr || create->is_draft
                         : request_of<Resolve>(call) || request_of<JobRequest>(call) ||
                               (request_of<ReadCheckpoint>(call) && backend.reads_pin_checkpoints());
   return writes ? Rights::write : Rights::read;
@@ -45,6 +47,24 @@ void check_repeats(const Describe& request) {
       names.size() > std::set<std::string_view>(names.begin(), names.end()).size() + kMostRepeats) {
     throw invalid_argument("describe with usage takes each name once");
   }
+}
+
+// What the log says of a change that was applied. It is empty for one that leaves the tables alone.
+std::string log_line_of(const Change& change) {
+  if (const auto* const create = change.as<CreateTable>())
+    return (create->is_draft ? "began a draft of table " : "created table ") +
+           quote(create->spec.name);
+  if (const auto* const drop = change.as<DropTable>())
+    return (drop->draft != 0 ? "dropped a draft of table " : "dropped table ") + quote(drop->name);
+  if (const auto* const alter = change.as<AlterTable>())
+    return concat("altered table ", quote(alter->name), " with ", printable(alter->options));
+  if (const auto* const rename = change.as<RenameTable>())
+    return concat("renamed table ", quote(rename->name), " to ", quote(rename->new_name));
+  const auto* const publish = change.as<PublishDrafts>();
+  if (publish == nullptr || publish->drafts.empty()) return {};
+  const std::size_t more = publish->drafts.size() - 1;
+  return concat("published a draft of table ", quote(publish->drafts[0].draft.name),
+                more > 0 ? concat(" and ", more, " more") : "");
 }
 
 void check_rows_sendable(const Read& read, const ReadReply& reply) {
@@ -102,6 +122,8 @@ std::shared_ptr<CallScope> Dispatcher::accept(std::shared_ptr<Caller> caller, An
   if (scope->caller_->rights() == Rights::read) stand_in_for_reader(*scope);
   scope->is_relayed_ = node_.relay != nullptr && !is_routed(scope->call_);
   scope->count_ = count_of(scope->call_);
+  if (!scope->arrival_.is_from_relay)
+    state_of(scope->call_).connection = scope->caller_->connection();
   return scope;
 }
 
@@ -131,9 +153,9 @@ std::optional<Error> Dispatcher::answer_reader(CallScope& scope, std::optional<E
     return error;
   }
   Call<Change>& create = *std::get<CallPtr<Change>>(*scope.original_);
-  const TableSpec& wanted = std::get<CreateTable>(create.request.operation).spec;
+  const CreateTable& wanted = std::get<CreateTable>(create.request.operation);
   if (error && error->kind() == ErrorKind::not_found) {
-    return authorize(*scope.caller_, Rights::write, "creating table " + quote(wanted.name))
+    return authorize(*scope.caller_, Rights::write, "creating table " + quote(wanted.spec.name))
         .value_or(*error);
   }
   create.reply = {found.stamp, found.stamp.version};
@@ -201,11 +223,7 @@ void Dispatcher::admit_change(CallScope& scope, const Change& change) {
   if (scope.is_relayed_ && !joins_round) caller.check_room(scope.bytes_, true);
   scope.charge_ = caller.charge(
       scope.bytes_, joins_round ? Caller::Use::round : Caller::Use::change, scope.is_relayed_);
-  if (const auto* const create = change.as<CreateTable>()) {
-    scope.log_line_ = "created table " + quote(create->spec.name);
-  }
-  if (const auto* drop = change.as<DropTable>())
-    scope.log_line_ = "dropped table " + quote(drop->name);
+  if (changes_tables(change.kind())) scope.log_line_ = log_line_of(change);
 }
 
 void Dispatcher::abandon(CallScope& scope, std::shared_ptr<const std::atomic<bool>> is_done) {

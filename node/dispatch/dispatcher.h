@@ -20,6 +20,7 @@ struct Arrival {
   std::uint64_t message_bytes = 0;   // Of all the messages that brought it.
   std::shared_ptr<SplitRead> split;  // Set for a piece of a split read.
   std::optional<Error> malformed;    // Why the request could not be decoded.
+  bool is_from_relay = false;        // Another node sent it for one of its clients.
 };
 
 // The dispatcher's record of one call, which is charged and counts as in progress while this lives.

@@ -48,7 +48,7 @@ void Relay::run(Call<Request>& call, const std::vector<IsOver>& earlier) {
   call.reply =
       route(*router_,
             std::is_same_v<Request, Read> ? call.request : std::exchange(call.request, Request()),
-            {call.seen, deadline});
+            {.seen = call.seen, .deadline = deadline, .is_relayed = true});
   if constexpr (std::is_same_v<Request, Read>) call.reply.stamp.version = call.reply.oldest_version;
   if constexpr (std::is_same_v<Request, ReadDense>) {
     call.reply.stamp.version = call.reply.oldest_version.value_or(call.reply.stamp.version);

@@ -7,7 +7,8 @@
 
 namespace embank {
 
-// Starts the actors on what the directories hold, and creates the configuration's tables.
+// Starts the actors on what the directories hold, and creates the configuration's tables. An
+// embedded store also drops the drafts that its last run left.
 std::shared_ptr<Engine> start_engine(const NodeConfig& config, EngineOptions options = {});
 
 // A new client. The engine lives until its last client is closed.

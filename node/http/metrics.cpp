@@ -237,6 +237,10 @@ void expose_store(Exposition& out, const Description& store, const StoreSettings
   if (store.storage) expose_storage(out, *store.storage, settings.leads());
   if (store.follower) expose_follower(out, *store.follower);
   expose_tables(out, store.tables);
+  std::uint64_t draft_bytes = 0;
+  for (const TableInfo& draft : store.drafts) draft_bytes += total_usage(draft).bytes;
+  out.gauge("embank_draft_bytes", "Memory of the tables on this node that are still being loaded.")
+      .sample(draft_bytes);
 }
 
 }  // namespace

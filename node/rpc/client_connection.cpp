@@ -52,6 +52,7 @@ ClientConnection::ClientConnection(kj::Own<kj::AsyncIoStream> socket, ServerCont
 
 ClientConnection::~ClientConnection() noexcept(false) {
   context_.connections.erase(id_);
+  caller_->disconnect();
   caller_->end_message();
   caller_->set_backlog(0);
 }

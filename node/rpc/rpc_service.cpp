@@ -148,6 +148,7 @@ class RpcService final : public schema::Store::Server {
         [](auto results, const Description& description) {
           wire::write(results.initSettings(), description.settings);
           wire::write_all(results.initTables(description.tables.size()), description.tables);
+          wire::write_all(results.initDrafts(description.drafts.size()), description.drafts);
           auto dense = results.initDense(description.dense.size());
           for (unsigned i = 0; i < dense.size(); ++i) {
             wire::write(dense[i], DensePart{description.dense[i].name, description.dense[i].shape});
@@ -214,13 +215,33 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> createTable(CreateTableContext context) override {
-    return change(context, [](auto params) {
-      return CreateTable{parse_spec(wire::read(params.getTable()), wire::read(params.getSpec()))};
-    });
+    return create(context, false);
+  }
+  kj::Promise<void> createDraft(CreateDraftContext context) override {
+    return create(context, true);
   }
 
   kj::Promise<void> dropTable(DropTableContext context) override {
-    return change(context, [](auto params) { return DropTable{wire::read(params.getTable())}; });
+    return change(context, [](auto params) {
+      return DropTable{wire::read(params.getTable()), params.getDraftId()};
+    });
+  }
+
+  kj::Promise<void> alterTable(AlterTableContext context) override {
+    return change(context, [](auto params) {
+      return AlterTable{wire::read(params.getTable()), wire::read(params.getOptions())};
+    });
+  }
+
+  kj::Promise<void> renameTable(RenameTableContext context) override {
+    return change(context, [](auto params) {
+      return RenameTable{wire::read(params.getTable()), wire::read(params.getNewName())};
+    });
+  }
+
+  kj::Promise<void> publishDrafts(PublishDraftsContext context) override {
+    return change(context,
+                  [](auto params) { return PublishDrafts{wire::read_all(params.getDrafts())}; });
   }
 
   kj::Promise<void> push(PushContext context) override {
@@ -336,6 +357,16 @@ class RpcService final : public schema::Store::Server {
   }
 
  private:
+  template <class Context>
+  kj::Promise<void> create(Context context, bool is_draft) {
+    return change(context, [is_draft](auto params) {
+      const std::string options = wire::read(params.getSpec());
+      return CreateTable{.spec = parse_spec(wire::read(params.getTable()), options),
+                         .stated = options,
+                         .is_draft = is_draft};
+    });
+  }
+
   template <class Context, class DecodeOptions>
   kj::Promise<void> job(Context context, JobRequest::Kind kind, DecodeOptions decode_options) {
     return serve<JobRequest>(
@@ -375,6 +406,7 @@ class RpcService final : public schema::Store::Server {
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
     call->node_rank = {header.getRouting().getNode(), header.getRouting().getNodes()};
+    arrival.is_from_relay = header.getRouting().getRelayed();
     call->deadline = arrival.time - connection()->last_message_delay() +
                      std::chrono::milliseconds(header.getTimeoutMillis());
     message_bytes_ = connection()->last_message_bytes();

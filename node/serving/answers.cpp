@@ -1,7 +1,7 @@
 // A follower's replies from one version: see served_version.h.
 #include "base/parallel.h"
 #include "core/model/errors.h"
-#include "core/model/spec_json.h"
+#include "core/model/spec_changes.h"
 #include "node/serving/served_version.h"
 
 namespace embank {
@@ -100,16 +100,16 @@ void answer(const ServedVersion& served, const Scan& request, ScanReply& reply) 
 
 void answer(const ServedVersion& served, const Change& request, ChangeReply& reply) {
   const auto* const create = request.as<CreateTable>();
-  if (create == nullptr) {
+  if (create == nullptr || create->is_draft) {
     throw invalid_argument("this node is a read-only follower: send changes to the trainer");
   }
-  const TableSpec wanted = normalized(create->spec);
+  const TableSpec& wanted = create->spec;
   const ServedTable* const table = served.find(wanted.name);
   if (table == nullptr) {
     throw table_error(wanted.name, "it is not in checkpoint ", printable(served.name),
                       ", and a read-only follower cannot create it");
   }
-  check_same_table(table->info.spec, wanted);
+  check_same_table(table->info.spec, *create);
   reply.version = served.lineage.version;
   reply.table = std::make_shared<TableInfo>(table->info);
 }

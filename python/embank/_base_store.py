@@ -56,7 +56,16 @@ class BaseStore:
 
     def drop_table(self, name: str) -> int:
         version = self._handle.client().drop_table(as_name(name))
-        self._handle.learning_rates.pop(name, None)
+        self._handle.forget_lr(name)
+        return version
+
+    def rename_table(self, old: str, new: str) -> int:
+        """Keeps rows, slots, steps and initial rows, and gives the version. `new` must be free.
+
+        A `Table` stands for a name, so get a new one with `table(new)`.
+        """
+        version = self._handle.client().rename_table(as_name(old), as_name(new))
+        self._handle.move_lr(old, new)
         return version
 
     def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
@@ -92,6 +101,8 @@ class BaseStore:
         base_version: _Versions = None,
         lr: _Rates = None,
         wait: Literal[True] = True,
+        *,
+        _revision: int | None = None,
     ) -> int: ...
 
     @overload
@@ -103,6 +114,7 @@ class BaseStore:
         lr: _Rates = None,
         *,
         wait: Literal[False],
+        _revision: int | None = None,
     ) -> Future[int]: ...
 
     def push(
@@ -112,6 +124,8 @@ class BaseStore:
         base_version: _Versions = None,
         lr: _Rates = None,
         wait: bool = True,
+        *,
+        _revision: int | None = None,
     ) -> int | Future[int]:
         """Updates all these tables and dense parameters, or none. Gives the version.
 
@@ -132,6 +146,7 @@ class BaseStore:
             per_table(base_version, "base_version", as_count),
             bool(wait),
             on_gpus,
+            _revision,
         )
         return result if isinstance(result, int) else self._handle.pending.add_push(result)
 
@@ -176,7 +191,7 @@ class BaseStore:
         return self._handle.client().version()
 
     def status(self) -> dict[str, Any]:
-        """The version, the settings, the storage, and each table's spec, rows and bytes."""
+        """The version, the settings, the storage, each table's spec and size, and the drafts."""
         status: dict[str, Any] = json.loads(self._handle.client().status())
         return status
 

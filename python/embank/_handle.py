@@ -36,7 +36,9 @@ class Handle:
     def __init__(self, client: _native.Client | None, source: Source | None) -> None:
         self.source = source
         self.closed = False
-        self.learning_rates: dict[str, float | None] = {}  # Given again to a new client.
+        # A new client is given these rates, each with the table and optimizer that it is for.
+        self.learning_rates: dict[str, float | None] = {}
+        self.lr_scopes: dict[str, tuple[int, int, str]] = {}
         self._owner: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By pid, as a fork may copy a held lock.
         if client is not None:
@@ -68,14 +70,27 @@ class Handle:
             )
         client = self.source.connect()
         for table, lr in self.learning_rates.items():
-            client.set_lr(table, lr)
+            if lr is not None:
+                client.adopt_lr(table, lr, self.lr_scopes.get(table, (0, 0, "")))
         return client
 
     def create_table(self, name: str, spec: str) -> None:
         """`spec` is JSON. Warnings are attributed to the caller of `Store.create_table`."""
-        self.learning_rates[name], notes = self.client().create_table(name, spec)
+        own, notes = self.client().create_table(name, spec)
+        if own is None:
+            self.forget_lr(name)
+        else:
+            self.learning_rates[name], self.lr_scopes[name] = own
         for note in notes:
             warnings.warn(note, stacklevel=3)
+
+    def forget_lr(self, name: str) -> None:
+        self.learning_rates.pop(name, None)
+        self.lr_scopes.pop(name, None)
+
+    def move_lr(self, old: str, new: str) -> None:
+        self.learning_rates[new] = self.learning_rates.pop(old, None)
+        self.lr_scopes[new] = self.lr_scopes.pop(old, (0, 0, ""))
 
     def close(self) -> None:
         """If this is interrupted, a second call or the finalizer does the rest."""
@@ -84,5 +99,5 @@ class Handle:
             self.pending.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"closed": self.closed, "learning_rates": self.learning_rates}
+        state = {key: vars(self)[key] for key in ("closed", "learning_rates", "lr_scopes")}
         return Handle, (None, self.source), state

@@ -1,11 +1,15 @@
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from embank._arrays import Owner, as_name
 from embank._initializers import Initializer, initializer_from
 from embank._optimizers import Optimizer, optimizer_from
+from embank._options import to_json
+from embank.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,26 @@ def spec_from(name: str, text: str) -> TableSpec:
     options["initializer"] = initializer_from(options["initializer"])
     options["imported"] = "imported" in options
     return TableSpec(name, **options)
+
+
+def spec_json(name: str, dim: int, /, **options: Any) -> str:
+    """The JSON of what a call of `create_table` with these arguments states."""
+    known = {field.name for field in fields(TableSpec)} - {"name", "dim", "imported"}
+    if unknown := options.keys() - known:
+        raise TypeError(f"create_table() got an unexpected keyword argument {min(unknown)!r}")
+    stated = {key: value for key, value in options.items() if value is not None}
+    if "device" in stated:
+        stated["device"] = str(stated["device"])
+    return options_json(name, {"dim": dim, **stated})
+
+
+def options_json(name: str, options: Mapping[str, Any]) -> str:
+    """The JSON of some of a table's options. An error names the table."""
+    owner = Owner(as_name(name))
+    try:
+        return to_json({k: dtype_name(v) if k == "dtype" else v for k, v in options.items()})
+    except InvalidArgumentError as error:
+        raise owner.error(str(error)) from None
 
 
 def dtype_name(dtype: Any) -> Any:

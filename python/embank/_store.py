@@ -3,88 +3,26 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, TypeAlias, overload
+from typing import Literal, TypeAlias, overload
 
 from embank import _native
 from embank._arrays import Owner, as_name, require_mapping
-from embank._base_store import BaseStore
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, Which, id_or_version
-from embank._initializers import Initializer
 from embank._loading import load_tables
-from embank._optimizers import Optimizer
-from embank._options import to_json
-from embank._spec import dtype_name
-from embank._table import Table, open_table
-from embank.errors import InvalidArgumentError
+from embank._table_store import TableStore
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
 
 _EXTRA = "checkpoint extra"
 
 
-class Store(BaseStore):
+class Store(TableStore):
     """Tables and dense parameters, from `embank.open()` or `embank.connect()`.
 
     Safe to share between threads. After a fork or pickling, a connected store goes on as a new
     client. Every call ends within the timeout, and Ctrl-C interrupts one that waits.
     """
-
-    def create_table(
-        self,
-        name: str,
-        dim: int,
-        *,
-        optimizer: Optimizer | str | None = None,
-        initializer: Initializer | str | float | None = None,
-        seed: int | None = None,
-        dtype: Any = "float32",
-        combiner: str = "mean",
-        vocabulary_size: int | None = None,
-        shards: int | None = None,
-        device: str = "auto",
-        admit_after: int = 1,
-        max_pending: int = 1_048_576,
-        ttl_steps: int | None = None,
-        max_rows: int | None = None,
-    ) -> Table:
-        """Creates a table, or returns the one that has this spec already and takes no version.
-
-        Another initializer or seed gives a warning, and the stored ones stay. Another lr is used
-        for this client's pushes. `shards` and `device` are not compared. Any other difference is
-        an error. The default optimizer is SGD(lr=0.01).
-
-        An id gets a row once it has been pushed `admit_after` times, and up to `max_pending` ids
-        are counted meanwhile. A row goes when `ttl_steps` steps have not touched it, or when it is
-        the oldest beyond `max_rows`.
-
-        The first call for an imported table sets its spec, and keeps its rows, slots and steps.
-        """
-        options = {
-            "dim": dim,
-            "optimizer": optimizer,
-            "initializer": initializer,
-            "seed": seed,
-            "dtype": dtype_name(dtype),
-            "combiner": combiner,
-            "vocabulary_size": vocabulary_size,
-            "shards": shards,
-            "device": str(device),
-            "admit_after": admit_after,
-            "max_pending": max_pending,
-            "ttl_steps": ttl_steps,
-            "max_rows": max_rows,
-        }
-        owner = Owner(as_name(name))
-        try:
-            spec = to_json(options)
-        except InvalidArgumentError as error:
-            raise owner.error(str(error)) from None
-        self._handle.create_table(name, spec)
-        return Table(self, name)
-
-    def table(self, name: str) -> Table:
-        return open_table(self, name)
 
     @overload
     def checkpoint(

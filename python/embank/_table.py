@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import Literal, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ from embank._arrays import (
 from embank._base_store import BaseStore
 from embank._batches import Bags, Rows, as_feature, has_ids_on_gpu
 from embank._gpu_calls import pull_into, pull_to_gpus
-from embank._spec import TableSpec, spec_from
+from embank._spec import TableSpec, options_json, spec_from
 
 _Out = TypeVar("_Out")
 
@@ -135,19 +135,7 @@ class Table:
 
         Slots not given start afresh. The last duplicate wins.
         """
-        ids = as_ids(ids, self._owner)
-        slots = {} if slots is None else slots
-        require_mapping(slots, f"table {self.name!r}: slots")
-        return self._client().assign(
-            self.name,
-            ids,
-            as_matrix(rows, ids.shape, self._owner, "the rows"),
-            {
-                as_name(slot, "slot"): as_matrix(values, ids.shape, self._owner, f"slot {slot!r}")
-                for slot, values in slots.items()
-            },
-            None if steps is None else as_count(steps, f"table {self.name!r}: steps"),
-        )
+        return self._client().assign(self.name, *as_assignment(self.name, ids, rows, slots, steps))
 
     def retrieve(self, ids: ArrayLike) -> Rows:
         """Rows with their slots, for the ids in flat order. Initial values if not stored."""
@@ -156,7 +144,8 @@ class Table:
     def scan(self, shard: int | None = None) -> Iterator[Rows]:
         """What is stored, or one shard of it, in pages of a few MiB.
 
-        It is no snapshot, but each id that is stored throughout comes exactly once.
+        It is no snapshot, but each id that is stored throughout comes exactly once. If the
+        table is altered meanwhile, the scan ends with an `UnavailableError`.
         """
         if shard is not None:
             shard = as_count(shard, f"table {self.name!r}: shard", 2**32)
@@ -175,6 +164,20 @@ class Table:
     def remove(self, ids: ArrayLike) -> int:
         """Removes rows with their slots, and gives the version. Unknown ids are no error."""
         return self._client().remove(self.name, as_ids(ids, self._owner))
+
+    def alter(self, /, **options: Any) -> int:
+        """Changes options while training goes on, and gives the version. All clients follow.
+
+        The options are `optimizer`, `dtype`, `combiner`, `vocabulary_size`, `admit_after`,
+        `max_pending`, `ttl_steps` and `max_rows`, as for `create_table`. None lifts a limit.
+
+        Rows and steps stay. Slots stay if the optimizer's kind does, and otherwise start afresh.
+        It is refused, with nothing changed, if rows would be lost or would not fit in memory.
+        """
+        version = self._client().alter(self.name, options_json(self.name, options))
+        if "optimizer" in options:
+            self.store._handle.forget_lr(self.name)
+        return version
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
         """Which ids are stored, in the shape of `ids`."""
@@ -214,11 +217,37 @@ class Table:
 
     @property
     def lr(self) -> float:
-        """What this client's pushes use: the lr that it gave to `create_table`, or the spec's."""
+        """What this client's pushes use: the lr that it gave to `create_table`, or the spec's.
+
+        Once the optimizer has been altered, it is the spec's.
+        """
         return self._client().lr(self.name)
 
     def __repr__(self) -> str:
         return f"<embank.Table {self.name!r}>"
+
+
+def as_assignment(
+    name: str,
+    ids: ArrayLike,
+    rows: ArrayLike,
+    slots: Mapping[str, ArrayLike] | None,
+    steps: int | None,
+) -> tuple[NDArray[np.int64], Floats, dict[str, Floats], int | None]:
+    """Checks the arguments of `assign`, and gives them as the native client takes them."""
+    owner = Owner(name)
+    ids = as_ids(ids, owner)
+    slots = {} if slots is None else slots
+    require_mapping(slots, f"table {name!r}: slots")
+    return (
+        ids,
+        as_matrix(rows, ids.shape, owner, "the rows"),
+        {
+            as_name(slot, "slot"): as_matrix(values, ids.shape, owner, f"slot {slot!r}")
+            for slot, values in slots.items()
+        },
+        None if steps is None else as_count(steps, f"table {name!r}: steps"),
+    )
 
 
 def open_table(store: BaseStore, name: str) -> Table:

@@ -10,6 +10,7 @@
 
 #include "actors/caf/engine.h"
 #include "core/model/errors.h"
+#include "core/model/options.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
 #include "gpu/gpus.h"
@@ -93,10 +94,54 @@ ClientOptions client_options(double timeout, std::optional<std::uint32_t> rank) 
           &gpu::accelerator()};
 }
 
+// A forked child has the object, but not its threads, and shares its sockets with the parent.
+struct DeleteInOwnProcess {
+  pid_t owner = getpid();
+  template <class T>
+  void operator()(const T* object) const {
+    if (getpid() == owner) delete object;
+  }
+};
+
+using SlotArrays = std::map<std::string, Floats>;
+
+std::map<std::string, std::span<const float>> slots_of(const SlotArrays& given) {
+  std::map<std::string, std::span<const float>> slots;
+  for (const auto& [slot, values] : given) slots[slot] = span_of(values);
+  return slots;
+}
+
+class OwnDraft {
+ public:
+  explicit OwnDraft(Draft draft) : draft_(new Draft(std::move(draft))) {}
+
+  const Draft& get() const {
+    if (getpid() == draft_.get_deleter().owner) return *draft_;
+    throw table_error(draft_->spec().name, "a draft cannot be used after a fork");
+  }
+
+  std::uint64_t id() const { return draft_->id(); }
+
+  Version assign(const Ids& ids, const Floats& rows, const SlotArrays& slots,
+                 std::optional<std::uint64_t> steps) const {
+    return get().assign(span_of(ids), span_of(rows), slots_of(slots), steps);
+  }
+
+  void drop() const {
+    if (getpid() == draft_.get_deleter().owner) draft_->drop();
+  }
+
+ private:
+  std::unique_ptr<const Draft, DeleteInOwnProcess> draft_;
+};
+
+// origin, seed, optimizer
+using LrScope = std::tuple<std::uint64_t, std::uint64_t, std::string>;
+
 // Methods that take or make Python objects release the GIL themselves. The others run without it.
 class Client {
  public:
-  explicit Client(Store store) : store_(new Store(std::move(store)), {getpid()}) {}
+  explicit Client(Store store) : store_(new Store(std::move(store))) {}
 
   const Store& store() const { return *store_; }
   Table table(Name name) const { return store_->unchecked_table(name); }
@@ -123,8 +168,9 @@ class Client {
   nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
                   const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
                   const PerTableTuple<Version>& base_version, bool wait,
-                  const std::vector<DeviceTuple<const float>>& on_devices) const {
-    Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version)};
+                  const std::vector<DeviceTuple<const float>>& on_devices,
+                  std::optional<std::uint64_t> revision) const {
+    Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version), revision};
     for (const auto& [feature, values] : gradients) {
       push.gradients.push_back({feature_of(feature), span_of(values)});
     }
@@ -135,12 +181,9 @@ class Client {
     return nb::cast(without_gil([&] { return store_->push_async(push); }));
   }
 
-  Version assign(Name name, const Ids& ids, const Floats& rows,
-                 const std::map<std::string, Floats>& given,
+  Version assign(Name name, const Ids& ids, const Floats& rows, const SlotArrays& slots,
                  std::optional<std::uint64_t> steps) const {
-    std::map<std::string, std::span<const float>> slots;
-    for (const auto& [slot, values] : given) slots[slot] = span_of(values);
-    return table(name).assign(span_of(ids), span_of(rows), slots, steps);
+    return table(name).assign(span_of(ids), span_of(rows), slots_of(slots), steps);
   }
 
   nb::tuple retrieve(Name name, const Ids& ids) const {
@@ -156,8 +199,35 @@ class Client {
 
   auto create_table(Name name, const std::string& spec) const {
     std::vector<std::string> warnings;
-    const Table table = store_->create_table(parse_spec(name, spec), &warnings);
-    return std::pair(table.own_lr(), warnings);
+    std::optional<std::pair<double, LrScope>> lr;
+    if (const auto own = store_->create_table_from_json(name, spec, &warnings).own_lr())
+      lr = {own->lr, {own->origin, own->seed, own->optimizer}};
+    return std::pair(lr, warnings);
+  }
+
+  void adopt_lr(Name name, double lr, const LrScope& scope) const {
+    table(name).adopt_lr({lr, std::get<0>(scope), std::get<1>(scope), std::get<2>(scope)});
+  }
+
+  std::optional<std::tuple<std::string, double, bool>> known_table(Name name) const {
+    const std::optional<Table::Known> known = table(name).last_known();
+    if (!known) return std::nullopt;
+    return std::tuple(to_text(known->spec), known->lr, known->was_changed);
+  }
+
+  OwnDraft create_draft(Name name, const std::string& spec) const {
+    return OwnDraft(store_->create_draft(parse_spec(name, spec)));
+  }
+
+  Version publish(const std::vector<std::pair<const OwnDraft*, std::string>>& given,
+                  bool keeps_steps) const {
+    std::vector<DraftToPublish> drafts;
+    drafts.reserve(given.size());
+    for (const auto& [draft, rule] : given) {
+      const auto if_taken = static_cast<IfTaken>(as_choice(rule, {"keep", "replace", "merge"}));
+      drafts.push_back({&draft->get(), if_taken, keeps_steps});
+    }
+    return store_->publish(drafts);
   }
 
   bool init_dense(const std::vector<TensorTuple>& tensors, const std::string& optimizer,
@@ -206,14 +276,6 @@ class Client {
   }
 
  private:
-  // A forked child has the object, but not its threads, and shares its sockets with the parent.
-  struct DeleteInOwnProcess {
-    pid_t owner;
-    void operator()(const Store* store) const {
-      if (getpid() == owner) delete store;
-    }
-  };
-
   std::unique_ptr<const Store, DeleteInOwnProcess> store_;
 };
 
@@ -292,6 +354,12 @@ void bind_calls(nb::module_& module) {
       .def("init_dense", &Client::init_dense, released)
       .def("assign_dense", &Client::assign_dense, released)
       .def("drop_table", on_store(&Store::drop_table), released)
+      .def("rename_table", on_store(&Store::rename_table), released)
+      .def("alter", on_table(&Table::alter_from_json), released)
+      .def("create_draft", &Client::create_draft, released)
+      .def("publish", &Client::publish, released)
+      .def("tables_revision", on_store(&Store::tables_revision))
+      .def("known_table", &Client::known_table)
       .def("tables", on_store(&Store::tables), released)
       .def("version", on_store(&Store::version), released)
       .def("status", on_store(&Store::status), released)
@@ -314,7 +382,7 @@ void bind_calls(nb::module_& module) {
       .def("num_shards", on_table(&Table::num_shards), released)
       .def("steps", on_table(&Table::steps), released)
       .def("lr", on_table(&Table::lr), released)
-      .def("set_lr", on_table(&Table::set_lr));
+      .def("adopt_lr", &Client::adopt_lr);
 }
 
 }  // namespace
@@ -331,6 +399,13 @@ void bind_client(nb::module_& module) {
     if (!page) return nb::none();
     return rows_tuple(*page);
   });
+
+  const nb::exception<TablesChanged> tables_changed(module, "TablesChanged");
+
+  nb::class_<OwnDraft>(module, "Draft")
+      .def_prop_ro("id", &OwnDraft::id)
+      .def("assign", &OwnDraft::assign, released)
+      .def("drop", &OwnDraft::drop, released);
 
   bind_calls(module);
   bind_checkpoints(module).def(

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "core/model/address.h"
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "tests/support/checks.h"
 

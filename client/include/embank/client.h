@@ -16,6 +16,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 
 #include "embank/data.h"
 #include "embank/error.h"
@@ -27,6 +28,7 @@ class Accelerator;
 class Checkpoint;
 class CheckpointChain;
 class ClientState;
+class DraftState;
 class Transport;
 struct QueuedPush;
 
@@ -142,6 +144,15 @@ struct Push {
   std::vector<TensorView> dense;
   PerTable<double> lr;             // Default: this client's for the table.
   PerTable<Version> base_version;  // Default: this client's latest pull of it.
+  // For a caller that works out `lr` from the tables' specs: the Store::tables_revision as of which
+  // it did so. The push then throws TablesChanged rather than apply that lr to another optimizer.
+  std::optional<std::uint64_t> revision;
+};
+
+// See Push::revision. Nothing was sent.
+class TablesChanged : public std::runtime_error {
+ public:
+  TablesChanged() : std::runtime_error("a table has changed since the push's lr was chosen") {}
 };
 
 struct DenseSnapshot {
@@ -190,7 +201,7 @@ class PendingCheckpoint {
 };
 
 // Pages of what a table stores, of a few MiB each. It is no snapshot, but each id that is stored
-// throughout comes exactly once. For one thread at a time.
+// throughout comes exactly once. An alter ends it with an error. For one thread at a time.
 class Scanner {
  public:
   explicit Scanner(std::function<std::optional<Rows>()> next) : next_(std::move(next)) {}
@@ -200,6 +211,31 @@ class Scanner {
 
  private:
   std::function<std::optional<Rows>()> next_;
+};
+
+// The options of Table::alter. One that is not set stays as it is.
+struct Alteration {
+  // Set it to kNoLimit to lift the limit.
+  using Limit = std::optional<std::optional<std::uint64_t>>;
+  static constexpr Limit kNoLimit{std::in_place};
+
+  std::optional<Optimizer> optimizer;
+  std::optional<DType> dtype;
+  std::optional<Combiner> combiner;
+  Limit vocabulary_size;
+  std::optional<std::uint32_t> admit_after;
+  std::optional<std::uint64_t> max_pending;
+  Limit ttl_steps;
+  Limit max_rows;
+};
+
+// A learning rate by which one client overrides a table's stored one.
+struct OwnLr {
+  double lr = 0;
+  // Which table and optimizer it is for. Left empty, they are those of the table's next use.
+  std::uint64_t origin = 0;
+  std::uint64_t seed = 0;
+  std::string optimizer;
 };
 
 // A handle to whichever table has this name. Cheap to copy, and safe to share between threads.
@@ -216,11 +252,28 @@ class Table {
   // Counts the shards on all nodes, while the spec's `shards` is the number on one.
   std::uint32_t num_shards() const;
   std::uint64_t steps() const;
-  // What this client's pushes use: the stored lr, until create_table or set_lr gives another.
+  // What this client's pushes use: the stored lr, unless create_table or set_lr has given another
+  // since the optimizer was last altered.
   double lr() const;
-  // The lr by which this client overrides the stored one, if any.
-  std::optional<double> own_lr() const;
   void set_lr(std::optional<double> lr) const;
+  // These hand such an override from one client to another, as after a fork.
+  std::optional<OwnLr> own_lr() const;
+  void adopt_lr(const OwnLr& own) const;
+
+  // What this client last knew of the table, if anything. It never asks the node.
+  struct Known {
+    TableSpec spec;
+    double lr = 0;
+    bool was_changed = false;  // Whether it was altered or renamed since it was created.
+  };
+  std::optional<Known> last_known() const;
+
+  // Changes options while training goes on: the calls of all clients follow by themselves. Rows and
+  // steps stay, and so do slots if the optimizer's kind does. It is refused if rows would be lost,
+  // or would not fit in memory.
+  Version alter(const Alteration& options) const;
+  // The same with a JSON object, in which null lifts a limit.
+  Version alter_from_json(const std::string& options) const;
 
   // An id that is not stored reads as its initial row. Reading stores nothing.
   Array<float> pull(std::span<const Id> ids) const;
@@ -242,6 +295,37 @@ class Table {
   std::string name_;
 };
 
+// A table that is being filled, and that no read sees until Store::publish gives it its name. It is
+// dropped with this object, or when its client is gone. For one thread at a time.
+class Draft {
+ public:
+  explicit Draft(std::shared_ptr<DraftState> state) : state_(std::move(state)) {}
+  Draft(Draft&&) = default;
+  Draft& operator=(Draft&&) = default;
+
+  std::uint64_t id() const;
+  // Has the name that the draft is to get.
+  const TableSpec& spec() const;
+
+  // As Table::assign.
+  Version assign(std::span<const Id> ids, std::span<const float> rows,
+                 const std::map<std::string, std::span<const float>>& slots = {},
+                 std::optional<std::uint64_t> steps = {}) const;
+  // Does nothing if it was published. It waits a few seconds at most, and reports no error.
+  void drop() const;
+
+  DraftState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<DraftState> state_;
+};
+
+struct DraftToPublish {
+  const Draft* draft = nullptr;
+  IfTaken if_taken = IfTaken::keep;
+  bool keeps_steps = false;  // In a merge: the table's own step count stays.
+};
+
 // One client of a store. Copies share it, and it is safe to share between threads. It does not
 // survive a fork: connect again in the child, and never destroy the parent's there. A thread that
 // runs a KJ event loop of its own cannot make calls.
@@ -254,15 +338,28 @@ class Store {
 
   Store(std::shared_ptr<Transport> transport, ClientOptions options);
 
-  // If the table exists with this spec, returns it and takes no version. Another initializer or
-  // seed leaves the stored ones, and adds to `warnings`. Another lr is used for this client's
-  // pushes. Shards and device are not compared. Any other difference is an error.
+  // If the table exists, returns it and takes no version. Only the fields that differ from those of
+  // a default TableSpec are compared with it. Another initializer or seed leaves the stored ones,
+  // and adds to `warnings`. Another lr is used for this client's pushes. Shards and device are not
+  // compared. Any other difference is an error.
   Table create_table(const TableSpec& spec, std::vector<std::string>* warnings = nullptr) const;
+  // The same with a JSON object, whose keys are compared even if they have their default values.
+  Table create_table_from_json(const std::string& name, const std::string& options,
+                               std::vector<std::string>* warnings = nullptr) const;
   Table table(const std::string& name) const;
   // Does not ask the node: if there is no such table, the handle's first call says so.
   Table unchecked_table(const std::string& name) const { return {client_, name}; }
   std::vector<std::string> tables() const;
+  // Grows whenever Table::last_known may have changed for some table.
+  std::uint64_t tables_revision() const;
   Version drop_table(const std::string& name) const;
+  // The new name must be free. Rows, slots, steps and initial rows stay.
+  Version rename_table(const std::string& name, const std::string& new_name) const;
+
+  // The spec's name need not be free.
+  Draft create_draft(const TableSpec& spec) const;
+  // Gives all the drafts their names at one version, or none of them.
+  Version publish(const std::vector<DraftToPublish>& drafts) const;
 
   // First waits for the store to reach `min_version`.
   Pulled pull(const std::vector<Lookup>& lookups, Version min_version = 0) const;

@@ -110,4 +110,11 @@ struct TableSpec {
   bool has_retention() const { return admit_after > 1 || ttl_steps || max_rows; }
 };
 
+// What becomes of a draft whose name a table has. These values are part of the log's format.
+enum class IfTaken : std::uint8_t {
+  keep,     // The table stays as it is, and the draft is dropped.
+  replace,  // The draft takes the table's place.
+  merge,    // The draft's rows and step count overwrite the table's, whose other rows stay.
+};
+
 }  // namespace embank

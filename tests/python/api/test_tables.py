@@ -75,7 +75,6 @@ def test_creating_it_again_with_defaults_gives_no_warning(shared_store):
         ({"dtype": "bfloat16"}, "dtype"),
         ({"combiner": "mean"}, "combiner"),
         ({"vocabulary_size": 101}, "vocabulary_size"),
-        ({"vocabulary_size": None}, "vocabulary_size"),
         ({"optimizer": embank.Adam(lr=0.5)}, "optimizer"),
         ({"optimizer": embank.Adagrad(lr=0.5, eps=0.1)}, "optimizer|eps"),
         ({"optimizer": embank.Adagrad(lr=0.5, slot_initial={"accumulator": 1})}, "optimizer|slot"),

@@ -1,0 +1,57 @@
+"""Tables that are filled out of sight, and then get their names in one change."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, TypeAlias
+
+from embank import _native
+from embank._arrays import ArrayLike, as_name
+from embank._base_store import BaseStore
+from embank._table import as_assignment
+
+# What `publish` does if a table has the draft's name: it keeps the table and drops the draft,
+# replaces the table, or writes the draft's rows over the table's and leaves its other rows.
+IfTaken: TypeAlias = Literal["keep", "replace", "merge"]
+
+
+class Draft:
+    """A table that no read sees. Leaving its `with` block drops it, unless it was published.
+
+    So does the garbage collector, and the store if this client dies. It does not survive a fork.
+    """
+
+    def __init__(self, name: str, native: _native.Draft) -> None:
+        self.name = name
+        self.id = native.id
+        self._native = native
+
+    def assign(
+        self,
+        ids: ArrayLike,
+        rows: ArrayLike,
+        slots: Mapping[str, ArrayLike] | None = None,
+        steps: int | None = None,
+    ) -> int:
+        """As `Table.assign`."""
+        return self._native.assign(*as_assignment(self.name, ids, rows, slots, steps))
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._native.drop()
+
+
+def create_draft(store: BaseStore, name: str, spec: str) -> Draft:
+    """`spec` is JSON, as from `spec_json`. The name need not be free."""
+    return Draft(name, store._handle.client().create_draft(as_name(name), spec))
+
+
+def publish(
+    store: BaseStore, drafts: Iterable[tuple[Draft, IfTaken]], *, keeps_steps: bool = False
+) -> int:
+    """Gives all the drafts their names, or none of them. Gives the version.
+
+    A merge gives the table the draft's step count, unless `keeps_steps`.
+    """
+    natives = [(draft._native, if_taken) for draft, if_taken in drafts]
+    return store._handle.client().publish(natives, keeps_steps)
