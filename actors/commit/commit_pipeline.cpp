@@ -41,6 +41,7 @@ void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
   if (change.kind() != ChangeKind::push) {
     flight.commit_request = std::make_unique<Change>(commit_request_of(change));
     flight.moved = std::move(findings.moved);
+    flight.is_voted = findings.is_voted;
     if (findings.refusal) flight.proposal.refusal = std::move(findings.refusal);
     flight.proposal.outdated = std::move(findings.outdated);
     for (const TablePart& part : change.tables()) drafts_.note(part.table.id, *call);
@@ -116,6 +117,11 @@ void CommitPipeline::propose_in_order(ClientId client) {
     std::optional<Error>& refusal = flight.proposal.refusal;
     if (node_.is_stopping()) refusal = node_.stop_reason();
     if (!refusal) refusal = exceeded_limit(flight.proposal, node_.catalog, node_.settings);
+    // Another client's change may have made this one a rewrite while it waited for the log.
+    if (!refusal && !flight.proposal.unlogged && !flight.proposal.outdated && !flight.is_voted &&
+        !rewrites_of(flight.proposal, node_.catalog).empty()) {
+      flight.proposal.outdated = Error(ErrorKind::busy, "the table has just changed: try again");
+    }
     carry_out(flight.resolves ? sequencer_.resolve(queue.front(), flight.id)
                               : sequencer_.propose(std::move(flight.proposal)));
     if (abandoned) drop_orphans();

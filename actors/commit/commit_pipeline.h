@@ -35,6 +35,7 @@ class CommitPipeline {
     std::optional<Error> refusal;   // By the shards, of a rewrite.
     std::optional<Error> outdated;  // The rewrite was cut short, and the client may try again.
     std::vector<MovedRows> moved;   // For the decision.
+    bool is_voted = false;          // All shards have prepared its rewrites.
   };
 
   // Takes a commit request, or a whole change.
@@ -68,6 +69,7 @@ class CommitPipeline {
     Proposal proposal;
     bool resolves = false;
     bool is_preparing = false;
+    bool is_voted = false;
     bool is_committed = false;
     std::vector<PartTicket> parts;
     std::unique_ptr<Change> commit_request;  // For the decision, unless it is a push.

@@ -73,7 +73,8 @@ void RewriteController::count_votes() {
     leaving.insert(leaving.end(), vote.leaving.begin(), vote.leaving.end());
   }
   std::vector<MovedRows>& moved = request_.value().moved;
-  if (leaving.empty() || !moved.empty()) return submit({.moved = std::move(moved)});
+  if (leaving.empty() || !moved.empty())
+    return submit({.moved = std::move(moved), .is_voted = true});
   if (payload_bytes(leaving) > kMostMovedBytes) {
     return submit({.refusal = too_much_would_move(rewrites_for(call_->request).front().to.spec)});
   }

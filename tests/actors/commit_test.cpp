@@ -172,7 +172,9 @@ TEST_CASE("the room that a change reserves in the log holds its decision") {
   const DensePart tensor{"a rather long name", {2, 1, 1}, 0, Array<const float>::copy_of({{1, 1}})};
   for (Change change :
        {push_of_one_row(), new_table(), Change{DropTable{"t"}},
-        Change{AssignRows{{TablePart{TableRef{"t"}}}, 5}}, Change{InitDense{{tensor}}}}) {
+        Change{AssignRows{{TablePart{TableRef{"t"}}}, 5}}, Change{InitDense{{tensor}}},
+        Change{AlterTable{"t", R"({"max_rows": 9})"}}, Change{RenameTable{"t", "u"}},
+        Change{PublishDrafts{{{{"t", 2}}, {{"u", 3}}}}}}) {
     change.id = {1, 100, std::vector<std::uint64_t>(50)};
     Decision decision{2, {change.id}, {{1, Step()}, {kDenseTable, Step()}}, {PartTicket()}};
     if (change.kind() != ChangeKind::push) {
@@ -212,6 +214,15 @@ TEST_CASE("a whole change takes one sync, which is its decision's") {
   const std::size_t before = store.files->syncs();
   CHECK(store.ask(push_of_one_row())->reply.version == 2);
   CHECK(store.files->syncs() == before + 1);
+}
+
+TEST_CASE("an alter of a table that gets its name while it waits for the log is sent back") {
+  SingleNode store(Durability::log);
+  store.ask(Change{RenameTable{"t", "u"}}, QueuedNode::Actor::log);
+  const Change alter{AlterTable{"u", R"({"optimizer": "adam"})"}};
+  const auto early = store.ask(alter);
+  CHECK(early->error().value().kind() == ErrorKind::busy);
+  CHECK(store.ask(alter)->reply.version == 3);
 }
 
 TEST_CASE("no call waits for ever for a decision that neither the log nor a checkpoint can keep") {
