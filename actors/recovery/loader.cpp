@@ -154,22 +154,18 @@ void Loader::load(const CheckpointChain& chain) {
                                   manifest.dense->optimizer);
 }
 
-void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) {
+void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& decision) try {
   check_parts(parts, decision.commit_request, context_.settings);
-  TicketsByShard prepared;
-  const std::optional<Error> refusal = failure_of([&] {
-    for (const auto& [ticket, change] : parts) {
-      ChangePlan plan = plan_change(ticket, change, state_.sequencer.catalog(), unlimited_);
-      if (plan.proposal.refusal) throw Error(*plan.proposal.refusal);
-      for (const ShardName& shard : plan.shards()) prepared[shard].push_back(ticket);
-      plan.mark_committed();
-      state_.shards.prepare(std::move(plan));
-    }
-  });
-  if (refusal && refusal->kind() == ErrorKind::not_found) throw invalid_argument(refusal->what());
-  if (refusal) throw Error(*refusal);
-  const auto place = [this](TableSpec& spec) { return layouts_.place(spec); };
   const Catalog& catalog = state_.sequencer.catalog();
+  TicketsByShard prepared;
+  for (const auto& [ticket, change] : parts) {
+    ChangePlan plan = plan_change(ticket, change, catalog, unlimited_);
+    if (plan.proposal.refusal) throw Error(*plan.proposal.refusal);
+    for (const ShardName& shard : plan.shards()) prepared[shard].push_back(ticket);
+    plan.mark_committed();
+    state_.shards.prepare(std::move(plan));
+  }
+  const auto place = [this](TableSpec& spec) { return layouts_.place(spec); };
   const Proposal proposal = proposal_of(decision.commit_request, catalog, unlimited_, place);
   if (std::vector<Rewrite> rewrites = rewrites_of(proposal, catalog); !rewrites.empty()) {
     state_.shards.prepare(RewriteOrder{0, std::move(rewrites), decision.moved, true});
@@ -177,6 +173,10 @@ void Loader::replay(const std::vector<LoggedChange>& parts, const Decision& deci
       throw Error(*failure);
   }
   state_.shards.apply(state_.sequencer.replay(decision, proposal), std::move(prepared));
+} catch (const Error& error) {
+  // To the reader of the log, not_found would mean that its file is missing.
+  if (error.kind() == ErrorKind::not_found) throw invalid_argument(error.what());
+  throw;
 }
 
 }  // namespace embank

@@ -41,6 +41,10 @@ class ForgedLog {
     add(LoggedChange{ticket, change});
   }
 
+  void add_decision(Version version, Operation operation, std::vector<MovedRows> moved = {}) {
+    add(Decision{version, {ChangeId()}, {}, {}, Change{std::move(operation)}, std::move(moved)});
+  }
+
   Version replay() const {
     Progress progress;
     return open_store(context_, progress).sequencer.catalog().version;
@@ -96,6 +100,37 @@ TEST_CASE("a decision's part must be of the change that it commits") {
   log.add(LoggedChange{1, part});
   log.add(Decision{2, {ChangeId()}, {}, {PartTicket{0, 1}}, commit_request});
   log.check_is_damaged("another change than its part");
+}
+
+TEST_CASE("a decision about tables must be one that the catalog allows") {
+  const CreateTable draft{.spec = parse_spec("t", R"({"dim": 2})"), .is_draft = true};
+  for (const auto& [operation, words] : std::vector<std::pair<Operation, const char*>>{
+           {AlterTable{"u", "{}"}, "does not exist"},
+           {AlterTable{"t", R"({"dim": 2})"}, "dim"},
+           {RenameTable{"t", "t"}, "a table of that name exists"},
+           {DropTable{"t", 1}, "no such draft"},
+           {PublishDrafts{{{{"t", 3}}}}, "no such draft"},
+           {PublishDrafts{{{{"t", 2}}, {{"t", 2}}}}, "published twice"},
+           {PublishDrafts{{{{"t", 2}, IfTaken::merge}}}, "another spec"}}) {
+    ForgedLog log(2);
+    log.add_decision(2, draft);
+    log.add_decision(3, operation);
+    log.check_is_damaged(words);
+  }
+}
+
+TEST_CASE("the rows that a decision moves must fit its table") {
+  for (const std::size_t width : {1, 2}) {
+    ForgedLog log(2);
+    const MovedRows moved{Array<const Id>::copy_of({{7}}),
+                          Array<const float>::copy_of(std::vector(width, 1.0F))};
+    log.add_decision(2, AlterTable{"t", R"({"max_rows": 9})"}, {moved});
+    if (width == 1) {
+      CHECK(log.replay() == 2);
+    } else {
+      log.check_is_damaged("do not fit");
+    }
+  }
 }
 
 }  // namespace

@@ -129,6 +129,37 @@ Append append_that_creates_a_table() {
   return sample_append({1, {{1, 1}}, {}, {}, Change{CreateTable{{.name = "t", .dim = 3}}}});
 }
 
+std::vector<MovedRows> sample_moved_rows() {
+  const auto floats = [](float one) { return Array<const float>::copy_of({{one}}); };
+  return {{Array<const Id>::copy_of({{-1}}),
+           floats(2),
+           {floats(3), floats(4)},
+           Array<const std::uint64_t>::copy_of({{5}}),
+           Array<const Id>::copy_of({{6}}),
+           Array<const std::uint64_t>::copy_of({{7}}),
+           Array<const std::uint32_t>::copy_of({{8}})},
+          {}};
+}
+
+void check_is_sample(const std::vector<MovedRows>& moved) {
+  REQUIRE(moved.size() == 2);
+  const auto& [ids, rows, slots, last_steps, pending, since, counts] = moved[0];
+  CHECK(concat(ids[0], rows[0], slots.at(0)[0], slots.at(1)[0], last_steps[0], pending[0], since[0],
+               counts[0]) == "-12345678");
+}
+
+Heartbeat heartbeat_with_vote() {
+  return {.vote = MemberVote{30, {std::nullopt, sample_moved_rows()}}};
+}
+
+// It has one alter's decision, and asks for a vote on the next.
+Append append_about_alters() {
+  const Change alter{AlterTable{"t", R"({"max_rows": 9})"}};
+  Append append = sample_append({1, {{1, 1}}, {}, {}, alter, sample_moved_rows()});
+  append.rewrite = RewriteRequest{31, 32, true, alter, sample_moved_rows()};
+  return append;
+}
+
 TEST_CASE("each field of a heartbeat has its place in the schema, and is read back") {
   const std::string bytes = encode(sample_heartbeat());
   CHECK(as_schema_text(bytes) ==
@@ -185,6 +216,37 @@ TEST_CASE("each field of an append has its place in the schema, and is read back
   CHECK(std::get<CreateTable>(request.operation).spec.dim == 3);
 }
 
+TEST_CASE("a vote is read back with its refusal, or with the rows that leave") {
+  const MemberVote yes = decode_heartbeat(encode(heartbeat_with_vote())).vote.value();
+  CHECK(yes.request == 30);
+  CHECK_FALSE(yes.vote.refusal);
+  check_is_sample(yes.vote.leaving);
+
+  const std::string no =
+      encode(Heartbeat{.vote = MemberVote{30, {Error(ErrorKind::out_of_capacity, "full")}}});
+  const auto check_read_as = [](ErrorKind kind, const std::string& bytes) {
+    const Error refusal = decode_heartbeat(bytes).vote.value().vote.refusal.value();
+    testing::check_refused(kind, "full", [&] { throw Error(refusal); });
+  };
+  check_read_as(ErrorKind::out_of_capacity, no);
+  check_read_as(ErrorKind::unavailable, edited(no, [](PeerMessage::Builder message) {
+                  message.getHeartbeat().getVote().setError(200);
+                }));
+  CHECK_FALSE(decode_heartbeat(encode(Heartbeat())).vote);
+}
+
+TEST_CASE("a request for a vote and a decision are read back with their moved rows") {
+  const std::string bytes = encode(append_about_alters(), 1);
+  CHECK(as_schema_text(bytes).find("rewrite=(id=31,version=32,owed=true,") != std::string::npos);
+  const Append append = decode_append(bytes);
+  CHECK(encode(append, 1) == bytes);
+  const RewriteRequest& request = append.rewrite.value();
+  CHECK(std::get<AlterTable>(request.commit_request.value().operation).options ==
+        R"({"max_rows": 9})");
+  check_is_sample(request.moved);
+  check_is_sample(append.decisions.at(0)->moved);
+}
+
 TEST_CASE("an append larger than the scratch space is read back, and leaves nothing behind") {
   const std::string small = encode(sample_append(), 2);
   Append large = sample_append();
@@ -236,6 +298,8 @@ TEST_CASE("damaged peer messages are read or refused, and short ones are refused
   };
   sweep(decode_heartbeat, encode(sample_heartbeat()));
   sweep(decode_append, encode(append_that_creates_a_table(), 1));
+  sweep(decode_heartbeat, encode(heartbeat_with_vote()));
+  sweep(decode_append, encode(append_about_alters(), 1));
 }
 
 TEST_CASE("a list that claims more elements than its message has words is refused") {
