@@ -1,6 +1,4 @@
 // Whole clusters under lost, repeated and delayed messages, and crashes between any two events.
-//
-// EMBANK_SEEDS is how many seeds to run, and EMBANK_FIRST_SEED the one to start with.
 #include <doctest/doctest.h>
 
 #include "core/model/spec_json.h"
@@ -11,7 +9,6 @@
 namespace embank::testing {
 namespace {
 
-constexpr const char* kFolder = "/checkpoints";
 constexpr std::uint64_t kStormyBeats = 40;
 constexpr std::uint64_t kLongestDelay = 20;  // Of a message, in beats.
 constexpr std::uint64_t kBeatsToRecover = 400;
@@ -46,7 +43,7 @@ StoreSettings settings_for(std::uint64_t seed) {
   StorageSettings& storage = settings.storage;
   storage.every.reset();
   storage.keep = 2;
-  if (seed % 11 != 0) storage.checkpoint_dir = kFolder;
+  if (seed % 11 != 0) storage.checkpoint_dir = kCheckpointFolder;
   if (seed % 11 > 1) storage.data_dir = "/data";
   if (seed % 11 == 2) storage.durability = Durability::checkpoint;
   if (seed % 11 > 7) storage.durability = Durability::fsync;
@@ -273,7 +270,7 @@ class Run {
   void check_checkpoints(const std::vector<bool>& survives) {
     std::array<Id, kIds> ids{};
     std::iota(ids.begin(), ids.end(), 0);
-    const CheckpointFolder folder(*cluster_.files(), kFolder);
+    const CheckpointFolder folder(*cluster_.files(), kCheckpointFolder);
     for (const StoredCheckpoint* stored : folder.kept(settings_.storage.keep)) {
       const auto chain =
           std::make_shared<const CheckpointChain>(cluster_.files(), stored->directory);
@@ -305,11 +302,6 @@ class Run {
   std::map<std::pair<std::uint64_t, Version>, bool> in_history_;
 };
 
-std::uint64_t setting(const char* name, std::uint64_t otherwise) {
-  const char* const text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
-}
-
 TEST_CASE("a member's terms cannot overflow the lead's stack") {
   const std::string deep = std::string(200'000, '[') + std::string(200'000, ']');
   const std::string terms = R"({"the protocol version": )" + deep + "}";
@@ -317,8 +309,8 @@ TEST_CASE("a member's terms cannot overflow the lead's stack") {
 }
 
 TEST_CASE("a cluster keeps its promises under any faults") {
-  const std::uint64_t first = setting("EMBANK_FIRST_SEED", 0);
-  const std::uint64_t seeds = setting("EMBANK_SEEDS", 10000);
+  const std::uint64_t first = seeds_to_run().first;
+  const std::uint64_t seeds = seeds_to_run().count;
   Totals totals;
   for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
     INFO("seed ", seed);

@@ -2,8 +2,6 @@
 
 #include <doctest/doctest.h>
 
-#include "client/routing/router.h"
-
 namespace embank::testing {
 namespace {
 
@@ -15,11 +13,6 @@ Array<const float> gradients(std::size_t rows, std::size_t column, float value) 
   return values;
 }
 
-bool is_for_the_library_alone(ErrorKind kind) {
-  return kind == ErrorKind::unknown_client || kind == ErrorKind::outcome_unknown ||
-         kind == ErrorKind::outdated;
-}
-
 }  // namespace
 
 SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank)
@@ -29,16 +22,12 @@ SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std:
 
 void SimulatedClient::start_process() {
   Process& process = processes_.emplace_back(Process{{cluster_, threads_}});
-  const auto connect = [&process](const NodeAddress& node) {
-    return std::make_shared<SimulatedTransport>(process.host, std::stoul(node.name));
-  };
   ClientOptions options{.timeout = static_cast<int>(3 + cluster_.draw(12)) * kHeartbeat};
   options.check_interrupt = [&process] {
     if (std::exchange(process.is_interrupted, false)) throw KeyboardInterrupt();
   };
-  const auto seed =
-      std::make_shared<SimulatedTransport>(process.host, cluster_.draw(cluster_.size()));
-  process.session = std::make_shared<Session>(make_router(seed, connect), options, threads_);
+  process.session =
+      std::make_shared<Session>(make_simulated_router(process.host), options, threads_);
 }
 
 void SimulatedClient::beat(bool may_begin) {
@@ -70,7 +59,8 @@ void SimulatedClient::disturb() {
     process.is_interrupted = true;
     return;
   }
-  process.host.is_dead = how == 1;
+  if (how == 1) process.host.die();
+  process.host.connection = nullptr;
   process.session->close();
   start_process();
 }

@@ -4,6 +4,15 @@
 
 namespace embank::testing {
 
+Seeds seeds_to_run(std::uint64_t divisor) {
+  const auto setting = [](const char* name, std::uint64_t otherwise) -> std::uint64_t {
+    const char* const text = std::getenv(name);
+    return text != nullptr ? std::stoull(text) : otherwise;
+  };
+  return {setting("EMBANK_FIRST_SEED", 0),
+          (setting("EMBANK_SEEDS", 10000) + divisor - 1) / divisor};
+}
+
 // A node whose messages to others go through the simulated network.
 class SimulatedCluster::Process final : public QueuedNode {
  public:
@@ -11,9 +20,12 @@ class SimulatedCluster::Process final : public QueuedNode {
       : QueuedNode(settings, cluster.files_, std::ref(cluster.random_),
                    [&cluster] { return cluster.now(); }),
         number(++cluster.started_),
-        cluster_(cluster) {}
+        cluster_(cluster) {
+    Process::on_reloaded(first_history());
+  }
 
   void send(NodeNumber to, std::string message) override {
+    if (cluster_.on_message) cluster_.on_message(context().settings.node, message);
     const PeerEvent event{context().settings.node, std::move(message)};
     cluster_.carry(to, false, [&cluster = cluster_, to, event] {
       cluster.processes_[to]->post([event](Coordinator& receiver) { receiver.on_peer(event); });
@@ -39,6 +51,13 @@ class SimulatedCluster::Process final : public QueuedNode {
   std::optional<Error> reason_to_end;
 
  private:
+  void on_reloaded(const History& history) override {
+    if (cluster_.on_epoch && context().settings.leads()) cluster_.on_epoch(history);
+  }
+  void on_sent_to_log(const Decision& decision) override {
+    if (cluster_.on_decision) cluster_.on_decision(context().settings.node, decision);
+  }
+
   SimulatedCluster& cluster_;
 };
 
@@ -79,6 +98,10 @@ void SimulatedCluster::start(NodeNumber node, const Start& how) {
   } catch (const Error& refusal) {
     on_refusal(node, refusal);
   }
+}
+
+MemoryStatus SimulatedCluster::memory_of(NodeNumber node) const {
+  return processes_[node]->context().memory->status();
 }
 
 void SimulatedCluster::kill(NodeNumber node) {

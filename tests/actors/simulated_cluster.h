@@ -9,6 +9,15 @@
 
 namespace embank::testing {
 
+inline constexpr const char* kCheckpointFolder = "/checkpoints";
+
+struct Seeds {
+  std::uint64_t first = 0;
+  std::uint64_t count = 0;
+};
+// EMBANK_FIRST_SEED is the first. EMBANK_SEEDS, divided by `divisor`, is how many.
+Seeds seeds_to_run(std::uint64_t divisor = 1);
+
 class SimulatedCluster {
  public:
   using Actor = QueuedNode::Actor;
@@ -40,12 +49,19 @@ class SimulatedCluster {
   Weather weather;
   Actor stalled = Actor::none;  // Actors of this kind handle no messages.
 
+  // If set, these are told of each epoch that the lead opens, each decision that a node hands to
+  // its log, and each message between nodes. They must not act on the cluster.
+  std::function<void(const History&)> on_epoch;
+  std::function<void(NodeNumber, const Decision&)> on_decision;
+  std::function<void(NodeNumber from, const std::string&)> on_message;
+
   // Handles one message. False if none is due.
   bool step();
   // Moves the clock on by one heartbeat.
   void beat();
 
   bool is_running(NodeNumber node) const { return processes_[node] != nullptr; }
+  MemoryStatus memory_of(NodeNumber node) const;
   struct Start {
     std::string data_dir;
     bool accept_loss = false;
@@ -61,15 +77,16 @@ class SimulatedCluster {
   void lose_power();
 
   // Sends a call through the network, and returns how many copies of it are on their way.
-  // `answered` may run any number of times, or never.
+  // `answered` may run any number of times, or never. `complete` sets what else the call carries.
   template <class Request>
   int send(NodeNumber node, const Request& request, Stamp seen, std::uint64_t beats,
-           std::function<void(const Call<Request>&)> answered, NodeRank rank = {0, 0}) {
+           std::function<void(const Call<Request>&)> answered,
+           std::function<void(CallState&)> complete = {}) {
     return carry(node, true, [=, this] {
       const auto call = std::make_shared<Call<Request>>();
       call->request = request;
       call->seen = seen;
-      call->node_rank = rank;
+      if (complete) complete(*call);
       call->deadline = now() + beats * kHeartbeat;
       call->on_done = [=, this, weak = std::weak_ptr(call)] {
         carry(std::nullopt, false, [=, done = weak.lock()] { answered(*done); });

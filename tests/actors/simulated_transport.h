@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/transport/transport.h"
+#include "client/routing/router.h"
 #include "tests/actors/simulated_cluster.h"
 #include "tests/actors/simulated_threads.h"
 
@@ -12,7 +12,20 @@ struct ClientHost {
   SimulatedThreads& threads;
   bool is_dead = false;            // Nothing is sent any more.
   std::uint64_t latest_epoch = 0;  // Of the reply that a transport returned last.
+  // The client's address. It stands for all its connections.
+  std::shared_ptr<const std::string> connection = std::make_shared<std::string>("somewhere");
+
+  void die() {
+    is_dead = true;
+    connection = nullptr;
+  }
 };
+
+// The client library deals with these errors itself, and must never hand them on.
+inline bool is_for_the_library_alone(ErrorKind kind) {
+  return kind == ErrorKind::unknown_client || kind == ErrorKind::outcome_unknown ||
+         kind == ErrorKind::outdated || kind == ErrorKind::busy;
+}
 
 // Takes the place of the RPC transport to one node. Its calls are for the host's threads.
 class SimulatedTransport final : public UniformTransport<SimulatedTransport> {
@@ -37,12 +50,16 @@ class SimulatedTransport final : public UniformTransport<SimulatedTransport> {
         [answer](const Call<Request>& call) {
           if (!*answer) *answer = {call.error(), call.reply};
         },
-        context.node_rank);
+        [context, connection = std::weak_ptr(host_.connection)](CallState& call) {
+          call.node_rank = context.node_rank;
+          call.connection = connection;
+        });
     wait(context.deadline, [&] { return answer->has_value(); });
     if (const std::optional<Error>& error = (*answer)->error) {
       // TCP repeats nothing, so the other copy stands for an attempt whose answer never came.
       if (copies > 1) throw broken_connection();
-      throw Error(*error);
+      if (error->kind() != ErrorKind::busy) throw Error(*error);
+      throw NoAnswer(ErrorKind::unavailable, error->what(), false);
     }
     host_.latest_epoch = (*answer)->reply.stamp.epoch;
     return std::move((*answer)->reply);
@@ -67,5 +84,14 @@ class SimulatedTransport final : public UniformTransport<SimulatedTransport> {
   ClientHost& host_;
   NodeNumber node_;
 };
+
+// It first asks any one of the nodes.
+inline std::shared_ptr<Transport> make_simulated_router(ClientHost& host) {
+  const auto connect = [&host](const NodeAddress& node) {
+    return std::make_shared<SimulatedTransport>(host, std::stoul(node.name));
+  };
+  return make_router(
+      std::make_shared<SimulatedTransport>(host, host.cluster.draw(host.cluster.size())), connect);
+}
 
 }  // namespace embank::testing

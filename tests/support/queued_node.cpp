@@ -21,6 +21,7 @@ QueuedNode::QueuedNode(const StoreSettings& settings, std::shared_ptr<FileSystem
   lock_directories(context_);
   Progress progress;
   StoreState state = open_store(context_, progress);
+  first_history_ = state.history;
   coordinator_.emplace(context_, *this, state);
 }
 
@@ -59,6 +60,11 @@ template <class Task, class Machine>
 MailboxPtr<Task> QueuedNode::mailbox_for(std::shared_ptr<Machine> machine, Actor kind) {
   const auto mailbox = std::make_shared<FunctionMailbox<Task>>();
   mailbox->deliver = [this, machine, kind](Task task) {
+    if constexpr (std::is_same_v<Task, LogTask>) {
+      if (const auto* const batch = std::get_if<DecisionBatch>(&task)) {
+        for (const auto& decision : *batch) on_sent_to_log(*decision);
+      }
+    }
     enqueue(machine.get(), kind,
             [this, machine, task = std::move(task)] { this->handle(machine, task); });
   };
@@ -71,6 +77,7 @@ void QueuedNode::handle(const std::shared_ptr<Machine>& machine, const Task& tas
     std::optional<JobNews> news = machine->handle(task, now_());
     if (!news) return;
     news->when = now_();
+    if (news->state && !news->failure) on_reloaded(news->state->history);
     post([news](Coordinator& coordinator) { coordinator.on_news(*news); });
   } else if (const std::optional<Prepared> prepared = machine->handle(task)) {
     post([prepared](Coordinator& coordinator) { coordinator.on_prepared(*prepared); });

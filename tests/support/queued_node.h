@@ -19,6 +19,8 @@ class QueuedNode : public Runtime {
 
   const NodeContext& context() const { return context_; }
   Coordinator& coordinator() { return coordinator_.value(); }
+  // As it was when the node started.
+  const History& first_history() const { return first_history_; }
   // Queues an event for the coordinator.
   void post(std::function<void(Coordinator&)> event);
 
@@ -33,6 +35,10 @@ class QueuedNode : public Runtime {
   MailboxPtr<CheckpointerTask> spawn(std::shared_ptr<Checkpointer> checkpointer) override;
 
  private:
+  // For a test that follows what the store goes through.
+  virtual void on_reloaded(const History& /*history*/) {}
+  virtual void on_sent_to_log(const Decision& /*decision*/) {}
+
   struct Queue {
     const void* owner = nullptr;
     Actor kind = Actor::none;
@@ -51,6 +57,7 @@ class QueuedNode : public Runtime {
   std::shared_ptr<Checkpointer> checkpointer_;
   std::vector<Queue> queues_;  // None is empty.
   bool flush_is_queued_ = false;
+  History first_history_;
   std::optional<Coordinator> coordinator_;
 };
 
