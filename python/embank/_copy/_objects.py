@@ -94,9 +94,7 @@ class ObjectFiles:
     def remove(self, path: str) -> None:
         if _is_partial_directory(path):
             self._abort_uploads(_stored(path))
-            # Most object stores have no directories, and some keep an empty one.
-            if posixpath.basename(_stored(path)) in self._entries(posixpath.dirname(path)):
-                self._fs.rm(_stored(path), recursive=True)
+            self._remove_empty(_stored(path))
             self._fs.rm_file(path)
         elif not path.endswith(_PARTIAL):  # Such a name stands for the file that it would replace.
             self._fs.rm_file(_stored(path))
@@ -113,6 +111,16 @@ class ObjectFiles:
             paths = (path.strip("/") for path in self._fs.ls(directory, detail=False))
             return {posixpath.basename(path) for path in paths if path != own}
         return set()
+
+    def _remove_empty(self, directory: str) -> None:
+        """Most object stores have no directories. Where one stays, it would look like damage."""
+        if posixpath.basename(directory) not in self._entries(posixpath.dirname(directory)):
+            return
+        if "s3" in self._fs.protocol:  # There, rmdir is for buckets.
+            bucket, key, _ = self._fs.split_path(directory)
+            self._fs.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
+        else:
+            self._fs.rmdir(directory)
 
     def _abort_uploads(self, directory: str) -> None:
         """S3 keeps the parts of an upload that was killed, unseen and billed, until it is told."""
