@@ -40,7 +40,7 @@ def test_in_python(url, config_file):
             lambda: embank.export_checkpoint("npy", checkpoint, url),
             lambda: dlrm.save(url, {"feature_0_2": np.ones((2, 2), np.float32)}),
         ):
-            with pytest.raises(embank.InvalidArgumentError, match=r"is the URL .* local"):
+            with pytest.raises(embank.InvalidArgumentError, match=r"is the URL .* `embank copy"):
                 call()
 
 
