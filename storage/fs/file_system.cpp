@@ -48,15 +48,13 @@ void FileSystem::replace(const Path& file, Bytes content) {
   sync_directory(file.parent_path());
 }
 
-void FileSystem::copy(const Path& from, const Path& to,
-                      const std::function<void(std::size_t)>& advance) {
+void FileSystem::copy(const Path& from, const Path& to) {
   std::vector<std::byte> buffer(std::size_t{1} << 20);
   const auto copied = create(to);
   std::uint64_t offset = 0;
   while (const std::size_t size = read(from, offset, buffer)) {
     const Bytes piece(buffer.data(), size);
     copied->write(std::exchange(offset, offset + size), {&piece, 1});
-    advance(size);
   }
   copied->sync();
 }

@@ -78,8 +78,8 @@ class FileSystem : public ReadableFiles {
   void make_directories(const Path& directory);
   // Replaces a file atomically and durably: after a crash, it is the old one or the new one.
   void replace(const Path& file, Bytes content);
-  // The copy is synced, and its name is not. `advance` is told the size of each piece.
-  void copy(const Path& from, const Path& to, const std::function<void(std::size_t)>& advance);
+  // The copy is synced, and its name is not.
+  void copy(const Path& from, const Path& to);
   // Removes a directory and the files in it.
   void remove_directory(const Path& directory);
 };

@@ -133,7 +133,7 @@ std::optional<Path> LogFolder::cut_back(std::uint64_t number, std::uint64_t end)
   if (!touched.empty()) {
     const LogFolder aside = make_folder_aside(touched);
     location = aside.path();
-    if (number > 0) files_->copy(segment(number), aside.segment(number), [](std::size_t) {});
+    if (number > 0) files_->copy(segment(number), aside.segment(number));
     std::erase(touched, number);
     move_to(aside, touched);
   }
