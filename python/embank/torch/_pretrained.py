@@ -1,6 +1,6 @@
 """Copies weight matrices into new tables, a few MiB at a time."""
 
-import functools
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -10,9 +10,10 @@ import torch
 
 import embank
 from embank._arrays import Floats, Owner, as_count, as_floats, as_name
+from embank._drafts import Draft, create_draft, publish
 from embank._layer_tables import open_table
-from embank._spec import dtype_name
-from embank.torch._copy_claims import copy_once, is_whole, wait_for_first_rank
+from embank._spec import dtype_name, spec_json
+from embank.torch._copy_turns import Turns
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 
@@ -39,10 +40,14 @@ class Pretrained:
         self._matrix = matrix
         self.rows: int = matrix.shape[0]
         self.dim: int = matrix.shape[1]
-        self._combiner, self._given = combiner, options
+        self._rows_per_part = max(PART_BYTES // (4 * self.dim + 8), 1)
+        self._combiner, self.options = combiner, options
         dtype = dtype_name(matrix.dtype)
         stored = dtype if dtype in _HALF_DTYPES else "float32"
-        self._new = {"vocabulary_size": self.rows, "dtype": stored, **options}
+        self._new = {"vocabulary_size": self.rows, **options}
+        for option, default in ("dtype", stored), ("combiner", combiner):
+            if self._new.get(option) is None:
+                self._new[option] = default
         self.vocabulary_size = self._new["vocabulary_size"]
         for option in "vocabulary_size", "max_rows":
             limit = self._new.get(option)
@@ -59,10 +64,7 @@ class Pretrained:
         return self.match_placement(layer)
 
     def options_in(self, store: embank.Store) -> dict[str, Any]:
-        """The options that match the existing table, which may have been made in another way."""
-        spec = store.table(self.name).spec
-        limit = None if spec.vocabulary_size is None else self.rows
-        return {"vocabulary_size": limit, "dtype": spec.dtype, **self._given}
+        return {"vocabulary_size": store.table(self.name).spec.vocabulary_size, **self.options}
 
     def match_placement(self, layer: ModuleT) -> ModuleT:
         """`layer`, with the output dtype and device that torch's would have for this matrix."""
@@ -83,14 +85,27 @@ class Pretrained:
                 raise table_error(self.name, f"row {ids[finite.argmin()]} of the weights {cause}")
 
     def check_fits(self, store: embank.Store) -> None:
-        open_table(store, self.name, self.dim, self._combiner, self.options_in(store))
+        """Refuses an existing table that differs from what was stated, or cannot hold every id."""
+        limit = store.table(self.name).spec.vocabulary_size
+        if limit is not None and limit < self.rows:
+            cause = f"it exists with a vocabulary_size of {limit}, too small for {self.rows} rows"
+            raise table_error(self.name, cause)
+        open_table(store, self.name, self.dim, self._combiner, self.options)
 
-    def copy(self, store: embank.Store) -> Iterator[None]:
-        table = store.create_table(self.name, self.dim, **{"combiner": self._combiner, **self._new})
+    def is_small(self) -> bool:
+        return self.rows <= self._rows_per_part
+
+    def create_draft(self, store: embank.Store) -> Draft:
+        return create_draft(store, self.name, spec_json(self.name, self.dim, **self._new))
+
+    def copy_into(self, draft: Draft) -> None:
         for ids, part in self._parts():
-            yield
-            table.assign(ids, part)
-        if self._new.get("max_rows") is not None and (lost := self.rows - len(table)) > 0:
+            draft.assign(ids, part)
+
+    def warn_of_evictions(self, store: embank.Store) -> None:
+        if self._new.get("max_rows") is None:
+            return
+        if (lost := self.rows - len(store.table(self.name))) > 0:
             warnings.warn(
                 f"table {self.name!r}: max_rows holds for each partition, and evicted {lost} of "
                 f"the {self.rows} pretrained rows. Set it 20% above their number to keep all",
@@ -98,23 +113,41 @@ class Pretrained:
             )
 
     def _parts(self) -> Iterator[tuple[Any, Floats]]:
-        count = max(PART_BYTES // (4 * self.dim + 8), 1)
+        count = self._rows_per_part
         for start in range(0, self.rows, count):
             part = as_floats(self._matrix[start : start + count], Owner(self.name), "the weights")
             yield np.arange(start, start + len(part)), part
 
 
 def copy_tables(store: embank.Store, sources: list[Pretrained]) -> None:
-    """Returns when all their tables are whole. One that was there already keeps its rows."""
-    names = store.tables()
-    missing = [source for source in sources if not is_whole(names, source.name)]
+    """Creates the missing tables, in one change. A table that is there already keeps its rows."""
+    missing = _missing(store, sources)
+    # As DDP does with dense parameters, all start from the weights of rank 0.
+    if missing and not (is_first_rank() or is_embedded(store)):
+        Turns(store, [source.name for source in missing]).wait_for_first_rank()
+        missing = _missing(store, sources)
     for source in missing:
         source.check_values()
     for source in sources:
         if source not in missing:
             source.check_fits(store)
-    # As DDP does with dense parameters, all start from the weights of rank 0.
-    deferring = not (is_first_rank() or is_embedded(store))
-    for source in missing:
-        deferring = deferring and wait_for_first_rank(store, source.name)
-        copy_once(store, source.name, source.rows, functools.partial(source.copy, store))
+    turns = Turns(store, [source.name for source in missing])
+    with contextlib.ExitStack() as stack:
+        drafts: dict[Pretrained, Draft] = {}
+        for source in missing:
+            if turns.is_published(source.name):
+                continue
+            draft = stack.enter_context(source.create_draft(store))
+            # For a model with many small tables, asking about each would cost more than its copy.
+            if (drafts and source.is_small()) or turns.wait_for_turn(source.name, draft.id):
+                source.copy_into(draft)
+                drafts[source] = draft
+        if drafts:
+            publish(store, [(draft, "keep") for draft in drafts.values()])
+    for source in drafts:
+        source.warn_of_evictions(store)
+
+
+def _missing(store: embank.Store, sources: list[Pretrained]) -> list[Pretrained]:
+    names = set(store.tables())
+    return [source for source in sources if source.name not in names]

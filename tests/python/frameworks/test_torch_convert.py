@@ -16,9 +16,11 @@ from torch.testing import assert_close
 
 import embank
 from checks import refused, state
-from data_directory import PATIENCE
-from embank.torch import Embedding, EmbeddingBag, Optimizer, _copy_claims, _pretrained, convert
+from data_directory import PATIENCE, eventually
+from embank._drafts import Draft
+from embank.torch import Embedding, EmbeddingBag, Optimizer, _copy_turns, _pretrained, convert
 from layer_checks import ALL, DIM, IDS, ROWS, STARTS
+from mid_copy import drafted_rows, signal_self
 
 SGD = embank.SGD(lr=0.5)
 
@@ -31,7 +33,7 @@ def _seeded_with_parts_of_three_rows(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_copy_claims, "IDLE_POLLS", 2)
+    monkeypatch.setattr(_copy_turns, "IDLE_POLLS", 2)
 
 
 def matrix():
@@ -263,114 +265,111 @@ def test_from_pretrained_refuses_before_any_change(shared_store):
 @contextlib.contextmanager
 def before_part(number, action):
     """Runs `action` just before this thread assigns that part. Gives the size of each part."""
-    assign, sizes, thread = embank.Table.assign, [], threading.current_thread()
+    assign, sizes, thread = Draft.assign, [], threading.current_thread()
 
-    def watched(table, ids, rows):
+    def watched(draft, ids, rows):
         if threading.current_thread() is thread:
             sizes.append(len(ids))
             if len(sizes) == number:
                 action()
-        return assign(table, ids, rows)
+        return assign(draft, ids, rows)
 
-    with mock.patch.object(embank.Table, "assign", watched):
+    with mock.patch.object(Draft, "assign", watched):
         yield sizes
 
 
-def test_an_interrupted_copy_leaves_nothing(shared_store):
-    name = "é" * 127
-    interrupt = mock.Mock(side_effect=KeyboardInterrupt)
-    with before_part(3, interrupt) as sizes, pytest.raises(KeyboardInterrupt):
-        Embedding.from_pretrained(shared_store, name, matrix())
-    assert (sizes, shared_store.tables()) == ([3, 3, 3], [])
+def two_layers():
+    return model_of(first=nn.Embedding(ROWS, DIM), second=nn.Embedding(ROWS, DIM))
 
 
-def kill_a_copy(store, part):
-    """A real process, which dies with no chance to clean up."""
+IN_SECOND_LAYER = -(-ROWS // 3) + 2  # The number of a part.
+
+
+def test_ctrl_c_leaves_no_table_and_the_model_as_it_was(shared_store):
+    model = two_layers()
+    with before_part(IN_SECOND_LAYER, signal_self(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        convert(model, shared_store, prefix="é" * 124)
+    assert (shared_store.tables(), drafted_rows(shared_store)) == ([], {})
+    assert all(type(layer) is nn.Embedding for layer in model.values())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_copy_whose_process_is_killed_is_made_again(served):
+    store, weights = served.open(), matrix()
     if (child := os.fork()) == 0:
         try:
-            with before_part(part, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+            with before_part(4, signal_self(signal.SIGKILL)):
                 Embedding.from_pretrained(store, "t", np.ones((ROWS, DIM), np.float32))
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert store.tables() == []
+    assert torch.equal(Embedding.from_pretrained(store, "t", weights)(ALL), weights)
+    eventually(lambda: not drafted_rows(store))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.usefixtures("impatient")
-def test_a_copy_whose_process_is_killed_is_made_again(served):
+def test_a_copy_goes_on_across_a_kill_of_the_node(served):
     store, weights = served.open(), matrix()
-    kill_a_copy(store, part=4)
-    kill_a_copy(store, part=2)
-    served.crash()
-    store = served.open()
-    with refused(store, match="cut short"):
-        Embedding(store, "t", DIM, vocabulary_size=ROWS)
-    assert torch.equal(Embedding.from_pretrained(store, "t", weights)(ALL), weights)
-    assert store.tables() == ["t"]
+    with before_part(3, lambda: (served.crash(), served.open())):
+        assert torch.equal(Embedding.from_pretrained(store, "t", weights)(ALL), weights)
 
 
-def test_a_checkpoint_of_half_a_copy_is_not_trusted(embedded):
-    store, weights = embedded.open(), matrix()
-    with before_part(3, store.checkpoint):
-        Embedding.from_pretrained(store, "t", matrix())
+@pytest.mark.usefixtures("impatient")
+def test_a_checkpoint_of_half_a_copy_has_none_of_its_tables(embedded):
+    store, model = embedded.open(), two_layers()
+    with before_part(IN_SECOND_LAYER, store.checkpoint):
+        convert(two_layers(), store)
     store.restore()
-    assert torch.equal(Embedding.from_pretrained(store, "t", weights)(ALL), weights)
-    store.restore()
-    store.table("t").push([0], torch.ones(1, DIM))
-    with pytest.raises(embank.InvalidArgumentError, match="trained since"):
-        Embedding.from_pretrained(store, "t", weights)
-    assert (len(store.table("t")), len(store.tables())) == (6, 2)
+    assert store.tables() == []
+    weights = model.first.weight
+    assert torch.equal(convert(model, store).first(ALL), weights)
 
 
 def test_of_many_who_copy_at_once_one_does(new_store):
     store, start = new_store(), threading.Barrier(4, timeout=PATIENCE)
-    version = store.version
 
     def copy_in(value):
         start.wait()
-        return Embedding.from_pretrained(store, "t", torch.full((ROWS, DIM), value))(ALL)
+        with_own_table = {f"own{value}": torch.ones(1, DIM), "t": torch.full((ROWS, DIM), value)}
+        embank.torch.EmbeddingCollection.from_pretrained(store, with_own_table)
+        return store.table("t").pull(ALL)
 
-    with ThreadPoolExecutor(4) as threads:
-        seen = torch.stack(list(threads.map(copy_in, [1.0, 2.0, 3.0, 4.0])))
-    assert len(seen.unique()) == 1
-    assert store.tables() == ["t"]
-    assert store.version <= version + 1 + 4 + 2 * 4  # The table, its parts, and claims.
-
-
-@pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("rival", ["finishes", "dies"])
-def test_a_rival_who_comes_between_the_look_and_the_claim(serve, connect, rival):
-    node, ours, theirs = serve(), matrix(), matrix()
-    store, other = connect(node), connect(node)
-
-    def create_table(name, dim, **options):
-        del store.create_table
-        if rival == "finishes":
-            Embedding.from_pretrained(other, "t", theirs)
-        else:
-            other.create_table(name, dim, vocabulary_size=1)
-        return store.create_table(name, dim, **options)
-
-    store.create_table = create_table
-    rows = Embedding.from_pretrained(store, "t", ours)(ALL)
-    assert torch.equal(rows, theirs if rival == "finishes" else ours)
-    assert store.tables() == ["t"]
+    with (
+        mock.patch.object(Draft, "assign", autospec=True, side_effect=Draft.assign) as assign,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        seen = np.stack(list(threads.map(copy_in, [1.0, 2.0, 3.0, 4.0])))
+    assert len(np.unique(seen)) == 1
+    assert sum(len(call.args[1]) for call in assign.call_args_list) == ROWS + 4
+    assert (len(store.tables()), drafted_rows(store)) == (5, {})
 
 
 @pytest.mark.usefixtures("impatient")
-def test_a_copier_that_stalled_gives_way(serve, connect):
-    store, weights = connect(serve()), matrix()
-    parts = _pretrained.Pretrained._parts
+def test_a_copier_that_stalls_is_passed_over_and_changes_nothing_later(serve, connect):
+    node, weights = serve(), matrix()
 
-    def stall(source):
-        for number, part in enumerate(parts(source)):
-            if number == 2 and "t" in store.tables():
-                with mock.patch.object(_pretrained.Pretrained, "_parts", parts):
-                    Embedding.from_pretrained(store, "t", weights)
-            yield part
+    def take_over():
+        Embedding.from_pretrained(connect(node), "t", weights)
 
-    with mock.patch.object(_pretrained.Pretrained, "_parts", stall):
-        assert torch.equal(Embedding.from_pretrained(store, "t", matrix())(ALL), weights)
+    with before_part(3, take_over):
+        assert torch.equal(Embedding.from_pretrained(connect(node), "t", matrix())(ALL), weights)
+
+
+def test_what_is_not_stated_is_not_compared(shared_store):
+    options = {"optimizer": "adam", "dtype": "float16", "combiner": "sum", "ttl_steps": 9}
+    table = shared_store.create_table("a", DIM, vocabulary_size=ROWS + 1, **options)
+    table.assign(ALL, torch.ones(ROWS, DIM))
+    before = state(shared_store)
+    for layer in (
+        Embedding.from_pretrained(shared_store, "a", matrix()),
+        convert(model_of(a=nn.Embedding(ROWS, DIM)), shared_store).a,
+    ):
+        assert (layer(ALL) == 1).all()
+    assert state(shared_store) == before
+    with refused(shared_store, match="optimizer"):
+        Embedding.from_pretrained(shared_store, "a", matrix(), optimizer="sgd")
+    with refused(shared_store, match="vocabulary_size"):
+        Embedding.from_pretrained(shared_store, "a", torch.ones(ROWS + 2, DIM))
 
 
 def test_a_cap_loses_no_pretrained_row_in_silence():

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
+from embank._drafts import Draft
 from embank.torch import _pretrained, convert
 from torch_twins import ALL, DIM, ROWS, batches, inputs_of, twins
 
@@ -108,7 +109,7 @@ LOOPS = [
 
 def convert_at_once(store):
     """The ranks' weights differ, and rank 0 is late and slow."""
-    assign = embank.Table.assign
+    assign = Draft.assign
 
     def slow_assign(*args):
         time.sleep(0.02)
@@ -120,7 +121,7 @@ def convert_at_once(store):
         time.sleep(0.2)
     with (
         mock.patch.object(_pretrained, "PART_BYTES", 1),
-        mock.patch.object(embank.Table, "assign", slow_assign),
+        mock.patch.object(Draft, "assign", slow_assign),
     ):
         return convert(model, store)(ALL)
 
