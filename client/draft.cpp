@@ -17,9 +17,9 @@ void DraftState::check_usable(const ClientState& client, const CallContext& cont
               context.seen.version, context.seen.epoch);
 }
 
-ChangeReply DraftState::commit(Change change) {
+ChangeReply DraftState::commit(Change change, const Deadline& deadline) {
   Session& session = client_->session();
-  const CallContext context = session.begin(session.deadline());
+  const CallContext context = session.begin(deadline);
   check_usable(*client_, context);
   try {
     return session.commit(std::move(change), context);

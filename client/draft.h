@@ -21,7 +21,10 @@ class DraftState {
   const TableInfo& table() const { return *table_; }
 
   // Commits an assign to this draft.
-  ChangeReply commit(Change change);
+  ChangeReply commit(Change change, const Deadline& deadline);
+  ChangeReply commit(Change change) {
+    return commit(std::move(change), client_->session().deadline());
+  }
 
   // Throws unless the draft is that client's and still has every row that was assigned to it.
   void check_usable(const ClientState& client, const CallContext& context) const;

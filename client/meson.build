@@ -17,6 +17,8 @@ client_lib = static_library(
   'gradient_sums.cpp',
   'session/known_tables.cpp',
   'session/own_lrs.cpp',
+  'loading/load.cpp',
+  'loading/table_stream.cpp',
   'pull.cpp',
   'push.cpp',
   'session/push_queue.cpp',

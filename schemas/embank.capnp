@@ -532,6 +532,12 @@ struct TablePart {
   # appeared. A table with admit_after counts by these. If left out, each is 1.
 
   valuesType @7 :NumberType;
+
+  lastSteps @8 :Data;
+  # Only in an assign to a draft with retention, so that a saved table can be built again exactly: a
+  # uint64 for each id, the table's clock when the row was last touched. If `counts` is given too,
+  # the ids are pending ones, with no `values`, and this is the clock when each was first counted.
+  # It counts only for ids that are new to the draft. A merge keeps neither ages nor counts.
 }
 
 struct StepOptions {

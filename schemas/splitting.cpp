@@ -53,6 +53,7 @@ TablePart slice(const TablePart& part, std::size_t first, std::size_t count) {
   for (const SlotValues& slot : part.slots)
     result.slots.push_back({slot.name, rows_of(slot.values)});
   if (!part.counts.empty()) result.counts = part.counts.slice(first, count);
+  if (!part.last_steps.empty()) result.last_steps = part.last_steps.slice(first, count);
   return result;
 }
 

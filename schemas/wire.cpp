@@ -249,6 +249,7 @@ void write(schema::TablePart::Builder to, const TablePart& part) {
   if (!part.values.empty()) to.adoptValues(blob(to, part.values));
   if (!part.slots.empty()) write_slots(to.initSlots(part.slots.size()), part.slots);
   if (!part.counts.empty()) to.adoptCounts(blob(to, part.counts));
+  if (!part.last_steps.empty()) to.adoptLastSteps(blob(to, part.last_steps));
   write(to.initStep(), part.step);
 }
 
@@ -280,6 +281,7 @@ TablePart read(schema::TablePart::Reader from, const MessageBuffers& buffers) {
   part.ids = view<const Id>(from.getIds(), buffers, name, "ids");
   part.values = numbers(from.getValues(), read(from.getValuesType()), buffers, name, "values");
   part.counts = view<const std::uint32_t>(from.getCounts(), buffers, name, "counts");
+  part.last_steps = view<const std::uint64_t>(from.getLastSteps(), buffers, name, "last steps");
   constexpr std::size_t kMostSlots = 16;
   for (const auto slot : from.getSlots()) {
     if (part.slots.size() == kMostSlots) throw table_error(name, "no optimizer has so many slots");

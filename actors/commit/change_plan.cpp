@@ -21,7 +21,7 @@ void check_step(const Touch& touch, const Optimizer& optimizer) {
 
 Piece matrices_of(const TablePart& part, ChangeKind kind, const TableSpec& spec) {
   check_values(spec, kind, part);
-  Piece piece{.values = part.values, .counts = part.counts};
+  Piece piece{.values = part.values, .counts = part.counts, .last_steps = part.last_steps};
   for (const SlotValues& slot : part.slots) {
     if (kind != ChangeKind::assign) throw table_error(spec.name, "only an assign takes slots");
     piece.slots.at(check_slot(spec, slot, part.ids.size())) = slot.values;
@@ -69,6 +69,8 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
     if (change.portion == Portion::commit_request) continue;
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
     if (!part.device) check_vocabulary(table.spec, part.ids);
+    if (!part.last_steps.empty() && !catalog.drafts().contains(table.id))
+      throw table_error(table.spec.name, "only a draft takes last steps");
 
     Piece piece = matrices_of(part, change.kind(), table.spec);
     if (part.device) {

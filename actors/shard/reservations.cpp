@@ -62,7 +62,9 @@ Reservations::~Reservations() {
 void Reservations::claim(RowStore& rows, const PrepareTask& task,
                          const std::vector<Piece>& pieces) {
   if (task.kind == ChangeKind::remove) return;
-  Claim claim{task.kind, pieces};
+  // Assigned pending ids need the room that a push with their counts would.
+  const bool only_counts = std::ranges::all_of(pieces, &Piece::has_pending_ids);
+  Claim claim{only_counts ? ChangeKind::push : task.kind, pieces};
   for (const Piece& piece : pieces) claim.ids += piece.routed.ids.size();
   if (claim_by_estimate(rows, task.ticket, claim, task.is_committed)) return;
   while (const std::optional<Error> refusal =

@@ -158,7 +158,7 @@ void Shard::prepare(const PrepareTask& task) {
     check_gradients(change.pieces);
   }
   for (const Piece& piece : change.pieces) {
-    if (task.kind == ChangeKind::assign)
+    if (task.kind == ChangeKind::assign && !piece.has_pending_ids())
       check_assigned(spec_, piece.routed.selection(), matrices_of(piece));
   }
   reservations_.claim(*rows_, task, change.pieces);
@@ -214,6 +214,8 @@ void Shard::apply(ChangeKind kind, const Piece& piece, const UpdateRule& rule) {
   save_before_change(piece, kind == ChangeKind::push);
   if (kind == ChangeKind::push) {
     rows_->update(piece.batch(), piece.values.data(), rule);
+  } else if (!piece.last_steps.empty()) {
+    rows_->retention()->assign_aged(piece.batch(), matrices_of(piece), piece.last_steps.data());
   } else if (kind == ChangeKind::assign) {
     rows_->assign(piece.routed.selection(), matrices_of(piece));
   } else {

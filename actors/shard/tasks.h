@@ -40,6 +40,9 @@ struct Piece {
   std::array<Array<const float>, kMaxSlots> slots;  // Empty if not given.
   std::optional<OnDevice> device;
   Array<const std::uint32_t> counts;
+  Array<const std::uint64_t> last_steps;  // As in TablePart.
+
+  bool has_pending_ids() const { return !last_steps.empty() && !counts.empty(); }
 
   Batch batch() const {
     return {routed.selection(), device, {}, counts.empty() ? nullptr : counts.data()};

@@ -27,11 +27,13 @@ Array<const float> rows_of(const Array<const float>& matrix, const TablePart& pa
   return rows;
 }
 
-Array<const std::uint32_t> counts_of(const TablePart& part, const RoutedIds& routed) {
-  if (part.counts.empty()) return {};
-  const auto counts = Array<std::uint32_t>::uninitialized(routed.ids.size());
-  for (std::size_t i = 0; i < counts.size(); ++i) counts[i] = part.counts[routed.positions[i]];
-  return counts;
+// For an array that is empty, or has one number for each id.
+template <class T>
+Array<const T> numbers_of(const Array<const T>& all, const RoutedIds& routed) {
+  if (all.empty()) return {};
+  const auto own = Array<T>::uninitialized(routed.ids.size());
+  for (std::size_t i = 0; i < own.size(); ++i) own[i] = all[routed.positions[i]];
+  return own;
 }
 
 std::vector<RoutedIds> route_to_nodes(const TableRef& table, const Array<const Id>& ids,
@@ -54,24 +56,25 @@ void scatter(const Array<T>& from, const RoutedIds& routed, std::size_t width, s
 
 }  // namespace
 
+TablePart part_for(const TablePart& whole, const RoutedIds& some) {
+  TablePart part{whole.table, some.ids, rows_of(whole.values, whole, some), {}, whole.step};
+  part.counts = numbers_of(whole.counts, some);
+  part.last_steps = numbers_of(whole.last_steps, some);
+  for (const SlotValues& slot : whole.slots) {
+    const Array<const float> values = rows_of(slot.values, whole, some);
+    part.slots.push_back({slot.name, values});
+  }
+  return part;
+}
+
 std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster) {
   std::vector tables(cluster.size(), std::vector<TablePart>(change.tables().size()));
   std::vector<std::vector<DensePart>> dense(cluster.size());
   parallel_for(change.tables().size(), payload_bytes(change.tables(), {}), [&](std::size_t i) {
     const TablePart& whole = change.tables()[i];
     const std::vector<RoutedIds> routed = route_to_nodes(whole.table, whole.ids, cluster);
-    for (NodeNumber node = 0; node < cluster.size(); ++node) {
-      TablePart& own = tables[node][i];
-      own.table = whole.table;
-      own.ids = routed[node].ids;
-      own.values = rows_of(whole.values, whole, routed[node]);
-      own.step = whole.step;
-      own.counts = counts_of(whole, routed[node]);
-      for (const SlotValues& slot : whole.slots) {
-        const Array<const float> values = rows_of(slot.values, whole, routed[node]);
-        own.slots.push_back({slot.name, values});
-      }
-    }
+    for (NodeNumber node = 0; node < cluster.size(); ++node)
+      tables[node][i] = part_for(whole, routed[node]);
   });
   for (const DensePart& part : change.dense()) {
     dense[cluster.holder_of_dense(part.name)].push_back(part);

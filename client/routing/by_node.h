@@ -13,6 +13,9 @@ struct PartOnNode {
   Change change;
 };
 
+// What a table's part has for some of its ids, whose positions must be given and must ascend.
+TablePart part_for(const TablePart& whole, const RoutedIds& some);
+
 // A part for each node that holds some of the change's ids or dense parameters, in node order.
 std::vector<PartOnNode> parts_of(const Change& change, const ClusterMap& cluster);
 

@@ -25,8 +25,8 @@ int severity(const std::exception_ptr& failure) {
 
 }  // namespace
 
-void NodeCalls::fan_out(std::size_t count, const CallContext& context,
-                        const std::function<void(std::size_t, const CallContext&)>& leg) {
+void fan_out(ThreadPool& threads, std::size_t count, const CallContext& context,
+             const FanLeg& leg) {
   if (count <= 1) return count == 1 ? leg(0, context) : void();
   const Deadline& deadline = context.deadline;
   Scheduler& scheduler = deadline.scheduler();

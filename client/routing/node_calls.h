@@ -7,6 +7,13 @@
 
 namespace embank {
 
+using FanLeg = std::function<void(std::size_t, const CallContext&)>;
+
+// Runs leg(i, its context) for each i below `count`, all at once, and returns when all have ended.
+// Leg 0 runs on the calling thread. If one throws, the others are interrupted, and the most severe
+// error is thrown.
+void fan_out(ThreadPool& threads, std::size_t count, const CallContext& context, const FanLeg& leg);
+
 // Calls to the nodes of one cluster. Its errors name the node that is silent. Thread-safe.
 class NodeCalls {
  public:
@@ -55,10 +62,9 @@ class NodeCalls {
     }
   }
 
-  // Runs leg(i, its context) for each i below `count`, all at once, and returns when all have
-  // ended. If one throws, the others are interrupted, and the most severe error is thrown.
-  void fan_out(std::size_t count, const CallContext& context,
-               const std::function<void(std::size_t, const CallContext&)>& leg);
+  void fan_out(std::size_t count, const CallContext& context, const FanLeg& leg) {
+    embank::fan_out(threads, count, context, leg);
+  }
 
   const ClusterMap& map;
   const std::vector<std::shared_ptr<Transport>> transports;  // One for each node of the map.

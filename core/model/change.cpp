@@ -6,6 +6,17 @@
 #include "core/model/requests.h"
 
 namespace embank {
+namespace {
+
+void check_pending(const TableSpec& spec, const TablePart& part) {
+  if (!part.values.empty() || !part.slots.empty())
+    throw table_error(spec.name, "pending ids have no rows or slots");
+  const auto fits = [&](std::uint32_t count) { return count > 0 && count < spec.admit_after; };
+  if (part.counts.size() != part.ids.size() || !std::ranges::all_of(part.counts, fits))
+    throw table_error(spec.name, "each pending id needs a count above 0 and below admit_after");
+}
+
+}  // namespace
 
 Operation empty_operation(ChangeKind kind) {
   const std::array<Operation, std::variant_size_v<Operation>> all{
@@ -57,7 +68,8 @@ Change commit_request_of(const Change& change) {
 }
 
 std::uint64_t payload_bytes(const TablePart& part) {
-  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes() + part.counts.size_bytes();
+  std::uint64_t bytes = part.ids.size_bytes() + part.values.size_bytes() +
+                        part.counts.size_bytes() + part.last_steps.size_bytes();
   for (const SlotValues& slot : part.slots) bytes += slot.values.size_bytes();
   return bytes;
 }
@@ -99,6 +111,13 @@ void check_push_size(std::uint64_t bytes, const StoreSettings& settings) {
 }
 
 void check_values(const TableSpec& spec, ChangeKind kind, const TablePart& part) {
+  if (!part.last_steps.empty()) {
+    if (kind != ChangeKind::assign || !spec.has_retention())
+      throw table_error(spec.name, "only an assign to a table with retention takes last steps");
+    if (part.last_steps.size() != part.ids.size())
+      throw table_error(spec.name, "there must be a last step for each id");
+    if (!part.counts.empty()) return check_pending(spec, part);
+  }
   check_matrix(spec, kind == ChangeKind::push ? "the gradients" : "the rows", part.values.size(),
                part.ids.size(), kind == ChangeKind::remove ? 0 : spec.dim);
   if (part.counts.empty()) return;

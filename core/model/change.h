@@ -63,6 +63,9 @@ struct TablePart {
   StepOptions step;
   std::optional<DevicePart> device;
   Array<const std::uint32_t> counts;  // In a push: how many ids each stands for. Default: 1.
+  // In an assign to a draft with retention: the clock at each row's last change. With `counts`, the
+  // ids are pending instead. They have no values then, and this is when each was first counted.
+  Array<const std::uint64_t> last_steps;
 };
 
 // A tensor, or a stretch of one that starts `offset` numbers in.

@@ -1,15 +1,15 @@
 """The store as users see it: its rows, and the calls about tables and checkpoints."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Literal, TypeAlias, overload
 
 from embank import _native
-from embank._arrays import Owner, as_name, require_mapping
+from embank._arrays import Owner, as_name, as_names, require_mapping
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, Which, id_or_version
-from embank._loading import load_tables
 from embank._table_store import TableStore
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
@@ -129,21 +129,45 @@ class Store(TableStore):
         opened = self._handle.client().at(*self._which(which))
         return Checkpoint._from_store(opened, self._handle)
 
-    def load(self, path: str | os.PathLike[str], tables: str | Iterable[str] | None = None) -> int:
-        """Copies tables, with slots and steps, from a checkpoint that this process can read.
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        tables: str | Iterable[str] | Mapping[str, str] | None = None,
+        *,
+        slots: bool = True,
+        replace: bool = False,
+    ) -> int:
+        """Copies tables from a checkpoint. All change at the version that it gives, or none does.
 
-        A table that exists must have the same spec, and keeps its other rows. Damage or a spec
-        that differs changes nothing. The copy takes many versions, and gives the newest.
+        `tables` may be a dict from the checkpoint's names to new ones. A table that exists keeps
+        its other rows, and must have the same dim, dtype, combiner and optimizer. With `replace`
+        it becomes the checkpoint's table instead, spec included.
+
+        Without `slots` only the rows are copied. A new table then starts at step 0, and one that
+        exists keeps its steps and may have any optimizer.
         """
+        names = _names_to_load(tables)
         with Checkpoint(path) as checkpoint:
-            load_tables(self, checkpoint, tables)
-        return self.version
+            client = self._handle.client()
+            version, notes = client.load(checkpoint._open(), names, bool(slots), bool(replace))
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return version
 
     def __enter__(self) -> "Store":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _names_to_load(tables: object) -> list[tuple[str, str]] | None:
+    """Pairs of a name in the checkpoint and a name in the store."""
+    if tables is None:
+        return None
+    if isinstance(tables, Mapping):
+        return [(as_name(old), as_name(new)) for old, new in tables.items()]
+    return [(name, name) for name in dict.fromkeys(as_names(tables, "tables"))]
 
 
 def _as_extra(extra: Extra) -> dict[str, bytes]:

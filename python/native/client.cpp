@@ -271,6 +271,13 @@ class Client {
     return store_->restore(version, id.value_or(""));
   }
 
+  auto load(const Checkpoint& checkpoint, const decltype(LoadOptions::tables)& tables, bool slots,
+            bool replace) const {
+    std::vector<std::string> warnings;
+    const Version version = store_->load(checkpoint, {tables, slots, replace}, &warnings);
+    return std::pair(version, warnings);
+  }
+
   Checkpoint at(const std::optional<std::string>& id, std::optional<Version> version) const {
     return store_->at(version, id.value_or(""));
   }
@@ -371,6 +378,7 @@ void bind_calls(nb::module_& module) {
       .def("checkpoints", on_store(&Store::checkpoints), released)
       .def("restore", &Client::restore, released)
       .def("at", &Client::at, released)
+      .def("load", &Client::load, released)
       .def("assign", &Client::assign, released)
       .def("retrieve", &Client::retrieve)
       .def("contains", &Client::contains)

@@ -31,13 +31,22 @@ void EvictionQueue::add(RowIndex row_index, bool is_new) {
 }
 
 void EvictionQueue::sort() {
+  is_sorted_ = true;
   enqueue_all();
   std::vector<std::pair<std::uint64_t, RetentionIndex::QueueItem>> by_step;
   for (const auto& group : groups_) {
     if (!group) continue;
     for (Queue& each : *group) {
       by_step.clear();
-      for (const auto item : each.later) by_step.emplace_back(entries_[item.row_index].step, item);
+      const auto note = [&](RetentionIndex::QueueItem item) {
+        if (entries_.is_current(item)) by_step.emplace_back(entries_[item.row_index].step, item);
+      };
+      for (const Oldest& oldest : each.oldest) note(oldest.item);
+      for (const auto item : std::span(each.later).subspan(std::exchange(each.head, 0))) note(item);
+      each.oldest.clear();
+      const std::size_t capacity = each.later.capacity();
+      each.later.resize(by_step.size());
+      bytes_ += (each.later.capacity() - capacity) * sizeof(RetentionIndex::QueueItem);
       std::ranges::sort(by_step, {}, [](const auto& pair) { return pair.first; });
       std::ranges::transform(by_step, each.later.begin(),
                              [](const auto& pair) { return pair.second; });
@@ -121,6 +130,7 @@ RowIndex EvictionQueue::take_oldest(Queue& queue) const {
 
 void EvictionQueue::take_excess(std::vector<RowIndex>& victims) {
   enqueue_all();
+  if (!is_sorted_ && !overfull_.empty()) sort();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
   // Evicting from a partition is a chain of cache misses, so earlier iterations prefetch its links.

@@ -26,8 +26,9 @@ class EvictionQueue {
 
   // Entries must be added in the order of their steps, and added again whenever the step changes.
   void add(RowIndex row_index, bool is_new);
-  // Lets a new queue be filled in any order: call this before anything is evicted.
+  // Either lifts that rule for the entries so far: at once, or just before the next eviction.
   void sort();
+  void expect_any_order() { is_sorted_ = false; }
   // Call this before the entry is erased or moves to another queue.
   void forget(Id id) { --sizes_[partition(id)]; }
 
@@ -81,6 +82,7 @@ class EvictionQueue {
   RetentionIndex& entries_;
   std::uint64_t limit_;
   std::uint32_t bits_;
+  bool is_sorted_ = true;
   std::vector<std::unique_ptr<std::array<Queue, kGroup>>> groups_;
   std::vector<std::uint32_t> sizes_;
   std::size_t bytes_ = 0;           // Of the groups and their vectors.

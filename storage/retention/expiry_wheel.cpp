@@ -11,6 +11,17 @@ void ExpiryWheel::add(RowIndex row_index) {
   append(entry.step, row_index);
 }
 
+void ExpiryWheel::list_again() {
+  while (!by_step_.empty()) {
+    slots_[by_step_.front().second].clear();
+    close_oldest_slot();
+  }
+  for (RowIndex row_index = 0; row_index < entries_.row_index_end(); ++row_index) {
+    entries_[row_index].is_on_wheel = 0;
+    if (entries_[row_index].is_row()) add(row_index);
+  }
+}
+
 void ExpiryWheel::append(std::uint64_t step, RowIndex row_index) {
   const auto key = static_cast<Id>(step);
   open_slots_.reserve(open_slots_.size() + 1);

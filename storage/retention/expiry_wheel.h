@@ -18,6 +18,8 @@ class ExpiryWheel {
   }
 
   void add(RowIndex row_index);
+  // Lists every row anew, for rows that are older than the step that they are listed under.
+  void list_again();
 
   // False only if no row has expired.
   bool is_due(std::uint64_t clock) const {

@@ -161,6 +161,30 @@ class RetainingStore final : public RowStore, private Retention {
                    pending_queue_->count_lasting(pending)}};
   }
 
+  void assign_aged(const Batch& batch, Columns<const float> in,
+                   const std::uint64_t* last_steps) override {
+    const bool are_pending = batch.counts != nullptr;
+    pending_queue_->expect_any_order();
+    if (row_queue_) row_queue_->expect_any_order();
+    entries_.for_each(batch.ids, [&](std::size_t i, RowIndex row_index) {
+      if (row_index == kNoRowIndex) row_index = entries_.find(batch.ids[i]);
+      const std::uint64_t step = std::min(last_steps[batch.position(i)], next_clock_);
+      if (are_pending) {
+        if (row_index == kNoRowIndex) add_pending(batch.ids[i], step, batch.count(i));
+      } else if (row_index != kNoRowIndex && entries_[row_index].is_row()) {
+        touch_row(row_index);
+      } else {
+        add_row(batch.ids[i], row_index, step);
+      }
+    });
+    if (are_pending) return;
+    // A row may have taken the index of one that left, which the wheel still has under a later
+    // step.
+    if (wheel_ && turnover_.evictions + turnover_.expirations > 0) wheel_->list_again();
+    sweep_due_ += 2 * batch.size();
+    rows_->assign(batch, in);
+  }
+
   void load_rows(Selection batch, Columns<const float> in,
                  const std::uint64_t* last_steps) override {
     load_ages(batch, last_steps);
@@ -220,8 +244,9 @@ class RetainingStore final : public RowStore, private Retention {
     entries_.for_each(ids, [&](std::size_t i, RowIndex row_index) {
       // A duplicate may have added the id since it was looked up.
       if (row_index == kNoRowIndex) row_index = entries_.find(ids[i]);
-      row_index != kNoRowIndex&& entries_[row_index].is_row() ? touch_row(row_index)
-                                                              : add_row(ids[i], row_index);
+      row_index != kNoRowIndex&& entries_[row_index].is_row()
+          ? touch_row(row_index)
+          : add_row(ids[i], row_index, next_clock_);
     });
     sweep_due_ += 2 * ids.size();
   }
@@ -274,7 +299,7 @@ class RetainingStore final : public RowStore, private Retention {
       if (row_index != kNoRowIndex && entries_[row_index].is_row()) {
         take(i, touch_row(row_index));
       } else if (is_admitted(row_index, batch.count(i))) {
-        take(i, add_row(batch.ids[i], row_index));
+        take(i, add_row(batch.ids[i], row_index, next_clock_));
       } else {
         add_count(batch.ids[i], row_index, batch.count(i));
       }
@@ -309,12 +334,16 @@ class RetainingStore final : public RowStore, private Retention {
       RetentionIndex::Entry& entry = entries_[row_index];
       return entry.set(entry.step, entry.number + more, generation_);
     }
-    row_index = entries_.add(id, generation_);
-    entries_[row_index].set(next_clock_, more, generation_);
+    add_pending(id, next_clock_, more);
+  }
+
+  void add_pending(Id id, std::uint64_t since, std::uint32_t count) {
+    const RowIndex row_index = entries_.add(id, generation_);
+    entries_[row_index].set(since, count, generation_);
     pending_queue_->add(row_index, true);
   }
 
-  RetentionIndex::Entry& add_row(Id id, RowIndex row_index) {
+  RetentionIndex::Entry& add_row(Id id, RowIndex row_index, std::uint64_t step) {
     if (row_index == kNoRowIndex) {
       row_index = entries_.add(id, generation_);
     } else {
@@ -322,7 +351,7 @@ class RetainingStore final : public RowStore, private Retention {
     }
     RetentionIndex::Entry& entry = entries_[row_index];
     ++entry.revision;
-    entry.set(next_clock_, 0, generation_);
+    entry.set(step, 0, generation_);
     ++row_count_;
     ++turnover_.admissions;
     enqueue_new_row(row_index);

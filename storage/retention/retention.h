@@ -60,6 +60,11 @@ class Retention {
   // The batch's ids must be distinct.
   virtual Forecast forecast(const Batch& batch, ChangeKind kind) const = 0;
 
+  // An assign to a draft, whose new rows were last touched at `last_steps`, indexed by position. If
+  // the batch has counts, its new ids become pending instead, and `in` is not used.
+  virtual void assign_aged(const Batch& batch, Columns<const float> in,
+                           const std::uint64_t* last_steps) = 0;
+
   // These fill a new store, which needs room for the ids, and then resume() must be called.
   // `last_steps` and `pending` are indexed by position. Null `last_steps` means the current clock.
   virtual void load_rows(Selection batch, Columns<const float> in,

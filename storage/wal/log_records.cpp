@@ -80,6 +80,10 @@ void code_tail(auto& coder, auto& flat, auto&& tables) {
     code(coder, each.draft.name, each.draft.id, each.keeps_steps);
     coder.choice(each.if_taken, IfTaken::merge);
   });
+  const auto has_ages = [](const TablePart& part) { return !part.last_steps.empty(); };
+  if (flat.kind != ChangeKind::assign || !coder.goes_on(std::ranges::any_of(tables, has_ages)))
+    return;
+  for (auto& part : tables) coder(part.last_steps);
 }
 
 void code_change(Encoder& encoder, const Change& change) {

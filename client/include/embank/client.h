@@ -326,6 +326,16 @@ struct DraftToPublish {
   bool keeps_steps = false;  // In a merge: the table's own step count stays.
 };
 
+struct LoadOptions {
+  // Pairs of a table's name in the checkpoint and its name in the store. Default: all its tables.
+  std::optional<std::vector<std::pair<std::string, std::string>>> tables;
+  // Without slots only the rows are copied. A new table then starts at step 0, and one that exists
+  // keeps its steps and may have any optimizer.
+  bool slots = true;
+  // Whether a table that exists becomes the checkpoint's, spec included, or keeps its other rows.
+  bool replace = false;
+};
+
 // One client of a store. Copies share it, and it is safe to share between threads. It does not
 // survive a fork: connect again in the child, and never destroy the parent's there. A thread that
 // runs a KJ event loop of its own cannot make calls.
@@ -406,6 +416,12 @@ class Store {
   // Other clients that saw a later version get rolled_back. If it is damaged, nothing changes.
   CheckpointInfo restore(std::optional<Version> version = {}, const std::string& id = {}) const;
   Checkpoint at(std::optional<Version> version = {}, const std::string& id = {}) const;
+
+  // Copies tables from any checkpoint. They all change at the version that it gives, or none does.
+  // A table that keeps its other rows must have the same dim, dtype, combiner and optimizer. If its
+  // initializer or seed differs, that adds to `warnings`. The timeout bounds each few MiB.
+  Version load(const Checkpoint& checkpoint, const LoadOptions& options = {},
+               std::vector<std::string>* warnings = nullptr) const;
 
   Version version() const;
 
