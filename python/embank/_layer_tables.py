@@ -1,14 +1,73 @@
-"""How the layers of every framework get their tables."""
+"""How the layers of every framework get their tables, from a store or a checkpoint."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
+from embank._arrays import Owner
+from embank._base_store import BaseStore
+from embank._checkpoint import Checkpoint
 from embank._store import Store
 from embank._table import Table
+from embank.errors import InvalidArgumentError, NotFoundError
+
+Source: TypeAlias = Store | Checkpoint
+
+# Without these, the code that builds today's model can also read a checkpoint from before an alter.
+_FOR_TRAINING = ("optimizer", "dtype", "admit_after", "max_pending", "ttl_steps", "max_rows")
 
 
-def open_table(store: Store, name: str, dim: int, combiner: str, options: dict[str, Any]) -> Table:
-    """A layer's table, created if need be. `combiner` is for a table that has none yet."""
-    # Every lookup names its own mode, so layers that pool differently can share a table.
-    if name in store.tables() and not (spec := store.table(name).spec).imported:
-        combiner = spec.combiner
-    return store.create_table(name, dim, **{"combiner": combiner, **options})
+def layer_source(given: Source) -> Source:
+    """What a layer keeps of its first argument. A checkpoint stays open for as long as that."""
+    if isinstance(given, Checkpoint):
+        return given._view_for_layers()
+    if not isinstance(given, Store):
+        raise InvalidArgumentError(
+            "the first argument must be a store, from embank.open or connect, or an "
+            f"embank.Checkpoint, not {given!r}"
+        )
+    return given
+
+
+def reader_of(source: Source) -> BaseStore:
+    return source._reader if isinstance(source, Checkpoint) else source
+
+
+def open_table(
+    source: Source,
+    name: str,
+    dim: int,
+    combiner: str | None,
+    options: dict[str, Any],
+    dtype: str | None = None,
+) -> Table:
+    """A layer's table, which a store creates if need be.
+
+    `options` are what the user gave, where None stands for nothing. Only they are compared with a
+    table that exists. `combiner` and `dtype` are what the layer would choose for a new table.
+    """
+    stated = {option: value for option, value in options.items() if value is not None}
+    if isinstance(source, Checkpoint):
+        compared = {option: stated[option] for option in stated if option not in _FOR_TRAINING}
+        return source._reader.create_table(name, dim, **compared)
+    if (table := _find(source, name)) is None:
+        try:
+            return source.create_table(name, dim, **{"combiner": combiner, "dtype": dtype} | stated)
+        except InvalidArgumentError:
+            # Another process may just have created it, for a layer that chose differently.
+            if (table := _find(source, name)) is None:
+                raise
+    spec = table.spec
+    if not stated:
+        # This asks for no change, so a client that may only read can do it.
+        if spec.dim != dim:
+            raise Owner(name).error(f"it exists with dim {spec.dim}, not {dim!r}")
+        return table
+    if spec.imported and "optimizer" in stated:
+        stated = {"combiner": combiner} | stated  # Its first trainer finds it as good as new.
+    return source.create_table(name, dim, **stated)
+
+
+def _find(store: Store, name: str) -> Table | None:
+    try:
+        return store.table(name)
+    except NotFoundError:
+        return None

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from embank._arrays import Ids, Owner
+from embank.keras._config import COMBINERS
 from embank.keras._host import Tensor, on_host
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
@@ -32,17 +33,22 @@ class Bags(NamedTuple):
             position=tf.gather(self.position, kept),
         )
 
-    def pool(self, rows: Tensor, combiner: str) -> Tensor:
+    def pool(self, rows: Tensor, combiner: str | Tensor) -> Tensor:
+        """`combiner` is a name, or an index into COMBINERS that is known only when a graph runs."""
         weights = tf.ones_like(self.ids, rows.dtype) if self.weights is None else self.weights
         pooled = self._sum(rows if self.weights is None else rows * weights[:, None])
-        if combiner != "sum":
-            totals = self._sum(weights if combiner == "mean" else tf.square(weights))[:, None]
-            # Masking only the quotient would leave a NaN in its gradient.
-            usable = tf.not_equal(totals, 0)
-            totals = tf.where(usable, totals, tf.ones_like(totals))
-            pooled /= totals if combiner == "mean" else tf.sqrt(totals)
-            pooled *= tf.cast(usable, rows.dtype)
-        return self.unflatten(pooled)
+        if isinstance(combiner, str):
+            if combiner == "sum":
+                return self.unflatten(pooled)
+            combiner = COMBINERS.index(combiner)
+        is_sum, is_sqrtn = (tf.equal(combiner, COMBINERS.index(name)) for name in ("sum", "sqrtn"))
+        totals = self._sum(tf.where(is_sqrtn, tf.square(weights), weights))[:, None]
+        totals = tf.where(is_sum, 1.0, totals)
+        # Masking only the quotient, or only the root, would leave a NaN in its gradient.
+        usable = tf.not_equal(totals, 0)
+        totals = tf.where(usable, totals, 1.0)
+        pooled /= tf.where(is_sqrtn, tf.sqrt(tf.where(is_sqrtn, totals, 1.0)), totals)
+        return self.unflatten(pooled * tf.cast(usable, rows.dtype))
 
     def spread(self, values: Tensor, width: Tensor) -> Tensor:
         """Each entry's value at its position, and zeros elsewhere."""

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 import embank
+from embank._layer_tables import Source
 from embank.keras import _features
 from embank.keras._config import FeatureConfig
 from embank.keras._host import Tensor
@@ -26,7 +27,7 @@ class EmbeddingCollection(Layer):
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         features: Mapping[str, FeatureConfig] | Sequence[FeatureConfig],
         optimizer: Any = None,
         **options: Any,

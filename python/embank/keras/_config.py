@@ -8,12 +8,14 @@ import embank
 from embank._arrays import as_count
 
 FOLLOW_OPTIMIZER = "optimizer"
+COMBINERS = ("sum", "mean", "sqrtn")
 
 
 class TableConfig:
     """A table, declared as with TensorFlow's class of this name. `dim` is all that it needs.
 
-    Without a `name` it is `table_<i>`, and without an `optimizer` it takes the layer's.
+    Without a `name` it is `table_<i>`, and without an `optimizer` it takes the layer's. Without
+    a `combiner`, bags are pooled by the table's own, which is "mean" for a new table.
     `learning_rate` replaces the optimizer's: a number, a schedule, or "optimizer" for the rate of
     the Keras optimizer that trains the model. Other keywords go to `store.create_table`.
     """
@@ -24,7 +26,7 @@ class TableConfig:
         dim: int | None = None,
         initializer: Any = None,
         optimizer: Any = None,
-        combiner: str = "mean",
+        combiner: str | None = None,
         name: str | None = None,
         *,
         learning_rate: Any = None,
@@ -34,7 +36,7 @@ class TableConfig:
             raise embank.InvalidArgumentError(
                 "a TableConfig needs a dim, as in TableConfig(dim=64)"
             )
-        if combiner not in ("sum", "mean", "sqrtn"):
+        if combiner not in (None, *COMBINERS):
             raise embank.InvalidArgumentError(
                 f"combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}"
             )

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 import embank
+from embank._layer_tables import Source
 from embank.keras import _features
 from embank.keras._config import FeatureConfig, TableConfig
 from embank.keras._host import Tensor
@@ -19,11 +20,12 @@ class Embedding(Layer):
     Ids are dense, ragged or sparse. With a `combiner`, their last axis is pooled, and the call
     takes weights. `FeatureConfig` describes `max_sequence_length`, `padding_id` and `mask_zero`,
     and `TableConfig` the other keywords. `layer_name` is the name that Keras knows the layer by.
+    On a checkpoint, the layer is frozen.
     """
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         name: str,
         dim: int,
         *,
@@ -37,9 +39,8 @@ class Embedding(Layer):
         layer_name: str | None = None,
         **table_options: Any,
     ) -> None:
-        table_combiner = "mean" if combiner is None else combiner
         feature = FeatureConfig(
-            TableConfig(name=name, dim=dim, combiner=table_combiner, **table_options),
+            TableConfig(name=name, dim=dim, combiner=combiner, **table_options),
             max_sequence_length,
             pooled=combiner is not None,
             padding_id=padding_id,
@@ -88,6 +89,6 @@ class EmbeddingBag(Embedding):
     """An `Embedding` that pools by `mode`, which is "sum", "mean" or "sqrtn"."""
 
     def __init__(
-        self, store: embank.Store, name: str, dim: int, *, mode: str = "mean", **options: Any
+        self, store: Source, name: str, dim: int, *, mode: str = "mean", **options: Any
     ) -> None:
         super().__init__(store, name, dim, **{"combiner": mode, **options})

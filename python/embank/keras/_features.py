@@ -14,7 +14,8 @@ from embank.keras._host import Tensor
 
 class Request(NamedTuple):
     ids: Tensor
-    arrange: Callable[[Tensor], Tensor]  # From a row for each of those ids to the output.
+    # From a row for each of those ids, and the table's combiner, to the output.
+    arrange: Callable[[Tensor, Tensor], Tensor]
 
 
 def request(feature: FeatureConfig, ids: Tensor, weights: Tensor | None, owner: Owner) -> Request:
@@ -28,13 +29,14 @@ def request(feature: FeatureConfig, ids: Tensor, weights: Tensor | None, owner: 
     if left_out is not None:
         bags = bags.where(tf.not_equal(bags.ids, left_out))
     if pooled:
-        return Request(bags.ids, lambda rows: bags.pool(rows, feature.table.combiner))
+        own = feature.table.combiner
+        return Request(bags.ids, lambda rows, combiner: bags.pool(rows, own or combiner))
     if length := feature.max_sequence_length:
         cut = bags.where(bags.position < length)
-        return Request(cut.ids, lambda rows: cut.spread(rows, length))
+        return Request(cut.ids, lambda rows, _: cut.spread(rows, length))
     if ids.shape.rank == 1:
-        return Request(bags.ids, lambda rows: bags.pool(rows, "sum"))
-    return Request(bags.ids, lambda rows: bags.spread(rows, bags.width))
+        return Request(bags.ids, lambda rows, _: bags.pool(rows, "sum"))
+    return Request(bags.ids, lambda rows, _: bags.spread(rows, bags.width))
 
 
 def output_shape(feature: FeatureConfig, shape: Any, pooled: bool) -> tuple[int | None, ...]:
@@ -92,7 +94,7 @@ def _row_per_id(padding_id: int | None, ids: Tensor, owner: Owner) -> Request:
     flat = flat_ids(values, owner)
     real = None if padding_id is None else tf.where(tf.not_equal(flat, padding_id))
 
-    def arrange(rows: Tensor) -> Tensor:
+    def arrange(rows: Tensor, _: Tensor) -> Tensor:
         dim = rows.shape[1]
         if real is not None:
             rows = tf.scatter_nd(real, rows, tf.stack([tf.size(flat, tf.int64), dim]))

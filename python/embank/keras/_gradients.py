@@ -15,6 +15,7 @@ import numpy as np
 
 import embank
 from embank._arrays import Floats, Ids, Owner
+from embank._known_tables import known_tables
 
 ANCHOR_SIZE = 512
 # Half of the indexes stay empty, so that a step with too many lookups is sure to be noticed.
@@ -35,11 +36,15 @@ class _Entry(NamedTuple):
 
 
 class GradientBuffer:
-    """The row gradients that one layer has gathered for one table."""
+    """The row gradients that one layer has gathered for one table.
+
+    `learning_rate` holds only while the table has `optimizer`, as when the layer was made.
+    """
 
     def __init__(self, table: embank.Table, learning_rate: Any) -> None:
         self.table = table
         self.learning_rate = learning_rate
+        self.optimizer = known_tables(table.store)[table.name].optimizer
         self._entries: dict[int, _Entry] = {}
         self._recorded = 0
         self._steps = 0

@@ -8,13 +8,17 @@ import tensorflow as tf
 
 import embank
 from embank._arrays import Owner
+from embank._layer_tables import Source, layer_source
 from embank.keras._config import FeatureConfig
 from embank.keras._features import request
 from embank.keras._gradients import ANCHOR_SIZE
 from embank.keras._host import Tensor
 from embank.keras._saving import describe
-from embank.keras._tables import Tables
+from embank.keras._sources import after_loading
+from embank.keras._tables import Defaults, Tables
 from embank.keras._update import mark_anchor
+
+_STORED_DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Layer(keras.layers.Layer):  # type: ignore[misc]
@@ -22,7 +26,7 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         features: Sequence[FeatureConfig],
         *,
         optimizer: Any = None,
@@ -37,9 +41,11 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         policy = keras.dtype_policies.get(dtype)
         self.row_policy = policy.name
         self.output_dtype = policy.compute_dtype
-        stored = "float32" if policy.variable_dtype == "float64" else policy.variable_dtype
-        self.store = store
-        self._tables = Tables(store, features, optimizer, learning_rate, stored)
+        self.store = layer_source(store)
+        stored = policy.name if policy.name in _STORED_DTYPES else None
+        # The global policy says nothing about this table, unless the table is new.
+        defaults = Defaults(optimizer, learning_rate, None if dtype is None else stored, stored)
+        self._tables = Tables(self.store, features, defaults)
         self._anchors = [
             self.add_weight(
                 name=f"anchor_{number}",
@@ -50,8 +56,29 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
             )
             for number in range(len(self._tables.buffers))
         ]
-        self.trainable = trainable  # Only now does it reach the anchors.
+        self.trainable = trainable and not self._is_read_only  # Only now it reaches the anchors.
         self.built = True
+        # A saved optimizer has state for each weight that was trainable, and loads only if it
+        # finds them all.
+        if trainable and self._is_read_only and after_loading(lambda: self._train_anchors(False)):
+            self._train_anchors(True)
+
+    @property
+    def trainable(self) -> bool:
+        """A layer on a checkpoint stays frozen, even if its whole model is made trainable."""
+        return bool(self._trainable)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.layers.Layer.trainable.fset(self, value and not self._is_read_only)
+
+    @property
+    def _is_read_only(self) -> bool:
+        return isinstance(self.store, embank.Checkpoint)
+
+    def _train_anchors(self, trainable: bool) -> None:
+        for anchor in self._anchors:
+            anchor.trainable = trainable
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -71,14 +98,13 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         ]
         requests = list(map(request, tables.features, ids, weights, owners))
         wanted = [each.ids for each in requests]
+        rows, combiners, version = tables.pull(wanted)
         if self.trainable:
             anchors = [anchor.value for anchor in self._anchors]
             for anchor, buffer in zip(anchors, tables.buffers.values(), strict=True):
                 mark_anchor(anchor, buffer)
-            rows = tables.pull_to_train(wanted, anchors)
-        else:
-            rows, _ = tables.pull(wanted)
+            rows = tables.watch(wanted, rows, version, anchors)
         return [
-            tf.cast(each.arrange(matrix), self.output_dtype)
-            for each, matrix in zip(requests, rows, strict=True)
+            tf.cast(each.arrange(matrix, combiner), self.output_dtype)
+            for each, matrix, combiner in zip(requests, rows, combiners, strict=True)
         ]

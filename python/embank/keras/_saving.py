@@ -1,77 +1,54 @@
 """A layer's config names its tables. Their rows and specs stay in the store."""
 
-import contextvars
 import dataclasses
-import os
-import uuid
-import weakref
 from typing import Any
 
 import keras
 
 import embank
+from embank._known_tables import known_tables
+from embank._layer_tables import Source, layer_source, reader_of
 from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
+from embank.keras._gradients import GradientBuffer
+from embank.keras._sources import describe_source, find_source
 from embank.keras._tables import Tables
-
-# A clone or a copy finds the store of its original by a random key. A file holds no address, so
-# loading one never connects anywhere.
-_keys: weakref.WeakKeyDictionary[embank.Store, str] = weakref.WeakKeyDictionary()
-_store_to_load_into: contextvars.ContextVar[embank.Store | None] = contextvars.ContextVar(
-    "store_to_load_into", default=None
-)
-
-
-def load_model(path: str | os.PathLike[str], store: embank.Store, **options: Any) -> Any:
-    """`keras.saving.load_model`, for a model whose tables are in `store`."""
-    token = _store_to_load_into.set(store)
-    try:
-        return keras.saving.load_model(path, **options)
-    except TypeError as wrapper:
-        # Keras buries the cause under the config of each enclosing layer.
-        cause: BaseException | None = wrapper
-        while cause is not None and not isinstance(cause, embank.Error):
-            cause = cause.__context__
-        if cause is None:
-            raise
-        raise cause from None
-    finally:
-        _store_to_load_into.reset(token)
 
 
 def describe(tables: Tables) -> dict[str, Any]:
     features = list(zip(tables.features, tables.feature_tables, strict=True))
-    combiners = {table: feature.table.combiner for feature, table in features}
+    configs = {table: feature.table for feature, table in features}
     return {
-        "store": _keys.setdefault(tables.store, uuid.uuid4().hex),
-        "tables": [
-            {
-                "name": name,
-                "dim": int(buffer.table.dim),
-                "combiner": combiners[name],
-                "lr": buffer.table.lr,
-                "learning_rate": _describe_rate(buffer.learning_rate),
-            }
-            for name, buffer in tables.buffers.items()
-        ],
+        **describe_source(tables.store),
+        "tables": [_describe_table(configs[name], each) for name, each in tables.buffers.items()],
         "features": [{**vars(feature), "table": table} for feature, table in features],
     }
 
 
-def rebuild(config: dict[str, Any]) -> tuple[embank.Store, list[FeatureConfig], dict[str, Any]]:
-    """The store, the features and the remaining options of a layer's config."""
+def rebuild(config: dict[str, Any]) -> tuple[Source, list[FeatureConfig], dict[str, Any]]:
+    """The store or checkpoint, the features and the remaining options of a layer's config."""
     options = dict(config)
-    key = options.pop("store")
-    candidates = (store for store, its_key in list(_keys.items()) if its_key == key)
-    if (store := _store_to_load_into.get() or next(candidates, None)) is None:
-        raise embank.NotFoundError(
-            "this model's tables are in a store: load it with embank.keras.load_model(path, store)"
-        )
-    tables = {saved["name"]: _table_config(store, saved) for saved in options.pop("tables")}
+    source = layer_source(find_source(options.pop("store"), options.pop("checkpoint", None)))
+    tables = {saved["name"]: _table_config(source, saved) for saved in options.pop("tables")}
     features = [
         FeatureConfig(**{**saved, "table": tables[saved["table"]]})
         for saved in options.pop("features")
     ]
-    return store, features, options
+    return source, features, options
+
+
+def _describe_table(config: TableConfig, buffer: GradientBuffer) -> dict[str, Any]:
+    """The two rates are what the user gave, and "optimizer" is the one that they were meant for."""
+    name = buffer.table.name
+    table = known_tables(buffer.table.store)[name]
+    rate = buffer.learning_rate if table.has_optimizer(buffer.optimizer) else None
+    return {
+        "name": name,
+        "dim": int(config.dim),
+        "combiner": config.combiner,
+        "optimizer": table.optimizer,
+        "lr": None if table.lr == table.spec.optimizer.lr else table.lr,
+        "learning_rate": _describe_rate(rate),
+    }
 
 
 def _describe_rate(rate: Any) -> Any:
@@ -81,20 +58,17 @@ def _describe_rate(rate: Any) -> Any:
     return keras.saving.serialize_keras_object(rate)
 
 
-def _table_config(store: embank.Store, saved: dict[str, Any]) -> TableConfig:
-    spec = store.table(saved["name"]).spec  # Raises, rather than create an untrained table.
-    return TableConfig(
-        spec.vocabulary_size,
-        saved["dim"],
-        spec.initializer,
-        dataclasses.replace(spec.optimizer, lr=saved["lr"]),
-        saved["combiner"],
-        spec.name,
-        learning_rate=keras.saving.deserialize_keras_object(saved["learning_rate"]),
-        seed=spec.seed,
-        dtype=spec.dtype,
-        admit_after=spec.admit_after,
-        max_pending=spec.max_pending,
-        ttl_steps=spec.ttl_steps,
-        max_rows=spec.max_rows,
-    )
+def _table_config(source: Source, saved: dict[str, Any]) -> TableConfig:
+    name = saved["name"]
+    source.table(name)  # Raises, rather than create an untrained table.
+    table = known_tables(reader_of(source))[name]
+    # The dtype overrides the layer's, since the table may have been altered.
+    config = TableConfig(dim=saved["dim"], combiner=saved["combiner"], name=name, dtype=None)
+    if not table.has_optimizer(saved.get("optimizer")):
+        return config
+    config.learning_rate = keras.saving.deserialize_keras_object(saved["learning_rate"])
+    # A file that names no optimizer has the default rate even if its user gave none.
+    is_given = saved["lr"] is not None and ("optimizer" in saved or saved["lr"] != embank.SGD().lr)
+    if is_given and saved["lr"] != table.lr and not table.spec.imported:
+        config.optimizer = dataclasses.replace(table.spec.optimizer, lr=saved["lr"])
+    return config

@@ -2,65 +2,67 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-import embank
 from embank._arrays import Floats, Ids, Owner
-from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
+from embank._known_tables import known_tables
+from embank._layer_tables import Source, open_table, reader_of
+from embank.keras._config import COMBINERS, FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
 from embank.keras._gradients import ANCHOR_SIZE, GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
 from embank.keras._translation import as_initializer, as_optimizer
+
+
+class Defaults(NamedTuple):
+    """What a layer gives to those of its tables that have none of their own."""
+
+    optimizer: Any
+    learning_rate: Any
+    dtype: str | None
+    dtype_if_new: str | None
 
 
 class Tables:
     """`buffers` has each table's gradients, and `feature_tables` each feature's table name."""
 
     def __init__(
-        self,
-        store: embank.Store,
-        features: Sequence[FeatureConfig],
-        optimizer: Any,
-        learning_rate: Any,
-        dtype: str,
+        self, store: Source, features: Sequence[FeatureConfig], defaults: Defaults
     ) -> None:
-        if not isinstance(store, embank.Store):
-            raise embank.InvalidArgumentError(
-                f"the first argument must be a store, from embank.open or connect, not {store!r}"
-            )
         self.store = store
         self.features = features
         names = _names(feature.table for feature in features)
         self.feature_tables = [names[feature.table] for feature in features]
-        existing = store.tables()
-        plans = {
-            name: _plan(config, Owner(name), optimizer, learning_rate)
-            for config, name in names.items()
-        }
+        plans = {config: _plan(config, Owner(name), defaults) for config, name in names.items()}
         self.buffers: dict[str, GradientBuffer] = {}
-        for name, (options, rate) in plans.items():
+        for config, (options, rate) in plans.items():
             # Pooling is the layer's work, so layers that pool differently can share a table.
-            if name in existing and not (spec := store.table(name).spec).imported:
-                options["combiner"] = spec.combiner
-            table = store.create_table(name, **{"dtype": dtype, **options})
-            self.buffers[name] = GradientBuffer(table, rate)
+            table = open_table(
+                store, names[config], config.dim, config.combiner, options, defaults.dtype_if_new
+            )
+            self.buffers[table.name] = GradientBuffer(table, rate)
 
-    def pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """The rows of each feature, in one round trip, and their version."""
-        *rows, version = on_host(self._pull, ids, [tf.float32] * len(ids) + [tf.int64])
+    def pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """The rows of each feature and its table's combiner, in one round trip, and the version.
+
+        A combiner is an index into COMBINERS. It is a tensor, so that a graph follows an alter.
+        """
+        dtypes = [*[tf.float32] * len(ids), tf.int32, tf.int64]
+        *rows, combiners, version = on_host(self._pull, ids, dtypes)
         for matrix, feature in zip(rows, self.features, strict=True):
             matrix.set_shape([None, feature.table.dim])
-        return rows, version
+        combiners.set_shape([len(rows)])
+        return rows, tf.unstack(combiners), version
 
-    def pull_to_train(self, ids: Sequence[Tensor], anchors: Sequence[Tensor]) -> list[Tensor]:
-        """Like `pull`, but a gradient tape takes the rows to be a function of the anchors."""
+    def watch(
+        self, ids: Sequence[Tensor], rows: list[Tensor], version: Tensor, anchors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The rows of a pull, which a gradient tape now takes to be a function of the anchors."""
 
         def lookup(*_anchors: Tensor) -> tuple[list[Tensor], Any]:
-            rows, version = self.pull(ids)
-
             def backward(*row_gradients: Tensor) -> list[Tensor]:
                 dense = [
                     tf.zeros_like(matrix) if gradient is None else tf.convert_to_tensor(gradient)
@@ -70,7 +72,7 @@ class Tables:
                 gradients = on_host(self._record, [version, *ids, *dense], dtypes)
                 return [tf.ensure_shape(gradient, [ANCHOR_SIZE]) for gradient in gradients]
 
-            return rows, backward
+            return [tf.identity(matrix) for matrix in rows], backward
 
         return list(tf.custom_gradient(lookup)(*map(tf.convert_to_tensor, anchors)))
 
@@ -80,7 +82,10 @@ class Tables:
             wanted[name] += (some,)
         pulled = self.store.pull(wanted)
         rows = {name: iter(matrices) for name, matrices in pulled.items()}
-        return [*(next(rows[name]) for name in self.feature_tables), np.int64(pulled.version)]
+        known = known_tables(reader_of(self.store))
+        combiners = [COMBINERS.index(known[name].spec.combiner) for name in self.feature_tables]
+        matrices = [next(rows[name]) for name in self.feature_tables]
+        return [*matrices, np.array(combiners, np.int32), np.int64(pulled.version)]
 
     def _record(self, version: Any, *arrays: Any) -> list[Floats]:
         count = len(self.feature_tables)
@@ -102,10 +107,9 @@ def _names(configs: Iterable[TableConfig]) -> dict[TableConfig, str]:
     return names
 
 
-def _plan(
-    config: TableConfig, owner: Owner, optimizer: Any, learning_rate: Any
-) -> tuple[dict[str, Any], Any]:
-    """The arguments of `create_table`, and the source of the rate. The table's own choices win."""
+def _plan(config: TableConfig, owner: Owner, defaults: Defaults) -> tuple[dict[str, Any], Any]:
+    """The options of `create_table`, and the source of the rate. The table's own choices win."""
+    optimizer, learning_rate = defaults.optimizer, defaults.learning_rate
     if config.optimizer is not None:
         optimizer, learning_rate = config.optimizer, None
     if config.learning_rate is not None:
@@ -122,9 +126,8 @@ def _plan(
         )
     optimizer, optimizers_rate = as_optimizer(optimizer)
     options = {
-        "dim": config.dim,
+        "dtype": defaults.dtype,
         "vocabulary_size": config.vocabulary_size,
-        "combiner": config.combiner,
         "optimizer": optimizer,
         "initializer": as_initializer(config.initializer),
         **config.options,

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import embank
 from embank._arrays import Floats, Owner
+from embank._known_tables import KnownTables, push_at_current_rates
 from embank.keras._config import FOLLOW_OPTIMIZER
 from embank.keras._gradients import GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
@@ -87,12 +88,18 @@ def _push(
                 name = buffer.table.name
                 updates.setdefault(name, []).extend(pairs)
                 bases[name] = min(*versions, bases.get(name, versions[0]))
-        lr: dict[str, float] = {}
-        for buffer, rate in zip(rated, rates.tolist(), strict=True):
-            name = buffer.table.name
-            if name in updates and lr.setdefault(name, rate) != rate:
-                raise Owner(name).error(f"its layers ask for the rates {lr[name]:g} and {rate:g}")
-        return [np.int64(store.push(updates, base_version=bases, lr=lr))]
+
+        def lr(known: KnownTables) -> dict[str, float]:
+            chosen: dict[str, float] = {}
+            for buffer, rate in zip(rated, rates.tolist(), strict=True):
+                name = buffer.table.name
+                holds = name in updates and known[name].has_optimizer(buffer.optimizer)
+                if holds and chosen.setdefault(name, rate) != rate:
+                    cause = f"its layers ask for the rates {chosen[name]:g} and {rate:g}"
+                    raise Owner(name).error(cause)
+            return chosen
+
+        return [np.int64(push_at_current_rates(store, updates, bases, lr))]
 
     gradients = tf.stack([gradient for _, gradient in anchors])
     return on_host(push, [gradients, tf.convert_to_tensor(rates, tf.float32)], [tf.int64])

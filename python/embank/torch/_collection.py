@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 import embank
-from embank._layer_tables import open_table
+from embank._known_tables import KnownTables, known_tables
+from embank._layer_tables import Source, layer_source, open_table, reader_of
 from embank.torch._feature import Feature, read_feature
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, never_compiled, store_side
 from embank.torch._pooling import MODES
-from embank.torch._prefetch import prefetches_of
 from embank.torch._pretrained import Pretrained, copy_tables
 from embank.torch._reads import Read
 
@@ -27,16 +27,17 @@ class EmbeddingCollection(Layer):
 
     `tables` gives each name a dim, or a dict of arguments for `store.create_table`, which override
     the other keywords. `features` gives each name a `Feature`, or just a table's name. By default
-    each table has one feature, of its own name.
+    each table has one feature, of its own name. On a checkpoint, the collection is frozen.
     """
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         tables: Mapping[str, int | Mapping[str, Any]],
         features: _Features = None,
         **table_options: Any,
     ) -> None:
+        store = layer_source(store)
         _require_tables(tables, "a dim or a dict of options")
         options = {}
         for name, own in tables.items():
@@ -44,19 +45,19 @@ class EmbeddingCollection(Layer):
             if "dim" not in options[name]:
                 raise table_error(name, "its options lack a dim")
         sizes = {name: each.get("vocabulary_size") for name, each in options.items()}
-        chosen = _features(features, sizes)
+        chosen = _features(features, sizes)  # It refuses bad features before any change.
         opened = [
             open_table(store, name, each.pop("dim"), _combiner(name, chosen), each)
             for name, each in options.items()
         ]
         super().__init__(store, opened)
-        self.features = chosen
-        self._combiners = {table.name: table.spec.combiner for table in opened}
+        sizes = {name: self._spec(name).vocabulary_size for name in options}
+        self.features = _features(features, sizes)
 
     @classmethod
     def from_pretrained(
         cls,
-        store: embank.Store,
+        store: Source,
         embeddings: Mapping[str, Any],
         features: _Features = None,
         freeze: bool = True,
@@ -88,13 +89,19 @@ class EmbeddingCollection(Layer):
         values = self._values(inputs)
         first = next(iter(values.values()))
         device = self._output_device(first.ids if isinstance(first, Jagged) else first)
-        outputs = self._serve(self._reads(values, store_side(device)), device)
-        return dict(zip(values, outputs, strict=True))
+        while True:
+            known = known_tables(reader_of(self.store))
+            reads = self._reads(values, store_side(device), known)
+            pulled = self._pull(reads)
+            # The pull may have been the first call to hear that a combiner was altered.
+            now = known_tables(reader_of(self.store))
+            if now is known or _combiners(reads, now) == _combiners(reads, known):
+                return dict(zip(values, self._outputs(reads, pulled, device), strict=True))
 
     @never_compiled
     def prefetch(self, inputs: Any) -> None:
         """Starts the pull for a later call with equal inputs, which gets the rows of now."""
-        prefetches_of(self.store).start(self.store, self._reads(self._values(inputs), CPU))
+        self._prefetch(self._reads(self._values(inputs), CPU, known_tables(reader_of(self.store))))
 
     def extra_repr(self) -> str:
         return f"tables={self.dims}, features={list(self.features)}"
@@ -117,16 +124,21 @@ class EmbeddingCollection(Layer):
             raise embank.InvalidArgumentError(f"the inputs hold none of {list(features)}")
         return {name: as_ids_or_jagged(inputs[name]) for name in features if name in inputs}
 
-    def _reads(self, values: dict[str, Any], side: torch.device) -> list[Read]:
+    def _reads(self, values: dict[str, Any], side: torch.device, known: KnownTables) -> list[Read]:
         reads = []
-        features, combiners = self.features, self._combiners
+        features = self.features
         for name, value in values.items():
             feature = features[name]
+            combiner = known[feature.table].spec.combiner
             try:
-                reads.append(read_feature(feature, value, combiners[feature.table], side))
+                reads.append(read_feature(feature, value, combiner, side))
             except embank.InvalidArgumentError as error:
                 raise embank.InvalidArgumentError(f"feature {name!r}, {error}") from None
         return reads
+
+
+def _combiners(reads: list[Read], known: KnownTables) -> list[str]:
+    return [known[read.table].spec.combiner for read in reads]
 
 
 def _require_tables(tables: Any, entry: str) -> None:
@@ -156,6 +168,6 @@ def _features(given: _Features, vocabulary_sizes: dict[str, int | None]) -> dict
     return features
 
 
-def _combiner(table: str, features: dict[str, Feature]) -> str:
+def _combiner(table: str, features: dict[str, Feature]) -> str | None:
     modes = (feature.mode for feature in features.values() if feature.table == table)
-    return next((str(mode) for mode in modes if mode in MODES), "mean")
+    return next((str(mode) for mode in modes if mode in MODES), None)

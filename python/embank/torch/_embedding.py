@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-import embank
+from embank._layer_tables import Source
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
 from embank.torch._layer import TableLayer, never_compiled
 from embank.torch._pretrained import Pretrained
@@ -18,12 +18,13 @@ class Embedding(TableLayer):
 
     The id `padding_idx` reads as zeros and is never trained. With `max_sequence_length`, the
     input is a batch of sequences, each cut to that length or padded with zeros. `sparse` changes
-    nothing: gradients always are. Other keywords go to `store.create_table`.
+    nothing: gradients always are. Other keywords go to `store.create_table`. On a checkpoint, the
+    layer is frozen.
     """
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         name: str,
         dim: int,
         *,
@@ -34,7 +35,7 @@ class Embedding(TableLayer):
         **table_options: Any,
     ) -> None:
         length = sequence_length(max_sequence_length, name)
-        super().__init__(store, name, dim, padding_idx, "mean", table_options)
+        super().__init__(store, name, dim, padding_idx, None, table_options)
         self.max_sequence_length = length
         self.include_last_offset = include_last_offset
         self._blank_padding = True
@@ -42,7 +43,7 @@ class Embedding(TableLayer):
     @classmethod
     def from_pretrained(
         cls,
-        store: embank.Store,
+        store: Source,
         name: str,
         embeddings: Any,
         freeze: bool = True,
@@ -58,7 +59,7 @@ class Embedding(TableLayer):
         The rows are copied only if this call creates the table. `padding_idx` reads its own row.
         """
         length = sequence_length(max_sequence_length, name)
-        source = Pretrained(name, embeddings, "mean", table_options)
+        source = Pretrained(name, embeddings, None, table_options)
         options = {"max_sequence_length": length, "include_last_offset": include_last_offset}
         layer = source.as_layer(cls, store, padding_idx, **options)
         layer._blank_padding = layer.padding_idx is None or layer.padding_idx not in layer.table

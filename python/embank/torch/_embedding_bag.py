@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-import embank
+from embank._layer_tables import Source
 from embank.torch._inputs import bag_input
 from embank.torch._layer import TableLayer, never_compiled
 from embank.torch._pooling import pooling_mode
@@ -19,12 +19,12 @@ class EmbeddingBag(TableLayer):
 
     `mode` is "sum", "mean" or "sqrtn"; it defaults to the `combiner` keyword, or else "mean".
     The id `padding_idx` is left out of its bag. `sparse` changes nothing: gradients always are.
-    Other keywords go to `store.create_table`.
+    Other keywords go to `store.create_table`. On a checkpoint, the layer is frozen.
     """
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         name: str,
         dim: int,
         *,
@@ -42,7 +42,7 @@ class EmbeddingBag(TableLayer):
     @classmethod
     def from_pretrained(
         cls,
-        store: embank.Store,
+        store: Source,
         name: str,
         embeddings: Any,
         freeze: bool = True,
@@ -84,4 +84,4 @@ class EmbeddingBag(TableLayer):
 
 
 def _mode(mode: str | None, name: str, table_options: dict[str, Any]) -> str:
-    return pooling_mode(table_options.get("combiner", "mean") if mode is None else mode, name)
+    return pooling_mode((table_options.get("combiner") or "mean") if mode is None else mode, name)

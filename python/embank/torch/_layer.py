@@ -8,14 +8,17 @@ import numpy as np
 import torch
 
 import embank
-from embank._layer_tables import open_table
-from embank.torch._inputs import padding_id
+from embank._known_tables import known_tables
+from embank._layer_tables import Source, layer_source, open_table, reader_of
+from embank._spec import TableSpec
+from embank.torch._inputs import padding_id, table_error
 from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request
 from embank.torch._tape import Tape, watch
 
 LayerT = TypeVar("LayerT", bound="Layer")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
 
 CPU = torch.device("cpu")
 
@@ -31,18 +34,29 @@ def never_compiled(function: FunctionT) -> FunctionT:
 
 
 class Layer(torch.nn.Module):
-    """A module that reads `tables` of one store. It has no parameters and an empty `state_dict`."""
+    """A module that reads `tables` of one store or checkpoint, with no parameters or state."""
 
-    def __init__(self, store: embank.Store, tables: Iterable[embank.Table]) -> None:
+    def __init__(self, store: Source, tables: Iterable[embank.Table]) -> None:
         super().__init__()
         self.store = store
         self.tables = {table.name: table for table in tables}
         self.dims = {name: table.dim for name, table in self.tables.items()}
         self.tapes = {name: Tape(name) for name in self.tables}
-        self.requires_grad = True
+        self.requires_grad = not self.is_read_only
         # Holds nothing, but follows model.to(), .double() and the like, as a weight would. As a
         # buffer, it would make every forward pass under DDP wait for the other ranks.
         self.placement = torch.empty(0)
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it reads a checkpoint, and so is frozen for good."""
+        return isinstance(self.store, embank.Checkpoint)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and value and self.is_read_only:
+            cause = "a layer on a checkpoint is frozen. To train it, copy it with store.load"
+            raise table_error(next(iter(self.tables)), cause)
+        super().__setattr__(name, value)
 
     def requires_grad_(self: LayerT, requires_grad: bool = True) -> LayerT:
         """Freezes or thaws this layer's lookups."""
@@ -74,9 +88,14 @@ class Layer(torch.nn.Module):
         moved = not placement.is_cpu and "_is_replica" not in vars(self)
         return placement.device if moved or not isinstance(ids, torch.Tensor) else ids.device
 
-    def _serve(self, reads: list[Read], device: torch.device) -> list[torch.Tensor]:
-        """The output of each read, from one pull."""
-        pulled = self._pull(reads)
+    def _spec(self, table: str) -> TableSpec:
+        """The table's spec as of the client's latest call, which costs no round trip."""
+        return known_tables(reader_of(self.store))[table].spec
+
+    def _outputs(
+        self, reads: list[Read], pulled: embank.Pulled, device: torch.device
+    ) -> list[torch.Tensor]:
+        """The output of each read, from the pull that answered them all."""
         answers = {table: iter(entry) for table, entry in pulled.items()}
         dtype = self.placement.dtype
         converted = dtype is not torch.float32 or device != CPU
@@ -98,9 +117,13 @@ class Layer(torch.nn.Module):
             for read, rows in zip(reads, outputs, strict=True)
         ]
 
+    def _prefetch(self, reads: list[Read]) -> None:
+        reader = reader_of(self.store)
+        prefetches_of(reader).start(reader, reads)
+
     def _pull(self, reads: list[Read]) -> embank.Pulled:
         try:
-            pulled = prefetches_of(self.store).take(reads)
+            pulled = prefetches_of(reader_of(self.store)).take(reads)
             return self.store.pull(as_request(reads)) if pulled is None else pulled
         except embank.InvalidArgumentError:
             for read in reads:
@@ -114,25 +137,30 @@ class TableLayer(Layer):
 
     def __init__(
         self,
-        store: embank.Store,
+        store: Source,
         name: str,
         dim: int,
         padding_idx: int | None,
-        combiner: str,
+        combiner: str | None,
         table_options: dict[str, Any],
     ) -> None:
-        padding = padding_id(padding_idx, table_options.get("vocabulary_size"), name)
+        store = layer_source(store)
+        padding_id(padding_idx, table_options.get("vocabulary_size"), name)  # Before any change.
         table = open_table(store, name, dim, combiner, table_options)
         super().__init__(store, [table])
         self.table = table
-        self.padding_idx = padding
+        self.padding_idx = padding_id(padding_idx, self.num_embeddings, name)
         self.embedding_dim = self.dims[name]
-        self.num_embeddings: int | None = table_options.get("vocabulary_size")
+
+    @property
+    def num_embeddings(self) -> int | None:
+        """The table's `vocabulary_size`."""
+        return self._spec(self.table.name).vocabulary_size
 
     @never_compiled
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
         """Starts the pull for a later call with equal arguments, which gets the rows of now."""
-        prefetches_of(self.store).start(self.store, [self._read(CPU, *args, **kwargs)])
+        self._prefetch([self._read(CPU, *args, **kwargs)])
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -143,11 +171,16 @@ class TableLayer(Layer):
 
     def _forward(self, input: Any, *args: Any) -> torch.Tensor:
         device = self._output_device(input)
-        return self._serve([self._read(store_side(device), input, *args)], device)[0]
+        reads = [self._read(store_side(device), input, *args)]
+        return self._outputs(reads, self._pull(reads), device)[0]
 
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
+
+
+def trainable_layers_of(model: torch.nn.Module) -> list[Layer]:
+    return [layer for layer in layers_of(model) if not layer.is_read_only]
 
 
 def reach_layers_from(model: torch.nn.Module) -> None:
@@ -170,6 +203,6 @@ def _zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
 
 
 def _requires_grad(module: torch.nn.Module, requires_grad: bool = True) -> torch.nn.Module:
-    for layer in layers_of(module):
+    for layer in trainable_layers_of(module):
         layer.requires_grad_(requires_grad)
     return type(module).requires_grad_(module, requires_grad)

@@ -16,6 +16,7 @@ from typing import Any
 
 import embank
 from embank._background import BackgroundFuture, BackgroundThread
+from embank._base_store import BaseStore
 from embank.torch._reads import Read, as_request
 
 MAX_WAITING = 16  # Unused prefetches of the same tables. Beyond that, the oldest is dropped.
@@ -42,7 +43,7 @@ class Prefetches:
         self._lock = threading.RLock()
         self._waiting: list[_Prefetch] = []
 
-    def start(self, store: embank.Store, reads: list[Read]) -> None:
+    def start(self, store: BaseStore, reads: list[Read]) -> None:
         """`reads` must be on the host: another thread cannot use the caller's CUDA stream."""
         if self._may_be_stale is None:
             self._may_be_stale = store.status()["training"]["max_staleness"] != 0
@@ -83,7 +84,7 @@ class Prefetches:
             self._waiting = []
 
     @contextlib.contextmanager
-    def across_step(self, store: embank.Store, stepped: set[str]) -> Iterator[None]:
+    def across_step(self, store: BaseStore, stepped: set[str]) -> Iterator[None]:
         """Wraps a step's push. A prefetch of the `stepped` tables survives one step that succeeds.
 
         If the store would refuse a gradient that is one step old, the rows are read again.
@@ -104,7 +105,7 @@ class Prefetches:
                     prefetch.pulled = self._pull(store, prefetch.request)
                 prefetch.outlived_a_step = True
 
-    def _pull(self, store: embank.Store, request: dict[str, Any]) -> Future[embank.Pulled]:
+    def _pull(self, store: BaseStore, request: dict[str, Any]) -> Future[embank.Pulled]:
         future = BackgroundFuture(functools.partial(store.pull, request))
         next(self._threads).submit(future.settle)
         return future
@@ -113,11 +114,11 @@ class Prefetches:
         return [prefetch for prefetch in self._waiting if prefetch.tables == tables]
 
 
-_BY_STORE: weakref.WeakKeyDictionary[embank.Store, Prefetches] = weakref.WeakKeyDictionary()
+_BY_STORE: weakref.WeakKeyDictionary[BaseStore, Prefetches] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_BY_STORE.clear)  # A fork copies none of the threads.
 
 
-def prefetches_of(store: embank.Store) -> Prefetches:
+def prefetches_of(store: BaseStore) -> Prefetches:
     return _BY_STORE.get(store) or _BY_STORE.setdefault(store, Prefetches())
 
 

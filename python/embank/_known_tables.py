@@ -1,0 +1,76 @@
+"""What a client already knows of its tables, so that layers can follow an alter at no cost.
+
+A client learns of another client's alter from its next pull or push of that table.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from embank import _native
+from embank._base_store import BaseStore
+from embank._options import to_json
+from embank._spec import TableSpec, spec_from
+
+
+class KnownTable(NamedTuple):
+    spec: TableSpec
+    lr: float  # What a push that names none would use.
+    optimizer: str  # The spec's as JSON, which can be saved beside a rate that was meant for it.
+    is_original: bool  # It has never been altered, renamed or replaced.
+
+    def has_optimizer(self, optimizer: str | None) -> bool:
+        """None is from a file that does not say: only an original table is sure to have it."""
+        return self.is_original if optimizer is None else optimizer == self.optimizer
+
+
+class KnownTables:
+    """`known_tables` gives the same object for as long as its client learns nothing new."""
+
+    def __init__(self, client: _native.Client) -> None:
+        self.revision = client.tables_revision()
+        self._client = client
+        self._tables: dict[str, KnownTable] = {}
+
+    def get(self, name: str) -> KnownTable | None:
+        """Never asks the store."""
+        if name not in self._tables and (known := self._client.known_table(name)) is not None:
+            text, lr, is_successor = known
+            spec = spec_from(name, text)
+            self._tables[name] = KnownTable(spec, lr, to_json(spec.optimizer), not is_successor)
+        return self._tables.get(name)
+
+    def __getitem__(self, name: str) -> KnownTable:
+        """Asks the store about a table that the client has not met."""
+        while (known := self._tables.get(name) or self.get(name)) is None:
+            self._client.spec(name)
+        return known
+
+
+_BY_STORE: weakref.WeakKeyDictionary[BaseStore, KnownTables] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_BY_STORE.clear)  # A child has clients of its own.
+
+
+def known_tables(store: BaseStore) -> KnownTables:
+    known = _BY_STORE.get(store)
+    if known is None or known.revision != known._client.tables_revision():
+        known = _BY_STORE[store] = KnownTables(store._handle.client())
+    return known
+
+
+def push_at_current_rates(
+    store: BaseStore,
+    updates: Mapping[str, Any],
+    base_versions: Mapping[str, int],
+    rates: Callable[[KnownTables], Mapping[str, float]],
+) -> int:
+    """Pushes at the `rates` for the tables as they are. It asks again if one was just altered."""
+    while True:
+        known = known_tables(store)
+        try:
+            return store.push(
+                updates, base_version=base_versions, lr=rates(known), _revision=known.revision
+            )
+        except _native.TablesChanged:
+            continue
