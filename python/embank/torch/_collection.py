@@ -75,7 +75,7 @@ class EmbeddingCollection(Layer):
         }
         chosen = _features(features, {n: each.vocabulary_size for n, each in sources.items()})
         copy_tables(store, list(sources.values()))
-        tables = {n: {"dim": each.dim, **each.options_in(store)} for n, each in sources.items()}
+        tables = {n: {"dim": each.dim, **each.options} for n, each in sources.items()}
         first = next(iter(sources.values()))
         return first.match_placement(cls(store, tables, chosen)).requires_grad_(not freeze)
 

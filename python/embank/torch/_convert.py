@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import embank
+from embank._layer_tables import Source
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._layer import reach_layers_from
@@ -21,7 +22,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def convert(
     model: nn.Module,
-    store: embank.Store,
+    store: Source,
     optimizer: embank.Optimizer | str | None = None,
     *,
     prefix: str = "",
@@ -33,7 +34,7 @@ def convert(
     A table's name is `prefix` and its layer's path. Weights are copied only into tables that this
     call creates. The modules at the paths in `exclude` stay, with all that is in them. A layer that
     would behave differently is refused before anything changes. Other keywords go to
-    `store.create_table`.
+    `store.create_table`. A checkpoint must have the tables already, and gives frozen layers.
     """
     layers = _layers_by_path(model, [exclude] if isinstance(exclude, str) else list(exclude))
     for path, layer in layers.items():
@@ -50,7 +51,7 @@ def convert(
         modes = [layers[path].mode for path in paths if isinstance(layers[path], nn.EmbeddingBag)]
         # Without torch.compile's wrapper, so that compiling does not change the table's name.
         path = ".".join(part for part in paths[0].split(".") if part != "_orig_mod")
-        name, combiner = prefix + (path or ROOT_NAME), str(modes[0]) if modes else "mean"
+        name, combiner = prefix + (path or ROOT_NAME), str(modes[0]) if modes else None
         sources[weight] = Pretrained(name, layers[paths[0]].weight, combiner, options)
     copy_tables(store, list(sources.values()))
     swaps = {
@@ -131,12 +132,12 @@ def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _counterpart(
-    layer: _TorchLayer, store: embank.Store, name: str, table_options: dict[str, Any]
+    layer: _TorchLayer, store: Source, name: str, table_options: dict[str, Any]
 ) -> nn.Module:
     options = {"padding_idx": layer.padding_idx, **table_options}
     kind: type[Embedding | EmbeddingBag] = Embedding
     if isinstance(layer, nn.EmbeddingBag):
         kind = EmbeddingBag
         options.update(mode=layer.mode, include_last_offset=layer.include_last_offset)
-    frozen = not layer.weight.requires_grad
+    frozen = not layer.weight.requires_grad or isinstance(store, embank.Checkpoint)
     return kind.from_pretrained(store, name, layer.weight, frozen, **options).train(layer.training)

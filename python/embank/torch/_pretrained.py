@@ -11,7 +11,7 @@ import torch
 import embank
 from embank._arrays import Floats, Owner, as_count, as_floats, as_name
 from embank._drafts import Draft, create_draft, publish
-from embank._layer_tables import open_table
+from embank._layer_tables import Source, open_table
 from embank._spec import dtype_name, spec_json
 from embank.torch._copy_turns import Turns
 from embank.torch._inputs import padding_id, table_error
@@ -26,7 +26,9 @@ _HALF_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 class Pretrained:
     """A matrix whose row i is to be id i of the table `name`."""
 
-    def __init__(self, name: str, matrix: Any, combiner: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, matrix: Any, combiner: str | None, options: dict[str, Any]
+    ) -> None:
         self.name = as_name(name)
         if isinstance(matrix, torch.Tensor):
             if matrix.layout is not torch.strided or matrix.is_nested:
@@ -55,16 +57,13 @@ class Pretrained:
                 raise table_error(name, f"{self.rows} rows do not fit a {option} of {limit}")
 
     def as_layer(
-        self, kind: type[ModuleT], store: embank.Store, padding_idx: int | None, **options: Any
+        self, kind: type[ModuleT], store: Source, padding_idx: int | None, **options: Any
     ) -> ModuleT:
         """Copies the matrix if its table is new, and gives a layer of this `kind` on the table."""
         options["padding_idx"] = padding_id(padding_idx, self.vocabulary_size, self.name)
         copy_tables(store, [self])
-        layer = kind(store, self.name, self.dim, **options, **self.options_in(store))
+        layer = kind(store, self.name, self.dim, **options, **self.options)
         return self.match_placement(layer)
-
-    def options_in(self, store: embank.Store) -> dict[str, Any]:
-        return {"vocabulary_size": store.table(self.name).spec.vocabulary_size, **self.options}
 
     def match_placement(self, layer: ModuleT) -> ModuleT:
         """`layer`, with the output dtype and device that torch's would have for this matrix."""
@@ -84,7 +83,7 @@ class Pretrained:
                 cause = f"holds a NaN, an infinity or a number too large for {dtype}"
                 raise table_error(self.name, f"row {ids[finite.argmin()]} of the weights {cause}")
 
-    def check_fits(self, store: embank.Store) -> None:
+    def check_fits(self, store: Source) -> None:
         """Refuses an existing table that differs from what was stated, or cannot hold every id."""
         limit = store.table(self.name).spec.vocabulary_size
         if limit is not None and limit < self.rows:
@@ -119,8 +118,12 @@ class Pretrained:
             yield np.arange(start, start + len(part)), part
 
 
-def copy_tables(store: embank.Store, sources: list[Pretrained]) -> None:
+def copy_tables(store: Source, sources: list[Pretrained]) -> None:
     """Creates the missing tables, in one change. A table that is there already keeps its rows."""
+    if isinstance(store, embank.Checkpoint):
+        for source in sources:
+            source.check_fits(store)
+        return
     missing = _missing(store, sources)
     # As DDP does with dense parameters, all start from the weights of rank 0.
     if missing and not (is_first_rank() or is_embedded(store)):
