@@ -85,9 +85,10 @@ void ClientState::drop_drafts(std::vector<UnwantedDraft> drafts) {
   // This often runs because of an interruption, and so must not look for one.
   const Deadline deadline = session_->deadline(true).within(kLongestWait);
   std::erase_if(unwanted_drafts_, [&](const UnwantedDraft& each) {
+    // With no generation, a rollback is left for the user's next call to report. A drop can safely
+    // be repeated, so it needs no number.
     const std::optional<Error> error = failure_of([&] {
-      session_->commit({DropTable{each.draft.name, each.draft.id}},
-                       {each.seen, deadline, each.generation});
+      session_->call(Change{DropTable{each.draft.name, each.draft.id}}, {each.seen, deadline});
     });
     return !error || error->kind() == ErrorKind::not_found ||
            error->kind() == ErrorKind::rolled_back;

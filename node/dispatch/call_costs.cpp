@@ -62,6 +62,7 @@ CallCount count_of(const AnyCall& call) {
     // A part that has a ticket only renews its lease.
     if (change->portion == Portion::part && !change->parts.empty()) count.method = Traffic::other;
     if (change->portion == Portion::commit_request) count.method = Traffic::commit;
+    if (change->kind() == ChangeKind::alter_table) count.method = Traffic::alter;
     for (const TablePart& part : change->tables()) count.ids += part.ids.size();
   }
   return count;

@@ -56,11 +56,13 @@ struct Traffic {
     push,
     assign,
     remove,
+    alter,
     commit,
     other
   };
-  static constexpr std::array kMethodNames{"pull", "retrieve", "contains", "scan",   "pull_dense",
-                                           "push", "assign",   "remove",   "commit", "other"};
+  static constexpr std::array kMethodNames{"pull",       "retrieve", "contains", "scan",
+                                           "pull_dense", "push",     "assign",   "remove",
+                                           "alter",      "commit",   "other"};
 
   // Why a call was refused before it was looked at, or a connection was closed.
   enum Refusal : std::uint8_t {

@@ -81,12 +81,15 @@ Json follower_entry(const FollowerStatus& follower) {
 Json store_entry(const Description& store, const HttpParts& node) {
   Json tables = Json::array();
   for (const TableInfo& table : store.tables) tables.push_back(table_entry(table));
+  std::uint64_t draft_bytes = 0;
+  for (const TableInfo& draft : store.drafts) draft_bytes += total_usage(draft).bytes;
   return {{"version", store.stamp.version},
           {"training", as_json(node.settings.training)},
           {"waiting_pushes", store.waiting_pushes},
           {"nodes", node_entries(store, node.settings)},
           {"storage", store.storage ? storage_entry(*store.storage, node.source) : Json()},
           {"follower", store.follower ? follower_entry(*store.follower) : Json()},
+          {"draft_bytes", draft_bytes},
           {"tables", std::move(tables)}};
 }
 

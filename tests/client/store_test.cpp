@@ -123,5 +123,34 @@ TEST_CASE("an interruption ends a waiting call, and the client works on") {
   CHECK(store.version() == 0);
 }
 
+TEST_CASE("a table is taken as it is, altered, renamed and replaced by a draft") {
+  on_both_transports([](const Store& store) {
+    const std::array<Id, 1> ids{5};
+    const Table table = counter(store, "t", 1);
+    table.push(ids, std::array{2.0F});
+    std::vector<std::string> warnings;
+    CHECK(store.create_table({.name = "t", .dim = 1}, &warnings).lr() == 1);
+    CHECK(warnings.empty());
+
+    table.alter({.optimizer = Optimizer::adam(0.5), .vocabulary_size = 9, .max_rows = 5000});
+    table.alter({.combiner = Combiner::sum, .max_rows = Alteration::kNoLimit});
+    CHECK(store.rename_table("t", "u") == 5);
+    const TableSpec spec = store.table("u").spec();
+    CHECK(spec.optimizer.kind == Optimizer::Kind::adam);
+    CHECK(spec.combiner == Combiner::sum);
+    CHECK(spec.vocabulary_size == 9);
+    CHECK_FALSE(spec.max_rows);
+    CHECK_THROWS_AS(store.create_table({.name = "u", .dim = 1, .vocabulary_size = 8}), Error);
+
+    store.create_draft(spec).assign(ids, std::array{6.0F});
+    CHECK(store.status().find("\"drafts\": []") != std::string::npos);
+    const Draft draft = store.create_draft(spec);
+    draft.assign(ids, std::array{7.0F});
+    CHECK(store.table("u").pull(ids)[0] == -2);
+    store.publish({{&draft, IfTaken::replace}});
+    CHECK(store.table("u").pull(ids)[0] == 7);
+  });
+}
+
 }  // namespace
 }  // namespace embank

@@ -199,5 +199,38 @@ TEST_CASE("a store that closes with work in flight frees all its memory") {
   }
 }
 
+TEST_CASE("batches on a GPU follow another client's alters") {
+  const auto engine = start_engine(load_config({}, {.listens = false}));
+  const Store store = local_client(engine, {.accelerator = &gpu::accelerator()});
+  const Table theirs = local_client(engine).create_table({.name = "t",
+                                                          .dim = 1,
+                                                          .optimizer = Optimizer::sgd(1),
+                                                          .initializer = Initializer::zeros(),
+                                                          .shards = 3,
+                                                          .device = "cuda:0"});
+  gpu::Gpu gpu(0);
+  const Caller caller(gpu);
+  Input input{std::vector<Id>(40)};
+  std::iota(input.ids.begin(), input.ids.end(), 0);
+  const Feature feature = input.on_gpu("t", caller);
+  const Push push{{Gradient{feature, caller.upload<float>(std::vector(40, 1.0F))}}};
+  const std::span<float> out = caller.batch->allocate(40);
+  store.push(push);
+
+  // The sums of this push lie on the GPU, sorted for partitions that the table no longer has.
+  theirs.alter({.max_rows = 2048});
+  store.push_async(push).get();
+  theirs.alter({.max_rows = Alteration::kNoLimit});
+  store.push(push);
+  theirs.alter({.dtype = DType::float16});
+  store.pull({Lookup{feature, out}});
+  CHECK(to_vector(caller.batch->on_host<float>(out)) == std::vector(40, -3.0F));
+
+  theirs.remove(input.ids);
+  theirs.alter({.vocabulary_size = 39});
+  CHECK_THROWS_AS(store.push_async(push).get(), Error);
+  CHECK(theirs.size() == 0);
+}
+
 }  // namespace
 }  // namespace embank::testing

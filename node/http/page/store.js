@@ -6,7 +6,7 @@ import { showTables } from "./tables.js";
 
 const TONES = { up: "good", waiting: "warn", down: "bad", broken: "bad" };
 
-function showSummary({ version, nodes, tables, storage, follower }) {
+function showSummary({ version, nodes, tables, draft_bytes, storage, follower }) {
   const up = nodes.filter((node) => node.state === "up");
   const saved = storage?.checkpoint_age_seconds ?? null;
   const unsaved = nodes[0].version === null ? UNKNOWN : "none"; // Only the lead knows.
@@ -16,6 +16,7 @@ function showSummary({ version, nodes, tables, storage, follower }) {
     ["Tables", count(tables.length)],
     ["Rows", count(sum(tables.map((table) => table.rows)))],
     ["Memory of tables", bytes(sum(tables.map((table) => table.bytes)))],
+    ...(draft_bytes > 0 ? [["Being loaded", bytes(draft_bytes)]] : []),
     follower
       ? ["Lag", follower.lag_seconds > 0 ? age(follower.lag_seconds) : "none"]
       : ["Last checkpoint", saved === null ? unsaved : `${age(saved)} ago`],

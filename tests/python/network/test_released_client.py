@@ -131,6 +131,21 @@ def test_assign_remove_and_scan(released):
     assert rows == list(enumerate(rows_after(1)))[1::2]
 
 
+def test_its_calls_follow_another_clients_alters(released, nodes, connect):
+    theirs = connect(nodes).table("t")
+    theirs.alter(max_rows=2048)
+    assert released(PUSH) == 3
+    theirs.alter(dtype="float16", max_rows=None)
+    assert released(PULL) == rows_after(1)
+    theirs.alter(optimizer="adam")
+    assert released("sorted(table.retrieve(ids).slots)") == ["m", "v"]
+    theirs.alter(max_rows=2048)
+    assert released("table.remove(ids[1:]), len(table)") == (7, 1)
+    theirs.store.rename_table("t", "u")
+    assert released(PULL) == "NotFoundError"
+    assert released("len(store.table('u'))") == 1
+
+
 def test_dense_parameters(released):
     released.run("dense = {f'w{n}': np.full(1, n, np.float32) for n in range(9)}")
     assert released("store.init_dense(dense, optimizer=embank.SGD(lr=2))") is True

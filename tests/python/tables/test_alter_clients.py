@@ -68,6 +68,7 @@ def alter_meanwhile(table, workers):
 
 def training(store):
     table = store.table("t")
+    shards = table.num_shards
 
     def step():
         rows = table.pull(IDS)
@@ -83,7 +84,7 @@ def training(store):
         table.assign([70], ones(1, 2))
         assert table.retrieve([70]).rows.tolist() == [[1, 1]]
         table.remove([70])
-        assert len(table) in (0, 60) or table.num_shards > table.spec.shards
+        assert table.num_shards == shards
 
     return [step, step_in_background, look]
 

@@ -1,7 +1,7 @@
 """Drafts, as the Python client and a stock client make them."""
 
 import json
-import os
+import re
 import signal
 
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 
 import embank
 from checks import contents, exact_table, ones, refused
-from data_directory import eventually
+from data_directory import eventually, settings
 from embank._drafts import create_draft, publish
 from stock_connection import EXACT, part
 from support import run_embank
@@ -54,10 +54,10 @@ def test_a_draft_whose_name_is_taken(shared_store, if_taken, rows):
 def test_ctrl_c_drops_the_draft_and_leaves_the_table_of_its_name(shared_store):
     table = exact_table(shared_store)
     table.push([1], ones(1, 2))
-    with pytest.raises(KeyboardInterrupt), create_draft(shared_store, "t", SPEC) as draft:
-        draft.assign(IDS, ones(60, 2))
-        os.kill(os.getpid(), signal.SIGINT)
-        eventually(lambda: False)
+    draft = create_draft(shared_store, "t", SPEC)
+    draft.assign(IDS, ones(60, 2))
+    with pytest.raises(KeyboardInterrupt), draft:
+        signal.raise_signal(signal.SIGINT)
     assert (drafts(shared_store), list(contents(table))) == ([], [1])
 
 
@@ -78,6 +78,18 @@ def test_a_draft_that_a_restore_has_set_back_cannot_be_published(directory):
     assert store.tables() == []
 
 
+def test_dropping_a_draft_does_not_hide_a_rollback(served):
+    config = settings(storage={"durability": "checkpoint"})
+    table = exact_table(served.open(config))
+    table.store.checkpoint()
+    with create_draft(table.store, "u", SPEC):
+        table.push([1], ones(1, 2))
+        served.crash()
+        served.open(config)
+    with pytest.raises(embank.RolledBackError):
+        table.pull([1])
+
+
 def test_an_embedded_store_opens_without_the_drafts_of_a_crashed_run(embedded):
     with create_draft(embedded.open(), "t", SPEC) as draft:
         draft.assign(IDS, ones(60, 2))
@@ -90,7 +102,7 @@ def test_the_status_command_lists_drafts(serve, connect):
     with create_draft(connect(node), "t\n", SPEC) as draft:
         draft.assign(IDS, ones(60, 2))
         report = run_embank("status", node.address).stdout
-    assert "draft     60 rows" in report and "for t\\x0a\n" in report and "no tables" in report
+    assert re.search(r"draft     60 rows .* for t\\x0a\n\nno tables", report)
 
 
 def test_a_stock_client_fills_a_draft_through_a_node_that_routes(new_cluster, connect, dial):

@@ -7,6 +7,7 @@ import pytest
 
 import embank
 from checks import ones, refused
+from embank._table_store import TableStore
 from guards import READ_TOKEN, TOKEN, with_tokens
 from imported_table import build
 
@@ -34,7 +35,7 @@ def assert_takes_it_as_it_is(store):
     for options in {"dtype": "float32"}, {"optimizer": "sgd"}, {"optimizer": embank.Adam(0.5)}:
         with pytest.raises(embank.InvalidArgumentError, match=r"another spec.*table\.alter"):
             store.create_table("t", 4, **options)
-    with pytest.raises(embank.InvalidArgumentError, match="dim is 4, not 5$"):
+    with pytest.raises(embank.InvalidArgumentError, match=r"dim is 4, not 5$"):
         store.create_table("t", 5)
     assert store.version == version
 
@@ -50,10 +51,11 @@ def test_so_does_a_node_for_a_read_only_token(tmp_path, serve, connect):
     assert_takes_it_as_it_is(connect(node, token=READ_TOKEN))
 
 
-def test_so_does_a_follower(embedded, follow):
+def test_so_do_a_follower_and_a_checkpoint(embedded, follow):
     store = embedded.open()
     store.create_table("t", 4, **OPTIONS)
     assert_takes_it_as_it_is(follow(store.checkpoint().path).store)
+    assert_takes_it_as_it_is(TableStore(store.at()._reader._handle))
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -82,7 +84,8 @@ def test_a_configured_lr_holds_and_a_stated_one_stays(new_store):
 def test_an_imported_table_stays_imported_until_something_else_is_stated(tmp_path):
     with embank.open(tmp_path / "data", restore=build(tmp_path / "imported")) as store:
         version = store.version
-        assert store.create_table("t", 4).spec.imported and store.version == version
+        assert store.create_table("t", 4).spec.imported
+        assert store.version == version
         assert not store.create_table("t", 4, optimizer="adagrad").spec.imported
 
 
@@ -91,17 +94,17 @@ def test_a_configuration_states_only_the_keys_that_it_has(embedded):
     embedded.stop()
     assert_takes_it_as_it_is(embedded.open("[tables.t]\ndim = 4"))
     embedded.stop()
-    with pytest.raises(embank.InvalidArgumentError, match="optimizer.kind"):
+    with pytest.raises(embank.InvalidArgumentError, match=r"optimizer\.kind"):
         embedded.open(CONFIG)
 
 
 def test_an_embedded_store_opens_although_its_configuration_was_overruled(embedded):
     embedded.open(CONFIG).table("t").alter(optimizer="adam")
     embedded.stop()
-    with pytest.warns(UserWarning, match="'t' has been altered.*optimizer.kind"):
+    with pytest.warns(UserWarning, match=r"'t' has been altered.*optimizer.kind"):
         store = embedded.open(CONFIG)
     assert store.table("t").spec.optimizer == embank.Adam()
-    with refused(store, match="optimizer.kind"):
+    with refused(store, match=r"optimizer\.kind"):
         store.create_table("t", 4, optimizer="sgd")
 
 
