@@ -13,7 +13,7 @@ PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 
 def example_of(page, node):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     return code.replace("7400", node.address.rsplit(":", 1)[1])
 
 

@@ -84,7 +84,7 @@ def without_status(reply):
 def has_content(value):
     if isinstance(value, dict):
         return any(map(has_content, value.values()))
-    return value not in (0, -1, 12, "", b"", [], "queued", "float32", None)
+    return value not in (0, -1, 12, "", b"", [], "queued", "plain", "float32", None)
 
 
 def test_every_method_with_every_token(guarded, raw):
