@@ -49,8 +49,9 @@ def open_table(
         compared = {option: stated[option] for option in stated if option not in _FOR_TRAINING}
         return source._reader.create_table(name, dim, **compared)
     if (table := _find(source, name)) is None:
+        new: dict[str, Any] = {"combiner": combiner, "dtype": dtype, **stated}
         try:
-            return source.create_table(name, dim, **{"combiner": combiner, "dtype": dtype} | stated)
+            return source.create_table(name, dim, **new)
         except InvalidArgumentError:
             # Another process may just have created it, for a layer that chose differently.
             if (table := _find(source, name)) is None:
