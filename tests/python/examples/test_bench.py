@@ -77,6 +77,12 @@ def test_clients_at_once(run):
     assert sum(one["met"] is not None for one in results["targets"]) == 2
 
 
+def test_an_alter_is_measured(run):
+    _, results = run("--only", "alter")
+    assert all(one["after"] > one["before"] for one in results["alter"].values())
+    assert sum(one["met"] is not None for one in results["targets"]) == 3
+
+
 def test_a_lost_push_fails_the_run(start, tmp_path):
     folder = shutil.copytree(ROOT / "bench", tmp_path / "bench")
     with (folder / "peers" / "embank_store.py").open("a") as file:

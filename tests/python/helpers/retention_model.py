@@ -4,7 +4,8 @@ On small whole numbers that is exact in any order. The momentum shows whether sl
 """
 
 import collections
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -58,6 +59,20 @@ class ModelTable:
         for id_ in ids:
             for each in self.rows, self.last_steps, self.pending:
                 each.pop(id_, None)
+
+    def has_rules(self):
+        return bool(self.admit_after > 1 or self.ttl_steps or self.max_rows)
+
+    def altered(self, **rules):
+        """The table under these rules, or None if it would lose rows."""
+        table = replace(copy.deepcopy(self), **rules)
+        if not self.has_rules():
+            table.clock = self.steps
+            table.last_steps = dict.fromkeys(self.rows, self.steps)
+        most = table.admit_after - 1
+        table.pending = {i: (since, min(n, most)) for i, (since, n) in self.pending.items() if most}
+        table._settle()
+        return table if len(table.rows) == len(self.rows) else None
 
     def _set(self, id_, value, momentum):
         self.pending.pop(id_, None)

@@ -1,5 +1,5 @@
 """Seeded random calls on tables with admission, expiry and caps must match a model of the rules,
-whatever happens to the store meanwhile: checkpoints, restores, kills and other layouts."""
+whatever happens to the store meanwhile: alters, checkpoints, restores, kills and other layouts."""
 
 import copy
 from pathlib import Path
@@ -19,6 +19,12 @@ RULES = {
     "cap": {"max_rows": 2051},
     "tiny": {"admit_after": 2, "max_pending": 7, "max_rows": 3},
     "all": {"admit_after": 2, "max_pending": 1500, "ttl_steps": 12, "max_rows": 4099},
+}
+ALTERS = {
+    "admit_after": [1, 1, 2, 4],
+    "max_pending": [7, 600, 1500, 2**20],
+    "ttl_steps": [None, None, 4, 30],
+    "max_rows": [None, None, 3, 2051, 8200, 2**22],
 }
 IDS = np.array([INT64_MIN, INT64_MAX, *range(-100, 9000)])
 
@@ -61,6 +67,18 @@ class Run:
             self.store.table(name).remove(ids)
             model.remove(ids)
 
+    def alter(self):
+        for name, model in self._some_tables():
+            rules = {key: self._pick(ALTERS[key]) for key in ALTERS if self.random.random() < 0.5}
+            if not rules:
+                continue
+            if altered := model.altered(**rules):
+                self.store.table(name).alter(**rules)
+                self.tables[name] = altered
+            else:
+                with pytest.raises(embank.InvalidArgumentError, match=r"would (evict|expire)"):
+                    self.store.table(name).alter(**rules)
+
     def read(self):
         for name, model in self._some_tables():
             table, ids = self.store.table(name), self._ids()
@@ -89,8 +107,9 @@ class Run:
         self.saved = future.result(), tables
         compare(embank.Checkpoint(self.saved[0].path), tables)
         for name, model in tables.items():
-            same = read_books(Path(self.saved[0].path), name) == model.books()
-            assert same, name
+            if model.has_rules():
+                same = read_books(Path(self.saved[0].path), name) == model.books()
+                assert same, name
 
     def restore(self):
         self.finish_checkpoint()
@@ -137,6 +156,7 @@ SHARES = {
     Run.push: 50,
     Run.assign: 8,
     Run.remove: 6,
+    Run.alter: 5,
     Run.read: 16,
     Run.compare_all: 5,
     Run.checkpoint: 7,
