@@ -27,16 +27,21 @@ void copy_on_terminal(const CopyOptions& options) {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) stop_copy_on(number);
   // A limit on the size of files is then an error, like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
-  ProgressLine line("done");
-  const auto say = [&](const std::string& text) {
-    line.clear();
-    std::cout << text << "\n" << std::flush;
+  // It starts anew after each message, so that the short updates of a watch show no progress.
+  std::mutex mutex;
+  std::optional<ProgressLine> line;
+  const auto print = [&](std::ostream& stream, const std::string& text) {
+    const std::lock_guard lock(mutex);
+    line.reset();
+    stream << text + "\n" << std::flush;
   };
-  const auto warn = [&](const std::string& text) {
-    line.clear();
-    std::cerr << "embank: " + text + "\n";
+  const auto show = [&](std::uint64_t done, std::uint64_t total) {
+    const std::lock_guard lock(mutex);
+    if (!line) line.emplace("done");
+    line->show(done, total);
   };
-  run_copy(options, {say, warn, std::bind_front(&ProgressLine::show, &line),
+  run_copy(options, {[&](const std::string& text) { print(std::cout, text); },
+                     [&](const std::string& text) { print(std::cerr, "embank: " + text); }, show,
                      [] { return copy_is_stopped.load(); }});
 }
 

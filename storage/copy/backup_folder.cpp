@@ -68,11 +68,12 @@ Path BackupFolder::update(const CopyPlan& plan, Progress& progress) {
                        "put it back, or delete it"));
   }
 
-  remove_partial({});
-  if (options_.keep) {
+  // An older checkpoint that was just asked for must not be pruned at once.
+  if (options_.keep && head.id == newest.manifest.id) {
     CheckpointFolder(*files_, folder_).prune(*files_, *options_.keep);
     survey();
   }
+  remove_partial({});
   return folder_ / name_for(newest);
 }
 

@@ -169,6 +169,24 @@ def test_only_keep_deletes(embedded, dest):
     assert names(dest) == [*names_of(written[0], written[3]), "tags.json"]
 
 
+def test_keep_spares_an_older_checkpoint_that_was_asked_for(embedded, dest):
+    store = embedded.open()
+    older, newer = train(store, 1), train(store, 2, full=True)
+    copy(newer.path, dest)
+    copy(older.path, dest, "--keep", 1)
+    assert names(dest) == names_of(older, newer)
+
+
+def test_a_store_that_was_started_from_a_backup_is_backed_up_there(chain, embedded, dest, tmp_path):
+    copy(embedded.path, dest)
+    embedded.store.restore(chain[1])
+    copy(embedded.path, dest)
+    with embank.open(tmp_path / "new", restore=dest) as new:
+        later = train(new, 9)
+        copy(tmp_path / "new", dest)
+    assert_newest_is(dest, later)
+
+
 def test_a_cluster_is_backed_up_through_any_node_and_starts_another(new_cluster, connect, dest):
     config = settings(checkpoint={"dir": "checkpoints", "keep": 1})
     cluster = new_cluster(3, config, durable=True)
