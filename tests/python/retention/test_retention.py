@@ -116,7 +116,7 @@ def test_the_options_are_checked_and_part_of_the_spec(shared_store, option):
             exact_table(shared_store, **{option: bad})
     assert getattr(exact_table(shared_store, **{option: 4}).spec, option) == 4
     with refused(shared_store, match=f"{option} is 4"):
-        exact_table(shared_store)
+        exact_table(shared_store, **{option: 5})
 
 
 def test_status_tells_what_came_and_went(serve, connect):
@@ -134,7 +134,7 @@ def test_status_tells_what_came_and_went(serve, connect):
 
 def test_an_imported_table_takes_the_rules(directory, tmp_path):
     store = directory.open(restore=imported_table.build(tmp_path / "imported", steps=50))
-    with refused(store, match=r"max_rows.*store\.load"):
+    with refused(store, match=r"max_rows of 100 would evict"):
         store.create_table("t", 4, max_rows=100)
     store.create_table("t", 4, admit_after=2, ttl_steps=2).push([3, 4], ones(2, 4))
     directory.crash()
