@@ -22,9 +22,10 @@ class CallState {
   Stamp seen;                // The newest that the client has seen.
   NodeRank node_rank{0, 0};  // Which node the client means, if it says.
   Clock::time_point deadline = Clock::time_point::max();
-  // For a change or a job: expires when the client's connection closes. It is not set if the call
-  // came through another node.
-  std::weak_ptr<const void> connection;
+  // The client's address, which is empty in an embedded store. It expires when the connection
+  // closes, and is not set if a node shares that connection among its clients.
+  std::weak_ptr<const std::string> connection;
+  Author author;
   std::function<void()> on_done;  // Must be quick, and must not throw.
 
   void add_parts(std::size_t count) { parts_ += count; }

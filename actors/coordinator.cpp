@@ -48,6 +48,7 @@ void Coordinator::submit(std::span<const AnyCall> calls) {
 }
 
 void Coordinator::receive(const AnyCall& call) {
+  if (leader_ != nullptr) leader_->pipeline().writers().note_call(state_of(call));
   const Hello* const hello = request_of<Hello>(call);
   const Change* const change = request_of<Change>(call);
   if (hello != nullptr && hello->layout_only && !node_.settings.cluster.is_single()) {
@@ -99,6 +100,8 @@ void Coordinator::start(const CallPtr<Describe>& call) {
     if (node_.settings.storage.has_checkpoints()) reply.storage = wal_.storage_status();
     role_->describe(reply);
   }
+  if (call->request.activity && leader_ != nullptr)
+    reply.activity = leader_->pipeline().writers().activity(call->author);
   reads_.start(call);
 }
 

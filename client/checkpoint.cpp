@@ -12,7 +12,7 @@ namespace {
 // For calls that a rollback does not concern.
 template <class Request>
 auto call_unstamped(Session& session, const Request& request) {
-  return session.call(request, {{}, session.deadline()});
+  return session.call(request, session.unstamped());
 }
 
 // A node's checkpoints, for a client that cannot see its files.
@@ -152,11 +152,14 @@ CheckpointInfo Store::find_checkpoint(std::optional<Version> version, const std:
   return call_unstamped(client_->session(), request).checkpoints.at(0);
 }
 
-CheckpointInfo Store::restore(std::optional<Version> version, const std::string& id) const {
+CheckpointInfo Store::restore(std::optional<Version> version, const std::string& id,
+                              const RestoreOptions& options) const {
   Session& session = client_->session();
   client_->pushes().wait_for_earlier(session.deadline());
-  const JobReply reply = run_job(
-      session, {.kind = JobRequest::Kind::restore, .job = random_bits(), .which = {id, version}});
+  const JobReply reply = run_job(session, {.kind = JobRequest::Kind::restore,
+                                           .job = random_bits(),
+                                           .which = {id, version},
+                                           .restore = options});
   session.start_over(reply.stamp);
   client_->pushes().forget_rollbacks();
   return reply.checkpoint;

@@ -2,6 +2,7 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include <array>
 #include <utility>
@@ -11,12 +12,22 @@
 namespace embank {
 namespace {
 
+void probe_while_idle(kj::AsyncIoStream& socket) {
+  const auto set = [&](int level, int option, int value) {
+    socket.setsockopt(level, option, &value, sizeof value);
+  };
+  constexpr int kIdleSeconds = 5;
+  set(IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set(IPPROTO_TCP, TCP_KEEPCNT, kSecondsUntilHostIsGone - kIdleSeconds);
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
 struct Acceptor {
   kj::Promise<void> run() {
     return kj::evalNow([&] { return listener.accept(); })
         .then([this](kj::Own<kj::AsyncIoStream> socket) {
-          const int on = 1;
-          socket->setsockopt(SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+          probe_while_idle(*socket);
           admit(kj::mv(socket));
         })
         .then([this]() -> kj::Promise<void> {

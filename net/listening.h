@@ -10,6 +10,10 @@
 
 namespace embank {
 
+// An accepted connection is closed once the other host has acknowledged nothing for this long. The
+// system's default of two hours would leave a dead job in the way of its own restart.
+inline constexpr int kSecondsUntilHostIsGone = 15;
+
 // Throws Error.
 kj::Own<kj::ConnectionReceiver> listen_on(const Address& address, kj::AsyncIoContext& io);
 

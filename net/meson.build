@@ -5,6 +5,7 @@ net_lib = static_library(
   'embank-net',
   'listening.cpp',
   'message_stream.cpp',
+  'not_inherited.cpp',
   'socket.cpp',
   'tls.cpp',
   'token_proof.cpp',

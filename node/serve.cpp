@@ -168,7 +168,7 @@ void serve(const NodeConfig& config) {
   if (!node_rank.is_alone()) {
     gate = make_peer_gate(config.access.tokens.write, config.access.tls);
     peers = make_peer_link(settings);
-    relay.emplace(settings, router);
+    relay.emplace(settings, router, [&] { return own_router(config, servers.address()); });
   }
   const auto send = [&](NodeNumber to, std::string message) {
     peers->send(to, std::move(message));

@@ -44,6 +44,7 @@ bindings_lib = static_library(
   'native/checkpoints.cpp',
   'native/client.cpp',
   'native/copy.cpp',
+  'native/jobs.cpp',
   'native/module.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],

@@ -52,13 +52,16 @@ interface Store {
   # Gives a new client id, for `ChangeId`. No other call needs it. With `layoutOnly`, a node of a
   # cluster gives just its settings, and needs no other node for that.
 
-  describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool)
+  describe @1 (context :Context, tables :List(Text), everything :Bool, usage :Bool,
+               activity :Bool)
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
           denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus),
-          memory :Memory, follower :Follower, problem :Text, drafts :List(TableInfo));
+          memory :Memory, follower :Follower, problem :Text, drafts :List(TableInfo),
+          activity :List(TableActivity));
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, the `drafts`, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments, this just reports the version.
+  # `activity` has all tables, and the dense parameters. Ask for it alone. A follower gives none.
   # `waitingPushes` counts the pushes that wait for a sync round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
   # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
@@ -153,9 +156,12 @@ interface Store {
   untag @28 (context :Context, job :UInt64, tag :Text) -> JobReply;
   # Removes a tag, as a job of the same kind. An unknown one is `notFound`.
 
-  restore @19 (context :Context, job :UInt64, target :WhichCheckpoint) -> JobReply;
+  restore @19 (context :Context, job :UInt64, target :WhichCheckpoint, options :RestoreOptions)
+      -> JobReply;
   # Takes the store back to one of its checkpoints, as a job of the same kind. Leave the context's
   # epoch 0. Afterwards call `hello`, with the epoch and version of the last reply.
+  # It is refused if it would undo a change by another job's client that is still connected: with
+  # `conflict`, or with `invalidArgument` if the context has no `author`.
 
   awaitJob @20 (context :Context, job :UInt64, until :JobState = done) -> JobReply;
   # A job that failed gives its error. The node remembers the last 4,096, until it is restarted.
@@ -339,6 +345,48 @@ struct Context {
   # has fallen behind.
 
   routing @3 :Routing;
+  author @4 :Author;
+}
+
+struct Author {
+  # Tells the clients of one training job from those of another, for `restore`. All clients that
+  # leave it out count as one job.
+
+  client @0 :UInt64;  # Random, not 0, and the same for as long as the client lives.
+
+  job @1 :UInt64;
+  group @2 :UInt64;
+  rank @3 :Int64 = -1;
+  # Clients with the same `job` are one job. So are those with different ranks, in sync mode or if
+  # the one that restores has the other's `group` among its `kin`. 0 stands for none.
+
+  changedEpoch @4 :UInt64;
+  changedVersion @5 :UInt64;
+  # From the reply to the client's latest change that was applied, for a lead that has restarted.
+}
+
+struct RestoreOptions {
+  force @0 :Bool;         # Undo other jobs' work too.
+  kin @1 :List(UInt64);   # Further jobs and groups that count as the caller's.
+  scope @2 :Scope;        # If set, the restore is refused if it would change any other table.
+
+  struct Scope {
+    tables @0 :List(Text);
+    # By their names in the checkpoint, or for those that it lacks, by their names now. An empty
+    # name stands for the dense parameters.
+
+    emptyTables @1 :List(Text);
+    emptyAt @2 :UInt64;
+    # Tables that the checkpoint lacks, and that may go unless they changed after that version.
+  }
+}
+
+struct TableActivity {
+  name @0 :Text;        # Empty for the dense parameters.
+  origin @1 :UInt64;
+  changedAt @2 :UInt64;  # The last version that changed its rows, its spec or its name.
+  pushedAt @3 :UInt64;   # Its latest push, or 0. Those that `--restore` brought in do not count.
+  inTraining @4 :Bool;   # Another client that has pushed to it is still connected.
 }
 
 struct Routing {
@@ -436,6 +484,7 @@ enum ErrorKind {
   outdated @11;          # Only with `Routing`: check the context and layout with the lead, and retry.
   unauthorized @12;      # Show the right token, on a new connection.
   busy @13;              # The node is at a limit, or is stopping, and did nothing. Send it again.
+  conflict @14;          # A restore would undo another job's work. Leave it, or use `force`.
 }
 
 struct Settings {

@@ -11,7 +11,7 @@ schema_code = custom_target(
 
 schemas_lib = static_library(
   'embank-schemas',
-  files('splitting.cpp', 'wire.cpp'),
+  files('job_wire.cpp', 'splitting.cpp', 'wire.cpp'),
   schema_code,
   dependencies: [core, capnp_rpc],
   override_options: ['unity=off'],

@@ -163,6 +163,7 @@ void LeaderRole::tick(Clock::time_point now) {
   pipeline_.tick(now);
   jobs_.tick(now);
   rewrites_.tick(now);
+  restores_.tick(now, pause(nullptr) == Pause::none);
   // While the lead cannot take an assign, a client that is there has no way to show it.
   const bool serves = pause(nullptr) == Pause::none && membership_.absentees().empty();
   for (const TableRef& draft : drafts_.take_orphans(now, serves))

@@ -42,7 +42,7 @@ class LeaderRole final : public Role {
   void tick(Clock::time_point now) override;
   Clock::time_point next_deadline() const override {
     return std::min({pipeline_.next_deadline(), jobs_.next_deadline(), rewrites_.next_deadline(),
-                     drafts_.next_deadline()});
+                     drafts_.next_deadline(), restores_.next_deadline()});
   }
   void beat() override;
   void settle() override;

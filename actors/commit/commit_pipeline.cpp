@@ -155,6 +155,8 @@ void CommitPipeline::decide(const Commit& commit) {
   for (const Ticket ticket : commit.tickets) {
     InFlight& flight = in_flight_.at(ticket);
     flight.is_committed = true;
+    writers_.note_change(*flight.call, flight.id.client, commit.version, flight.proposal.rank,
+                         commit.steps);
     decision->changes.push_back(std::move(flight.id));
     decision->parts.insert(decision->parts.end(), flight.parts.begin(), flight.parts.end());
     if (!flight.commit_request) continue;
@@ -178,6 +180,9 @@ void CommitPipeline::answer(Ticket ticket, const Outcome& outcome) {
     shards_.send_for(*flight.call, table, shard, FenceTask{flight.call});
   }
   if (outcome.reply.table) drafts_.note(outcome.reply.table->id, *flight.call);
+  // The first attempt of a retried change may have come before a restart.
+  if (outcome.reply.applied && !flight.is_committed)
+    writers_.note_change(*flight.call, flight.id.client, outcome.reply.version);
   hold_until_logged(flight.call, outcome.reply.applied);
   *flight.reply = outcome.reply;
   flight.reply->stamp = node_.stamp();
@@ -208,6 +213,7 @@ void CommitPipeline::release_held() {
 }
 
 void CommitPipeline::tick(Clock::time_point now) {
+  writers_.tick(now);
   drop_orphans();
   carry_out(sequencer_.expire(now));
   for (Held& held : held_) {

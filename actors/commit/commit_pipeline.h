@@ -3,6 +3,7 @@
 #include "actors/cluster/membership.h"
 #include "actors/commit/draft_owners.h"
 #include "actors/commit/participant.h"
+#include "actors/commit/writers.h"
 
 namespace embank {
 
@@ -57,6 +58,8 @@ class CommitPipeline {
   // Nothing is waited for from a log that is blocked.
   bool is_quiet() const { return unproposed_.empty() && (held_.empty() || wal_.blocked()); }
 
+  Writers& writers() { return writers_; }
+
   void tick(Clock::time_point now);
   Clock::time_point next_deadline() const { return sequencer_.next_deadline(); }
 
@@ -104,6 +107,7 @@ class CommitPipeline {
   std::map<Ticket, InFlight> in_flight_;
   std::map<ClientId, std::deque<Ticket>> unproposed_;  // In the order of arrival.
   std::deque<Held> held_;
+  Writers writers_{node_};
 };
 
 }  // namespace embank

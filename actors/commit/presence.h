@@ -7,13 +7,13 @@
 namespace embank {
 
 // Whether the client that made some calls is still there. It is while one of the connections that
-// brought them is open. A call that came through another node has no connection here, so its client
-// counts as there until that call's deadline.
+// brought them is open. A call that came on a connection that a node shares among its clients has
+// none here, so its client counts as there until that call's deadline.
 class Presence {
  public:
   void note(const CallState& call) {
-    const std::weak_ptr<const void>& from = call.connection;
-    const auto is_same = [&](const std::weak_ptr<const void>& other) {
+    const std::weak_ptr<const std::string>& from = call.connection;
+    const auto is_same = [&](const std::weak_ptr<const std::string>& other) {
       return !from.owner_before(other) && !other.owner_before(from);
     };
     if (is_same({})) {
@@ -30,7 +30,7 @@ class Presence {
   }
 
  private:
-  std::vector<std::weak_ptr<const void>> connections_;
+  std::vector<std::weak_ptr<const std::string>> connections_;
   Clock::time_point until_ = Clock::time_point::min();
 };
 

@@ -199,6 +199,7 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
     news.checkpoint.abandoned = false;  // It is about to be the present.
     news.has_base = base_ && !failure_of([&] { chain_at(base_->directory); });
     news.stamp = verified_->newest().manifest.stamp();
+    news.manifest = std::make_shared<Manifest>(verified_->newest().manifest);
   });
   if (!news.failure) return news;
   verified_.reset();

@@ -71,7 +71,8 @@ struct JobNews {
   std::uint64_t id = 0;  // Of the checkpoint that was written.
   // The store's own folder is away and may come back, so no node may delete its log.
   bool keeps_log = false;
-  std::optional<Error> tag_failure;  // The checkpoint was written, but its tag was not.
+  std::optional<Error> tag_failure;          // The checkpoint was written, but its tag was not.
+  std::shared_ptr<const Manifest> manifest;  // Of the checkpoint that was verified.
 };
 
 // Writes, tags, verifies, lists and prunes the checkpoints in the store's folder, one job at a

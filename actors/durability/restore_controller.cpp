@@ -4,6 +4,12 @@ namespace embank {
 
 void RestoreController::start() {
   const CheckpointJobs::Job& job = *jobs_.running();
+  // A job that was asked for begins only while a call waits for it.
+  if (!job.waiters.empty()) {
+    const std::shared_ptr<const std::string> address = job.waiters.front()->connection.lock();
+    caller_ = job.waiters.front()->author;
+    is_embedded_ = address && address->empty();
+  }
   checkpointer_.send(
       VerifyTask{job.request.which, job.progress, job.request.kind == JobRequest::Kind::rollback});
 }
@@ -15,7 +21,10 @@ void RestoreController::on_news(const JobNews& news) {
     finish(news.kind == JobNews::Kind::reloaded ? node_.failure : news.failure);
   } else if (news.kind == JobNews::Kind::verified) {
     target_ = news.stamp;
-    step_ = Step::quieting;
+    if (job.request.kind == JobRequest::Kind::restore && !job.request.restore.force)
+      guard_.emplace(node_, pipeline_.writers(), news.manifest, caller_, job.request.restore);
+    guarding_since_.reset();
+    step_ = guard_ ? Step::guarding : Step::quieting;
   } else if (news.kind == JobNews::Kind::recorded) {
     replace();
   } else {
@@ -25,6 +34,7 @@ void RestoreController::on_news(const JobNews& news) {
 }
 
 void RestoreController::advance(bool members_are_settled) {
+  if (step_ == Step::guarding) wait_for_guard();
   if (step_ == Step::quieting && pipeline_.is_quiet()) {
     step_ = Step::probing;
     wal_.probe();
@@ -32,6 +42,41 @@ void RestoreController::advance(bool members_are_settled) {
   if (step_ == Step::probing && pipeline_.is_quiet() && wal_.is_quiet()) record();
   if (step_ == Step::rejoining && (members_are_settled || node_.shutting_down))
     finish(std::nullopt);
+}
+
+void RestoreController::tick(Clock::time_point now, bool serves) {
+  now_ = now;
+  if (serves && !serving_since_) {
+    serving_since_ = now;
+    first_version_ = node_.version();
+  }
+  if (step_ != Step::guarding) return;
+  guarding_since_ = guarding_since_.value_or(now);
+  jobs_.running()->progress->advance(1);  // A client gives up on a job that stands still.
+}
+
+Clock::time_point RestoreController::next_deadline() const {
+  constexpr auto kLookAgain = std::chrono::milliseconds(20);
+  if (!now_) return {};
+  return step_ == Step::guarding ? *now_ + kLookAgain : Clock::time_point::max();
+}
+
+// This spares other clients the pause of a restore that will be refused. The verdict that counts is
+// the one in record(), when no change is in flight.
+void RestoreController::wait_for_guard() {
+  const std::optional<Error> refusal =
+      node_.is_stopping() ? node_.stop_reason() : guard_->refusal();
+  const bool has_waited = guarding_since_ && *now_ >= *guarding_since_ + kTimeToSettle;
+  if (refusal && (has_waited || node_.is_stopping() || guard_->exceeds_scope())) {
+    checkpointer_.send(RecordRestoreTask{false});
+    return finish(refusal);
+  }
+  // Whoever made the changes from before the lead's start may be about to connect again.
+  const bool is_too_early =
+      !is_embedded_ && !has_waited &&
+      guard_->shared_version() < (serving_since_ ? first_version_ : node_.version()) &&
+      (!serving_since_ || *now_ < *serving_since_ + kTimeToSettle);
+  if (!refusal && !is_too_early) step_ = Step::quieting;
 }
 
 void RestoreController::record() {
@@ -43,6 +88,7 @@ void RestoreController::record() {
   if (const std::optional<Error>& blocked = wal_.blocked(); blocked && !refusal && !stands_there) {
     refusal = Error(blocked->kind(), concat("nothing was restored: ", blocked->what()));
   }
+  if (guard_ && !refusal && !stands_there) refusal = guard_->refusal();
   const bool wanted = !stands_there && !refusal;
   checkpointer_.send(RecordRestoreTask{wanted, history});
   step_ = Step::replacing;
@@ -65,6 +111,7 @@ void RestoreController::finish(std::optional<Error> failure) {
     beats_until_rollback_ = 2 * kBeatsUntilDown;
   }
   step_ = Step::none;
+  guard_.reset();
   job.restored_to = job.restored_to.value_or(node_.stamp());
   jobs_.finish(std::move(failure));
 }

@@ -3,6 +3,7 @@
 #include "actors/commit/commit_pipeline.h"
 #include "actors/durability/checkpoint_jobs.h"
 #include "actors/durability/checkpointer_client.h"
+#include "actors/durability/restore_guard.h"
 
 namespace embank {
 
@@ -12,6 +13,7 @@ class RestoreController {
  public:
   enum class Step : std::uint8_t {
     none,       // Or the checkpoint is being checked, while the store serves on.
+    guarding,   // The store serves on, while it turns out whether another job is still there.
     quieting,   // New calls wait, and changes in flight reach the log.
     probing,    // The log is asked whether it could begin the restored store's segment.
     replacing,  // The restore is recorded in the folder, and the store is loaded anew.
@@ -29,19 +31,27 @@ class RestoreController {
         pipeline_(pipeline) {}
 
   Step step() const { return step_; }
-  bool pauses_calls() const { return step_ != Step::none && step_ != Step::rejoining; }
+  bool pauses_calls() const { return step_ > Step::guarding && step_ != Step::rejoining; }
 
   // For the job that has just become the running one.
   void start();
   void on_news(const JobNews& news);
   // After every event: takes the next step, if what it waited for has happened.
   void advance(bool members_are_settled);
+  // `serves` says whether clients' calls are taken now.
+  void tick(Clock::time_point now, bool serves);
+  Clock::time_point next_deadline() const;
 
   // After a rollback has failed, the next is put off for some heartbeats.
   bool may_roll_back() const { return beats_until_rollback_ == 0; }
   void beat() { beats_until_rollback_ -= std::min(beats_until_rollback_, 1U); }
 
  private:
+  // How long a client that has just ended may still seem connected, and how long one that has
+  // waited through a restart of the lead may take to come back.
+  static constexpr auto kTimeToSettle = std::chrono::seconds(1);
+
+  void wait_for_guard();
   void record();
   void replace();
   void finish(std::optional<Error> failure);
@@ -54,6 +64,13 @@ class RestoreController {
   CommitPipeline& pipeline_;
   Step step_ = Step::none;
   Stamp target_;
+  Author caller_;
+  bool is_embedded_ = false;                         // If so, no other client can be on its way.
+  std::optional<RestoreGuard> guard_;                // None for a restore that is forced.
+  std::optional<Clock::time_point> now_;             // At the latest tick.
+  std::optional<Clock::time_point> guarding_since_;  // Set by the first tick in that step.
+  std::optional<Clock::time_point> serving_since_;
+  Version first_version_ = 0;  // The store's version then.
   std::uint32_t beats_until_rollback_ = 0;
 };
 

@@ -294,7 +294,7 @@ void record_restore(const NodeContext& context, const Manifest* manifest, const 
     note.history = running.contains(manifest->stamp()) ? running : manifest->history;
     std::erase_if(note.history.epochs, [&](const Epoch& epoch) { return epoch.start > version; });
   }
-  note.history.open({new_id(context), version, true});
+  note.history.open({new_id(context), version, true, running.epochs.empty()});
   note.abandoned = manifest != nullptr
                        ? folder.abandoned_after(note.history, context.settings.storage.keep)
                        : folder.abandoned();
@@ -336,7 +336,7 @@ StoreState open_store(const NodeContext& context, Progress& progress) {
   loader.load(chain);
   chain.extra();  // Read only so that damage in these files is reported too.
   loader.state().history = chain.newest().manifest.history;
-  loader.state().history.open({epoch, chain.newest().manifest.version, true});
+  loader.state().history.open({epoch, chain.newest().manifest.version, true, true});
   return std::move(loader.state());
 }
 

@@ -61,6 +61,7 @@ CallContext KnownTables::catch_up(const std::vector<std::string>& names,
 }
 
 KnownTable KnownTables::learn(const TableInfo& table, Stamp stamp, std::uint64_t generation) {
+  session_.note_use(table.spec.name);
   const std::lock_guard lock(mutex_);
   if (Entry* const known = find(table.spec.name, generation)) {
     // Replies can overtake each other. Ids give no order: a draft may be published long after.
@@ -152,6 +153,7 @@ std::optional<Version> KnownTables::latest_dense_pull(std::uint64_t generation) 
 void KnownTables::note_dense_pull(std::uint64_t generation, Version version) {
   const std::lock_guard lock(mutex_);
   if (generation < dense_generation_) return;
+  if (dense_generation_ == 0) session_.note_use("");
   dense_pull_ = generation > dense_generation_ ? version : std::max(dense_pull_, version);
   dense_generation_ = generation;
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "core/kernels/hash.h"
 
 namespace embank {
 
@@ -25,6 +26,29 @@ Session::Session(std::shared_ptr<Transport> transport, ClientOptions options, Sc
   if (!(options_.timeout.count() > 0)) {
     throw invalid_argument("timeout must be above 0 seconds, not ", options_.timeout.count());
   }
+  author_.client = random_bits() | 1;
+  author_.identity = {.job = author_.client, .rank = options_.rank};
+}
+
+void Session::join_job(const JobIdentity& identity) {
+  const std::lock_guard lock(mutex_);
+  author_.identity = identity;
+  if (options_.rank) author_.identity.rank = options_.rank;
+}
+
+void Session::note_use(const std::string& table) {
+  const std::lock_guard lock(mutex_);
+  usage_.note_use(table);
+}
+
+Usage Session::usage() const {
+  const std::lock_guard lock(mutex_);
+  return usage_.usage();
+}
+
+CallContext Session::unstamped() const {
+  const std::lock_guard lock(mutex_);
+  return {.deadline = deadline(), .author = author_};
 }
 
 StoreSettings Session::settings() const {
@@ -69,12 +93,13 @@ CallContext Session::begin(const Deadline& deadline) {
   while (!greeted_ || !unchecked_.empty()) {
     greeted_ ? check_one_stamp(lock, deadline) : greet(lock, {.layout_only = true}, deadline);
   }
-  return {seen_, deadline, generation_};
+  return {.seen = seen_, .deadline = deadline, .generation = generation_, .author = author_};
 }
 
 void Session::greet(std::unique_lock<std::mutex>& lock, const Hello& hello,
                     const Deadline& deadline) {
-  const CallContext greeting{seen_, deadline, generation_};
+  const CallContext greeting{
+      .seen = seen_, .deadline = deadline, .generation = generation_, .author = author_};
   lock.unlock();
   const Welcome welcome = call(hello, greeting);
   lock.lock();
@@ -132,6 +157,7 @@ void Session::note_rollback(std::uint64_t generation, const Error& rollback) {
   const std::lock_guard lock(mutex_);
   if (generation != generation_) return;
   if (seen_.version == 0) empty_lost_generation_ = generation;
+  usage_.note_rollback(rollback.version());
   // The caller reloads its model from that version, and must hear if that is lost too.
   next_generation({rollback.epoch(), rollback.version()});
 }
@@ -166,6 +192,7 @@ ChangeId Session::open_change(CallContext& context) {
   // before it are lost.
   const bool is_behind = context.seen.epoch == 0 || context.seen.epoch == seen_.epoch;
   if (is_behind && context.generation == generation_) context.seen = seen_;
+  context.author = author_;
   while (unconfirmed_.size() > kMaxUnconfirmed) unconfirmed_.erase(unconfirmed_.begin());
   ChangeId id{client_, ++last_sequence_, {unconfirmed_.begin(), unconfirmed_.end()}};
   unconfirmed_.insert(id.sequence);
@@ -175,6 +202,15 @@ ChangeId Session::open_change(CallContext& context) {
 void Session::confirm(const ChangeId& id) {
   const std::lock_guard lock(mutex_);
   unconfirmed_.erase(id.sequence);
+}
+
+void Session::note_commit(const Change& change, const ChangeReply& reply) {
+  const std::lock_guard lock(mutex_);
+  unconfirmed_.erase(change.id.sequence);
+  usage_.note_commit(change, reply);
+  Stamp& changed = author_.changed;
+  if (reply.applied && (changed.epoch != reply.stamp.epoch || changed.version < reply.version))
+    changed = {reply.stamp.epoch, reply.version};
 }
 
 ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_interrupted) {
@@ -191,7 +227,7 @@ ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_
     bool maybe_delivered = false;
     try {
       ChangeReply reply = call(*link, change, context, maybe_delivered);
-      confirm(change.id);
+      note_commit(change, reply);
       return reply;
     } catch (const Closed& closed) {
       // Closed tells the caller that nothing changed, so the lead must first promise that.

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "client/session/usage_record.h"
 #include "client/transport/transport.h"
 #include "core/model/errors.h"
 #include "embank/client.h"
@@ -29,6 +30,13 @@ class Session : public std::enable_shared_from_this<Session> {
   // The context for one operation, after greeting the store if that is due. After a rollback the
   // store refuses every call with this context, even if another call has already met the rollback.
   CallContext begin(const Deadline& deadline);
+
+  // The context for a call that a rollback does not concern.
+  CallContext unstamped() const;
+
+  void join_job(const JobIdentity& identity);
+  void note_use(const std::string& table);
+  Usage usage() const;
 
   // Begins a new generation, as after a rollback, in which the client has seen only this stamp.
   void start_over(Stamp seen);
@@ -67,6 +75,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void note_rollback(std::uint64_t generation, const Error& rollback);
   ChangeId open_change(CallContext& context);
   void confirm(const ChangeId& id);
+  void note_commit(const Change& change, const ChangeReply& reply);
   void forget_client(ClientId client);
   ChangeReply resolve(Transport& transport, const ChangeId& id, const CallContext& context);
   UnknownOutcome unknown_outcome(const Error& cause, const std::shared_ptr<Transport>& transport,
@@ -90,6 +99,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::uint64_t client_epoch_ = 0;
   std::uint64_t last_sequence_ = 0;
   std::set<std::uint64_t> unconfirmed_;  // The changes whose outcome the lead must remember.
+  Author author_;
+  UsageRecord usage_;
 };
 
 template <class Request>

@@ -8,6 +8,7 @@
 #include "base/poller.h"
 #include "client/transport/transport.h"
 #include "net/message_stream.h"
+#include "net/not_inherited.h"
 #include "net/socket.h"
 #include "net/tls.h"
 #include "schemas/wire.h"
@@ -131,6 +132,7 @@ class Connection {
   ByteCounts bytes_;
   Poller poller_;
   kj::AutoCloseFd socket_;
+  NotInherited not_inherited_{socket_.get()};
   EventPort port_;
   kj::EventLoop loop_{port_};
   kj::Own<Rpc> rpc_;

@@ -17,6 +17,7 @@ capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results
   to.getRouting().setNode(context.node_rank.node);
   to.getRouting().setNodes(context.node_rank.nodes);
   to.getRouting().setRelayed(context.is_relayed);
+  if (context.author.client != 0) wire::write(to.initAuthor(), context.author);
   to.setEpoch(context.seen.epoch);
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
@@ -166,6 +167,7 @@ Description perform(Exchange& exchange, const Describe& request, const CallConte
   for (unsigned i = 0; i < names.size(); ++i) names.set(i, wire::text(request.tables[i]));
   call.setEverything(request.everything);
   call.setUsage(request.usage);
+  call.setActivity(request.activity);
 
   const auto reply = send(exchange, call, context);
   Description description{.stamp = wire::read(reply.getStatus()),
@@ -175,6 +177,7 @@ Description perform(Exchange& exchange, const Describe& request, const CallConte
                           .waiting_pushes = reply.getWaitingPushes()};
   description.drafts = wire::read_all(reply.getDrafts());
   description.nodes = wire::read_all(reply.getNodes());
+  description.activity = wire::read_all(reply.getActivity());
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   description.memory = wire::read(reply.getMemory());
   if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
@@ -351,6 +354,7 @@ JobReply perform(Exchange& exchange, const JobRequest& request, const CallContex
   if (request.kind == JobRequest::Kind::restore) {
     auto call = exchange.store().restoreRequest();
     wire::write(call.initTarget(), request.which);
+    wire::write(call.initOptions(), request.restore);
     return send_job(exchange, call, request, context);
   }
   auto call = exchange.store().awaitJobRequest();

@@ -16,12 +16,13 @@ struct CallContext {
   std::uint64_t generation = 0;
   NodeRank node_rank{0, 0};  // Which node the router believes that it is calling.
   bool is_relayed = false;   // A node makes the call for a client that does no routing.
+  Author author;
 
   CallContext until(const Deadline& other) const {
-    return {seen, other, generation, node_rank, is_relayed};
+    return {seen, other, generation, node_rank, is_relayed, author};
   }
   CallContext having_seen(Stamp other) const {
-    return {other, deadline, generation, node_rank, is_relayed};
+    return {other, deadline, generation, node_rank, is_relayed, author};
   }
   // For an attempt that must leave time for another.
   CallContext briefly(Clock::duration most) const { return until(deadline.share(2).within(most)); }

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "core/model/history.h"
 #include "embank/data.h"
+#include "embank/jobs.h"
 
 namespace embank {
 
@@ -52,6 +53,7 @@ struct JobRequest {
   std::optional<std::string> tag;
   CheckpointPurpose purpose = CheckpointPurpose::plain;
   std::vector<SavedTable> saved_tables;
+  RestoreOptions restore;
 };
 
 struct CheckpointList {

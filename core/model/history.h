@@ -20,6 +20,7 @@ struct Epoch {
   std::uint64_t id = 0;  // Never 0, which means "none yet".
   Version start = 0;     // The last version that it shares with the one before.
   bool restored = false;
+  bool seeded = false;  // An empty store was started from another's checkpoint.
 };
 
 // The epochs that lead to a store's present, oldest first.
@@ -45,6 +46,12 @@ struct History {
   std::uint64_t last_restore() const {
     const auto found = std::find_if(epochs.rbegin(), epochs.rend(), std::mem_fn(&Epoch::restored));
     return found != epochs.rend() ? found->id : 0;
+  }
+
+  // The version of the checkpoint that the store was last seeded with, or 0.
+  Version seeded_at() const {
+    const auto found = std::find_if(epochs.rbegin(), epochs.rend(), std::mem_fn(&Epoch::seeded));
+    return found != epochs.rend() ? found->start : 0;
   }
 
   // The version that the store went back to, for a stamp that this history does not contain.

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/model/author.h"
 #include "core/model/change.h"
 #include "core/model/checkpoint_requests.h"
 #include "core/model/settings.h"
@@ -66,6 +67,7 @@ struct Description {
   MemoryStatus memory;
   std::optional<FollowerStatus> follower;
   std::string problem;  // Why a shard of the node that answered no longer serves, if one does not.
+  std::vector<TableActivity> activity;  // Only if it was asked for, and only from the lead.
 
   NodeStatus own_status() const {
     return {problem.empty() ? NodeStatus::State::up : NodeStatus::State::broken, problem,
@@ -78,6 +80,7 @@ struct Describe {
   std::vector<std::string> tables;
   bool everything = false;
   bool usage = false;
+  bool activity = false;
 };
 
 enum class ReadKind : std::uint8_t { pull, retrieve, contains };

@@ -29,6 +29,8 @@ class StepHistory {
   }
 
   std::uint64_t forgotten() const { return forgotten_; }
+  // The version of the latest step, or 0.
+  Version latest() const { return runs_.empty() ? 0 : runs_.back().last(); }
   std::vector<Run> runs() const { return {runs_.begin(), runs_.end()}; }
 
   // Remembers at least `remembered` steps.

@@ -12,6 +12,11 @@ Caller::Caller(Dispatcher& dispatcher, std::string address, std::optional<Error>
       own_(dispatcher.budget(false)),
       relayed_(dispatcher.budget(true)) {}
 
+void Caller::disconnect() {
+  connection_ = nullptr;
+  if (Relay* const relay = dispatcher_.relay()) relay->forget(relay_order_);
+}
+
 void Caller::refuse(const Error& reason) {
   rights_ = Rights::none;
   if (!refusal_) refusal_ = reason;

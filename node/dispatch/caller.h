@@ -25,7 +25,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
   const std::string& address() const { return address_; }
   // Holds the address until `disconnect`, which a server calls when the connection has closed.
   std::weak_ptr<const std::string> connection() const { return connection_; }
-  void disconnect() { connection_ = nullptr; }
+  void disconnect();
 
   Rights rights() const { return rights_; }
   // Set once the client has lost all rights for good, as it does by a wrong token or proof.

@@ -91,6 +91,7 @@ class Dispatcher {
   const Tokens& tokens() const { return tokens_; }
   const Log& warn() const { return warn_; }
   Traffic& traffic() { return traffic_; }
+  Relay* relay() const { return node_.relay; }
   // Relayed calls have a budget of their own. Each comes back to this node in parts, which must not
   // wait for the room that the call itself holds.
   FlightBudget& budget(bool is_relayed) { return is_relayed ? relay_budget_ : budget_; }

@@ -30,7 +30,7 @@ typename Request::Reply route(Transport& router, const Request& request,
 }  // namespace
 
 template <class Request>
-void Relay::run(Call<Request>& call, const std::vector<IsOver>& earlier) {
+void Relay::run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier) {
   const Deadline deadline(std::max<Clock::duration>(call.deadline - Clock::now(), kLeastTime), [&] {
     if (stopping_) throw Error(ErrorKind::outcome_unknown, "the node is shutting down");
     if (call.abandoned()) throw Error(ErrorKind::outcome_unknown, "the caller is gone");
@@ -45,10 +45,12 @@ void Relay::run(Call<Request>& call, const std::vector<IsOver>& earlier) {
   lock.unlock();
   deadline.check_interrupt();
   // A change's payload is freed early. A read's ids are still needed for the reply.
-  call.reply =
-      route(*router_,
-            std::is_same_v<Request, Read> ? call.request : std::exchange(call.request, Request()),
-            {.seen = call.seen, .deadline = deadline, .is_relayed = true});
+  call.reply = route(
+      router, std::is_same_v<Request, Read> ? call.request : std::exchange(call.request, Request()),
+      {.seen = call.seen,
+       .deadline = deadline,
+       .is_relayed = &router == router_.get(),
+       .author = call.author});
   if constexpr (std::is_same_v<Request, Read>) call.reply.stamp.version = call.reply.oldest_version;
   if constexpr (std::is_same_v<Request, ReadDense>) {
     call.reply.stamp.version = call.reply.oldest_version.value_or(call.reply.stamp.version);
@@ -75,11 +77,18 @@ void Relay::submit(const AnyCall& call, Order& order) {
   for (const auto& [other, last] : order) {
     if (is_ordered && (!other || other == lane)) earlier.push_back(last);
   }
-  const auto task = [this, call, is_over, earlier] {
+  Router router = router_;
+  if (change != nullptr) {
+    Router& own = own_routers_[&order];
+    const auto failure = own ? std::nullopt : failure_of([&] { own = make_router_(); });
+    if (failure) return state_of(call).finish_part(failure);
+    router = own;
+  }
+  auto task = [this, call, is_over, earlier, router = std::move(router)]() mutable {
     std::optional<Error> error;
     std::visit(
         [&](const auto& typed) {
-          error = failure_of([&] { run(*typed, earlier); });
+          error = failure_of([&] { run(*router, *typed, earlier); });
           if (error) typed->reply.stamp = {error->epoch(), error->version()};
         },
         call);
@@ -88,6 +97,7 @@ void Relay::submit(const AnyCall& call, Order& order) {
       error = Error(ErrorKind::unavailable, error->what());
     }
     state_of(call).finish_part(std::move(error));
+    router = nullptr;
     const std::lock_guard ending(mutex_);
     *is_over = true;
     --calls_;
@@ -98,11 +108,25 @@ void Relay::submit(const AnyCall& call, Order& order) {
       throw Error(ErrorKind::unavailable,
                   concat("this node routes ", kMostCalls, " calls already"));
     }
-    start_thread([&] { threads_.post(task); });
+    start_thread([&] { threads_.post(std::move(task)); });
   });
   if (refusal) return state_of(call).finish_part(refusal);
   ++calls_;
   if (is_ordered) order[lane] = is_over;
+}
+
+// Closing a connection runs its event loop, which the caller's thread cannot do inside its own.
+void Relay::forget(const Order& order) {
+  const std::lock_guard lock(mutex_);
+  auto own = own_routers_.extract(&order);
+  if (own.empty()) return;
+  auto close = [this, router = std::move(own.mapped())]() mutable {
+    router = nullptr;
+    const std::lock_guard ending(mutex_);
+    --calls_;
+    changed_.notify_all();
+  };
+  if (!failure_of([&] { start_thread([&] { threads_.post(std::move(close)); }); })) ++calls_;
 }
 
 }  // namespace embank

@@ -19,21 +19,31 @@ class Relay {
   // for a round, and under the empty key the latest of all other changes.
   using Order = std::map<std::optional<std::uint32_t>, IsOver>;
 
-  Relay(const StoreSettings& settings, std::shared_ptr<Transport> router)
-      : has_rounds_(settings.training.grads_to_wait > 1), router_(std::move(router)) {}
+  using Router = std::shared_ptr<Transport>;
+
+  // Reads share `router`. Each client that makes changes gets one of its own from `make_router`, so
+  // that the lead can tell from its connections whether that client is still there.
+  Relay(const StoreSettings& settings, Router router, std::function<Router()> make_router)
+      : has_rounds_(settings.training.grads_to_wait > 1),
+        router_(std::move(router)),
+        make_router_(std::move(make_router)) {}
   // Interrupts the calls, and waits for them.
   ~Relay();
 
   void submit(const AnyCall& call, Order& order);
+  // The connection with that order has closed.
+  void forget(const Order& order);
 
  private:
   template <class Request>
-  void run(Call<Request>& call, const std::vector<IsOver>& earlier);
+  void run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier);
 
   const bool has_rounds_;
-  const std::shared_ptr<Transport> router_;
+  const Router router_;
+  const std::function<Router()> make_router_;
   std::mutex mutex_;
   std::condition_variable changed_;
+  std::map<const Order*, Router> own_routers_;
   std::size_t calls_ = 0;
   std::atomic<bool> stopping_ = false;
   ThreadPool threads_;

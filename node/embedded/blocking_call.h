@@ -21,6 +21,7 @@ typename Request::Reply call_and_wait(const Request& request, const CallContext&
   const auto completion = std::make_shared<Completion>();
   call->request = request;
   call->seen = context.seen;
+  call->author = context.author;
   call->deadline = Clock::now() + context.deadline.time_for_node();
   call->on_done = [completion] {
     const std::lock_guard lock(completion->mutex);

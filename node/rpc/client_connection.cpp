@@ -142,7 +142,17 @@ void ClientConnection::keep_until_sent(std::shared_ptr<const void> arrays) {
                }).attach(std::move(arrays)));
 }
 
+// Keepalive probes find a host that has vanished, but none is sent while a reply is unacknowledged.
+bool ClientConnection::has_vanished() {
+  constexpr std::chrono::seconds kSilence(kSecondsUntilHostIsGone);
+  const std::optional<Clock::time_point> active = caller_->last_active();
+  if (!active || Clock::now() - *active > 8 * kSilence) return false;
+  const tcp_info info = tcp_info_of(*socket_);
+  return info.tcpi_retransmits > 0 && std::chrono::milliseconds(info.tcpi_last_ack_recv) > kSilence;
+}
+
 ClientConnection::Health ClientConnection::check_health() {
+  if (has_vanished()) return {.is_gone = true};
   count_backlog();
   if (caller_->held_bytes() == 0 && !caller_->is_over_budget()) {
     stalled_checks_ = 0;

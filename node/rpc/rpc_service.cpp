@@ -143,12 +143,15 @@ class RpcService final : public schema::Store::Server {
         context,
         [](auto params) {
           return Describe{wire::read_all(params.getTables()), params.getEverything(),
-                          params.getUsage()};
+                          params.getUsage(), params.getActivity()};
         },
         [](auto results, const Description& description) {
           wire::write(results.initSettings(), description.settings);
           wire::write_all(results.initTables(description.tables.size()), description.tables);
           wire::write_all(results.initDrafts(description.drafts.size()), description.drafts);
+          if (!description.activity.empty())
+            wire::write_all(results.initActivity(description.activity.size()),
+                            description.activity);
           auto dense = results.initDense(description.dense.size());
           for (unsigned i = 0; i < dense.size(); ++i) {
             wire::write(dense[i], DensePart{description.dense[i].name, description.dense[i].shape});
@@ -312,6 +315,7 @@ class RpcService final : public schema::Store::Server {
   kj::Promise<void> restore(RestoreContext context) override {
     return job(context, JobRequest::Kind::restore, [](auto params, JobRequest& request) {
       request.which = wire::read(params.getTarget());
+      request.restore = wire::read(params.getOptions());
     });
   }
 
@@ -405,6 +409,7 @@ class RpcService final : public schema::Store::Server {
     const auto params = context.getParams();
     const schema::Context::Reader header = params.getContext();
     call->seen = {header.getEpoch(), header.getVersion()};
+    call->author = wire::read(header.getAuthor());
     call->node_rank = {header.getRouting().getNode(), header.getRouting().getNodes()};
     arrival.is_from_relay = header.getRouting().getRelayed();
     call->deadline = arrival.time - connection()->last_message_delay() +

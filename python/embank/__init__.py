@@ -25,6 +25,7 @@ from embank._spec import TableSpec
 from embank._store import Store
 from embank._table import Table
 from embank.errors import (
+    ConflictError,
     CorruptCheckpointError,
     Error,
     InvalidArgumentError,
@@ -47,6 +48,7 @@ __all__ = [
     "Bags",
     "Checkpoint",
     "CheckpointInfo",
+    "ConflictError",
     "Constant",
     "CorruptCheckpointError",
     "DenseParameters",

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from embank import _native
 from embank._futures import PendingCalls
+from embank._job import Job
 from embank._remote import Remote as Remote  # Models that were saved earlier name it here.
 from embank.errors import Error, InvalidArgumentError
 
@@ -36,6 +37,7 @@ class Handle:
     def __init__(self, client: _native.Client | None, source: Source | None) -> None:
         self.source = source
         self.closed = False
+        self.job = Job()
         # A new client is given these rates, each with the table and optimizer that it is for.
         self.learning_rates: dict[str, float | None] = {}
         self.lr_scopes: dict[str, tuple[int, int, str]] = {}
@@ -45,6 +47,7 @@ class Handle:
             self._adopt(client)
 
     def _adopt(self, client: _native.Client) -> None:
+        self.job.introduce(client)
         self._client = client
         self.pending = PendingCalls(client)
         weakref.finalize(self, _close_dropped, self.pending, os.getpid())
@@ -76,7 +79,11 @@ class Handle:
 
     def create_table(self, name: str, spec: str) -> None:
         """`spec` is JSON. Warnings are attributed to the caller of `Store.create_table`."""
-        own, notes = self.client().create_table(name, spec)
+        client = self.client()
+        self.job.introduce(client)  # The process group may have been made since `connect`.
+        self.job.check_no_leftover(client, name)
+        own, notes = client.create_table(name, spec)
+        self.job.note_options(name, spec)
         if own is None:
             self.forget_lr(name)
         else:
@@ -99,5 +106,5 @@ class Handle:
             self.pending.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {key: vars(self)[key] for key in ("closed", "learning_rates", "lr_scopes")}
+        state = {key: vars(self)[key] for key in ("closed", "job", "learning_rates", "lr_scopes")}
         return Handle, (None, self.source), state

@@ -1,13 +1,13 @@
 """The two ways to get a store."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 
 from embank import _native
 from embank._arrays import as_count, as_number, as_path
 from embank._handle import Handle
+from embank._job import distributed_rank
 from embank._remote import Remote
 from embank._spec import dtype_name
 from embank._store import Store
@@ -56,15 +56,6 @@ def open(
     return store
 
 
-def _distributed_rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    # torchrun sets these before the process group exists.
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None
-
-
 def connect(
     address: str | Iterable[str],
     *,
@@ -93,7 +84,7 @@ def connect(
         raise InvalidArgumentError(f"an address is a text like '127.0.0.1:7400', not {address!r}")
     remote = Remote(
         tuple(map(str, addresses)),
-        _distributed_rank() if rank is None else as_count(rank, "rank", 2**32),
+        distributed_rank() if rank is None else as_count(rank, "rank", 2**32),
         as_number(timeout, "timeout"),
         str(dtype_name(wire_dtype)).encode(errors="replace").decode(),
         token and token.encode(errors="replace").decode(),

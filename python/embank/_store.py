@@ -116,13 +116,18 @@ class Store(TableStore):
         found = self._handle.client().find_checkpoint(*self._which(which))
         return CheckpointInfo(found, self._handle)
 
-    def restore(self, which: Which = None) -> CheckpointInfo:
+    def restore(self, which: Which = None, *, force: bool = False) -> CheckpointInfo:
         """Goes back to one of `checkpoints()`, by default the newest, and gives it.
 
         `which` may also be its tag, version, id or path. Other clients that saw a later version
         get a `RolledBackError`. After a `CorruptCheckpointError` the store is as it was.
+
+        Unless `force`, it raises `ConflictError` while a client of another job is connected that
+        has changed the store since. Forks, pickles and the ranks of a job are one job.
         """
-        return CheckpointInfo(self._handle.client().restore(*self._which(which)), self._handle)
+        handle = self._handle
+        options = handle.job.restore_options(force)
+        return CheckpointInfo(handle.client().restore(*self._which(which), options), handle)
 
     def at(self, which: Which = None) -> Checkpoint:
         """A read-only view of a checkpoint, which is named as for `restore`."""

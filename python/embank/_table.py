@@ -174,7 +174,10 @@ class Table:
         Rows and steps stay. Slots stay if the optimizer's kind does, and otherwise start afresh.
         It is refused, with nothing changed, if rows would be lost or would not fit in memory.
         """
-        version = self._client().alter(self.name, options_json(self.name, options))
+        text, job = options_json(self.name, options), self.store._handle.job
+        version = self._client().alter(self.name, text)
+        if not job.saves:  # Before its first save or load, a program says what it wants to train.
+            job.note_options(self.name, text)
         if "optimizer" in options:
             self.store._handle.forget_lr(self.name)
         return version
@@ -253,4 +256,5 @@ def as_assignment(
 def open_table(store: BaseStore, name: str) -> Table:
     """Raises `NotFoundError` if the store has no such table."""
     store._handle.client().spec(as_name(name))
+    store._handle.job.opened.add(name)
     return Table(store, name)

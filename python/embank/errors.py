@@ -16,6 +16,10 @@ class InvalidArgumentError(Error, ValueError):
     """Fix the call. Nothing changed."""
 
 
+class ConflictError(InvalidArgumentError):
+    """Going back, or starting afresh, would spoil other work. Nothing changed."""
+
+
 class NotFoundError(Error, KeyError):
     """There is no such table, dense parameter or checkpoint. Nothing changed."""
 
@@ -89,6 +93,7 @@ _KINDS: dict[int, type[Error]] = {
     7: RolledBackError,
     9: CorruptCheckpointError,
     12: UnauthorizedError,
+    14: ConflictError,
 }
 
 

@@ -34,6 +34,9 @@ Extra extra_of(const nanobind::dict& given);
 // Adds the Client class, with `open` and `connect`.
 void bind_client(nanobind::module_& module);
 
+// Adds the values that tell jobs apart.
+void bind_jobs(nanobind::module_& module);
+
 // Adds the CheckpointBuilder class, through which imports write.
 void bind_builder(nanobind::module_& module);
 

@@ -266,9 +266,9 @@ class Client {
     return store_->find_checkpoint(version, id.value_or(""));
   }
 
-  CheckpointInfo restore(const std::optional<std::string>& id,
-                         std::optional<Version> version) const {
-    return store_->restore(version, id.value_or(""));
+  CheckpointInfo restore(const std::optional<std::string>& id, std::optional<Version> version,
+                         const RestoreOptions& options) const {
+    return store_->restore(version, id.value_or(""), options);
   }
 
   auto load(const Checkpoint& checkpoint, const decltype(LoadOptions::tables)& tables, bool slots,
@@ -378,6 +378,9 @@ void bind_calls(nb::module_& module) {
       .def("checkpoints", on_store(&Store::checkpoints), released)
       .def("restore", &Client::restore, released)
       .def("at", &Client::at, released)
+      .def("join_job", on_store(&Store::join_job))
+      .def("usage", on_store(&Store::usage))
+      .def("activity", on_store(&Store::activity), released)
       .def("load", &Client::load, released)
       .def("assign", &Client::assign, released)
       .def("retrieve", &Client::retrieve)

@@ -72,6 +72,7 @@ NB_MODULE(_native, module) {
   // Daemon threads and forked children hold on to objects at exit, which is no fault.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
+  python::bind_jobs(module);
   python::bind_client(module);
   python::bind_builder(module);
   python::bind_copy(module);

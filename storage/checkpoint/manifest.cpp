@@ -101,13 +101,16 @@ FileRecord read_file(const Json& file) {
 
 Json history_json(const History& history) {
   return list_of(history.epochs, [](const Epoch& epoch) {
-    return Json{{"epoch", to_hex(epoch.id)}, {"start", epoch.start}, {"restored", epoch.restored}};
+    Json json{{"epoch", to_hex(epoch.id)}, {"start", epoch.start}, {"restored", epoch.restored}};
+    if (epoch.seeded) json["seeded"] = true;
+    return json;
   });
 }
 
 History read_history(const Json& epochs) {
   return {read_list(epochs, [](const Json& epoch) {
-    return Epoch{from_hex(epoch.at("epoch")), counter_at(epoch, "start"), epoch.at("restored")};
+    return Epoch{from_hex(epoch.at("epoch")), counter_at(epoch, "start"), epoch.at("restored"),
+                 epoch.value("seeded", false)};
   })};
 }
 

@@ -20,6 +20,7 @@
 
 #include "embank/data.h"
 #include "embank/error.h"
+#include "embank/jobs.h"
 #include "embank/spec.h"
 
 namespace embank {
@@ -414,8 +415,15 @@ class Store {
   CheckpointInfo find_checkpoint(std::optional<Version> version = {},
                                  const std::string& id = {}) const;
   // Other clients that saw a later version get rolled_back. If it is damaged, nothing changes.
-  CheckpointInfo restore(std::optional<Version> version = {}, const std::string& id = {}) const;
+  // Throws conflict if it would undo a change by another job's client that is still connected.
+  CheckpointInfo restore(std::optional<Version> version = {}, const std::string& id = {},
+                         const RestoreOptions& options = {}) const;
   Checkpoint at(std::optional<Version> version = {}, const std::string& id = {}) const;
+
+  // Each client is a job of its own until it joins another. The rank of ClientOptions comes first.
+  void join_job(const JobIdentity& identity) const;
+  Usage usage() const;
+  std::vector<TableActivity> activity() const;
 
   // Copies tables from any checkpoint. They all change at the version that it gives, or none does.
   // A table that keeps its other rows must have the same dim, dtype, combiner and optimizer. If its

@@ -6,7 +6,7 @@ from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._feature import Feature
 from embank.torch._optimizer import Optimizer
-from embank.torch._saving import load, save
+from embank.torch._saving import find_save, load, read_state, save
 
 __all__ = [
     "Embedding",
@@ -15,6 +15,8 @@ __all__ = [
     "Feature",
     "Optimizer",
     "convert",
+    "find_save",
     "load",
+    "read_state",
     "save",
 ]

@@ -14,7 +14,7 @@ import embank
 
 _ADVICE = (
     "allow their classes with torch.serialization.add_safe_globals, or if you trust the "
-    "checkpoint, call embank.torch.load(store, weights_only=False)"
+    "checkpoint, pass weights_only=False to embank.torch.load or read_state"
 )
 
 

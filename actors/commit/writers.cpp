@@ -1,0 +1,77 @@
+#include "actors/commit/writers.h"
+
+namespace embank {
+
+Writers::Writer& Writers::record_of(std::uint64_t key, const CallState& call) {
+  auto found = writers_.find(key);
+  if (found == writers_.end()) {
+    if (writers_.size() >= sweep_at_) {
+      std::erase_if(writers_,
+                    [&](const auto& each) { return !each.second.presence.is_there(now_); });
+      sweep_at_ = kFirstSweep + 2 * writers_.size();
+    }
+    const std::shared_ptr<const std::string> address = call.connection.lock();
+    found = writers_
+                .emplace(key, Writer{.is_anonymous = call.author.client == 0,
+                                     .address = address ? *address : "",
+                                     .last_change = call.author.changed})
+                .first;
+  }
+  Writer& writer = found->second;
+  writer.identity = call.author.identity;
+  writer.presence.note(call);
+  return writer;
+}
+
+void Writers::note_call(const CallState& call) {
+  if (call.author.client != 0 && call.author.changed.epoch != 0)
+    record_of(call.author.client, call);
+}
+
+void Writers::note_change(const CallState& call, ClientId client, Version version,
+                          std::optional<std::uint32_t> rank, const TableSteps& steps) {
+  std::uint64_t key = call.author.client != 0 ? call.author.client : client;
+  if (key == 0) key = reinterpret_cast<std::uintptr_t>(call.connection.lock().get());
+  Writer& writer = record_of(key, call);
+  if (rank) writer.identity.rank = rank;
+  writer.first_change =
+      writer.last_change.epoch == 0 ? version : std::min(writer.first_change, version);
+  // The answer to a retry may come after those to later changes.
+  if (writer.last_change.epoch == node_.epoch() && writer.last_change.version > version) return;
+  if (writer.last_change.epoch != node_.epoch()) writer.pushed_to.clear();
+  writer.last_change = {node_.epoch(), version};
+  for (const auto& [table, step] : steps) writer.pushed_to.insert(table);
+}
+
+std::vector<const Writers::Writer*> Writers::others(const Author& caller) const {
+  std::vector<const Writer*> found;
+  for (const auto& [key, writer] : writers_) {
+    if (key != caller.client && writer.presence.is_there(now_)) found.push_back(&writer);
+  }
+  return found;
+}
+
+std::vector<TableActivity> Writers::activity(const Author& caller) const {
+  const History& history = node_.identity.history;
+  std::set<TableId> in_training;
+  for (const Writer* writer : others(caller)) {
+    if (history.contains(writer->last_change))
+      in_training.insert(writer->pushed_to.begin(), writer->pushed_to.end());
+  }
+  const Version seeded_at = history.seeded_at();
+  std::vector<TableActivity> all;
+  const auto add = [&](const Catalog::Entry& entry, TableId origin, Version changed_at) {
+    const Version pushed_at = entry.history.latest();
+    all.push_back({entry.info.spec.name, origin, changed_at, pushed_at > seeded_at ? pushed_at : 0,
+                   in_training.contains(entry.info.id)});
+  };
+  const Catalog& catalog = node_.catalog;
+  for (const TableInfo* table : catalog.tables()) {
+    const Catalog::Entry& entry = catalog.entry(table->ref());
+    add(entry, table->origin, entry.changed_at);
+  }
+  if (catalog.has_dense()) add(catalog.dense_entry(), 0, catalog.dense().changed_at);
+  return all;
+}
+
+}  // namespace embank

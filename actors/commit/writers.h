@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "actors/commit/presence.h"
+#include "actors/node_state.h"
+
+namespace embank {
+
+// The lead's record of the clients that have changed the store, and of whether they are still
+// connected. It lasts through restores. After a restart it is filled again by the clients' calls,
+// which name their latest change. It allocates only for a client, a connection or a table that is
+// new.
+class Writers {
+ public:
+  struct Writer {
+    JobIdentity identity;
+    bool is_anonymous = false;  // Its calls have no Author.
+    std::string address;        // Empty if it is not known.
+    Version first_change = 0;   // 0 if that was before the lead started.
+    Stamp last_change;
+    std::set<TableId> pushed_to;  // In the epoch of its last change.
+    Presence presence;
+  };
+
+  explicit Writers(const NodeState& node) : node_(node) {}
+
+  void note_call(const CallState& call);
+  // The call's change took that version. A push comes with its rank and its steps.
+  void note_change(const CallState& call, ClientId client, Version version,
+                   std::optional<std::uint32_t> rank = {}, const TableSteps& steps = {});
+  void tick(Clock::time_point now) { now_ = now; }
+
+  // Those that are connected, but for the client that makes a call as `caller`.
+  std::vector<const Writer*> others(const Author& caller) const;
+  // For each table, and for the dense parameters if there are any.
+  std::vector<TableActivity> activity(const Author& caller) const;
+
+ private:
+  static constexpr std::size_t kFirstSweep = 64;
+
+  Writer& record_of(std::uint64_t key, const CallState& call);
+
+  const NodeState& node_;
+  std::map<std::uint64_t, Writer> writers_;
+  std::size_t sweep_at_ = kFirstSweep;  // At this many records, those of absent clients go.
+  Clock::time_point now_;
+};
+
+}  // namespace embank

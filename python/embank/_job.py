@@ -1,0 +1,103 @@
+"""The training run that a store object belongs to, so that runs leave each other's work alone."""
+
+import json
+import os
+import secrets
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from embank import _native
+from embank.errors import ConflictError, InvalidArgumentError
+
+
+@dataclass
+class Job:
+    """Each `embank.open()` or `embank.connect()` begins one. Forks and pickles carry it along.
+
+    In the sets of names, "" stands for the dense parameters.
+    """
+
+    id: int = field(default_factory=lambda: secrets.randbits(64))
+    kin: set[int] = field(default_factory=set)  # The ids of the ranks that it saves with.
+    opened: set[str] = field(default_factory=set)
+    # By table: what the program has asked for in `create_table`, or in an `alter` as it set out.
+    stated: dict[str, dict[str, Any]] = field(default_factory=dict)
+    saves: set[str] = field(default_factory=set)  # The ids of those that it wrote or loaded.
+    loaded: dict[str, bool] = field(default_factory=dict)  # That save's tables: was each trained?
+    # The tables that a run without a save had left behind when `load` let this job start afresh.
+    leftovers: set[str] = field(default_factory=set)
+
+    def introduce(self, client: _native.Client) -> None:
+        rank, size = _place_in_process_group() or _place_in_environment() or (None, 1)
+        client.join_job(_native.JobIdentity(self.id, _group_id(size), rank))
+
+    def note_options(self, table: str, options: str) -> None:
+        self.opened.add(table)
+        self.stated.setdefault(table, {}).update(json.loads(options))
+
+    def check_no_leftover(self, client: _native.Client, table: str) -> None:
+        """Does for a table that is created after `load` what that does for the earlier ones."""
+        if table in self.leftovers and table in unattended_tables(client.activity()):
+            raise leftover_error([table])
+
+    def restore_options(
+        self, force: bool, scope: _native.RestoreScope | None = None
+    ) -> _native.RestoreOptions:
+        # Any program can inherit a trainer's environment, but only a rank is in its process group.
+        _, size = _place_in_process_group() or (None, 1)
+        return _native.RestoreOptions(as_force(force), [*self.kin, _group_id(size)], scope)
+
+
+def as_force(force: object) -> bool:
+    if not isinstance(force, bool):
+        raise InvalidArgumentError(f"force must be True or False, not {force!r}")
+    return force
+
+
+def distributed_rank() -> int | None:
+    rank, _ = _place_in_process_group() or _place_in_environment() or (None, 1)
+    return rank
+
+
+def unattended_tables(activity: Iterable[_native.TableActivity]) -> dict[str, int]:
+    """The version of the last push, for each table that only absent clients have pushed to."""
+    return {t.name: t.pushed_at for t in activity if t.pushed_at and not t.is_in_training}
+
+
+def describe_tables(names: Iterable[str]) -> str:
+    texts = [f"table {name!r}" if name else "the dense parameters" for name in sorted(names)]
+    return ", ".join(texts[:8]) + (f" and {len(texts) - 8} more" if len(texts) > 8 else "")
+
+
+def leftover_error(tables: Iterable[str]) -> ConflictError:
+    return ConflictError(
+        f"this job has no save to resume from, but an earlier run has pushed to "
+        f"{describe_tables(tables)}. It may have crashed before its first save, and step 0 would "
+        "now begin over trained rows. To start over, remove the tables with store.drop_table, or "
+        "use a new directory. To keep the rows and begin at step 0, pass force=True to "
+        "embank.torch.load for this one start"
+    )
+
+
+def _place_in_process_group() -> tuple[int, int] | None:
+    """This process's rank, and the number of ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    return int(distributed.get_rank()), int(distributed.get_world_size())
+
+
+def _place_in_environment() -> tuple[int, int] | None:
+    """torchrun sets these before the process group exists."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+
+
+def _group_id(size: int) -> int:
+    """The same on all ranks of a job. Two jobs may have it too, but then have a rank twice."""
+    if size < 2:
+        return 0
+    launch = [os.environ.get(key) for key in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+    return int(_native.hash_ids([json.dumps([size, *launch]).encode()])[0]) % 2**64
