@@ -34,7 +34,7 @@ void DraftState::drop() {
   if (std::exchange(is_over_, true)) return;
   // The call has the stamp of the draft's creation. A store that has lost that version, and may
   // have given the id to another client's draft, refuses it.
-  client_->drop_drafts({{table_->ref(), created_, generation_}});
+  client_->drop_drafts({{table_->ref(), created_}});
 }
 
 std::uint64_t Draft::id() const {

@@ -55,7 +55,6 @@ class ClientState {
   struct UnwantedDraft {
     TableRef draft;
     Stamp seen;
-    std::uint64_t generation = 0;
   };
   // Drops these drafts within a few seconds, and throws nothing. Those for which the store gives no
   // answer are tried again by the next call, since the store keeps them while this client lives.

@@ -103,8 +103,9 @@ void KnownTables::relearn(const std::string& name, const CallContext& context) {
   expire(name);
   try {
     get(name, context.briefly(kBrief));
-  } catch (const Error&) {
-    // The change is made all the same. The table's next call asks again, and reports the error.
+  } catch (const Error& error) {
+    // After any other error the change stands, and the table's next call asks again.
+    if (error.kind() == ErrorKind::rolled_back) throw;
   }
 }
 
