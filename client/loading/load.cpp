@@ -6,6 +6,7 @@
 #include "client/routing/node_calls.h"
 #include "core/model/spec_changes.h"
 #include "core/model/spec_rules.h"
+#include "storage/retention/eviction_queue.h"
 
 namespace embank {
 namespace {
@@ -81,11 +82,30 @@ TableCopy plan_copy(const StoredTable& source, const std::string& name, const Ta
   return {&source, *existing, true};
 }
 
-Description describe_store(ClientState& client, bool usage) {
-  return client.run([&](const CallContext& context) {
-    return client.session().call(Describe{.everything = true, .usage = usage}, context);
-  });
-}
+// Refuses rows that an existing table's cap would evict as they arrive, by counting as shards do.
+// An import is not refused: it never had a cap, and is cut to that of the table.
+class CapCheck {
+ public:
+  explicit CapCheck(const TableCopy& copy) : spec_(copy.spec), bits_(partition_bits(spec_)) {
+    if (copy.merges && spec_.max_rows && !copy.source->spec.imported)
+      rows_.resize(std::size_t{1} << bits_);
+  }
+
+  void add(std::span<const Id> ids) {
+    if (rows_.empty()) return;
+    for (const Id id : ids) {
+      const std::uint32_t partition = partition_among(id, bits_);
+      if (++rows_[partition] <= share_of_limit(*spec_.max_rows, bits_, partition)) continue;
+      throw table_error(spec_.name, "its max_rows of ", *spec_.max_rows,
+                        " would evict some of the rows that are loaded: alter it first");
+    }
+  }
+
+ private:
+  const TableSpec& spec_;
+  std::uint32_t bits_;
+  std::vector<std::uint64_t> rows_;  // By partition. Empty if there is nothing to check.
+};
 
 // The step count comes first, so that no row ages while the others arrive. Lowering it leaves the
 // clock where it is, which is how the draft gets a clock that is ahead of its steps.
@@ -95,13 +115,12 @@ void set_steps(DraftState& draft, std::uint64_t clock, std::uint64_t steps) {
   if (clock > 0) draft.commit({AssignRows{{no_rows}, steps}});
 }
 
-// Sends each batch on another thread while this one reads the next. Gives the number of ids.
-std::uint64_t send_all(TableStream& stream, DraftState& draft, Session& session) {
+// Sends each batch on another thread while this one reads the next.
+void send_all(TableStream& stream, DraftState& draft, Session& session, CapCheck cap) {
   const std::uint64_t most_bytes = std::min(kBytesPerAssign, session.settings().max_push_bytes);
   ThreadPool threads;
-  std::uint64_t ids = 0;
   for (std::vector<TablePart> next = stream.next(most_bytes); !next.empty();) {
-    for (const TablePart& part : next) ids += part.ids.size();
+    for (const TablePart& part : next) cap.add(part.ids);
     Change assign{AssignRows{std::exchange(next, {})}};
     const Deadline deadline = session.deadline();
     fan_out(threads, 2, {{}, deadline}, [&](std::size_t leg, const CallContext& context) {
@@ -113,20 +132,6 @@ std::uint64_t send_all(TableStream& stream, DraftState& draft, Session& session)
     });
     deadline.check_interrupt();
   }
-  return ids;
-}
-
-// An import has no cap of its own, and is cut to that of the table. A trained table whose rows
-// were within its cap is not.
-void check_nothing_evicted(ClientState& client, const TableCopy& copy, TableId draft,
-                           std::uint64_t sent) {
-  if (!copy.merges || !copy.spec.max_rows || copy.source->spec.imported) return;
-  for (const TableInfo& each : describe_store(client, true).drafts) {
-    const std::uint64_t kept = total_usage(each).rows;
-    if (each.id != draft || kept == sent) continue;
-    throw table_error(copy.spec.name, "its max_rows of ", *copy.spec.max_rows, " would evict ",
-                      sent - kept, " of the ", sent, " rows that are loaded: alter it first");
-  }
 }
 
 }  // namespace
@@ -134,9 +139,15 @@ void check_nothing_evicted(ClientState& client, const TableCopy& copy, TableId d
 Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
                     std::vector<std::string>* warnings) const {
   const CheckpointChain& chain = checkpoint.chain();
-  const Description before = describe_store(*client_, false);
+  Description before = client_->run([&](const CallContext& context) {
+    return client_->session().call(Describe{.everything = true}, context);
+  });
   std::map<std::string_view, const TableSpec*> existing;
-  for (const TableInfo& table : before.tables) existing[table.spec.name] = &table.spec;
+  for (TableInfo& table : before.tables) {
+    // A number of shards that nobody asked for is left to each node again.
+    if (table.spec.shards == before.settings.shards) table.spec.shards.reset();
+    existing[table.spec.name] = &table.spec;
+  }
   std::vector<TableCopy> copies;
   for (const auto& [source, name] : chosen_tables(chain.newest().manifest, options))
     copies.push_back(plan_copy(*source, name, existing[name], options, warnings));
@@ -150,8 +161,7 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
       const bool with_ages = options.slots && !copy.merges && copy.spec.has_retention();
       if (options.slots) set_steps(draft, with_ages ? source.clock : source.steps, source.steps);
       TableStream stream(chain, source, {options.slots, with_ages}, draft.table().ref());
-      const std::uint64_t sent = send_all(stream, draft, client_->session());
-      check_nothing_evicted(*client_, copy, draft.table().id, sent);
+      send_all(stream, draft, client_->session(), CapCheck(copy));
     }
   } catch (const UnknownOutcome& error) {
     // Whatever became of a change to a draft, no table has changed.

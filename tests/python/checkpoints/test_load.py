@@ -220,3 +220,23 @@ def test_from_a_node_whose_files_are_out_of_sight(serve, connect, tmp_path):
         with embank.open() as store:
             store.load(checkpoint)
             assert state(store)["rows"] == state(remote)["rows"]
+
+
+def test_a_table_with_other_limits_takes_all_rows_or_none(source, shared_store):
+    exact_table(source, ttl_steps=50).push(np.arange(100), ones(100, 2))
+    written = source.checkpoint()
+    for name, limit in ("a", "max_rows"), ("b", "vocabulary_size"):
+        table = exact_table(shared_store, name, seed=source.table("t").spec.seed, **{limit: 99})
+        with given_up(shared_store, match=limit.partition("_size")[0]):
+            shared_store.load(written, {"t": name})
+        table.alter(**{limit: 100})
+        shared_store.load(written, {"t": name})
+        assert contents(table) == contents(source.table("t"))
+
+
+def test_another_seed_stays_with_a_warning(source, shared_store):
+    source.create_table("t", 2, seed=1).push([1], ones(1, 2))
+    table = shared_store.create_table("t", 2, seed=2)
+    with pytest.warns(UserWarning, match="keeps its stored seed"):
+        shared_store.load(source.checkpoint())
+    assert (table.spec.seed, contents(table)) == (2, contents(source.table("t")))
