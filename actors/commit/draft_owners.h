@@ -17,7 +17,8 @@ class DraftOwners {
   explicit DraftOwners(const NodeState& node) : node_(node) {}
 
   void open_epoch();
-  // The call made or changed that table. Nothing is noted unless it is a draft.
+  // The call made or changed that table. Nothing is noted unless it is a draft. It also speaks for
+  // the client's other drafts, which a copy of many tables has finished and does not name again.
   void note(TableId table, const CallState& call);
 
   // The drafts to drop now. Time counts against a client only while the lead `serves`. A draft that
@@ -27,6 +28,8 @@ class DraftOwners {
 
  private:
   struct Owner {
+    std::uint64_t client = 0;   // As in Author. 0 if it is not known.
+    bool is_unclaimed = false;  // No call has named the draft since the start.
     Presence presence;
     Clock::duration patience = kTimeToReconnect;
     std::optional<Clock::time_point> missed_since;
@@ -34,6 +37,8 @@ class DraftOwners {
 
   const NodeState& node_;
   std::map<TableId, Owner> owners_;
+  // By client: the draft from before the start that it went on with.
+  std::map<std::uint64_t, TableId> resumed_;
   Clock::time_point next_look_;
 };
 
