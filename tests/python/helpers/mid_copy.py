@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import threading
 
 from data_directory import settings
 
@@ -26,29 +25,24 @@ def midway(store, name, action):
 
     It runs in a signal handler, which a copy calls between its changes, as it would for Ctrl-C.
     """
-    due, done, acted = threading.Event(), threading.Event(), []
+    acted, ended = [], []
 
     def look(*_):
+        if ended:
+            return
         if drafted_rows(store).get(name):
             acted.append(True)
             action()
         else:
-            due.set()
+            # The kernel's timer is on time on a busy machine too, which a thread would not be.
+            signal.setitimer(signal.ITIMER_REAL, 0.0002)
 
-    def keep_signalling():
-        while not done.wait(0.001):
-            if due.is_set():
-                due.clear()
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-
-    usual = signal.signal(signal.SIGUSR1, look)
-    thread = threading.Thread(target=keep_signalling)
-    due.set()
-    thread.start()
+    usual = signal.signal(signal.SIGALRM, look)
     try:
+        look()
         yield
     finally:
-        done.set()
-        thread.join()
-        signal.signal(signal.SIGUSR1, usual)
+        ended.append(True)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
     assert acted, "the copy ended before it could be stopped"

@@ -106,5 +106,5 @@ def test_ages_that_make_no_sense_are_refused(serve, dial):
     ]:
         assert cause in stock.refused("assign", tables=[wrong])
     draft.publish()
-    assert "only a draft" in stock.refused("assign", tables=[draft.rows({1: 1}, tableId=0)])
-    assert "only an assign" in stock.refused("push", tables=[draft.rows({1: 1}, tableId=0)])
+    for method in "assign", "push":
+        assert "only a draft" in stock.refused(method, tables=[draft.rows({1: 1}, tableId=0)])
