@@ -130,8 +130,9 @@ def read_state(source: _Source, which: Which = None, *, weights_only: bool = Tru
     found = find_save(source, which)
     while found is not None:
         try:
-            is_store = isinstance(source, embank.Store)
-            return _read(source.at(found) if is_store else embank.Checkpoint(found), weights_only)
+            if isinstance(source, embank.Store):
+                return _read(source.at(found), weights_only)
+            return _read(embank.Checkpoint(found), weights_only)
         except embank.NotFoundError:
             # A newer save may have pruned this one since it was listed.
             missing, found = found, find_save(source, which)

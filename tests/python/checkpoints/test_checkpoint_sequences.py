@@ -40,7 +40,7 @@ def test_a_checkpoint_that_a_restore_overtakes_keeps_no_extra_of_the_lost_rows(n
     for _ in range(5):
         trainer = connect(node)
         train(trainer, 2)
-        restoring = threading.Thread(target=restorer.restore, args=[early])
+        restoring = threading.Thread(target=lambda: restorer.restore(early, force=True))
         restoring.start()
         with pytest.raises(embank.RolledBackError):
             checkpoint_once_a_job_runs(trainer)
@@ -56,7 +56,7 @@ def test_a_client_hears_of_each_rollback_in_a_row(node, connect):
     first.restore(saved[1])
     with pytest.raises(embank.RolledBackError):
         bystander.tables()
-    second.restore(saved[0])
+    second.restore(saved[0], force=True)
     for client in first, bystander:
         with pytest.raises(embank.RolledBackError) as caught:
             train(client, 1)

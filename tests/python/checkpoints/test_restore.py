@@ -100,7 +100,7 @@ def test_exactly_the_clients_that_saw_the_lost_part_are_told_once(served, connec
     store.checkpoint()
     writer.push(UPDATE)
     reader.pull({"t": [1]})
-    store.restore()
+    store.restore(force=True)
     for _ in range(3):  # The loss must be reported even once the store has passed that version.
         store.push(UPDATE)
 
@@ -133,8 +133,8 @@ def test_a_client_that_slept_through_two_restores_hears_of_the_deeper(served, co
     store.push(UPDATE)
     second = store.checkpoint()
     sleeper.push(UPDATE)
-    store.restore(second)
-    store.restore(first)
+    store.restore(second, force=True)
+    store.restore(first, force=True)
     served.crash()
     served.open()
     with pytest.raises(embank.RolledBackError) as caught:
@@ -150,7 +150,7 @@ def test_a_restore_ends_the_open_round(served, connect):
     a.table("t").assign([5], ones(1, 2))
     waiting = a.push({"t": ([1], 100 * ones(1, 2))}, wait=False)
     let_it_arrive()
-    store.restore()
+    store.restore(force=True)
     assert isinstance(waiting.exception(), embank.RolledBackError)
     waiting = a.push(UPDATE, wait=False)
     assert b.push(UPDATE) == waiting.result() == 2

@@ -87,7 +87,7 @@ def test_restore_takes_every_node_back_and_tells_the_other_clients(new_cluster, 
     train(store, 8, 12).checkpoint()
     other = train(connect(cluster["c"]), 100, 110)
     other.drop_table("tags")
-    assert store.restore(first) == first
+    assert store.restore(first, force=True) == first
     assert state(store) == state_after(8)
     with pytest.raises(embank.RolledBackError) as caught:
         other.pull({"users": IDS})

@@ -109,7 +109,7 @@ def test_a_client_is_told_if_its_push_that_was_in_flight_across_a_restart_is_los
     assert other.checkpoint().version == 2
     cluster["c"].front.heal()
     assert pushing.result() == 3
-    other.restore()
+    other.restore(force=True)
     with pytest.raises(embank.RolledBackError):
         table.pull(IDS)
 

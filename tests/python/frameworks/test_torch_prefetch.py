@@ -166,7 +166,7 @@ def test_a_rollback_that_only_it_met_is_not_lost(served, connect, then):
     other.checkpoint()
     layer.prefetch(ALL.view(-1, 1))  # The first also asks for the store's settings.
     step()
-    other.restore()
+    other.restore(force=True)
     layer.prefetch(ALL)
     calls = {
         "step": Optimizer(layer).step,

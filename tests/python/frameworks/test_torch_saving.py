@@ -109,7 +109,7 @@ def test_save_refuses_a_state_that_is_ahead_of_the_store(served, connect):
     trainer = Trainer(connect(served)).train(3)
     written = trainer.save()
     trainer.train(5)
-    other.restore()
+    other.restore(force=True)
     with pytest.raises(embank.RolledBackError):
         trainer.save()
     assert other.checkpoints() == [written]
@@ -144,7 +144,7 @@ def test_a_state_that_cannot_be_saved(embedded):
     assert store.checkpoints() == []
 
 
-def run_one_rank(rank, address, folder):
+def run_one_rank(rank, address, async_address, folder):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     with embank.connect(address) as store:
@@ -158,6 +158,19 @@ def run_one_rank(rank, address, folder):
         with pytest.raises(embank.InvalidArgumentError, match="cannot be saved"):
             embank.torch.save(store, {"f": lambda: 1})
 
+    with embank.connect(async_address) as store:
+        store.create_table(f"of rank {rank}", 2)
+        torch.distributed.barrier()
+        written = store.checkpoint()
+        torch.distributed.barrier()
+        store.table(f"of rank {rank}").push([1], [[1.0, 1.0]])
+        torch.distributed.barrier()
+        if rank == 0:
+            with embank.connect(async_address) as evaluator, pytest.raises(embank.ConflictError):
+                evaluator.restore(written)
+            assert store.restore(written).version == store.version
+        torch.distributed.barrier()
+
     with embank.open(folder / f"own{rank}") as store:
         embank.torch.save(store, {"rank": rank})
         assert embank.torch.load(store) == {"rank": rank}
@@ -165,10 +178,11 @@ def run_one_rank(rank, address, folder):
 
 
 @pytest.mark.long
-def test_two_ranks_save_and_load_together(served, tmp_path, monkeypatch):
+def test_two_ranks_save_and_load_together(served, serve, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = served.open(settings(training={"mode": "sync", "grads_to_wait": 2}))
-    torch.multiprocessing.spawn(run_one_rank, (served.address, tmp_path), 2)
+    other = serve(flags=["--data", tmp_path / "async"])
+    torch.multiprocessing.spawn(run_one_rank, (served.address, other.address, tmp_path), 2)
     assert store.table("users").steps == 8
 
 

@@ -50,6 +50,10 @@ class Connection:
         assert (status["error"], self.version()) == (error, before), status
         return status["message"]
 
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
     def version(self):
         return self.ok("describe")["status"]["version"]
 

@@ -179,7 +179,7 @@ def test_the_first_copy_of_a_push_is_not_applied_after_a_restore_undid_it(restor
     before = restorable.direct.checkpoint()
     restorable.proxy.hold_request()
     assert restorable.table.push(IDS, GRADS) == 2
-    restorable.direct.restore(before)
+    restorable.direct.restore(before, force=True)
     restorable.proxy.deliver_held()
     assert restorable.pushes_applied() == 0
 
@@ -188,8 +188,8 @@ def test_resolve_finds_a_push_that_a_second_restore_brought_back(restorable):
     before = restorable.direct.checkpoint()
     error = push_whose_reply_is_lost(restorable)
     after = restorable.direct.checkpoint()
-    restorable.direct.restore(before)
-    restorable.direct.restore(after)
+    restorable.direct.restore(before, force=True)
+    restorable.direct.restore(after, force=True)
     assert (error.resolve(), restorable.pushes_applied()) == (2, 1)
 
 
@@ -197,10 +197,10 @@ def test_resolve_is_not_misled_by_the_same_version_on_another_branch(restorable)
     before = restorable.direct.checkpoint()
     exact_table(restorable.direct, "other")
     elsewhere = restorable.direct.checkpoint()
-    restorable.direct.restore(before)
+    restorable.direct.restore(before, force=True)
     error = push_whose_reply_is_lost(restorable)
     assert restorable.direct.version == elsewhere.version
-    restorable.direct.restore(elsewhere)
+    restorable.direct.restore(elsewhere, force=True)
     assert (error.resolve(), restorable.pushes_applied()) == (None, 0)
 
 

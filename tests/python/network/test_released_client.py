@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import embank
 from support import ROOT
 
 pytestmark = pytest.mark.long
@@ -164,8 +165,16 @@ def test_checkpoint_and_restore(released, nodes, connect):
     assert released(PULL) == rows_after(1)
 
     released(PUSH)
-    connect(nodes).restore()
+    with pytest.raises(embank.ConflictError, match="still connected"):
+        connect(nodes).restore()
+    connect(nodes).restore(force=True)
     assert released(PUSH) == "RolledBackError"
+
+
+def test_its_restore_does_not_undo_a_newer_clients_work(released, nodes, connect):
+    released("store.checkpoint().version")
+    connect(nodes).table("t").push([0], [[1.0, 1.0]])
+    assert released("store.restore().version") == "InvalidArgumentError"
 
 
 @pytest.mark.parametrize("fault", ["cut_request", "cut_reply"])

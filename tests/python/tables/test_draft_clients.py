@@ -117,6 +117,7 @@ def test_a_stock_client_fills_a_draft_through_a_node_that_routes(new_cluster, co
     assert store.table("t").contains(IDS).all()
     client.refused("dropTable", "notFound", table="t", draftId=id_)
 
-    # The connections between the nodes stay open, and must not keep a draft alive.
-    client.ok("createDraft", context={"timeoutMillis": 1000}, table="u", spec=SPEC)
+    # The connections between the nodes must not keep a draft alive.
+    client.ok("createDraft", table="u", spec=SPEC)
+    client.kill()
     eventually(lambda: drafts(store) == [])
