@@ -134,6 +134,10 @@ Error CallAdmission::expiry(const AnyCall& call) const {
               ? "the log in " + printable(storage.data_dir)
               : "the checkpoint that is being written to " + printable(storage.checkpoint_dir),
           ": that disk is too slow, or hangs")));
+    case Pause::checkpoint:
+      if (const std::optional<std::string> hang = runtime_.hung_disk())
+        return unavailable(concat("the table waits for a checkpoint, and ", *hang));
+      return {kind_of_postponement(*request_of<Change>(call)), role_.explain(pause)};
     case Pause::log:
       return unavailable(
           node_.named("the log is full, and the checkpoint that cuts it is still running in " +

@@ -120,7 +120,9 @@ Version Table::alter_from_json(const std::string& options) const {
     // The new optimizer's lr holds, even if it is the one that was stored already.
     if (parse_json(options).contains("optimizer"))
       client_->tables().set_lr(*table.info, {}, context.generation);
-    client_->tables().relearn(name_, context.having_seen(reply.stamp));
+    // The alter may have waited for a checkpoint until long after the call's first deadline.
+    const Deadline deadline = client_->session().deadline();
+    client_->tables().relearn(name_, context.having_seen(reply.stamp).until(deadline));
     return reply.version;
   });
 }

@@ -485,6 +485,7 @@ enum ErrorKind {
   unauthorized @12;      # Show the right token, on a new connection.
   busy @13;              # The node is at a limit, or is stopping, and did nothing. Send it again.
   conflict @14;          # A restore would undo another job's work. Leave it, or use `force`.
+  postponed @15;         # An alter or a publish still waits for a checkpoint. Send it again.
 }
 
 struct Settings {

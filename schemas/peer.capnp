@@ -83,8 +83,8 @@ struct RewriteRequest {
 
   id @0 :UInt64;             # New for each request of an epoch. It replaces any earlier one.
   version @1 :UInt64;        # The member prepares once it has reached this version.
-  owed @2 :Bool;             # False once the lead has the vote. The other fields are then empty.
-  commitRequest @3 :Data;    # As in a decision.
+  owed @2 :Bool;             # False once the lead has the vote.
+  commitRequest @3 :Data;    # As in a decision. Most repeats of a large request have neither of these.
   moved @4 :Data;            # As in a decision. A second request brings what the first votes gave.
 }
 
@@ -93,6 +93,7 @@ struct Vote {
   error @1 :UInt8;     # 0, or the `ErrorKind` of the refusal, as in embank.capnp.
   message @2 :Text;
   leaving @3 :Data;    # The rows that belong to other nodes afterwards, like a decision's `moved`.
+                       # Empty in the answer to a second request.
 }
 
 struct NodeFiles {

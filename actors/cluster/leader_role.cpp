@@ -55,7 +55,7 @@ Pause LeaderRole::wait_of_commit(const Change& change) const {
 void LeaderRole::submit(const CallPtr<Change>& call, std::optional<Error> unlogged) {
   if (unlogged || !rewrites_.is_needed_for(call->request))
     return pipeline_.submit(call, {.unlogged = std::move(unlogged)});
-  rewrites_.begin(call);
+  rewrites_.begin(call, has_news_of_job_);
   rewrites_.advance();
 }
 
@@ -149,6 +149,7 @@ void LeaderRole::send_appends() {
 }
 
 void LeaderRole::on_news(const JobNews& news) {
+  has_news_of_job_ = true;
   jobs_.running()->restores() ? restores_.on_news(news) : checkpoints_.on_news(news);
 }
 
@@ -195,6 +196,7 @@ void LeaderRole::settle() {
 }
 
 void LeaderRole::start_work() {
+  has_news_of_job_ = false;
   // A job waits for members that are about to join. At a shutdown it waits for the log's probe.
   const bool may_start = node_.shutting_down ? wal_.is_quiet() : membership_.is_settled();
   while (may_start && !rewrites_.is_active() &&

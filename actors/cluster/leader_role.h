@@ -81,6 +81,7 @@ class LeaderRole final : public Role {
   bool awaits_all_ = false;
   bool all_have_joined_ = false;
   bool must_go_back_ = false;
+  bool has_news_of_job_ = false;  // In this event, so a call that begins now has waited for a job.
   bool has_refused_to_lead_ = false;
   bool tables_are_due_ = true;  // Those of the configuration are still to be created.
   Version replayed_to_ = 0;     // The version at which the epoch opened.

@@ -13,8 +13,8 @@ void MemberRewrites::on_append(const Append& append) {
   if (!request) return discard();
   if (order_ && order_->request == request->id) return void(order_->is_owed = request->owed);
   discard();
-  if (!request->owed || request->version != node_.version()) return;
-  order_ = Order{request->id, true};
+  if (!request->commit_request || request->version != node_.version()) return;
+  order_ = Order{request->id, true, !request->moved.empty()};
   order_->refusal = failure_of([&] {
     std::vector<Rewrite> rewrites =
         rewrites_of(proposal_of(request->commit_request), node_.catalog);
@@ -53,11 +53,14 @@ bool MemberRewrites::has_news() {
          !std::exchange(order_->was_told, true);
 }
 
-void MemberRewrites::inform(Heartbeat& heartbeat) const {
+void MemberRewrites::inform(Heartbeat& heartbeat) {
   if (!order_ || !order_->is_owed) return;
-  const std::optional<RewriteVote> vote =
+  std::optional<RewriteVote> vote =
       order_->refusal ? RewriteVote{order_->refusal} : shards_.rewrite_vote();
-  if (vote) heartbeat.vote = {order_->request, *vote};
+  if (!vote) return;
+  if (order_->has_arrivals) vote->leaving.clear();
+  if (vote->leaving.empty() || order_->times_voted++ % kMessagesPerRepeat == 0)
+    heartbeat.vote = {order_->request, std::move(*vote)};
 }
 
 }  // namespace embank

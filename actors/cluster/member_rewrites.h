@@ -28,13 +28,15 @@ class MemberRewrites {
 
   // True once, when the shards have answered.
   bool has_news();
-  void inform(Heartbeat& heartbeat) const;
+  void inform(Heartbeat& heartbeat);
 
  private:
   struct Order {
     std::uint64_t request = 0;  // 0 if it is for a decision.
     bool is_owed = false;
+    bool has_arrivals = false;  // If so, the lead has this node's leaving rows already.
     bool was_told = false;
+    std::uint32_t times_voted = 0;
     std::optional<Error> refusal;  // Set if the shards were not even asked.
   };
 

@@ -13,6 +13,10 @@ inline constexpr auto kHeartbeat = std::chrono::milliseconds(250);
 // Silence is counted in heartbeats and not in seconds, so a node that was frozen blames no other.
 inline constexpr std::uint32_t kBeatsUntilDown = std::chrono::seconds(5) / kHeartbeat;
 
+// Moved rows can take longer than a heartbeat to arrive, so only every so many messages repeat
+// them.
+inline constexpr std::uint32_t kMessagesPerRepeat = 8;
+
 struct NodeFiles {
   std::uint64_t checkpoint = 0;
   NodeNumber node = 0;

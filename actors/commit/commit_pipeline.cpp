@@ -43,12 +43,12 @@ void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
     flight.moved = std::move(findings.moved);
     flight.is_voted = findings.is_voted;
     if (findings.refusal) flight.proposal.refusal = std::move(findings.refusal);
-    flight.proposal.outdated = std::move(findings.outdated);
+    flight.proposal.unrecorded = std::move(findings.unrecorded);
     for (const TablePart& part : change.tables()) drafts_.note(part.table.id, *call);
   }
   if (change.portion == Portion::commit_request) {
     claim_parts(change, flight);
-  } else if (!flight.proposal.refusal && !flight.proposal.unlogged && !flight.proposal.outdated) {
+  } else if (!flight.proposal.refusal && !flight.proposal.unlogged && !flight.proposal.unrecorded) {
     flight.is_preparing = true;
     flight.parts = {{node_.settings.node, ticket}};
     if (host_bytes(change) > kLargeChangeBytes) flight.fenced = plan.shards();
@@ -60,7 +60,7 @@ void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
   if (flight.proposal.refusal) {
     if (std::optional<Error> stale = stale_table_id(change, node_.catalog)) {
       flight.proposal.refusal.reset();
-      flight.proposal.outdated = std::move(stale);
+      flight.proposal.unrecorded = std::move(stale);
     }
   }
   propose_in_order(change.id.client);
@@ -85,13 +85,13 @@ void CommitPipeline::claim_parts(const Change& commit_request, InFlight& flight)
       flight.parts.push_back(part);
       continue;
     }
-    proposal.outdated =
+    proposal.unrecorded =
         Error(ErrorKind::outdated,
               concat(part.node < cluster.size() ? cluster.describe(part.node) : "a node",
                      " staged its part, but the lead no longer takes it"));
   }
   if (commit_request.refusal && commit_request.refusal->kind() == ErrorKind::outdated) {
-    proposal.outdated = std::exchange(proposal.refusal, std::nullopt);
+    proposal.unrecorded = std::exchange(proposal.refusal, std::nullopt);
   }
   // A commit request reserves no room in the lead's log, so a blocked log must refuse it here.
   if (const std::optional<Error>& blocked = wal_.blocked(); blocked && wal_.logs_changes()) {
@@ -118,9 +118,9 @@ void CommitPipeline::propose_in_order(ClientId client) {
     if (node_.is_stopping()) refusal = node_.stop_reason();
     if (!refusal) refusal = exceeded_limit(flight.proposal, node_.catalog, node_.settings);
     // Another client's change may have made this one a rewrite while it waited for the log.
-    if (!refusal && !flight.proposal.unlogged && !flight.proposal.outdated && !flight.is_voted &&
+    if (!refusal && !flight.proposal.unlogged && !flight.proposal.unrecorded && !flight.is_voted &&
         !rewrites_of(flight.proposal, node_.catalog).empty()) {
-      flight.proposal.outdated = Error(ErrorKind::busy, "the table has just changed: try again");
+      flight.proposal.unrecorded = Error(ErrorKind::busy, "the table has just changed: try again");
     }
     carry_out(flight.resolves ? sequencer_.resolve(queue.front(), flight.id)
                               : sequencer_.propose(std::move(flight.proposal)));

@@ -33,10 +33,10 @@ class CommitPipeline {
     // The error of a full log. It refuses any change but one that takes no version, such as
     // creating a table that exists.
     std::optional<Error> unlogged;
-    std::optional<Error> refusal;   // By the shards, of a rewrite.
-    std::optional<Error> outdated;  // The rewrite was cut short, and the client may try again.
-    std::vector<MovedRows> moved;   // For the decision.
-    bool is_voted = false;          // All shards have prepared its rewrites.
+    std::optional<Error> refusal;     // By the shards, of a rewrite.
+    std::optional<Error> unrecorded;  // The rewrite was cut short. See Proposal.
+    std::vector<MovedRows> moved;     // For the decision.
+    bool is_voted = false;            // All shards have prepared its rewrites.
   };
 
   // Takes a commit request, or a whole change.

@@ -104,8 +104,7 @@ void Participant::apply(const Commit& commit, const std::shared_ptr<const Decisi
 }
 
 void Participant::discard(Ticket ticket) {
-  for (const ShardName& shard : parts_.take(ticket).shards)
-    shards_.send(shard, DiscardTask{ticket});
+  for (const ShardName& shard : parts_.take(ticket).shards) shards_.discard(shard, ticket);
   wal_.log_discard(ticket);
 }
 

@@ -19,9 +19,10 @@ std::vector<Rewrite> RewriteController::rewrites_for(const Change& change) const
   return rewrites_of(plan_change(0, change, node_.catalog, node_.settings).proposal, node_.catalog);
 }
 
-void RewriteController::begin(CallPtr<Change> call) {
+void RewriteController::begin(CallPtr<Change> call, bool has_waited) {
   EMBANK_ASSERT(!is_active());
   call_ = std::move(call);
+  has_waited_ = has_waited;
   step_ = Step::quieting;
 }
 
@@ -30,7 +31,7 @@ void RewriteController::advance() {
     if (const std::optional<Error> reason = node_.stop_reason()) {
       submit({.refusal = reason});
     } else if (const std::string absent = membership_.absentees(); !absent.empty()) {
-      submit({.outdated = Error(ErrorKind::busy, absent)});
+      submit({.unrecorded = Error(ErrorKind::busy, absent)});
     }
   }
   if (step_ == Step::quieting && !pipeline_.has_unproposed()) ask_for_votes({});
@@ -49,6 +50,7 @@ void RewriteController::ask_for_votes(std::vector<MovedRows> moved) {
   if (rewrites.empty()) return submit({});
   step_ = Step::voting;
   votes_.clear();
+  times_asked_.clear();
   request_ = {++requests_, node_.version(), true, commit_request_of(call_->request), moved};
   shards_.prepare(RewriteOrder{participant_.new_ticket(), std::move(rewrites), std::move(moved)});
   tell_members();
@@ -91,10 +93,12 @@ void RewriteController::tell_members() {
   for (const NodeNumber node : membership_.others()) membership_[node].is_due = true;
 }
 
-void RewriteController::inform(NodeNumber node, Append& append) const {
+void RewriteController::inform(NodeNumber node, Append& append) {
   if (!request_) return;
   const bool is_owed = step_ == Step::voting && !votes_.contains(node);
-  append.rewrite = is_owed ? *request_ : RewriteRequest{request_->id, request_->version, false};
+  const bool is_whole =
+      is_owed && (request_->moved.empty() || times_asked_[node]++ % kMessagesPerRepeat == 0);
+  append.rewrite = is_whole ? *request_ : RewriteRequest{request_->id, request_->version, is_owed};
 }
 
 void RewriteController::take_vote(NodeNumber node, const MemberVote& vote) {
@@ -109,9 +113,11 @@ void RewriteController::on_restart_of(NodeNumber member) {
 
 void RewriteController::tick(Clock::time_point now) {
   if (!call_ || (now < call_->deadline && !call_->abandoned())) return;
-  submit({.outdated = Error(ErrorKind::unavailable,
-                            "the shards did not finish checking their rows in time, so the table "
-                            "is as it was: use a longer timeout")});
+  const ErrorKind kind =
+      has_waited_ ? kind_of_postponement(call_->request) : ErrorKind::unavailable;
+  submit({.unrecorded = Error(kind,
+                              "the shards did not finish checking their rows in time, so the table "
+                              "is as it was: use a longer timeout")});
 }
 
 }  // namespace embank

@@ -25,11 +25,12 @@ class RewriteController {
   // While this holds, no other change may be submitted, and no checkpoint or restore may begin.
   bool is_active() const { return step_ != Step::none; }
 
-  void begin(CallPtr<Change> call);
+  // A call that `has_waited` for a checkpoint has used up some of its time, and may get more.
+  void begin(CallPtr<Change> call, bool has_waited);
   // After every event: takes the next step, if what it waited for has happened.
   void advance();
 
-  void inform(NodeNumber node, Append& append) const;
+  void inform(NodeNumber node, Append& append);
   void take_vote(NodeNumber node, const MemberVote& vote);
   void on_restart_of(NodeNumber member);
 
@@ -53,10 +54,12 @@ class RewriteController {
   Membership& membership_;
   CommitPipeline& pipeline_;
   Step step_ = Step::none;
+  bool has_waited_ = false;
   CallPtr<Change> call_;  // Until it is submitted.
   std::optional<RewriteRequest> request_;
   std::uint64_t requests_ = 0;
   std::map<NodeNumber, RewriteVote> votes_;
+  std::map<NodeNumber, std::uint32_t> times_asked_;
 };
 
 }  // namespace embank

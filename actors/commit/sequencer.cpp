@@ -50,8 +50,8 @@ Decisions Sequencer::propose(Proposal proposal) {
     decisions_.outcomes.emplace_back(proposal.ticket, std::move(*earlier));
   } else if (Attempt* const first = find_waiting(proposal.id)) {
     first->retries.push_back(proposal.ticket);
-  } else if (proposal.outdated && !proposal.refusal) {
-    decisions_.outcomes.emplace_back(proposal.ticket, Outcome{proposal.outdated});
+  } else if (proposal.unrecorded && !proposal.refusal) {
+    decisions_.outcomes.emplace_back(proposal.ticket, Outcome{proposal.unrecorded});
   } else {
     Attempt attempt{std::move(proposal)};
     try {

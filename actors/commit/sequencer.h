@@ -22,7 +22,8 @@ struct Proposal {
   Clock::time_point deadline = Clock::time_point::max();
   std::optional<Error> refusal;   // A part was refused, so the change is to be aborted.
   std::optional<Error> unlogged;  // The log has no room: abort it, if it would take a version.
-  std::optional<Error> outdated;  // Record nothing: the client must prepare it again.
+  // A refusal of this attempt alone. Nothing is recorded, so the client can send the change again.
+  std::optional<Error> unrecorded;
   std::vector<Touch> touches;
   std::optional<std::uint32_t> rank;
   std::optional<std::uint64_t> steps;

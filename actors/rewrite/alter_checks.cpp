@@ -18,10 +18,10 @@ void check_stored_ids(const TableSpec& to, std::span<const Id> ids) {
   }
 }
 
-void check_ages(const Alteration& alteration, const RowPage& page) {
-  const TableSpec& to = alteration.to;
+void check_ages(const AlterPlan& plan, const RowPage& page) {
+  const TableSpec& to = plan.to;
   for (std::size_t i = 0; i < page.ids.size(); ++i) {
-    const std::uint64_t age = alteration.clock - page.ages.last_steps[i];
+    const std::uint64_t age = plan.clock - page.ages.last_steps[i];
     if (age < *to.ttl_steps) continue;
     throw table_error(to.name, "with a ttl_steps of ", *to.ttl_steps,
                       ", rows would expire at once: that of id ", page.ids[i], " was last touched ",
@@ -40,10 +40,9 @@ void check_values(const TableSpec& to, const RowPage& page) {
 
 }  // namespace
 
-PartitionSizes::PartitionSizes(const Alteration& alteration)
-    : bits_(partition_bits(alteration.to)) {
-  const TableSpec& to = alteration.to;
-  if (is_tighter(to.max_rows, alteration.from.max_rows) || (to.max_rows && alteration.moves_rows()))
+PartitionSizes::PartitionSizes(const AlterPlan& plan) : bits_(partition_bits(plan.to)) {
+  const TableSpec& to = plan.to;
+  if (is_tighter(to.max_rows, plan.from.max_rows) || (to.max_rows && plan.moves_rows()))
     sizes_.resize(std::size_t{1} << bits_);
 }
 
@@ -68,9 +67,9 @@ void PartitionSizes::check(const TableSpec& to) const {
   }
 }
 
-void check_rows(const Alteration& alteration, RowStore& rows, PartitionSizes& sizes) {
-  const TableSpec& from = alteration.from;
-  const TableSpec& to = alteration.to;
+void check_rows(const AlterPlan& plan, RowStore& rows, PartitionSizes& sizes) {
+  const TableSpec& from = plan.from;
+  const TableSpec& to = plan.to;
   const bool ids = is_tighter(to.vocabulary_size, from.vocabulary_size);
   // Without retention, rows have no ages yet.
   const bool ages = from.has_retention() && is_tighter(to.ttl_steps, from.ttl_steps);
@@ -79,7 +78,7 @@ void check_rows(const Alteration& alteration, RowStore& rows, PartitionSizes& si
   for_each_page(rows, from, values ? PageColumns::rows : PageColumns::none,
                 [&](const RowPage& page) {
                   if (ids) check_stored_ids(to, page.ids);
-                  if (ages) check_ages(alteration, page);
+                  if (ages) check_ages(plan, page);
                   if (values) check_values(to, page);
                   sizes.add(page.ids);
                 });

@@ -6,7 +6,7 @@
 namespace embank {
 
 // What an alter does to a table.
-struct Alteration {
+struct AlterPlan {
   TableSpec from;
   TableSpec to;
   std::uint64_t clock = 0;
@@ -19,7 +19,7 @@ struct Alteration {
 // The rows in each partition of the altered table. It counts nothing unless the cap could evict.
 class PartitionSizes {
  public:
-  explicit PartitionSizes(const Alteration& alteration);
+  explicit PartitionSizes(const AlterPlan& plan);
 
   bool is_needed() const { return !sizes_.empty(); }
   void add(std::span<const Id> ids);
@@ -33,6 +33,6 @@ class PartitionSizes {
 
 // Checks a shard's ids, ages and values, and adds its rows to `sizes`. It reads only what the alter
 // puts at risk, which is often nothing.
-void check_rows(const Alteration& alteration, RowStore& rows, PartitionSizes& sizes);
+void check_rows(const AlterPlan& plan, RowStore& rows, PartitionSizes& sizes);
 
 }  // namespace embank

@@ -31,9 +31,9 @@ MovedRows pick_ids(const RowPage& page, Wanted is_wanted) {
 }
 
 // Slots that start afresh are left out.
-void add_values(MovedRows& moved, const Alteration& alteration, RowStore& store) {
-  Rows rows = allocate_rows(alteration.from, moved.ids.size(), alteration.kept_slots() > 0);
-  rows.slots.resize(alteration.kept_slots());
+void add_values(MovedRows& moved, const AlterPlan& plan, RowStore& store) {
+  Rows rows = allocate_rows(plan.from, moved.ids.size(), plan.kept_slots() > 0);
+  rows.slots.resize(plan.kept_slots());
   if (!moved.ids.empty()) store.read({{moved.ids}}, columns_of(rows));
   finish_work(store);
   moved.rows = rows.rows;
@@ -43,12 +43,12 @@ void add_values(MovedRows& moved, const Alteration& alteration, RowStore& store)
 }  // namespace
 
 RowMoves::Outgoing RowMoves::collect(RowStore& rows, std::uint32_t shard) {
-  const Alteration& alteration = *alteration_;
-  const PartitionRange of_node = cluster_.partitions_of(node_, alteration.to);
-  const PartitionRange of_shard = cluster_.partitions_of(node_, alteration.to, shard);
-  const auto charge = std::make_shared<RewriteCharge>(budget_, alteration.is_committed);
-  Outgoing outgoing{.deliveries = Deliveries(alteration.to.shards.value())};
-  // Gives false if there are none.
+  const AlterPlan& plan = *plan_;
+  const PartitionRange of_node = cluster_.partitions_of(node_, plan.to);
+  const PartitionRange of_shard = cluster_.partitions_of(node_, plan.to, shard);
+  const auto charge = std::make_shared<RewriteCharge>(budget_, plan.is_committed);
+  Outgoing outgoing{.deliveries = Deliveries(plan.to.shards.value())};
+  // Notes that these ids leave the shard, and says whether there are any.
   const auto departs = [&](const MovedRows& moved) {
     outgoing.departures.rows += moved.ids.size();
     for (const Array<const Id>& ids : {moved.ids, moved.pending}) {
@@ -56,11 +56,11 @@ RowMoves::Outgoing RowMoves::collect(RowStore& rows, std::uint32_t shard) {
     }
     return !moved.ids.empty() || !moved.pending.empty();
   };
-  for_each_page(rows, alteration.from, PageColumns::none, [&](const RowPage& page) {
+  for_each_page(rows, plan.from, PageColumns::none, [&](const RowPage& page) {
     MovedRows near =
         pick_ids(page, [&](Id id) { return is_within(of_node, id) && !is_within(of_shard, id); });
     if (departs(near)) {
-      add_values(near, alteration, rows);
+      add_values(near, plan, rows);
       constexpr std::size_t kRoutingBytes = sizeof(Id) + sizeof(std::uint32_t);
       const std::uint64_t bytes =
           payload_bytes({&near, 1}) + (near.ids.size() + near.pending.size()) * kRoutingBytes;
@@ -68,10 +68,10 @@ RowMoves::Outgoing RowMoves::collect(RowStore& rows, std::uint32_t shard) {
       route(near, outgoing.deliveries, charge);
     }
     MovedRows far = pick_ids(page, [&](Id id) { return !is_within(of_node, id); });
-    if (departs(far) && !alteration.is_committed) {
-      add_values(far, alteration, rows);
+    if (departs(far) && !plan.is_committed) {
+      add_values(far, plan, rows);
       if ((leaving_bytes_ += payload_bytes({&far, 1})) > kMostMovedBytes)
-        throw too_much_would_move(alteration.to);
+        throw too_much_would_move(plan.to);
       outgoing.leaving.push_back(std::move(far));
     }
   });
@@ -79,14 +79,14 @@ RowMoves::Outgoing RowMoves::collect(RowStore& rows, std::uint32_t shard) {
 }
 
 void RowMoves::check(const MovedRows& moved) const {
-  const TableSpec& to = alteration_->to;
+  const TableSpec& to = plan_->to;
   const std::size_t rows = moved.ids.size();
   const auto is_slot = [&](const Array<const float>& slot) {
     return slot.size() == rows * slot_width(to.optimizer, to.dim);
   };
-  if (moved.rows.size() != rows * to.dim || moved.slots.size() != alteration_->kept_slots() ||
+  if (moved.rows.size() != rows * to.dim || moved.slots.size() != plan_->kept_slots() ||
       !std::ranges::all_of(moved.slots, is_slot) ||
-      moved.last_steps.size() != (alteration_->from.has_retention() ? rows : 0) ||
+      moved.last_steps.size() != (plan_->from.has_retention() ? rows : 0) ||
       moved.since.size() != moved.pending.size() || moved.counts.size() != moved.pending.size()) {
     throw table_error(to.name, "the rows that another node sent do not fit it");
   }
@@ -96,7 +96,7 @@ void RowMoves::route(const MovedRows& moved, Deliveries& deliveries,
                      const std::shared_ptr<RewriteCharge>& charge) const {
   check(moved);
   const auto by_shard = [&](const Array<const Id>& ids) {
-    return cluster_.route_to_shards(node_, ids, alteration_->to, ClusterMap::ForeignIds::skip);
+    return cluster_.route_to_shards(node_, ids, plan_->to, ClusterMap::ForeignIds::skip);
   };
   const std::vector<RoutedIds> rows = by_shard(moved.ids);
   const std::vector<RoutedIds> pending = by_shard(moved.pending);

@@ -26,9 +26,9 @@ struct Departures {
 // Works out the moves of one alter on one node. Safe for many threads.
 class RowMoves {
  public:
-  RowMoves(std::shared_ptr<const Alteration> alteration, ClusterMap cluster, NodeNumber node,
+  RowMoves(std::shared_ptr<const AlterPlan> plan, ClusterMap cluster, NodeNumber node,
            std::shared_ptr<MemoryBudget> budget)
-      : alteration_(std::move(alteration)),
+      : plan_(std::move(plan)),
         cluster_(std::move(cluster)),
         node_(node),
         budget_(std::move(budget)) {}
@@ -52,7 +52,7 @@ class RowMoves {
  private:
   void check(const MovedRows& moved) const;
 
-  std::shared_ptr<const Alteration> alteration_;
+  std::shared_ptr<const AlterPlan> plan_;
   ClusterMap cluster_;
   NodeNumber node_;
   std::shared_ptr<MemoryBudget> budget_;

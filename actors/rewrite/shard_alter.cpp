@@ -23,8 +23,8 @@ Footprint ShardAlter::growth_in_place(const ShardUsage& now, std::size_t row_ind
   const Growth arriving = count_arriving();
   const std::size_t rows = now.rows - departures_.rows + arriving.rows;
   const auto growth = [&](std::size_t before, std::size_t after) {
-    return excess(size_of(*blanks_.to, alteration_->to, {after, now.pending + arriving.pending}),
-                  size_of(*blanks_.from, alteration_->from, {before, now.pending}));
+    return excess(size_of(*blanks_.to, plan_->to, {after, now.pending + arriving.pending}),
+                  size_of(*blanks_.from, plan_->from, {before, now.pending}));
   };
   return {growth(now.rows, rows).used, growth(row_indices, std::max(row_indices, rows)).held};
 }
@@ -34,15 +34,15 @@ Footprint ShardAlter::growth_by_copy(const ShardUsage& now) const {
   const Growth arriving = count_arriving();
   const Growth after{now.rows - departures_.rows + arriving.rows, now.pending + arriving.pending};
   const Footprint old_retention =
-      excess(size_of(*blanks_.from, alteration_->from, {now.rows, now.pending}),
+      excess(size_of(*blanks_.from, plan_->from, {now.rows, now.pending}),
              values_of(blanks_.from)->footprint({now.rows}));
   const Footprint values = values_of(blanks_.to)->footprint({after.rows});
-  const Footprint retention = excess(size_of(*blanks_.to, alteration_->to, after), values);
+  const Footprint retention = excess(size_of(*blanks_.to, plan_->to, after), values);
   return values + excess(retention, old_retention);
 }
 
 void ShardAlter::reserve(const std::shared_ptr<RowStore>& rows) {
-  const TableSpec& to = alteration_->to;
+  const TableSpec& to = plan_->to;
   const ShardUsage now = usage_now(*rows);
   const Growth arriving = count_arriving();
   const std::size_t staying = now.rows - departures_.rows;
@@ -50,7 +50,7 @@ void ShardAlter::reserve(const std::shared_ptr<RowStore>& rows) {
   if (blanks_.is_same_device && departures_.rows <= staying) {
     // The budget is asked first, so that a hopeless alter maps no memory.
     charge_.add(growth_in_place(now, now.device == kCpu ? values->row_index_end() : now.rows));
-    reformat_ = values->prepare_reformat(to, alteration_->kept_slots(), arriving.rows);
+    reformat_ = values->prepare_reformat(to, plan_->kept_slots(), arriving.rows);
   }
   if (!reformat_) {
     charge_.release();
@@ -70,12 +70,12 @@ bool ShardAlter::changes_rules() const {
     return std::tie(spec.admit_after, spec.max_pending, spec.ttl_steps, spec.max_rows,
                     spec.vocabulary_size);
   };
-  return rules(alteration_->from) != rules(alteration_->to);
+  return rules(plan_->from) != rules(plan_->to);
 }
 
 // What the new table does not need is freed before anything is added, to keep the peak low.
 void ShardAlter::apply(std::shared_ptr<RowStore>& rows) {
-  const TableSpec& to = alteration_->to;
+  const TableSpec& to = plan_->to;
   const bool loads_retention = to.has_retention() && changes_rules();
   if (!to.has_retention()) rows = values_of(rows);
   Retention* const kept = rows->retention();
@@ -94,7 +94,7 @@ void ShardAlter::apply(std::shared_ptr<RowStore>& rows) {
 
   for (Delivery& each : deliveries_) deliver(std::exchange(each, {}), to, *rows);
   if (loads_retention) {
-    rows->retention()->resume(alteration_->clock);
+    rows->retention()->resume(plan_->clock);
     rows->retention()->finish();
   }
   finish_work(*rows);
@@ -109,9 +109,9 @@ std::shared_ptr<RowStore> ShardAlter::convert(std::shared_ptr<RowStore> values) 
     return values;
   }
   std::shared_ptr<RowStore> copy = values_of(blanks_.to);
-  for_each_page(*values, alteration_->from, PageColumns::all, [&](const RowPage& page) {
+  for_each_page(*values, plan_->from, PageColumns::all, [&](const RowPage& page) {
     values->release_before(page.next_index);
-    copy->assign({page.ids}, as_input(page.columns, alteration_->kept_slots()));
+    copy->assign({page.ids}, as_input(page.columns, plan_->kept_slots()));
     finish_work(*copy);
   });
   return copy;
@@ -120,7 +120,7 @@ std::shared_ptr<RowStore> ShardAlter::convert(std::shared_ptr<RowStore> values) 
 std::shared_ptr<RowStore> ShardAlter::add_retention(const std::shared_ptr<RowStore>& values) {
   Retention& retention = *blanks_.to->retention();
   retention.set_values(values);
-  for_each_page(*values, alteration_->to, PageColumns::none,
+  for_each_page(*values, plan_->to, PageColumns::none,
                 [&](const RowPage& page) { retention.load_ages({page.ids}, nullptr); });
   return blanks_.to;
 }

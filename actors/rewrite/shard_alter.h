@@ -18,13 +18,13 @@ class ShardAlter final : public ShardRewrite {
     bool is_same_device = true;
   };
 
-  ShardAlter(std::shared_ptr<const Alteration> alteration, Blanks blanks, Departures departures,
+  ShardAlter(std::shared_ptr<const AlterPlan> plan, Blanks blanks, Departures departures,
              std::vector<Delivery> deliveries, const std::shared_ptr<MemoryBudget>& budget)
-      : alteration_(std::move(alteration)),
+      : plan_(std::move(plan)),
         blanks_(std::move(blanks)),
         departures_(std::move(departures)),
         deliveries_(std::move(deliveries)),
-        charge_(budget, alteration_->is_committed) {}
+        charge_(budget, plan_->is_committed) {}
 
   void reserve(const std::shared_ptr<RowStore>& rows) override;
   void apply(std::shared_ptr<RowStore>& rows) override;
@@ -37,7 +37,7 @@ class ShardAlter final : public ShardRewrite {
   std::shared_ptr<RowStore> convert(std::shared_ptr<RowStore> values);
   std::shared_ptr<RowStore> add_retention(const std::shared_ptr<RowStore>& values);
 
-  std::shared_ptr<const Alteration> alteration_;
+  std::shared_ptr<const AlterPlan> plan_;
   Blanks blanks_;
   Departures departures_;
   std::vector<Delivery> deliveries_;

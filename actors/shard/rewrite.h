@@ -31,6 +31,13 @@ struct RewriteVote {
   std::vector<MovedRows> leaving;  // The rows that other nodes hold afterwards.
 };
 
+// For a rewrite whose time ran out because of a checkpoint. A large load makes one due, and must
+// not fail at its last step for it. Clients of the first release send create_table, and lack the
+// kind.
+inline ErrorKind kind_of_postponement(const Change& change) {
+  return change.kind() == ChangeKind::create_table ? ErrorKind::unavailable : ErrorKind::postponed;
+}
+
 // The refusal of an alter for which more than kMostMovedBytes would be leaving.
 inline Error too_much_would_move(const TableSpec& spec) {
   return table_error(

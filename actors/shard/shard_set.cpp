@@ -129,6 +129,12 @@ void ShardSet::send_for(CallState& call, DenseTask task) {
   dense_.send(std::move(task));
 }
 
+void ShardSet::discard(ShardName shard, Ticket ticket) {
+  if (shard.first == kDenseTable) return dense_.send(DiscardTask{ticket});
+  const auto table = tables_.find(shard.first);
+  if (table != tables_.end()) table->second.at(shard.second).send(DiscardTask{ticket});
+}
+
 void ShardSet::mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source) {
   const auto connect = [&](auto& entry) {
     entry.send(marker);

@@ -53,14 +53,7 @@ class ShardSet {
   void send_for(CallState& call, DenseTask task);
 
   // Does nothing for a table that has been dropped, since its shards took their state along.
-  template <class Task>
-  void send(ShardName shard, Task task) {
-    if constexpr (std::is_convertible_v<Task, DenseTask>) {
-      if (shard.first == kDenseTable) return dense_.send(std::move(task));
-    }
-    const auto table = tables_.find(shard.first);
-    if (table != tables_.end()) table->second.at(shard.second).send(std::move(task));
-  }
+  void discard(ShardName shard, Ticket ticket);
 
   // Queues a checkpoint's marker to the shard, and lets the checkpointer reach it through `source`.
   void mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source);

@@ -133,13 +133,13 @@ struct PublishDrafts {
   std::vector<Publication> drafts;
 };
 
-// Rows that an alter moves to another node, with all that a shard keeps of them. They are in the
-// altered table's shape: a matrix for the rows, and one for each of its slots.
+// Rows that an alter moves to another node, with all that a shard keeps of them. There is a matrix
+// for the rows, and one for each slot that keeps its values through the alter.
 struct MovedRows {
   Array<const Id> ids;
   Array<const float> rows;
   std::vector<Array<const float>> slots;
-  Array<const std::uint64_t> last_steps;  // The table's clock at each row's last change.
+  Array<const std::uint64_t> last_steps;  // The clock at each row's last change, if it is known.
   // The ids that are counted for admission, with the clock when each was first counted.
   Array<const Id> pending;
   Array<const std::uint64_t> since;

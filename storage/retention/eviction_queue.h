@@ -26,8 +26,9 @@ class EvictionQueue {
 
   // Entries must be added in the order of their steps, and added again whenever the step changes.
   void add(RowIndex row_index, bool is_new);
-  // Either lifts that rule for the entries so far: at once, or just before the next eviction.
+  // Puts entries that were added in another order into that of their steps.
   void sort();
+  // Lets the next entries come in any order. They are sorted before the next eviction.
   void expect_any_order() { is_sorted_ = false; }
   // Call this before the entry is erased or moves to another queue.
   void forget(Id id) { --sizes_[partition(id)]; }

@@ -23,8 +23,9 @@ enum class ErrorKind : std::uint8_t {
   outcome_unknown,     // Between node and client library only: it becomes an UnknownOutcome.
   outdated,      // Between node and client library only: ask the lead, and send the call again.
   unauthorized,  // Give the right token, or the right ca_file. Nothing changed.
-  busy,      // Between node and client library only: a limit was reached, so send the call again.
-  conflict,  // A restore would undo another job's work. Nothing changed.
+  busy,       // Between node and client library only: a limit was reached, so send the call again.
+  conflict,   // A restore would undo another job's work. Nothing changed.
+  postponed,  // Between node and client library only: send the change again, with a new timeout.
 };
 
 // Every failure that embank reports. The text names the cause, and the table, id or node.
