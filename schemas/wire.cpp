@@ -125,7 +125,7 @@ void write(schema::Status::Builder to, Stamp stamp, const std::optional<Error>& 
 Stamp read(schema::Status::Reader from) {
   if (from.getError() == schema::ErrorKind::NONE) return {from.getEpoch(), from.getVersion()};
   // A newer node may know more kinds.
-  const bool known = from.getError() <= schema::ErrorKind::CONFLICT;
+  const bool known = from.getError() <= schema::ErrorKind::POSTPONED;
   throw Error(known ? static_cast<ErrorKind>(from.getError()) : ErrorKind::unavailable,
               read(from.getMessage()), from.getVersion(), from.getEpoch());
 }
