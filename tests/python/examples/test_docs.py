@@ -31,6 +31,18 @@ def test_the_example_changes_its_store(page, serve, connect, folder_with_schema)
     assert connect(node).table("users").steps > 0
 
 
+def test_the_guide_prints_what_its_comments_say(served, tmp_path):
+    page = (ROOT / "docs/guide.md").read_text().replace("127.0.0.1:7400", served.address)
+    code = "import subprocess\n"
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page, re.DOTALL):
+        command = block.replace("embank", str(BINARY), 1)
+        in_shell = f"subprocess.run({command!r}, shell=True, check=True, capture_output=True)\n"
+        code += block if language == "python" else in_shell
+    expected = re.findall(r"^ *print\(.*\)  # (.*)", page, re.MULTILINE)
+    assert expected
+    assert run_python(code, cwd=tmp_path).splitlines() == expected
+
+
 def test_the_backup_succeeds_only_with_a_new_checkpoint(served, serve, tmp_path):
     page = (ROOT / "docs/operations.md").read_text()
     (recipe,) = re.findall(r"## Backup.*?```sh\n(.*?)```", page, re.DOTALL)
