@@ -21,7 +21,7 @@ LeaderRole::LeaderRole(const NodeState& node, Runtime& runtime, Sequencer& seque
                 }),
       rewrites_(node, shards, participant, membership_, pipeline_),
       checkpoints_(node, jobs_, wal, checkpointer, membership_),
-      restores_(node, jobs_, wal, checkpointer, participant, pipeline_) {}
+      restores_(node, jobs_, wal, checkpointer, participant, pipeline_, checkpoints_) {}
 
 void LeaderRole::open_epoch(StoreState& state) {
   checkpoints_.open_epoch(state.base);
@@ -150,7 +150,8 @@ void LeaderRole::send_appends() {
 
 void LeaderRole::on_news(const JobNews& news) {
   has_news_of_job_ = true;
-  jobs_.running()->restores() ? restores_.on_news(news) : checkpoints_.on_news(news);
+  const bool is_of_restore = jobs_.running()->restores() && !checkpoints_.is_writing_undo();
+  is_of_restore ? restores_.on_news(news) : checkpoints_.on_news(news);
 }
 
 void LeaderRole::on_logged(bool log_was_lost) {

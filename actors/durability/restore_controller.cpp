@@ -21,6 +21,8 @@ void RestoreController::on_news(const JobNews& news) {
     finish(news.kind == JobNews::Kind::reloaded ? node_.failure : news.failure);
   } else if (news.kind == JobNews::Kind::verified) {
     target_ = news.stamp;
+    newest_is_whole_ = news.has_base;
+    gives_state_up_ = false;
     if (job.request.kind == JobRequest::Kind::restore && !job.request.restore.force)
       guard_.emplace(node_, pipeline_.writers(), news.manifest, caller_, job.request.restore);
     guarding_since_.reset();
@@ -35,11 +37,14 @@ void RestoreController::on_news(const JobNews& news) {
 
 void RestoreController::advance(bool members_are_settled) {
   if (step_ == Step::guarding) wait_for_guard();
-  if (step_ == Step::quieting && pipeline_.is_quiet()) {
-    step_ = Step::probing;
-    wal_.probe();
-  }
-  if (step_ == Step::probing && pipeline_.is_quiet() && wal_.is_quiet()) record();
+  // It goes round again if an undo checkpoint fails at once, and the restore is forced.
+  do {
+    if (step_ == Step::quieting && pipeline_.is_quiet()) {
+      step_ = Step::probing;
+      wal_.probe();
+    }
+    if (step_ == Step::probing && pipeline_.is_quiet() && wal_.is_quiet()) record();
+  } while (step_ == Step::quieting && pipeline_.is_quiet());
   if (step_ == Step::rejoining && (members_are_settled || node_.shutting_down))
     finish(std::nullopt);
 }
@@ -90,9 +95,33 @@ void RestoreController::record() {
   }
   if (guard_ && !refusal && !stands_there) refusal = guard_->refusal();
   const bool wanted = !stands_there && !refusal;
+  if (wanted && would_lose_state()) return keep_state();
   checkpointer_.send(RecordRestoreTask{wanted, history});
   step_ = Step::replacing;
   if (!wanted) finish(std::move(refusal));
+}
+
+bool RestoreController::would_lose_state() {
+  if (jobs_.running()->request.kind == JobRequest::Kind::rollback || gives_state_up_) return false;
+  return node_.version() > 0 && !(newest_is_whole_ && jobs_.covered() == node_.version());
+}
+
+// Calls wait all the while, so the checkpoint has every change. By going through the probe again,
+// the members hear of it before the store is replaced, and delete their logs of those changes.
+void RestoreController::keep_state() {
+  step_ = Step::keeping;
+  checkpoints_.write_undo([this](const std::optional<Error>& failure) {
+    step_ = Step::quieting;
+    if (!failure) return void(newest_is_whole_ = true);
+    if (jobs_.running()->request.restore.force) {
+      gives_state_up_ = true;
+      return node_.context.warn(concat("the forced restore cannot be undone: ", failure->what()));
+    }
+    checkpointer_.send(RecordRestoreTask{false});
+    finish(Error(failure->kind(),
+                 concat("nothing was restored, because the present state could not be kept: ",
+                        failure->what(), ". To give that state up, restore with force=True")));
+  });
 }
 
 void RestoreController::replace() {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "actors/commit/commit_pipeline.h"
-#include "actors/durability/checkpoint_jobs.h"
-#include "actors/durability/checkpointer_client.h"
+#include "actors/durability/checkpoint_controller.h"
 #include "actors/durability/restore_guard.h"
 
 namespace embank {
@@ -16,19 +15,21 @@ class RestoreController {
     guarding,   // The store serves on, while it turns out whether another job is still there.
     quieting,   // New calls wait, and changes in flight reach the log.
     probing,    // The log is asked whether it could begin the restored store's segment.
+    keeping,    // An undo checkpoint is being written. Then the two steps before come again.
     replacing,  // The restore is recorded in the folder, and the store is loaded anew.
     rejoining,  // The lead serves, but the job is not done until the members have reloaded too.
   };
 
   RestoreController(const NodeState& node, CheckpointJobs& jobs, WalClient& wal,
                     CheckpointerClient& checkpointer, Participant& participant,
-                    CommitPipeline& pipeline)
+                    CommitPipeline& pipeline, CheckpointController& checkpoints)
       : node_(node),
         jobs_(jobs),
         wal_(wal),
         checkpointer_(checkpointer),
         participant_(participant),
-        pipeline_(pipeline) {}
+        pipeline_(pipeline),
+        checkpoints_(checkpoints) {}
 
   Step step() const { return step_; }
   bool pauses_calls() const { return step_ > Step::guarding && step_ != Step::rejoining; }
@@ -53,6 +54,8 @@ class RestoreController {
 
   void wait_for_guard();
   void record();
+  bool would_lose_state();
+  void keep_state();
   void replace();
   void finish(std::optional<Error> failure);
 
@@ -62,8 +65,11 @@ class RestoreController {
   CheckpointerClient& checkpointer_;
   Participant& participant_;
   CommitPipeline& pipeline_;
+  CheckpointController& checkpoints_;
   Step step_ = Step::none;
   Stamp target_;
+  bool newest_is_whole_ = false;  // Whether the newest checkpoint has all its files.
+  bool gives_state_up_ = false;   // The restore is forced, and its undo checkpoint has failed.
   Author caller_;
   bool is_embedded_ = false;                         // If so, no other client can be on its way.
   std::optional<RestoreGuard> guard_;                // None for a restore that is forced.

@@ -216,7 +216,7 @@ TEST_CASE(
   const Files source = after_the_script();
   for (const bool importing : {false, true}) {
     const auto start = [&](const Files& files) {
-      return importing ? open(files, Durability::fsync, "/new", "/d/checkpoints/000004-v8")
+      return importing ? open(files, Durability::fsync, "/new", "/d/checkpoints/000005-v8")
                        : open(files, Durability::fsync);
     };
     const std::string wanted = importing ? states.end()[-3] : states.back();
@@ -260,7 +260,8 @@ TEST_CASE("each file in turn is flipped, cut or lost") {
         // Only the log's end may go: its last record, or all from a cut on.
         REQUIRE(file.extension() == ".log");
         REQUIRE((state == states.end()[-2] || (state == states.end()[-3] && how[0] == 'c')));
-      } else {
+      } else if (file.parent_path().filename() >= "000005") {
+        // The earlier checkpoints are there only so that the restore can be undone.
         REQUIRE(file.extension() != ".safetensors");
         REQUIRE(file.filename() != "manifest.json");
       }

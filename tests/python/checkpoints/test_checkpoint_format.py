@@ -1,4 +1,4 @@
-"""The files are what docs/checkpoint-format.md says, and those of format 1 stay readable."""
+"""The files are what docs/checkpoint-format.md says, and stored samples stay readable."""
 
 import re
 import shutil
@@ -76,3 +76,31 @@ def test_the_samples_checkpoints(sample):
     assert state(sample) == read_state(Path(part))
     assert sample.table("users").pull([-1, 1, 2**40]).tolist() == [[-1, -2], [0, 0], [-5, -6]]
     assert sample.table("gone").pull([0]).tolist() == [[1.5]]
+
+
+def test_what_the_release_abandoned_is_never_deleted(sample):
+    abandoned, *_, newest = sample.checkpoints(abandoned=True)
+    assert (abandoned.version, abandoned.abandoned) == (7, True)
+    for _ in range(5):
+        sample.table("users").push([1], [[1, 1]])
+        sample.restore(newest)
+    sample.at(abandoned).verify()
+
+
+def test_the_sample_of_format_2(tmp_path):
+    with embank.open(shutil.copytree(SAMPLE.with_name("format-2"), tmp_path / "sample")) as store:
+        assert (store.version, sorted(store.tables())) == (10, ["items", "people"])
+        people = store.table("people")
+        rows = people.retrieve([-1, 1, 2])
+        assert (people.spec.dtype, people.steps) == ("float16", 2)
+        assert rows.rows.tolist() == [[-1, -2], [-3, -4], [-5, -6]]
+        assert rows.slots["momentum"].tolist() == [[0, 0], [0, 0], [5, 6]]
+        assert store.table("items").pull([7, 8]).tolist() == [[1.5], [2.5]]
+
+        undo, save, best = store.checkpoints()
+        assert (undo.version, undo.abandoned) == (3, True)
+        assert store.at(undo).table("users").pull([1]).tolist() == [[-4, -5]]
+        assert (save.tags, save.extra) == (["día 1"], {"state": b"17"})
+        assert save._saved_tables == [(1, "users", True)]
+        assert store.at("best").tables() == ["users"]
+        assert state(store.at("best")) == read_state(Path(best))

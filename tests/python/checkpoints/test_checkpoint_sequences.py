@@ -46,7 +46,7 @@ def test_a_checkpoint_that_a_restore_overtakes_keeps_no_extra_of_the_lost_rows(n
             checkpoint_once_a_job_runs(trainer)
         restoring.join()
         assert trainer.version == 2
-    assert [each.id for each in restorer.checkpoints()] == [early.id]
+    assert [each for each in restorer.checkpoints(abandoned=True) if each.extra] == [early]
 
 
 def test_a_client_hears_of_each_rollback_in_a_row(node, connect):

@@ -96,17 +96,17 @@ def test_consent_takes_nothing_from_a_store_that_has_lost_nothing(embedded):
     assert not set_aside(embedded.path)
 
 
-def test_a_restore_on_one_node_sets_the_later_changes_aside(embedded):
+def test_a_restore_keeps_the_later_changes_without_their_log(embedded):
     store = trained(embedded.open())
     first = store.checkpoint()
     train(store, 8, 12).checkpoint()
     store.restore(first)
     assert not set_aside(embedded.path)  # The later changes are all in a checkpoint.
-    train(store, 8, 10)
-    log = set(segments(embedded.path).values())
+    before = train(store, 8, 10).version
     store.restore()
     train(store, 8, 9).checkpoint()
-    assert set_aside(embedded.path) == log
+    assert not set_aside(embedded.path)
+    assert state(store.at(before)) == state_after(10)
 
 
 @pytest.mark.parametrize("checkpoints", [0, 1])
