@@ -7,7 +7,9 @@ namespace embank {
 
 TableStream::TableStream(const CheckpointChain& chain, const StoredTable& table, Wanted wanted,
                          TableRef target)
-    : wanted_(wanted), target_(std::move(target)) {
+    : wanted_(wanted),
+      target_(std::move(target)),
+      clock_shift_(table.steps - std::min(table.steps, table.clock)) {
   const auto remove = [&](const Array<const Id>& ids) { chunks_.push_back({.removed = ids}); };
   const auto store = [&](const std::vector<ChainReader::ShardFile>& files, bool is_oldest) {
     list_chunks(files, is_oldest);
@@ -34,8 +36,8 @@ void TableStream::list_chunks(const std::vector<ChainReader::ShardFile>& files, 
 std::vector<TablePart> TableStream::next(std::size_t most_bytes) {
   while (next_chunk_ < chunks_.size() && payload_bytes(ahead_, {}) < most_bytes) {
     const Chunk& chunk = chunks_[next_chunk_];
-    // Pending ids go alone. Beside rows, a node would reserve the memory of a row for each.
-    if (!ahead_.empty() && (chunk.is_pending || !ahead_.back().counts.empty())) break;
+    // Pending ids go apart. Beside rows, a node would reserve the memory of a row for each.
+    if (!ahead_.empty() && chunk.is_pending == ahead_.back().counts.empty()) break;
     ++next_chunk_;
     if (chunk.file == nullptr) {
       take_unseen(chunk.removed, true);
@@ -50,20 +52,26 @@ std::vector<TablePart> TableStream::next(std::size_t most_bytes) {
   return std::move(assigns.front().tables);
 }
 
+Array<const std::uint64_t> TableStream::shifted(std::span<const std::uint64_t> steps) const {
+  const auto later = Array<std::uint64_t>::uninitialized(steps.size());
+  std::ranges::transform(steps, later.begin(), [&](auto step) { return step + clock_shift_; });
+  return later;
+}
+
 TablePart TableStream::read(const Chunk& chunk) const {
   TablePart part{target_};
   if (chunk.is_pending) {
     const PendingIds pending = chunk.file->pending(*chunk.own);
     part.ids = Array<const Id>::copy_of(pending.ids);
     part.counts = Array<const std::uint32_t>::copy_of(pending.counts);
-    part.last_steps = Array<const std::uint64_t>::copy_of(pending.since);
+    part.last_steps = shifted(pending.since);
     return part;
   }
   part.ids = chunk.file->ids(*chunk.own);
   const Rows rows = chunk.file->rows(*chunk.own, wanted_.slots);
   part.values = rows.rows;
   for (const Slot& slot : rows.slots) part.slots.push_back({slot.name, slot.values});
-  if (wanted_.ages) part.last_steps = chunk.file->last_steps(*chunk.own);
+  if (wanted_.ages) part.last_steps = shifted(chunk.file->last_steps(*chunk.own));
   return part;
 }
 

@@ -34,6 +34,7 @@ class TableStream {
   };
 
   void list_chunks(const std::vector<ChainReader::ShardFile>& files, bool is_oldest);
+  Array<const std::uint64_t> shifted(std::span<const std::uint64_t> steps) const;
   TablePart read(const Chunk& chunk) const;
   // Leaves out the ids that a newer checkpoint changed or removed.
   TablePart read_current(const Chunk& chunk);
@@ -41,6 +42,9 @@ class TableStream {
 
   Wanted wanted_;
   TableRef target_;
+  // A draft's clock cannot be behind its steps, as that of a table can after a merge. The last
+  // steps are moved on by as much, so that the rows keep their ages.
+  std::uint64_t clock_shift_;
   std::vector<Chunk> chunks_;  // Each overrides those after it.
   std::size_t next_chunk_ = 0;
   IdIndex seen_;                  // The ids that the increments read so far have, or removed.
