@@ -77,6 +77,7 @@ simulation = executable(
     '../client/routing/prepare_phase.cpp',
     '../client/routing/router.cpp',
     '../client/session/session.cpp',
+    '../client/session/usage_record.cpp',
     '../gpu/absent.cpp',
   ),
   include_directories: client_include,

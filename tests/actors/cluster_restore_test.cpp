@@ -23,7 +23,9 @@ class Restorable {
   }
 
   void submit(JobRequest::Kind kind) {
-    cluster.send<JobRequest>(cluster.lead(), {kind, ++jobs_}, {}, 10, [](const auto&) {});
+    JobRequest job{kind, ++jobs_};
+    job.restore.force = true;  // No undo checkpoint can be written while a node is down.
+    cluster.send<JobRequest>(cluster.lead(), job, {}, 10, [](const auto&) {});
   }
 
   void run(int beats) {

@@ -18,6 +18,7 @@ struct Totals {
   std::uint64_t crashes = 0;
   std::uint64_t rollbacks = 0;
   std::uint64_t resolved = 0;
+  std::uint64_t alters = 0;
   std::uint64_t mistakes = 0;
   std::uint64_t refusals = 0;
   std::uint64_t checkpoints = 0;
@@ -39,6 +40,7 @@ StoreSettings settings_for(std::uint64_t seed) {
   for (const char* name : kTables) {
     settings.tables.push_back(parse_spec(name, concat(R"({"dim": )", kMostPushes, R"(,
         "initializer": "zeros", "optimizer": {"kind": "sgd", "lr": 1}})")));
+    settings.stated_options[name] = concat(R"({"dim": )", kMostPushes, "}");
   }
   StorageSettings& storage = settings.storage;
   storage.every.reset();
@@ -101,6 +103,7 @@ class Run {
     totals_.refusals += operator_.refusals();
     totals_.rollbacks += ledger_.rollbacks;
     totals_.resolved += ledger_.resolved;
+    totals_.alters += ledger_.alters;
   }
 
  private:
@@ -158,6 +161,7 @@ class Run {
   void administer() {
     JobRequest job{JobRequest::Kind::checkpoint, 1 + cluster_.beats()};
     job.full = cluster_.chance(20);
+    job.restore.force = cluster_.chance(80);
     if (destroys_ && cluster_.chance(20)) job.kind = JobRequest::Kind::restore;
     if (!cluster_.chance(10)) return;
     is_excused_ = is_excused_ || job.kind == JobRequest::Kind::restore;
@@ -319,13 +323,14 @@ TEST_CASE("a cluster keeps its promises under any faults") {
     REQUIRE_NOTHROW(run.calm());
     REQUIRE_NOTHROW(run.check());
   }
-  MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.crashes,
-          " crashes, ", totals.mistakes, " mistakes with folders and disks, ", totals.refusals,
-          " refusals, ", totals.rollbacks, " rollbacks met, ", totals.resolved,
-          " unknown outcomes resolved, ", totals.checkpoints, " checkpoints and ",
-          totals.observations, " reads checked");
+  MESSAGE(seeds, " seeds: ", totals.acknowledged, " pushes acknowledged, ", totals.alters,
+          " alters, ", totals.crashes, " crashes, ", totals.mistakes,
+          " mistakes with folders and disks, ", totals.refusals, " refusals, ", totals.rollbacks,
+          " rollbacks met, ", totals.resolved, " unknown outcomes resolved, ", totals.checkpoints,
+          " checkpoints and ", totals.observations, " reads checked");
   if (seeds < 100) return;
   CHECK(totals.acknowledged > 4 * seeds);
+  CHECK(totals.alters > seeds / 2);
   CHECK(totals.crashes > seeds);
   CHECK(totals.mistakes > seeds / 10);
   CHECK(totals.refusals > seeds / 10);

@@ -44,6 +44,7 @@ struct Ledger {
   std::vector<Assurance> assurances;
   std::size_t rollbacks = 0;
   std::size_t resolved = 0;
+  std::size_t alters = 0;
 };
 
 // Reads all that one node holds, without a client, and adds it to the ledger. `on_rows` runs if the

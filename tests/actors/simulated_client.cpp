@@ -13,6 +13,11 @@ Array<const float> gradients(std::size_t rows, std::size_t column, float value) 
   return values;
 }
 
+// The router looks up a table that is given by its name alone.
+TableRef ref_to(const TableInfo& table, bool is_known) {
+  return is_known ? table.ref() : TableRef{table.spec.name};
+}
+
 }  // namespace
 
 SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank)
@@ -73,10 +78,11 @@ void SimulatedClient::start(Process& process, std::function<void()> call) {
       call();
     } catch (const Error& error) {
       if (is_for_the_library_alone(error.kind())) FAIL(std::string(error.what()));
+      if (error.kind() == ErrorKind::not_found) process.knows_tables = false;
       if (error.kind() == ErrorKind::rolled_back) {
         ++ledger_.rollbacks;
         ++process.rollbacks;
-        process.has_dense = false;
+        process.has_dense = process.knows_tables = false;
         std::erase_if(process.kept_pushes, [&](std::size_t push) {
           return ledger_.pushes[push].acknowledged->version > error.version();
         });
@@ -100,7 +106,16 @@ void SimulatedClient::in_context(Process& process, Call call) {
 
 void SimulatedClient::any_call(Process& process) {
   if (!process.has_dense) init_dense(process);
+  if (!process.knows_tables) {
+    in_context(process, [&](const CallContext& context) {
+      Description both = process.session->call(Describe{{kTables.begin(), kTables.end()}}, context);
+      process.tables = std::move(both.tables);
+      process.knows_tables = true;
+      return both.stamp;
+    });
+  }
   if (cluster_.chance(20)) pull(process);
+  if (cluster_.chance(10)) alter(process);
   if (!cluster_.chance(10)) return push(process);
   const Change change{cluster_.chance(60) ? Operation(CreateTable{{.name = "other", .dim = 1}})
                                           : DropTable{"other"}};
@@ -120,17 +135,26 @@ void SimulatedClient::init_dense(Process& process) {
   process.has_dense = true;
 }
 
-// The router looks up a table that is given by its name alone.
-TableRef SimulatedClient::table(std::size_t index, bool is_known) const {
-  if (!is_known) return {kTables.at(index)};
-  return {kTables.at(index), index + 1, kPartitionBits};
+// Like SGD, Adagrad moves a number by exactly 1 with its first gradient. The caps move rows between
+// nodes, and evict none.
+void SimulatedClient::alter(Process& process) {
+  constexpr std::array kAlters{R"({"optimizer": {"kind": "adagrad", "lr": 1}, "max_rows": 2048})",
+                               R"({"optimizer": {"kind": "sgd", "lr": 1}, "dtype": "bfloat16"})",
+                               R"({"max_rows": 100})", R"({"max_rows": null, "dtype": "float32"})"};
+  const Change change{AlterTable{kTables.at(cluster_.draw(kTables.size())),
+                                 kAlters.at(cluster_.draw(kAlters.size()))}};
+  in_context(process, [&](const CallContext& context) {
+    return process.session->commit(change, context).stamp;
+  });
+  ++ledger_.alters;
 }
 
 void SimulatedClient::pull(Process& process) {
   std::array<Id, kIds> ids{};
   std::iota(ids.begin(), ids.end(), 0);
   const bool is_known = cluster_.chance(80);
-  ReadPart part{table(cluster_.draw(kTables.size()), is_known), Array<const Id>::copy_of(ids)};
+  ReadPart part{ref_to(process.tables.at(cluster_.draw(kTables.size())), is_known),
+                Array<const Id>::copy_of(ids)};
   if (is_known) part.bytes_per_id = kMostPushes * sizeof(float);
   in_context(process, [&](const CallContext& context) {
     const ReadReply reply = process.session->call(Read{.parts = {part}}, context);
@@ -144,7 +168,7 @@ void SimulatedClient::pull(Process& process) {
   });
 }
 
-Change SimulatedClient::make_push(std::size_t push) {
+Change SimulatedClient::make_push(const std::vector<TableInfo>& tables, std::size_t push) {
   std::set<Cell>& cells = ledger_.pushes[push].cells;
   // Only the node that gets a NaN can see it, so the others prepare their parts in vain.
   const auto value = [&] { return cluster_.chance(3) ? std::nanf("") : -1.0F; };
@@ -156,7 +180,7 @@ Change SimulatedClient::make_push(std::size_t push) {
       if (cluster_.chance(25)) cells.emplace(kTables.at(t), ids.emplace_back(id));
     }
     TablePart& part = change.tables.emplace_back();
-    part.table = table(t, is_known);
+    part.table = ref_to(tables.at(t), is_known);
     part.ids = Array<const Id>::copy_of(ids);
     part.values = gradients(ids.size(), push, value());
   }
@@ -180,7 +204,7 @@ void SimulatedClient::push(Process& process) {
   in_context(process, [&](const CallContext& context) {
     const std::size_t rollbacks = process.rollbacks;
     try {
-      const ChangeReply reply = process.session->commit(make_push(push), context);
+      const ChangeReply reply = process.session->commit(make_push(process.tables, push), context);
       acknowledge(process, push, rollbacks, {reply.stamp.epoch, reply.version});
       return reply.stamp;
     } catch (const UnknownOutcome& error) {

@@ -31,6 +31,8 @@ class SimulatedClient {
     bool is_interrupted = false;
     bool has_dense = false;
     std::size_t rollbacks = 0;
+    bool knows_tables = false;
+    std::vector<TableInfo> tables;  // As it last heard of them.
     // Its acknowledged pushes, less those that it has heard a rollback undo.
     std::vector<std::size_t> kept_pushes;
   };
@@ -52,12 +54,12 @@ class SimulatedClient {
 
   void any_call(Process& process);
   void init_dense(Process& process);
+  void alter(Process& process);
   void pull(Process& process);
   void push(Process& process);
   void resolve(const Doubt& doubt);
   void acknowledge(Process& process, std::size_t push, std::size_t rollbacks, Stamp stamp);
-  Change make_push(std::size_t push);
-  TableRef table(std::size_t index, bool is_known) const;
+  Change make_push(const std::vector<TableInfo>& tables, std::size_t push);
 
   SimulatedCluster& cluster_;
   Ledger& ledger_;

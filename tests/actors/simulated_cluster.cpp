@@ -2,6 +2,8 @@
 
 #include <doctest/doctest.h>
 
+#include "core/model/spec_changes.h"
+
 namespace embank::testing {
 
 Seeds seeds_to_run(std::uint64_t divisor) {
@@ -37,7 +39,7 @@ class SimulatedCluster::Process final : public QueuedNode {
   void create_configured_tables() {
     for (const TableSpec& spec : context().settings.tables) {
       const auto call = std::make_shared<Call<Change>>();
-      call->request.operation = CreateTable{spec};
+      call->request.operation = configured_table(context().settings, spec);
       call->on_done = [] {};
       const AnyCall any = call;
       coordinator().submit({&any, 1});

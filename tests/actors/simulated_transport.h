@@ -24,7 +24,7 @@ struct ClientHost {
 // The client library deals with these errors itself, and must never hand them on.
 inline bool is_for_the_library_alone(ErrorKind kind) {
   return kind == ErrorKind::unknown_client || kind == ErrorKind::outcome_unknown ||
-         kind == ErrorKind::outdated || kind == ErrorKind::busy;
+         kind == ErrorKind::outdated || kind == ErrorKind::busy || kind == ErrorKind::postponed;
 }
 
 // Takes the place of the RPC transport to one node. Its calls are for the host's threads.
@@ -53,6 +53,7 @@ class SimulatedTransport final : public UniformTransport<SimulatedTransport> {
         [context, connection = std::weak_ptr(host_.connection)](CallState& call) {
           call.node_rank = context.node_rank;
           call.connection = connection;
+          call.author = context.author;
         });
     wait(context.deadline, [&] { return answer->has_value(); });
     if (const std::optional<Error>& error = (*answer)->error) {

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
 

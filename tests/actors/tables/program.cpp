@@ -292,16 +292,29 @@ void TableProgram::restore(const CheckpointFolder& folder) {
   JobRequest job{.kind = JobRequest::Kind::restore};
   const bool by_tag = !info.tags.empty() && tags_.contains(info.tags.front());
   job.which.id = by_tag ? info.tags.front() : info.id;
-  timeline_.allow_restores(true);
-  const JobReply reply = run_job(job);
+  job.restore.force = forces_ && cluster_.chance(70);
+  timeline_.allow_restores(job.restore.force);
+  JobReply reply;
+  if (const std::optional<Error> error = failure_of([&] { reply = run_job(job); })) {
+    if (error->kind() == ErrorKind::conflict) ++tally_["restore refused"];
+    throw Error(*error);
+  }
   process().session->start_over(reply.stamp);
   process().known.clear();
   const Timeline::State* const restored = &timeline_.at(target.manifest.stamp());
   REQUIRE((&timeline_.seen(reply.stamp) == restored));
-  ++tally_["restore"];
+  ++tally_[job.restore.force ? "forced restore" : "guarded restore"];
   if (by_tag) ++tally_["restore of a tag"];
   if (info.abandoned) ++tally_["restore of an abandoned checkpoint"];
   if (info.purpose == CheckpointPurpose::undo) ++tally_["restore undone"];
+
+  // Only `force` may go back without a way to return.
+  const Timeline::State* const abandoned = timeline_.abandoned_by(reply.stamp.epoch);
+  if (abandoned == nullptr || forces_) return;
+  const CheckpointFolder after(*cluster_.files(), kCheckpointFolder);
+  REQUIRE(std::ranges::any_of(after.all(), [&](const StoredCheckpoint& each) {
+    return &timeline_.at(each.manifest.stamp()) == abandoned;
+  }));
 }
 
 void TableProgram::check_tags(const CheckpointFolder& folder) const {

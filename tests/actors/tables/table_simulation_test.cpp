@@ -190,17 +190,26 @@ class TableRun {
     for (const auto& [name, table] : model.tables()) REQUIRE(rows[name] == table.rows.size());
   }
 
-  // A rename ends all reservations for the table, so it must find none to give back.
+  // An alter that one node refuses must leave no room reserved on the others. A rename ends all
+  // reservations for the table, so it must find none to give back.
   void check_nothing_is_reserved() {
     const std::vector<std::uint64_t> before = memory_in_use();
-    const std::vector<TableInfo> tables = nodes_.front().tables;
-    const ClientId client = ask(cluster_.lead(), Hello()).value().client;
-    std::uint64_t sequence = 0;
-    for (const TableInfo& table : tables) {
-      Change rename{RenameTable{table.spec.name, table.spec.name + "'"}, {client, ++sequence}};
-      timeline_.note_attempt(timeline_.begin({}, false), rename);
-      if (cluster_.size() > 1) rename = commit_request_of(rename);
-      REQUIRE(ask(cluster_.lead(), rename).has_value());
+    ChangeId id{ask(cluster_.lead(), Hello()).value().client};
+    const auto commits = [&](Operation operation) {
+      ++id.sequence;
+      const Change change{std::move(operation), id};
+      timeline_.note_attempt(timeline_.begin({}, false), change);
+      const bool is_alone = cluster_.size() == 1;
+      return ask(cluster_.lead(), is_alone ? change : commit_request_of(change)).has_value();
+    };
+    const auto& tables = timeline_.at(nodes_.front().stamp).model.tables();
+    for (const auto& [name, table] : tables) {
+      if (const Id last = table.rows.empty() ? 0 : table.rows.rbegin()->first; last > 0) {
+        REQUIRE_FALSE(commits(
+            AlterTable{name, concat(R"({"optimizer": "adam", "vocabulary_size": )", last, "}")}));
+        REQUIRE(memory_in_use() == before);
+      }
+      REQUIRE(commits(RenameTable{name, name + "'"}));
     }
     REQUIRE(memory_in_use() == before);
     for (const std::uint64_t bytes : before) REQUIRE((bytes == 0 || !tables.empty()));
@@ -255,7 +264,10 @@ TEST_CASE("tables that are altered, renamed, loaded and restored stay equal to a
                            "member caught up without a vote",
                            "tag",
                            "untag",
-                           "restore",
+                           "guarded restore",
+                           "forced restore",
+                           "restore refused",
+                           "restore undone",
                            "restore of a tag",
                            "restore of an abandoned checkpoint"}) {
     INFO(std::string(what));
