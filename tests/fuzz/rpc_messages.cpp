@@ -105,6 +105,36 @@ std::string about_rows(const std::string& text) {
   return talk.stream;
 }
 
+std::string about_alters_and_drafts(const std::string& spec) {
+  constexpr TableId kDraft = 2;
+  Conversation talk = opening(spec);
+  talk.call<Methods::CreateDraftParams>("createDraft", [&](auto params) {
+    params.setTable("t");
+    params.setSpec(spec);
+  });
+  auto rows =
+      std::get<AssignRows>(change_of(ChangeKind::assign, parse_spec("t", spec), 2, 2).operation);
+  rows.tables[0].table.id = kDraft;
+  talk.change<Methods::AssignParams>("assign", {rows});
+  talk.call<Methods::PublishDraftsParams>("publishDrafts", [](auto params) {
+    auto draft = params.initDrafts(1)[0];
+    draft.setTable("t");
+    draft.setDraftId(kDraft);
+    draft.setIfTaken(schema::Publication::IfTaken::MERGE);
+  });
+  talk.call<Methods::AlterTableParams>("alterTable", [](auto params) {
+    params.setTable("t");
+    params.setOptions(
+        R"({"optimizer": "adam", "dtype": "float16", "max_rows": 9, "ttl_steps": 4})");
+  });
+  talk.read("retrieve");
+  talk.call<Methods::RenameTableParams>("renameTable", [](auto params) {
+    params.setTable("t");
+    params.setNewName("w");
+  });
+  return talk.stream;
+}
+
 std::string about_dense_parameters() {
   Conversation talk;
   PushGradients change{.dense = {whole_tensor("b", {}), whole_tensor("w", {2, 2})}};
@@ -148,7 +178,10 @@ std::string about_checkpoints(const std::string& spec) {
     params.setName("position");
     params.initBytes(8);
   });
-  talk.call<Methods::CheckpointParams>("checkpoint", [](auto params) { params.setJob(1); });
+  talk.call<Methods::CheckpointParams>("checkpoint", [](auto params) {
+    params.setJob(1);
+    params.setTag("w");
+  });
   talk.call<Methods::AwaitJobParams>("awaitJob", [](auto params) { params.setJob(1); });
   talk.call<Methods::CheckpointsParams>("checkpoints", [](auto) {});
   talk.call<Methods::ReadCheckpointParams>("readCheckpoint", [](auto params) {
@@ -157,6 +190,10 @@ std::string about_checkpoints(const std::string& spec) {
     params.setSize(100);
   });
   talk.call<Methods::RestoreParams>("restore", [](auto params) { params.setJob(2); });
+  talk.call<Methods::UntagParams>("untag", [](auto params) {
+    params.setJob(3);
+    params.setTag("w");
+  });
   talk.call<Methods::DescribeParams>("describe", [](auto params) {
     params.initTables(1).set(0, "t");
     params.setUsage(true);
@@ -285,7 +322,10 @@ std::vector<std::string> sample_conversations() {
   std::vector<std::string> all{about_dense_parameters(), about_splits_and_retries(specs[0]),
                                about_checkpoints(specs[1]),
                                about_large_messages_and_readers(specs[2])};
-  for (const std::string& spec : specs) all.push_back(about_rows(spec));
+  for (const std::string& spec : specs) {
+    all.push_back(about_rows(spec));
+    all.push_back(about_alters_and_drafts(spec));
+  }
   return all;
 }
 

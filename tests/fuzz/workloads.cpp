@@ -14,12 +14,30 @@ void write_checkpoint(ThreadlessNode& node, Extra extra = {}) {
   node.ask(JobRequest{JobRequest::Kind::checkpoint, version + 1, JobState::done, false, extra});
 }
 
+// It leaves one draft unpublished.
+void change_tables(const TableSpec& spec, const std::function<ChangeReply(Change)>& make) {
+  const auto draft_of = [&](const TableSpec& own) {
+    const TableRef draft = make({CreateTable{.spec = own, .is_draft = true}}).table->ref();
+    auto assign = std::get<AssignRows>(change_of(ChangeKind::assign, own, 1, 2).operation);
+    assign.tables[0].table = draft;
+    make({assign});
+    return draft;
+  };
+  make({CreateTable{parse_spec("u", R"({"dim": 1, "shards": 2})")}});
+  make({PublishDrafts{{{draft_of(parse_spec("u", R"({"dim": 2})")), IfTaken::replace},
+                       {draft_of(spec), IfTaken::merge}}}});
+  make({AlterTable{"u", R"({"optimizer": "adam", "dtype": "float16", "max_rows": 9})"}});
+  make({RenameTable{"u", "v"}});
+  make({DropTable{spec.name, draft_of(spec).id}});
+  draft_of(spec);
+}
+
 void write_sample(ThreadlessNode& node, const TableSpec& spec, bool has_dense, Saved saved) {
   ChangeId id{node.ask(Hello()).client};
   const auto make = [&](Change change) {
     id.unconfirmed = {id.sequence++};
     change.id = id;
-    node.ask(change);
+    return node.ask(change);
   };
   make({CreateTable{spec}});
   make(change_of(ChangeKind::push, spec, 0, 6));
@@ -34,6 +52,7 @@ void write_sample(ThreadlessNode& node, const TableSpec& spec, bool has_dense, S
     counted.dense[1].rows = Array<const Id>::borrow(std::span(kSampleIds).first(1));
   }
   make({counted});
+  if (!has_dense) change_tables(spec, make);
   if (saved == Saved::in_checkpoints) write_checkpoint(node);
 
   auto assign = std::get<AssignRows>(change_of(ChangeKind::assign, spec, 3, 1).operation);
@@ -121,6 +140,9 @@ void use_store(ThreadlessNode& node) {
   for (const auto& [name, shape] : store.dense) {
     attempt(Change{PushGradients{.dense = {whole_tensor(name, shape)}}});
   }
+  for (const TableInfo& draft : store.drafts)
+    attempt(Change{PublishDrafts{{{draft.ref(), IfTaken::merge}}}});
+  attempt(Change{AlterTable{"v", R"({"optimizer": "adagrad", "max_rows": null})"}});
   attempt(Change{CreateTable{{.name = "new", .dim = 1}}});
 }
 
