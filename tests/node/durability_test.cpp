@@ -4,6 +4,7 @@
 #include <set>
 #include <thread>
 
+#include "core/model/spec_json.h"
 #include "node/embedded/local_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"
@@ -22,22 +23,40 @@ Store open(const Files& files, Durability durability, const std::string& data = 
   return local_client(start_engine(config, {files, [](const std::string&) {}}));
 }
 
-// All that a store holds.
-std::string state_of(const Store& store) {
+// All that a store holds, but for its version.
+std::string contents_of(const Store& store) {
   std::ostringstream text;
-  text << std::hexfloat << "version " << store.version();
+  text << std::hexfloat;
   for (const std::string& name : store.tables()) {
     const Table table = store.table(name);
     const Rows rows = table.retrieve(std::array<Id, 6>{0, 1, 2, 3, -1, INT64_MIN});
-    text << ", " << name << " " << table.size() << " " << table.steps();
+    text << ", " << name << to_text(table.spec()) << " " << table.size() << " " << table.steps();
     for (const float value : rows.rows) text << " " << value;
-    for (const float value : rows.slots.at(0).values) text << " " << value;
+    for (const Slot& slot : rows.slots) {
+      for (const float value : slot.values) text << " " << value;
+    }
   }
   failure_of([&] {
     const DenseSnapshot dense = store.pull_dense().value();
     for (const float value : dense.tensors.at(0).values) text << " " << value;
   });
   return text.str();
+}
+
+std::string state_of(const Store& store) {
+  return concat("version ", store.version(), contents_of(store));
+}
+
+// A load that fails takes versions for its draft, so this state has none.
+std::string contents_and_tags_of(const Store& store) {
+  std::map<std::string, std::uint64_t> steps;
+  for (const CheckpointInfo& checkpoint : store.checkpoints()) {
+    for (const std::string& tag : checkpoint.tags)
+      steps[tag] = store.at({}, tag).store().table("a").steps();
+  }
+  std::string text = contents_of(store);
+  for (const auto& [tag, count] : steps) text += concat(", tag ", tag, " at step ", count);
+  return text;
 }
 
 struct Action {
@@ -47,16 +66,27 @@ struct Action {
   std::function<void(const Store&)> run;
 };
 
-// Every kind of change, a full checkpoint, increments, pruning and a restore.
-std::vector<Action> script() {
+struct Script {
+  std::vector<Action> actions;
+  std::string (*state)(const Store&) = nullptr;
+};
+
+constexpr std::array<Id, 4> kIds{1, -1, INT64_MIN, 2};
+constexpr std::array kValues{1.0F, -2.0F, 3.0F, 0.5F};
+
+Action change(std::function<void(const Store&)> run) {
+  return {Action::Kind::change, std::move(run)};
+}
+
+Action create(const char* name) {
+  return change([=](const Store& store) {
+    store.create_table({name, 1, Optimizer::adagrad(0.5)});
+  });
+}
+
+// Every kind of change to rows, a full checkpoint, increments, pruning and a restore.
+Script training() {
   using Kind = Action::Kind;
-  static const std::array<Id, 4> kIds{1, -1, INT64_MIN, 2};
-  static const std::array kValues{1.0F, -2.0F, 3.0F, 0.5F};
-  const auto create = [](const char* name) {
-    return Action{Kind::change, [=](const Store& store) {
-                    store.create_table({name, 1, Optimizer::adagrad(0.5)});
-                  }};
-  };
   const auto push = [](std::size_t count) {
     return Action{Kind::change, [=](const Store& store) {
                     store.push({{Gradient{{"a", std::span(kIds).first(count)},
@@ -70,34 +100,83 @@ std::vector<Action> script() {
           store.checkpoint({{"note", Array<const std::byte>::copy_of(bytes_of("x"))}}, full);
         }};
   };
-  const auto change = [](auto run) { return Action{Kind::change, run}; };
-  return {create("a"),
-          change([](const Store& store) {
-            store.init_dense({TensorView{"w", {4}, kValues}}, Optimizer::adam(1));
-          }),
-          push(4),
-          checkpoint(false),
-          create("b"),
-          push(1),
-          change([](const Store& store) { store.table("a").remove(std::span(kIds).last(1)); }),
-          checkpoint(false),
-          change([](const Store& store) { store.table("b").assign(kIds, kValues); }),
-          {Kind::restore, [](const Store& store) { store.restore(); }},
-          change([](const Store& store) { store.drop_table("b"); }),
-          checkpoint(true),
-          push(2),
-          checkpoint(false),
-          push(3),
-          push(4)};
+  return {{create("a"),
+           change([](const Store& store) {
+             store.init_dense({TensorView{"w", {4}, kValues}}, Optimizer::adam(1));
+           }),
+           push(4),
+           checkpoint(false),
+           create("b"),
+           push(1),
+           change([](const Store& store) { store.table("a").remove(std::span(kIds).last(1)); }),
+           checkpoint(false),
+           change([](const Store& store) { store.table("b").assign(kIds, kValues); }),
+           {Kind::restore, [](const Store& store) { store.restore(); }},
+           change([](const Store& store) { store.drop_table("b"); }),
+           checkpoint(true),
+           push(2),
+           checkpoint(false),
+           push(3),
+           push(4)},
+          state_of};
+}
+
+// Alters, a rename and loads, and then tags, and a restore that is undone.
+Script table_changes() {
+  using Kind = Action::Kind;
+  const Action push = change([](const Store& store) { store.table("a").push(kIds, kValues); });
+  const auto alter = [](const char* options) {
+    return change([=](const Store& store) { store.table("a").alter_from_json(options); });
+  };
+  const auto load = [](const char* name, IfTaken if_taken) {
+    return change([=](const Store& store) {
+      TableSpec spec = store.table("a").spec();
+      spec.name = name;
+      const Draft draft = store.create_draft(spec);
+      draft.assign(std::array<Id, 2>{2, 3}, std::span(kValues).first(2), {}, 9);
+      store.publish({{&draft, if_taken}});
+    });
+  };
+  const auto tag = [](const char* name) {
+    return Action{Kind::checkpoint, [=](const Store& store) {
+                    store.checkpoint({}, CheckpointOptions{.tag = name});
+                  }};
+  };
+  const auto undo = [](const Store& store) {
+    const std::vector<CheckpointInfo> all = store.checkpoints();
+    const auto kept = std::ranges::find_if(all, [](const CheckpointInfo& each) {
+      return each.abandoned && each.purpose == CheckpointPurpose::undo;
+    });
+    REQUIRE((kept != all.end()));
+    store.restore({}, kept->id);
+  };
+  return {{create("a"),
+           create("b"),
+           push,
+           tag("first"),
+           alter(R"({"optimizer": "adam", "dtype": "bfloat16", "max_rows": 9})"),
+           push,
+           load("a", IfTaken::merge),
+           load("b", IfTaken::replace),
+           tag("best"),
+           change([](const Store& store) { store.rename_table("b", "c"); }),
+           alter(R"({"optimizer": "sgd", "max_rows": null})"),
+           {Kind::restore, [](const Store& store) { store.restore({}, "first"); }},
+           {Kind::restore, undo},
+           push,
+           tag("best"),
+           {Kind::checkpoint, [](const Store& store) { store.untag("first"); }},
+           load("d", IfTaken::keep)},
+          contents_and_tags_of};
 }
 
 // Before the script, and after each of its actions.
-std::vector<std::string> states_of_a_good_run() {
+std::vector<std::string> states_of_a_good_run(const Script& script) {
   const Store store = open(std::make_shared<MemoryFiles>(), Durability::log);
-  std::vector<std::string> states{state_of(store)};
-  for (const Action& action : script()) {
+  std::vector<std::string> states{script.state(store)};
+  for (const Action& action : script.actions) {
     action.run(store);
-    states.push_back(state_of(store));
+    states.push_back(script.state(store));
   }
   return states;
 }
@@ -110,14 +189,14 @@ struct Run {
 };
 
 // Runs the script up to its first error.
-Run run_with(MemoryFiles::Fault fault, Durability durability,
+Run run_with(const Script& script, MemoryFiles::Fault fault, Durability durability,
              const std::vector<std::string>& states) {
   const auto files = std::make_shared<MemoryFiles>();
   files->set_fault(fault);
   Run run{nullptr, {states[0]}, {states[0]}};
   std::optional<Store> store;
   std::size_t done = 0;
-  const std::vector<Action> actions = script();
+  const std::vector<Action>& actions = script.actions;
   const std::optional<Error> error = failure_of([&] {
     store = open(files, durability);
     for (const Action& action : actions) {
@@ -129,7 +208,8 @@ Run run_with(MemoryFiles::Fault fault, Durability durability,
         if (saves || dynamic_cast<const UnknownOutcome*>(&thrown) != nullptr) {
           run.acknowledged.insert(states[done + 1]);
         }
-        if (saves) run.saved.insert(states[done + 1]);
+        // A restore first saves the state that it abandons, and a tag follows its checkpoint.
+        if (saves) run.saved.insert({states[done], states[done + 1]});
         throw;
       }
       run.acknowledged = {states[++done]};
@@ -147,9 +227,9 @@ Run run_with(MemoryFiles::Fault fault, Durability durability,
   files->set_fault({});
   std::vector<std::string> seen;
   const std::optional<Error> refusal = failure_of([&] {
-    seen.push_back(state_of(*store));
+    seen.push_back(script.state(*store));
     for (const Action& action : std::span(actions).subspan(done)) action.run(*store);
-    seen.push_back(state_of(*store));
+    seen.push_back(script.state(*store));
     store->close();
   });
   if (refusal) {
@@ -158,35 +238,40 @@ Run run_with(MemoryFiles::Fault fault, Durability durability,
     return run;
   }
   REQUIRE(seen == std::vector{states[done], states.back()});
-  REQUIRE(state_of(open(files->after_power_loss(0), durability)) == states.back());
+  REQUIRE(script.state(open(files->after_power_loss(0), durability)) == states.back());
   return run;
 }
 
-void sweep(Durability durability, MemoryFiles::Fault fault) {
-  const std::vector<std::string> states = states_of_a_good_run();
+void sweep(const Script& script, Durability durability, MemoryFiles::Fault fault) {
+  const std::vector<std::string> states = states_of_a_good_run(script);
   for (fault.at = 1;; ++fault.at) {
     INFO(std::string(durability_name(durability)), ", operation ", fault.at);
-    const Run run = run_with(fault, durability, states);
+    const Run run = run_with(script, fault, durability, states);
     const auto& allowed = durability == Durability::checkpoint ? run.saved : run.acknowledged;
     const Files restarted = run.killed->after_kill();
     const Store store = open(restarted, durability);
-    const std::string served = state_of(store);
+    const std::string served = script.state(store);
     REQUIRE(allowed.contains(served));
     if (durability != Durability::log) {
-      REQUIRE(state_of(open(restarted->after_power_loss(0), durability)) == served);
+      REQUIRE(script.state(open(restarted->after_power_loss(0), durability)) == served);
       for (const std::uint64_t seed : {std::size_t{0}, fault.at}) {
-        REQUIRE(allowed.contains(state_of(open(run.killed->after_power_loss(seed), durability))));
+        REQUIRE(
+            allowed.contains(script.state(open(run.killed->after_power_loss(seed), durability))));
       }
     } else {
       // What was never synced may be gone, but no checkpoint is, and nothing is made up.
       std::string state;
-      const auto error =
-          failure_of([&] { state = state_of(open(run.killed->after_power_loss(0), durability)); });
+      const auto error = failure_of(
+          [&] { state = script.state(open(run.killed->after_power_loss(0), durability)); });
       REQUIRE((error ? error->kind() == ErrorKind::corrupt_checkpoint : run.saved.contains(state)));
     }
     if (!run.met_fault) break;
   }
   CHECK(fault.at > 50);
+}
+
+void sweep(Durability durability, MemoryFiles::Fault fault) {
+  for (const Script& script : {training(), table_changes()}) sweep(script, durability, fault);
 }
 
 TEST_CASE("the Nth file operation fails, and all after it") {
@@ -206,13 +291,13 @@ TEST_CASE("the disk fills at the Nth operation that takes room") {
 Files after_the_script() {
   const auto files = std::make_shared<MemoryFiles>();
   const Store store = open(files, Durability::log);
-  for (const Action& action : script()) action.run(store);
+  for (const Action& action : training().actions) action.run(store);
   return files->after_kill();
 }
 
 TEST_CASE(
     "a start, or one from another store's checkpoint, that fails at any point can be repeated") {
-  const std::vector<std::string> states = states_of_a_good_run();
+  const std::vector<std::string> states = states_of_a_good_run(training());
   const Files source = after_the_script();
   for (const bool importing : {false, true}) {
     const auto start = [&](const Files& files) {
@@ -237,7 +322,7 @@ TEST_CASE(
 }
 
 TEST_CASE("each file in turn is flipped, cut or lost") {
-  const std::vector<std::string> states = states_of_a_good_run();
+  const std::vector<std::string> states = states_of_a_good_run(training());
   const Files good = after_the_script();
   std::size_t refusals = 0;
   for (const Path& file : good->all_files()) {
