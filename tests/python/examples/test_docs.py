@@ -32,6 +32,7 @@ def test_the_example_changes_its_store(page, serve, connect, folder_with_schema)
 
 
 def test_the_guide_prints_what_its_comments_say(served, tmp_path):
+    served.open().close()  # This starts the node.
     page = (ROOT / "docs/guide.md").read_text().replace("127.0.0.1:7400", served.address)
     code = "import subprocess\n"
     for language, block in re.findall(r"```(python|sh)\n(.*?)```", page, re.DOTALL):
