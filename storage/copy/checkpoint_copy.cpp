@@ -93,22 +93,34 @@ class CheckpointCopy {
     const Path file = directory_ / record.name;
     if (std::ranges::binary_search(found_, record.name) && !damage_in(files_, directory_, record)) {
       // A run that was killed may have written it, and not synced it.
-      if (!is_repair_) files_.reopen(file)->sync();
+      if (!is_repair_) removing_on_failure(file, [&] { files_.reopen(file)->sync(); });
       return progress_.advance(record.size);
     }
     FileRecord staged = record;
     if (is_repair_) staged.name += kPartial;
+    removing_on_failure(directory_ / staged.name, [&] { write_checked(record, staged); });
+    if (is_repair_) files_.rename(directory_ / staged.name, file);
+    written_bytes_ += record.size;
+  }
+
+  // After a sync that failed, a file may read back whole from the kernel's cache, and its next sync
+  // may succeed, though the disk lacks it. So the next attempt must not find it.
+  void removing_on_failure(const Path& file, const std::function<void()>& work) const {
+    const std::optional<Error> failure = failure_of(work);
+    if (!failure) return;
+    failure_of([&] { files_.remove(file); });
+    throw Error(*failure);
+  }
+
+  void write_checked(const FileRecord& record, const FileRecord& staged) const {
     const auto written = files_.create(directory_ / staged.name);
     transfer(record, *written);
     tuning_.syncs_before_reading ? written->sync() : written->start_sync();
     if (const std::optional<Error> damage = damage_in(files_, directory_, staged)) {
-      failure_of([&] { files_.remove(directory_ / staged.name); });
       // The source is hashed only now, because a whole copy proves that it is whole.
       throw damage_in(source_, from_.directory, record).value_or(not_as_written(*damage));
     }
     written->sync();
-    if (is_repair_) files_.rename(directory_ / staged.name, file);
-    written_bytes_ += record.size;
   }
 
   void transfer(const FileRecord& record, WritableFile& to) const {

@@ -74,5 +74,25 @@ TEST_CASE("a copy whose Nth file operation fails publishes only what is whole, a
   }
 }
 
+// A real disk may take the second sync of such a file for a success, and not have its bytes.
+TEST_CASE("a copy that meets one failure leaves no file that is not synced") {
+  const CopyPlan plan = plan_of_restored_store();
+  for (std::size_t at = 1;; ++at) {
+    INFO("operation ", at);
+    const auto files = std::make_shared<MemoryFiles>();
+    files->set_fault({.at = at});
+    failure_of([&] { back_up(plan, files); });
+    if (!files->fault_was_met()) break;
+    const std::vector<Path> left = files->all_files();
+    for (const Path& file : left) {
+      for (Path place = file; place.has_relative_path(); place = place.parent_path()) {
+        files->sync_directory(place.parent_path());
+      }
+    }
+    const auto on_disk = files->after_power_loss(0);
+    for (const Path& file : left) REQUIRE(on_disk->read_all(file) == files->read_all(file));
+  }
+}
+
 }  // namespace
 }  // namespace embank::testing
