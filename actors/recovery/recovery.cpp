@@ -242,7 +242,7 @@ CopyPlan open_source(const NodeContext& context, const StoreState& empty) {
   try {
     const Path path = context.settings.storage.restore;
     locate_current_checkpoint(*context.files, path);  // This refuses a folder whose log is ahead.
-    return plan_copy(context.files, copied_place(*context.files, normal_path(path)));
+    return plan_copy(context.files, normal_path(path));
   } catch (const Error&) {
     // The store has served no call, so its log holds nothing that the next start must find.
     if (empty.folder && !empty.folder->was_linked())

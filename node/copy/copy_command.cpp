@@ -181,7 +181,8 @@ void check_ends(const CopyOptions& options) {
   }
   if (!options.dest.files && is_node_address(options.dest.path)) {
     throw invalid_argument(quote(options.dest.path.native()), " is an address, but DEST is a ",
-                           "folder. A node takes a backup with --restore, as it starts");
+                           "folder. For a folder of that name, put ./ before it. A node takes a ",
+                           "backup with --restore, as it starts");
   }
   if (options.full && (options.source.files || !is_node_address(options.source.path))) {
     throw invalid_argument("--full needs a node's address as SOURCE, to write the checkpoint");

@@ -30,7 +30,7 @@ class FolderSource final : public CopySource {
   }
 
   std::string fingerprint() override {
-    const Path place = copied_place(*files_, path());
+    const Path place = GivenPath(*files_, path()).path;
     std::string text = place;
     for (const std::string& name : files_->list(place)) {
       if (name.ends_with(kPartial) || name.starts_with('.')) continue;
@@ -40,14 +40,23 @@ class FolderSource final : public CopySource {
     return text;
   }
 
-  CopyPlan plan() override { return plan_copy(files_, copied_place(*files_, path())); }
+  CopyPlan plan() override {
+    CopyPlan plan = plan_copy(files_, path());
+    const Path folder = plan.newest.newest().directory.parent_path();
+    if (folder == place_of(options_.dest)) {
+      throw invalid_argument("SOURCE already lies in ", printable(folder.native()),
+                             ", so there would be no second copy: give another folder as DEST");
+    }
+    return plan;
+  }
 
  private:
   // If the path is a link, a checkpoint's ancestors lie beside its target.
-  Path path() const {
-    const CopyEnd& source = options_.source;
-    return source.files ? source.path : without_links(normal_path(source.path));
+  static Path place_of(const CopyEnd& end) {
+    return end.files ? end.path : without_links(normal_path(end.path));
   }
+
+  Path path() const { return place_of(options_.source); }
 
   const CopyOptions& options_;
   const CopyTerminal& terminal_;

@@ -11,13 +11,6 @@ namespace {
 
 constexpr std::size_t kRestoresToUndo = 3;
 
-std::optional<std::uint64_t> serial_in(const std::string& name) {
-  std::uint64_t serial = 0;
-  const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);
-  if (problem != std::errc() || !std::string_view(rest).starts_with("-v")) return std::nullopt;
-  return serial;
-}
-
 // A checkpoint that a user has renamed, moved behind a link or added files to is never pruned.
 bool is_as_written(FileSystem& files, const StoredCheckpoint& checkpoint) {
   const Manifest& manifest = checkpoint.manifest;
@@ -46,21 +39,6 @@ std::vector<std::string> tags_of(const Tags& tags, const StoredCheckpoint& check
   }
   return own;
 }
-
-// What a user's path stands for: one checkpoint, or a folder of them.
-struct GivenPath {
-  GivenPath(ReadableFiles& files, const Path& given) : path(normal_path(given)) {
-    if (path.filename() == kManifestName) path = path.parent_path();
-    const std::vector<std::string> names = files.list(path);
-    is_checkpoint = are_files_of_a_checkpoint(names);
-    if (!is_checkpoint && has_name(names, "checkpoints") && has_name(names, "lock")) {
-      path /= "checkpoints";
-    }
-  }
-
-  Path path;
-  bool is_checkpoint = false;
-};
 
 }  // namespace
 
@@ -474,8 +452,27 @@ bool are_files_of_a_checkpoint(const std::vector<std::string>& names) {
                                             std::ranges::none_of(names, holds_checkpoints));
 }
 
+std::optional<std::uint64_t> serial_in(const std::string& name) {
+  std::uint64_t serial = 0;
+  const auto [rest, problem] = std::from_chars(name.data(), name.data() + name.size(), serial);
+  if (problem != std::errc() || !std::string_view(rest).starts_with("-v")) return std::nullopt;
+  return serial;
+}
+
+bool are_files_of_a_data_directory(const std::vector<std::string>& names) {
+  return has_name(names, "checkpoints") && has_name(names, "lock") &&
+         !are_files_of_a_checkpoint(names);
+}
+
+GivenPath::GivenPath(ReadableFiles& files, const Path& given)
+    : path(given.filename() == kManifestName ? given.parent_path() : given) {
+  const std::vector<std::string> names = files.list(path);
+  is_checkpoint = are_files_of_a_checkpoint(names);
+  if (are_files_of_a_data_directory(names)) path /= "checkpoints";
+}
+
 Path locate_checkpoint(ReadableFiles& files, const Path& path, const WhichCheckpoint& which) {
-  const GivenPath given(files, path);
+  const GivenPath given(files, normal_path(path));
   if (!given.is_checkpoint) return CheckpointFolder(files, given.path).find(which).directory;
   if (which.is_newest()) return given.path;
   if (which.matches(info_with_tags(files, StoredCheckpoint::at(files, given.path)))) {
@@ -487,7 +484,7 @@ Path locate_checkpoint(ReadableFiles& files, const Path& path, const WhichCheckp
 }
 
 std::vector<CheckpointInfo> checkpoints_at(ReadableFiles& files, const Path& path) {
-  const GivenPath given(files, path);
+  const GivenPath given(files, normal_path(path));
   if (given.is_checkpoint) return {info_with_tags(files, StoredCheckpoint::at(files, given.path))};
   const CheckpointFolder folder(files, given.path);
   folder.find({});  // This throws if there is none, or if the newest cannot be read.

@@ -121,6 +121,15 @@ void add_extra(FileSystem& files, const Path& partial, Manifest& manifest, const
 StoredCheckpoint publish_checkpoint(FileSystem& files, const Path& directory,
                                     const Manifest& manifest);
 
+// What a user's path stands for: one checkpoint, or a folder of them.
+struct GivenPath {
+  // `given` is a normal path, or a URL.
+  GivenPath(ReadableFiles& files, const Path& given);
+
+  Path path;
+  bool is_checkpoint = false;
+};
+
 // Finds the checkpoint at `path`, or `which` in a folder of checkpoints or a data directory. A
 // checkpoint at `path` must be the one that `which` names, if that names any.
 Path locate_checkpoint(ReadableFiles& files, const Path& path, const WhichCheckpoint& which = {});
@@ -133,5 +142,9 @@ CheckpointInfo info_with_tags(ReadableFiles& files, const StoredCheckpoint& chec
 
 // Whether a directory with these entries is a checkpoint, even one that has lost its manifest.
 bool are_files_of_a_checkpoint(const std::vector<std::string>& names);
+bool are_files_of_a_data_directory(const std::vector<std::string>& names);
+
+// A folder takes each entry whose name has a serial for a checkpoint, or for a damaged one.
+std::optional<std::uint64_t> serial_in(const std::string& name);
 
 }  // namespace embank

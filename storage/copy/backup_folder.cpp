@@ -28,14 +28,29 @@ void BackupFolder::check_place() const {
     throw invalid_argument(shown, " holds the files of a checkpoint or a model, but the ",
                            "destination is a folder of checkpoints: give another folder");
   }
-  if (has_name(names, "checkpoints")) {
-    throw invalid_argument(shown, " is a data directory, or would be read as one, since it has ",
-                           "'checkpoints' in it: give another folder");
+  if (are_files_of_a_data_directory(names)) {
+    throw invalid_argument(shown, " is a data directory: give another folder");
   }
   if (has_name(names, kFolderIdName)) {
     throw invalid_argument(shown, " is a store's own folder of checkpoints: copy to another, and ",
                            "start a store from that with --restore. If no store uses it, delete ",
                            "its file ", kFolderIdName);
+  }
+  // A store would not start, or not prune, with such a folder among its checkpoints.
+  for (Path place = folder_; place.has_parent_path() && place.has_relative_path();
+       place = place.parent_path()) {
+    if (!serial_in(place.filename())) continue;
+    std::vector<std::string> beside;
+    failure_of([&] { beside = files_->list(place.parent_path()); });
+    const auto is_checkpoint = [&](const std::string& name) {
+      return is_directory_name(name) &&
+             has_name(files_->list(place.parent_path() / name), kManifestName);
+    };
+    if (has_name(beside, kFolderIdName) || std::ranges::any_of(beside, is_checkpoint)) {
+      throw invalid_argument(printable(place.native()), " has the name of a checkpoint, and lies ",
+                             "in a folder of them. DEST is the folder, in which each checkpoint ",
+                             "gets its own name");
+    }
   }
 }
 

@@ -22,7 +22,8 @@ class BackupFolder {
 
   BackupFolder(std::shared_ptr<FileSystem> files, Path folder, Options options);
 
-  // Throws invalid_argument if the path is a checkpoint, a data directory or a store's own folder.
+  // Throws invalid_argument if the path is a data directory, a store's own folder, a checkpoint, or
+  // would be taken for a part of one.
   void check_place() const;
 
   // Brings the folder up to the plan, and gives the directory of the plan's newest checkpoint. It

@@ -3,8 +3,9 @@
 namespace embank {
 
 CopyPlan plan_copy(const std::shared_ptr<ReadableFiles>& files, const Path& path) {
-  if (are_files_of_a_checkpoint(files->list(path))) {
-    const CheckpointChain chain(files, path);
+  const GivenPath given(*files, path);
+  if (given.is_checkpoint) {
+    const CheckpointChain chain(files, given.path);
     CopyPlan plan{.newest = chain,
                   .history = chain.newest().manifest.history,
                   .last_serial = chain.newest().manifest.serial};
@@ -15,7 +16,7 @@ CopyPlan plan_copy(const std::shared_ptr<ReadableFiles>& files, const Path& path
     }
     return plan;
   }
-  const CheckpointFolder folder(*files, path);
+  const CheckpointFolder folder(*files, given.path);
   CopyPlan plan{.source = CopyPlan::Source::folder,
                 .newest = CheckpointChain(files, folder.find({}).directory),
                 .tags = folder.tags(),
@@ -28,13 +29,6 @@ CopyPlan plan_copy(const std::shared_ptr<ReadableFiles>& files, const Path& path
   // One of these may be a save or have a tag, and the copy must not lack it in silence.
   plan.unreadable = folder.problems();
   return plan;
-}
-
-Path copied_place(ReadableFiles& files, Path path) {
-  if (path.filename() == kManifestName) path = path.parent_path();
-  const std::vector<std::string> names = files.list(path);
-  const bool is_data_dir = has_name(names, "checkpoints") && !are_files_of_a_checkpoint(names);
-  return is_data_dir ? path / "checkpoints" : path;
 }
 
 }  // namespace embank

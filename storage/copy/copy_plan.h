@@ -22,10 +22,7 @@ struct CopyPlan {
   std::vector<std::string> unreadable;  // A message for each checkpoint that could not be judged.
 };
 
-// The checkpoint or the folder of checkpoints that a user's path stands for. It may be a URL.
-Path copied_place(ReadableFiles& files, Path path);
-
-// `path` is what copied_place gave. It does not look at any log.
+// `path` is as for GivenPath. It does not look at any log.
 CopyPlan plan_copy(const std::shared_ptr<ReadableFiles>& files, const Path& path);
 
 }  // namespace embank

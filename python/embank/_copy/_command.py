@@ -3,7 +3,9 @@
 import argparse
 import os
 import signal
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
@@ -13,6 +15,8 @@ from embank._bench import positive
 from embank._terminal import STOP_SIGNALS, complain
 from embank.errors import Error, InvalidArgumentError
 
+_LOG_EVERY_SECONDS = 10
+
 
 class Terminal:
     """What node/copy/copy_command.h calls a CopyTerminal."""
@@ -21,6 +25,7 @@ class Terminal:
         self.stopped = False
         self._lock = threading.Lock()
         self._bar: tqdm | None = None
+        self._logged_at: float | None = None
 
     def say(self, line: str) -> None:
         self.clear()
@@ -32,16 +37,29 @@ class Terminal:
 
     def show(self, done: int, total: int) -> None:
         with self._lock:
+            if not sys.stderr.isatty():
+                self._log(done, total)
+                return
             if self._bar is None:
-                self._bar = tqdm(unit="B", unit_scale=True, delay=1, leave=False, disable=None)
+                self._bar = tqdm(unit="B", unit_scale=True, delay=1, leave=False)
             self._bar.total = total or None
             self._bar.update(done - self._bar.n)
+
+    def _log(self, done: int, total: int) -> None:
+        """An upload can take hours, and a job's log should show that it moves."""
+        now = time.monotonic()
+        if self._logged_at is None:
+            self._logged_at = now
+        if now - self._logged_at >= _LOG_EVERY_SECONDS:
+            self._logged_at = now
+            of_total = f" of {total / 2**20:,.1f} MiB ({done / total:.0%})" if total else ""
+            complain(f"done {done / 2**20:,.1f} MiB{of_total}")
 
     def clear(self) -> None:
         with self._lock:
             if self._bar is not None:
                 self._bar.close()
-            self._bar = None
+            self._bar = self._logged_at = None
 
     def is_stopped(self) -> bool:
         return self.stopped

@@ -86,12 +86,33 @@ def test_places_that_are_refused(chain, embedded, dest, tmp_path):
     assert "store's own folder" in refusal(source, embedded.path / "checkpoints")
     assert "data directory" in refusal(source, embedded.path)
     assert "files of a checkpoint" in refusal(source, chain[0].path)
+    for inside in Path(source, "backup"), Path(source).with_name("2027-v1"):
+        assert "name of a checkpoint" in refusal(source, inside)
     assert "is an address" in refusal(source, "127.0.0.1:1", cwd=tmp_path)
     assert "there is no checkpoint" in refusal(tmp_path / "typo", dest)
     assert "--full needs a node" in refusal(source, dest, "--full")
     assert attempt(source, dest, "--keep", "0").returncode == 2
     assert contents(embedded.path) == before
     assert not dest.exists()
+
+
+def test_a_copy_onto_its_source_is_no_backup(chain, dest, tmp_path):
+    copy(chain[2].path, dest)
+    (link := tmp_path / "link").symlink_to(dest)
+    for source in dest, link, dest / names_of(chain[0])[0]:
+        assert "no second copy" in refusal(source, dest)
+    assert "no second copy" in refusal(dest, link)
+    assert "name of a checkpoint" in refusal(chain[2].path, dest / "000009-v9")
+    assert names(dest) == names_of(*chain)
+
+
+def test_a_folder_named_checkpoints_does_not_hide_those_beside_it(chain, dest, tmp_path):
+    copy(chain[0].path, dest / "checkpoints")
+    copy(chain[2].path, dest)
+    copy(dest, tmp_path / "2027-v1")
+    assert_newest_is(tmp_path / "2027-v1", chain[2])
+    with embank.open(tmp_path / "new", restore=dest) as new:
+        assert new.version == chain[2].version
 
 
 def test_other_checkpoints_in_the_destination_are_never_mixed_or_overwritten(chain, dest, tmp_path):

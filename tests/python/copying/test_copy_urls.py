@@ -188,3 +188,12 @@ def test_the_command_takes_a_url_or_says_what_it_lacks(embedded, tmp_path):
     done = subprocess.run(arguments, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, "pip install 'embank[fsspec]'" in done.stderr) == (1, True)
     assert not list(Path(tmp_path).glob("*:"))
+
+
+def test_a_log_shows_the_progress_of_a_long_upload(embedded, run, url, monkeypatch):
+    source = train(embedded.open(), 1).path
+    monkeypatch.setattr(_command, "_LOG_EVERY_SECONDS", 0)
+    status, output = run(source, url)
+    assert status == 0
+    assert "(100%)" in output
+    assert "no second copy" in run(url, url)[1]
