@@ -7,6 +7,23 @@ using NewsKind = JobNews::Kind;
 
 constexpr auto kLease = std::chrono::minutes(10);
 
+// A restore that failed may have left its undo checkpoint as the newest. To go there when it is
+// tried again would restore nothing, so such a one is passed over.
+const StoredCheckpoint* target_of_restore(const CheckpointFolder& folder,
+                                          const WhichCheckpoint& which) {
+  const StoredCheckpoint* const found = &folder.find(which);
+  if (!which.is_newest() || found->manifest.purpose != CheckpointPurpose::undo) return found;
+  const History history = folder.origin().history;
+  const Checkpoints current = folder.current();
+  const auto meant = std::find_if(current.rbegin(), current.rend(), [&](const auto* each) {
+    return each->manifest.purpose != CheckpointPurpose::undo ||
+           std::ranges::any_of(history.epochs, [&](const Epoch& epoch) {
+             return epoch.restored && epoch.start == each->manifest.version;
+           });
+  });
+  return meant != current.rend() ? *meant : found;
+}
+
 }  // namespace
 
 std::optional<JobNews> Checkpointer::handle(const CheckpointerTask& task, Clock::time_point now) {
@@ -191,7 +208,8 @@ Checkpointer::News Checkpointer::run(const VerifyTask& task) {
     if (!context_.settings.storage.has_checkpoints()) return;
     own_folder_->check();
     const CheckpointFolder all = folder();
-    const auto* const target = task.is_rollback ? all.origin().checkpoint : &all.find(task.which);
+    const auto* const target =
+        task.is_rollback ? all.origin().checkpoint : target_of_restore(all, task.which);
     if (target == nullptr) return;
     verified_ = chain_at(target->directory);
     verified_->verify(*task.progress);

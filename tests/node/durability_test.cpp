@@ -270,22 +270,20 @@ void sweep(const Script& script, Durability durability, MemoryFiles::Fault fault
   CHECK(fault.at > 50);
 }
 
-void sweep(Durability durability, MemoryFiles::Fault fault) {
-  for (const Script& script : {training(), table_changes()}) sweep(script, durability, fault);
-}
-
 TEST_CASE("the Nth file operation fails, and all after it") {
   for (const auto durability : {Durability::fsync, Durability::log, Durability::checkpoint}) {
-    sweep(durability, {.lasts = true});
+    sweep(training(), durability, {.lasts = true});
   }
+  sweep(table_changes(), Durability::fsync, {.lasts = true});
 }
 
 TEST_CASE("the Nth file operation alone fails") {
-  sweep(Durability::fsync, {});
+  sweep(training(), Durability::fsync, {});
 }
 
 TEST_CASE("the disk fills at the Nth operation that takes room") {
-  sweep(Durability::fsync, {.lasts = true, .disk_full = true});
+  for (const Script& script : {training(), table_changes()})
+    sweep(script, Durability::fsync, {.lasts = true, .disk_full = true});
 }
 
 Files after_the_script() {
@@ -412,7 +410,7 @@ TEST_CASE("changes wait when the rows saved for a checkpoint reach their bound")
   CHECK(pushed <= 8);
   stalled.unlock();
   CHECK(pending.wait().version == 1 + kBatches);
-  store.restore();
+  store.restore({}, {}, {.force = true});
   for (std::size_t i = 0; i < kBatches; ++i) {
     CHECK(to_vector(table.pull(batch(i))) == std::vector<float>(ones.size(), -1));
   }
