@@ -98,15 +98,7 @@ void ClientState::drop_drafts(std::vector<UnwantedDraft> drafts) {
 ChangeReply ClientState::commit(Change change, const CallContext& context) {
   // A client's changes keep their order, but none waits for a round that other ranks must fill.
   if (session_->settings().training.grads_to_wait == 1) pushes_.wait_for_earlier(context.deadline);
-  if (!changes_tables(change.kind())) return session_->commit(std::move(change), context);
-  // As in a checkpoint call, the timeout bounds only the time in which the checkpoint stands still.
-  for (Deadline deadline = context.deadline;; deadline = session_->deadline()) {
-    try {
-      return session_->commit(change, context.until(deadline));
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::postponed) throw;
-    }
-  }
+  return session_->commit(std::move(change), context);
 }
 
 }  // namespace embank

@@ -213,6 +213,19 @@ void Session::note_commit(const Change& change, const ChangeReply& reply) {
     changed = {reply.stamp.epoch, reply.version};
 }
 
+// As in a checkpoint call, the timeout bounds only the time in which the checkpoint stands still.
+// The change keeps its number, because an earlier attempt may still be on its way.
+ChangeReply Session::call_until_not_postponed(Transport& transport, const Change& change,
+                                              CallContext& context, bool& maybe_delivered) {
+  for (;; context.deadline = deadline()) {
+    try {
+      return call(transport, change, context, maybe_delivered);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::postponed) throw;
+    }
+  }
+}
+
 ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_interrupted) {
   EMBANK_ASSERT(change.portion == Portion::whole);
   const std::shared_ptr<Transport> link = transport();
@@ -226,7 +239,7 @@ ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_
     change.id = open_change(context);
     bool maybe_delivered = false;
     try {
-      ChangeReply reply = call(*link, change, context, maybe_delivered);
+      ChangeReply reply = call_until_not_postponed(*link, change, context, maybe_delivered);
       note_commit(change, reply);
       return reply;
     } catch (const Closed& closed) {

@@ -63,6 +63,9 @@ class Session : public std::enable_shared_from_this<Session> {
   typename Request::Reply call(Transport& transport, const Request& request,
                                const CallContext& context, bool& maybe_delivered);
 
+  ChangeReply call_until_not_postponed(Transport& transport, const Change& change,
+                                       CallContext& context, bool& maybe_delivered);
+
   std::shared_ptr<Transport> transport() const;
   void greet(std::unique_lock<std::mutex>& lock, const Hello& hello, const Deadline& deadline);
   // A restarted lead may not know an id from before, and then could not say what became of a change

@@ -233,6 +233,7 @@ Run run_with(const Script& script, MemoryFiles::Fault fault, Durability durabili
     store->close();
   });
   if (refusal) {
+    INFO(std::string(refusal->what()));
     REQUIRE(std::string(refusal->what()).find("until it is opened again") != std::string::npos);
     REQUIRE_FALSE(fault.disk_full);
     return run;
