@@ -78,3 +78,15 @@ def test_it_does_not_serve_what_a_restore_is_about_to_abandon(embedded, follow, 
     is_young = datetime.now(timezone.utc) - undo.created < timedelta(seconds=9)
     assert served == first.version or not is_young
     assert follow(embedded.path).store.checkpoints() == [first]
+
+
+def test_read_state_gives_the_newest_save_up_to_the_served_checkpoint(embedded, follow):
+    saving = pytest.importorskip("embank.torch")
+    trainer = trained(embedded.open())
+    saving.save(trainer, {"step": 8}, tag="first")
+    saving.save(train(trainer, 8, 10), {"step": 10})
+    served = train(trainer, 10, 12).checkpoint()
+    saving.save(train(trainer, 12, 14), {"step": 14})
+    store = follow(served.path).store
+    assert saving.read_state(store) == {"step": 10}
+    assert saving.read_state(store, "first") == {"step": 8}
