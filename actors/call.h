@@ -12,6 +12,16 @@
 
 namespace embank {
 
+// What a node knows of one connection of a client.
+struct ClientLink {
+  explicit ClientLink(std::string from = {}) : address(std::move(from)) {}
+
+  const std::string address;  // Empty in an embedded store.
+  // How long the client's host had sent nothing, when the server last looked. A host that is up
+  // answers a probe each second, whatever the client's process does.
+  std::atomic<std::chrono::milliseconds> silence{};
+};
+
 // What every call has, whatever its request. Safe to use from many threads.
 //
 // A call is done in parts, at first one: the coordinator's. It adds a part for each shard that it
@@ -22,9 +32,9 @@ class CallState {
   Stamp seen;                // The newest that the client has seen.
   NodeRank node_rank{0, 0};  // Which node the client means, if it says.
   Clock::time_point deadline = Clock::time_point::max();
-  // The client's address, which is empty in an embedded store. It expires when the connection
-  // closes, and is not set if a node shares that connection among its clients.
-  std::weak_ptr<const std::string> connection;
+  // It expires when the connection closes, and is not set if a node shares that connection among
+  // its clients.
+  std::weak_ptr<const ClientLink> connection;
   Author author;
   std::function<void()> on_done;  // Must be quick, and must not throw.
 

@@ -16,7 +16,7 @@ void probe_while_idle(kj::AsyncIoStream& socket) {
   const auto set = [&](int level, int option, int value) {
     socket.setsockopt(level, option, &value, sizeof value);
   };
-  constexpr int kIdleSeconds = 5;
+  constexpr int kIdleSeconds = 1;
   set(IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
   set(IPPROTO_TCP, TCP_KEEPCNT, kSecondsUntilHostIsGone - kIdleSeconds);

@@ -387,6 +387,9 @@ struct TableActivity {
   changedAt @2 :UInt64;  # The last version that changed its rows, its spec or its name.
   pushedAt @3 :UInt64;   # Its latest push, or 0. Those that `--restore` brought in do not count.
   inTraining @4 :Bool;   # Another client that has pushed to it is still connected.
+
+  silentMillis @5 :UInt64;
+  # If so, for how long no such client's host has answered. It may be half a second out of date.
 }
 
 struct Routing {

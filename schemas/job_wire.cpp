@@ -59,11 +59,12 @@ void write(schema::TableActivity::Builder to, const TableActivity& activity) {
   to.setChangedAt(activity.changed_at);
   to.setPushedAt(activity.pushed_at);
   to.setInTraining(activity.is_in_training);
+  to.setSilentMillis(activity.silent_millis);
 }
 
 TableActivity read(schema::TableActivity::Reader from) {
-  return {read(from.getName()), from.getOrigin(), from.getChangedAt(), from.getPushedAt(),
-          from.getInTraining()};
+  return {read(from.getName()), from.getOrigin(),     from.getChangedAt(),
+          from.getPushedAt(),   from.getInTraining(), from.getSilentMillis()};
 }
 
 }  // namespace embank::wire

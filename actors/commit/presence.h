@@ -12,8 +12,8 @@ namespace embank {
 class Presence {
  public:
   void note(const CallState& call) {
-    const std::weak_ptr<const std::string>& from = call.connection;
-    const auto is_same = [&](const std::weak_ptr<const std::string>& other) {
+    const std::weak_ptr<const ClientLink>& from = call.connection;
+    const auto is_same = [&](const std::weak_ptr<const ClientLink>& other) {
       return !from.owner_before(other) && !other.owner_before(from);
     };
     if (is_same({})) {
@@ -29,8 +29,19 @@ class Presence {
            !std::ranges::all_of(connections_, [](const auto& each) { return each.expired(); });
   }
 
+  // For a client that is there: how long its host has been silent. If that only grows, the host has
+  // vanished, and its connections will soon be closed.
+  std::chrono::milliseconds silence(Clock::time_point now) const {
+    std::optional<std::chrono::milliseconds> least;
+    for (const auto& each : connections_) {
+      if (const auto link = each.lock())
+        least = std::min(least.value_or(std::chrono::milliseconds::max()), link->silence.load());
+    }
+    return least && now >= until_ ? *least : std::chrono::milliseconds(0);
+  }
+
  private:
-  std::vector<std::weak_ptr<const std::string>> connections_;
+  std::vector<std::weak_ptr<const ClientLink>> connections_;
   Clock::time_point until_ = Clock::time_point::min();
 };
 

@@ -10,10 +10,10 @@ Writers::Writer& Writers::record_of(std::uint64_t key, const CallState& call) {
                     [&](const auto& each) { return !each.second.presence.is_there(now_); });
       sweep_at_ = kFirstSweep + 2 * writers_.size();
     }
-    const std::shared_ptr<const std::string> address = call.connection.lock();
+    const std::shared_ptr<const ClientLink> link = call.connection.lock();
     found = writers_
                 .emplace(key, Writer{.is_anonymous = call.author.client == 0,
-                                     .address = address ? *address : "",
+                                     .address = link ? link->address : "",
                                      .last_change = call.author.changed})
                 .first;
   }
@@ -53,17 +53,24 @@ std::vector<const Writers::Writer*> Writers::others(const Author& caller) const 
 
 std::vector<TableActivity> Writers::activity(const Author& caller) const {
   const History& history = node_.identity.history;
-  std::set<TableId> in_training;
+  std::map<TableId, std::chrono::milliseconds> silence_of_trainers;
   for (const Writer* writer : others(caller)) {
-    if (history.contains(writer->last_change))
-      in_training.insert(writer->pushed_to.begin(), writer->pushed_to.end());
+    if (!history.contains(writer->last_change)) continue;
+    for (const TableId table : writer->pushed_to) {
+      const std::chrono::milliseconds silence = silence_of(*writer);
+      auto& least = silence_of_trainers.try_emplace(table, silence).first->second;
+      least = std::min(least, silence);
+    }
   }
   const Version seeded_at = history.seeded_at();
   std::vector<TableActivity> all;
   const auto add = [&](const Catalog::Entry& entry, TableId origin, Version changed_at) {
     const Version pushed_at = entry.history.latest();
+    const auto trainers = silence_of_trainers.find(entry.info.id);
+    const bool is_in_training = trainers != silence_of_trainers.end();
     all.push_back({entry.info.spec.name, origin, changed_at, pushed_at > seeded_at ? pushed_at : 0,
-                   in_training.contains(entry.info.id)});
+                   is_in_training,
+                   is_in_training ? static_cast<std::uint64_t>(trainers->second.count()) : 0});
   };
   const Catalog& catalog = node_.catalog;
   for (const TableInfo* table : catalog.tables()) {

@@ -34,6 +34,9 @@ class Writers {
 
   // Those that are connected, but for the client that makes a call as `caller`.
   std::vector<const Writer*> others(const Author& caller) const;
+  std::chrono::milliseconds silence_of(const Writer& writer) const {
+    return writer.presence.silence(now_);
+  }
   // For each table, and for the dense parameters if there are any.
   std::vector<TableActivity> activity(const Author& caller) const;
 

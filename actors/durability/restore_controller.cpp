@@ -6,9 +6,9 @@ void RestoreController::start() {
   const CheckpointJobs::Job& job = *jobs_.running();
   // A job that was asked for begins only while a call waits for it.
   if (!job.waiters.empty()) {
-    const std::shared_ptr<const std::string> address = job.waiters.front()->connection.lock();
+    const std::shared_ptr<const ClientLink> link = job.waiters.front()->connection.lock();
     caller_ = job.waiters.front()->author;
-    is_embedded_ = address && address->empty();
+    is_embedded_ = link && link->address.empty();
   }
   checkpointer_.send(
       VerifyTask{job.request.which, job.progress, job.request.kind == JobRequest::Kind::rollback});
@@ -72,7 +72,11 @@ void RestoreController::wait_for_guard() {
   const std::optional<Error> refusal =
       node_.is_stopping() ? node_.stop_reason() : guard_->refusal();
   const bool has_waited = guarding_since_ && *now_ >= *guarding_since_ + kTimeToSettle;
-  if (refusal && (has_waited || node_.is_stopping() || guard_->exceeds_scope())) {
+  // A client is in the way only if its host has been heard since the restore was asked for. It may
+  // otherwise be the caller's own earlier run, on a host that has vanished.
+  const bool is_heard = has_waited && *now_ >= *guarding_since_ + kTimeToSettle +
+                                                   std::min(guard_->silence(), kMostSilence);
+  if (refusal && (is_heard || node_.is_stopping() || guard_->exceeds_scope())) {
     checkpointer_.send(RecordRestoreTask{false});
     return finish(refusal);
   }

@@ -51,6 +51,8 @@ class RestoreController {
   // How long a client that has just ended may still seem connected, and how long one that has
   // waited through a restart of the lead may take to come back.
   static constexpr auto kTimeToSettle = std::chrono::seconds(1);
+  // By then, the node has closed the connections of a host that has vanished.
+  static constexpr std::chrono::milliseconds kMostSilence = std::chrono::seconds(20);
 
   void wait_for_guard();
   void record();

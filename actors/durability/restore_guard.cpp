@@ -52,10 +52,10 @@ bool RestoreGuard::is_of_callers_job(const Writers::Writer& writer) const {
                                  std::max(*own.rank, *other.rank) < training.grads_to_wait);
 }
 
-std::vector<std::string> RestoreGuard::other_jobs() const {
+std::vector<RestoreGuard::Obstacle> RestoreGuard::other_jobs() const {
   const History& history = node_.identity.history;
   const Version shared = shared_version();
-  std::vector<std::string> found;
+  std::vector<Obstacle> found;
   for (const Writers::Writer* writer : writers_.others(caller_)) {
     // What an earlier restore or a crash has taken back cannot be undone a second time.
     const Stamp last = writer->last_change;
@@ -63,10 +63,15 @@ std::vector<std::string> RestoreGuard::other_jobs() const {
         std::min({last.version, node_.version(),
                   history.contains(last) ? last.version : history.went_back_to(last)});
     if (kept <= shared || kept < writer->first_change || is_of_callers_job(*writer)) continue;
-    found.push_back(concat(writer->address.empty() ? "a client" : "the client at ", writer->address,
-                           " (changes up to version ", kept, ")"));
+    found.push_back({writer, kept});
   }
   return found;
+}
+
+std::chrono::milliseconds RestoreGuard::silence() const {
+  std::vector<std::chrono::milliseconds> all;
+  for (const Obstacle& each : other_jobs()) all.push_back(writers_.silence_of(*each.writer));
+  return all.empty() ? std::chrono::milliseconds(0) : std::ranges::min(all);
 }
 
 std::vector<RestoreGuard::Difference> RestoreGuard::differences() const {
@@ -123,7 +128,11 @@ std::vector<std::string> RestoreGuard::foreign_changes() const {
 }
 
 std::optional<Error> RestoreGuard::refusal() const {
-  const std::vector<std::string> clients = other_jobs();
+  std::vector<std::string> clients;
+  for (const auto& [writer, last_change] : other_jobs()) {
+    clients.push_back(concat(writer->address.empty() ? "a client" : "the client at ",
+                             writer->address, " (changes up to version ", last_change, ")"));
+  }
   std::vector<std::string> tables = foreign_changes();
   if (clients.empty() && tables.empty()) return std::nullopt;
   std::string text = concat("nothing was restored, because going back from version ",

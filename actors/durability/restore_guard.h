@@ -25,6 +25,8 @@ class RestoreGuard {
   bool exceeds_scope() const { return !foreign_changes().empty(); }
   // That, or a connected client of another job has made a change that would be undone.
   std::optional<Error> refusal() const;
+  // For how long the hosts of all such clients have been silent. It is 0 if there is none.
+  std::chrono::milliseconds silence() const;
 
  private:
   struct Difference {
@@ -32,8 +34,13 @@ class RestoreGuard {
     bool is_in_scope = false;
   };
 
+  struct Obstacle {
+    const Writers::Writer* writer = nullptr;
+    Version last_change = 0;
+  };
+
   bool is_of_callers_job(const Writers::Writer& writer) const;
-  std::vector<std::string> other_jobs() const;
+  std::vector<Obstacle> other_jobs() const;
   std::vector<Difference> differences() const;
   std::vector<std::string> foreign_changes() const;
 

@@ -23,9 +23,12 @@ class Caller : public std::enable_shared_from_this<Caller> {
   Caller(Dispatcher& dispatcher, std::string address, std::optional<Error> refusal = {});
 
   const std::string& address() const { return address_; }
-  // Holds the address until `disconnect`, which a server calls when the connection has closed.
-  std::weak_ptr<const std::string> connection() const { return connection_; }
+  // It lives until `disconnect`, which a server calls when the connection has closed.
+  std::weak_ptr<const ClientLink> connection() const { return connection_; }
   void disconnect();
+  void note_silence(std::chrono::milliseconds silence) {
+    if (connection_) connection_->silence = silence;
+  }
 
   Rights rights() const { return rights_; }
   // Set once the client has lost all rights for good, as it does by a wrong token or proof.
@@ -83,7 +86,7 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   Dispatcher& dispatcher_;
   const std::string address_;
-  std::shared_ptr<const std::string> connection_ = std::make_shared<std::string>(address_);
+  std::shared_ptr<ClientLink> connection_ = std::make_shared<ClientLink>(address_);
   std::optional<Error> refusal_;
   Rights rights_;
   std::optional<Challenge> challenge_;

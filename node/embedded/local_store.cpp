@@ -36,8 +36,8 @@ class LocalTransport final : public UniformTransport<LocalTransport> {
  private:
   std::shared_ptr<Engine> engine_;
   std::chrono::duration<double> timeout_;
-  std::shared_ptr<const std::string> while_open_ = std::make_shared<std::string>();
-  const std::weak_ptr<const std::string> connection_ = while_open_;
+  std::shared_ptr<const ClientLink> while_open_ = std::make_shared<ClientLink>();
+  const std::weak_ptr<const ClientLink> connection_ = while_open_;
 };
 
 }  // namespace

@@ -142,24 +142,22 @@ void ClientConnection::keep_until_sent(std::shared_ptr<const void> arrays) {
                }).attach(std::move(arrays)));
 }
 
-// Keepalive probes find a host that has vanished, but none is sent while a reply is unacknowledged.
-bool ClientConnection::has_vanished() {
-  constexpr std::chrono::seconds kSilence(kSecondsUntilHostIsGone);
-  const std::optional<Clock::time_point> active = caller_->last_active();
-  if (!active || Clock::now() - *active > 8 * kSilence) return false;
-  const tcp_info info = tcp_info_of(*socket_);
-  return info.tcpi_retransmits > 0 && std::chrono::milliseconds(info.tcpi_last_ack_recv) > kSilence;
-}
-
 ClientConnection::Health ClientConnection::check_health() {
-  if (has_vanished()) return {.is_gone = true};
+  using std::chrono::milliseconds;
+  const tcp_info info = tcp_info_of(*socket_);
+  caller_->note_silence(milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)));
+  // Keepalive probes find a host that has vanished, but none is sent while a reply is
+  // unacknowledged.
+  if (info.tcpi_retransmits > 0 &&
+      milliseconds(info.tcpi_last_ack_recv) > std::chrono::seconds(kSecondsUntilHostIsGone)) {
+    return {.is_gone = true};
+  }
   count_backlog();
   if (caller_->held_bytes() == 0 && !caller_->is_over_budget()) {
     stalled_checks_ = 0;
     return {};
   }
   constexpr std::uint8_t kEstablished = 1;
-  const tcp_info info = tcp_info_of(*socket_);
   // Only TCP's state shows the end of a socket that is not being read. One that is being read finds
   // its end by itself, after the calls that are still in it.
   const bool is_read = !is_held_back() && !has_unsent_replies();

@@ -69,7 +69,6 @@ class ClientConnection final : private PooledMessageStream::Gate,
 
   kj::Promise<void> when_budget_changes();
   bool is_clogged();
-  bool has_vanished();
   void count_backlog();
 
   kj::Own<kj::AsyncIoStream> socket_;

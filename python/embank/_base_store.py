@@ -139,6 +139,9 @@ class BaseStore:
         that nobody read is raised by the next `push`, `flush` or `close`.
         """
         on_host, on_gpus = ([], []) if tables is None else as_gradients(tables)
+        if self._handle.job.leftovers:
+            names = [*(tables or ()), *(() if dense is None else [""])]
+            self._handle.job.check_no_leftover(self._handle.client(), names)
         result = self._handle.client().push(
             on_host,
             [] if dense is None else as_tensors(dense, gradients=True),

@@ -81,7 +81,6 @@ class Handle:
         """`spec` is JSON. Warnings are attributed to the caller of `Store.create_table`."""
         client = self.client()
         self.job.introduce(client)  # The process group may have been made since `connect`.
-        self.job.check_no_leftover(client, name)
         own, notes = client.create_table(name, spec)
         self.job.note_options(name, spec)
         if own is None:

@@ -37,10 +37,12 @@ class Job:
         self.opened.add(table)
         self.stated.setdefault(table, {}).update(json.loads(options))
 
-    def check_no_leftover(self, client: _native.Client, table: str) -> None:
-        """Does for a table that is created after `load` what that does for the earlier ones."""
-        if table in self.leftovers and table in unattended_tables(client.activity()):
-            raise leftover_error([table])
+    def check_no_leftover(self, client: _native.Client, tables: Iterable[str]) -> None:
+        """Before a push, for the tables that `load` could not know this job would train."""
+        if suspects := self.leftovers.intersection(tables):
+            if found := suspects & unattended_tables(client.activity()).keys():
+                raise leftover_error(found)
+            self.leftovers -= suspects
 
     def restore_options(
         self, force: bool, scope: _native.RestoreScope | None = None

@@ -73,6 +73,7 @@ class TableActivity:
     changed_at: int
     pushed_at: int
     is_in_training: bool
+    silent_millis: int
 
 class PendingCheckpoint:
     @property

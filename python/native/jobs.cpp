@@ -28,7 +28,8 @@ void bind_jobs(nanobind::module_& module) {
       .def_ro("origin", &TableActivity::origin)
       .def_ro("changed_at", &TableActivity::changed_at)
       .def_ro("pushed_at", &TableActivity::pushed_at)
-      .def_ro("is_in_training", &TableActivity::is_in_training);
+      .def_ro("is_in_training", &TableActivity::is_in_training)
+      .def_ro("silent_millis", &TableActivity::silent_millis);
 }
 
 }  // namespace embank::python

@@ -24,10 +24,11 @@ class LiveTables {
   bool has(TableId origin) const { return origins_.contains(origin); }
 
   // A table that was dropped is stood for by the one that now has its name.
-  JobTables tables_of(const Manifest& save) const {
+  JobTables tables_of(const Manifest& save, bool only_trained = false) const {
     if (!save.saved_tables) return std::nullopt;
     std::set<TableId> found;
     for (const SavedTable& table : *save.saved_tables) {
+      if (only_trained && !table.trained) continue;
       const auto namesake = has(table.origin) ? by_name_.end() : by_name_.find(table.name);
       found.insert(namesake != by_name_.end() ? namesake->second : table.origin);
     }
@@ -57,9 +58,12 @@ std::set<const StoredCheckpoint*> saves_of_jobs(const Checkpoints& history, std:
     if (is_newest && !tables) {
       room = 1;  // Nothing can show that this job has retired.
     } else if (is_newest) {
+      // A job does not take another's place by reading its table.
+      const std::set<TableId> trained = live.tables_of(manifest, true).value_or(*tables);
+      const std::set<TableId>& own = trained.empty() ? *tables : trained;
       const bool has_own_table = std::ranges::any_of(
-          *tables, [&](TableId table) { return live.has(table) && !saved_later.contains(table); });
-      saved_later.insert(tables->begin(), tables->end());
+          own, [&](TableId table) { return live.has(table) && !saved_later.contains(table); });
+      saved_later.insert(own.begin(), own.end());
       room = has_own_table ? keep : ++retired <= kMostRetiredJobs ? 1 : 0;
     }
     if (room == 0) continue;

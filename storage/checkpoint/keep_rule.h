@@ -15,8 +15,9 @@ Checkpoints kept_by_count(const Checkpoints& history, std::size_t keep);
 // The newest save of each job. A job is known by the set of tables that it uses.
 //
 // A job whose tables change leaves its earlier sets behind, and they must not pile up. So a job
-// counts as retired once each of its tables is gone, or is used by a job that has saved since. Only
-// the few retired jobs that saved last are included, since such a job may still be running.
+// counts as retired once each table that it trained is gone, or is trained by a job that has saved
+// since. Only the few retired jobs that saved last are included, since such a job may still be
+// running.
 Checkpoints newest_saves(const Checkpoints& history);
 
 }  // namespace embank

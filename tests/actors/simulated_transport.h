@@ -13,7 +13,7 @@ struct ClientHost {
   bool is_dead = false;            // Nothing is sent any more.
   std::uint64_t latest_epoch = 0;  // Of the reply that a transport returned last.
   // The client's address. It stands for all its connections.
-  std::shared_ptr<const std::string> connection = std::make_shared<std::string>("somewhere");
+  std::shared_ptr<const ClientLink> connection = std::make_shared<ClientLink>("somewhere");
 
   void die() {
     is_dead = true;

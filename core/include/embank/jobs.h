@@ -58,6 +58,8 @@ struct TableActivity {
   // Its latest push, or 0. Those in the checkpoint that the store was started from do not count.
   Version pushed_at = 0;
   bool is_in_training = false;  // Another client that has pushed to it is still connected.
+  // If so, for how long no such client's host has answered. It grows if they have all vanished.
+  std::uint64_t silent_millis = 0;
 };
 
 }  // namespace embank

@@ -1,6 +1,7 @@
 """What every layer shares: its tables, their tapes, and the way from pulled rows to tensors."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 CPU = torch.device("cpu")
+
+_ALL: "weakref.WeakSet[Layer]" = weakref.WeakSet()
 
 
 def store_side(device: torch.device) -> torch.device:
@@ -46,6 +49,7 @@ class Layer(torch.nn.Module):
         # Holds nothing, but follows model.to(), .double() and the like, as a weight would. As a
         # buffer, it would make every forward pass under DDP wait for the other ranks.
         self.placement = torch.empty(0)
+        _ALL.add(self)
 
     @property
     def is_read_only(self) -> bool:
@@ -177,6 +181,11 @@ class TableLayer(Layer):
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
+
+
+def layers_on(store: embank.Store) -> list[Layer]:
+    """Those that this process has built, and that still exist."""
+    return [layer for layer in list(_ALL) if layer.store is store]
 
 
 def trainable_layers_of(model: torch.nn.Module) -> list[Layer]:

@@ -1,12 +1,13 @@
 """Chooses the save that a job resumes from, and takes the store back to it."""
 
 import json
+import time
 import warnings
 from typing import Any
 
 import embank
 from embank import _native
-from embank._job import describe_tables, leftover_error, unattended_tables
+from embank._job import leftover_error, unattended_tables
 from embank.torch._job_tables import JobTables
 from embank.torch._save_choice import (
     Save,
@@ -15,10 +16,17 @@ from embank.torch._save_choice import (
     newest_of_each_job,
     saved_tables,
     saves_among,
+    unclear_error,
+    without_ended_jobs,
 )
 
 _LIMITS = ("vocabulary_size", "admit_after", "max_pending", "ttl_steps", "max_rows")
 _ALTERABLE = ("optimizer", "dtype", "combiner", *_LIMITS)
+
+# The node's record of a host's silence may be half a second old.
+_SECONDS_TO_SETTLE = 1
+# By then, the node has closed the connections of a host that has vanished.
+_MOST_SECONDS_OF_SILENCE = 20
 
 
 class Resumption:
@@ -27,46 +35,24 @@ class Resumption:
     def __init__(self, store: embank.Store, tables: JobTables) -> None:
         self._store, self._tables = store, tables
         self._job = store._handle.job
-        self._activity = {each.name: each for each in store._handle.client().activity()}
+        self._activity = self._read_activity()
         used = (each for each in self._activity.values() if each.name in tables.used)
         self._names = {each.origin: each.name for each in used}
         self._saves = saves_among(store.checkpoints(), self._names)
 
-    def candidates(self) -> list[Save]:
-        """The newest save of each job that this one may be, the newest first."""
-        found = candidates(self._saves, self._tables.used)
-        if found:
-            # A job whose tables have all been dropped is over.
-            return [found[0], *(save for save in found[1:] if save.tables & self._activity.keys())]
-        unnamed = (save for save in reversed(self._saves) if not save.tables)
-        return next(([save] for save in unnamed if self._may_take_unnamed(save)), [])
-
-    def choose(self, force: bool) -> embank.CheckpointInfo | None:
+    def choose(self, force: bool = False, advice: str = "") -> embank.CheckpointInfo | None:
         """The job's newest save. If it cannot be told, only `force` takes the likeliest."""
-        found, used = self.candidates(), self._tables.used
+        found = self._candidates()
         if not found:
             return None
-        newest = found[0]
-        is_other_model = newest.trained - used and (used & self._activity.keys()) - newest.tables
-        if force or (len(found) == 1 and not is_other_model):
-            return newest.info
-        listed = "; ".join(
-            f"version {save.info.version} ({save.info.id}) with "
-            + (describe_tables(save.tables) or "no table")
-            for save in found
-        )
-        raise embank.ConflictError(
-            f"it is not clear which save is this job's, since it uses "
-            f"{describe_tables(used) or 'no table yet'}. There is {listed}. Build the model before "
-            "you call load, or name a save as `which`. A new job can begin with a save of its own. "
-            "To take a save's state or tables without going back, use embank.torch.read_state and "
-            "store.load. force=True goes back to the first that is listed"
-        )
+        if force or (len(found) == 1 and not self._may_be_of_other_model(found[0])):
+            return found[0].info
+        raise unclear_error(found, self._tables.used, advice)
 
     def leftovers(self) -> set[str]:
         """For a job with no save. Raises if its tables hold the work of a run that has ended.
 
-        Gives the other tables of that kind, since the job may not have built its model yet.
+        Gives the other tables of that kind, since the job may yet build or thaw a layer on one.
         """
         tables = self._tables
         if tables.has_lost_pushes:
@@ -75,17 +61,18 @@ class Resumption:
                 "save to resume from. To start over, remove its tables with store.drop_table and "
                 "build the model anew. To go on with the rows as they are, pass force=True"
             )
+        self._outwait_vanished_trainers()
         found = unattended_tables(self._activity.values())
         # A job with a table that no save has is a new one. What other jobs have saved since its
         # last push is then a table that they share with it, and no trace of a crash.
         is_new = not tables.used or tables.used.difference(*(save.tables for save in self._saves))
         for save in self._saves if is_new else ():
-            for name in save.tables & found.keys():
+            for name in (save.tables & found.keys()) - tables.frozen:
                 if found[name] <= save.info.version:
                     del found[name]
         left = found.keys() - tables.pushed_to
-        if left & tables.used:
-            raise leftover_error(left & tables.used)
+        if own := (left & tables.used) - tables.frozen:
+            raise leftover_error(own)
         return left
 
     def go_back_to(self, info: embank.CheckpointInfo, force: bool) -> embank.CheckpointInfo:
@@ -94,7 +81,8 @@ class Resumption:
         Gives the save that the store stands at in the end.
         """
         store, client = self._store, self._store._handle.client()
-        stated = [name for name in self._tables.stated if name in self._activity]
+        asked_for = self._tables.stated.keys() | self._tables.in_layers
+        stated = [name for name in self._activity if name in asked_for]
         specs = {name: json.loads(client.spec(name)) for name in stated}
         scope, empty = self._scope(info, stated)
         carried = [(save.info, self._extra(save.info)) for save in self._others_after(info)]
@@ -118,6 +106,49 @@ class Resumption:
         save = as_save(info, renamed)
         return self._save_again(self._extra(info), Save(info, save.tables | added, save.trained))
 
+    def _candidates(self) -> list[Save]:
+        """The newest save of each job that this one may be, the newest first."""
+        saves = [save for save in self._saves if not self._only_reads_from(save)]
+        found = candidates(saves, self._tables.used)
+        if len(found) > 1:
+            # A follower reports no activity.
+            return without_ended_jobs(found, self._activity or self._store.tables())
+        unnamed = (save for save in reversed(saves) if not save.tables)
+        return found or next(([save] for save in unnamed if self._may_take_unnamed(save)), [])
+
+    def _read_activity(self) -> dict[str, _native.TableActivity]:
+        return {each.name: each for each in self._store._handle.client().activity()}
+
+    def _outwait_vanished_trainers(self) -> None:
+        """Waits until each table's trainers have been heard from, or count as gone.
+
+        One whose host has vanished seems connected for a while, and may be this job's earlier run.
+        """
+        began = time.monotonic()
+        while silences := [t.silent_millis for t in self._activity.values() if t.is_in_training]:
+            silence = min(max(silences) / 1000, _MOST_SECONDS_OF_SILENCE)
+            if time.monotonic() - began > silence + _SECONDS_TO_SETTLE:
+                return
+            time.sleep(0.1)
+            self._activity = self._read_activity()
+
+    def _only_reads_from(self, save: Save) -> bool:
+        """Whether this job has frozen what that save's job trained, and has a table of its own."""
+        tables = self._tables
+        shared = save.own & tables.used
+        is_apart = shared and shared <= tables.frozen and tables.declared - save.tables
+        return bool(is_apart) and save.info.id not in self._job.saves
+
+    def _may_be_of_other_model(self, save: Save) -> bool:
+        tables = self._tables
+        if not save.tables or save.info.id in self._job.saves:
+            return False
+        further = (tables.used & self._activity.keys()) - save.tables
+        if further and save.trained - tables.used:
+            return True
+        # The saving job may have added a table, or else a new job reads that job's tables.
+        return bool(further & tables.declared) and save.own.isdisjoint(tables.trained)
+
     def _may_take_unnamed(self, save: Save) -> bool:
         """For a save by a client that had used no table, such as one that only gives orders."""
         if save.info.id in self._job.saves:
@@ -132,9 +163,13 @@ class Resumption:
         own = {name for _, name, _ in saved_tables(info)} or set(self._tables.used)
         if info.id in self._job.saves:
             own |= self._tables.created
+        save = as_save(info, self._names)
+        # To read a table that another job trains gives no right to take that job's steps back.
+        for other in self._saves:
+            if not other.is_of_same_job(save):
+                own -= other.trained - save.own - self._tables.pushed_to
         version = self._store.version
-        saved = as_save(info, self._names).tables
-        new = (self._store.table(name) for name in stated if name not in saved)
+        new = (self._store.table(name) for name in stated if name not in save.tables)
         empty = [table.name for table in new if table.steps == 0 and len(table) == 0]
         return _native.RestoreScope(sorted(own), empty, version), empty
 
@@ -176,14 +211,14 @@ class Resumption:
     def _create_again(self, name: str, spec: dict[str, Any], was_empty: bool) -> None:
         spec = {key: value for key, value in spec.items() if key not in ("shards", "imported")}
         self._store._handle.client().create_table(
-            name, json.dumps(spec | self._tables.stated[name])
+            name, json.dumps(spec | self._tables.stated.get(name, {}))
         )
         if not was_empty:
             _warn(f"the save does not have table {name!r}, which now begins empty again")
 
     def _alter_again(self, name: str, before: dict[str, Any]) -> None:
         """For options that the program asks for, and that the table was given after the save."""
-        client, stated = self._store._handle.client(), self._tables.stated[name]
+        client, stated = self._store._handle.client(), self._tables.stated.get(name, {})
         now = json.loads(client.spec(name))
         options = {
             key: before[key]

@@ -18,7 +18,13 @@ from embank.torch._ranks import (
     world_size,
 )
 from embank.torch._resuming import Resumption
-from embank.torch._save_choice import saved_tables, saves_among
+from embank.torch._save_choice import (
+    candidates,
+    saved_tables,
+    saves_among,
+    unclear_error,
+    without_ended_jobs,
+)
 from embank.torch._state import from_bytes, to_bytes
 from embank.torch._table_gradients import drop_gradients
 
@@ -26,6 +32,10 @@ _Result = TypeVar("_Result")
 _Source: TypeAlias = embank.Store | str | os.PathLike[str]
 
 _STATE = "torch_state"  # Its name in the checkpoint's extra.
+_IF_UNCLEAR = (
+    "A new job can begin with a save of its own. To take a save's state or tables without going "
+    "back, use embank.torch.read_state and store.load. force=True goes back to the first listed"
+)
 
 
 def save(
@@ -44,13 +54,17 @@ def save(
         _ = store.version  # A rank whose pushes were lost must stop the others from saving.
 
     def write() -> embank.CheckpointInfo:
-        names = sorted(tables.used or job.loaded)
+        # The loaded save's tables stay the job's, so that its saves are known as one line.
+        names = sorted(tables.used | job.loaded.keys())
+        trained = tables.pushed_to | {n for n in tables.used or names if job.loaded.get(n)}
+        # Before the first step, the frozen layers already show which tables are not the job's.
+        trained = trained or (tables.trainable if tables.frozen else set())
         written = store._checkpoint(
             {_STATE: to_bytes(state)},
             full=full,
             tag=tag,
             purpose="save",
-            tables=[(n, n in tables.pushed_to or job.loaded.get(n, False)) for n in names],
+            tables=[(name, name in trained) for name in names],
         )
         written._extra = None  # Otherwise the whole state would be broadcast to every rank.
         return written
@@ -82,7 +96,7 @@ def load(
         if which is not None:
             return _checked(store._find(which)), set()
         resumption = Resumption(store, tables)
-        found = resumption.choose(force)
+        found = resumption.choose(force, _IF_UNCLEAR)
         return found, set() if found or force else resumption.leftovers()
 
     on_every_rank(lambda: _catch_up(store))
@@ -106,8 +120,7 @@ def find_save(source: _Source, which: Which = None) -> embank.CheckpointInfo | N
     if isinstance(source, embank.Store):
         if which is not None:
             return _checked(source._find(which))
-        found = Resumption(source, tables_of_client(source)).candidates()
-        return found[0].info if found else None
+        return Resumption(source, tables_of_client(source)).choose()
     if which is not None:
         with embank.Checkpoint(source, which) as view:
             return _checked(checkpoints_in(view.path)[0])
@@ -116,16 +129,21 @@ def find_save(source: _Source, which: Which = None) -> embank.CheckpointInfo | N
     listed = checkpoints_in(source)
     if len(listed) == 1 and os.path.samefile(listed[0].path, source):
         return _checked(listed[0])
-    saves = saves_among(listed, {})
-    return saves[-1].info if saves else None
+    found = candidates(saves_among(listed, {}), set())
+    if len(found) > 1:
+        with embank.Checkpoint(listed[-1]) as view:
+            found = without_ended_jobs(found, view.tables())
+    if len(found) > 1:
+        raise unclear_error(found, (), "")
+    return found[0].info if found else None
 
 
 def read_state(source: _Source, which: Which = None, *, weights_only: bool = True) -> Any:
     """The state that `save` wrote, on the CPU, or None if there is no save. It changes nothing.
 
     `source` is a store, a follower, a checkpoint, or the path of a folder of checkpoints or of a
-    data directory. By default it reads the newest save: of the tables that the store's client has
-    used, or of any if it has used none. One rank can call it alone.
+    data directory. By default it reads the newest save of the tables that the store's client has
+    used, and raises `ConflictError` if several jobs' saves fit. One rank can call it alone.
     """
     found = find_save(source, which)
     while found is not None:

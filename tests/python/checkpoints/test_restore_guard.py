@@ -1,11 +1,7 @@
 """`store.restore` is refused while another job, whose changes it would undo, is connected."""
 
 import contextlib
-import ctypes
-import os
 import pickle
-import socket
-import struct
 import subprocess
 import sys
 import textwrap
@@ -16,8 +12,8 @@ import pytest
 import embank
 from checks import exact_table, ones, refused
 from cluster import sync
-from data_directory import eventually
 from stock_connection import part
+from vanishing import go_silent
 
 
 def push(store, name="t"):
@@ -188,23 +184,8 @@ def test_a_stock_client_counts_while_it_is_connected(layout, served, new_cluster
     assert store.restore().version == 1
 
 
-def go_silent(port):
-    """Makes this process's connections to the port drop all they get, as a host that is gone."""
-    drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
-    program, attach_filter = struct.pack("HP", 1, ctypes.addressof(drop_all)), 26
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET, 1) as each:
-            if each.getpeername()[1:] == (port,):
-                each.setsockopt(socket.SOL_SOCKET, attach_filter, program)
-
-
 @pytest.mark.long
 def test_a_client_whose_host_has_vanished_stops_counting(node, connect):
-    def restores():
-        with contextlib.suppress(embank.ConflictError):
-            return store.restore()
-
     push(connect(node))
     go_silent(int(node.address.split(":")[1]))
-    store = connect(node)
-    assert eventually(restores).version == 1
+    assert connect(node).restore().version == 1

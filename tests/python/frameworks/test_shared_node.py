@@ -110,8 +110,10 @@ def test_each_job_ends_with_the_bits_of_a_run_alone(layout, served, new_cluster,
         assert first.start() == 3
         first.run_to(8)
         second.run_to(7)
-        with pytest.raises(embank.ConflictError):
-            embank.torch.load(connect(server), embank.torch.find_save(connect(server)))
+        evaluator = connect(server)
+        evaluator.table("second")
+        with pytest.raises(embank.ConflictError, match="still connected"):
+            embank.torch.load(evaluator)
 
         for job in jobs:  # Now neither is there to speak for its steps.
             job.kill()

@@ -9,12 +9,21 @@ import embank
 import embank.torch
 from checks import exact_table, ones, refused
 from data_directory import settings
-from embank.torch import find_save, load, read_state, save
+from embank.torch import Embedding, Optimizer, find_save, load, read_state, save
+from vanishing import go_silent
+
+SGD = embank.SGD(lr=1)
 
 
 def train(store, *names):
     for name in names:
         exact_table(store, name).push([1], ones(1, 2))
+
+
+def step(*layers):
+    optimizer = Optimizer(torch.nn.ModuleList(layers))
+    sum(layer(torch.tensor([1])).sum() for layer in layers).backward()
+    optimizer.step()
 
 
 def steps(store):
@@ -111,13 +120,18 @@ def test_jobs_that_share_a_frozen_table_find_their_own_saves(job):
     assert load(job("new", "frozen")) is None
 
 
-def test_a_client_without_tables_must_say_which_job_it_is(job):
+def test_a_client_without_tables_must_say_which_job_it_is(job, served, follow):
     for name in "ab":
         with job() as store:
             train(store, name)
             save(store, {"job": name}, tag=name)
     with refused(job(), embank.ConflictError, "not clear which save"):
         load(job())
+    folder = served.path / "checkpoints"
+    for source in job(), job("a", "b"), folder, follow(folder).store:
+        with pytest.raises(embank.ConflictError, match=r"table 'b'.*table 'a'.*`which`"):
+            read_state(source)
+        assert read_state(source, "a") == {"job": "a"}
     assert load(job(), "b") == {"job": "b"}
 
 
@@ -138,10 +152,87 @@ def test_a_job_that_added_a_table_keeps_it_through_crashes(job):
         train(store, "a")
         save(store, {"step": 1})
     for _ in range(2):
-        with job("a", "added") as store:
+        with job() as store:
+            model = [Embedding(store, name, 2, optimizer=SGD) for name in ("a", "added")]
             assert load(store) == {"step": 1}
             assert steps(store) == {"a": 1, "added": 0}
-            train(store, "a", "added")
+            step(*model)
+
+
+def test_a_new_job_with_a_frozen_layer_on_anothers_table_has_no_save(job):
+    with job() as store:
+        train(store, "a")
+        save(store, {"job": "a"})
+        train(store, "a")
+    with job() as store:
+        model = Embedding(store, "a", 2).requires_grad_(False), Embedding(store, "b", 2)
+        assert load(store) is None
+        save(store, {"job": "b"})
+        step(*model)
+        assert steps(store) == {"a": 2, "b": 1}
+    for name in "ab":
+        evaluator = job()
+        evaluator.table(name)
+        assert read_state(evaluator) == {"job": name}
+
+
+def test_a_job_that_may_only_read_anothers_table_must_say_what_it_wants(job):
+    with job() as store:
+        train(store, "a")
+        written = save(store, {"job": "a"})
+        train(store, "a")
+    store = job("a", "b")
+    for call in load, read_state:
+        with refused(store, embank.ConflictError, "not clear which save"):
+            call(store)
+    save(store, {"job": "b"})
+    assert find_save(job("a")) == written
+    assert load(store) == {"job": "b"}
+
+
+def test_a_job_keeps_its_save_however_many_jobs_read_its_table(job):
+    with job() as store:
+        train(store, "a")
+        written = save(store, {}, full=True)
+    for number in range(6):
+        with job("a") as store:
+            train(store, f"head{number}")
+            save(store, {}, full=True)
+            train(store, f"further{number}")
+            save(store, {}, full=True)
+    assert find_save(job("a")) == written
+
+
+def test_a_job_that_reads_anothers_table_does_not_take_its_steps_back(job):
+    with job() as trainer:
+        train(trainer, "a")
+        save(trainer, {"job": "a"})
+        with job("a") as reader:
+            train(reader, "b")
+            save(reader, {"job": "b"})
+        train(trainer, "a")
+    store = job("a", "b")
+    with refused(store, embank.ConflictError, "table 'a' .changed"):
+        load(store)
+
+
+def test_a_job_that_loads_first_resumes_whichever_tables_each_run_uses(job):
+    for run, names in enumerate(["ab", "ac", "a", "ad", "a"]):
+        with job() as store:
+            assert load(store) == ({"run": run - 1} if run else None)
+            train(store, *names)
+            save(store, {"run": run})
+            train(store, "b")
+
+
+def test_a_rename_between_two_saves_makes_no_second_job(job, served):
+    with job() as store:
+        train(store, "a", "old")
+        save(store, {"step": 1})
+        store.rename_table("old", "new")
+        train(store, "a", "new")
+        save(store, {"step": 2})
+    assert load(job()) == read_state(served.path) == {"step": 2}
 
 
 def test_a_job_that_renamed_a_table_finds_it_under_the_new_name(job):
@@ -187,13 +278,41 @@ def test_a_crash_before_the_first_save_stops_the_next_run(directory):
     directory.crash()
     store = directory.open()
     assert load(store) is None  # It cannot know yet which tables are this job's.
-    with refused(store, embank.ConflictError, "drop_table.*force=True"):
-        exact_table(store, "a")
-    store.table("a")
+    layer = Embedding(store, "a", 2)
+    for go_on in lambda: step(layer), lambda: store.table("a").push([1], ones(1, 2)):
+        with refused(store, embank.ConflictError, "drop_table.*force=True"):
+            go_on()
     with refused(store, embank.ConflictError, "table 'a'"):
         load(store)
     assert load(store, force=True) is None
-    assert exact_table(store, "a").steps == 1
+    train(store, "a")
+    assert steps(store) == {"a": 2}
+
+
+def test_a_frozen_layer_may_read_a_table_that_was_trained_without_saves(job):
+    with job() as store:
+        train(store, "a")
+    store = job()
+    model = Embedding(store, "a", 2).requires_grad_(False), Embedding(store, "b", 2)
+    assert load(store) is None
+    step(*model)
+    with refused(store, embank.ConflictError, "pushed to table 'a'"):
+        step(model[0].requires_grad_())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_restart_outwaits_its_earlier_run_on_a_host_that_has_vanished(job, served, has_saved):
+    earlier = job("a")
+    if has_saved:
+        save(earlier, {"step": 0})
+    train(earlier, "a")
+    go_silent(int(served.address.split(":")[1]))
+    if has_saved:
+        assert load(job("a")) == {"step": 0}
+    else:
+        with pytest.raises(embank.ConflictError, match="an earlier run has pushed"):
+            load(job("a"))
 
 
 def test_rows_that_were_put_there_on_purpose_stop_nothing(embedded, tmp_path):
