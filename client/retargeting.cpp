@@ -2,7 +2,6 @@
 
 #include "client/device/device_groups.h"
 #include "client/gradient_sums.h"
-#include "core/model/spec_json.h"
 
 namespace embank {
 namespace {
@@ -36,7 +35,7 @@ bool retarget(PushGradients& push, std::vector<PartSource>& sources, Session& se
       return false;
     was_altered = true;
     if (source.is_lr_for_optimizer &&
-        to_text(spec.optimizer) != to_text(source.table->spec.optimizer)) {
+        rate_key(spec.optimizer) != rate_key(source.table->spec.optimizer)) {
       part.step.lr = now.step.lr;
     }
     source.table = now.info;

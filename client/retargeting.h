@@ -9,8 +9,8 @@ namespace embank {
 // What one table part of a push was made from.
 struct PartSource {
   std::shared_ptr<const TableInfo> table;
-  // The part's lr is the client's own, or was worked out from the spec, and ends with the
-  // optimizer.
+  // The part's lr is the client's own, or was worked out from the spec, and ends when the
+  // optimizer's kind or lr is altered.
   bool is_lr_for_optimizer = false;
   // For each id of the batch, its position in the part. Empty if the part's ids were distinct
   // already, or were summed on a GPU.

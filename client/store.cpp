@@ -118,6 +118,14 @@ std::uint64_t Store::tables_revision() const {
   return client_->tables().revision();
 }
 
+std::vector<OwnLr> Store::own_lrs() const {
+  return client_->tables().own_lrs();
+}
+
+void Store::adopt_lrs(const std::vector<OwnLr>& rates) const {
+  client_->tables().adopt_lrs(rates);
+}
+
 Pulled Store::pull(const std::vector<Lookup>& lookups, Version min_version) const {
   return client_->pull(lookups, min_version);
 }

@@ -90,17 +90,7 @@ double Table::lr() const {
 }
 
 void Table::set_lr(std::optional<double> lr) const {
-  client_->tables().set_lr(name_, lr ? std::optional(OwnLr{*lr}) : std::nullopt);
-}
-
-std::optional<OwnLr> Table::own_lr() const {
-  return client_->run_on(name_, [](const KnownTable& table, const CallContext&) {
-    return table.step.lr ? std::optional(own_lr_for(*table.info, *table.step.lr)) : std::nullopt;
-  });
-}
-
-void Table::adopt_lr(const OwnLr& own) const {
-  client_->tables().set_lr(name_, own);
+  client_->tables().set_lr(name_, lr);
 }
 
 std::optional<Table::Known> Table::last_known() const {
@@ -115,11 +105,8 @@ Version Table::alter(const Alteration& options) const {
 }
 
 Version Table::alter_from_json(const std::string& options) const {
-  return client_->run_on(name_, [&](const KnownTable& table, const CallContext& context) {
+  return client_->run_on(name_, [&](const KnownTable&, const CallContext& context) {
     const ChangeReply reply = client_->commit({AlterTable{name_, options}}, context);
-    // The new optimizer's lr holds, even if it is the one that was stored already.
-    if (parse_json(options).contains("optimizer"))
-      client_->tables().set_lr(*table.info, {}, context.generation);
     // The alter may have waited for a checkpoint until long after the call's first deadline.
     const Deadline deadline = client_->session().deadline();
     client_->tables().relearn(name_, context.having_seen(reply.stamp).until(deadline));

@@ -101,10 +101,7 @@ TablePlan plan_rename(const RenameTable& rename, const Catalog& catalog) {
 
 TablePlan::Heir merged(const Catalog::Entry& stored, const TableInfo& draft, bool keeps_steps) {
   const TableSpec& spec = stored.info.spec;
-  TableSpec comparable = spec;
-  comparable.dim = draft.spec.dim;
-  comparable.dtype = draft.spec.dtype;
-  comparable.optimizer = draft.spec.optimizer;
+  TableSpec comparable = with_records_of(draft.spec, spec);
   if (spec.vocabulary_size) comparable.vocabulary_size = draft.spec.vocabulary_size;
   std::optional<std::string> conflict = spec_conflict(spec, comparable);
   if (!conflict && partition_bits(spec) != partition_bits(draft.spec))

@@ -49,11 +49,12 @@ void check_mergeable(const TableSpec& source, const TableSpec& existing, bool wi
     throw table_error(existing.name, "it was imported: give it an optimizer with create_table ",
                       "before loading into it, or pass replace");
   }
-  TableSpec wanted = existing;
-  wanted.dim = source.dim;
-  wanted.dtype = source.dtype;
-  wanted.combiner = source.combiner;
-  if (with_slots) wanted.optimizer = source.optimizer;
+  TableSpec wanted = with_records_of(source, existing);
+  if (with_slots) {
+    wanted.combiner = source.combiner;
+  } else {
+    wanted.optimizer = existing.optimizer;
+  }
   const auto conflict =
       source.imported ? import_conflict(source, existing) : spec_conflict(existing, wanted);
   if (!conflict) return;

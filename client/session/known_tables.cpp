@@ -37,8 +37,8 @@ Description KnownTables::describe(const std::string& name, const CallContext& co
 
 std::optional<KnownTable> KnownTables::last_known(const std::string& name) {
   const std::lock_guard lock(mutex_);
-  const auto entry = entries_.find(name);
-  return entry != entries_.end() ? std::optional(entry->second.table) : std::nullopt;
+  const Entry* const known = find(name, session_.generation());
+  return known != nullptr ? std::optional(known->table) : std::nullopt;
 }
 
 bool KnownTables::knows(const std::string& name, std::uint64_t generation) {
@@ -76,7 +76,7 @@ KnownTable KnownTables::learn(const TableInfo& table, Stamp stamp, std::uint64_t
   }
   const KnownTable now{std::make_shared<TableInfo>(table),
                        {own_lrs_.look_up(table, generation), latest_pull(table, generation)},
-                       ++revision_};
+                       next_revision()};
   entries_[table.spec.name] = {generation, stamp, false, now};
   return now;
 }
@@ -115,19 +115,29 @@ void KnownTables::forget(const std::string& name) {
   own_lrs_.remove(name);
 }
 
-void KnownTables::set_lr(const std::string& name, const std::optional<OwnLr>& own) {
+void KnownTables::set_lr(const std::string& name, std::optional<double> lr) {
   const std::lock_guard lock(mutex_);
   own_lrs_.remove(name);
-  if (own) own_lrs_.add(name, *own);
+  if (lr) own_lrs_.adopt({name, *lr});
   update_lr(name);
 }
 
 void KnownTables::set_lr(const TableInfo& table, std::optional<double> lr,
                          std::uint64_t generation) {
   const std::lock_guard lock(mutex_);
-  own_lrs_.remove(table, generation);
-  if (lr) own_lrs_.add(table.spec.name, own_lr_for(table, *lr), generation);
+  own_lrs_.set(table, lr, generation);
   update_lr(table.spec.name);
+}
+
+std::vector<OwnLr> KnownTables::own_lrs() {
+  const std::lock_guard lock(mutex_);
+  return own_lrs_.all();
+}
+
+void KnownTables::adopt_lrs(const std::vector<OwnLr>& rates) {
+  const std::lock_guard lock(mutex_);
+  for (const OwnLr& own : rates) own_lrs_.adopt(own);
+  for (const OwnLr& own : rates) update_lr(own.table);
 }
 
 void KnownTables::update_lr(const std::string& name) {
@@ -135,7 +145,7 @@ void KnownTables::update_lr(const std::string& name) {
   if (known == entries_.end()) return;
   Entry& entry = known->second;
   const std::optional<double> lr = own_lrs_.look_up(*entry.table.info, entry.generation);
-  if (std::exchange(entry.table.step.lr, lr) != lr) entry.table.revision = ++revision_;
+  if (std::exchange(entry.table.step.lr, lr) != lr) entry.table.revision = next_revision();
 }
 
 void KnownTables::note_pull(const TableInfo& table, std::uint64_t generation, Version version) {

@@ -26,10 +26,11 @@ class KnownTables {
   // Asks the node if the table is not known. Throws not_found.
   KnownTable get(const std::string& name, const CallContext& context);
 
-  // What was last known under that name, however old.
+  // What was last known under that name, unless the store has gone back since.
   std::optional<KnownTable> last_known(const std::string& name);
-  // Grows whenever a table's spec or this client's lr for it is learned or changes.
-  std::uint64_t revision() const { return revision_; }
+  // Grows whenever a table's spec or this client's lr for it is learned or changes, and with
+  // each rollback.
+  std::uint64_t revision() const { return updates_ + session_.generation(); }
   bool knows(const std::string& name, std::uint64_t generation);
 
   // Asks the node, and remembers the answer.
@@ -57,8 +58,10 @@ class KnownTables {
 
   // These set or clear this client's own learning rate. The first is for whichever table of that
   // name is used next.
-  void set_lr(const std::string& name, const std::optional<OwnLr>& own);
+  void set_lr(const std::string& name, std::optional<double> lr);
   void set_lr(const TableInfo& table, std::optional<double> lr, std::uint64_t generation);
+  std::vector<OwnLr> own_lrs();
+  void adopt_lrs(const std::vector<OwnLr>& rates);
 
   void note_pull(const TableInfo& table, std::uint64_t generation, Version version);
 
@@ -77,13 +80,14 @@ class KnownTables {
   Description describe(const std::string& name, const CallContext& context, bool usage);
   std::optional<Version> latest_pull(const TableInfo& table, std::uint64_t generation);
   void update_lr(const std::string& name);
+  std::uint64_t next_revision() { return ++updates_ + session_.generation(); }
 
   Session& session_;
   std::mutex mutex_;
   std::map<std::string, Entry> entries_;
   OwnLrs own_lrs_;
   std::atomic<std::uint64_t> corrections_ = 0;
-  std::atomic<std::uint64_t> revision_ = 0;
+  std::atomic<std::uint64_t> updates_ = 0;
   std::uint64_t dense_generation_ = 0;
   Version dense_pull_ = 0;
 };

@@ -2,48 +2,73 @@
 
 #include <algorithm>
 
+#include "core/model/options.h"
 #include "core/model/spec_json.h"
 
 namespace embank {
 
-OwnLr own_lr_for(const TableInfo& table, double lr) {
-  return {lr, table.origin, table.spec.seed.value_or(0), to_text(table.spec.optimizer)};
+std::string rate_key(const Optimizer& optimizer) {
+  const Json options = as_json(optimizer);
+  return to_text(Json::array({options.at("kind"), options.at("lr")}));
 }
 
-void OwnLrs::add(const std::string& name, OwnLr own, std::uint64_t generation) {
-  rates_.emplace(name, Rate{std::move(own), generation});
-}
-
-OwnLrs::Rates::iterator OwnLrs::find(const TableInfo& table, std::uint64_t generation) {
+std::vector<OwnLr*> OwnLrs::claim(const TableInfo& table, std::uint64_t generation) {
+  const std::uint64_t seed = table.spec.seed.value_or(0);
   // After a rollback or in another store, ids may be those of other tables. The seed tells.
-  const auto is_same_table = [&](const Rates::value_type& each) {
-    const auto& [own, known_in] = each.second;
-    return own.origin == table.origin && (known_in == generation || own.seed == table.spec.seed);
+  const auto is_same_table = [&](const Rate& rate) {
+    return rate.own.origin == table.origin &&
+           (rate.generation == generation || rate.own.seed == seed);
   };
-  const auto [first, last] = rates_.equal_range(table.spec.name);
-  if (const auto same = std::find_if(first, last, is_same_table); same != last) return same;
-  if (table.origin != table.id) {
-    if (const auto renamed = std::ranges::find_if(rates_, is_same_table); renamed != rates_.end())
-      return renamed;
+  const auto has_its_name = [&](const Rate& rate) {
+    return rate.generation != generation && rate.own.table == table.spec.name;
+  };
+  const bool is_known = std::ranges::any_of(rates_, is_same_table);
+  std::vector<OwnLr*> found;
+  for (Rate& rate : rates_) {
+    if (!(is_known ? is_same_table(rate) : has_its_name(rate))) continue;
+    rate.generation = generation;
+    OwnLr& own = *found.emplace_back(&rate.own);
+    own.table = table.spec.name;
+    own.origin = table.origin;
+    own.seed = seed;
+    if (own.optimizer.empty()) own.optimizer = rate_key(table.spec.optimizer);
   }
-  const auto by_name =
-      std::find_if(first, last, [&](auto& each) { return each.second.generation != generation; });
-  return by_name != last ? by_name : rates_.end();
+  return found;
 }
 
-void OwnLrs::remove(const TableInfo& table, std::uint64_t generation) {
-  for (auto rate = find(table, generation); rate != rates_.end(); rate = find(table, generation))
-    rates_.erase(rate);
+void OwnLrs::set(const TableInfo& table, std::optional<double> lr, std::uint64_t generation) {
+  claim(table, generation);
+  const std::string key = rate_key(table.spec.optimizer);
+  std::erase_if(rates_, [&](const Rate& rate) {
+    return rate.generation == generation && rate.own.origin == table.origin &&
+           rate.own.optimizer == key;
+  });
+  if (!lr) return;
+  rates_.push_back(
+      {{table.spec.name, *lr, table.origin, table.spec.seed.value_or(0), key}, generation});
+}
+
+void OwnLrs::remove(const std::string& name) {
+  std::erase_if(rates_, [&](const Rate& rate) { return rate.own.table == name; });
 }
 
 std::optional<double> OwnLrs::look_up(const TableInfo& table, std::uint64_t generation) {
-  const auto found = find(table, generation);
-  if (found == rates_.end()) return std::nullopt;
-  const OwnLr was = std::move(rates_.extract(found).mapped().own);
-  const OwnLr now = own_lr_for(table, was.lr);
-  if (!was.optimizer.empty() && was.optimizer != now.optimizer) return std::nullopt;
-  add(table.spec.name, now, generation);
-  return now.lr;
+  std::optional<double> lr;
+  for (OwnLr* const own : claim(table, generation)) {
+    // An id from before the alter shows that a rollback has undone it.
+    if (own->ended_by != 0 && table.id >= own->ended_by) continue;
+    const bool holds = own->optimizer == rate_key(table.spec.optimizer);
+    own->ended_by = holds ? 0 : table.id;
+    if (holds) lr = own->lr;
+  }
+  return lr;
+}
+
+std::vector<OwnLr> OwnLrs::all() const {
+  std::vector<OwnLr> all;
+  all.reserve(rates_.size());
+  for (const Rate& rate : rates_) all.push_back(rate.own);
+  return all;
 }
 
 }  // namespace embank

@@ -41,7 +41,8 @@ void PushQueue::stop() {
 
 std::shared_ptr<QueuedPush> PushQueue::add(Change change, std::vector<PartSource> sources,
                                            const CallContext& context) {
-  const std::uint64_t bytes = payload_bytes(change);
+  std::uint64_t bytes = payload_bytes(change);
+  for (const PartSource& source : sources) bytes += source.positions.size() * sizeof(std::uint32_t);
   std::unique_lock lock(mutex_);
   const auto has_room = [&] {
     return added_ == finished_ || (added_ - finished_ < kMaxPushes && bytes_ + bytes <= kMaxBytes);
@@ -50,7 +51,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, std::vector<PartSource
   if (stopping_) session_.check_open();
   if (!sender_.joinable()) sender_ = std::thread([this] { send_all(); });
 
-  Item item{std::move(change), std::move(sources),
+  Item item{std::move(change), std::move(sources), bytes,
             CallContext{context.seen, session_.deadline(true), context.generation}};
   auto push = item.push = std::make_shared<QueuedPush>();
   push->result = item.promise.get_future();
@@ -85,7 +86,6 @@ void PushQueue::send_all() {
     items_.pop_front();
     lock.unlock();
 
-    const std::uint64_t bytes = payload_bytes(item.change);
     Version version = 0;
     std::exception_ptr failure;
     try {
@@ -101,7 +101,7 @@ void PushQueue::send_all() {
     } else {
       item.promise.set_value(version);
     }
-    bytes_ -= bytes;
+    bytes_ -= item.bytes;
     ++finished_;
     changed_.notify_all();
   }

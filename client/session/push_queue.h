@@ -44,6 +44,7 @@ class PushQueue {
   struct Item {
     Change change;
     std::vector<PartSource> sources;
+    std::uint64_t bytes = 0;  // Of the change and the sources.
     CallContext context;
     std::promise<Version> promise;
     std::shared_ptr<QueuedPush> push;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -40,6 +41,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Begins a new generation, as after a rollback, in which the client has seen only this stamp.
   void start_over(Stamp seen);
+  std::uint64_t generation() const { return generation_; }
 
   template <class Request>
   typename Request::Reply call(const Request& request, const CallContext& context) {
@@ -94,7 +96,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // By epoch, versions that calls saw while another call met a restart. The store has yet to
   // confirm that it still has them.
   std::map<std::uint64_t, Version> unchecked_;
-  std::uint64_t generation_ = 1;
+  std::atomic<std::uint64_t> generation_ = 1;  // Changed only under the mutex.
   std::uint64_t empty_lost_generation_ = 0;
   StoreSettings settings_;
   bool greeted_ = false;

@@ -80,6 +80,13 @@ std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpe
   return choice_conflict("optimizer", was, now, given);
 }
 
+TableSpec with_records_of(const TableSpec& source, TableSpec spec) {
+  spec.dim = source.dim;
+  spec.dtype = source.dtype;
+  spec.optimizer = source.optimizer;
+  return spec;
+}
+
 std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted) {
   const Json was = as_json(imported);
   const Json now = as_json(wanted);
@@ -164,8 +171,8 @@ std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wan
   const Json wanted_json = as_json(wanted);
   const Json given = given_options(wanted, stated);
   Json all = as_json(imported);
-  all.erase("imported");
   bool changes = given.contains("optimizer");
+  if (changes) all.erase("imported");
   for (const auto& option : wanted_json.items()) {
     if (option.key() == "shards" || !given.contains(option.key())) continue;
     changes = changes || (option.key() != "device" && all.at(option.key()) != option.value());
@@ -186,17 +193,21 @@ CreateTable configured_table(const StoreSettings& settings, const TableSpec& spe
 
 std::optional<std::string> overruled_configuration(const CreateTable& create,
                                                    const TableInfo* stored) {
-  if (stored == nullptr || stored->origin == stored->id) return std::nullopt;
+  if (stored == nullptr) return std::nullopt;
   const TableSpec& spec = stored->spec;
   std::optional<std::string> conflict;
-  if (!spec.imported || failure_of([&] { check_same_table(spec, create); }))
+  if (failure_of([&] { check_same_table(spec, create); })) {
+    // Nothing has changed this table, so the mistake is the configuration's, and the call fails.
+    if (stored->origin == stored->id) return std::nullopt;
     conflict = spec_conflict(spec, create.spec, create.stated);
+  }
   const std::optional<double> lr = stated_lr(create);
   if (!conflict && !spec.imported && lr && *lr != spec.optimizer.lr)
     conflict = differ("optimizer.lr", spec.optimizer.lr, *lr);
   if (!conflict) return std::nullopt;
-  return concat("table ", quote(spec.name), " has been altered, and stays as it is stored: its ",
-                *conflict, " as the configuration says");
+  return concat("table ", quote(spec.name), " stays as it is stored: its ", *conflict,
+                " as the configuration says",
+                spec.dim == create.spec.dim ? ". To change the table, use table.alter" : "");
 }
 
 }  // namespace embank

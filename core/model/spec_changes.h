@@ -18,6 +18,10 @@ std::optional<double> stated_lr(const CreateTable& create);
 std::optional<std::string> spec_conflict(const TableSpec& stored, const TableSpec& wanted,
                                          std::string_view stated = {});
 
+// `spec` with the options that decide what the rows and slots of `source` mean. These can be merged
+// into a table only if that makes no conflict with its own spec.
+TableSpec with_records_of(const TableSpec& source, TableSpec spec);
+
 // What keeps the rows and slots of an imported table from training on as `wanted`.
 std::optional<std::string> import_conflict(const TableSpec& imported, const TableSpec& wanted);
 
@@ -31,6 +35,7 @@ std::vector<std::string> kept_differences(const TableSpec& stored, const CreateT
 TableSpec altered(const TableSpec& stored, std::string_view options);
 
 // The spec that create_table gives an imported table, or nothing if it takes the table as it is.
+// It stays imported until an optimizer is stated.
 // Throws Error if the table's rows and slots could not train on under it.
 std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wanted,
                                  std::string_view stated);
@@ -38,8 +43,9 @@ std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wan
 // The call that a node makes at its start for one of the settings' tables.
 CreateTable configured_table(const StoreSettings& settings, const TableSpec& spec);
 
-// A configuration may still state what has since been altered. The node must start all the same, so
-// it leaves that call out, and gives this warning. `stored` is null if no table has the name.
+// A configuration may state another lr than the stored one, or what has since been altered. The
+// node must start all the same, so it leaves that call out, and gives this warning. `stored` is
+// null if no table has the name.
 std::optional<std::string> overruled_configuration(const CreateTable& create,
                                                    const TableInfo* stored);
 

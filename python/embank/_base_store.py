@@ -56,7 +56,7 @@ class BaseStore:
 
     def drop_table(self, name: str) -> int:
         version = self._handle.client().drop_table(as_name(name))
-        self._handle.forget_lr(name)
+        self._handle.copy_own_lrs()
         return version
 
     def rename_table(self, old: str, new: str) -> int:
@@ -65,7 +65,7 @@ class BaseStore:
         A `Table` stands for a name, so get a new one with `table(new)`.
         """
         version = self._handle.client().rename_table(as_name(old), as_name(new))
-        self._handle.move_lr(old, new)
+        self._handle.copy_own_lrs()
         return version
 
     def pull(self, tables: Mapping[str, Any], min_version: int | None = None) -> Pulled:
@@ -101,8 +101,6 @@ class BaseStore:
         base_version: _Versions = None,
         lr: _Rates = None,
         wait: Literal[True] = True,
-        *,
-        _revision: int | None = None,
     ) -> int: ...
 
     @overload
@@ -114,7 +112,6 @@ class BaseStore:
         lr: _Rates = None,
         *,
         wait: Literal[False],
-        _revision: int | None = None,
     ) -> Future[int]: ...
 
     def push(
@@ -124,8 +121,6 @@ class BaseStore:
         base_version: _Versions = None,
         lr: _Rates = None,
         wait: bool = True,
-        *,
-        _revision: int | None = None,
     ) -> int | Future[int]:
         """Updates all these tables and dense parameters, or none. Gives the version.
 
@@ -138,20 +133,32 @@ class BaseStore:
         With `wait=False` the result is a future, and the arrays may be reused at once. An error
         that nobody read is raised by the next `push`, `flush` or `close`.
         """
+        result = self._push(tables, dense, base_version, lr, wait)
+        return result if isinstance(result, int) else self._handle.pending.add_push(result)
+
+    def _push(
+        self,
+        tables: Mapping[str, Any] | None,
+        dense: Mapping[str, ArrayLike] | None,
+        base_version: _Versions,
+        lr: _Rates,
+        wait: bool,
+        revision: int | None = None,
+    ) -> int | _native.PendingPush:
+        """With a `revision`, it raises TablesChanged if a table is newer than that."""
         on_host, on_gpus = ([], []) if tables is None else as_gradients(tables)
         if self._handle.job.leftovers:
             names = [*(tables or ()), *(() if dense is None else [""])]
             self._handle.job.check_no_leftover(self._handle.client(), names)
-        result = self._handle.client().push(
+        return self._handle.client().push(
             on_host,
             [] if dense is None else as_tensors(dense, gradients=True),
             per_table(lr, "lr", as_number),
             per_table(base_version, "base_version", as_count),
             bool(wait),
             on_gpus,
-            _revision,
+            revision,
         )
-        return result if isinstance(result, int) else self._handle.pending.add_push(result)
 
     def init_dense(
         self,

@@ -46,12 +46,7 @@ def create_draft(store: BaseStore, name: str, spec: str) -> Draft:
     return Draft(name, store._handle.client().create_draft(as_name(name), spec))
 
 
-def publish(
-    store: BaseStore, drafts: Iterable[tuple[Draft, IfTaken]], *, keeps_steps: bool = False
-) -> int:
-    """Gives all the drafts their names, or none of them. Gives the version.
-
-    A merge gives the table the draft's step count, unless `keeps_steps`.
-    """
+def publish(store: BaseStore, drafts: Iterable[tuple[Draft, IfTaken]]) -> int:
+    """Gives all the drafts their names, or none of them. Gives the version."""
     natives = [(draft._native, if_taken) for draft, if_taken in drafts]
-    return store._handle.client().publish(natives, keeps_steps)
+    return store._handle.client().publish(natives)

@@ -38,9 +38,7 @@ class Handle:
         self.source = source
         self.closed = False
         self.job = Job()
-        # A new client is given these rates, each with the table and optimizer that it is for.
-        self.learning_rates: dict[str, float | None] = {}
-        self.lr_scopes: dict[str, tuple[int, int, str]] = {}
+        self.own_lrs: list[_native._OwnLr] = []  # For a new client: see `copy_own_lrs`.
         self._owner: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By pid, as a fork may copy a held lock.
         if client is not None:
@@ -72,31 +70,22 @@ class Handle:
                 "used after a fork or pickling: run `embank serve` and use embank.connect()"
             )
         client = self.source.connect()
-        for table, lr in self.learning_rates.items():
-            if lr is not None:
-                client.adopt_lr(table, lr, self.lr_scopes.get(table, (0, 0, "")))
+        client.adopt_lrs(self.own_lrs)
         return client
 
     def create_table(self, name: str, spec: str) -> None:
         """`spec` is JSON. Warnings are attributed to the caller of `Store.create_table`."""
         client = self.client()
         self.job.introduce(client)  # The process group may have been made since `connect`.
-        own, notes = client.create_table(name, spec)
+        notes = client.create_table(name, spec)
         self.job.note_options(name, spec)
-        if own is None:
-            self.forget_lr(name)
-        else:
-            self.learning_rates[name], self.lr_scopes[name] = own
+        self.copy_own_lrs()
         for note in notes:
             warnings.warn(note, stacklevel=3)
 
-    def forget_lr(self, name: str) -> None:
-        self.learning_rates.pop(name, None)
-        self.lr_scopes.pop(name, None)
-
-    def move_lr(self, old: str, new: str) -> None:
-        self.learning_rates[new] = self.learning_rates.pop(old, None)
-        self.lr_scopes[new] = self.lr_scopes.pop(old, (0, 0, ""))
+    def copy_own_lrs(self) -> None:
+        """Call it when they may have changed, since a forked child cannot ask this client."""
+        self.own_lrs = self.client().own_lrs()
 
     def close(self) -> None:
         """If this is interrupted, a second call or the finalizer does the rest."""
@@ -105,5 +94,10 @@ class Handle:
             self.pending.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {key: vars(self)[key] for key in ("closed", "job", "learning_rates", "lr_scopes")}
+        state = {key: vars(self)[key] for key in ("closed", "job", "own_lrs")}
         return Handle, (None, self.source), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        by_name = state.pop("learning_rates", {})  # In models that were saved earlier.
+        self.own_lrs = [(name, lr, 0, 0, "", 0) for name, lr in by_name.items() if lr is not None]
+        vars(self).update(state)

@@ -3,10 +3,11 @@
 A client learns of another client's alter from its next pull or push of that table.
 """
 
+import json
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from embank import _native
 from embank._base_store import BaseStore
@@ -20,9 +21,17 @@ class KnownTable(NamedTuple):
     optimizer: str  # The spec's as JSON, which can be saved beside a rate that was meant for it.
     is_original: bool  # It has never been altered, renamed or replaced.
 
-    def has_optimizer(self, optimizer: str | None) -> bool:
-        """None is from a file that does not say: only an original table is sure to have it."""
-        return self.is_original if optimizer is None else optimizer == self.optimizer
+    def takes_rate_for(self, optimizer: str | None) -> bool:
+        """Whether a rate that was chosen for `optimizer` still holds: the kind and lr are the same.
+
+        Older files do not record the optimizer. Their rates hold if the table was never changed.
+        """
+        if optimizer is None:
+            return self.is_original
+        if optimizer == self.optimizer:
+            return True
+        then, now = json.loads(optimizer), self.spec.optimizer
+        return bool((then["kind"], then["lr"]) == (now.kind, now.lr))
 
 
 class KnownTables:
@@ -69,8 +78,7 @@ def push_at_current_rates(
     while True:
         known = known_tables(store)
         try:
-            return store.push(
-                updates, base_version=base_versions, lr=rates(known), _revision=known.revision
-            )
+            version = store._push(updates, None, base_versions, rates(known), True, known.revision)
+            return cast(int, version)
         except _native.TablesChanged:
             continue

@@ -63,7 +63,8 @@ def open_table(
             raise Owner(name).error(f"it exists with dim {spec.dim}, not {dim!r}")
         return table
     if spec.imported and "optimizer" in stated:
-        stated = {"combiner": combiner} | stated  # Its first trainer finds it as good as new.
+        # An import has only guessed the combiner, so the first trainer sets it, as for a new table.
+        stated = {"combiner": combiner} | stated
     return source.create_table(name, dim, **stated)
 
 

@@ -178,8 +178,7 @@ class Table:
         version = self._client().alter(self.name, text)
         if not job.saves:  # Before its first save or load, a program says what it wants to train.
             job.note_options(self.name, text)
-        if "optimizer" in options:
-            self.store._handle.forget_lr(self.name)
+        self.store._handle.copy_own_lrs()
         return version
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
@@ -222,7 +221,7 @@ class Table:
     def lr(self) -> float:
         """What this client's pushes use: the lr that it gave to `create_table`, or the spec's.
 
-        Once the optimizer has been altered, it is the spec's.
+        Once an alter has changed the optimizer's kind or lr, it is the spec's.
         """
         return self._client().lr(self.name)
 

@@ -135,8 +135,9 @@ class OwnDraft {
   std::unique_ptr<const Draft, DeleteInOwnProcess> draft_;
 };
 
-// origin, seed, optimizer
-using LrScope = std::tuple<std::uint64_t, std::uint64_t, std::string>;
+// The fields of an OwnLr.
+using OwnLrTuple =
+    std::tuple<std::string, double, std::uint64_t, std::uint64_t, std::string, std::uint64_t>;
 
 // Methods that take or make Python objects release the GIL themselves. The others run without it.
 class Client {
@@ -197,16 +198,25 @@ class Client {
   Version remove(Name name, const Ids& ids) const { return table(name).remove(span_of(ids)); }
   std::string spec(Name name) const { return to_text(table(name).spec()); }
 
-  auto create_table(Name name, const std::string& spec) const {
+  std::vector<std::string> create_table(Name name, const std::string& spec) const {
     std::vector<std::string> warnings;
-    std::optional<std::pair<double, LrScope>> lr;
-    if (const auto own = store_->create_table_from_json(name, spec, &warnings).own_lr())
-      lr = {own->lr, {own->origin, own->seed, own->optimizer}};
-    return std::pair(lr, warnings);
+    store_->create_table_from_json(name, spec, &warnings);
+    return warnings;
   }
 
-  void adopt_lr(Name name, double lr, const LrScope& scope) const {
-    table(name).adopt_lr({lr, std::get<0>(scope), std::get<1>(scope), std::get<2>(scope)});
+  std::vector<OwnLrTuple> own_lrs() const {
+    std::vector<OwnLrTuple> rates;
+    for (const OwnLr& own : store_->own_lrs())
+      rates.emplace_back(own.table, own.lr, own.origin, own.seed, own.optimizer, own.ended_by);
+    return rates;
+  }
+
+  void adopt_lrs(const std::vector<OwnLrTuple>& given) const {
+    std::vector<OwnLr> rates;
+    rates.reserve(given.size());
+    for (const auto& [name, lr, origin, seed, optimizer, ended_by] : given)
+      rates.push_back({name, lr, origin, seed, optimizer, ended_by});
+    store_->adopt_lrs(rates);
   }
 
   std::optional<std::tuple<std::string, double, bool>> known_table(Name name) const {
@@ -219,13 +229,12 @@ class Client {
     return OwnDraft(store_->create_draft(parse_spec(name, spec)));
   }
 
-  Version publish(const std::vector<std::pair<const OwnDraft*, std::string>>& given,
-                  bool keeps_steps) const {
+  Version publish(const std::vector<std::pair<const OwnDraft*, std::string>>& given) const {
     std::vector<DraftToPublish> drafts;
     drafts.reserve(given.size());
     for (const auto& [draft, rule] : given) {
       const auto if_taken = static_cast<IfTaken>(as_choice(rule, {"keep", "replace", "merge"}));
-      drafts.push_back({&draft->get(), if_taken, keeps_steps});
+      drafts.push_back({&draft->get(), if_taken});
     }
     return store_->publish(drafts);
   }
@@ -393,7 +402,8 @@ void bind_calls(nb::module_& module) {
       .def("num_shards", on_table(&Table::num_shards), released)
       .def("steps", on_table(&Table::steps), released)
       .def("lr", on_table(&Table::lr), released)
-      .def("adopt_lr", &Client::adopt_lr);
+      .def("own_lrs", &Client::own_lrs)
+      .def("adopt_lrs", &Client::adopt_lrs);
 }
 
 }  // namespace

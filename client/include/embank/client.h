@@ -232,11 +232,13 @@ struct Alteration {
 
 // A learning rate by which one client overrides a table's stored one.
 struct OwnLr {
+  std::string table;  // The name under which it was last seen.
   double lr = 0;
   // Which table and optimizer it is for. Left empty, they are those of the table's next use.
   std::uint64_t origin = 0;
   std::uint64_t seed = 0;
   std::string optimizer;
+  std::uint64_t ended_by = 0;  // The table's id after an alter that ended this rate, if one did.
 };
 
 // A handle to whichever table has this name. Cheap to copy, and safe to share between threads.
@@ -254,14 +256,11 @@ class Table {
   std::uint32_t num_shards() const;
   std::uint64_t steps() const;
   // What this client's pushes use: the stored lr, unless create_table or set_lr has given another
-  // since the optimizer was last altered.
+  // since an alter last changed the optimizer's kind or lr.
   double lr() const;
   void set_lr(std::optional<double> lr) const;
-  // These hand such an override from one client to another, as after a fork.
-  std::optional<OwnLr> own_lr() const;
-  void adopt_lr(const OwnLr& own) const;
 
-  // What this client last knew of the table, if anything. It never asks the node.
+  // What this client has learned of the table since the last rollback. It never asks the node.
   struct Known {
     TableSpec spec;
     double lr = 0;
@@ -331,7 +330,7 @@ struct LoadOptions {
   // Pairs of a table's name in the checkpoint and its name in the store. Default: all its tables.
   std::optional<std::vector<std::pair<std::string, std::string>>> tables;
   // Without slots only the rows are copied. A new table then starts at step 0, and one that exists
-  // keeps its steps and may have any optimizer.
+  // keeps its steps and may have any optimizer and combiner.
   bool slots = true;
   // Whether a table that exists becomes the checkpoint's, spec included, or keeps its other rows.
   bool replace = false;
@@ -363,6 +362,9 @@ class Store {
   std::vector<std::string> tables() const;
   // Grows whenever Table::last_known may have changed for some table.
   std::uint64_t tables_revision() const;
+  // These hand the rates of Table::lr from one client to a new one, as after a fork.
+  std::vector<OwnLr> own_lrs() const;
+  void adopt_lrs(const std::vector<OwnLr>& rates) const;
   Version drop_table(const std::string& name) const;
   // The new name must be free. Rows, slots, steps and initial rows stay.
   Version rename_table(const std::string& name, const std::string& new_name) const;

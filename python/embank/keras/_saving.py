@@ -40,7 +40,7 @@ def _describe_table(config: TableConfig, buffer: GradientBuffer) -> dict[str, An
     """The two rates are what the user gave, and "optimizer" is the one that they were meant for."""
     name = buffer.table.name
     table = known_tables(buffer.table.store)[name]
-    rate = buffer.learning_rate if table.has_optimizer(buffer.optimizer) else None
+    rate = buffer.learning_rate if table.takes_rate_for(buffer.optimizer) else None
     return {
         "name": name,
         "dim": int(config.dim),
@@ -64,7 +64,7 @@ def _table_config(source: Source, saved: dict[str, Any]) -> TableConfig:
     table = known_tables(reader_of(source))[name]
     # The dtype overrides the layer's, since the table may have been altered.
     config = TableConfig(dim=saved["dim"], combiner=saved["combiner"], name=name, dtype=None)
-    if not table.has_optimizer(saved.get("optimizer")):
+    if not table.takes_rate_for(saved.get("optimizer")):
         return config
     config.learning_rate = keras.saving.deserialize_keras_object(saved["learning_rate"])
     # A file that names no optimizer has the default rate even if its user gave none.

@@ -93,7 +93,7 @@ def _push(
             chosen: dict[str, float] = {}
             for buffer, rate in zip(rated, rates.tolist(), strict=True):
                 name = buffer.table.name
-                holds = name in updates and known[name].has_optimizer(buffer.optimizer)
+                holds = name in updates and known[name].takes_rate_for(buffer.optimizer)
                 if holds and chosen.setdefault(name, rate) != rate:
                     cause = f"its layers ask for the rates {chosen[name]:g} and {rate:g}"
                     raise Owner(name).error(cause)

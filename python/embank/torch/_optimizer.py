@@ -1,5 +1,6 @@
 """The `torch.optim.Optimizer` that turns a model's row gradients into one push."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from embank.torch._norms import norm_of_rows, norm_of_tensors
 from embank.torch._overflow import overflow_on_any_rank
 from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import world_size
-from embank.torch._rates import follow_table, rate_to_push
+from embank.torch._rates import align_schedulers, follow_table, is_scheduler_stepping
 from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
 _CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
@@ -32,6 +33,7 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler then calls step() after an overflow too, so the overflowed gradients are consumed.
     _step_supports_amp_scaling = True
     _followed: KnownTables | None = None  # What the groups were last brought in line with.
+    _are_schedulers_aligned = False  # Not after loading, which may bring back their old rates.
 
     def __init__(
         self, model: torch.nn.Module | Iterable[torch.nn.Module], average: bool = True
@@ -59,7 +61,9 @@ class Optimizer(torch.optim.Optimizer):
     def param_groups(self) -> list[dict[str, Any]]:
         """They reflect each alter that the client has heard of, so that a later edit holds."""
         if self._groups and (store := self.store)._handle.is_open_here():
-            self._follow(known_tables(store))
+            known = known_tables(store)
+            if known is not self._followed and not is_scheduler_stepping():
+                self._follow(known)
         return self._groups
 
     @param_groups.setter
@@ -133,7 +137,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"the state is for the tables {list(saved)}, but this optimizer has {names}"
             )
         super().load_state_dict({**state_dict, "param_groups": [saved[name] for name in names]})
-        self._followed = None
+        self._followed, self._are_schedulers_aligned = None, False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "average": self.average}
@@ -157,8 +161,12 @@ class Optimizer(torch.optim.Optimizer):
         if known is self._followed:
             return
         for group, table in zip(self._groups, self._tables(), strict=True):
-            if (now := known.get(table.name)) is not None:
-                follow_table(group, now)
+            # A table that is gone is for the next pull or push to report.
+            with contextlib.suppress(embank.NotFoundError):
+                if follow_table(group, known[table.name]):
+                    self._are_schedulers_aligned = False
+        if not self._are_schedulers_aligned:
+            align_schedulers(self, self._groups)  # The next push does so again, after any loading.
         self._followed = known
 
     def _ranks_to_average(self) -> int:
@@ -189,7 +197,10 @@ class Optimizer(torch.optim.Optimizer):
 
         def rates(known: KnownTables) -> dict[str, float]:
             self._follow(known)
-            return {name: rate_to_push(group) for name, group in groups.items()}
+            if not self._are_schedulers_aligned:
+                align_schedulers(self, self._groups)
+                self._are_schedulers_aligned = True
+            return {name: float(group["lr"]) for name, group in groups.items()}
 
         push_at_current_rates(self.store, updates, versions, rates)
 

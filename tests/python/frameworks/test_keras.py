@@ -132,7 +132,7 @@ def test_fit_follows_plain_keras_with_one_push_a_step(store, options):
 def test_a_pull_waits_for_the_push_of_the_step_before(store, monkeypatch):
     """The push lingers, to give a pull that was not ordered after it every chance to overtake."""
     events, pulled = [], threading.Event()
-    pull, push = store.pull, store.push
+    pull, push = store.pull, store._push
 
     def lingering_push(*args, **options):
         pulled.clear()
@@ -140,7 +140,7 @@ def test_a_pull_waits_for_the_push_of_the_step_before(store, monkeypatch):
         events.append("push")
         return push(*args, **options)
 
-    monkeypatch.setattr(store, "push", lingering_push)
+    monkeypatch.setattr(store, "_push", lingering_push)
     monkeypatch.setattr(
         store, "pull", lambda ids: (events.append("pull"), pulled.set(), pull(ids))[2]
     )
@@ -501,7 +501,7 @@ def test_features_share_tables_in_one_pull_and_one_push(store, monkeypatch):
     features = [FeatureConfig(shared), FeatureConfig(own, name="b"), FeatureConfig(shared, 2)]
     layer = EmbeddingCollection(store, features, embank.Adagrad(lr=LR), learning_rate=0.5)
     assert list(layer.tables) == store.tables() == ["table_0", "table_1"]
-    pulls, pushes = (count_calls(monkeypatch, store, method) for method in ("pull", "push"))
+    pulls, pushes = (count_calls(monkeypatch, store, method) for method in ("pull", "_push"))
     outputs = step(layer, [RAGGED, np.array([2**40]), RAGGED.to_sparse()])
     assert [each.shape for each in outputs] == [(3, DIM), (1, 2), (3, 2, DIM)]
     assert (len(pulls), len(pushes), layer.tables["table_0"].steps) == (1, 1, 1)

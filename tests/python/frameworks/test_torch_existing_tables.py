@@ -142,6 +142,70 @@ def test_a_schedule_goes_on_from_the_new_rate(clients, kind):
         scheduler.step()
 
 
+@pytest.mark.parametrize("kind", SCHEDULERS)
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_scheduler_may_step_right_after_an_alter(shared_store, kind, is_read):
+    layer, optimizer = trainer(shared_store)
+    scheduler = SCHEDULERS[kind](optimizer)
+    movement(layer, optimizer)
+    layer.table.alter(optimizer=embank.SGD(lr=0.1))
+    assert not is_read or optimizer.param_groups[0]["lr"] == 0.1
+    for rate in 0.05, 0.025:
+        scheduler.step()
+        assert movement(layer, optimizer) == rate == optimizer.param_groups[0]["lr"]
+
+
+def test_a_group_shows_what_is_pushed_after_an_alter_under_a_schedule(shared_store):
+    layer, optimizer = trainer(shared_store)
+    SCHEDULERS["absolute"](optimizer)
+    layer.table.alter(optimizer=embank.SGD(lr=0.1))
+    optimizer.param_groups[0]["lr"] = 0.25
+    assert movement(layer, optimizer) == 0.25
+    lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, div_factor=2, cycle_momentum=False)
+    assert movement(layer, optimizer) == 0.05 == optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_saved_schedule_follows_a_later_alter(shared_store, order):
+    layer, optimizer = trainer(shared_store)
+    scheduler = SCHEDULERS["absolute"](optimizer)
+    saved = [(each, copy.deepcopy(each.state_dict())) for each in (optimizer, scheduler)]
+    layer.table.alter(optimizer=embank.SGD(lr=0.1))
+    for each, state in saved[::order]:
+        each.load_state_dict(state)
+        assert optimizer.param_groups[0]["lr"] == 0.1
+    for rate in 0.1, 0.05:
+        assert movement(layer, optimizer) == rate
+        scheduler.step()
+
+
+def test_a_rate_outlasts_an_alter_that_keeps_the_kind_and_the_lr(clients):
+    store, other = clients
+    trainer(store)
+    layer = Embedding(store, "t", 1, optimizer=embank.SGD(lr=0.25))
+    optimizer = Optimizer(layer)
+    for same in SGD, embank.SGD(lr=0.5, weight_decay=1e-6):
+        other.table("t").alter(optimizer=same)
+        assert movement(layer, optimizer) == 0.25 == layer.table.lr
+    optimizer.param_groups[0]["lr"] = 0.125
+    other.table("t").alter(optimizer=SGD)
+    assert movement(layer, optimizer) == 0.125
+
+
+def test_a_resume_across_an_alter_keeps_the_saved_rate(embedded):
+    store = embedded.open('[tables.t]\ndim = 1\noptimizer = {kind = "sgd", lr = 0.5}')
+    layer = Embedding(store, "t", 1)
+    optimizer = Optimizer(layer)
+    optimizer.param_groups[0]["lr"] = 0.05
+    movement(layer, optimizer)
+    embank.torch.save(store, optimizer.state_dict())
+    layer.table.alter(optimizer=embank.SGD(lr=0.1))
+    assert movement(layer, optimizer) == 0.1
+    optimizer.load_state_dict(embank.torch.load(store))
+    assert optimizer.param_groups[0]["lr"] == 0.05
+    assert movement(layer, optimizer) == 0.05
+
+
 def test_a_saved_rate_holds_only_for_the_optimizer_that_it_was_meant_for(shared_store):
     layer, optimizer = trainer(shared_store)
     optimizer.param_groups[0]["lr"] = 0.25

@@ -12,6 +12,7 @@ import embank
 from certificates import Authority
 from cluster import sync
 from data_directory import eventually, settings
+from embank._drafts import create_draft
 from support import ROOT, run_embank
 from web import (
     HOSTILE_NAMES,
@@ -37,6 +38,14 @@ def fronts_of_every_kind(new_cluster, connect, web_node):
     for name in HOSTILE_NAMES:
         push(store.create_table(name, 2, ttl_steps=5), range(100))
     return [*fronts, web_node(flags=["--follow", store.checkpoint().path])]
+
+
+def test_a_draft_has_its_own_gauge(web_node, connect):
+    node = web_node()
+    with create_draft(connect(node), "t", '{"dim": 4}') as draft:
+        draft.assign(np.arange(1000), np.ones((1000, 4), np.float32))
+        assert node.metrics()("embank_draft_bytes") >= 16_000
+    eventually(lambda: node.metrics()("embank_draft_bytes") == 0)
 
 
 def test_a_scrape_shows_the_calls_before_it(web_node, connect):

@@ -177,12 +177,12 @@ def test_an_own_lr_lasts_until_the_optimizer_is_altered(pair, wait):
     assert mine.table("u").lr == 4
 
 
-def test_altering_to_the_stored_optimizer_ends_the_callers_own_lr(pair):
+def test_altering_to_the_stored_optimizer_keeps_the_callers_own_lr(pair):
     mine, _ = pair
     exact_table(mine)
     table = mine.create_table("t", 2, optimizer=embank.SGD(8))
     table.alter(optimizer=embank.SGD(1))
-    assert table.lr == pickle.loads(pickle.dumps(table)).lr == 1
+    assert table.lr == pickle.loads(pickle.dumps(table)).lr == 8
 
 
 @pytest.mark.parametrize("renames", [False, True])

@@ -101,7 +101,7 @@ def test_a_configuration_states_only_the_keys_that_it_has(embedded):
 def test_an_embedded_store_opens_although_its_configuration_was_overruled(embedded):
     embedded.open(CONFIG).table("t").alter(optimizer="adam")
     embedded.stop()
-    with pytest.warns(UserWarning, match=r"'t' has been altered.*optimizer.kind"):
+    with pytest.warns(UserWarning, match=r"'t' stays as it is stored.*optimizer.kind"):
         store = embedded.open(CONFIG)
     assert store.table("t").spec.optimizer == embank.Adam()
     with refused(store, match=r"optimizer\.kind"):
@@ -114,4 +114,4 @@ def test_nodes_start_although_their_configuration_was_overruled(size, new_cluste
     connect(nodes).table("t").alter(optimizer="adam")
     nodes.kill()
     assert connect(nodes.start()).table("t").spec.optimizer == embank.Adam()
-    assert any("'t' has been altered" in node.stderr() for node in nodes.nodes)
+    assert any("'t' stays as it is stored" in node.stderr() for node in nodes.nodes)
