@@ -88,7 +88,8 @@ void ClientState::drop_drafts(std::vector<UnwantedDraft> drafts) {
     // With no generation, a rollback is left for the user's next call to report. A drop can safely
     // be repeated, so it needs no number.
     const std::optional<Error> error = failure_of([&] {
-      session_->call(Change{DropTable{each.draft.name, each.draft.id}}, {each.seen, deadline});
+      session_->call(Change{DropTable{each.draft.name, each.draft.id}},
+                     session_->unstamped().having_seen(each.seen).until(deadline));
     });
     return !error || error->kind() == ErrorKind::not_found ||
            error->kind() == ErrorKind::rolled_back;

@@ -276,7 +276,10 @@ ChangeReply Session::commit(Change change, CallContext context, ChangeReply* if_
 ChangeReply Session::resolve(Transport& transport, const ChangeId& id, const CallContext& context) {
   try {
     bool maybe_delivered = false;
-    ChangeReply reply = call_until_answered(transport, Resolve{id}, context, maybe_delivered);
+    // Without its author, the lead would take a change that it finds for another job's.
+    CallContext own = context;
+    own.author = unstamped().author;
+    ChangeReply reply = call_until_answered(transport, Resolve{id}, own, maybe_delivered);
     note(reply.stamp, context);
     confirm(id);
     return reply;
