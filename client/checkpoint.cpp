@@ -143,7 +143,7 @@ void Store::untag(const std::string& tag) const {
 
 std::vector<CheckpointInfo> Store::checkpoints(bool all_abandoned) const {
   using enum ListCheckpoints::Abandoned;
-  const ListCheckpoints request{.abandoned = all_abandoned ? every : kept};
+  const ListCheckpoints request{.abandoned = all_abandoned ? every : tagged};
   return call_unstamped(client_->session(), request).checkpoints;
 }
 

@@ -295,7 +295,7 @@ enum Abandoned {
   # Which of the checkpoints that restores have left behind are listed.
 
   none @0;
-  kept @1;  # Those with a tag, and those that the store kept so that a restore can be undone.
+  tagged @1;
   every @2;
 }
 

@@ -70,8 +70,8 @@ RowMoves::Outgoing RowMoves::collect(RowStore& rows, std::uint32_t shard) {
     MovedRows far = pick_ids(page, [&](Id id) { return !is_within(of_node, id); });
     if (departs(far) && !plan.is_committed) {
       add_values(far, plan, rows);
-      if ((leaving_bytes_ += payload_bytes({&far, 1})) > kMostMovedBytes)
-        throw too_much_would_move(plan.to);
+      const std::uint64_t leaving = leaving_bytes_ += payload_bytes({&far, 1});
+      if (leaving > kMostMovedBytes) throw too_much_would_move(plan.to);
       outgoing.leaving.push_back(std::move(far));
     }
   });

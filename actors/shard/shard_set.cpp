@@ -117,7 +117,7 @@ void ShardSet::succeed(const Succession& succession) {
 void ShardSet::send_for(CallState& call, TableId table, std::uint32_t shard, ShardTask task) {
   call.add_parts(1);
   try {
-    tables_.at(table).at(shard).send(std::move(task));
+    send({table, shard}, std::move(task));
   } catch (...) {
     call.finish_part();
     throw;
@@ -131,8 +131,7 @@ void ShardSet::send_for(CallState& call, DenseTask task) {
 
 void ShardSet::discard(ShardName shard, Ticket ticket) {
   if (shard.first == kDenseTable) return dense_.send(DiscardTask{ticket});
-  const auto table = tables_.find(shard.first);
-  if (table != tables_.end()) table->second.at(shard.second).send(DiscardTask{ticket});
+  if (tables_.contains(shard.first)) send(shard, DiscardTask{ticket});
 }
 
 void ShardSet::mark(ShardName shard, const MarkTask& marker, BeginTask::Source& source) {

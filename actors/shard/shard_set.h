@@ -52,6 +52,9 @@ class ShardSet {
   void send_for(CallState& call, TableId table, std::uint32_t shard, ShardTask task);
   void send_for(CallState& call, DenseTask task);
 
+  void send(ShardName shard, ShardTask task) {
+    tables_.at(shard.first).at(shard.second).send(std::move(task));
+  }
   // Does nothing for a table that has been dropped, since its shards took their state along.
   void discard(ShardName shard, Ticket ticket);
 

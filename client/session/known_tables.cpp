@@ -74,9 +74,9 @@ KnownTable KnownTables::learn(const TableInfo& table, Stamp stamp, std::uint64_t
     }
     ++corrections_;
   }
-  const KnownTable now{std::make_shared<TableInfo>(table),
-                       {own_lrs_.look_up(table, generation), latest_pull(table, generation)},
-                       next_revision()};
+  KnownTable now{std::make_shared<TableInfo>(table),
+                 {own_lrs_.look_up(table, generation), latest_pull(table, generation)},
+                 next_revision()};
   entries_[table.spec.name] = {generation, stamp, false, now};
   return now;
 }

@@ -63,7 +63,8 @@ struct CheckpointList {
 
 struct ListCheckpoints {
   using Reply = CheckpointList;
-  enum class Abandoned : std::uint8_t { none, kept, every };
+  // Clients never send `kept`: the tagged ones, and those by which a restore can be undone.
+  enum class Abandoned : std::uint8_t { none, tagged, every, kept };
 
   std::optional<WhichCheckpoint> only;
   Abandoned abandoned = Abandoned::none;

@@ -102,8 +102,8 @@ class Store(TableStore):
     def checkpoints(self, *, abandoned: bool = False) -> list[CheckpointInfo]:
         """The checkpoints that are kept, oldest first, so that the last is the newest.
 
-        Before them come some that restores have `abandoned`: those with a tag, and those that the
-        store wrote, by which the last three restores can be undone. `abandoned=True` lists all.
+        Before them come the tagged ones that a restore has `abandoned`. `abandoned=True` lists all
+        abandoned ones, among them those by which the last three restores can be undone.
         """
         found = self._handle.client().checkpoints(bool(abandoned))
         return [CheckpointInfo(info, self._handle) for info in found]

@@ -197,7 +197,9 @@ Checkpoints CheckpointFolder::listed(std::size_t keep, ListCheckpoints::Abandone
     const bool undoes = std::ranges::any_of(recent_branches(), [&](const AbandonedBranch& branch) {
       return branch.last == id && has_id(branch.disposable, id);
     });
-    if (abandoned == Abandoned::every || undoes || is_tagged(each)) found.push_back(&each);
+    if (abandoned == Abandoned::every || (abandoned == Abandoned::kept && undoes) ||
+        is_tagged(each))
+      found.push_back(&each);
   }
   std::ranges::copy(kept(keep), std::back_inserter(found));
   return found;

@@ -17,7 +17,7 @@ void write_checkpoint(ThreadlessNode& node, Extra extra = {}) {
 // It leaves one draft unpublished.
 void change_tables(const TableSpec& spec, const std::function<ChangeReply(Change)>& make) {
   const auto draft_of = [&](const TableSpec& own) {
-    const TableRef draft = make({CreateTable{.spec = own, .is_draft = true}}).table->ref();
+    TableRef draft = make({CreateTable{.spec = own, .is_draft = true}}).table->ref();
     auto assign = std::get<AssignRows>(change_of(ChangeKind::assign, own, 1, 2).operation);
     assign.tables[0].table = draft;
     make({assign});

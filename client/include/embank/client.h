@@ -409,7 +409,7 @@ class Store {
   // Lets the tag's checkpoint be pruned again. Throws not_found if there is no such tag.
   void untag(const std::string& tag) const;
   // The checkpoints that the store keeps, oldest first. Before them come the abandoned ones that
-  // have a tag, or that the store kept so that a restore can be undone, or else all abandoned ones.
+  // have a tag, or else all abandoned ones, among them those by which a restore can be undone.
   std::vector<CheckpointInfo> checkpoints(bool all_abandoned = false) const;
 
   // These take a checkpoint by `id`, which may be a tag, or else by its version, or else the

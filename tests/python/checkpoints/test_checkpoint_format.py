@@ -97,7 +97,7 @@ def test_the_sample_of_format_2(tmp_path):
         assert rows.slots["momentum"].tolist() == [[0, 0], [0, 0], [5, 6]]
         assert store.table("items").pull([7, 8]).tolist() == [[1.5], [2.5]]
 
-        undo, save, best = store.checkpoints()
+        undo, save, best = store.checkpoints(abandoned=True)
         assert (undo.version, undo.abandoned) == (3, True)
         assert store.at(undo).table("users").pull([1]).tolist() == [[-4, -5]]
         assert (save.tags, save.extra) == (["día 1"], {"state": b"17"})

@@ -56,9 +56,7 @@ def test_the_store_is_always_the_replay_of_its_history(embedded, seed):
                 store = reopen()
         assert state(store) == replayed(numbers)
     for listed in store.checkpoints():
-        assert listed.abandoned or state(store.at(listed)) == replayed(
-            numbers[: listed.version - 3]
-        )
+        assert state(store.at(listed)) == replayed(numbers[: listed.version - 3])
 
 
 @seeds(1, 10)

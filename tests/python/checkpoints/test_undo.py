@@ -24,7 +24,8 @@ def test_a_restore_is_undone_after_a_crash(directory, durability):
     directory.crash()
 
     store = directory.open(config)
-    undo, newest = store.checkpoints()
+    assert store.checkpoints() == [first]
+    undo, newest = store.checkpoints(abandoned=True)
     assert (undo.version, undo.abandoned, undo.full) == (before, True, False)
     assert newest == store.at() == store.restore() == embank.Checkpoint(directory.path) == first
     assert directory.folders() == [Path(first), Path(undo)]
@@ -41,7 +42,7 @@ def test_the_last_three_stay_and_so_does_what_a_user_wrote(directory):
     assert directory.folders() == [Path(first), Path(own)]
     for end in range(10, 15):
         train(store, 8, end).restore(first)
-    *undos, _ = store.checkpoints()
+    _, *undos, _ = store.checkpoints(abandoned=True)
     assert [state(store.at(each)) for each in undos] == [state_after(end) for end in (12, 13, 14)]
     assert store.checkpoints(abandoned=True) == [own, *undos, first]
     assert directory.folders() == list(map(Path, [first, own, *undos]))

@@ -112,7 +112,7 @@ def test_save_refuses_a_state_that_is_ahead_of_the_store(served, connect):
     other.restore(force=True)
     with pytest.raises(embank.RolledBackError):
         trainer.save()
-    assert [each for each in other.checkpoints() if not each.abandoned] == [written]
+    assert other.checkpoints() == [written]
 
 
 @pytest.mark.filterwarnings("error")
