@@ -228,6 +228,8 @@ Run run_with(const Script& script, MemoryFiles::Fault fault, Durability durabili
   std::vector<std::string> seen;
   const std::optional<Error> refusal = failure_of([&] {
     seen.push_back(script.state(*store));
+    // A tag may have been given or removed although the sync of its folder failed.
+    if (seen[0] != states[done] && actions[done].kind == Action::Kind::checkpoint) ++done;
     for (const Action& action : std::span(actions).subspan(done)) action.run(*store);
     seen.push_back(script.state(*store));
     store->close();
@@ -275,6 +277,9 @@ TEST_CASE("the Nth file operation fails, and all after it") {
   for (const auto durability : {Durability::fsync, Durability::log, Durability::checkpoint}) {
     sweep(training(), durability, {.lasts = true});
   }
+}
+
+TEST_CASE("the Nth file operation fails amid alters, loads, tags and restores") {
   sweep(table_changes(), Durability::fsync, {.lasts = true});
 }
 
