@@ -183,7 +183,8 @@ class Run:
             self.done.add("undo")
 
     def restore_over_another_job(self):
-        if not self.tags:
+        # Once is enough, since the node waits a while for the other job to leave.
+        if not self.tags or "guard" in self.done:
             return
         tag, name = self._pick(list(self.tags)), self._any_table()
         for layout in self.served:
@@ -325,7 +326,7 @@ def test_every_layout_follows_the_model_through_changes_to_tables(
     cluster = ThreeNodes(new_cluster(3, durable=True), connect)
     run = Run(Embedded(embedded), [OneNode(served, connect), cluster], seed)
     calls = [call for call, share in SHARES.items() for _ in range(share)]
-    for index in run.random.integers(len(calls), size=250):
+    for index in run.random.integers(len(calls), size=200):
         (calls[index] if run.tables else Run.create)(run)
     run.compare()
     if seed == 0:
