@@ -28,6 +28,8 @@ class Job:
     loaded: dict[str, bool] = field(default_factory=dict)  # That save's tables: was each trained?
     # The tables that a run without a save had left behind when `load` let this job start afresh.
     leftovers: set[str] = field(default_factory=set)
+    # The tables that `load` has looked at or created again, which does not make them the job's.
+    inspected: set[str] = field(default_factory=set)
 
     def introduce(self, client: _native.Client) -> None:
         rank, size = _place_in_process_group() or _place_in_environment() or (None, 1)

@@ -38,7 +38,8 @@ class JobTables:
 
 def tables_of_client(store: embank.Store) -> JobTables:
     job, usage = store._handle.job, store._handle.client().usage()
-    tables, layers = usage.tables, layers_on(store)
+    foreign, layers = job.inspected - job.opened, layers_on(store)
+    tables = [each for each in usage.tables if each.was_pushed_to or each.name not in foreign]
     return JobTables(
         # A fork or a pickle is a new client, which knows only from its job what was opened before.
         used=job.opened | {each.name for each in tables},

@@ -8,6 +8,7 @@ from typing import Any
 import embank
 from embank import _native
 from embank._job import leftover_error, unattended_tables
+from embank.torch._abandoned import Abandoned
 from embank.torch._job_tables import JobTables
 from embank.torch._save_choice import (
     Save,
@@ -37,8 +38,12 @@ class Resumption:
         self._job = store._handle.job
         self._activity = self._read_activity()
         used = (each for each in self._activity.values() if each.name in tables.used)
+        listed = store.checkpoints(abandoned=True)
+        self._abandoned = Abandoned(store, listed)
         self._names = {each.origin: each.name for each in used}
-        self._saves = saves_among(store.checkpoints(), self._names)
+        self._names |= self._abandoned.undone_renames(tables.used, self._activity)
+        self._stranded = self._abandoned.stranded_saves(self._names)
+        self._saves = saves_among(listed, self._names) + self._stranded
 
     def choose(self, force: bool = False, advice: str = "") -> embank.CheckpointInfo | None:
         """The job's newest save. If it cannot be told, only `force` takes the likeliest."""
@@ -81,16 +86,23 @@ class Resumption:
         Gives the save that the store stands at in the end.
         """
         store, client = self._store, self._store._handle.client()
+        save = as_save(info, self._names)
+        if self._stands_stranded(save):
+            # Its tables stand there already, and a restore would undo the other job's load.
+            return self._save_again(self._extra(info), save)
         asked_for = self._tables.stated.keys() | self._tables.in_layers
         stated = [name for name in self._activity if name in asked_for]
-        specs = {name: json.loads(client.spec(name)) for name in stated}
-        scope, empty = self._scope(info, stated)
-        carried = [(save.info, self._extra(save.info)) for save in self._others_after(info)]
+        spare = [] if force else self._spare_tables(info, stated)
+        scope, empty = self._scope(save, stated, spare)
+        specs = {name: json.loads(client.spec(name)) for name in stated + spare}
+        carried = [(other, self._extra(other.info)) for other in self._others_after(save)]
 
         client.restore(info.id, None, self._job.restore_options(force, scope))
 
         for other, extra in carried:
-            self._save_again(extra, as_save(other, {}))
+            # Its job may have resumed meanwhile, and the state would then not fit the tables.
+            if _is_untouched(other, info, self._read_activity()):
+                self._save_again(extra, as_save(other.info, {}))
         renamed = self._rename_again(info)
         restored = set(store.tables())
         known = {origin for origin, _, _ in saved_tables(info)}
@@ -100,9 +112,12 @@ class Resumption:
                 self._create_again(name, specs[name], name in empty)
             elif name in restored:
                 self._alter_again(name, specs[name])
-        if not renamed and not added:
+        for name in spare:
+            if name not in restored:
+                client.create_table(name, json.dumps(_without(specs[name], "imported")))
+        if not renamed and not added and not self._must_supersede(save):
             return info
-        # Otherwise a crash before the next save would find tables that no save of the job names.
+        # After a crash, the newest save must be this one, and must name all of the tables.
         save = as_save(info, renamed)
         return self._save_again(self._extra(info), Save(info, save.tables | added, save.trained))
 
@@ -157,35 +172,62 @@ class Resumption:
             return not self._tables.used.isdisjoint(view.tables())
 
     def _scope(
-        self, info: embank.CheckpointInfo, stated: list[str]
+        self, save: Save, stated: list[str], spare: list[str]
     ) -> tuple[_native.RestoreScope, list[str]]:
-        """The tables that may go back, and those of them that the job has made but not filled."""
+        """The tables that may go back, and those of them that were made but not filled."""
+        info = save.info
         own = {name for _, name, _ in saved_tables(info)} or set(self._tables.used)
         if info.id in self._job.saves:
             own |= self._tables.created
-        save = as_save(info, self._names)
         # To read a table that another job trains gives no right to take that job's steps back.
         for other in self._saves:
             if not other.is_of_same_job(save):
                 own -= other.trained - save.own - self._tables.pushed_to
         version = self._store.version
-        new = (self._store.table(name) for name in stated if name not in save.tables)
-        empty = [table.name for table in new if table.steps == 0 and len(table) == 0]
+        saved = {name for _, name, _ in saved_tables(info)}
+        empty = [name for name in stated + spare if name not in saved and self._is_empty(name)]
         return _native.RestoreScope(sorted(own), empty, version), empty
 
-    def _others_after(self, info: embank.CheckpointInfo) -> list[Save]:
-        """Other jobs' saves that the restore would abandon, though it leaves their tables alone."""
-        own = as_save(info, self._names)
+    def _spare_tables(self, info: embank.CheckpointInfo, stated: list[str]) -> list[str]:
+        """Later tables that hold nobody's work, such as one from the node's configuration."""
+        known = {origin for origin, _, _ in saved_tables(info)}
+        taken = self._tables.created.union(stated, [""], *(save.tables for save in self._saves))
+        later = (t for t in self._activity.values() if t.changed_at > info.version)
+        names = [t.name for t in later if not (t.pushed_at or t.name in taken or t.origin in known)]
+        self._job.inspected |= set(names) - self._tables.used
+        return list(filter(self._is_empty, names))
 
-        def is_untouched(name: str) -> bool:
-            return name in self._activity and self._activity[name].changed_at <= info.version
+    def _is_empty(self, name: str) -> bool:
+        client = self._store._handle.client()
+        return client.steps(name) == 0 and client.size(name) == 0
 
-        later = [save for save in self._saves if save.info.version > info.version]
+    def _others_after(self, own: Save) -> list[Save]:
+        """Other jobs' saves that the restore leaves abandoned, but whose tables it leaves alone."""
+        info = own.info
+        later = [
+            save
+            for save in self._saves
+            if self._stands_stranded(save)
+            or (not save.info.abandoned and save.info.version > info.version)
+        ]
         return [
             save
             for save in reversed(newest_of_each_job([] if info.abandoned else later))
-            if save.tables and all(map(is_untouched, save.tables)) and not save.is_of_same_job(own)
+            if _is_untouched(save, info, self._activity) and not save.is_of_same_job(own)
         ]
+
+    def _stands_stranded(self, save: Save) -> bool:
+        """Whether the save is stranded, and its tables are still as it has them."""
+        return save in self._stranded and _is_untouched(
+            save, self._abandoned.branch_point(save), self._activity
+        )
+
+    def _must_supersede(self, save: Save) -> bool:
+        """Whether the job leaves saves of its own behind, which could pass for stranded ones."""
+        own = [each.info for each in self._saves if each.is_of_same_job(save)]
+        is_shared = any(each.tables and each.info not in own for each in self._saves)
+        later = (each.abandoned or each.version > save.info.version for each in own)
+        return is_shared and (save.info.abandoned or any(later))
 
     def _extra(self, info: embank.CheckpointInfo) -> dict[str, bytes]:
         with self._store.at(info) as view:
@@ -209,7 +251,7 @@ class Resumption:
         return renamed
 
     def _create_again(self, name: str, spec: dict[str, Any], was_empty: bool) -> None:
-        spec = {key: value for key, value in spec.items() if key not in ("shards", "imported")}
+        spec = _without(spec, "shards", "imported")
         self._store._handle.client().create_table(
             name, json.dumps(spec | self._tables.stated.get(name, {}))
         )
@@ -232,6 +274,19 @@ class Resumption:
             _warn(
                 f"table {name!r} was saved with another {', '.join(options)}, and is altered again"
             )
+
+
+def _is_untouched(
+    save: Save, since: embank.CheckpointInfo, activity: dict[str, _native.TableActivity]
+) -> bool:
+    """For the save's own tables. One that its job only reads is another job's to take back."""
+    return bool(save.own) and all(
+        name in activity and activity[name].changed_at <= since.version for name in save.own
+    )
+
+
+def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if key not in keys}
 
 
 def _agrees(stated: Any, stored: Any) -> bool:

@@ -76,6 +76,8 @@ def test_the_work_of_a_job_that_is_gone_is_not_undone(embedded, change):
         save(store, {"step": 1})
     with embedded.open() as other:
         CHANGES[change](other)
+        if change == "create":
+            other.table("c").assign([1], ones(1, 2))  # An empty table is nobody's work.
     store = embedded.open()
     exact_table(store, "a")
     with refused(store, embank.ConflictError, "did not use (table '[bc]'|the dense)"):

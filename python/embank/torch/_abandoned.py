@@ -1,0 +1,131 @@
+"""Finds what a `load` still had to put back, if it was killed or overtaken after its restore.
+
+A restore keeps the state before it among the abandoned checkpoints, so all of it can be read there.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import embank
+from embank import _native
+from embank.torch._save_choice import Save, as_save, newest_of_each_job, saved_tables, saves_among
+
+
+class Abandoned:
+    """The checkpoints that were left behind when a store went back to a save."""
+
+    def __init__(self, store: embank.Store, listed: list[embank.CheckpointInfo]) -> None:
+        self._store = store
+        self._current = [each for each in listed if not each.abandoned]
+        # For each, newest first, the saves at the version that the store went back to.
+        self._bases: dict[embank.CheckpointInfo, list[embank.CheckpointInfo]] = {}
+        serials = {each: _serial(each) for each in listed}
+        for info in (each for each in reversed(listed) if each.abandoned):
+            earlier = [each for each in self._current if 0 < serials[each] < serials[info]]
+            last = (each for each in earlier if each.version == earlier[-1].version)
+            self._bases[info] = [each for each in last if each._is_save]
+
+    def branch_point(self, stranded: Save) -> embank.CheckpointInfo:
+        return self._bases[stranded.info][0]
+
+    def stranded_saves(self, names: Mapping[int, str]) -> list[Save]:
+        """Each job's newest save, if another job has gone back past it but undone none of its work.
+
+        `names` is as for `as_save`.
+        """
+        current, found = saves_among(self._current, names), list[Save]()
+        for info, bases in self._bases.items():
+            save, targets = as_save(info, names), saves_among(bases, names)
+            is_passed = any(each.tables and not each.is_of_same_job(save) for each in targets)
+            if not (info._is_save and save.tables and is_passed):
+                continue
+            later = (each for each in current if _serial(each.info) > _serial(info))
+            if any(map(save.is_of_same_job, [*found, *later])):
+                continue
+            with self._views(info, bases[0]) as (left, kept):
+                if all(_is_same(left, kept, name) for name in as_save(info, {}).own):
+                    found.append(save)
+        return found[::-1]
+
+    def undone_renames(
+        self, used: set[str], activity: Mapping[str, _native.TableActivity]
+    ) -> dict[int, str]:
+        """The new names, by origin, under which a program has since created tables afresh."""
+        saves = saves_among(self._current, {})
+        fresh = {name for name in used & activity.keys() if not activity[name].pushed_at}
+        fresh = fresh.difference(*(save.tables for save in saves))
+        newest = {save.info for save in newest_of_each_job(saves)}
+        idle, found = activity.keys() - used, dict[int, str]()
+        for info, bases in self._bases.items() if fresh else ():
+            unused = {
+                name: origin
+                for base in newest.intersection(bases)
+                for origin, name, _ in saved_tables(base)
+                if name in idle and activity[name].changed_at <= base.version
+            }
+            if not unused:
+                continue
+            with self._views(info, bases[0]) as (left, kept):
+                for old, new in _renames(kept, left):
+                    if old in unused and new in fresh:
+                        found.setdefault(unused[old], new)
+        return found
+
+    @contextlib.contextmanager
+    def _views(self, *infos: embank.CheckpointInfo) -> Iterator[list[embank.Checkpoint]]:
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self._store.at(info)) for info in infos]
+
+
+def _serial(info: embank.CheckpointInfo) -> int:
+    """Unlike versions, these rise through restores. It is 0 if a user has renamed the directory."""
+    found = re.match(r"([0-9]+)-v", os.path.basename(info.path))
+    return int(found[1]) if found else 0
+
+
+def _spec(view: embank.Checkpoint, name: str) -> Any:
+    return json.loads(view._reader._handle.client().spec(name))
+
+
+def _renames(before: embank.Checkpoint, after: embank.Checkpoint) -> Iterator[tuple[str, str]]:
+    """A table is known by what no alter changes. Among equals, both list the oldest first."""
+
+    def only_in(view: embank.Checkpoint, other: embank.Checkpoint) -> dict[str, Any]:
+        shared = set(other.tables())
+        specs = {name: _spec(view, name) for name in view.tables() if name not in shared}
+        return {name: (spec["seed"], spec["dim"]) for name, spec in specs.items()}
+
+    came = only_in(after, before)
+    for old, marks in only_in(before, after).items():
+        if new := next((name for name in came if came[name] == marks), None):
+            del came[new]
+            yield old, new
+
+
+def _is_same(one: embank.Checkpoint, other: embank.Checkpoint, name: str) -> bool:
+    """It reads every row in the end, since an assign takes no step."""
+    if not name:
+        try:
+            return _bits(one.pull_dense() or {}) == _bits(other.pull_dense() or {})
+        except embank.NotFoundError:
+            return False
+    if name not in other.tables() or _spec(one, name) != _spec(other, name):
+        return False
+    left, kept = one.table(name), other.table(name)
+    if (left.steps, len(left)) != (kept.steps, len(kept)):
+        return False
+    pairs = ((part, kept.retrieve(part.ids)) for part in left.scan())
+    return all(
+        kept.contains(ours.ids).all()
+        and ours.rows.tobytes() == theirs.rows.tobytes()
+        and _bits(ours.slots) == _bits(theirs.slots)
+        for ours, theirs in pairs
+    )
+
+
+def _bits(arrays: Mapping[str, Any]) -> dict[str, bytes]:
+    return {name: values.tobytes() for name, values in arrays.items()}
