@@ -89,6 +89,11 @@ double Table::lr() const {
   });
 }
 
+std::optional<double> Table::own_lr() const {
+  return client_->run_on(name_,
+                         [](const KnownTable& table, const CallContext&) { return table.step.lr; });
+}
+
 void Table::set_lr(std::optional<double> lr) const {
   client_->tables().set_lr(name_, lr);
 }

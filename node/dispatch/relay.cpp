@@ -83,6 +83,9 @@ void Relay::submit(const AnyCall& call, Order& order) {
     const auto failure = own ? std::nullopt : failure_of([&] { own = make_router_(); });
     if (failure) return state_of(call).finish_part(failure);
     router = own;
+  } else if (const auto own = own_routers_.find(&order); own != own_routers_.end() && own->second) {
+    // Over the shared router, a writer's call would make it count as there until the deadline.
+    router = own->second;
   }
   auto task = [this, call, is_over, earlier, router = std::move(router)]() mutable {
     std::optional<Error> error;

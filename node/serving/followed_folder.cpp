@@ -2,7 +2,6 @@
 
 #include <charconv>
 
-#include "base/wall_time.h"
 #include "core/model/errors.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
@@ -11,14 +10,16 @@ namespace {
 
 // An undo checkpoint is the newest only until its restore is recorded. If it stays so for longer
 // than this, the restore has failed, and the checkpoint is the store's state after all.
-constexpr double kSecondsToRecordRestore = 10;
+constexpr auto kTimeToRecordRestore = std::chrono::seconds(10);
 
-bool is_about_to_be_abandoned(const CheckpointFolder& folder) {
+bool is_about_to_be_abandoned(const CheckpointFolder& folder, FollowedFolder::SeenUndo& seen) {
   const CheckpointFolder::Origin origin = folder.origin();
   if (origin.checkpoint == nullptr || origin.is_restore()) return false;
   const Manifest& manifest = origin.checkpoint->manifest;
-  return manifest.purpose == CheckpointPurpose::undo &&
-         seconds_since(manifest.created) < kSecondsToRecordRestore;
+  if (manifest.purpose != CheckpointPurpose::undo) return false;
+  // The manifest's own time is that of its beginning, on another machine's clock.
+  if (seen.id != manifest.id) seen = {manifest.id, Clock::now()};
+  return Clock::now() < seen.since + kTimeToRecordRestore;
 }
 
 // Reads the version from the directory's name, for a checkpoint whose manifest cannot be read.
@@ -35,8 +36,8 @@ std::optional<Version> version_with_serial(const std::vector<std::string>& names
   return std::nullopt;
 }
 
-Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store,
-                     std::uint64_t first_serial = 0) {
+Survey survey_folder(ReadableFiles& files, const Path& path, FollowedFolder::SeenUndo& undo,
+                     std::uint64_t store, std::uint64_t first_serial = 0) {
   Survey found;
   CheckpointFolder folder(files, path, {}, nullptr, first_serial);
   const Checkpoints of_any = folder.current();
@@ -51,7 +52,7 @@ Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store
   }
   Checkpoints on_history = folder.current();
   failure_of([&] {
-    if (is_about_to_be_abandoned(folder)) on_history.pop_back();
+    if (is_about_to_be_abandoned(folder, undo)) on_history.pop_back();
   });
   for (const StoredCheckpoint* each : on_history) {
     found.checkpoints.push_back(*each);
@@ -69,10 +70,11 @@ Survey survey_folder(ReadableFiles& files, const Path& path, std::uint64_t store
 }
 
 // Leaves out the checkpoints before the served one if it can, since parsing manifests takes long.
-Survey survey_since(ReadableFiles& files, const Path& folder, const ServedVersion& served) {
-  const Survey quick = survey_folder(files, folder, served.store, served.serial);
+Survey survey_since(ReadableFiles& files, const Path& folder, FollowedFolder::SeenUndo& undo,
+                    const ServedVersion& served) {
+  const Survey quick = survey_folder(files, folder, undo, served.store, served.serial);
   const bool goes_on = quick.problem.empty() && quick.history->contains(served.lineage.stamp());
-  return goes_on ? quick : survey_folder(files, folder, served.store);
+  return goes_on ? quick : survey_folder(files, folder, undo, served.store);
 }
 
 }  // namespace
@@ -108,15 +110,15 @@ std::string FollowedFolder::fingerprint() const {
   return failure ? failure->what() : text;
 }
 
-Survey FollowedFolder::survey(const ServedVersion* served) const {
+Survey FollowedFolder::survey(const ServedVersion* served) {
   Survey found;
   bool is_one_checkpoint = false;
   const std::optional<Error> failure = failure_of([&] {
     const Path folder = directory();
     is_one_checkpoint = are_files_of_a_checkpoint(files_.list(folder));
     if (!is_one_checkpoint) {
-      found = served != nullptr ? survey_since(files_, folder, *served)
-                                : survey_folder(files_, folder, 0);
+      found = served != nullptr ? survey_since(files_, folder, undo_, *served)
+                                : survey_folder(files_, folder, undo_, 0);
       return;
     }
     // If the path is a link, the checkpoint's parents lie beside its target.

@@ -20,6 +20,12 @@ struct Survey {
 // read.
 class FollowedFolder {
  public:
+  // The undo checkpoint that was last found to be the newest.
+  struct SeenUndo {
+    std::uint64_t id = 0;
+    Clock::time_point since;
+  };
+
   FollowedFolder(ReadableFiles& files, const Path& path);
 
   // A text that is cheap to get, and changes with each checkpoint published or pruned, or restore.
@@ -27,7 +33,7 @@ class FollowedFolder {
 
   // Checkpoints of other stores are passed over as long as there is one of the served store. Those
   // from before the served one may be left out, unless the trainer has gone back.
-  Survey survey(const ServedVersion* served) const;
+  Survey survey(const ServedVersion* served);
 
   // The directory that has the checkpoints at this moment.
   Path directory() const;
@@ -35,6 +41,7 @@ class FollowedFolder {
  private:
   ReadableFiles& files_;
   Path path_;
+  SeenUndo undo_;
 };
 
 }  // namespace embank

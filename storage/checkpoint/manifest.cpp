@@ -16,7 +16,7 @@ struct FileFormat {
 };
 
 constexpr FileFormat kManifestFormat{"embank-checkpoint", 2};
-constexpr FileFormat kNoteFormat{"embank-history", 1};
+constexpr FileFormat kNoteFormat{"embank-history", 2};
 constexpr FileFormat kTagsFormat{"embank-tags", 1};
 // The text ends with its checksum's digits, and then this.
 constexpr std::string_view kEnding = "\"\n}\n";
@@ -439,7 +439,8 @@ RestoreNote parse_restore_note(const Path& file, const std::string& text) {
     note.last_serial = counter_at(from, "last_serial");
     note.history = read_history(from.at("history"));
     note.log_segment = counter_at(from, "log_segment");
-    if (from.contains("abandoned")) note.abandoned = read_list(from.at("abandoned"), read_branch);
+    if (from.at("format_version") != 1)
+      note.abandoned = read_list(from.at("abandoned"), read_branch);
     return note;
   });
 }

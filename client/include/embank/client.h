@@ -258,6 +258,8 @@ class Table {
   // What this client's pushes use: the stored lr, unless create_table or set_lr has given another
   // since an alter last changed the optimizer's kind or lr.
   double lr() const;
+  // The lr by which this client overrides the stored one, if any.
+  std::optional<double> own_lr() const;
   void set_lr(std::optional<double> lr) const;
 
   // What this client has learned of the table since the last rollback. It never asks the node.

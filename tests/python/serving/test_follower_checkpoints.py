@@ -1,7 +1,7 @@
 """What a follower tells of checkpoints, also to a client that cannot see their files."""
 
 import shutil
-from datetime import datetime, timedelta, timezone
+import time
 from pathlib import Path
 
 import pytest
@@ -69,13 +69,13 @@ def test_it_does_not_serve_what_a_restore_is_about_to_abandon(embedded, follow, 
     trainer = trained(embedded.open())
     first = trainer.checkpoint()
     train(trainer, 8, 10).restore()
-    undo = trainer.checkpoints()[0]
     # This is the folder in the moment before the restore is recorded.
     folder = shutil.copytree(
         embedded.path / "checkpoints", tmp_path / "copy", ignore=lambda *_: ["history.json"]
     )
+    began = time.monotonic()
     served = follow(folder).store.version
-    is_young = datetime.now(timezone.utc) - undo.created < timedelta(seconds=9)
+    is_young = time.monotonic() - began < 9
     assert served == first.version or not is_young
     assert follow(embedded.path).store.checkpoints() == [first]
 
