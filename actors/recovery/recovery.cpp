@@ -20,13 +20,10 @@ std::uint64_t new_id(const NodeContext& context) {
 
 void write_note(const NodeContext& context, const RestoreNote& note) {
   const Path file = context.checkpoints() / kRestoreNoteName;
-  const std::string text = to_file_text(note);
-  const auto failure = failure_of([&] { context.files->replace(file, bytes_of(text)); });
-  if (!failure) return;
-  // If only the last sync failed, the note stands. recover() syncs again before it relies on it.
-  std::string found;
-  failure_of([&] { found = context.files->read_all(file); });
-  if (found != text) throw Error(*failure);
+  context.files->replace_unsynced(file, bytes_of(to_file_text(note)));
+  // The note stands now, so no failure may say that nothing was restored. recover() syncs again
+  // before it relies on the note.
+  failure_of([&] { context.files->sync_directory(context.checkpoints()); });
 }
 
 // The newest checkpoint's chain, and then those of the saves and the tagged ones. All are verified.

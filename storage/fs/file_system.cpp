@@ -35,6 +35,11 @@ void FileSystem::make_directories(const Path& directory) {
 }
 
 void FileSystem::replace(const Path& file, Bytes content) {
+  replace_unsynced(file, content);
+  sync_directory(file.parent_path());
+}
+
+void FileSystem::replace_unsynced(const Path& file, Bytes content) {
   const Path partial = file.string() + ".partial";
   try {
     const auto written = create(partial);
@@ -45,7 +50,6 @@ void FileSystem::replace(const Path& file, Bytes content) {
     failure_of([&] { remove(partial); });
     throw;
   }
-  sync_directory(file.parent_path());
 }
 
 void FileSystem::copy(const Path& from, const Path& to) {

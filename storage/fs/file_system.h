@@ -78,6 +78,8 @@ class FileSystem : public ReadableFiles {
   void make_directories(const Path& directory);
   // Replaces a file atomically and durably: after a crash, it is the old one or the new one.
   void replace(const Path& file, Bytes content);
+  // The same, but a loss of power can take it back until the directory has been synced.
+  void replace_unsynced(const Path& file, Bytes content);
   // The copy is synced, and its name is not.
   void copy(const Path& from, const Path& to);
   // Removes a directory and the files in it.

@@ -143,7 +143,7 @@ Script table_changes() {
                   }};
   };
   const auto undo = [](const Store& store) {
-    const std::vector<CheckpointInfo> all = store.checkpoints();
+    const std::vector<CheckpointInfo> all = store.checkpoints(true);
     const auto kept = std::ranges::find_if(all, [](const CheckpointInfo& each) {
       return each.abandoned && each.purpose == CheckpointPurpose::undo;
     });
