@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import itertools
+import signal
 
 import pytest
 
@@ -16,6 +17,9 @@ from support import Node, run_embank
 # Where the fixtures `new_store`, `store` and `shared_store` keep a store: in the test's process,
 # on one node, or on a cluster of three.
 LAYOUTS = ["embedded", "remote", "cluster"]
+
+# A test run in a shell's background ignores SIGINT, and so would the processes that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def layout_of(item):

@@ -86,7 +86,7 @@ def test_no_acknowledged_push_slips_past_the_undo_checkpoint(served, connect):
         eventually(lambda: acknowledged)
         store.restore(first, force=True)
         assert isinstance(pushing.exception(), embank.RolledBackError)
-    undo = store.checkpoints()[0]
+    undo = store.checkpoints(abandoned=True)[0]
     assert undo.version == acknowledged[-1]
     assert store.at(undo).table("t").pull(1)[0] == -len(acknowledged)
 

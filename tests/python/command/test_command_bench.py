@@ -13,7 +13,7 @@ from certificates import Authority
 from checks import exact_table, ones, state
 from data_directory import eventually, settings
 from guards import with_tokens
-from process_tree import children_of, heed_ctrl_c, is_running
+from process_tree import children_of, is_running
 from support import EMBANK, run_embank
 
 SIZES = "--tables=2 --rows=300 --dim=4 --batch=32 --lookup-rows=500 --lookup-ids=100"
@@ -38,9 +38,7 @@ def endless():
 
     def start(*arguments):
         command = [*EMBANK, "bench", *SIZES.split(), "--seconds=1000", *arguments]
-        started.append(
-            subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
-        )
+        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         return started[-1]
 
     yield start

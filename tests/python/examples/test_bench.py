@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from data_directory import eventually
-from process_tree import children_of, heed_ctrl_c, is_running
+from process_tree import children_of, is_running
 from support import ROOT
 
 OURS = ["embank, embedded", "embank, TCP"]
@@ -36,7 +36,6 @@ def start(tmp_path):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
-                preexec_fn=heed_ctrl_c,
                 env=os.environ | {"TMPDIR": str(scratch)} | environment,
             )
         )

@@ -108,12 +108,7 @@ def test_matches_torch_on_movielens(file, mean, reference):
 @pytest.mark.parametrize("layout", [[], ["--nodes=3", "--trainers=2"]], ids=["alone", "cluster"])
 def test_a_signal_stops_every_process_with_no_traceback(two_camps, send, number, layout):
     command = [*DEMO, "--data", two_camps, "--epochs", "1000000", *layout]
-    # A test run in a shell's background ignores SIGINT, and its children would too.
-    as_in_a_terminal = {
-        "start_new_session": True,
-        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    }
-    with subprocess.Popen(command, **as_in_a_terminal, **CAPTURED) as demo:
+    with subprocess.Popen(command, start_new_session=True, **CAPTURED) as demo:
         try:
             assert any(line.startswith("Started") for line in demo.stdout)
             assert demo.stderr.read(1)  # the progress bar has appeared

@@ -1,13 +1,7 @@
 """For tests of what a command leaves running."""
 
 import contextlib
-import signal
 from pathlib import Path
-
-
-def heed_ctrl_c():
-    """A `preexec_fn`. A test run in a shell's background ignores SIGINT, as would its children."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _state_and_parent(pid):

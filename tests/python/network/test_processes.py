@@ -33,7 +33,6 @@ def join(pid):
     assert os.waitpid(pid, 0)[1] == 0
 
 def interrupt_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
 """
 
