@@ -132,6 +132,8 @@ Checkpointer::News Checkpointer::run(const EndShareTask& task) {
 
 JobNews Checkpointer::publish() {
   own_folder_->check();
+  // A folder and its stand-in have the same id, and one may have replaced the other meanwhile.
+  if (writer_->task().manifest.parent) chain_at(base_.value().directory);
   const StoredCheckpoint written = writer_->publish(carried_);
   JobNews news{.kind = NewsKind::written, .checkpoint = written.info(), .id = written.manifest.id};
   CheckpointWriter::settle(writer_->task(), true);

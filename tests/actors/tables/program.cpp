@@ -311,10 +311,16 @@ void TableProgram::restore(const CheckpointFolder& folder) {
   // Only `force` may go back without a way to return.
   const Timeline::State* const abandoned = timeline_.abandoned_by(reply.stamp.epoch);
   if (abandoned == nullptr || forces_) return;
-  const CheckpointFolder after(*cluster_.files(), kCheckpointFolder);
-  REQUIRE(std::ranges::any_of(after.all(), [&](const StoredCheckpoint& each) {
+  const auto has_that_state = [&](const StoredCheckpoint& each) {
     return &timeline_.at(each.manifest.stamp()) == abandoned;
-  }));
+  };
+  // A restore to a later state of the same line gives nothing up.
+  const bool goes_forward = std::ranges::any_of(folder.all(), [&](const StoredCheckpoint& each) {
+    return has_that_state(each) && each.manifest.version <= target.manifest.version &&
+           target.manifest.history.contains(each.manifest.stamp());
+  });
+  const CheckpointFolder after(*cluster_.files(), kCheckpointFolder);
+  REQUIRE((goes_forward || std::ranges::any_of(after.all(), has_that_state)));
 }
 
 void TableProgram::check_tags(const CheckpointFolder& folder) const {
