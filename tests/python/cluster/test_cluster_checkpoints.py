@@ -95,7 +95,7 @@ def test_restore_takes_every_node_back_and_tells_the_other_clients(new_cluster, 
     assert state(train(other, 8, 16)) == state_after(16)
     cluster.kill()
     assert state(connect(cluster.start())) == state_after(16)
-    undo, newest = store.checkpoints(abandoned=True)
+    _, undo, newest = store.checkpoints(abandoned=True)
     assert (undo.abandoned, store.at(undo).tables(), newest) == (True, ["users"], first)
 
 
