@@ -359,6 +359,9 @@ void CheckpointFolder::prune(FileSystem& files, std::size_t keep,
   for (const StoredCheckpoint* each : listed(keep, ListCheckpoints::Abandoned::kept)) {
     unwanted.erase(each);
   }
+  // After a restore the log goes on from this one, which later ones of its version can push out.
+  if (note_ && note_->checkpoint && newest_since_restore() == nullptr)
+    unwanted.erase(with_id(*note_->checkpoint));
   std::erase_if(unwanted, [&](const StoredCheckpoint* each) {
     return (only && each->manifest.purpose != only) || !is_as_written(files, *each);
   });

@@ -122,3 +122,16 @@ def test_a_refused_restore_writes_nothing(embedded):
     with refused(train(store, 8, 10), embank.CorruptCheckpointError):
         store.restore(first)
     assert embedded.folders() == [Path(first)]
+
+
+def test_the_checkpoint_that_a_restore_goes_on_from_is_not_pruned(embedded):
+    store = trained(embedded.open())
+    first = store.checkpoint(full=True)
+    store.checkpoint(full=True)  # It has the same version, and so is not abandoned.
+    embedded.stop()
+    config = settings(checkpoint={"keep": 1})
+    store = embedded.open(config)
+    train(store, 8, 10).restore(first)
+    train(store, 8, 12)
+    embedded.crash()
+    assert state(embedded.open(config)) == state_after(12)
