@@ -7,29 +7,7 @@ import pytest
 import embank
 from checks import exact_table, ones, refused
 from embank.torch import find_save, load, read_state, save
-
-
-def train(store, *names):
-    for name in names:
-        exact_table(store, name).push([1], ones(1, 2))
-
-
-def steps(store):
-    return {name: store.table(name).steps for name in store.tables()}
-
-
-@pytest.fixture
-def job(served, connect):
-    """job(*names) is a new client of one node, which has created or found these tables."""
-    served.open()
-
-    def start(*names):
-        store = connect(served)
-        for name in names:
-            exact_table(store, name)
-        return store
-
-    return start
+from jobs import job_fixture, steps, train  # noqa: F401
 
 
 @contextlib.contextmanager

@@ -10,38 +10,16 @@ import embank.torch
 from checks import exact_table, ones, refused
 from data_directory import settings
 from embank.torch import Embedding, Optimizer, find_save, load, read_state, save
+from jobs import job_fixture, steps, train  # noqa: F401
 from vanishing import go_silent
 
 SGD = embank.SGD(lr=1)
-
-
-def train(store, *names):
-    for name in names:
-        exact_table(store, name).push([1], ones(1, 2))
 
 
 def step(*layers):
     optimizer = Optimizer(torch.nn.ModuleList(layers))
     sum(layer(torch.tensor([1])).sum() for layer in layers).backward()
     optimizer.step()
-
-
-def steps(store):
-    return {name: store.table(name).steps for name in store.tables()}
-
-
-@pytest.fixture
-def job(served, connect):
-    """job(*names) is a new client of one node, which has created or found these tables."""
-    served.open()
-
-    def start(*names):
-        store = connect(served)
-        for name in names:
-            exact_table(store, name)
-        return store
-
-    return start
 
 
 def test_an_evaluator_is_refused_and_reads_the_state(job):
