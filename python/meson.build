@@ -69,15 +69,20 @@ python.extension_module(
   install: true,
 )
 
-# Excluded folders cannot be patterns, so every subpackage is listed here.
-caches = ['__pycache__']
-foreach package : [
-  '_bench', '_copy', 'keras', 'torch', 'formats', 'formats/_exporting', 'formats/_importing',
-  'formats/dlrm', 'formats/elasticdl', 'formats/npy', 'formats/parquet', 'formats/safetensors',
-  'formats/tensorflow',
-]
-  caches += package / '__pycache__'
-endforeach
+# Excluded folders cannot be patterns, so each subpackage's cache is named.
+list_caches = '''
+import pathlib, sys
+root = pathlib.Path(sys.argv[1])
+for each in root.rglob("__init__.py"):
+    print(each.relative_to(root).with_name("__pycache__"))
+'''
+caches = run_command(
+  python,
+  '-c',
+  list_caches,
+  meson.current_source_dir() / 'embank',
+  check: true,
+).stdout().split()
 
 install_subdir(
   'embank',

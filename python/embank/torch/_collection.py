@@ -11,12 +11,12 @@ import torch
 import embank
 from embank._known_tables import KnownTables, known_tables
 from embank._layer_tables import Source, layer_source, open_table, reader_of
+from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._feature import Feature, read_feature
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, never_compiled, store_side
 from embank.torch._pooling import MODES
-from embank.torch._pretrained import Pretrained, copy_tables
 from embank.torch._reads import Read
 
 _Features = Mapping[str, str | Feature] | None

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from embank._layer_tables import Source
+from embank.torch._converting.pretrained import Pretrained
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
 from embank.torch._layer import TableLayer, never_compiled
-from embank.torch._pretrained import Pretrained
 from embank.torch._reads import Read, read_rows, read_sequences
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from embank._layer_tables import Source
+from embank.torch._converting.pretrained import Pretrained
 from embank.torch._inputs import bag_input
 from embank.torch._layer import TableLayer, never_compiled
 from embank.torch._pooling import pooling_mode
-from embank.torch._pretrained import Pretrained
 from embank.torch._reads import Read, read_bags
 
 

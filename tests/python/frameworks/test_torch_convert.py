@@ -18,7 +18,8 @@ import embank
 from checks import refused, state
 from data_directory import PATIENCE, eventually
 from embank._drafts import Draft
-from embank.torch import Embedding, EmbeddingBag, Optimizer, _copy_turns, _pretrained, convert
+from embank.torch import Embedding, EmbeddingBag, Optimizer, convert
+from embank.torch._converting import copy_turns, pretrained
 from layer_checks import ALL, DIM, IDS, ROWS, STARTS
 from mid_copy import drafted_rows, signal_self
 
@@ -28,12 +29,12 @@ SGD = embank.SGD(lr=0.5)
 @pytest.fixture(autouse=True)
 def _seeded_with_parts_of_three_rows(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(_pretrained, "PART_BYTES", 3 * (4 * DIM + 8))
+    monkeypatch.setattr(pretrained, "PART_BYTES", 3 * (4 * DIM + 8))
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_copy_turns, "IDLE_POLLS", 2)
+    monkeypatch.setattr(copy_turns, "IDLE_POLLS", 2)
 
 
 def matrix():

@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import embank
 from embank._drafts import Draft
-from embank.torch import _pretrained, convert
+from embank.torch import convert
+from embank.torch._converting import pretrained
 from torch_twins import ALL, DIM, ROWS, batches, inputs_of, twins
 
 RANKS = 2
@@ -120,7 +121,7 @@ def convert_at_once(store):
     if dist.get_rank() == 0:
         time.sleep(0.2)
     with (
-        mock.patch.object(_pretrained, "PART_BYTES", 1),
+        mock.patch.object(pretrained, "PART_BYTES", 1),
         mock.patch.object(Draft, "assign", slow_assign),
     ):
         return convert(model, store)(ALL)

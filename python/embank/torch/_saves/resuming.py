@@ -8,9 +8,8 @@ from typing import Any
 import embank
 from embank import _native
 from embank._job import leftover_error, unattended_tables
-from embank.torch._abandoned import Abandoned
-from embank.torch._job_tables import JobTables
-from embank.torch._save_choice import (
+from embank.torch._saves.abandoned import Abandoned
+from embank.torch._saves.choice import (
     Save,
     as_save,
     candidates,
@@ -20,6 +19,7 @@ from embank.torch._save_choice import (
     unclear_error,
     without_ended_jobs,
 )
+from embank.torch._saves.job_tables import JobTables
 
 _LIMITS = ("vocabulary_size", "admit_after", "max_pending", "ttl_steps", "max_rows")
 _ALTERABLE = ("optimizer", "dtype", "combiner", *_LIMITS)

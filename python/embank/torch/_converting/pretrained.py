@@ -13,7 +13,7 @@ from embank._arrays import Floats, Owner, as_count, as_floats, as_name
 from embank._drafts import Draft, create_draft, publish
 from embank._layer_tables import Source, open_table
 from embank._spec import dtype_name, spec_json
-from embank.torch._copy_turns import Turns
+from embank.torch._converting.copy_turns import Turns
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._ranks import is_embedded, is_first_rank
 

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 import embank
 from embank._checkpoint_info import Which, checkpoints_in
 from embank._job import as_force
-from embank.torch._job_tables import tables_of_all_ranks, tables_of_client
 from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import (
     from_every_rank,
@@ -17,15 +16,16 @@ from embank.torch._ranks import (
     on_every_rank,
     world_size,
 )
-from embank.torch._resuming import Resumption
-from embank.torch._save_choice import (
+from embank.torch._saves.choice import (
     candidates,
     saved_tables,
     saves_among,
     unclear_error,
     without_ended_jobs,
 )
-from embank.torch._state import from_bytes, to_bytes
+from embank.torch._saves.job_tables import tables_of_all_ranks, tables_of_client
+from embank.torch._saves.resuming import Resumption
+from embank.torch._saves.state import from_bytes, to_bytes
 from embank.torch._table_gradients import drop_gradients
 
 _Result = TypeVar("_Result")

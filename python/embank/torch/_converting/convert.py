@@ -9,10 +9,10 @@ from torch import nn
 
 import embank
 from embank._layer_tables import Source
+from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._layer import reach_layers_from
-from embank.torch._pretrained import Pretrained, copy_tables
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import embank
 from embank import _native
-from embank.torch._save_choice import Save, as_save, newest_of_each_job, saved_tables, saves_among
+from embank.torch._saves.choice import Save, as_save, newest_of_each_job, saved_tables, saves_among
 
 
 class Abandoned:

@@ -1,0 +1,1 @@
+"""Moves the embeddings of a `torch.nn` model into a store, and back."""
