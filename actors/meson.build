@@ -23,6 +23,7 @@ machines_lib = static_library(
   'commit/prepared_parts.cpp',
   'commit/retry_records.cpp',
   'commit/rewrite_controller.cpp',
+  'commit/rounds.cpp',
   'commit/sequencer.cpp',
   'commit/table_plan.cpp',
   'commit/writers.cpp',

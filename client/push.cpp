@@ -66,6 +66,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   PushGradients change{.tables = std::vector<TablePart>(grouped.groups.size()),
                        .dense = copy_tensors(push.dense),
                        .rank = session.options().rank,
+                       .round = push.round,
                        .gradients_checked = true,
                        .sent_as = session.options().wire_dtype};
   const auto step_of = [&](const FeatureGroup& group) {
@@ -87,7 +88,8 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   for (const DeviceGroups& stream : group_by_stream(grouped, session, context)) {
     // The ranks of a round are merged on the host, and the log is written from there.
     const StoreSettings settings = session.settings();
-    const bool may_stay = settings.training.grads_to_wait == 1 && !settings.storage.logs_changes();
+    const bool may_stay =
+        !settings.training.round_for(change.round, change.rank) && !settings.storage.logs_changes();
     std::vector<std::vector<TablePart>> parts = sum_gradients(stream, push.gradients, may_stay);
     for (std::size_t t = 0; t < parts.size(); ++t) {
       for (TablePart& part : parts[t]) {

@@ -20,7 +20,7 @@
 # node, a reply is read from one version, which includes every change that was answered before the
 # call was sent.
 # Changes sent on one connection, with one client id or none, are committed in that order, except
-# that others overtake a push that waits for its sync round. Reads are always safe to retry.
+# that others overtake a push that waits for its round. Reads are always safe to retry.
 #
 # Sizes. Keep the ids and numbers of one message, in either direction, within `maxPayloadBytes`.
 # A read with a larger reply is refused: split it. A larger change goes through `beginSplit`.
@@ -62,7 +62,7 @@ interface Store {
   # shapes of the dense parameters, the `drafts`, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments, this just reports the version.
   # `activity` has all tables, and the dense parameters. Ask for it alone. A follower gives none.
-  # `waitingPushes` counts the pushes that wait for a sync round.
+  # `waitingPushes` counts the pushes that wait for a round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
   # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
   # `problem` is empty unless a shard of that node has missed a change, and no longer serves.
@@ -104,13 +104,15 @@ interface Store {
   # If `draftId` is not 0, this drops that draft, and leaves a table of the same name alone.
 
   push @10 (context :Context, change :ChangeId, tables :List(TablePart), dense :List(DensePart),
-            denseStep :StepOptions, rank :Int64 = -1, split :Bool) -> ChangeReply;
+            denseStep :StepOptions, rank :Int64 = -1, split :Bool, round :Round) -> ChangeReply;
   # One optimizer step for each table named, even with no ids, and one for the dense parameters if
   # any are named. Gradients must be finite. Those of one id are added in runs of 64, in the order
   # given, and then the runs' sums in order.
   #
-  # In sync mode the call returns when its round commits. A round takes one push from each `rank`
-  # below `gradsToWait`, and a rank's next push joins the next round. If the context's timeout
+  # A push that has a `round` waits for the other ranks of its job, unless the node's file says
+  # mode = "async". In sync mode a push without one waits too, for one push from each `rank` below
+  # `gradsToWait`. A round is one version, and adds the gradients in rank order. The call returns
+  # when its round commits, and a rank's next push joins the next round. If the context's timeout
   # passes first, the push is withdrawn. If the call is cancelled or its connection closes, the push
   # leaves the round, and a retry joins it again.
 
@@ -209,7 +211,7 @@ interface Store {
   #
   # The table goes on under a new id, with the same `origin`. A call that gives the old `tableId`
   # gets `notFound` and has changed nothing: describe the table, and make the call again. A push that
-  # waits for its sync round gets `busy`.
+  # waits for its round gets `busy`.
 
   renameTable @30 (context :Context, change :ChangeId, table :Text, newName :Text) -> ChangeReply;
   # `newName` must be free. Rows, slots, steps and initial rows stay. The table gets a new id, as
@@ -341,11 +343,17 @@ struct Context {
   # fails with `rolledBack`. Epoch 0 skips the check.
 
   timeoutMillis @2 :UInt32 = 30000;
-  # How long the node lets the call wait for a sync round, for `minVersion`, or for a disk that
+  # How long the node lets the call wait for a round, for `minVersion`, or for a disk that
   # has fallen behind.
 
   routing @3 :Routing;
   author @4 :Author;
+}
+
+struct Round {
+  job @0 :UInt64;   # The same on all ranks, and on no rank of another job: draw it at random.
+  rank @1 :UInt32;  # Below `size`.
+  size @2 :UInt32;  # The number of ranks, from 1 to 2^20. In sync mode it must be `gradsToWait`.
 }
 
 struct Author {
@@ -503,6 +511,7 @@ struct Settings {
   maxPushBytes @6 :UInt64;
   nodes @7 :List(Node);  # Empty unless there are several.
   lead @8 :UInt32;       # Its position in `nodes`.
+  modeIsUnstated @9 :Bool;  # The file states no mode, so only pushes that have a `round` wait.
 
   struct Node {
     name @0 :Text;

@@ -30,6 +30,16 @@ Author read(schema::Author::Reader from) {
   return author;
 }
 
+void write(schema::Round::Builder to, const Round& round) {
+  to.setJob(round.job);
+  to.setRank(round.rank);
+  to.setSize(round.size);
+}
+
+Round read(schema::Round::Reader from) {
+  return {from.getJob(), from.getRank(), from.getSize()};
+}
+
 void write(schema::RestoreOptions::Builder to, const RestoreOptions& options) {
   to.setForce(options.force);
   to.setKin(kj::arrayPtr(options.kin.data(), options.kin.size()));

@@ -134,6 +134,7 @@ void write(schema::Settings::Builder to, const StoreSettings& settings) {
   to.setNodeName(text(settings.node_name));
   to.setShards(settings.shards);
   to.setSync(settings.training.mode == TrainingMode::sync);
+  to.setModeIsUnstated(settings.training.mode == TrainingMode::unstated);
   to.setGradsToWait(settings.training.grads_to_wait);
   to.setMaxStaleness(or_minus_one(settings.training.max_staleness));
   to.setStalenessModulation(settings.training.staleness_modulation);
@@ -151,9 +152,10 @@ StoreSettings read(schema::Settings::Reader from) {
   std::vector<NodeAddress> nodes;
   for (const auto node : from.getNodes())
     nodes.push_back({read(node.getName()), read(node.getAddress())});
+  const TrainingMode stated = from.getSync() ? TrainingMode::sync : TrainingMode::async;
   return {.node_name = read(from.getNodeName()),
           .shards = from.getShards(),
-          .training = {.mode = from.getSync() ? TrainingMode::sync : TrainingMode::async,
+          .training = {.mode = from.getModeIsUnstated() ? TrainingMode::unstated : stated,
                        .grads_to_wait = from.getGradsToWait(),
                        .max_staleness = unless_negative(from.getMaxStaleness()),
                        .staleness_modulation = from.getStalenessModulation()},

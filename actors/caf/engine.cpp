@@ -82,9 +82,9 @@ Size size_of(const AnyCall& call, const NodeContext& context) {
   constexpr std::size_t kMostSmallBytes = std::size_t{64} << 10;
   if (const Read* const read = request_of<Read>(call)) return size_of(*read, context.reply_sizes);
   const Change* const change = request_of<Change>(call);
-  // In sync mode, a small push may complete a round, and so release the large ones of other ranks.
+  // A small push may complete a round, and so release the large ones of other ranks.
   const bool is_small_push = change != nullptr && change->kind() == ChangeKind::push &&
-                             context.settings.training.grads_to_wait <= 1 &&
+                             !round_of(*change, context.settings.training) &&
                              payload_bytes(*change) <= kMostSmallBytes;
   return is_small_push || request_of<Describe>(call) != nullptr ? Size::small : Size::large;
 }

@@ -344,7 +344,7 @@ std::string terms_of(const StoreSettings& settings) {
     terms[concat("the name of node ", i + 1)] = nodes[i].name;
     terms[concat("the address of node ", quote(nodes[i].name))] = nodes[i].address;
   }
-  const Json training = as_json(settings.training);
+  const Json training = as_configured(settings.training);
   for (const auto& item : training.items()) terms["[training] " + item.key()] = item.value();
   const StorageSettings& storage = settings.storage;
   terms["having a data_dir"] = !storage.data_dir.empty();

@@ -188,6 +188,7 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
   plan_tables(plan, change, catalog, settings);
   if (const auto* const push = change.as<PushGradients>()) {
     proposal.rank = push->rank;
+    proposal.round = push->round;
     if (!push->dense.empty()) plan_dense(plan, change, catalog, settings);
   } else if (const auto* const create = change.as<CreateTable>()) {
     CreateTable own = *create;

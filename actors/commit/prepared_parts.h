@@ -26,6 +26,7 @@ class PreparedParts {
     // A part that was found in the log at a start. It is on no shard until a decision names it.
     std::optional<Change> dormant;
     std::uint64_t bytes = 0;
+    std::optional<Round> round;    // The one that its push names.
     std::uint64_t beats_left = 0;  // Of its lease. Then the node asks the lead to be rid of it.
 
     void renew_lease();
@@ -42,7 +43,9 @@ class PreparedParts {
 
   std::uint64_t bytes() const { return bytes_; }
   // The parts may come to `limit`, and beyond it the largest may be there once for each rank. So a
-  // part of any size gets in, small ones pass beside it, and a sync round can always fill.
+  // part of any size gets in, small ones pass beside it, and a sync round can always fill. A round
+  // that pushes name can too: once one of its ranks has a part here, each of the others may add
+  // one.
   bool has_room_for(const Change& change, std::uint64_t limit, std::uint32_t ranks) const;
   // The lowest ticket of this incarnation that is held, or else the one after `last`.
   Ticket oldest(Ticket last) const;

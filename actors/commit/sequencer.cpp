@@ -13,10 +13,6 @@ Outcome applied_at(Version version, std::shared_ptr<const TableInfo> table = nul
   return {.reply = {.version = version, .applied = true, .table = std::move(table)}};
 }
 
-bool same_change(const ChangeId& one, const ChangeId& other) {
-  return one.client != 0 && one.client == other.client && one.sequence == other.sequence;
-}
-
 void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
   if (!table.spec.has_retention()) return;
   commit.clocks[table.id] = {table.clock,
@@ -48,7 +44,7 @@ ApplyTask Commit::task_for(TableId owner, std::vector<Ticket> prepared) const {
 Decisions Sequencer::propose(Proposal proposal) {
   if (std::optional<Outcome> earlier = records_.note_attempt(proposal.id)) {
     decisions_.outcomes.emplace_back(proposal.ticket, std::move(*earlier));
-  } else if (Attempt* const first = find_waiting(proposal.id)) {
+  } else if (Attempt* const first = rounds_.find(proposal.id)) {
     first->retries.push_back(proposal.ticket);
   } else if (proposal.unrecorded && !proposal.refusal) {
     decisions_.outcomes.emplace_back(proposal.ticket, Outcome{proposal.unrecorded});
@@ -74,8 +70,7 @@ void Sequencer::decide(Attempt& attempt) {
   if (proposal.unlogged && !does_nothing) throw Error(*proposal.unlogged);
   switch (proposal.kind) {
     case ChangeKind::push:
-      if (settings_.grads_to_wait > 1) return join_round(attempt);
-      return commit_pushes({&attempt, 1});
+      return push(attempt);
     case ChangeKind::assign:
     case ChangeKind::remove:
       return set_rows(attempt);
@@ -140,8 +135,10 @@ void Sequencer::change_tables(const Attempt& attempt) {
 // A waiting push cannot join a round once one of its tables has another id, or is gone. In the
 // first case nothing is recorded, so that its client can send it again.
 void Sequencer::release_pushes_to_lost_tables(const Commit& commit) {
-  remove_waiting_if([&](const Attempt& attempt) {
-    const std::optional<Error> refusal = failure_of([&] { checked_staleness(attempt.proposal); });
+  rounds_.remove_if([&](const Attempt& attempt) {
+    const std::optional<Error> refusal = failure_of([&] {
+      for (const Touch& touch : attempt.proposal.touches) catalog_.entry(touch.table);
+    });
     if (!refusal) return false;
     const auto has_heir = [&](const Touch& touch) {
       return std::ranges::any_of(commit.successions, [&](const Succession& each) {
@@ -244,6 +241,7 @@ void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
   const auto damping = static_cast<double>(
       settings_.staleness_modulation ? std::max<std::uint64_t>(staleness, 1) : 1);
 
+  const auto ranks = static_cast<std::uint32_t>(attempts.size());
   Commit& round = commit(attempts.front());
   Outcome outcome = applied_at(round.version);
   outcome.reply.staleness = staleness;  // A round reports the staleness of its first rank.
@@ -253,96 +251,72 @@ void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
     round.tickets.push_back(attempt.proposal.ticket);
     for (const Touch& touch : attempt.proposal.touches) {
       Catalog::Entry& table = catalog_.entry_with_id(touch.table.id);
-      const bool by_earlier_rank =
-          attempts.size() > 1 && table.history.steps_since(round.version - 1) > 0;
+      const bool by_earlier_rank = ranks > 1 && table.history.steps_since(round.version - 1) > 0;
       if (by_earlier_rank) continue;
       const double lr = touch.step.lr.value_or(table.info.spec.optimizer.lr);
-      round.steps.emplace_back(touch.table.id,
-                               Step{take_step(table), lr / damping, settings_.grads_to_wait});
+      round.steps.emplace_back(touch.table.id, Step{take_step(table), lr / damping, ranks});
     }
     settle(attempt, outcome);
   }
   std::ranges::sort(round.steps, {}, &TableSteps::value_type::first);
 }
 
-void Sequencer::join_round(Attempt& attempt) {
-  const std::optional<std::uint32_t> rank = attempt.proposal.rank;
-  if (!rank || *rank >= settings_.grads_to_wait) {
-    throw invalid_argument("with grads_to_wait = ", settings_.grads_to_wait,
-                           " a push needs a rank from 0 to ", settings_.grads_to_wait - 1,
-                           ", and this client has ", rank ? concat("rank ", *rank) : "none",
+void Sequencer::push(Attempt& attempt) {
+  const Proposal& push = attempt.proposal;
+  if (push.round) check_round(*push.round, settings_);
+  const std::optional<Round> round = settings_.round_for(push.round, push.rank);
+  if (!round) return commit_pushes({&attempt, 1});
+  if (round->rank >= round->size) {
+    throw invalid_argument("with grads_to_wait = ", round->size, " a push needs a rank from 0 to ",
+                           round->size - 1, ", and this client has ",
+                           push.rank ? concat("rank ", *push.rank) : "none",
                            ": pass rank to connect()");
   }
-  checked_staleness(attempt.proposal);
-  if (waiting_.contains(*rank) && waiting_[*rank].size() >= kMaxWaitingPerRank) {
-    throw Error(ErrorKind::out_of_capacity, concat("rank ", *rank, " has ", kMaxWaitingPerRank,
-                                                   " pushes waiting for later rounds already"));
-  }
-  waiting_[*rank].push_back(std::move(attempt));
+  checked_staleness(push);
+  rounds_.add(*round, attempt);
 }
 
-void Sequencer::check_lr_agrees(const Proposal& push) const {
+void Sequencer::check_lr_agrees(const Proposal& push, std::uint32_t rank,
+                                const Rounds::Open& round) const {
   for (const Touch& touch : push.touches) {
     // The ranks in the round agree already, so it is enough to compare with one of them.
-    for (const auto& [rank, other] : round_) {
+    for (const auto& [other_rank, other] : round) {
       const std::vector<Touch>& others = other.proposal.touches;
       const auto same = std::find_if(others.begin(), others.end(), [&](const Touch& candidate) {
         return candidate.table.id == touch.table.id;
       });
       if (same == others.end()) continue;
       if (lr_of(*same) == lr_of(touch)) break;
-      throw invalid_argument(describe_table(touch.table), ": lr differs between ranks: rank ",
-                             push.rank.value(), " has ", lr_of(touch), " and rank ", rank, " has ",
+      throw invalid_argument(describe_table(touch.table), ": lr differs between ranks: rank ", rank,
+                             " has ", lr_of(touch), " and rank ", other_rank, " has ",
                              lr_of(*same));
     }
   }
 }
 
-// Moves waiting pushes into the open round, and commits each round that fills. Only a round takes
-// steps, so a push that is fresh enough when it joins stays so.
 void Sequencer::advance_rounds() {
-  while (true) {
-    for (auto& [rank, queue] : waiting_) {
-      for (; !queue.empty() && !round_.contains(rank); queue.pop_front()) {
-        const Proposal& push = queue.front().proposal;
-        try {
-          checked_staleness(push);
-          check_lr_agrees(push);
-          round_.emplace(rank, std::move(queue.front()));
-        } catch (const Error& refusal) {
-          settle(queue.front(), {refusal});
-        }
-      }
-    }
-    std::erase_if(waiting_, [](const auto& entry) { return entry.second.empty(); });
-    if (round_.size() < settings_.grads_to_wait) return;
-
-    std::vector<Attempt> attempts;
-    for (auto& ranked : std::exchange(round_, {})) attempts.push_back(std::move(ranked.second));
-    commit_pushes(attempts);
-  }
-}
-
-Sequencer::Attempt* Sequencer::find_waiting(const ChangeId& id) {
-  for (auto& [rank, attempt] : round_) {
-    if (same_change(attempt.proposal.id, id)) return &attempt;
-  }
-  for (auto& [rank, queue] : waiting_) {
-    for (Attempt& attempt : queue) {
-      if (same_change(attempt.proposal.id, id)) return &attempt;
-    }
-  }
-  return nullptr;
-}
-
-void Sequencer::remove_waiting_if(const auto& predicate) {
-  std::erase_if(round_, [&](const auto& ranked) { return predicate(ranked.second); });
-  for (auto& [rank, queue] : waiting_) std::erase_if(queue, predicate);
+  const auto may_join = [&](const Attempt& push, std::uint32_t rank, const Rounds::Open& round) {
+    const std::optional<Error> refusal = failure_of([&] {
+      checked_staleness(push.proposal);
+      check_lr_agrees(push.proposal, rank, round);
+    });
+    if (refusal) settle(push, {refusal});
+    return !refusal;
+  };
+  rounds_.advance(may_join, [&](std::span<const Attempt> round) {
+    // Pushes from outside the round may have made it stale while it waited. All its ranks are then
+    // refused, so that they stay in step.
+    const std::optional<Error> stale = failure_of([&] {
+      for (const Attempt& attempt : round) checked_staleness(attempt.proposal);
+    });
+    if (!stale) return commit_pushes(round);
+    for (const Attempt& attempt : round) settle(attempt, {stale});
+  });
 }
 
 // `reason` gives the error that ends a waiting push, or nothing to let it wait on.
 void Sequencer::withdraw_if(const auto& reason) {
-  remove_waiting_if([&](const Attempt& attempt) {
+  rounds_.remove_if([&](const Attempt& attempt) {
     const std::optional<Error> refusal = reason(attempt.proposal);
     if (refusal) settle(attempt, {refusal});
     return refusal.has_value();
@@ -350,7 +324,7 @@ void Sequencer::withdraw_if(const auto& reason) {
 }
 
 Decisions Sequencer::drop_orphans(const std::function<bool(Ticket)>& caller_is_gone) {
-  remove_waiting_if([&](const Attempt& attempt) {
+  rounds_.remove_if([&](const Attempt& attempt) {
     const bool orphan = caller_is_gone(attempt.proposal.ticket) &&
                         std::all_of(attempt.retries.begin(), attempt.retries.end(), caller_is_gone);
     if (orphan) announce(attempt, {Error(ErrorKind::unavailable, "the caller is gone")});
@@ -360,7 +334,7 @@ Decisions Sequencer::drop_orphans(const std::function<bool(Ticket)>& caller_is_g
 }
 
 Decisions Sequencer::send_back(const std::function<bool(Ticket)>& is_outdated, const Error& error) {
-  remove_waiting_if([&](const Attempt& attempt) {
+  rounds_.remove_if([&](const Attempt& attempt) {
     if (!is_outdated(attempt.proposal.ticket)) return false;
     announce(attempt, {error});
     return true;
@@ -370,7 +344,7 @@ Decisions Sequencer::send_back(const std::function<bool(Ticket)>& is_outdated, c
 
 Decisions Sequencer::resolve(Ticket ticket, const ChangeId& id) {
   withdraw_if([&](const Proposal& push) {
-    return same_change(push.id, id) ? std::optional(aborted_on_request()) : std::nullopt;
+    return push.id.names_same_change(id) ? std::optional(aborted_on_request()) : std::nullopt;
   });
   decisions_.outcomes.emplace_back(ticket, records_.resolve(id));
   return take_decisions();
@@ -381,54 +355,15 @@ void Sequencer::replay_abort(const ChangeId& id) {
   records_.resolve(id);
 }
 
-Error Sequencer::round_is_late() const {
-  std::vector<std::string> missing;
-  constexpr std::size_t kMostNamed = 16;
-  for (std::uint32_t rank = 0; rank < settings_.grads_to_wait && missing.size() < kMostNamed;
-       ++rank) {
-    if (!round_.contains(rank)) missing.push_back(std::to_string(rank));
-  }
-  return {
-      ErrorKind::timeout,
-      concat("the round did not fill in time: ", round_.size(), " of ", settings_.grads_to_wait,
-             " pushes arrived, and none from rank ", join(missing), ". This push is withdrawn")};
-}
-
 Decisions Sequencer::expire(Clock::time_point now) {
-  if (round_.empty() || next_deadline() > now) return take_decisions();
-  const Error late = round_is_late();
-  for (auto& [rank, attempt] : round_) {
-    if (round_.size() < attempt.most_arrived) continue;
-    attempt.most_arrived = round_.size();
-    attempt.lateness = late;
-  }
-  remove_waiting_if([&](const Attempt& attempt) {
-    if (attempt.proposal.deadline > now) return false;
-    settle(attempt, {attempt.lateness.value_or(late)});
-    return true;
-  });
+  if (rounds_.next_deadline() > now) return take_decisions();
+  rounds_.expire(now, [&](const Attempt& attempt, const Error& late) { settle(attempt, {late}); });
   return take_decisions();
 }
 
 Decisions Sequencer::withdraw_all(const Error& reason) {
   withdraw_if([&](const Proposal&) { return std::optional(reason); });
   return take_decisions();
-}
-
-Clock::time_point Sequencer::next_deadline() const {
-  auto earliest = Clock::time_point::max();
-  for (const auto& [rank, attempt] : round_)
-    earliest = std::min(earliest, attempt.proposal.deadline);
-  for (const auto& [rank, queue] : waiting_) {
-    for (const Attempt& attempt : queue) earliest = std::min(earliest, attempt.proposal.deadline);
-  }
-  return earliest;
-}
-
-std::size_t Sequencer::waiting_pushes() const {
-  std::size_t count = round_.size();
-  for (const auto& [rank, queue] : waiting_) count += queue.size();
-  return count;
 }
 
 void Sequencer::settle(const Attempt& attempt, const Outcome& outcome) {
@@ -442,7 +377,7 @@ void Sequencer::announce(const Attempt& attempt, const Outcome& outcome) {
 }
 
 Decisions Sequencer::take_decisions() {
-  advance_rounds();
+  if (!rounds_.empty()) advance_rounds();
   return std::exchange(decisions_, {});
 }
 

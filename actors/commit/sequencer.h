@@ -1,35 +1,12 @@
 #pragma once
 
-#include <deque>
-
 #include "actors/commit/retry_records.h"
+#include "actors/commit/rounds.h"
 #include "actors/commit/table_plan.h"
 #include "actors/shard/tasks.h"
 #include "storage/wal/log_records.h"
 
 namespace embank {
-
-struct Touch {
-  TableRef table;
-  StepOptions step;
-};
-
-// What the sequencer needs to know of a prepared change. It does not grow with the rows.
-struct Proposal {
-  Ticket ticket = 0;
-  ChangeId id;
-  ChangeKind kind = ChangeKind::push;
-  Clock::time_point deadline = Clock::time_point::max();
-  std::optional<Error> refusal;   // A part was refused, so the change is to be aborted.
-  std::optional<Error> unlogged;  // The log has no room: abort it, if it would take a version.
-  // A refusal of this attempt alone. Nothing is recorded, so the client can send the change again.
-  std::optional<Error> unrecorded;
-  std::vector<Touch> touches;
-  std::optional<std::uint32_t> rank;
-  std::optional<std::uint64_t> steps;
-  std::shared_ptr<const Operation> operation;  // If it changes tables, or is an init_dense.
-  std::vector<DenseShape> dense;
-};
 
 // A table, or kDenseTable, and one of its shards.
 using ShardName = std::pair<TableId, std::uint32_t>;
@@ -70,12 +47,9 @@ struct Decisions {
 };
 
 // Orders changes into versions: the one place where a change is committed or aborted. Every
-// proposal gets exactly one outcome, at once or, in sync mode, when its round ends.
+// proposal gets exactly one outcome, at once or, if it joins a round, when that ends.
 class Sequencer {
  public:
-  // How many pushes of one rank may wait for their rounds.
-  static constexpr std::size_t kMaxWaitingPerRank = 64;
-
   Sequencer(std::uint64_t epoch, TrainingSettings settings)
       : settings_(settings), records_(epoch) {}
 
@@ -118,38 +92,26 @@ class Sequencer {
   Decisions withdraw_all(const Error& reason);
 
   // The largest time there is, if no push waits.
-  Clock::time_point next_deadline() const;
-  std::size_t waiting_pushes() const;
+  Clock::time_point next_deadline() const { return rounds_.next_deadline(); }
+  std::size_t waiting_pushes() const { return rounds_.waiting_pushes(); }
 
  private:
-  struct Attempt {
-    Proposal proposal;
-    std::vector<Ticket> retries;  // They wait for the same outcome.
-    // If the round is late, the error describes it as it was at its fullest. So it does not blame
-    // a rank that had arrived, and gave up a moment earlier.
-    std::size_t most_arrived = 0;
-    std::optional<Error> lateness;
-  };
-
   void decide(Attempt& attempt);
   void set_rows(const Attempt& attempt);
   void change_tables(const Attempt& attempt);
   void release_pushes_to_lost_tables(const Commit& commit);
   void set_dense(const Attempt& attempt);
-  void join_round(Attempt& attempt);
+  void push(Attempt& attempt);
   void advance_rounds();
   void commit_pushes(std::span<const Attempt> attempts);
   Commit& commit(const Attempt& attempt, Version at_least = 0);
 
   // These throw the reason to refuse a push.
   std::uint64_t checked_staleness(const Proposal& push) const;
-  void check_lr_agrees(const Proposal& push) const;
+  void check_lr_agrees(const Proposal& push, std::uint32_t rank, const Rounds::Open& round) const;
 
-  Error round_is_late() const;
   double lr_of(const Touch& touch) const;
   std::uint64_t take_step(Catalog::Entry& table);
-  Attempt* find_waiting(const ChangeId& id);
-  void remove_waiting_if(const auto& predicate);
   void withdraw_if(const auto& reason);
   void announce(const Attempt& attempt, const Outcome& outcome);
   void settle(const Attempt& attempt, const Outcome& outcome);
@@ -158,8 +120,7 @@ class Sequencer {
   TrainingSettings settings_;
   Catalog catalog_;
   RetryRecords records_;
-  std::map<std::uint32_t, Attempt> round_;                // The open round, by rank.
-  std::map<std::uint32_t, std::deque<Attempt>> waiting_;  // For later rounds. No queue is empty.
+  Rounds rounds_;
   Decisions decisions_;
 };
 

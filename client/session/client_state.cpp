@@ -98,7 +98,7 @@ void ClientState::drop_drafts(std::vector<UnwantedDraft> drafts) {
 
 ChangeReply ClientState::commit(Change change, const CallContext& context) {
   // A client's changes keep their order, but none waits for a round that other ranks must fill.
-  if (session_->settings().training.grads_to_wait == 1) pushes_.wait_for_earlier(context.deadline);
+  if (!pushes_.waits_for_a_round()) pushes_.wait_for_earlier(context.deadline);
   return session_->commit(std::move(change), context);
 }
 

@@ -43,6 +43,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, std::vector<PartSource
                                            const CallContext& context) {
   std::uint64_t bytes = payload_bytes(change);
   for (const PartSource& source : sources) bytes += source.positions.size() * sizeof(std::uint32_t);
+  const bool joins_round = round_of(change, session_.training()).has_value();
   std::unique_lock lock(mutex_);
   const auto has_room = [&] {
     return added_ == finished_ || (added_ - finished_ < kMaxPushes && bytes_ + bytes <= kMaxBytes);
@@ -58,6 +59,7 @@ std::shared_ptr<QueuedPush> PushQueue::add(Change change, std::vector<PartSource
   items_.push_back(std::move(item));
   bytes_ += bytes;
   ++added_;
+  if (joins_round) last_in_round_ = added_;
   changed_.notify_all();
   return push;
 }
@@ -113,6 +115,11 @@ void PushQueue::wait_for_earlier(const Deadline& deadline) {
   if (!deadline.wait(changed_, lock, [&] { return finished_ >= earlier; })) {
     throw still_busy(deadline);
   }
+}
+
+bool PushQueue::waits_for_a_round() {
+  const std::lock_guard lock(mutex_);
+  return finished_ < last_in_round_;
 }
 
 void PushQueue::forget_rollbacks() {

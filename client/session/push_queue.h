@@ -32,6 +32,9 @@ class PushQueue {
   // Waits for the pushes added so far. Throws a timeout at the deadline.
   void wait_for_earlier(const Deadline& deadline);
 
+  // Whether a push that is queued or under way has to wait for other ranks.
+  bool waits_for_a_round();
+
   // Drops the unread rolled_back errors, for a client that has itself just restored the store.
   void forget_rollbacks();
 
@@ -61,6 +64,7 @@ class PushQueue {
   std::uint64_t bytes_ = 0;
   std::uint64_t added_ = 0;
   std::uint64_t finished_ = 0;
+  std::uint64_t last_in_round_ = 0;  // What `added_` was after the latest push that joins a round.
   std::deque<std::shared_ptr<QueuedPush>> failed_;
   bool stopping_ = false;
   std::thread sender_;  // Started by the first push.

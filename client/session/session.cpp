@@ -56,6 +56,11 @@ StoreSettings Session::settings() const {
   return settings_;
 }
 
+TrainingSettings Session::training() const {
+  const std::lock_guard lock(mutex_);
+  return settings_.training;
+}
+
 NodeNumber Session::nodes() const {
   const std::lock_guard lock(mutex_);
   return settings_.cluster.size();

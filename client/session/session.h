@@ -23,6 +23,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const ClientOptions& options() const { return options_; }
   bool shares_memory() const { return shares_memory_; }
   StoreSettings settings() const;
+  TrainingSettings training() const;
   NodeNumber nodes() const;
 
   // A deadline that starts now. One for the background does not run the user's interrupt check.

@@ -276,6 +276,7 @@ ChangeReply perform(Exchange& exchange, const Change& request, const CallContext
     auto call = exchange.store().pushRequest();
     wire::write(call.initDenseStep(), push->dense_step);
     call.setRank(wire::or_minus_one(push->rank));
+    if (push->round) wire::write(call.initRound(), *push->round);
     return send_with_parts(exchange, call, request, context, push->sent_as);
   }
   if (const auto* const assign = request.as<AssignRows>()) {

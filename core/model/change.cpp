@@ -103,6 +103,24 @@ std::uint64_t host_bytes(const Change& change) {
   return bytes;
 }
 
+std::optional<Round> round_of(const Change& change, const TrainingSettings& training) {
+  const auto* const push = change.as<PushGradients>();
+  return push != nullptr ? training.round_for(push->round, push->rank) : std::nullopt;
+}
+
+void check_round(const Round& round, const TrainingSettings& training) {
+  if (round.size == 0 || round.size > kMostRanks)
+    throw invalid_argument("a round has from 1 to ", kMostRanks, " ranks, not ", round.size);
+  if (round.rank >= round.size)
+    throw invalid_argument("a round of ", round.size, " ranks has no rank ", round.rank);
+  if (training.mode == TrainingMode::sync && round.size != training.grads_to_wait) {
+    throw invalid_argument("this job has ", round.size, " ranks, but the node's file says mode = ",
+                           "\"sync\" with grads_to_wait = ", training.grads_to_wait,
+                           ". Make them equal, or take both keys out of the file: each job then ",
+                           "gets rounds of its own size");
+  }
+}
+
 void check_push_size(std::uint64_t bytes, const StoreSettings& settings) {
   if (bytes <= settings.max_push_bytes) return;
   throw invalid_argument("this change has ", bytes, " bytes, and max_push_bytes allows ",

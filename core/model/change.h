@@ -24,6 +24,10 @@ struct ChangeId {
   std::uint64_t sequence = 0;
   // The earlier sequence numbers whose outcome the client still wants. It confirms all others.
   std::vector<std::uint64_t> unconfirmed;
+
+  bool names_same_change(const ChangeId& other) const {
+    return client != 0 && client == other.client && sequence == other.sequence;
+  }
 };
 
 inline constexpr std::size_t kMaxUnconfirmed = 1024;
@@ -82,6 +86,7 @@ struct PushGradients {
   std::vector<DensePart> dense;
   StepOptions dense_step;
   std::optional<std::uint32_t> rank;
+  std::optional<Round> round;
   // The client library in this process made the gradients distinct and finite. Never set by RPC.
   bool gradients_checked = false;
   DType sent_as = DType::float32;  // How the tables' gradients travel over RPC.
@@ -246,6 +251,12 @@ std::uint64_t payload_bytes(const Change& change);
 std::uint64_t payload_bytes(std::span<const MovedRows> moved);
 
 std::uint64_t host_bytes(const Change& change);
+
+// The round that a change waits for, if it is a push and does.
+std::optional<Round> round_of(const Change& change, const TrainingSettings& training);
+
+// Throws unless a push may name that round.
+void check_round(const Round& round, const TrainingSettings& training);
 
 // Throws the error that names max_push_bytes.
 void check_push_size(std::uint64_t bytes, const StoreSettings& settings);

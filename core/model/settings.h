@@ -9,18 +9,31 @@
 #include <vector>
 
 #include "core/model/cluster_map.h"
+#include "embank/jobs.h"
 #include "embank/spec.h"
 
 namespace embank {
 
-enum class TrainingMode : std::uint8_t { async, sync };
+// Which pushes wait for a round: none, all, or, where no file states a mode, those that name one.
+enum class TrainingMode : std::uint8_t { async, sync, unstated };
+
+inline constexpr std::uint32_t kMostRanks = 1 << 20;
 
 // The [training] section of the configuration.
 struct TrainingSettings {
-  TrainingMode mode = TrainingMode::async;
+  TrainingMode mode = TrainingMode::unstated;
   std::uint32_t grads_to_wait = 1;
   std::optional<std::uint64_t> max_staleness;  // No limit if absent.
   bool staleness_modulation = false;
+
+  // The round that a push waits for, if any, given the one that it names and its client's rank. In
+  // sync mode, those that name none count as job 0, and a missing rank comes out as too high.
+  std::optional<Round> round_for(const std::optional<Round>& named,
+                                 std::optional<std::uint32_t> rank) const {
+    if (mode == TrainingMode::async) return std::nullopt;
+    const Round round = named.value_or(Round{0, rank.value_or(grads_to_wait), grads_to_wait});
+    return round.size > 1 ? std::optional(round) : std::nullopt;
+  }
 };
 
 // What an acknowledged change survives: nothing past the last checkpoint, a crash of the process,

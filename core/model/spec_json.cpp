@@ -194,6 +194,12 @@ Json as_json(const TrainingSettings& training) {
           {"staleness_modulation", training.staleness_modulation}};
 }
 
+Json as_configured(const TrainingSettings& training) {
+  Json keys = as_json(training);
+  if (training.mode == TrainingMode::unstated) keys["mode"] = nullptr;
+  return keys;
+}
+
 Initializer parse_initializer(std::string_view text) {
   const Json value = parse_json(text);
   return within("initializer", [&] { return initializer_from_json(value); });

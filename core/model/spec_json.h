@@ -25,7 +25,10 @@ TableSpec spec_from_json(const std::string& name, const nlohmann::ordered_json& 
 nlohmann::ordered_json as_json(const Initializer& initializer);
 nlohmann::ordered_json as_json(const Optimizer& optimizer);
 nlohmann::ordered_json as_json(const TableSpec& spec);  // Without the name.
+// In a status, a mode that no file states shows as "async", which it is for a plain push.
 nlohmann::ordered_json as_json(const TrainingSettings& training);
+// Here it is null instead.
+nlohmann::ordered_json as_configured(const TrainingSettings& training);
 
 // These do the same with JSON text. They throw Error, which names the table.
 Initializer parse_initializer(std::string_view text);

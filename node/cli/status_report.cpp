@@ -95,6 +95,8 @@ std::string training_line(const Json& status) {
   if (line == "sync") {
     line += concat(", ", training["grads_to_wait"], " pushes a round, ", status["waiting_pushes"],
                    " waiting");
+  } else if (status["waiting_pushes"] != 0) {
+    line += concat(", ", status["waiting_pushes"], " waiting for a round");
   }
   if (!training["max_staleness"].is_null()) {
     line += concat(", max_staleness ", training["max_staleness"]);

@@ -14,7 +14,6 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr std::uint32_t kMostDefaultShards = 16;  // More would only make each message smaller.
-constexpr std::uint64_t kMostRanks = 1 << 20;
 constexpr std::uint64_t kMostStaleness = 1 << 20;
 constexpr std::uint64_t kMostTables = 1 << 15;  // Their description must fit a message.
 

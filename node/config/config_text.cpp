@@ -81,7 +81,7 @@ std::string to_toml(const NodeConfig& config) {
          {"cert_file", unless_empty(node.tls.cert_file)},
          {"key_file", unless_empty(node.tls.key_file)}}));
   }
-  sections.push_back(toml_section("[training]", as_json(config.store.training)));
+  sections.push_back(toml_section("[training]", as_configured(config.store.training)));
   sections.push_back(
       toml_section("[limits]", {{"max_push_bytes", config.store.max_push_bytes},
                                 {"max_tables", config.store.max_tables},

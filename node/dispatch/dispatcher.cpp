@@ -212,8 +212,8 @@ void Dispatcher::admit(CallScope& scope, const ReplySizes& sizes) {
 
 void Dispatcher::admit_change(CallScope& scope, const Change& change) {
   Caller& caller = *scope.caller_;
-  const bool joins_round = node_.settings.training.grads_to_wait > 1 &&
-                           change.kind() == ChangeKind::push && change.portion != Portion::part;
+  const bool joins_round =
+      round_of(change, node_.settings.training) && change.portion != Portion::part;
   if (budget(scope.is_relayed_).is_full_of_orphans()) {
     throw busy(caller,
                "it still works on calls whose clients have left, and max_bytes_in_flight is " +

@@ -69,9 +69,9 @@ void Relay::submit(const AnyCall& call, Order& order) {
   const std::lock_guard lock(mutex_);
   std::erase_if(order, [](const auto& each) { return *each.second; });
   // A push that waits for its round holds up only the next push of the same rank.
-  const auto* const push = change != nullptr ? change->as<PushGradients>() : nullptr;
-  const bool in_round = has_rounds_ && push != nullptr;
-  const std::optional<std::uint32_t> lane = in_round ? push->rank : std::nullopt;
+  const std::optional<Round> round =
+      change != nullptr ? round_of(*change, training_) : std::nullopt;
+  const Lane lane = round ? Lane({round->job, round->rank}) : std::nullopt;
   const bool is_ordered = change != nullptr || request_of<Resolve>(call);
   std::vector<IsOver> earlier;
   for (const auto& [other, last] : order) {

@@ -17,14 +17,15 @@ class Relay {
   using IsOver = std::shared_ptr<bool>;
   // Keeps the changes of one connection in order. It holds the latest push of each rank that waits
   // for a round, and under the empty key the latest of all other changes.
-  using Order = std::map<std::optional<std::uint32_t>, IsOver>;
+  using Lane = std::optional<std::pair<std::uint64_t, std::uint32_t>>;  // A job and a rank.
+  using Order = std::map<Lane, IsOver>;
 
   using Router = std::shared_ptr<Transport>;
 
   // Reads share `router`. Each client that makes changes gets one of its own from `make_router`, so
   // that the lead can tell from its connections whether that client is still there.
   Relay(const StoreSettings& settings, Router router, std::function<Router()> make_router)
-      : has_rounds_(settings.training.grads_to_wait > 1),
+      : training_(settings.training),
         router_(std::move(router)),
         make_router_(std::move(make_router)) {}
   // Interrupts the calls, and waits for them.
@@ -38,7 +39,7 @@ class Relay {
   template <class Request>
   void run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier);
 
-  const bool has_rounds_;
+  const TrainingSettings training_;
   const Router router_;
   const std::function<Router()> make_router_;
   std::mutex mutex_;

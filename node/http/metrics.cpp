@@ -225,7 +225,7 @@ void expose_members(Exposition& out, const std::vector<NodeStatus>& nodes,
 
 void expose_store(Exposition& out, const Description& store, const StoreSettings& settings) {
   out.gauge("embank_version", "The newest version that this node has.").sample(store.stamp.version);
-  out.gauge("embank_waiting_pushes", "Pushes that wait for their round, in sync mode.")
+  out.gauge("embank_waiting_pushes", "Pushes that wait for their round.")
       .sample(store.waiting_pushes);
   out.gauge("embank_memory_used_bytes", "Host memory that counts towards this node's limit.")
       .sample(store.memory.used);

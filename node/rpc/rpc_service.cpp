@@ -252,6 +252,7 @@ class RpcService final : public schema::Store::Server {
       PushGradients push{.dense_step = wire::read(params.getDenseStep())};
       const std::int64_t rank = std::min<std::int64_t>(params.getRank(), UINT32_MAX);
       if (rank >= 0) push.rank = static_cast<std::uint32_t>(rank);
+      if (params.hasRound()) push.round = wire::read(params.getRound());
       return push;
     });
   }

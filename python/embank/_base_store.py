@@ -144,8 +144,12 @@ class BaseStore:
         lr: _Rates,
         wait: bool,
         revision: int | None = None,
+        round: tuple[int, int, int] | None = None,
     ) -> int | _native.PendingPush:
-        """With a `revision`, it raises TablesChanged if a table is newer than that."""
+        """With a `revision`, it raises TablesChanged if a table is newer than that.
+
+        A `round` is a job's id, this process's rank in the job, and the number of ranks.
+        """
         on_host, on_gpus = ([], []) if tables is None else as_gradients(tables)
         if self._handle.job.leftovers:
             names = [*(tables or ()), *(() if dense is None else [""])]
@@ -158,6 +162,7 @@ class BaseStore:
             bool(wait),
             on_gpus,
             revision,
+            round,
         )
 
     def init_dense(

@@ -73,12 +73,15 @@ def push_at_current_rates(
     updates: Mapping[str, Any],
     base_versions: Mapping[str, int],
     rates: Callable[[KnownTables], Mapping[str, float]],
+    round: tuple[int, int, int] | None = None,
 ) -> int:
     """Pushes at the `rates` for the tables as they are. It asks again if one was just altered."""
     while True:
         known = known_tables(store)
         try:
-            version = store._push(updates, None, base_versions, rates(known), True, known.revision)
+            version = store._push(
+                updates, None, base_versions, rates(known), True, known.revision, round
+            )
             return cast(int, version)
         except _native.TablesChanged:
             continue

@@ -115,6 +115,7 @@ class Client:
         wait: bool,
         device_gradients: Sequence[_OnGpu],
         revision: int | None,
+        round: tuple[int, int, int] | None,  # job, rank, size
         /,
     ) -> int | PendingPush: ...
     def pull_dense(

@@ -166,12 +166,15 @@ class Client {
     return nb::make_tuple(matrices, pulled.version, pulled.newest_version);
   }
 
-  nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
-                  const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
-                  const PerTableTuple<Version>& base_version, bool wait,
-                  const std::vector<DeviceTuple<const float>>& on_devices,
-                  std::optional<std::uint64_t> revision) const {
+  nb::object push(
+      const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
+      const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
+      const PerTableTuple<Version>& base_version, bool wait,
+      const std::vector<DeviceTuple<const float>>& on_devices,
+      std::optional<std::uint64_t> revision,
+      std::optional<std::tuple<std::uint64_t, std::uint32_t, std::uint32_t>> round) const {
     Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version), revision};
+    if (round) push.round = std::make_from_tuple<Round>(*round);
     for (const auto& [feature, values] : gradients) {
       push.gradients.push_back({feature_of(feature), span_of(values)});
     }

@@ -19,6 +19,7 @@ struct Totals {
   std::uint64_t rollbacks = 0;
   std::uint64_t resolved = 0;
   std::uint64_t alters = 0;
+  std::uint64_t named_rounds = 0;
   std::uint64_t mistakes = 0;
   std::uint64_t refusals = 0;
   std::uint64_t checkpoints = 0;
@@ -59,7 +60,13 @@ class Run {
         cluster_(seed, settings_, nodes_for(seed), seed % 7 % nodes_for(seed)),
         operator_(cluster_, settings_.storage),
         totals_(totals) {
-    for (std::uint32_t rank = 0; rank < 2; ++rank) clients_.emplace_back(cluster_, ledger_, rank);
+    // A quarter of the runs have two jobs that name their rounds, on nodes that state no mode.
+    const bool names_rounds = seed % 4 == 1;
+    for (std::uint32_t i = 0; i < (names_rounds ? 4 : 2); ++i) {
+      const Round round{1 + i / 2, i % 2, 2};
+      clients_.emplace_back(cluster_, ledger_, round.rank,
+                            names_rounds ? std::optional(round) : std::nullopt);
+    }
     // Most runs destroy nothing, so that any loss in them is a failure.
     destroys_ = !settings_.storage.logs_changes() || cluster_.chance(35);
     makes_mistakes_ = !destroys_ && cluster_.chance(60);
@@ -94,6 +101,7 @@ class Run {
     const Observation last = final_state();
     std::vector<bool> survives(ledger_.pushes.size());
     for (std::size_t k = 0; k < survives.size(); ++k) survives[k] = check_push(k, last);
+    check_rounds(survives);
     for (const Observation& observation : ledger_.observations)
       check_observation(observation, survives);
     for (const Ledger::Assurance& each : ledger_.assurances) check_assurance(each, survives);
@@ -246,6 +254,21 @@ class Run {
     return survives;
   }
 
+  // Pushes share a version only if they are different ranks of one job.
+  void check_rounds(const std::vector<bool>& survives) {
+    std::map<Version, std::optional<Round>> by_version;
+    for (std::size_t k = 0; k < survives.size(); ++k) {
+      const Ledger::Push& push = ledger_.pushes[k];
+      if (!survives[k] || !push.acknowledged) continue;
+      const auto [first, is_first] = by_version.try_emplace(push.acknowledged->version, push.round);
+      if (is_first) continue;
+      const std::optional<Round>& other = first->second;
+      REQUIRE((push.round && other && push.round->job == other->job &&
+               push.round->rank != other->rank));
+      if (push.round.value().job != 0) ++totals_.named_rounds;
+    }
+  }
+
   // An observation has exactly the pushes up to its version.
   void check_observation(const Observation& observation, const std::vector<bool>& survives) {
     const bool counts = is_in_history(observation.stamp);
@@ -331,6 +354,7 @@ TEST_CASE("a cluster keeps its promises under any faults") {
   if (seeds < 100) return;
   CHECK(totals.acknowledged > 4 * seeds);
   CHECK(totals.alters > seeds / 2);
+  CHECK(totals.named_rounds > seeds / 10);
   CHECK(totals.crashes > seeds);
   CHECK(totals.mistakes > seeds / 10);
   CHECK(totals.refusals > seeds / 10);

@@ -30,6 +30,7 @@ struct Ledger {
     std::set<Cell> cells;
     std::optional<Stamp> acknowledged;  // With the version that it took.
     bool refused = false;
+    std::optional<Round> round;  // The one that it had to wait for.
   };
 
   // A call succeeded at this stamp, and its client had heard of no rollback that undid these

@@ -36,6 +36,13 @@ struct Fixture {
     return propose(proposal);
   }
 
+  Ticket push_in(Round round, StepOptions step = {}) {
+    Proposal proposal = push_to("a", step);
+    proposal.round = round;
+    proposal.deadline = Clock::time_point() + 1s * round.job;
+    return propose(proposal);
+  }
+
   Ticket resolve(const ChangeId& id) {
     record(sequencer.resolve(++last_ticket, id));
     return last_ticket;
@@ -159,6 +166,58 @@ TEST_CASE("a push that times out later blames no rank that gave up before it") {
     store.record(store.sequencer.expire(store.sequencer.next_deadline()));
     store.check_refused(ticket, ErrorKind::timeout, "2 of 3 pushes arrived, and none from rank 1.");
   }
+}
+
+TEST_CASE("each job has rounds of its own, and plain pushes pass them") {
+  Fixture store;
+  const Ticket second = store.push_in({7, 1, 2}, {.base_version = 2});
+  const Ticket of_other_job = store.push_in({8, 0, 3}, {.lr = 5});
+  CHECK(store.version_of(store.push_as(0)) == 3);
+  CHECK(store.version_of(store.push_in({9, 0, 1})) == 4);
+  const Ticket first = store.push_in({7, 0, 2}, {.base_version = 2});
+  CHECK(store.commits.back().tickets == std::vector{first, second});
+  CHECK(store.commits.back().task_for(1, {}).step.ranks == 2);
+  CHECK(store.version_of(second) == 5);
+  CHECK(store.sequencer.waiting_pushes() == 1);
+
+  const Ticket patient = store.push_in({20, 1, 2});
+  store.record(store.sequencer.expire(store.sequencer.next_deadline()));
+  store.check_refused(of_other_job, ErrorKind::timeout,
+                      "1 of 3 pushes arrived, and none from rank 1, 2");
+  CHECK_FALSE(store.outcomes.contains(patient));
+  // Nothing is left of a job whose pushes have ended, not even its size.
+  store.push_in({8, 1, 2});
+  CHECK(store.version_of(store.push_in({8, 0, 2})) == 6);
+}
+
+TEST_CASE("a round that cannot exist is refused") {
+  Fixture store;
+  store.push_in({7, 0, 2});
+  store.check_refused(store.push_in({7, 1, 3}), ErrorKind::invalid_argument, "disagree");
+  store.check_refused(store.push_in({7, 2, 2}), ErrorKind::invalid_argument, "no rank 2");
+  store.check_refused(store.push_in({7, 0, 0}), ErrorKind::invalid_argument, "not 0");
+  CHECK(store.sequencer.waiting_pushes() == 1);
+}
+
+TEST_CASE("a round that grew stale while it waited is refused whole") {
+  Fixture store({.max_staleness = 0});
+  const Ticket first = store.push_in({7, 0, 2}, {.base_version = 2});
+  store.push_as(0);
+  const Ticket fresh = store.push_in({7, 1, 2}, {.base_version = 3});
+  for (const Ticket ticket : {first, fresh}) store.check_refused(ticket, ErrorKind::stale_push);
+  CHECK(store.sequencer.catalog().version == 3);
+}
+
+TEST_CASE("a mode that is stated decides whether a push waits") {
+  Fixture async({TrainingMode::async});
+  CHECK(async.version_of(async.push_in({7, 0, 2})) == 3);
+
+  Fixture sync(kThreeRanks);
+  sync.check_refused(sync.push_in({7, 0, 2}), ErrorKind::invalid_argument, "grads_to_wait = 3");
+  sync.push_in({7, 0, 3});
+  sync.push_in({8, 1, 3});
+  sync.push_as(2);
+  CHECK(sync.sequencer.waiting_pushes() == 3);
 }
 
 TEST_CASE("a retry gets the first attempt's outcome") {

@@ -20,8 +20,9 @@ TableRef ref_to(const TableInfo& table, bool is_known) {
 
 }  // namespace
 
-SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank)
-    : cluster_(cluster), ledger_(ledger), rank_(rank) {
+SimulatedClient::SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank,
+                                 std::optional<Round> round)
+    : cluster_(cluster), ledger_(ledger), rank_(rank), round_(round) {
   start_process();
 }
 
@@ -174,6 +175,8 @@ Change SimulatedClient::make_push(const std::vector<TableInfo>& tables, std::siz
   const auto value = [&] { return cluster_.chance(3) ? std::nanf("") : -1.0F; };
   const bool is_known = cluster_.chance(90);
   PushGradients change{.rank = rank_};
+  if (round_ && cluster_.chance(85)) change.round = round_;
+  ledger_.pushes[push].round = cluster_.training().round_for(change.round, rank_);
   for (std::size_t t = 0; t < kTables.size(); ++t) {
     std::vector<Id> ids;
     for (Id id = 0; id < Id{kIds}; ++id) {

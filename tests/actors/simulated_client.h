@@ -13,7 +13,9 @@ namespace embank::testing {
 // In the middle of a call it may be interrupted, close its store, or die and be replaced.
 class SimulatedClient {
  public:
-  SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank);
+  // With a `round`, most of its pushes name that.
+  SimulatedClient(SimulatedCluster& cluster, Ledger& ledger, std::uint32_t rank,
+                  std::optional<Round> round);
 
   // Call it with each beat. Without `may_begin`, it only settles what it has begun.
   void beat(bool may_begin);
@@ -64,6 +66,7 @@ class SimulatedClient {
   SimulatedCluster& cluster_;
   Ledger& ledger_;
   std::uint32_t rank_;
+  std::optional<Round> round_;
   std::list<Process> processes_;  // The last is the present one.
   std::list<Doubt> doubts_;
   std::size_t calls_ = 0;

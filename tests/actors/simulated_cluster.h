@@ -40,6 +40,7 @@ class SimulatedCluster {
 
   NodeNumber size() const { return static_cast<NodeNumber>(processes_.size()); }
   const ClusterMap& map() const { return settings_.cluster; }
+  const TrainingSettings& training() const { return settings_.training; }
   NodeNumber lead() const { return map().lead(); }
   std::uint64_t draw(std::uint64_t below) { return random_() % below; }
   bool chance(unsigned percent) { return draw(100) < percent; }

@@ -148,6 +148,7 @@ struct Push {
   // For a caller that works out `lr` from the tables' specs: the Store::tables_revision as of which
   // it did so. The push then throws TablesChanged rather than apply that lr to another optimizer.
   std::optional<std::uint64_t> revision;
+  std::optional<Round> round;  // Its rank counts here, and not that of ClientOptions.
 };
 
 // See Push::revision. Nothing was sent.
@@ -379,8 +380,8 @@ class Store {
   // First waits for the store to reach `min_version`.
   Pulled pull(const std::vector<Lookup>& lookups, Version min_version = 0) const;
 
-  // In sync mode, returns when the push's round commits. If an earlier push_async failed and nobody
-  // read the error, throws EarlierPushFailed instead of pushing.
+  // A push that waits for a round returns when that commits. If an earlier push_async failed and
+  // nobody read the error, throws EarlierPushFailed instead of pushing.
   Version push(const Push& push) const;
 
   // Checks and copies the gradients, and sends them in the background. Pushes keep their order, and

@@ -20,6 +20,15 @@ struct JobIdentity {
   std::optional<std::uint32_t> rank;
 };
 
+// The round that a push belongs to. The store waits for one push from each rank of that job, and
+// applies them as one version. A node whose file says `mode = "async"` does not wait.
+struct Round {
+  std::uint64_t job =
+      0;  // The same on all ranks, and on no rank of another job: draw it at random.
+  std::uint32_t rank = 0;
+  std::uint32_t size = 1;  // The number of ranks.
+};
+
 // Lets a restore undo changes to some tables only.
 struct RestoreScope {
   // A table counts by its name in the checkpoint, or by its name now.

@@ -45,7 +45,9 @@ function nodeRow(node, index, nodes) {
 
 function describeTraining({ training, waiting_pushes, follower }) {
   if (follower) return "a read-only follower";
-  if (training.mode !== "sync") return "async training";
+  if (training.mode !== "sync") {
+    return waiting_pushes ? `async training, ${waiting_pushes} waiting for a round` : "async training";
+  }
   return `sync training, ${training.grads_to_wait} pushes a round, ${waiting_pushes} waiting`;
 }
 

@@ -63,8 +63,12 @@ class TableProgram::Recorder final : public UniformTransport<Recorder> {
 };
 
 TableProgram::TableProgram(SimulatedCluster& cluster, Timeline& timeline, Tally& tally,
-                           std::optional<std::uint32_t> rank)
-    : cluster_(cluster), timeline_(timeline), tally_(tally), rank_(rank) {
+                           std::optional<std::uint32_t> rank, bool names_rounds)
+    : cluster_(cluster),
+      timeline_(timeline),
+      tally_(tally),
+      rank_(rank),
+      names_rounds_(names_rounds) {
   start_process();
 }
 
@@ -231,6 +235,7 @@ void TableProgram::push() {
   const std::set names{any_name(), any_name()};
   commit("push", [&] {
     PushGradients push{.rank = rank_};
+    if (names_rounds_ && rank_ && cluster_.chance(85)) push.round = Round{1, *rank_, 2};
     for (const std::string& name : names) push.tables.push_back(some_rows(known(name), true));
     return push;
   });

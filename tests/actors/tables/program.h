@@ -19,7 +19,7 @@ class TableProgram {
   // One with a rank mostly pushes. One without never does, and also takes, tags and restores
   // checkpoints.
   TableProgram(SimulatedCluster& cluster, Timeline& timeline, Tally& tally,
-               std::optional<std::uint32_t> rank);
+               std::optional<std::uint32_t> rank, bool names_rounds);
 
   // Call it with each beat. Without `may_begin`, it only ends what it has begun.
   void beat(bool may_begin);
@@ -74,6 +74,7 @@ class TableProgram {
   Timeline& timeline_;
   Tally& tally_;
   std::optional<std::uint32_t> rank_;
+  bool names_rounds_;
   bool forces_ = cluster_.chance(40);  // Whether some of its restores are forced.
   std::list<Process> processes_;       // The last is the present one.
   bool is_busy_ = false;

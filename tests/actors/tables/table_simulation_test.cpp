@@ -19,7 +19,7 @@ class TableRun {
     cluster_.on_decision = std::bind_front(&TableRun::on_decision, this);
     cluster_.on_message = std::bind_front(&TableRun::on_message, this);
     for (const std::optional<std::uint32_t> rank : {std::optional(0U), {1U}, {}})
-      programs_.emplace_back(cluster_, timeline_, tally, rank);
+      programs_.emplace_back(cluster_, timeline_, tally, rank, seed % 4 == 1);
   }
 
   // The programs work while faults strike.

@@ -1,0 +1,115 @@
+"""Pushes that name their round, as `embank.torch` makes them: (job, rank, size)."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import embank
+from checks import assert_same_bits, exact_table, noise, ones, refused, state
+from data_directory import eventually, settings
+
+IDS = np.arange(100)  # Enough to reach every node of a cluster.
+JOB, OTHER_JOB = 2**64 - 1, 5
+
+
+def push(store, round_, gradients=None, wait=True, dense=None):
+    gradients = ones(len(IDS), 2) if gradients is None else gradients
+    return store._push({"t": (IDS, gradients)}, dense, None, None, wait, round=round_)
+
+
+def wait_until_waiting(store, count):
+    eventually(lambda: store.status()["waiting_pushes"] == count)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(4) as threads:
+        yield threads
+
+
+def test_each_job_has_its_own_rounds_and_plain_pushes_pass_them(store, pool):
+    table = store.create_table("t", 2, optimizer="adam", initializer=0.0)
+    twin = store.create_table("twin", 2, optimizer="adam", initializer=0.0)
+    table.pull(IDS)  # Every push below is stale, which a default node does not mind.
+    gradients = [noise(rank, len(IDS), 2) * 100**rank for rank in range(3)]
+    early = [pool.submit(push, store, (JOB, rank, 3), gradients[rank]) for rank in (2, 0)]
+    other = pool.submit(push, store, (OTHER_JOB, 1, 2))
+    wait_until_waiting(store, 3)
+
+    version = push(store, None)
+    assert push(store, (OTHER_JOB, 0, 2)) == other.result() == version + 1
+    assert not any(each.done() for each in early)
+    last = push(store, (JOB, 1, 3), gradients[1])
+    assert [each.result() for each in early] == [last, last] == [version + 2] * 2
+
+    for total in ones(len(IDS), 2), 2 * ones(len(IDS), 2), sum(gradients):
+        twin.push(IDS, total)
+    assert_same_bits(table.pull(IDS), twin.pull(IDS))
+    assert (table.steps, store.status()["waiting_pushes"]) == (3, 0)
+
+
+def test_a_late_round_names_the_missing_ranks(new_store):
+    store = new_store(timeout=1)
+    exact_table(store)
+    with refused(store, embank.TimeoutError, "1 of 3 pushes arrived, and none from rank 0, 2"):
+        push(store, (JOB, 1, 3))
+
+
+def test_a_file_that_states_the_mode_decides(serve, connect):
+    store = connect(serve(settings(training={"mode": "async"})))
+    exact_table(store)
+    assert push(store, (JOB, 0, 2)) == 2
+
+    store = connect(serve(settings(training={"mode": "sync", "grads_to_wait": 4})), rank=0)
+    exact_table(store)
+    with refused(store, match="has 2 ranks.*grads_to_wait = 4"):
+        push(store, (JOB, 0, 2))
+
+
+def test_other_changes_of_a_client_pass_its_waiting_push_and_an_alter_keeps_it(serve, connect):
+    node = serve()
+    first, second = connect(node), connect(node)
+    table = exact_table(first)
+    waiting = push(first, (JOB, 0, 2), wait=False)
+    wait_until_waiting(second, 1)
+    table.assign([0], ones(1, 2))
+    second.table("t").alter(optimizer=embank.SGD(lr=1.0, momentum=0.5))
+    assert push(second, (JOB, 1, 2)) == waiting.get()
+    assert table.pull([0, 1]).tolist() == [[-1, -1], [-2, -2]]
+
+
+def test_rounds_replay_to_the_same_bits(served, connect, pool):
+    store = served.open()
+    store.create_table("t", 2, optimizer="adam")
+    store.init_dense({"w": [0, 0]}, optimizer=embank.SGD(lr=1.0))
+    ranks = [connect(served) for _ in range(2)]
+    for step in range(3):
+        pushes = [
+            pool.submit(push, own, (JOB, r, 2), noise(step + r, len(IDS), 2), dense={"w": [r, 1]})
+            for r, own in enumerate(ranks)
+        ]
+        assert len({each.result() for each in pushes}) == 1
+        if step == 0:
+            store.checkpoint()
+    assert store.pull_dense()["w"].tolist() == [-1.5, -3]
+    expected = state(store)
+    served.crash()
+    assert state(served.open()) == expected
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_an_open_round_fills_beyond_the_memory_limit_while_other_jobs_wait(
+    serve, new_cluster, connect, pool, nodes
+):
+    config = settings(limits={"max_bytes_in_flight": "1MiB"})
+    node = serve(config) if nodes == 1 else new_cluster(nodes, config)
+    stores = [connect(node) for _ in range(4)]
+    dim = 16384
+    exact_table(stores[0], dim=dim)
+    large = ones(len(IDS), dim)
+    waiting = [pool.submit(push, stores[rank], (JOB, rank, 4), large) for rank in range(3)]
+    wait_until_waiting(stores[3], 3)
+    with pytest.raises(embank.UnavailableError, match="that wait for"):
+        push(connect(node, timeout=0.5), (OTHER_JOB, 0, 2), large)
+    assert {push(stores[3], (JOB, 3, 4), large), *(each.result() for each in waiting)} == {2}
