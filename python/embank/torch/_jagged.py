@@ -1,13 +1,13 @@
 """The forms in which bags arrive. TorchRec's are known by their methods, so it is not imported."""
 
-import itertools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import embank
+from embank._gpu_arrays import holds_integers, signed
 from embank.torch._inputs import offsets_of
 
 
@@ -42,36 +42,53 @@ def is_keyed_jagged_tensor(value: Any) -> bool:
     return _is_jagged_tensor(value) and hasattr(value, "keys")
 
 
-def split_by_key(batch: Any, wanted: Container[str]) -> dict[str, Jagged]:
-    """The `wanted` features of a KeyedJaggedTensor. The host waits once for a GPU."""
+def split_by_key(
+    batch: Any, wanted: Container[str], copy_to: torch.device | None = None
+) -> dict[str, Jagged]:
+    """The `wanted` features of a KeyedJaggedTensor. The host waits once for a GPU.
+
+    With `copy_to`, their ids and offsets are int64 on that device, and the caller cannot edit them.
+    """
     keys, ids, weights = list(batch.keys()), batch.values(), _optional(batch, "weights_or_none")
-    offsets = offsets_of(batch.lengths())
-    bags = len(offsets) - 1
-    variable = _optional(batch, "variable_stride_per_key")
-    strides = batch.stride_per_key() if variable else [bags // max(len(keys), 1)] * len(keys)
-    firsts = [0, *itertools.accumulate(strides)]
-    if firsts[-1] != bags:
-        raise _malformed(f"its {bags} lengths do not divide among its {len(keys)} keys")
-    starts = offsets[firsts].tolist()
-    if starts[-1] != len(ids):
-        raise _malformed(f"its lengths add up to {starts[-1]}, but it has {len(ids)} values")
     if len(set(keys)) < len(keys):
         raise _malformed(f"a key occurs twice in {keys}")
+    if not keys:
+        return {}
+    lengths = batch.lengths()
+    if copy_to is not None:
+        if not holds_integers(ids) or ids.ndim != 1:
+            raise _malformed(f"its values must be 1-D integers, not {ids.ndim}-D {ids.dtype}")
+        ids = signed(ids).to(copy_to, torch.int64, copy=True, memory_format=torch.contiguous_format)
+        lengths = lengths.to(copy_to)
+    strides = batch.stride_per_key() if _optional(batch, "variable_stride_per_key") else None
+    offsets, counts = _offsets_by_key(lengths.reshape(-1), len(keys), strides)
+    if sum(counts) != len(ids):
+        raise _malformed(f"its lengths add up to {sum(counts)}, but it has {len(ids)} values")
+    if min(counts) < 0:
+        raise _malformed("a length is negative")
+    if weights is not None and len(weights) != len(ids):
+        raise _malformed(f"it has {len(weights)} weights for {len(ids)} values")
     inverse = _optional(batch, "inverse_indices_or_none")
     examples = {} if inverse is None else dict(zip(*inverse, strict=True))
-    features = {}
-    for k, key in enumerate(keys):
-        if key in wanted:
-            part = slice(starts[k], starts[k + 1])
-            features[key] = Jagged(
-                ids[part],
-                offsets[firsts[k] : firsts[k + 1] + 1] - starts[k],
-                None if weights is None else weights[part],
-                closed=True,
-                keyed=True,
-                bag_of_each_example=examples.get(key),
-            )
-    return features
+    weights_by_key = [None] * len(keys) if weights is None else weights.split(counts)
+    return {
+        key: Jagged(*bags, closed=True, keyed=True, bag_of_each_example=examples.get(key))
+        for key, *bags in zip(keys, ids.split(counts), offsets, weights_by_key, strict=True)
+        if key in wanted
+    }
+
+
+def _offsets_by_key(
+    lengths: torch.Tensor, keys: int, strides: list[int] | None
+) -> tuple[Sequence[torch.Tensor], list[int]]:
+    """The offsets of each key, and its number of ids. `strides` are its numbers of bags."""
+    if len(lengths) % keys if strides is None else sum(strides) != len(lengths):
+        raise _malformed(f"its {len(lengths)} lengths do not divide among its {keys} keys")
+    if strides is None:
+        lines = torch.constant_pad_nd(lengths.view(keys, len(lengths) // keys).cumsum(1), (1, 0))
+        return lines.unbind(), lines[:, -1].tolist()
+    offsets = [offsets_of(part) for part in lengths.split_with_sizes(strides)]
+    return offsets, torch.stack([each[-1] for each in offsets]).tolist()
 
 
 def _has_axes(first: Any, value: tuple[Any, ...] | list[Any]) -> bool:
