@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, cast
 
 from embank import _native
 from embank._base_store import BaseStore
+from embank._optimizers import Optimizer
 from embank._options import to_json
 from embank._spec import TableSpec, spec_from
+from embank._table import Table
 
 
 class KnownTable(NamedTuple):
@@ -20,6 +22,7 @@ class KnownTable(NamedTuple):
     lr: float  # What a push that names none would use.
     optimizer: str  # The spec's as JSON, which can be saved beside a rate that was meant for it.
     is_original: bool  # It has never been altered, renamed or replaced.
+    follows_trainer: bool = True  # It states no optimizer, and takes that of its framework.
 
     def takes_rate_for(self, optimizer: str | None) -> bool:
         """Whether a rate that was chosen for `optimizer` still holds: the kind and lr are the same.
@@ -66,6 +69,18 @@ def known_tables(store: BaseStore) -> KnownTables:
     if known is None or known.revision != known._client.tables_revision():
         known = _BY_STORE[store] = KnownTables(store._handle.client())
     return known
+
+
+def adopt_optimizer(
+    store: BaseStore, name: str, optimizer: Optimizer, restart: bool = False
+) -> None:
+    """Gives a table that follows its trainer this rule. `restart` starts its slots afresh."""
+    client = store._handle.client()
+    if restart:
+        client.alter(name, to_json({"optimizer": "sgd"}))
+        Table(store, name).assign([], [], steps=0)
+    if restart or known_tables(store)[name].spec.optimizer != optimizer:
+        client.alter(name, to_json({"optimizer": optimizer}))
 
 
 def push_at_current_rates(

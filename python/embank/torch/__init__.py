@@ -5,6 +5,7 @@ from embank.torch._converting.convert import convert
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._feature import Feature
+from embank.torch._handle import dense_parameters
 from embank.torch._optimizer import Optimizer
 from embank.torch._saves.saving import find_save, load, read_state, save
 
@@ -15,6 +16,7 @@ __all__ = [
     "Feature",
     "Optimizer",
     "convert",
+    "dense_parameters",
     "find_save",
     "load",
     "read_state",

@@ -8,8 +8,9 @@ import torch
 
 from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained
+from embank.torch._dispatch import never_compiled
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
-from embank.torch._layer import TableLayer, never_compiled
+from embank.torch._layer import TableLayer
 from embank.torch._reads import Read, read_rows, read_sequences
 
 
@@ -39,6 +40,7 @@ class Embedding(TableLayer):
         self.max_sequence_length = length
         self.include_last_offset = include_last_offset
         self._blank_padding = True
+        self.handles[name].blank = self.padding_idx
 
     @classmethod
     def from_pretrained(
@@ -62,7 +64,8 @@ class Embedding(TableLayer):
         source = Pretrained(name, embeddings, None, table_options)
         options = {"max_sequence_length": length, "include_last_offset": include_last_offset}
         layer = source.as_layer(cls, store, padding_idx, **options)
-        layer._blank_padding = layer.padding_idx is None or layer.padding_idx not in layer.table
+        if layer.padding_idx is None or layer.padding_idx in layer.table:
+            layer._blank_padding, layer.handles[name].blank = False, None
         return layer.requires_grad_(not freeze)
 
     @never_compiled

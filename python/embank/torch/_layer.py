@@ -1,9 +1,8 @@
-"""What every layer shares: its tables, their tapes, and the way from pulled rows to tensors."""
+"""What every layer shares: its tables, their handles, and the way from pulled rows to tensors."""
 
-import functools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,18 +11,21 @@ import embank
 from embank._known_tables import known_tables
 from embank._layer_tables import Source, layer_source, open_table, reader_of
 from embank._spec import TableSpec
+from embank.torch._dispatch import never_compiled
+from embank.torch._handle import TableHandle
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request
-from embank.torch._tape import Tape, watch
+from embank.torch._state_dict import hook_tied_modules, keep_handles_out_of_state
+from embank.torch._stock import hook_optimizers
+from embank.torch._watch import watch
 
 LayerT = TypeVar("LayerT", bound="Layer")
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-
 
 CPU = torch.device("cpu")
 
 _ALL: "weakref.WeakSet[Layer]" = weakref.WeakSet()
+_UNSUPPORTED = ("max_norm", "scale_grad_by_freq")
 
 
 def store_side(device: torch.device) -> torch.device:
@@ -31,66 +33,130 @@ def store_side(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else CPU
 
 
-def never_compiled(function: FunctionT) -> FunctionT:
-    """Keeps torch.compile out of a call to the store, which it cannot trace."""
-    return cast(FunctionT, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
-
-
 class Layer(torch.nn.Module):
-    """A module that reads `tables` of one store or checkpoint, with no parameters or state."""
+    """A module that reads tables of one store or checkpoint, with a handle for each.
 
-    def __init__(self, store: Source, tables: Iterable[embank.Table]) -> None:
+    `tables` gives each of them by the name of its parameter.
+    """
+
+    max_norm = None
+    scale_grad_by_freq = False
+
+    def __init__(self, store: Source, tables: Mapping[str, embank.Table]) -> None:
         super().__init__()
         self.store = store
-        self.tables = {table.name: table for table in tables}
+        self.tables = {table.name: table for table in tables.values()}
         self.dims = {name: table.dim for name, table in self.tables.items()}
-        self.tapes = {name: Tape(name) for name in self.tables}
-        self.requires_grad = not self.is_read_only
-        # Holds nothing, but follows model.to(), .double() and the like, as a weight would. As a
-        # buffer, it would make every forward pass under DDP wait for the other ranks.
-        self.placement = torch.empty(0)
-        _ALL.add(self)
+        self.handles: dict[str, TableHandle] = {}
+        self._parameter_names = {table.name: name for name, table in tables.items()}
+        for name, table in tables.items():
+            empty = torch.empty((0, self.dims[table.name]), device=CPU)
+            handle = TableHandle(store, table.name, empty, not self.is_read_only)
+            self.handles[table.name] = self._parameters[name] = handle
+        keep_handles_out_of_state(self, {n: "weight" if n == "rows" else n for n in tables})
+        self._join_process()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._join_process()
 
     @property
     def is_read_only(self) -> bool:
         """Whether it reads a checkpoint, and so is frozen for good."""
         return isinstance(self.store, embank.Checkpoint)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and value and self.is_read_only:
+    @property
+    def requires_grad(self) -> bool:
+        """Whether any of its tables is trained."""
+        return any(handle.requires_grad for handle in self.handles.values())
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value and self.is_read_only:
             cause = "a layer on a checkpoint is frozen. To train it, copy it with store.load"
             raise table_error(next(iter(self.tables)), cause)
-        super().__setattr__(name, value)
+        for handle in self.handles.values():
+            handle.requires_grad_(value)
 
     def requires_grad_(self: LayerT, requires_grad: bool = True) -> LayerT:
-        """Freezes or thaws this layer's lookups."""
         self.requires_grad = requires_grad
-        return self
+        return super().requires_grad_(requires_grad)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for tape in self.tapes.values():
-            tape.clear()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _UNSUPPORTED and value not in (None, False):
+            cause = f"embank has no {name}. Leave this layer in torch, with convert's exclude"
+            raise table_error(next(iter(self.tables)), cause)
+        if name == "weight" and "_is_replica" not in vars(self):
+            self._set_weight(value)
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
-            raise AttributeError(
-                f"embank's {type(self).__name__} has no weight: its rows are in the store. Read "
-                "them by calling the layer, and set them with its table's assign()"
-            )
+            return self._weight()
         return super().__getattr__(name)
 
+    def _weight(self) -> TableHandle:
+        raise AttributeError(
+            f"embank's {type(self).__name__} has no weight, which takes one table with a "
+            "vocabulary_size. Read rows by calling the layer, set them with its table's assign(), "
+            "and freeze them with the layer's requires_grad_(False)"
+        )
+
+    def _set_weight(self, value: Any) -> None:
+        raise table_error(
+            next(iter(self.tables)),
+            "its weight is in the store, and cannot be replaced. Set rows with "
+            "layer.weight.data.copy_(matrix) or table.assign, and tie a head with "
+            "head.weight = layer.weight",
+        )
+
+    def _join_process(self) -> None:
+        hook_optimizers()
+        hook_tied_modules()
+        _ALL.add(self)
+
     def _apply(
-        self: LayerT, fn: Callable[[torch.Tensor], torch.Tensor], *_: Any, **__: Any
+        self: LayerT, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
     ) -> LayerT:
-        self.placement = fn(self.placement)
+        for handle in self.handles.values():
+            handle.move(fn)
+        # torch would replace a handle by a plain parameter on the way to some devices.
+        parameters = self._parameters
+        self._parameters = {k: v for k, v in parameters.items() if type(v) is not TableHandle}
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            parameters.update(self._parameters)
+            self._parameters = parameters
         return self
+
+    @property
+    def _placement(self) -> torch.Tensor:
+        """An empty tensor with the layer's device and dtype."""
+        return next(iter(self.handles.values())).empty
 
     def _output_device(self, ids: Any) -> torch.device:
         """The layer's device if it was moved, or else that of the ids."""
-        placement = self.placement
-        # DataParallel's copies of a module all keep the original's placement.
+        placement = self._placement
+        # DataParallel's copies of a module all keep the original's handles.
         moved = not placement.is_cpu and "_is_replica" not in vars(self)
         return placement.device if moved or not isinstance(ids, torch.Tensor) else ids.device
+
+    def _trained_handles(self) -> list[TableHandle]:
+        """Refuses a parameter that was swapped for a tensor, which the lookup would ignore."""
+        for table, name in self._parameter_names.items():
+            is_own = self._parameters.get(name) is self.handles[table]
+            if not is_own and "_is_replica" not in vars(self):
+                raise table_error(
+                    table,
+                    "its parameter was replaced, as by functional_call, pruning or a "
+                    "parametrization, but its rows are in the store. Use embank.torch.to_torch",
+                )
+        if not torch.is_grad_enabled():
+            return []
+        with torch._C.DisableTorchFunctionSubclass():
+            return [handle for handle in self.handles.values() if handle.requires_grad]
 
     def _spec(self, table: str) -> TableSpec:
         """The table's spec as of the client's latest call, which costs no round trip."""
@@ -101,7 +167,7 @@ class Layer(torch.nn.Module):
     ) -> list[torch.Tensor]:
         """The output of each read, from the pull that answered them all."""
         answers = {table: iter(entry) for table, entry in pulled.items()}
-        dtype = self.placement.dtype
+        dtype = self._placement.dtype
         converted = dtype is not torch.float32 or device != CPU
         outputs: list[torch.Tensor] = []
         for read in reads:
@@ -113,9 +179,10 @@ class Layer(torch.nn.Module):
             if read.blank is not None:
                 rows.masked_fill_((read.lookup.ids == read.blank).to(device).unsqueeze(-1), 0)
             outputs.append(rows)
-        if self.requires_grad and torch.is_grad_enabled():
-            sources = [(self.tapes[read.table], read.lookup) for read in reads]
-            outputs = list(watch(outputs, sources, pulled.version))
+        if trained := self._trained_handles():
+            sources = [(self.handles[read.table], read.lookup) for read in reads]
+            watched = watch(outputs, sources, trained, pulled.version, id(self))
+            outputs = list(watched)
         return [
             rows if read.finish is None else read.finish(rows).to(dtype)
             for read, rows in zip(reads, outputs, strict=True)
@@ -151,15 +218,33 @@ class TableLayer(Layer):
         store = layer_source(store)
         padding_id(padding_idx, table_options.get("vocabulary_size"), name)  # Before any change.
         table = open_table(store, name, dim, combiner, table_options)
-        super().__init__(store, [table])
+        # Tools expect a parameter's name to be an attribute, and only a matrix is a `weight`.
+        is_matrix = known_tables(reader_of(store))[name].spec.vocabulary_size is not None
+        super().__init__(store, {"weight" if is_matrix else "rows": table})
         self.table = table
-        self.padding_idx = padding_id(padding_idx, self.num_embeddings, name)
+        self.padding_idx = padding_idx
         self.embedding_dim = self.dims[name]
 
     @property
     def num_embeddings(self) -> int | None:
         """The table's `vocabulary_size`."""
         return self._spec(self.table.name).vocabulary_size
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "padding_idx":
+            value = padding_id(value, self.num_embeddings, self.table.name)
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """As torch's layers do, unless the table still has just its initial rows."""
+        if not len(self.table):
+            return
+        if self.num_embeddings is None:
+            cause = "to start it afresh, remove it with store.drop_table and make the layer again"
+            raise table_error(self.table.name, cause)
+        torch.nn.init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.data[self.padding_idx] = 0
 
     @never_compiled
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
@@ -169,6 +254,23 @@ class TableLayer(Layer):
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.table.name!r}, {self.embedding_dim}{padding}"
+
+    def _weight(self) -> TableHandle:
+        if "table" not in vars(self) or self.num_embeddings is None:
+            return super()._weight()
+        return self.handles[self.table.name]
+
+    def _set_weight(self, value: Any) -> None:
+        """Another layer's weight ties the two, and this one leaves its own table."""
+        old = self.table.name
+        fits = type(value) is TableHandle and value.empty.shape[1] == self.embedding_dim
+        if not fits or value.source is not self.store:
+            return super()._set_weight(value)
+        name, self.table = self._parameter_names[old], self.store.table(value.table)
+        self.tables, self.dims = {value.table: self.table}, {value.table: self.embedding_dim}
+        self.handles, self._parameter_names = {value.table: value}, {value.table: name}
+        self._parameters[name] = value
+        return None
 
     def _read(self, side: torch.device, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
@@ -190,28 +292,3 @@ def layers_on(store: embank.Store) -> list[Layer]:
 
 def trainable_layers_of(model: torch.nn.Module) -> list[Layer]:
     return [layer for layer in layers_of(model) if not layer.is_read_only]
-
-
-def reach_layers_from(model: torch.nn.Module) -> None:
-    """Makes `zero_grad` and `requires_grad_` of `model`, and of its parts, reach the layers inside.
-
-    torch's visit only parameters and have no hook. A loop that discards a batch would otherwise
-    push that batch's row gradients with the next one, and a frozen tower would go on learning.
-    """
-    for module in model.modules():
-        if not isinstance(module, Layer) and layers_of(module):
-            # A partial, unlike a closure, follows its module through deepcopy and pickle.
-            vars(module).setdefault("zero_grad", functools.partial(_zero_grad, module))
-            vars(module).setdefault("requires_grad_", functools.partial(_requires_grad, module))
-
-
-def _zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    type(module).zero_grad(module, *args, **kwargs)
-    for layer in layers_of(module):
-        layer.zero_grad()
-
-
-def _requires_grad(module: torch.nn.Module, requires_grad: bool = True) -> torch.nn.Module:
-    for layer in trainable_layers_of(module):
-        layer.requires_grad_(requires_grad)
-    return type(module).requires_grad_(module, requires_grad)

@@ -4,20 +4,20 @@ from collections.abc import Iterable
 
 import torch
 
+from embank.torch._gradient import sum_by_id
 from embank.torch._pooling import segment_sum
 from embank.torch._ranks import from_every_rank, world_size
-from embank.torch._table_gradients import TableGradients
 
 
-def norm_of_rows(tables: Iterable[TableGradients]) -> torch.Tensor:
-    """The norm of the update that the store will see: duplicates summed, over all ranks.
+def norm_of_rows(tables: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+    """The norm of these ids' gradients as the store will see them: summed, over all ranks.
 
     Each rank's own norm would not do: the ranks would clip their dense parameters by different
     factors, and drift apart.
     """
     if world_size() == 1:
-        return norm_of_tensors(_sums(*table.of_each_id()) for table in tables)
-    distinct = (_sum_duplicates(*table.of_each_id()) for table in tables)
+        return norm_of_tensors(_sums(*table) for table in tables)
+    distinct = (sum_by_id(*table) for table in tables)
     # A pickled CUDA tensor would arrive on its sender's GPU.
     ranks = from_every_rank([(ids.cpu(), sums.cpu()) for ids, sums in distinct])
     by_table = (zip(*parts, strict=True) for parts in zip(*ranks, strict=True))
@@ -42,15 +42,8 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def _sum_duplicates(
-    ids: torch.Tensor, gradients: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct, segments = torch.unique(ids, return_inverse=True)
-    return distinct, segment_sum(gradients, segments, len(distinct))
-
-
 def _sums(ids: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
     """Sums the gradients by id. On a GPU it pads with zero rows, as counting would synchronise."""
     if not ids.is_cuda:
-        return _sum_duplicates(ids, gradients)[1]
+        return sum_by_id(ids, gradients)[1]
     return segment_sum(gradients, torch.searchsorted(ids.sort().values, ids), len(ids))

@@ -1,42 +1,44 @@
-"""The `torch.optim.Optimizer` that turns a model's row gradients into one push."""
+"""An optimizer for a model's tables alone, each at a rate of its own."""
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import embank
-from embank._known_tables import KnownTables, known_tables, push_at_current_rates
-from embank.torch._layer import Layer, layers_of, reach_layers_from, trainable_layers_of
-from embank.torch._lookups import for_store
+from embank._known_tables import KnownTables, known_tables
+from embank.torch._gradient import of_each_id, scale_all
+from embank.torch._handle import TableHandle
+from embank.torch._holders import take_over
+from embank.torch._layer import Layer, layers_of, trainable_layers_of
 from embank.torch._norms import norm_of_rows, norm_of_tensors
-from embank.torch._overflow import overflow_on_any_rank
-from embank.torch._prefetch import prefetches_of
+from embank.torch._push import entries_of, gradients_of, has_overflowed, push_step
 from embank.torch._ranks import world_size
 from embank.torch._rates import align_schedulers, follow_table, is_scheduler_stepping
-from embank.torch._table_gradients import StandIn, TableGradients, scale_all
 
 _CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 _NO_GROUP: dict[str, Any] = {}
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains the embank layers of `model`, a module or several. Dense parameters need their own.
+    """Trains the embank layers of `model`, a module or several. No other optimizer then does.
 
     There is one param group for each table, with its "name" and "lr". The update rule and its
     state are the table's, in the store, and when an alter replaces them, the group takes the new
     rate. Layers on a checkpoint are left out. Under `torch.distributed`, `average` divides the
-    gradients by the world size, as DDP does.
+    gradients by the world size, as DDP does, and `sync=False` lets each rank push on its own.
     """
 
-    # GradScaler then calls step() after an overflow too, so the overflowed gradients are consumed.
-    _step_supports_amp_scaling = True
+    _pushes_itself = True
     _followed: KnownTables | None = None  # What the groups were last brought in line with.
     _are_schedulers_aligned = False  # Not after loading, which may bring back their old rates.
 
     def __init__(
-        self, model: torch.nn.Module | Iterable[torch.nn.Module], average: bool = True
+        self,
+        model: torch.nn.Module | Iterable[torch.nn.Module],
+        average: bool = True,
+        sync: bool | None = None,
     ) -> None:
         modules = [model] if isinstance(model, torch.nn.Module) else list(model)
         if not modules or not all(isinstance(module, torch.nn.Module) for module in modules):
@@ -46,16 +48,14 @@ class Optimizer(torch.optim.Optimizer):
             raise embank.InvalidArgumentError("the model has no embank layers")
         layers = trainable_layers_of(whole)
         _check_one_store(layers)
-        self.average = average
-        by_table: dict[str, list[Layer]] = {}
+        self.average, self.sync, self._layers = average, sync, layers
+        by_table: dict[str, dict[int, TableHandle]] = {}
         for layer in layers:
-            for name in layer.tables:
-                by_table.setdefault(name, []).append(layer)
-        groups = [_group(name, readers) for name, readers in by_table.items()]
+            for name, handle in layer.handles.items():
+                by_table.setdefault(name, {})[id(handle)] = handle
+        groups = [_group(list(handles.values())) for handles in by_table.values()]
         # A model that reads only checkpoints has no groups, which torch would refuse.
         super().__init__(groups or [_NO_GROUP], {"lr": groups[0]["lr"] if groups else 0.0})
-        for module in modules:
-            reach_layers_from(module)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -68,7 +68,14 @@ class Optimizer(torch.optim.Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        vars(self)["param_groups"] = groups  # torch also writes there directly.
+        self._groups = groups
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler` then calls step() after an overflow too, which consumes the gradients."""
+        for handle in self._handles():
+            handle.ensure_gradient()  # It refuses an optimizer in which it finds nothing to check.
+        return True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes what `backward` gathered, atomically, even if that is nothing.
@@ -81,10 +88,9 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         try:
-            if self._groups and not self._overflowed():
-                store, stepped = self.store, {table.name for table in self._tables()}
-                with prefetches_of(store).across_step(store, stepped):
-                    self._push()
+            if self._groups and not has_overflowed(self):
+                with torch.no_grad():
+                    push_step(self, self.store, self._tables(), self._rates, self._order(), {})
         except BaseException:
             # GradScaler removes these only after a success, and would compound the old scale.
             vars(self).pop("grad_scale", None)
@@ -96,8 +102,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops what `backward` gathered."""
-        for table in self._tables():
-            table.clear()
+        for handle in self._handles():
+            handle.gradient = None
 
     def clip_grad_norm_(
         self, max_norm: float, parameters: torch.Tensor | Iterable[torch.Tensor] = ()
@@ -108,12 +114,15 @@ class Optimizer(torch.optim.Optimizer):
         """
         if isinstance(parameters, torch.Tensor):
             parameters = [parameters]
-        dense = [parameter.grad.detach() for parameter in parameters if parameter.grad is not None]
-        row_norm = norm_of_rows(self._tables()) / self._ranks_to_average()
+        others = (each for each in parameters if not isinstance(each, TableHandle))
+        dense = [each.grad.detach() for each in others if each.grad is not None]
+        tables, order = self._tables().values(), self._order()
+        of_tables = (of_each_id(entries_of(each, order), each[0].empty.float()) for each in tables)
+        row_norm = norm_of_rows(of_tables) / (world_size() if self.average else 1)
         norm = norm_of_tensors([row_norm, *dense])
         # A NaN norm scales nothing, so that a push can still name the table at fault.
         factor = (float(max_norm) / (norm + _CLIP_EPSILON)).clamp(max=1.0).nan_to_num(nan=1.0)
-        rows = [entry.gradient for table in self._tables() for entry in table.entries()]
+        rows = [part for each in gradients_of(self._handles()) for part in each.tensors()]
         scale_all([*rows, *dense], factor)
         return norm
 
@@ -121,94 +130,82 @@ class Optimizer(torch.optim.Optimizer):
         if param_group is _NO_GROUP:
             return
         params = param_group["params"]
-        if not (isinstance(params, list) and len(params) == 1 and isinstance(params[0], StandIn)):
+        if "name" not in param_group or not all(type(each) is TableHandle for each in params):
             raise embank.InvalidArgumentError(
                 "embank.torch.Optimizer trains only tables: give parameters to a torch optimizer"
             )
         super().add_param_group(param_group)
+        self._take_over(params)
         self._followed = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the param groups, matching them by table name."""
         saved = {group.get("name"): group for group in state_dict["param_groups"]}
-        names = [table.name for table in self._tables()]
+        tables = self._tables()
+        names = list(tables)
         if set(saved) != set(names):
             raise embank.InvalidArgumentError(
                 f"the state is for the tables {list(saved)}, but this optimizer has {names}"
             )
-        super().load_state_dict({**state_dict, "param_groups": [saved[name] for name in names]})
+        # Handles have no state, and another model may read a table through more layers.
+        groups = [{**saved[name], "params": list(map(id, tables[name]))} for name in names]
+        super().load_state_dict({**state_dict, "param_groups": groups})
         self._followed, self._are_schedulers_aligned = None, False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "average": self.average}
+        own = {"average": self.average, "sync": self.sync, "_layers": self._layers}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._groups = vars(self).pop("param_groups")  # torch has put them there directly.
+        self._take_over(self._handles())
 
     @property
     def store(self) -> embank.Store:
         if not self._groups:
             raise embank.InvalidArgumentError("the model's layers read only checkpoints")
-        store: embank.Store = self._groups[0]["params"][0].gradients.layers[0].store
-        return store
+        return cast(embank.Store, self._groups[0]["params"][0].source)
 
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = vars(self)["param_groups"]
-        return groups
+    def _tables(self) -> dict[str, list[TableHandle]]:
+        return {group["params"][0].table: group["params"] for group in self._groups}
 
-    def _tables(self) -> list[TableGradients]:
-        return [group["params"][0].gradients for group in self._groups]
+    def _handles(self) -> list[TableHandle]:
+        return [handle for group in self._groups for handle in group["params"]]
+
+    def _order(self) -> dict[int, int]:
+        return {id(layer): place for place, layer in enumerate(self._layers)}
+
+    def _take_over(self, handles: list[TableHandle]) -> None:
+        take_over(self, handles)
+        for handle in handles:
+            handle.training.average, handle.training.sync = self.average, self.sync
 
     def _follow(self, known: KnownTables) -> None:
         if known is self._followed:
             return
-        for group, table in zip(self._groups, self._tables(), strict=True):
+        for group, name in zip(self._groups, self._tables(), strict=True):
             # A table that is gone is for the next pull or push to report.
             with contextlib.suppress(embank.NotFoundError):
-                if follow_table(group, known[table.name]):
+                if follow_table(group, known[name]):
                     self._are_schedulers_aligned = False
         if not self._are_schedulers_aligned:
             align_schedulers(self, self._groups)  # The next push does so again, after any loading.
         self._followed = known
 
-    def _ranks_to_average(self) -> int:
-        return world_size() if self.average else 1
-
-    def _overflowed(self) -> bool:
-        found = getattr(self, "found_inf", None)  # Set by GradScaler, for this step alone.
-        if found is None:
-            return False
-        flags = [flag for table in self._tables() for flag in table.overflow_flags]
-        return overflow_on_any_rank(found, flags)
-
-    def _push(self) -> None:
-        loss_scale = getattr(self, "grad_scale", None)
-        factor = 1 / (self._ranks_to_average() * (1.0 if loss_scale is None else loss_scale))
-        gathered = [table.entries() for table in self._tables()]
-        scale_all((entry.gradient for entries in gathered for entry in entries), factor)
-        updates: dict[str, Any] = {}
-        versions: dict[str, int] = {}
-        groups: dict[str, dict[str, Any]] = {}
-        for group, entries in zip(self._groups, gathered, strict=True):
-            if not entries:
-                continue  # As in torch, a table without a gradient takes no step.
-            name = group["params"][0].gradients.name
-            updates[name] = [(each.lookup.feature(), for_store(each.gradient)) for each in entries]
-            versions[name] = min([entry.version for entry in entries])
-            groups[name] = group
-
-        def rates(known: KnownTables) -> dict[str, float]:
-            self._follow(known)
-            if not self._are_schedulers_aligned:
-                align_schedulers(self, self._groups)
-                self._are_schedulers_aligned = True
-            return {name: float(group["lr"]) for name, group in groups.items()}
-
-        push_at_current_rates(self.store, updates, versions, rates)
+    def _rates(self, known: KnownTables, names: list[str]) -> dict[str, float]:
+        self._follow(known)
+        if not self._are_schedulers_aligned:
+            align_schedulers(self, self._groups)
+            self._are_schedulers_aligned = True
+        groups = dict(zip(self._tables(), self._groups, strict=True))
+        return {name: float(groups[name]["lr"]) for name in names}
 
 
-def _group(name: str, layers: list[Layer]) -> dict[str, Any]:
-    table = known_tables(layers[0].tables[name].store)[name]
-    params = [StandIn(layers, name)]
-    return {"params": params, "name": name, "lr": table.lr, "optimizer": table.optimizer}
+def _group(handles: list[TableHandle]) -> dict[str, Any]:
+    name = handles[0].table
+    table = known_tables(cast(embank.Store, handles[0].source))[name]
+    return {"params": handles, "name": name, "lr": table.lr, "optimizer": table.optimizer}
 
 
 def _check_one_store(layers: list[Layer]) -> None:

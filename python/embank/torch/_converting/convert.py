@@ -12,7 +12,7 @@ from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
-from embank.torch._layer import reach_layers_from
+from embank.torch._holders import note_replaced
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 
@@ -58,6 +58,12 @@ def convert(
         layer: _counterpart(layer, store, sources[id(layer.weight)].name, options)
         for layer in dict.fromkeys(layers.values())
     }
+    for paths in sharing.values():
+        first, *tied = (swaps[layers[path]] for path in paths)
+        handle = first.handles[first.table.name]
+        note_replaced(handle, layers[paths[0]].weight)
+        for layer in tied:
+            layer.weight = handle
     for source in sources.values():
         if not len(store.table(source.name)):
             warnings.warn(
@@ -68,7 +74,6 @@ def convert(
         if path:
             parent, _, attribute = path.rpartition(".")
             model.get_submodule(parent).register_module(attribute, swaps[layer])
-    reach_layers_from(model)
     return swaps[layers[""]] if "" in layers else model
 
 
@@ -133,7 +138,7 @@ def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _counterpart(
     layer: _TorchLayer, store: Source, name: str, table_options: dict[str, Any]
-) -> nn.Module:
+) -> Embedding | EmbeddingBag:
     options = {"padding_idx": layer.padding_idx, **table_options}
     kind: type[Embedding | EmbeddingBag] = Embedding
     if isinstance(layer, nn.EmbeddingBag):

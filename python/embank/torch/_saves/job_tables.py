@@ -48,7 +48,9 @@ def tables_of_client(store: embank.Store) -> JobTables:
         opened=job.opened,
         stated=job.stated,
         in_layers={name for layer in layers for name in layer.tables},
-        trainable={name for layer in layers if layer.requires_grad for name in layer.tables},
+        trainable={
+            n for layer in layers for n, each in layer.handles.items() if each.requires_grad
+        },
         has_lost_pushes=usage.has_lost_pushes,
     )
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import embank
 from embank._checkpoint_info import Which, checkpoints_in
 from embank._job import as_force
+from embank.torch._handle import drop_gradients
 from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import (
     from_every_rank,
@@ -26,7 +27,6 @@ from embank.torch._saves.choice import (
 from embank.torch._saves.job_tables import tables_of_all_ranks, tables_of_client
 from embank.torch._saves.resuming import Resumption
 from embank.torch._saves.state import from_bytes, to_bytes
-from embank.torch._table_gradients import drop_gradients
 
 _Result = TypeVar("_Result")
 _Source: TypeAlias = embank.Store | str | os.PathLike[str]

@@ -1,0 +1,134 @@
+"""A table's gradient: the lookups that `backward` has reached, and their sum by id."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from embank.torch._lookups import Lookup, RowLookup
+from embank.torch._pooling import segment_sum
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """The gradient of one lookup on this rank, before it is averaged over the ranks."""
+
+    lookup: Lookup
+    gradient: torch.Tensor  # A contiguous float32 matrix that nothing else refers to.
+    layer: int = 0  # The id() of the layer that read it.
+    backward: int = -1  # The number of the backward pass that gave it.
+
+
+@dataclass(slots=True, eq=False)
+class Sums:
+    """One row for each of `ids`, which are distinct and ascend."""
+
+    ids: torch.Tensor
+    rows: torch.Tensor
+    divisor: int = 1  # They have been averaged over this many ranks.
+    share: slice | None = None  # If all ranks hold these sums, the part that this one pushes.
+    named: torch.Tensor | None = None  # If they span the table, the ids that a batch has named.
+
+    def with_rows(self, rows: torch.Tensor) -> Sums:
+        return Sums(self.ids, rows, self.divisor, self.share, self.named)
+
+    def widened(self, ids: torch.Tensor) -> Sums:
+        """With zeros for the further ones of `ids`. They do not count as named."""
+        if len(ids) == len(self.ids):
+            return self
+        ids = ids.to(self.rows.device)
+        rows = self.rows.new_zeros(len(ids), self.rows.shape[1])
+        rows[torch.searchsorted(ids, self.ids.to(ids.device))] = self.rows
+        return Sums(ids, rows, self.divisor, self.share, self.named_ids())
+
+    def named_ids(self) -> torch.Tensor:
+        return self.ids if self.named is None else self.named
+
+    def as_entry(self) -> Entry:
+        ids, rows = self.ids, self.rows.float()
+        if self.named is not None:
+            # A row of zeros would still be an update, under momentum or decay.
+            kept = (rows != 0).any(1) | torch.isin(ids, self.named.to(ids.device))
+            ids, rows = ids[kept], rows[kept]
+        if self.share is not None:
+            ids, rows = ids[self.share].contiguous(), rows[self.share]
+        rows = rows if self.divisor == 1 else rows * self.divisor
+        return Entry(RowLookup(ids), rows.contiguous())
+
+
+@dataclass(slots=True, eq=False)
+class Gradient:
+    """`entries` are added to `sums` only when somebody looks, since a push sums by id anyway."""
+
+    no_rows: torch.Tensor  # An empty float32 matrix with the table's dim, on the layer's device.
+    entries: list[Entry] = field(default_factory=list)
+    sums: Sums | None = None
+    version: int | None = None  # That of its oldest pull.
+    # False if it only stands in for a missing one, so that this rank takes part in collectives.
+    is_real: bool = True
+    exchanged_after: int | None = None  # The last backward pass before the ranks shared it.
+    passes: int = 0  # How many times it has grown.
+    passes_at_step: int = 0  # The same, when an optimizer last stepped without it.
+    missed_steps: int = 0
+
+    def add(self, entries: Iterable[Entry], version: int | None) -> None:
+        self.entries.extend(entries)
+        self.is_real = True
+        self.passes += 1
+        if version is not None and (self.version is None or version < self.version):
+            self.version = version
+
+    def take_from(self, other: Gradient) -> None:
+        if other.is_real:
+            self.add(other.own_entries(), other.version)
+            other.zero()
+
+    def zero(self) -> None:
+        self.entries, self.sums, self.version, self.missed_steps = [], None, None, 0
+
+    def own_entries(self) -> list[Entry]:
+        """All that this rank has to push."""
+        return self.entries if self.sums is None else [self.sums.as_entry(), *self.entries]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Scaling these in place scales the gradient."""
+        summed = [] if self.sums is None else [self.sums.rows]
+        return summed + [entry.gradient for entry in self.entries]
+
+    def summed(self, divisor: int = 1) -> Sums:
+        """Adds up what this rank has. Editing the result in place edits what will be pushed."""
+        if self.sums is None or self.entries:
+            ids, rows = sum_by_id(*of_each_id(self.own_entries(), self.no_rows))
+            self.replace(Sums(ids, rows if divisor == 1 else rows.div_(divisor), divisor))
+        assert self.sums is not None
+        return self.sums
+
+    def replace(self, sums: Sums) -> None:
+        self.entries, self.sums = [], sums
+
+
+def of_each_id(entries: list[Entry], no_rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids, with their duplicates, and a gradient for each."""
+    if not entries:
+        return no_rows.new_empty(0, dtype=torch.int64), no_rows
+    device = entries[0].gradient.device
+    ids = [entry.lookup.ids.to(device) for entry in entries]
+    rows = [entry.lookup.gradient_of_each_id(entry.gradient).to(device) for entry in entries]
+    return (ids[0], rows[0]) if len(entries) == 1 else (torch.cat(ids), torch.cat(rows))
+
+
+def sum_by_id(ids: torch.Tensor, gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    distinct, segments = torch.unique(ids, return_inverse=True)
+    return distinct, segment_sum(gradients, segments, len(distinct))
+
+
+def scale_all(gradients: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
+    """Multiplies in place. A factor of 1 is skipped, unless reading it would wait for a GPU."""
+    if isinstance(factor, torch.Tensor) and not factor.is_cpu:
+        for gradient in gradients:
+            gradient.mul_(factor.to(gradient.device))
+    elif (number := float(factor)) != 1:
+        for gradient in gradients:
+            gradient.mul_(number)

@@ -1,0 +1,259 @@
+"""The parameter that stands for a table, so that torch sees it like any other weight."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import embank
+from embank._known_tables import known_tables
+from embank._layer_tables import Source, reader_of
+from embank.torch._dispatch import (
+    MAX_MATRIX_NUMBERS,
+    as_plain_tensors,
+    call_name,
+    instances,
+    is_housekeeping,
+    never_compiled,
+)
+from embank.torch._gradient import Entry, Gradient, Sums, of_each_id, sum_by_id
+from embank.torch._inputs import table_error
+from embank.torch._matrix import Rows, call_on_matrices
+from embank.torch._ranks import is_embedded, world_size
+from embank.torch._row_gradient import RowGradient, assign_gradient
+
+# Beyond this many lookups, a gradient that is never cleared is summed, to bound its memory.
+_MAX_ENTRIES = 256
+
+# By the id of the source, which a handle keeps alive, and the table's name.
+_BY_TABLE: dict[tuple[int, str], weakref.WeakSet[TableHandle]] = {}
+
+
+@dataclass(slots=True, eq=False)
+class Training:
+    """Who trains a handle, and how. Optimizers are held weakly."""
+
+    holders: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet)
+    is_owned: Callable[[], object] = bool  # Whether an `embank.torch.Optimizer` has taken it.
+    average: bool = True
+    sync: bool | None = None
+    was_stepped: bool = False  # Since it got its newest holder.
+    # The stock optimizers that have stepped it, the latest last.
+    steppers: list[weakref.ref[torch.optim.Optimizer]] = field(default_factory=list)
+    # Set while a stock optimizer updates the dense weights, and must not see the gradient.
+    hidden_by: object | None = None
+    replaces: Callable[[], object] = bool  # The weight that `convert` took out of the model.
+
+
+class TableHandle(Rows, torch.nn.Parameter):
+    """A layer's parameter for the table `table` of `source`. It holds no numbers itself."""
+
+    source: Source
+    table: str
+    empty: torch.Tensor  # What it really is: no rows, with its device and dtype.
+    gradient: Gradient | None
+    training: Training
+    blank: int | None  # An id whose row reads as zeros.
+
+    def __new__(
+        cls, source: Source, table: str, empty: torch.Tensor, requires_grad: bool
+    ) -> TableHandle:
+        with torch.inference_mode(False):
+            empty = empty.clone()
+            handle: TableHandle = torch.Tensor._make_subclass(cls, empty, requires_grad)
+        handle.source, handle.table, handle.empty = source, table, empty
+        handle.gradient, handle.training, handle.blank = None, Training(), None
+        _BY_TABLE.setdefault((id(source), table), weakref.WeakSet()).add(handle)
+        return handle
+
+    @property
+    def handle(self) -> TableHandle:  # type: ignore[override]
+        return self
+
+    @property
+    def span(self) -> torch.Tensor:  # type: ignore[override]
+        return torch.empty((self.vocabulary_size or 0, self.empty.shape[1]), device="meta")
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return known_tables(reader_of(self.source))[self.table].spec.vocabulary_size
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it reads a checkpoint, and so is frozen for good."""
+        return isinstance(self.source, embank.Checkpoint)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if self.training.hidden_by is not None:
+            return None
+        if self.gradient is None and not (world_size() > 1 and self.requires_grad):
+            return None
+        return RowGradient.of(self, self.ensure_gradient())
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is None:
+            self.gradient = None
+        elif not isinstance(value, RowGradient) or value.gradient is not self.gradient:
+            old = self.ensure_gradient()
+            # A new object, since the program may still hold the old gradient.
+            new = Gradient(old.no_rows, list(old.entries), old.sums, old.version)
+            new.exchanged_after = old.exchanged_after
+            assign_gradient(self, new, value)
+            self.gradient = new
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.gradient = None
+
+    @classmethod
+    @never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = call_name(func)
+        if name is None or name == "backward":
+            result = as_plain_tensors(func, args, kwargs)
+            if args and type(args[0]) is TableHandle and args[0].is_read_only:
+                as_plain_tensors(torch.Tensor.requires_grad_, (args[0], False), {})
+            return result
+        if func is torch.autograd.grad:
+            return _gradients_of(*args, **kwargs)
+        if is_housekeeping():
+            if name == "data=":
+                return args[0].move(lambda _: args[1])
+            return as_plain_tensors(func, args, kwargs)
+        return call_on_matrices(func, name, types, args, kwargs)
+
+    def numel(self) -> int:
+        return 0
+
+    nelement = numel
+
+    def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
+        """`hook` gets the gradient of each backward pass, like `.grad`, and may replace it."""
+        own = weakref.ref(self)
+
+        def on_rows(_: torch.Tensor) -> None:
+            if (handle := own()) is not None:
+                _run_hook(handle, hook)
+
+        return as_plain_tensors(torch.Tensor.register_hook, (self, on_rows), {})
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TableHandle:
+        copy = memo[id(self)] = TableHandle(self.source, self.table, self.empty, self.requires_grad)
+        copy.blank = self.blank
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        arguments = self.source, self.table, self.empty, self.requires_grad
+        return TableHandle, arguments, {"blank": self.blank}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def move(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Gives it, and so its layers' outputs, another device or dtype."""
+        moved = convert(self.empty)
+        if moved is not self.empty and not moved.is_meta:  # It has no memory to give up.
+            self.empty = moved
+            with torch._C.DisableTorchFunctionSubclass():
+                self._grad = None
+                self.data = self.empty
+
+    def is_small_matrix(self) -> bool:
+        return 0 < self.span.numel() <= MAX_MATRIX_NUMBERS
+
+    def is_shared_by_ranks(self) -> bool:
+        if world_size() == 1 or self.training.sync is False:
+            return False
+        return isinstance(self.source, embank.Store) and not is_embedded(self.source)
+
+    def ranks_to_average(self) -> int:
+        return world_size() if self.training.average else 1
+
+    def ensure_gradient(self) -> Gradient:
+        if self.gradient is None:
+            self.gradient = Gradient(self.empty.float(), is_real=False)
+        return self.gradient
+
+    def record(self, entry: Entry, version: int) -> None:
+        if self.training.hidden_by is not None:
+            # The dense update failed after the push, and no `zero_grad` has seen the gradient.
+            self.training.hidden_by = self.gradient = None
+        gradient = self.ensure_gradient()
+        if len(gradient.entries) >= _MAX_ENTRIES and not self.training.is_owned():
+            gradient.replace(Sums(*sum_by_id(*of_each_id(gradient.own_entries(), self.empty))))
+        gradient.add((entry,), version)
+
+    def twins(self) -> list[TableHandle]:
+        """The handles of other layers on its table that the same optimizers train."""
+        on_table = _BY_TABLE[id(self.source), self.table]
+        return [each for each in on_table if self._trains_with(each)] if len(on_table) > 1 else []
+
+    def companions(self) -> list[TableHandle]:
+        """The other handles on its store that the same optimizers train."""
+        return [h for h in all_handles() if h.source is self.source and self._trains_with(h)]
+
+    def _trains_with(self, other: TableHandle) -> bool:
+        holders = self.training.holders
+        return other is not self and bool(holders) and other.training.holders == holders
+
+
+def all_handles() -> Iterator[TableHandle]:
+    for key, handles in list(_BY_TABLE.items()):
+        if not handles:
+            _BY_TABLE.pop(key, None)
+        yield from list(handles)
+
+
+def dense_parameters(model: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
+    """`model.parameters()` without the tables' handles."""
+    return (each for each in model.parameters() if not isinstance(each, TableHandle))
+
+
+def drop_gradients(store: embank.Store) -> None:
+    for handle in all_handles():
+        if handle.source is store:
+            handle.gradient = None
+
+
+def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, which must leave `.grad` as it is."""
+    handles = instances(inputs, TableHandle)
+    if handles and options.get("create_graph"):
+        cause = "its gradient cannot be differentiated again. Leave it out with dense_parameters"
+        raise table_error(handles[0].table, cause)
+    kept = [handle.gradient for handle in handles]
+    try:
+        for handle in handles:
+            handle.gradient = None
+        results = as_plain_tensors(torch.autograd.grad, (outputs, inputs), options)
+        return tuple(
+            RowGradient.of(each, each.ensure_gradient())
+            if isinstance(each, TableHandle) and result is not None
+            else result
+            for each, result in zip(inputs, results, strict=True)
+        )
+    finally:
+        for handle, gradient in zip(handles, kept, strict=True):
+            handle.gradient = gradient
+
+
+def _run_hook(handle: TableHandle, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+    backward, total = torch._C._current_graph_task_id(), handle.ensure_gradient()
+    fresh = Gradient(total.no_rows, [each for each in total.entries if each.backward == backward])
+    if not fresh.entries:
+        return
+    total.entries = [each for each in total.entries if each.backward != backward]
+    if (result := hook(RowGradient.of(handle, fresh))) is not None:
+        assign_gradient(handle, fresh, result)
+    for entry in fresh.own_entries():
+        total.entries.append(Entry(entry.lookup, entry.gradient, entry.layer, backward))
