@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 import embank
-import embank.torch
 from dlrm import criteo
 from dlrm.model import ADAGRAD, DLRM, embeddings_in
 
@@ -25,17 +24,15 @@ def train_and_score(
     """The rows, the ids that are still pending, and the log loss."""
     with embank.open() as store:
         model = DLRM(embeddings_in(store, DIM, admit_after), DIM)
-        dense = torch.optim.Adagrad(model.parameters(), lr=ADAGRAD.lr)
-        sparse = embank.torch.Optimizer(model)
+        optimizer = torch.optim.Adagrad(model.parameters(), lr=ADAGRAD.lr)
         order = np.random.default_rng(seed).permutation(len(training.labels))
         for first in range(0, len(order), BATCH):
             lines = order[first : first + BATCH]
             batch = criteo.Batch._make(column[lines] for column in training)
             loss = model.total_loss(batch) / len(lines)
             loss.backward()  # type: ignore[no-untyped-call]
-            for optimizer in dense, sparse:
-                optimizer.step()
-                optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         with torch.no_grad():
             score = float(model.total_loss(held_out)) / len(held_out.labels)
         tables = store.status()["tables"].values()

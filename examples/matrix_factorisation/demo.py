@@ -33,16 +33,16 @@ def run_demo(ratings: Ratings, favourite: str | None, options: argparse.Namespac
             print(f"Started {nodes} on {', '.join(addresses)}", flush=True)
             if ranks > 1:
                 print(f"{ranks} trainers share each batch, in sync mode", flush=True)
-            model, optimizer = on_embank(store, mean, seed)
+            model = on_embank(store, mean, seed)
             with other_trainers(addresses, plan, ranks):
-                train(model, optimizer, plan, "embank", rank=0, ranks=ranks)
+                train(model, plan, "embank", rank=0, ranks=ranks)
             scores["embank"] = rmse(model, held_out)
             neighbours = list_neighbours(model, ratings, favourite)
     except embank.Error as error:
         raise DemoError(f"training stopped: {error}") from None
     if options.compare:
-        model, optimizer = on_torch(len(ratings.user_ids), len(ratings.item_ids), mean, seed)
-        train(model, optimizer, plan, "torch.nn.Embedding")
+        model = on_torch(len(ratings.user_ids), len(ratings.item_ids), mean, seed)
+        train(model, plan, "torch.nn.Embedding")
         scores["torch.nn.Embedding"] = rmse(model, held_out)
 
     print(f"\nRMSE on {len(held_out.ratings):,} held-out ratings (lower is better):")

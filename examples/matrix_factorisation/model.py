@@ -8,8 +8,6 @@ import embank.torch
 COLUMNS = 33  # A bias, and then 32 factors.
 INITIAL_STD = 0.01
 REGULARISATION = 0.1
-LEARNING_RATE = 0.1
-INITIAL_ACCUMULATOR = 0.1
 
 
 class MatrixFactorisation(torch.nn.Module):
@@ -36,26 +34,20 @@ class MatrixFactorisation(torch.nn.Module):
         return self.mean + biases + (user_rows[:, 1:] * item_rows[:, 1:]).sum(dim=1)
 
 
-def on_embank(
-    store: embank.Store, mean: float, seed: int
-) -> tuple[MatrixFactorisation, torch.optim.Optimizer]:
+def on_embank(store: embank.Store, mean: float, seed: int) -> MatrixFactorisation:
     def table(name: str, table_seed: int) -> torch.nn.Module:
         return embank.torch.Embedding(
             store,
             name,
             COLUMNS,
-            optimizer=embank.Adagrad(lr=LEARNING_RATE, initial_accumulator=INITIAL_ACCUMULATOR),
             initializer=embank.Normal(0.0, INITIAL_STD),
             seed=table_seed,
         )
 
-    model = MatrixFactorisation(table("users", 2 * seed), table("items", 2 * seed + 1), mean)
-    return model, embank.torch.Optimizer(model)
+    return MatrixFactorisation(table("users", 2 * seed), table("items", 2 * seed + 1), mean)
 
 
-def on_torch(
-    user_count: int, item_count: int, mean: float, seed: int
-) -> tuple[MatrixFactorisation, torch.optim.Optimizer]:
+def on_torch(user_count: int, item_count: int, mean: float, seed: int) -> MatrixFactorisation:
     generator = torch.Generator().manual_seed(seed)
     # Off is the default, but sparse Adagrad warns unless it is said.
     torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
@@ -65,7 +57,4 @@ def on_torch(
         torch.nn.init.normal_(layer.weight, 0.0, INITIAL_STD, generator=generator)
         return layer
 
-    model = MatrixFactorisation(table(user_count), table(item_count), mean)
-    return model, torch.optim.Adagrad(
-        model.parameters(), lr=LEARNING_RATE, initial_accumulator_value=INITIAL_ACCUMULATOR
-    )
+    return MatrixFactorisation(table(user_count), table(item_count), mean)

@@ -68,9 +68,9 @@ def main(job: Path, rank: int) -> None:
     addresses, plan, ranks = pickle.loads(job.read_bytes())
     # Its first push waits for the trainer that is slowest to start.
     with embank.connect(addresses, rank=rank, timeout=120) as store:
-        model, optimizer = on_embank(store, plan.mean, plan.seed)
+        model = on_embank(store, plan.mean, plan.seed)
         print("ready", flush=True)
-        train(model, optimizer, plan, None, rank, ranks)
+        train(model, plan, None, rank, ranks)
 
 
 if __name__ == "__main__":

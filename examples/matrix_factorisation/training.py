@@ -12,6 +12,8 @@ from matrix_factorisation.ratings import Ratings
 
 BATCH_SIZE = 1024
 HOLD_OUT_EVERY = 10
+LEARNING_RATE = 0.1
+INITIAL_ACCUMULATOR = 0.1
 
 
 class Examples(NamedTuple):
@@ -44,7 +46,6 @@ def split(ratings: Ratings) -> tuple[Examples, Examples]:
 
 def train(
     model: MatrixFactorisation,
-    optimizer: torch.optim.Optimizer,
     plan: Plan,
     label: str | None,
     rank: int = 0,
@@ -52,6 +53,9 @@ def train(
 ) -> None:
     """Each rank takes its share of every batch. With a label, it shows its progress."""
     examples, epochs, seed = plan
+    optimizer = torch.optim.Adagrad(
+        model.parameters(), lr=LEARNING_RATE, initial_accumulator_value=INITIAL_ACCUMULATOR
+    )
     count = len(examples.ratings)
     generator = torch.Generator().manual_seed(seed)
     steps = epochs * math.ceil(count / BATCH_SIZE)

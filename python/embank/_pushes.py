@@ -53,6 +53,9 @@ def as_tensors(parameters: Mapping[str, ArrayLike], *, gradients: bool = False) 
     require_mapping(parameters, "the dense parameters")
     tensors: list[Tensor] = []
     for name, value in parameters.items():
+        # So that a torch model's `named_parameters()`, and their `.grad`s, can be given whole.
+        if hasattr(value, "stands_for_table") or (gradients and value is None):
+            continue
         owner = Owner(as_name(name, _DENSE), _DENSE)
         pair = gradients and isinstance(value, tuple) and len(value) == 2
         if pair and (isinstance(value[0], list | range) or getattr(value[0], "ndim", 0) > 0):

@@ -125,7 +125,7 @@ class TableHandle(Rows, torch.nn.Parameter):
             return _gradients_of(*args, **kwargs)
         if is_housekeeping():
             if name == "data=":
-                return args[0].move(lambda _: args[1])
+                return None if args[1] is args[0] else args[0].move(lambda _: args[1])
             return as_plain_tensors(func, args, kwargs)
         return call_on_matrices(func, name, types, args, kwargs)
 

@@ -37,6 +37,7 @@ _DENSE_ONLY = "A loop over the parameters can leave tables out with embank.torch
 class Rows(torch.Tensor):
     """Stands for the numbers of `handle`'s table that the meta tensor `span` lays out."""
 
+    stands_for_table = True
     handle: TableHandle
     span: torch.Tensor
 

@@ -40,6 +40,7 @@ _SUMMARIES = frozenset(("all", "amax", "amin", "flatten", "isfinite", "max", "mi
 
 
 class RowGradient(torch.Tensor):
+    stands_for_table = True
     handle: TableHandle
     gradient: Gradient
 

@@ -55,7 +55,9 @@ def test_check_prints_the_settings_in_force(check):
 def test_every_key_has_a_default(check):
     result = check("")
     assert result.returncode == 0
-    assert all(word in result.stdout for word in ["127.0.0.1:7400", "mode is not", "max_push_bytes"])
+    assert all(
+        word in result.stdout for word in ["127.0.0.1:7400", "mode is not", "max_push_bytes"]
+    )
 
 
 @pytest.mark.parametrize(
