@@ -54,6 +54,8 @@ def is_housekeeping() -> bool:
         code = frame.f_code
         if code is torch.nn.Module._apply.__code__:
             return True
+        if code.co_name == "_apply_optimizer_in_backward_to_param":
+            return True  # It takes a view only to find the node that accumulates the gradient.
         if code.co_name == "__init__":
             return isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
         frame = frame.f_back

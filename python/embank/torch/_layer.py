@@ -163,9 +163,16 @@ class Layer(torch.nn.Module):
         return known_tables(reader_of(self.store))[table].spec
 
     def _outputs(
-        self, reads: list[Read], pulled: embank.Pulled, device: torch.device
+        self,
+        reads: list[Read],
+        pulled: embank.Pulled,
+        device: torch.device,
+        layers: "list[Layer] | None" = None,
     ) -> list[torch.Tensor]:
-        """The output of each read, from the pull that answered them all."""
+        """The output of each read, from the pull that answered them all.
+
+        If this layer has pulled for several layers, `layers` names the one of each read.
+        """
         answers = {table: iter(entry) for table, entry in pulled.items()}
         dtype = self._placement.dtype
         converted = dtype is not torch.float32 or device != CPU
@@ -179,8 +186,12 @@ class Layer(torch.nn.Module):
             if read.blank is not None:
                 rows.masked_fill_((read.lookup.ids == read.blank).to(device).unsqueeze(-1), 0)
             outputs.append(rows)
-        if trained := self._trained_handles():
-            sources = [(self.handles[read.table], read.lookup) for read in reads]
+        if layers is None:
+            layers, trained = [self] * len(reads), self._trained_handles()
+        else:
+            trained = list({id(h): h for each in layers for h in each._trained_handles()}.values())
+        if trained:
+            sources = [(x.handles[r.table], r.lookup) for x, r in zip(layers, reads, strict=True)]
             watched = watch(outputs, sources, trained, pulled.version, id(self))
             outputs = list(watched)
         return [

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 import embank
+from embank.torch._dispatch import never_compiled
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._inputs import BagInput
 from embank.torch._jagged import Jagged, is_keyed_jagged_tensor, split_by_key
-from embank.torch._layer import CPU, Layer, layers_of, never_compiled, store_side
+from embank.torch._layer import CPU, Layer, layers_of, store_side
 from embank.torch._reads import Read, read_bags, read_rows
 
 _TENSORS = "torchrec.sparse.jagged_tensor"
@@ -46,7 +47,7 @@ class OnePull:
         """As in TorchRec, but a collection that was made on the meta device has left it."""
         if not self._was_on_meta():
             return self._device
-        return layers_of(getattr(self, self._layers_name))[0].placement.device
+        return layers_of(getattr(self, self._layers_name))[0]._placement.device
 
     def reset_parameters(self) -> None:
         """As in TorchRec, it does nothing for a collection that was made on the meta device."""
@@ -101,10 +102,10 @@ class OnePull:
         device = joined[0].layer._output_device(ids) if joined else ids.device
         bags = self._bags(batch, uses, store_side(device))
         reads = [self._read(use.layer, bags[use.feature]) for use in joined]
-        pulled = iter(_pull_together([use.layer for use in joined], reads, device))
+        outputs = iter(_pull_together([use.layer for use in joined], reads, device))
         results = []
         for layer, feature, joins in uses:
-            rows = next(pulled) if joins else self._call(layer, bags[feature], ids.device)
+            rows = next(outputs) if joins else self._call(layer, bags[feature], ids.device)
             results.append((rows if rows.dtype is torch.float32 else rows.float(), bags[feature]))
         return results
 
@@ -220,15 +221,8 @@ def _is_intercepted(layer: nn.Module) -> bool:
 def _pull_together(
     layers: list[Layer], reads: list[Read], device: torch.device
 ) -> list[torch.Tensor]:
-    if not reads:
+    """The output of each layer for its read, in the widest of their dtypes."""
+    if not layers:
         return []
-    pulled = layers[0]._pull(reads)
-    answers = {table: iter(entry) for table, entry in pulled.items()}
-    return [
-        layer._outputs(
-            [read],
-            embank.Pulled({read.table: (next(answers[read.table]),)}, pulled.version, 0),
-            device,
-        )[0]
-        for layer, read in zip(layers, reads, strict=True)
-    ]
+    widest = max(layers, key=lambda layer: layer._placement.dtype.itemsize)
+    return widest._outputs(reads, widest._pull(reads), device, layers)
