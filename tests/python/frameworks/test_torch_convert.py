@@ -68,14 +68,15 @@ def test_layers_are_swapped_in_place_and_named_by_path(shared_store):
     weight = model.a.weight
     assert convert(model.eval(), shared_store, optimizer=SGD) is model
     assert shared_store.tables() == ["a", "b.0"]
-    assert (list(model.parameters()), model.state_dict(), model.a.training) == ([], {}, False)
+    assert ([*dict(model.named_parameters())], model.a.training) == (
+        ["a.weight", "b.0.weight"],
+        False,
+    )
     assert (model.a.num_embeddings, model.b[0].table.spec.combiner) == (ROWS, "sum")
     assert torch.equal(model.a(ALL), weight)
     with refused(shared_store, match="vocabulary"):
         model.a(ALL + 1)
     assert not model.requires_grad_(False).a(ALL).requires_grad
-    with pytest.raises(AttributeError, match="rows are in the store"):
-        _ = model.a.weight
 
 
 def test_a_model_that_is_one_layer(shared_store):
@@ -137,9 +138,10 @@ def test_the_dtype_is_kept(shared_store, dtype, stored):
     assert converted.table.spec.dtype == stored
 
 
-class Scaled(nn.Embedding):
-    def forward(self, input):
-        return 2 * super().forward(input)
+def with_attribute(name, value):
+    layer = nn.Embedding(ROWS, DIM)
+    setattr(layer, name, value)
+    return layer
 
 
 def with_hook():
@@ -156,7 +158,8 @@ OBSTACLES = {
     "max_norm": lambda: nn.Embedding(ROWS, DIM, max_norm=1),
     "scale_grad_by_freq": lambda: nn.EmbeddingBag(ROWS, DIM, scale_grad_by_freq=True),
     'mode="max"': lambda: nn.EmbeddingBag(ROWS, DIM, mode="max"),
-    "forward method": lambda: Scaled(ROWS, DIM),
+    "forward method": lambda: with_attribute("forward", torch.zeros_like),
+    "attribute 'table'": lambda: with_attribute("table", 1),
     "plain weight": lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(ROWS, DIM)),
     "hooks": with_hook,
     "row 7": with_nan,
@@ -176,16 +179,9 @@ def test_what_cannot_be_kept_is_refused_before_any_change(shared_store, cause):
     assert (type(model.good), model.bad) == (Embedding, layers[1])
 
 
-def test_weights_shared_with_what_stays_in_torch_are_refused(shared_store):
-    model = model_of(words=nn.Embedding(ROWS, DIM), head=nn.Linear(DIM, ROWS))
-    model.head.weight = model.words.weight
-    with refused(shared_store, match="tied to 'head.weight'"):
-        convert(model, shared_store)
-    model.head.weight = nn.Parameter(model.words.weight.data)
-    with refused(shared_store, match="shares memory with 'head.weight'"):
-        convert(model, shared_store)
-    with refused(shared_store, match="'typo'"):
-        convert(model, shared_store, exclude=["words", "typo"])
+def test_exclude_names_modules_of_the_model(store):
+    with refused(store, match="'typo'"):
+        convert(model_of(words=nn.Embedding(ROWS, DIM)), store, exclude=["words", "typo"])
 
 
 def test_a_restart_keeps_what_was_trained(embedded):

@@ -1,0 +1,90 @@
+"""Keeps the code and the attributes of a subclass of `nn.Embedding` or `nn.EmbeddingBag`.
+
+Its layer gets a class that has the subclass first, then embank's layer, and then torch's. So the
+subclass's own `forward` still runs, and its `super().forward` pulls the rows.
+"""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from embank.torch._embedding import Embedding
+from embank.torch._embedding_bag import EmbeddingBag
+from embank.torch._layer import TableLayer
+
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+# The options of torch's layers, which embank's have in a form of their own.
+_OPTIONS = frozenset(
+    """num_embeddings embedding_dim padding_idx max_norm norm_type scale_grad_by_freq sparse mode
+    include_last_offset""".split()  # noqa: SIM905
+)
+# What embank's layers put into their instances.
+_STATE = frozenset(("store", "table", "tables", "dims", "handles", "max_sequence_length"))
+_MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+class _Kept:
+    original_class: type[nn.Module]
+    own_names: list[str]  # Of the attributes that came from the original layer.
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle cannot find a class by its name if it was made at run time.
+        return _blank, (self.original_class,), dict(vars(self))
+
+
+class _Rows(Embedding, nn.Embedding):  # type: ignore[misc]
+    pass
+
+
+class _Bags(EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
+    pass
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """Why the class or the attributes of a torch layer cannot be kept."""
+    ours, torchs = _kinds(type(layer))
+    taken = _STATE.union(dir(ours)).difference(dir(torchs), _OPTIONS)
+    members = (name for kind in _MEMBERS for name in vars(layer)[kind])
+    if clashes := taken.intersection([*_own_names(layer), *members, *dir(type(layer))]):
+        return f"its attribute {min(clashes)!r} has a meaning of its own in embank's layers"
+    return None
+
+
+def keep_own_parts(old: nn.Module, new: TableLayer) -> None:
+    """Gives `new` the class, attributes, other parameters, buffers and submodules of `old`."""
+    names = _own_names(old)
+    if type(old) not in (nn.Embedding, nn.EmbeddingBag):
+        new.__class__ = _converted(type(old))
+        vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
+    vars(new).update({name: vars(old)[name] for name in names}, own_names=names)
+    for kind in _MEMBERS:
+        vars(new)[kind].update({k: v for k, v in vars(old)[kind].items() if k != "weight"})
+    new._non_persistent_buffers_set.update(old._non_persistent_buffers_set)
+
+
+def own_parts(layer: nn.Module) -> dict[str, Any]:
+    """The attributes that `keep_own_parts` gave to `layer`."""
+    return {k: vars(layer)[k] for k in vars(layer).get("own_names", ()) if k in vars(layer)}
+
+
+def original_class(layer: nn.Module) -> type[nn.Module] | None:
+    return layer.original_class if isinstance(layer, _Kept) else None
+
+
+def _own_names(layer: nn.Module) -> list[str]:
+    return [name for name in vars(layer) if name not in _MODULE_STATE and name not in _OPTIONS]
+
+
+def _kinds(original: type[nn.Module]) -> tuple[type[nn.Module], type[nn.Module]]:
+    return (_Rows, nn.Embedding) if issubclass(original, nn.Embedding) else (_Bags, nn.EmbeddingBag)
+
+
+@functools.cache
+def _converted(original: type[nn.Module]) -> Any:
+    bases = _Kept, original, _kinds(original)[0]
+    return type(original.__name__, bases, {"original_class": original, "__module__": __name__})
+
+
+def _blank(original: type[nn.Module]) -> Any:
+    return object.__new__(_converted(original))
