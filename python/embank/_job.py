@@ -4,12 +4,18 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from embank import _native
 from embank.errors import ConflictError, InvalidArgumentError
+
+# The node's record of a host's silence may be half a second old.
+_SECONDS_TO_SETTLE = 1
+# By then, the node has closed the connections of a host that has vanished.
+_MOST_SECONDS_OF_SILENCE = 20
 
 
 @dataclass
@@ -63,6 +69,23 @@ def as_force(force: object) -> bool:
 def distributed_rank() -> int | None:
     rank, _ = _place_in_process_group() or _place_in_environment() or (None, 1)
     return rank
+
+
+def settled_activity(
+    client: _native.Client, tables: Container[str] | None = None
+) -> list[_native.TableActivity]:
+    """That of these tables or of all, once their trainers have been heard from, or count as gone.
+
+    One whose host has vanished seems connected for a while, and may be this job's earlier run.
+    """
+    began = time.monotonic()
+    while True:
+        activity = [each for each in client.activity() if tables is None or each.name in tables]
+        silences = [each.silent_millis / 1000 for each in activity if each.is_in_training]
+        silence = min(max(silences, default=0), _MOST_SECONDS_OF_SILENCE)
+        if not silences or time.monotonic() - began > silence + _SECONDS_TO_SETTLE:
+            return activity
+        time.sleep(0.1)
 
 
 def unattended_tables(activity: Iterable[_native.TableActivity]) -> dict[str, int]:

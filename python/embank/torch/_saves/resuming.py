@@ -1,13 +1,12 @@
 """Chooses the save that a job resumes from, and takes the store back to it."""
 
 import json
-import time
 import warnings
 from typing import Any
 
 import embank
 from embank import _native
-from embank._job import leftover_error, unattended_tables
+from embank._job import leftover_error, settled_activity, unattended_tables
 from embank.torch._saves.abandoned import Abandoned
 from embank.torch._saves.choice import (
     Save,
@@ -23,11 +22,6 @@ from embank.torch._saves.job_tables import JobTables
 
 _LIMITS = ("vocabulary_size", "admit_after", "max_pending", "ttl_steps", "max_rows")
 _ALTERABLE = ("optimizer", "dtype", "combiner", *_LIMITS)
-
-# The node's record of a host's silence may be half a second old.
-_SECONDS_TO_SETTLE = 1
-# By then, the node has closed the connections of a host that has vanished.
-_MOST_SECONDS_OF_SILENCE = 20
 
 
 class Resumption:
@@ -66,7 +60,8 @@ class Resumption:
                 "save to resume from. To start over, remove its tables with store.drop_table and "
                 "build the model anew. To go on with the rows as they are, pass force=True"
             )
-        self._outwait_vanished_trainers()
+        settled = settled_activity(self._store._handle.client())
+        self._activity = {each.name: each for each in settled}
         found = unattended_tables(self._activity.values())
         # A job with a table that no save has is a new one. What other jobs have saved since its
         # last push is then a table that they share with it, and no trace of a crash.
@@ -133,19 +128,6 @@ class Resumption:
 
     def _read_activity(self) -> dict[str, _native.TableActivity]:
         return {each.name: each for each in self._store._handle.client().activity()}
-
-    def _outwait_vanished_trainers(self) -> None:
-        """Waits until each table's trainers have been heard from, or count as gone.
-
-        One whose host has vanished seems connected for a while, and may be this job's earlier run.
-        """
-        began = time.monotonic()
-        while silences := [t.silent_millis for t in self._activity.values() if t.is_in_training]:
-            silence = min(max(silences) / 1000, _MOST_SECONDS_OF_SILENCE)
-            if time.monotonic() - began > silence + _SECONDS_TO_SETTLE:
-                return
-            time.sleep(0.1)
-            self._activity = self._read_activity()
 
     def _only_reads_from(self, save: Save) -> bool:
         """Whether this job has frozen what that save's job trained, and has a table of its own."""

@@ -99,7 +99,7 @@ def load(
         found = resumption.choose(force, _IF_UNCLEAR)
         return found, set() if found or force else resumption.leftovers()
 
-    on_every_rank(lambda: _catch_up(store))
+    on_every_rank(lambda: catch_up(store))
     tables = tables_of_all_ranks(store)
     chosen, job.leftovers = _once(store, choose)
     if world_size() > 1 and len(set(from_every_rank(chosen is None))) > 1:
@@ -111,7 +111,7 @@ def load(
     reached = _once(store, lambda: Resumption(store, tables).go_back_to(chosen, force))
     job.saves |= {chosen.id, reached.id}
     job.loaded = {name: trained for _, name, trained in saved_tables(reached)}
-    on_every_rank(lambda: _catch_up(store))
+    on_every_rank(lambda: catch_up(store))
     return state
 
 
@@ -178,7 +178,7 @@ def _once(store: embank.Store, action: Callable[[], _Result]) -> _Result:
     return on_every_rank(action) if is_embedded(store) else from_first_rank(action)
 
 
-def _catch_up(store: embank.Store) -> None:
+def catch_up(store: embank.Store) -> None:
     """Drops or finishes all pending work, and consumes a `RolledBackError` if one is due."""
     drop_gradients(store)
     prefetches_of(store).drop()
