@@ -74,9 +74,10 @@ Draft Store::create_draft(const TableSpec& spec) const {
 Version Store::publish(const std::vector<DraftToPublish>& drafts) const {
   const CallContext context = client_->session().begin(client_->session().deadline());
   PublishDrafts publish;
-  for (const auto& [draft, if_taken, keeps_steps] : drafts) {
+  for (const auto& [draft, if_taken, keeps_steps, mark, provenance] : drafts) {
     draft->state().check_usable(*client_, context);
-    publish.drafts.push_back({draft->state().table().ref(), if_taken, keeps_steps});
+    publish.drafts.push_back(
+        {draft->state().table().ref(), if_taken, keeps_steps, mark, provenance});
   }
   const Version version = client_->commit({std::move(publish)}, context).version;
   for (const DraftToPublish& each : drafts) {

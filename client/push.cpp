@@ -44,7 +44,7 @@ Change prepare_assign(const TableInfo& table, std::span<const Id> ids, std::span
     part.slots.push_back({name, Array<const float>::copy_of(values)});
     check_slot(table.spec, part.slots.back(), ids.size());
   }
-  return {AssignRows{{std::move(part)}, steps}};
+  return {AssignRows{{std::move(part)}, steps, digest_of_rows(ids, rows)}};
 }
 
 Change prepare_push(const Push& push, Session& session, KnownTables& tables,

@@ -99,6 +99,18 @@ std::vector<std::string> Store::tables() const {
   return names;
 }
 
+Identities Store::identities(const std::optional<std::vector<std::string>>& names) const {
+  client_->pushes().wait_for_earlier(client_->session().deadline());
+  const Description found =
+      describe(*client_, {names.value_or(std::vector<std::string>()), !names});
+  Identities all{.is_read_only = found.is_read_only};
+  for (const TableInfo& table : found.tables) {
+    all.tables.push_back(TableIdentity{table.spec.name, table.mark, table.provenance,
+                                       table.mark == initial_mark(table.spec)});
+  }
+  return all;
+}
+
 Version Store::drop_table(const std::string& name) const {
   const ChangeReply reply = commit(*client_, {DropTable{name}});
   client_->tables().forget(name);

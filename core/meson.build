@@ -32,6 +32,7 @@ core_lib = static_library(
   'model/cluster_map.cpp',
   'kernels/id_kernels.cpp',
   'kernels/matrix_kernels.cpp',
+  'model/marks.cpp',
   'model/options.cpp',
   'model/reads.cpp',
   'model/requests.cpp',

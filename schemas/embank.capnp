@@ -57,11 +57,12 @@ interface Store {
       -> (status :Status, settings :Settings, tables :List(TableInfo), dense :List(DensePart),
           denseSteps :UInt64, waitingPushes :UInt64, storage :Storage, nodes :List(NodeStatus),
           memory :Memory, follower :Follower, problem :Text, drafts :List(TableInfo),
-          activity :List(TableActivity));
+          activity :List(TableActivity), readOnly :Bool);
   # Describes the named tables. With `everything`: all tables, oldest first, and the names and
   # shapes of the dense parameters, the `drafts`, and `storage` if the node has a directory.
   # With `usage`, each table lists its shards. With no arguments, this just reports the version.
   # `activity` has all tables, and the dense parameters. Ask for it alone. A follower gives none.
+  # `readOnly` is set by a follower, and for the read-only token.
   # `waitingPushes` counts the pushes that wait for a round.
   # With both flags, a cluster gives `nodes`, and leaves out the shards of those that do not answer.
   # `memory` is one node's. Only a read-only node that follows checkpoints gives `follower`.
@@ -117,9 +118,10 @@ interface Store {
   # leaves the round, and a retry joins it again.
 
   assign @11 (context :Context, change :ChangeId, tables :List(TablePart), steps :Int64 = -1,
-              split :Bool) -> ChangeReply;
+              split :Bool, digest :UInt64) -> ChangeReply;
   # Sets rows of one table. Slots not given start afresh, and the last duplicate wins. `steps`, if
-  # not negative, sets the table's step count.
+  # not negative, sets the table's step count. `digest`, if not 0, is a hash of the ids and rows:
+  # tables with one mark that are given one digest keep one mark.
 
   remove @12 (context :Context, change :ChangeId, tables :List(TablePart), split :Bool)
       -> ChangeReply;
@@ -212,6 +214,8 @@ interface Store {
   # The table goes on under a new id, with the same `origin`. A call that gives the old `tableId`
   # gets `notFound` and has changed nothing: describe the table, and make the call again. A push that
   # waits for its round gets `busy`.
+  #
+  # With the one key "provenance", it sets just that text, and the table keeps its id.
 
   renameTable @30 (context :Context, change :ChangeId, table :Text, newName :Text) -> ChangeReply;
   # `newName` must be free. Rows, slots, steps and initial rows stay. The table gets a new id, as
@@ -233,6 +237,8 @@ struct Publication {
   draftId @1 :UInt64;
   ifTaken @2 :IfTaken;  # What to do if a table has that name.
   keepsSteps @3 :Bool;  # In a merge: the table's step count stays, and does not become the draft's.
+  mark @4 :UInt64;  # For a copy of a table: that table's mark. With 0, the draft keeps its own.
+  provenance @5 :Text;  # Where the rows come from, in up to 1,024 bytes. A merge sets it if it is empty.
 
   enum IfTaken {
     keep @0;     # The table stays as it is, and the draft is dropped.
@@ -531,6 +537,12 @@ struct TableInfo {
   origin @7 :UInt64;
   # The id that the table was created with. It stays when the table is altered or renamed, and when
   # a draft is published in its place.
+
+  mark @8 :UInt64;
+  # Tables with one mark give the same row for every id, in whichever store they are. A push, an
+  # assign, a remove or another dtype gives a table a new one.
+
+  provenance @9 :Text;  # What it was published with.
 
   struct Shard {
     rows @0 :UInt64;

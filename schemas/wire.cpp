@@ -179,6 +179,8 @@ void write(schema::TableInfo::Builder to, const TableInfo& table) {
   to.setDim(table.spec.dim);
   to.setSpec(text(to_text(table.spec)));
   to.setSteps(table.steps);
+  to.setMark(table.mark);
+  if (!table.provenance.empty()) to.setProvenance(text(table.provenance));
   to.setPartitionBits(static_cast<std::uint8_t>(partition_bits(table.spec)));
   auto shards = to.initShards(table.shards.size());
   for (unsigned i = 0; i < shards.size(); ++i) {
@@ -196,6 +198,8 @@ TableInfo read(schema::TableInfo::Reader from) {
   TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
                   from.getSteps()};
   table.origin = from.getOrigin() != 0 ? from.getOrigin() : table.id;
+  table.mark = from.getMark();
+  table.provenance = read(from.getProvenance());
   for (const auto shard : from.getShards()) {
     table.shards.push_back(
         {shard.getRows(), shard.getBytes(), shard.getGpu(), shard.getPending(),
@@ -209,6 +213,8 @@ void write(schema::Publication::Builder to, const Publication& publication) {
   to.setDraftId(publication.draft.id);
   to.setIfTaken(static_cast<schema::Publication::IfTaken>(publication.if_taken));
   to.setKeepsSteps(publication.keeps_steps);
+  to.setMark(publication.mark);
+  to.setProvenance(text(publication.provenance));
 }
 
 Publication read(schema::Publication::Reader from) {
@@ -216,7 +222,9 @@ Publication read(schema::Publication::Reader from) {
     throw table_error(read(from.getTable()), "ifTaken has an unknown value");
   return {{read(from.getTable()), from.getDraftId()},
           static_cast<IfTaken>(from.getIfTaken()),
-          from.getKeepsSteps()};
+          from.getKeepsSteps(),
+          from.getMark(),
+          read(from.getProvenance())};
 }
 
 void write(schema::ChangeId::Builder to, const ChangeId& id) {

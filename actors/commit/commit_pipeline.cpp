@@ -36,6 +36,9 @@ void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
   ChangePlan plan = plan_change(ticket, change, node_.catalog, node_.settings);
   InFlight& flight = enqueue(ticket, call, call->reply, change.id);
   flight.proposal = std::move(plan.proposal);
+  // A table's mark comes from the ids of its changes, so one without a client must be unique too.
+  if (change.id.client == 0)
+    flight.proposal.id.sequence = flight.id.sequence = derive_key(node_.epoch(), ticket);
   flight.proposal.deadline = call->deadline;
   flight.proposal.unlogged = std::move(findings.unlogged);
   if (change.kind() != ChangeKind::push) {

@@ -24,6 +24,7 @@ struct Proposal {
   std::optional<std::uint32_t> rank;  // Its client's.
   std::optional<Round> round;         // The one that a push names.
   std::optional<std::uint64_t> steps;
+  std::uint64_t digest = 0;                    // Of an assign's rows, or 0.
   std::shared_ptr<const Operation> operation;  // If it changes tables, or is an init_dense.
   std::vector<DenseShape> dense;
 };

@@ -13,6 +13,11 @@ Outcome applied_at(Version version, std::shared_ptr<const TableInfo> table = nul
   return {.reply = {.version = version, .applied = true, .table = std::move(table)}};
 }
 
+// Client ids are drawn anew in each epoch, so no other change has this key, in any store.
+std::uint64_t key_of(const ChangeId& change) {
+  return derive_key(change.client, change.sequence);
+}
+
 void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
   if (!table.spec.has_retention()) return;
   commit.clocks[table.id] = {table.clock,
@@ -21,10 +26,10 @@ void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
 
 StoredTable as_stored(const Catalog::Entry& entry) {
   const TableInfo& table = entry.info;
-  return {table.id,       table.spec,    entry.shards_asked,
-          table.steps,    entry.history, std::vector<StoredShard>(table.devices.size()),
-          table.clock,    table.origin,  entry.changed_at,
-          entry.draft_key};
+  return {table.id,        table.spec,    entry.shards_asked,
+          table.steps,     entry.history, std::vector<StoredShard>(table.devices.size()),
+          table.clock,     table.origin,  entry.changed_at,
+          entry.draft_key, table.mark,    table.provenance};
 }
 
 }  // namespace
@@ -95,6 +100,9 @@ void Sequencer::set_rows(const Attempt& attempt) {
   }
   table.clock = table.spec.has_retention() ? table.clock + aging : steps;
   table.steps = steps;
+  // With retention, an assign may also remove rows, and which ones depends on more than the mark.
+  const std::uint64_t digest = table.spec.has_retention() ? 0 : attempt.proposal.digest;
+  table.mark = mark_after(table.mark, digest != 0 ? digest : key_of(attempt.proposal.id));
   note_clock(commit(attempt), table, aging > 0);
   entry.changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));
@@ -113,6 +121,8 @@ void Sequencer::change_tables(const Attempt& attempt) {
     entry.changed_at = made.version;
     return std::make_shared<const TableInfo>(catalog_.add(std::move(entry), is_draft).info);
   };
+  if (plan.provenance)
+    catalog_.entry_with_id(plan.provenance->first).info.provenance = plan.provenance->second;
   made.dropped = std::move(plan.dropped);
   for (const TableId table : made.dropped) catalog_.remove(table);
   for (TablePlan::Heir& heir : plan.heirs) {
@@ -200,11 +210,12 @@ double Sequencer::lr_of(const Touch& touch) const {
   return touch.step.lr.value_or(catalog_.entry(touch.table).info.spec.optimizer.lr);
 }
 
-std::uint64_t Sequencer::take_step(Catalog::Entry& table) {
+std::uint64_t Sequencer::take_step(Catalog::Entry& table, const ChangeId& change) {
   table.history.record(catalog_.version,
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
   if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
   table.changed_at = catalog_.version;
+  table.info.mark = mark_after(table.info.mark, key_of(change));
   ++table.info.steps;
   ++table.info.clock;
   note_clock(decisions_.commits.back(), table.info, true);
@@ -219,11 +230,12 @@ Commit Sequencer::replay(const Decision& decision, const Proposal& proposal) {
     records_.note_attempt(id);
   }
   Attempt first{proposal};
+  first.proposal.id = changes.front();
   bool fits = true;
   if (proposal.kind == ChangeKind::push) {
     commit(first).steps = steps;
     for (const auto& [table, step] : steps) {
-      fits = take_step(catalog_.entry_with_id(table)) == step.number && fits;
+      fits = take_step(catalog_.entry_with_id(table), changes.front()) == step.number && fits;
     }
     for (const ChangeId& id : changes) records_.settle(id, applied_at(catalog_.version));
   } else {
@@ -254,7 +266,8 @@ void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
       const bool by_earlier_rank = ranks > 1 && table.history.steps_since(round.version - 1) > 0;
       if (by_earlier_rank) continue;
       const double lr = touch.step.lr.value_or(table.info.spec.optimizer.lr);
-      round.steps.emplace_back(touch.table.id, Step{take_step(table), lr / damping, ranks});
+      round.steps.emplace_back(touch.table.id, Step{take_step(table, attempts.front().proposal.id),
+                                                    lr / damping, ranks});
     }
     settle(attempt, outcome);
   }
@@ -420,9 +433,9 @@ const TableInfo& Sequencer::restore_table(const StoredTable& stored, TableSpec s
                                           const std::vector<Device>& devices, bool shards_asked,
                                           bool is_draft) {
   const std::uint32_t shards = spec.shards.value();
-  TableInfo table{stored.id,   std::move(spec), stored.steps,
-                  {},          stored.origin,   catalog_.deal(shards, devices),
-                  stored.clock};
+  TableInfo table{stored.id,    std::move(spec), stored.steps,
+                  {},           stored.origin,   catalog_.deal(shards, devices),
+                  stored.clock, stored.mark,     stored.provenance};
   catalog_.note_dealt(shards, devices);
   Catalog::Entry entry{std::move(table), stored.recent_steps, shards_asked, stored.changed_at,
                        stored.draft_key};

@@ -111,7 +111,7 @@ class Sequencer {
   void check_lr_agrees(const Proposal& push, std::uint32_t rank, const Rounds::Open& round) const;
 
   double lr_of(const Touch& touch) const;
-  std::uint64_t take_step(Catalog::Entry& table);
+  std::uint64_t take_step(Catalog::Entry& table, const ChangeId& change);
   void withdraw_if(const auto& reason);
   void announce(const Attempt& attempt, const Outcome& outcome);
   void settle(const Attempt& attempt, const Outcome& outcome);

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/model/errors.h"
+#include "core/model/options.h"
 #include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
@@ -21,6 +22,7 @@ TablePlan::Heir rewritten(const Catalog::Entry& entry, TableSpec spec) {
   TablePlan::Heir heir = heir_of(entry);
   heir.is_rewrite = true;
   TableInfo& table = heir.entry.info;
+  table.mark = mark_under(spec, table.spec, table.mark);
   table.spec = std::move(spec);
   if (!table.spec.has_retention()) table.clock = table.steps;
   return heir;
@@ -66,6 +68,7 @@ TablePlan plan_create(const CreateTable& create, const ChangeId& id, const Catal
   }
   const std::uint32_t shards = create.spec.shards.value_or(create.placement.shards);
   entry.info.spec.shards = shards;
+  entry.info.mark = initial_mark(create.spec);
   entry.info.devices = devices_for(create, shards, catalog);
   return {.created = std::move(entry)};
 }
@@ -79,8 +82,20 @@ const Catalog::Entry& draft_of(const TableRef& draft, const Catalog& catalog) {
                      "dropped, or its client was out of touch for too long"));
 }
 
+std::string checked_provenance(const std::string& table, std::string text) {
+  if (text.size() <= kMaxProvenanceBytes && is_utf8(text)) return text;
+  throw table_error(table, "its provenance must be UTF-8 of at most ", kMaxProvenanceBytes,
+                    " bytes");
+}
+
 TablePlan plan_alter(const AlterTable& alter, const Catalog& catalog) {
   const Catalog::Entry& stored = catalog.entry(alter.name);
+  const Json given = for_table(alter.name, [&] { return parse_json(alter.options); });
+  if (given.size() == 1 && given.contains("provenance")) {
+    std::string text = for_table(alter.name, [&] { return as_string(given.at("provenance")); });
+    return {.provenance =
+                std::pair(stored.info.id, checked_provenance(alter.name, std::move(text)))};
+  }
   TableSpec spec = altered(stored.info.spec, alter.options);
   // With its id, the table also keeps its place in checkpoints, which need not write it again.
   if (to_text(spec) == to_text(stored.info.spec)) return {};
@@ -113,6 +128,13 @@ TablePlan::Heir merged(const Catalog::Entry& stored, const TableInfo& draft, boo
   // The clock stands still, so that the table's other rows do not age by the draft's steps.
   TableInfo& table = heir.entry.info;
   if (!keeps_steps) table.steps = draft.steps;
+  const bool adds_rows = draft.mark != initial_mark(draft.spec);
+  const bool has_other_rows = table.mark != initial_mark(spec) && table.mark != draft.mark;
+  if (adds_rows) {
+    table.mark = has_other_rows ? mark_after(table.mark, draft.mark)
+                                : mark_under(spec, draft.spec, draft.mark);
+  }
+  if (table.provenance.empty()) table.provenance = draft.provenance;
   if (!spec.has_retention()) table.clock = table.steps;
   return heir;
 }
@@ -121,8 +143,10 @@ TablePlan plan_publish(const PublishDrafts& publish, const Catalog& catalog) {
   if (publish.drafts.empty()) throw invalid_argument("there is no draft to publish");
   TablePlan plan;
   std::set<std::string_view> names;
-  for (const auto& [ref, if_taken, keeps_steps] : publish.drafts) {
-    const Catalog::Entry& draft = draft_of(ref, catalog);
+  for (const auto& [ref, if_taken, keeps_steps, mark, provenance] : publish.drafts) {
+    Catalog::Entry draft = draft_of(ref, catalog);
+    if (mark != 0) draft.info.mark = mark;
+    draft.info.provenance = checked_provenance(ref.name, provenance);
     if (!names.insert(ref.name).second) throw table_error(ref.name, "it is published twice");
     const Catalog::Entry* const stored = catalog.find(ref.name);
     if (stored == nullptr || if_taken == IfTaken::replace) {

@@ -18,6 +18,7 @@ struct TablePlan {
   std::optional<Catalog::Entry> created;   // Its id is 0.
   std::vector<Heir> heirs;
   std::vector<TableId> dropped;
+  std::optional<std::pair<TableId, std::string>> provenance;  // The table keeps its id.
 };
 
 // For an operation that changes_tables(). It changes nothing, and throws the reason to refuse.

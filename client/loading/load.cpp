@@ -108,6 +108,13 @@ class CapCheck {
   std::vector<std::uint64_t> rows_;  // By partition. Empty if there is nothing to check.
 };
 
+// It is 0 where a cap may cut the rows, which leaves the draft the mark that its assigns gave it.
+Mark mark_of(const TableCopy& copy) {
+  const StoredTable& source = *copy.source;
+  if (copy.merges && copy.spec.max_rows && source.spec.imported) return 0;
+  return mark_under(copy.spec, source.spec, source.mark);
+}
+
 // The step count comes first, so that no row ages while the others arrive. Lowering it leaves the
 // clock where it is, which is how the draft gets a clock that is ahead of its steps.
 void set_steps(DraftState& draft, std::uint64_t clock, std::uint64_t steps) {
@@ -170,8 +177,10 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
   }
   std::vector<DraftToPublish> all;
   all.reserve(drafts.size());
-  for (const Draft& draft : drafts)
-    all.push_back({&draft, options.replace ? IfTaken::replace : IfTaken::merge, !options.slots});
+  for (std::size_t i = 0; i < drafts.size(); ++i) {
+    all.push_back(DraftToPublish{&drafts[i], options.replace ? IfTaken::replace : IfTaken::merge,
+                                 !options.slots, mark_of(copies[i]), copies[i].source->provenance});
+  }
   return publish(all);
 }
 

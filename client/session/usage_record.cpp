@@ -7,8 +7,16 @@ namespace embank {
 void UsageRecord::note_commit(const Change& change, const ChangeReply& reply) {
   if (change.kind() == ChangeKind::push) {
     pushed_at_ = reply.version;
-    for (const TablePart& part : change.tables()) tables_[part.table.name].was_pushed_to = true;
+    for (const TablePart& part : change.tables()) {
+      Use& use = tables_[part.table.name];
+      use.was_pushed_to = true;
+      ++use.changes;
+    }
     if (!change.dense().empty()) tables_[""].was_pushed_to = true;
+  } else if (!change.tables().empty()) {
+    // An assign to a draft is no use of the table that has its name.
+    const auto used = tables_.find(change.tables().front().table.name);
+    if (used != tables_.end()) ++used->second.changes;
   } else if (change.kind() == ChangeKind::init_dense || change.kind() == ChangeKind::assign_dense) {
     tables_[""].was_created |= reply.applied && change.kind() == ChangeKind::init_dense;
   } else if (const auto* const create = change.as<CreateTable>()) {
@@ -26,7 +34,7 @@ Usage UsageRecord::usage() const {
   Usage usage{.has_lost_pushes = has_lost_pushes_};
   usage.tables.reserve(tables_.size());
   for (const auto& [name, use] : tables_)
-    usage.tables.push_back({name, use.was_pushed_to, use.was_created});
+    usage.tables.push_back({name, use.was_pushed_to, use.was_created, use.changes});
   return usage;
 }
 

@@ -21,6 +21,7 @@ class UsageRecord {
   struct Use {
     bool was_pushed_to = false;
     bool was_created = false;
+    std::uint64_t changes = 0;
   };
 
   std::map<std::string, Use> tables_;

@@ -86,10 +86,7 @@ class CheckpointTransport final : public UniformTransport<CheckpointTransport> {
  private:
   static Error read_only() { return invalid_argument("a checkpoint is read-only"); }
 
-  TableInfo info_of(const std::string& name) {
-    const StoredTable& stored = table(name).stored();
-    return {.id = stored.id, .spec = stored.spec, .steps = stored.steps, .origin = stored.origin};
-  }
+  TableInfo info_of(const std::string& name) { return table(name).stored().info(); }
 
   void check_reached(Version version) const {
     if (version <= stamp_.version) return;

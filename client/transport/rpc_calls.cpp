@@ -181,6 +181,7 @@ Description perform(Exchange& exchange, const Describe& request, const CallConte
   if (reply.hasStorage()) description.storage = wire::read(reply.getStorage());
   description.memory = wire::read(reply.getMemory());
   if (reply.hasFollower()) description.follower = wire::read(reply.getFollower());
+  description.is_read_only = reply.getReadOnly();
   description.problem = wire::read(reply.getProblem());
   for (const DensePart& part : wire::read_all(reply.getDense(), exchange.buffers())) {
     description.dense.push_back({part.name, part.shape});
@@ -282,6 +283,7 @@ ChangeReply perform(Exchange& exchange, const Change& request, const CallContext
   if (const auto* const assign = request.as<AssignRows>()) {
     auto call = exchange.store().assignRequest();
     call.setSteps(wire::or_minus_one(assign->steps));
+    call.setDigest(assign->digest);
     return send_with_parts(exchange, call, request, context);
   }
   if (request.as<RemoveRows>() != nullptr) {

@@ -95,6 +95,7 @@ struct PushGradients {
 struct AssignRows {
   std::vector<TablePart> tables;  // All parts name the same table.
   std::optional<std::uint64_t> steps;
+  std::uint64_t digest = 0;  // From digest_of_rows, or 0. It goes into the table's mark.
 };
 
 struct RemoveRows {
@@ -131,6 +132,8 @@ struct Publication {
   TableRef draft;
   IfTaken if_taken = IfTaken::keep;
   bool keeps_steps = false;  // In a merge: the table's own step count stays.
+  Mark mark = 0;             // If not 0, it takes the place of the draft's own.
+  std::string provenance;
 };
 
 // Gives drafts their names, all at one version.

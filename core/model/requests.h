@@ -68,6 +68,7 @@ struct Description {
   std::optional<FollowerStatus> follower;
   std::string problem;  // Why a shard of the node that answered no longer serves, if one does not.
   std::vector<TableActivity> activity;  // Only if it was asked for, and only from the lead.
+  bool is_read_only = false;            // Whether the caller can change nothing. Only set over RPC.
 
   NodeStatus own_status() const {
     return {problem.empty() ? NodeStatus::State::up : NodeStatus::State::broken, problem,

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/model/device.h"
+#include "core/model/marks.h"
 #include "core/model/routing.h"
 
 namespace embank {
@@ -39,10 +40,12 @@ struct TableInfo {
   std::uint64_t steps = 0;
   std::vector<ShardUsage> shards;  // Only if usage was asked for.
   TableId origin = 0;              // Its first id, which stays through alters and renames.
-  // The last two are known only within the node's process.
+  // The next two are known only within the node's process.
   std::vector<Device> devices;  // One for each shard.
   // Rows age by this count of steps. With retention it never goes back, and else it is `steps`.
   std::uint64_t clock = 0;
+  Mark mark = 0;
+  std::string provenance;  // What a client has said of where its rows came from.
 
   TableRef ref() const { return {spec.name, id, partition_bits(spec)}; }
 };

@@ -145,7 +145,8 @@ class RpcService final : public schema::Store::Server {
           return Describe{wire::read_all(params.getTables()), params.getEverything(),
                           params.getUsage(), params.getActivity()};
         },
-        [](auto results, const Description& description) {
+        [this](auto results, const Description& description) {
+          results.setReadOnly(description.is_read_only || caller_->rights() == Rights::read);
           wire::write(results.initSettings(), description.settings);
           wire::write_all(results.initTables(description.tables.size()), description.tables);
           wire::write_all(results.initDrafts(description.drafts.size()), description.drafts);
@@ -259,7 +260,8 @@ class RpcService final : public schema::Store::Server {
 
   kj::Promise<void> assign(AssignContext context) override {
     return change(context, [](auto params) {
-      return AssignRows{.steps = wire::unless_negative(params.getSteps())};
+      return AssignRows{.steps = wire::unless_negative(params.getSteps()),
+                        .digest = params.getDigest()};
     });
   }
 

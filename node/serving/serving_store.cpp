@@ -148,6 +148,7 @@ void ServingStore::reply_to(const CallPtr<Request>& typed, const ServedVersion& 
   if constexpr (std::is_same_v<Request, Describe>) {
     call.reply.settings = context_.settings;
     call.reply.memory = {context_.settings.memory, served.memory};
+    call.reply.is_read_only = true;
     if (call.request.everything) call.reply.follower = status();
   }
 }

@@ -77,10 +77,10 @@ std::shared_ptr<ServedVersion> load_version(const NodeContext& context, const Se
     const UpdateKind kind = update_kind(before, stored, links);
     ServedTable& table = next->tables.emplace_back(
         kind == UpdateKind::fill ? new_table(context, stored.id, layouts.choose(stored)) : *before);
-    TableSpec spec = stored.spec;
-    spec.shards = table.info.spec.shards;
-    spec.device = table.info.spec.device;
-    table.info = {.id = stored.id, .spec = spec, .steps = stored.steps, .origin = stored.origin};
+    TableInfo info = stored.info();
+    info.spec.shards = table.info.spec.shards;
+    info.spec.device = table.info.spec.device;
+    table.info = std::move(info);
     update_table(table, stored, kind, loading);
   }
   next->contents = manifest.contents();

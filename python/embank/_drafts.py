@@ -19,8 +19,10 @@ class Draft:
     So does the garbage collector, and the store if this client dies. It does not survive a fork.
     """
 
-    def __init__(self, name: str, native: _native.Draft) -> None:
+    def __init__(self, name: str, native: _native.Draft, provenance: str) -> None:
         self.name = name
+        self.provenance = provenance
+        self.mark = b""  # For a copy of a whole table, set it to that table's before `publish`.
         self.id = native.id
         self._native = native
 
@@ -41,12 +43,18 @@ class Draft:
         self._native.drop()
 
 
-def create_draft(store: BaseStore, name: str, spec: str) -> Draft:
-    """`spec` is JSON, as from `spec_json`. The name need not be free."""
-    return Draft(name, store._handle.client().create_draft(as_name(name), spec))
+def create_draft(store: BaseStore, name: str, spec: str, provenance: str = "") -> Draft:
+    """`spec` is JSON, as from `spec_json`. The name need not be free.
+
+    `provenance` says in up to 1,024 bytes where the rows come from. The table keeps it for good.
+    """
+    return Draft(name, store._handle.client().create_draft(as_name(name), spec), provenance)
 
 
 def publish(store: BaseStore, drafts: Iterable[tuple[Draft, IfTaken]]) -> int:
     """Gives all the drafts their names, or none of them. Gives the version."""
-    natives = [(draft._native, if_taken) for draft, if_taken in drafts]
+    natives = [
+        (draft._native, if_taken, int.from_bytes(draft.mark, "big"), draft.provenance)
+        for draft, if_taken in drafts
+    ]
     return store._handle.client().publish(natives)

@@ -39,6 +39,8 @@ class Handle:
         self.closed = False
         self.job = Job()
         self.own_lrs: list[_native._OwnLr] = []  # For a new client: see `copy_own_lrs`.
+        # For `_marks`: by table, the client's count of changes at a load, and the loaded mark.
+        self.just_loaded: dict[str, tuple[int, bytes | None]] = {}
         self._owner: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By pid, as a fork may copy a held lock.
         if client is not None:

@@ -10,6 +10,7 @@ from embank import _native
 from embank._arrays import Owner, as_name, as_names, require_mapping
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, Which, id_or_version
+from embank._marks import marks_of, note_loaded
 from embank._table_store import TableStore
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
@@ -155,6 +156,10 @@ class Store(TableStore):
         with Checkpoint(path) as checkpoint:
             client = self._handle.client()
             version, notes = client.load(checkpoint._open(), names, bool(slots), bool(replace))
+            pairs = [(name, name) for name in checkpoint.tables()] if names is None else names
+            # A save's state goes with it, even if other workers pushed between the two.
+            marks = {} if checkpoint._is_save else marks_of(checkpoint, (old for old, _ in pairs))
+            note_loaded(self, {new: marks.get(old) for old, new in pairs})
         for note in notes:
             warnings.warn(note, stacklevel=2)
         return version

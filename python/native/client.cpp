@@ -232,12 +232,14 @@ class Client {
     return OwnDraft(store_->create_draft(parse_spec(name, spec)));
   }
 
-  Version publish(const std::vector<std::pair<const OwnDraft*, std::string>>& given) const {
+  Version publish(
+      const std::vector<std::tuple<const OwnDraft*, std::string, Mark, std::string>>& given) const {
     std::vector<DraftToPublish> drafts;
     drafts.reserve(given.size());
-    for (const auto& [draft, rule] : given) {
+    for (const auto& [draft, rule, mark, provenance] : given) {
       const auto if_taken = static_cast<IfTaken>(as_choice(rule, {"keep", "replace", "merge"}));
-      drafts.push_back({&draft->get(), if_taken});
+      drafts.push_back(
+          {.draft = &draft->get(), .if_taken = if_taken, .mark = mark, .provenance = provenance});
     }
     return store_->publish(drafts);
   }
@@ -380,6 +382,7 @@ void bind_calls(nb::module_& module) {
       .def("tables_revision", on_store(&Store::tables_revision))
       .def("known_table", &Client::known_table)
       .def("tables", on_store(&Store::tables), released)
+      .def("identities", on_store(&Store::identities), nb::arg().none(), released)
       .def("version", on_store(&Store::version), released)
       .def("status", on_store(&Store::status), released)
       .def("flush", on_store(&Store::flush), released)

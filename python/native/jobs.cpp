@@ -19,7 +19,16 @@ void bind_jobs(nanobind::module_& module) {
   nb::class_<UsedTable>(module, "UsedTable")
       .def_ro("name", &UsedTable::name)
       .def_ro("was_pushed_to", &UsedTable::was_pushed_to)
-      .def_ro("was_created", &UsedTable::was_created);
+      .def_ro("was_created", &UsedTable::was_created)
+      .def_ro("changes", &UsedTable::changes);
+  nb::class_<TableIdentity>(module, "TableIdentity")
+      .def_ro("name", &TableIdentity::name)
+      .def_ro("mark", &TableIdentity::mark)
+      .def_ro("provenance", &TableIdentity::provenance)
+      .def_ro("is_untouched", &TableIdentity::is_untouched);
+  nb::class_<Identities>(module, "Identities")
+      .def_ro("tables", &Identities::tables)
+      .def_ro("is_read_only", &Identities::is_read_only);
   nb::class_<Usage>(module, "Usage")
       .def_ro("tables", &Usage::tables)
       .def_ro("has_lost_pushes", &Usage::has_lost_pushes);

@@ -71,7 +71,9 @@ void CheckpointBuilder::begin_table(TableSpec spec) {
   }
   spec.shards = 1;
   spec.imported = Imported{0};
-  manifest_.tables.push_back({++manifest_.last_table_id, std::move(spec)});
+  const Mark mark = initial_mark(spec);
+  manifest_.tables.push_back(
+      {.id = ++manifest_.last_table_id, .spec = std::move(spec), .mark = mark});
   writer_.emplace(*files_, partial(), manifest_, manifest_.tables.back(), ClusterMap(), 0, 0, 0);
 }
 
@@ -88,6 +90,8 @@ void CheckpointBuilder::add_rows(std::span<const Id> ids, std::span<const float>
   if (ids.empty()) return;
   check_assigned(spec, {ids}, in);
   widen_vocabulary(spec.imported.value().least_vocabulary, ids);
+  Mark& mark = manifest_.tables.back().mark;
+  mark = mark_after(mark, digest_of_rows(ids, rows));
 
   const std::unique_ptr<RowStore> untrained = make_host_row_store(spec);
   const std::size_t most = rows_per_chunk(spec);

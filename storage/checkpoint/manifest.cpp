@@ -146,6 +146,8 @@ Json table_json(const StoredTable& table) {
           {"steps", table.steps},
           {"clock", table.clock},
           {"changed_at", table.changed_at},
+          {"mark", to_hex(table.mark)},
+          {"provenance", table.provenance},
           {"recent_steps", steps_json(table.recent_steps)},
           {"shards", list_of(table.shards, [](const StoredShard& shard) {
              return Json{{"partitions", {shard.first_partition, shard.end_partition}},
@@ -176,7 +178,8 @@ StoredShard read_shard(const Json& from) {
   return shard;
 }
 
-StoredTable read_table(const Json& from, Version version, bool is_first_format) {
+StoredTable read_table(const Json& from, const Manifest& manifest, bool is_first_format) {
+  const Version version = manifest.version;
   StoredTable table;
   table.id = counter_at(from, "id");
   table.spec = spec_from_json(from.at("name"), from.at("spec"));
@@ -203,6 +206,13 @@ StoredTable read_table(const Json& from, Version version, bool is_first_format) 
     covered = shard.end_partition;
   }
   expect(covered == kPartitions && table.spec.shards, "a table's shards do not cover it");
+  table.provenance = from.value("provenance", "");
+  if (from.contains("mark")) {
+    table.mark = from_hex(from.at("mark"));
+  } else {
+    const bool is_untouched = table.steps == 0 && table.rows() == 0 && !manifest.parent;
+    table.mark = is_untouched ? initial_mark(table.spec) : mark_after(manifest.id, table.id);
+  }
   return table;
 }
 
@@ -288,6 +298,15 @@ const std::string& name_of(CheckpointPurpose purpose) {
 
 bool is_plain_name(const std::string& name) {
   return !name.empty() && name[0] != '.' && name.find_first_of({"/\0", 2}) == std::string::npos;
+}
+
+TableInfo StoredTable::info() const {
+  return {.id = id,
+          .spec = spec,
+          .steps = steps,
+          .origin = origin,
+          .mark = mark,
+          .provenance = provenance};
 }
 
 std::uint64_t StoredTable::rows() const {
@@ -389,7 +408,7 @@ Manifest parse_manifest(const Path& file, const std::string& text) {
     });
     const bool is_first_format = from.at("format_version") == 1;
     const auto table_from = [&](const Json& table) {
-      return read_table(table, manifest.version, is_first_format);
+      return read_table(table, manifest, is_first_format);
     };
     manifest.tables = read_list(from.at("tables"), table_from);
     if (!is_first_format) manifest.drafts = read_list(from.at("drafts"), table_from);

@@ -43,10 +43,14 @@ struct StoredTable {
   TableId origin = 0;
   Version changed_at = 0;
   std::uint64_t draft_key = 0;
+  Mark mark = 0;
+  std::string provenance;
 
   // These two leave out what the checkpoint's ancestors hold.
   std::uint64_t rows() const;
   std::vector<FileRecord> files() const;
+  // What a reader of the checkpoint is told of it.
+  TableInfo info() const;
 };
 
 struct StoredDense {

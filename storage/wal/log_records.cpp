@@ -50,6 +50,7 @@ struct FlatChange {
   bool is_draft = false;
   TableId draft = 0;
   std::vector<Publication> publications;
+  std::uint64_t digest = 0;
 };
 
 void code_fields(auto& coder, auto& flat, auto& id, auto&& tables, auto&& dense) {
@@ -80,16 +81,19 @@ void code_tail(auto& coder, auto& flat, auto&& tables) {
     code(coder, each.draft.name, each.draft.id, each.keeps_steps);
     coder.choice(each.if_taken, IfTaken::merge);
   });
-  const auto has_ages = [](const TablePart& part) { return !part.last_steps.empty(); };
-  if (flat.kind != ChangeKind::assign || !coder.goes_on(std::ranges::any_of(tables, has_ages)))
-    return;
+  if (flat.kind == ChangeKind::publish_drafts && coder.goes_on(true)) {
+    for (auto& each : flat.publications) code(coder, each.mark, each.provenance);
+  }
+  if (flat.kind != ChangeKind::assign || !coder.goes_on(true)) return;
   for (auto& part : tables) coder(part.last_steps);
+  if (coder.goes_on(flat.digest != 0)) coder(flat.digest);
 }
 
 void code_change(Encoder& encoder, const Change& change) {
   FlatChange flat{change.kind()};
   if (const auto* const assign = change.as<AssignRows>()) {
     flat.steps = assign->steps;
+    flat.digest = assign->digest;
   } else if (const auto* const drop = change.as<DropTable>()) {
     flat.name = drop->name;
     flat.draft = drop->draft;
@@ -117,7 +121,7 @@ void code_change(Encoder& encoder, const Change& change) {
 Operation operation_of(FlatChange flat) {
   switch (flat.kind) {
     case ChangeKind::assign:
-      return AssignRows{{}, flat.steps};
+      return AssignRows{{}, flat.steps, flat.digest};
     case ChangeKind::create_table:
       return CreateTable{.spec = parse_spec(flat.name, flat.options),
                          .stated = std::move(flat.stated),

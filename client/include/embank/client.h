@@ -327,6 +327,22 @@ struct DraftToPublish {
   const Draft* draft = nullptr;
   IfTaken if_taken = IfTaken::keep;
   bool keeps_steps = false;  // In a merge: the table's own step count stays.
+  std::uint64_t mark = 0;    // For a copy of a table: that table's mark.
+  std::string provenance;    // Where the rows come from, in up to 1,024 bytes of UTF-8.
+};
+
+struct TableIdentity {
+  std::string name;
+  // Tables with one mark give the same row for every id, in whichever store or checkpoint they are.
+  // A push, an assign, a remove or another dtype gives a table a new one.
+  std::uint64_t mark = 0;
+  std::string provenance;     // As it was published with, or empty.
+  bool is_untouched = false;  // Whether it has held nothing but initial rows.
+};
+
+struct Identities {
+  std::vector<TableIdentity> tables;
+  bool is_read_only = false;  // The node is a follower, or the client has the read-only token.
 };
 
 struct LoadOptions {
@@ -363,6 +379,8 @@ class Store {
   // Does not ask the node: if there is no such table, the handle's first call says so.
   Table unchecked_table(const std::string& name) const { return {client_, name}; }
   std::vector<std::string> tables() const;
+  // Of the named tables, or of all. It first waits for this client's pushes.
+  Identities identities(const std::optional<std::vector<std::string>>& names = {}) const;
   // Grows whenever Table::last_known may have changed for some table.
   std::uint64_t tables_revision() const;
   // These hand the rates of Table::lr from one client to a new one, as after a fork.

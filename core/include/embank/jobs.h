@@ -49,6 +49,7 @@ struct UsedTable {
   std::string name;
   bool was_pushed_to = false;
   bool was_created = false;
+  std::uint64_t changes = 0;  // It grows with each of the client's pushes, assigns and removes.
 };
 
 // What one client has done with its store.
