@@ -72,6 +72,16 @@ Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, st
   return counts;
 }
 
+void add_gradient(GradientSums& sums, const std::uint32_t* numbers, const Gradient& gradient,
+                  const TableSpec& spec) {
+  const auto& [feature, grads] = gradient;
+  if (feature.offsets) {
+    add_bag_gradients(sums, numbers, bag_layout(feature, spec), grads.data());
+  } else {
+    add_gradients(sums, numbers, {feature.ids}, grads.data());
+  }
+}
+
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
                         NodeNumber nodes, Array<const std::uint32_t>* positions) {
   const TableSpec& spec = group.spec();
@@ -88,10 +98,8 @@ TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& 
         throw table_error(spec.name, "the gradient for bag ", *bad / spec.dim,
                           " is not finite: it has a NaN or infinity");
       }
-      add_bag_gradients(sums, numbers, bag_layout(feature, spec), grads.data());
-    } else {
-      add_gradients(sums, numbers, {feature.ids}, grads.data());
     }
+    add_gradient(sums, numbers, gradients[member], spec);
     numbers += feature.ids.size();
   }
   sums.finish();

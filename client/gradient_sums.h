@@ -8,6 +8,10 @@ namespace embank {
 // How often each of the numbers below `ids` appears.
 Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids);
 
+// Adds one feature's gradients to the sums that `numbers` gives for its ids.
+void add_gradient(GradientSums& sums, const std::uint32_t* numbers, const Gradient& gradient,
+                  const TableSpec& spec);
+
 // If the group had duplicates, `positions` is set to where each of its ids is in the result.
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
                         NodeNumber nodes, Array<const std::uint32_t>* positions = nullptr);

@@ -46,6 +46,7 @@ bindings_lib = static_library(
   'native/copy.cpp',
   'native/jobs.cpp',
   'native/module.cpp',
+  'native/sums.cpp',
   cpp_args: '-DEMBANK_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [local_store, nanobind_headers],
   gnu_symbol_visibility: 'inlineshidden',

@@ -40,6 +40,9 @@ void bind_jobs(nanobind::module_& module);
 // Adds the CheckpointBuilder class, through which imports write.
 void bind_builder(nanobind::module_& module);
 
+// Adds `sum_by_id`.
+void bind_sums(nanobind::module_& module);
+
 // Adds `copy` and `is_url`.
 void bind_copy(nanobind::module_& module);
 

@@ -76,6 +76,7 @@ NB_MODULE(_native, module) {
   python::bind_client(module);
   python::bind_builder(module);
   python::bind_copy(module);
+  python::bind_sums(module);
   module.attr("version") = EMBANK_VERSION;
   module.def("hash_ids", python::hash_ids);
   module.def("slot_widths", python::slot_widths);
