@@ -111,7 +111,7 @@ def _obstacle(module: nn.Module, kept: Container[nn.Module]) -> str | None:
 
 @functools.cache
 def _converted(original: type[nn.Module]) -> type[nn.Module]:
-    bases: tuple[type, ...] = (_Converted, original)
+    bases: tuple[type, ...] = (original, _Converted)
     for name, pull in _PULLS.items():
         collection = getattr(sys.modules[_COLLECTIONS], name)
         if original is collection:

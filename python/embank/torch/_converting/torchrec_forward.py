@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import importlib
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,8 +29,11 @@ class _Use(NamedTuple):
     joins: bool  # Otherwise the layer is called on its own, as TorchRec calls it.
 
 
-class OnePull:
-    """The base of the classes that go in front of TorchRec's. They add no state to its own."""
+class OnePull(abc.ABC):
+    """The base of the classes that go in front of TorchRec's. They add no state to its own.
+
+    An object's class can change only to one of the same layout, and TorchRec's derive from ABC.
+    """
 
     _layers_name: ClassVar[str]
     _configs_name: ClassVar[str]
@@ -109,15 +113,17 @@ class OnePull:
             results.append((rows if rows.dtype is torch.float32 else rows.float(), bags[feature]))
         return results
 
+    @abc.abstractmethod
     def _is_plain(self, layer: nn.Module) -> bool:
         """Whether it is a layer of ours, set up as TorchRec sets up its own."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _read(self, layer: Any, bags: Jagged) -> Read:
-        raise NotImplementedError
+        """The part of the pull for a layer that joins it."""
 
+    @abc.abstractmethod
     def _call(self, layer: nn.Module, bags: Jagged, device: torch.device) -> Any:
-        raise NotImplementedError
+        """The output of a layer that does not."""
 
 
 class PooledPull(OnePull):
