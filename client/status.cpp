@@ -114,6 +114,7 @@ std::string Store::status() const {
                       {"epoch", concat(std::hex, description.stamp.epoch)},
                       {"nodes", nodes_json(description)},
                       {"training", as_json(description.settings.training)},
+                      {"has_rounds", description.settings.training.mode != TrainingMode::async},
                       {"waiting_pushes", description.waiting_pushes},
                       {"limits", {{"max_push_bytes", description.settings.max_push_bytes}}},
                       {"storage", storage_json(description.storage)},

@@ -126,5 +126,10 @@ def _group_id(size: int) -> int:
     """The same on all ranks of a job. Two jobs may have it too, but then have a rank twice."""
     if size < 2:
         return 0
+    return id_of_launch(size)
+
+
+def id_of_launch(*facts: int) -> int:
+    """A hash of these facts and of what a launcher tells all the ranks that it starts."""
     launch = [os.environ.get(key) for key in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
-    return int(_native.hash_ids([json.dumps([size, *launch]).encode()])[0]) % 2**64
+    return int(_native.hash_ids([json.dumps([*facts, *launch]).encode()])[0]) % 2**64

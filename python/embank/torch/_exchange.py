@@ -1,29 +1,59 @@
 """Makes a handle's `.grad` the gradient of its table, over all layers and ranks that read it.
 
 DDP averages dense gradients during `backward`. Row gradients go straight to the store, and travel
-between the ranks only if a program looks at them, as clipping does.
+between the ranks only if a program looks at them, as clipping does. A rank that does not look
+gives its part when it next meets the others, which is at its step at the latest.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 
+import embank
 from embank.torch._gradient import Gradient, Sums, of_each_id, sum_by_id
-from embank.torch._ranks import from_every_rank, true_on_any_rank, world_size
+from embank.torch._inputs import table_error
+from embank.torch._meetings import team, timeout_of
+from embank.torch._ranks import from_every_rank, world_size
 from embank.torch._watch import last_backward
 
 if TYPE_CHECKING:
     from embank.torch._handle import TableHandle
 
+_READ_ALONE = (
+    "its gradient is the mean over all ranks, so reading it needs them all. Read it on every rank, "
+    "and log it on one. One rank alone can read it only right before the optimizer's step, after "
+    "the last backward pass and any other collective call"
+)
+_EVERY_RANK = (
+    "Under torch.distributed, every rank takes every step. A rank that has run out of data must go "
+    "on with empty batches, since DDP's join() does not step for it. If the others are only slow, "
+    "raise the timeout of embank.connect. To let each rank push on its own, train the tables with "
+    "embank.torch.Optimizer(model, sync=False)"
+)
+
+
+class _Offer(NamedTuple):
+    """What one rank brings to an exchange."""
+
+    reads: bool
+    was_read: bool  # It has already used these gradients as if they were complete.
+    was_pushed: bool  # They are left over from its last step.
+    # Arrays pickle faster than tensors, and those of a GPU would arrive on their sender's.
+    tables: dict[str, tuple[NDArray[Any], NDArray[Any]] | None]
+
 
 def summed_for_all_ranks(handle: TableHandle) -> Sums:
-    """With several ranks this is a collective call, for all tables of the handle's optimizer."""
+    """With several ranks this waits for the others, and covers all tables of its optimizer."""
     gradient = handle.ensure_gradient()
     if handle.is_shared_by_ranks():
-        if gradient.exchanged_after != last_backward():
-            _exchange([handle, *handle.companions()])
+        while gradient.exchanged_after != last_backward():
+            if team().meet(timeout_of(handle.source), reads=True) is None:
+                raise _late(handle, "give their gradients", _READ_ALONE)
+            _exchange(handle, reads=True)
+        gradient.read_after = last_backward()
     elif gradient.entries:
         for other in handle.twins():
             if other.gradient is not None:
@@ -31,32 +61,105 @@ def summed_for_all_ranks(handle: TableHandle) -> Sums:
     return gradient.summed(handle.ranks_to_average())
 
 
+def meet_ranks(handle: TableHandle, purpose: str, has_news: bool = False) -> bool:
+    """Waits until all ranks have called this, and says whether any of them `has_news`.
+
+    Meanwhile it serves those that read the gradients of the handle's optimizer.
+    """
+    while heard := team().meet(timeout_of(handle.source), has_news=has_news):
+        if not heard.reads:
+            return heard.has_news
+        _exchange(handle, reads=False)
+    raise _late(handle, purpose, _EVERY_RANK)
+
+
+def before_unscaling(handles: list[TableHandle]) -> None:
+    """A rank that is still to read the scaled gradients must not get unscaled ones."""
+    if _share_scale(handles):
+        meet_ranks(handles[0], "unscale their gradients")
+
+
 def share_overflow(handles: list[TableHandle], found_inf: torch.Tensor) -> None:
     """Makes the ranks' `GradScaler`s agree, since a row's overflow shows on one rank alone."""
-    if world_size() > 1 and any(handle.training.sync is not False for handle in handles):
-        found_inf.fill_(true_on_any_rank(found_inf))
+    if _share_scale(handles) and meet_ranks(handles[0], "check for an overflow", bool(found_inf)):
+        found_inf.fill_(1)
+        # There will be no step at which to serve a rank that logs the gradients.
+        _exchange(handles[0], reads=False)
 
 
-def _exchange(handles: list[TableHandle]) -> None:
-    tables: dict[str, Gradient] = {}
-    for handle in handles:
-        gradient = handle.ensure_gradient()
-        gradient.exchanged_after = last_backward()
-        if tables.setdefault(handle.table, gradient) is not gradient:
-            tables[handle.table].take_from(gradient)
-    own = {}
-    for name, gradient in tables.items():
-        if gradient.is_real:
-            ids, rows = sum_by_id(*of_each_id(gradient.own_entries(), gradient.no_rows))
-            own[name] = ids.cpu(), rows.cpu()  # A CUDA tensor would arrive on its sender's GPU.
-    ranks = from_every_rank(own)
-    share = slice(torch.distributed.get_rank(), None, len(ranks))
-    divisor = handles[0].ranks_to_average()
-    for name, gradient in tables.items():
-        if parts := [each[name] for each in ranks if name in each]:
+def _share_scale(handles: list[TableHandle]) -> bool:
+    return world_size() > 1 and any(handle.training.sync is not False for handle in handles)
+
+
+def _late(handle: TableHandle, purpose: str, advice: str) -> embank.Error:
+    return embank.TimeoutError(
+        f"table {handle.table!r}: rank {team().rank} has waited {timeout_of(handle.source):g} s "
+        f"for the other ranks to {purpose}. {advice[0].upper()}{advice[1:]}"
+    )
+
+
+def _exchange(handle: TableHandle, reads: bool) -> None:
+    """A collective call. Either all ranks then hold the mean gradients, or none has changed."""
+    handles = _in_one_order([handle, *handle.companions()]) if handle.is_shared_by_ranks() else []
+    tables: dict[str, list[Gradient]] = {}
+    for each in handles:
+        tables.setdefault(each.table, []).append(each.ensure_gradient())
+    offers = from_every_rank(_offer(tables, reads))
+    if not _may_exchange(handle, offers, reads):
+        return
+    share, divisor = slice(team().rank, None, len(offers)), handle.ranks_to_average()
+    for name, (first, *twins) in tables.items():
+        for twin in twins:
+            first.take_from(twin)
+        if parts := [part for offer in offers if (part := offer.tables[name]) is not None]:
             joined = (
-                torch.cat(each).to(gradient.no_rows.device) for each in zip(*parts, strict=True)
+                torch.cat([*map(torch.from_numpy, each)]) for each in zip(*parts, strict=True)
             )
-            ids, rows = sum_by_id(*joined)
-            gradient.replace(Sums(ids, rows.div_(divisor), divisor, share))
-            gradient.is_real = True
+            ids, rows = sum_by_id(*(each.to(first.no_rows.device) for each in joined))
+            first.replace(Sums(ids, rows.div_(divisor), divisor, share))
+            first.is_real = True
+        for gradient in first, *twins:
+            gradient.exchanged_after = last_backward()
+
+
+def _in_one_order(handles: list[TableHandle]) -> list[TableHandle]:
+    """Of the layers on one table, the same must get the sum on all ranks, or norms would differ."""
+    places: dict[int, int] = {}
+    for optimizer in handles[0].training.holders:
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        for place, each in enumerate(held):
+            places[id(each)] = min(place, places.get(id(each), place))
+    return sorted(handles, key=lambda each: places.get(id(each), 0))
+
+
+def _offer(tables: dict[str, list[Gradient]], reads: bool) -> _Offer:
+    real = [each for gradients in tables.values() for each in gradients if each.is_real]
+    was_read = any(each.read_after == last_backward() for each in real)
+    offer = _Offer(reads, was_read, bool(real) and all(each.was_pushed for each in real), {})
+    for name, gradients in tables.items():
+        offer.tables[name] = None
+        if any(each.is_real for each in gradients):
+            entries = [entry for each in gradients for entry in each.own_entries()]
+            ids, rows = sum_by_id(*of_each_id(entries, gradients[0].no_rows))
+            offer.tables[name] = ids.cpu().numpy(), rows.detach().cpu().numpy()
+    return offer
+
+
+def _may_exchange(handle: TableHandle, offers: list[_Offer], reads: bool) -> bool:
+    """Ranks at different points of their loops must not mix gradients. Those at fault raise."""
+    readers = [each for each in offers if each.reads]
+    if any(each.was_pushed for each in readers) and any(
+        not each.was_pushed and (not each.reads or any(each.tables.values())) for each in offers
+    ):
+        if reads and offers[team().rank].was_pushed:
+            raise table_error(handle.table, _READ_ALONE)
+        return False
+    if any(each.tables.keys() != offers[0].tables.keys() for each in offers):
+        if reads:
+            cause = "the ranks do not have the same tables in its optimizer, or read them in turn"
+            raise table_error(handle.table, f"{cause}, but {_READ_ALONE}")
+        return False
+    if readers and any(each.was_read and not each.was_pushed for each in offers):
+        cause = "one rank has used its gradient before another had made its last backward pass"
+        raise table_error(handle.table, f"{cause}, but {_READ_ALONE}")
+    return True

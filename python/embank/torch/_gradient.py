@@ -69,13 +69,15 @@ class Gradient:
     # False if it only stands in for a missing one, so that this rank takes part in collectives.
     is_real: bool = True
     exchanged_after: int | None = None  # The last backward pass before the ranks shared it.
+    read_after: int | None = None  # The same, when this rank last looked at what they shared.
+    was_pushed: bool = False  # And has not grown since.
     passes: int = 0  # How many times it has grown.
     passes_at_step: int = 0  # The same, when an optimizer last stepped without it.
     missed_steps: int = 0
 
     def add(self, entries: Iterable[Entry], version: int | None) -> None:
         self.entries.extend(entries)
-        self.is_real = True
+        self.is_real, self.was_pushed = True, False
         self.passes += 1
         if version is not None and (self.version is None or version < self.version):
             self.version = version
@@ -87,6 +89,7 @@ class Gradient:
 
     def zero(self) -> None:
         self.entries, self.sums, self.version, self.missed_steps = [], None, None, 0
+        self.exchanged_after, self.read_after, self.was_pushed = None, None, False
 
     def own_entries(self) -> list[Entry]:
         """All that this rank has to push."""

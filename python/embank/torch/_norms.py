@@ -1,6 +1,6 @@
 """The gradient norms that clipping needs. In one process they never wait for a GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -9,19 +9,23 @@ from embank.torch._pooling import segment_sum
 from embank.torch._ranks import from_every_rank, world_size
 
 
-def norm_of_rows(tables: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+def norm_of_rows(tables: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
     """The norm of these ids' gradients as the store will see them: summed, over all ranks.
 
     Each rank's own norm would not do: the ranks would clip their dense parameters by different
-    factors, and drift apart.
+    factors, and drift apart. The tables are given by name.
     """
     if world_size() == 1:
-        return norm_of_tensors(_sums(*table) for table in tables)
-    distinct = (sum_by_id(*table) for table in tables)
+        return norm_of_tensors(_sums(*table) for table in tables.values())
+    distinct = {key: sum_by_id(*table) for key, table in tables.items()}
     # A pickled CUDA tensor would arrive on its sender's GPU.
-    ranks = from_every_rank([(ids.cpu(), sums.cpu()) for ids, sums in distinct])
-    by_table = (zip(*parts, strict=True) for parts in zip(*ranks, strict=True))
-    return norm_of_tensors(_sums(torch.cat(ids), torch.cat(sums)) for ids, sums in by_table)
+    own = {key: (ids.cpu(), sums.cpu()) for key, (ids, sums) in distinct.items()}
+    by_table: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for rank in from_every_rank(own):
+        for key, part in rank.items():
+            by_table.setdefault(key, []).append(part)
+    joined = (zip(*parts, strict=True) for parts in by_table.values())
+    return norm_of_tensors(_sums(torch.cat(ids), torch.cat(sums)) for ids, sums in joined)
 
 
 def norm_of_tensors(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

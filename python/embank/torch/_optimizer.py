@@ -8,6 +8,7 @@ import torch
 
 import embank
 from embank._known_tables import KnownTables, known_tables
+from embank.torch._exchange import meet_ranks
 from embank.torch._gradient import of_each_id, scale_all
 from embank.torch._handle import TableHandle
 from embank.torch._holders import take_over
@@ -116,8 +117,13 @@ class Optimizer(torch.optim.Optimizer):
             parameters = [parameters]
         others = (each for each in parameters if not isinstance(each, TableHandle))
         dense = [each.grad.detach() for each in others if each.grad is not None]
-        tables, order = self._tables().values(), self._order()
-        of_tables = (of_each_id(entries_of(each, order), each[0].empty.float()) for each in tables)
+        tables, order = self._tables(), self._order()
+        if tables and world_size() > 1:
+            meet_ranks(self._handles()[0], "clip their gradients")
+        of_tables = {
+            name: of_each_id(entries_of(handles, order), handles[0].empty.float())
+            for name, handles in tables.items()
+        }
         row_norm = norm_of_rows(of_tables) / (world_size() if self.average else 1)
         norm = norm_of_tensors([row_norm, *dense])
         # A NaN norm scales nothing, so that a push can still name the table at fault.

@@ -48,6 +48,7 @@ def push_step(
     `rates` is asked about the tables that have a gradient. `factors` scale some of them.
     """
     training = next(iter(tables.values()))[0].training
+    round = round_of(store, tables, training.sync)
     loss_scale = getattr(optimizer, "grad_scale", None)
     updates: dict[str, Any] = {}
     versions: dict[str, int] = {}
@@ -68,11 +69,12 @@ def push_step(
         ]
         if pulled := [each.version for each in gradients if each.version is not None]:
             versions[name] = min(pulled)
-    names, round = list(updates), round_of(store, list(tables), training.sync)
+    names = list(updates)
     with prefetches_of(store).across_step(store, set(tables)):
         push_at_current_rates(store, updates, versions, lambda known: rates(known, names), round)
     for gradient in pushed:
         gradient.version = None  # If the program keeps it, it does so on purpose.
+        gradient.was_pushed = True
     for handles in tables.values():
         for handle in handles:
             handle.training.was_stepped = True

@@ -25,13 +25,10 @@ def is_embedded(store: embank.Store) -> bool:
     return store._handle.source is None
 
 
-def true_on_any_rank(flag: torch.Tensor) -> bool:
-    """Whether any rank's `flag`, a float, is other than 0. Every rank must call it."""
-    shared = flag.clone()
-    if shared.is_cpu and torch.distributed.get_backend() == "nccl":
-        shared = shared.cuda()
-    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
-    return bool(shared)
+def ranks_of_running_ddp() -> int | None:
+    """Inside the forward pass of a `DistributedDataParallel`, the size of its process group."""
+    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return None if ddp is None else int(ddp.process_group.size())
 
 
 def from_every_rank(value: T) -> list[T]:

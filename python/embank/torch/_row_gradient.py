@@ -20,7 +20,7 @@ from embank.torch._dispatch import (
     never_compiled,
     replaced,
 )
-from embank.torch._exchange import share_overflow, summed_for_all_ranks
+from embank.torch._exchange import before_unscaling, share_overflow, summed_for_all_ranks
 from embank.torch._gradient import Gradient, Sums
 from embank.torch._inputs import table_error
 
@@ -200,6 +200,7 @@ def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
 def _unscale(func: Any, gradients: Any, found_inf: torch.Tensor, inv_scale: torch.Tensor) -> None:
     """`GradScaler`'s check, which needs no sums."""
     shown = instances(gradients, RowGradient)
+    before_unscaling([each.handle for each in shown])
     tensors = [each for each in gradients if type(each) is not RowGradient]
     for tensor in [*tensors, *(part for each in shown for part in each.gradient.tensors())]:
         found = found_inf.to(tensor.device)

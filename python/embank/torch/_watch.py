@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from embank.torch._gradient import Entry
+from embank.torch._inputs import table_error
 from embank.torch._lookups import Lookup
+from embank.torch._ranks import ranks_of_running_ddp, world_size
 
 if TYPE_CHECKING:
     from embank.torch._handle import TableHandle
@@ -32,6 +34,8 @@ def watch(
 
     All of `handles` take part in the graph, so that DDP counts a collection's tables as used.
     """
+    if (ranks := ranks_of_running_ddp()) is not None and ranks != world_size():
+        _refuse_subgroup(handles, ranks)
     leaves: list[torch.Tensor] = list(handles)
     if not rows[0].is_cpu:
         # Backward runs on the forward's stream, and the caller then waits only for the streams of
@@ -42,6 +46,17 @@ def watch(
         (rows, sources, handles, version, layer), *leaves
     )
     return watched
+
+
+def _refuse_subgroup(handles: list[TableHandle], ranks: int) -> None:
+    for handle in handles:
+        if handle.training.sync is not False:
+            raise table_error(
+                handle.table,
+                f"its rows are trained by all {world_size()} ranks together, but this DDP has only "
+                f"{ranks}. Launch each group as a job of its own, or let each rank push on its own "
+                "with embank.torch.Optimizer(model, average=False, sync=False)",
+            )
 
 
 class _Watch(torch.autograd.Function):
