@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/push.h"
+#include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 
 namespace embank {
@@ -56,7 +57,11 @@ void Draft::drop() const {
 }
 
 Draft Store::create_draft(const TableSpec& spec) const {
-  const CreateTable create{.spec = normalized(spec), .is_draft = true};
+  return create_draft_from_json(spec.name, stated_options(spec));
+}
+
+Draft Store::create_draft_from_json(const std::string& name, const std::string& options) const {
+  const CreateTable create{.spec = parse_spec(name, options), .is_draft = true};
   client_->drop_drafts({});
   return client_->run([&](const CallContext& context) {
     ChangeReply reply;

@@ -62,6 +62,7 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
   }
   check_names(push.lr, tables, context);
   check_names(push.base_version, tables, context);
+  for (const auto& entry : push.hyperparameters) tables.get(entry.first, context);
 
   PushGradients change{.tables = std::vector<TablePart>(grouped.groups.size()),
                        .dense = copy_tensors(push.dense),
@@ -71,8 +72,12 @@ Change prepare_push(const Push& push, Session& session, KnownTables& tables,
                        .sent_as = session.options().wire_dtype};
   const auto step_of = [&](const FeatureGroup& group) {
     const std::string& name = group.spec().name;
+    const auto own = push.hyperparameters.find(name);
     return StepOptions{choose(push.lr, name, group.table.step.lr),
-                       choose(push.base_version, name, group.table.step.base_version)};
+                       choose(push.base_version, name, group.table.step.base_version),
+                       own != push.hyperparameters.end()
+                           ? std::make_shared<const Hyperparameters>(own->second)
+                           : nullptr};
   };
   const auto source_of = [&](const FeatureGroup& group) {
     return PartSource{group.table.info, push.revision || !choose(push.lr, group.spec().name, {})};

@@ -37,6 +37,7 @@ bool retarget(PushGradients& push, std::vector<PartSource>& sources, Session& se
     if (source.is_lr_for_optimizer &&
         rate_key(spec.optimizer) != rate_key(source.table->spec.optimizer)) {
       part.step.lr = now.step.lr;
+      part.step.hyperparameters = nullptr;
     }
     source.table = now.info;
     part.table = now.info->ref();

@@ -41,6 +41,8 @@ core_lib = static_library(
   'model/spec_changes.cpp',
   'model/spec_json.cpp',
   'model/spec_rules.cpp',
+  'training/adoption.cpp',
+  'training/hyperparameters.cpp',
   dependencies: [plain_core, highway, json, xxhash_headers],
   # Highway's files include themselves, once for each instruction set.
   override_options: ['unity=off'],

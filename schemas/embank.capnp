@@ -100,6 +100,8 @@ interface Store {
   # If the table exists, it stays as it is and `applied` is false. The keys that are given must then
   # agree with the stored spec, apart from the initializer, seed, lr, shards and device. A key that
   # is absent, within the optimizer too, is not compared. A limit that is null must be none.
+  # An "optimizer" ends a table's following of its trainer, and replaces that of such a table if it
+  # has taken no step. `applied` is then true.
 
   dropTable @9 (context :Context, change :ChangeId, table :Text, draftId :UInt64) -> ChangeReply;
   # If `draftId` is not 0, this drops that draft, and leaves a table of the same name alone.
@@ -214,6 +216,13 @@ interface Store {
   # The table goes on under a new id, with the same `origin`. A call that gives the old `tableId`
   # gets `notFound` and has changed nothing: describe the table, and make the call again. A push that
   # waits for its round gets `busy`.
+  #
+  # A table that was created with no "optimizer", or is imported, follows its trainer until a call
+  # states one. The options {"adopt": OPTIMIZER, "restart": false} give such a table an optimizer,
+  # and let it go on following. `applied` is false if the table does not follow, or if it has taken
+  # steps and its optimizer serves: it differs only in what `StepOptions` can set. With another kind
+  # or with "restart", slots and steps start afresh. That is a `conflict` while a client of another
+  # job that trains the table is connected.
   #
   # With the one key "provenance", it sets just that text, and the table keeps its id.
 
@@ -538,6 +547,8 @@ struct TableInfo {
   # The id that the table was created with. It stays when the table is altered or renamed, and when
   # a draft is published in its place.
 
+  followsTrainer @10 :Bool;  # Nobody has stated its optimizer: see `alterTable`.
+
   mark @8 :UInt64;
   # Tables with one mark give the same row for every id, in whichever store they are. A push, an
   # assign, a remove or another dtype gives a table a new one.
@@ -623,6 +634,22 @@ struct StepOptions {
   baseVersion @2 :Int64 = -1;
   # The version that the gradients were computed from. The push's staleness is the most steps that
   # any of its tables took since. If negative, this table counts as fresh.
+
+  hyperparameters @3 :Hyperparameters;
+  # If present, these replace the optimizer's for this step. The ranks of a round must agree on them.
+}
+
+struct Hyperparameters {
+  # All of them count, so give each that the optimizer's kind has, and leave the others as they are.
+
+  momentum @0 :Float64;  # Above 0 only if the stored one is. At 0, the step leaves the slot alone.
+  nesterov @1 :Bool;
+  beta1 @2 :Float64 = 0.9;
+  beta2 @3 :Float64 = 0.999;
+  eps @4 :Float64;
+  weightDecay @5 :Float64;
+  couplesDecay @6 :Bool;  # For Adam: weightDecay times the row is added to the gradient.
+  scalesEps @7 :Bool;     # For Adam: eps is multiplied by sqrt(1 - beta2^t).
 }
 
 struct DensePart {

@@ -219,5 +219,18 @@ struct Decision {
     number @1 :UInt64;  # Which of that table's optimizer steps this is.
     lr @2 :Float64;     # The learning rate, which is finite.
     ranks @3 :UInt32;   # At least 1. Dense gradients are divided by it.
+    hyperparameters @4 :Hyperparameters;  # If absent, those of the table's optimizer hold.
+  }
+
+  struct Hyperparameters {
+    # As in embank.capnp.
+    momentum @0 :Float64;
+    nesterov @1 :Bool;
+    beta1 @2 :Float64;
+    beta2 @3 :Float64;
+    eps @4 :Float64;
+    weightDecay @5 :Float64;
+    couplesDecay @6 :Bool;
+    scalesEps @7 :Bool;
   }
 }

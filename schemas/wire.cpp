@@ -177,7 +177,8 @@ void write(schema::TableInfo::Builder to, const TableInfo& table) {
   to.setId(table.id);
   to.setOrigin(table.origin);
   to.setDim(table.spec.dim);
-  to.setSpec(text(to_text(table.spec)));
+  to.setSpec(text(options_text(table.spec)));
+  to.setFollowsTrainer(table.spec.follows_trainer);
   to.setSteps(table.steps);
   to.setMark(table.mark);
   if (!table.provenance.empty()) to.setProvenance(text(table.provenance));
@@ -197,6 +198,7 @@ void write(schema::TableInfo::Builder to, const TableInfo& table) {
 TableInfo read(schema::TableInfo::Reader from) {
   TableInfo table{from.getId(), parse_spec(read(from.getName()), read(from.getSpec())),
                   from.getSteps()};
+  table.spec.follows_trainer |= from.getFollowsTrainer();
   table.origin = from.getOrigin() != 0 ? from.getOrigin() : table.id;
   table.mark = from.getMark();
   table.provenance = read(from.getProvenance());
@@ -240,11 +242,28 @@ ChangeId read(schema::ChangeId::Reader from) {
 void write(schema::StepOptions::Builder to, const StepOptions& step) {
   if (step.lr) to.getLr().setValue(*step.lr);
   to.setBaseVersion(or_minus_one(step.base_version));
+  if (!step.hyperparameters) return;
+  const Hyperparameters& given = *step.hyperparameters;
+  auto own = to.initHyperparameters();
+  own.setMomentum(given.momentum);
+  own.setNesterov(given.nesterov);
+  own.setBeta1(given.beta1);
+  own.setBeta2(given.beta2);
+  own.setEps(given.eps);
+  own.setWeightDecay(given.weight_decay);
+  own.setCouplesDecay(given.couples_decay);
+  own.setScalesEps(given.scales_eps);
 }
 
 StepOptions read(schema::StepOptions::Reader from) {
   StepOptions step{.base_version = unless_negative(from.getBaseVersion())};
   if (from.getLr().isValue()) step.lr = from.getLr().getValue();
+  if (from.hasHyperparameters()) {
+    const auto own = from.getHyperparameters();
+    step.hyperparameters = std::make_shared<const Hyperparameters>(Hyperparameters{
+        own.getMomentum(), own.getNesterov(), own.getBeta1(), own.getBeta2(), own.getEps(),
+        own.getWeightDecay(), own.getCouplesDecay(), own.getScalesEps()});
+  }
   return step;
 }
 

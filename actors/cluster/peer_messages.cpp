@@ -197,11 +197,30 @@ void code_change_id(auto wire, auto& id) {
   FIELD(Unconfirmed, id.unconfirmed);
 }
 
+void code_hyperparameters(auto wire, auto& step) {
+  FIELD(Momentum, step.momentum);
+  FIELD(Nesterov, step.nesterov);
+  FIELD(Beta1, step.beta1);
+  FIELD(Beta2, step.beta2);
+  FIELD(Eps, step.eps);
+  FIELD(WeightDecay, step.weight_decay);
+  FIELD(CouplesDecay, step.couples_decay);
+  FIELD(ScalesEps, step.scales_eps);
+}
+
 void code_step(auto wire, auto& table_step) {
   FIELD(Table, table_step.first);
   FIELD(Number, table_step.second.number);
   FIELD(Lr, table_step.second.lr);
   FIELD(Ranks, table_step.second.ranks);
+  auto& shared = table_step.second.hyperparameters;
+  if constexpr (IsBuilder<decltype(wire)>) {
+    if (shared) code_hyperparameters(wire.initHyperparameters(), *shared);
+  } else if (wire.hasHyperparameters()) {
+    Hyperparameters given;
+    code_hyperparameters(wire.getHyperparameters(), given);
+    shared = std::make_shared<const Hyperparameters>(given);
+  }
 }
 
 void code_decision(auto wire, auto& decision) {

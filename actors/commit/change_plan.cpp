@@ -14,6 +14,7 @@ constexpr std::uint64_t kLargestCount = std::uint64_t{1} << 62;
 void check_step(const Touch& touch, const Optimizer& optimizer) {
   try {
     if (touch.step.lr) check_lr(optimizer, *touch.step.lr);
+    if (touch.step.hyperparameters) check(*touch.step.hyperparameters, optimizer);
   } catch (const OptionError& error) {
     throw invalid_argument(describe_table(touch.table), ": ", error.what());
   }
@@ -65,6 +66,10 @@ void plan_tables(ChangePlan& plan, const Change& change, const Catalog& catalog,
     const StepOptions& step = touches[known].step;
     if (step.lr != part.step.lr || step.base_version != part.step.base_version) {
       throw table_error(table.spec.name, "its parts differ in lr or base version");
+    }
+    if (const auto option = first_difference(step.hyperparameters, part.step.hyperparameters,
+                                             table.spec.optimizer)) {
+      throw table_error(table.spec.name, "its parts differ in ", *option);
     }
     if (change.portion == Portion::commit_request) continue;
     if (part.ids.size() > kMaxBatchIds) throw table_error(table.spec.name, "too many ids");
@@ -347,6 +352,7 @@ std::vector<Rewrite> rewrites_of(const Proposal& proposal, const Catalog& catalo
     Rewrite& rewrite = rewrites.emplace_back();
     rewrite.from = catalog.find(heir.entry.info.spec.name)->info;
     rewrite.to = std::move(heir.entry.info);
+    rewrite.restarts_slots = heir.restarts_slots;
     if (heir.merged_draft != 0) rewrite.draft = catalog.drafts().at(heir.merged_draft).info;
   }
   return rewrites;

@@ -1,5 +1,7 @@
 #include "actors/commit/commit_pipeline.h"
 
+#include "core/training/adoption.h"
+
 namespace embank {
 namespace {
 
@@ -170,6 +172,12 @@ void CommitPipeline::decide(const Commit& commit) {
     decision->changes.push_back(std::move(flight.id));
     decision->parts.insert(decision->parts.end(), flight.parts.begin(), flight.parts.end());
     if (!flight.commit_request) continue;
+    const auto* const alter = flight.commit_request->as<AlterTable>();
+    for (const Succession& each : commit.successions) {
+      const bool is_adoption = alter != nullptr && adoption_of(*alter);
+      writers_.note_succession(each.predecessor, each.table->id,
+                               is_adoption ? &flight.call->author : nullptr);
+    }
     decision->commit_request = std::move(*flight.commit_request);
     decision->moved = std::move(flight.moved);
   }

@@ -1,13 +1,14 @@
 #include "actors/commit/rewrite_controller.h"
 
 #include "base/assert.h"
+#include "core/training/adoption.h"
 
 namespace embank {
 
 bool RewriteController::is_needed_for(const Change& change) const {
   if (change.kind() == ChangeKind::create_table) {
     const Catalog::Entry* const stored = node_.catalog.find(change.as<CreateTable>()->spec.name);
-    if (stored == nullptr || !stored->info.spec.imported) return false;
+    if (stored == nullptr || !stored->info.spec.follows_trainer) return false;
   } else if (change.kind() != ChangeKind::alter_table &&
              change.kind() != ChangeKind::publish_drafts) {
     return false;
@@ -44,10 +45,31 @@ void RewriteController::advance() {
   }
 }
 
+// Without this, two jobs with different optimizers would wipe each other's slots at every step.
+std::optional<Error> RewriteController::conflict_with_trainer(const Rewrite& rewrite) const {
+  const auto* const alter = call_->request.as<AlterTable>();
+  if (alter == nullptr || !adoption_of(*alter)) return std::nullopt;
+  const Optimizer& was = rewrite.from.spec.optimizer;
+  const Optimizer& wanted = rewrite.to.spec.optimizer;
+  if (!rewrite.restarts_slots && serves(wanted, was)) return std::nullopt;
+  const Writers::Writer* const trainer =
+      pipeline_.writers().trainer_of_other_job(rewrite.from.id, call_->author);
+  if (trainer == nullptr) return std::nullopt;
+  return Error(ErrorKind::conflict,
+               concat("table ", quote(alter->name), ": another job",
+                      trainer->address.empty() ? "" : ", at " + trainer->address + ",",
+                      " is training it with the optimizer ", to_text(was),
+                      ", so it cannot start over with this job's ", to_text(wanted),
+                      ". Close that job's store, give this job a table of another name, or state ",
+                      "one optimizer= for both"));
+}
+
 void RewriteController::ask_for_votes(std::vector<MovedRows> moved) {
   std::vector<Rewrite> rewrites = rewrites_for(call_->request);
   // A change that was in flight may have dropped the table.
   if (rewrites.empty()) return submit({});
+  if (std::optional<Error> conflict = conflict_with_trainer(rewrites.front()))
+    return submit({.refusal = std::move(conflict)});
   step_ = Step::voting;
   votes_.clear();
   times_asked_.clear();

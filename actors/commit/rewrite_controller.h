@@ -43,6 +43,7 @@ class RewriteController {
   enum class Step : std::uint8_t { none, quieting, voting, committing };
 
   std::vector<Rewrite> rewrites_for(const Change& change) const;
+  std::optional<Error> conflict_with_trainer(const Rewrite& rewrite) const;
   void ask_for_votes(std::vector<MovedRows> moved);
   void count_votes();
   void submit(CommitPipeline::Findings findings);

@@ -266,8 +266,9 @@ void Sequencer::commit_pushes(std::span<const Attempt> attempts) {
       const bool by_earlier_rank = ranks > 1 && table.history.steps_since(round.version - 1) > 0;
       if (by_earlier_rank) continue;
       const double lr = touch.step.lr.value_or(table.info.spec.optimizer.lr);
-      round.steps.emplace_back(touch.table.id, Step{take_step(table, attempts.front().proposal.id),
-                                                    lr / damping, ranks});
+      round.steps.emplace_back(
+          touch.table.id, Step{take_step(table, attempts.front().proposal.id), lr / damping, ranks,
+                               touch.step.hyperparameters});
     }
     settle(attempt, outcome);
   }
@@ -299,6 +300,12 @@ void Sequencer::check_lr_agrees(const Proposal& push, std::uint32_t rank,
         return candidate.table.id == touch.table.id;
       });
       if (same == others.end()) continue;
+      if (const auto option =
+              first_difference(touch.step.hyperparameters, same->step.hyperparameters,
+                               catalog_.entry(touch.table).info.spec.optimizer)) {
+        throw invalid_argument(describe_table(touch.table), ": ranks ", rank, " and ", other_rank,
+                               " differ in ", *option);
+      }
       if (lr_of(*same) == lr_of(touch)) break;
       throw invalid_argument(describe_table(touch.table), ": lr differs between ranks: rank ", rank,
                              " has ", lr_of(touch), " and rank ", other_rank, " has ",

@@ -7,6 +7,7 @@
 #include "core/model/spec_changes.h"
 #include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
+#include "core/training/adoption.h"
 
 namespace embank {
 namespace {
@@ -42,6 +43,8 @@ TablePlan plan_found(const Catalog::Entry& stored) {
 TablePlan plan_existing(const CreateTable& create, const Catalog::Entry& stored,
                         const Catalog& catalog) {
   const TableSpec& spec = stored.info.spec;
+  if (std::optional<TableSpec> stated = with_stated_optimizer(stored.info, create))
+    return {.heirs = {rewritten(stored, std::move(*stated))}};
   if (!spec.imported || create.spec.imported) {
     check_same_table(spec, create);
     return plan_found(stored);
@@ -88,6 +91,16 @@ std::string checked_provenance(const std::string& table, std::string text) {
                     " bytes");
 }
 
+TablePlan plan_adoption(const Adoption& adoption, const Catalog::Entry& stored) {
+  std::optional<Adopted> result = adopted(stored.info, adoption);
+  if (!result) return plan_found(stored);
+  Catalog::Entry entry = stored;
+  if (result->starts_afresh) entry.info.steps = 0;
+  TablePlan::Heir heir = rewritten(entry, std::move(result->spec));
+  heir.restarts_slots = result->starts_afresh;
+  return {.heirs = {std::move(heir)}};
+}
+
 TablePlan plan_alter(const AlterTable& alter, const Catalog& catalog) {
   const Catalog::Entry& stored = catalog.entry(alter.name);
   const Json given = for_table(alter.name, [&] { return parse_json(alter.options); });
@@ -96,6 +109,7 @@ TablePlan plan_alter(const AlterTable& alter, const Catalog& catalog) {
     return {.provenance =
                 std::pair(stored.info.id, checked_provenance(alter.name, std::move(text)))};
   }
+  if (const auto adoption = adoption_of(alter)) return plan_adoption(*adoption, stored);
   TableSpec spec = altered(stored.info.spec, alter.options);
   // With its id, the table also keeps its place in checkpoints, which need not write it again.
   if (to_text(spec) == to_text(stored.info.spec)) return {};

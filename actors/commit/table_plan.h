@@ -12,10 +12,12 @@ struct TablePlan {
     Catalog::Entry entry;     // Its id is 0.
     bool is_rewrite = false;  // The shards must agree first: see Rewrite.
     TableId merged_draft = 0;
+    bool restarts_slots = false;
   };
 
-  std::shared_ptr<const TableInfo> found;  // Set if a create_table has nothing to do.
-  std::optional<Catalog::Entry> created;   // Its id is 0.
+  std::shared_ptr<const TableInfo>
+      found;                              // Set if a create_table or an adoption has nothing to do.
+  std::optional<Catalog::Entry> created;  // Its id is 0.
   std::vector<Heir> heirs;
   std::vector<TableId> dropped;
   std::optional<std::pair<TableId, std::string>> provenance;  // The table keeps its id.

@@ -43,6 +43,41 @@ void Writers::note_change(const CallState& call, ClientId client, Version versio
   for (const auto& [table, step] : steps) writer.pushed_to.insert(table);
 }
 
+void Writers::note_succession(TableId predecessor, TableId successor, const Author* adopter) {
+  for (auto& [key, writer] : writers_) {
+    const bool is_adopter = adopter != nullptr && key == adopter->client;
+    if (writer.pushed_to.erase(predecessor) > 0 || is_adopter) writer.pushed_to.insert(successor);
+  }
+}
+
+const Writers::Writer* Writers::trainer_of_other_job(TableId table, const Author& caller) const {
+  for (const Writer* writer : others(caller)) {
+    if (writer->pushed_to.contains(table) && node_.identity.history.contains(writer->last_change) &&
+        !is_of_job(*writer, caller, {&caller.identity.group, 1})) {
+      return writer;
+    }
+  }
+  return nullptr;
+}
+
+bool Writers::is_of_job(const Writer& writer, const Author& caller,
+                        std::span<const std::uint64_t> kin) const {
+  // Clients that do not say who they are may well be the ranks of one job.
+  if (caller.client == 0) return writer.is_anonymous;
+  const JobIdentity& own = caller.identity;
+  const JobIdentity& other = writer.identity;
+  const auto is_kin = [&](std::uint64_t id) {
+    return id != 0 && (id == own.job || std::ranges::count(kin, id) > 0);
+  };
+  if (is_kin(other.job)) return true;
+  // A job has each rank once. A second client with that rank is some other program, such as an
+  // evaluator that has inherited the trainer's environment.
+  if (!own.rank || !other.rank || *own.rank == *other.rank) return false;
+  const TrainingSettings& training = node_.settings.training;
+  return is_kin(other.group) || (training.mode == TrainingMode::sync &&
+                                 std::max(*own.rank, *other.rank) < training.grads_to_wait);
+}
+
 std::vector<const Writers::Writer*> Writers::others(const Author& caller) const {
   std::vector<const Writer*> found;
   for (const auto& [key, writer] : writers_) {

@@ -30,6 +30,8 @@ class Writers {
   // The call's change took that version. A push comes with its rank and its steps.
   void note_change(const CallState& call, ClientId client, Version version,
                    std::optional<std::uint32_t> rank = {}, const TableSteps& steps = {});
+  // Whoever trained a table trains its successor. So does a client that has `adopted` for it.
+  void note_succession(TableId predecessor, TableId successor, const Author* adopter);
   void tick(Clock::time_point now) { now_ = now; }
 
   // Those that are connected, but for the client that makes a call as `caller`.
@@ -37,6 +39,11 @@ class Writers {
   std::chrono::milliseconds silence_of(const Writer& writer) const {
     return writer.presence.silence(now_);
   }
+  // A connected client that trains the table and is not of the caller's job, or null.
+  const Writer* trainer_of_other_job(TableId table, const Author& caller) const;
+  // The caller's job includes those in `kin`, which are ids of jobs and of groups.
+  bool is_of_job(const Writer& writer, const Author& caller,
+                 std::span<const std::uint64_t> kin) const;
   // For each table, and for the dense parameters if there are any.
   std::vector<TableActivity> activity(const Author& caller) const;
 

@@ -35,23 +35,6 @@ Version RestoreGuard::shared_version() const {
   return shared;
 }
 
-bool RestoreGuard::is_of_callers_job(const Writers::Writer& writer) const {
-  // Clients that do not say who they are may well be the ranks of one job.
-  if (caller_.client == 0) return writer.is_anonymous;
-  const JobIdentity& own = caller_.identity;
-  const JobIdentity& other = writer.identity;
-  const auto is_kin = [&](std::uint64_t id) {
-    return id != 0 && (id == own.job || std::ranges::count(options_.kin, id) > 0);
-  };
-  if (is_kin(other.job)) return true;
-  // A job has each rank once. A second client with that rank is some other program, such as an
-  // evaluator that has inherited the trainer's environment.
-  if (!own.rank || !other.rank || *own.rank == *other.rank) return false;
-  const TrainingSettings& training = node_.settings.training;
-  return is_kin(other.group) || (training.mode == TrainingMode::sync &&
-                                 std::max(*own.rank, *other.rank) < training.grads_to_wait);
-}
-
 std::vector<RestoreGuard::Obstacle> RestoreGuard::other_jobs() const {
   const History& history = node_.identity.history;
   const Version shared = shared_version();
@@ -62,7 +45,9 @@ std::vector<RestoreGuard::Obstacle> RestoreGuard::other_jobs() const {
     const Version kept =
         std::min({last.version, node_.version(),
                   history.contains(last) ? last.version : history.went_back_to(last)});
-    if (kept <= shared || kept < writer->first_change || is_of_callers_job(*writer)) continue;
+    if (kept <= shared || kept < writer->first_change ||
+        writers_.is_of_job(*writer, caller_, options_.kin))
+      continue;
     found.push_back({writer, kept});
   }
   return found;

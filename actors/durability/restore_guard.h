@@ -39,7 +39,6 @@ class RestoreGuard {
     Version last_change = 0;
   };
 
-  bool is_of_callers_job(const Writers::Writer& writer) const;
   std::vector<Obstacle> other_jobs() const;
   std::vector<Difference> differences() const;
   std::vector<std::string> foreign_changes() const;

@@ -11,9 +11,12 @@ struct AlterPlan {
   TableSpec to;
   std::uint64_t clock = 0;
   bool is_committed = false;
+  bool restarts_slots = false;
 
   bool moves_rows() const { return partition_bits(from) != partition_bits(to); }
-  std::size_t kept_slots() const { return count_kept_slots(from.optimizer, to.optimizer); }
+  std::size_t kept_slots() const {
+    return restarts_slots ? 0 : count_kept_slots(from.optimizer, to.optimizer);
+  }
 };
 
 // The rows in each partition of the altered table. It counts nothing unless the cap could evict.

@@ -9,8 +9,9 @@ class TableAlter final : public TableRewrite {
   TableAlter(const NodeContext& context, const Rewrite& rewrite, const RewriteOrder& order)
       : TableRewrite(rewrite, order.ticket),
         context_(context),
-        plan_(std::make_shared<const AlterPlan>(
-            AlterPlan{rewrite.from.spec, rewrite.to.spec, rewrite.to.clock, order.is_committed})),
+        plan_(std::make_shared<const AlterPlan>(AlterPlan{rewrite.from.spec, rewrite.to.spec,
+                                                          rewrite.to.clock, order.is_committed,
+                                                          rewrite.restarts_slots})),
         from_devices_(rewrite.from.devices),
         to_devices_(rewrite.to.devices),
         moves_(std::make_shared<RowMoves>(plan_, context.settings.cluster, context.settings.node,

@@ -126,8 +126,7 @@ void DenseShard::apply(const ApplyTask& task) {
     std::shared_ptr<DenseParameter>& parameter = parameters_.at(std::string(name));
     if (shared_.erase(parameter.get()) > 0)
       parameter = std::make_shared<DenseParameter>(*parameter);
-    step(*parameter, parts, update_rule(first.optimizer, task.step.lr, task.step.number),
-         task.step.ranks);
+    step(*parameter, parts, task.step.rule_for(first.optimizer), task.step.ranks);
   }
 }
 

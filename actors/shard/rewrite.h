@@ -14,6 +14,7 @@ struct Rewrite {
   TableInfo to;
   // Its rows overwrite the table's. It has the same records and partitions.
   std::optional<TableInfo> draft;
+  bool restarts_slots = false;  // Even those that the new optimizer could keep.
 };
 
 // All the rewrites of one change. No other change is committed between its prepare and its apply.

@@ -197,9 +197,8 @@ void Shard::apply(const ApplyTask& task, std::vector<Piece>& pieces) {
       task.tickets.empty() ? ChangeKind::assign : prepared_.at(task.tickets.front()).kind;
   if (task.tickets.size() > 1)
     pieces = merge_duplicates(std::move(pieces), spec_.dim, spec_.admit_after > 1);
-  const UpdateRule rule = kind == ChangeKind::push
-                              ? update_rule(spec_.optimizer, task.step.lr, task.step.number)
-                              : UpdateRule();
+  const UpdateRule rule =
+      kind == ChangeKind::push ? task.step.rule_for(spec_.optimizer) : UpdateRule();
   Retention* const retention = rows_->retention();
   if (retention != nullptr) retention->begin(task.clock);
   for (const Piece& piece : pieces) apply(kind, piece, rule);

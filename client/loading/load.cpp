@@ -4,8 +4,11 @@
 #include "client/draft.h"
 #include "client/loading/table_stream.h"
 #include "client/routing/node_calls.h"
+#include "core/kernels/row_format.h"
 #include "core/model/spec_changes.h"
+#include "core/model/spec_json.h"
 #include "core/model/spec_rules.h"
+#include "core/training/adoption.h"
 #include "storage/retention/eviction_queue.h"
 
 namespace embank {
@@ -18,6 +21,7 @@ struct TableCopy {
   const StoredTable* source = nullptr;
   TableSpec spec;  // Of the draft.
   bool merges = false;
+  bool adopts = false;  // The existing table must take the draft's optimizer first.
 };
 
 std::vector<std::pair<const StoredTable*, std::string>> chosen_tables(const Manifest& manifest,
@@ -50,11 +54,14 @@ void check_mergeable(const TableSpec& source, const TableSpec& existing, bool wi
                       "before loading into it, or pass replace");
   }
   TableSpec wanted = with_records_of(source, existing);
-  if (with_slots) {
-    wanted.combiner = source.combiner;
-  } else {
-    wanted.optimizer = existing.optimizer;
-  }
+  if (with_slots) wanted.combiner = source.combiner;
+  // A following table's other options come with each push, so only its slots must agree.
+  const bool slots_fit =
+      existing.follows_trainer &&
+      count_kept_slots(source.optimizer, existing.optimizer) ==
+          slot_names(source.optimizer).size() &&
+      (source.follows_trainer || source.optimizer.kind == existing.optimizer.kind);
+  if (!with_slots || slots_fit) wanted.optimizer = existing.optimizer;
   const auto conflict =
       source.imported ? import_conflict(source, existing) : spec_conflict(existing, wanted);
   if (!conflict) return;
@@ -63,8 +70,9 @@ void check_mergeable(const TableSpec& source, const TableSpec& existing, bool wi
                     ". Alter it, load under another name, or pass replace");
 }
 
-TableCopy plan_copy(const StoredTable& source, const std::string& name, const TableSpec* existing,
+TableCopy plan_copy(const StoredTable& source, const std::string& name, const TableInfo* table,
                     const LoadOptions& options, std::vector<std::string>* warnings) {
+  const TableSpec* const existing = table != nullptr ? &table->spec : nullptr;
   TableSpec spec = source.spec;
   spec.name = name;
   // An import's optimizer only says what its slots mean.
@@ -75,12 +83,17 @@ TableCopy plan_copy(const StoredTable& source, const std::string& name, const Ta
     spec.device = existing != nullptr ? existing->device : "auto";
     return {&source, std::move(spec)};
   }
-  check_mergeable(spec, *existing, options.slots);
+  // A following table that has taken no step has only a placeholder for an optimizer.
+  TableSpec target = *existing;
+  const bool adopts = options.slots && target.follows_trainer && !target.imported &&
+                      table->steps == 0 && !serves(target.optimizer, spec.optimizer);
+  if (adopts) target.optimizer = spec.optimizer;
+  check_mergeable(spec, target, options.slots);
   if (warnings != nullptr && !spec.imported) {
     for (std::string& warning : kept_differences(*existing, CreateTable{spec}))
       warnings->push_back(std::move(warning));
   }
-  return {&source, *existing, true};
+  return {&source, std::move(target), true, adopts};
 }
 
 // Refuses rows that an existing table's cap would evict as they arrive, by counting as shards do.
@@ -150,11 +163,11 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
   Description before = client_->run([&](const CallContext& context) {
     return client_->session().call(Describe{.everything = true}, context);
   });
-  std::map<std::string_view, const TableSpec*> existing;
+  std::map<std::string_view, const TableInfo*> existing;
   for (TableInfo& table : before.tables) {
     // A number of shards that nobody asked for is left to each node again.
     if (table.spec.shards == before.settings.shards) table.spec.shards.reset();
-    existing[table.spec.name] = &table.spec;
+    existing[table.spec.name] = &table;
   }
   std::vector<TableCopy> copies;
   for (const auto& [source, name] : chosen_tables(chain.newest().manifest, options))
@@ -164,7 +177,8 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
   std::vector<Draft> drafts;
   try {
     for (const TableCopy& copy : copies) {
-      DraftState& draft = drafts.emplace_back(create_draft(copy.spec)).state();
+      DraftState& draft =
+          drafts.emplace_back(create_draft_from_json(copy.spec.name, to_text(copy.spec))).state();
       const StoredTable& source = *copy.source;
       const bool with_ages = options.slots && !copy.merges && copy.spec.has_retention();
       if (options.slots) set_steps(draft, with_ages ? source.clock : source.steps, source.steps);
@@ -174,6 +188,11 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
   } catch (const UnknownOutcome& error) {
     // Whatever became of a change to a draft, no table has changed.
     throw Error(error);
+  }
+  for (const TableCopy& copy : copies) {
+    if (!copy.adopts) continue;
+    const AlterTable alter = as_alter(copy.spec.name, {copy.spec.optimizer});
+    unchecked_table(alter.name).alter_from_json(alter.options);
   }
   std::vector<DraftToPublish> all;
   all.reserve(drafts.size());

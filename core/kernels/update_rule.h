@@ -39,7 +39,8 @@ struct UpdateRule {
   std::uint64_t rounding_key = 0;  // Seeds the stochastic rounding of 16-bit rows.
 };
 
-// `step` counts the table's steps from 1.
-UpdateRule update_rule(const Optimizer& optimizer, double lr, std::uint64_t step);
+// `step` counts the table's steps from 1. Hyperparameters that are `given` replace the optimizer's.
+UpdateRule update_rule(const Optimizer& optimizer, double lr, std::uint64_t step,
+                       const Hyperparameters* given = nullptr);
 
 }  // namespace embank

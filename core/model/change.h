@@ -7,9 +7,11 @@
 #include <variant>
 
 #include "core/kernels/matrix_kernels.h"
+#include "core/kernels/update_rule.h"
 #include "core/model/history.h"
 #include "core/model/settings.h"
 #include "core/model/table_info.h"
+#include "core/training/hyperparameters.h"
 
 namespace embank {
 
@@ -36,6 +38,7 @@ inline constexpr std::size_t kMaxUnconfirmed = 1024;
 struct StepOptions {
   std::optional<double> lr;
   std::optional<Version> base_version;
+  StepHyperparameters hyperparameters;
 };
 
 // The numbers of one optimizer step, as the sequencer fixed them.
@@ -43,6 +46,11 @@ struct Step {
   std::uint64_t number = 0;
   double lr = 0;
   std::uint32_t ranks = 1;  // Dense gradients are divided by this.
+  StepHyperparameters hyperparameters;
+
+  UpdateRule rule_for(const Optimizer& optimizer) const {
+    return update_rule(optimizer, lr, number, hyperparameters.get());
+  }
 };
 
 struct SlotValues {

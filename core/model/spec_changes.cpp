@@ -3,6 +3,7 @@
 #include "core/kernels/row_format.h"
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
+#include "core/training/adoption.h"
 
 namespace embank {
 namespace {
@@ -45,6 +46,11 @@ std::optional<std::string> choice_conflict(const char* choice, const Json& store
       return differ(concat(choice, ".", option.key()), option.value(), other);
   }
   return std::nullopt;
+}
+
+void note_stated_optimizer(Json& spec) {
+  spec.erase("imported");
+  spec.erase("follows_trainer");
 }
 
 }  // namespace
@@ -161,7 +167,7 @@ TableSpec altered(const TableSpec& stored, std::string_view options) {
     }
     Json all = as_json(stored);
     all.update(given);
-    if (known.has("optimizer")) all.erase("imported");
+    if (known.has("optimizer")) note_stated_optimizer(all);
     return spec_from_json(stored.name, all);
   });
 }
@@ -171,8 +177,8 @@ std::optional<TableSpec> settled(const TableSpec& imported, const TableSpec& wan
   const Json wanted_json = as_json(wanted);
   const Json given = given_options(wanted, stated);
   Json all = as_json(imported);
-  bool changes = given.contains("optimizer");
-  if (changes) all.erase("imported");
+  bool changes = !wanted.follows_trainer;
+  if (changes) note_stated_optimizer(all);
   for (const auto& option : wanted_json.items()) {
     if (option.key() == "shards" || !given.contains(option.key())) continue;
     changes = changes || (option.key() != "device" && all.at(option.key()) != option.value());
@@ -194,7 +200,7 @@ CreateTable configured_table(const StoreSettings& settings, const TableSpec& spe
 std::optional<std::string> overruled_configuration(const CreateTable& create,
                                                    const TableInfo* stored) {
   if (stored == nullptr) return std::nullopt;
-  const TableSpec& spec = stored->spec;
+  const TableSpec spec = with_stated_optimizer(*stored, create).value_or(stored->spec);
   std::optional<std::string> conflict;
   if (failure_of([&] { check_same_table(spec, create); })) {
     // Nothing has changed this table, so the mistake is the configuration's, and the call fails.

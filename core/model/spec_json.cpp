@@ -147,7 +147,7 @@ Json as_json(const Optimizer& optimizer) {
 TableSpec spec_from_json(const std::string& name, const Json& value) {
   const Options options(value, {"dim", "optimizer", "initializer", "seed", "dtype", "combiner",
                                 "vocabulary_size", "shards", "device", "admit_after", "max_pending",
-                                "ttl_steps", "max_rows", "imported"});
+                                "ttl_steps", "max_rows", "imported", "follows_trainer"});
   if (!options.has("dim")) throw OptionError({"dim"}, "is missing");
   TableSpec spec{.name = name};
   options.read_count("dim", spec.dim, 1, kMaxDim);
@@ -160,6 +160,10 @@ TableSpec spec_from_json(const std::string& name, const Json& value) {
   options.read_count("shards", spec.shards, 1, kMaxShards);
   options.with("device", [&](const Json& device) { spec.device = lowercase(as_string(device)); });
   options.read("imported", spec.imported, imported_from_json);
+  // A stored spec always has an optimizer, so it follows only if it says so.
+  spec.follows_trainer = !options.has("optimizer");
+  options.read("follows_trainer", spec.follows_trainer);
+  if (spec.imported) spec.follows_trainer = true;
   options.read_count("admit_after", spec.admit_after, 1, kMaxAdmitAfter);
   options.read_count("max_pending", spec.max_pending, 1);
   options.read_count("ttl_steps", spec.ttl_steps, 1);
@@ -184,6 +188,7 @@ Json as_json(const TableSpec& spec) {
   if (spec.imported) {
     all["imported"] = {{"least_vocabulary", or_null(spec.imported->least_vocabulary)}};
   }
+  if (spec.follows_trainer) all["follows_trainer"] = true;
   return all;
 }
 
@@ -224,6 +229,12 @@ std::string to_text(const Optimizer& optimizer) {
 
 std::string to_text(const TableSpec& spec) {
   return to_text(as_json(spec));
+}
+
+std::string options_text(const TableSpec& spec) {
+  Json all = as_json(spec);
+  all.erase("follows_trainer");
+  return to_text(all);
 }
 
 DType parse_dtype(const char* option, const std::string& name) {

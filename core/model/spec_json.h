@@ -37,6 +37,8 @@ TableSpec parse_spec(const std::string& name, std::string_view text);
 std::string to_text(const Initializer& initializer);
 std::string to_text(const Optimizer& optimizer);
 std::string to_text(const TableSpec& spec);
+// The same without follows_trainer, which the first release's clients would refuse.
+std::string options_text(const TableSpec& spec);
 
 Combiner parse_combiner(const std::string& name);
 DType parse_dtype(const char* option, const std::string& name);

@@ -48,14 +48,14 @@ void check_slot_initial(const Optimizer& optimizer) {
 }
 
 // With no eps, a zero gradient would divide 0 by 0.
-void check_eps(const Optimizer& optimizer) {
+void check_eps(const Optimizer& optimizer, double eps) {
   using Kind = Optimizer::Kind;
-  require_not_negative("eps", optimizer.eps);
+  require_not_negative("eps", eps);
   if (optimizer.kind == Kind::sgd || optimizer.kind == Kind::ftrl) return;
   const bool starts_positive =
       optimizer.kind != Kind::adam && initial_slot_rule(optimizer, 0, 0).lowest > 0;
-  require(starts_positive || optimizer.eps >= std::numeric_limits<float>::min(), "eps",
-          optimizer.eps, "above 0 while the squared gradients can sum to 0");
+  require(starts_positive || eps >= std::numeric_limits<float>::min(), "eps", eps,
+          "above 0 while the squared gradients can sum to 0");
 }
 
 std::string described(OptionError::Path path, const std::string& problem) {
@@ -90,24 +90,28 @@ void check_lr(const Optimizer& optimizer, double lr) {
           "above 0 for FTRL, which divides by it");
 }
 
-void check(const Optimizer& optimizer) {
-  check_lr(optimizer, optimizer.lr);
-  require_not_negative("weight_decay", optimizer.weight_decay);
-  require_not_negative("momentum", optimizer.momentum);
-  if (optimizer.nesterov && optimizer.momentum == 0) {
+void check_numbers(const Hyperparameters& step, const Optimizer& optimizer) {
+  require_not_negative("weight_decay", step.weight_decay);
+  require_not_negative("momentum", step.momentum);
+  if (step.nesterov && step.momentum == 0) {
     throw OptionError({"nesterov"}, "needs a momentum above 0");
   }
-  require_not_negative("initial_accumulator", optimizer.initial_accumulator);
-  for (const double beta : {optimizer.beta1, optimizer.beta2}) {
+  for (const double beta : {step.beta1, step.beta2}) {
     require(beta >= 0 && beta < 1, "betas", beta, "at least 0 and below 1");
   }
+  check_eps(optimizer, step.eps);
+}
+
+void check(const Optimizer& optimizer) {
+  check_lr(optimizer, optimizer.lr);
+  require_not_negative("initial_accumulator", optimizer.initial_accumulator);
   require(optimizer.lr_power <= 0, "lr_power", optimizer.lr_power, "0 or less");
   require_not_negative("l1", optimizer.l1);
   require_not_negative("l2", optimizer.l2);
   require_not_negative("l2_shrinkage", optimizer.l2_shrinkage);
   require_not_negative("beta", optimizer.beta);
   within("slot_initial", [&] { check_slot_initial(optimizer); });
-  check_eps(optimizer);
+  check_numbers(Hyperparameters::of(optimizer), optimizer);
 }
 
 std::optional<int> gpu_number(std::string_view device) {

@@ -45,6 +45,7 @@ auto within(const std::string& parent, Work&& work) {
 void check(const Initializer& initializer);
 void check(const Optimizer& optimizer);
 void check_lr(const Optimizer& optimizer, double lr);
+void check_numbers(const Hyperparameters& step, const Optimizer& optimizer);
 void check_device(const std::string& device);
 // Fills in the initializer and the seed, and checks the options that depend on each other. Each
 // option by itself is checked by spec_from_json.

@@ -237,6 +237,7 @@ void diff_options(const std::string& label, const Json& one, const Json& other, 
 
 Json options_of(const StoredTable& table) {
   Json options = as_json(table.spec);
+  options["follows_trainer"] = table.spec.follows_trainer;
   options["steps"] = table.steps;
   return options;
 }

@@ -11,7 +11,7 @@ from embank._arrays import ArrayLike, as_count, as_name, as_number, require_mapp
 from embank._batches import DenseParameters, Pulled, as_feature, has_ids_on_gpu
 from embank._gpu_calls import pull_to_gpus
 from embank._handle import Handle
-from embank._optimizers import Optimizer
+from embank._optimizers import Hyperparameters, Optimizer
 from embank._options import to_json
 from embank._pushes import as_gradients, as_tensors, per_table
 
@@ -145,6 +145,7 @@ class BaseStore:
         wait: bool,
         revision: int | None = None,
         round: tuple[int, int, int] | None = None,
+        hyperparameters: Mapping[str, Hyperparameters] | None = None,
     ) -> int | _native.PendingPush:
         """With a `revision`, it raises TablesChanged if a table is newer than that.
 
@@ -163,6 +164,7 @@ class BaseStore:
             on_gpus,
             revision,
             round,
+            hyperparameters or {},
         )
 
     def init_dense(

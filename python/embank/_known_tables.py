@@ -11,10 +11,17 @@ from typing import Any, NamedTuple, cast
 
 from embank import _native
 from embank._base_store import BaseStore
+from embank._optimizers import Hyperparameters as Hyperparameters
 from embank._optimizers import Optimizer
 from embank._options import to_json
 from embank._spec import TableSpec, spec_from
-from embank._table import Table
+
+
+class Rate(NamedTuple):
+    """A step's lr, with the hyperparameters that replace the stored ones for that step."""
+
+    lr: float
+    hyperparameters: Hyperparameters
 
 
 class KnownTable(NamedTuple):
@@ -22,7 +29,11 @@ class KnownTable(NamedTuple):
     lr: float  # What a push that names none would use.
     optimizer: str  # The spec's as JSON, which can be saved beside a rate that was meant for it.
     is_original: bool  # It has never been altered, renamed or replaced.
-    follows_trainer: bool = True  # It states no optimizer, and takes that of its framework.
+
+    @property
+    def follows_trainer(self) -> bool:
+        """Whether it states no optimizer, and takes that of its framework."""
+        return self.spec.follows_trainer
 
     def takes_rate_for(self, optimizer: str | None) -> bool:
         """Whether a rate that was chosen for `optimizer` still holds: the kind and lr are the same.
@@ -74,29 +85,44 @@ def known_tables(store: BaseStore) -> KnownTables:
 def adopt_optimizer(
     store: BaseStore, name: str, optimizer: Optimizer, restart: bool = False
 ) -> None:
-    """Gives a table that follows its trainer this rule. `restart` starts its slots afresh."""
+    """Gives a table that follows its trainer an optimizer that serves for this one.
+
+    The stored one serves whatever its lr and `Hyperparameters`, so each push must bring its own as
+    a `Rate`. Slots and steps start afresh with another kind of optimizer, or with `restart`. That
+    raises ConflictError while another job trains the table. All ranks may make the same call.
+    """
     client = store._handle.client()
-    if restart:
-        client.alter(name, to_json({"optimizer": "sgd"}))
-        Table(store, name).assign([], [], steps=0)
-    if restart or known_tables(store)[name].spec.optimizer != optimizer:
-        client.alter(name, to_json({"optimizer": optimizer}))
+    store._handle.job.introduce(client)  # The process group may have been made since `connect`.
+    client.alter(name, to_json({"adopt": optimizer, "restart": restart}))
 
 
 def push_at_current_rates(
     store: BaseStore,
     updates: Mapping[str, Any],
     base_versions: Mapping[str, int],
-    rates: Callable[[KnownTables], Mapping[str, float]],
+    rates: Callable[[KnownTables], Mapping[str, float | Rate]],
     round: tuple[int, int, int] | None = None,
 ) -> int:
     """Pushes at the `rates` for the tables as they are. It asks again if one was just altered."""
     while True:
         known = known_tables(store)
         try:
+            lrs, hyperparameters = _split(rates(known))
             version = store._push(
-                updates, None, base_versions, rates(known), True, known.revision, round
+                updates, None, base_versions, lrs, True, known.revision, round, hyperparameters
             )
             return cast(int, version)
         except _native.TablesChanged:
             continue
+
+
+def _split(
+    rates: Mapping[str, float | Rate],
+) -> tuple[dict[str, float], dict[str, Hyperparameters]]:
+    lrs, hyperparameters = {}, {}
+    for name, rate in rates.items():
+        if isinstance(rate, Rate):
+            lrs[name], hyperparameters[name] = rate
+        else:
+            lrs[name] = rate
+    return lrs, hyperparameters

@@ -1,7 +1,7 @@
 import enum
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -127,6 +127,7 @@ class Client:
         device_gradients: Sequence[_OnGpu],
         revision: int | None,
         round: tuple[int, int, int] | None,  # job, rank, size
+        hyperparameters: Mapping[str, tuple[float, bool, float, float, float, float, bool, bool]],
         /,
     ) -> int | PendingPush: ...
     def pull_dense(

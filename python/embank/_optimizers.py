@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from embank import _native
 from embank._initializers import Initializer, initializer_from
@@ -89,6 +89,28 @@ class Ftrl(Optimizer):
     l2: float = DEFAULT
     l2_shrinkage: float = DEFAULT
     beta: float = DEFAULT
+
+
+class Hyperparameters(NamedTuple):
+    """What one push may set in place of the optimizer's options, as it may the lr."""
+
+    momentum: float = 0.0
+    nesterov: bool = False
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    # These two make Adam the dense `torch.optim.Adam`. The first adds the weight decay to the
+    # gradient, and the second multiplies eps by the root of the second moment's bias correction.
+    couples_decay: bool = False
+    scales_eps: bool = False
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Hyperparameters":
+        options = {key: value for key, value in vars(optimizer).items() if key in cls._fields}
+        if isinstance(optimizer, Adam):
+            options["beta1"], options["beta2"] = optimizer.betas
+        return cls(**options)
 
 
 _KINDS = {cls.kind: cls for cls in (SGD, Adagrad, RowwiseAdagrad, Adam, Ftrl)}

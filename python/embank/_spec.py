@@ -31,6 +31,8 @@ class TableSpec:
     ttl_steps: int | None
     max_rows: int | None
     imported: bool = False  # If so, the first `create_table` sets the optimizer and the like.
+    # Nobody has stated the optimizer, so a framework replaces it with that of its model.
+    follows_trainer: bool = False
 
 
 def spec_from(name: str, text: str) -> TableSpec:
@@ -43,7 +45,12 @@ def spec_from(name: str, text: str) -> TableSpec:
 
 def spec_json(name: str, dim: int, /, **options: Any) -> str:
     """The JSON of what a call of `create_table` with these arguments states."""
-    known = {field.name for field in fields(TableSpec)} - {"name", "dim", "imported"}
+    known = {field.name for field in fields(TableSpec)} - {
+        "name",
+        "dim",
+        "imported",
+        "follows_trainer",
+    }
     if unknown := options.keys() - known:
         raise TypeError(f"create_table() got an unexpected keyword argument {min(unknown)!r}")
     stated = {key: value for key, value in options.items() if value is not None}

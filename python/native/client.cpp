@@ -37,6 +37,7 @@ using DeviceTuple =
     std::tuple<FeatureOf<Cuda<const Id>, Cuda<const float>>, Cuda<T>, int, std::uintptr_t>;
 // name, values, rows
 using TensorTuple = std::tuple<std::string, Floats, std::optional<Ids>>;
+using HyperparametersTuple = std::tuple<double, bool, double, double, double, double, bool, bool>;
 template <class T>
 using PerTableTuple = std::tuple<std::optional<T>, std::map<std::string, T>, std::optional<T>>;
 
@@ -166,15 +167,17 @@ class Client {
     return nb::make_tuple(matrices, pulled.version, pulled.newest_version);
   }
 
-  nb::object push(
-      const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
-      const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
-      const PerTableTuple<Version>& base_version, bool wait,
-      const std::vector<DeviceTuple<const float>>& on_devices,
-      std::optional<std::uint64_t> revision,
-      std::optional<std::tuple<std::uint64_t, std::uint32_t, std::uint32_t>> round) const {
+  nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
+                  const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
+                  const PerTableTuple<Version>& base_version, bool wait,
+                  const std::vector<DeviceTuple<const float>>& on_devices,
+                  std::optional<std::uint64_t> revision,
+                  std::optional<std::tuple<std::uint64_t, std::uint32_t, std::uint32_t>> round,
+                  const std::map<std::string, HyperparametersTuple>& hyperparameters) const {
     Push push{{}, tensors_of(dense), per_table(lr), per_table(base_version), revision};
     if (round) push.round = std::make_from_tuple<Round>(*round);
+    for (const auto& [name, values] : hyperparameters)
+      push.hyperparameters[name] = std::make_from_tuple<Hyperparameters>(values);
     for (const auto& [feature, values] : gradients) {
       push.gradients.push_back({feature_of(feature), span_of(values)});
     }
@@ -229,7 +232,7 @@ class Client {
   }
 
   OwnDraft create_draft(Name name, const std::string& spec) const {
-    return OwnDraft(store_->create_draft(parse_spec(name, spec)));
+    return OwnDraft(store_->create_draft_from_json(name, spec));
   }
 
   Version publish(

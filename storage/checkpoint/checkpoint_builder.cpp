@@ -71,6 +71,7 @@ void CheckpointBuilder::begin_table(TableSpec spec) {
   }
   spec.shards = 1;
   spec.imported = Imported{0};
+  spec.follows_trainer = true;
   const Mark mark = initial_mark(spec);
   manifest_.tables.push_back(
       {.id = ++manifest_.last_table_id, .spec = std::move(spec), .mark = mark});

@@ -169,6 +169,25 @@ void code_steps(auto& coder, auto& steps) {
   });
 }
 
+void code_hyperparameters(auto& coder, auto& step) {
+  code(coder, step.momentum, step.nesterov, step.beta1, step.beta2, step.eps, step.weight_decay,
+       step.couples_decay, step.scales_eps);
+}
+
+void code_step_tail(Encoder& encoder, const Step& step) {
+  encoder(step.hyperparameters != nullptr);
+  if (step.hyperparameters) code_hyperparameters(encoder, *step.hyperparameters);
+}
+
+void code_step_tail(Decoder& decoder, Step& step) {
+  bool is_given = false;
+  decoder(is_given);
+  if (!is_given) return;
+  Hyperparameters given;
+  code_hyperparameters(decoder, given);
+  step.hyperparameters = std::make_shared<const Hyperparameters>(given);
+}
+
 void check_steps(const TableSteps& steps) {
   const auto is_usable = [](const auto& each) {
     return std::isfinite(each.second.lr) && each.second.ranks > 0;
@@ -189,6 +208,10 @@ void code_decision(auto& coder, auto& decision) {
               [&](auto& commit_request) { code_change(coder, commit_request); });
   if (decision.commit_request && coder.goes_on(!decision.moved.empty()))
     code_moved(coder, decision.moved);
+  const auto has_own = [](const auto& each) { return each.second.hyperparameters != nullptr; };
+  if (!decision.commit_request && coder.goes_on(std::ranges::any_of(decision.steps, has_own))) {
+    for (auto& each : decision.steps) code_step_tail(coder, each.second);
+  }
 }
 
 void code_identity(auto& coder, auto& identity) {
@@ -279,9 +302,15 @@ std::vector<MovedRows> decode_moved(const Array<const std::byte>& body) {
 std::size_t decision_bytes_for(const Change& change) {
   constexpr std::size_t kFixedWords = 11;
   constexpr std::size_t kWordsForStep = 4;  // The dense parameters may take one too.
-  const std::size_t words =
-      kFixedWords + change.id.unconfirmed.size() + kWordsForStep * (change.tables().size() + 1);
-  if (change.kind() == ChangeKind::push) return coding::kWord * words;
+  constexpr std::size_t kWordsForHyperparameters = 9;
+  const std::size_t steps = change.tables().size() + 1;
+  const std::size_t words = kFixedWords + change.id.unconfirmed.size() + kWordsForStep * steps;
+  if (const auto* const push = change.as<PushGradients>()) {
+    const auto has_own = [](const TablePart& part) { return part.step.hyperparameters != nullptr; };
+    const bool has_tail =
+        push->dense_step.hyperparameters || std::ranges::any_of(push->tables, has_own);
+    return coding::kWord * (words + (has_tail ? kWordsForHyperparameters * steps : 0));
+  }
   return coding::kWord * words + encode(LoggedChange{0, commit_request_of(change)}).fields.size();
 }
 

@@ -148,6 +148,7 @@ struct Push {
   // For a caller that works out `lr` from the tables' specs: the Store::tables_revision as of which
   // it did so. The push then throws TablesChanged rather than apply that lr to another optimizer.
   std::optional<std::uint64_t> revision;
+  std::map<std::string, Hyperparameters> hyperparameters;  // By table. Default: its optimizer's.
   std::optional<Round> round;  // Its rank counts here, and not that of ClientOptions.
 };
 
@@ -392,6 +393,7 @@ class Store {
 
   // The spec's name need not be free.
   Draft create_draft(const TableSpec& spec) const;
+  Draft create_draft_from_json(const std::string& name, const std::string& options) const;
   // Gives all the drafts their names at one version, or none of them.
   Version publish(const std::vector<DraftToPublish>& drafts) const;
 

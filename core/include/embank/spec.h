@@ -80,6 +80,27 @@ struct Optimizer {
   static Optimizer ftrl(double lr) { return of(Kind::ftrl, Flavor::torch, lr); }
 };
 
+// What one push may set for its step in place of the optimizer's options, as it may the lr. Those
+// that the optimizer's kind lacks must keep their defaults.
+struct Hyperparameters {
+  double momentum = 0;  // It needs a stored momentum above 0, which gives the table that slot.
+  bool nesterov = false;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 0;
+  double weight_decay = 0;
+  // These two make Adam the dense torch.optim.Adam. The first adds the weight decay to the
+  // gradient, and the second multiplies eps by the root of the second moment's bias correction.
+  bool couples_decay = false;
+  bool scales_eps = false;
+
+  static Hyperparameters of(const Optimizer& optimizer) {
+    return {optimizer.momentum, optimizer.nesterov, optimizer.beta1,
+            optimizer.beta2,    optimizer.eps,      optimizer.weight_decay};
+  }
+  bool operator==(const Hyperparameters&) const = default;
+};
+
 // Marks a table whose source did not say how it is trained. The first create_table without this
 // mark sets the rest of the spec.
 struct Imported {
@@ -106,6 +127,10 @@ struct TableSpec {
   std::uint64_t max_pending = 1 << 20;
   std::optional<std::uint64_t> ttl_steps;
   std::optional<std::uint64_t> max_rows;
+
+  // Nobody has stated the optimizer, so a framework may replace it with that of its model. The
+  // store sets this for a table that is created with the default optimizer, or is imported.
+  bool follows_trainer = false;
 
   bool has_retention() const { return admit_after > 1 || ttl_steps || max_rows; }
 };

@@ -1,103 +1,111 @@
-"""Translates a param group of one of torch's own optimizers into a table's rule and rate."""
+"""Translates a param group of one of torch's own optimizers into a rule of the store."""
 
+import functools
 import inspect
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import optim
 
 import embank
-from embank._known_tables import KnownTables, adopt_optimizer
-from embank.torch._handle import TableHandle
-from embank.torch._holders import FIRST_LR, Group
+from embank._known_tables import Hyperparameters
+from embank.torch._holders import Group
 from embank.torch._inputs import table_error
-from embank.torch._matrix import is_trained_by_job
-from embank.torch._push import gradients_of
 
-_KINDS = (optim.SGD, optim.Adagrad, optim.AdamW, optim.Adam, optim.SparseAdam)
-_ASK = "Give its layer, or convert, an optimizer= such as embank.Adagrad(lr=0.05)"
+ASK_FOR_OPTIMIZER = "Give its layer, or convert, an optimizer= such as embank.Adagrad(lr=0.05)"
 
-
-class StockStep:
-    """One step of `optimizer` on the tables of one store."""
-
-    def __init__(
-        self, optimizer: optim.Optimizer, store: embank.Store, held: list[tuple[Group, TableHandle]]
-    ) -> None:
-        self._optimizer, self._store = optimizer, store
-        self.tables: dict[str, list[TableHandle]] = {}
-        self._groups: dict[str, Group] = {}
-        for group, handle in held:
-            self.tables.setdefault(handle.table, []).append(handle)
-            first = self._groups.setdefault(handle.table, group)
-            if first is not group and _options(first) != _options(group):
-                cause = "its layers are in param groups with different options. Put them in one"
-                raise table_error(handle.table, cause)
-        self.factors = {name: -1.0 for name, each in self._groups.items() if each.get("maximize")}
-
-    def rates(self, known: KnownTables, names: list[str]) -> dict[str, float]:
-        rates = {}
-        for name in names:
-            group, table = self._groups[name], known[name]
-            stated = "optimizer" in self._store._handle.job.stated.get(name, ())
-            if stated or not table.follows_trainer:
-                rates[name] = table.lr * _schedule(group, name)
-                continue
-            handle, taken = self.tables[name][0], self._steps_taken(name)
-            rule, steppers = _rule(self._optimizer, group, name), handle.training.steppers
-            is_new = not steppers or steppers[-1]() is not self._optimizer
-            restart = is_new and not taken and is_trained_by_job(self._store, name)
-            if is_new:
-                steppers.append(weakref.ref(self._optimizer))
-            adopt_optimizer(self._store, name, rule, restart)
-            rates[name] = float(group["lr"]) / (1 + taken * group.get("lr_decay", 0))
-        return rates
-
-    def count(self) -> None:
-        """Keeps the count where torch does, so that `state_dict` carries it."""
-        for name, handles in self.tables.items():
-            if gradients_of(handles):
-                steps = torch.tensor(self._steps_taken(name) + 1.0, device="cpu")
-                self._optimizer.state[handles[0]]["step"] = steps
-
-    def _steps_taken(self, name: str) -> int:
-        return int(self._optimizer.state.get(self.tables[name][0], {}).get("step", 0))
+_STOCK = (optim.SGD, optim.Adagrad, optim.AdamW, optim.Adam, optim.SparseAdam)
+_TORCHREC_ROWWISE = ("torchrec.optim.rowwise_adagrad", "RowWiseAdagrad")
+# A schedule that falls to 0 may end this far below it by rounding.
+_LEAST_LR = -1e-12
 
 
-def _options(group: Group) -> dict[str, Any]:
-    return {k: v for k, v in group.items() if k not in ("params", "param_names", "name")}
+class Form(NamedTuple):
+    """The options that no push can set, so that the table must have adopted them."""
+
+    kind: type[embank.Optimizer]
+    has_momentum: bool = False
+    amsgrad: bool = False
+    initial_accumulator: float = 0
+
+    @property
+    def has_slots(self) -> bool:
+        return self.kind is not embank.SGD or self.has_momentum
 
 
-def _schedule(group: Group, table: str) -> float:
-    """The group's rate over the one that it was made with, or over the peak of its cycle."""
-    lr, first = group.get("lr"), group.get("max_lr", group.get(FIRST_LR, group.get("initial_lr")))
-    if lr is None or first is None:
-        return 1
-    if not first and lr:
-        cause = "its rate is scaled as its param group's is, so the group cannot be made with lr=0"
-        raise table_error(table, cause)
-    return float(lr) / float(first) if lr else 0
+class Rule(NamedTuple):
+    """What a param group would do to a weight in its next step."""
+
+    form: Form
+    lr: float
+    values: Hyperparameters
+    factor: float = 1  # Of the gradient.
+
+    def as_optimizer(self, lr: float, table: str) -> embank.Optimizer:
+        form, values = self.form, self.values
+        options: dict[str, Any] = {"eps": values.eps, "weight_decay": values.weight_decay}
+        if form.kind is embank.SGD:
+            options |= {"eps": None, "momentum": values.momentum, "nesterov": values.nesterov}
+        elif form.kind is embank.Adam:
+            options |= {"betas": (values.beta1, values.beta2), "amsgrad": form.amsgrad}
+        else:
+            options["initial_accumulator"] = form.initial_accumulator
+        if form.kind is embank.RowwiseAdagrad:
+            del options["weight_decay"]
+        try:
+            return form.kind(lr, **{k: v for k, v in options.items() if v is not None})
+        except embank.InvalidArgumentError as error:
+            cause = f"it cannot follow its param group, since {error}"
+            raise table_error(table, f"{cause}. {ASK_FOR_OPTIMIZER}") from None
 
 
-def _rule(optimizer: optim.Optimizer, group: Group, table: str) -> embank.Optimizer:
-    step = inspect.unwrap(type(optimizer).step)
-    kinds = (k for k in _KINDS if isinstance(optimizer, k) and step is inspect.unwrap(k.step))
-    kind = next(kinds, None)
-    if kind is None:
-        raise table_error(table, f"the store has no rule like {type(optimizer).__name__}. {_ASK}")
-    lr, decay = group.get(FIRST_LR) or float(group["lr"]), group.get("weight_decay", 0)
-    if kind is optim.SGD:
-        if group["momentum"] and group["dampening"]:
-            raise table_error(table, f"the store's SGD has no dampening. {_ASK}")
-        return embank.SGD(lr, group["momentum"], nesterov=group["nesterov"], weight_decay=decay)
-    if kind is optim.Adagrad:
-        initial = optimizer.defaults["initial_accumulator_value"]
-        return embank.Adagrad(lr, initial_accumulator=initial, eps=group["eps"], weight_decay=decay)
-    if kind is optim.Adam and decay and not group.get("decoupled_weight_decay"):
-        raise table_error(table, f"the store's Adam decays weights as AdamW does. {_ASK}")
-    first, second = map(float, group["betas"])
-    amsgrad = group.get("amsgrad", False)
-    return embank.Adam(
-        lr, betas=(first, second), eps=group["eps"], weight_decay=decay, amsgrad=amsgrad
+def rule_of(optimizer: optim.Optimizer, group: Group, state: dict[str, Any], table: str) -> Rule:
+    """`state` is what the optimizer keeps for the table's handle."""
+    name = type(optimizer).__name__
+    if (base := _base_of(type(optimizer))) is None:
+        raise table_error(table, f"the store has no rule like {name}. {ASK_FOR_OPTIMIZER}")
+    if group.get("differentiable"):
+        cause = f"the store's updates cannot be differentiated, as this {name} asks"
+        raise table_error(table, f"{cause}. {ASK_FOR_OPTIMIZER}")
+    lr, decay = float(group["lr"]), float(group.get("weight_decay", 0))
+    lr = 0 if _LEAST_LR < lr < 0 else lr
+    if base is optim.SGD:
+        momentum = float(group["momentum"])
+        # torch fills the buffer with the whole of the first gradient, and dampens the later ones.
+        is_dampened = momentum and state.get("momentum_buffer") is not None
+        kept = 1 - float(group["dampening"]) if is_dampened else 1
+        nesterov = bool(momentum and group["nesterov"])
+        values = Hyperparameters(momentum, nesterov, weight_decay=decay * kept)
+        return Rule(Form(embank.SGD, has_momentum=momentum != 0), lr, values, kept)
+    eps = float(group["eps"])
+    if base in (optim.Adam, optim.AdamW, optim.SparseAdam):
+        first, second = group["betas"]
+        is_dense = base is not optim.SparseAdam
+        values = Hyperparameters(
+            beta1=float(first),
+            beta2=float(second),
+            eps=eps,
+            weight_decay=decay if is_dense else 0,
+            couples_decay=not group.get("decoupled_weight_decay", base is optim.AdamW),
+            scales_eps=is_dense,
+        )
+        return Rule(Form(embank.Adam, amsgrad=is_dense and bool(group["amsgrad"])), lr, values)
+    if decay and base is not optim.Adagrad:
+        raise table_error(table, f"the store's {name} has no weight_decay. {ASK_FOR_OPTIMIZER}")
+    form = Form(
+        embank.Adagrad if base is optim.Adagrad else embank.RowwiseAdagrad,
+        # torch reads this option from the constructor alone, whatever a group says.
+        initial_accumulator=float(optimizer.defaults["initial_accumulator_value"]),
     )
+    lr /= 1 + int(state.get("step", 0)) * float(group["lr_decay"])
+    return Rule(form, lr, Hyperparameters(eps=eps, weight_decay=decay))
+
+
+@functools.cache
+def _base_of(cls: type[optim.Optimizer]) -> type[optim.Optimizer] | None:
+    """The known optimizer whose step `cls` has. One that overrides it may do anything."""
+    for base in cls.__mro__:
+        if not issubclass(base, optim.Optimizer):
+            continue
+        if base in _STOCK or (base.__module__, base.__name__) == _TORCHREC_ROWWISE:
+            return base if inspect.unwrap(cls.step) is inspect.unwrap(base.step) else None
+    return None

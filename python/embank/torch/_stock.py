@@ -24,7 +24,7 @@ from embank.torch._holders import (
 )
 from embank.torch._inputs import table_error
 from embank.torch._push import has_overflowed, push_step
-from embank.torch._rules import StockStep
+from embank.torch._stock_step import StockStep
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 

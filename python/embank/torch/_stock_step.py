@@ -1,0 +1,181 @@
+"""Gives each table its rate for a step of a torch optimizer, and one that follows it its rule."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+import embank
+from embank._known_tables import KnownTable, KnownTables, Rate, adopt_optimizer, known_tables
+from embank.torch._handle import TableHandle
+from embank.torch._holders import FIRST_LR, Group
+from embank.torch._inputs import table_error
+from embank.torch._matrix import is_trained_by_job
+from embank.torch._push import gradients_of
+from embank.torch._rules import ASK_FOR_OPTIMIZER, Form, Rule, rule_of
+
+# The table's slot for each tensor of torch's state.
+_SLOTS = {
+    "momentum_buffer": "momentum",
+    "sum": "accumulator",
+    "exp_avg": "m",
+    "exp_avg_sq": "v",
+    "max_exp_avg_sq": "vmax",
+}
+_NUMBERS_PER_ASSIGN = 1 << 19
+_MOST_DISPLACED = 1024
+
+State = dict[str, Any]  # What an optimizer keeps for a handle. `load_state_dict` makes a new one.
+
+
+@dataclass
+class _Following:
+    """What this process has made of one following table."""
+
+    served: tuple[Form, str] | None = None  # The stored optimizer was last seen to serve this form.
+    owner: State | None = None  # The table's slots are the rest of this state.
+    displaced: list[State] = field(default_factory=list)  # The earlier owners.
+
+    def pass_to(self, state: State | None) -> None:
+        if self.owner is not None and self.owner is not state:
+            self.displaced = [*self.displaced[-_MOST_DISPLACED:], self.owner]
+        self.owner = state
+
+
+_FOLLOWING: weakref.WeakKeyDictionary[embank.Store, dict[str, _Following]]
+_FOLLOWING = weakref.WeakKeyDictionary()
+
+
+class StockStep:
+    """One step of `optimizer` on the tables of one store."""
+
+    def __init__(
+        self, optimizer: Optimizer, store: embank.Store, held: list[tuple[Group, TableHandle]]
+    ) -> None:
+        self._optimizer, self._store = optimizer, store
+        self._following = _FOLLOWING.setdefault(store, {})
+        self.tables: dict[str, list[TableHandle]] = {}
+        self._groups: dict[str, Group] = {}
+        self._rules: dict[int, Rule] = {}  # By the id() of a group.
+        for group, handle in held:
+            self.tables.setdefault(handle.table, []).append(handle)
+            first = self._groups.setdefault(handle.table, group)
+            if first is not group and _options(first) != _options(group):
+                cause = "its layers are in param groups with different options. Put them in one"
+                raise table_error(handle.table, cause)
+        self.factors = {name: self._factor(name) for name in self._groups}
+
+    def rates(self, known: KnownTables, names: list[str]) -> dict[str, float | Rate]:
+        rates: dict[str, float | Rate] = {}
+        for name in names:
+            if (table := known[name]).follows_trainer:
+                rule = self._rule(name)
+                self._follow(name, table, rule)
+                rates[name] = Rate(rule.lr, rule.values)
+            else:
+                rates[name] = table.lr * _schedule(self._groups[name], name)
+        return rates
+
+    def count(self) -> None:
+        """Keeps the count where torch does, so that `state_dict` carries it."""
+        counts: dict[int, torch.Tensor] = {}  # Tables share these, since a tensor is slow to make.
+        for name, handles in self.tables.items():
+            if not gradients_of(handles):
+                continue
+            state, group = self._state(name), self._groups[name]
+            if (count := int(state.get("step", 0)) + 1) not in counts:
+                counts[count] = torch.tensor(float(count), device="cpu")
+            state["step"] = counts[count]
+            if group.get("momentum") and state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.empty(0)  # Its numbers are in the table's slot.
+
+    def _state(self, name: str) -> State:
+        state: State = self._optimizer.state[self.tables[name][0]]
+        return state
+
+    def _rule(self, name: str) -> Rule:
+        group = self._groups[name]
+        if (rule := self._rules.get(id(group))) is None:
+            rule = rule_of(self._optimizer, group, self._state(name), name)
+            if not group.get("lr_decay") and not group.get("dampening"):  # These read the state.
+                self._rules[id(group)] = rule
+        return rule
+
+    def _factor(self, name: str) -> float:
+        group = self._groups[name]
+        sign = -1 if group.get("maximize") else 1
+        if group.get("dampening") and known_tables(self._store)[name].follows_trainer:
+            return sign * self._rule(name).factor
+        return sign
+
+    def _follow(self, name: str, table: KnownTable, rule: Rule) -> None:
+        """Has the table adopt the rule, with slots that are this optimizer's state."""
+        state, form = self._state(name), rule.form
+        following = self._following.get(name) or self._following.setdefault(name, _Following())
+        is_served = following.served == (form, table.optimizer)
+        if not form.has_slots or (following.owner is state and "step" in state):
+            if not is_served:
+                self._adopt(name, rule, restart=False)
+                if table.spec.optimizer.kind != form.kind.kind and not form.has_slots:
+                    following.pass_to(None)
+            return
+        is_new = not int(state.get("step", 0))
+        if not is_new and any(each is state for each in following.displaced):
+            cause = (
+                f"another optimizer has stepped it since this {type(self._optimizer).__name__} "
+                "did, and a table keeps the state of only one"
+            )
+            raise table_error(name, f"{cause}. {ASK_FOR_OPTIMIZER}")
+        # A new optimizer starts afresh, as in torch. But the slots that another run has left are
+        # kept, since this may be that run after a restart, or one more of its workers.
+        is_first_momentum = form.has_momentum and state.get("momentum_buffer") is None
+        restart = (is_new or is_first_momentum) and is_trained_by_job(self._store, name)
+        if restart or not is_served:
+            self._adopt(name, rule, restart)
+        if loaded := {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}:
+            self._move_to_slots(name, loaded)
+        state.setdefault("step", torch.tensor(0.0, device="cpu"))
+        following.pass_to(state)
+
+    def _adopt(self, name: str, rule: Rule, restart: bool) -> None:
+        wanted = rule.as_optimizer(self._groups[name].get(FIRST_LR) or rule.lr, name)
+        adopt_optimizer(self._store, name, wanted, restart)
+        self._following[name].served = (rule.form, known_tables(self._store)[name].optimizer)
+
+    def _move_to_slots(self, name: str, loaded: dict[str, torch.Tensor]) -> None:
+        """For the state of an optimizer that trained the weight before it was converted."""
+        table, state = self._store.table(name), self._state(name)
+        spec, kept = table.spec, table.retrieve([]).slots
+        slots = {}
+        for key, values in loaded.items():
+            if len(values) != spec.vocabulary_size:
+                cause = f"its optimizer has loaded a {key!r} of shape {tuple(values.shape)}"
+                raise table_error(name, f"{cause}, which is that of another weight")
+            if _SLOTS[key] in kept:
+                slots[_SLOTS[key]] = values.to_dense()
+        steps = int(state["step"]) if "step" in state else None
+        for ids in torch.arange(spec.vocabulary_size or 0).split(_NUMBERS_PER_ASSIGN // spec.dim):
+            some = {slot: values[ids].float().cpu().numpy() for slot, values in slots.items()}
+            table.assign(ids.numpy(), table.pull(ids.numpy()), slots=some, steps=steps)
+        state.update({key: torch.empty(0) for key in loaded})
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 0
+
+
+def _options(group: Group) -> dict[str, Any]:
+    return {k: v for k, v in group.items() if k not in ("params", "param_names", "name")}
+
+
+def _schedule(group: Group, table: str) -> float:
+    """The group's rate over the one that it was made with, or over the peak of its cycle."""
+    lr, first = group.get("lr"), group.get("max_lr", group.get(FIRST_LR, group.get("initial_lr")))
+    if lr is None or first is None:
+        return 1
+    if not first and lr:
+        cause = "its rate is scaled as its param group's is, so the group cannot be made with lr=0"
+        raise table_error(table, cause)
+    return float(lr) / float(first) if lr else 0
