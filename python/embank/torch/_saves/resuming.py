@@ -251,6 +251,8 @@ class Resumption:
             and _agrees(stated[key], before[key])
             and not _agrees(stated[key], now[key])
         }
+        if "optimizer" in stated and now.get("follows_trainer") and "follows_trainer" not in before:
+            client.alter(name, json.dumps({"optimizer": before["optimizer"]}))
         if options:
             client.alter(name, json.dumps(options))
             _warn(
