@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,8 @@ from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, checkpoints_in
 from embank._drafts import create_draft, publish
 from embank._job import describe_tables, settled_activity
-from embank._marks import marks_of
+from embank._marks import marks_of, note_loaded
+from embank._stated_options import alter_again
 from embank._store import Store
 from embank._table import Table
 from embank._trainer_rows.carrying import Arrays, copy_in, portable_spec
@@ -109,10 +111,19 @@ class SavedRows:
                     plans.append((store, part, view))
             # Only now, so that a refusal for one store leaves the others as they are.
             for store, notes, view in plans:
-                if view is None:
-                    self._copy_in(store, notes)
-                else:
-                    store.load(view, list(notes), replace=True)
+                self._replace(store, notes, view)
+
+    def _replace(self, store: Store, notes: _Notes, view: Checkpoint | None) -> None:
+        before = {name: portable_spec(Table(store, name)) for name in notes}
+        if view is None:
+            self._copy_in(store, notes)
+        else:
+            store.load(view, list(notes), replace=True)
+        client, stated = store._handle.client(), store._handle.job.stated
+        for name in notes:
+            if warning := alter_again(client, name, stated.get(name, {}), before[name]):
+                warnings.warn(warning, stacklevel=1)
+                note_loaded(store, {name: None})  # Another dtype has given it another mark.
 
     def _copy_in(self, store: Store, notes: _Notes) -> None:
         with contextlib.ExitStack() as stack:

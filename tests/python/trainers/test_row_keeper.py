@@ -245,6 +245,16 @@ def test_a_frozen_table_that_another_run_has_trained_is_not_taken_back(embedded,
         rows.bring_back([embedded.open().table("items")])
 
 
+def test_an_option_that_the_program_now_states_stays(table, folder):
+    save(RowKeeper(), table, folder / "last")
+    with embank.open() as fresh:
+        capped = new_table(fresh, ttl_steps=9)
+        with pytest.warns(UserWarning, match="saved with another ttl_steps"):
+            loaded(capped, folder / "last")
+        assert capped.spec.ttl_steps == 9
+        np.testing.assert_array_equal(capped.pull(IDS), table.pull(IDS))
+
+
 def test_a_table_of_another_shape_is_refused(table, folder):
     save(RowKeeper(), table, folder / "last")
     with embank.open() as fresh, pytest.raises(embank.InvalidArgumentError, match="its dim is 4"):

@@ -7,6 +7,7 @@ from typing import Any
 import embank
 from embank import _native
 from embank._job import leftover_error, settled_activity, unattended_tables
+from embank._stated_options import alter_again
 from embank.torch._saves.abandoned import Abandoned
 from embank.torch._saves.choice import (
     Save,
@@ -19,9 +20,6 @@ from embank.torch._saves.choice import (
     without_ended_jobs,
 )
 from embank.torch._saves.job_tables import JobTables
-
-_LIMITS = ("vocabulary_size", "admit_after", "max_pending", "ttl_steps", "max_rows")
-_ALTERABLE = ("optimizer", "dtype", "combiner", *_LIMITS)
 
 
 class Resumption:
@@ -106,7 +104,9 @@ class Resumption:
             if name in added:
                 self._create_again(name, specs[name], name in empty)
             elif name in restored:
-                self._alter_again(name, specs[name])
+                stated_options = self._tables.stated.get(name, {})
+                if note := alter_again(client, name, stated_options, specs[name]):
+                    _warn(note)
         for name in spare:
             if name not in restored:
                 client.create_table(name, json.dumps(_without(specs[name], "imported")))
@@ -240,25 +240,6 @@ class Resumption:
         if not was_empty:
             _warn(f"the save does not have table {name!r}, which now begins empty again")
 
-    def _alter_again(self, name: str, before: dict[str, Any]) -> None:
-        """For options that the program asks for, and that the table was given after the save."""
-        client, stated = self._store._handle.client(), self._tables.stated.get(name, {})
-        now = json.loads(client.spec(name))
-        options = {
-            key: before[key]
-            for key in _ALTERABLE
-            if key in stated
-            and _agrees(stated[key], before[key])
-            and not _agrees(stated[key], now[key])
-        }
-        if "optimizer" in stated and now.get("follows_trainer") and "follows_trainer" not in before:
-            client.alter(name, json.dumps({"optimizer": before["optimizer"]}))
-        if options:
-            client.alter(name, json.dumps(options))
-            _warn(
-                f"table {name!r} was saved with another {', '.join(options)}, and is altered again"
-            )
-
 
 def _is_untouched(
     save: Save, since: embank.CheckpointInfo, activity: dict[str, _native.TableActivity]
@@ -271,14 +252,6 @@ def _is_untouched(
 
 def _without(spec: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in spec.items() if key not in keys}
-
-
-def _agrees(stated: Any, stored: Any) -> bool:
-    if not isinstance(stored, dict):
-        return bool(stated == stored)
-    # An optimizer is stated by its kind or by all of its options. Each client may have its own lr.
-    options = {"kind": stated.lower()} if isinstance(stated, str) else stated
-    return all(stored.get(key) == value for key, value in options.items() if key != "lr")
 
 
 def _warn(text: str) -> None:
