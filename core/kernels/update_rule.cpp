@@ -23,7 +23,8 @@ UpdateRule::Formula formula_of(const Optimizer& optimizer, double momentum) {
   const bool keras = optimizer.flavor == Optimizer::Flavor::tensorflow;
   switch (optimizer.kind) {
     case Optimizer::Kind::sgd:
-      if (momentum == 0) return Formula::sgd;
+      // Only the stored momentum says whether a record has that slot.
+      if (momentum == 0 || optimizer.momentum == 0) return Formula::sgd;
       return keras ? Formula::keras_momentum : Formula::momentum;
     case Optimizer::Kind::adagrad:
       return keras ? Formula::keras_adagrad : Formula::adagrad;

@@ -143,6 +143,7 @@ void use_store(ThreadlessNode& node) {
   for (const TableInfo& draft : store.drafts)
     attempt(Change{PublishDrafts{{{draft.ref(), IfTaken::merge}}}});
   attempt(Change{AlterTable{"v", R"({"optimizer": "adagrad", "max_rows": null})"}});
+  attempt(Change{AlterTable{"t", R"({"adopt": "adam", "restart": true})"}});
   attempt(Change{CreateTable{{.name = "new", .dim = 1}}});
 }
 

@@ -36,6 +36,7 @@ class _Following:
 
     served: tuple[Form, str] | None = None  # The stored optimizer was last seen to serve this form.
     owner: State | None = None  # The table's slots are the rest of this state.
+    steps_ahead: int = 0  # The table's count of steps, less the owner's.
     displaced: list[State] = field(default_factory=list)  # The earlier owners.
 
     def pass_to(self, state: State | None) -> None:
@@ -80,26 +81,36 @@ class StockStep:
 
     def count(self) -> None:
         """Keeps the count where torch does, so that `state_dict` carries it."""
+        is_sgd = isinstance(self._optimizer, torch.optim.SGD)
         counts: dict[int, torch.Tensor] = {}  # Tables share these, since a tensor is slow to make.
         for name, handles in self.tables.items():
-            if not gradients_of(handles):
+            group = self._groups[name]
+            # SGD without a momentum has no state, and TorchRec's optimizers rely on that.
+            if not gradients_of(handles) or (is_sgd and not group["momentum"]):
                 continue
-            state, group = self._state(name), self._groups[name]
+            state = self._state(name)
             if (count := int(state.get("step", 0)) + 1) not in counts:
                 counts[count] = torch.tensor(float(count), device="cpu")
             state["step"] = counts[count]
-            if group.get("momentum") and state.get("momentum_buffer") is None:
+            if is_sgd and state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.empty(0)  # Its numbers are in the table's slot.
 
     def _state(self, name: str) -> State:
-        state: State = self._optimizer.state[self.tables[name][0]]
-        return state
+        states, following = self._optimizer.state, self._following.get(name)
+        state: State | None = states.get(self.tables[name][0])
+        if following is not None and following.owner is not state:
+            # Several layers may share the table, and the one that has its state may be frozen.
+            state = next((each for each in states.values() if each is following.owner), state)
+        return states[self.tables[name][0]] if state is None else state
 
     def _rule(self, name: str) -> Rule:
         group = self._groups[name]
         if (rule := self._rules.get(id(group))) is None:
-            rule = rule_of(self._optimizer, group, self._state(name), name)
-            if not group.get("lr_decay") and not group.get("dampening"):  # These read the state.
+            reads_state = group.get("lr_decay") or (
+                group.get("dampening") and group.get("momentum")
+            )
+            rule = rule_of(self._optimizer, group, self._state(name) if reads_state else {}, name)
+            if not reads_state:
                 self._rules[id(group)] = rule
         return rule
 
@@ -112,32 +123,50 @@ class StockStep:
 
     def _follow(self, name: str, table: KnownTable, rule: Rule) -> None:
         """Has the table adopt the rule, with slots that are this optimizer's state."""
-        state, form = self._state(name), rule.form
+        form = rule.form
         following = self._following.get(name) or self._following.setdefault(name, _Following())
-        is_served = following.served == (form, table.optimizer)
-        if not form.has_slots or (following.owner is state and "step" in state):
-            if not is_served:
-                self._adopt(name, rule, restart=False)
-                if table.spec.optimizer.kind != form.kind.kind and not form.has_slots:
-                    following.pass_to(None)
-            return
-        is_new = not int(state.get("step", 0))
-        if not is_new and any(each is state for each in following.displaced):
-            cause = (
-                f"another optimizer has stepped it since this {type(self._optimizer).__name__} "
-                "did, and a table keeps the state of only one"
-            )
-            raise table_error(name, f"{cause}. {ASK_FOR_OPTIMIZER}")
+        if form.has_slots and not (following.owner is (state := self._state(name)) and state):
+            self._take_over(name, table, rule)
+        elif following.served != (form, table.optimizer):
+            self._adopt(name, rule, restart=False)
+            if not form.has_slots and table.spec.optimizer.kind != form.kind.kind:
+                following.pass_to(None)
+
+    def _take_over(self, name: str, table: KnownTable, rule: Rule) -> None:
+        """For an optimizer that is new, or has a new state."""
+        state, following = self._state(name), self._following[name]
+        count = int(state.get("step", 0))
+        loaded = {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}
+        if count and not loaded:
+            self._check_slots_fit(name, table, rule.form, count)
         # A new optimizer starts afresh, as in torch. But the slots that another run has left are
         # kept, since this may be that run after a restart, or one more of its workers.
-        is_first_momentum = form.has_momentum and state.get("momentum_buffer") is None
-        restart = (is_new or is_first_momentum) and is_trained_by_job(self._store, name)
-        if restart or not is_served:
-            self._adopt(name, rule, restart)
-        if loaded := {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}:
+        self._adopt(name, rule, restart=not count and is_trained_by_job(self._store, name))
+        if loaded:
             self._move_to_slots(name, loaded)
         state.setdefault("step", torch.tensor(0.0, device="cpu"))
         following.pass_to(state)
+        following.steps_ahead = self._store.table(name).steps - count
+
+    def _check_slots_fit(self, name: str, table: KnownTable, form: Form, count: int) -> None:
+        """A state that has counted steps stands for slots. Raises if the table has others."""
+        following, kind = self._following[name], type(self._optimizer).__name__
+        if any(each is self._state(name) for each in following.displaced):
+            cause = f"another optimizer has stepped it since this {kind} did"
+            advice = f"A table keeps the state of only one. {ASK_FOR_OPTIMIZER}"
+            raise table_error(name, f"{cause}. {advice}")
+        stored = table.spec.optimizer
+        fits = stored.kind == form.kind.kind and getattr(stored, "momentum", None) != 0
+        if fits and (latest := int((following.owner or {}).get("step", count))) != count:
+            # If the table still stands where the last owner left it, only the optimizer has moved.
+            fits = self._store.table(name).steps != latest + following.steps_ahead
+        if not fits:
+            raise table_error(
+                name,
+                f"its {kind} has loaded a state from after {count} steps, but the rest of that "
+                "state is the table's slots, which are not from then. Save and load both with "
+                "embank.torch.save and embank.torch.load, or go on with a new optimizer",
+            )
 
     def _adopt(self, name: str, rule: Rule, restart: bool) -> None:
         wanted = rule.as_optimizer(self._groups[name].get(FIRST_LR) or rule.lr, name)

@@ -89,13 +89,15 @@ def test_what_the_release_abandoned_is_never_deleted(sample):
 
 def test_the_sample_of_format_2(tmp_path):
     with embank.open(shutil.copytree(SAMPLE.with_name("format-2"), tmp_path / "sample")) as store:
-        assert (store.version, sorted(store.tables())) == (10, ["items", "people"])
+        assert (store.version, sorted(store.tables())) == (12, ["items", "people"])
         people = store.table("people")
         rows = people.retrieve([-1, 1, 2])
         assert (people.spec.dtype, people.steps) == ("float16", 2)
         assert rows.rows.tolist() == [[-1, -2], [-3, -4], [-5, -6]]
         assert rows.slots["momentum"].tolist() == [[0, 0], [0, 0], [5, 6]]
-        assert store.table("items").pull([7, 8]).tolist() == [[1.5], [2.5]]
+        assert store.table("items").pull([7, 8]).tolist() == [[1.5], [-2.5]]
+        assert store.table("items").spec.follows_trainer
+        assert not people.spec.follows_trainer
 
         undo, save, best = store.checkpoints(abandoned=True)
         assert (undo.version, undo.abandoned) == (3, True)

@@ -163,6 +163,32 @@ def test_optimizers_take_turns_only_if_no_state_is_lost(twins):
         train(twins[1], momentum)
 
 
+def test_a_loaded_state_that_the_slots_do_not_go_with_is_refused(twins):
+    model = twins[1]
+    assert not train(model, optim.SGD(model.parameters(), 0.1)).state
+    optimizer = train(model, optim.Adam(model.parameters()), steps=2)
+    earlier = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer, steps=1).load_state_dict(earlier)
+    with embank.open() as store:
+        other = make_twins(store)[1]
+        elsewhere = optim.Adam(other.parameters())
+        elsewhere.load_state_dict(earlier)
+        for pair in (model, optimizer), (other, elsewhere):
+            with pytest.raises(embank.InvalidArgumentError, match="from after 2 steps"):
+                train(*pair)
+
+
+def test_the_state_stays_when_one_layer_of_a_shared_table_is_frozen():
+    with embank.open() as store:
+        plain, ours = make_twins(store)
+        second = embank.torch.Embedding(store, ours[0].weight.table, DIM, vocabulary_size=ROWS)
+        own = train(ours, optim.Adam([*ours.parameters(), *second.parameters()], 0.1))
+        ours[0].requires_grad_(False)
+        train(nn.Sequential(second, ours[1]), own)
+        train(plain, train(plain, optim.Adam(plain.parameters(), 0.1)))
+        assert_equal(plain, ours)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -195,17 +221,18 @@ def test_a_stated_optimizer_keeps_its_rule_and_its_scaled_rate():
         assert_equal(plain, ours)
 
 
-def test_a_save_from_before_the_adoption_resumes(tmp_path):
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_save_resumes_even_from_before_the_adoption(tmp_path, steps):
     with embank.open(tmp_path) as store:
         plain, ours = make_twins(store)
-        optimizer = OPTIMIZERS["adam"](ours.parameters())
+        optimizer = train(ours, OPTIMIZERS["adam"](ours.parameters()), steps=steps)
         embank.torch.save(store, {"model": ours.state_dict(), "optimizer": optimizer.state_dict()})
         train(ours, optimizer)
         state = embank.torch.load(store)
         ours.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         train(ours, optimizer)
-        train(plain, OPTIMIZERS["adam"](plain.parameters()))
+        train(plain, train(plain, OPTIMIZERS["adam"](plain.parameters()), steps=steps))
         assert_equal(plain, ours)
 
 

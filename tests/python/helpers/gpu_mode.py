@@ -22,6 +22,7 @@ SHARED_FILES = {
     "test_checkpoint_exactness.py",
     "test_dtypes.py",
     "test_follower.py",
+    "test_following_trainers.py",
     "test_futures.py",
     "test_ids.py",
     "test_initializers.py",
