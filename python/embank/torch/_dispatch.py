@@ -1,8 +1,8 @@
 """What the tensors that stand for a table's rows or gradient need in `__torch_function__`."""
 
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,7 +22,7 @@ _VALUE_FREE_CALLS = frozenset(
     new_tensor new_zeros register_post_accumulate_grad_hook requires_grad_ result_type retain_grad
     share_memory_ storage storage_offset untyped_storage""".split()  # noqa: SIM905
 )
-_FRAMES_TO_CALLER = 8
+_FRAMES_TO_CALLER = 10
 
 
 def never_compiled(function: FunctionT) -> FunctionT:
@@ -45,12 +45,35 @@ def as_plain_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def is_housekeeping() -> bool:
-    """Whether the caller moves a module or makes an optimizer's state, which needs no rows."""
+def undispatched(func: Any) -> Any:
+    """One of `torch.autograd`'s functions, without its detour through `__torch_function__`.
+
+    Unlike `as_plain_tensors`, it lets the hooks and recomputations that it runs use the stand-ins.
+    """
+    names = {**func.__globals__, "has_torch_function": lambda _: False}
+    copy = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def callers() -> Iterator[FrameType]:
+    """The nearest frames, from the caller of the function that iterates over this."""
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_FRAMES_TO_CALLER):
         if frame is None:
-            break
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def hide_from_compiler(*kinds: type) -> None:
+    """torch.compile would take a stand-in for the empty tensor that it really is."""
+    getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).update(kinds)
+
+
+def is_housekeeping() -> bool:
+    """Whether the caller moves a module or makes an optimizer's state, which needs no rows."""
+    for frame in callers():
         code = frame.f_code
         if code is torch.nn.Module._apply.__code__:
             return True
@@ -58,7 +81,6 @@ def is_housekeeping() -> bool:
             return True  # It takes a view only to find the node that accumulates the gradient.
         if code.co_name == "__init__":
             return isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
-        frame = frame.f_back
     return False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,18 +17,23 @@ from embank.torch._dispatch import (
     MAX_MATRIX_NUMBERS,
     as_plain_tensors,
     call_name,
+    hide_from_compiler,
     instances,
     is_housekeeping,
     never_compiled,
+    undispatched,
 )
 from embank.torch._gradient import Entry, Gradient, Sums, of_each_id, sum_by_id
 from embank.torch._inputs import table_error
-from embank.torch._matrix import Rows, call_on_matrices
+from embank.torch._matrix import Rows, WeightView, call_on_matrices
 from embank.torch._ranks import is_embedded, world_size
 from embank.torch._row_gradient import RowGradient, assign_gradient
 
 # Beyond this many lookups, a gradient that is never cleared is summed, to bound its memory.
 _MAX_ENTRIES = 256
+
+# These compute with `numel()`. Others count or allocate by it, and a table takes no memory here.
+_NEED_NUMEL = ("torch.nn.init", "torch.nn.utils.convert_parameters", "torch.optim.lbfgs")
 
 # By the id of the source, which a handle keeps alive, and the table's name.
 _BY_TABLE: dict[tuple[int, str], weakref.WeakSet[TableHandle]] = {}
@@ -42,6 +48,8 @@ class Training:
     average: bool = True
     sync: bool | None = None
     was_stepped: bool = False  # Since it got its newest holder.
+    steps: int = 0  # How many times its gradient was pushed.
+    was_matrix: bool = False  # Whether its rows were trained or edited as a weight, in training.
     # The stock optimizers that have stepped it, the latest last.
     steppers: list[weakref.ref[torch.optim.Optimizer]] = field(default_factory=list)
     # Set while a stock optimizer updates the dense weights, and must not see the gradient.
@@ -58,6 +66,7 @@ class TableHandle(Rows, torch.nn.Parameter):
     gradient: Gradient | None
     training: Training
     blank: int | None  # An id whose row reads as zeros.
+    views: weakref.WeakValueDictionary[int, WeightView]
 
     def __new__(
         cls, source: Source, table: str, empty: torch.Tensor, requires_grad: bool
@@ -67,6 +76,7 @@ class TableHandle(Rows, torch.nn.Parameter):
             handle: TableHandle = torch.Tensor._make_subclass(cls, empty, requires_grad)
         handle.source, handle.table, handle.empty = source, table, empty
         handle.gradient, handle.training, handle.blank = None, Training(), None
+        handle.views = weakref.WeakValueDictionary()
         _BY_TABLE.setdefault((id(source), table), weakref.WeakSet()).add(handle)
         return handle
 
@@ -116,7 +126,9 @@ class TableHandle(Rows, torch.nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = call_name(func)
-        if name is None or name == "backward":
+        if func is torch.autograd.backward:
+            return undispatched(func)(*args, **kwargs)
+        if name is None:
             result = as_plain_tensors(func, args, kwargs)
             if args and type(args[0]) is TableHandle and args[0].is_read_only:
                 as_plain_tensors(torch.Tensor.requires_grad_, (args[0], False), {})
@@ -130,7 +142,7 @@ class TableHandle(Rows, torch.nn.Parameter):
         return call_on_matrices(func, name, types, args, kwargs)
 
     def numel(self) -> int:
-        return 0
+        return self.span.numel() if sys._getframe(1).f_globals.get("__name__") in _NEED_NUMEL else 0
 
     nelement = numel
 
@@ -138,6 +150,7 @@ class TableHandle(Rows, torch.nn.Parameter):
         """`hook` gets the gradient of each backward pass, like `.grad`, and may replace it."""
         own = weakref.ref(self)
 
+        @never_compiled
         def on_rows(_: torch.Tensor) -> None:
             if (handle := own()) is not None:
                 _run_hook(handle, hook)
@@ -189,7 +202,9 @@ class TableHandle(Rows, torch.nn.Parameter):
             # The dense update failed after the push, and no `zero_grad` has seen the gradient.
             self.training.hidden_by = self.gradient = None
         gradient = self.ensure_gradient()
-        if len(gradient.entries) >= _MAX_ENTRIES and not self.training.is_owned():
+        # A hook is still to see the entries of the backward pass that is running.
+        is_new_pass = gradient.entries and gradient.entries[-1].backward != entry.backward
+        if is_new_pass and self._is_bulky(gradient.entries):
             gradient.replace(Sums(*sum_by_id(*of_each_id(gradient.own_entries(), self.empty))))
         gradient.add((entry,), version)
 
@@ -202,9 +217,17 @@ class TableHandle(Rows, torch.nn.Parameter):
         """The other handles on its store that the same optimizers train."""
         return [h for h in all_handles() if h.source is self.source and self._trains_with(h)]
 
+    def _is_bulky(self, entries: list[Entry]) -> bool:
+        if self.training.was_matrix:
+            return True  # An entry may be as large as the table.
+        return len(entries) >= _MAX_ENTRIES and not self.training.is_owned()
+
     def _trains_with(self, other: TableHandle) -> bool:
         holders = self.training.holders
         return other is not self and bool(holders) and other.training.holders == holders
+
+
+hide_from_compiler(TableHandle, WeightView, RowGradient)
 
 
 def all_handles() -> Iterator[TableHandle]:
@@ -231,11 +254,13 @@ def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
     if handles and options.get("create_graph"):
         cause = "its gradient cannot be differentiated again. Leave it out with dense_parameters"
         raise table_error(handles[0].table, cause)
+    if handles and options.get("is_grads_batched"):
+        raise table_error(handles[0].table, "its gradients cannot be batched. Take them one by one")
     kept = [handle.gradient for handle in handles]
     try:
         for handle in handles:
             handle.gradient = None
-        results = as_plain_tensors(torch.autograd.grad, (outputs, inputs), options)
+        results = undispatched(torch.autograd.grad)(outputs, inputs, **options)
         return tuple(
             RowGradient.of(each, each.ensure_gradient())
             if isinstance(each, TableHandle) and result is not None

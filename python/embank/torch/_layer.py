@@ -91,6 +91,18 @@ class Layer(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" or any(
+            param is each for each in vars(self).get("handles", {}).values()
+        ):
+            raise _replaced(next(iter(self.tables)))
+        super().register_parameter(name, param)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._parameter_names.values():
+            raise _replaced(next(iter(self.tables)))
+        super().__delattr__(name)
+
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
             return self._weight()
@@ -148,11 +160,7 @@ class Layer(torch.nn.Module):
         for table, name in self._parameter_names.items():
             is_own = self._parameters.get(name) is self.handles[table]
             if not is_own and "_is_replica" not in vars(self):
-                raise table_error(
-                    table,
-                    "its parameter was replaced, as by functional_call, pruning or a "
-                    "parametrization, but its rows are in the store. Use embank.torch.to_torch",
-                )
+                raise _replaced(table)
         if not torch.is_grad_enabled():
             return []
         with torch._C.DisableTorchFunctionSubclass():
@@ -290,6 +298,14 @@ class TableLayer(Layer):
         device = self._output_device(input)
         reads = [self._read(store_side(device), input, *args)]
         return self._outputs(reads, self._pull(reads), device)[0]
+
+
+def _replaced(table: str) -> embank.Error:
+    return table_error(
+        table,
+        "its parameter cannot be replaced, as functional_call, pruning and parametrizations do, "
+        "since its rows are in the store. Use embank.torch.to_torch",
+    )
 
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:

@@ -5,6 +5,8 @@ Each call pulls the rows that it can reach, runs on those, and assigns the ones 
 
 from __future__ import annotations
 
+import functools
+import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from embank.torch._dispatch import (
     SHAPE_CALLS,
     as_plain_tensors,
     call_name,
+    callers,
     instances,
     never_compiled,
     replaced,
@@ -31,6 +34,9 @@ if TYPE_CHECKING:
     from embank.torch._handle import TableHandle
 
 _PART_NUMBERS = 1 << 20
+_RESHAPE_IN_PLACE = frozenset(
+    "as_strided_ resize_ resize_as_ squeeze_ swapaxes_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
+)
 _DENSE_ONLY = "A loop over the parameters can leave tables out with embank.torch.dense_parameters"
 
 
@@ -41,6 +47,10 @@ class Rows(torch.Tensor):
     handle: TableHandle
     span: torch.Tensor
 
+    def set_(self, *_: Any, **__: Any) -> torch.Tensor:
+        """torch does not pass this call to `__torch_function__`."""
+        raise table_error(self.handle.table, "set_ cannot replace its weight. Use copy_")
+
 
 class WeightView(Rows):
     """What `.data`, `.detach()` or a slice gives. As in torch, it follows the weight both ways."""
@@ -49,6 +59,7 @@ class WeightView(Rows):
     def of(handle: TableHandle, span: torch.Tensor) -> WeightView:
         view: WeightView = torch.Tensor._make_subclass(WeightView, handle.empty)
         view.handle, view.span = handle, span
+        handle.views[id(view)] = view
         return view
 
     @classmethod
@@ -67,6 +78,11 @@ class WeightView(Rows):
     def dim(self) -> int:
         return self.span.dim()
 
+    ndimension = dim
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return self.span.is_contiguous(*args, **kwargs)
+
     @property
     def ndim(self) -> int:  # type: ignore[override]
         return self.span.dim()
@@ -76,6 +92,24 @@ class WeightView(Rows):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
+
+
+class _TrainedView(torch.Tensor):
+    """A view of pulled rows that has a gradient. Edits of its `.data` must reach the table."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    untrained: WeightView
+
+    @property
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        return self.untrained
+
+    def detach(self) -> torch.Tensor:
+        return self.untrained
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        part = super().__getitem__(key)
+        return _trained_view(part, self.untrained[key]) if _is_slice(key) else part
 
 
 @dataclass(slots=True, eq=False)
@@ -94,25 +128,28 @@ def call_on_matrices(func: Any, name: str, types: Any, args: Any, kwargs: dict[s
     own = args[0] if args and isinstance(args[0], Rows) else None
     if name in ("to", "type_as") and own is None:
         return as_plain_tensors(func, args, kwargs)
+    if name in ("copy_", "data=") and _is_same(own, args[1]):
+        return own
+    if name in ("view_as", "reshape_as") and own is None and not args[0].numel():
+        _refuse_no_numbers(stand_ins[0].handle)
     if unbounded := [each for each in stand_ins if each.handle.vocabulary_size is None]:
-        return _call_without_matrix(unbounded[0].handle, func, types, args, kwargs)
+        return _call_without_matrix(unbounded[0], func, name, types, args, kwargs)
+    _refuse_raw_uses(name, stand_ins)
     if own is not None:
         if name in SHAPE_CALLS:
             return func(own.span, *args[1:], **kwargs)
         if name in ("data", "detach"):
             return WeightView.of(own.handle, own.span)
-        if name == "copy_" and args[1] is own:
-            return own
         if name == "data=":
-            if args[1].shape != own.shape:
-                raise table_error(own.handle.table, f"its weight has the shape {tuple(own.shape)}")
-            return WeightView.of(own.handle, own.span).copy_(args[1].detach())
+            return _replace_data(own, args[1])
+        if name in _RESHAPE_IN_PLACE:
+            raise table_error(own.handle.table, f"{name} cannot change its weight. Use a clone()")
         # Rows are often read or set one at a time, which must not pull all of them each time.
         if name in ("__getitem__", "__setitem__") and _is_slice(args[1]):
             part = WeightView.of(own.handle, own.span[args[1]])
             if name == "__setitem__":
                 return part.copy_(torch.as_tensor(args[2]).detach())
-            return _pull(part, trains=True).tensor if _trains(own) else part
+            return _trained_view(_pull(part, trains=True).tensor, part) if _trains(own) else part
     pulled = {id(each): _pull(each, _trains(each)) for each in stand_ins}
     args, kwargs = replaced((args, kwargs), Rows, lambda each: pulled[id(each)].tensor)
     result = func(*args, **kwargs)
@@ -144,6 +181,7 @@ def _table_to_overwrite(handle: TableHandle) -> embank.Table:
     store, name = handle.source, handle.table
     if isinstance(store, embank.Checkpoint):
         raise table_error(name, "its weight is in a checkpoint, and cannot be changed")
+    _use_as_matrix(handle)
     table = store.table(name)
     advice = f"Set the weight before convert, or set rows with table.assign. {_DENSE_ONLY}"
     if world_size() > 1 and not is_embedded(store):
@@ -161,14 +199,93 @@ def is_trained_by_job(store: embank.Store, table: str) -> bool:
     return any(each.name == table and each.was_pushed_to for each in used)
 
 
+def _is_same(own: Rows | None, value: Any) -> bool:
+    if own is None or not isinstance(value, Rows) or value.handle is not own.handle:
+        return False
+    return _layout(own.span) == _layout(value.span)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _replace_data(own: Rows, value: torch.Tensor) -> None:
+    """As in torch, earlier views keep the old numbers. Programs use them to swap weights back."""
+    handle = own.handle
+    if own is not handle:
+        raise table_error(handle.table, "a view of its weight cannot be replaced. Use copy_")
+    if value.shape != own.shape:
+        raise table_error(handle.table, f"its weight has the shape {tuple(own.shape)}")
+    new, views = value.detach().clone(), list(handle.views.values())
+    old = _pull(handle, trains=False).rows if views else new
+    assign_rows(handle, new)
+    for view in views:
+        del handle.views[id(view)]
+        view.__class__ = torch.Tensor  # type: ignore[assignment]
+        view.data = old.as_strided(*_layout(view.span))
+        vars(view).clear()
+    handle.move(lambda empty: empty.to(new))
+
+
+def _use_as_matrix(handle: TableHandle) -> None:
+    if any(each.training.was_matrix for each in handle.twins()):
+        raise table_error(
+            handle.table,
+            "two layers on it each have a parameter, so its weight would be changed or regularised "
+            f"twice. Tie them with one.weight = other.weight. {_DENSE_ONLY}",
+        )
+    handle.training.was_matrix = bool(handle.training.holders)
+
+
+def _refuse_raw_uses(name: str, stand_ins: list[Rows]) -> None:
+    """Names the cause where torch would stumble over the empty tensor that a handle really is."""
+    # Forward-mode gradients are off in the forward method of an autograd function.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    for frame in callers() if name == "detach" or in_function else ():
+        code = frame.f_code
+        if code is torch.nn.Parameter.__new__.__code__ and stand_ins[0] is stand_ins[0].handle:
+            advice = "Tie a module to it with module.weight = layer.weight, or use a clone()"
+            raise table_error(stand_ins[0].handle.table, f"its weight is a parameter. {advice}")
+        if in_function and code.co_name == "forward":
+            given = inspect.getargvalues(frame)
+            args = [given.locals.get(each) for each in (*given.args, given.varargs or "")]
+            trained = [each for each in instances(args, Rows) if each.requires_grad]
+            if trained and isinstance(args[0], torch.autograd.function.FunctionCtx):
+                cause = "a custom autograd function cannot train its weight directly"
+                raise table_error(trained[0].handle.table, f"{cause}. Pass it weight.clone()")
+
+
+def _refuse_no_numbers(handle: TableHandle) -> None:
+    if handle.vocabulary_size is not None or _is_trained_by_stock(handle):
+        cause = "its parameter's numel() is 0, as the rows are in the store. Use shape.numel()"
+        raise table_error(handle.table, f"{cause}. {_DENSE_ONLY}")
+
+
+def _is_trained_by_stock(handle: TableHandle) -> bool:
+    return bool(handle.training.holders) and not handle.training.is_owned()
+
+
 def _call_without_matrix(
-    handle: TableHandle, func: Any, types: Any, args: Any, kwargs: dict[str, Any]
+    stand_in: Rows, func: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """A table with no vocabulary is an empty tensor to whatever does not mean to train it."""
-    if RowGradient not in types:
+    """A table with no vocabulary is an empty tensor to whatever does not mean to train it.
+
+    A loop that initialises a model passes over it. Edits between steps are part of the training.
+    """
+    handle = stand_in.handle
+    is_training = handle.training.was_stepped and _is_trained_by_stock(handle)
+    if name in ("data", "detach") and is_training:
+        return WeightView.of(handle, stand_in.span)
+    if name == "data=":
+        is_cast = (args[1].dtype, args[1].device) != (handle.dtype, handle.device)
+        if not args[1].numel() and (is_cast or not is_training):
+            return handle.move(lambda empty: empty.to(args[1]))
+    elif RowGradient not in types:
+        edits = stand_in._version
         result = as_plain_tensors(func, args, kwargs)
         derived = (each for each in instances(result, torch.Tensor) if each is not handle)
-        if handle.training.is_owned() or not any(each.requires_grad for each in derived):
+        trains = not handle.training.is_owned() and any(each.requires_grad for each in derived)
+        if not trains and not (is_training and stand_in._version != edits):
             return result
     raise table_error(
         handle.table,
@@ -217,6 +334,7 @@ def _pull(stand_in: Rows, trains: bool) -> _Pulled:
         rows, version = _read(handle, ids)
         rows = rows.to(handle.empty)
         if trains:
+            _use_as_matrix(handle)
             (rows,) = watch([rows], [(handle, RowLookup(ids))], [handle], version)
         is_all = span.shape == rows.shape and span.is_contiguous()
         shown = rows if is_all else rows.as_strided(span.shape, span.stride(), offset - first * dim)
@@ -225,7 +343,7 @@ def _pull(stand_in: Rows, trains: bool) -> _Pulled:
 
 def _as_view(result: torch.Tensor, pulled: list[_Pulled]) -> torch.Tensor:
     """A result that shares memory with pulled rows must follow the table, and so becomes a view."""
-    if type(result) is not torch.Tensor or result.grad_fn is not None:
+    if type(result) is not torch.Tensor:
         return result
     for each in pulled:
         if result is each.tensor:
@@ -233,7 +351,22 @@ def _as_view(result: torch.Tensor, pulled: list[_Pulled]) -> torch.Tensor:
         if result._base is each.rows and result.dtype is each.rows.dtype:
             offset = result.storage_offset() + each.first * each.rows.shape[1]
             handle = each.stand_in.handle
-            return WeightView.of(
-                handle, handle.span.as_strided(result.shape, result.stride(), offset)
-            )
+            span = handle.span.as_strided(result.shape, result.stride(), offset)
+            view = WeightView.of(handle, span)
+            return view if result.grad_fn is None else _trained_view(result, view)
     return result
+
+
+def _trained_view(rows: torch.Tensor, untrained: torch.Tensor) -> torch.Tensor:
+    if not isinstance(untrained, WeightView) or not rows.requires_grad:
+        return rows
+    view = rows.as_subclass(_TrainedView)
+    view.untrained, handle = untrained, untrained.handle
+    view.register_hook(functools.partial(_refuse_if_stale, handle, handle.training.steps))  # type: ignore[no-untyped-call]
+    return view
+
+
+def _refuse_if_stale(handle: TableHandle, steps: int, _: torch.Tensor) -> None:
+    if handle.training.steps != steps:
+        cause = "a view of its weight, such as weight.T, keeps the rows from before the last step"
+        raise table_error(handle.table, f"{cause}. Take the view in each forward pass")

@@ -216,10 +216,10 @@ def test_a_table_shared_with_another_layer_takes_one_update(shared_store):
     assert [group["lr"] for group in optimizer.param_groups] == [1, 0.01]
 
 
-def test_a_collection_has_no_state_and_can_be_copied(shared_node):
+def test_a_collection_holds_no_numbers_and_can_be_copied(shared_node):
     with embank.connect(shared_node.address) as store:
         collection = EmbeddingCollection(store, {"copied": DIM}, optimizer=SGD)
-        assert not [*collection.parameters(), *collection.buffers(), *collection.state_dict()]
+        assert [each.numel() for each in (*collection.parameters(), *collection.buffers())] == [0]
         for clone in copy.deepcopy(collection), pickle.loads(pickle.dumps(collection)):
             assert_serves(clone, {"copied": IDS}, lambda w: {"copied": w["copied"][IDS]})
         clone.store.close()

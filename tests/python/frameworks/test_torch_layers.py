@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -143,9 +142,10 @@ def test_the_first_layer_sets_the_combiner_and_others_may_pool_otherwise(store):
     assert_close(summed(IDS.view(2, 4)), 4 * averaged(IDS.view(2, 4)))
 
 
-def test_layers_hold_no_state(store):
+def test_a_layer_has_one_parameter_and_it_holds_no_numbers(store):
     model = torch.nn.ModuleList([build(Embedding, store), build(EmbeddingBag, store)])
-    assert (list(model.parameters()), model.state_dict()) == ([], {})
+    assert [each.numel() for each in model.parameters()] == [0, 0]
+    assert not list(embank.torch.dense_parameters(model))
 
 
 def test_inputs_outputs_and_gradients_may_be_edited_before_the_step(store):
@@ -249,24 +249,24 @@ def test_a_pickled_model_trains_as_a_new_client(serve, connect):
     assert_close(rows_of(model[1]), before - 0.5)
 
 
-def test_without_an_optimizer_gradients_are_dropped_with_one_warning(store):
-    layer = build(Embedding, store)
+def test_gradients_that_pile_up_while_the_dense_weights_step_are_an_error(store):
+    layer, head = build(Embedding, store), torch.nn.Linear(DIM, 1)
     Optimizer(layer)  # gone at once, so it claims nothing
-    with pytest.warns(RuntimeWarning, match="'t' is not being trained") as caught:  # noqa: PT031
-        for _ in range(200):
-            layer(IDS).sum().backward()
-    assert len(caught) == 1
+    dense = torch.optim.SGD(head.parameters(), lr=0.1)
+    head(layer(IDS)).sum().backward()
+    dense.step()
+    head(layer(IDS)).sum().backward()
+    with pytest.raises(embank.InvalidArgumentError, match=r"'t'.*not being trained"):
+        dense.step()
     Optimizer(layer).step()
     assert len(layer.table) == 0
 
 
 def test_an_optimizer_keeps_any_number_of_gradients_even_from_before_it(store):
     layer = build(Embedding, store, initializer=embank.Zeros())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+    layer(ALL).sum().backward()
+    optimizer = Optimizer(layer)
+    for _ in range(99):
         layer(ALL).sum().backward()
-        optimizer = Optimizer(layer)
-        for _ in range(99):
-            layer(ALL).sum().backward()
     optimizer.step()
     assert torch.equal(rows_of(layer), torch.full((ROWS, DIM), -50.0))
