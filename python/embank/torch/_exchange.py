@@ -54,10 +54,10 @@ def summed_for_all_ranks(handle: TableHandle) -> Sums:
                 raise _late(handle, "give their gradients", _READ_ALONE)
             _exchange(handle, reads=True)
         gradient.read_after = last_backward()
-    elif gradient.entries:
-        for other in handle.twins():
-            if other.gradient is not None:
-                gradient.take_from(other.gradient)
+    elif twins := [each.gradient for each in handle.twins() if each.gradient is not None]:
+        # The first that is read after a backward pass gets the sum, and the others stay empty.
+        for twin in twins if any(each.entries for each in (gradient, *twins)) else ():
+            gradient.take_from(twin)
     return gradient.summed(handle.ranks_to_average())
 
 

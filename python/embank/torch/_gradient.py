@@ -71,6 +71,7 @@ class Gradient:
     exchanged_after: int | None = None  # The last backward pass before the ranks shared it.
     read_after: int | None = None  # The same, when this rank last looked at what they shared.
     was_pushed: bool = False  # And has not grown since.
+    has_graph: bool = False  # In torch it could be differentiated, after `create_graph=True`.
     passes: int = 0  # How many times it has grown.
     passes_at_step: int = 0  # The same, when an optimizer last stepped without it.
     missed_steps: int = 0
@@ -90,6 +91,7 @@ class Gradient:
     def zero(self) -> None:
         self.entries, self.sums, self.version, self.missed_steps = [], None, None, 0
         self.exchanged_after, self.read_after, self.was_pushed = None, None, False
+        self.has_graph = False
 
     def own_entries(self) -> list[Entry]:
         """All that this rank has to push."""

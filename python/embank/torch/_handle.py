@@ -261,9 +261,12 @@ def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
         for handle in handles:
             handle.gradient = None
         results = undispatched(torch.autograd.grad)(outputs, inputs, **options)
+        if options.get("materialize_grads"):
+            for handle in handles:
+                handle.ensure_gradient()
         return tuple(
-            RowGradient.of(each, each.ensure_gradient())
-            if isinstance(each, TableHandle) and result is not None
+            each.gradient and RowGradient.of(each, each.gradient)
+            if isinstance(each, TableHandle)
             else result
             for each, result in zip(inputs, results, strict=True)
         )

@@ -1,8 +1,9 @@
 """Keeps track of which optimizers hold which handles, and notices a table that none trains."""
 
 import functools
+import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ def take_over(optimizer: torch.optim.Optimizer, handles: Iterable[TableHandle]) 
 
 def pushes_itself(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer, "_pushes_itself")
+
+
+def delegates(step: Callable[..., Any]) -> bool:
+    """Whether an optimizer's `step` calls another, as a wrapper or `super().step()` does."""
+    code = getattr(inspect.unwrap(step), "__code__", None)
+    return code is not None and "step" in code.co_names
 
 
 def note_replaced(handle: TableHandle, weight: torch.Tensor) -> None:

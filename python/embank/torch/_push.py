@@ -78,3 +78,4 @@ def push_step(
     for handles in tables.values():
         for handle in handles:
             handle.training.was_stepped = True
+            handle.training.steps += handle.table in updates

@@ -43,6 +43,7 @@ class RowGradient(torch.Tensor):
     stands_for_table = True
     handle: TableHandle
     gradient: Gradient
+    is_detached = False
 
     @staticmethod
     def of(handle: TableHandle, gradient: Gradient) -> RowGradient:
@@ -60,7 +61,9 @@ class RowGradient(torch.Tensor):
         if any(hasattr(each, "span") for each in types):
             return NotImplemented  # A weight is replaced by its rows first.
         if name in ("data", "detach"):
-            return args[0]
+            detached = RowGradient.of(args[0].handle, args[0].gradient)
+            detached.is_detached = True
+            return detached
         if name == "data=":
             return assign_gradient(args[0].handle, args[0].gradient, args[1])
         if func is torch._amp_foreach_non_finite_check_and_unscale_:
@@ -76,6 +79,9 @@ class RowGradient(torch.Tensor):
         return self.clone()
 
     def sums(self) -> Sums:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # They are kept, and may be edited later.
+                return self.sums()
         if self.handle.gradient is self.gradient:
             return summed_for_all_ranks(self.handle)
         return self.gradient.summed()
@@ -107,9 +113,14 @@ def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     handle, size = shown[0].handle, shown[0].handle.vocabulary_size
     if name == "zero":
         shown[0].gradient.zero()
-        return shown[0]
+        return args[0]
     if size is not None and (name in SHAPE_CALLS or name == "len"):
         return func(handle.span, *args[1:], **kwargs)
+    if torch.is_grad_enabled() and any(g.gradient.has_graph and not g.is_detached for g in shown):
+        cause = "its gradient cannot be differentiated again, as create_graph=True asks"
+        raise table_error(
+            handle.table, f"{cause}. Detach it, or leave it out with dense_parameters"
+        )
     if _is_exact_on_sums(name, args, kwargs):
         return _on_sums(func, args, kwargs, shown, keeps_ids=name not in _IGNORE_ZEROS)
     if all(each.handle.is_small_matrix() for each in shown):
@@ -183,7 +194,8 @@ def _on_sums(
 
 
 def _whole(shown: RowGradient) -> torch.Tensor:
-    sums = shown.sums().widened(torch.arange(len(shown.handle.span)))
+    with torch.inference_mode(False):
+        sums = shown.sums().widened(torch.arange(len(shown.handle.span)))
     shown.gradient.replace(sums)  # So that edits, through views too, are pushed.
     return sums.rows
 

@@ -8,7 +8,7 @@ from torch import optim
 
 import embank
 from embank._known_tables import Hyperparameters
-from embank.torch._holders import Group
+from embank.torch._holders import Group, delegates
 from embank.torch._inputs import table_error
 
 ASK_FOR_OPTIMIZER = "Give its layer, or convert, an optimizer= such as embank.Adagrad(lr=0.05)"
@@ -102,10 +102,13 @@ def rule_of(optimizer: optim.Optimizer, group: Group, state: dict[str, Any], tab
 
 @functools.cache
 def _base_of(cls: type[optim.Optimizer]) -> type[optim.Optimizer] | None:
-    """The known optimizer whose step `cls` has. One that overrides it may do anything."""
+    """The known optimizer whose step `cls` has or calls. One that replaces it may do anything."""
+    own_steps = set()
     for base in cls.__mro__:
         if not issubclass(base, optim.Optimizer):
             continue
         if base in _STOCK or (base.__module__, base.__name__) == _TORCHREC_ROWWISE:
-            return base if inspect.unwrap(cls.step) is inspect.unwrap(base.step) else None
+            return base if own_steps <= {inspect.unwrap(base.step)} else None
+        if "step" in vars(base) and not delegates(base.step):
+            own_steps.add(inspect.unwrap(base.step))
     return None

@@ -7,17 +7,15 @@ import functools
 from typing import Any, cast
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import embank
-from embank.torch._dispatch import never_compiled
+from embank.torch._dispatch import as_plain_tensors, callers, never_compiled
 from embank.torch._handle import TableHandle
 from embank.torch._holders import (
     Group,
     check_none_is_left_behind,
+    delegates,
     held_by,
     pushes_itself,
     watch_new_optimizers,
@@ -28,18 +26,48 @@ from embank.torch._stock_step import StockStep
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_HOOK_ID = -1  # torch numbers the hooks of an optimizer from 0 up.
+
 
 @functools.cache
 def hook_optimizers() -> None:
     """The first layer calls this, so that a program with none runs no hook."""
     watch_new_optimizers()
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_hook_step)
+
+
+@never_compiled
+def _hook_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Puts our hooks next to the update, so that the program's own still see the gradients."""
+    if pushes_itself(optimizer):
+        return
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    before[_HOOK_ID], after[_HOOK_ID] = _before_step, _after_step
+    before.move_to_end(_HOOK_ID)
+    after.move_to_end(_HOOK_ID, last=False)
+
+
+def _leaves_tables_to_inner_step(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper or a subclass may edit gradients or rates, or skip the step that it calls."""
+    if not delegates(type(optimizer).step) or not held_by(optimizer):
+        return False
+    # Only torch's wrapper of `step` knows which class's method is about to run.
+    running = (frame.f_locals for frame in callers() if frame.f_code.co_name == "wrapper")
+    if not delegates(next(each["func"] for each in running if "pre_hook" in each)):
+        return False
+    for base in type(optimizer).__mro__:
+        # torch hooks the step of a class only once it has made an instance of just that class.
+        step = vars(base).get("step")
+        is_kind = issubclass(base, torch.optim.Optimizer) and base is not torch.optim.Optimizer
+        if is_kind and step and not hasattr(step, "hooked"):
+            base.step = torch.optim.Optimizer.profile_hook_step(step)  # type: ignore[method-assign]
+            base.step.hooked = True  # type: ignore[attr-defined]
+    return True
 
 
 @never_compiled
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> _Call | None:
-    if pushes_itself(optimizer):
+    if _leaves_tables_to_inner_step(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # torch gives both hooks of a call the same `kwargs`, which tells it from a nested call.
@@ -66,7 +94,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> _C
 
 @never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for group in () if pushes_itself(optimizer) else optimizer.param_groups:
+    for group in optimizer.param_groups:
         for each in group["params"]:
             if type(each) is TableHandle and each.training.hidden_by is kwargs:
                 each.training.hidden_by = None
@@ -96,4 +124,6 @@ def _step_tables(optimizer: torch.optim.Optimizer, call: object) -> list[TableHa
         step.count()
     for _, handle in held:
         handle.training.hidden_by = call
+        # A compiled step looks at the empty gradient that autograd has left.
+        as_plain_tensors(setattr, (handle, "_grad", None), {})
     return [handle for _, handle in held]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from embank.torch._dispatch import never_compiled
 from embank.torch._gradient import Entry
 from embank.torch._inputs import table_error
 from embank.torch._lookups import Lookup
@@ -69,6 +70,7 @@ class _Watch(torch.autograd.Function):
         return tuple(rows)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         global _last_backward
         _last_backward = backward = torch._C._current_graph_task_id()
@@ -81,7 +83,10 @@ class _Watch(torch.autograd.Function):
         for (handle, lookup), gradient in zip(ctx.sources, gradients, strict=True):
             if gradient is not None and id(handle) in wanted:
                 rows = gradient.detach() if gradient.requires_grad else gradient
+                rows = rows.to_dense() if rows.is_sparse else rows
                 handle.record(Entry(*lookup.to_push(rows), ctx.layer, backward), ctx.version)
+                if gradient.requires_grad:
+                    handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)
         return None, *[handle.empty for handle in ctx.handles], *anchors
 
