@@ -1,6 +1,8 @@
 """The little that embank needs from `torch.distributed`."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch.distributed
@@ -9,11 +11,18 @@ import embank
 
 T = TypeVar("T")
 
+# The modules in which FSDP and `fully_shard` take parameters apart, and how far up the stack.
+_SHARDING_MODULES = (
+    "fsdp._flat_param",
+    "fsdp.flat_param",
+    "fsdp._fully_shard._fsdp_param",
+    "fsdp._fsdp_param",
+)
+_FRAMES_TO_SHARDING = 8
+
 
 def world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    return 1
+    return torch.distributed.get_world_size() if _has_group() else 1
 
 
 def is_first_rank() -> bool:
@@ -29,6 +38,20 @@ def ranks_of_running_ddp() -> int | None:
     """Inside the forward pass of a `DistributedDataParallel`, the size of its process group."""
     ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return None if ddp is None else int(ddp.process_group.size())
+
+
+def refuse_sharding(table: str) -> None:
+    """Raises if it is FSDP that asks for the values of this table's parameter."""
+    frame: FrameType | None = sys._getframe(1) if _has_group() else None
+    for _ in range(_FRAMES_TO_SHARDING):
+        if frame is None:
+            return
+        if frame.f_globals.get("__name__", "").endswith(_SHARDING_MODULES):
+            raise embank.InvalidArgumentError(
+                f"table {table!r}: FSDP cannot shard it, since its rows are in the store. Leave "
+                "embank's layers out, with FSDP's ignored_modules or fully_shard's ignored_params"
+            )
+        frame = frame.f_back
 
 
 def from_every_rank(value: T) -> list[T]:
@@ -61,6 +84,10 @@ def from_first_rank(action: Callable[[], T]) -> T:
     torch.distributed.broadcast_object_list(shared, src=0)
     result: T = shared[0]
     return result
+
+
+def _has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _portable(error: Exception) -> embank.Error:
