@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 import embank
-from embank.torch._gradient import Gradient, Sums, of_each_id, sum_by_id
+from embank.torch._gradient import Entry, Gradient, Sums
 from embank.torch._inputs import table_error
 from embank.torch._meetings import team, timeout_of
 from embank.torch._ranks import from_every_rank, world_size
@@ -42,7 +42,7 @@ class _Offer(NamedTuple):
     was_read: bool  # It has already used these gradients as if they were complete.
     was_pushed: bool  # They are left over from its last step.
     # Arrays pickle faster than tensors, and those of a GPU would arrive on their sender's.
-    tables: dict[str, tuple[NDArray[Any], NDArray[Any]] | None]
+    tables: dict[str, list[NDArray[Any]] | None]  # The ids, their sums, and any repeats.
 
 
 def summed_for_all_ranks(handle: TableHandle) -> Sums:
@@ -112,11 +112,9 @@ def _exchange(handle: TableHandle, reads: bool) -> None:
         for twin in twins:
             first.take_from(twin)
         if parts := [part for offer in offers if (part := offer.tables[name]) is not None]:
-            joined = (
-                torch.cat([*map(torch.from_numpy, each)]) for each in zip(*parts, strict=True)
-            )
-            ids, rows = sum_by_id(*(each.to(first.no_rows.device) for each in joined))
-            first.replace(Sums(ids, rows.div_(divisor), divisor, share))
+            sums = first.sum_of([e for part in parts for e in _entries(part, first)], divisor)
+            sums.share = share
+            first.replace(sums)
             first.is_real = True
         for gradient in first, *twins:
             gradient.exchanged_after = last_backward()
@@ -140,9 +138,15 @@ def _offer(tables: dict[str, list[Gradient]], reads: bool) -> _Offer:
         offer.tables[name] = None
         if any(each.is_real for each in gradients):
             entries = [entry for each in gradients for entry in each.own_entries()]
-            ids, rows = sum_by_id(*of_each_id(entries, gradients[0].no_rows))
-            offer.tables[name] = ids.cpu().numpy(), rows.detach().cpu().numpy()
+            sums = gradients[0].sum_of(entries)
+            tensors = (each for each in (sums.ids, sums.rows, sums.repeats) if each is not None)
+            offer.tables[name] = [each.numpy(force=True) for each in tensors]
     return offer
+
+
+def _entries(part: list[NDArray[Any]], like: Gradient) -> list[Entry]:
+    ids, rows, *repeats = (torch.from_numpy(each).to(like.no_rows.device) for each in part)
+    return Sums(ids, rows, repeats=next(iter(repeats), None)).as_entries()
 
 
 def _may_exchange(handle: TableHandle, offers: list[_Offer], reads: bool) -> bool:

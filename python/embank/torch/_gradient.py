@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from embank.torch._lookups import Lookup, RowLookup
+from embank import _native
+from embank.torch._lookups import BagLookup, Lookup, RowLookup
 from embank.torch._pooling import segment_sum
 
 
@@ -23,30 +24,33 @@ class Entry:
 
 @dataclass(slots=True, eq=False)
 class Sums:
-    """One row for each of `ids`, which are distinct and ascend."""
+    """One row for each of `ids`, which are distinct."""
 
     ids: torch.Tensor
     rows: torch.Tensor
     divisor: int = 1  # They have been averaged over this many ranks.
     share: slice | None = None  # If all ranks hold these sums, the part that this one pushes.
     named: torch.Tensor | None = None  # If they span the table, the ids that a batch has named.
+    repeats: torch.Tensor | None = (
+        None  # The duplicates that were summed, if admission counts them.
+    )
 
     def with_rows(self, rows: torch.Tensor) -> Sums:
-        return Sums(self.ids, rows, self.divisor, self.share, self.named)
+        return replace(self, rows=rows)
 
     def widened(self, ids: torch.Tensor) -> Sums:
-        """With zeros for the further ones of `ids`. They do not count as named."""
-        if len(ids) == len(self.ids):
-            return self
+        """In the order of `ids`, which ascend. New ones get zeros, and do not count as named."""
         ids = ids.to(self.rows.device)
+        if torch.equal(ids, self.ids.to(ids.device)):
+            return self
         rows = self.rows.new_zeros(len(ids), self.rows.shape[1])
         rows[torch.searchsorted(ids, self.ids.to(ids.device))] = self.rows
-        return Sums(ids, rows, self.divisor, self.share, self.named_ids())
+        return replace(self, ids=ids, rows=rows, named=self.named_ids())
 
     def named_ids(self) -> torch.Tensor:
         return self.ids if self.named is None else self.named
 
-    def as_entry(self) -> Entry:
+    def as_entries(self) -> list[Entry]:
         ids, rows = self.ids, self.rows.float()
         if self.named is not None:
             # A row of zeros would still be an update, under momentum or decay.
@@ -55,7 +59,13 @@ class Sums:
         if self.share is not None:
             ids, rows = ids[self.share].contiguous(), rows[self.share]
         rows = rows if self.divisor == 1 else rows * self.divisor
-        return Entry(RowLookup(ids), rows.contiguous())
+        entries = [Entry(RowLookup(ids), rows.contiguous())]
+        if self.repeats is not None:
+            # One bag with a gradient of zeros names them all again.
+            repeats = self.repeats[self.share or slice(None)].contiguous()
+            bag = BagLookup(repeats, repeats.new_tensor([0, len(repeats)]), None, "sum")
+            entries.append(Entry(bag, rows.new_zeros(1, rows.shape[1])))
+        return entries
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +82,7 @@ class Gradient:
     read_after: int | None = None  # The same, when this rank last looked at what they shared.
     was_pushed: bool = False  # And has not grown since.
     has_graph: bool = False  # In torch it could be differentiated, after `create_graph=True`.
+    counts_ids: bool = False  # Whether its table admits an id by how often it is named.
     passes: int = 0  # How many times it has grown.
     passes_at_step: int = 0  # The same, when an optimizer last stepped without it.
     missed_steps: int = 0
@@ -95,7 +106,7 @@ class Gradient:
 
     def own_entries(self) -> list[Entry]:
         """All that this rank has to push."""
-        return self.entries if self.sums is None else [self.sums.as_entry(), *self.entries]
+        return self.entries if self.sums is None else self.sums.as_entries() + self.entries
 
     def tensors(self) -> list[torch.Tensor]:
         """Scaling these in place scales the gradient."""
@@ -105,10 +116,23 @@ class Gradient:
     def summed(self, divisor: int = 1) -> Sums:
         """Adds up what this rank has. Editing the result in place edits what will be pushed."""
         if self.sums is None or self.entries:
-            ids, rows = sum_by_id(*of_each_id(self.own_entries(), self.no_rows))
-            self.replace(Sums(ids, rows if divisor == 1 else rows.div_(divisor), divisor))
+            self.replace(self.sum_of(self.own_entries(), divisor))
         assert self.sums is not None
         return self.sums
+
+    def sum_of(self, entries: list[Entry], divisor: int = 1) -> Sums:
+        if all(entry.gradient.is_cpu and entry.lookup.ids.is_cpu for entry in entries):
+            # The push's own kernels, so that looking at a gradient changes no bit of the result.
+            given = [(*each.lookup.arrays(), each.gradient.numpy(force=True)) for each in entries]
+            ids, rows = map(torch.from_numpy, _native.sum_by_id(given, self.no_rows.shape[1]))
+            rows = rows if entries else self.no_rows
+        else:
+            ids, rows = sum_by_id(*of_each_id(entries, self.no_rows))
+        sums = Sums(ids, rows if divisor == 1 else rows.div_(divisor), divisor)
+        if self.counts_ids and entries:
+            named = torch.cat([each.lookup.ids.to(rows.device) for each in entries]).sort().values
+            sums.repeats = named[1:][named[1:] == named[:-1]]
+        return sums
 
     def replace(self, sums: Sums) -> None:
         self.entries, self.sums = [], sums

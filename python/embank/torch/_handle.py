@@ -23,7 +23,7 @@ from embank.torch._dispatch import (
     never_compiled,
     undispatched,
 )
-from embank.torch._gradient import Entry, Gradient, Sums, of_each_id, sum_by_id
+from embank.torch._gradient import Entry, Gradient
 from embank.torch._inputs import table_error
 from embank.torch._matrix import Rows, WeightView, call_on_matrices
 from embank.torch._ranks import is_embedded, world_size
@@ -113,7 +113,7 @@ class TableHandle(Rows, torch.nn.Parameter):
             old = self.ensure_gradient()
             # A new object, since the program may still hold the old gradient.
             new = Gradient(old.no_rows, list(old.entries), old.sums, old.version)
-            new.exchanged_after = old.exchanged_after
+            new.exchanged_after, new.counts_ids = old.exchanged_after, old.counts_ids
             assign_gradient(self, new, value)
             self.gradient = new
 
@@ -194,7 +194,9 @@ class TableHandle(Rows, torch.nn.Parameter):
 
     def ensure_gradient(self) -> Gradient:
         if self.gradient is None:
-            self.gradient = Gradient(self.empty.float(), is_real=False)
+            known = known_tables(reader_of(self.source)).get(self.table)
+            counts_ids = known is not None and known.spec.admit_after > 1
+            self.gradient = Gradient(self.empty.float(), is_real=False, counts_ids=counts_ids)
         return self.gradient
 
     def record(self, entry: Entry, version: int) -> None:
@@ -205,7 +207,7 @@ class TableHandle(Rows, torch.nn.Parameter):
         # A hook is still to see the entries of the backward pass that is running.
         is_new_pass = gradient.entries and gradient.entries[-1].backward != entry.backward
         if is_new_pass and self._is_bulky(gradient.entries):
-            gradient.replace(Sums(*sum_by_id(*of_each_id(gradient.own_entries(), self.empty))))
+            gradient.replace(gradient.sum_of(gradient.own_entries()))
         gradient.add((entry,), version)
 
     def twins(self) -> list[TableHandle]:
@@ -280,6 +282,7 @@ def _run_hook(handle: TableHandle, hook: Callable[[torch.Tensor], torch.Tensor |
     fresh = Gradient(total.no_rows, [each for each in total.entries if each.backward == backward])
     if not fresh.entries:
         return
+    fresh.counts_ids = total.counts_ids
     total.entries = [each for each in total.entries if each.backward != backward]
     if (result := hook(RowGradient.of(handle, fresh))) is not None:
         assign_gradient(handle, fresh, result)

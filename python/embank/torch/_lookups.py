@@ -22,6 +22,10 @@ class RowLookup:
     def feature(self) -> Any:
         return for_store(self.ids)
 
+    def arrays(self) -> tuple[Any, Any, Any, str]:
+        """The ids, offsets, weights and mode of a lookup on the CPU."""
+        return self.ids.numpy(), None, None, ""
+
     def content(self) -> tuple[Any, ...]:
         """A key that is equal for lookups that read the same rows. Prefetches are found by it."""
         return self.ids.shape, _bytes(self.ids)
@@ -51,6 +55,10 @@ class BagLookup:
     def feature(self) -> embank.Bags:
         weights = None if self.weights is None else for_store(self.weights)
         return embank.Bags(for_store(self.ids), for_store(self.offsets), weights, self.mode)
+
+    def arrays(self) -> tuple[Any, Any, Any, str]:
+        weights = None if self.weights is None else self.weights.numpy()
+        return self.ids.numpy(), self.offsets.numpy(), weights, self.mode
 
     def content(self) -> tuple[Any, ...]:
         weights = None if self.weights is None else _bytes(self.weights)
