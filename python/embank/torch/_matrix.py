@@ -26,7 +26,7 @@ from embank.torch._dispatch import (
 )
 from embank.torch._inputs import table_error
 from embank.torch._lookups import RowLookup
-from embank.torch._ranks import is_embedded, world_size
+from embank.torch._ranks import is_embedded, refuse_sharding, world_size
 from embank.torch._row_gradient import RowGradient
 from embank.torch._watch import watch
 
@@ -125,6 +125,7 @@ class _Pulled:
 
 def call_on_matrices(func: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stand_ins = instances((args, kwargs), Rows)
+    refuse_sharding(stand_ins[0].handle.table)
     own = args[0] if args and isinstance(args[0], Rows) else None
     if name in ("to", "type_as") and own is None:
         return as_plain_tensors(func, args, kwargs)
