@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import ranked_loops
 import torchrun_trainer
 from data_directory import settings
 from support import Node
@@ -23,11 +24,17 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     config = folder / "node.toml"
     config.write_text(settings(training={"mode": "sync", "grads_to_wait": RANKS}))
-    node = Node(config, "--listen", "127.0.0.1:0")
+    nodes = [Node(*file, "--listen", "127.0.0.1:0") for file in ([config], [])]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     process = subprocess.Popen(
-        [*torchrun, *loopback, torchrun_trainer.__file__, node.address, folder],
+        [
+            *torchrun,
+            *loopback,
+            torchrun_trainer.__file__,
+            folder,
+            *(node.address for node in nodes),
+        ],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
     )
     try:
@@ -35,7 +42,8 @@ def ranks(tmp_path_factory):
     finally:
         process.terminate()  # Unlike a kill, this lets it end its ranks.
         process.wait()
-        node.kill()
+        for node in nodes:
+            node.kill()
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
@@ -56,6 +64,20 @@ def test_all_ranks_skip_the_push_and_lower_their_scale(ranks, kind):
         (scales, _), _ = rank[name]
         assert scales == [1024, 512, 512, 256, 256, 512, 512]
         assert rank[f"{name}/steps"] == 5
+
+
+@pytest.mark.parametrize("loop", ranked_loops.LOOPS)
+def test_the_ranks_train_like_one_process_on_the_mean_of_their_losses(ranks, loop):
+    first, second = (rank[loop] for rank in ranks)
+    assert_close(first, ranked_loops.run(loop))
+    assert_close(first[1], second[1], rtol=0, atol=0)
+
+
+def test_ranks_with_embedded_stores_must_not_share_a_name_unless_they_say_so(ranks):
+    for rank in ranks:
+        refusal, steps = rank["one name"]
+        assert ("'shared'" in refusal, "sync=False" in refusal, steps) == (True, True, 0)
+        assert rank["sync=False"] == rank["own names"] == (-1, 2)
 
 
 def test_ranks_that_convert_at_once_all_read_the_whole_copy_of_rank_0(ranks):

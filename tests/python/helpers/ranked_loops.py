@@ -6,14 +6,16 @@ weights. Every batch that a rank gets is its own half of the one process's.
 
 import contextlib
 import copy
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
-from embank.torch import Optimizer, convert, dense_parameters
+from embank.torch import Optimizer, _exchange, convert, dense_parameters
 
 RANKS, ROWS, DIM = 2, 12, 4
 ALL = torch.arange(ROWS)
@@ -109,6 +111,11 @@ def run(name, store=None):
     return function(side), side.weights()
 
 
+def impatient():
+    """For a wait that no other rank will end."""
+    return mock.patch.object(_exchange, "timeout_of", return_value=0.1)
+
+
 def train(run, optimizer, before_step=lambda: None, every_row=False):
     logged = []
     for ids in batches(every_row=every_row):
@@ -133,6 +140,11 @@ def adam(run):
 @loop()
 def adagrad(run):
     return train(run, run.adagrad())
+
+
+@loop()
+def a_new_optimizer_starts_afresh(run):
+    return [train(run, run.adagrad()) for _ in range(2)]
 
 
 @loop()
@@ -201,6 +213,32 @@ def all_reduce_by_hand(run):
 @loop()
 def logging_on_rank_0(run):
     return train(run, run.adagrad(), lambda: run.norm() if run.is_on(0) else None)
+
+
+@loop()
+def logging_too_late_on_rank_0(run):
+    """Rank 1 has gone on by then. The error must leave DDP and the next steps as they were."""
+    optimizer = run.adagrad()
+    for number, ids in enumerate(batches()):
+        optimizer.zero_grad()
+        run.loss(ids).backward()
+        optimizer.step()
+        if number == 1 and run.is_rank and run.is_on(0):
+            with impatient(), pytest.raises(embank.TimeoutError, match="Read it on every rank"):
+                run.norm()
+
+
+@loop(model={"dense": False}, ddp=None)
+def logging_too_late_without_ddp(run):
+    """Here rank 1 comes to its next step, and its new gradient must not be taken for the old."""
+    optimizer = run.adagrad()
+    for number, ids in enumerate(batches()):
+        optimizer.zero_grad()
+        run.loss(ids).backward()
+        optimizer.step()
+        if number == 1 and run.is_rank and run.is_on(0):
+            with pytest.raises(embank.InvalidArgumentError, match="Read it on every rank"):
+                run.norm()
 
 
 @loop()

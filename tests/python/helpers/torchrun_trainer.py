@@ -1,6 +1,7 @@
-"""One rank of test_torch_distributed.py: torchrun_trainer.py ADDRESS FOLDER.
+"""One rank of test_torch_distributed.py: torchrun_trainer.py FOLDER SYNC_NODE DEFAULT_NODE.
 
 It runs each loop under DistributedDataParallel, on embank and on torch.nn, and saves the results.
+Those of ranked_loops.py run on embank alone, and on a node with default settings.
 """
 
 import datetime
@@ -15,8 +16,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
+import ranked_loops
 from embank._drafts import Draft
-from embank.torch import convert
+from embank.torch import Embedding, Optimizer, convert
 from embank.torch._converting import pretrained
 from torch_twins import ALL, DIM, ROWS, batches, inputs_of, twins
 
@@ -127,9 +129,23 @@ def convert_at_once(store):
         return convert(model, store)(ALL)
 
 
-def main(address, folder):
+def rows_in_own_store(name, **options):
+    """Two steps on a table in an embedded store. Gives the row, or the refusal."""
+    with embank.open() as store:
+        layer = Embedding(store, name, 1, initializer=0.0, optimizer=embank.SGD(lr=1))
+        optimizer = Optimizer(layer, **options)
+        try:
+            for _ in range(2):
+                layer(ALL[:1]).sum().backward()
+                optimizer.step()
+        except embank.InvalidArgumentError as error:
+            return str(error), layer.table.steps
+        return layer(ALL[:1]).item(), layer.table.steps
+
+
+def main(folder, sync_node, default_node):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    with embank.connect(address) as store:
+    with embank.connect(sync_node) as store:
         results = {"convert": convert_at_once(store)}
         for kind in "collection", "converted":
             for loop in LOOPS:
@@ -139,6 +155,11 @@ def main(address, folder):
                 results[f"{name}/steps"] = store.table(
                     sides[0].sparse.param_groups[0]["name"]
                 ).steps
+    with embank.connect(default_node) as store:
+        results |= {name: ranked_loops.run(name, store) for name in ranked_loops.LOOPS}
+    results["one name"] = rows_in_own_store("shared")
+    results["sync=False"] = rows_in_own_store("shared", sync=False)
+    results["own names"] = rows_in_own_store(f"of rank {dist.get_rank()}")
     torch.save(results, Path(folder) / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()
 
