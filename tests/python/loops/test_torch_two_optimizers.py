@@ -49,7 +49,7 @@ class Model(nn.Module):
 
     def bits(self):
         rows = self.items.table.retrieve(range(ROWS))
-        arrays = [rows.values, *rows.slots.values(), self.head.weight.detach().numpy()]
+        arrays = [rows.rows, *rows.slots.values(), self.head.weight.detach().numpy()]
         return self.items.table.steps, [each.tobytes() for each in arrays]
 
 
