@@ -71,8 +71,11 @@ def hide_from_compiler(*kinds: type) -> None:
     getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).update(kinds)
 
 
-def is_housekeeping() -> bool:
-    """Whether the caller moves a module or makes an optimizer's state, which needs no rows."""
+def is_housekeeping(can_pull: Callable[[], bool] = bool) -> bool:
+    """Whether the caller moves a module or makes an optimizer's state, which needs no rows.
+
+    An optimizer that is not torch's may keep a copy of the weight, and gets one if `can_pull()`.
+    """
     for frame in callers():
         code = frame.f_code
         if code is torch.nn.Module._apply.__code__:
@@ -80,7 +83,9 @@ def is_housekeeping() -> bool:
         if code.co_name == "_apply_optimizer_in_backward_to_param":
             return True  # It takes a view only to find the node that accumulates the gradient.
         if code.co_name == "__init__":
-            return isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+            if not isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+                return False
+            return frame.f_globals["__name__"].startswith(("torch.", "torchrec.")) or not can_pull()
     return False
 
 

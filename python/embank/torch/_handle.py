@@ -135,7 +135,7 @@ class TableHandle(Rows, torch.nn.Parameter):
             return result
         if func is torch.autograd.grad:
             return _gradients_of(*args, **kwargs)
-        if is_housekeeping():
+        if is_housekeeping(lambda: all(h.is_small_matrix() for h in instances(args, TableHandle))):
             if name == "data=":
                 return None if args[1] is args[0] else args[0].move(lambda _: args[1])
             return as_plain_tensors(func, args, kwargs)

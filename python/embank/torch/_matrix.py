@@ -47,8 +47,10 @@ class Rows(torch.Tensor):
     handle: TableHandle
     span: torch.Tensor
 
-    def set_(self, *_: Any, **__: Any) -> torch.Tensor:
+    def set_(self, source: Any = None, *_: Any, **__: Any) -> torch.Tensor:
         """torch does not pass this call to `__torch_function__`."""
+        if _is_same(self, source):
+            return self
         raise table_error(self.handle.table, "set_ cannot replace its weight. Use copy_")
 
 
@@ -105,7 +107,8 @@ class _TrainedView(torch.Tensor):
         return self.untrained
 
     def detach(self) -> torch.Tensor:
-        return self.untrained
+        # Hooks that pack saved tensors run without gradients, and autograd needs real numbers back.
+        return self.untrained if torch.is_grad_enabled() else super().detach()
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         part = super().__getitem__(key)
