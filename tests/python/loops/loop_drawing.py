@@ -172,12 +172,9 @@ class Loop:
         self.scaled, self.autocast = chance(0.2), chance(0.1)
         self.lines = []
         self._step_earns = None
-        self._copied = False
         self._set_up()
         for _ in range(self.random.randint(3, 6)):
             self._iteration()
-        if self._copied:
-            self._use_copy()
 
     def __str__(self):
         model = {"layers": self.layers, **self.model, "optimizer": self.stated}
@@ -353,7 +350,3 @@ class Loop:
             )
         else:
             self.add("best, state = copy.deepcopy(model), copy.deepcopy(model.state_dict())")
-            self._copied = True
-
-    def _use_copy(self):
-        self.add("best({batch}).item()", "model.load_state_dict(state)", earns="rows")
