@@ -54,6 +54,7 @@ class Training:
     steppers: list[weakref.ref[torch.optim.Optimizer]] = field(default_factory=list)
     # Set while a stock optimizer updates the dense weights, and must not see the gradient.
     hidden_by: object | None = None
+    in_backward: list[torch.optim.Optimizer] | None = None  # Held strongly, as torch holds them.
     replaces: Callable[[], object] = bool  # The weight that `convert` took out of the model.
 
 
@@ -120,6 +121,22 @@ class TableHandle(Rows, torch.nn.Parameter):
     @grad.deleter
     def grad(self) -> None:
         self.gradient = None
+
+    @property
+    def _in_backward_optimizers(self) -> list[torch.optim.Optimizer]:
+        """torch's `_apply_optimizer_in_backward` sets this.
+
+        DDP would move such steps after its all-reduce, but the ranks' pushes need none.
+        """
+        if self.training.in_backward is None or (
+            sys._getframe(1).f_globals.get("__name__") == "torch.nn.parallel.distributed"
+        ):
+            raise AttributeError("_in_backward_optimizers")
+        return self.training.in_backward
+
+    @_in_backward_optimizers.setter
+    def _in_backward_optimizers(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.training.in_backward = optimizers
 
     @classmethod
     @never_compiled

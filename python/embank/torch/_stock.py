@@ -20,6 +20,7 @@ from embank.torch._holders import (
     pushes_itself,
     watch_new_optimizers,
 )
+from embank.torch._in_backward import defer_step
 from embank.torch._inputs import table_error
 from embank.torch._push import has_overflowed, push_step
 from embank.torch._stock_step import StockStep
@@ -108,6 +109,9 @@ def _step_tables(optimizer: torch.optim.Optimizer, call: object) -> list[TableHa
         if handle.training.hidden_by is None  # Or else an optimizer around this one has it.
         and (handle.gradient is not None or handle.requires_grad)
     ]
+    if defer_step(optimizer, held):
+        held[0][1].training.hidden_by = call
+        return [held[0][1]]
     check_none_is_left_behind(optimizer)
     by_store: dict[embank.Store, list[tuple[Group, TableHandle]]] = {}
     for group, handle in held:

@@ -4,8 +4,10 @@ import importlib
 
 import torch
 
+from embank.torch._handle import TableHandle
 
-def carry_over(weight: torch.Tensor, handle: torch.Tensor) -> None:
+
+def carry_over(weight: torch.Tensor, handle: TableHandle) -> None:
     """Makes those of `weight` step `handle` instead. A scheduler that holds one still drives it."""
     optimizers = getattr(weight, "_in_backward_optimizers", [])
     if not optimizers or not handle.requires_grad:
@@ -15,6 +17,6 @@ def carry_over(weight: torch.Tensor, handle: torch.Tensor) -> None:
     hooked = weight in in_backward.param_to_optim_hook_handle_map
     for optimizer, options in zip(optimizers, vars(weight)["_optimizer_kwargs"], strict=True):
         in_backward._apply_optimizer_in_backward(type(optimizer), [handle], options, hooked)
-        fresh = vars(handle)["_in_backward_optimizers"].pop()
+        fresh = handle._in_backward_optimizers.pop()
         optimizer.param_groups[0]["params"], optimizer.state = [handle], fresh.state
-        vars(handle)["_in_backward_optimizers"].append(optimizer)
+        handle._in_backward_optimizers.append(optimizer)
