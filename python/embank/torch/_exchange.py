@@ -107,7 +107,7 @@ def _exchange(handle: TableHandle, reads: bool) -> None:
     offers = from_every_rank(_offer(tables, reads))
     if not _may_exchange(handle, offers, reads):
         return
-    share, divisor = slice(team().rank, None, len(offers)), handle.ranks_to_average()
+    share, divisor = (team().rank, len(offers)), handle.ranks_to_average()
     for name, (first, *twins) in tables.items():
         for twin in twins:
             first.take_from(twin)

@@ -29,7 +29,8 @@ class Sums:
     ids: torch.Tensor
     rows: torch.Tensor
     divisor: int = 1  # They have been averaged over this many ranks.
-    share: slice | None = None  # If all ranks hold these sums, the part that this one pushes.
+    # If all ranks hold these sums: this rank and their number. Each pushes a part of the ids.
+    share: tuple[int, int] | None = None
     named: torch.Tensor | None = None  # If they span the table, the ids that a batch has named.
     repeats: torch.Tensor | None = (
         None  # The duplicates that were summed, if admission counts them.
@@ -57,15 +58,21 @@ class Sums:
             kept = (rows != 0).any(1) | torch.isin(ids, self.named.to(ids.device))
             ids, rows = ids[kept], rows[kept]
         if self.share is not None:
-            ids, rows = ids[self.share].contiguous(), rows[self.share]
+            own = self._is_own(ids)
+            ids, rows = ids[own], rows[own]
         rows = rows if self.divisor == 1 else rows * self.divisor
         entries = [Entry(RowLookup(ids), rows.contiguous())]
         if self.repeats is not None:
             # One bag with a gradient of zeros names them all again.
-            repeats = self.repeats[self.share or slice(None)].contiguous()
+            repeats = self.repeats[self._is_own(self.repeats)]
             bag = BagLookup(repeats, repeats.new_tensor([0, len(repeats)]), None, "sum")
             entries.append(Entry(bag, rows.new_zeros(1, rows.shape[1])))
         return entries
+
+    def _is_own(self, ids: torch.Tensor) -> torch.Tensor:
+        """It goes by the id, since ranks may hold their rows in different orders."""
+        rank, size = self.share or (0, 1)
+        return ids.remainder(size) == rank
 
 
 @dataclass(slots=True, eq=False)

@@ -216,6 +216,13 @@ def logging_on_rank_0(run):
 
 
 @loop()
+def logging_the_whole_matrix_on_rank_0(run):
+    """That puts rank 0's rows into another order than rank 1's."""
+    weight = run.model.users.weight
+    return train(run, run.adagrad(), lambda: weight.grad.mean(0) if run.is_on(0) else None)
+
+
+@loop()
 def logging_too_late_on_rank_0(run):
     """Rank 1 has gone on by then. The error must leave DDP and the next steps as they were."""
     optimizer = run.adagrad()
