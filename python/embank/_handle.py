@@ -41,6 +41,9 @@ class Handle:
         self.own_lrs: list[_native._OwnLr] = []  # For a new client: see `copy_own_lrs`.
         # For `_marks`: by table, the client's count of changes at a load, and the loaded mark.
         self.just_loaded: dict[str, tuple[int, bytes | None]] = {}
+        # For `_provenance`: the ids that each live layer reads as zeros, by table.
+        self.paddings: weakref.WeakKeyDictionary[object, dict[str, set[int | None]]]
+        self.paddings = weakref.WeakKeyDictionary()
         self._owner: int | None = None
         self._locks: dict[int, threading.Lock] = {}  # By pid, as a fork may copy a held lock.
         if client is not None:

@@ -68,6 +68,14 @@ def open_table(
     return source.create_table(name, dim, **stated)
 
 
+def asks_for_change(source: Source, name: str, options: dict[str, Any]) -> bool:
+    """Whether a layer creates its table or states any. Otherwise it just reads."""
+    if isinstance(source, Checkpoint):
+        return False
+    is_stated = any(value is not None for option, value in options.items() if option != "dim")
+    return is_stated or _find(source, name) is None
+
+
 def _find(store: Store, name: str) -> Table | None:
     try:
         return store.table(name)

@@ -11,6 +11,7 @@ from embank._arrays import Owner, as_name, as_names, require_mapping
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, Which, id_or_version
 from embank._marks import marks_of, note_loaded
+from embank._provenance import write_paddings
 from embank._table_store import TableStore
 
 Extra: TypeAlias = Mapping[str, bytes | bytearray | memoryview] | None
@@ -86,6 +87,7 @@ class Store(TableStore):
         tables: Iterable[tuple[str, bool]] = (),
     ) -> Callable[[], CheckpointInfo]:
         kept = _as_extra(extra)
+        write_paddings(self)
         handle = self._handle
         writing = handle.client().begin_checkpoint(
             kept,

@@ -2,6 +2,7 @@
 
 from embank.torch._collection import EmbeddingCollection
 from embank.torch._converting.convert import convert
+from embank.torch._converting.to_torch import to_torch
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._feature import Feature
@@ -21,4 +22,5 @@ __all__ = [
     "load",
     "read_state",
     "save",
+    "to_torch",
 ]

@@ -10,15 +10,17 @@ import torch
 
 import embank
 from embank._known_tables import KnownTables, known_tables
-from embank._layer_tables import Source, layer_source, open_table, reader_of
+from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
+from embank._pretrained import note_reader
 from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._dispatch import never_compiled
-from embank.torch._feature import Feature, read_feature
+from embank.torch._feature import Feature, read_feature, values_by_feature
 from embank.torch._inputs import padding_id, table_error
-from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
+from embank.torch._jagged import Jagged
 from embank.torch._layer import CPU, Layer, store_side
 from embank.torch._pooling import MODES
 from embank.torch._reads import Read
+from embank.torch._tracing import refuse_tracing
 
 _Features = Mapping[str, str | Feature] | None
 
@@ -47,6 +49,7 @@ class EmbeddingCollection(Layer):
                 raise table_error(name, "its options lack a dim")
         sizes = {name: each.get("vocabulary_size") for name, each in options.items()}
         chosen = _features(features, sizes)  # It refuses bad features before any change.
+        changed = [name for name in options if asks_for_change(store, name, options[name])]
         opened = [
             open_table(store, name, each.pop("dim"), _combiner(name, chosen), each)
             for name, each in options.items()
@@ -54,6 +57,7 @@ class EmbeddingCollection(Layer):
         super().__init__(store, _by_parameter_name(opened))
         sizes = {name: self._spec(name).vocabulary_size for name in options}
         self.features = _features(features, sizes)
+        self._note_paddings(changed)
 
     @classmethod
     def from_pretrained(
@@ -62,23 +66,27 @@ class EmbeddingCollection(Layer):
         embeddings: Mapping[str, Any],
         features: _Features = None,
         freeze: bool = True,
+        *,
+        reuse: bool = False,
         **table_options: Any,
     ) -> EmbeddingCollection:
         """A collection with a table for each matrix of `embeddings`. As in torch, it starts frozen.
 
-        A matrix is copied only if this call creates its table.
+        Copying and `reuse` are as for `convert`.
         """
         _require_tables(embeddings, "a matrix")
         chosen = _features(features, dict.fromkeys(embeddings))
         sources = {
-            name: Pretrained(name, matrix, _combiner(name, chosen), table_options)
+            name: Pretrained(name, matrix, _combiner(name, chosen), table_options, frozen=freeze)
             for name, matrix in embeddings.items()
         }
         chosen = _features(features, {n: each.vocabulary_size for n, each in sources.items()})
-        copy_tables(store, list(sources.values()))
+        copy_tables(store, list(sources.values()), reuse=reuse)
         tables = {n: {"dim": each.dim, **each.options} for n, each in sources.items()}
-        first = next(iter(sources.values()))
-        return first.match_placement(cls(store, tables, chosen)).requires_grad_(not freeze)
+        collection = next(iter(sources.values())).match_placement(cls(store, tables, chosen))
+        for source in sources.values():
+            note_reader(store, source, collection)
+        return collection.requires_grad_(not freeze)
 
     @never_compiled
     def forward(self, inputs: Any) -> dict[str, torch.Tensor]:
@@ -87,7 +95,8 @@ class EmbeddingCollection(Layer):
         `inputs` is a KeyedJaggedTensor, or a dict by feature of ids, `embank.Bags`, JaggedTensors,
         or tuples of `EmbeddingBag`'s arguments.
         """
-        values = self._values(inputs)
+        refuse_tracing(next(iter(self.tables)))
+        values = values_by_feature(self.features, inputs)
         first = next(iter(values.values()))
         device = self._output_device(first.ids if isinstance(first, Jagged) else first)
         while True:
@@ -102,28 +111,15 @@ class EmbeddingCollection(Layer):
     @never_compiled
     def prefetch(self, inputs: Any) -> None:
         """Starts the pull for a later call with equal inputs, which gets the rows of now."""
-        self._prefetch(self._reads(self._values(inputs), CPU, known_tables(reader_of(self.store))))
+        values = values_by_feature(self.features, inputs)
+        self._prefetch(self._reads(values, CPU, known_tables(reader_of(self.store))))
 
     def extra_repr(self) -> str:
         return f"tables={self.dims}, features={list(self.features)}"
 
-    def _values(self, inputs: Any) -> dict[str, Any]:
-        features = self.features
-        if isinstance(inputs, Mapping):
-            if unknown := [name for name in inputs if name not in features]:
-                raise embank.InvalidArgumentError(
-                    f"there is no feature {unknown[0]!r}: the collection has {list(features)}"
-                )
-        elif is_keyed_jagged_tensor(inputs):
-            inputs = split_by_key(inputs, features)  # It may feed other collections too.
-        else:
-            raise embank.InvalidArgumentError(
-                "the inputs must be a dict by feature or a KeyedJaggedTensor, "
-                f"not a {type(inputs).__name__}"
-            )
-        if not inputs:
-            raise embank.InvalidArgumentError(f"the inputs hold none of {list(features)}")
-        return {name: as_ids_or_jagged(inputs[name]) for name in features if name in inputs}
+    def _paddings(self) -> dict[str, set[int | None]]:
+        features = self.features.values()
+        return {t: {each.padding_idx for each in features if each.table == t} for t in self.tables}
 
     def _reads(self, values: dict[str, Any], side: torch.device, known: KnownTables) -> list[Read]:
         reads = []

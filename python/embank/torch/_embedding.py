@@ -39,7 +39,6 @@ class Embedding(TableLayer):
         super().__init__(store, name, dim, padding_idx, None, table_options)
         self.max_sequence_length = length
         self.include_last_offset = include_last_offset
-        self._blank_padding = True
         self.handles[name].blank = self.padding_idx
 
     @classmethod
@@ -54,19 +53,17 @@ class Embedding(TableLayer):
         max_sequence_length: int | None = None,
         include_last_offset: bool = False,
         sparse: bool = True,
+        reuse: bool = False,
         **table_options: Any,
     ) -> Embedding:
         """A layer whose id i has row i of the matrix `embeddings`. As in torch, it starts frozen.
 
-        The rows are copied only if this call creates the table. `padding_idx` reads its own row.
+        Copying and `reuse` are as for `convert`. `padding_idx` reads its own row.
         """
         length = sequence_length(max_sequence_length, name)
-        source = Pretrained(name, embeddings, None, table_options)
+        source = Pretrained(name, embeddings, None, table_options, frozen=freeze)
         options = {"max_sequence_length": length, "include_last_offset": include_last_offset}
-        layer = source.as_layer(cls, store, padding_idx, **options)
-        if layer.padding_idx is None or layer.padding_idx in layer.table:
-            layer._blank_padding, layer.handles[name].blank = False, None
-        return layer.requires_grad_(not freeze)
+        return source.as_layer(cls, store, padding_idx, reuse, **options)
 
     @never_compiled
     def forward(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:

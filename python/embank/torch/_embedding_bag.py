@@ -52,16 +52,17 @@ class EmbeddingBag(TableLayer):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         sparse: bool = True,
+        reuse: bool = False,
         **table_options: Any,
     ) -> EmbeddingBag:
         """A layer whose id i has row i of the matrix `embeddings`. As in torch, it starts frozen.
 
-        The rows are copied only if this call creates the table.
+        Copying and `reuse` are as for `convert`.
         """
         mode = _mode(mode, name, table_options)
-        source = Pretrained(name, embeddings, mode, table_options)
+        source = Pretrained(name, embeddings, mode, table_options, frozen=freeze)
         options = {"mode": mode, "include_last_offset": include_last_offset}
-        return source.as_layer(cls, store, padding_idx, **options).requires_grad_(not freeze)
+        return source.as_layer(cls, store, padding_idx, reuse, **options)
 
     @never_compiled
     def forward(

@@ -1,12 +1,14 @@
 """How an `EmbeddingCollection` reads one of its inputs."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+import embank
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
-from embank.torch._jagged import Jagged
+from embank.torch._jagged import Jagged, as_ids_or_jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._pooling import MODES, pooling_mode
 from embank.torch._reads import Read, read_bags, read_rows, read_sequences
 
@@ -36,6 +38,25 @@ class Feature:
             cause = f"max_sequence_length means no pooling, but the mode is {self.mode!r}"
             raise table_error(self.table, cause)
         object.__setattr__(self, "max_sequence_length", length)
+
+
+def values_by_feature(features: Mapping[str, Feature], inputs: Any) -> dict[str, Any]:
+    """The ids or the `Jagged` of each feature that `inputs` holds, in the order of `features`."""
+    if isinstance(inputs, Mapping):
+        if unknown := [name for name in inputs if name not in features]:
+            raise embank.InvalidArgumentError(
+                f"there is no feature {unknown[0]!r}: the collection has {list(features)}"
+            )
+    elif is_keyed_jagged_tensor(inputs):
+        inputs = split_by_key(inputs, features)  # It may feed other collections too.
+    else:
+        raise embank.InvalidArgumentError(
+            "the inputs must be a dict by feature or a KeyedJaggedTensor, "
+            f"not a {type(inputs).__name__}"
+        )
+    if not inputs:
+        raise embank.InvalidArgumentError(f"the inputs hold none of {list(features)}")
+    return {name: as_ids_or_jagged(inputs[name]) for name in features if name in inputs}
 
 
 def read_feature(feature: Feature, value: Any, combiner: str, side: torch.device) -> Read:

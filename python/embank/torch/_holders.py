@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+import embank
+from embank._provenance import write_paddings
 from embank.torch._handle import TableHandle, all_handles
 from embank.torch._inputs import table_error
 
@@ -30,7 +32,7 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[tuple[Group, TableHandle]]
                 _release(optimizer, handle)
                 continue
             if optimizer not in training.holders:
-                training.holders.add(optimizer)
+                _add_holder(optimizer, handle)
                 training.was_stepped = False
                 group.setdefault(FIRST_LR, _number(group.get("initial_lr", group.get("lr"))))
             held.append((group, handle))
@@ -44,7 +46,7 @@ def take_over(optimizer: torch.optim.Optimizer, handles: Iterable[TableHandle]) 
         for other in list(training.holders):
             if not pushes_itself(other):
                 _release(other, handle)
-        training.holders.add(optimizer)
+        _add_holder(optimizer, handle)
         training.is_owned = functools.partial(_has_owner, training.holders)
 
 
@@ -89,6 +91,12 @@ def watch_new_optimizers() -> None:
             held_by(self)
 
     torch.optim.Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
+
+
+def _add_holder(optimizer: torch.optim.Optimizer, handle: TableHandle) -> None:
+    handle.training.holders.add(optimizer)
+    if isinstance(handle.source, embank.Store):
+        write_paddings(handle.source, handle.table)
 
 
 def _neglect(optimizer: torch.optim.Optimizer, handle: TableHandle, missed: int) -> str | None:

@@ -88,11 +88,11 @@ def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
     return torch.constant_pad_nd(lengths.reshape(-1).cumsum(0), (1, 0))
 
 
-def _is_nested(value: Any) -> bool:
+def is_nested(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_nested
 
 
-def _flattened(nested: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def flattened(nested: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The values of a nested tensor, and the offsets of its parts."""
     if nested.layout is not torch.strided and nested.lengths() is None:  # It has no holes.
         return nested.values(), nested.offsets()
@@ -109,9 +109,9 @@ def bag_input(
     table: str,
 ) -> BagInput:
     """Flattens the arguments of an EmbeddingBag. It does not check the values of `offsets`."""
-    if _is_nested(input) and input.ndim == 2 and offsets is None:
-        input, offsets = _flattened(input)
-        weights = _flattened(weights)[0] if _is_nested(weights) else weights
+    if is_nested(input) and input.ndim == 2 and offsets is None:
+        input, offsets = flattened(input)
+        weights = flattened(weights)[0] if is_nested(weights) else weights
         include_last_offset = True
     ids = copy_integers(input, device, "ids", table)
     if weights is not None:

@@ -1,7 +1,7 @@
 """What every layer shares: its tables, their handles, and the way from pulled rows to tensors."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 
 import embank
 from embank._known_tables import known_tables
-from embank._layer_tables import Source, layer_source, open_table, reader_of
+from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
+from embank._provenance import note_paddings
 from embank._spec import TableSpec
 from embank.torch._dispatch import never_compiled
 from embank.torch._handle import TableHandle
@@ -18,6 +19,7 @@ from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request
 from embank.torch._state_dict import hook_tied_modules, keep_handles_out_of_state
 from embank.torch._stock import hook_optimizers
+from embank.torch._tracing import Untraceable, refuse_tracing
 from embank.torch._watch import watch
 
 LayerT = TypeVar("LayerT", bound="Layer")
@@ -33,7 +35,7 @@ def store_side(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else CPU
 
 
-class Layer(torch.nn.Module):
+class Layer(Untraceable):
     """A module that reads tables of one store or checkpoint, with a handle for each.
 
     `tables` gives each of them by the name of its parameter.
@@ -166,6 +168,15 @@ class Layer(torch.nn.Module):
         with torch._C.DisableTorchFunctionSubclass():
             return [handle for handle in self.handles.values() if handle.requires_grad]
 
+    def _paddings(self) -> dict[str, set[int | None]]:
+        """For each table, the ids that it reads as zeros. None stands for a read with none."""
+        raise NotImplementedError
+
+    def _note_paddings(self, changed: Container[str]) -> None:
+        """`changed` has the tables that it has created, or has stated options for."""
+        for table, paddings in self._paddings().items():
+            note_paddings(self.store, table, paddings, layer=self, now=table in changed)
+
     def _spec(self, table: str) -> TableSpec:
         """The table's spec as of the client's latest call, which costs no round trip."""
         return known_tables(reader_of(self.store))[table].spec
@@ -236,6 +247,7 @@ class TableLayer(Layer):
     ) -> None:
         store = layer_source(store)
         padding_id(padding_idx, table_options.get("vocabulary_size"), name)  # Before any change.
+        is_changed = asks_for_change(store, name, table_options)
         table = open_table(store, name, dim, combiner, table_options)
         # Tools expect a parameter's name to be an attribute, and only a matrix is a `weight`.
         is_matrix = known_tables(reader_of(store))[name].spec.vocabulary_size is not None
@@ -243,6 +255,8 @@ class TableLayer(Layer):
         self.table = table
         self.padding_idx = padding_idx
         self.embedding_dim = self.dims[name]
+        self._blank_padding = True  # Or else the table has the padding's own row, as torch has.
+        self._note_paddings([name] if is_changed else [])
 
     @property
     def num_embeddings(self) -> int | None:
@@ -291,10 +305,14 @@ class TableLayer(Layer):
         self._parameters[name] = value
         return None
 
+    def _paddings(self) -> dict[str, set[int | None]]:
+        return {self.table.name: {self.padding_idx if self._blank_padding else None}}
+
     def _read(self, side: torch.device, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
 
     def _forward(self, input: Any, *args: Any) -> torch.Tensor:
+        refuse_tracing(self.table.name)
         device = self._output_device(input)
         reads = [self._read(store_side(device), input, *args)]
         return self._outputs(reads, self._pull(reads), device)[0]

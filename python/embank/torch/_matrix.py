@@ -28,6 +28,7 @@ from embank.torch._inputs import table_error
 from embank.torch._lookups import RowLookup
 from embank.torch._ranks import is_embedded, refuse_sharding, world_size
 from embank.torch._row_gradient import RowGradient
+from embank.torch._tracing import refuse_tracing
 from embank.torch._watch import watch
 
 if TYPE_CHECKING:
@@ -321,6 +322,7 @@ def _read(handle: TableHandle, ids: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def _pull(stand_in: Rows, trains: bool) -> _Pulled:
     handle, span = stand_in.handle, stand_in.span
+    refuse_tracing(handle.table)
     dim, offset = handle.empty.shape[1], int(span.storage_offset())
     last = offset + sum((n - 1) * step for n, step in zip(span.shape, span.stride(), strict=True))
     first, stop = offset // dim, last // dim + 1 if span.numel() else offset // dim
@@ -339,7 +341,7 @@ def _pull(stand_in: Rows, trains: bool) -> _Pulled:
         rows = rows.to(handle.empty)
         if trains:
             _use_as_matrix(handle)
-            (rows,) = watch([rows], [(handle, RowLookup(ids))], [handle], version)
+            (rows,) = watch([rows], [(handle, RowLookup(ids, handle.blank))], [handle], version)
         is_all = span.shape == rows.shape and span.is_contiguous()
         shown = rows if is_all else rows.as_strided(span.shape, span.stride(), offset - first * dim)
     return _Pulled(stand_in, first, rows, shown, rows._version)

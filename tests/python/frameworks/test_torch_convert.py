@@ -18,8 +18,9 @@ import embank
 from checks import refused, state
 from data_directory import PATIENCE, eventually
 from embank._drafts import Draft
+from embank._pretrained import matrix as pretrained
+from embank._pretrained import turns
 from embank.torch import Embedding, EmbeddingBag, Optimizer, convert
-from embank.torch._converting import copy_turns, pretrained
 from layer_checks import ALL, DIM, IDS, ROWS, STARTS
 from mid_copy import drafted_rows, signal_self
 
@@ -34,7 +35,7 @@ def _seeded_with_parts_of_three_rows(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(copy_turns, "IDLE_POLLS", 2)
+    monkeypatch.setattr(turns, "IDLE_POLLS", 2)
 
 
 def matrix():
@@ -163,7 +164,6 @@ OBSTACLES = {
     "plain weight": lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(ROWS, DIM)),
     "hooks": with_hook,
     "row 7": with_nan,
-    "meta device": lambda: nn.Embedding(ROWS, DIM, device="meta"),
     "with rows": lambda: nn.Embedding(0, DIM),
 }
 
@@ -198,16 +198,6 @@ def test_a_restart_keeps_what_was_trained(embedded):
     with torch.device("meta"):
         model = model_of(a=nn.Embedding(ROWS, DIM))
     assert convert(model, embedded.store, SGD).a(ALL).is_cpu
-
-
-def test_a_table_made_otherwise_is_left_as_it_is(shared_store):
-    table = shared_store.create_table("a", DIM, initializer=embank.Ones())
-    options = {"initializer": embank.Ones()}
-    with pytest.warns(UserWarning, match="none of the model's weights"):
-        model = convert(model_of(a=nn.Embedding(ROWS, DIM, padding_idx=0)), shared_store, **options)
-    assert (model.a(ALL[:2]).sum(1).tolist(), len(table)) == ([0, DIM], 0)
-    with refused(shared_store, match="dim"):
-        convert(model_of(new=nn.Embedding(2, 2), a=nn.Embedding(2, 2)), shared_store)
 
 
 def test_an_imported_table_keeps_its_rows_and_takes_the_layers_options(tmp_path):
@@ -325,18 +315,20 @@ def test_a_checkpoint_of_half_a_copy_has_none_of_its_tables(embedded):
 def test_of_many_who_copy_at_once_one_does(new_store):
     store, start = new_store(), threading.Barrier(4, timeout=PATIENCE)
 
-    def copy_in(value):
+    matrices = [matrix() for _ in range(4)]
+
+    def copy_in(worker):
         start.wait()
-        with_own_table = {f"own{value}": torch.ones(1, DIM), "t": torch.full((ROWS, DIM), value)}
-        embank.torch.EmbeddingCollection.from_pretrained(store, with_own_table)
+        with_own_table = {f"own{worker}": torch.ones(1, DIM), "t": matrices[worker]}
+        embank.torch.EmbeddingCollection.from_pretrained(store, with_own_table, freeze=False)
         return store.table("t").pull(ALL)
 
     with (
         mock.patch.object(Draft, "assign", autospec=True, side_effect=Draft.assign) as assign,
         ThreadPoolExecutor(4) as threads,
     ):
-        seen = np.stack(list(threads.map(copy_in, [1.0, 2.0, 3.0, 4.0])))
-    assert len(np.unique(seen)) == 1
+        seen = np.stack(list(threads.map(copy_in, range(4))))
+    assert len(np.unique(seen, axis=0)) == 1
     assert sum(len(call.args[1]) for call in assign.call_args_list) == ROWS + 4
     assert (len(store.tables()), drafted_rows(store)) == (5, {})
 

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 import embank
 import ranked_loops
 from embank._drafts import Draft
+from embank._pretrained import matrix
 from embank.torch import Embedding, Optimizer, convert
-from embank.torch._converting import pretrained
 from torch_twins import ALL, DIM, ROWS, batches, inputs_of, twins
 
 RANKS = 2
@@ -123,7 +123,7 @@ def convert_at_once(store):
     if dist.get_rank() == 0:
         time.sleep(0.2)
     with (
-        mock.patch.object(pretrained, "PART_BYTES", 1),
+        mock.patch.object(matrix, "PART_BYTES", 1),
         mock.patch.object(Draft, "assign", slow_assign),
     ):
         return convert(model, store)(ALL)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from embank._checkpoint import Checkpoint
+from embank._provenance import provenances_of
 from embank.errors import InvalidArgumentError, NotFoundError
 from embank.formats._dtypes import Array, fits, from_float32, to_float32, with_lost_digits
 from embank.formats._exporting._stored_table import ROWS, StoredTable
@@ -67,7 +68,9 @@ class Model:
         self.advance: Advance = lambda count: None
         self._checkpoint = checkpoint
 
-        names, self.tensors = checkpoint.tables(), self._other_tensors()
+        names = checkpoint.tables()
+        known = provenances_of(checkpoint, names)
+        self.tensors = self._other_tensors([name for name in names if known[name].is_dense_import])
         if request.only:
             require_matches(request.only, names + [t.name for t in self.tensors], checkpoint.path)
             names = [name for name in names if matches(request.only, name)]
@@ -76,7 +79,9 @@ class Model:
             if name not in names:
                 raise InvalidArgumentError(f"rows: the export has no table {name!r}")
         new_names = renamed(names, request.rename, checkpoint.path)
-        self.tables = {new_names[name]: StoredTable(checkpoint, name) for name in names}
+        self.tables = {
+            new_names[name]: StoredTable(checkpoint, name, known[name].paddings) for name in names
+        }
 
     def survey(self, progress: bool | None) -> None:
         with progress_bar(progress, "check", None) as advance:
@@ -145,11 +150,14 @@ class Model:
         if dense and dense["steps"] and (slots := slot_widths(dense["optimizer"], 1)):
             self.report.warn(f"left out: the slots {listed(list(slots))} of the dense parameters")
 
-    def _other_tensors(self) -> list[OtherTensor]:
+    def _other_tensors(self, superseded: list[str]) -> list[OtherTensor]:
+        """`superseded` names the tables that have taken over from a dense parameter."""
         try:
             dense = dict(self._checkpoint.pull_dense() or {})
         except NotFoundError:
             dense = {}
+        for name in superseded:
+            dense.pop(name if name in dense else f"{name}.weight", None)
         tensors = []
         for key, old in self.origin.tensors.items():
             values, dtype = self.origin.kept(key), old.dtype

@@ -1,7 +1,7 @@
 """A table of a checkpoint, as an export reads it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -18,9 +18,13 @@ ROWS = "rows"  # Names the rows themselves, among the slots.
 
 
 class StoredTable:
-    """`survey` scans it once, and sets the `count` of its ids, the `low`est and the `high`est."""
+    """`survey` scans it once, and sets the `count` of its ids, the `low`est and the `high`est.
 
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+    The rows of its layers' `paddings` are zeros, as those layers read them. A stored one stays
+    if another layer reads it as it is.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, name: str, paddings: Collection[int | None]) -> None:
         table = checkpoint.table(name)
         self.name, self.spec, self.steps = name, table.spec, table.steps
         self.slots = slot_widths(self.spec.optimizer, self.spec.dim)
@@ -28,6 +32,8 @@ class StoredTable:
         self.count, self.low, self.high = 0, 0, -1
         self.inexact: set[str] = set()
         self._checkpoint = checkpoint
+        self._unstored_zeros = [each for each in paddings if each is not None]
+        self._stored_zeros = self._unstored_zeros if len(paddings) == 1 else []
 
     def survey(self, dtypes: Mapping[str, str], advance: Advance) -> None:
         """Also finds which of the rows and slots are `inexact` in the `dtypes` given for them."""
@@ -46,7 +52,7 @@ class StoredTable:
             waiting: list[Rows] = []
             count = 0
             for page in filter(len, view.table(self.name).scan()):
-                waiting.append(page)
+                waiting.append(_with_zeros(page, self._stored_zeros))
                 count += len(page)
                 advance(len(page) * self.row_bytes)
                 if count * (8 + self.row_bytes) >= 2 * BLOCK_BYTES:
@@ -65,11 +71,18 @@ class StoredTable:
         names = ("optimizer", "initializer", "seed", "dtype")
         options = {name: getattr(self.spec, name) for name in names}
         with _sources.open(shards=1) as store:
-            yield store.create_table(self.name, self.spec.dim, device="cpu", **options).retrieve
+            empty = store.create_table(self.name, self.spec.dim, device="cpu", **options)
+            yield lambda ids: _with_zeros(empty.retrieve(ids), self._unstored_zeros)
 
 
 def parts_of(page: Rows) -> dict[str, Floats]:
     return {ROWS: page.rows, **page.slots}
+
+
+def _with_zeros(page: Rows, ids: list[int]) -> Rows:
+    if ids:
+        page.rows[np.isin(page.ids, ids)] = 0
+    return page
 
 
 def _merged(pages: list[Rows]) -> Rows:

@@ -1,13 +1,15 @@
 """Swaps a model's `torch.nn` embedding layers for embank's."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 import embank
-from embank._layer_tables import Source
+from embank._layer_tables import Source, layer_source
+from embank._pretrained import Model, note_reader
+from embank._pretrained.readers import Variable, result_variable
 from embank.torch._converting import torchrec
 from embank.torch._converting.in_backward import carry_over
 from embank.torch._converting.obstacles import TorchLayer, layers_to_swap, ties
@@ -15,7 +17,9 @@ from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._converting.subclasses import keep_own_parts
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
+from embank.torch._handle import TableHandle
 from embank.torch._holders import note_replaced
+from embank.torch._layer import TableLayer
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 
@@ -27,67 +31,133 @@ def convert(
     *,
     prefix: str = "",
     exclude: str | Iterable[str] = (),
+    reuse: bool = False,
     **table_options: Any,
 ) -> Any:
     """Swaps the `nn.Embedding` and `nn.EmbeddingBag` layers of `model`, and returns the model.
 
-    A table's name is `prefix` and its layer's path. Weights are copied only into tables that this
-    call creates. The modules at the paths in `exclude` stay, with all that is in them. A layer that
-    would behave differently is refused before anything changes. Other keywords go to
-    `store.create_table`. A checkpoint must have the tables already, and gives frozen layers.
+    A table's name is `prefix` and its layer's path, or that and ".weight" if it was imported so.
+    Weights are copied only into tables that are new or empty. A table of another model is a
+    `ConflictError`, unless `reuse` says that its rows are meant for this one.
+
+    The modules at the paths in `exclude` stay, with all that is in them. A layer that would behave
+    differently is refused before anything changes. Other keywords go to `store.create_table`. A
+    checkpoint must have the tables already, and gives frozen layers.
     """
-    layers = layers_to_swap(model, exclude)
-    tied_heads = ties(model, layers)
-    options = {"optimizer": optimizer, **table_options}
-    sharing: dict[int, list[str]] = {}
+    layers, store = layers_to_swap(model, exclude), layer_source(store)
+    variable, heads = result_variable(model), ties(model, layers)
+    sources = _sources(model, store, layers, prefix, {"optimizer": optimizer, **table_options})
+    copy_tables(store, list(sources), _description(model, prefix, variable), reuse=reuse)
+    swaps: dict[nn.Module, nn.Module] = {}
+    weights: dict[int, nn.Parameter] = {}
+    for source, sharing in sources.items():
+        weight = sharing[0].weight
+        if source.is_dense_import and isinstance(store, embank.Checkpoint):
+            weights[id(weight)] = _load_in_place(source, sharing)
+            continue
+        counterparts = _counterparts(source, store, sharing)
+        swaps.update(zip(sharing, counterparts, strict=True))
+        weights[id(weight)] = counterparts[0].handles[source.name]
+        note_reader(store, source, counterparts[0], swaps.get(model, model), variable)
+    for module, name, weight in heads.values():
+        setattr(swaps.get(module, module), name, weights[id(weight)])
     for path, layer in layers.items():
-        sharing.setdefault(id(layer.weight), []).append(path)
-    sources: dict[int, Pretrained] = {}
-    for weight, paths in sharing.items():
-        modes = [layers[path].mode for path in paths if isinstance(layers[path], nn.EmbeddingBag)]
-        # Without torch.compile's wrapper, so that compiling does not change the table's name.
-        path = ".".join(part for part in paths[0].split(".") if part != "_orig_mod")
-        name, combiner = prefix + (path or ROOT_NAME), str(modes[0]) if modes else None
-        sources[weight] = Pretrained(name, layers[paths[0]].weight, combiner, options)
-    copy_tables(store, list(sources.values()))
-    swaps: dict[nn.Module, Embedding | EmbeddingBag] = {
-        layer: _counterpart(layer, store, sources[id(layer.weight)].name, options)
-        for layer in dict.fromkeys(layers.values())
-    }
-    for paths in sharing.values():
-        first, *tied = (swaps[layers[path]] for path in paths)
-        handle = first.handles[first.table.name]
-        note_replaced(handle, layers[paths[0]].weight)
-        carry_over(layers[paths[0]].weight, handle)
-        for layer in tied:
-            layer.weight = handle
-    for old, new in swaps.items():
-        keep_own_parts(old, new)
-    for name, module, layer in tied_heads:
-        attribute = name.rpartition(".")[2]
-        setattr(swaps.get(module, module), attribute, swaps[layer].weight)
-    for source in sources.values():
-        if not len(store.table(source.name)):
-            warnings.warn(
-                f"table {source.name!r} was there already, so it has none of the model's weights",
-                stacklevel=2,
-            )
-    for path, layer in layers.items():
-        if path:
-            parent, _, attribute = path.rpartition(".")
+        if path and layer in swaps:
+            parent, _, name = path.rpartition(".")
             holder = model.get_submodule(parent)
-            swaps.get(holder, holder).register_module(attribute, swaps[layer])
+            swaps.get(holder, holder).register_module(name, swaps[layer])
     torchrec.join(model)
     return swaps.get(model, model)
 
 
-def _counterpart(
-    layer: TorchLayer, store: Source, name: str, table_options: dict[str, Any]
-) -> Embedding | EmbeddingBag:
-    options = {"padding_idx": layer.padding_idx, **table_options}
-    kind: type[Embedding | EmbeddingBag] = Embedding
-    if isinstance(layer, nn.EmbeddingBag):
-        kind = EmbeddingBag
-        options.update(mode=layer.mode, include_last_offset=layer.include_last_offset)
-    frozen = not layer.weight.requires_grad or isinstance(store, embank.Checkpoint)
-    return kind.from_pretrained(store, name, layer.weight, frozen, **options).train(layer.training)
+def _sources(
+    model: nn.Module,
+    store: Source,
+    layers: dict[str, TorchLayer],
+    prefix: str,
+    options: dict[str, Any],
+) -> dict[Pretrained, list[TorchLayer]]:
+    """A source for each weight, with the layers that share it."""
+    paths_by_weight: dict[int, list[str]] = {}
+    for path, layer in layers.items():
+        paths_by_weight.setdefault(id(layer.weight), []).append(path)
+    heads, initializers = ties(model, layers), torchrec.initializers(model)
+    sources = {}
+    for paths in paths_by_weight.values():
+        sharing = list(dict.fromkeys(layers[path] for path in paths))
+        weight = sharing[0].weight
+        head_keys = [key for key, tie in heads.items() if tie.weight is weight]
+        keys = [*(f"{path}.weight".lstrip(".") for path in paths), *head_keys]
+        source = Pretrained(
+            prefix + (_uncompiled(paths[0]) or ROOT_NAME),
+            weight,
+            next((str(each.mode) for each in sharing if isinstance(each, nn.EmbeddingBag)), None),
+            options,
+            frozen=not weight.requires_grad or isinstance(store, embank.Checkpoint),
+            imported_as=[prefix + _uncompiled(key) for key in keys],
+        )
+        source.is_tied = bool(head_keys)
+        if source.is_tied and source.vocabulary_size != source.rows:
+            raise source.error(
+                f"its weight is tied to {head_keys[0]!r}, and so has {source.rows} rows"
+            )
+        initializer = initializers.get(sharing[0], embank.Normal(0, 1))
+        is_unknown = isinstance(initializer, str)
+        source.initializer = f"{initializer}. Pass initializer=" if is_unknown else initializer
+        if head_keys or len(sharing) > 1:  # Others read and train what is padding to one layer.
+            source.zero_rows = [e.padding_idx for e in sharing if e.padding_idx is not None]
+        sources[source] = sharing
+    return sources
+
+
+def _uncompiled(path: str) -> str:
+    """Without torch.compile's wrapper, so that compiling does not change a table's name."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def _description(model: nn.Module, prefix: str, variable: Variable | None) -> Model:
+    """It is the same whichever layers are excluded, or have been converted before."""
+    matrices = {
+        id(getattr(m, "weight", None)) for m in model.modules() if isinstance(m, TorchLayer)
+    }
+    shapes = sorted(
+        (_uncompiled(name), [] if isinstance(each, nn.UninitializedParameter) else [*each.shape])
+        for name, each in model.named_parameters()
+        if id(each) not in matrices and not isinstance(each, TableHandle)
+    )
+    is_evaluator = not model.training or not any(each.requires_grad for each in model.parameters())
+    name = type(getattr(model, "_orig_mod", model)).__name__
+    return Model(name, shapes, is_evaluator, bool(prefix), variable)
+
+
+def _counterparts(source: Pretrained, store: Source, sharing: list[TorchLayer]) -> list[TableLayer]:
+    counterparts: list[TableLayer] = []
+    for old in sharing:
+        new: TableLayer
+        if isinstance(old, nn.EmbeddingBag):
+            options = {"mode": old.mode, "include_last_offset": old.include_last_offset}
+            new = source.open_layer(EmbeddingBag, store, old.padding_idx, **options)
+        else:
+            new = source.open_layer(Embedding, store, old.padding_idx)
+        new.train(old.training)
+        vars(new)["_converted_rows"] = source.rows  # For `to_torch`, if the table has no limit.
+        if counterparts:
+            new.weight = counterparts[0].handles[source.name]
+        keep_own_parts(old, new)
+        counterparts.append(new)
+    handle = counterparts[0].handles[source.name]
+    note_replaced(handle, sharing[0].weight)
+    carry_over(sharing[0].weight, handle)
+    return counterparts
+
+
+def _load_in_place(source: Pretrained, sharing: list[TorchLayer]) -> nn.Parameter:
+    """A checkpoint cannot take a new table, so its dense parameter stays in torch's layers."""
+    old = sharing[0].weight
+    values = torch.tensor(
+        source.matrix, dtype=old.dtype, device="cpu" if old.is_meta else old.device
+    )
+    weight = nn.Parameter(values, requires_grad=False)
+    for layer in sharing:
+        layer.weight = weight
+    return weight

@@ -1,6 +1,7 @@
 """Finds the layers that `convert` is to swap, and refuses those that would behave differently."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import nn
 
@@ -22,6 +23,12 @@ _HOOKS = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+
+
+class Tie(NamedTuple):
+    module: nn.Module
+    name: str
+    weight: nn.Parameter
 
 
 def layers_to_swap(model: nn.Module, exclude: str | Iterable[str]) -> dict[str, TorchLayer]:
@@ -51,10 +58,11 @@ def layers_to_swap(model: nn.Module, exclude: str | Iterable[str]) -> dict[str, 
     for layer in layers.values():
         if cause := _obstacle(layer):
             raise _refusal(layers, layer, cause)
-    for name, module, layer in ties(model, layers):
+    for name, (module, _, weight) in ties(model, layers).items():
+        layer = next(each for each in layers.values() if each.weight is weight)
         if module in kept:
             raise _refusal(layers, layer, f"its weight is tied to {name!r}, which stays in torch")
-        if layer.weight.numel() > MAX_MATRIX_NUMBERS:
+        if weight.numel() > MAX_MATRIX_NUMBERS:
             cause = f"has more than {MAX_MATRIX_NUMBERS:,} numbers, too many to use as one tensor"
             raise _refusal(layers, layer, f"its weight is tied to {name!r}, and {cause}")
     if layers and (found := find_stray_reference(model, list(dict.fromkeys(layers.values())))):
@@ -62,17 +70,15 @@ def layers_to_swap(model: nn.Module, exclude: str | Iterable[str]) -> dict[str, 
     return layers
 
 
-def ties(
-    model: nn.Module, layers: dict[str, TorchLayer]
-) -> list[tuple[str, nn.Module, TorchLayer]]:
-    """Each parameter of another module that is a layer's weight: its path, module and layer."""
-    by_weight = {id(layer.weight): layer for layer in layers.values()}
-    return [
-        (f"{path}.{name}".lstrip("."), module, by_weight[id(parameter)])
+def ties(model: nn.Module, layers: dict[str, TorchLayer]) -> dict[str, Tie]:
+    """By their paths, the parameters of other modules that are the weight of one of `layers`."""
+    weights = {id(layer.weight) for layer in layers.values()}
+    return {
+        f"{path}.{name}".lstrip("."): Tie(module, name, parameter)
         for path, module in model.named_modules(remove_duplicate=False)
-        for name, parameter in module._parameters.items()
-        if id(parameter) in by_weight and not (path in layers and name == "weight")
-    ]
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if id(parameter) in weights and not (path in layers and name == "weight")
+    }
 
 
 def _obstacle(layer: TorchLayer) -> str | None:
@@ -86,15 +92,14 @@ def _obstacle(layer: TorchLayer) -> str | None:
         return "its forward method has been replaced"
     if type(layer._parameters.get("weight")) is not nn.Parameter:
         return "it has no plain weight, or computes it"
-    if any(getattr(layer, hooks) for hooks in _HOOKS) or layer.weight._backward_hooks:
-        return "its hooks would be lost"
-    if getattr(layer.weight, "_post_accumulate_grad_hooks", None):
+    weight_hooks = layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks
+    if weight_hooks or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "its hooks would be lost"
     return subclasses.obstacle(layer)
 
 
 def _refusal(layers: dict[str, TorchLayer], layer: nn.Module, cause: str) -> Exception:
-    paths = [path for path, each in layers.items() if each.weight is layer.weight or each is layer]
+    paths = [path for path, each in layers.items() if each is layer or each.weight is layer.weight]
     path = next(path for path, each in layers.items() if each is layer)
     return embank.InvalidArgumentError(
         f"layer {path!r} cannot be converted: {cause}. To leave it, pass exclude={paths}"

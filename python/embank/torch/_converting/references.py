@@ -26,7 +26,7 @@ _BOUNDARIES = (
 def find_stray_reference(
     model: nn.Module, layers: Collection[nn.Module]
 ) -> tuple[nn.Module, str] | None:
-    """One of `layers` that the model reaches other than as a submodule or a tied parameter, and how.
+    """One of `layers` that the model also reaches by another way, and which way that is.
 
     Registered submodules and parameters are no obstacle, since `convert` replaces them.
     """

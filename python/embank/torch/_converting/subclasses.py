@@ -21,12 +21,11 @@ _OPTIONS = frozenset(
 )
 # What embank's layers put into their instances.
 _STATE = frozenset(("store", "table", "tables", "dims", "handles", "max_sequence_length"))
-_MODULE_STATE = frozenset(vars(nn.Module()))
+MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 class _Kept:
     original_class: type[nn.Module]
-    own_names: list[str]  # Of the attributes that came from the original layer.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle cannot find a class by its name if it was made at run time.
@@ -57,15 +56,17 @@ def keep_own_parts(old: nn.Module, new: TableLayer) -> None:
     if type(old) not in (nn.Embedding, nn.EmbeddingBag):
         new.__class__ = _converted(type(old))
         vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
-    vars(new).update({name: vars(old)[name] for name in names}, own_names=names)
+    vars(new).update({name: vars(old)[name] for name in names}, _kept_names=names)
     for kind in _MEMBERS:
         vars(new)[kind].update({k: v for k, v in vars(old)[kind].items() if k != "weight"})
     new._non_persistent_buffers_set.update(old._non_persistent_buffers_set)
 
 
 def own_parts(layer: nn.Module) -> dict[str, Any]:
-    """The attributes that `keep_own_parts` gave to `layer`."""
-    return {k: vars(layer)[k] for k in vars(layer).get("own_names", ()) if k in vars(layer)}
+    """The attributes that `keep_own_parts` or the program gave to one of embank's layers."""
+    kept = vars(layer).get("_kept_names", ())
+    names = (name for name in _own_names(layer) if name in kept or not name.startswith("_"))
+    return {name: vars(layer)[name] for name in names if name not in _STATE}
 
 
 def original_class(layer: nn.Module) -> type[nn.Module] | None:
@@ -73,7 +74,7 @@ def original_class(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def _own_names(layer: nn.Module) -> list[str]:
-    return [name for name in vars(layer) if name not in _MODULE_STATE and name not in _OPTIONS]
+    return [name for name in vars(layer) if name not in MODULE_STATE and name not in _OPTIONS]
 
 
 def _kinds(original: type[nn.Module]) -> tuple[type[nn.Module], type[nn.Module]]:

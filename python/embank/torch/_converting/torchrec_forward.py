@@ -17,6 +17,7 @@ from embank.torch._inputs import BagInput
 from embank.torch._jagged import Jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, layers_of, store_side
 from embank.torch._reads import Read, read_bags, read_rows
+from embank.torch._tracing import refuse_tracing
 
 _TENSORS = "torchrec.sparse.jagged_tensor"
 
@@ -72,8 +73,19 @@ class OnePull(abc.ABC):
         """Starts the pull for a later call with equal features, which gets the rows of now."""
         uses = [use for use in self._uses() if use.joins]
         if uses:
-            bags = self._bags(_as_keyed(features), uses, CPU)
+            bags = self._bags(self._as_keyed(features), uses, CPU)
             uses[0].layer._prefetch([self._read(use.layer, bags[use.feature]) for use in uses])
+
+    def _as_keyed(self, features: Any) -> Any:
+        refuse_tracing(next(iter(getattr(self, self._layers_name))))  # A tracer's batch is a proxy.
+        if is_keyed_jagged_tensor(features):
+            return features
+        batch = importlib.import_module("torchrec.sparse.tensor_dict").maybe_td_to_kjt(features)
+        if not is_keyed_jagged_tensor(batch):
+            raise embank.InvalidArgumentError(
+                f"the features must be a KeyedJaggedTensor, not a {type(features).__name__}"
+            )
+        return batch
 
     def _was_on_meta(self) -> bool:
         return torch.device(self._device).type == "meta"
@@ -138,7 +150,7 @@ class PooledPull(OnePull):
     def forward(self, features: Any) -> Any:
         """TorchRec's `KeyedTensor` for its `KeyedJaggedTensor`."""
         pooled = []
-        for rows, bags in self._look_up(_as_keyed(features)):
+        for rows, bags in self._look_up(self._as_keyed(features)):
             examples = bags.bag_of_each_example
             pooled.append(
                 rows if examples is None else rows.index_select(0, examples.to(rows.device))
@@ -180,7 +192,7 @@ class SequencePull(OnePull):
     @never_compiled
     def forward(self, features: Any) -> dict[str, Any]:
         """One of TorchRec's `JaggedTensor`s for each feature of its `KeyedJaggedTensor`."""
-        batch, jagged = _as_keyed(features), importlib.import_module(_TENSORS).JaggedTensor
+        batch, jagged = self._as_keyed(features), importlib.import_module(_TENSORS).JaggedTensor
         names = (name for names in self._embedding_names_by_table for name in names)
         lengths, ids = batch.lengths(), batch.values()
         return {
@@ -200,17 +212,6 @@ class SequencePull(OnePull):
 
     def _call(self, layer: nn.Module, bags: Jagged, device: torch.device) -> Any:
         return layer(input=bags.ids.to(device))
-
-
-def _as_keyed(features: Any) -> Any:
-    if is_keyed_jagged_tensor(features):
-        return features
-    batch = importlib.import_module("torchrec.sparse.tensor_dict").maybe_td_to_kjt(features)
-    if not is_keyed_jagged_tensor(batch):
-        raise embank.InvalidArgumentError(
-            f"the features must be a KeyedJaggedTensor, not a {type(features).__name__}"
-        )
-    return batch
 
 
 def _is_intercepted(layer: nn.Module) -> bool:

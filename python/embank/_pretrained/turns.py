@@ -7,7 +7,7 @@ spares the node from holding them all at once. The drafts of a name are the queu
 import time
 from collections.abc import Collection
 
-import embank
+from embank._store import Store
 
 POLL_SECONDS = 0.1
 IDLE_POLLS = 100  # A draft that gets no rows for this many polls is passed over.
@@ -15,10 +15,10 @@ FIRST_RANK_POLLS = 300  # How long other ranks leave the copy to a rank 0 that m
 
 
 class Turns:
-    """Watches the tables of these names, and their drafts."""
+    """Watches tables of these names, and their drafts. An `empty` one counts once it has rows."""
 
-    def __init__(self, store: embank.Store, names: Collection[str]) -> None:
-        self._store, self._names = store, set(names)
+    def __init__(self, store: Store, names: Collection[str], empty: Collection[str]) -> None:
+        self._store, self._names, self._empty = store, set(names), empty
         self._published: set[str] = set()
         self._drafts: dict[int, tuple[str, int]] = {}  # By id: the name, and the number of rows.
         self._stalled: dict[int, tuple[str, int]] = {}
@@ -62,5 +62,8 @@ class Turns:
             if draft["name"] in self._names
         }
         self._idle_polls = self._idle_polls + 1 if drafts == self._drafts else 0
-        self._published, self._drafts = self._names.intersection(status["tables"]), drafts
+        there = (
+            n for n, table in status["tables"].items() if table["rows"] or n not in self._empty
+        )
+        self._published, self._drafts = self._names.intersection(there), drafts
         return self._idle_polls
