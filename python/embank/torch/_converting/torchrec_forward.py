@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import abc
 import importlib
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 import embank
 from embank.torch._dispatch import never_compiled
@@ -15,10 +15,11 @@ from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._inputs import BagInput
 from embank.torch._jagged import Jagged, is_keyed_jagged_tensor, split_by_key
-from embank.torch._layer import CPU, Layer, layers_of, store_side
+from embank.torch._layer import CPU, Layer, store_side
 from embank.torch._reads import Read, read_bags, read_rows
 from embank.torch._tracing import refuse_tracing
 
+_PIPELINES = "torchrec.distributed.train_pipeline"
 _TENSORS = "torchrec.sparse.jagged_tensor"
 
 
@@ -52,7 +53,8 @@ class OnePull(abc.ABC):
         """As in TorchRec, but a collection that was made on the meta device has left it."""
         if not self._was_on_meta():
             return self._device
-        return layers_of(getattr(self, self._layers_name))[0]._placement.device
+        weights = getattr(self, self._layers_name).parameters()
+        return next((each.device for each in weights if not each.is_meta), self._device)
 
     def reset_parameters(self) -> None:
         """As in TorchRec, it does nothing for a collection that was made on the meta device."""
@@ -67,6 +69,18 @@ class OnePull(abc.ABC):
                 "Convert the whole model, with the modules that wrap the collection"
             )
         return super().__getattr__(name)  # type: ignore[misc]
+
+    @never_compiled
+    def forward(self, features: Any) -> Any:
+        """TorchRec's own output for its `KeyedJaggedTensor`."""
+        if isinstance(features, fx.Proxy) and type(features.tracer).__module__.startswith(
+            _PIPELINES
+        ):
+            # A pipeline traces the model only to find sharded modules, and then runs the model.
+            tracer = cast(fx.Tracer, features.tracer)
+            path = tracer.path_of_module(cast(nn.Module, self))
+            return tracer.create_proxy("call_module", path, (features,), {})
+        return self._output(self._as_keyed(features))
 
     @never_compiled
     def prefetch(self, features: Any) -> None:
@@ -126,6 +140,10 @@ class OnePull(abc.ABC):
         return results
 
     @abc.abstractmethod
+    def _output(self, batch: Any) -> Any:
+        """What `forward` gives."""
+
+    @abc.abstractmethod
     def _is_plain(self, layer: nn.Module) -> bool:
         """Whether it is a layer of ours, set up as TorchRec sets up its own."""
 
@@ -139,18 +157,16 @@ class OnePull(abc.ABC):
 
 
 class PooledPull(OnePull):
-    """For an `EmbeddingBagCollection`."""
+    """For an `EmbeddingBagCollection`, which gives a `KeyedTensor`."""
 
     _layers_name, _configs_name = "embedding_bags", "_embedding_bag_configs"
     _is_weighted: bool
     _embedding_names: list[str]
     _lengths_per_embedding: list[int]
 
-    @never_compiled
-    def forward(self, features: Any) -> Any:
-        """TorchRec's `KeyedTensor` for its `KeyedJaggedTensor`."""
+    def _output(self, batch: Any) -> Any:
         pooled = []
-        for rows, bags in self._look_up(self._as_keyed(features)):
+        for rows, bags in self._look_up(batch):
             examples = bags.bag_of_each_example
             pooled.append(
                 rows if examples is None else rows.index_select(0, examples.to(rows.device))
@@ -183,16 +199,14 @@ class PooledPull(OnePull):
 
 
 class SequencePull(OnePull):
-    """For an `EmbeddingCollection`."""
+    """For an `EmbeddingCollection`, which gives a `JaggedTensor` for each feature."""
 
     _layers_name, _configs_name = "embeddings", "_embedding_configs"
     _need_indices: bool
     _embedding_names_by_table: list[list[str]]
 
-    @never_compiled
-    def forward(self, features: Any) -> dict[str, Any]:
-        """One of TorchRec's `JaggedTensor`s for each feature of its `KeyedJaggedTensor`."""
-        batch, jagged = self._as_keyed(features), importlib.import_module(_TENSORS).JaggedTensor
+    def _output(self, batch: Any) -> dict[str, Any]:
+        jagged = importlib.import_module(_TENSORS).JaggedTensor
         names = (name for names in self._embedding_names_by_table for name in names)
         lengths, ids = batch.lengths(), batch.values()
         return {
