@@ -54,10 +54,11 @@ def summed_for_all_ranks(handle: TableHandle) -> Sums:
                 raise _late(handle, "give their gradients", _READ_ALONE)
             _exchange(handle, reads=True)
         gradient.read_after = last_backward()
-    elif twins := [each.gradient for each in handle.twins() if each.gradient is not None]:
-        # The first that is read after a backward pass gets the sum, and the others stay empty.
-        for twin in twins if any(each.entries for each in (gradient, *twins)) else ():
-            gradient.take_from(twin)
+    elif (twins := handle.twins()) and _has_rows(gradient):
+        # The first that is read gets the sum, and the others then have nothing to take it back for.
+        for twin in twins:
+            if twin.gradient is not None and _has_rows(twin.gradient):
+                gradient.take_from(twin.gradient)
     return gradient.summed(handle.ranks_to_average())
 
 
@@ -85,6 +86,10 @@ def share_overflow(handles: list[TableHandle], found_inf: torch.Tensor) -> None:
         found_inf.fill_(1)
         # There will be no step at which to serve a rank that logs the gradients.
         _exchange(handles[0], reads=False)
+
+
+def _has_rows(gradient: Gradient) -> bool:
+    return any(map(len, gradient.tensors()))
 
 
 def _share_scale(handles: list[TableHandle]) -> bool:
