@@ -53,6 +53,18 @@ class Tied(nn.Module):
         return self.head(self.words(ids))
 
 
+class Listed(nn.Module):
+    """Calls its layer from where torch does not see it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.words, self.features = layer, [Box(layer)]
+
+    def forward(self, ids):
+        assert isinstance(self.features[0].content, nn.Embedding)
+        return self.features[0].content(ids)
+
+
 def outputs_while_training(model):
     optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.05), []
     for _ in range(3):
@@ -69,6 +81,8 @@ def outputs_while_training(model):
         lambda: Tied(nn.Embedding(ROWS, DIM, padding_idx=3)),
         lambda: Tied(Scaled()),
         Scaled,
+        lambda: Listed(nn.Embedding(ROWS, DIM)),
+        lambda: Listed(Scaled()),
         lambda: Positions(ROWS, DIM),
         lambda: Bags(ROWS, DIM),
     ],
@@ -118,9 +132,6 @@ HOLDERS = {
     "object": lambda layer: Box(layer.weight),
     "closure": lambda layer: closure_over(layer.weight),
     "partial": lambda layer: functools.partial(nn.functional.linear, weight=layer.weight),
-    "generator": lambda layer: layer.parameters(),
-    "layer": lambda layer: [layer],
-    "method": lambda layer: layer.forward,
     "view": lambda layer: layer.weight[2:].T,
     "data": lambda layer: layer.weight.data[-1, -1],
     "parameter": lambda layer: nn.Parameter(layer.weight.data[1:]),

@@ -1,5 +1,7 @@
 """Swaps a model's `torch.nn` embedding layers for embank's."""
 
+import copy
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +16,7 @@ from embank.torch._converting import torchrec
 from embank.torch._converting.in_backward import carry_over
 from embank.torch._converting.obstacles import TorchLayer, layers_to_swap, ties
 from embank.torch._converting.pretrained import Pretrained, copy_tables
-from embank.torch._converting.subclasses import keep_own_parts
+from embank.torch._converting.subclasses import keep_own_parts, rebuild
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._handle import TableHandle
@@ -44,7 +46,8 @@ def convert(
     differently is refused before anything changes. Other keywords go to `store.create_table`. A
     checkpoint must have the tables already, and gives frozen layers.
     """
-    layers, store = layers_to_swap(model, exclude), layer_source(store)
+    layers, held_layers = layers_to_swap(model, exclude)
+    store = layer_source(store)
     variable, heads = result_variable(model), ties(model, layers)
     sources = _sources(model, store, layers, prefix, {"optimizer": optimizer, **table_options})
     copy_tables(store, list(sources), _description(model, prefix, variable), reuse=reuse)
@@ -55,7 +58,7 @@ def convert(
         if source.is_dense_import and isinstance(store, embank.Checkpoint):
             weights[id(weight)] = _load_in_place(source, sharing)
             continue
-        counterparts = _counterparts(source, store, sharing)
+        counterparts = _counterparts(source, store, sharing, held_layers)
         swaps.update(zip(sharing, counterparts, strict=True))
         weights[id(weight)] = counterparts[0].handles[source.name]
         note_reader(store, source, counterparts[0], swaps.get(model, model), variable)
@@ -130,24 +133,27 @@ def _description(model: nn.Module, prefix: str, variable: Variable | None) -> Mo
     return Model(name, shapes, is_evaluator, bool(prefix), variable)
 
 
-def _counterparts(source: Pretrained, store: Source, sharing: list[TorchLayer]) -> list[TableLayer]:
+def _counterparts(
+    source: Pretrained, store: Source, sharing: list[TorchLayer], held_layers: set[nn.Module]
+) -> list[TableLayer]:
+    weight = sharing[0].weight
     counterparts: list[TableLayer] = []
-    for old in sharing:
-        new: TableLayer
+    for layer in sharing:
+        old, options = copy.copy(layer), {}
+        make: Any = Embedding
         if isinstance(old, nn.EmbeddingBag):
+            make = EmbeddingBag
             options = {"mode": old.mode, "include_last_offset": old.include_last_offset}
-            new = source.open_layer(EmbeddingBag, store, old.padding_idx, **options)
-        else:
-            new = source.open_layer(Embedding, store, old.padding_idx)
-        new.train(old.training)
+        if layer in held_layers:  # No swap would reach its holders, so the object itself changes.
+            make = functools.partial(rebuild, layer, make)
+        new = source.open_layer(make, store, old.padding_idx, **options).train(old.training)
         vars(new)["_converted_rows"] = source.rows  # For `to_torch`, if the table has no limit.
         if counterparts:
             new.weight = counterparts[0].handles[source.name]
-        keep_own_parts(old, new)
+        keep_own_parts(old, new, keeps_class=layer in held_layers)
         counterparts.append(new)
-    handle = counterparts[0].handles[source.name]
-    note_replaced(handle, sharing[0].weight)
-    carry_over(sharing[0].weight, handle)
+    note_replaced(counterparts[0].handles[source.name], weight)
+    carry_over(weight, counterparts[0].handles[source.name])
     return counterparts
 
 

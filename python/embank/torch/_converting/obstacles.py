@@ -7,7 +7,7 @@ from torch import nn
 
 import embank
 from embank.torch._converting import subclasses, torchrec
-from embank.torch._converting.references import find_stray_reference
+from embank.torch._converting.references import References
 from embank.torch._dispatch import MAX_MATRIX_NUMBERS
 from embank.torch._layer import Layer
 
@@ -31,8 +31,10 @@ class Tie(NamedTuple):
     weight: nn.Parameter
 
 
-def layers_to_swap(model: nn.Module, exclude: str | Iterable[str]) -> dict[str, TorchLayer]:
-    """The layers, under every path that leads to them."""
+def layers_to_swap(
+    model: nn.Module, exclude: str | Iterable[str]
+) -> tuple[dict[str, TorchLayer], set[nn.Module]]:
+    """The layers under every path that leads to them, and those that are also held elsewhere."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
@@ -65,9 +67,10 @@ def layers_to_swap(model: nn.Module, exclude: str | Iterable[str]) -> dict[str, 
         if weight.numel() > MAX_MATRIX_NUMBERS:
             cause = f"has more than {MAX_MATRIX_NUMBERS:,} numbers, too many to use as one tensor"
             raise _refusal(layers, layer, f"its weight is tied to {name!r}, and {cause}")
-    if layers and (found := find_stray_reference(model, list(dict.fromkeys(layers.values())))):
-        raise _refusal(layers, *found)
-    return layers
+    references = References(model, list(dict.fromkeys(layers.values())))
+    for each, cause in references.obstacles.items():
+        raise _refusal(layers, each, cause)
+    return layers, references.held_layers
 
 
 def ties(model: nn.Module, layers: dict[str, TorchLayer]) -> dict[str, Tie]:

@@ -1,6 +1,6 @@
 """What torch adds to the copy of a weight matrix: tensors, ranks, and a layer's placement."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -45,7 +45,11 @@ class Pretrained(_pretrained.Pretrained):
         return layer
 
     def open_layer(
-        self, kind: type[TableLayerT], store: Source, padding_idx: int | None, **options: Any
+        self,
+        kind: Callable[..., TableLayerT],
+        store: Source,
+        padding_idx: int | None,
+        **options: Any,
     ) -> TableLayerT:
         """As in torch, the layer reads its padding's own row, if the table has one."""
         padding = padding_id(padding_idx, self.vocabulary_size, self.name)

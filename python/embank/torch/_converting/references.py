@@ -1,4 +1,4 @@
-"""Finds what a model holds of a layer that `convert` could not swap: it would go stale."""
+"""Finds what a model holds of its embedding layers in places that `convert` cannot swap."""
 
 import gc
 import logging
@@ -23,44 +23,41 @@ _BOUNDARIES = (
 )
 
 
-def find_stray_reference(
-    model: nn.Module, layers: Collection[nn.Module]
-) -> tuple[nn.Module, str] | None:
-    """One of `layers` that the model also reaches by another way, and which way that is.
+class References:
+    """What the model reaches of `layers`, other than as submodules and tied parameters."""
 
-    Registered submodules and parameters are no obstacle, since `convert` replaces them.
-    """
-    owners = {id(each): layer for layer in layers for each in (layer, layer.weight)}
-    spans = [(layer, span) for layer in layers if (span := _span(layer.get_parameter("weight")))]
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(path, recurse=False):
+    def __init__(self, model: nn.Module, layers: Collection[nn.Module]) -> None:
+        self.held_layers: set[nn.Module] = set()  # Such as those in a plain list.
+        self.obstacles: dict[nn.Module, str] = {}  # Where a layer's weight would go stale.
+        weights = {layer: layer.get_parameter("weight") for layer in layers}
+        spans = [(layer, span) for layer, weight in weights.items() if (span := _span(weight))]
+        for name, parameter in model.named_parameters():
             for layer in _overlapping(parameter, spans):
-                if parameter is not layer.weight:
-                    return layer, f"its weight shares memory with {name!r}, a parameter of its own"
-    for name, value in _unregistered(model, owners):
-        if (layer := owners.get(id(value))) is not None:
-            what = "the layer" if value is layer else "its weight"
-            return layer, (
-                f"the model also holds {what} in {name!r}, which would keep the old rows. Take it "
-                "out of there before you convert, and put the new one in afterwards"
-            )
-        if isinstance(value, torch.Tensor):
-            for layer in _overlapping(value, spans):
-                return (
-                    layer,
-                    f"its weight shares memory with {name!r}, which would keep the old rows",
+                if parameter is not weights[layer]:
+                    cause = f"its weight shares memory with {name!r}, a parameter of its own"
+                    self.obstacles.setdefault(layer, cause)
+        for name, value in _unregistered(model, weights) if weights else ():
+            if issubclass(type(value), nn.Module) and value in weights:
+                self.held_layers.add(value)
+            for layer in _overlapping(value, spans) if _is_tensor(value) else ():
+                cause = (
+                    f"the model also holds its weight in {name!r}, which would keep the old rows. "
+                    "Take it out of there before you convert, and put the new one in afterwards"
+                    if value is weights[layer]
+                    else f"its weight shares memory with {name!r}, which would keep the old rows"
                 )
-    return None
+                self.obstacles.setdefault(layer, cause)
 
 
-def _unregistered(model: nn.Module, wanted: Collection[int]) -> Iterator[tuple[str, Any]]:
+def _unregistered(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[tuple[str, Any]]:
     """Every object that the attributes and buffers of the modules lead to, with that attribute."""
-    staying = (module for module in model.modules() if id(module) not in wanted)
     seen: dict[int, Any] = {
         id(each): each
-        for module in staying
+        for module in model.modules()
+        if module not in layers
         for each in (module, vars(module), module._modules, module._parameters)
     }
+    ends = {id(layer) for layer in layers}
     for path, module in model.named_modules():
         for name, attribute in {**vars(module), **module._buffers}.items():
             waiting = [] if name in ("_modules", "_parameters", "_buffers") else [attribute]
@@ -71,13 +68,17 @@ def _unregistered(model: nn.Module, wanted: Collection[int]) -> Iterator[tuple[s
                 if is_container and id(value) not in seen:
                     seen[id(value)] = value
                     yield f"{path}.{name}".lstrip("."), value
-                    waiting += _referents(value)
+                    waiting += [] if id(value) in ends else _referents(value)
+
+
+def _is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)  # isinstance would run the code of a proxy.
 
 
 def _referents(value: Any) -> list[Any]:
-    if isinstance(value, types.FunctionType):  # Its globals are the program's, not the model's.
+    if type(value) is types.FunctionType:  # Its globals are the program's, not the model's.
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-    return [] if isinstance(value, torch.Tensor) else gc.get_referents(value)
+    return [] if _is_tensor(value) else gc.get_referents(value)
 
 
 _Span = tuple[object, int, int]

@@ -50,10 +50,25 @@ def obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def keep_own_parts(old: nn.Module, new: TableLayer) -> None:
-    """Gives `new` the class, attributes, other parameters, buffers and submodules of `old`."""
+def rebuild(layer: Any, kind: type[TableLayer], *args: Any, **options: Any) -> Any:
+    """Makes the object `layer` a new layer of this `kind`. If that fails, it stays as it was."""
+    before = type(layer), vars(layer)
+    try:
+        layer.__dict__, layer.__class__ = {}, kind
+        kind.__init__(layer, *args, **options)
+    except BaseException:
+        layer.__class__, layer.__dict__ = before
+        raise
+    return layer
+
+
+def keep_own_parts(old: nn.Module, new: TableLayer, *, keeps_class: bool) -> None:
+    """Gives `new` the attributes, other parameters, buffers and submodules of `old`.
+
+    It stays an instance of the class of `old` if that is a subclass, or if it `keeps_class`.
+    """
     names = _own_names(old)
-    if type(old) not in (nn.Embedding, nn.EmbeddingBag):
+    if keeps_class or type(old) not in (nn.Embedding, nn.EmbeddingBag):
         new.__class__ = _converted(type(old))
         vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
     vars(new).update({name: vars(old)[name] for name in names}, _kept_names=names)
@@ -83,7 +98,8 @@ def _kinds(original: type[nn.Module]) -> tuple[type[nn.Module], type[nn.Module]]
 
 @functools.cache
 def _converted(original: type[nn.Module]) -> Any:
-    bases = _Kept, original, _kinds(original)[0]
+    ours, torchs = _kinds(original)
+    bases = (_Kept, ours) if original is torchs else (_Kept, original, ours)
     return type(original.__name__, bases, {"original_class": original, "__module__": __name__})
 
 
