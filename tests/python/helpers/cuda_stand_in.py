@@ -131,6 +131,12 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        if torch._C._is_torch_function_enabled():
+            for kind in (each for each in types if hasattr(each, "stands_for_table")):
+                with _Functions():  # torch has left the mode, but embank's own calls need it.
+                    result = kind.__torch_function__(func, types, args, kwargs)
+                if result is not NotImplemented:
+                    return result
         if func in _REPLACED:
             return _REPLACED[func](*args, **kwargs)
         if func is torch._C._nn._parse_to or isinstance(func, torch._ops.OpOverload):

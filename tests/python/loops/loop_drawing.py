@@ -139,6 +139,7 @@ ASIDES = [
     "with torch.no_grad(): _ = net({batch})",
     "with torch.inference_mode(): _ = net({batch})",
     "net({batch}).item()",
+    "if users.requires_grad: _ = users.register_hook(lambda g: g.clamp(-0.05, 0.05) * 2)",
     "_ = model.eval()",
     "_ = model.train()",
     "_ = model.to('cpu')",
@@ -229,6 +230,9 @@ class Loop:
             self._optimizer("opt", "model.parameters()", "RMSprop")
             if not self.stated:
                 self._step_earns = "optimizer="
+        elif self.chance(0.02):
+            self._optimizer("opt", rest)
+            self._step_earns = "not being trained"
         elif shape == "one":
             kind, options = self._optimizer("opt", "net.parameters()")
             cycles = "Adam" in kind or "momentum" in options
