@@ -105,7 +105,7 @@ Identities Store::identities(const std::optional<std::vector<std::string>>& name
       describe(*client_, {names.value_or(std::vector<std::string>()), !names});
   Identities all{.is_read_only = found.is_read_only};
   for (const TableInfo& table : found.tables) {
-    all.tables.push_back(TableIdentity{table.spec.name, table.mark, table.provenance,
+    all.tables.push_back(TableIdentity{table.spec.name, table.origin, table.mark, table.provenance,
                                        table.mark == initial_mark(table.spec)});
   }
   return all;

@@ -291,6 +291,7 @@ struct CheckpointInfo {
   tags @9 :List(Text);
   abandoned @10 :Bool;   # A restore has left it behind.
   newestSave @11 :Bool;  # Of its job.
+  serial @12 :UInt64;    # Counts the store's checkpoints. Unlike versions, it never goes back.
 }
 
 enum CheckpointPurpose {

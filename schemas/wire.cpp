@@ -398,6 +398,7 @@ void write(schema::CheckpointInfo::Builder to, const CheckpointInfo& info) {
   write(to.initTags(info.tags.size()), info.tags);
   to.setAbandoned(info.abandoned);
   to.setNewestSave(info.is_newest_save);
+  to.setSerial(info.serial);
 }
 
 CheckpointInfo read(schema::CheckpointInfo::Reader from) {
@@ -412,7 +413,8 @@ CheckpointInfo read(schema::CheckpointInfo::Reader from) {
           read_all(from.getSavedTables()),
           read_all(from.getTags()),
           from.getAbandoned(),
-          from.getNewestSave()};
+          from.getNewestSave(),
+          from.getSerial()};
 }
 
 void write(schema::Storage::Builder to, const StorageStatus& storage) {

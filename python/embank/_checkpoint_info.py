@@ -59,7 +59,8 @@ class CheckpointInfo:
         extra: dict[str, builtins.bytes] | None = None,
     ) -> None:
         self.id, self.version, self.path, self.bytes, self.full, self.automatic = info[:6]
-        created, self.tags, self.abandoned, self._is_save, self._saved_tables = info[6:]
+        created, self.tags, self.abandoned, self._is_save, self._saved_tables = info[6:11]
+        self._serial = info[11]
         self.created = datetime.fromisoformat(created.replace("Z", "+00:00"))
         self._location = Location(self.id, self.path, None if store is None else store.source)
         # A strong reference would keep a dropped store's memory and directory in use.

@@ -40,6 +40,11 @@ def identities_of(source: _Source, names: Iterable[str]) -> dict[str, Identity]:
     }
 
 
+def origins_of(source: _Source) -> dict[str, int]:
+    """For each table, a number that is its own within the store, and stays when it is renamed."""
+    return {table.name: table.origin for table in _client(source).identities(None).tables}
+
+
 def set_provenance(store: BaseStore, name: str, text: str) -> None:
     """It takes a version, and changes nothing else of the table."""
     _client(store).alter(name, json.dumps({"provenance": text}))

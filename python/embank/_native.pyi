@@ -16,9 +16,10 @@ _OnGpu: TypeAlias = tuple[tuple[str, object, object, object, str | None], object
 _Tensor: TypeAlias = tuple[str, _Floats, _Ids | None]
 _PerTable: TypeAlias = tuple[_T | None, dict[str, _T], _T | None]
 _Rows: TypeAlias = tuple[_Ids, _Floats, dict[str, _Floats]]
-# id, version, path, bytes, full, automatic, created, tags, abandoned, is a save, the tables saved
+# id, version, path, bytes, full, automatic, created, tags, abandoned, is a save, the tables saved,
+# serial
 _Info: TypeAlias = tuple[
-    str, int, str, int, bool, bool, str, list[str], bool, bool, list[tuple[int, str, bool]]
+    str, int, str, int, bool, bool, str, list[str], bool, bool, list[tuple[int, str, bool]], int
 ]
 # table, lr, origin, seed, optimizer, ended by
 _OwnLr: TypeAlias = tuple[str, float, int, int, str, int]
@@ -66,6 +67,7 @@ class UsedTable:
 
 class TableIdentity:
     name: str
+    origin: int
     mark: int
     provenance: str
     is_untouched: bool

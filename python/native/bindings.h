@@ -22,7 +22,7 @@ struct nanobind::detail::type_caster<embank::CheckpointInfo> {
     }
     const bool is_save = info.purpose == embank::CheckpointPurpose::save;
     return nanobind::make_tuple(info.id, info.version, path, info.bytes, info.full, info.automatic,
-                                info.created, tags, info.abandoned, is_save, saved)
+                                info.created, tags, info.abandoned, is_save, saved, info.serial)
         .release();
   }
 };

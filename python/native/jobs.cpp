@@ -23,6 +23,7 @@ void bind_jobs(nanobind::module_& module) {
       .def_ro("changes", &UsedTable::changes);
   nb::class_<TableIdentity>(module, "TableIdentity")
       .def_ro("name", &TableIdentity::name)
+      .def_ro("origin", &TableIdentity::origin)
       .def_ro("mark", &TableIdentity::mark)
       .def_ro("provenance", &TableIdentity::provenance)
       .def_ro("is_untouched", &TableIdentity::is_untouched);

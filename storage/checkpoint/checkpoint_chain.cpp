@@ -27,7 +27,8 @@ CheckpointInfo StoredCheckpoint::info() const {
           .automatic = manifest.automatic,
           .created = manifest.created,
           .purpose = manifest.purpose,
-          .saved_tables = manifest.tables_of_save()};
+          .saved_tables = manifest.tables_of_save(),
+          .serial = manifest.serial};
 }
 
 std::shared_ptr<void> StoredCheckpoint::pin(ReadableFiles& files) const {

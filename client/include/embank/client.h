@@ -334,6 +334,7 @@ struct DraftToPublish {
 
 struct TableIdentity {
   std::string name;
+  std::uint64_t origin = 0;  // Its first id, which stays through alters and renames.
   // Tables with one mark give the same row for every id, in whichever store or checkpoint they are.
   // A push, an assign, a remove or another dtype gives a table a new one.
   std::uint64_t mark = 0;

@@ -81,6 +81,7 @@ struct CheckpointInfo {
   std::vector<std::string> tags;
   bool abandoned = false;       // A restore has left it behind.
   bool is_newest_save = false;  // Of its job.
+  std::uint64_t serial = 0;  // Counts the store's checkpoints. Unlike versions, it never goes back.
 };
 
 }  // namespace embank

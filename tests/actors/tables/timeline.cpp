@@ -119,6 +119,11 @@ void Timeline::check_checkpoint(const std::shared_ptr<FileSystem>& files,
     table.contains(ids, present.data());
     expected.check_rows(ids, rows);
     expected.check_present(ids, present.data());
+    // Tables with one mark give the same rows, in any checkpoint of any timeline.
+    for (std::size_t row = 0; row < ids.size(); ++row) {
+      const auto first = marked_rows_.try_emplace({stored.mark, ids[row]}, rows.rows[row]).first;
+      REQUIRE(first->second == rows.rows[row]);
+    }
   }
 }
 

@@ -75,6 +75,7 @@ class Timeline {
   bool may_restore_ = false;
   bool may_force_ = false;
   std::size_t orphans_dropped_ = 0;
+  std::map<std::pair<Mark, Id>, float> marked_rows_;
 };
 
 }  // namespace embank::testing

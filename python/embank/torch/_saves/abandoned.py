@@ -5,13 +5,12 @@ A restore keeps the state before it among the abandoned checkpoints, so all of i
 
 import contextlib
 import json
-import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import embank
 from embank import _native
+from embank._marks import marks_of, origins_of
 from embank.torch._saves.choice import Save, as_save, newest_of_each_job, saved_tables, saves_among
 
 
@@ -23,9 +22,8 @@ class Abandoned:
         self._current = [each for each in listed if not each.abandoned]
         # For each, newest first, the saves at the version that the store went back to.
         self._bases: dict[embank.CheckpointInfo, list[embank.CheckpointInfo]] = {}
-        serials = {each: _serial(each) for each in listed}
         for info in (each for each in reversed(listed) if each.abandoned):
-            earlier = [each for each in self._current if 0 < serials[each] < serials[info]]
+            earlier = [each for each in self._current if each._serial < info._serial]
             last = (each for each in earlier if each.version == earlier[-1].version)
             self._bases[info] = [each for each in last if each._is_save]
 
@@ -43,7 +41,7 @@ class Abandoned:
             is_passed = any(each.tables and not each.is_of_same_job(save) for each in targets)
             if not (info._is_save and save.tables and is_passed):
                 continue
-            later = (each for each in current if _serial(each.info) > _serial(info))
+            later = (each for each in current if each.info._serial > info._serial)
             if any(map(save.is_of_same_job, [*found, *later])):
                 continue
             with self._views(info, bases[0]) as (left, kept):
@@ -81,33 +79,19 @@ class Abandoned:
             yield [stack.enter_context(self._store.at(info)) for info in infos]
 
 
-def _serial(info: embank.CheckpointInfo) -> int:
-    """Unlike versions, these rise through restores. It is 0 if a user has renamed the directory."""
-    found = re.match(r"([0-9]+)-v", os.path.basename(info.path))
-    return int(found[1]) if found else 0
-
-
 def _spec(view: embank.Checkpoint, name: str) -> Any:
     return json.loads(view._reader._handle.client().spec(name))
 
 
 def _renames(before: embank.Checkpoint, after: embank.Checkpoint) -> Iterator[tuple[str, str]]:
-    """A table is known by what no alter changes. Among equals, both list the oldest first."""
-
-    def only_in(view: embank.Checkpoint, other: embank.Checkpoint) -> dict[str, Any]:
-        shared = set(other.tables())
-        specs = {name: _spec(view, name) for name in view.tables() if name not in shared}
-        return {name: (spec["seed"], spec["dim"]) for name, spec in specs.items()}
-
-    came = only_in(after, before)
-    for old, marks in only_in(before, after).items():
-        if new := next((name for name in came if came[name] == marks), None):
-            del came[new]
-            yield old, new
+    earlier, later = origins_of(before), origins_of(after)
+    came = {origin: name for name, origin in later.items() if name not in earlier}
+    for old, origin in earlier.items():
+        if old not in later and origin in came:
+            yield old, came[origin]
 
 
 def _is_same(one: embank.Checkpoint, other: embank.Checkpoint, name: str) -> bool:
-    """It reads every row in the end, since an assign takes no step."""
     if not name:
         try:
             return _bits(one.pull_dense() or {}) == _bits(other.pull_dense() or {})
@@ -115,16 +99,8 @@ def _is_same(one: embank.Checkpoint, other: embank.Checkpoint, name: str) -> boo
             return False
     if name not in other.tables() or _spec(one, name) != _spec(other, name):
         return False
-    left, kept = one.table(name), other.table(name)
-    if (left.steps, len(left)) != (kept.steps, len(kept)):
-        return False
-    pairs = ((part, kept.retrieve(part.ids)) for part in left.scan())
-    return all(
-        kept.contains(ours.ids).all()
-        and ours.rows.tobytes() == theirs.rows.tobytes()
-        and _bits(ours.slots) == _bits(theirs.slots)
-        for ours, theirs in pairs
-    )
+    has_same_rows = marks_of(one, [name]) == marks_of(other, [name])
+    return has_same_rows and one.table(name).steps == other.table(name).steps
 
 
 def _bits(arrays: Mapping[str, Any]) -> dict[str, bytes]:
