@@ -36,6 +36,8 @@ class Job:
     leftovers: set[str] = field(default_factory=set)
     # The tables that `load` has looked at or created again, which does not make them the job's.
     inspected: set[str] = field(default_factory=set)
+    # The tables whose rows are known to go with a model's state that it has loaded.
+    matched: set[str] = field(default_factory=set)
 
     def introduce(self, client: _native.Client) -> None:
         rank, size = _place_in_process_group() or _place_in_environment() or (None, 1)

@@ -17,7 +17,7 @@ from embank.torch._dispatch import never_compiled
 from embank.torch._feature import Feature, read_feature, values_by_feature
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged
-from embank.torch._layer import CPU, Layer, store_side
+from embank.torch._layer import CPU, Layer, by_parameter_name, store_side
 from embank.torch._pooling import MODES
 from embank.torch._reads import Read
 from embank.torch._tracing import refuse_tracing
@@ -54,7 +54,7 @@ class EmbeddingCollection(Layer):
             open_table(store, name, each.pop("dim"), _combiner(name, chosen), each)
             for name, each in options.items()
         ]
-        super().__init__(store, _by_parameter_name(opened))
+        super().__init__(store, by_parameter_name(opened))
         sizes = {name: self._spec(name).vocabulary_size for name in options}
         self.features = _features(features, sizes)
         self._note_paddings(changed)
@@ -132,16 +132,6 @@ class EmbeddingCollection(Layer):
             except embank.InvalidArgumentError as error:
                 raise embank.InvalidArgumentError(f"feature {name!r}, {error}") from None
         return reads
-
-
-def _by_parameter_name(tables: list[embank.Table]) -> dict[str, embank.Table]:
-    named: dict[str, embank.Table] = {}
-    for table in tables:
-        name = f"{table.name.replace('.', '_')}_weight"  # A dot would mean a submodule.
-        while name in named:
-            name += "_"
-        named[name] = table
-    return named
 
 
 def _combiners(reads: list[Read], known: KnownTables) -> list[str]:

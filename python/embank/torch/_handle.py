@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from embank.torch._inputs import table_error
 from embank.torch._matrix import Rows, WeightView, call_on_matrices
 from embank.torch._ranks import is_embedded, world_size
 from embank.torch._row_gradient import RowGradient, assign_gradient
+from embank.torch._state.copies import RowsView
 
 # Beyond this many lookups, a gradient that is never cleared is summed, to bound its memory.
 _MAX_ENTRIES = 256
@@ -66,6 +68,7 @@ class TableHandle(Rows, torch.nn.Parameter):
     empty: torch.Tensor  # What it really is: no rows, with its device and dtype.
     gradient: Gradient | None
     training: Training
+    rows_view: RowsView
     blank: int | None  # An id whose row reads as zeros.
     views: weakref.WeakValueDictionary[int, WeightView]
 
@@ -78,6 +81,7 @@ class TableHandle(Rows, torch.nn.Parameter):
         handle.source, handle.table, handle.empty = source, table, empty
         handle.gradient, handle.training, handle.blank = None, Training(), None
         handle.views = weakref.WeakValueDictionary()
+        handle.rows_view = RowsView(source, table)
         _BY_TABLE.setdefault((id(source), table), weakref.WeakSet()).add(handle)
         return handle
 
@@ -177,12 +181,18 @@ class TableHandle(Rows, torch.nn.Parameter):
     def __repr__(self, **_: Any) -> str:
         return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
 
+    def __copy__(self) -> TableHandle:
+        other = TableHandle(self.source, self.table, self.empty, self.requires_grad)
+        other.blank, other.rows_view = self.blank, self.rows_view
+        return other
+
     def __deepcopy__(self, memo: dict[int, Any]) -> TableHandle:
-        copy = memo[id(self)] = TableHandle(self.source, self.table, self.empty, self.requires_grad)
-        copy.blank = self.blank
-        return copy
+        other = memo[id(self)] = self.__copy__()
+        other.rows_view = copy.deepcopy(self.rows_view, memo)
+        return other
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self.rows_view.check_picklable()
         arguments = self.source, self.table, self.empty, self.requires_grad
         return TableHandle, arguments, {"blank": self.blank}
 

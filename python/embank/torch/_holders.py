@@ -12,6 +12,7 @@ import embank
 from embank._provenance import write_paddings
 from embank.torch._handle import TableHandle, all_handles
 from embank.torch._inputs import table_error
+from embank.torch._state.optimizers import mark_state_of
 
 Group = dict[str, Any]
 
@@ -33,6 +34,7 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[tuple[Group, TableHandle]]
                 continue
             if optimizer not in training.holders:
                 _add_holder(optimizer, handle)
+                mark_state_of(optimizer)
                 training.was_stepped = False
                 group.setdefault(FIRST_LR, _number(group.get("initial_lr", group.get("lr"))))
             held.append((group, handle))

@@ -1,7 +1,7 @@
 """What every layer shares: its tables, their handles, and the way from pulled rows to tensors."""
 
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,12 +12,13 @@ from embank._known_tables import known_tables
 from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
 from embank._provenance import note_paddings
 from embank._spec import TableSpec
+from embank.torch import _tape
 from embank.torch._dispatch import never_compiled
 from embank.torch._handle import TableHandle
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._prefetch import prefetches_of
 from embank.torch._reads import Read, as_request
-from embank.torch._state_dict import hook_tied_modules, keep_handles_out_of_state
+from embank.torch._state.modules import hook_tied_modules, keep_handles_out_of_state
 from embank.torch._stock import hook_optimizers
 from embank.torch._tracing import Untraceable, refuse_tracing
 from embank.torch._watch import watch
@@ -28,6 +29,9 @@ CPU = torch.device("cpu")
 
 _ALL: "weakref.WeakSet[Layer]" = weakref.WeakSet()
 _UNSUPPORTED = ("max_norm", "scale_grad_by_freq")
+
+# A model that release 0.1.0 pickled names these two.
+_zero_grad, _requires_grad = _tape.zero_grad, _tape.requires_grad
 
 
 def store_side(device: torch.device) -> torch.device:
@@ -49,18 +53,36 @@ class Layer(Untraceable):
         self.store = store
         self.tables = {table.name: table for table in tables.values()}
         self.dims = {name: table.dim for name, table in self.tables.items()}
+        self._add_handles(tables)
+        self._join_process()
+
+    def _add_handles(self, tables: Mapping[str, embank.Table]) -> None:
         self.handles: dict[str, TableHandle] = {}
         self._parameter_names = {table.name: name for name, table in tables.items()}
         for name, table in tables.items():
             empty = torch.empty((0, self.dims[table.name]), device=CPU)
-            handle = TableHandle(store, table.name, empty, not self.is_read_only)
+            handle = TableHandle(self.store, table.name, empty, not self.is_read_only)
             self.handles[table.name] = self._parameters[name] = handle
         keep_handles_out_of_state(self, {n: "weight" if n == "rows" else n for n in tables})
-        self._join_process()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "tapes" in state:
+            self._upgrade()
         self._join_process()
+
+    def _upgrade(self) -> None:
+        """For a layer that release 0.1.0 pickled, which had no handles."""
+        own = vars(self)
+        del own["tapes"]
+        name = "weight" if own.pop("num_embeddings", None) else "rows"
+        single = own.get("table")
+        self._add_handles(
+            by_parameter_name(self.tables.values()) if single is None else {name: single}
+        )
+        self.to(own.pop("placement")).requires_grad_(own.pop("requires_grad"))
+        if own.get("_blank_padding"):
+            self.handles[own["table"].name].blank = own["padding_idx"]
 
     @property
     def is_read_only(self) -> bool:
@@ -163,6 +185,8 @@ class Layer(Untraceable):
             is_own = self._parameters.get(name) is self.handles[table]
             if not is_own and "_is_replica" not in vars(self):
                 raise _replaced(table)
+            if (view := self.handles[table].rows_view).stale_at is not None:
+                view.check()
         if not torch.is_grad_enabled():
             return []
         with torch._C.DisableTorchFunctionSubclass():
@@ -324,6 +348,16 @@ def _replaced(table: str) -> embank.Error:
         "its parameter cannot be replaced, as functional_call, pruning and parametrizations do, "
         "since its rows are in the store. Use embank.torch.to_torch",
     )
+
+
+def by_parameter_name(tables: Iterable[embank.Table]) -> dict[str, embank.Table]:
+    named: dict[str, embank.Table] = {}
+    for table in tables:
+        name = f"{table.name.replace('.', '_')}_weight"  # A dot would mean a submodule.
+        while name in named:
+            name += "_"
+        named[name] = table
+    return named
 
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:

@@ -28,6 +28,7 @@ from embank.torch._inputs import table_error
 from embank.torch._lookups import RowLookup
 from embank.torch._ranks import is_embedded, refuse_sharding, world_size
 from embank.torch._row_gradient import RowGradient
+from embank.torch._state.copies import before_overwrite
 from embank.torch._tracing import refuse_tracing
 from embank.torch._watch import watch
 
@@ -193,6 +194,7 @@ def _table_to_overwrite(handle: TableHandle) -> embank.Table:
         raise table_error(name, f"all ranks share its weight, so each would change it. {advice}")
     if table.steps and not handle.training.steppers and not is_trained_by_job(store, name):
         raise table_error(name, f"this would overwrite rows that another run has trained. {advice}")
+    before_overwrite(handle.rows_view)
     return table
 
 
@@ -313,6 +315,7 @@ def _is_slice(key: Any) -> bool:
 
 
 def _read(handle: TableHandle, ids: torch.Tensor) -> tuple[torch.Tensor, int]:
+    handle.rows_view.check()
     pulled = handle.source.pull({handle.table: ids if ids.is_cuda else ids.numpy()})
     rows = torch.as_tensor(pulled[handle.table], device=ids.device)
     if handle.blank is not None:

@@ -12,6 +12,7 @@ from embank.torch._handle import TableHandle
 from embank.torch._lookups import for_store
 from embank.torch._prefetch import prefetches_of
 from embank.torch._rounds import round_of
+from embank.torch._state.copies import before_change
 
 Tables = Mapping[str, list[TableHandle]]
 
@@ -70,6 +71,7 @@ def push_step(
         if pulled := [each.version for each in gradients if each.version is not None]:
             versions[name] = min(pulled)
     names = list(updates)
+    before_change(h.rows_view for name in names for h in tables[name] if gradients_of([h]))
     with prefetches_of(store).across_step(store, set(tables)):
         push_at_current_rates(store, updates, versions, lambda known: rates(known, names), round)
     for gradient in pushed:

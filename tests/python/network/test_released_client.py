@@ -192,3 +192,27 @@ def test_it_goes_on_after_each_node_has_restarted(released, nodes):
         node.restart()
         assert released(PUSH) == 1 + pushes
         assert released(PULL) == rows_after(pushes)
+
+
+def test_a_whole_model_that_it_pickled_trains_on(released):
+    torch = pytest.importorskip("torch")
+    released.run("""
+import embank.torch, pickle, torch
+options = {"optimizer": embank.SGD(lr=1), "initializer": 1.0}
+model = torch.nn.ModuleList([
+    embank.torch.Embedding(store, "a", 2, padding_idx=0, vocabulary_size=3, **options),
+    embank.torch.EmbeddingBag(store, "b", 2, **options).requires_grad_(False),
+    embank.torch.EmbeddingCollection(store, {"c": {"dim": 2, **options}}),
+]).double()
+embank.torch.Optimizer(model)
+""")
+    model, ids = pickle.loads(released("pickle.dumps(model)")), torch.tensor([[0, 1]])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model.zero_grad()
+    (model[0](ids) + model[1](ids) + model[2]({"c": ids})["c"]).sum().backward()
+    optimizer.step()
+    assert model[0].weight.tolist() == [[0, 0], [0, 0], [1, 1]]
+    assert (model[1](ids).tolist(), model[1](ids).dtype) == ([[1, 1]], torch.float64)
+    assert model[2]({"c": ids})["c"].tolist() == [[[0, 0], [0, 0]]]
+    model.load_state_dict(model.state_dict())
+    model[0].store.close()

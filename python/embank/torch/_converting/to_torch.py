@@ -80,6 +80,7 @@ class _Weights:
 
 
 def _matrix(handle: TableHandle, converted_rows: int | None) -> torch.Tensor:
+    handle.rows_view.check()
     reader_of(handle.source).flush()
     rows = handle.source.table(handle.table)
     if (height := rows.spec.vocabulary_size or converted_rows) is None:

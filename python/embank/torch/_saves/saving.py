@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import embank
 from embank._checkpoint_info import Which, checkpoints_in
 from embank._job import as_force
+from embank._marks import note_loaded
 from embank.torch._handle import drop_gradients
 from embank.torch._prefetch import prefetches_of
 from embank.torch._ranks import (
@@ -27,6 +28,7 @@ from embank.torch._saves.choice import (
 from embank.torch._saves.job_tables import tables_of_all_ranks, tables_of_client
 from embank.torch._saves.resuming import Resumption
 from embank.torch._saves.state import from_bytes, to_bytes
+from embank.torch._state.copies import before_load
 
 _Result = TypeVar("_Result")
 _Source: TypeAlias = embank.Store | str | os.PathLike[str]
@@ -108,10 +110,12 @@ def load(
         return None
     # First, so that a bad state changes nothing.
     state = on_every_rank(lambda: _read(store.at(chosen), weights_only))
+    on_every_rank(lambda: before_load(store))
     reached = _once(store, lambda: Resumption(store, tables).go_back_to(chosen, force))
     job.saves |= {chosen.id, reached.id}
     job.loaded = {name: trained for _, name, trained in saved_tables(reached)}
     on_every_rank(lambda: catch_up(store))
+    note_loaded(store, dict.fromkeys(store.tables()))
     return state
 
 

@@ -1,0 +1,121 @@
+"""Keeps a deep copy of a model from reading rows that its original has trained on, and the reverse.
+
+The rows are not copied. Whichever side changes them keeps them, and the others become stale.
+"""
+
+import copy
+import pickle
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import embank
+from embank._layer_tables import Source
+from embank._marks import marks_of
+from embank.torch._inputs import table_error
+from embank.torch._ranks import is_embedded
+
+# By the id of the source, which a view keeps alive, and then by the table's name.
+_VIEWS: dict[int, dict[str, weakref.WeakSet["RowsView"]]] = {}
+
+_FOR_A_SNAPSHOT = (
+    "For a model with rows of its own, use embank.torch.to_torch(model), or build it on a "
+    "checkpoint. To go back later, use embank.torch.save with a tag, and embank.torch.load"
+)
+
+
+class EmbeddedModelError(embank.InvalidArgumentError, pickle.PicklingError):
+    """Tools that try whether an object can be pickled expect the second base."""
+
+
+class _Side:
+    """What the layers that were built directly have in common, or those of one deep copy."""
+
+
+_ORIGINALS = _Side()
+
+
+class RowsView:
+    """Whether a handle's table still has the rows that go with the rest of its model."""
+
+    def __init__(self, source: Source, table: str) -> None:
+        self.source, self.table = source, table
+        self.side = _ORIGINALS
+        self.stale_at: bytes | None = None  # The mark of its rows, once another side changes them.
+        if id(source) not in _VIEWS:
+            weakref.finalize(source, _VIEWS.pop, id(source))
+        _VIEWS.setdefault(id(source), {}).setdefault(table, weakref.WeakSet()).add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RowsView":
+        view = RowsView(self.source, self.table)
+        view.side, view.stale_at = copy.deepcopy(self.side, memo), self.stale_at
+        return view
+
+    def check(self) -> None:
+        """Before any use of the rows. A restore or a load may have brought them back."""
+        if self.stale_at is None:
+            return
+        if marks_of(self.source, [self.table])[self.table] != self.stale_at:
+            other = (
+                "a deep copy of it" if self.side is _ORIGINALS else "its original or another copy"
+            )
+            cause = f"this model shares its rows with {other}, and they have changed since the copy"
+            raise table_error(self.table, f"{cause}. {_FOR_A_SNAPSHOT}")
+        self.stale_at = None
+
+    def check_picklable(self) -> None:
+        if isinstance(self.source, embank.Store) and is_embedded(self.source):
+            raise EmbeddedModelError(
+                f"table {self.table!r}: its rows are in this process's embedded store, so a pickle "
+                "of its model would not have them. Use embank.torch.save with the model's "
+                "state_dict, pickle embank.torch.to_torch(model), or use embank.connect"
+            )
+        self.check()
+
+
+def before_change(views: Iterable[RowsView]) -> None:
+    """The handles with these views, all of one store, are about to change their tables' rows."""
+    sides: dict[str, RowsView] = {}
+    for view in views:
+        view.check()
+        if sides.setdefault(view.table, view).side is not view.side:
+            raise table_error(
+                view.table,
+                "a layer and its deep copy share their rows, and so cannot both be trained. Build "
+                "each with a table name of its own, or make the copies before convert",
+            )
+    _leave_to(sides.values())
+
+
+def before_overwrite(view: RowsView) -> None:
+    """Unlike a step, an edit of a copy's weight is meant to leave the original as it is."""
+    view.check()
+    if view.side is not _ORIGINALS and _others_in_use(view):
+        cause = "a deep copy shares its rows with its original, so its weight cannot be edited"
+        raise table_error(view.table, f"{cause}. {_FOR_A_SNAPSHOT}")
+    _leave_to([view])
+
+
+def before_load(store: embank.Store) -> None:
+    """A load changes the rows for the original, or for the only side that is still in use."""
+    keepers = []
+    for table, views in _VIEWS.get(id(store), {}).items():
+        fresh = [view for view in views if view.stale_at is None]
+        if len({view.side for view in fresh}) > 1 and table in store.tables():
+            keepers.append(next((view for view in fresh if view.side is _ORIGINALS), fresh[0]))
+    _leave_to(keepers)
+
+
+def _others_in_use(view: RowsView) -> list[RowsView]:
+    views = _VIEWS[id(view.source)][view.table]
+    if len(views) == 1:
+        return []
+    return [each for each in views if each.side is not view.side and each.stale_at is None]
+
+
+def _leave_to(keepers: Iterable[RowsView]) -> None:
+    others = [each for keeper in keepers for each in _others_in_use(keeper)]
+    if others:
+        marks = marks_of(others[0].source, (view.table for view in others))
+        for view in others:
+            view.stale_at = marks[view.table]
