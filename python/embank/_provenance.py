@@ -42,9 +42,13 @@ class Provenance:
 
     @classmethod
     def from_text(cls, text: str) -> Provenance:
-        fields = json.loads(text or "{}")
-        origin = fields.pop("origin", None)
-        return cls(origin and Origin(**origin), **fields)
+        """A table may have no text, or one that another program gave it."""
+        try:
+            fields = json.loads(text)
+            origin = fields.pop("origin")
+            return cls(origin and Origin(**origin), **fields)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return cls()
 
 
 def provenances_of(source: _Source, names: Iterable[str]) -> dict[str, Provenance]:

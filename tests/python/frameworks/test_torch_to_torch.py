@@ -38,7 +38,7 @@ def test_a_converted_model_comes_back_as_it_was(shared_store):
     model = nn.ModuleDict(
         {
             "head": nn.Linear(DIM, ROWS),
-            "words": nn.Embedding(ROWS, DIM, padding_idx=3),
+            "words": nn.Embedding(ROWS, DIM, padding_idx=3, sparse=True),
             "tied": nn.EmbeddingBag(ROWS, DIM, mode="sum", include_last_offset=True),
             "frozen": nn.Embedding.from_pretrained(torch.randn(ROWS, DIM).half(), padding_idx=1),
             "own": Doubled(ROWS, DIM).eval(),

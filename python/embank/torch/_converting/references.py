@@ -94,7 +94,7 @@ def _span(tensor: torch.Tensor) -> _Span | None:
     # Meta tensors have no addresses, but a view has the storage of its base.
     memory = tensor.untyped_storage()._cdata if tensor.is_meta else tensor.device
     start = tensor.storage_offset() * tensor.element_size() if tensor.is_meta else tensor.data_ptr()
-    return memory, start, start + (last + 1) * tensor.element_size()
+    return memory, int(start), int(start) + (last + 1) * tensor.element_size()
 
 
 def _overlapping(tensor: torch.Tensor, spans: list[tuple[nn.Module, _Span]]) -> list[nn.Module]:

@@ -5,7 +5,7 @@ subclass's own `forward` still runs, and its `super().forward` pulls the rows.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -69,8 +69,8 @@ def keep_own_parts(old: nn.Module, new: TableLayer, *, keeps_class: bool) -> Non
     """
     names = _own_names(old)
     if keeps_class or type(old) not in (nn.Embedding, nn.EmbeddingBag):
-        new.__class__ = _converted(type(old))
-        vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
+        new.__class__ = _converted(cast(Any, type(old)))
+    vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
     vars(new).update({name: vars(old)[name] for name in names}, _kept_names=names)
     for kind in _MEMBERS:
         vars(new)[kind].update({k: v for k, v in vars(old)[kind].items() if k != "weight"})
@@ -97,11 +97,11 @@ def _kinds(original: type[nn.Module]) -> tuple[type[nn.Module], type[nn.Module]]
 
 
 @functools.cache
-def _converted(original: type[nn.Module]) -> Any:
+def _converted(original: Any) -> Any:
     ours, torchs = _kinds(original)
     bases = (_Kept, ours) if original is torchs else (_Kept, original, ours)
     return type(original.__name__, bases, {"original_class": original, "__module__": __name__})
 
 
-def _blank(original: type[nn.Module]) -> Any:
+def _blank(original: Any) -> Any:
     return object.__new__(_converted(original))

@@ -67,7 +67,7 @@ class _Weights:
     def of(self, handle: TableHandle, blank: int | None = None) -> nn.Parameter:
         """The row `blank` is zeros, and so is one that is padding to all layers on the table."""
         table = id(handle.source), handle.table
-        if len(paddings := self._paddings.get(table, ())) == 1:
+        if len(paddings := self._paddings.get(table, set())) == 1:
             (blank,) = paddings
         key = table, blank, handle.empty.dtype, handle.empty.device, handle.requires_grad
         if key not in self._parameters:
@@ -105,26 +105,22 @@ def _counterpart(layer: Any, weights: _Weights) -> nn.Module:
             collection.register_parameter(name, weights.of(layer.handles[table]))
         return collection
     handle = layer.handles[layer.table.name]
-    options = {"padding_idx": layer.padding_idx}
-    plain: nn.Module
-    if isinstance(layer, Embedding):
-        is_sequence = layer.max_sequence_length is not None
-        blank = layer.padding_idx if layer._blank_padding and not is_sequence else None
-        weight = weights.of(handle, blank)
-        plain = (SequenceEmbedding if is_sequence else nn.Embedding)(
-            *weight.shape, _weight=weight, **options
-        )
-        if is_sequence:
-            vars(plain)["max_sequence_length"] = layer.max_sequence_length
-            vars(plain)["include_last_offset"] = layer.include_last_offset
-    else:
+    options = {"padding_idx": layer.padding_idx, "sparse": vars(layer).get("sparse", False)}
+    kind: Any = SqrtnEmbeddingBag if getattr(layer, "mode", None) == "sqrtn" else nn.EmbeddingBag
+    if not isinstance(layer, Embedding):
         weight = weights.of(handle)
         options |= {"mode": layer.mode, "include_last_offset": layer.include_last_offset}
-        plain = (SqrtnEmbeddingBag if layer.mode == "sqrtn" else nn.EmbeddingBag)(
-            *weight.shape, _weight=weight, **options
-        )
+    elif layer.max_sequence_length is not None:
+        kind, weight = SequenceEmbedding, weights.of(handle)
+    else:
+        kind = nn.Embedding
+        weight = weights.of(handle, layer.padding_idx if layer._blank_padding else None)
+    plain: nn.Module = kind(*weight.shape, _weight=weight, **options)
     plain.weight = weight
-    plain.__class__ = subclasses.original_class(layer) or plain.__class__
+    if kind is SequenceEmbedding:
+        vars(plain)["max_sequence_length"] = layer.max_sequence_length
+        vars(plain)["include_last_offset"] = layer.include_last_offset
+    plain.__class__ = subclasses.original_class(layer) or kind
     return plain
 
 
