@@ -290,6 +290,11 @@ class TableLayer(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "padding_idx":
             value = padding_id(value, self.num_embeddings, self.table.name)
+        elif name == "num_embeddings":
+            if value != self.num_embeddings:
+                cause = "num_embeddings is its vocabulary_size, which table.alter changes"
+                raise table_error(self.table.name, cause)
+            return
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import embank
+from embank.torch._callers import check_not_resizing
 from embank.torch._dispatch import (
     MAX_MATRIX_NUMBERS,
     SHAPE_CALLS,
@@ -142,6 +143,8 @@ def call_on_matrices(func: Any, name: str, types: Any, args: Any, kwargs: dict[s
         return _call_without_matrix(unbounded[0], func, name, types, args, kwargs)
     _refuse_raw_uses(name, stand_ins)
     if own is not None:
+        if name == "size":
+            check_not_resizing(own.handle.table, len(own.span))
         if name in SHAPE_CALLS:
             return func(own.span, *args[1:], **kwargs)
         if name in ("data", "detach"):

@@ -16,6 +16,7 @@ import torch
 import embank
 from embank._job import describe_tables
 from embank._marks import MARK_BYTES, marks_of, outdated
+from embank.torch._callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
 from embank.torch._dispatch import never_compiled
 from embank.torch._handle import TableHandle
 from embank.torch._inputs import table_error
@@ -39,6 +40,8 @@ class _Loading:
 _LOADING = contextvars.ContextVar[_Loading | None]("embank_loading", default=None)
 # For a module that is being loaded: the keys that torch will miss, since they were taken out.
 _TAKEN: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
+# By a handle's id and mark, so that tied modules share one tensor, by which a tie is recognized.
+_MATRICES = weakref.WeakValueDictionary[tuple[int, bytes], torch.Tensor]()
 
 
 def keep_handles_out_of_state(module: torch.nn.Module, keys: dict[str, str]) -> None:
@@ -90,8 +93,9 @@ def other_rows_error(what: str, handles: Iterable[TableHandle], to_go_on: str) -
         f"{describe_tables({each.table for each in handles})}, and does not hold them itself. To "
         "keep both, save it with embank.torch.save and resume with embank.torch.load, or give your "
         "trainer embank.lightning.Checkpoints(), embank.transformers.Checkpoints() or "
-        "embank.accelerate.register(accelerator). embank.torch.to_torch(model) gives a model whose "
-        f"state holds the rows. To go on with the rows as they are, {to_go_on}"
+        "embank.accelerate.register(accelerator). embank.lightning.load stands in for Lightning's "
+        "load_from_checkpoint. embank.torch.to_torch(model) gives a model whose state holds the "
+        f"rows. To go on with the rows as they are, {to_go_on}"
     )
 
 
@@ -103,6 +107,7 @@ def _check_marks_first() -> None:
     def load_state_dict(
         self: torch.nn.Module, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
+        tell_callbacks_of_load(self)
         loading = _Loading(strict)
         if isinstance(state_dict, Mapping):
             given = [
@@ -150,8 +155,15 @@ def _save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -
     for name, handle in handles.items():
         if _key(module, name) != name:
             state.pop(prefix + name, None)
-        numbers = list(_TAG + marks[id(handle)])
-        state[prefix + _key(module, name)] = torch.tensor(numbers, dtype=torch.uint8, device="cpu")
+        state[prefix + _key(module, name)] = _entry(handle, marks[id(handle)])
+
+
+def _entry(handle: TableHandle, mark: bytes) -> torch.Tensor:
+    if handle.vocabulary_size is None or not wants_matrix(handle.is_small_matrix()):
+        return torch.tensor(list(_TAG + mark), dtype=torch.uint8, device="cpu")
+    if (matrix := _MATRICES.get((id(handle), mark))) is None:
+        matrix = _MATRICES[id(handle), mark] = handle.detach().clone()
+    return matrix
 
 
 def _load(
@@ -189,13 +201,14 @@ def _check(given: list[tuple[TableHandle, Any]], loading: _Loading) -> None:
             marks[handle] = _as_mark(handle, value, loading)
     refused = with_other_rows(marks)
     if refused and _is_strict(loading):
-        raise other_rows_error("this state_dict", refused, "pass strict=False")
+        to_go_on = "pass strict=False" if loading.is_strict else "load it yourself, not strictly"
+        raise other_rows_error("this state_dict", refused, to_go_on)
     for handle in marks.keys() - refused:
         _note_match(handle)
 
 
 def _is_strict(loading: _Loading) -> bool:
-    return loading.is_strict
+    return loading.is_strict or is_trainer_loading()
 
 
 def _is_matrix(value: Any) -> bool:

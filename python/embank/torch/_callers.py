@@ -1,0 +1,72 @@
+"""Tells when a trainer's library, and not the user, saves or loads a model's state.
+
+Hugging Face's Trainer and Accelerate load with `strict=False` whatever the user wants, and the
+Trainer calls no callback before it loads or saves. So the call stack is the only witness.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from embank.torch._inputs import table_error
+
+TRAINER = "transformers.trainer"
+
+_MODELS = "transformers.modeling_utils"
+_LOADERS = {
+    TRAINER: ("_load_from_checkpoint", "_load_best_model"),
+    "accelerate.accelerator": ("load_state",),
+}
+
+
+def variables_of(module: str, *functions: str) -> dict[str, Any] | None:
+    """Those of the innermost running call of one of these functions."""
+    for frame in _frames() if module in sys.modules else ():
+        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
+            return dict(frame.f_locals)
+    return None
+
+
+def is_trainer_loading() -> bool:
+    return any(variables_of(module, *each) is not None for module, each in _LOADERS.items())
+
+
+def wants_matrix(is_small: bool) -> bool:
+    """Whether the state is for a finished model's folder, which must load with no store.
+
+    Only `from_pretrained` has no use for a mark, so it alone is refused a matrix that is too large.
+    """
+    is_wanted = variables_of(_MODELS, "save_pretrained") is not None or (
+        is_small and variables_of(TRAINER, "save_model") is not None
+    )
+    return is_wanted and variables_of(TRAINER, "_save_checkpoint") is None
+
+
+def tell_callbacks_of_load(module: torch.nn.Module) -> None:
+    """Lets `embank.transformers.Checkpoints` bring rows back, before the marks are checked."""
+    if (variables := variables_of(TRAINER, *_LOADERS[TRAINER])) is None:
+        return
+    trainer = variables["self"]
+    folder = variables.get("resume_from_checkpoint") or trainer.state.best_model_checkpoint
+    for callback in trainer.callback_handler.callbacks:
+        if (listener := getattr(callback, "_before_embank_load", None)) is not None:
+            listener(module, folder)
+
+
+def check_not_resizing(table: str, rows: int) -> None:
+    """transformers would go on to raise a TypeError that does not say what to do."""
+    variables = variables_of(_MODELS, "_get_resized_embeddings") or {}
+    if variables.get("new_num_tokens") not in (None, rows):
+        cause = "its weight cannot be resized. Call resize_token_embeddings before convert"
+        raise table_error(table, cause)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
