@@ -8,6 +8,7 @@ So a model is taken for a different one only if
 - nothing has trained the table, and the weights cannot be another draw of the same initializer.
 """
 
+import gc
 import json
 import zlib
 from collections.abc import Sequence
@@ -62,13 +63,9 @@ def check_no_live_rival(
     store: Source, source: Pretrained, origin: Origin | None, model: Model
 ) -> None:
     """Sets the source's `earlier_readers`, for those that may still prove to be other models."""
-    for layer, reader in readers_of(store, source.name).items():
-        are_models = bool(model.name) and reader.model is not None
-        if origin is None and not are_models:
-            continue  # The user filled this table, and has named it.
-        if reader.is_replaced_in(model.variable) or source.checksum == reader.checksum is not None:
-            source.earlier_readers += [layer] if are_models else []
-        elif not _only_reads(store, source, origin, model, reader):
+    if _has_live_rival(store, source, origin, model):
+        gc.collect()  # A model that the program has let go may still be kept by a cycle.
+        if _has_live_rival(store, source, origin, model):
             raise clash(source, model, "another model in this process reads it")
 
 
@@ -103,6 +100,21 @@ def clash(source: Pretrained, model: Model, cause: str, *, can_reuse: bool = Tru
         f"table {source.name!r} exists, and {cause}. For a table with this model's own weights, "
         f"{own}, or remove that one with store.drop_table{reuse}"
     )
+
+
+def _has_live_rival(store: Source, source: Pretrained, origin: Origin | None, model: Model) -> bool:
+    undecided = []
+    for layer, reader in readers_of(store, source.name).items():
+        are_models = bool(model.name) and reader.model is not None
+        if origin is None and not are_models:
+            continue  # The user filled this table, and has named it.
+        if reader.is_replaced_in(model.variable) or source.checksum == reader.checksum is not None:
+            follows = model.is_evaluator and store.table(source.name).steps
+            undecided += [layer] if are_models and not follows else []
+        elif not _only_reads(store, source, origin, model, reader):
+            return True
+    source.earlier_readers = undecided
+    return False
 
 
 def _only_reads(

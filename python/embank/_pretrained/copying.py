@@ -10,7 +10,6 @@ from embank._pretrained import clashes
 from embank._pretrained.clashes import Model
 from embank._pretrained.imports import adopt_imports, check_is_whole, give_vocabulary
 from embank._pretrained.matrix import Pretrained
-from embank._pretrained.readers import forget_unreachable_readers
 from embank._pretrained.turns import Turns
 from embank._provenance import Provenance, provenances_of
 from embank._store import Store
@@ -92,7 +91,6 @@ def _check_for_clashes(
     model: Model,
     weights_count: bool,
 ) -> None:
-    forget_unreachable_readers(store, [source.name for source in sources])
     is_live = weights_count and isinstance(store, Store)
     is_untrained = is_live and not any(store.table(source.name).steps for source in sources)
     for source in sources:

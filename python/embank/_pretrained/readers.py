@@ -1,7 +1,6 @@
 """Knows which live layers `convert` and `from_pretrained` have put on a table."""
 
 import dis
-import gc
 import sys
 import threading
 import weakref
@@ -67,12 +66,6 @@ def note_reader(
 def readers_of(store: Source, table: str) -> dict[Any, Reader]:
     items = ((layer, each) for layer, readers in _READERS.by_layer.items() for each in readers)
     return {layer: each for layer, each in items if each.store is store and each.table == table}
-
-
-def forget_unreachable_readers(store: Source, tables: list[str]) -> None:
-    """A model that the program has let go may still be kept by a cycle."""
-    if any(readers_of(store, table) for table in tables):
-        gc.collect()
 
 
 def forget_reader(layer: Any) -> None:

@@ -361,7 +361,8 @@ def test_what_is_not_stated_is_not_compared(shared_store):
         Embedding.from_pretrained(shared_store, "a", torch.ones(ROWS + 2, DIM))
 
 
-def test_a_cap_loses_no_pretrained_row_in_silence():
+def test_a_cap_loses_no_pretrained_row_in_silence(monkeypatch):
+    monkeypatch.undo()  # Parts of three rows would take seconds.
     weights = torch.ones(20_000, 2)
     with embank.open() as store:
         with pytest.raises(embank.InvalidArgumentError, match="max_rows of 19999"):

@@ -152,6 +152,32 @@ def test_a_notebooks_cell_may_run_again(store, cell):
         exec("student = convert(Net(), store)", notebook)
 
 
+@pytest.mark.parametrize("trained", [0, 1])
+def test_of_two_equal_models_the_one_that_did_not_train_is_refused(store, trained):
+    plain = Net()
+    models = [convert(copy.deepcopy(plain), store) for _ in range(2)]
+    assert torch.equal(models[0](IDS), models[1](IDS))
+    train(models.pop(trained))
+    with clash(store, "two models"):
+        models[0](IDS)
+
+
+def test_a_seeded_evaluator_follows_its_trainer(store):
+    plain = Net()
+    trainer = train(convert(copy.deepcopy(plain), store))
+    evaluator = convert(plain.eval(), store)
+    assert torch.equal(train(trainer).items(ALL), evaluator.items(ALL))
+
+
+def test_a_model_that_lost_its_variable_to_another_is_refused(store):
+    kept = []
+    for _ in range(2):
+        model = convert(Net(), store)
+        kept.append(train(model))
+    with clash(store, "two models"):
+        kept[0](IDS)
+
+
 def test_from_pretrained_refuses_other_weights(embedded):
     weights = torch.randn(ROWS, DIM)
     Embedding.from_pretrained(embedded.open(), "t", weights)

@@ -176,7 +176,7 @@ class Head(nn.Module):
         self.words = Embedding(store, "t", DIM, **SIZED)
 
     def forward(self, ids):
-        return torch.ones(*ids.shape, DIM) @ self.words.weight.T
+        return ids.unsqueeze(-1).expand(-1, -1, DIM).float() @ self.words.weight.T
 
 
 MODELS = {

@@ -22,6 +22,7 @@ from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._handle import TableHandle
 from embank.torch._holders import note_replaced
 from embank.torch._layer import TableLayer
+from embank.torch._state.copies import set_apart
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 
@@ -152,8 +153,12 @@ def _counterparts(
             new.weight = counterparts[0].handles[source.name]
         keep_own_parts(old, new, keeps_class=layer in held_layers)
         counterparts.append(new)
-    note_replaced(counterparts[0].handles[source.name], weight)
-    carry_over(weight, counterparts[0].handles[source.name])
+    handle = counterparts[0].handles[source.name]
+    note_replaced(handle, weight)
+    carry_over(weight, handle)
+    for earlier in source.earlier_readers:
+        if isinstance(earlier, TableLayer) and source.name in earlier.handles:
+            set_apart(earlier.handles[source.name].rows_view, handle.rows_view)
     return counterparts
 
 

@@ -42,6 +42,7 @@ class RowsView:
         self.source, self.table = source, table
         self.side = _ORIGINALS
         self.stale_at: bytes | None = None  # The mark of its rows, once another side changes them.
+        self.has_rival = False  # Whether `convert` has put two models on its table.
         if id(source) not in _VIEWS:
             weakref.finalize(source, _VIEWS.pop, id(source))
         _VIEWS.setdefault(id(source), {}).setdefault(table, weakref.WeakSet()).add(self)
@@ -56,6 +57,8 @@ class RowsView:
         if self.stale_at is None:
             return
         if marks_of(self.source, [self.table])[self.table] != self.stale_at:
+            if self.has_rival:
+                raise _rivalry(self.table)
             other = (
                 "a deep copy of it" if self.side is _ORIGINALS else "its original or another copy"
             )
@@ -73,12 +76,21 @@ class RowsView:
         self.check()
 
 
+def set_apart(earlier: RowsView, later: RowsView) -> None:
+    """For two models that `convert` could not tell from one. They share rows until one trains."""
+    if earlier.side is _ORIGINALS:
+        earlier.side = _Side()
+    earlier.has_rival = later.has_rival = True
+
+
 def before_change(views: Iterable[RowsView]) -> None:
     """The handles with these views, all of one store, are about to change their tables' rows."""
     sides: dict[str, RowsView] = {}
     for view in views:
         view.check()
         if sides.setdefault(view.table, view).side is not view.side:
+            if view.has_rival:
+                raise _rivalry(view.table)
             raise table_error(
                 view.table,
                 "a layer and its deep copy share their rows, and so cannot both be trained. Build "
@@ -104,6 +116,13 @@ def before_load(store: embank.Store) -> None:
         if len({view.side for view in fresh}) > 1 and table in store.tables():
             keepers.append(next((view for view in fresh if view.side is _ORIGINALS), fresh[0]))
     _leave_to(keepers)
+
+
+def _rivalry(table: str) -> Exception:
+    return embank.ConflictError(
+        f"table {table!r}: two models were converted onto it, and the other one trains its rows. "
+        "Give each a table of its own with convert's prefix=, or pass reuse=True to share them"
+    )
 
 
 def _others_in_use(view: RowsView) -> list[RowsView]:
