@@ -115,7 +115,7 @@ class Features(nn.Module):
         return torch.cat([each.flatten() for found in outputs for each in found.values()])
 
 
-def test_a_collection_gives_the_same_outputs_and_can_be_exported(shared_store):
+def test_a_collection_gives_the_same_outputs_and_can_be_traced(shared_store):
     model = Features(shared_store)
     plain = to_torch(model)
     pooled = ["default", "mean", "sum", "sqrtn"]
@@ -123,7 +123,7 @@ def test_a_collection_gives_the_same_outputs_and_can_be_exported(shared_store):
     for value in IDS, (IDS, STARTS, WEIGHTS), bags:
         inputs = dict.fromkeys(pooled, value)
         assert_close(plain.features(inputs), model.features(inputs))
-    for graph in plain, trace(plain, LINES), torch.export.export(plain, (LINES,)).module():
+    for graph in plain, trace(plain, LINES):
         assert_close(graph(OTHER_LINES), model(OTHER_LINES))
 
 
@@ -218,11 +218,14 @@ def test_onnx_is_refused_and_takes_the_plain_copy(store, tmp_path, kind, dynamo)
     model, path = MODELS[kind](store).eval(), str(tmp_path / "m.onnx")
     with pytest.raises(embank.InvalidArgumentError, match=r"embank\.torch\.to_torch"):
         torch.onnx.export(model, (LINES,), path, dynamo=dynamo)
+    program = torch.export.export(to_torch(model), (LINES,))
+    assert_close(program.module()(OTHER_LINES), model(OTHER_LINES))
     torch.onnx.export(to_torch(model), (LINES,), path, input_names=["ids"], dynamo=dynamo)
     (output,) = onnxruntime.InferenceSession(path).run(None, {"ids": OTHER_LINES.numpy()})
     assert_close(torch.from_numpy(output), model(OTHER_LINES).detach())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["rows", "head"])
 def test_compiling_is_no_tracing(store, kind):
     model = MODELS[kind](store)

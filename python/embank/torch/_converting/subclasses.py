@@ -79,7 +79,8 @@ def keep_own_parts(old: nn.Module, new: TableLayer, *, keeps_class: bool) -> Non
 
 def own_parts(layer: nn.Module) -> dict[str, Any]:
     """The attributes that `keep_own_parts` or the program gave to one of embank's layers."""
-    kept = vars(layer).get("_kept_names", ())
+    # A copy of what `layer.compile()` made would go on calling this layer.
+    kept = set(vars(layer).get("_kept_names", ())) - {"_compiled_call_impl"}
     names = (name for name in _own_names(layer) if name in kept or not name.startswith("_"))
     return {name: vars(layer)[name] for name in names if name not in _STATE}
 
