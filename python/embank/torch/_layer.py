@@ -185,7 +185,7 @@ class Layer(Untraceable):
             is_own = self._parameters.get(name) is self.handles[table]
             if not is_own and "_is_replica" not in vars(self):
                 raise _replaced(table)
-            if (view := self.handles[table].rows_view).stale_at is not None:
+            if (view := self.handles[table].rows_view).stale_at or view.lent:
                 view.check()
         if not torch.is_grad_enabled():
             return []

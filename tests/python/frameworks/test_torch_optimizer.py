@@ -122,7 +122,7 @@ def test_state_dict_restores_the_rates_by_table_name(twins):
 
 
 def test_a_copied_optimizer_trains_the_copied_model(twins):
-    twins.sides[0] = copy.deepcopy(twins.sides[0])
+    twins.model, twins.sparse = twins.sides[0] = copy.deepcopy(twins.sides[0])
     twins.train(plain_step)
     twins.assert_same()
 

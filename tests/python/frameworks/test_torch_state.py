@@ -114,6 +114,53 @@ def test_a_spoilt_mark_is_refused_and_a_missing_one_is_not(own_store):
     assert model.load_state_dict(state, strict=False).missing_keys == ["first.bias"]
 
 
+def test_an_average_of_states_loads_only_if_the_rows_were_the_same(own_store):
+    def average(*states):
+        return {key: 0.3 * states[0][key] + 0.7 * states[1][key] for key in states[0]}
+
+    model, optimizer = trainer(own_store)
+    first = copy.deepcopy(model.state_dict())
+    assert all(value.is_floating_point() for value in first.values())
+    model.load_state_dict(average(first, model.state_dict()))
+    step(model, optimizer)
+    with pytest.raises(embank.Error, match=OTHER_ROWS):
+        model.load_state_dict(average(first, model.state_dict()))
+
+
+def test_a_state_that_is_copied_in_place_is_checked_too(own_store):
+    def copy_in():
+        for key, value in state.items():
+            model.state_dict()[key].copy_(value)
+        return model(IDS)
+
+    model, optimizer = trainer(own_store)
+    state, before = copy.deepcopy(model.state_dict()), model(IDS)
+    assert torch.equal(copy_in(), before)
+    step(model, optimizer)
+    with pytest.raises(embank.Error, match="edited in place"):
+        copy_in()
+
+
+def test_the_state_of_a_plain_copy_brings_the_rows_back(own_store):
+    model, optimizer = trainer(own_store, vocabulary_size=4, padding_idx=1)
+    step(model, optimizer)
+    best, expected = embank.torch.to_torch(model).state_dict(), model(IDS)
+    step(model, optimizer)
+    model.load_state_dict(best)
+    assert torch.equal(model(IDS), expected)
+
+
+def test_the_dense_weights_can_be_saved_after_the_store_is_closed(own_store):
+    with embank.open() as store:
+        model, optimizer = trainer(store)
+        step(model, optimizer)
+    state, again = model.state_dict(), Model(own_store)
+    with pytest.raises(embank.Error, match=OTHER_ROWS):
+        again.load_state_dict(state)
+    again.load_state_dict(state, strict=False)
+    assert torch.equal(again.first.weight, model.first.weight)
+
+
 def test_a_copy_of_the_parameters_does_not_pass_for_the_rows(own_store):
     model = Model(own_store)
     model.load_state_dict(dict(model.named_parameters()))

@@ -9,14 +9,19 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 import embank
 from embank._layer_tables import Source
-from embank._marks import marks_of
+from embank._marks import marks_of, outdated
 from embank.torch._inputs import table_error
 from embank.torch._ranks import is_embedded
+from embank.torch._state.mark_tensors import as_mark, as_tensor
 
 # By the id of the source, which a view keeps alive, and then by the table's name.
 _VIEWS: dict[int, dict[str, weakref.WeakSet["RowsView"]]] = {}
+
+_MOST_LENT = 4  # Tied modules each have an entry.
 
 _FOR_A_SNAPSHOT = (
     "For a model with rows of its own, use embank.torch.to_torch(model), or build it on a "
@@ -43,6 +48,7 @@ class RowsView:
         self.side = _ORIGINALS
         self.stale_at: bytes | None = None  # The mark of its rows, once another side changes them.
         self.has_rival = False  # Whether `convert` has put two models on its table.
+        self.lent: list[torch.Tensor] = []  # Its entries in the latest `state_dict`s.
         if id(source) not in _VIEWS:
             weakref.finalize(source, _VIEWS.pop, id(source))
         _VIEWS.setdefault(id(source), {}).setdefault(table, weakref.WeakSet()).add(self)
@@ -54,6 +60,8 @@ class RowsView:
 
     def check(self) -> None:
         """Before any use of the rows. A restore or a load may have brought them back."""
+        if self.lent:
+            self._check_lent()
         if self.stale_at is None:
             return
         if marks_of(self.source, [self.table])[self.table] != self.stale_at:
@@ -65,6 +73,22 @@ class RowsView:
             cause = f"this model shares its rows with {other}, and they have changed since the copy"
             raise table_error(self.table, f"{cause}. {_FOR_A_SNAPSHOT}")
         self.stale_at = None
+
+    def lend(self, mark: bytes) -> torch.Tensor:
+        """In torch, an edit of a `state_dict`'s tensor edits the weight, so this one is watched."""
+        self._check_lent()
+        self.lent = [*self.lent[1 - _MOST_LENT :], as_tensor(mark)]
+        return self.lent[-1]
+
+    def _check_lent(self) -> None:
+        if edited := [each for each in self.lent if each._version]:
+            self.lent = []
+            if any(outdated(self.source, {self.table: as_mark(each) or b""}) for each in edited):
+                raise table_error(
+                    self.table,
+                    "its entry in a state_dict was edited in place, but is only a mark, so the "
+                    f"rows are unchanged. Use load_state_dict or layer.weight. {_FOR_A_SNAPSHOT}",
+                )
 
     def check_picklable(self) -> None:
         if isinstance(self.source, embank.Store) and is_embedded(self.source):
@@ -88,6 +112,7 @@ def before_change(views: Iterable[RowsView]) -> None:
     sides: dict[str, RowsView] = {}
     for view in views:
         view.check()
+        view.lent.clear()
         if sides.setdefault(view.table, view).side is not view.side:
             if view.has_rival:
                 raise _rivalry(view.table)

@@ -15,14 +15,14 @@ import torch
 
 import embank
 from embank._job import describe_tables
+from embank._layer_tables import reader_of
 from embank._marks import MARK_BYTES, marks_of, outdated
 from embank.torch._callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
 from embank.torch._dispatch import never_compiled
 from embank.torch._handle import TableHandle
 from embank.torch._inputs import table_error
 from embank.torch._matrix import assign_rows
-
-_TAG = b"embank"  # A mark's tensor begins with it.
+from embank.torch._state.mark_tensors import as_mark
 
 
 class OtherRowsError(embank.ConflictError, RuntimeError):
@@ -67,10 +67,15 @@ def hook_tied_modules() -> None:
 
 
 def marks_of_handles(handles: Iterable[TableHandle]) -> dict[int, bytes]:
-    """By the handle's id. A stale copy's is that of the rows that it had."""
+    """By the handle's id. A stale copy's is that of the rows that it had.
+
+    A closed store gives a mark that no table has, so that the dense weights can still be saved.
+    """
     marks: dict[int, bytes] = {}
     for own in _by_source(handles):
-        found = marks_of(own[0].source, (each.table for each in own))
+        source, names = own[0].source, [each.table for each in own]
+        is_closed = reader_of(source)._handle.closed
+        found = dict.fromkeys(names, bytes(MARK_BYTES)) if is_closed else marks_of(source, names)
         marks |= {id(each): each.rows_view.stale_at or found[each.table] for each in own}
     return marks
 
@@ -160,7 +165,7 @@ def _save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -
 
 def _entry(handle: TableHandle, mark: bytes) -> torch.Tensor:
     if handle.vocabulary_size is None or not wants_matrix(handle.is_small_matrix()):
-        return torch.tensor(list(_TAG + mark), dtype=torch.uint8, device="cpu")
+        return handle.rows_view.lend(mark)
     if (matrix := _MATRICES.get((id(handle), mark))) is None:
         matrix = _MATRICES[id(handle), mark] = handle.detach().clone()
     return matrix
@@ -219,17 +224,14 @@ def _as_mark(handle: TableHandle, value: Any, loading: _Loading) -> bytes:
     """What is no mark gives no bytes, which no table has."""
     if type(value) is TableHandle:
         return marks_of_handles([value])[id(value)]
-    is_bytes = isinstance(value, torch.Tensor) and value.dtype is torch.uint8 and not value.is_meta
-    if is_bytes and value.shape == (len(_TAG) + MARK_BYTES,):
-        data = bytes(value.tolist())
-        if data.startswith(_TAG):
-            return data.removeprefix(_TAG)
+    if (mark := as_mark(value)) is not None:
+        return mark
     if not _is_strict(loading):
         return b""
     raise OtherRowsError(
         f"table {handle.table!r}: its entry in the state_dict is neither a matrix nor the mark "
-        "that says which rows the state goes with. Cast or average only the state's floating-point "
-        "tensors, or pass strict=False to go on with the rows as they are"
+        "that says which rows the state goes with. To cast or average the rows too, take the state "
+        "of embank.torch.to_torch(model). To go on with the rows as they are, pass strict=False"
     )
 
 
