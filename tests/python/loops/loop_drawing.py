@@ -139,7 +139,7 @@ ASIDES = [
     "with torch.no_grad(): _ = net({batch})",
     "with torch.inference_mode(): _ = net({batch})",
     "net({batch}).item()",
-    "if users.requires_grad: _ = users.register_hook(lambda g: g.clamp(-0.05, 0.05) * 2)",
+    "if users.requires_grad: _ = users.register_hook(lambda g: g.clamp(-0.05, 0.0377) * 2)",
     "_ = model.eval()",
     "_ = model.train()",
     "_ = model.to('cpu')",
@@ -173,9 +173,12 @@ class Loop:
         self.scaled, self.autocast = chance(0.2), chance(0.1)
         self.lines = []
         self._step_earns = None
+        self._copied_at = None
         self._set_up()
         for _ in range(self.random.randint(3, 6)):
             self._iteration()
+        if self._copied_at is not None:
+            self._use_copy()
 
     def __str__(self):
         model = {"layers": self.layers, **self.model, "optimizer": self.stated}
@@ -347,10 +350,18 @@ class Loop:
             self.add(*MATRIX_USES)
         elif kind != "other":
             self.add(*ASIDES)
-        elif self.chance(0.7):
+        elif self.chance(0.88):
             self.add(
                 f"for group in {name}.param_groups: group['lr'] = group['lr'] * 0.5",
                 f"{name}.load_state_dict(copy.deepcopy({name}.state_dict()))",
             )
         else:
             self.add("best, state = copy.deepcopy(model), copy.deepcopy(model.state_dict())")
+            self._copied_at = len(self.lines)
+
+    def _use_copy(self):
+        """It is refused only if the rows may have changed since."""
+        since = "\n".join(line.text for line in self.lines[self._copied_at :])
+        may_differ = ".step(" in since or any(use in since for use in MATRIX_USES)
+        earns = r"embank\.torch\.(save|load)" if may_differ else None
+        self.add("best({batch}).item()", "model.load_state_dict(state)", earns=earns)

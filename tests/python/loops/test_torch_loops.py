@@ -1,6 +1,7 @@
 """Training loops that are drawn from common idioms end as on torch.nn, or in an earned error."""
 
 import collections
+import contextlib
 import copy
 import re
 import warnings
@@ -83,7 +84,7 @@ def expectations(loop):
         yield value, weights
 
 
-def outcome(store, loop):
+def outcome(store, loop, cleanup):
     """Returns "equal", "refused", or "cut short" if torch itself did not get to the end."""
     expected = list(expectations(loop))
     options = {"optimizer": eval(loop.stated)} if loop.stated else {}
@@ -92,6 +93,7 @@ def outcome(store, loop):
     scope = names(model, torch.optim, embank.torch.Optimizer)
     # Under autocast, a difference in the last bit can become one in bfloat16's last bit.
     tolerance = 2e-2 if loop.autocast else 1e-4
+    cleanup.callback(model.zero_grad)  # Or the next loop's steps would find its gradients piled up.
     for number, (line, (value, weights)) in enumerate(zip(loop.lines, expected, strict=False)):
         try:
             got = run(line, scope)
@@ -115,9 +117,9 @@ def check(store, seeds):
     for seed in seeds:
         loop = Loop(seed)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), contextlib.ExitStack() as cleanup:
                 warnings.simplefilter("ignore", UserWarning)  # torch warns of the odd orders.
-                outcomes[outcome(store, loop)] += 1
+                outcomes[outcome(store, loop, cleanup)] += 1
         except Exception as error:
             raise AssertionError(f"seed {seed} draws this loop:\n{loop}") from error
         for name in store.tables():
