@@ -139,6 +139,10 @@ def test_a_state_that_is_copied_in_place_is_checked_too(own_store):
     step(model, optimizer)
     with pytest.raises(embank.Error, match="edited in place"):
         copy_in()
+    filled = model.state_dict()
+    filled["table.weight"].copy_(state["table.weight"])
+    model.load_state_dict(filled, strict=False)
+    step(model, optimizer)
 
 
 def test_the_state_of_a_plain_copy_brings_the_rows_back(own_store):

@@ -203,6 +203,7 @@ def _check(given: list[tuple[TableHandle, Any]], loading: _Loading) -> None:
     for handle, value in given:
         if not _is_matrix(value) and (id(handle), id(value)) not in loading.checked:
             loading.checked.add((id(handle), id(value)))
+            handle.rows_view.lent = [each for each in handle.rows_view.lent if each is not value]
             marks[handle] = _as_mark(handle, value, loading)
     refused = with_other_rows(marks)
     if refused and _is_strict(loading):
