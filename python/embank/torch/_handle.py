@@ -52,8 +52,6 @@ class Training:
     was_stepped: bool = False  # Since it got its newest holder.
     steps: int = 0  # How many times its gradient was pushed.
     was_matrix: bool = False  # Whether its rows were trained or edited as a weight, in training.
-    # The stock optimizers that have stepped it, the latest last.
-    steppers: list[weakref.ref[torch.optim.Optimizer]] = field(default_factory=list)
     # Set while a stock optimizer updates the dense weights, and must not see the gradient.
     hidden_by: object | None = None
     in_backward: list[torch.optim.Optimizer] | None = None  # Held strongly, as torch holds them.

@@ -195,7 +195,7 @@ def _table_to_overwrite(handle: TableHandle) -> embank.Table:
     advice = f"Set the weight before convert, or set rows with table.assign. {_DENSE_ONLY}"
     if world_size() > 1 and not is_embedded(store):
         raise table_error(name, f"all ranks share its weight, so each would change it. {advice}")
-    if table.steps and not handle.training.steppers and not is_trained_by_job(store, name):
+    if table.steps and not is_trained_by_job(store, name):
         raise table_error(name, f"this would overwrite rows that another run has trained. {advice}")
     before_overwrite(handle.rows_view)
     return table

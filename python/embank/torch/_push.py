@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import embank
-from embank._known_tables import KnownTables, push_at_current_rates
+from embank._known_tables import KnownTables, Rate, push_at_current_rates
 from embank.torch._gradient import Entry, Gradient, scale_all
 from embank.torch._handle import TableHandle
 from embank.torch._lookups import for_store
@@ -40,7 +40,7 @@ def push_step(
     optimizer: torch.optim.Optimizer,
     store: embank.Store,
     tables: Tables,
-    rates: Callable[[KnownTables, list[str]], Mapping[str, float]],
+    rates: Callable[[KnownTables, list[str]], Mapping[str, float | Rate]],
     layer_order: Mapping[int, int],
     factors: Mapping[str, float],
 ) -> None:

@@ -23,7 +23,7 @@ class Subclass(optim.AdamW):
 
 class Overriding(optim.SGD):
     def step(self, closure=None):
-        return super().step(closure)
+        """It follows no rule of torch's."""
 
 
 @pytest.fixture
