@@ -22,6 +22,7 @@ class Jagged:
     combiner: str | None = None
     keyed: bool = False  # From TorchRec, which has weights for all features or for none.
     bag_of_each_example: torch.Tensor | None = None  # Set if TorchRec deduplicated the bags.
+    has_one_id_each: bool = False  # Known only of some bags that do.
 
 
 def as_ids_or_jagged(value: Any) -> Any:
@@ -61,7 +62,7 @@ def split_by_key(
         ids = signed(ids).to(copy_to, torch.int64, copy=True, memory_format=torch.contiguous_format)
         lengths = lengths.to(copy_to)
     strides = batch.stride_per_key() if _optional(batch, "variable_stride_per_key") else None
-    offsets, counts = _offsets_by_key(lengths.reshape(-1), len(keys), strides)
+    offsets, counts, singles = _offsets_by_key(lengths.reshape(-1), len(keys), strides)
     if sum(counts) != len(ids):
         raise _malformed(f"its lengths add up to {sum(counts)}, but it has {len(ids)} values")
     if min(counts) < 0:
@@ -70,25 +71,39 @@ def split_by_key(
         raise _malformed(f"it has {len(weights)} weights for {len(ids)} values")
     inverse = _optional(batch, "inverse_indices_or_none")
     examples = {} if inverse is None else dict(zip(*inverse, strict=True))
+    ids_by_key = ids.split(counts)
     weights_by_key = [None] * len(keys) if weights is None else weights.split(counts)
     return {
-        key: Jagged(*bags, closed=True, keyed=True, bag_of_each_example=examples.get(key))
-        for key, *bags in zip(keys, ids.split(counts), offsets, weights_by_key, strict=True)
+        key: Jagged(
+            ids_by_key[k],
+            offsets[k],
+            weights_by_key[k],
+            closed=True,
+            keyed=True,
+            bag_of_each_example=examples.get(key),
+            has_one_id_each=bool(singles[k]),
+        )
+        for k, key in enumerate(keys)
         if key in wanted
     }
 
 
 def _offsets_by_key(
     lengths: torch.Tensor, keys: int, strides: list[int] | None
-) -> tuple[Sequence[torch.Tensor], list[int]]:
-    """The offsets of each key, and its number of ids. `strides` are its numbers of bags."""
+) -> tuple[Sequence[torch.Tensor], list[int], list[int]]:
+    """For each key: its offsets, its number of ids, and 1 if each bag is known to have one id.
+
+    `strides` are the keys' numbers of bags, if those differ.
+    """
     if len(lengths) % keys if strides is None else sum(strides) != len(lengths):
         raise _malformed(f"its {len(lengths)} lengths do not divide among its {keys} keys")
     if strides is None:
-        lines = torch.constant_pad_nd(lengths.view(keys, len(lengths) // keys).cumsum(1), (1, 0))
-        return lines.unbind(), lines[:, -1].tolist()
+        lengths = lengths.view(keys, len(lengths) // keys)
+        lines = torch.constant_pad_nd(lengths.cumsum(1), (1, 0))
+        counts, singles = torch.stack([lines[:, -1], (lengths == 1).all(1)]).tolist()
+        return lines.unbind(), counts, singles
     offsets = [offsets_of(part) for part in lengths.split_with_sizes(strides)]
-    return offsets, torch.stack([each[-1] for each in offsets]).tolist()
+    return offsets, torch.stack([each[-1] for each in offsets]).tolist(), [0] * keys
 
 
 def _has_axes(first: Any, value: tuple[Any, ...] | list[Any]) -> bool:

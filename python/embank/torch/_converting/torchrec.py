@@ -10,7 +10,7 @@ TorchRec's classes are looked up in `sys.modules`: a model that holds one has im
 import functools
 import sys
 from collections.abc import Container
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -29,7 +29,7 @@ _PULLS: dict[str, type[OnePull]] = {
 class _Converted:
     """Marks a subclass made here. TorchRec finds sharders by exact type, so it has none for one."""
 
-    _torchrec_class: type[nn.Module]
+    _torchrec_class: Any
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle cannot find a class by its name if it was made at run time.
@@ -66,7 +66,7 @@ def join(model: nn.Module) -> None:
         if isinstance(module, _Converted) or not (is_wrapper or _pull_of(module)):
             continue
         if layers_of(module):
-            module.__class__ = _converted(type(module))
+            module.__class__ = _converted(cast(type, type(module)))
 
 
 def restore(model: nn.Module) -> None:
@@ -110,7 +110,7 @@ def _obstacle(module: nn.Module, kept: Container[nn.Module]) -> str | None:
 
 
 @functools.cache
-def _converted(original: type[nn.Module]) -> type[nn.Module]:
+def _converted(original: type) -> type[nn.Module]:
     bases: tuple[type, ...] = (original, _Converted)
     for name, pull in _PULLS.items():
         collection = getattr(sys.modules[_COLLECTIONS], name)
@@ -122,5 +122,5 @@ def _converted(original: type[nn.Module]) -> type[nn.Module]:
     return type(original.__name__, bases, {"_torchrec_class": original, "__module__": __name__})
 
 
-def _blank(original: type[nn.Module]) -> nn.Module:
+def _blank(original: type) -> nn.Module:
     return object.__new__(_converted(original))

@@ -181,6 +181,8 @@ class PooledPull(OnePull):
         return type(layer) is EmbeddingBag and layer.include_last_offset
 
     def _read(self, layer: Any, bags: Jagged) -> Read:
+        if bags.has_one_id_each and not self._is_weighted and layer.padding_idx is None:
+            return read_rows(layer.table.name, bags.ids, None)  # They cost less than bags.
         given = BagInput(bags.ids, bags.offsets, self._weights(bags, bags.ids.device))
         return read_bags(layer.table.name, given, layer.mode, layer.padding_idx)
 
