@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,10 +17,16 @@ from embank.torch._inputs import table_error
 TRAINER = "transformers.trainer"
 
 _MODELS = "transformers.modeling_utils"
-_LOADERS = {
+_ACCELERATOR = "accelerate.accelerator"
+
+_Functions: TypeAlias = dict[str, tuple[str, ...]]  # By their module.
+
+_LOADERS: _Functions = {
     TRAINER: ("_load_from_checkpoint", "_load_best_model"),
-    "accelerate.accelerator": ("load_state",),
+    _ACCELERATOR: ("load_state",),
 }
+_SAVERS: _Functions = {TRAINER: ("_save_checkpoint",), _ACCELERATOR: ("save_state",)}
+_EXPORTERS: _Functions = {TRAINER: ("save_model",), _ACCELERATOR: ("save_model", "get_state_dict")}
 
 
 def variables_of(module: str, *functions: str) -> dict[str, Any] | None:
@@ -32,7 +38,7 @@ def variables_of(module: str, *functions: str) -> dict[str, Any] | None:
 
 
 def is_trainer_loading() -> bool:
-    return any(variables_of(module, *each) is not None for module, each in _LOADERS.items())
+    return _is_in(_LOADERS)
 
 
 def wants_matrix(is_small: bool) -> bool:
@@ -40,10 +46,8 @@ def wants_matrix(is_small: bool) -> bool:
 
     Only `from_pretrained` has no use for a mark, so it alone is refused a matrix that is too large.
     """
-    is_wanted = variables_of(_MODELS, "save_pretrained") is not None or (
-        is_small and variables_of(TRAINER, "save_model") is not None
-    )
-    return is_wanted and variables_of(TRAINER, "_save_checkpoint") is None
+    is_wanted = _is_in({_MODELS: ("save_pretrained",)}) or (is_small and _is_in(_EXPORTERS))
+    return is_wanted and not _is_in(_SAVERS)
 
 
 def tell_callbacks_of_load(module: torch.nn.Module) -> None:
@@ -63,6 +67,10 @@ def check_not_resizing(table: str, rows: int) -> None:
     if variables.get("new_num_tokens") not in (None, rows):
         cause = "its weight cannot be resized. Call resize_token_embeddings before convert"
         raise table_error(table, cause)
+
+
+def _is_in(functions: _Functions) -> bool:
+    return any(variables_of(module, *each) is not None for module, each in functions.items())
 
 
 def _frames() -> Iterator[FrameType]:

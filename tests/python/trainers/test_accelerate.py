@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import embank
-from trainer_runs import assert_follows, assert_same, result_in, run_program, tags
+from trainer_runs import assert_follows, assert_same, result_in, run_program, tags, weights
 
 pytestmark = pytest.mark.long
 
@@ -74,8 +74,20 @@ def test_a_folder_that_a_kill_left_half_overwritten_is_refused(runs, own_store, 
         loop.train(0, 2)
         loop.accelerator.save_state(tmp_path / name)
     shutil.copy(tmp_path / "new/embank_rows.npz", tmp_path / "old")
-    with pytest.raises(embank.Error, match="no longer"):
+    with pytest.raises(embank.Error, match="other rows"):
         loop.accelerator.load_state(tmp_path / "old")
+
+
+def test_a_saved_model_holds_its_rows(runs, tmp_path):
+    from safetensors.torch import load_model
+
+    with embank.open() as store:
+        loop = runs.Loop(store, tied=True)
+        end = loop.train(0, 3)
+        loop.accelerator.save_model(loop.prepared, tmp_path)
+    plain = runs.Loop(tied=True).model
+    load_model(plain, tmp_path / "model.safetensors")
+    assert_same(weights(plain), end)
 
 
 def test_a_users_own_hooks_can_save_and_load(runs, embedded, tmp_path):
