@@ -176,7 +176,7 @@ class TableHandle(Rows, torch.nn.Parameter):
 
         return as_plain_tensors(torch.Tensor.register_hook, (self, on_rows), {})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
 
     def __copy__(self) -> TableHandle:

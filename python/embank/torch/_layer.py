@@ -347,7 +347,7 @@ class TableLayer(Layer):
         return self._outputs(reads, self._pull(reads), device)[0]
 
 
-def _replaced(table: str) -> embank.Error:
+def _replaced(table: str) -> Exception:
     return table_error(
         table,
         "its parameter cannot be replaced, as functional_call, pruning and parametrizations do, "

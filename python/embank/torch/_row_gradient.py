@@ -202,7 +202,7 @@ def _whole(shown: RowGradient) -> torch.Tensor:
 
 def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """A `torch._foreach_` call, whose lists may hold the gradients of different tables."""
-    results = []
+    results: list[torch.Tensor] = []
     for index in range(len(args[0])):
         own = [[each[index]] if isinstance(each, list | tuple) else each for each in args]
         results += func(*own, **kwargs) or ()

@@ -103,7 +103,7 @@ def rule_of(optimizer: optim.Optimizer, group: Group, state: dict[str, Any], tab
 @functools.cache
 def _base_of(cls: type[optim.Optimizer]) -> type[optim.Optimizer] | None:
     """The known optimizer whose step `cls` has or calls. One that replaces it may do anything."""
-    own_steps = set()
+    own_steps: set[object] = set()
     for base in cls.__mro__:
         if not issubclass(base, optim.Optimizer):
             continue

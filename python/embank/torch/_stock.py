@@ -42,7 +42,8 @@ def _hook_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
     """Puts our hooks next to the update, so that the program's own still see the gradients."""
     if pushes_itself(optimizer):
         return
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    before: Any = optimizer._optimizer_step_pre_hooks  # Both are ordered dicts.
+    after: Any = optimizer._optimizer_step_post_hooks
     before[_HOOK_ID], after[_HOOK_ID] = _before_step, _after_step
     before.move_to_end(_HOOK_ID)
     after.move_to_end(_HOOK_ID, last=False)
@@ -56,13 +57,14 @@ def _leaves_tables_to_inner_step(optimizer: torch.optim.Optimizer) -> bool:
     running = (frame.f_locals for frame in callers() if frame.f_code.co_name == "wrapper")
     if not delegates(next(each["func"] for each in running if "pre_hook" in each)):
         return False
+    base: Any
     for base in type(optimizer).__mro__:
         # torch hooks the step of a class only once it has made an instance of just that class.
         step = vars(base).get("step")
         is_kind = issubclass(base, torch.optim.Optimizer) and base is not torch.optim.Optimizer
         if is_kind and step and not hasattr(step, "hooked"):
-            base.step = torch.optim.Optimizer.profile_hook_step(step)  # type: ignore[method-assign]
-            base.step.hooked = True  # type: ignore[attr-defined]
+            base.step = torch.optim.Optimizer.profile_hook_step(step)
+            base.step.hooked = True
     return True
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +81,9 @@ class _Watch(torch.autograd.Function):
                 for handle, (node, _) in zip(ctx.handles, ctx.next_functions, strict=False)
                 if handle.requires_grad and _is_wanted(node)
             }
+        if _is_autograd_compiled():
+            cause = "compiled autograd would lose its gradient. Compile the model without it"
+            raise table_error(ctx.handles[0].table, cause)
         for (handle, lookup), gradient in zip(ctx.sources, gradients, strict=True):
             if gradient is not None and id(handle) in wanted:
                 rows = gradient.detach() if gradient.requires_grad else gradient
@@ -89,6 +93,11 @@ class _Watch(torch.autograd.Function):
                     handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)
         return None, *[handle.empty for handle in ctx.handles], *anchors
+
+
+def _is_autograd_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "in_compiled_autograd_region", False))
 
 
 def _is_wanted(accumulator: Any) -> bool:

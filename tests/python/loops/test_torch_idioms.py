@@ -278,6 +278,14 @@ def test_it_is_refused_without_a_vocabulary(embedded_store, idiom, advice):
         idiom(model)
 
 
+@pytest.mark.long
+def test_compiled_autograd_is_refused(embedded_store):
+    loss = Embedding(embedded_store, "items", DIM)(SOME).sum()
+    compiled = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+    with compiled, pytest.raises(embank.InvalidArgumentError, match="compiled autograd"):
+        loss.backward()
+
+
 def test_gradients_of_the_whole_matrix_do_not_pile_up(embedded_store):
     model = convert(Model(), embedded_store)
     reference = Model()
