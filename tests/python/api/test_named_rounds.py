@@ -8,6 +8,7 @@ import pytest
 import embank
 from checks import assert_same_bits, exact_table, noise, ones, refused, state
 from data_directory import eventually, settings
+from stock_connection import part
 
 IDS = np.arange(100)  # Enough to reach every node of a cluster.
 JOB, OTHER_JOB = 2**64 - 1, 5
@@ -113,3 +114,17 @@ def test_an_open_round_fills_beyond_the_memory_limit_while_other_jobs_wait(
     with pytest.raises(embank.UnavailableError, match="that wait for"):
         push(connect(node, timeout=0.5), (OTHER_JOB, 0, 2), large)
     assert {push(stores[3], (JOB, 3, 4), large), *(each.result() for each in waiting)} == {2}
+
+
+def test_stock_clients_fill_a_round_through_any_nodes(new_cluster, connect, dial, pool):
+    cluster = new_cluster()
+    table = exact_table(connect(cluster), dim=1)
+    clients = [dial(node) for node in cluster.nodes[1:]]
+    rows = [part(IDS, np.ones(len(IDS)))]
+    assert "no rank 2" in clients[0].refused("push", tables=rows, round={"rank": 2, "size": 2})
+    replies = [
+        pool.submit(client.ok, "push", tables=rows, round={"job": JOB, "rank": rank, "size": 2})
+        for rank, client in enumerate(clients)
+    ]
+    assert [each.result()["version"] for each in replies] == [2, 2]
+    assert (table.steps, set(table.pull(IDS).flat)) == (1, {-2})
