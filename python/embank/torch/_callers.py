@@ -25,7 +25,6 @@ _LOADERS: _Functions = {
     TRAINER: ("_load_from_checkpoint", "_load_best_model"),
     _ACCELERATOR: ("load_state",),
 }
-_SAVERS: _Functions = {TRAINER: ("_save_checkpoint",), _ACCELERATOR: ("save_state",)}
 _EXPORTERS: _Functions = {TRAINER: ("save_model",), _ACCELERATOR: ("save_model", "get_state_dict")}
 
 
@@ -42,12 +41,16 @@ def is_trainer_loading() -> bool:
 
 
 def wants_matrix(is_small: bool) -> bool:
-    """Whether the state is for a finished model's folder, which must load with no store.
+    """Whether the state is for a folder that must load with no store, as by `from_pretrained`.
 
-    Only `from_pretrained` has no use for a mark, so it alone is refused a matrix that is too large.
+    Only `save_pretrained` has no use for a mark, so it alone is refused a matrix that is too large.
     """
-    is_wanted = _is_in({_MODELS: ("save_pretrained",)}) or (is_small and _is_in(_EXPORTERS))
-    return is_wanted and not _is_in(_SAVERS)
+    is_pretrained = _is_in({_MODELS: ("save_pretrained",)})
+    if (saving := variables_of(TRAINER, "_save_checkpoint")) is not None:
+        # With no callback to keep the slots, the mark must be there to refuse a resume.
+        return is_pretrained and is_small and bool(_listeners(saving["self"]))
+    is_exported = _is_in(_EXPORTERS) and not _is_in({_ACCELERATOR: ("save_state",)})
+    return is_pretrained or (is_small and is_exported)
 
 
 def tell_callbacks_of_load(module: torch.nn.Module) -> None:
@@ -56,9 +59,8 @@ def tell_callbacks_of_load(module: torch.nn.Module) -> None:
         return
     trainer = variables["self"]
     folder = variables.get("resume_from_checkpoint") or trainer.state.best_model_checkpoint
-    for callback in trainer.callback_handler.callbacks:
-        if (listener := getattr(callback, "_before_embank_load", None)) is not None:
-            listener(module, folder)
+    for callback in _listeners(trainer):
+        callback._before_embank_load(module, folder)
 
 
 def check_not_resizing(table: str, rows: int) -> None:
@@ -67,6 +69,11 @@ def check_not_resizing(table: str, rows: int) -> None:
     if variables.get("new_num_tokens") not in (None, rows):
         cause = "its weight cannot be resized. Call resize_token_embeddings before convert"
         raise table_error(table, cause)
+
+
+def _listeners(trainer: Any) -> list[Any]:
+    callbacks = trainer.callback_handler.callbacks
+    return [each for each in callbacks if hasattr(each, "_before_embank_load")]
 
 
 def _is_in(functions: _Functions) -> bool:

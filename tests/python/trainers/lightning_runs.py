@@ -1,5 +1,6 @@
 """A Lightning module, converted or plain, and a program that trains it."""
 
+import functools
 import os
 
 import lightning.pytorch
@@ -74,9 +75,8 @@ def loader(batch_size=8):
     ids = torch.randint(30, (32,), generator=random), torch.randint(20, (32, 3), generator=random)
     data = torch.utils.data.TensorDataset(*ids, torch.rand(32, generator=random))
     sampler = None
-    if "WORLD_SIZE" in os.environ:  # Lightning's own would shuffle.
-        place = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
-        sampler = torch.utils.data.DistributedSampler(data, *place, shuffle=False)
+    if torch.distributed.is_initialized():  # Lightning's own would shuffle.
+        sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
     return torch.utils.data.DataLoader(data, batch_size, sampler=sampler)
 
 
@@ -93,7 +93,10 @@ def main(store, folder, optimizer, kill_at=None, **options):
     module.kill_at = kill_at
     callback, ranks = embank.lightning.Checkpoints(), options.get("devices", 1)
     fitting = trainer(folder, callback, keep={"save_last": True}, **options)
-    fitting.fit(module, loader(8 // ranks), ckpt_path="last")
+    module.train_dataloader = functools.partial(loader, 8 // ranks)
+    fitting.fit(module, ckpt_path="last")
+    if options.get("strategy") == "ddp_spawn":
+        fitting.save_checkpoint(os.path.join(folder, "end.pt"))
     return weights(module)
 
 

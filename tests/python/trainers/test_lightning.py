@@ -81,6 +81,18 @@ def test_two_ranks_resume_and_match_one_process(runs, tmp_path, served):
     assert len(tags(store)) == len(list((tmp_path / "run").glob("*.ckpt"))) == 2
 
 
+def test_spawned_ranks_leave_the_parent_able_to_save(runs, tmp_path, served):
+    served.open()
+    options = {"folder": tmp_path, "optimizer": "sgd", "devices": 2, "strategy": "ddp_spawn"}
+    assert run_program(runs, store=served.address, **options) == 0
+    theirs = runs.Module(None, "sgd")
+    runs.trainer(tmp_path / "plain").fit(theirs, runs.loader())
+    assert_follows(result_in(tmp_path), weights(theirs))
+    with embank.open() as fresh:
+        loaded = embank.lightning.load(runs.Module(fresh), tmp_path / "end.pt")
+        assert_same(weights(loaded), result_in(tmp_path))
+
+
 @pytest.mark.parametrize("keep", [{}, {"save_weights_only": True}, {"save_last": "link"}], ids=str)
 def test_the_best_model_comes_back_with_its_rows(runs, callback, own_store, tmp_path, keep):
     ours, theirs = runs.Module(own_store), runs.Module()

@@ -134,7 +134,7 @@ def test_a_saved_model_loads_with_no_store(runs, callback, tmp_path, kind):
         trainer.save_model(tmp_path / "by_trainer")
         trainer.model.save_pretrained(tmp_path / "by_model")
         end = weights(trainer.model)
-    for folder in "by_trainer", "by_model":
+    for folder in "by_trainer", "by_model", "checkpoint-12":
         model = type(trainer.model).from_pretrained(tmp_path / folder)
         assert_same(weights(model), end)
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
