@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import sys
+from collections import OrderedDict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -73,6 +74,30 @@ def test_it_trains_alike_with_one_pull_for_each_step(store, exclude):
     plain = to_torch(ours)
     assert type(plain) is Collection
     assert_close(plain.state_dict(), theirs.state_dict())
+
+
+class Combined(torch.optim.Optimizer):
+    """Like TorchRec's CombinedOptimizer, it skips torch's constructor and steps another."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = (
+            OrderedDict(),
+            OrderedDict(),
+        )
+        self._patch_step_function()
+
+    def step(self, closure=None):
+        self.inner.step(closure=closure)
+
+
+def test_a_combined_optimizer(store):
+    theirs = Collection()
+    ours = convert(copy.deepcopy(theirs), store)
+    for model in ours, theirs:
+        model(BATCH).values.sum().backward()
+        Combined(torch.optim.SGD(model.parameters(), lr=0.1)).step()
+    assert_close(to_torch(ours).state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize("converted_first", [False, True])

@@ -20,7 +20,9 @@ from torchrec.modules import feature_processor_, fused_embedding_modules, mc_mod
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.warmup import WarmupOptimizer, WarmupStage
 
 import embank
 from checks import refused
@@ -245,6 +247,15 @@ def test_a_keyed_optimizer_that_makes_its_state_ahead(local):
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         losses.append([train_step(model, optimizer, 0) for _ in range(4)])
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+def test_torchrecs_clipping_and_warm_up(local):
+    models = twins(dlrm(), local)
+    for model in models:
+        optimizer = keyed_optimizer(model, torch.optim.SGD)
+        optimizer = GradientClippingOptimizer(optimizer, GradientClipping.NORM, 0.05)
+        losses_of(model, WarmupOptimizer(optimizer, [WarmupStage(max_iters=6, value=0.1)], lr=2))
+    assert_close(to_torch(models[0]).state_dict(), models[1].state_dict())
 
 
 def test_reset_parameters_draws_new_rows(local):

@@ -13,7 +13,9 @@ _KEY = "embank_marks"
 
 def mark_state_of(optimizer: torch.optim.Optimizer) -> None:
     """A copy or a pickle of an optimizer has no hooks, and needs this call again."""
-    if _save not in optimizer._optimizer_state_dict_post_hooks.values():
+    # A wrapper that skips torch's constructor, as TorchRec's do, has no place for such hooks.
+    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+    if hooks is not None and _save not in hooks.values():
         optimizer.register_state_dict_post_hook(_save)
         optimizer.register_load_state_dict_pre_hook(_load)
 
