@@ -41,7 +41,7 @@ def on_embank(store: embank.Store) -> EmbeddingCollection:
         "item": FeatureConfig(items),
         "history": FeatureConfig(items),
     }
-    return EmbeddingCollection(store, features, optimizer=embank.SGD(lr=LEARNING_RATE))
+    return EmbeddingCollection(store, features)
 
 
 class PlainEmbeddings(keras.layers.Layer):  # type: ignore[misc]

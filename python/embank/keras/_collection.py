@@ -51,7 +51,9 @@ class EmbeddingCollection(Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "EmbeddingCollection":
         store, features, options = rebuild(config)
-        return cls(store, features, **options)
+        layer = cls(store, features, **options)
+        layer._descend_from(config)
+        return layer
 
     @property
     def _names(self) -> list[str | None]:

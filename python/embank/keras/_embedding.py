@@ -3,14 +3,21 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 import embank
-from embank._layer_tables import Source
+from embank._arrays import Owner
+from embank._layer_tables import Source, layer_source
+from embank._pretrained import Pretrained, copy_tables
 from embank.keras import _features
+from embank.keras._anchor import WITHOUT_REGULARIZER
 from embank.keras._config import FeatureConfig, TableConfig
+from embank.keras._files import write_config
 from embank.keras._host import Tensor
 from embank.keras._layer import Layer
+from embank.keras._matrix import Matrix
 from embank.keras._saving import rebuild
+from embank.keras._translation import as_initializer, as_optimizer
 
 
 @keras.saving.register_keras_serializable("embank")
@@ -20,7 +27,7 @@ class Embedding(Layer):
     Ids are dense, ragged or sparse. With a `combiner`, their last axis is pooled, and the call
     takes weights. `FeatureConfig` describes `max_sequence_length`, `padding_id` and `mask_zero`,
     and `TableConfig` the other keywords. `layer_name` is the name that Keras knows the layer by.
-    On a checkpoint, the layer is frozen.
+    A new table starts from the matrix `weights`, if given. On a checkpoint, the layer is frozen.
     """
 
     def __init__(
@@ -37,10 +44,22 @@ class Embedding(Layer):
         trainable: bool = True,
         activity_regularizer: Any = None,
         layer_name: str | None = None,
-        **table_options: Any,
+        weights: Any = None,
+        reuse: bool = False,
+        **options: Any,
     ) -> None:
+        options = _without_keras_names(name, options)
+        if weights is not None:
+            (matrix,) = weights if isinstance(weights, list) and len(weights) == 1 else [weights]
+            frozen = not trainable
+            source = Pretrained(
+                name, np.asarray(matrix), combiner, table_options(options), frozen=frozen
+            )
+            if source.dim != dim:
+                raise Owner(name).error(f"the weights have {source.dim} columns, not {dim!r}")
+            copy_tables(layer_source(store), [source], reuse=reuse)
         feature = FeatureConfig(
-            TableConfig(name=name, dim=dim, combiner=combiner, **table_options),
+            TableConfig(name=name, dim=dim, combiner=combiner, **options),
             max_sequence_length,
             pooled=combiner is not None,
             padding_id=padding_id,
@@ -59,6 +78,30 @@ class Embedding(Layer):
     def table(self) -> embank.Table:
         (buffer,) = self._tables.buffers.values()
         return buffer.table
+
+    @property
+    def input_dim(self) -> int | None:
+        return self.table.spec.vocabulary_size
+
+    @property
+    def output_dim(self) -> int:
+        return int(self._feature.table.dim)
+
+    @property
+    def mask_zero(self) -> bool:
+        return self._feature.mask_zero
+
+    @property
+    def embeddings(self) -> Matrix:
+        """The whole table, for a tied head or a look at the rows. It needs a `vocabulary_size`."""
+        return Matrix(self._anchors[0].rows, lambda ids: self._pull([ids])[0][0])
+
+    def get_weights(self) -> list[Any]:
+        return [self.embeddings.numpy()]
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        write_config(store, self.get_config())
 
     @property
     def _feature(self) -> FeatureConfig:
@@ -81,6 +124,7 @@ class Embedding(Layer):
         store, features, options = rebuild(config)
         layer: Embedding = cls.__new__(cls)
         Layer.__init__(layer, store, features, **options)
+        layer._descend_from(config)
         return layer
 
 
@@ -92,3 +136,25 @@ class EmbeddingBag(Embedding):
         self, store: Source, name: str, dim: int, *, mode: str = "mean", **options: Any
     ) -> None:
         super().__init__(store, name, dim, **{"combiner": mode, **options})
+
+
+def table_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A layer's options as `create_table` takes them."""
+    translated = {
+        "optimizer": as_optimizer(options.get("optimizer"))[0],
+        "initializer": as_initializer(options.get("initializer")),
+    }
+    return {
+        k: v for k, v in (options | translated).items() if k != "learning_rate" and v is not None
+    }
+
+
+def _without_keras_names(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Takes or refuses the keywords that only `keras.layers.Embedding` has."""
+    options = dict(options)
+    for option in "embeddings_regularizer", "embeddings_constraint":
+        if options.pop(option, None) is not None:
+            raise Owner(name).error(f"an {option} cannot reach its rows. {WITHOUT_REGULARIZER}")
+    if (initializer := options.pop("embeddings_initializer", None)) is not None:
+        options["initializer"] = keras.initializers.get(initializer)
+    return options

@@ -1,99 +1,211 @@
 """How row gradients, which have no variable, travel from a tape to an optimizer.
 
 A layer has one small weight for each table: its anchor. The backward pass of a lookup leaves its
-row gradients in a buffer, at the next free index, and gives the anchor a gradient that holds their
-norm at that index and zeros elsewhere. Keras and the user may then sum, scale, clip or discard
-anchor gradients like any others. What reaches the optimizer says which entries of the buffer to
-push, and by what factor.
+row gradients in a buffer, at a free place, and gives the anchor a gradient that holds their
+signature at that place and zeros elsewhere. Keras and the user may then sum, scale, clip or discard
+anchor gradients like any others. What reaches the optimizer says which row gradients to push, and
+what has been done to them.
 """
 
+import math
+import random
 import threading
-import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import embank
+from embank import _native
 from embank._arrays import Floats, Ids, Owner
-from embank._known_tables import known_tables
+from embank._known_tables import KnownTable, known_tables
+from embank.keras._copies import Copy
+from embank.keras._signatures import SIGNATURE_SIZE, Summary, read_edit
 
 ANCHOR_SIZE = 512
-# Half of the indexes stay empty, so that a step with too many lookups is sure to be noticed.
-MAX_ENTRIES = ANCHOR_SIZE // 2
+MAX_PASSES = 256  # Backward passes between two steps.
 # Gradients that were computed but not applied are dropped after this many steps.
 MAX_AGE_IN_STEPS = 8
-# A gradient of zeros gets this norm, so that it shows in the anchor and its rows are still updated.
-_LEAST_NORM = np.float32(2.0**-60)
+
+NOT_BY_HAND = (
+    "its weight in the model only stands for the rows, and cannot be updated by hand. Apply "
+    "gradients with a Keras optimizer, and change rows with set_weights or table.assign"
+)
+
+_PLACES = ANCHOR_SIZE // SIGNATURE_SIZE
+_tags = random.Random()  # Its own, so that a seeded program's draws stay as they were.
 
 Pairs = list[tuple[Ids, Floats]]
 
 
-class _Entry(NamedTuple):
-    pairs: Pairs
-    norm: np.float32
+@dataclass
+class _Entry:
+    """The gradients at one place: of one lookup, or of many if places are scarce."""
+
+    summary: Summary
     version: int
     step: int
+    pairs: Pairs = field(default_factory=list)
+    signature: Floats | None = None
+    is_of_loop: bool = False
+
+
+class Gradients(NamedTuple):
+    """What an anchor's gradient stands for."""
+
+    pairs: Pairs
+    version: int  # Of their oldest pull.
+    is_of_loop: bool  # Whether some come from a loop in a graph.
 
 
 class GradientBuffer:
-    """The row gradients that one layer has gathered for one table.
-
-    `learning_rate` holds only while the table has `optimizer`, as when the layer was made.
-    """
+    """The row gradients that one layer has gathered for one table."""
 
     def __init__(self, table: embank.Table, learning_rate: Any) -> None:
         self.table = table
         self.learning_rate = learning_rate
         self.optimizer = known_tables(table.store)[table.name].optimizer
-        self._entries: dict[int, _Entry] = {}
-        self._recorded = 0
-        self._steps = 0
+        self.copy = Copy(table)
+        self.is_tied = False  # Whether the model has used the whole matrix.
+        self.is_in_loop = False  # Whether any graph has a loop that sends gradients.
+        self._owner = Owner(table.name)
+        self._entries: dict[int, _Entry] = {}  # By place, oldest first.
+        self.steps = 0
+        self._passes = 0  # Since the last step.
+        self._pass: set[Hashable] = set()  # The lookups that the current backward pass has reached.
+        self._places_left = 0  # For this pass.
         self._lock = threading.Lock()
 
-    def record(self, pairs: Pairs, version: int) -> Floats:
-        """Keeps a copy of one backward pass, and gives the anchor's gradient for it."""
-        pairs = [(ids.copy(), gradients.copy()) for ids, gradients in pairs]
-        with np.errstate(over="ignore", invalid="ignore"):  # Loss scaling expects overflows.
-            squares = np.float32(sum(np.vdot(gradients, gradients) for _, gradients in pairs))
-        norm = np.maximum(np.sqrt(squares), _LEAST_NORM)
-        with self._lock:
-            index = self._recorded % ANCHOR_SIZE
-            self._recorded += 1
-            self._entries[index] = _Entry(pairs, norm, version, self._steps)
-            self._entries.pop((index - MAX_ENTRIES) % ANCHOR_SIZE, None)
-            neglected = self._steps == 0 and self._recorded == MAX_ENTRIES + 1
-        if neglected:
-            warnings.warn(
-                f"table {self.table.name!r} is not being trained: none of its {MAX_ENTRIES} "
-                "gradients reached a Keras optimizer. Apply them with one, or set trainable=False",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        gradient = np.zeros(ANCHOR_SIZE, np.float32)
-        gradient[index] = norm
-        return gradient
+    def keeps_rate(self, table: KnownTable) -> bool:
+        """`learning_rate` is set aside once an alter has given the table another optimizer."""
+        return table.follows_trainer or table.takes_rate_for(self.optimizer)
 
-    def take(self, gradient: Floats) -> tuple[Pairs, list[int]]:
-        """The row gradients that an anchor's gradient stands for, and their pulls' versions."""
+    def note_pull(self) -> None:
+        """The next gradients belong to a new backward pass."""
+        self.copy.check()
+        self._pass.clear()
+
+    def record(self, pairs: Pairs, version: int, lookup: Hashable, is_of_loop: bool) -> Floats:
+        """Keeps a copy of one lookup's gradients, and gives the anchor's gradient for them."""
+        gradient = np.zeros((_PLACES, SIGNATURE_SIZE), np.float32)
         with self._lock:
-            named = {int(p): self._entries.pop(int(p), None) for p in np.flatnonzero(gradient)}
-            self._steps += 1
-            oldest = self._steps - MAX_AGE_IN_STEPS
-            self._entries = {p: e for p, e in self._entries.items() if e.step >= oldest}
-        owner = Owner(self.table.name)
+            place = self._place_for(lookup)
+            entry = self._entries.get(place) or _Entry(Summary(1 + _tags.random()), version, 0)
+            if self.is_tied:  # TensorFlow then gives one dense gradient, whose norm is another.
+                summary, earlier = Summary(entry.summary.tag, entry.summary.lookups), []
+                pairs = [sum_by_id([*entry.pairs, *pairs])]
+            else:
+                summary, earlier = entry.summary, entry.pairs
+                pairs = [(ids.copy(), gradients.copy()) for ids, gradients in pairs]
+            with np.errstate(over="ignore", invalid="ignore"):  # Loss scaling expects overflows.
+                summary = summary.including([gradients for _, gradients in pairs])
+            if not math.isfinite(summary.squares):
+                return np.full(ANCHOR_SIZE, np.nan, np.float32)
+            # The gradients of an entry's lookups add up to its signature.
+            signature = summary.signature()
+            gradient[place] = signature if entry.signature is None else signature - entry.signature
+            version = min(version, entry.version)
+            earlier.extend(pairs)
+            self._places_left -= 1
+            is_of_loop |= entry.is_of_loop
+            self._entries[place] = _Entry(
+                summary, version, self.steps, earlier, signature, is_of_loop
+            )
+        return gradient.reshape(ANCHOR_SIZE)
+
+    def take(self, gradient: Floats) -> Gradients:
+        """For a step, which uses them up."""
+        with self._lock:
+            named = self._named_by(gradient)
+            self.steps += 1
+            self._passes = 0
+            self._pass.clear()
+            oldest = self.steps - MAX_AGE_IN_STEPS
+            self._entries = {
+                p: e for p, e in self._entries.items() if e.step >= oldest and p not in named
+            }
+        return self._edited(named, gradient)
+
+    def peek(self, gradient: Floats) -> Gradients:
+        """What `take` would give."""
+        with self._lock:
+            named = self._named_by(gradient)
+        return self._edited(named, gradient)
+
+    def _place_for(self, lookup: Hashable) -> int:
+        """A free place if one can be spared, and else the newest, whose gradients it then joins.
+
+        Gradients at one place can only be applied together. Those of one pass always are, so a pass
+        with hundreds of lookups, as in a loop, leaves most places to later passes.
+        """
+        free = _PLACES - len(self._entries)
+        if not self._pass or lookup in self._pass:
+            self._begin_pass()
+            self._places_left = 1 if self.is_tied else math.ceil(free / 8)
+        self._pass.add(lookup)
+        if self._entries and not (free and self._places_left > 0):
+            return next(reversed(self._entries))
+        return next(place for place in range(_PLACES) if place not in self._entries)
+
+    def _begin_pass(self) -> None:
+        self._pass.clear()
+        self._passes += 1
+        if self._passes > MAX_PASSES:
+            self._passes = 0
+            self._entries.clear()
+            raise self._owner.error(
+                f"it is not being trained: the gradients of {MAX_PASSES} backward passes have not "
+                "made a step of a Keras optimizer. Apply them with one, or set trainable=False"
+            )
+
+    def _named_by(self, gradient: Floats) -> dict[int, _Entry | None]:
+        places = np.flatnonzero(gradient.reshape(_PLACES, SIGNATURE_SIZE).any(axis=1)).tolist()
+        # In the order of their arrival, so that a sum does not depend on which places were free.
+        pending = {place: entry for place, entry in self._entries.items() if place in places}
+        return {**pending, **{place: None for place in places if place not in pending}}
+
+    def _edited(self, named: dict[int, _Entry | None], gradient: Floats) -> Gradients:
         if not np.isfinite(gradient).all():
-            raise owner.error("the gradients hold a NaN or an infinity, so nothing was pushed")
+            raise self._owner.error(
+                "the gradients hold a NaN or an infinity, so nothing was pushed"
+            )
         pairs: Pairs = []
-        versions = []
-        for index, entry in named.items():
-            if entry is None:
-                raise owner.error(
-                    "these gradients are gone, so nothing was pushed. A step can apply up to "
-                    f"{MAX_ENTRIES} calls of a layer, once, within {MAX_AGE_IN_STEPS} steps, "
-                    "and their gradients may only be summed and scaled"
-                )
-            factor = gradient[index] / entry.norm
-            for ids, rows in entry.pairs:
-                pairs.append((ids, rows if factor == 1 else np.multiply(rows, factor, out=rows)))
-            versions.append(entry.version)
-        return pairs, versions
+        is_linear = True
+        for place, entry in named.items():
+            received = gradient[place * SIGNATURE_SIZE : (place + 1) * SIGNATURE_SIZE]
+            if entry is None or entry.signature is None:
+                raise self._unreadable()
+            if received.tobytes() == entry.signature.tobytes():
+                pairs += entry.pairs
+            elif (edit := read_edit(entry.summary, entry.signature, received)) is None:
+                raise self._unreadable()
+            elif isinstance(edit, float):
+                pairs += [(ids, rows * np.float32(edit)) for ids, rows in entry.pairs]
+            else:
+                pairs += [(ids, edit(rows)) for ids, rows in entry.pairs]
+                is_linear = False
+        # Whether the user would have summed an id's gradients first cannot be seen from here.
+        if not is_linear and len(sum_by_id(pairs)[0]) < sum(len(ids) for ids, _ in pairs):
+            raise self._owner.error(
+                "its gradients were changed value by value, as by tf.clip_by_value, which cannot "
+                "reach the rows of ids that repeat. Nothing was pushed. Give the optimizer "
+                "clipvalue= instead, or clip by norm"
+            )
+        entries = [entry for entry in named.values() if entry]
+        version = min((entry.version for entry in entries), default=0)
+        return Gradients(pairs, version, any(entry.is_of_loop for entry in entries))
+
+    def _unreadable(self) -> embank.Error:
+        return self._owner.error(
+            "these gradients are gone, or were changed in a way that cannot reach the rows, so "
+            f"nothing was pushed. Apply them once, within {MAX_AGE_IN_STEPS} steps, and only sum, "
+            "scale or clip them by norm: to clip by value, give the optimizer clipvalue=. Set "
+            "trainable=False while you compute many gradients that you do not apply"
+        )
+
+
+def sum_by_id(pairs: Pairs) -> tuple[Ids, Floats]:
+    """`pairs` must not be empty."""
+    lookups = [(ids, None, None, "sum", np.ascontiguousarray(rows)) for ids, rows in pairs]
+    return _native.sum_by_id(lookups, pairs[0][1].shape[1])

@@ -9,20 +9,22 @@ import tensorflow as tf
 import embank
 from embank._arrays import Owner
 from embank._layer_tables import Source, layer_source
+from embank.keras._anchor import Anchor
 from embank.keras._config import FeatureConfig
 from embank.keras._features import request
-from embank.keras._gradients import ANCHOR_SIZE
+from embank.keras._files import read_entries, write_entries
 from embank.keras._host import Tensor
+from embank.keras._lookups import Lookups
+from embank.keras._rows import Rows
 from embank.keras._saving import describe
 from embank.keras._sources import after_loading
 from embank.keras._tables import Defaults, Tables
-from embank.keras._update import mark_anchor
 
 _STORED_DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Layer(keras.layers.Layer):  # type: ignore[misc]
-    """Its only weights are the anchors, which stay zero. The rows are in the store."""
+    """Its only weights are the anchors. The rows are in the store."""
 
     def __init__(
         self,
@@ -46,16 +48,16 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
         # The global policy says nothing about this table, unless the table is new.
         defaults = Defaults(optimizer, learning_rate, None if dtype is None else stored, stored)
         self._tables = Tables(self.store, features, defaults)
-        self._anchors = [
-            self.add_weight(
-                name=f"anchor_{number}",
-                shape=(ANCHOR_SIZE,),
-                initializer="zeros",
-                dtype="float32",
-                autocast=False,
-            )
-            for number in range(len(self._tables.buffers))
-        ]
+        self._lookups = Lookups(self._tables)
+        with keras.name_scope(self.name, caller=self):
+            self._anchors = [
+                # Keras's name for the weight, by which an optimizer may be told to spare it decay.
+                Anchor(
+                    Rows(self.store, buffer, name in self._tables.renumbered),
+                    f"embeddings_{number}" if number else "embeddings",
+                )
+                for number, (name, buffer) in enumerate(self._tables.buffers.items())
+            ]
         self.trainable = trainable and not self._is_read_only  # Only now it reaches the anchors.
         self.built = True
         # A saved optimizer has state for each weight that was trainable, and loads only if it
@@ -89,6 +91,20 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
             **describe(self._tables),
         }
 
+    def save_own_variables(self, store: Any) -> None:
+        write_entries(store, [anchor.rows for anchor in self._anchors])
+
+    def load_own_variables(self, store: Any) -> None:
+        read_entries(store, [anchor.rows for anchor in self._anchors])
+
+    def _descend_from(self, config: dict[str, Any]) -> None:
+        for saved in config["tables"]:
+            self._tables.buffers[saved["name"]].copy.descend_from(saved.get("copy_of", ""))
+
+    def _pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        trained = [] if self._is_read_only else [each for each in self._anchors if each.trainable]
+        return self._lookups.pull(ids, {a.rows.table.name: a.labelled_value() for a in trained})
+
     def _look_up(self, ids: Sequence[Tensor], weights: Sequence[Tensor | None]) -> list[Tensor]:
         """The output of each feature."""
         tables = self._tables
@@ -97,13 +113,7 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
             for feature, table in zip(tables.features, tables.feature_tables, strict=True)
         ]
         requests = list(map(request, tables.features, ids, weights, owners))
-        wanted = [each.ids for each in requests]
-        rows, combiners, version = tables.pull(wanted)
-        if self.trainable:
-            anchors = [anchor.value for anchor in self._anchors]
-            for anchor, buffer in zip(anchors, tables.buffers.values(), strict=True):
-                mark_anchor(anchor, buffer)
-            rows = tables.watch(wanted, rows, version, anchors)
+        rows, combiners = self._pull([each.ids for each in requests])
         return [
             tf.cast(each.arrange(matrix, combiner), self.output_dtype)
             for each, matrix, combiner in zip(requests, rows, combiners, strict=True)

@@ -40,9 +40,10 @@ def _describe_table(config: TableConfig, buffer: GradientBuffer) -> dict[str, An
     """The two rates are what the user gave, and "optimizer" is the one that they were meant for."""
     name = buffer.table.name
     table = known_tables(buffer.table.store)[name]
-    rate = buffer.learning_rate if table.takes_rate_for(buffer.optimizer) else None
+    rate = buffer.learning_rate if buffer.keeps_rate(table) else None
     return {
         "name": name,
+        "copy_of": buffer.copy.key,
         "dim": int(config.dim),
         "combiner": config.combiner,
         "optimizer": table.optimizer,
@@ -64,7 +65,7 @@ def _table_config(source: Source, saved: dict[str, Any]) -> TableConfig:
     table = known_tables(reader_of(source))[name]
     # The dtype overrides the layer's, since the table may have been altered.
     config = TableConfig(dim=saved["dim"], combiner=saved["combiner"], name=name, dtype=None)
-    if not table.takes_rate_for(saved.get("optimizer")):
+    if not (table.follows_trainer or table.takes_rate_for(saved.get("optimizer"))):
         return config
     config.learning_rate = keras.saving.deserialize_keras_object(saved["learning_rate"])
     # A file that names no optimizer has the default rate even if its user gave none.

@@ -2,17 +2,12 @@
 
 import contextlib
 import contextvars
-import json
 import os
 import uuid
 import weakref
-import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-import keras
 
 import embank
 from embank._layer_tables import Source, layer_source
@@ -33,39 +28,22 @@ class _Load:
 _load: contextvars.ContextVar[_Load | None] = contextvars.ContextVar("load", default=None)
 
 
-def load_model(
-    path: str | os.PathLike[str],
-    store: Source,
-    *,
-    checkpoints: Iterable[embank.Checkpoint] = (),
-    **options: Any,
-) -> Any:
-    """`keras.saving.load_model`, for a model whose tables are in `store`, or in a checkpoint.
-
-    A layer that read a checkpoint reads the same one again, from among `checkpoints`, from `store`
-    or from where it lay. A model that read just one checkpoint can also be loaded onto another.
-    """
-    is_for_all = isinstance(store, embank.Checkpoint) and len(_keys_in(path)) == 1
+@contextlib.contextmanager
+def loading_onto(
+    store: Source, is_for_all: bool, checkpoints: Iterable[embank.Checkpoint]
+) -> Iterator[None]:
+    """The layers that are made from configs in this block find their tables in these."""
     load = _Load(layer_source(store), is_for_all)
     for given in *checkpoints, store:
         if isinstance(given, embank.Checkpoint):
             load.checkpoints[given.id] = given
     token = _load.set(load)
     try:
-        model = keras.saving.load_model(path, **options)
-    except TypeError as wrapper:
-        # Keras buries the cause under the config of each enclosing layer.
-        cause: BaseException | None = wrapper
-        while cause is not None and not isinstance(cause, embank.Error):
-            cause = cause.__context__
-        if cause is None:
-            raise
-        raise cause from None
+        yield
     finally:
         _load.reset(token)
     for action in load.at_end:
         action()
-    return model
 
 
 def after_loading(action: Callable[[], None]) -> bool:
@@ -112,18 +90,3 @@ def _open(id: str, path: str, store: Source | None) -> Source:
         f"a layer of this model reads the checkpoint {id}, which is no longer at {path}: give a "
         "copy of it, as in embank.keras.load_model(..., checkpoints=[embank.Checkpoint(copy)])"
     )
-
-
-def _keys_in(path: str | os.PathLike[str]) -> set[str]:
-    """The sources of a saved model's layers: a checkpoint's id, or a store's key."""
-    keys = set()
-
-    def note(entry: dict[str, Any]) -> dict[str, Any]:
-        if {"store", "tables", "features"} <= entry.keys():
-            keys.add(entry["checkpoint"]["id"] if "checkpoint" in entry else entry["store"])
-        return entry
-
-    config = (zipfile.Path(path) if zipfile.is_zipfile(path) else Path(path)) / "config.json"
-    if config.is_file():
-        json.loads(config.read_bytes(), object_hook=note)
-    return keys

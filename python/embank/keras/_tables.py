@@ -1,20 +1,23 @@
-"""The tables of one layer: creates them, and pulls from all at once."""
+"""The tables of one layer: names and creates them."""
 
+import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from embank._arrays import Floats, Ids, Owner
-from embank._known_tables import known_tables
-from embank._layer_tables import Source, open_table, reader_of
-from embank.keras._config import COMBINERS, FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
-from embank.keras._gradients import ANCHOR_SIZE, GradientBuffer, Pairs
-from embank.keras._host import Tensor, on_host
+from embank._arrays import Owner
+from embank._layer_tables import Source, asks_for_change, open_table
+from embank._provenance import note_paddings
+from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
+from embank.keras._gradients import GradientBuffer
 from embank.keras._translation import as_initializer, as_optimizer
+
+_Configs = dict[str, weakref.ref[TableConfig]]
+# The tables that the layers on each store object have used, with the first config of each.
+_USED: weakref.WeakKeyDictionary[Source, _Configs] = weakref.WeakKeyDictionary()
 
 
 class Defaults(NamedTuple):
@@ -34,71 +37,40 @@ class Tables:
     ) -> None:
         self.store = store
         self.features = features
-        names = _names(feature.table for feature in features)
+        names = _names(store, (feature.table for feature in features))
         self.feature_tables = [names[feature.table] for feature in features]
         plans = {config: _plan(config, Owner(name), defaults) for config, name in names.items()}
         self.buffers: dict[str, GradientBuffer] = {}
         for config, (options, rate) in plans.items():
+            is_changed = asks_for_change(store, names[config], options)
             # Pooling is the layer's work, so layers that pool differently can share a table.
             table = open_table(
                 store, names[config], config.dim, config.combiner, options, defaults.dtype_if_new
             )
             self.buffers[table.name] = GradientBuffer(table, rate)
-
-    def pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        """The rows of each feature and its table's combiner, in one round trip, and the version.
-
-        A combiner is an index into COMBINERS. It is a tensor, so that a graph follows an alter.
-        """
-        dtypes = [*[tf.float32] * len(ids), tf.int32, tf.int64]
-        *rows, combiners, version = on_host(self._pull, ids, dtypes)
-        for matrix, feature in zip(rows, self.features, strict=True):
-            matrix.set_shape([None, feature.table.dim])
-        combiners.set_shape([len(rows)])
-        return rows, tf.unstack(combiners), version
-
-    def watch(
-        self, ids: Sequence[Tensor], rows: list[Tensor], version: Tensor, anchors: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The rows of a pull, which a gradient tape now takes to be a function of the anchors."""
-
-        def lookup(*_anchors: Tensor) -> tuple[list[Tensor], Any]:
-            def backward(*row_gradients: Tensor) -> list[Tensor]:
-                dense = [
-                    tf.zeros_like(matrix) if gradient is None else tf.convert_to_tensor(gradient)
-                    for gradient, matrix in zip(row_gradients, rows, strict=True)
-                ]
-                dtypes = [tf.float32] * len(anchors)
-                gradients = on_host(self._record, [version, *ids, *dense], dtypes)
-                return [tf.ensure_shape(gradient, [ANCHOR_SIZE]) for gradient in gradients]
-
-            return [tf.identity(matrix) for matrix in rows], backward
-
-        return list(tf.custom_gradient(lookup)(*map(tf.convert_to_tensor, anchors)))
-
-    def _pull(self, *ids: Ids) -> list[Any]:
-        wanted: dict[str, tuple[Ids, ...]] = dict.fromkeys(self.buffers, ())
-        for name, some in zip(self.feature_tables, ids, strict=True):
-            wanted[name] += (some,)
-        pulled = self.store.pull(wanted)
-        rows = {name: iter(matrices) for name, matrices in pulled.items()}
-        known = known_tables(reader_of(self.store))
-        combiners = [COMBINERS.index(known[name].spec.combiner) for name in self.feature_tables]
-        matrices = [next(rows[name]) for name in self.feature_tables]
-        return [*matrices, np.array(combiners, np.int32), np.int64(pulled.version)]
-
-    def _record(self, version: Any, *arrays: Any) -> list[Floats]:
-        count = len(self.feature_tables)
-        pairs: dict[str, Pairs] = {name: [] for name in self.buffers}
-        for number, name in enumerate(self.feature_tables):
-            pairs[name].append((arrays[number], arrays[count + number]))
-        return [buffer.record(pairs[name], int(version)) for name, buffer in self.buffers.items()]
+            paddings = {feature.padding_id for feature in features if feature.table is config}
+            note_paddings(store, table.name, paddings, layer=self, now=is_changed)
+        used = _USED.setdefault(store, {})
+        used.update({name: weakref.ref(c) for c, name in names.items() if name not in used})
+        # Each collection once counted from `table_0`, so older weights go with other tables.
+        self.renumbered = {
+            name
+            for number, (config, name) in enumerate(names.items())
+            if config.name is None and name != f"table_{number}"
+        }
 
 
-def _names(configs: Iterable[TableConfig]) -> dict[TableConfig, str]:
+def _names(store: Source, configs: Iterable[TableConfig]) -> dict[TableConfig, str]:
+    """A table without a name is numbered by its place, or on from there if that name is in use."""
+    used = _USED.get(store, {})
     names: dict[TableConfig, str] = {}
-    for number, config in enumerate(dict.fromkeys(configs)):
-        name = f"table_{number}" if config.name is None else config.name
+    for place, config in enumerate(dict.fromkeys(configs)):
+        name = config.name
+        if name is None:
+            own = (name for name, first in used.items() if first() is config)
+            numbered = (f"table_{number}" for number in itertools.count(place))
+            free = (name for name in numbered if name not in used and name not in names.values())
+            name = next(itertools.chain(own, free))
         if name in names.values():
             raise Owner(name).error(
                 "two TableConfigs have this name. To share it, use one of them twice"

@@ -18,13 +18,15 @@ def as_optimizer(given: Any) -> tuple[Any, Any]:
         return given, None
     if isinstance(given._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         # A schedule may start at 0, and each push names its own rate anyway.
-        return _counterpart(given, None), given._learning_rate
-    return _counterpart(given, float(str(given.learning_rate.numpy()))), given
+        return counterpart(given, None), given._learning_rate
+    return counterpart(given, float(str(given.learning_rate.numpy()))), given
 
 
-def _counterpart(given: Any, lr: Any) -> embank.Optimizer:
+def counterpart(given: Any, lr: Any, decays: bool = True) -> embank.Optimizer:
+    """`decays` is false for a weight that is excluded from weight decay."""
     kind, optimizers = type(given), keras.optimizers
-    shared = {"lr": lr, "weight_decay": given.weight_decay or 0.0, "flavor": "tensorflow"}
+    decay = (given.weight_decay or 0.0) if decays else 0.0
+    shared = {"lr": lr, "weight_decay": decay, "flavor": "tensorflow"}
     if kind is optimizers.SGD:
         return embank.SGD(momentum=given.momentum, nesterov=given.nesterov, **shared)
     if kind is optimizers.Adagrad:
@@ -33,7 +35,7 @@ def _counterpart(given: Any, lr: Any) -> embank.Optimizer:
     if kind in (optimizers.Adam, optimizers.AdamW):
         betas = (given.beta_1, given.beta_2)
         return embank.Adam(betas=betas, eps=given.epsilon, amsgrad=given.amsgrad, **shared)
-    if kind is optimizers.Ftrl and not given.weight_decay:
+    if kind is optimizers.Ftrl and not decay:
         return embank.Ftrl(
             lr=lr,
             lr_power=given.learning_rate_power,

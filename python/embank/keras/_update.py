@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,24 +10,33 @@ import tensorflow as tf
 
 import embank
 from embank._arrays import Floats, Owner
-from embank._known_tables import KnownTables, push_at_current_rates
+from embank._known_tables import (
+    Hyperparameters,
+    KnownTables,
+    Rate,
+    known_tables,
+    push_at_current_rates,
+)
+from embank._provenance import write_paddings
+from embank.keras._anchor import buffer_of
+from embank.keras._clipping import clip_rows, clip_step, clips
 from embank.keras._config import FOLLOW_OPTIMIZER
+from embank.keras._following import follow, rule_of
 from embank.keras._gradients import GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
 
-_BUFFER = "_embank_buffer"
 
-
-def mark_anchor(variable: Any, buffer: GradientBuffer) -> None:
-    if isinstance(variable, tf.Variable):  # It is a plain tensor while Keras infers shapes.
-        setattr(variable, _BUFFER, buffer)
+class _Step(NamedTuple):
+    buffer: GradientBuffer
+    gradient: Tensor
+    anchor: Any
 
 
 def extend_optimizers() -> None:
     """Wraps the one method that sees all of a step's gradients at once, and in their final form.
 
-    Keras calls it after unscaling, accumulating and clipping, and not at all after an overflow.
-    A step without anchors goes through unchanged.
+    Keras calls it after unscaling and accumulating, and not at all after an overflow. Clipping is
+    put off until then. An optimizer without anchors works as before.
     """
     update = getattr(keras.optimizers.Optimizer, "_backend_update_step", None)
     if update is None or keras.backend.backend() != "tensorflow":
@@ -36,6 +45,12 @@ def extend_optimizers() -> None:
             f"optimizers of Keras {keras.__version__} on {keras.backend.backend()}"
         )
 
+    clip = keras.optimizers.Optimizer._clip_gradients
+
+    @functools.wraps(clip)
+    def clip_unless_anchors(optimizer: Any, grads: Sequence[Tensor]) -> Any:
+        return grads if _clips_later(optimizer) else clip(optimizer, grads)
+
     @functools.wraps(update)
     def update_with_rows(
         optimizer: Any,
@@ -43,23 +58,27 @@ def extend_optimizers() -> None:
         trainable_variables: Sequence[Any],
         learning_rate: Any,
     ) -> Any:
-        anchors, dense_grads, dense_variables = [], [], []
-        for gradient, variable in zip(grads, trainable_variables, strict=True):
-            value = variable.value if isinstance(variable, keras.Variable) else variable
-            if (buffer := getattr(value, _BUFFER, None)) is not None:
-                anchors.append((buffer, gradient))
-            else:
-                dense_grads.append(gradient)
-                dense_variables.append(variable)
-        if not anchors:
-            return update(optimizer, grads, trainable_variables, learning_rate)
-        with tf.control_dependencies(_empty_accumulators(optimizer)):
-            pushed = _push(anchors, optimizer, learning_rate)
+        buffers = list(map(buffer_of, trainable_variables))
+        with tf.control_dependencies(_empty_accumulators(optimizer) if any(buffers) else []):
+            if _clips_later(optimizer):
+                grads = clip_step(optimizer, grads, buffers, clip)
+            if not any(buffers):
+                return update(optimizer, grads, trainable_variables, learning_rate)
+            steps = list(zip(buffers, grads, trainable_variables, strict=True))
+            pushed = _push([_Step(b, g, v) for b, g, v in steps if b], optimizer, learning_rate)
+        dense_grads = [gradient for buffer, gradient, _ in steps if buffer is None]
+        dense_variables = [variable for buffer, _, variable in steps if buffer is None]
         # If the push is refused, the dense weights take no step either.
         with tf.control_dependencies(pushed):
             return update(optimizer, dense_grads, dense_variables, learning_rate)
 
+    keras.optimizers.Optimizer._clip_gradients = clip_unless_anchors
     keras.optimizers.Optimizer._backend_update_step = update_with_rows
+
+
+def _clips_later(optimizer: Any) -> bool:
+    """Only the update knows which of the gradients are those of anchors."""
+    return clips(optimizer) and any(map(buffer_of, optimizer._trainable_variables))
 
 
 def _empty_accumulators(optimizer: Any) -> list[Tensor]:
@@ -70,39 +89,62 @@ def _empty_accumulators(optimizer: Any) -> list[Tensor]:
     return [each.assign(tf.zeros(each.shape, each.dtype), read_value=False) for each in sums]
 
 
-def _push(
-    anchors: list[tuple[GradientBuffer, Tensor]], optimizer: Any, dense_rate: Tensor
-) -> list[Tensor]:
-    buffers = [buffer for buffer, _ in anchors]
-    _check_step(buffers, optimizer)
+def _push(steps: list[_Step], optimizer: Any, dense_rate: Tensor) -> list[Tensor]:
+    buffers = [step.buffer for step in steps]
+    _check_step(buffers)
     store = buffers[0].table.store
+    anchors = {step.buffer.table.name: step.anchor for step in steps}
     rated = [buffer for buffer in buffers if buffer.learning_rate is not None]
-    rates = [_rate(buffer.learning_rate, optimizer, dense_rate) for buffer in rated]
+    wanted = [FOLLOW_OPTIMIZER, *(buffer.learning_rate for buffer in rated)]
+    numbers = [_rate(each, optimizer, dense_rate) for each in wanted]
+    numbers.append(tf.cast(optimizer.iterations, tf.float32))
 
-    def push(gradients: Floats, rates: Floats) -> list[np.int64]:
+    @functools.cache
+    def rule(name: str) -> tuple[embank.Optimizer, Hyperparameters]:
+        found = rule_of(optimizer, anchors[name], name)
+        return found, Hyperparameters.of(found)
+
+    for buffer in buffers:
+        if buffer.steps == 0:
+            write_paddings(store, buffer.table.name)
+    for name in anchors:
+        if known_tables(store)[name].follows_trainer:
+            rule(name)  # While a graph is traced, a refusal is still raised as itself.
+
+    def push(gradients: Floats, numbers: Floats) -> list[np.int64]:
+        followed_rate, *rates, iterations = numbers.tolist()
         updates: dict[str, Pairs] = {}
         bases: dict[str, int] = {}
         for buffer, gradient in zip(buffers, gradients, strict=True):
-            pairs, versions = buffer.take(gradient)
-            if pairs:
+            if (taken := buffer.take(gradient)).pairs:
                 name = buffer.table.name
-                updates.setdefault(name, []).extend(pairs)
-                bases[name] = min(*versions, bases.get(name, versions[0]))
+                updates.setdefault(name, []).extend(clip_rows(optimizer, taken))
+                bases[name] = min(taken.version, bases.get(name, taken.version))
 
-        def lr(known: KnownTables) -> dict[str, float]:
+        def lr(known: KnownTables) -> dict[str, float | Rate]:
             chosen: dict[str, float] = {}
-            for buffer, rate in zip(rated, rates.tolist(), strict=True):
+            for buffer, rate in zip(rated, rates, strict=True):
                 name = buffer.table.name
-                holds = name in updates and known[name].takes_rate_for(buffer.optimizer)
+                holds = name in updates and buffer.keeps_rate(known[name])
                 if holds and chosen.setdefault(name, rate) != rate:
                     cause = f"its layers ask for the rates {chosen[name]:g} and {rate:g}"
                     raise Owner(name).error(cause)
-            return chosen
+            followed: dict[str, Rate] = {}
+            for name in updates:
+                if known[name].follows_trainer:
+                    rate, (adopted, hyperparameters) = chosen.get(name, followed_rate), rule(name)
+                    follow(store, name, optimizer, adopted, rate, iterations == 0)
+                    followed[name] = Rate(rate, hyperparameters)
+            return {**chosen, **followed}
 
-        return [np.int64(push_at_current_rates(store, updates, bases, lr))]
+        version = push_at_current_rates(store, updates, bases, lr)
+        for buffer in buffers:
+            if buffer.table.name in updates:
+                buffer.copy.note_change()
+        return [np.int64(version)]
 
-    gradients = tf.stack([gradient for _, gradient in anchors])
-    return on_host(push, [gradients, tf.convert_to_tensor(rates, tf.float32)], [tf.int64])
+    gradients = tf.stack([tf.convert_to_tensor(step.gradient) for step in steps])
+    return on_host(push, [gradients, tf.stack(numbers)], [tf.int64])
 
 
 def _rate(wanted: Any, optimizer: Any, dense_rate: Tensor) -> Tensor:
@@ -115,7 +157,7 @@ def _rate(wanted: Any, optimizer: Any, dense_rate: Tensor) -> Tensor:
     return tf.cast(tf.convert_to_tensor(rate), tf.float32)
 
 
-def _check_step(buffers: list[GradientBuffer], optimizer: Any) -> None:
+def _check_step(buffers: list[GradientBuffer]) -> None:
     first = buffers[0].table
     for buffer in buffers:
         if buffer.table.store is not first.store:
@@ -123,10 +165,6 @@ def _check_step(buffers: list[GradientBuffer], optimizer: Any) -> None:
                 f"tables {first.name!r} and {buffer.table.name!r} use different stores or "
                 "connections, but a step is one push: apply their gradients with two optimizers"
             )
-    if optimizer.clipvalue:
-        raise Owner(first.name).error(
-            "clipvalue cannot reach rows: use clipnorm or global_clipnorm"
-        )
     if tf.distribute.get_strategy().num_replicas_in_sync > 1:
         raise Owner(first.name).error(
             "it cannot be trained by several replicas of a tf.distribute strategy"

@@ -381,12 +381,8 @@ def test_only_the_gradients_that_are_applied_count(store):
     assert layer.table.steps == 2
 
 
-def test_gradients_that_nothing_applies_are_bounded_and_warned_of(store):
+def test_gradients_are_kept_for_a_few_steps(store):
     layer = users(store)
-    with pytest.warns(RuntimeWarning, match="'users' is not being trained"):
-        gradients = anchor_gradients(layer, range(257))
-    with pytest.raises(embank.InvalidArgumentError, match="up to 256 calls"):
-        keras.optimizers.SGD().apply(gradients, layer.trainable_variables)
     forgotten = anchor_gradients(layer, [1])
     for _ in range(9):
         step(layer, np.array([2]))
@@ -645,7 +641,8 @@ REFUSALS = {
     "ids that are pooled": lambda store: users(store)(ALL, np.float32(ALL)),
     "ragged ids need ragged": lambda store: users(store, combiner="sum")(RAGGED, np.ones(5)),
     "laid out like": lambda store: users(store, combiner="sum")(RAGGED, RAGGED[::-1]),
-    "clipvalue": lambda store: step(users(store), ALL, optimizer=sgd(clipvalue=1.0)()),
+    "embeddings_regularizer cannot": lambda store: users(store, embeddings_regularizer="l2"),
+    "2 columns": lambda store: users(store, weights=[np.ones((4, 2))]),
     "different stores": lambda store: step(two_layers(users(store), users(embank.open())), ALL),
     "the rates": lambda store: step(
         two_layers(*(users(store, learning_rate=rate) for rate in (1, 2))), ALL

@@ -90,10 +90,14 @@ def test_no_step_after_an_alter_uses_the_old_rate(shared_node, connect, rate):
     layer = Embedding(store, name, 1, **RATES[rate])
     config, movement = layer.get_config(), stepper(layer)
     assert movement(lambda: table.alter(dtype="float16")) == 0.5
-    assert stepper(Embedding.from_config(config))() == 0.5
+    clone = Embedding.from_config(config)
+    assert stepper(clone)() == 0.5
+    layer.weights[0].assign(clone.weights[0])
     assert movement(lambda: table.alter(optimizer=embank.SGD(lr=0.125))) == 0.125
     for saved in config, layer.get_config():
-        assert stepper(Embedding.from_config(saved))() == 0.125
+        clone = Embedding.from_config(saved)
+        assert stepper(clone)() == 0.125
+        layer.weights[0].assign(clone.weights[0])
 
 
 def test_a_config_of_the_release_states_no_default_rate(store):
