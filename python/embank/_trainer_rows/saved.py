@@ -63,7 +63,8 @@ class SavedRows:
         """After a kill, a path has the old file or the new one."""
         if not isinstance(file, str | os.PathLike):
             arrays: dict[str, Any] = {"notes": np.frombuffer(self.notes.encode(), np.uint8)}
-            np.savez(file, **arrays, **self.arrays)
+            arrays.update(self.arrays)
+            np.savez(file, **arrays)
             return
         partial = f"{os.fspath(file)}.partial"
         with open(partial, "wb") as opened:

@@ -59,9 +59,10 @@ def table(embedded):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_carried_rows_come_back_and_train_on_with_the_same_bits(shared_store, folder, dtype):
+@pytest.mark.parametrize("include_rows", [False, True])
+def test_rows_come_back_and_train_on_with_the_same_bits(shared_store, folder, dtype, include_rows):
     table = new_table(shared_store, dtype=dtype)
-    saved = save(RowKeeper(), table, folder / "a")
+    saved = save(RowKeeper(include_rows), table, folder / "a")
     train(table)
     expected = content(table)[:-1]
     train(table, [7])
@@ -114,15 +115,16 @@ def test_a_tag_goes_with_a_file_that_is_deleted_or_overwritten(table, folder):
     assert (loaded(table, folder / "best"), loaded(table, folder / "last")) == (best, last)
 
 
-def test_a_file_that_is_written_in_the_background_keeps_both_tags_until_then(table, folder):
+@pytest.mark.parametrize(("name", "tags_after"), [("last", 1), ("new", 2)])
+def test_no_tag_goes_while_a_file_is_written_in_the_background(table, folder, name, tags_after):
     keeper = RowKeeper()
     save(keeper, table, folder / "last")
-    rows = keeper.save([table], folder / "last")
+    rows = keeper.save([table], folder / name)
     keeper.prune()
     assert count_tags(table.store) == 2
-    rows.write(folder / "last")
+    rows.write(folder / name)
     keeper.prune()
-    assert count_tags(table.store) == 1
+    assert count_tags(table.store) == tags_after
 
 
 @pytest.mark.parametrize("name", ["last", "new"])

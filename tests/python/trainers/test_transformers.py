@@ -120,6 +120,12 @@ def test_without_the_callback_going_back_is_an_error(runs, tmp_path, options):
             trained(runs, model, tmp_path, resume=tmp_path / "checkpoint-3", **options)
 
 
+def test_the_callbacks_checkpoint_does_not_resume_without_it(runs, callback, own_store, tmp_path):
+    trained(runs, runs.new_model(own_store), tmp_path, callback())
+    with embank.open() as fresh, pytest.raises(embank.Error, match=r"transformers\.Checkpoints"):
+        trained(runs, runs.new_model(fresh), tmp_path, resume=tmp_path / "checkpoint-3")
+
+
 def test_a_plain_models_checkpoint_gives_its_rows(runs, callback, own_store, tmp_path):
     theirs = trained(runs, runs.new_model(), tmp_path, optimizer="sgd").model
     ours, resume = runs.new_model(own_store), tmp_path / "checkpoint-6"

@@ -248,14 +248,8 @@ def _assign(handle: TableHandle, matrix: torch.Tensor) -> None:
     if blank is not None and 0 <= blank < len(matrix) and matrix[blank].any():
         cause = "its padding row reads as zeros, but is not zero in the state_dict"
         raise table_error(handle.table, f"{cause}. Make the layer with from_pretrained or convert")
-    # A trainer's callback may have brought these rows back, with slots that an assign would reset.
-    if not (is_trainer_loading() and _holds(handle, matrix)):
-        assign_rows(handle, matrix.detach())
+    assign_rows(handle, matrix.detach())
     _note_match(handle)
-
-
-def _holds(handle: TableHandle, matrix: torch.Tensor) -> bool:
-    return handle.is_small_matrix() and torch.equal(handle.detach().clone().to(matrix), matrix)
 
 
 def _note_match(handle: TableHandle) -> None:
