@@ -1,18 +1,21 @@
 """Times a converted model's training step beside the same model on torch.nn.
 
-All contenders run one loop with torch's own Adagrad, take turns on the same batches, and must end
-with the same rows.
+Each contender has a process of its own and runs one loop with torch's own Adagrad. They take turns
+on the same batches, and must end with the same rows.
 """
 
 import argparse
 import contextlib
-import copy
+import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -20,7 +23,8 @@ from torch import nn
 import embank
 import embank.torch
 from embank._bench import positive
-from embank._bench.workloads import LR, STEP, Batches, Workload
+from embank._bench.workloads import LR, STEP, Batches, Floats, Workload
+from processes import TUNED
 
 PEER = "torch.nn"
 MAX_NORM = 1.0
@@ -73,58 +77,85 @@ def clip_sparse(model: Model) -> None:
     torch._foreach_mul_(values, factor)
 
 
-def trainer(model: Model, case: Case, is_peer: bool) -> Callable[[torch.Tensor], None]:
-    optimizer = torch.optim.Adagrad(model.parameters(), LR, initial_accumulator_value=0.1)
+class Trainer:
+    """One contender. `address` is a node's, or "" for a store in this process, or None."""
 
-    def step(batch: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        model.backward(batch)
-        if case.clips and is_peer:
-            clip_sparse(model)
-        elif case.clips:
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-        optimizer.step()
+    def __init__(self, case: Case, address: str | None) -> None:
+        torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
+        torch.manual_seed(0)
+        self.case, self.is_peer, self.model = case, address is None, Model(case)
+        if address is not None:
+            embank.torch.convert(self.model, embank.connect(address) if address else embank.open())
+        parameters = self.model.parameters()
+        self.optimizer = torch.optim.Adagrad(parameters, LR, initial_accumulator_value=0.1)
+        self.batches = Batches(case.work)
 
-    return step
+    def step(self, batch: torch.Tensor) -> None:
+        self.optimizer.zero_grad()
+        self.model.backward(batch)
+        if self.case.clips and self.is_peer:
+            clip_sparse(self.model)
+        elif self.case.clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+        self.optimizer.step()
+
+    def rows(self, count: int) -> Floats:
+        with torch.no_grad():
+            rows: Floats = self.model.tables[-1](torch.arange(count)).numpy()
+        return rows
+
+
+trainers: list[Trainer] = []  # A contender's process has one.
+
+
+def start(case: Case, address: str | None) -> None:
+    trainers.append(Trainer(case, address))
+
+
+def timed_round(threads: int) -> float:
+    torch.set_num_threads(threads)
+    (trainer,) = trainers
+    batches = [torch.from_numpy(each) for each in trainer.batches.take(trainer.case.work.per_round)]
+    began = time.perf_counter()
+    for batch in batches:
+        trainer.step(batch)
+    trainer.rows(1)  # It waits for the last push.
+    return (time.perf_counter() - began) * 1e3 / len(batches)
+
+
+def final_rows() -> Floats:
+    return trainers[0].rows(trainers[0].case.work.rows)
 
 
 @contextlib.contextmanager
-def store_on_node() -> Iterator[embank.Store]:
+def running_node() -> Iterator[str]:
     command = sys.executable, "-m", "embank", "serve", "--listen", "127.0.0.1:0"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as node:
         try:
             assert node.stdout is not None
-            with embank.connect(node.stdout.readline().split()[-1].decode()) as store:
-                yield store
+            yield node.stdout.readline().split()[-1].decode()
         finally:
             node.terminate()
 
 
 def measure(case: Case, rounds: int) -> dict[str, float]:
     """The median milliseconds of a step, at each contender's best number of torch's threads."""
-    with embank.open() as embedded, store_on_node() as remote:
-        models = {PEER: Model(case)}
-        for name, store in ("embedded", embedded), ("node", remote):
-            models[name] = embank.torch.convert(copy.deepcopy(models[PEER]), store)
-        steps = {name: trainer(model, case, name == PEER) for name, model in models.items()}
-        batches, medians = Batches(case.work, 0), dict.fromkeys(models, float("inf"))
-        for threads in 1, 2:
-            torch.set_num_threads(threads)
-            times: dict[str, list[float]] = {name: [] for name in models}
+    with contextlib.ExitStack() as stack:
+        addresses = {PEER: None, "embedded": "", "node": stack.enter_context(running_node())}
+        spawning, workers = multiprocessing.get_context("spawn"), {}
+        for name, address in addresses.items():
+            workers[name] = stack.enter_context(ProcessPoolExecutor(1, spawning))
+            with mock.patch.dict(os.environ, TUNED if name == PEER else {}):
+                workers[name].submit(start, case, address).result()
+        medians = dict.fromkeys(workers, float("inf"))
+        for threads in {1, len(os.sched_getaffinity(0))}:
+            times: dict[str, list[float]] = {name: [] for name in workers}
             for _ in range(1 + rounds):  # The first warms up.
-                taken = [torch.from_numpy(each) for each in batches.take(case.work.per_round)]
-                for name, step in steps.items():
-                    start = time.perf_counter()
-                    for batch in taken:
-                        step(batch)
-                    with torch.no_grad():
-                        models[name].tables[-1](taken[-1][-1, :1])  # It waits for the last push.
-                    times[name].append((time.perf_counter() - start) * 1e3 / len(taken))
-            medians = {n: min(medians[n], statistics.median(times[n][1:])) for n in models}
-        with torch.no_grad():
-            rows = [model.tables[0](torch.arange(case.work.rows)) for model in models.values()]
-        for ours in rows[1:]:
-            torch.testing.assert_close(ours, rows[0], rtol=0, atol=1e-3)
+                for name, worker in workers.items():
+                    times[name].append(worker.submit(timed_round, threads).result())
+            medians = {n: min(medians[n], statistics.median(times[n][1:])) for n in workers}
+        theirs, *ours = (worker.submit(final_rows).result() for worker in workers.values())
+        torch.testing.assert_close(ours, [theirs] * len(ours), rtol=0, atol=1e-3)
         return medians
 
 
@@ -133,7 +164,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     options = parser.parse_args()
-    torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
     print(f"{'median ms, and speed against the peer':40}{PEER:>9}{'embedded':>17}{'node':>17}")
     for title, case in CASES.items():
         tiny = replace(case, work=replace(case.work, rows=200, ids=16, per_round=2))
