@@ -36,7 +36,6 @@ class _Following:
 
     served: tuple[Form, str] | None = None  # The stored optimizer was last seen to serve this form.
     owner: State | None = None  # The table's slots are the rest of this state.
-    steps_ahead: int = 0  # The table's count of steps, less the owner's.
     displaced: list[State] = field(default_factory=list)  # The earlier owners.
 
     def pass_to(self, state: State | None) -> None:
@@ -126,47 +125,28 @@ class StockStep:
         form = rule.form
         following = self._following.get(name) or self._following.setdefault(name, _Following())
         if form.has_slots and not (following.owner is (state := self._state(name)) and state):
-            self._take_over(name, table, rule)
+            self._take_over(name, rule)
         elif following.served != (form, table.optimizer):
             self._adopt(name, rule, restart=False)
             if not form.has_slots and table.spec.optimizer.kind != form.kind.kind:
                 following.pass_to(None)
 
-    def _take_over(self, name: str, table: KnownTable, rule: Rule) -> None:
+    def _take_over(self, name: str, rule: Rule) -> None:
         """For an optimizer that is new, or has a new state."""
         state, following = self._state(name), self._following[name]
-        count = int(state.get("step", 0))
-        loaded = {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}
-        if count and not loaded:
-            self._check_slots_fit(name, table, rule.form, count)
-        # A new optimizer starts afresh, as in torch. But the slots that another run has left are
-        # kept, since this may be that run after a restart, or one more of its workers.
-        self._adopt(name, rule, restart=not count and is_trained_by_job(self._store, name))
-        if loaded:
-            self._move_to_slots(name, loaded)
-        state.setdefault("step", torch.tensor(0.0, device="cpu"))
-        following.pass_to(state)
-        following.steps_ahead = self._store.table(name).steps - count
-
-    def _check_slots_fit(self, name: str, table: KnownTable, form: Form, count: int) -> None:
-        """A state that has counted steps stands for slots. Raises if the table has others."""
-        following, kind = self._following[name], type(self._optimizer).__name__
-        if any(each is self._state(name) for each in following.displaced):
+        is_new = not int(state.get("step", 0))
+        if not is_new and any(each is state for each in following.displaced):
+            kind = type(self._optimizer).__name__
             cause = f"another optimizer has stepped it since this {kind} did"
             advice = f"A table keeps the state of only one. {ASK_FOR_OPTIMIZER}"
             raise table_error(name, f"{cause}. {advice}")
-        stored = table.spec.optimizer
-        fits = stored.kind == form.kind.kind and getattr(stored, "momentum", None) != 0
-        if fits and (latest := int((following.owner or {}).get("step", count))) != count:
-            # If the table still stands where the last owner left it, only the optimizer has moved.
-            fits = self._store.table(name).steps != latest + following.steps_ahead
-        if not fits:
-            raise table_error(
-                name,
-                f"its {kind} has loaded a state from after {count} steps, but the rest of that "
-                "state is the table's slots, which are not from then. Save and load both with "
-                "embank.torch.save and embank.torch.load, or go on with a new optimizer",
-            )
+        # A new optimizer starts afresh, as in torch. But the slots that another run has left are
+        # kept, since this may be that run after a restart, or one more of its workers.
+        self._adopt(name, rule, restart=is_new and is_trained_by_job(self._store, name))
+        if loaded := {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}:
+            self._move_to_slots(name, loaded)
+        state.setdefault("step", torch.tensor(0.0, device="cpu"))
+        following.pass_to(state)
 
     def _adopt(self, name: str, rule: Rule, restart: bool) -> None:
         wanted = rule.as_optimizer(self._groups[name].get(FIRST_LR) or rule.lr, name)

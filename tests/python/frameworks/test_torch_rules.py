@@ -163,19 +163,8 @@ def test_optimizers_take_turns_only_if_no_state_is_lost(twins):
         train(twins[1], momentum)
 
 
-def test_a_loaded_state_that_the_slots_do_not_go_with_is_refused(twins):
-    model = twins[1]
-    assert not train(model, optim.SGD(model.parameters(), 0.1)).state
-    optimizer = train(model, optim.Adam(model.parameters()), steps=2)
-    earlier = copy.deepcopy(optimizer.state_dict())
-    train(model, optimizer, steps=1).load_state_dict(earlier)
-    with embank.open() as store:
-        other = make_twins(store)[1]
-        elsewhere = optim.Adam(other.parameters())
-        elsewhere.load_state_dict(earlier)
-        for pair in (model, optimizer), (other, elsewhere):
-            with pytest.raises(embank.InvalidArgumentError, match="from after 2 steps"):
-                train(*pair)
+def test_plain_sgd_keeps_no_state(twins):
+    assert not train(twins[1], optim.SGD(twins[1].parameters(), 0.1)).state
 
 
 def test_the_state_stays_when_one_layer_of_a_shared_table_is_frozen():
