@@ -7,6 +7,7 @@ gives its part when it next meets the others, which is at its step at the latest
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -109,7 +110,9 @@ def _exchange(handle: TableHandle, reads: bool) -> None:
     tables: dict[str, list[Gradient]] = {}
     for each in handles:
         tables.setdefault(each.table, []).append(each.ensure_gradient())
-    offers = from_every_rank(_offer(tables, reads))
+    device = handle.empty.device  # NCCL sends objects by way of the current GPU.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        offers = from_every_rank(_offer(tables, reads))
     if not _may_exchange(handle, offers, reads):
         return
     share, divisor = (team().rank, len(offers)), handle.ranks_to_average()

@@ -5,6 +5,7 @@ hangs or corrupts it. A meeting goes through the process group's key-value store
 has ended, all ranks are in embank's code, and can safely make a collective call.
 """
 
+import json
 import os
 import secrets
 import time
@@ -40,6 +41,7 @@ class Team:
         self._nonce = secrets.token_hex(8)
         self._answered: set[bytes] = set()
         self._held = 0
+        self._swaps = 0
         # The same on all ranks, and known after the first meeting.
         self.job: int | None = secrets.randbits(64) if self.rank == 0 else None
         if self.is_fake:
@@ -76,6 +78,19 @@ class Team:
             values.delete_key(self._key(self._held - 1))  # Every rank has left that one.
         self._held += 1
         return Heard(total // _FIELD % _FIELD > 0, total >= _FIELD * _FIELD)
+
+    def swap_notes(self, note: Any) -> list[Any]:
+        """Each rank's `note`, which is small and fits JSON. All call this right after a meeting.
+
+        A collective would do, but NCCL's needs a current GPU, which a program may not have set.
+        """
+        values, prefix = key_value_store(), f"embank/{self.job}/notes"
+        values.set(f"{prefix}/{self._swaps}/{self.rank}", json.dumps(note))
+        notes = values.multi_get([f"{prefix}/{self._swaps}/{rank}" for rank in range(self.size)])
+        if self._swaps:
+            values.delete_key(f"{prefix}/{self._swaps - 1}/{self.rank}")  # All have read it.
+        self._swaps += 1
+        return [json.loads(each) for each in notes]
 
     def poll(self, is_done: Callable[[], bool], deadline: float) -> bool:
         """Unlike the store's own wait, this can be interrupted, and ends without a log line."""

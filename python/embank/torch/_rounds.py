@@ -13,7 +13,7 @@ import embank
 from embank.torch._exchange import meet_ranks
 from embank.torch._inputs import table_error
 from embank.torch._meetings import Team, key_value_store, team
-from embank.torch._ranks import from_every_rank, is_embedded, world_size
+from embank.torch._ranks import is_embedded, world_size
 
 if TYPE_CHECKING:
     from embank.torch._handle import TableHandle
@@ -66,7 +66,7 @@ def round_of(
     trained = {name for name, handles in tables.items() if any(map(_has_gradient, handles))}
     is_new = not findings.is_the_same_for_all
     if meet_ranks(first, "step", has_news=is_new or len(trained) < len(tables)):
-        news = from_every_rank((is_new, trained))
+        news = findings.team.swap_notes([is_new, list(trained)])
         if any(is_new for is_new, _ in news):
             _check_one_store(store, first.table, findings)
         for name in (tables.keys() - trained) & {name for _, names in news for name in names}:
@@ -87,11 +87,11 @@ def _findings_of(store: embank.Store) -> _Findings:
 
 
 def _check_one_store(store: embank.Store, table: str, findings: _Findings) -> None:
-    """A collective call. An epoch's id is random, so it tells one store from another."""
+    """All ranks call it. An epoch's id is random, so it tells one store from another."""
     epoch = None
     with contextlib.suppress(embank.Error):  # The push will report it, and no rank is left waiting.
         epoch = store.status()["epoch"]
-    epochs = from_every_rank(epoch)
+    epochs = findings.team.swap_notes(epoch)
     if len(set(epochs) - {None}) > 1:
         raise table_error(
             table,
