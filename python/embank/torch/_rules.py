@@ -60,8 +60,9 @@ class Rule(NamedTuple):
 
 def rule_of(optimizer: optim.Optimizer, group: Group, state: dict[str, Any], table: str) -> Rule:
     """`state` is what the optimizer keeps for the table's handle."""
-    name = type(optimizer).__name__
-    if (base := _base_of(type(optimizer))) is None:
+    cls: type = type(optimizer)
+    name = cls.__name__
+    if (base := _base_of(cls)) is None:
         raise table_error(table, f"the store has no rule like {name}. {ASK_FOR_OPTIMIZER}")
     if group.get("differentiable"):
         cause = f"the store's updates cannot be differentiated, as this {name} asks"

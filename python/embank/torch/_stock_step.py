@@ -165,7 +165,8 @@ class StockStep:
             if _SLOTS[key] in kept:
                 slots[_SLOTS[key]] = values.to_dense()
         steps = int(state["step"]) if "step" in state else None
-        for ids in torch.arange(spec.vocabulary_size or 0).split(_NUMBERS_PER_ASSIGN // spec.dim):
+        rows_at_once = _NUMBERS_PER_ASSIGN // spec.dim
+        for ids in torch.split(torch.arange(spec.vocabulary_size or 0), rows_at_once):
             some = {slot: values[ids].float().cpu().numpy() for slot, values in slots.items()}
             table.assign(ids.numpy(), table.pull(ids.numpy()), slots=some, steps=steps)
         state.update({key: torch.empty(0) for key in loaded})
