@@ -7,11 +7,12 @@ anchor gradients like any others. What reaches the optimizer says which row grad
 what has been done to them.
 """
 
+import itertools
 import math
 import random
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +40,14 @@ _tags = random.Random()  # Its own, so that a seeded program's draws stay as the
 Pairs = list[tuple[Ids, Floats]]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     """The gradients at one place: of one lookup, or of many if places are scarce."""
 
     summary: Summary
     version: int
-    step: int
-    pairs: Pairs = field(default_factory=list)
+    pairs: Pairs
+    step: int = 0
     signature: Floats | None = None
     is_of_loop: bool = False
 
@@ -75,6 +76,7 @@ class GradientBuffer:
         self._passes = 0  # Since the last step.
         self._pass: set[Hashable] = set()  # The lookups that the current backward pass has reached.
         self._places_left = 0  # For this pass.
+        self._latest = b""  # The anchor's gradient for the newest entry, if that has one lookup.
         self._lock = threading.Lock()
 
     def keeps_rate(self, table: KnownTable) -> bool:
@@ -86,41 +88,45 @@ class GradientBuffer:
         self.copy.check()
         self._pass.clear()
 
-    def record(self, pairs: Pairs, version: int, lookup: Hashable, is_of_loop: bool) -> Floats:
-        """Keeps a copy of one lookup's gradients, and gives the anchor's gradient for them."""
-        gradient = np.zeros((_PLACES, SIGNATURE_SIZE), np.float32)
+    def record(
+        self, pairs: Pairs, version: int, lookup: Hashable, is_of_loop: bool, gradient: Floats
+    ) -> None:
+        """Keeps a copy of one lookup's gradients. `gradient`, all zeros, becomes the anchor's."""
         with self._lock:
             place = self._place_for(lookup)
-            entry = self._entries.get(place) or _Entry(Summary(1 + _tags.random()), version, 0)
+            entry = self._entries.get(place) or _Entry(Summary(1 + _tags.random()), version, [])
             if self.is_tied:  # TensorFlow then gives one dense gradient, whose norm is another.
                 summary, earlier = Summary(entry.summary.tag, entry.summary.lookups), []
                 pairs = [sum_by_id([*entry.pairs, *pairs])]
             else:
                 summary, earlier = entry.summary, entry.pairs
                 pairs = [(ids.copy(), gradients.copy()) for ids, gradients in pairs]
-            with np.errstate(over="ignore", invalid="ignore"):  # Loss scaling expects overflows.
-                summary = summary.including([gradients for _, gradients in pairs])
-            if not math.isfinite(summary.squares):
-                return np.full(ANCHOR_SIZE, np.nan, np.float32)
+            summary = summary.including(pairs)
+            if not math.isfinite(summary.squares):  # Loss scaling expects overflows.
+                gradient[:] = np.nan
+                return
             # The gradients of an entry's lookups add up to its signature.
-            signature = summary.signature()
-            gradient[place] = signature if entry.signature is None else signature - entry.signature
-            version = min(version, entry.version)
+            signature, start = summary.signature(), place * SIGNATURE_SIZE
+            added = signature if entry.signature is None else signature - entry.signature
+            gradient[start : start + SIGNATURE_SIZE] = added
+            self._latest = gradient.tobytes() if entry.signature is None else b""
             earlier.extend(pairs)
+            entry.summary, entry.signature, entry.pairs = summary, signature, earlier
+            entry.version, entry.step = min(version, entry.version), self.steps
+            entry.is_of_loop |= is_of_loop
+            self._entries[place] = entry
             self._places_left -= 1
-            is_of_loop |= entry.is_of_loop
-            self._entries[place] = _Entry(
-                summary, version, self.steps, earlier, signature, is_of_loop
-            )
-        return gradient.reshape(ANCHOR_SIZE)
 
     def take(self, gradient: Floats) -> Gradients:
         """For a step, which uses them up."""
         with self._lock:
-            named = self._named_by(gradient)
             self.steps += 1
             self._passes = 0
             self._pass.clear()
+            if len(self._entries) == 1 and gradient.tobytes() == self._latest:  # The usual step.
+                _, entry = self._entries.popitem()
+                return Gradients(entry.pairs, entry.version, entry.is_of_loop)
+            named, self._latest = self._named_by(gradient), b""
             oldest = self.steps - MAX_AGE_IN_STEPS
             self._entries = {
                 p: e for p, e in self._entries.items() if e.step >= oldest and p not in named
@@ -146,7 +152,7 @@ class GradientBuffer:
         self._pass.add(lookup)
         if self._entries and not (free and self._places_left > 0):
             return next(reversed(self._entries))
-        return next(place for place in range(_PLACES) if place not in self._entries)
+        return next(itertools.filterfalse(self._entries.__contains__, range(_PLACES)))
 
     def _begin_pass(self) -> None:
         self._pass.clear()

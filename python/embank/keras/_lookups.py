@@ -36,12 +36,13 @@ class Lookups:
         train. A combiner is an index into COMBINERS: a tensor, so that a graph follows an alter.
         """
         trained = tuple(anchors)
-        inputs = [*ids, *map(tf.convert_to_tensor, anchors.values())]
+        # As one tensor, since each one that passes to Python and back has its price.
+        inputs = [*ids, tf.stack(list(anchors.values()))] if trained else list(ids)
         dtypes = [*[tf.float32] * len(ids), tf.int32, tf.int64]
         pull = functools.partial(self._pull, trained)
         if tf.executing_eagerly() or not trained:
             outputs = on_host(pull, inputs, dtypes)
-            self._watch_each(inputs, outputs, trained)
+            self._watch_each(inputs, outputs, anchors)
         else:
             # tf.vectorized_map copies the op into a loop. A tf.custom_gradient would stay behind
             # with the tensors that it closes over, whereas this gradient goes with the op.
@@ -56,15 +57,14 @@ class Lookups:
         return rows, tf.unstack(combiners)
 
     def _watch_each(
-        self, inputs: list[Tensor], outputs: list[Tensor], trained: tuple[str, ...]
+        self, ids: list[Tensor], outputs: list[Tensor], anchors: Mapping[str, Tensor]
     ) -> None:
         """Feature by feature, so that a tape never asks about one that the loss does not use."""
-        count = len(self._tables.features)
         for number, name in enumerate(self._tables.feature_tables):
-            if name in trained:
+            if name in anchors:
                 tf.__internal__.record_gradient(
                     self._gradient_for((number,), (name,)),
-                    [inputs[number], inputs[count + trained.index(name)]],
+                    [ids[number], tf.convert_to_tensor(anchors[name])],
                     (),
                     [outputs[number], outputs[-1]],
                 )
@@ -93,27 +93,22 @@ class Lookups:
             for n, feature in enumerate(features)
             if self._tables.feature_tables[feature] in trained and not _is_unused(gradients[n])
         ]
-        names = [t for t in trained if any(self._tables.feature_tables[f] == t for _, f in used)]
         if not used:
             return [None] * len(op.inputs)
         arrays = [
             each for n, _ in used for each in (op.inputs[n], tf.convert_to_tensor(gradients[n]))
         ]
-        is_in_loop = _is_in_loop()
-        for name in names:
+        is_in_loop, shape = _is_in_loop(), op.inputs[-1].shape
+        for name in trained:
             self._tables.buffers[name].is_in_loop |= is_in_loop
-        record = functools.partial(self._record, tuple(f for _, f in used), names, is_in_loop)
-        results = on_host(record, [op.outputs[-1], *arrays], [tf.float32] * len(names))
-        for result in results:
-            result.set_shape([ANCHOR_SIZE])
-        by_table = dict(zip(names, results, strict=True))
-        return [*[None] * len(features), *map(by_table.get, trained)]
+        record = functools.partial(self._record, tuple(f for _, f in used), trained, is_in_loop)
+        (result,) = on_host(record, [op.outputs[-1], *arrays], [tf.float32])
+        return [*[None] * len(features), tf.reshape(result, shape)]
 
     def _pull(self, trained: tuple[str, ...], *arrays: Any) -> list[Any]:
         count = len(self._tables.features)
-        for name, anchor in zip(trained, arrays[count:], strict=True):
-            if anchor.any():
-                raise Owner(name).error(NOT_BY_HAND)
+        if trained and np.count_nonzero(arrays[-1]):
+            raise Owner(trained[arrays[-1].any(axis=1).argmax()]).error(NOT_BY_HAND)
         for buffer in self._tables.buffers.values():
             buffer.note_pull()
         wanted: dict[str, tuple[Ids, ...]] = dict.fromkeys(self._tables.buffers, ())
@@ -130,22 +125,19 @@ class Lookups:
         return [*matrices, np.array(combiners, np.int32), stamp]
 
     def _record(
-        self,
-        features: tuple[int, ...],
-        names: list[str],
-        is_in_loop: bool,
-        stamp: Ids,
-        *arrays: Any,
+        self, features: tuple[int, ...], trained: tuple[str, ...], is_in_loop: bool, *arrays: Any
     ) -> list[Floats]:
-        """`stamp` has the pull's version and number, and `arrays` ids and gradients in turns."""
-        version, number = stamp.tolist()
-        pairs: dict[str, Pairs] = {name: [] for name in names}
-        for feature, ids, gradients in zip(features, arrays[::2], arrays[1::2], strict=True):
+        """`arrays` has the pull's version and number, and then ids and gradients in turns."""
+        version, number = arrays[0].tolist()
+        pairs: dict[str, Pairs] = {name: [] for name in trained}
+        for feature, ids, gradients in zip(features, arrays[1::2], arrays[2::2], strict=True):
             pairs[self._tables.feature_tables[feature]].append((ids, gradients))
-        return [
-            self._tables.buffers[n].record(pairs[n], version, (number, features), is_in_loop)
-            for n in names
-        ]
+        result, lookup = np.zeros((len(trained), ANCHOR_SIZE), np.float32), (number, features[0])
+        with np.errstate(over="ignore", invalid="ignore"):
+            for (name, own), gradient in zip(pairs.items(), result, strict=True):
+                if own:
+                    self._tables.buffers[name].record(own, version, lookup, is_in_loop, gradient)
+        return [result]
 
 
 def _is_in_loop() -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from embank._arrays import Floats
+from embank._arrays import Floats, Ids
 
 SIGNATURE_SIZE = 8
 # Too small to count in a norm or to be clipped, so that it shows the factor of any scaling.
@@ -31,21 +31,23 @@ class Summary(NamedTuple):
     high: float = 0.0
     low: float = 0.0
 
-    def including(self, gradients: list[Floats]) -> "Summary":
+    def including(self, pairs: list[tuple[Ids, Floats]]) -> "Summary":
         """With one more lookup. `squares` is not finite after an overflow."""
         squares, high, low = self.squares, self.high, self.low
-        for each in gradients:
+        for _, each in pairs:
             if each.size:
                 squares += float(np.vdot(each, each))
-                high, low = max(high, float(each.max())), min(low, float(each.min()))
+                high = max(high, each.item(each.argmax()))
+                low = min(low, each.item(each.argmin()))
         return Summary(self.tag, self.lookups + 1, squares, high, low)
 
     def signature(self) -> Floats:
         spare = max(self.squares - self.high**2 - self.low**2, 0.0)
         top = min(max(self.high, -self.low), math.sqrt(spare))
         rest = math.sqrt(spare - top * top * _SAMPLE_SQUARES)
-        numbers = [self.lookups * _UNIT, -self.tag * _UNIT, self.high, self.low, rest]
-        return np.array([*numbers, *(top * each for each in _SAMPLES)], np.float32)
+        units = self.lookups * _UNIT, -self.tag * _UNIT
+        samples = top * _SAMPLES[0], top * _SAMPLES[1], top * _SAMPLES[2]
+        return np.array((*units, self.high, self.low, rest, *samples), np.float32)
 
 
 def read_edit(summary: Summary, sent: Floats, received: Floats) -> Edit | None:
