@@ -68,7 +68,7 @@ def callers() -> Iterator[FrameType]:
 
 def hide_from_compiler(*kinds: type) -> None:
     """torch.compile would take a stand-in for the empty tensor that it really is."""
-    getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).update(kinds)
+    getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set[type]()).update(kinds)
 
 
 def is_housekeeping(can_pull: Callable[[], bool] = bool) -> bool:

@@ -176,7 +176,7 @@ class TableHandle(Rows, torch.nn.Parameter):
 
         return as_plain_tensors(torch.Tensor.register_hook, (self, on_rows), {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
 
     def __copy__(self) -> TableHandle:
@@ -303,7 +303,9 @@ def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
 
 
 def _run_hook(handle: TableHandle, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
-    backward, total = torch._C._current_graph_task_id(), handle.ensure_gradient()
+    backward, total = torch._C._current_graph_task_id(), handle.gradient
+    if total is None:
+        return  # The pass has read only other tables of its collection.
     fresh = Gradient(total.no_rows, [each for each in total.entries if each.backward == backward])
     if not fresh.entries:
         return

@@ -73,7 +73,8 @@ class RowGradient(torch.Tensor):
         return _call(func, name.removeprefix("_foreach").strip("_"), args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone(memory_format=torch.contiguous_format).view(self.shape).__reduce_ex__(2)
+        plain: Any = self.clone(memory_format=torch.contiguous_format).view(self.shape)
+        return plain.__reduce_ex__(2)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()

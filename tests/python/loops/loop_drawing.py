@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 LAYERS = ["converted", "converted", "tied", "separate", "unbounded", "collection"]
 
+# Two layers on one table are known to belong together by the optimizer that holds both.
+UNTIED = ["separate", "unbounded"]
+
 RULES = {
     "SGD": [
         "lr=0.2",
@@ -233,7 +236,7 @@ class Loop:
             self._optimizer("opt", "model.parameters()", "RMSprop")
             if not self.stated:
                 self._step_earns = "optimizer="
-        elif self.chance(0.02):
+        elif self.chance(0.02) and self.layers not in UNTIED:
             self._optimizer("opt", rest)
             self._step_earns = "not being trained"
         elif shape == "one":

@@ -53,7 +53,7 @@ class Reference:
         class Subclass(getattr(torch.optim, kind)):
             def add_param_group(self, group):
                 super().add_param_group(group)
-                group["first_lr"] = group["lr"]
+                group["first_lr"] = float(group["lr"])
                 if reference.two_optimizers:
                     group["params"] = [p for p in group["params"] if not reference.is_table(p)]
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import embank
-from embank.torch import Embedding, convert
+from embank.torch import Embedding, EmbeddingCollection, convert
 
 ROWS, DIM = 6, 3
 ALL, SOME = torch.arange(ROWS), torch.tensor([1, 1, 3])
@@ -284,6 +284,14 @@ def test_compiled_autograd_is_refused(embedded_store):
     compiled = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
     with compiled, pytest.raises(embank.InvalidArgumentError, match="compiled autograd"):
         loss.backward()
+
+
+def test_a_hook_gives_no_gradient_to_a_table_that_was_not_read(embedded_store):
+    collection = EmbeddingCollection(embedded_store, {"read": DIM, "unread": DIM})
+    _, unread = collection.parameters()
+    unread.register_hook(lambda gradient: gradient * 2)
+    collection({"read": SOME})["read"].sum().backward()
+    assert unread.grad is None
 
 
 def test_gradients_of_the_whole_matrix_do_not_pile_up(embedded_store):
