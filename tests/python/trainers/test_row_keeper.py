@@ -158,6 +158,7 @@ def test_a_moved_folder_keeps_its_rows_while_later_runs_use_the_old_path(table, 
     assert loaded(table, moved / "last") == saved
 
 
+@pytest.mark.long
 def test_a_copy_outlives_its_original_only_if_it_carries_the_rows(table, folder):
     saved = {}
     for name, keeper in {"tagged": RowKeeper(), "carried": RowKeeper(include_rows=True)}.items():
