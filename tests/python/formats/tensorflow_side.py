@@ -90,6 +90,19 @@ def resume_unnamed(kind, prefix, step):
     return int(optimizer.iterations), model.step(step)
 
 
+def save_keras_2_sgd(prefix, momentum):
+    """As after a step. `momentum` fills the slot that SGD has from 2.11 on, and is None before."""
+    optimizer, table = tf.Module(), tf.Variable(tf.zeros((8, 4)), name="embeddings")
+    steps, lr = tf.Variable(1, dtype=tf.int64), tf.Variable(0.25)
+    if momentum is None:
+        optimizer.iter, optimizer.learning_rate, optimizer.momentum = steps, lr, tf.Variable(0.0)
+    else:
+        slot = tf.Variable(tf.fill((8, 4), momentum), name="SGD/m/embeddings")
+        optimizer._iterations, optimizer._learning_rate = steps, lr
+        optimizer._variables = [steps, slot]
+    tf.train.Checkpoint(embeddings=table, optimizer=optimizer).write(str(prefix))
+
+
 def train_keras(folder):
     """Saves in three ways. Gives the table, and its first moment."""
     layers = [keras.layers.Embedding(9, 3, name="users"), keras.layers.Dense(20, use_bias=False)]

@@ -108,6 +108,18 @@ def test_a_real_keras_2_checkpoint(tf, tmp_path):
     np.testing.assert_allclose(rows, tf("adam_step", prefix, movies, ids, grads), atol=1e-6)
 
 
+@pytest.mark.parametrize("slot", [None, 0.5])
+def test_the_sgd_of_keras_2_keeps_its_lr_and_no_guess_is_silent(slot, tf, tmp_path):
+    tf("save_keras_2_sgd", tmp_path / "ckpt", slot)
+    report = imported("tensorflow", tmp_path / "ckpt", tmp_path / "out", tables=["embeddings"])
+    assert ("any momentum" in "".join(report.warnings)) == (slot is not None)
+    with embank.open(restore=report) as store:
+        table = store.table("embeddings")
+        assert table.lr == 0.25
+        table.alter(optimizer=embank.SGD(lr=0.25))
+        assert not table.retrieve([0]).slots
+
+
 def test_a_keras_model_and_its_saved_model(tf, tmp_path):
     rows, moment = tf("train_keras", tmp_path)
     name = "net/users/embeddings"

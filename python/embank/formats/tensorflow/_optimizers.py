@@ -160,6 +160,12 @@ class Optimizers:
         only = scopes[0] if len(scopes) == 1 else ""
         return self.trained.get(key) or SavedOptimizer("", only, 2)
 
+    def _is_plain_sgd(self, trained: SavedOptimizer) -> bool:
+        """Keras up to 2.10 saves a momentum of 0 for it."""
+        momentum = self._own(trained, "momentum")
+        is_rmsprop = self._own(trained, "rho") is not None
+        return not trained.slots and momentum is not None and not momentum[1] and not is_rmsprop
+
     def options(
         self, trained: SavedOptimizer, widths: dict[str, int], dim: int
     ) -> dict[str, Any] | None:
@@ -179,7 +185,8 @@ class Optimizers:
         elif widths and kind in ("adagrad", "sgd") and trained.generation > 1:
             options["flavor"] = "tensorflow"
         # Without slots, the lr may be that of any optimizer.
-        for option in ("lr", *_OPTIONS_OF.get(kind, ())) if widths else ():
+        is_known = widths or self._is_plain_sgd(trained)
+        for option in ("lr", *_OPTIONS_OF.get(kind, ())) if is_known else ():
             if (value := self._own(trained, *_HYPERPARAMETERS[option])) and value[1]:
                 options[option] = value[1]
         return options

@@ -69,6 +69,11 @@ def _attach_optimizer(
         )
     else:
         layout.slots, layout.options = slots, {"optimizer": options}
+        if (trained.kind, trained.generation) == ("sgd", 3) and "m" in trained.slots:
+            request.report.warn(
+                f"table {name!r}: Keras 2 saves a slot for SGD with any momentum, even 0, and does "
+                "not say which. It has 0.9: set yours with table.alter(optimizer=embank.SGD(...))"
+            )
         if "gradient_accumulator" in trained.slots and "v" in slots and request.steps is None:
             request.report.warn(
                 "the optimizer accumulates gradients, so its step count is one of batches: "
