@@ -13,9 +13,10 @@ Outcome applied_at(Version version, std::shared_ptr<const TableInfo> table = nul
   return {.reply = {.version = version, .applied = true, .table = std::move(table)}};
 }
 
-// Client ids are drawn anew in each epoch, so no other change has this key, in any store.
-std::uint64_t key_of(const ChangeId& change) {
-  return derive_key(change.client, change.sequence);
+// Client ids are drawn anew in each epoch, so no other change has this key, in any store. One push
+// may change two tables that had the same mark.
+std::uint64_t key_of(const ChangeId& change, const TableInfo& table) {
+  return derive_key(derive_key(change.client, change.sequence), table.id);
 }
 
 void note_clock(Commit& commit, const TableInfo& table, bool has_moved) {
@@ -102,7 +103,7 @@ void Sequencer::set_rows(const Attempt& attempt) {
   table.steps = steps;
   // With retention, an assign may also remove rows, and which ones depends on more than the mark.
   const std::uint64_t digest = table.spec.has_retention() ? 0 : attempt.proposal.digest;
-  table.mark = mark_after(table.mark, digest != 0 ? digest : key_of(attempt.proposal.id));
+  table.mark = mark_after(table.mark, digest != 0 ? digest : key_of(attempt.proposal.id, table));
   note_clock(commit(attempt), table, aging > 0);
   entry.changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));
@@ -215,7 +216,7 @@ std::uint64_t Sequencer::take_step(Catalog::Entry& table, const ChangeId& change
                        std::max(kRememberedSteps, settings_.max_staleness.value_or(0) + 1));
   if (table.info.id == kDenseTable) catalog_.dense().changed_at = catalog_.version;
   table.changed_at = catalog_.version;
-  table.info.mark = mark_after(table.info.mark, key_of(change));
+  table.info.mark = mark_after(table.info.mark, key_of(change, table.info));
   ++table.info.steps;
   ++table.info.clock;
   note_clock(decisions_.commits.back(), table.info, true);

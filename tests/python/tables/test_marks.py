@@ -86,6 +86,14 @@ def test_tables_that_were_made_alike_have_one_mark_in_any_store(shared_store):
     assert [name for name in identities if not identities[name].is_untouched] == ["filled", "a"]
 
 
+def test_one_push_gives_equal_tables_two_marks(shared_store):
+    for name in "ab":
+        exact_table(shared_store, name)
+    assert mark(shared_store, "a") == mark(shared_store, "b")
+    shared_store.push({"a": (IDS, ROWS), "b": (IDS, -ROWS)})
+    assert mark(shared_store, "a") != mark(shared_store, "b")
+
+
 def test_one_version_of_two_timelines_has_two_marks(directory):
     store = directory.open()
     table = exact_table(store)
