@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from embank.torch._model_rows import ModelRows, handles_of, tables_of
+from embank.torch._saves.model_rows import ModelRows, handles_of, tables_of
 
 _REGISTERED: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from embank._trainer_rows.saved import SavedRows
-from embank.torch._handle import TableHandle
-from embank.torch._model_rows import ModelRows, handles_of, tables_of
-from embank.torch._ranks import is_first_rank
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._ranks.group import is_first_rank
+from embank.torch._saves.model_rows import ModelRows, handles_of, tables_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -6,8 +6,8 @@ from embank.torch._converting.to_torch import to_torch
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._feature import Feature
-from embank.torch._handle import dense_parameters
 from embank.torch._optimizer import Optimizer
+from embank.torch._parameter.handle import dense_parameters
 from embank.torch._saves.saving import find_save, load, read_state, save
 
 __all__ = [

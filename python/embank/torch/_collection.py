@@ -13,11 +13,11 @@ from embank._known_tables import KnownTables, known_tables
 from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
 from embank._pretrained import note_reader
 from embank.torch._converting.pretrained import Pretrained, copy_tables
-from embank.torch._dispatch import never_compiled
 from embank.torch._feature import Feature, read_feature, values_by_feature
 from embank.torch._inputs import padding_id, table_error
 from embank.torch._jagged import Jagged
 from embank.torch._layer import CPU, Layer, by_parameter_name, store_side
+from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._pooling import MODES
 from embank.torch._reads import Read
 from embank.torch._tracing import refuse_tracing

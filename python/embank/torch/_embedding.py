@@ -8,10 +8,10 @@ import torch
 
 from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained
-from embank.torch._dispatch import never_compiled
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
-from embank.torch._layer import TableLayer
+from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._reads import Read, read_rows, read_sequences
+from embank.torch._table_layer import TableLayer
 
 
 class Embedding(TableLayer):

@@ -8,11 +8,11 @@ import torch
 
 from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained
-from embank.torch._dispatch import never_compiled
 from embank.torch._inputs import bag_input
-from embank.torch._layer import TableLayer
+from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._pooling import pooling_mode
 from embank.torch._reads import Read, read_bags
+from embank.torch._table_layer import TableLayer
 
 
 class EmbeddingBag(TableLayer):

@@ -8,15 +8,15 @@ import torch
 
 import embank
 from embank._known_tables import KnownTables, known_tables
-from embank.torch._exchange import meet_ranks
-from embank.torch._gradient import of_each_id, scale_all
-from embank.torch._handle import TableHandle
-from embank.torch._holders import take_over
 from embank.torch._layer import Layer, layers_of, trainable_layers_of
-from embank.torch._norms import norm_of_rows, norm_of_tensors
-from embank.torch._push import entries_of, gradients_of, has_overflowed, push_step
-from embank.torch._ranks import world_size
-from embank.torch._rates import align_schedulers, follow_table, is_scheduler_stepping
+from embank.torch._parameter.gradient import of_each_id, scale_all
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._ranks.exchange import meet_ranks
+from embank.torch._ranks.group import world_size
+from embank.torch._steps.holders import take_over
+from embank.torch._steps.norms import norm_of_rows, norm_of_tensors
+from embank.torch._steps.push import entries_of, gradients_of, has_overflowed, push_step
+from embank.torch._steps.rates import align_schedulers, follow_table, is_scheduler_stepping
 
 _CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 _NO_GROUP: dict[str, Any] = {}

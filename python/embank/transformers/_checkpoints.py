@@ -1,4 +1,4 @@
-"""The callback. `embank.torch._callers` tells it what the Trainer's own events do not."""
+"""The callback. `embank.torch._state.callers` tells it what the Trainer's own events do not."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
 import embank
-from embank.torch._callers import TRAINER, variables_of
-from embank.torch._model_rows import ModelRows, handles_of, tables_of
-from embank.torch._ranks import is_first_rank
+from embank.torch._ranks.group import is_first_rank
+from embank.torch._saves.model_rows import ModelRows, handles_of, tables_of
+from embank.torch._state.callers import TRAINER, variables_of
 
 
 class Checkpoints(TrainerCallback, ExportableState):  # type: ignore[misc]

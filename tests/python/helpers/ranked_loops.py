@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
-from embank.torch import Optimizer, _exchange, convert, dense_parameters
+from embank.torch import Optimizer, convert, dense_parameters
+from embank.torch._ranks import exchange
 
 RANKS, ROWS, DIM = 2, 12, 4
 ALL = torch.arange(ROWS)
@@ -113,7 +114,7 @@ def run(name, store=None):
 
 def impatient():
     """For a wait that no other rank will end."""
-    return mock.patch.object(_exchange, "timeout_of", return_value=0.1)
+    return mock.patch.object(exchange, "timeout_of", return_value=0.1)
 
 
 def train(run, optimizer, before_step=lambda: None, every_row=False):

@@ -6,7 +6,7 @@ from torch import nn
 
 import embank
 import embank.torch
-from embank.torch._model_rows import ModelRows, handles_of
+from embank.torch._saves.model_rows import ModelRows, handles_of
 from trainer_runs import OPTIMIZERS, assert_same, weights
 
 

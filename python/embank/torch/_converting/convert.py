@@ -19,10 +19,10 @@ from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._converting.subclasses import keep_own_parts, rebuild
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
-from embank.torch._handle import TableHandle
-from embank.torch._holders import note_replaced
-from embank.torch._layer import TableLayer
+from embank.torch._parameter.handle import TableHandle
 from embank.torch._state.copies import set_apart
+from embank.torch._steps.holders import note_replaced
+from embank.torch._table_layer import TableLayer
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 

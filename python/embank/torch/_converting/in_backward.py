@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from embank.torch._handle import TableHandle
+from embank.torch._parameter.handle import TableHandle
 
 
 def carry_over(weight: torch.Tensor, handle: TableHandle) -> None:

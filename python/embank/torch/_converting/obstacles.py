@@ -8,8 +8,8 @@ from torch import nn
 import embank
 from embank.torch._converting import subclasses, torchrec
 from embank.torch._converting.references import References
-from embank.torch._dispatch import MAX_MATRIX_NUMBERS
 from embank.torch._layer import Layer
+from embank.torch._parameter.dispatch import MAX_MATRIX_NUMBERS
 
 TorchLayer = nn.Embedding | nn.EmbeddingBag
 

@@ -9,8 +9,9 @@ import embank
 from embank import _pretrained
 from embank._layer_tables import Source
 from embank.torch._inputs import padding_id, table_error
-from embank.torch._layer import Layer, TableLayer, layers_on
-from embank.torch._ranks import is_embedded, is_first_rank
+from embank.torch._layer import Layer, layers_on
+from embank.torch._ranks.group import is_embedded, is_first_rank
+from embank.torch._table_layer import TableLayer
 
 LayerT = TypeVar("LayerT", bound=Layer)
 TableLayerT = TypeVar("TableLayerT", bound=TableLayer)

@@ -11,7 +11,7 @@ from torch import nn
 
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
-from embank.torch._layer import TableLayer
+from embank.torch._table_layer import TableLayer
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 # The options of torch's layers, which embank's have in a form of their own.

@@ -17,9 +17,9 @@ from embank.torch._converting.plain_layers import (
     SqrtnEmbeddingBag,
 )
 from embank.torch._embedding import Embedding
-from embank.torch._handle import TableHandle
 from embank.torch._inputs import table_error
 from embank.torch._layer import Layer, layers_of
+from embank.torch._parameter.handle import TableHandle
 
 _PART_NUMBERS = 1 << 20
 

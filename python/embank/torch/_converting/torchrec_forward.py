@@ -10,12 +10,12 @@ import torch
 from torch import fx, nn
 
 import embank
-from embank.torch._dispatch import never_compiled
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
 from embank.torch._inputs import BagInput
 from embank.torch._jagged import Jagged, is_keyed_jagged_tensor, split_by_key
 from embank.torch._layer import CPU, Layer, store_side
+from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._reads import Read, read_bags, read_rows
 from embank.torch._tracing import refuse_tracing
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import embank
 from embank.torch._layer import layers_on
-from embank.torch._ranks import from_every_rank, is_embedded, on_every_rank, world_size
+from embank.torch._ranks.group import from_every_rank, is_embedded, on_every_rank, world_size
 
 
 @dataclass

@@ -9,9 +9,9 @@ import embank
 from embank._checkpoint_info import Which, checkpoints_in
 from embank._job import as_force
 from embank._marks import note_loaded
-from embank.torch._handle import drop_gradients
+from embank.torch._parameter.base import drop_gradients
 from embank.torch._prefetch import prefetches_of
-from embank.torch._ranks import (
+from embank.torch._ranks.group import (
     from_every_rank,
     from_first_rank,
     is_embedded,

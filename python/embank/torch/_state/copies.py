@@ -15,7 +15,7 @@ import embank
 from embank._layer_tables import Source
 from embank._marks import marks_of, outdated
 from embank.torch._inputs import table_error
-from embank.torch._ranks import is_embedded
+from embank.torch._ranks.group import is_embedded
 from embank.torch._state.mark_tensors import as_mark, as_tensor
 
 # By the id of the source, which a view keeps alive, and then by the table's name.

@@ -17,11 +17,11 @@ import embank
 from embank._job import describe_tables
 from embank._layer_tables import reader_of
 from embank._marks import MARK_BYTES, marks_of, outdated
-from embank.torch._callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
-from embank.torch._dispatch import never_compiled
-from embank.torch._handle import TableHandle
 from embank.torch._inputs import table_error
-from embank.torch._matrix import assign_rows
+from embank.torch._parameter.dispatch import never_compiled
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._parameter.whole_rows import assign_rows
+from embank.torch._state.callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
 from embank.torch._state.mark_tensors import as_mark
 
 

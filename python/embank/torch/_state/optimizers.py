@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from embank.torch._handle import TableHandle
+from embank.torch._parameter.handle import TableHandle
 from embank.torch._state.modules import marks_of_handles, other_rows_error, with_other_rows
 
 _KEY = "embank_marks"

@@ -6,11 +6,13 @@ by id. Any other call gets the whole matrix, if the table is small enough for th
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from embank.torch._dispatch import (
+from embank.torch._inputs import table_error
+from embank.torch._parameter.base import HandleBase
+from embank.torch._parameter.dispatch import (
     MAX_MATRIX_NUMBERS,
     SHAPE_CALLS,
     as_plain_tensors,
@@ -20,12 +22,8 @@ from embank.torch._dispatch import (
     never_compiled,
     replaced,
 )
-from embank.torch._exchange import before_unscaling, share_overflow, summed_for_all_ranks
-from embank.torch._gradient import Gradient, Sums
-from embank.torch._inputs import table_error
-
-if TYPE_CHECKING:
-    from embank.torch._handle import TableHandle
+from embank.torch._parameter.gradient import Gradient, Sums
+from embank.torch._ranks.exchange import before_unscaling, share_overflow, summed_for_all_ranks
 
 # Names are compared without their underscores and their prefix "foreach".
 _KEEP_ZEROS = frozenset(
@@ -41,12 +39,12 @@ _SUMMARIES = frozenset(("all", "amax", "amin", "flatten", "isfinite", "max", "mi
 
 class RowGradient(torch.Tensor):
     stands_for_table = True
-    handle: TableHandle
+    handle: HandleBase
     gradient: Gradient
     is_detached = False
 
     @staticmethod
-    def of(handle: TableHandle, gradient: Gradient) -> RowGradient:
+    def of(handle: HandleBase, gradient: Gradient) -> RowGradient:
         shown: RowGradient = torch.Tensor._make_subclass(RowGradient, gradient.no_rows)
         shown.handle, shown.gradient = handle, gradient
         return shown
@@ -88,7 +86,7 @@ class RowGradient(torch.Tensor):
         return self.gradient.summed()
 
 
-def assign_gradient(handle: TableHandle, gradient: Gradient, value: torch.Tensor) -> None:
+def assign_gradient(handle: HandleBase, gradient: Gradient, value: torch.Tensor) -> None:
     """`value` was computed from a table's gradient, or is one for the whole matrix."""
     if isinstance(value, RowGradient) and value.gradient.no_rows.shape == gradient.no_rows.shape:
         if value.gradient is not gradient:

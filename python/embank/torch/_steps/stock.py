@@ -10,9 +10,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import embank
-from embank.torch._dispatch import as_plain_tensors, callers, never_compiled
-from embank.torch._handle import TableHandle
-from embank.torch._holders import (
+from embank.torch._inputs import table_error
+from embank.torch._parameter.dispatch import as_plain_tensors, callers, never_compiled
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._steps.holders import (
     Group,
     check_none_is_left_behind,
     delegates,
@@ -20,10 +21,9 @@ from embank.torch._holders import (
     pushes_itself,
     watch_new_optimizers,
 )
-from embank.torch._in_backward import defer_step
-from embank.torch._inputs import table_error
-from embank.torch._push import has_overflowed, push_step
-from embank.torch._stock_step import StockStep
+from embank.torch._steps.in_backward import defer_step
+from embank.torch._steps.push import has_overflowed, push_step
+from embank.torch._steps.stock_step import StockStep
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from embank.torch._gradient import sum_by_id
+from embank.torch._parameter.gradient import sum_by_id
 from embank.torch._pooling import segment_sum
-from embank.torch._ranks import from_every_rank, world_size
+from embank.torch._ranks.group import from_every_rank, world_size
 
 
 def norm_of_rows(tables: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from embank.torch._dispatch import never_compiled
-from embank.torch._gradient import Entry
 from embank.torch._inputs import table_error
 from embank.torch._lookups import Lookup
-from embank.torch._ranks import ranks_of_running_ddp, world_size
-
-if TYPE_CHECKING:
-    from embank.torch._handle import TableHandle
+from embank.torch._parameter.base import HandleBase
+from embank.torch._parameter.dispatch import never_compiled
+from embank.torch._parameter.gradient import Entry
+from embank.torch._ranks.group import ranks_of_running_ddp, world_size
 
 _last_backward = -1
 
@@ -27,8 +25,8 @@ def last_backward() -> int:
 
 def watch(
     rows: list[torch.Tensor],
-    sources: list[tuple[TableHandle, Lookup]],
-    handles: list[TableHandle],
+    sources: list[tuple[HandleBase, Lookup]],
+    handles: list[HandleBase],
     version: int,
     layer: int = 0,
 ) -> Sequence[torch.Tensor]:
@@ -50,7 +48,7 @@ def watch(
     return watched
 
 
-def _refuse_subgroup(handles: list[TableHandle], ranks: int) -> None:
+def _refuse_subgroup(handles: list[HandleBase], ranks: int) -> None:
     for handle in handles:
         if handle.training.sync is not False:
             raise table_error(

@@ -10,8 +10,9 @@ import torch
 
 import embank
 from embank._provenance import write_paddings
-from embank.torch._handle import TableHandle, all_handles
 from embank.torch._inputs import table_error
+from embank.torch._parameter.base import all_handles
+from embank.torch._parameter.handle import TableHandle
 from embank.torch._state.optimizers import mark_state_of
 
 Group = dict[str, Any]

@@ -7,16 +7,13 @@ import time
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import embank
-from embank.torch._exchange import meet_ranks
 from embank.torch._inputs import table_error
-from embank.torch._meetings import Team, key_value_store, team
-from embank.torch._ranks import is_embedded, world_size
-
-if TYPE_CHECKING:
-    from embank.torch._handle import TableHandle
+from embank.torch._parameter.base import HandleBase
+from embank.torch._ranks.exchange import meet_ranks
+from embank.torch._ranks.group import is_embedded, world_size
+from embank.torch._ranks.meetings import Team, key_value_store, team
 
 # How long a first step waits to hear which tables the other ranks hold. They may have none.
 _SECONDS_FOR_CLAIMS = 3.0
@@ -46,7 +43,7 @@ _CLAIMS: weakref.WeakKeyDictionary[Team, _Claims] = weakref.WeakKeyDictionary()
 
 
 def round_of(
-    store: embank.Store, tables: Mapping[str, list[TableHandle]], sync: bool | None
+    store: embank.Store, tables: Mapping[str, list[HandleBase]], sync: bool | None
 ) -> tuple[int, int, int] | None:
     """The job, the rank and the number of ranks, once all of those have come to this step.
 
@@ -75,7 +72,7 @@ def round_of(
     return findings.team.job, findings.team.rank, findings.team.size
 
 
-def _has_gradient(handle: TableHandle) -> bool:
+def _has_gradient(handle: HandleBase) -> bool:
     return handle.gradient is not None and handle.gradient.is_real
 
 

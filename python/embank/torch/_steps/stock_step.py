@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 import embank
 from embank._known_tables import KnownTable, KnownTables, Rate, adopt_optimizer, known_tables
-from embank.torch._handle import TableHandle
-from embank.torch._holders import FIRST_LR, Group
 from embank.torch._inputs import table_error
-from embank.torch._matrix import is_trained_by_job
-from embank.torch._push import gradients_of
-from embank.torch._rules import ASK_FOR_OPTIMIZER, Form, Rule, rule_of
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._parameter.whole_rows import is_trained_by_job
+from embank.torch._steps.holders import FIRST_LR, Group
+from embank.torch._steps.push import gradients_of
+from embank.torch._steps.rules import ASK_FOR_OPTIMIZER, Form, Rule, rule_of
 
 # The table's slot for each tensor of torch's state.
 _SLOTS = {

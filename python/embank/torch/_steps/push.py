@@ -7,11 +7,11 @@ import torch
 
 import embank
 from embank._known_tables import KnownTables, Rate, push_at_current_rates
-from embank.torch._gradient import Entry, Gradient, scale_all
-from embank.torch._handle import TableHandle
 from embank.torch._lookups import for_store
+from embank.torch._parameter.gradient import Entry, Gradient, scale_all
+from embank.torch._parameter.handle import TableHandle
 from embank.torch._prefetch import prefetches_of
-from embank.torch._rounds import round_of
+from embank.torch._ranks.rounds import round_of
 from embank.torch._state.copies import before_change
 
 Tables = Mapping[str, list[TableHandle]]

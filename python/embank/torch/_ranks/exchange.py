@@ -8,20 +8,18 @@ gives its part when it next meets the others, which is at its step at the latest
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 
 import embank
-from embank.torch._gradient import Entry, Gradient, Sums
 from embank.torch._inputs import table_error
-from embank.torch._meetings import team, timeout_of
-from embank.torch._ranks import from_every_rank, world_size
-from embank.torch._watch import last_backward
-
-if TYPE_CHECKING:
-    from embank.torch._handle import TableHandle
+from embank.torch._parameter.base import HandleBase
+from embank.torch._parameter.gradient import Entry, Gradient, Sums
+from embank.torch._parameter.watch import last_backward
+from embank.torch._ranks.group import from_every_rank, world_size
+from embank.torch._ranks.meetings import team, timeout_of
 
 _READ_ALONE = (
     "its gradient is the mean over all ranks, so reading it needs them all. Read it on every rank, "
@@ -46,7 +44,7 @@ class _Offer(NamedTuple):
     tables: dict[str, list[NDArray[Any]] | None]  # The ids, their sums, and any repeats.
 
 
-def summed_for_all_ranks(handle: TableHandle) -> Sums:
+def summed_for_all_ranks(handle: HandleBase) -> Sums:
     """With several ranks this waits for the others, and covers all tables of its optimizer."""
     gradient = handle.ensure_gradient()
     if handle.is_shared_by_ranks():
@@ -63,7 +61,7 @@ def summed_for_all_ranks(handle: TableHandle) -> Sums:
     return gradient.summed(handle.ranks_to_average())
 
 
-def meet_ranks(handle: TableHandle, purpose: str, has_news: bool = False) -> bool:
+def meet_ranks(handle: HandleBase, purpose: str, has_news: bool = False) -> bool:
     """Waits until all ranks have called this, and says whether any of them `has_news`.
 
     Meanwhile it serves those that read the gradients of the handle's optimizer.
@@ -75,13 +73,13 @@ def meet_ranks(handle: TableHandle, purpose: str, has_news: bool = False) -> boo
     raise _late(handle, purpose, _EVERY_RANK)
 
 
-def before_unscaling(handles: list[TableHandle]) -> None:
+def before_unscaling(handles: list[HandleBase]) -> None:
     """A rank that is still to read the scaled gradients must not get unscaled ones."""
     if _share_scale(handles):
         meet_ranks(handles[0], "unscale their gradients")
 
 
-def share_overflow(handles: list[TableHandle], found_inf: torch.Tensor) -> None:
+def share_overflow(handles: list[HandleBase], found_inf: torch.Tensor) -> None:
     """Makes the ranks' `GradScaler`s agree, since a row's overflow shows on one rank alone."""
     if _share_scale(handles) and meet_ranks(handles[0], "check for an overflow", bool(found_inf)):
         found_inf.fill_(1)
@@ -93,18 +91,18 @@ def _has_rows(gradient: Gradient) -> bool:
     return any(map(len, gradient.tensors()))
 
 
-def _share_scale(handles: list[TableHandle]) -> bool:
+def _share_scale(handles: list[HandleBase]) -> bool:
     return world_size() > 1 and any(handle.training.sync is not False for handle in handles)
 
 
-def _late(handle: TableHandle, purpose: str, advice: str) -> embank.Error:
+def _late(handle: HandleBase, purpose: str, advice: str) -> embank.Error:
     return embank.TimeoutError(
         f"table {handle.table!r}: rank {team().rank} has waited {timeout_of(handle.source):g} s "
         f"for the other ranks to {purpose}. {advice[0].upper()}{advice[1:]}"
     )
 
 
-def _exchange(handle: TableHandle, reads: bool) -> None:
+def _exchange(handle: HandleBase, reads: bool) -> None:
     """A collective call. Either all ranks then hold the mean gradients, or none has changed."""
     handles = _in_one_order([handle, *handle.companions()]) if handle.is_shared_by_ranks() else []
     tables: dict[str, list[Gradient]] = {}
@@ -128,7 +126,7 @@ def _exchange(handle: TableHandle, reads: bool) -> None:
             gradient.exchanged_after = last_backward()
 
 
-def _in_one_order(handles: list[TableHandle]) -> list[TableHandle]:
+def _in_one_order(handles: list[HandleBase]) -> list[HandleBase]:
     """Of the layers on one table, the same must get the sum on all ranks, or norms would differ."""
     places: dict[int, int] = {}
     for optimizer in handles[0].training.holders:
@@ -157,7 +155,7 @@ def _entries(part: list[NDArray[Any]], like: Gradient) -> list[Entry]:
     return Sums(ids, rows, repeats=next(iter(repeats), None)).as_entries()
 
 
-def _may_exchange(handle: TableHandle, offers: list[_Offer], reads: bool) -> bool:
+def _may_exchange(handle: HandleBase, offers: list[_Offer], reads: bool) -> bool:
     """Ranks at different points of their loops must not mix gradients. Those at fault raise."""
     readers = [each for each in offers if each.reads]
     if any(each.was_pushed for each in readers) and any(

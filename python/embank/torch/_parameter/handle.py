@@ -6,16 +6,14 @@ import copy
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-import embank
-from embank._known_tables import known_tables
-from embank._layer_tables import Source, reader_of
-from embank.torch._dispatch import (
-    MAX_MATRIX_NUMBERS,
+from embank._layer_tables import Source
+from embank.torch._inputs import table_error
+from embank.torch._parameter.base import HandleBase, Training
+from embank.torch._parameter.dispatch import (
     as_plain_tensors,
     call_name,
     hide_from_compiler,
@@ -24,51 +22,18 @@ from embank.torch._dispatch import (
     never_compiled,
     undispatched,
 )
-from embank.torch._gradient import Entry, Gradient
-from embank.torch._inputs import table_error
-from embank.torch._matrix import Rows, WeightView, call_on_matrices
-from embank.torch._ranks import is_embedded, world_size
-from embank.torch._row_gradient import RowGradient, assign_gradient
+from embank.torch._parameter.gradient import Entry, Gradient
+from embank.torch._parameter.matrix import WeightView, call_on_matrices
+from embank.torch._parameter.row_gradient import RowGradient, assign_gradient
+from embank.torch._ranks.group import world_size
 from embank.torch._state.copies import RowsView
-
-# Beyond this many lookups, a gradient that is never cleared is summed, to bound its memory.
-_MAX_ENTRIES = 256
 
 # These compute with `numel()`. Others count or allocate by it, and a table takes no memory here.
 _NEED_NUMEL = ("torch.nn.init", "torch.nn.utils.convert_parameters", "torch.optim.lbfgs")
 
-# By the id of the source, which a handle keeps alive, and the table's name.
-_BY_TABLE: dict[tuple[int, str], weakref.WeakSet[TableHandle]] = {}
 
-
-@dataclass(slots=True, eq=False)
-class Training:
-    """Who trains a handle, and how. Optimizers are held weakly."""
-
-    holders: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet)
-    is_owned: Callable[[], object] = bool  # Whether an `embank.torch.Optimizer` has taken it.
-    average: bool = True
-    sync: bool | None = None
-    was_stepped: bool = False  # Since it got its newest holder.
-    steps: int = 0  # How many times its gradient was pushed.
-    was_matrix: bool = False  # Whether its rows were trained or edited as a weight, in training.
-    # Set while a stock optimizer updates the dense weights, and must not see the gradient.
-    hidden_by: object | None = None
-    in_backward: list[torch.optim.Optimizer] | None = None  # Held strongly, as torch holds them.
-    replaces: Callable[[], object] = bool  # The weight that `convert` took out of the model.
-
-
-class TableHandle(Rows, torch.nn.Parameter):
-    """A layer's parameter for the table `table` of `source`. It holds no numbers itself."""
-
-    source: Source
-    table: str
-    empty: torch.Tensor  # What it really is: no rows, with its device and dtype.
-    gradient: Gradient | None
-    training: Training
-    rows_view: RowsView
-    blank: int | None  # An id whose row reads as zeros.
-    views: weakref.WeakValueDictionary[int, WeightView]
+class TableHandle(HandleBase):
+    """A layer's parameter for a table. Torch's calls on it reach the rows and their gradient."""
 
     def __new__(
         cls, source: Source, table: str, empty: torch.Tensor, requires_grad: bool
@@ -80,25 +45,8 @@ class TableHandle(Rows, torch.nn.Parameter):
         handle.gradient, handle.training, handle.blank = None, Training(), None
         handle.views = weakref.WeakValueDictionary()
         handle.rows_view = RowsView(source, table)
-        _BY_TABLE.setdefault((id(source), table), weakref.WeakSet()).add(handle)
+        handle._register()
         return handle
-
-    @property
-    def handle(self) -> TableHandle:  # type: ignore[override]
-        return self
-
-    @property
-    def span(self) -> torch.Tensor:  # type: ignore[override]
-        return torch.empty((self.vocabulary_size or 0, self.empty.shape[1]), device="meta")
-
-    @property
-    def vocabulary_size(self) -> int | None:
-        return known_tables(reader_of(self.source))[self.table].spec.vocabulary_size
-
-    @property
-    def is_read_only(self) -> bool:
-        """Whether it reads a checkpoint, and so is frozen for good."""
-        return isinstance(self.source, embank.Checkpoint)
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -197,82 +145,13 @@ class TableHandle(Rows, torch.nn.Parameter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def move(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Gives it, and so its layers' outputs, another device or dtype."""
-        moved = convert(self.empty)
-        if moved is not self.empty and not moved.is_meta:  # It has no memory to give up.
-            self.empty = moved
-            with torch._C.DisableTorchFunctionSubclass():
-                self._grad = None
-                self.data = self.empty
-
-    def is_small_matrix(self) -> bool:
-        return 0 < self.span.numel() <= MAX_MATRIX_NUMBERS
-
-    def is_shared_by_ranks(self) -> bool:
-        if world_size() == 1 or self.training.sync is False:
-            return False
-        return isinstance(self.source, embank.Store) and not is_embedded(self.source)
-
-    def ranks_to_average(self) -> int:
-        return world_size() if self.training.average else 1
-
-    def ensure_gradient(self) -> Gradient:
-        if self.gradient is None:
-            known = known_tables(reader_of(self.source)).get(self.table)
-            counts_ids = known is not None and known.spec.admit_after > 1
-            self.gradient = Gradient(self.empty.float(), is_real=False, counts_ids=counts_ids)
-        return self.gradient
-
-    def record(self, entry: Entry, version: int) -> None:
-        if self.training.hidden_by is not None:
-            # The dense update failed after the push, and no `zero_grad` has seen the gradient.
-            self.training.hidden_by = self.gradient = None
-        gradient = self.ensure_gradient()
-        # A hook is still to see the entries of the backward pass that is running.
-        is_new_pass = gradient.entries and gradient.entries[-1].backward != entry.backward
-        if is_new_pass and self._is_bulky(gradient.entries):
-            gradient.replace(gradient.sum_of(gradient.own_entries()))
-        gradient.add((entry,), version)
-
-    def twins(self) -> list[TableHandle]:
-        """The handles of other layers on its table that the same optimizers train."""
-        on_table = _BY_TABLE[id(self.source), self.table]
-        return [each for each in on_table if self._trains_with(each)] if len(on_table) > 1 else []
-
-    def companions(self) -> list[TableHandle]:
-        """The other handles on its store that the same optimizers train."""
-        return [h for h in all_handles() if h.source is self.source and self._trains_with(h)]
-
-    def _is_bulky(self, entries: list[Entry]) -> bool:
-        if self.training.was_matrix:
-            return True  # An entry may be as large as the table.
-        return len(entries) >= _MAX_ENTRIES and not self.training.is_owned()
-
-    def _trains_with(self, other: TableHandle) -> bool:
-        holders = self.training.holders
-        return other is not self and bool(holders) and other.training.holders == holders
-
 
 hide_from_compiler(TableHandle, WeightView, RowGradient)
-
-
-def all_handles() -> Iterator[TableHandle]:
-    for key, handles in list(_BY_TABLE.items()):
-        if not handles:
-            _BY_TABLE.pop(key, None)
-        yield from list(handles)
 
 
 def dense_parameters(model: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
     """`model.parameters()` without the tables' handles."""
     return (each for each in model.parameters() if not isinstance(each, TableHandle))
-
-
-def drop_gradients(store: embank.Store) -> None:
-    for handle in all_handles():
-        if handle.source is store:
-            handle.gradient = None
 
 
 def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:

@@ -10,11 +10,11 @@ import torch
 
 import embank
 from embank._known_tables import KnownTables, Rate
-from embank.torch._gradient import Gradient
-from embank.torch._handle import TableHandle
-from embank.torch._holders import Group
-from embank.torch._push import push_step
-from embank.torch._stock_step import StockStep
+from embank.torch._parameter.gradient import Gradient
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._steps.holders import Group
+from embank.torch._steps.push import push_step
+from embank.torch._steps.stock_step import StockStep
 
 
 class _Step(NamedTuple):

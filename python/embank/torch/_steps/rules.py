@@ -8,8 +8,8 @@ from torch import optim
 
 import embank
 from embank._known_tables import Hyperparameters
-from embank.torch._holders import Group, delegates
 from embank.torch._inputs import table_error
+from embank.torch._steps.holders import Group, delegates
 
 ASK_FOR_OPTIMIZER = "Give its layer, or convert, an optimizer= such as embank.Adagrad(lr=0.05)"
 

@@ -11,8 +11,8 @@ from embank._job import as_force, describe_tables, unattended_tables
 from embank._marks import note_loaded
 from embank._trainer_rows.keeper import RowKeeper
 from embank._trainer_rows.saved import SavedRows, by_store
-from embank.torch._handle import TableHandle
-from embank.torch._ranks import from_first_rank, is_embedded, on_every_rank, world_size
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._ranks.group import from_first_rank, is_embedded, on_every_rank, world_size
 from embank.torch._saves.saving import catch_up
 from embank.torch._state.copies import before_load
 

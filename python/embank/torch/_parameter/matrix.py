@@ -8,14 +8,15 @@ from __future__ import annotations
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-import embank
-from embank.torch._callers import check_not_resizing
-from embank.torch._dispatch import (
+from embank.torch._inputs import table_error
+from embank.torch._lookups import RowLookup
+from embank.torch._parameter.base import HandleBase, Rows, is_same, layout
+from embank.torch._parameter.dispatch import (
     MAX_MATRIX_NUMBERS,
     SHAPE_CALLS,
     as_plain_tensors,
@@ -25,43 +26,23 @@ from embank.torch._dispatch import (
     never_compiled,
     replaced,
 )
-from embank.torch._inputs import table_error
-from embank.torch._lookups import RowLookup
-from embank.torch._ranks import is_embedded, refuse_sharding, world_size
-from embank.torch._row_gradient import RowGradient
-from embank.torch._state.copies import before_overwrite
+from embank.torch._parameter.row_gradient import RowGradient
+from embank.torch._parameter.watch import watch
+from embank.torch._parameter.whole_rows import DENSE_ONLY, assign_rows, read_rows, use_as_matrix
+from embank.torch._ranks.group import refuse_sharding
+from embank.torch._state.callers import check_not_resizing
 from embank.torch._tracing import refuse_tracing
-from embank.torch._watch import watch
 
-if TYPE_CHECKING:
-    from embank.torch._handle import TableHandle
-
-_PART_NUMBERS = 1 << 20
 _RESHAPE_IN_PLACE = frozenset(
     "as_strided_ resize_ resize_as_ squeeze_ swapaxes_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
 )
-_DENSE_ONLY = "A loop over the parameters can leave tables out with embank.torch.dense_parameters"
-
-
-class Rows(torch.Tensor):
-    """Stands for the numbers of `handle`'s table that the meta tensor `span` lays out."""
-
-    stands_for_table = True
-    handle: TableHandle
-    span: torch.Tensor
-
-    def set_(self, source: Any = None, *_: Any, **__: Any) -> torch.Tensor:
-        """torch does not pass this call to `__torch_function__`."""
-        if _is_same(self, source):
-            return self
-        raise table_error(self.handle.table, "set_ cannot replace its weight. Use copy_")
 
 
 class WeightView(Rows):
     """What `.data`, `.detach()` or a slice gives. As in torch, it follows the weight both ways."""
 
     @staticmethod
-    def of(handle: TableHandle, span: torch.Tensor) -> WeightView:
+    def of(handle: HandleBase, span: torch.Tensor) -> WeightView:
         view: WeightView = torch.Tensor._make_subclass(WeightView, handle.empty)
         view.handle, view.span = handle, span
         handle.views[id(view)] = view
@@ -135,7 +116,7 @@ def call_on_matrices(func: Any, name: str, types: Any, args: Any, kwargs: dict[s
     own = args[0] if args and isinstance(args[0], Rows) else None
     if name in ("to", "type_as") and own is None:
         return as_plain_tensors(func, args, kwargs)
-    if name in ("copy_", "data=") and _is_same(own, args[1]):
+    if name in ("copy_", "data=") and is_same(own, args[1]):
         return own
     if name in ("view_as", "reshape_as") and own is None and not args[0].numel():
         _refuse_no_numbers(stand_ins[0].handle)
@@ -170,55 +151,6 @@ def call_on_matrices(func: Any, name: str, types: Any, args: Any, kwargs: dict[s
     return replaced(result, torch.Tensor, lambda each: _as_view(each, list(pulled.values())))
 
 
-def assign_rows(handle: TableHandle, rows: torch.Tensor, first: int = 0) -> None:
-    """Sets the table's rows from `first` on, where they differ. As in torch, the slots stay."""
-    count, changed = max(_PART_NUMBERS // rows.shape[1], 1), []
-    for start in range(0, len(rows), count):
-        part = rows[start : start + count].cpu()
-        ids = torch.arange(first + start, first + start + len(part), device="cpu")
-        if not part.isfinite().all():
-            raise table_error(handle.table, "its weight cannot take a NaN or an infinity")
-        changed.append(ids[(part != _read(handle, ids)[0].to(part.dtype)).any(1)])
-    if any(map(len, changed)):
-        table = _table_to_overwrite(handle)
-        for ids in filter(len, changed):
-            slots = table.retrieve(ids).slots
-            table.assign(ids, rows[(ids - first).to(rows.device)].float().cpu(), slots)
-
-
-def _table_to_overwrite(handle: TableHandle) -> embank.Table:
-    store, name = handle.source, handle.table
-    if isinstance(store, embank.Checkpoint):
-        raise table_error(name, "its weight is in a checkpoint, and cannot be changed")
-    _use_as_matrix(handle)
-    table = store.table(name)
-    advice = f"Set the weight before convert, or set rows with table.assign. {_DENSE_ONLY}"
-    if world_size() > 1 and not is_embedded(store):
-        raise table_error(name, f"all ranks share its weight, so each would change it. {advice}")
-    if table.steps and not is_trained_by_job(store, name):
-        raise table_error(name, f"this would overwrite rows that another run has trained. {advice}")
-    before_overwrite(handle.rows_view)
-    return table
-
-
-def is_trained_by_job(store: embank.Store, table: str) -> bool:
-    """Whether this client has pushed to the table, or has resumed from a save that had."""
-    if store._handle.job.loaded.get(table):
-        return True
-    used = store._handle.client().usage().tables
-    return any(each.name == table and each.was_pushed_to for each in used)
-
-
-def _is_same(own: Rows | None, value: Any) -> bool:
-    if own is None or not isinstance(value, Rows) or value.handle is not own.handle:
-        return False
-    return _layout(own.span) == _layout(value.span)
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def _replace_data(own: Rows, value: torch.Tensor) -> None:
     """As in torch, earlier views keep the old numbers. Programs use them to swap weights back."""
     handle = own.handle
@@ -232,19 +164,9 @@ def _replace_data(own: Rows, value: torch.Tensor) -> None:
     for view in views:
         del handle.views[id(view)]
         view.__class__ = torch.Tensor  # type: ignore[assignment]
-        view.data = old.as_strided(*_layout(view.span))
+        view.data = old.as_strided(*layout(view.span))
         vars(view).clear()
     handle.move(lambda empty: empty.to(new))
-
-
-def _use_as_matrix(handle: TableHandle) -> None:
-    if any(each.training.was_matrix for each in handle.twins()):
-        raise table_error(
-            handle.table,
-            "two layers on it each have a parameter, so its weight would be changed or regularised "
-            f"twice. Tie them with one.weight = other.weight. {_DENSE_ONLY}",
-        )
-    handle.training.was_matrix = bool(handle.training.holders)
 
 
 def _refuse_raw_uses(name: str, stand_ins: list[Rows]) -> None:
@@ -265,13 +187,13 @@ def _refuse_raw_uses(name: str, stand_ins: list[Rows]) -> None:
                 raise table_error(trained[0].handle.table, f"{cause}. Pass it weight.clone()")
 
 
-def _refuse_no_numbers(handle: TableHandle) -> None:
+def _refuse_no_numbers(handle: HandleBase) -> None:
     if handle.vocabulary_size is not None or _is_trained_by_stock(handle):
         cause = "its parameter's numel() is 0, as the rows are in the store. Use shape.numel()"
-        raise table_error(handle.table, f"{cause}. {_DENSE_ONLY}")
+        raise table_error(handle.table, f"{cause}. {DENSE_ONLY}")
 
 
-def _is_trained_by_stock(handle: TableHandle) -> bool:
+def _is_trained_by_stock(handle: HandleBase) -> bool:
     return bool(handle.training.holders) and not handle.training.is_owned()
 
 
@@ -300,7 +222,7 @@ def _call_without_matrix(
     raise table_error(
         handle.table,
         "it has no vocabulary_size, and so no matrix to compute with. A torch optimizer trains its "
-        f"rows, and its weight_decay regularises them. {_DENSE_ONLY}",
+        f"rows, and its weight_decay regularises them. {DENSE_ONLY}",
     )
 
 
@@ -317,15 +239,6 @@ def _is_slice(key: Any) -> bool:
     return all(type(each) in (int, slice) or isinstance(each, np.integer) for each in parts)
 
 
-def _read(handle: TableHandle, ids: torch.Tensor) -> tuple[torch.Tensor, int]:
-    handle.rows_view.check()
-    pulled = handle.source.pull({handle.table: ids if ids.is_cuda else ids.numpy()})
-    rows = torch.as_tensor(pulled[handle.table], device=ids.device)
-    if handle.blank is not None:
-        rows.masked_fill_((ids == handle.blank).unsqueeze(1), 0)
-    return rows, pulled.version
-
-
 def _pull(stand_in: Rows, trains: bool) -> _Pulled:
     handle, span = stand_in.handle, stand_in.span
     refuse_tracing(handle.table)
@@ -336,17 +249,17 @@ def _pull(stand_in: Rows, trains: bool) -> _Pulled:
         raise table_error(
             handle.table,
             f"its weight has more than {MAX_MATRIX_NUMBERS:,} numbers, too many to use as one "
-            f"tensor. Call the layer, take a slice, or use its table. {_DENSE_ONLY}",
+            f"tensor. Call the layer, take a slice, or use its table. {DENSE_ONLY}",
         )
     # Tensors of inference mode do not count their edits.
     with torch.inference_mode(False), torch.set_grad_enabled(trains):
         ids = torch.arange(
             first, stop, device=handle.empty.device if handle.empty.is_cuda else "cpu"
         )
-        rows, version = _read(handle, ids)
+        rows, version = read_rows(handle, ids)
         rows = rows.to(handle.empty)
         if trains:
-            _use_as_matrix(handle)
+            use_as_matrix(handle)
             (rows,) = watch([rows], [(handle, RowLookup(ids, handle.blank))], [handle], version)
         is_all = span.shape == rows.shape and span.is_contiguous()
         shown = rows if is_all else rows.as_strided(span.shape, span.stride(), offset - first * dim)
@@ -378,7 +291,7 @@ def _trained_view(rows: torch.Tensor, untrained: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def _refuse_if_stale(handle: TableHandle, steps: int, _: torch.Tensor) -> None:
+def _refuse_if_stale(handle: HandleBase, steps: int, _: torch.Tensor) -> None:
     if handle.training.steps != steps:
         cause = "a view of its weight, such as weight.T, keeps the rows from before the last step"
         raise table_error(handle.table, f"{cause}. Take the view in each forward pass")

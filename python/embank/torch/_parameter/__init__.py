@@ -1,0 +1,1 @@
+"""The parameter that stands for a table, and its gradient."""

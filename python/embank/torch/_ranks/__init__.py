@@ -1,0 +1,1 @@
+"""What the ranks of a `torch.distributed` job agree on."""

@@ -1,0 +1,1 @@
+"""The way from an optimizer's step to a push."""
