@@ -25,8 +25,8 @@ def last_backward() -> int:
 
 def watch(
     rows: list[torch.Tensor],
-    sources: list[tuple[HandleBase, Lookup]],
-    handles: list[HandleBase],
+    sources: Sequence[tuple[HandleBase, Lookup]],
+    handles: Sequence[HandleBase],
     version: int,
     layer: int = 0,
 ) -> Sequence[torch.Tensor]:
@@ -48,7 +48,7 @@ def watch(
     return watched
 
 
-def _refuse_subgroup(handles: list[HandleBase], ranks: int) -> None:
+def _refuse_subgroup(handles: Sequence[HandleBase], ranks: int) -> None:
     for handle in handles:
         if handle.training.sync is not False:
             raise table_error(
@@ -86,7 +86,8 @@ class _Watch(torch.autograd.Function):
             if gradient is not None and id(handle) in wanted:
                 rows = gradient.detach() if gradient.requires_grad else gradient
                 rows = rows.to_dense() if rows.is_sparse else rows
-                handle.record(Entry(*lookup.to_push(rows), ctx.layer, backward), ctx.version)
+                flat, rows = lookup.to_push(rows)
+                handle.record(Entry(flat, rows, ctx.layer, backward), ctx.version)
                 if gradient.requires_grad:
                     handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)

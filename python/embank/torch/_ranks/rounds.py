@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import embank
@@ -43,7 +43,7 @@ _CLAIMS: weakref.WeakKeyDictionary[Team, _Claims] = weakref.WeakKeyDictionary()
 
 
 def round_of(
-    store: embank.Store, tables: Mapping[str, list[HandleBase]], sync: bool | None
+    store: embank.Store, tables: Mapping[str, Sequence[HandleBase]], sync: bool | None
 ) -> tuple[int, int, int] | None:
     """The job, the rank and the number of ranks, once all of those have come to this step.
 

@@ -11,7 +11,7 @@ import torch
 import embank
 from embank._provenance import write_paddings
 from embank.torch._inputs import table_error
-from embank.torch._parameter.base import all_handles
+from embank.torch._parameter.base import HandleBase, all_handles
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._state.optimizers import mark_state_of
 
@@ -102,7 +102,7 @@ def _add_holder(optimizer: torch.optim.Optimizer, handle: TableHandle) -> None:
         write_paddings(handle.source, handle.table)
 
 
-def _neglect(optimizer: torch.optim.Optimizer, handle: TableHandle, missed: int) -> str | None:
+def _neglect(optimizer: torch.optim.Optimizer, handle: HandleBase, missed: int) -> str | None:
     freeze = "or freeze its layer with requires_grad_(False)"
     if handle.training.holders:
         if missed <= _MOST_MISSED_STEPS:
