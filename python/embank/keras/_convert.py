@@ -11,8 +11,8 @@ import embank
 from embank._layer_tables import Source, layer_source
 from embank._pretrained import Model, Pretrained, copy_tables, note_reader
 from embank._pretrained.readers import result_variable
-from embank.keras._anchor import WITHOUT_REGULARIZER, Anchor
-from embank.keras._embedding import Embedding, table_options
+from embank.keras._layers.embedding import Embedding, table_options
+from embank.keras._weights.anchor import WITHOUT_REGULARIZER, Anchor
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 

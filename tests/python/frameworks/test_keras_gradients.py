@@ -8,7 +8,8 @@ from keras import optimizers
 
 import embank
 from checks import assert_close
-from embank.keras import Embedding, EmbeddingCollection, FeatureConfig, TableConfig, _gradients
+from embank.keras import Embedding, EmbeddingCollection, FeatureConfig, TableConfig
+from embank.keras._training import gradients as _gradients
 from keras_twins import (
     ALL,
     DIM,

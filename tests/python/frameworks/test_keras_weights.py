@@ -14,7 +14,8 @@ from keras import callbacks
 
 import embank
 from checks import assert_close, assert_same_bits, noise
-from embank.keras import Checkpoints, Embedding, _rows, load_model
+from embank.keras import Checkpoints, Embedding, load_model
+from embank.keras._weights import rows as _rows
 from keras_twins import ALL, DIM, ROWS, assert_same_weights, batch, on_top, plain, train, twins
 
 DATA = batch(0, (8, 2))

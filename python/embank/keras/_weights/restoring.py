@@ -13,8 +13,8 @@ import embank
 from embank._job import describe_tables
 from embank._marks import marks_of, outdated
 from embank._trainer_rows.saved import SavedRows, by_store
-from embank.keras._following import note_loaded_state
-from embank.keras._rows import Rows
+from embank.keras._training.following import note_loaded_state
+from embank.keras._weights.rows import Rows
 
 
 @dataclass

@@ -9,11 +9,11 @@ import keras
 
 import embank
 from embank._layer_tables import Source
-from embank.keras import _features
 from embank.keras._config import FeatureConfig
 from embank.keras._host import Tensor
-from embank.keras._layer import Layer
-from embank.keras._saving import rebuild
+from embank.keras._layers import features as _features
+from embank.keras._layers.base import Layer
+from embank.keras._saving.configs import rebuild
 
 
 @keras.saving.register_keras_serializable("embank")

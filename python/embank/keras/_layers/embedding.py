@@ -9,15 +9,15 @@ import embank
 from embank._arrays import Owner
 from embank._layer_tables import Source, layer_source
 from embank._pretrained import Pretrained, copy_tables
-from embank.keras import _features
-from embank.keras._anchor import WITHOUT_REGULARIZER
 from embank.keras._config import FeatureConfig, TableConfig
-from embank.keras._files import write_config
 from embank.keras._host import Tensor
-from embank.keras._layer import Layer
-from embank.keras._matrix import Matrix
-from embank.keras._saving import rebuild
+from embank.keras._layers import features as _features
+from embank.keras._layers.base import Layer
+from embank.keras._layers.matrix import Matrix
+from embank.keras._saving.configs import rebuild
+from embank.keras._saving.files import write_config
 from embank.keras._translation import as_initializer, as_optimizer
+from embank.keras._weights.anchor import WITHOUT_REGULARIZER
 
 
 @keras.saving.register_keras_serializable("embank")

@@ -9,16 +9,16 @@ import tensorflow as tf
 import embank
 from embank._arrays import Owner
 from embank._layer_tables import Source, layer_source
-from embank.keras._anchor import Anchor
 from embank.keras._config import FeatureConfig
-from embank.keras._features import request
-from embank.keras._files import read_entries, write_entries
 from embank.keras._host import Tensor
-from embank.keras._lookups import Lookups
-from embank.keras._rows import Rows
-from embank.keras._saving import describe
-from embank.keras._sources import after_loading
-from embank.keras._tables import Defaults, Tables
+from embank.keras._layers.features import request
+from embank.keras._layers.lookups import Lookups
+from embank.keras._layers.tables import Defaults, Tables
+from embank.keras._saving.configs import describe
+from embank.keras._saving.files import read_entries, write_entries
+from embank.keras._saving.sources import after_loading
+from embank.keras._weights.anchor import Anchor
+from embank.keras._weights.rows import Rows
 
 _STORED_DTYPES = ("float32", "float16", "bfloat16")
 

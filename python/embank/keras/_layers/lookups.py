@@ -13,9 +13,9 @@ from embank._arrays import Floats, Ids, Owner
 from embank._known_tables import known_tables
 from embank._layer_tables import reader_of
 from embank.keras._config import COMBINERS
-from embank.keras._gradients import ANCHOR_SIZE, NOT_BY_HAND, Pairs
 from embank.keras._host import Tensor, on_host
-from embank.keras._tables import Tables
+from embank.keras._layers.tables import Tables
+from embank.keras._training.gradients import ANCHOR_SIZE, NOT_BY_HAND, Pairs
 
 _numbers = itertools.count()
 

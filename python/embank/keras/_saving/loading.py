@@ -18,10 +18,10 @@ from embank._drafts import create_draft, publish
 from embank._job import as_force
 from embank._layer_tables import Source
 from embank.keras._convert import become
-from embank.keras._embedding import Embedding
-from embank.keras._files import read_config, reading, rows_in, unburying
-from embank.keras._restoring import Restoration, gathering
-from embank.keras._sources import loading_onto
+from embank.keras._layers.embedding import Embedding
+from embank.keras._saving.files import read_config, reading, rows_in, unburying
+from embank.keras._saving.sources import loading_onto
+from embank.keras._weights.restoring import Restoration, gathering
 
 _Path = str | os.PathLike[str]
 _WEIGHTS = "model.weights.h5"

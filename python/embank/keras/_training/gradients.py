@@ -21,8 +21,8 @@ import embank
 from embank import _native
 from embank._arrays import Floats, Ids, Owner
 from embank._known_tables import KnownTable, known_tables
-from embank.keras._copies import Copy
-from embank.keras._signatures import SIGNATURE_SIZE, Summary, read_edit
+from embank.keras._training.signatures import SIGNATURE_SIZE, Summary, read_edit
+from embank.keras._weights.copies import Copy
 
 ANCHOR_SIZE = 512
 MAX_PASSES = 256  # Backward passes between two steps.

@@ -8,7 +8,7 @@ import embank
 from embank._job import as_force
 from embank._trainer_rows.keeper import RowKeeper
 from embank._trainer_rows.saved import SavedRows, by_store
-from embank.keras._anchor import Anchor, anchors_of
+from embank.keras._weights.anchor import Anchor, anchors_of
 
 
 class Checkpoints(keras.callbacks.Callback):  # type: ignore[misc]

@@ -16,8 +16,8 @@ import numpy as np
 
 import embank
 from embank._trainer_rows.saved import SavedRows
-from embank.keras._restoring import restore
-from embank.keras._rows import Rows
+from embank.keras._weights.restoring import restore
+from embank.keras._weights.rows import Rows
 
 _ROWS, _CONFIG = "rows", "embank_config"
 

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from embank._arrays import Floats
-from embank.keras._gradients import ANCHOR_SIZE, NOT_BY_HAND, GradientBuffer
 from embank.keras._host import Tensor
-from embank.keras._restoring import restore
-from embank.keras._rows import Rows
+from embank.keras._training.gradients import ANCHOR_SIZE, NOT_BY_HAND, GradientBuffer
+from embank.keras._weights.restoring import restore
+from embank.keras._weights.rows import Rows
 
 WITHOUT_REGULARIZER = "Use activity_regularizer, or the optimizer's weight_decay"
 

@@ -10,7 +10,7 @@ from embank._arrays import Floats, Owner
 from embank._layer_tables import Source
 from embank._marks import MARK_BYTES, marks_of
 from embank._trainer_rows.carrying import check_can_carry
-from embank.keras._gradients import ANCHOR_SIZE, NOT_BY_HAND, GradientBuffer
+from embank.keras._training.gradients import ANCHOR_SIZE, NOT_BY_HAND, GradientBuffer
 
 MAX_MATRIX_NUMBERS = 1 << 28  # 1 GiB of float32.
 MAX_COPIED_NUMBERS = 1 << 24  # Of the stored rows that `get_weights` copies without being asked.

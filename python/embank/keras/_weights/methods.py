@@ -11,10 +11,10 @@ import tensorflow as tf
 
 import embank
 from embank._trainer_rows.keeper import RowKeeper
-from embank.keras._anchor import Anchor, anchors_of
-from embank.keras._checkpoints import callback_of
-from embank.keras._files import unburying, writing
-from embank.keras._restoring import Restoration, gathering
+from embank.keras._saving.files import unburying, writing
+from embank.keras._weights.anchor import Anchor, anchors_of
+from embank.keras._weights.checkpoints import callback_of
+from embank.keras._weights.restoring import Restoration, gathering
 
 
 class _HeldMark(np.ndarray[Any, Any]):

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from embank._arrays import Floats
 from embank.keras._host import Tensor
-from embank.keras._restoring import restore
-from embank.keras._rows import Rows
+from embank.keras._weights.restoring import restore
+from embank.keras._weights.rows import Rows
 
 
 class Matrix:

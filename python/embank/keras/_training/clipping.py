@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from embank._arrays import Floats
-from embank.keras._gradients import GradientBuffer, Gradients, Pairs, sum_by_id
 from embank.keras._host import Tensor, on_host
+from embank.keras._training.gradients import GradientBuffer, Gradients, Pairs, sum_by_id
 
 
 def clips(optimizer: Any) -> bool:

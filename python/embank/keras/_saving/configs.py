@@ -9,9 +9,9 @@ import embank
 from embank._known_tables import known_tables
 from embank._layer_tables import Source, layer_source, reader_of
 from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
-from embank.keras._gradients import GradientBuffer
-from embank.keras._sources import describe_source, find_source
-from embank.keras._tables import Tables
+from embank.keras._layers.tables import Tables
+from embank.keras._saving.sources import describe_source, find_source
+from embank.keras._training.gradients import GradientBuffer
 
 
 def describe(tables: Tables) -> dict[str, Any]:

@@ -18,12 +18,12 @@ from embank._known_tables import (
     push_at_current_rates,
 )
 from embank._provenance import write_paddings
-from embank.keras._anchor import buffer_of
-from embank.keras._clipping import clip_rows, clip_step, clips
 from embank.keras._config import FOLLOW_OPTIMIZER
-from embank.keras._following import follow, rule_of
-from embank.keras._gradients import GradientBuffer, Pairs
 from embank.keras._host import Tensor, on_host
+from embank.keras._training.clipping import clip_rows, clip_step, clips
+from embank.keras._training.following import follow, rule_of
+from embank.keras._training.gradients import GradientBuffer, Pairs
+from embank.keras._weights.anchor import buffer_of
 
 
 class _Step(NamedTuple):

@@ -12,7 +12,7 @@ from embank._arrays import Owner
 from embank._layer_tables import Source, asks_for_change, open_table
 from embank._provenance import note_paddings
 from embank.keras._config import FOLLOW_OPTIMIZER, FeatureConfig, TableConfig
-from embank.keras._gradients import GradientBuffer
+from embank.keras._training.gradients import GradientBuffer
 from embank.keras._translation import as_initializer, as_optimizer
 
 _Configs = dict[str, weakref.ref[TableConfig]]

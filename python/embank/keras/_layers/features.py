@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from embank._arrays import Owner
-from embank.keras._bags import as_bags, flat_ids
 from embank.keras._config import FeatureConfig
 from embank.keras._host import Tensor
+from embank.keras._layers.bags import as_bags, flat_ids
 
 
 class Request(NamedTuple):

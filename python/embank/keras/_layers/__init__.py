@@ -1,0 +1,1 @@
+"""The layers, and the way from their ids to their outputs."""

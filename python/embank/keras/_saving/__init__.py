@@ -1,0 +1,1 @@
+"""What a saved model says of its tables, and how it finds them again."""
