@@ -59,7 +59,7 @@ def as_names(names: object, what: str, kind: str = "table") -> tuple[str, ...]:
 
 
 def require_mapping(value: object, what: str) -> None:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):  # The first test is far quicker.
         raise InvalidArgumentError(f"{what} must be a dict by name, not a {type(value).__name__}")
 
 
@@ -84,6 +84,8 @@ def as_count(value: Any, what: str, limit: int = 2**63) -> int:
 
 
 def as_number(value: Any, what: str) -> float:
+    if type(value) is float:
+        return value
     number = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise InvalidArgumentError(f"{what} must be a number, not {value!r}")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, overload
 
@@ -26,15 +27,17 @@ def _version_or_zero(version: int | None, what: str) -> int:
 def _pull_to_host(
     client: _native.Client, requests: list[tuple[str, Any]], min_version: int
 ) -> tuple[Iterator[ArrayLike], int, int]:
-    features = [as_feature(table, ids) for table, ids in requests]
-    matrices, version, newest = client.pull(
-        [(feature, None) for feature, _ in features], min_version, ()
-    )
-    rows = (
-        matrix.reshape((*shape, matrix.shape[1]))
-        for matrix, (_, shape) in zip(matrices, features, strict=True)
-    )
-    return rows, version, newest
+    features, shapes = [], []
+    for table, ids in requests:
+        feature, shape = as_feature(table, ids)
+        features.append((feature, None))
+        shapes.append(shape)
+    matrices, version, newest = client.pull(features, min_version, ())
+    return map(_in_shape, matrices, shapes), version, newest
+
+
+def _in_shape(matrix: ArrayLike, rows: tuple[int, ...]) -> ArrayLike:
+    return matrix if len(rows) == 1 else matrix.reshape((*rows, matrix.shape[1]))
 
 
 class BaseStore:
@@ -87,10 +90,10 @@ class BaseStore:
         rows, version, newest = pull(
             self._handle.client(), requests, _version_or_zero(min_version, "min_version")
         )
-        values = {
-            name: tuple(next(rows) for _ in entry) if isinstance(entry, tuple) else next(rows)
-            for name, entry in entries
-        }
+        values = {}
+        for name, entry in entries:
+            is_tuple = isinstance(entry, tuple)
+            values[name] = tuple(islice(rows, len(entry))) if is_tuple else next(rows)
         return Pulled(values, version, newest)
 
     @overload

@@ -37,7 +37,7 @@ def as_gradients(tables: Mapping[str, Any]) -> tuple[list[tuple[Feature, Floats]
         pairs = (entry or [((), ())]) if isinstance(entry, list) else (entry,)
         any_on_gpu = False
         for pair in pairs:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                 raise owner.error("a push takes a pair (ids, gradients), or a list of such pairs")
             any_on_gpu = any_on_gpu or on_gpu(pair[1])
         if any_on_gpu and (exported := gradients_on_gpu(name, pairs)):

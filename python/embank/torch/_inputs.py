@@ -21,6 +21,8 @@ def copy_integers(values: Any, device: torch.device, what: str, table: str) -> t
         return torch.from_numpy(as_ids(values, Owner(table), what).copy()).to(device)
     if values.layout is not torch.strided or values.is_nested:
         raise table_error(table, f"{what} must be a plain tensor, not a sparse or nested one")
+    if values.dtype is torch.int64 and values.device == device and values.is_contiguous():
+        return values.clone()  # The usual case, in a third of the time.
     if not holds_integers(values):
         raise table_error(table, f"{what} must be integers, not {values.dtype}")
     return signed(values).to(device, torch.int64, copy=True, memory_format=torch.contiguous_format)

@@ -181,10 +181,10 @@ class Layer(Untraceable):
     def _trained_handles(self) -> list[TableHandle]:
         """Refuses a parameter that was swapped for a tensor, which the lookup would ignore."""
         for table, name in self._parameter_names.items():
-            is_own = self._parameters.get(name) is self.handles[table]
-            if not is_own and "_is_replica" not in vars(self):
+            handle = self.handles[table]
+            if self._parameters.get(name) is not handle and "_is_replica" not in vars(self):
                 raise _replaced(table)
-            if (view := self.handles[table].rows_view).stale_at or view.lent:
+            if (view := handle.rows_view).stale_at or view.lent:
                 view.check()
         if not torch.is_grad_enabled():
             return []
@@ -215,7 +215,7 @@ class Layer(Untraceable):
 
         If this layer has pulled for several layers, `layers` names the one of each read.
         """
-        answers = {table: iter(entry) for table, entry in pulled.items()}
+        answers = {table: iter(pulled[table]) for table in pulled}
         dtype = self._placement.dtype
         converted = dtype is not torch.float32 or device != CPU
         outputs: list[torch.Tensor] = []

@@ -93,5 +93,8 @@ def _copy_as_matrix(gradient: torch.Tensor) -> torch.Tensor:
     Autograd's own memory is never safe to keep: it may be the caller's tensor, or become a dense
     parameter's .grad, and either may be edited before the step.
     """
-    owned = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    if gradient.dtype is torch.float32 and gradient.is_contiguous():
+        owned = gradient.clone()  # It is quicker to call.
+    else:
+        owned = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     return owned if owned.ndim == 2 else owned.view(-1, owned.shape[-1])

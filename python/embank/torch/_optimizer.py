@@ -121,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
         if tables and world_size() > 1:
             meet_ranks(self._handles()[0], "clip their gradients")
         of_tables = {
-            name: of_each_id(entries_of(handles, order), handles[0].empty.float())
+            name: of_each_id(entries_of(gradients_of(handles), order), handles[0].empty.float())
             for name, handles in tables.items()
         }
         row_norm = norm_of_rows(of_tables) / (world_size() if self.average else 1)

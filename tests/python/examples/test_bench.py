@@ -1,4 +1,4 @@
-"""bench/run.py, at a tiny size."""
+"""The benchmarks, at a tiny size."""
 
 import json
 import os
@@ -131,3 +131,10 @@ def test_a_whole_run_with_its_chart(run, tmp_path):
     redraw = [ROOT / "bench" / "chart.py", tmp_path / "results.json", tmp_path / "again.png"]
     subprocess.run([sys.executable, *redraw], check=True)
     assert (tmp_path / "again.png").read_bytes() == (tmp_path / "chart.png").read_bytes()
+
+
+@pytest.mark.long
+def test_the_layers_end_with_the_rows_of_torch():
+    command = sys.executable, ROOT / "bench" / "layers.py", "--tiny", "--rounds=1"
+    _, *cases = subprocess.check_output(command, text=True, timeout=900).splitlines()
+    assert [line.count("x") for line in cases] == [2] * 5

@@ -105,6 +105,9 @@ class HandleBase(Rows, torch.nn.Parameter):
     def ranks_to_average(self) -> int:
         return world_size() if self.training.average else 1
 
+    def has_gradient(self) -> bool:
+        return self.gradient is not None and self.gradient.is_real
+
     def ensure_gradient(self) -> Gradient:
         if self.gradient is None:
             known = known_tables(reader_of(self.source)).get(self.table)

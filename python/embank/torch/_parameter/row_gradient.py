@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils import _foreach_utils
 
 from embank.torch._inputs import table_error
 from embank.torch._parameter.base import HandleBase
@@ -35,6 +36,10 @@ _COMBINE = frozenset(("add", "copy", "iadd", "isub", "sub"))  # They keep zeros 
 _IGNORE_ZEROS = frozenset(("any", "count_nonzero", "linalg_vector_norm", "norm", "sum"))
 # For a table that is too large, these serve to log a gradient or to check it.
 _SUMMARIES = frozenset(("all", "amax", "amin", "flatten", "isfinite", "max", "min", "repr"))
+# torch clips with these. None of them makes a new gradient.
+_CLIPPING = frozenset(
+    ("_foreach_norm", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_")
+)
 
 
 class RowGradient(torch.Tensor):
@@ -66,9 +71,11 @@ class RowGradient(torch.Tensor):
             return assign_gradient(args[0].handle, args[0].gradient, args[1])
         if func is torch._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(func, *args, **kwargs)
+        if name in _CLIPPING and _can_take_sums_together(name, args, kwargs):
+            return func([_summed_rows(each) for each in args[0]], *args[1:], **kwargs)
         if name.startswith("_foreach_") and len(args[0]) > 1:
             return _one_by_one(func, args, kwargs)
-        return _call(func, name.removeprefix("_foreach").strip("_"), args, kwargs)
+        return _call(func, _bare(name), args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = self.clone(memory_format=torch.contiguous_format).view(self.shape)
@@ -84,6 +91,10 @@ class RowGradient(torch.Tensor):
         if self.handle.gradient is self.gradient:
             return summed_for_all_ranks(self.handle)
         return self.gradient.summed()
+
+
+# Or else one table would make torch clip all gradients one by one, the dense ones too.
+getattr(_foreach_utils, "_foreach_supported_types", []).append(RowGradient)
 
 
 def assign_gradient(handle: HandleBase, gradient: Gradient, value: torch.Tensor) -> None:
@@ -105,6 +116,27 @@ def assign_gradient(handle: HandleBase, gradient: Gradient, value: torch.Tensor)
         raise table_error(handle.table, f"a gradient of shape {tuple(rows.shape)} does not fit it")
     gradient.replace(old.with_rows(rows))
     gradient.is_real = True
+
+
+def _bare(name: str) -> str:
+    return name.removeprefix("_foreach").strip("_")
+
+
+def _can_take_sums_together(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a `torch._foreach_` call does the same to each tensor, and that is exact on sums."""
+    if torch.is_grad_enabled() or any(isinstance(x, list | tuple | RowGradient) for x in args[1:]):
+        return False
+    first = next((each for each in args[0] if type(each) is RowGradient), None)
+    return first is not None and _is_exact_on_sums(_bare(name), (first, *args[1:]), kwargs)
+
+
+def _summed_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return _at_least_a_row(tensor.sums().rows) if type(tensor) is RowGradient else tensor
+
+
+def _at_least_a_row(rows: torch.Tensor) -> torch.Tensor:
+    """The largest of no numbers is an error, but that of a matrix of zeros is not."""
+    return rows if rows.shape[0] else rows.new_zeros(1, rows.shape[1])
 
 
 def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -176,8 +208,7 @@ def _on_sums(
 
     def rows_of(each: RowGradient) -> torch.Tensor:
         rows = sums[each.gradient].rows
-        # The largest of no numbers is an error, but that of a matrix of zeros is not.
-        return rows if len(rows) or keeps_ids else rows.new_zeros(1, rows.shape[1])
+        return rows if keeps_ids else _at_least_a_row(rows)
 
     def shown_as_gradient(rows: torch.Tensor) -> torch.Tensor:
         own = sums[first.gradient]

@@ -60,7 +60,9 @@ def round_of(
             cause = """sync=True needs rounds, but the node's file says mode = "async\""""
             raise table_error(first.table, cause)
         return None
-    trained = {name for name, handles in tables.items() if any(map(_has_gradient, handles))}
+    trained = {
+        name for name, handles in tables.items() if any(map(HandleBase.has_gradient, handles))
+    }
     is_new = not findings.is_the_same_for_all
     if meet_ranks(first, "step", has_news=is_new or len(trained) < len(tables)):
         news = findings.team.swap_notes([is_new, list(trained)])
@@ -70,10 +72,6 @@ def round_of(
             tables[name][0].ensure_gradient().is_real = True
     assert findings.team.job is not None
     return findings.team.job, findings.team.rank, findings.team.size
-
-
-def _has_gradient(handle: HandleBase) -> bool:
-    return handle.gradient is not None and handle.gradient.is_real
 
 
 def _findings_of(store: embank.Store) -> _Findings:

@@ -11,6 +11,7 @@ from embank.torch._lookups import for_store
 from embank.torch._parameter.gradient import Entry, Gradient, scale_all
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._prefetch import prefetches_of
+from embank.torch._ranks.group import world_size
 from embank.torch._ranks.rounds import round_of
 from embank.torch._state.copies import before_change
 
@@ -18,14 +19,12 @@ Tables = Mapping[str, list[TableHandle]]
 
 
 def gradients_of(handles: list[TableHandle]) -> list[Gradient]:
-    return [
-        each.gradient for each in handles if each.gradient is not None and each.gradient.is_real
-    ]
+    return [gradient for each in handles if (gradient := each.gradient) and gradient.is_real]
 
 
-def entries_of(handles: list[TableHandle], layer_order: Mapping[int, int]) -> list[Entry]:
+def entries_of(gradients: list[Gradient], layer_order: Mapping[int, int]) -> list[Entry]:
     """In the order of the layers in the model, which fixes the rounding of their sum."""
-    entries = [entry for each in gradients_of(handles) for entry in each.own_entries()]
+    entries = [entry for each in gradients for entry in each.own_entries()]
     if len(entries) > 1:
         entries.sort(key=lambda entry: layer_order.get(entry.layer, -1))
     return entries
@@ -54,24 +53,25 @@ def push_step(
     updates: dict[str, Any] = {}
     versions: dict[str, int] = {}
     pushed: list[Gradient] = []
+    ranks = world_size()
     for name, handles in tables.items():
         if not (gradients := gradients_of(handles)):
             continue  # As in torch, a table without a gradient takes no step.
         pushed += gradients
         if loss_scale is not None:
             scale_all((part for each in gradients for part in each.tensors()), 1 / loss_scale)
-        factor = factors.get(name, 1) / handles[0].ranks_to_average()
+        factor = factors.get(name, 1) / (ranks if handles[0].training.average else 1)
         updates[name] = [
             (
                 each.lookup.feature(),
                 for_store(each.gradient if factor == 1 else each.gradient * factor),
             )
-            for each in entries_of(handles, layer_order)
+            for each in entries_of(gradients, layer_order)
         ]
         if pulled := [each.version for each in gradients if each.version is not None]:
             versions[name] = min(pulled)
     names = list(updates)
-    before_change(h.rows_view for name in names for h in tables[name] if gradients_of([h]))
+    before_change(h.rows_view for name in names for h in tables[name] if h.has_gradient())
     with prefetches_of(store).across_step(store, set(tables)):
         push_at_current_rates(store, updates, versions, lambda known: rates(known, names), round)
     for gradient in pushed:
