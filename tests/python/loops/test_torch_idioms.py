@@ -1,5 +1,7 @@
 """Less common things that programs do with a weight: each is as on torch.nn, or is refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn, optim
@@ -292,6 +294,22 @@ def test_a_hook_gives_no_gradient_to_a_table_that_was_not_read(embedded_store):
     unread.register_hook(lambda gradient: gradient * 2)
     collection({"read": SOME})["read"].sum().backward()
     assert unread.grad is None
+
+
+def test_backward_reaches_only_the_tables_of_a_collection_that_it_names(embedded_store):
+    collection = EmbeddingCollection(embedded_store, {"named": DIM, "other": DIM})
+    named, other = collection.parameters()
+    sum(collection({"named": SOME, "other": SOME}).values()).sum().backward(inputs=[named])
+    assert named.grad.sum() == len(SOME) * DIM
+    assert other.grad is None
+
+
+def test_clipping_takes_all_gradients_in_one_call(embedded_store):
+    model = convert(Model(), embedded_store)
+    model().backward()
+    with mock.patch.object(torch, "_foreach_norm", wraps=torch._foreach_norm) as norms:
+        clip_grad_norm_(model.parameters(), 0.1)
+    assert len(norms.call_args_list[0].args[0]) == len(list(model.parameters()))
 
 
 def test_gradients_of_the_whole_matrix_do_not_pile_up(embedded_store):
