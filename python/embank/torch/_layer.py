@@ -60,7 +60,7 @@ class Layer(Untraceable):
         self._parameter_names = {table.name: name for name, table in tables.items()}
         for name, table in tables.items():
             empty = torch.empty((0, self.dims[table.name]), device=CPU)
-            handle = TableHandle(self.store, table.name, empty, not self.is_read_only)
+            handle = TableHandle.of(self.store, table.name, empty, not self.is_read_only)
             self.handles[table.name] = self._parameters[name] = handle
         keep_handles_out_of_state(self, {n: "weight" if n == "rows" else n for n in tables})
 

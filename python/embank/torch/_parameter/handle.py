@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+import embank
 from embank._layer_tables import Source
 from embank.torch._inputs import table_error
 from embank.torch._parameter.base import HandleBase, Training
@@ -23,7 +24,7 @@ from embank.torch._parameter.dispatch import (
     undispatched,
 )
 from embank.torch._parameter.gradient import Entry, Gradient
-from embank.torch._parameter.matrix import WeightView, call_on_matrices
+from embank.torch._parameter.matrix import MatrixRows, WeightView, call_on_matrices
 from embank.torch._parameter.row_gradient import RowGradient, assign_gradient
 from embank.torch._ranks.group import world_size
 from embank.torch._state.copies import RowsView
@@ -32,15 +33,20 @@ from embank.torch._state.copies import RowsView
 _NEED_NUMEL = ("torch.nn.init", "torch.nn.utils.convert_parameters", "torch.optim.lbfgs")
 
 
-class TableHandle(HandleBase):
+class TableHandle(HandleBase, MatrixRows):
     """A layer's parameter for a table. Torch's calls on it reach the rows and their gradient."""
 
-    def __new__(
-        cls, source: Source, table: str, empty: torch.Tensor, requires_grad: bool
-    ) -> TableHandle:
+    def __new__(cls, *_: Any, **__: Any) -> TableHandle:
+        raise embank.InvalidArgumentError(
+            "a table's parameter cannot be made from a tensor, since its rows are in the store. "
+            "Load the weights before convert, or with the model's load_state_dict"
+        )
+
+    @staticmethod
+    def of(source: Source, table: str, empty: torch.Tensor, requires_grad: bool) -> TableHandle:
         with torch.inference_mode(False):
             empty = empty.clone()
-            handle: TableHandle = torch.Tensor._make_subclass(cls, empty, requires_grad)
+            handle: TableHandle = torch.Tensor._make_subclass(TableHandle, empty, requires_grad)
         handle.source, handle.table, handle.empty = source, table, empty
         handle.gradient, handle.training, handle.blank = None, Training(), None
         handle.views = weakref.WeakValueDictionary()
@@ -128,7 +134,7 @@ class TableHandle(HandleBase):
         return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
 
     def __copy__(self) -> TableHandle:
-        other = TableHandle(self.source, self.table, self.empty, self.requires_grad)
+        other = TableHandle.of(self.source, self.table, self.empty, self.requires_grad)
         other.blank, other.rows_view = self.blank, self.rows_view
         return other
 
@@ -140,7 +146,7 @@ class TableHandle(HandleBase):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         self.rows_view.check_picklable()
         arguments = self.source, self.table, self.empty, self.requires_grad
-        return TableHandle, arguments, {"blank": self.blank}
+        return TableHandle.of, arguments, {"blank": self.blank}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -36,9 +36,33 @@ from embank.torch._tracing import refuse_tracing
 _RESHAPE_IN_PLACE = frozenset(
     "as_strided_ resize_ resize_as_ squeeze_ swapaxes_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
 )
+# What torch.tensor, torch.Tensor and Variable do with a tensor.
+_CONSTRUCTOR_VIEWS = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+_CONSTRUCTOR_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 
 
-class WeightView(Rows):
+class MatrixRows(Rows):
+    """Also answers torch's constructors, which skip `__torch_function__`."""
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_constructor = func in _CONSTRUCTOR_VIEWS or func in _CONSTRUCTOR_COPIES
+        # A call that has been through `__torch_function__` is meant for the empty tensor.
+        if is_constructor and torch._C._is_torch_function_enabled():
+            own: Rows = args[0]
+            if own.handle.vocabulary_size is not None and func in _CONSTRUCTOR_VIEWS:
+                return WeightView.of(own.handle, own.span)
+            if own.handle.vocabulary_size is not None:
+                return func(_pull(own, trains=False).tensor, *args[1:], **kwargs)
+        with torch._C._DisableTorchDispatch():
+            return as_plain_tensors(func, args, kwargs)
+
+
+class WeightView(MatrixRows):
     """What `.data`, `.detach()` or a slice gives. As in torch, it follows the weight both ways."""
 
     @staticmethod
@@ -58,7 +82,7 @@ class WeightView(Rows):
         if type(args[0]) is WeightView and as_plain_tensors(_wants_gradient, args[:1], {}):
             as_plain_tensors(torch.Tensor.requires_grad_, (args[0], False), {})
             cause = "a view of its weight cannot be trained. Use the weight itself, or a clone()"
-            raise table_error(args[0].handle.table, cause)
+            raise table_error(args[0].handle.table, f"{cause}, or embank.torch.to_torch(model)")
         return result
 
     def dim(self) -> int:
@@ -163,8 +187,8 @@ def _replace_data(own: Rows, value: torch.Tensor) -> None:
     assign_rows(handle, new)
     for view in views:
         del handle.views[id(view)]
+        torch._C._swap_tensor_impl(view, old.as_strided(*layout(view.span)))
         view.__class__ = torch.Tensor  # type: ignore[assignment]
-        view.data = old.as_strided(*layout(view.span))
         vars(view).clear()
     handle.move(lambda empty: empty.to(new))
 

@@ -74,7 +74,10 @@ def check_none_is_left_behind(optimizer: torch.optim.Optimizer) -> None:
         gradient, training = handle.gradient, handle.training
         if gradient is None or gradient.passes == gradient.passes_at_step:
             continue
-        if training.holders and (training.was_stepped or optimizer in training.holders):
+        if training.holders and training.was_stepped:
+            continue
+        if optimizer in training.holders:
+            _check_tie_is_whole(optimizer, handle)
             continue
         gradient.passes_at_step = gradient.passes
         gradient.missed_steps += 1
@@ -111,8 +114,7 @@ def _neglect(optimizer: torch.optim.Optimizer, handle: HandleBase, missed: int) 
             f"its gradients have piled up for {_MOST_MISSED_STEPS} steps of the dense weights, and "
             f"its own optimizer has taken none. Step that one too, {freeze}"
         )
-    old = handle.training.replaces()
-    if any(each is old for group in optimizer.param_groups for each in group["params"]):
+    if _holds_replaced_weight(optimizer, handle):
         return "the optimizer still holds the weight that convert replaced. Make it after convert"
     if missed < 2:
         return None
@@ -120,6 +122,21 @@ def _neglect(optimizer: torch.optim.Optimizer, handle: HandleBase, missed: int) 
         "its gradients pile up while the dense weights step, and no optimizer holds its layer's "
         f"parameter. Give an optimizer all of model.parameters(), {freeze}"
     )
+
+
+def _check_tie_is_whole(optimizer: torch.optim.Optimizer, handle: HandleBase) -> None:
+    if _holds_replaced_weight(optimizer, handle):
+        handle.gradient = None
+        raise table_error(
+            handle.table,
+            "the optimizer also holds the weight that convert replaced, so a module that convert "
+            "did not see is no longer tied to it. Give convert one module that contains them all",
+        )
+
+
+def _holds_replaced_weight(optimizer: torch.optim.Optimizer, handle: HandleBase) -> bool:
+    old = handle.training.replaces()
+    return any(each is old for group in optimizer.param_groups for each in group["params"])
 
 
 def _has_owner(holders: Iterable[torch.optim.Optimizer]) -> bool:

@@ -89,10 +89,10 @@ class StockStep:
                 continue
             state = self._state(name)
             if (count := int(state.get("step", 0)) + 1) not in counts:
-                counts[count] = torch.tensor(float(count), device="cpu")
+                counts[count] = _counter(count)
             state["step"] = counts[count]
             if is_sgd and state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = torch.empty(0)  # Its numbers are in the table's slot.
+                state["momentum_buffer"] = _stand_in()
 
     def _state(self, name: str) -> State:
         states, following = self._optimizer.state, self._following.get(name)
@@ -126,7 +126,10 @@ class StockStep:
         following = self._following.get(name) or self._following.setdefault(name, _Following())
         if form.has_slots and not (following.owner is (state := self._state(name)) and state):
             self._take_over(name, rule)
-        elif following.served != (form, table.optimizer):
+            return
+        if form.has_slots:
+            self._heed_edits(name, state)
+        if following.served != (form, table.optimizer):
             self._adopt(name, rule, restart=False)
             if not form.has_slots and table.spec.optimizer.kind != form.kind.kind:
                 following.pass_to(None)
@@ -143,10 +146,25 @@ class StockStep:
         # A new optimizer starts afresh, as in torch. But the slots that another run has left are
         # kept, since this may be that run after a restart, or one more of its workers.
         self._adopt(name, rule, restart=is_new and is_trained_by_job(self._store, name))
-        if loaded := {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}:
+        if loaded := _matrices(state):
             self._move_to_slots(name, loaded)
-        state.setdefault("step", torch.tensor(0.0, device="cpu"))
+        state.update({key: _stand_in() for key in _SLOTS if state.get(key) is not None})
+        state["step"] = _counter(int(state.get("step", 0)))
         following.pass_to(state)
+
+    def _heed_edits(self, name: str, state: State) -> None:
+        """A matrix that was put into the state goes to its slot. An edit in place has no effect."""
+        for key, value in state.items():
+            if not (key in _SLOTS or key == "step") or not isinstance(value, torch.Tensor):
+                continue
+            if key != "step" and value.numel():
+                return self._move_to_slots(name, _matrices(state))
+            if not value.is_inference() and value._version:
+                raise table_error(
+                    name,
+                    f"its optimizer's {key!r} was edited in place, but the state is in the table's "
+                    "slots. Set those with table.assign, or start afresh with a new optimizer",
+                )
 
     def _adopt(self, name: str, rule: Rule, restart: bool) -> None:
         wanted = rule.as_optimizer(self._groups[name].get(FIRST_LR) or rule.lr, name)
@@ -169,11 +187,21 @@ class StockStep:
         for ids in torch.split(torch.arange(spec.vocabulary_size or 0), rows_at_once):
             some = {slot: values[ids].float().cpu().numpy() for slot, values in slots.items()}
             table.assign(ids.numpy(), table.pull(ids.numpy()), slots=some, steps=steps)
-        state.update({key: torch.empty(0) for key in loaded})
+        state.update({key: _stand_in() for key in loaded})
 
 
-def _is_matrix(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.numel() > 0
+def _matrices(state: State) -> dict[str, torch.Tensor]:
+    tensors = {key: state[key] for key in _SLOTS if isinstance(state.get(key), torch.Tensor)}
+    return {key: tensor for key, tensor in tensors.items() if tensor.numel()}
+
+
+def _stand_in() -> torch.Tensor:
+    """For a tensor of the state whose numbers are in a slot."""
+    return torch.empty(0)
+
+
+def _counter(steps: int) -> torch.Tensor:
+    return torch.tensor(float(steps), device="cpu")
 
 
 def _options(group: Group) -> dict[str, Any]:
