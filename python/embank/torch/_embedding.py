@@ -9,12 +9,13 @@ import torch
 from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained
 from embank.torch._inputs import bag_input, copy_integers, sequence_length, table_error
+from embank.torch._like_torch import LikeTorch
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._reads import Read, read_rows, read_sequences
 from embank.torch._table_layer import TableLayer
 
 
-class Embedding(TableLayer):
+class Embedding(TableLayer, LikeTorch, torch.nn.Embedding):  # type: ignore[misc]
     """Looks up a row for each id, in the table `name`, which it creates if need be.
 
     The id `padding_idx` reads as zeros and is never trained. With `max_sequence_length`, the
@@ -42,7 +43,7 @@ class Embedding(TableLayer):
         self.handles[name].blank = self.padding_idx
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls,
         store: Source,
         name: str,

@@ -9,13 +9,14 @@ import torch
 from embank._layer_tables import Source
 from embank.torch._converting.pretrained import Pretrained
 from embank.torch._inputs import bag_input
+from embank.torch._like_torch import LikeTorch
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._pooling import pooling_mode
 from embank.torch._reads import Read, read_bags
 from embank.torch._table_layer import TableLayer
 
 
-class EmbeddingBag(TableLayer):
+class EmbeddingBag(TableLayer, LikeTorch, torch.nn.EmbeddingBag):  # type: ignore[misc]
     """Pools the rows of each bag of ids, in the table `name`, which it creates if need be.
 
     `mode` is "sum", "mean" or "sqrtn"; it defaults to the `combiner` keyword, or else "mean".
@@ -41,7 +42,7 @@ class EmbeddingBag(TableLayer):
         self.include_last_offset = include_last_offset
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls,
         store: Source,
         name: str,

@@ -371,3 +371,19 @@ def test_a_cap_loses_no_pretrained_row_in_silence(monkeypatch):
             embank.torch.Embedding.from_pretrained(store, "b", weights, max_rows=20_000)
         embank.torch.Embedding.from_pretrained(store, "c", weights, max_rows=24_000)
         assert (store.tables(), len(store.table("c"))) == (["b", "c"], 20_000)
+
+
+def test_a_sparse_layer_says_so_and_still_trains_under_ddp(store, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = convert(nn.Sequential(nn.Embedding(ROWS, DIM, sparse=True)), store)
+    assert model[0].sparse
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        wrapped(IDS).sum().backward()
+        torch.optim.SparseAdam(model.parameters()).step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert model[0].table.steps == 1

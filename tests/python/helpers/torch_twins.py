@@ -54,7 +54,7 @@ class Side:
     def __init__(self, model, wrap):
         self.model, self.wrapped = model, wrap(model)
         self.dense = torch.optim.SGD(model.head.parameters(), lr=LR)
-        self.on_embank = not isinstance(next(model.features.children(), None), nn.Embedding)
+        self.on_embank = type(next(model.features.children(), None)) is not nn.Embedding
         if self.on_embank:
             self.sparse = Optimizer(self.wrapped)
         else:

@@ -71,6 +71,15 @@ def optimizer_hooks_see_the_gradients(model):
 
 
 @as_on_torch
+def embeddings_are_found_by_their_type(model):
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            nn.init.constant_(module.weight, 0.5)
+            module.weight.requires_grad = False
+    train(model)
+
+
+@as_on_torch
 def a_subclass_clips_before_its_step(model):
     class Clipping(optim.Adagrad):
         def step(self, closure=None):

@@ -151,7 +151,7 @@ def _counterparts(
         vars(new)["_converted_rows"] = source.rows  # For `to_torch`, if the table has no limit.
         if counterparts:
             new.weight = counterparts[0].handles[source.name]
-        keep_own_parts(old, new, keeps_class=layer in held_layers)
+        keep_own_parts(old, new)
         counterparts.append(new)
     handle = counterparts[0].handles[source.name]
     note_replaced(handle, weight)

@@ -32,14 +32,6 @@ class _Kept:
         return _blank, (self.original_class,), dict(vars(self))
 
 
-class _Rows(Embedding, nn.Embedding):  # type: ignore[misc]
-    pass
-
-
-class _Bags(EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
-    pass
-
-
 def obstacle(layer: nn.Module) -> str | None:
     """Why the class or the attributes of a torch layer cannot be kept."""
     ours, torchs = _kinds(type(layer))
@@ -62,13 +54,13 @@ def rebuild(layer: Any, kind: type[TableLayer], *args: Any, **options: Any) -> A
     return layer
 
 
-def keep_own_parts(old: nn.Module, new: TableLayer, *, keeps_class: bool) -> None:
+def keep_own_parts(old: nn.Module, new: TableLayer) -> None:
     """Gives `new` the attributes, other parameters, buffers and submodules of `old`.
 
-    It stays an instance of the class of `old` if that is a subclass, or if it `keeps_class`.
+    It stays an instance of the class of `old` if that is a subclass.
     """
     names = _own_names(old)
-    if keeps_class or type(old) not in (nn.Embedding, nn.EmbeddingBag):
+    if type(old) not in (nn.Embedding, nn.EmbeddingBag):
         new.__class__ = _converted(cast(Any, type(old)))
     vars(new).update(norm_type=old.norm_type, sparse=old.sparse)
     vars(new).update({name: vars(old)[name] for name in names}, _kept_names=names)
@@ -94,13 +86,14 @@ def _own_names(layer: nn.Module) -> list[str]:
 
 
 def _kinds(original: type[nn.Module]) -> tuple[type[nn.Module], type[nn.Module]]:
-    return (_Rows, nn.Embedding) if issubclass(original, nn.Embedding) else (_Bags, nn.EmbeddingBag)
+    if issubclass(original, nn.Embedding):
+        return Embedding, nn.Embedding
+    return EmbeddingBag, nn.EmbeddingBag
 
 
 @functools.cache
 def _converted(original: Any) -> Any:
-    ours, torchs = _kinds(original)
-    bases = (_Kept, ours) if original is torchs else (_Kept, original, ours)
+    bases = _Kept, original, _kinds(original)[0]
     return type(original.__name__, bases, {"original_class": original, "__module__": __name__})
 
 

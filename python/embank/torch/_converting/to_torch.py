@@ -105,7 +105,7 @@ def _counterpart(layer: Any, weights: _Weights) -> nn.Module:
             collection.register_parameter(name, weights.of(layer.handles[table]))
         return collection
     handle = layer.handles[layer.table.name]
-    options = {"padding_idx": layer.padding_idx, "sparse": vars(layer).get("sparse", False)}
+    options = {"padding_idx": layer.padding_idx, "sparse": layer.sparse}
     kind: Any = SqrtnEmbeddingBag if getattr(layer, "mode", None) == "sqrtn" else nn.EmbeddingBag
     if not isinstance(layer, Embedding):
         weight = weights.of(handle)

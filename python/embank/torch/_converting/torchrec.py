@@ -17,7 +17,7 @@ from torch import nn
 import embank
 from embank.torch._converting.init_fn import initializer_like
 from embank.torch._converting.torchrec_forward import OnePull, PooledPull, SequencePull
-from embank.torch._layer import layers_of
+from embank.torch._layer import Layer, layers_of
 
 _COLLECTIONS = "torchrec.modules.embedding_modules"
 _PULLS: dict[str, type[OnePull]] = {
@@ -54,7 +54,9 @@ def initializers(model: nn.Module) -> dict[nn.Module, embank.Initializer | str]:
         layer: initializer_like(config.init_fn, layer.weight)
         for module in model.modules()
         for config, layer in _tables(module)
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight.is_meta
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        and not isinstance(layer, Layer)
+        and layer.weight.is_meta
     }
 
 
