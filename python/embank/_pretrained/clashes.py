@@ -6,6 +6,8 @@ So a model is taken for a different one only if
 - its class or the shapes of its weights are not those that the table was made from;
 - the model that reads the table is still alive in this thread; or
 - nothing has trained the table, and the weights cannot be another draw of the same initializer.
+
+A model that passes may still not go with the rows. That shows only if it then loads no state.
 """
 
 import gc
@@ -17,10 +19,18 @@ from typing import Any
 
 from embank._checkpoint import Checkpoint
 from embank._layer_tables import Source
+from embank._marks import outdated
 from embank._pretrained.matrix import Pretrained
 from embank._pretrained.moments import STANDARD_NORMAL, are_alike
-from embank._pretrained.readers import Reader, Variable, forget_reader, readers_of
+from embank._pretrained.readers import (
+    Reader,
+    Variable,
+    forget_reader,
+    readers_of,
+    was_converted_onto,
+)
 from embank._provenance import Origin
+from embank._store import Store
 from embank.errors import ConflictError
 
 _MOST_NAME_LENGTH = 80
@@ -87,6 +97,25 @@ def check_same_start(
         raise clash(source, model, cause)
 
 
+def note_objections(store: Store, source: Pretrained, origin: Origin | None, model: Model) -> None:
+    """For a table that a model is to keep, and that it would use wrongly unless it resumes."""
+    if not model.name or not outdated(store, {source.name: b""}):
+        return  # Rows that any state would load onto are the user's own choice.
+    table = store.table(source.name)
+    has_other_weights = origin is not None and origin.model and origin.checksum != source.checksum
+    is_other_stage = has_other_weights and source.is_related_to(table)
+    is_next_run = table.steps and _has_trained_here(store, source.name)
+    if not (is_other_stage or is_next_run) or source.is_held_by(table):
+        return
+    resume = "To go on from a checkpoint, load it after convert"
+    if is_other_stage:
+        cause = "its rows are from another point of the training than this model's weights"
+        source.against_reading = f"{clash(source, model, cause)}. {resume}"
+    else:
+        cause = "an earlier model of this program has trained it, as in a sweep or over folds"
+        source.against_training = f"{clash(source, model, cause)}. {resume}"
+
+
 def forget_replaced_readers(store: Source, source: Pretrained, model: Model) -> None:
     for layer, reader in readers_of(store, source.name).items():
         if reader.is_replaced_in(model.variable):
@@ -100,6 +129,12 @@ def clash(source: Pretrained, model: Model, cause: str, *, can_reuse: bool = Tru
         f"table {source.name!r} exists, and {cause}. For a table with this model's own weights, "
         f"{own}, or remove that one with store.drop_table{reuse}"
     )
+
+
+def _has_trained_here(store: Store, table: str) -> bool:
+    if not was_converted_onto(store, table):
+        return False
+    return any(t.name == table and t.was_pushed_to for t in store._handle.client().usage().tables)
 
 
 def _has_live_rival(store: Source, source: Pretrained, origin: Origin | None, model: Model) -> bool:

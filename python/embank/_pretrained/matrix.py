@@ -12,7 +12,7 @@ from embank._arrays import Floats, Ids, Owner, as_count, as_floats, as_name
 from embank._drafts import Draft
 from embank._initializers import Initializer
 from embank._layer_tables import Source, open_table
-from embank._pretrained.moments import moments_of
+from embank._pretrained.moments import are_related, moments_of
 from embank._spec import TableSpec, dtype_name, spec_json
 from embank._table import Table
 
@@ -57,6 +57,9 @@ class Pretrained:
         self.is_tied = False  # Whether the model computes with the whole matrix.
         self.is_dense_import = False  # Whether `matrix` is now an imported dense parameter.
         self.earlier_readers: list[Any] = []  # Live layers that it may turn out to clash with.
+        # Why the model may not read the table's rows, or not train them, until it loads a state.
+        self.against_reading: str | None = None
+        self.against_training: str | None = None
         self._rows_per_part = max(PART_BYTES // (4 * self.dim + 8), 1)
         dtype = dtype_name(matrix.dtype)
         stored = dtype if dtype in _TOO_LARGE else "float32"
@@ -80,8 +83,7 @@ class Pretrained:
 
     @functools.cached_property
     def moments(self) -> list[float]:
-        step = -(-self.rows * self.dim // _SAMPLE_NUMBERS)
-        return moments_of(self._floats(slice(None, None, step))) if self.has_values else []
+        return moments_of(self._floats(self._sample())) if self.has_values else []
 
     def error(self, cause: str) -> Exception:
         return Owner(self.name).error(cause)
@@ -117,6 +119,12 @@ class Pretrained:
             np.allclose(table.pull(ids), part, rtol=1e-5, atol=1e-7) for ids, part in self._parts()
         )
 
+    def is_related_to(self, table: Table) -> bool:
+        """Whether the table's rows and these weights seem to come from one training."""
+        sample = self._sample()
+        ids = np.arange(*sample.indices(self.rows))
+        return self.has_values and are_related(self._floats(sample), table.pull(ids))
+
     def is_small(self) -> bool:
         return self.rows <= self._rows_per_part or not self.has_values
 
@@ -148,6 +156,9 @@ class Pretrained:
             limit = self._new.get(option)
             if limit is not None and as_count(limit, f"table {self.name!r}: {option}") < self.rows:
                 raise self.error(f"{self.rows} rows do not fit a {option} of {limit}")
+
+    def _sample(self) -> slice:
+        return slice(None, None, -(-self.rows * self.dim // _SAMPLE_NUMBERS))
 
     def _floats(self, rows: slice) -> Floats:
         return as_floats(self.matrix[rows], Owner(self.name), "the weights")

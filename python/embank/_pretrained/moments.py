@@ -10,6 +10,7 @@ STANDARD_NORMAL = [math.inf, 0.0, 1.0, 1.0, 2.0]
 
 # Chance alone puts two draws this many standard errors apart less than once in a million times.
 _STANDARD_ERRORS = 8
+_LEAST_CORRELATION = 0.5
 _FEWEST_NUMBERS = 16  # With fewer, the standard error itself is a guess.
 
 
@@ -34,3 +35,10 @@ def are_alike(one: list[float], other: list[float]) -> bool:
         <= _STANDARD_ERRORS * math.sqrt(one[i + 1] / one[0] + other[i + 1] / other[0])
         for i in (1, 3)
     )
+
+
+def are_related(one: Floats, other: Floats) -> bool:
+    """Whether two matrices are correlated, as two stages of one training are and two draws not."""
+    first, second = (each - each.mean(axis=0, dtype=np.float64) for each in (one, other))
+    least = max(_LEAST_CORRELATION, _STANDARD_ERRORS / math.sqrt(first.size))
+    return bool(np.vdot(first, second) > least * np.linalg.norm(first) * np.linalg.norm(second))

@@ -45,6 +45,7 @@ class _Readers(threading.local):
 
     def __init__(self) -> None:
         self.by_layer: weakref.WeakKeyDictionary[Any, list[Reader]] = weakref.WeakKeyDictionary()
+        self.converted = weakref.WeakKeyDictionary[Source, set[str]]()  # It outlives the layers.
 
 
 _READERS = _Readers()
@@ -61,6 +62,12 @@ def note_reader(
     reference = None if model is None else weakref.ref(model)
     reader = Reader(store, source.name, source.checksum, reference, variable)
     _READERS.by_layer.setdefault(layer, []).append(reader)
+    if model is not None:
+        _READERS.converted.setdefault(store, set()).add(source.name)
+
+
+def was_converted_onto(store: Source, table: str) -> bool:
+    return table in _READERS.converted.get(store, ())
 
 
 def readers_of(store: Source, table: str) -> dict[Any, Reader]:

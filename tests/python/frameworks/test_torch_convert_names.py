@@ -146,6 +146,7 @@ def test_a_notebooks_cell_may_run_again(store, cell):
     notebook = {"convert": convert, "Net": Net, "store": store, "kept": []}
     for _ in range(3):
         exec(cell, notebook)
+        notebook["model"].load_state_dict(notebook["model"].state_dict())
         train(notebook["model"])
     assert store.table("items").steps == 3
     if "kept" not in cell and "build" not in cell:
@@ -174,9 +175,55 @@ def test_a_model_that_lost_its_variable_to_another_is_refused(store):
     kept = []
     for _ in range(2):
         model = convert(Net(), store)
+        model.load_state_dict(model.state_dict())
         kept.append(train(model))
     with clash(store, "two models"):
         kept[0](IDS)
+
+
+def test_a_second_run_does_not_train_on_from_the_rows_of_the_first(embedded):
+    def run(**options):
+        return train(convert(Net(), store, **options)).state_dict()
+
+    store = embedded.open()
+    saved = run()
+    second = convert(Net(), store)
+    second.items(ALL)  # An evaluator is built in the same way.
+    with clash(store, "an earlier model of this program"):
+        train(second)
+    second.load_state_dict(saved)
+    train(second)
+    del second
+    run(reuse=True)
+    run(prefix="fold 2/")
+    store.drop_table("items")
+    run()
+    embedded.crash()
+    store = embedded.open()
+    run()
+
+
+def test_weights_from_another_point_of_the_training_are_not_passed_over(embedded):
+    def resume(weights, **options):
+        model = Net(rows=100)
+        model.load_state_dict(weights)
+        return convert(model, store, **options)
+
+    start = Net(rows=100).state_dict()
+    store = embedded.open()
+    model = resume(start)
+    best, last = (to_torch(train(model)).state_dict() for _ in range(2))
+    saved, rows = model.state_dict(), model.items(ALL)
+    embedded.crash()
+    store = embedded.open()
+    model = resume(best)
+    with clash(store, "another point of the training"):
+        model(IDS)
+    model.load_state_dict(saved)
+    assert torch.equal(model.items(ALL), rows)
+    del model
+    for weights, reuse in (start, False), (last, False), (best, True):
+        assert torch.equal(resume(weights, reuse=reuse).items(ALL), rows)
 
 
 def test_from_pretrained_refuses_other_weights(embedded):

@@ -32,7 +32,10 @@ class ModelRows:
         def check() -> None:
             _check_ranks_share(handles)
             self.keeper.check(tables_of(handles))
-            if not self._force:
+            if self._force:
+                for handle in handles:
+                    handle.rows_view.accept_rows()
+            else:
                 _check_no_leftover(handles)
 
         on_every_rank(check)

@@ -16,7 +16,7 @@ from embank._layer_tables import Source
 from embank._marks import marks_of, outdated
 from embank.torch._inputs import table_error
 from embank.torch._ranks.group import is_embedded
-from embank.torch._state.mark_tensors import as_mark, as_tensor
+from embank.torch._state.mark_tensors import NO_MARK, as_mark, as_tensor
 
 # By the id of the source, which a view keeps alive, and then by the table's name.
 _VIEWS: dict[int, dict[str, weakref.WeakSet["RowsView"]]] = {}
@@ -48,6 +48,8 @@ class RowsView:
         self.side = _ORIGINALS
         self.stale_at: bytes | None = None  # The mark of its rows, once another side changes them.
         self.has_rival = False  # Whether `convert` has put two models on its table.
+        # Why its model must load a state first, and the mark of the rows that this is about.
+        self.objection: tuple[str, bytes] | None = None
         self.lent: list[torch.Tensor] = []  # Its entries in the latest `state_dict`s.
         if id(source) not in _VIEWS:
             weakref.finalize(source, _VIEWS.pop, id(source))
@@ -56,12 +58,33 @@ class RowsView:
     def __deepcopy__(self, memo: dict[int, Any]) -> "RowsView":
         view = RowsView(self.source, self.table)
         view.side, view.stale_at = copy.deepcopy(self.side, memo), self.stale_at
+        view.objection = self.objection
         return view
+
+    def await_state(self, error: str, *, may_read: bool) -> None:
+        """Refuses its use until a state is loaded, or something else replaces the rows."""
+        self.objection = error, marks_of(self.source, [self.table])[self.table]
+        if not may_read:
+            self.stale_at = NO_MARK
+
+    def accept_rows(self) -> None:
+        self.objection = None
+        if self.stale_at == NO_MARK:
+            self.stale_at = None
+
+    def check_no_objection(self) -> None:
+        if self.objection is not None:
+            error, mark = self.objection
+            if marks_of(self.source, [self.table])[self.table] == mark:
+                raise embank.ConflictError(error)
+            self.accept_rows()
 
     def check(self) -> None:
         """Before any use of the rows. A restore or a load may have brought them back."""
         if self.lent:
             self._check_lent()
+        if self.stale_at == NO_MARK:
+            self.check_no_objection()
         if self.stale_at is None:
             return
         if marks_of(self.source, [self.table])[self.table] != self.stale_at:
@@ -112,6 +135,7 @@ def before_change(views: Iterable[RowsView]) -> None:
     sides: dict[str, RowsView] = {}
     for view in views:
         view.check()
+        view.check_no_objection()
         view.lent.clear()
         if sides.setdefault(view.table, view).side is not view.side:
             if view.has_rival:
@@ -137,6 +161,8 @@ def before_load(store: embank.Store) -> None:
     """A load changes the rows for the original, or for the only side that is still in use."""
     keepers = []
     for table, views in _VIEWS.get(id(store), {}).items():
+        for view in views:
+            view.accept_rows()
         fresh = [view for view in views if view.stale_at is None]
         if len({view.side for view in fresh}) > 1 and table in store.tables():
             keepers.append(next((view for view in fresh if view.side is _ORIGINALS), fresh[0]))

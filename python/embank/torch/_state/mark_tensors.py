@@ -11,6 +11,8 @@ import torch
 
 from embank._marks import MARK_BYTES
 
+NO_MARK = bytes(MARK_BYTES)  # No table has it.
+
 _TAG = b"embank"
 _COUNT = (len(_TAG) + MARK_BYTES) // 2
 _WORDS = struct.Struct(f">{_COUNT}H")  # A float32 holds each of them exactly.

@@ -16,13 +16,13 @@ import torch
 import embank
 from embank._job import describe_tables
 from embank._layer_tables import reader_of
-from embank._marks import MARK_BYTES, marks_of, outdated
+from embank._marks import marks_of, outdated
 from embank.torch._inputs import table_error
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._parameter.whole_rows import assign_rows
 from embank.torch._state.callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
-from embank.torch._state.mark_tensors import as_mark
+from embank.torch._state.mark_tensors import NO_MARK, as_mark
 
 
 class OtherRowsError(embank.ConflictError, RuntimeError):
@@ -75,7 +75,7 @@ def marks_of_handles(handles: Iterable[TableHandle]) -> dict[int, bytes]:
     for own in _by_source(handles):
         source, names = own[0].source, [each.table for each in own]
         is_closed = reader_of(source)._handle.closed
-        found = dict.fromkeys(names, bytes(MARK_BYTES)) if is_closed else marks_of(source, names)
+        found = dict.fromkeys(names, NO_MARK) if is_closed else marks_of(source, names)
         marks |= {id(each): each.rows_view.stale_at or found[each.table] for each in own}
     return marks
 
@@ -185,6 +185,7 @@ def _load(
     given = [(handle, state.pop(key)) for key, handle in keys.items() if key in state]
     _check(given, _LOADING.get() or _Loading(strict))
     for handle, value in given:
+        handle.rows_view.accept_rows()
         if _is_matrix(value):
             _assign(handle, value)
             if metadata.get("assign_to_params_buffers"):
