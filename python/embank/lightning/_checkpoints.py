@@ -16,6 +16,7 @@ from embank._trainer_rows.saved import SavedRows
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._ranks.group import is_first_rank
 from embank.torch._saves.model_rows import ModelRows, handles_of, tables_of
+from embank.torch._state.modules import hook_tied_modules
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -29,6 +30,9 @@ else:
     _modules = [_PACKAGES[name] for name in _PACKAGES if importlib.util.find_spec(name)]
     _bases = [importlib.import_module(name).Callback for name in _modules or ["lightning.pytorch"]]
     _Callback = type("_Callback", tuple(_bases), {})
+
+# `load_from_checkpoint` builds no converted layer, and must still be able to name `load`.
+hook_tied_modules()
 
 
 class Checkpoints(_Callback):

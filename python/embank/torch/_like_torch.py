@@ -4,6 +4,8 @@ import sys
 
 import torch
 
+from embank.torch._state.callers import check_not_publishing_mark
+
 
 class LikeTorch(torch.nn.Module):
     """Goes just before torch's class among a layer's bases."""
@@ -22,3 +24,9 @@ class LikeTorch(torch.nn.Module):
     @sparse.setter
     def sparse(self, value: bool) -> None:
         vars(self)["sparse"] = value
+
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers asks each module for this before `save_pretrained` writes the weights."""
+        if self.num_embeddings is not None:
+            check_not_publishing_mark(self, vars(self)["table"].name)

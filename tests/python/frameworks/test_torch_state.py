@@ -106,12 +106,21 @@ def test_a_spoilt_mark_is_refused_and_a_missing_one_is_not(own_store):
     state = model.state_dict()
     with pytest.raises(embank.Error, match="neither a matrix nor the mark"):
         model.load_state_dict({key: value.half() for key, value in state.items()})
-    with pytest.raises(RuntimeError, match="size mismatch"):
+    with pytest.raises(RuntimeError, match=r"size mismatch.*to_torch"):
         nn.Embedding(7, 2).load_state_dict(model.table.state_dict(), strict=False)
     del state["table.weight"]
     model.load_state_dict(state)
     del state["first.bias"]
     assert model.load_state_dict(state, strict=False).missing_keys == ["first.bias"]
+
+
+def test_safetensors_loads_as_strictly_as_it_is_told(own_store, tmp_path):
+    model, optimizer = trainer(own_store)
+    safetensors.torch.save_model(model, tmp_path / "model")
+    step(model, optimizer)
+    with pytest.raises(embank.Error, match=OTHER_ROWS):
+        safetensors.torch.load_model(model, tmp_path / "model")
+    safetensors.torch.load_model(model, tmp_path / "model", strict=False)
 
 
 def test_an_average_of_states_loads_only_if_the_rows_were_the_same(own_store):

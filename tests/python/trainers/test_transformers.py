@@ -146,6 +146,37 @@ def test_a_saved_model_loads_with_no_store(runs, callback, tmp_path, kind):
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
+def test_a_state_without_rows_is_not_saved_as_a_pretrained_model(runs, tmp_path):
+    with embank.open() as store:
+        model = runs.new_model(store)
+        with pytest.raises(embank.Error, match="Leave that argument out"):
+            model.save_pretrained(tmp_path, state_dict=model.state_dict())
+
+
+def test_the_hubs_mixin_saves_the_rows(runs, tmp_path):
+    class Model(torch.nn.Module, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.items = torch.nn.Embedding(5, 3)
+
+    with embank.open() as store:
+        model = embank.torch.convert(Model(), store)
+        model.save_pretrained(tmp_path)
+        assert_same(weights(Model.from_pretrained(tmp_path)), weights(model))
+
+
+def test_gradient_checkpointing_may_be_enabled_before_convert(runs, tmp_path):
+    ours, theirs = runs.new_model(), runs.new_model()
+    ours.gradient_checkpointing_enable()
+    with embank.open() as store:
+        trained(runs, embank.torch.convert(ours, store), tmp_path / "ours", max_steps=2)
+        trained(runs, theirs, tmp_path / "theirs", max_steps=2)
+        assert_follows(weights(ours), weights(theirs))
+        assert ours.get_input_embeddings()._forward_hooks
+        ours.disable_input_require_grads()
+        assert not ours.get_input_embeddings()._forward_hooks
+
+
 def test_generating_and_tying_again_change_nothing(runs):
     with embank.open() as store:
         ours, theirs = runs.new_model(store).eval(), runs.new_model().eval()

@@ -96,8 +96,9 @@ def _obstacle(layer: TorchLayer) -> str | None:
     if type(layer._parameters.get("weight")) is not nn.Parameter:
         return "it has no plain weight, or computes it"
     weight_hooks = layer.weight._backward_hooks or layer.weight._post_accumulate_grad_hooks
-    if weight_hooks or any(getattr(layer, hooks) for hooks in _HOOKS):
-        return "its hooks would be lost"
+    hooks = [hook for kind in _HOOKS for hook in getattr(layer, kind).values()]
+    if weight_hooks or not all(map(subclasses.is_kept_hook, hooks)):
+        return "its hooks would be lost, so register them after convert"
     return subclasses.obstacle(layer)
 
 

@@ -42,6 +42,11 @@ def obstacle(layer: nn.Module) -> str | None:
     return None
 
 
+def is_kept_hook(hook: Any) -> bool:
+    """transformers adds this one for gradient checkpointing. It only looks at the output."""
+    return getattr(hook, "__name__", None) == "make_inputs_require_grads"
+
+
 def rebuild(layer: Any, kind: type[TableLayer], *args: Any, **options: Any) -> Any:
     """Makes the object `layer` a new layer of this `kind`. If that fails, it stays as it was."""
     before = type(layer), vars(layer)
@@ -66,6 +71,7 @@ def keep_own_parts(old: nn.Module, new: TableLayer) -> None:
     vars(new).update({name: vars(old)[name] for name in names}, _kept_names=names)
     for kind in _MEMBERS:
         vars(new)[kind].update({k: v for k, v in vars(old)[kind].items() if k != "weight"})
+    new._forward_hooks = old._forward_hooks  # The same dict, so that a hook can still be removed.
     new._non_persistent_buffers_set.update(old._non_persistent_buffers_set)
 
 

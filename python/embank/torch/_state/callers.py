@@ -13,19 +13,29 @@ from typing import Any, TypeAlias
 import torch
 
 from embank.torch._inputs import table_error
+from embank.torch._state.mark_tensors import as_mark
 
 TRAINER = "transformers.trainer"
 
 _MODELS = "transformers.modeling_utils"
 _ACCELERATOR = "accelerate.accelerator"
+_HUB_MIXIN = "huggingface_hub.hub_mixin"
 
 _Functions: TypeAlias = dict[str, tuple[str, ...]]  # By their module.
 
 _LOADERS: _Functions = {
     TRAINER: ("_load_from_checkpoint", "_load_best_model"),
     _ACCELERATOR: ("load_state",),
+    _HUB_MIXIN: ("from_pretrained",),
+    "accelerate.utils.modeling": ("load_checkpoint_in_model",),
+    "huggingface_hub.serialization._torch": ("load_torch_model",),
+    "transformers.trainer_utils": ("load_sharded_checkpoint",),
 }
-_EXPORTERS: _Functions = {TRAINER: ("save_model",), _ACCELERATOR: ("save_model", "get_state_dict")}
+_EXPORTERS: _Functions = {
+    TRAINER: ("save_model",),
+    _ACCELERATOR: ("save_model", "get_state_dict"),
+    _HUB_MIXIN: ("save_pretrained",),
+}
 
 
 def variables_of(module: str, *functions: str) -> dict[str, Any] | None:
@@ -36,8 +46,10 @@ def variables_of(module: str, *functions: str) -> dict[str, Any] | None:
     return None
 
 
-def is_trainer_loading() -> bool:
-    return _is_in(_LOADERS)
+def is_library_loading() -> bool:
+    """If so, a `strict=False` is the library's own, and no consent to keep other rows."""
+    safetensors = variables_of("safetensors.torch", "load_model") or {}
+    return bool(safetensors.get("strict")) or _is_in(_LOADERS)
 
 
 def wants_matrix(is_small: bool) -> bool:
@@ -69,6 +81,18 @@ def check_not_resizing(table: str, rows: int) -> None:
     if variables.get("new_num_tokens") not in (None, rows):
         cause = "its weight cannot be resized. Call resize_token_embeddings before convert"
         raise table_error(table, cause)
+
+
+def check_not_publishing_mark(layer: torch.nn.Module, table: str) -> None:
+    """For a `save_pretrained` that was given a state, which `wants_matrix` has had no say in."""
+    saving = variables_of(_MODELS, "save_pretrained")
+    if not saving or not saving.get("state_dict") or _is_in({TRAINER: ("_save_checkpoint",)}):
+        return
+    for path, module in saving["self"].named_modules():
+        if module is layer and as_mark(saving["state_dict"].get(f"{path}.weight")):
+            cause = "the state_dict that save_pretrained was given does not hold its rows"
+            advice = "Leave that argument out, or take it from embank.torch.to_torch(model)"
+            raise table_error(table, f"{cause}. {advice}")
 
 
 def _listeners(trainer: Any) -> list[Any]:

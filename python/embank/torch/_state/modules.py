@@ -21,7 +21,7 @@ from embank.torch._inputs import table_error
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._parameter.whole_rows import assign_rows
-from embank.torch._state.callers import is_trainer_loading, tell_callbacks_of_load, wants_matrix
+from embank.torch._state.callers import is_library_loading, tell_callbacks_of_load, wants_matrix
 from embank.torch._state.mark_tensors import NO_MARK, as_mark
 
 
@@ -115,12 +115,12 @@ def _check_marks_first() -> None:
         tell_callbacks_of_load(self)
         loading = _Loading(strict)
         if isinstance(state_dict, Mapping):
-            given = [
-                (handle, state_dict[key])
-                for path, module in self.named_modules(remove_duplicate=False)
-                for key, handle in _keys(module, path and path + ".").items()
-                if key in state_dict
-            ]
+            given: list[tuple[TableHandle, Any]] = []
+            for path, module in self.named_modules(remove_duplicate=False):
+                prefix = path and path + "."
+                _check_no_mark_for_plain_layer(module, prefix, state_dict)
+                keys = _keys(module, prefix).items()
+                given += ((handle, state_dict[key]) for key, handle in keys if key in state_dict)
             _check(given, loading)
         token = _LOADING.set(loading)
         try:
@@ -129,6 +129,19 @@ def _check_marks_first() -> None:
             _LOADING.reset(token)
 
     torch.nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def _check_no_mark_for_plain_layer(
+    module: torch.nn.Module, prefix: str, state: Mapping[str, Any]
+) -> None:
+    """torch would report only that the shapes differ."""
+    is_plain = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    if is_plain and not _handles(module) and as_mark(state.get(key := f"{prefix}weight")):
+        raise OtherRowsError(
+            f"size mismatch for {key}: this state_dict is a converted model's, and its rows are in "
+            "a store. Convert this model too before you load it, with embank.lightning.load in "
+            "place of load_from_checkpoint, or take the state of embank.torch.to_torch(model)"
+        )
 
 
 def _handles(module: torch.nn.Module) -> dict[str, TableHandle]:
@@ -215,7 +228,7 @@ def _check(given: list[tuple[TableHandle, Any]], loading: _Loading) -> None:
 
 
 def _is_strict(loading: _Loading) -> bool:
-    return loading.is_strict or is_trainer_loading()
+    return loading.is_strict or is_library_loading()
 
 
 def _is_matrix(value: Any) -> bool:
