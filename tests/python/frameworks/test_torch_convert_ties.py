@@ -115,6 +115,14 @@ def test_a_tie_that_cannot_be_kept_is_refused(store, monkeypatch):
         convert(model, store)
 
 
+def test_models_that_share_a_layer_are_not_converted_apart(store):
+    words = nn.Embedding(ROWS, DIM)
+    first = convert(Tied(words), store, prefix="first/")
+    with refused(store, match="shares its weight.*in one call"):
+        convert(nn.Sequential(words), store, prefix="second/")
+    assert store.tables() == [first.words.table.name]
+
+
 class Box:
     __slots__ = ("content",)
 

@@ -19,6 +19,7 @@ from embank.torch._converting.pretrained import Pretrained, copy_tables
 from embank.torch._converting.subclasses import keep_own_parts, rebuild
 from embank.torch._embedding import Embedding
 from embank.torch._embedding_bag import EmbeddingBag
+from embank.torch._parameter.base import all_handles
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._state.copies import set_apart
 from embank.torch._steps.holders import note_replaced
@@ -51,6 +52,8 @@ def convert(
     store = layer_source(store)
     variable, heads = result_variable(model), ties(model, layers)
     sources = _sources(model, store, layers, prefix, {"optimizer": optimizer, **table_options})
+    if model not in layers.values():
+        _check_no_tie_is_cut(store, sources)
     copy_tables(store, list(sources), _description(model, prefix, variable), reuse=reuse)
     swaps: dict[nn.Module, nn.Module] = {}
     weights: dict[int, nn.Parameter] = {}
@@ -112,6 +115,18 @@ def _sources(
             source.zero_rows = [e.padding_idx for e in sharing if e.padding_idx is not None]
         sources[source] = sharing
     return sources
+
+
+def _check_no_tie_is_cut(store: Source, sources: dict[Pretrained, list[TorchLayer]]) -> None:
+    """Two models that share a layer would each train a table of their own for it."""
+    tables = {id(h.training.replaces()): h.table for h in all_handles() if h.source is store}
+    for source, (layer, *_) in sources.items():
+        table = tables.get(id(layer.weight), source.name)
+        if not source.frozen and table not in (source.name, *source.imported_as):
+            raise source.error(
+                f"another model shares its weight, and was converted with it in table {table!r}. "
+                "Convert both in one call, as with torch.nn.ModuleList([one, other])"
+            )
 
 
 def _uncompiled(path: str) -> str:
