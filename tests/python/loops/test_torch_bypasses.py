@@ -78,7 +78,7 @@ def test_a_matrix_that_is_put_into_the_state_goes_to_the_slot(layers, make, key)
     assert_close(*(layer(ALL) for layer in layers))
 
 
-@pytest.mark.parametrize(("make", "key"), [*STATES, (optim.Adam, "step")])
+@pytest.mark.parametrize(("make", "key"), STATES)
 def test_an_edit_of_the_state_in_place_is_refused(layers, make, key):
     layer, _ = layers
     optimizer = make(layer.parameters())
@@ -87,3 +87,32 @@ def test_an_edit_of_the_state_in_place_is_refused(layers, make, key):
     with pytest.raises(embank.InvalidArgumentError, match="a new optimizer"):
         step(layer, optimizer)
     step(layer, make(layer.parameters()))
+
+
+def test_a_state_that_is_all_zeroed_starts_afresh(layers):
+    for layer in layers:
+        optimizer = optim.Adam(layer.parameters(), lr=0.1)
+        step(layer, optimizer)
+        for value in optimizer.state[layer.weight].values():
+            value.zero_()
+        step(layer, optimizer)
+        step(layer, optimizer)
+    assert_close(*(layer(ALL) for layer in layers))
+
+
+@pytest.mark.parametrize("make", [make for make, _ in STATES])
+def test_a_state_that_is_loaded_in_place_goes_on(layers, make):
+    for layer in layers:
+        optimizer = make(layer.parameters())
+        step(layer, optimizer)
+        for value in optimizer.state[layer.weight].values():
+            value.copy_(value.clone())
+        step(layer, optimizer)
+        step(layer, optimizer)
+    assert_close(*(layer(ALL) for layer in layers))
+
+
+def test_a_table_with_no_vocabulary_lists_as_empty(embedded_store):
+    (handle,) = embank.torch.Embedding(embedded_store, "items", DIM).parameters()
+    assert handle.tolist() == []
+    assert handle.detach().numpy().shape == (0, DIM)

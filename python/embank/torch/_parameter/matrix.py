@@ -232,6 +232,8 @@ def _call_without_matrix(
     is_training = handle.training.was_stepped and _is_trained_by_stock(handle)
     if name in ("data", "detach") and is_training:
         return WeightView.of(handle, stand_in.span)
+    if name in ("tolist", "numpy", "__array__"):  # torch refuses these on a stand-in.
+        return func(handle.empty, *args[1:], **kwargs)
     if name == "data=":
         is_cast = (args[1].dtype, args[1].device) != (handle.dtype, handle.device)
         if not args[1].numel() and (is_cast or not is_training):

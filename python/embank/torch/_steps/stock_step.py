@@ -92,7 +92,7 @@ class StockStep:
                 counts[count] = _counter(count)
             state["step"] = counts[count]
             if is_sgd and state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = _stand_in()
+                state["momentum_buffer"] = torch.empty(0)  # Its numbers are in the table's slot.
 
     def _state(self, name: str) -> State:
         states, following = self._optimizer.state, self._following.get(name)
@@ -124,11 +124,13 @@ class StockStep:
         """Has the table adopt the rule, with slots that are this optimizer's state."""
         form = rule.form
         following = self._following.get(name) or self._following.setdefault(name, _Following())
-        if form.has_slots and not (following.owner is (state := self._state(name)) and state):
-            self._take_over(name, rule)
-            return
         if form.has_slots:
-            self._heed_edits(name, state)
+            state = self._state(name)
+            # Some loaders, such as TorchRec's, copy a new state into the tensors of the old one.
+            if following.owner is not state or not state or _was_edited(state.get("step")):
+                self._take_over(name, rule)
+            else:
+                self._heed_edits(name, state)
         if following.served != (form, table.optimizer):
             self._adopt(name, rule, restart=False)
             if not form.has_slots and table.spec.optimizer.kind != form.kind.kind:
@@ -146,20 +148,18 @@ class StockStep:
         # A new optimizer starts afresh, as in torch. But the slots that another run has left are
         # kept, since this may be that run after a restart, or one more of its workers.
         self._adopt(name, rule, restart=is_new and is_trained_by_job(self._store, name))
-        if loaded := _matrices(state):
+        if loaded := {key: state[key] for key in _SLOTS if _is_matrix(state.get(key))}:
             self._move_to_slots(name, loaded)
-        state.update({key: _stand_in() for key in _SLOTS if state.get(key) is not None})
+        state.update({key: state[key].clone() for key in _SLOTS if _was_edited(state.get(key))})
         state["step"] = _counter(int(state.get("step", 0)))
         following.pass_to(state)
 
     def _heed_edits(self, name: str, state: State) -> None:
         """A matrix that was put into the state goes to its slot. An edit in place has no effect."""
-        for key, value in state.items():
-            if not (key in _SLOTS or key == "step") or not isinstance(value, torch.Tensor):
-                continue
-            if key != "step" and value.numel():
-                return self._move_to_slots(name, _matrices(state))
-            if not value.is_inference() and value._version:
+        for key in _SLOTS.keys() & state:
+            if _is_matrix(state[key]):
+                self._move_to_slots(name, {key: state[key]})
+            elif _was_edited(state[key]):
                 raise table_error(
                     name,
                     f"its optimizer's {key!r} was edited in place, but the state is in the table's "
@@ -187,17 +187,15 @@ class StockStep:
         for ids in torch.split(torch.arange(spec.vocabulary_size or 0), rows_at_once):
             some = {slot: values[ids].float().cpu().numpy() for slot, values in slots.items()}
             table.assign(ids.numpy(), table.pull(ids.numpy()), slots=some, steps=steps)
-        state.update({key: _stand_in() for key in loaded})
+        state.update({key: torch.empty(0) for key in loaded})
 
 
-def _matrices(state: State) -> dict[str, torch.Tensor]:
-    tensors = {key: state[key] for key in _SLOTS if isinstance(state.get(key), torch.Tensor)}
-    return {key: tensor for key, tensor in tensors.items() if tensor.numel()}
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 0
 
 
-def _stand_in() -> torch.Tensor:
-    """For a tensor of the state whose numbers are in a slot."""
-    return torch.empty(0)
+def _was_edited(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
 
 
 def _counter(steps: int) -> torch.Tensor:
