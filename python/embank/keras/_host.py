@@ -14,7 +14,12 @@ Tensor: TypeAlias = Any
 
 _NOT_EXPORTABLE = (
     "A SavedModel cannot hold embank's layers, which call Python. Use model.save and "
-    "embank.keras.load_model, or take the tables out with `embank export`."
+    "embank.keras.load_model. To serve without embank, build the model with keras.layers.Embedding "
+    "and export that after plain.set_weights(model.get_weights()), or use `embank export`."
+)
+_NOT_COMPILABLE = (
+    "XLA cannot compile embank's layers or their optimizer's step, which call Python. Use "
+    "jit_compile=False, and compile only the functions that take the layers' outputs"
 )
 
 # TensorFlow passes on only an exception's text, so `unwrap_errors` looks the exception up here.
@@ -36,6 +41,8 @@ def on_host(
             _recent_errors.append(error)
             raise error.with_traceback(None) from None  # Its frames would keep the batch alive.
 
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise embank.InvalidArgumentError(_NOT_COMPILABLE)
     if tf.inside_function():
         tf.compat.v1.get_default_graph().mark_as_unsaveable(_NOT_EXPORTABLE)
     outputs = tf.numpy_function(remembering_errors, inputs, list(dtypes), name="embank")

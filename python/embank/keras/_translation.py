@@ -1,10 +1,14 @@
 """Lets Keras's optimizers and initializers stand for embank's."""
 
+import contextlib
 from typing import Any
 
 import keras
+import numpy as np
 
 import embank
+
+_OWN_NAMES = ("zeros", "ones", "constant", "uniform", "normal", "truncated_normal")
 
 
 def as_optimizer(given: Any) -> tuple[Any, Any]:
@@ -19,7 +23,8 @@ def as_optimizer(given: Any) -> tuple[Any, Any]:
     if isinstance(given._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
         # A schedule may start at 0, and each push names its own rate anyway.
         return counterpart(given, None), given._learning_rate
-    return counterpart(given, float(str(given.learning_rate.numpy()))), given
+    rate = np.float32(keras.ops.convert_to_numpy(given.learning_rate))
+    return counterpart(given, float(str(rate))), given
 
 
 def counterpart(given: Any, lr: Any, decays: bool = True) -> embank.Optimizer:
@@ -52,6 +57,9 @@ def counterpart(given: Any, lr: Any, decays: bool = True) -> embank.Optimizer:
 
 
 def as_initializer(given: Any) -> Any:
+    if isinstance(given, str) and given not in _OWN_NAMES:
+        with contextlib.suppress(ValueError):  # The store then suggests a name.
+            given = keras.initializers.get(given)
     if not isinstance(given, keras.Initializer):
         return given
     kind, initializers = type(given), keras.initializers
@@ -61,11 +69,12 @@ def as_initializer(given: Any) -> Any:
         return embank.Normal(given.mean, given.stddev)
     if kind is initializers.TruncatedNormal:
         return embank.TruncatedNormal(given.mean, given.stddev)
-    if kind is initializers.Constant:
+    if kind is initializers.Constant and np.ndim(given.value) == 0:
         return embank.Constant(given.value)
     if kind in (initializers.Zeros, initializers.Ones):
         return kind.__name__.lower()
     raise embank.InvalidArgumentError(
         f"a table cannot start from {kind.__name__}, since its rows are drawn one by one: use "
-        "RandomUniform, RandomNormal, TruncatedNormal, Constant, Zeros or Ones"
+        "RandomUniform, RandomNormal, TruncatedNormal, Zeros, Ones or a Constant of one "
+        "number. To start from a matrix, give the layer weights=[matrix]"
     )

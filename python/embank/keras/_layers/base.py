@@ -102,8 +102,14 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
             self._tables.buffers[saved["name"]].copy.descend_from(saved.get("copy_of", ""))
 
     def _pull(self, ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        trained = [] if self._is_read_only else [each for each in self._anchors if each.trainable]
-        return self._lookups.pull(ids, {a.rows.table.name: a.labelled_value() for a in trained})
+        # A graph may be called again after a thaw, so it takes frozen anchors too.
+        is_eager = tf.executing_eagerly()
+        anchors = {
+            anchor.rows.table.name: anchor
+            for anchor in self._anchors
+            if not self._is_read_only and (anchor.trainable or not is_eager)
+        }
+        return self._lookups.pull(ids, anchors)
 
     def _look_up(self, ids: Sequence[Tensor], weights: Sequence[Tensor | None]) -> list[Tensor]:
         """The output of each feature."""

@@ -94,7 +94,32 @@ class Embedding(Layer):
     @property
     def embeddings(self) -> Matrix:
         """The whole table, for a tied head or a look at the rows. It needs a `vocabulary_size`."""
-        return Matrix(self._anchors[0].rows, lambda ids: self._pull([ids])[0][0])
+        return Matrix(self._anchors[0], lambda ids: self._pull([ids])[0][0])
+
+    @property
+    def _embeddings(self) -> Any:
+        """Keras's name for the weight."""
+        return self._anchors[0]
+
+    def _trackable_children(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """A `tf.train.Checkpoint` of a plain model has the matrix under Keras's name for it."""
+        return {**super()._trackable_children(*args, **options), "_embeddings": self._embeddings}
+
+    def _lookup_dependency(self, name: str, *args: Any, **options: Any) -> Any:
+        if name == "_embeddings":
+            return self._embeddings
+        return super()._lookup_dependency(name, *args, **options)
+
+    def enable_lora(self, *args: Any, **options: Any) -> None:
+        raise Owner(self.table.name).error(
+            "it takes no LoRA weights. Leave its layer out of convert with exclude="
+        )
+
+    def quantize(self, *args: Any, **options: Any) -> None:
+        """`model.quantize` passes over a layer that raises this, with a warning."""
+        raise NotImplementedError(
+            f"table {self.table.name!r} is not quantized by Keras. Use table.alter(dtype=...)"
+        )
 
     def get_weights(self) -> list[Any]:
         return [self.embeddings.numpy()]

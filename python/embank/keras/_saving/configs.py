@@ -61,7 +61,13 @@ def _describe_rate(rate: Any) -> Any:
 
 def _table_config(source: Source, saved: dict[str, Any]) -> TableConfig:
     name = saved["name"]
-    source.table(name)  # Raises, rather than create an untrained table.
+    try:
+        source.table(name)
+    except embank.NotFoundError as error:  # A layer would create an untrained table.
+        raise embank.NotFoundError(
+            f"{error}. Load the model onto the store that it was trained with. For a file that "
+            "brings its rows, give fit the callback embank.keras.Checkpoints(include_rows=True)"
+        ) from None
     table = known_tables(reader_of(source))[name]
     # The dtype overrides the layer's, since the table may have been altered.
     config = TableConfig(dim=saved["dim"], combiner=saved["combiner"], name=name, dtype=None)

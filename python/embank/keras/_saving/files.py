@@ -1,7 +1,8 @@
 """A layer's entries in a file of weights.
 
 Entry "0" and those after it are the tables' marks. One of a model's layers also has "rows", if a
-`Checkpoints` callback has kept them.
+`Checkpoints` callback has kept them. "accumulated_0" and so on hold the row gradients that an
+optimizer has accumulated for its next step.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from embank._trainer_rows.saved import SavedRows
 from embank.keras._weights.restoring import restore
 from embank.keras._weights.rows import Rows
 
-_ROWS, _CONFIG = "rows", "embank_config"
+_ROWS, _CONFIG, _ACCUMULATED = "rows", "embank_config", "accumulated_{}"
 
 _unwritten: contextvars.ContextVar[list[SavedRows]] = contextvars.ContextVar("unwritten")
 _errors: contextvars.ContextVar[list[embank.Error]] = contextvars.ContextVar("errors")
@@ -61,6 +62,9 @@ def reading() -> Iterator[None]:
 def write_entries(entries: Any, tables: Sequence[Rows]) -> None:
     for number, rows in enumerate(tables):
         entries[str(number)] = rows.mark()
+        if arrays := rows.buffer.accumulated():
+            np.savez(file := io.BytesIO(), **arrays)
+            entries[_ACCUMULATED.format(number)] = np.frombuffer(file.getbuffer(), np.uint8)
     if unwritten := _unwritten.get(None):
         unwritten.pop().write(file := io.BytesIO())
         entries[_ROWS] = np.frombuffer(file.getbuffer(), np.uint8)
@@ -75,7 +79,13 @@ def read_entries(entries: Any, tables: Sequence[Rows]) -> None:
             f"the layer has {len(tables)} tables, but the file has {len(found)} weights for it"
         )
     saved = [SavedRows.read(io.BytesIO(entries[_ROWS].tobytes()))] if _ROWS in entries else []
-    restore([(rows, entries[key]) for rows, key in zip(tables, found, strict=True)], saved)
+    accumulated = {
+        rows: dict(np.load(io.BytesIO(entries[key].tobytes())))
+        for number, rows in enumerate(tables)
+        if (key := _ACCUMULATED.format(number)) in entries
+    }
+    weights = [(rows, entries[key]) for rows, key in zip(tables, found, strict=True)]
+    restore(weights, saved, accumulated)
 
 
 def rows_in(weights: IO[bytes]) -> SavedRows | None:

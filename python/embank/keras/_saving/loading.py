@@ -4,23 +4,27 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import io
 import json
 import os
+import tempfile
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import keras
+from keras.src.saving.keras_saveable import KerasSaveable
 
 import embank
 from embank._drafts import create_draft, publish
 from embank._job import as_force
 from embank._layer_tables import Source
-from embank.keras._convert import become
+from embank.keras._converting.swapping import become
 from embank.keras._layers.embedding import Embedding
 from embank.keras._saving.files import read_config, reading, rows_in, unburying
 from embank.keras._saving.sources import loading_onto
+from embank.keras._weights.anchor import anchors_as_marks
 from embank.keras._weights.restoring import Restoration, gathering
 
 _Path = str | os.PathLike[str]
@@ -28,6 +32,10 @@ _WEIGHTS = "model.weights.h5"
 
 # While `load_model` runs: the layers that it has converted again.
 _converted: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("plain", default=None)
+
+
+class _NotConvertedError(embank.InvalidArgumentError):
+    """A plain layer was to load the weights of a converted one."""
 
 
 def load_model(
@@ -61,8 +69,8 @@ def load_model(
                 model = _load_compiled(path, config, options, restoration)
         if strict:
             restoration.apply(force)
-        for rows, _ in restoration.weights:
-            rows.buffer.copy.catch_up()
+        else:
+            restoration.accept_tables()
         undo.pop_all()
     return model
 
@@ -78,7 +86,7 @@ def extend_embedding() -> None:
             load(layer, store)
             return
         if (converted := _converted.get()) is None:
-            raise embank.InvalidArgumentError(
+            raise _NotConvertedError(
                 f"the rows of layer {layer.name!r} are in a store. Convert the model before "
                 "load_weights, or use embank.keras.load_model(path, store)"
             )
@@ -89,6 +97,23 @@ def extend_embedding() -> None:
     keras.layers.Embedding.load_own_variables = load_or_convert
 
 
+def extend_unpickling() -> None:
+    """The same for `copy.deepcopy` and `pickle`, which save a model to memory and load it."""
+    unpickle = KerasSaveable._unpickle_model.__func__
+
+    @functools.wraps(unpickle)
+    def unpickle_or_convert(kind: type, file: io.BytesIO) -> Any:
+        with contextlib.suppress(_NotConvertedError), unburying():
+            return unpickle(kind, file)
+        with tempfile.TemporaryDirectory() as folder, gathering() as restoration:
+            (path := Path(folder, "model.keras")).write_bytes(file.getvalue())
+            model = _load_compiled(path, _read_config(path)[0], {"safe_mode": False}, restoration)
+        restoration.apply()
+        return model
+
+    KerasSaveable._unpickle_model = classmethod(unpickle_or_convert)
+
+
 def _load_compiled(
     path: _Path, config: dict[str, Any], options: dict[str, Any], restoration: Restoration
 ) -> Any:
@@ -97,7 +122,7 @@ def _load_compiled(
     is_compiled = options.get("compile", True) and config.get("compile_config")
     try:
         try:
-            restoration.weights.clear()
+            restoration.clear()
             model = _load(path, options)
             if not (converted and is_compiled):
                 return model
@@ -109,16 +134,15 @@ def _load_compiled(
         _converted.reset(token)
     with keras.saving.custom_object_scope(options.get("custom_objects") or {}):
         model.compile_from_config(config["compile_config"])
-    restoration.weights.clear()
-    restoration.saved.clear()
-    load_weights = inspect.unwrap(keras.Model.load_weights)  # Keras's, which changes no table.
+    restoration.clear()
+    load_weights = inspect.unwrap(keras.saving.load_weights)  # Keras's, which changes no table.
     load_weights(model, Path(path, _WEIGHTS) if os.path.isdir(path) else path)
     return model
 
 
 def _load(path: _Path, options: dict[str, Any]) -> Any:
     try:
-        with unburying():
+        with unburying(), anchors_as_marks():
             return keras.saving.load_model(path, **options)
     except TypeError as wrapper:
         # Keras buries the cause under the config of each enclosing layer.

@@ -1,7 +1,8 @@
 """An optimizer's `clipnorm`, `global_clipnorm` and `clipvalue`, for a step with anchors.
 
 Keras clips an embedding's gradient as TensorFlow gives it, with a slice for each lookup of an id.
-It is summed by id only if the optimizer accumulates it, or if it comes out of a loop in a graph.
+It is summed by id only if the optimizer accumulates it, if it is the sum of several passes, or if
+it comes out of a loop in a graph.
 """
 
 import math
@@ -37,7 +38,7 @@ def clip_step(
     ratios = {
         number: _norm_ratio(optimizer, buffer, gradients[number])
         for number, buffer in anchors.items()
-        if optimizer.gradient_accumulation_steps or buffer.is_in_loop
+        if optimizer.gradient_accumulation_steps or _may_be_dense(buffer, gradients[number])
     }
     scaled = [each * ratios[n] if n in ratios else each for n, each in enumerate(gradients)]
     clipped = clip(optimizer, scaled)
@@ -52,8 +53,14 @@ def clip_rows(optimizer: Any, gradients: Gradients) -> Pairs:
     return [(ids, np.clip(rows, -limit, limit)) for ids, rows in pairs]
 
 
+def _may_be_dense(buffer: GradientBuffer, gradient: Tensor) -> bool:
+    """It spares the usual graph a call of Python: there, a lookup's gradient comes as it is."""
+    is_direct = tf.is_symbolic_tensor(gradient) and gradient.op.type in ("Reshape", "Unpack")
+    return buffer.is_in_loop or not is_direct
+
+
 def _is_summed(optimizer: Any, gradients: Gradients) -> bool:
-    return bool(gradients.pairs and (optimizer.gradient_accumulation_steps or gradients.is_of_loop))
+    return bool(gradients.pairs and (optimizer.gradient_accumulation_steps or gradients.is_dense))
 
 
 def _norm_ratio(optimizer: Any, buffer: GradientBuffer, gradient: Tensor) -> Tensor:

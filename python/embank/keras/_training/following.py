@@ -1,5 +1,6 @@
 """Gives a table that states no optimizer the rule of the Keras optimizer that trains it."""
 
+import math
 import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import embank
 from embank._arrays import Owner
 from embank._base_store import BaseStore
-from embank._known_tables import adopt_optimizer, known_tables
+from embank._known_tables import Rate, adopt_optimizer, known_tables
 from embank.keras._translation import counterpart
 
 
@@ -20,6 +21,8 @@ class _Trainers:
     earlier: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     is_ours: bool = False  # Whether its state is that of one of them, or was loaded with a model.
     has_slots: bool = False  # Whether any of them keeps state for each row.
+    # The latest's count at its next step, and the table's, if the two go on together.
+    next_counts: tuple[int, int] | None = None
 
 
 _BY_STORE: weakref.WeakKeyDictionary[BaseStore, dict[str, _Trainers]] = weakref.WeakKeyDictionary()
@@ -62,11 +65,33 @@ def follow(
         trainers.earlier.add(latest)
     trainers.latest, trainers.rule = weakref.ref(optimizer), known_tables(store)[name].optimizer
     trainers.has_slots |= has_slots
-    trainers.is_ours = True
+    trainers.is_ours, trainers.next_counts = True, None
+
+
+def at_optimizers_count(table: embank.Table, rate: Rate, iterations: int) -> Rate:
+    """Makes Adam correct its bias as Keras does: by the optimizer's steps, not the table's.
+
+    The table has fewer if some steps did not use it. Call this after `follow`, before each push.
+    """
+    trainers = _BY_STORE[table.store][table.name]
+    counted, steps = trainers.next_counts or (None, 0)
+    if counted != iterations:
+        steps = table.steps
+    trainers.next_counts = iterations + 1, steps + 1
+    if steps >= iterations:
+        return rate
+    lr, given = rate
+
+    def correction(step: int) -> float:
+        return math.sqrt(1 - given.beta2**step) / (1 - given.beta1**step)
+
+    factor = correction(iterations + 1) / correction(steps + 1)
+    # The decay is a product with the lr, and must stay as it was.
+    return Rate(lr * factor, given._replace(weight_decay=given.weight_decay / factor))
 
 
 def note_loaded_state(table: embank.Table) -> None:
     """After the load of a file, whose model came with the state of the optimizer that was saved."""
     trainers = _BY_STORE.setdefault(table.store, {}).setdefault(table.name, _Trainers())
     trainers.earlier.clear()
-    trainers.is_ours = True
+    trainers.is_ours, trainers.next_counts = True, None

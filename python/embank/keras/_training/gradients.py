@@ -11,7 +11,7 @@ import itertools
 import math
 import random
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,10 @@ from embank.keras._training.signatures import SIGNATURE_SIZE, Summary, read_edit
 from embank.keras._weights.copies import Copy
 
 ANCHOR_SIZE = 512
-MAX_PASSES = 256  # Backward passes between two steps.
+# Of each of its numbers. With zeros, a term such as `0.01 * weight` in a gradient or a loss would
+# vanish unseen. This leaves a trace at every place, for which the step is refused.
+ANCHOR_VALUE = 2.0**-40
+MAX_PASSES = 256  # Backward passes between two calls of an optimizer.
 # Gradients that were computed but not applied are dropped after this many steps.
 MAX_AGE_IN_STEPS = 8
 
@@ -45,19 +48,20 @@ class _Entry:
     """The gradients at one place: of one lookup, or of many if places are scarce."""
 
     summary: Summary
-    version: int
+    version: int | None
     pairs: Pairs
     step: int = 0
     signature: Floats | None = None
-    is_of_loop: bool = False
+    is_dense: bool = False  # Whether TensorFlow would have summed them by id.
+    backward: int = 0  # The number of their pass.
 
 
 class Gradients(NamedTuple):
     """What an anchor's gradient stands for."""
 
     pairs: Pairs
-    version: int  # Of their oldest pull.
-    is_of_loop: bool  # Whether some come from a loop in a graph.
+    version: int | None  # Of their oldest pull, unless all come from a file.
+    is_dense: bool  # Whether plain Keras would hold them summed by id.
 
 
 class GradientBuffer:
@@ -70,10 +74,12 @@ class GradientBuffer:
         self.copy = Copy(table)
         self.is_tied = False  # Whether the model has used the whole matrix.
         self.is_in_loop = False  # Whether any graph has a loop that sends gradients.
+        self.accumulation = 0  # The `gradient_accumulation_steps` of its latest optimizer with any.
         self._owner = Owner(table.name)
         self._entries: dict[int, _Entry] = {}  # By place, oldest first.
         self.steps = 0
         self._passes = 0  # Since the last step.
+        self._backward = 0  # Passes in all.
         self._pass: set[Hashable] = set()  # The lookups that the current backward pass has reached.
         self._places_left = 0  # For this pass.
         self._latest = b""  # The anchor's gradient for the newest entry, if that has one lookup.
@@ -95,8 +101,9 @@ class GradientBuffer:
         with self._lock:
             place = self._place_for(lookup)
             entry = self._entries.get(place) or _Entry(Summary(1 + _tags.random()), version, [])
+            is_joined = bool(entry.pairs) and entry.backward != self._backward
             if self.is_tied:  # TensorFlow then gives one dense gradient, whose norm is another.
-                summary, earlier = Summary(entry.summary.tag, entry.summary.lookups), []
+                summary, earlier = entry.summary.emptied(), []
                 pairs = [sum_by_id([*entry.pairs, *pairs])]
             else:
                 summary, earlier = entry.summary, entry.pairs
@@ -112,8 +119,9 @@ class GradientBuffer:
             self._latest = gradient.tobytes() if entry.signature is None else b""
             earlier.extend(pairs)
             entry.summary, entry.signature, entry.pairs = summary, signature, earlier
-            entry.version, entry.step = min(version, entry.version), self.steps
-            entry.is_of_loop |= is_of_loop
+            entry.version, entry.step = oldest_of([version, entry.version]), self.steps
+            entry.is_dense |= is_of_loop or is_joined
+            entry.backward = self._backward
             self._entries[place] = entry
             self._places_left -= 1
 
@@ -125,7 +133,7 @@ class GradientBuffer:
             self._pass.clear()
             if len(self._entries) == 1 and gradient.tobytes() == self._latest:  # The usual step.
                 _, entry = self._entries.popitem()
-                return Gradients(entry.pairs, entry.version, entry.is_of_loop)
+                return Gradients(entry.pairs, entry.version, entry.is_dense)
             named, self._latest = self._named_by(gradient), b""
             oldest = self.steps - MAX_AGE_IN_STEPS
             self._entries = {
@@ -138,6 +146,27 @@ class GradientBuffer:
         with self._lock:
             named = self._named_by(gradient)
         return self._edited(named, gradient)
+
+    def accumulated(self) -> dict[str, Any]:
+        """As arrays, the gradients that the saved state of an accumulating optimizer stands for."""
+        arrays: dict[str, Any] = {}
+        with self._lock:
+            for place, entry in self._entries.items() if self.accumulation else ():
+                ids, rows = (np.concatenate(each) for each in zip(*entry.pairs, strict=True))
+                parts = np.array(entry.summary), entry.signature, ids, rows
+                arrays |= {f"{place}/{number}": part for number, part in enumerate(parts)}
+        return arrays
+
+    def resume(self, arrays: Mapping[str, Any]) -> None:
+        """Takes what `accumulated` gave, in place of the gradients that it holds."""
+        entries = {}
+        for place in dict.fromkeys(key.partition("/")[0] for key in arrays):
+            numbers, signature, ids, rows = (arrays[f"{place}/{number}"] for number in range(4))
+            summary = Summary(*numbers.tolist())
+            entries[int(place)] = _Entry(summary, None, [(ids, rows)], self.steps, signature, True)
+        with self._lock:
+            self._entries, self._latest = entries, b""
+            self.accumulation = self.accumulation or 1
 
     def _place_for(self, lookup: Hashable) -> int:
         """A free place if one can be spared, and else the newest, whose gradients it then joins.
@@ -157,7 +186,8 @@ class GradientBuffer:
     def _begin_pass(self) -> None:
         self._pass.clear()
         self._passes += 1
-        if self._passes > MAX_PASSES:
+        self._backward += 1
+        if self._passes > MAX_PASSES * (self.accumulation or 1):
             self._passes = 0
             self._entries.clear()
             raise self._owner.error(
@@ -199,16 +229,27 @@ class GradientBuffer:
                 "clipvalue= instead, or clip by norm"
             )
         entries = [entry for entry in named.values() if entry]
-        version = min((entry.version for entry in entries), default=0)
-        return Gradients(pairs, version, any(entry.is_of_loop for entry in entries))
+        # The gradients of two passes can only be added up as matrices.
+        is_dense = len({e.backward for e in entries}) > 1 or any(e.is_dense for e in entries)
+        return Gradients(pairs, oldest_of(entry.version for entry in entries), is_dense)
 
     def _unreadable(self) -> embank.Error:
         return self._owner.error(
             "these gradients are gone, or were changed in a way that cannot reach the rows, so "
             f"nothing was pushed. Apply them once, within {MAX_AGE_IN_STEPS} steps, and only sum, "
-            "scale or clip them by norm: to clip by value, give the optimizer clipvalue=. Set "
+            "scale or clip them by norm. Give the optimizer clipvalue= to clip by value, and "
+            "weight_decay= in place of a term that uses the weight. Set "
             "trainable=False while you compute many gradients that you do not apply"
         )
+
+
+def oldest_of(versions: Iterable[int | None]) -> int | None:
+    return min((each for each in versions if each is not None), default=None)
+
+
+def is_changed_by_hand(anchors: Floats) -> bool:
+    """An optimizer's weight decay and moving average only take an anchor towards zero."""
+    return not np.abs(anchors).max() <= 2 * ANCHOR_VALUE
 
 
 def sum_by_id(pairs: Pairs) -> tuple[Ids, Floats]:

@@ -30,22 +30,29 @@ class Summary(NamedTuple):
     squares: float = 0.0
     high: float = 0.0
     low: float = 0.0
+    unit: float = 0.0
+
+    def emptied(self) -> "Summary":
+        return self._replace(squares=0.0, high=0.0, low=0.0)
 
     def including(self, pairs: list[tuple[Ids, Floats]]) -> "Summary":
         """With one more lookup. `squares` is not finite after an overflow."""
         squares, high, low = self.squares, self.high, self.low
         for _, each in pairs:
             if each.size:
-                squares += float(np.vdot(each, each))
+                own = float(np.vdot(each, each))
+                squares += own if own < math.inf else float(np.square(each, dtype=float).sum())
                 high = max(high, each.item(each.argmax()))
                 low = min(low, each.item(each.argmin()))
-        return Summary(self.tag, self.lookups + 1, squares, high, low)
+        # The unit grows with a loss scale, since it would underflow when that is taken out again.
+        unit = self.unit or math.ldexp(_UNIT, max(math.frexp(max(high, -low))[1], 0))
+        return Summary(self.tag, self.lookups + 1, squares, high, low, unit)
 
     def signature(self) -> Floats:
         spare = max(self.squares - self.high**2 - self.low**2, 0.0)
         top = min(max(self.high, -self.low), math.sqrt(spare))
         rest = math.sqrt(spare - top * top * _SAMPLE_SQUARES)
-        units = self.lookups * _UNIT, -self.tag * _UNIT
+        units = self.lookups * self.unit, -self.tag * self.unit
         samples = top * _SAMPLES[0], top * _SAMPLES[1], top * _SAMPLES[2]
         return np.array((*units, self.high, self.low, rest, *samples), np.float32)
 

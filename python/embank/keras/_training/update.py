@@ -21,7 +21,7 @@ from embank._provenance import write_paddings
 from embank.keras._config import FOLLOW_OPTIMIZER
 from embank.keras._host import Tensor, on_host
 from embank.keras._training.clipping import clip_rows, clip_step, clips
-from embank.keras._training.following import follow, rule_of
+from embank.keras._training.following import at_optimizers_count, follow, rule_of
 from embank.keras._training.gradients import GradientBuffer, Pairs
 from embank.keras._weights.anchor import buffer_of
 
@@ -72,6 +72,16 @@ def extend_optimizers() -> None:
         with tf.control_dependencies(pushed):
             return update(optimizer, dense_grads, dense_variables, learning_rate)
 
+    apply = keras.optimizers.Optimizer._backend_apply_gradients
+
+    @functools.wraps(apply)
+    def note_accumulation(optimizer: Any, grads: Sequence[Tensor], variables: Sequence[Any]) -> Any:
+        if steps := optimizer.gradient_accumulation_steps:
+            for buffer in filter(None, map(buffer_of, variables)):
+                buffer.accumulation = steps
+        return apply(optimizer, grads, variables)
+
+    keras.optimizers.Optimizer._backend_apply_gradients = note_accumulation
     keras.optimizers.Optimizer._clip_gradients = clip_unless_anchors
     keras.optimizers.Optimizer._backend_update_step = update_with_rows
 
@@ -93,6 +103,7 @@ def _push(steps: list[_Step], optimizer: Any, dense_rate: Tensor) -> list[Tensor
     buffers = [step.buffer for step in steps]
     _check_step(buffers)
     store = buffers[0].table.store
+    tables = {buffer.table.name: buffer.table for buffer in buffers}
     anchors = {step.buffer.table.name: step.anchor for step in steps}
     rated = [buffer for buffer in buffers if buffer.learning_rate is not None]
     wanted = [FOLLOW_OPTIMIZER, *(buffer.learning_rate for buffer in rated)]
@@ -119,7 +130,8 @@ def _push(steps: list[_Step], optimizer: Any, dense_rate: Tensor) -> list[Tensor
             if (taken := buffer.take(gradient)).pairs:
                 name = buffer.table.name
                 updates.setdefault(name, []).extend(clip_rows(optimizer, taken))
-                bases[name] = min(taken.version, bases.get(name, taken.version))
+                if taken.version is not None:
+                    bases[name] = min(taken.version, bases.get(name, taken.version))
 
         def lr(known: KnownTables) -> dict[str, float | Rate]:
             chosen: dict[str, float] = {}
@@ -135,6 +147,9 @@ def _push(steps: list[_Step], optimizer: Any, dense_rate: Tensor) -> list[Tensor
                     rate, (adopted, hyperparameters) = chosen.get(name, followed_rate), rule(name)
                     follow(store, name, optimizer, adopted, rate, iterations == 0)
                     followed[name] = Rate(rate, hyperparameters)
+                    if isinstance(adopted, embank.Adam):
+                        count = int(iterations)
+                        followed[name] = at_optimizers_count(tables[name], followed[name], count)
             return {**chosen, **followed}
 
         version = push_at_current_rates(store, updates, bases, lr)

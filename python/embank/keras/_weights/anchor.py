@@ -1,5 +1,8 @@
 """The weight that stands for a table in a Keras model."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,7 +11,13 @@ import tensorflow as tf
 
 from embank._arrays import Floats
 from embank.keras._host import Tensor
-from embank.keras._training.gradients import ANCHOR_SIZE, NOT_BY_HAND, GradientBuffer
+from embank.keras._training.gradients import (
+    ANCHOR_SIZE,
+    ANCHOR_VALUE,
+    NOT_BY_HAND,
+    GradientBuffer,
+    is_changed_by_hand,
+)
 from embank.keras._weights.restoring import restore
 from embank.keras._weights.rows import Rows
 
@@ -17,15 +26,18 @@ WITHOUT_REGULARIZER = "Use activity_regularizer, or the optimizer's weight_decay
 _BUFFER = "_embank_buffer"
 _IN_CHECKPOINTS = "VARIABLE_VALUE"  # TensorFlow's key for the value of a variable.
 
+_as_marks = contextvars.ContextVar("as_marks", default=False)
+
 
 class Anchor(keras.Variable):  # type: ignore[misc]
-    """Its variable stays zero, and only takes gradients to the optimizer.
+    """Its variable only takes gradients to the optimizer.
 
-    Whoever saves its value gets the table's mark, and assigning a mark checks it.
+    As an array it is the table's matrix, or else its mark, and either can be assigned to it.
     """
 
     def __init__(self, rows: Rows, name: str) -> None:
-        super().__init__("zeros", (ANCHOR_SIZE,), "float32", autocast=False, name=name)
+        start = keras.initializers.Constant(ANCHOR_VALUE)
+        super().__init__(start, (ANCHOR_SIZE,), "float32", autocast=False, name=name)
         self.rows = rows
         self.labelled_value()
 
@@ -36,22 +48,27 @@ class Anchor(keras.Variable):  # type: ignore[misc]
         return value
 
     def numpy(self) -> Floats:
-        return self.rows.mark()
+        if is_changed_by_hand(self.value.numpy()):
+            raise self.rows.error(NOT_BY_HAND)
+        is_matrix = self.rows.matrix_shape() is not None and not _as_marks.get()
+        return self.rows.matrix() if is_matrix else self.rows.mark()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return tf.convert_to_tensor(self.rows.matrix())[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.numpy(), dtype)
 
     def assign(self, value: Any) -> Any:
         if buffer_of(value) is not self.rows.buffer:
-            # A tensor has been computed from the zeros, and says nothing about rows.
-            if tf.is_tensor(value) and not isinstance(value, Anchor):
+            if not _says_something_of_rows(value):
                 raise self.rows.error(NOT_BY_HAND)
             restore([(self.rows, value)])
-        self._direct_assign(tf.zeros(ANCHOR_SIZE))
+        self._direct_assign(tf.fill([ANCHOR_SIZE], ANCHOR_VALUE))
         return value
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Tensor:
-        """Zeros, as for `tf.zeros_like`. A loss that used them would leave the rows out."""
+        """The variable, as for `tf.zeros_like`. A loss that used it would leave the rows out."""
 
         def refuse(_: Tensor) -> Tensor:
             raise self.rows.error(
@@ -59,8 +76,8 @@ class Anchor(keras.Variable):  # type: ignore[misc]
                 "Use activity_regularizer, the optimizer's weight_decay, or layer.embeddings"
             )
 
-        zeros = tf.convert_to_tensor(self.value, dtype, name=name)
-        return tf.custom_gradient(lambda zeros: (tf.identity(zeros), refuse))(zeros)
+        value = tf.convert_to_tensor(self.value, dtype, name=name)
+        return tf.custom_gradient(lambda value: (tf.identity(value), refuse))(value)
 
     def __pow__(self, exponent: Any) -> Tensor:
         return tf.convert_to_tensor(self) ** exponent
@@ -71,10 +88,29 @@ class Anchor(keras.Variable):  # type: ignore[misc]
         super().__setattr__(name, value)
 
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
-        return {_IN_CHECKPOINTS: tf.constant(self.numpy())}
+        return {_IN_CHECKPOINTS: tf.constant(self.rows.mark())}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> None:
-        self.assign(restored_tensors[_IN_CHECKPOINTS].numpy())
+        restore([(self.rows, restored_tensors[_IN_CHECKPOINTS].numpy())])
+
+
+@contextlib.contextmanager
+def anchors_as_marks() -> Iterator[None]:
+    """For Keras's code that saves or loads a weight as an array of the weight's own shape."""
+    token = _as_marks.set(True)
+    try:
+        yield
+    finally:
+        _as_marks.reset(token)
+
+
+def _says_something_of_rows(value: Any) -> bool:
+    """A matrix or a mark does, but not what was made from an anchor's variable or its shape."""
+    if isinstance(value, Anchor) or _as_marks.get():
+        return True
+    if tf.is_tensor(value):
+        return bool(len(value.shape) == 2 and tf.executing_eagerly())
+    return bool(np.ndim(value) == 2 or np.any(value))
 
 
 def buffer_of(variable: Any) -> GradientBuffer | None:

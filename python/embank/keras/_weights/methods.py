@@ -2,19 +2,25 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.saving import saving_api
 
 import embank
 from embank._trainer_rows.keeper import RowKeeper
 from embank.keras._saving.files import unburying, writing
-from embank.keras._weights.anchor import Anchor, anchors_of
+from embank.keras._training.gradients import ANCHOR_SIZE
+from embank.keras._weights.anchor import Anchor, anchors_as_marks, anchors_of
 from embank.keras._weights.checkpoints import callback_of
 from embank.keras._weights.restoring import Restoration, gathering
+
+# In Keras's error for a weight of another shape.
+_ANCHOR_FOR_MATRIX = re.compile(rf"\({ANCHOR_SIZE},\).{{1,40}}\(\d+, \d+\)")
 
 
 class _HeldMark(np.ndarray[Any, Any]):
@@ -33,22 +39,25 @@ def extend_models() -> None:
     """A layer or a model without tables works as before."""
     _extend(keras.layers.Layer, "get_weights", _get_weights)
     _extend(keras.layers.Layer, "set_weights", _set_weights)
-    _extend(keras.Model, "save", _save)
-    _extend(keras.Model, "save_weights", _save)
-    _extend(keras.Model, "load_weights", _load_weights)
-    keras.Model.load_weights = unburying()(keras.Model.load_weights)
+    # A model's methods call the functions of `saving_api`, which `keras.saving` exports.
+    for name, extension in ("save_model", _save), ("save_weights", _save), ("load_weights", _load):
+        _extend(saving_api, name, extension)
+        setattr(keras.saving, name, getattr(saving_api, name))
+    keras.saving.load_weights = saving_api.load_weights = unburying()(saving_api.load_weights)
+    keras.models.save_model = saving_api.save_model
 
 
-def _extend(kind: type, name: str, extension: Callable[..., Any]) -> None:
-    original = getattr(kind, name)
+def _extend(owner: Any, name: str, extension: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
 
     @functools.wraps(original)
-    def extended(layer: Any, *args: Any, **options: Any) -> Any:
-        if not anchors_of(layer):
-            return original(layer, *args, **options)
-        return extension(original, layer, *args, **options)
+    def extended(model: Any, *args: Any, **options: Any) -> Any:
+        if not (isinstance(model, keras.layers.Layer) and anchors_of(model)):
+            return original(model, *args, **options)
+        with anchors_as_marks():
+            return extension(original, model, *args, **options)
 
-    setattr(kind, name, extended)
+    setattr(owner, name, extended)
 
 
 def _get_weights(original: Any, layer: Any) -> list[Any]:
@@ -102,7 +111,7 @@ def _save(original: Any, model: Any, filepath: Any, *args: Any, **options: Any) 
     return result
 
 
-def _load_weights(
+def _load(
     original: Any, model: Any, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> None:
     optimizer = getattr(model, "optimizer", None)
@@ -113,7 +122,13 @@ def _load_weights(
         with gathering() as restoration:
             original(model, filepath, skip_mismatch, **options)
         restoration.apply(only_warn=skip_mismatch)
-    except Exception:
+    except Exception as error:
         for variable, value in before:
             variable.assign(value)
+        if type(error) is ValueError and _ANCHOR_FOR_MATRIX.search(str(error)):
+            raise embank.InvalidArgumentError(
+                f"{filepath} holds a keras.layers.Embedding, in the legacy format or with its "
+                "optimizer's state, which a table cannot take. Load it into the plain model, and "
+                "then convert that. Or load a .keras or .weights.h5 file before compile"
+            ) from error
         raise

@@ -23,6 +23,7 @@ class Restoration:
 
     weights: list[tuple[Rows, Any]] = field(default_factory=list)  # A matrix or a mark.
     saved: list[SavedRows] = field(default_factory=list)
+    accumulated: dict[Rows, Any] = field(default_factory=dict)  # For `GradientBuffer.resume`.
     is_of_file: bool = False
 
     def apply(self, force: bool = False, only_warn: bool = False) -> None:
@@ -48,10 +49,19 @@ class Restoration:
             for rows in before:
                 if before[rows] != _mark_of(rows):
                     rows.buffer.copy.note_change()
-        for rows in before:
-            rows.buffer.copy.catch_up()
+        self.accept_tables()
         for rows in marks if self.is_of_file else ():
             note_loaded_state(rows.table)
+
+    def accept_tables(self) -> None:
+        """The model goes on with its tables as they are now."""
+        for rows, _ in self.weights:
+            rows.buffer.copy.catch_up()
+        for rows, arrays in self.accumulated.items():
+            rows.buffer.resume(arrays)
+
+    def clear(self) -> None:
+        self.weights, self.saved, self.accumulated = [], [], {}
 
     def _bring_back(self, marks: dict[Rows, bytes], force: bool, only_warn: bool) -> None:
         tables = [rows.table for rows in marks]
@@ -88,12 +98,17 @@ def gathering() -> Iterator[Restoration]:
         _current.reset(token)
 
 
-def restore(weights: list[tuple[Rows, Any]], saved: Sequence[SavedRows] = ()) -> None:
+def restore(
+    weights: list[tuple[Rows, Any]],
+    saved: Sequence[SavedRows] = (),
+    accumulated: dict[Rows, Any] | None = None,
+) -> None:
     if (current := _current.get()) is None:
-        Restoration(weights, list(saved)).apply()
+        Restoration(weights, list(saved), accumulated or {}).apply()
     else:
         current.weights += weights
         current.saved += saved
+        current.accumulated |= accumulated or {}
 
 
 def _mark_of(rows: Rows) -> bytes:

@@ -1,0 +1,1 @@
+"""`convert`: which of a model's layers become embank's, under what names, and how."""
