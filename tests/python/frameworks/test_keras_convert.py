@@ -1,8 +1,11 @@
 """embank.keras.convert."""
 
+import copy
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import embank
@@ -81,6 +84,44 @@ def test_a_model_may_be_converted_between_two_fits(store):
     assert_same_weights(*models)
     assert isinstance(layer, Embedding)
     assert (layer.table.steps, layer.input_dim, layer.output_dim) == (2, ROWS, DIM)
+
+
+def test_nothing_goes_on_with_the_weight_from_before(store):
+    def build():
+        layer, ids = plain(), keras.Input((2,), dtype="int64")
+        rows, weight = layer(ids)[:, 0], layer.embeddings
+        tied = layers.Lambda(lambda rows: tf.matmul(rows, weight, transpose_b=True))
+        return keras.Model(ids, head()(tied(rows)))
+
+    models = twins(build, store)
+    for model in models:
+        train(model, keras.optimizers.SGD(0.5), *DATA)
+    assert_same_weights(*models)
+
+    model = on_top(plain())
+    model.layers[0].purpose = "users"
+    variables, traced = model.trainable_variables, tf.function(model).get_concrete_function(IDS)
+    assert convert(model, store, prefix="b/").layers[0].purpose == "users"
+    with tf.GradientTape() as tape:
+        loss = model(IDS)
+    with pytest.raises(embank.InvalidArgumentError, match="after convert"):
+        tape.gradient(loss, variables)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        traced(IDS)
+
+
+def test_a_model_round_the_converted_one_is_traced_again(store):
+    inner = on_top(plain())
+    outer = keras.Sequential([inner])
+    outer.predict_on_batch(IDS)
+    train(convert(inner, store), keras.optimizers.SGD(0.5), *DATA)
+    assert_close(outer.predict_on_batch(IDS), inner(IDS))
+
+
+def test_a_subclassed_model_can_be_copied(store):
+    model = convert(towers(), store)
+    train(model, keras.optimizers.SGD(0.5), *DATA)
+    assert_close(copy.deepcopy(model)(IDS), model(IDS))
 
 
 def test_a_restart_finds_its_rows_and_another_model_does_not(embedded):

@@ -103,6 +103,39 @@ def test_so_it_does_where_tensorflow_may_have_summed_them(store, nesting, option
     assert_alike(twins(lambda: nested_in(nesting), store), run)
 
 
+@pytest.mark.parametrize("option", ["clipnorm", "clipvalue"])
+def test_and_where_a_loop_has_added_two_passes(models, option):
+    def run(model):
+        passes = [map(tf.convert_to_tensor, gradients_of(model, *batch(n, (8, 2)))) for n in (0, 1)]
+        total = list(map(tf.add, *passes))
+        optimizers.SGD(1.0, **{option: 0.05}).apply(total, model.trainable_variables)
+
+    assert_alike(models, run)
+
+
+def test_a_loss_scale_may_grow_as_far_as_float32_lets_it(models):
+    def run(model):
+        optimizer = optimizers.LossScaleOptimizer(optimizers.SGD(0.5), initial_scale=2.0**100)
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_mean(model(batch(0)[0])))
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    assert_alike(models, run)
+
+
+def test_a_graph_that_was_traced_frozen_trains_after_a_thaw(models):
+    def run(model):
+        ids, model.trainable = batch(0)[0], False
+        forward = tf.function(model)
+        forward(ids)
+        model.trainable = True
+        with tf.GradientTape() as tape:
+            loss = forward(ids)
+        optimizers.SGD(0.5).apply(tape.gradient(loss, model.weights), model.weights)
+
+    assert_alike(models, run)
+
+
 def each(function):
     return lambda gradients: [function(tf.convert_to_tensor(g)) for g in gradients]
 
@@ -172,6 +205,35 @@ def test_gradients_that_pile_up_are_an_error(models, monkeypatch):
     assert_alike(models, lambda model: train(model, optimizers.SGD(), *batch(0)))
 
 
+def test_but_not_those_that_an_optimizer_accumulates(models, monkeypatch):
+    def run(model):
+        optimizer = optimizers.SGD(gradient_accumulation_steps=4)
+        for seed in range(4):
+            train(model, optimizer, *batch(seed))
+
+    monkeypatch.setattr(_gradients, "MAX_PASSES", 3)
+    assert_alike(models, run)
+
+
+def test_a_term_that_uses_the_weight_or_its_gradient_is_an_error(models):
+    def decayed(gradients):
+        return [g + 0.01 * weight for g, weight in zip(gradients, ours.weights, strict=True)]
+
+    ours = models[1]
+    with pytest.raises(embank.InvalidArgumentError, match="weight_decay="):
+        train(ours, optimizers.SGD(), *batch(0), decayed)
+    with tf.GradientTape() as tape:
+        norm = tf.linalg.global_norm(gradients_of(ours, *batch(0)))
+    with pytest.raises(embank.InvalidArgumentError, match="for the layer's output"):
+        tape.gradient(norm, ours.weights)
+    assert_same_weights(*models)
+
+
+def test_xla_is_refused_with_the_way_out(models):
+    with pytest.raises(embank.InvalidArgumentError, match="jit_compile=False"):
+        tf.function(models[1], jit_compile=True, autograph=False)(batch(0)[0])
+
+
 def test_an_update_by_hand_is_an_error(models):
     ours = models[1]
     anchor, gradient = ours.weights[0], gradients_of(ours, *batch(0))[0]
@@ -180,6 +242,8 @@ def test_an_update_by_hand_is_an_error(models):
     anchor.value.assign_sub(0.1 * gradient)
     with pytest.raises(embank.InvalidArgumentError, match="by hand"):
         ours(batch(0)[0])
+    with pytest.raises(embank.InvalidArgumentError, match="by hand"):
+        ours.get_weights()
 
 
 @pytest.mark.parametrize("penalty", [tf.nn.l2_loss, keras.ops.square, lambda weight: weight**2])
@@ -237,6 +301,18 @@ def test_a_table_takes_the_rule_and_the_schedule_and_starts_afresh_with_the_next
             optimizer = RULES[rule](rate)
             for _ in range(2):
                 train(model, optimizer, *EVERY_ROW)
+
+    assert_alike(models, run)
+
+
+def test_adam_counts_the_steps_that_left_the_table_out(models):
+    def run(model):
+        for _ in range(2):
+            optimizer = optimizers.AdamW(0.1, weight_decay=0.2)
+            optimizer.build(model.weights)
+            for first in 1, 0, 0, 1, 0:
+                gradients = gradients_of(model, *EVERY_ROW)
+                optimizer.apply(gradients[first:], model.weights[first:])
 
     assert_alike(models, run)
 

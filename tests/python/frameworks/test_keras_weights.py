@@ -140,6 +140,40 @@ def test_a_backup_resumes_exactly_and_its_checkpoints_go_with_it(embedded, tmp_p
         assert not tags(store)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_functions_of_keras_saving_keep_rows_and_accumulated_gradients(tmp_path, whole):
+    store, path = embank.open(), tmp_path / ("m.keras" if whole else "m.weights.h5")
+    ids = keras.Input((2,), dtype="int64")
+    model = keras.Model(ids, (Embedding(store, "a", 1)(ids) + Embedding(store, "b", 1)(ids))[:, 0])
+    optimizer = keras.optimizers.Adam(0.1, gradient_accumulation_steps=2)
+    model.compile(optimizer, "mse", run_eagerly=True)
+    fit(model, Checkpoints(), epochs=3)
+    (keras.saving.save_model if whole else keras.saving.save_weights)(model, path)
+    fit(model)
+    expected = outputs(model)
+    if whole:
+        model = load_model(path, embank.open())
+    else:
+        keras.saving.load_weights(model, path)
+    fit(model)
+    assert_close(outputs(model), expected)
+
+
+def test_a_load_never_changes_the_rows_of_another_loaded_model_in_silence(tmp_path):
+    model, store = model_on(embank.open()), embank.open()
+    fit(model, Checkpoints(), callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"), epochs=2)
+    built, first = model_on(store), load_model(tmp_path / "1.keras", store)
+    twin = load_model(tmp_path / "1.keras", store)
+    train(twin, keras.optimizers.SGD(), *DATA)
+    for stale in built, first:
+        with pytest.raises(embank.InvalidArgumentError, match="a loaded model"):
+            outputs(stale)
+    built.load_weights(tmp_path / "2.keras")
+    assert_same_bits(outputs(built), outputs(model))
+    with pytest.raises(embank.InvalidArgumentError, match="a loaded model"):
+        outputs(twin)
+
+
 def by_file(name):
     def save(model, folder):
         (model.save_weights if name.endswith(".weights.h5") else model.save)(folder / name)
@@ -285,6 +319,34 @@ def test_a_table_with_a_vocabulary_is_a_matrix_among_the_weights(store, tmp_path
     for wrong in np.ones((ROWS + 1, DIM)), np.full((ROWS, DIM), np.nan):
         with pytest.raises(embank.InvalidArgumentError, match="its weights"):
             layer.set_weights([wrong])
+
+
+def test_the_weight_and_embeddings_read_and_take_the_matrix(store):
+    def run(model):
+        weight, matrix = model.weights[0], model.layers[0].embeddings
+        weight.assign(tf.constant(2 * weight.numpy()))
+        matrix.assign_sub(matrix / 4)
+        return np.array(weight), weight[2], 1 - matrix**2, noise(1, 2, ROWS) @ matrix
+
+    models = twins(lambda: on_top(plain()), store)
+    for expected, got in zip(*map(run, models), strict=True):
+        assert_close(got, expected)
+    with pytest.raises(embank.InvalidArgumentError, match="by hand"):
+        models[1].weights[0].assign(np.zeros(models[1].weights[0].shape))
+
+
+def test_the_files_of_a_plain_model_give_their_matrix_or_name_the_way(store, tmp_path):
+    theirs, ours = models = twins(lambda: on_top(plain()), store)
+    for seed, model in enumerate(models):
+        model.compile("adam", "mse")
+        train(model, model.optimizer, *batch(seed))
+    for name in "m.keras", "m.h5":
+        theirs.save(tmp_path / name)
+        with pytest.raises(embank.InvalidArgumentError, match="then convert that"):
+            ours.load_weights(tmp_path / name)
+    path = tf.train.Checkpoint(layer=theirs.layers[0]).write(str(tmp_path / "tf"))
+    tf.train.Checkpoint(layer=ours.layers[0]).read(path).expect_partial()
+    assert_same_bits(ours.get_weights()[0], theirs.get_weights()[0])
 
 
 def test_a_table_without_a_vocabulary_takes_a_matrix_but_gives_none(store):

@@ -31,6 +31,8 @@ def become(layer: Any, new: Embedding) -> None:
     """Gives `layer` the class and the state of `new`, but keeps its place in every model."""
     weight = layer.embeddings if layer.built else None
     kept = {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
+    # Such as those that the user has set.
+    kept |= {k: v for k, v in vars(layer).items() if not (k.startswith("_") or hasattr(new, k))}
     vars(layer).clear()
     vars(layer).update(vars(new), **kept)
     del vars(layer)["build"]  # Keras has bound this wrapper to `new`.

@@ -5,6 +5,8 @@ import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tensorflow as tf
+
 import embank
 from embank._arrays import Owner
 from embank._base_store import BaseStore
@@ -20,12 +22,22 @@ class _Trainers:
     rule: str = ""  # The table's optimizer as JSON, once it had adopted the latest.
     earlier: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     is_ours: bool = False  # Whether its state is that of one of them, or was loaded with a model.
+    is_loaded: bool = False  # Whether a file has brought its state since the last push.
     has_slots: bool = False  # Whether any of them keeps state for each row.
     # The latest's count at its next step, and the table's, if the two go on together.
     next_counts: tuple[int, int] | None = None
 
 
 _BY_STORE: weakref.WeakKeyDictionary[BaseStore, dict[str, _Trainers]] = weakref.WeakKeyDictionary()
+# Whether each optimizer came to its first step in this process with no state.
+_BEGAN_AFRESH: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def note_step(optimizer: Any) -> None:
+    """Before each step is taken or traced, since the first may not reach a table."""
+    if optimizer not in _BEGAN_AFRESH:
+        with tf.init_scope():
+            _BEGAN_AFRESH[optimizer] = int(optimizer.iterations.numpy()) == 0
 
 
 def rule_of(optimizer: Any, variable: Any, name: str) -> embank.Optimizer:
@@ -45,6 +57,8 @@ def follow(
 ) -> None:
     """Before each push. `is_new` says that the optimizer has taken no step."""
     trainers = _BY_STORE.setdefault(store, {}).setdefault(name, _Trainers())
+    is_new |= _BEGAN_AFRESH.get(optimizer, False) and not trainers.is_loaded
+    trainers.is_loaded = False
     latest = None if trainers.latest is None else trainers.latest()
     if latest is optimizer and trainers.rule == known_tables(store)[name].optimizer:
         return
@@ -94,4 +108,5 @@ def note_loaded_state(table: embank.Table) -> None:
     """After the load of a file, whose model came with the state of the optimizer that was saved."""
     trainers = _BY_STORE.setdefault(table.store, {}).setdefault(table.name, _Trainers())
     trainers.earlier.clear()
+    trainers.is_loaded = True
     trainers.is_ours, trainers.next_counts = True, None

@@ -21,7 +21,7 @@ from embank._provenance import write_paddings
 from embank.keras._config import FOLLOW_OPTIMIZER
 from embank.keras._host import Tensor, on_host
 from embank.keras._training.clipping import clip_rows, clip_step, clips
-from embank.keras._training.following import at_optimizers_count, follow, rule_of
+from embank.keras._training.following import at_optimizers_count, follow, note_step, rule_of
 from embank.keras._training.gradients import GradientBuffer, Pairs
 from embank.keras._weights.anchor import buffer_of
 
@@ -75,13 +75,15 @@ def extend_optimizers() -> None:
     apply = keras.optimizers.Optimizer._backend_apply_gradients
 
     @functools.wraps(apply)
-    def note_accumulation(optimizer: Any, grads: Sequence[Tensor], variables: Sequence[Any]) -> Any:
+    def apply_and_note(optimizer: Any, grads: Sequence[Tensor], variables: Sequence[Any]) -> Any:
+        if any(map(buffer_of, optimizer._trainable_variables)):
+            note_step(optimizer)
         if steps := optimizer.gradient_accumulation_steps:
             for buffer in filter(None, map(buffer_of, variables)):
                 buffer.accumulation = steps
         return apply(optimizer, grads, variables)
 
-    keras.optimizers.Optimizer._backend_apply_gradients = note_accumulation
+    keras.optimizers.Optimizer._backend_apply_gradients = apply_and_note
     keras.optimizers.Optimizer._clip_gradients = clip_unless_anchors
     keras.optimizers.Optimizer._backend_update_step = update_with_rows
 

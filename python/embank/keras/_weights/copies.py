@@ -2,11 +2,21 @@
 
 import uuid
 import weakref
+from collections.abc import Collection
 
 import embank
 from embank._arrays import Owner
 
+
+class _Family:
+    """An original and all its copies."""
+
+    changes = 0
+
+
 _by_key: weakref.WeakValueDictionary[str, "Copy"] = weakref.WeakValueDictionary()
+# By the id of their store and the key of an original that is not on it, or is gone.
+_orphans: weakref.WeakValueDictionary[tuple[int, str], _Family] = weakref.WeakValueDictionary()
 
 
 class Copy:
@@ -19,25 +29,41 @@ class Copy:
     def __init__(self, table: embank.Table) -> None:
         self.key = uuid.uuid4().hex
         self._table = table
-        self._changes = [0]  # Shared by an original and all its copies.
+        self._family = _Family()
+        self._is_copy = False
         self._seen = 0
         _by_key[self.key] = self
 
     def descend_from(self, key: str) -> None:
-        """Does nothing if the original is gone, or in another process or store."""
+        """A config that names no original has an empty `key`."""
+        self._is_copy = True
         original = _by_key.get(key)
         if original is not None and original._table.store is self._table.store:
-            self._changes, self._seen = original._changes, original._seen
+            self._family, self._seen = original._family, original._seen
+        elif key:
+            self._family = _orphans.setdefault((id(self._table.store), key), self._family)
+            self.catch_up()
 
     def note_change(self) -> None:
-        self._changes[0] += 1
+        self._family.changes += 1
         self.catch_up()
 
+    def note_other_rows(self, model: Collection["Copy"]) -> None:
+        """A file has replaced the rows, for the layers in `model`.
+
+        A loaded model shares them with no other on purpose, whichever file it came from.
+        """
+        for other in list(_by_key.values()):
+            theirs = other._table
+            is_same = theirs.store is self._table.store and theirs.name == self._table.name
+            if is_same and other not in model and (self._is_copy or other._is_copy):
+                other._seen = -1
+
     def catch_up(self) -> None:
-        self._seen = self._changes[0]
+        self._seen = self._family.changes
 
     def check(self) -> None:
-        if self._seen != self._changes[0]:
+        if self._seen != self._family.changes:
             raise Owner(self._table.name).error(
                 "this model shares the table with a clone, a copy or a loaded model, which has "
                 "changed the rows since. To follow that one, give this one its weights with "

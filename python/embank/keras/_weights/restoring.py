@@ -49,6 +49,8 @@ class Restoration:
             for rows in before:
                 if before[rows] != _mark_of(rows):
                     rows.buffer.copy.note_change()
+                    if self.is_of_file:
+                        rows.buffer.copy.note_other_rows([each.buffer.copy for each in before])
         self.accept_tables()
         for rows in marks if self.is_of_file else ():
             note_loaded_state(rows.table)
@@ -127,7 +129,8 @@ def _check_marks(marks: dict[Rows, bytes], only_warn: bool) -> None:
         return
     raise embank.ConflictError(
         f"{cause}. To keep rows with the weights that are saved, give fit the callback "
-        "embank.keras.Checkpoints(). Or restore the store's checkpoint of that moment first. To "
-        "take the dense weights alone, use load_weights(path, skip_mismatch=True) or "
-        "embank.keras.load_model(path, store, strict=False)"
+        "embank.keras.Checkpoints(), which brings them back into tables of the same names. Or "
+        "restore the store's checkpoint of that moment first. To take the dense weights alone, use "
+        "load_weights(path, skip_mismatch=True) or embank.keras.load_model(path, store, "
+        "strict=False)"
     )
