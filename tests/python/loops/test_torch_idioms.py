@@ -251,6 +251,13 @@ def pruning(model):
     prune.l1_unstructured(model.items, "weight", 0.5)
 
 
+@refused("to_sparse")
+def the_gradient_is_taken_for_a_sparse_one(model):
+    model(SOME).backward()
+    assert model.items.weight.grad.to_sparse(1).indices().tolist() == [[1, 3]]
+    model.items.weight.grad.coalesce()
+
+
 @refused("copy_")
 def the_storage_is_replaced(model):
     model.items.weight.data.set_(torch.ones(ROWS, DIM))

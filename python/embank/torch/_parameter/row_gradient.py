@@ -36,6 +36,7 @@ _COMBINE = frozenset(("add", "copy", "iadd", "isub", "sub"))  # They keep zeros 
 _IGNORE_ZEROS = frozenset(("any", "count_nonzero", "linalg_vector_norm", "norm", "sum"))
 # For a table that is too large, these serve to log a gradient or to check it.
 _SUMMARIES = frozenset(("all", "amax", "amin", "flatten", "isfinite", "max", "min", "repr"))
+_SPARSE_ONLY = frozenset(("coalesce", "indices", "is_coalesced", "nnz", "values"))
 # torch clips with these. None of them makes a new gradient.
 _CLIPPING = frozenset(
     ("_foreach_norm", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_")
@@ -145,6 +146,9 @@ def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "zero":
         shown[0].gradient.zero()
         return args[0]
+    if name in _SPARSE_ONLY:
+        cause = f"its gradient acts as a dense tensor, which has no {name}"
+        raise table_error(handle.table, f"{cause}. Use it as it is, or call to_sparse(1) first")
     if size is not None and (name in SHAPE_CALLS or name == "len"):
         return func(handle.span, *args[1:], **kwargs)
     if torch.is_grad_enabled() and any(g.gradient.has_graph and not g.is_detached for g in shown):
