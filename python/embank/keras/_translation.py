@@ -1,14 +1,11 @@
 """Lets Keras's optimizers and initializers stand for embank's."""
 
-import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 
 import embank
-
-_OWN_NAMES = ("zeros", "ones", "constant", "uniform", "normal", "truncated_normal")
 
 
 def as_optimizer(given: Any) -> tuple[Any, Any]:
@@ -57,9 +54,6 @@ def counterpart(given: Any, lr: Any, decays: bool = True) -> embank.Optimizer:
 
 
 def as_initializer(given: Any) -> Any:
-    if isinstance(given, str) and given not in _OWN_NAMES:
-        with contextlib.suppress(ValueError):  # The store then suggests a name.
-            given = keras.initializers.get(given)
     if not isinstance(given, keras.Initializer):
         return given
     kind, initializers = type(given), keras.initializers

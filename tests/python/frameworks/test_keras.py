@@ -255,10 +255,9 @@ def test_a_keras_initializer_stands_for_the_tables(store):
     assert layer.table.spec.initializer == embank.Uniform(2.0, 3.0)
 
 
-def test_an_initializer_may_be_keras_name_for_it_and_a_rate_a_function(store):
+def test_the_rate_of_a_keras_optimizer_may_be_a_function(store):
     optimizer = keras.optimizers.SGD(lambda: 0.1)
-    table = Embedding(store, "t", 2, initializer="random_normal", optimizer=optimizer).table
-    assert (table.spec.initializer, table.lr) == (embank.Normal(0.0, 0.05), 0.1)
+    assert Embedding(store, "t", 2, optimizer=optimizer).table.lr == 0.1
 
 
 def test_jit_compile_is_turned_off_with_keras_own_warning(store):

@@ -113,6 +113,25 @@ def test_and_where_a_loop_has_added_two_passes(models, option):
     assert_alike(models, run)
 
 
+def test_a_function_inside_a_graph_keeps_its_place_among_the_steps(store):
+    """TensorFlow orders such a call only by the variables that it uses."""
+
+    def run(model):
+        forward, optimizer = tf.function(model), optimizers.SGD(0.5, clipvalue=0.3)
+        optimizer.build(model.weights)
+
+        @tf.function
+        def two_steps(ids):
+            for _ in range(2):
+                with tf.GradientTape() as tape:
+                    loss = tf.nn.l2_loss(forward(ids)) + tf.nn.l2_loss(forward(ids[::-1]))
+                optimizer.apply(tape.gradient(loss, model.weights))
+
+        two_steps(tf.constant([1, 1, 2]))
+
+    assert_alike(twins(plain, store), run)
+
+
 def test_a_loss_scale_may_grow_as_far_as_float32_lets_it(models):
     def run(model):
         optimizer = optimizers.LossScaleOptimizer(optimizers.SGD(0.5), initial_scale=2.0**100)

@@ -148,7 +148,7 @@ def test_the_functions_of_keras_saving_keep_rows_and_accumulated_gradients(tmp_p
     optimizer = keras.optimizers.Adam(0.1, gradient_accumulation_steps=2)
     model.compile(optimizer, "mse", run_eagerly=True)
     fit(model, Checkpoints(), epochs=3)
-    (keras.saving.save_model if whole else keras.saving.save_weights)(model, path)
+    (tf.keras.models.save_model if whole else keras.saving.save_weights)(model, path)
     fit(model)
     expected = outputs(model)
     if whole:

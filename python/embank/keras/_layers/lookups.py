@@ -113,6 +113,7 @@ class Lookups:
         is_in_loop, shape = _is_in_loop(), op.inputs[-1].shape
         for name in trained:
             self._tables.buffers[name].is_in_loop |= is_in_loop
+            self._tables.buffers[name].is_unordered |= _is_unordered(op)
         route = route._replace(features=tuple(feature for _, feature in used))
         record = functools.partial(self._record, route, is_in_loop)
         (result,) = _without_gradient(record, [op.outputs[-1], *arrays])
@@ -190,6 +191,18 @@ def _is_in_loop() -> bool:
             return True
         graph = getattr(graph, "outer_graph", None)
     return False
+
+
+def _is_unordered(op: Any) -> bool:
+    """Whether this traces the gradient of a function or a branch inside a graph.
+
+    It may run before a later pull of the same forward pass.
+    """
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    is_inner = getattr(getattr(graph, "outer_graph", None), "building_function", False)
+    return bool(is_inner and op.outputs[-1].graph is not graph)
 
 
 def _is_unused(gradient: Any) -> bool:

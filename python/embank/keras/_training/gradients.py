@@ -74,6 +74,7 @@ class GradientBuffer:
         self.copy = Copy(table)
         self.is_tied = False  # Whether the model has used the whole matrix.
         self.is_in_loop = False  # Whether any graph has a loop that sends gradients.
+        self.is_unordered = False  # Whether a pull may come in the middle of a backward pass.
         self.accumulation = 0  # The `gradient_accumulation_steps` of its latest optimizer with any.
         self._owner = Owner(table.name)
         self._entries: dict[int, _Entry] = {}  # By place, oldest first.
@@ -186,7 +187,7 @@ class GradientBuffer:
     def _begin_pass(self) -> None:
         self._pass.clear()
         self._passes += 1
-        self._backward += 1
+        self._backward += not self.is_unordered
         if self._passes > MAX_PASSES * (self.accumulation or 1):
             self._passes = 0
             self._entries.clear()

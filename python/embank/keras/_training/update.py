@@ -22,7 +22,7 @@ from embank.keras._config import FOLLOW_OPTIMIZER
 from embank.keras._host import Tensor, on_host
 from embank.keras._training.clipping import clip_rows, clip_step, clips
 from embank.keras._training.following import at_optimizers_count, follow, note_step, rule_of
-from embank.keras._training.gradients import GradientBuffer, Pairs
+from embank.keras._training.gradients import ANCHOR_SIZE, GradientBuffer, Pairs
 from embank.keras._weights.anchor import buffer_of
 
 
@@ -70,6 +70,7 @@ def extend_optimizers() -> None:
         dense_variables = [variable for buffer, _, variable in steps if buffer is None]
         # If the push is refused, the dense weights take no step either.
         with tf.control_dependencies(pushed):
+            _order_later_pulls([variable for buffer, _, variable in steps if buffer])
             return update(optimizer, dense_grads, dense_variables, learning_rate)
 
     apply = keras.optimizers.Optimizer._backend_apply_gradients
@@ -86,6 +87,16 @@ def extend_optimizers() -> None:
     keras.optimizers.Optimizer._backend_apply_gradients = apply_and_note
     keras.optimizers.Optimizer._clip_gradients = clip_unless_anchors
     keras.optimizers.Optimizer._backend_update_step = update_with_rows
+
+
+def _order_later_pulls(anchors: Sequence[Any]) -> None:
+    """A graph orders its functions, loops and branches only by the variables that they use.
+
+    Every pull reads its anchors, so a write to those makes it wait for this push.
+    """
+    for anchor in () if tf.executing_eagerly() else anchors:
+        variable = anchor.value if isinstance(anchor, keras.Variable) else anchor
+        tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=tf.zeros(ANCHOR_SIZE))
 
 
 def _clips_later(optimizer: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,19 +38,20 @@ class _HeldMark(np.ndarray[Any, Any]):
 
 def extend_models() -> None:
     """A layer or a model without tables works as before."""
-    _extend(keras.layers.Layer, "get_weights", _get_weights)
-    _extend(keras.layers.Layer, "set_weights", _set_weights)
-    # A model's methods call the functions of `saving_api`, which `keras.saving` exports.
+    keras.layers.Layer.get_weights = _extended(keras.layers.Layer.get_weights, _get_weights)
+    keras.layers.Layer.set_weights = _extended(keras.layers.Layer.set_weights, _set_weights)
+    # A model's methods call these, and modules such as `keras.saving` and `tf.keras.models` export
+    # them.
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith("keras.")]
     for name, extension in ("save_model", _save), ("save_weights", _save), ("load_weights", _load):
-        _extend(saving_api, name, extension)
-        setattr(keras.saving, name, getattr(saving_api, name))
-    keras.saving.load_weights = saving_api.load_weights = unburying()(saving_api.load_weights)
-    keras.models.save_model = saving_api.save_model
+        original = getattr(saving_api, name)
+        extended = unburying()(_extended(original, extension))
+        for module in modules:
+            if vars(module).get(name) is original:
+                setattr(module, name, extended)
 
 
-def _extend(owner: Any, name: str, extension: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
+def _extended(original: Callable[..., Any], extension: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def extended(model: Any, *args: Any, **options: Any) -> Any:
         if not (isinstance(model, keras.layers.Layer) and anchors_of(model)):
@@ -57,7 +59,7 @@ def _extend(owner: Any, name: str, extension: Callable[..., Any]) -> None:
         with anchors_as_marks():
             return extension(original, model, *args, **options)
 
-    setattr(owner, name, extended)
+    return extended
 
 
 def _get_weights(original: Any, layer: Any) -> list[Any]:
