@@ -121,11 +121,12 @@ def test_each_call_follows_an_alter_that_its_client_has_not_heard_of(pair):
     theirs = other.table("t")
     theirs.alter(vocabulary_size=None)
     table.push([50], ones(1, 2))
-    theirs.alter(combiner="sum")
+    # A member may answer a read from before the alter, unless the reader has seen its version.
+    assert theirs.alter(combiner="sum") == mine.version
     assert table.pull(embank.Bags([50, 50], [0, 2])).tolist() == [[-2, -2]]
     theirs.alter(optimizer=embank.Adagrad(0.5))
     table.assign([1], ones(1, 2), {"accumulator": 3 * ones(1, 2)})
-    theirs.alter(optimizer=embank.Adam())
+    assert theirs.alter(optimizer=embank.Adam()) == mine.version
     assert table.retrieve([1]).slots.keys() == {"m", "v"}
     theirs.alter(dtype=np.float16)
     table.remove([1])
