@@ -51,13 +51,6 @@ void CommitPipeline::submit(const CallPtr<Change>& call, Findings findings) {
     flight.proposal.unrecorded = std::move(findings.unrecorded);
     for (const TablePart& part : change.tables()) drafts_.note(part.table.id, *call);
   }
-  // Any number of jobs may have a round open, so what waits in them needs a limit of its own.
-  if (flight.proposal.round && change.portion == Portion::whole &&
-      round_of(change, node_.settings.training) && !participant_.has_room_for(change)) {
-    flight.proposal.unrecorded = Error(
-        ErrorKind::busy, concat("the node is busy: it holds ", format_bytes(participant_.bytes()),
-                                " of pushes that wait for their rounds"));
-  }
   if (change.portion == Portion::commit_request) {
     claim_parts(change, flight);
   } else if (!flight.proposal.refusal && !flight.proposal.unlogged && !flight.proposal.unrecorded) {

@@ -11,9 +11,9 @@ constexpr auto kLeaseForEachMiB = std::chrono::milliseconds(100);
 
 constexpr std::uint64_t kPartOverhead = 4096;
 
-std::optional<Round> round_named_by(const Change& change) {
+HeldChange as_held(const Change& change) {
   const auto* const push = change.as<PushGradients>();
-  return push != nullptr ? push->round : std::nullopt;
+  return {payload_bytes(change) + kPartOverhead, push != nullptr ? push->round : std::nullopt};
 }
 
 }  // namespace
@@ -24,26 +24,13 @@ void PreparedParts::Part::renew_lease() {
 
 bool PreparedParts::has_room_for(const Change& change, std::uint64_t limit,
                                  std::uint32_t ranks) const {
-  std::uint64_t largest = payload_bytes(change) + kPartOverhead;
-  const std::uint64_t total = bytes_ + largest;
-  if (total <= limit) return true;
-  const std::optional<Round> round = round_named_by(change);
-  bool holds_job = false;
-  bool holds_rank = false;
-  for (const auto& [ticket, part] : parts_) {
-    largest = std::max(largest, part.bytes);
-    if (!round || !part.round || part.round->job != round->job) continue;
-    holds_job = true;
-    holds_rank = holds_rank || part.round->rank == round->rank;
-  }
-  return total - limit <= largest * ranks || (holds_job && !holds_rank);
+  return has_room_among(parts_, bytes_, as_held(change), limit, ranks);
 }
 
 PreparedParts::Part& PreparedParts::add(Ticket ticket, const Change& change) {
   Part& part = parts_[ticket];
   part.vote.ticket = ticket;
-  part.bytes = payload_bytes(change) + kPartOverhead;
-  part.round = round_named_by(change);
+  static_cast<HeldChange&>(part) = as_held(change);
   part.renew_lease();
   bytes_ += part.bytes;
   return part;

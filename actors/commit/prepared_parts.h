@@ -1,6 +1,7 @@
 #pragma once
 
 #include "actors/commit/change_plan.h"
+#include "core/training/held_changes.h"
 
 namespace embank {
 
@@ -16,7 +17,7 @@ using OnVote = std::function<void(const Vote&)>;
 // frees the part of a client that went away between the two phases.
 class PreparedParts {
  public:
-  struct Part {
+  struct Part : HeldChange {
     std::shared_ptr<CallState> call;  // Set while the part is being prepared.
     OnVote on_vote;
     Vote vote;
@@ -25,8 +26,6 @@ class PreparedParts {
     std::size_t unanswered = 0;  // By its shards and the log.
     // A part that was found in the log at a start. It is on no shard until a decision names it.
     std::optional<Change> dormant;
-    std::uint64_t bytes = 0;
-    std::optional<Round> round;    // The one that its push names.
     std::uint64_t beats_left = 0;  // Of its lease. Then the node asks the lead to be rid of it.
 
     void renew_lease();
@@ -42,10 +41,7 @@ class PreparedParts {
   std::vector<Ticket> unanswered() const;
 
   std::uint64_t bytes() const { return bytes_; }
-  // The parts may come to `limit`, and beyond it the largest may be there once for each rank. So a
-  // part of any size gets in, small ones pass beside it, and a sync round can always fill. A round
-  // that pushes name can too: once one of its ranks has a part here, each of the others may add
-  // one.
+  // See has_room_among().
   bool has_room_for(const Change& change, std::uint64_t limit, std::uint32_t ranks) const;
   // The lowest ticket of this incarnation that is held, or else the one after `last`.
   Ticket oldest(Ticket last) const;

@@ -94,7 +94,8 @@ Dispatcher::Dispatcher(NodeParts node, const Tokens& tokens, std::uint64_t max_b
       warn_(std::move(warn)),
       inform_(std::move(inform)),
       budget_(max_bytes_in_flight, traffic.bytes_in_flight),
-      relay_budget_(max_bytes_in_flight, traffic.bytes_in_flight) {}
+      relay_budget_(max_bytes_in_flight, traffic.bytes_in_flight),
+      round_budget_(max_bytes_in_flight, node.settings.training.grads_to_wait) {}
 
 std::optional<Error> Dispatcher::authorize(const Caller& caller, Rights needed,
                                            std::string_view what) {
@@ -219,11 +220,28 @@ void Dispatcher::admit_change(CallScope& scope, const Change& change) {
                "it still works on calls whose clients have left, and max_bytes_in_flight is " +
                    format_bytes(budget_.limit()));
   }
+  const auto* const push = change.as<PushGradients>();
+  if (joins_round && push->round && change.portion == Portion::whole)
+    return admit_to_named_round(scope, change, *push->round);
   // The change's message has waited for room already, but not in the relay's budget.
   if (scope.is_relayed_ && !joins_round) caller.check_room(scope.bytes_, true);
   scope.charge_ = caller.charge(
       scope.bytes_, joins_round ? Caller::Use::round : Caller::Use::change, scope.is_relayed_);
   if (changes_tables(change.kind())) scope.log_line_ = log_line_of(change);
+}
+
+// Its bytes do not count against its connection, which may have the other ranks still to bring.
+void Dispatcher::admit_to_named_round(CallScope& scope, const Change& change, const Round& round) {
+  const std::uint64_t bytes =
+      held_bytes(change.tables(), change.dense(), scope.arrival_.message_bytes);
+  scope.round_charge_ = round_budget_.admit({std::max(bytes, Caller::kLeastCharge), round});
+  if (!scope.round_charge_) {
+    throw busy(*scope.caller_,
+               concat("it holds ", format_bytes(round_budget_.used()),
+                      " of pushes that wait for their rounds, and max_bytes_in_flight is ",
+                      format_bytes(budget_.limit())));
+  }
+  scope.charge_ = scope.caller_->charge(0, Caller::Use::round, scope.is_relayed_);
 }
 
 void Dispatcher::abandon(CallScope& scope, std::shared_ptr<const std::atomic<bool>> is_done) {

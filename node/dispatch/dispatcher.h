@@ -4,6 +4,7 @@
 #include "node/dispatch/backend.h"
 #include "node/dispatch/call_costs.h"
 #include "node/dispatch/caller.h"
+#include "node/dispatch/round_budget.h"
 
 namespace embank {
 
@@ -49,6 +50,7 @@ class CallScope {
   bool has_failed_ = false;
   std::uint64_t bytes_ = 0;
   Caller::Charge charge_;
+  Caller::Charge round_charge_;
   std::string log_line_;  // Logged if the change is applied.
 };
 
@@ -101,6 +103,7 @@ class Dispatcher {
   std::optional<Error> answer_reader(CallScope& scope, std::optional<Error> error);
   void admit(CallScope& scope, const ReplySizes& sizes);
   void admit_change(CallScope& scope, const Change& change);
+  void admit_to_named_round(CallScope& scope, const Change& change, const Round& round);
   void record_change(const CallScope& scope, const Call<Change>& call);
 
   const NodeParts node_;
@@ -110,6 +113,7 @@ class Dispatcher {
   const Log inform_;
   FlightBudget budget_;
   FlightBudget relay_budget_;
+  RoundBudget round_budget_;
   std::array<RareWarning, Traffic::kRefusalNames.size()> warnings_;
   Version version_ = 0;  // Of the latest reply.
   bool is_stopping_ = false;

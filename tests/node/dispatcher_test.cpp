@@ -129,6 +129,40 @@ TEST_CASE("a change whose caller has left keeps others out until the store is do
   }
 }
 
+Change push_in(const Round& round) {
+  return {PushGradients{.round = round}};
+}
+
+TEST_CASE("only a few jobs fill their rounds beyond the budget, wherever their pushes wait") {
+  DispatchedNode node;
+  std::vector<std::shared_ptr<CallScope>> waiting;
+  const auto gets_in = [&](const Round& round, std::uint64_t bytes) {
+    waiting.push_back(node.start(node.connect("writer"), push_in(round), bytes));
+    return !waiting.back()->was_refused();
+  };
+  constexpr std::uint64_t kJobs = 10;
+  for (std::uint64_t job = 0; job < kJobs; ++job) CHECK(gets_in({job, 0, 3}, 0));
+  for (const std::uint32_t rank : {1, 2}) {
+    for (std::uint64_t job = 0; job < kJobs; ++job)
+      CHECK(gets_in({job, rank, 3}, kFlightLimit) == (job < kMostJobsBeyondLimit));
+  }
+  CHECK_FALSE(gets_in({0, 0, 3}, kFlightLimit));
+  CHECK_FALSE(gets_in({kJobs, 0, 3}, kFlightLimit));
+  waiting.clear();
+  CHECK(gets_in({kJobs, 0, 3}, kFlightLimit));
+}
+
+TEST_CASE("a connection is read on while it brings the ranks of a round") {
+  DispatchedNode node;
+  const auto writer = node.connect("writer");
+  std::vector<std::shared_ptr<CallScope>> waiting;
+  for (std::uint32_t rank = 0; rank < 4; ++rank) {
+    CHECK_FALSE(writer->is_over_budget());
+    waiting.push_back(node.start(writer, push_in({1, rank, 4}), Caller::kBudget));
+    CHECK_FALSE(waiting.back()->was_refused());
+  }
+}
+
 TEST_CASE("calls are counted by method, and ids only if the call succeeds") {
   DispatchedNode node;
   const auto writer = node.connect("writer");

@@ -23,8 +23,8 @@ struct JobIdentity {
 // The round that a push belongs to. The store waits for one push from each rank of that job, and
 // applies them as one version. A node whose file says `mode = "async"` does not wait.
 struct Round {
-  std::uint64_t job =
-      0;  // The same on all ranks, and on no rank of another job: draw it at random.
+  // The same on all ranks, and on no rank of another job: draw it at random.
+  std::uint64_t job = 0;
   std::uint32_t rank = 0;
   std::uint32_t size = 1;  // The number of ranks.
 };
@@ -49,7 +49,8 @@ struct UsedTable {
   std::string name;
   bool was_pushed_to = false;
   bool was_created = false;
-  std::uint64_t changes = 0;  // It grows with each of the client's pushes, assigns and removes.
+  // It grows with each of the client's pushes, assigns, removes and publishes.
+  std::uint64_t changes = 0;
 };
 
 // What one client has done with its store.

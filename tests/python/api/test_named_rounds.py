@@ -116,6 +116,25 @@ def test_an_open_round_fills_beyond_the_memory_limit_while_other_jobs_wait(
     assert {push(stores[3], (JOB, 3, 4), large), *(each.result() for each in waiting)} == {2}
 
 
+def test_jobs_that_open_their_rounds_with_little_do_not_all_pass_the_limit(serve, connect):
+    node = serve(settings(limits={"max_bytes_in_flight": "1MiB"}))
+    store, dim, jobs = connect(node), 4096, range(1, 6)
+    exact_table(store, dim=dim)
+    large, little = ones(len(IDS), dim), {"t": ([0], ones(1, dim))}
+    with ThreadPoolExecutor(2 * len(jobs)) as pool:
+        for job in jobs:
+            pool.submit(store._push, little, None, None, None, True, round=(job, 0, 3))
+        wait_until_waiting(store, len(jobs))
+        for job in jobs[:-1]:
+            pool.submit(push, store, (job, 1, 3), large)
+        wait_until_waiting(store, 2 * len(jobs) - 1)
+        try:
+            with pytest.raises(embank.UnavailableError, match="that wait for their rounds"):
+                push(connect(node, timeout=0.5), (jobs[-1], 1, 3), large)
+        finally:
+            store.drop_table("t")  # Ends the pushes that wait.
+
+
 def test_stock_clients_fill_a_round_through_any_nodes(new_cluster, connect, dial, pool):
     cluster = new_cluster()
     table = exact_table(connect(cluster), dim=1)
@@ -128,3 +147,17 @@ def test_stock_clients_fill_a_round_through_any_nodes(new_cluster, connect, dial
     ]
     assert [each.result()["version"] for each in replies] == [2, 2]
     assert (table.steps, set(table.pull(IDS).flat)) == (1, {-2})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_one_connection_brings_all_ranks_of_a_large_round(serve, new_cluster, connect, dial, nodes):
+    served = serve() if nodes == 1 else new_cluster(nodes)
+    dim, size = 16384, 4
+    ids = np.arange(400)  # 25 MiB for each rank.
+    table = exact_table(connect(served), dim=dim)
+    push = {"context": {"timeoutMillis": 20_000}, "tables": [part(ids, ones(len(ids), dim))]}
+    pushes = (push | {"round": {"job": JOB, "rank": rank, "size": size}} for rank in range(size))
+    replies = dial(served if nodes == 1 else served.nodes[1]).call_at_once("push", pushes)
+    assert [reply["status"]["error"] for reply in replies] == ["none"] * size
+    assert (table.steps, set(table.pull([0]).flat)) == (1, {-size})

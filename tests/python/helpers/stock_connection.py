@@ -28,12 +28,19 @@ def part(ids, values=(), table="t", **more):
 
 
 class Connection:
-    """Makes one call at a time, and gives each reply as a dict."""
+    """Makes calls, and gives each reply as a dict."""
 
     def __init__(self, process):
         self._process = process
 
     def call(self, method, **arguments):
+        return self._ask(method, arguments)
+
+    def call_at_once(self, method, calls):
+        """Sends them all before it reads a reply."""
+        return self._ask(method, list(calls))
+
+    def _ask(self, method, arguments):
         pickle.dump((method, arguments), self._process.stdin)
         self._process.stdin.flush()
         return pickle.load(self._process.stdout)

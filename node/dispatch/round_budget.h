@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "core/training/held_changes.h"
+
+namespace embank {
+
+// Bounds the pushes that name a round, from their arrival until their reply. They cannot count in
+// the FlightBudget, where they would keep out the ranks that they wait for. For one thread.
+class RoundBudget {
+ public:
+  // `ranks` is grads_to_wait.
+  RoundBudget(std::uint64_t limit, std::uint32_t ranks) : limit_(limit), ranks_(ranks) {}
+
+  std::uint64_t used() const { return used_; }
+
+  // The push counts for as long as the result lives. That is null if there is no room.
+  std::shared_ptr<const void> admit(const HeldChange& push) {
+    if (!has_room_among(held_, used_, push, limit_, ranks_)) return nullptr;
+    const auto entry = held_.emplace(++admitted_, push).first;
+    used_ += push.bytes;
+    return {this, [this, entry](const void*) {
+              used_ -= entry->second.bytes;
+              held_.erase(entry);
+            }};
+  }
+
+ private:
+  std::uint64_t limit_;
+  std::uint32_t ranks_;
+  std::map<std::uint64_t, HeldChange> held_;
+  std::uint64_t admitted_ = 0;
+  std::uint64_t used_ = 0;
+};
+
+}  // namespace embank
