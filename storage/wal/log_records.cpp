@@ -2,7 +2,9 @@
 
 #include <cmath>
 
+#include "core/model/errors.h"
 #include "core/model/spec_json.h"
+#include "core/model/spec_rules.h"
 #include "storage/wal/coding.h"
 
 namespace embank {
@@ -190,7 +192,10 @@ void code_step_tail(Decoder& decoder, Step& step) {
 
 void check_steps(const TableSteps& steps) {
   const auto is_usable = [](const auto& each) {
-    return std::isfinite(each.second.lr) && each.second.ranks > 0;
+    const Step& step = each.second;
+    // Only what holds under any optimizer, since the record does not say which the table has.
+    const auto check = [&] { check_numbers(*step.hyperparameters, Optimizer()); };
+    return std::isfinite(step.lr) && step.ranks > 0 && !(step.hyperparameters && failure_of(check));
   };
   const auto out_of_order =
       std::ranges::adjacent_find(steps, std::greater_equal(), &TableSteps::value_type::first);

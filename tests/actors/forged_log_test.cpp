@@ -93,6 +93,22 @@ TEST_CASE("a commit takes one usable step for each table") {
   }
 }
 
+TEST_CASE("a step's hyperparameters must be ones that a push may bring") {
+  for (const double decay : {0.5, -1.0, std::numeric_limits<double>::quiet_NaN()}) {
+    ForgedLog log(1);
+    Hyperparameters given = Hyperparameters::of(Optimizer());
+    given.weight_decay = decay;
+    const Step step{1, 0.5, 1, std::make_shared<const Hyperparameters>(given)};
+    log.add_change(1, ChangeKind::push);
+    log.add(Decision{2, {ChangeId()}, {{1, step}}, {PartTicket{0, 1}}});
+    if (decay > 0) {
+      CHECK(log.replay() == 2);
+    } else {
+      log.check_is_damaged("steps that no store takes");
+    }
+  }
+}
+
 TEST_CASE("a decision's part must be of the change that it commits") {
   ForgedLog log(2);
   const Change part{InitDense{.optimizer = Optimizer::sgd(1)}};
