@@ -216,7 +216,7 @@ void fill_plan(ChangePlan& plan, const Change& change, const Catalog& catalog,
       throw table_error(proposal.touches[0].table.name, "steps must be at most 2^62");
     }
     proposal.steps = assign->steps;
-    proposal.digest = assign->digest;
+    proposal.digest = digest_of_assign(change);
   }
 }
 

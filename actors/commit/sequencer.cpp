@@ -103,7 +103,8 @@ void Sequencer::set_rows(const Attempt& attempt) {
   table.steps = steps;
   // With retention, an assign may also remove rows, and which ones depends on more than the mark.
   const std::uint64_t digest = table.spec.has_retention() ? 0 : attempt.proposal.digest;
-  table.mark = mark_after(table.mark, digest != 0 ? digest : key_of(attempt.proposal.id, table));
+  if (attempt.proposal.digest != kDigestOfNoRows || (table.spec.ttl_steps && aging > 0))
+    table.mark = mark_after(table.mark, digest != 0 ? digest : key_of(attempt.proposal.id, table));
   note_clock(commit(attempt), table, aging > 0);
   entry.changed_at = catalog_.version;
   settle(attempt, applied_at(catalog_.version));

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/model/errors.h"
+#include "core/model/marks.h"
 #include "core/model/requests.h"
 
 namespace embank {
@@ -51,6 +52,13 @@ void Change::set_parts(std::vector<TablePart> tables, std::vector<DensePart> den
   if (!dense.empty()) throw invalid_argument("an assign or a remove takes exactly one table");
 }
 
+std::uint64_t digest_of_assign(const Change& assign) {
+  const auto has_no_ids = [](const TablePart& part) { return part.ids.empty(); };
+  if (assign.portion == Portion::whole && std::ranges::all_of(assign.tables(), has_no_ids))
+    return kDigestOfNoRows;
+  return std::get<AssignRows>(assign.operation).digest;
+}
+
 Change commit_request_of(const Change& change) {
   std::vector<TablePart> tables;
   for (const TablePart& part : change.tables())
@@ -64,6 +72,7 @@ Change commit_request_of(const Change& change) {
   if (change.kind() == ChangeKind::push && !dense.empty()) dense.resize(1);
   Change request{change.operation, change.id, Portion::commit_request};
   request.set_parts(std::move(tables), std::move(dense));
+  if (auto* const assign = request.as<AssignRows>()) assign->digest = digest_of_assign(change);
   return request;
 }
 

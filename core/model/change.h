@@ -252,6 +252,9 @@ struct Resolve {
   ChangeId id;
 };
 
+// What an assign's rows do to its table's mark. Only a whole assign shows that it has no ids.
+std::uint64_t digest_of_assign(const Change& assign);
+
 // The commit request for a change, still without tickets.
 Change commit_request_of(const Change& change);
 

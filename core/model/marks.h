@@ -24,7 +24,10 @@ inline Mark mark_after(Mark before, std::uint64_t change) {
 // For rows that go on under another spec, which may round them or give other initial rows.
 Mark mark_under(const TableSpec& now, const TableSpec& before, Mark mark);
 
-// Stands for an assign of these rows. It is never 0.
+// The digest that a node gives an assign without ids, which leaves the mark as it is.
+inline constexpr std::uint64_t kDigestOfNoRows = ~std::uint64_t{1};
+
+// Stands for an assign of these rows. It is odd, and so neither 0 nor kDigestOfNoRows.
 std::uint64_t digest_of_rows(std::span<const Id> ids, std::span<const float> rows);
 
 }  // namespace embank
