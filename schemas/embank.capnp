@@ -37,6 +37,8 @@
 # replies, or 2,048 of its calls, are outstanding. Read replies as they come. While all connections
 # together hold the node's max_bytes_in_flight, large messages wait, large reads get `busy`, and a
 # connection that holds memory and moves no bytes is closed. At max_connections, an idle one is.
+# The bytes of a push that names its round count for neither limit, so one connection can bring all
+# the ranks. Such pushes may get `busy` once they hold max_bytes_in_flight of their own.
 #
 # Bags. The node deals in rows. A client pools the rows that it pulled, and spreads a bag's gradient
 # over its ids, so a bag is summed in one place whatever the layout.
@@ -100,8 +102,8 @@ interface Store {
   # If the table exists, it stays as it is and `applied` is false. The keys that are given must then
   # agree with the stored spec, apart from the initializer, seed, lr, shards and device. A key that
   # is absent, within the optimizer too, is not compared. A limit that is null must be none.
-  # An "optimizer" ends a table's following of its trainer, and replaces that of such a table if it
-  # has taken no step. `applied` is then true.
+  # But a table that follows its trainer, and has neither adopted an optimizer nor taken a step,
+  # takes the "optimizer" that is given and no longer follows. `applied` is then true.
 
   dropTable @9 (context :Context, change :ChangeId, table :Text, draftId :UInt64) -> ChangeReply;
   # If `draftId` is not 0, this drops that draft, and leaves a table of the same name alone.
@@ -253,6 +255,8 @@ struct Publication {
     keep @0;     # The table stays as it is, and the draft is dropped.
     replace @1;  # The draft takes the table's place.
     merge @2;    # The draft's rows overwrite the table's. Its other rows stay, and do not age.
+    # If both follow their trainer, a table that has neither adopted an optimizer nor taken a step
+    # adopts the draft's in a merge, unless `keepsSteps`.
   }
 }
 

@@ -129,7 +129,10 @@ TablePlan plan_rename(const RenameTable& rename, const Catalog& catalog) {
 }
 
 TablePlan::Heir merged(const Catalog::Entry& stored, const TableInfo& draft, bool keeps_steps) {
-  const TableSpec& spec = stored.info.spec;
+  TableSpec spec = stored.info.spec;
+  const bool adopts = !keeps_steps && draft.spec.follows_trainer && awaits_optimizer(stored.info) &&
+                      !serves(spec.optimizer, draft.spec.optimizer);
+  if (adopts) spec.optimizer = draft.spec.optimizer;
   TableSpec comparable = with_records_of(draft.spec, spec);
   if (spec.vocabulary_size) comparable.vocabulary_size = draft.spec.vocabulary_size;
   std::optional<std::string> conflict = spec_conflict(spec, comparable);
@@ -139,6 +142,7 @@ TablePlan::Heir merged(const Catalog::Entry& stored, const TableInfo& draft, boo
 
   TablePlan::Heir heir = rewritten(stored, spec);
   heir.merged_draft = draft.id;
+  heir.restarts_slots = adopts;
   // The clock stands still, so that the table's other rows do not age by the draft's steps.
   TableInfo& table = heir.entry.info;
   if (!keeps_steps) table.steps = draft.steps;

@@ -109,11 +109,7 @@ std::shared_ptr<RowStore> ShardAlter::convert(std::shared_ptr<RowStore> values) 
     return values;
   }
   std::shared_ptr<RowStore> copy = values_of(blanks_.to);
-  for_each_page(*values, plan_->from, PageColumns::all, [&](const RowPage& page) {
-    values->release_before(page.next_index);
-    copy->assign({page.ids}, as_input(page.columns, plan_->kept_slots()));
-    finish_work(*copy);
-  });
+  move_rows(*values, plan_->from, plan_->kept_slots(), *copy);
   return copy;
 }
 

@@ -70,16 +70,36 @@ void ShardMerge::reserve(const std::shared_ptr<RowStore>& rows) {
       source.loan->shares.push_back(source.share);
     }
   }
-  const Footprint growth = excess(rows->footprint({absent}), rows->footprint({}));
+  Footprint growth = excess(rows->footprint({absent}), rows->footprint({}));
+  std::size_t in_blank = 0;
+  if (blank_) {
+    // The old values go only when they are copied, and only the retention index grows in place.
+    const std::shared_ptr<RowStore> old = values_of(rows);
+    in_blank = usage_now(*old).rows + absent;
+    growth = blank_->footprint({in_blank}) +
+             excess(growth, excess(old->footprint({absent}), old->footprint({})));
+  }
   charge_.add(excess(growth + queue_footprint(spec_, absent), freed));
-  if (!adoption_) {
+  if (adoption_) blank_ = nullptr;
+  if (blank_ && in_blank > 0) blank_->reserve(in_blank);
+  if (!adoption_ && !blank_) {
     if (absent > 0) rows->reserve(absent);
   } else if (Retention* const retention = rows->retention()) {
     retention->reserve_ids(absent);
   }
 }
 
+void ShardMerge::move_to_blank(std::shared_ptr<RowStore>& rows) {
+  move_rows(*values_of(rows), spec_, 0, *blank_);
+  if (Retention* const retention = rows->retention()) {
+    retention->set_values(std::move(blank_));
+  } else {
+    rows = std::move(blank_);
+  }
+}
+
 void ShardMerge::apply(std::shared_ptr<RowStore>& rows) {
+  if (blank_) move_to_blank(rows);
   Retention* const retention = rows->retention();
   if (retention != nullptr) retention->begin(clock_);
   for (const Source& source : std::exchange(sources_, {})) {

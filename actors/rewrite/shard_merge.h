@@ -19,15 +19,17 @@ class ShardMerge final : public ShardRewrite {
     Loan::Share share;       // Set by reserve(), if it is shared and on the host.
   };
 
-  // `spec` is the table's after the merge.
+  // `spec` is the table's after the merge. If that gives it other slots, `blank` is an empty store
+  // of such values, to which the shard's own rows are copied first.
   ShardMerge(TableSpec spec, std::uint64_t clock, PartitionRange partitions, Device device,
-             std::vector<Source> sources, const std::shared_ptr<MemoryBudget>& budget,
-             bool is_committed)
+             std::vector<Source> sources, std::shared_ptr<RowStore> blank,
+             const std::shared_ptr<MemoryBudget>& budget, bool is_committed)
       : spec_(std::move(spec)),
         clock_(clock),
         partitions_(partitions),
         device_(device),
         sources_(std::move(sources)),
+        blank_(std::move(blank)),
         budget_(budget),
         charge_(budget, is_committed) {}
 
@@ -35,6 +37,7 @@ class ShardMerge final : public ShardRewrite {
   void apply(std::shared_ptr<RowStore>& rows) override;
 
  private:
+  void move_to_blank(std::shared_ptr<RowStore>& rows);
   void adopt(std::shared_ptr<RowStore>& rows, const std::shared_ptr<RowStore>& draft);
   void split(Loan& loan) const;
   void overwrite(RowStore& rows, RowStore& draft, bool frees) const;
@@ -44,6 +47,7 @@ class ShardMerge final : public ShardRewrite {
   PartitionRange partitions_;
   Device device_;
   std::vector<Source> sources_;
+  std::shared_ptr<RowStore> blank_;
   std::shared_ptr<MemoryBudget> budget_;
   RewriteCharge charge_;
   RowStore::Reformat adoption_;  // Set if the draft's store is to be taken over.

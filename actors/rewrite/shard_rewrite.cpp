@@ -55,4 +55,13 @@ void for_each_page(RowStore& store, const TableSpec& spec, PageColumns columns,
   }
 }
 
+void move_rows(RowStore& from, const TableSpec& spec, std::size_t slots, RowStore& to) {
+  const PageColumns columns = slots > 0 ? PageColumns::all : PageColumns::rows;
+  for_each_page(from, spec, columns, [&](const RowPage& page) {
+    from.release_before(page.next_index);
+    to.assign({page.ids}, as_input(page.columns, slots));
+    finish_work(to);
+  });
+}
+
 }  // namespace embank

@@ -60,4 +60,8 @@ enum class PageColumns : std::uint8_t { none, rows, all };
 void for_each_page(RowStore& store, const TableSpec& spec, PageColumns columns,
                    const std::function<void(const RowPage&)>& visit);
 
+// Puts the rows of `from` into `to`, with their first `slots` slots, and frees them as it goes.
+// `spec` has their dim and those slots.
+void move_rows(RowStore& from, const TableSpec& spec, std::size_t slots, RowStore& to);
+
 }  // namespace embank

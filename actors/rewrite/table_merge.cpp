@@ -11,6 +11,7 @@ class TableMerge final : public TableRewrite {
         context_(context),
         to_(rewrite.to),
         draft_(rewrite.draft.value()),
+        restarts_slots_(rewrite.restarts_slots),
         is_committed_(order.is_committed) {}
 
   Tasks check() override { return {}; }
@@ -35,10 +36,13 @@ class TableMerge final : public TableRewrite {
         // This never changes once the rows are lent, so it needs no lock.
         generation = std::max(generation, loans_[shard]->generation);
       }
-      tasks.push_back(add_part(
-          std::make_shared<ShardMerge>(to_.spec, to_.clock, partitions(to_, own), to_.devices[own],
-                                       std::move(sources), context_.memory, is_committed_),
-          generation));
+      std::shared_ptr<RowStore> blank;
+      if (restarts_slots_) blank = values_of(context_.make_rows(to_.spec, to_.devices[own]));
+      tasks.push_back(
+          add_part(std::make_shared<ShardMerge>(to_.spec, to_.clock, partitions(to_, own),
+                                                to_.devices[own], std::move(sources),
+                                                std::move(blank), context_.memory, is_committed_),
+                   generation));
     }
     return tasks;
   }
@@ -64,6 +68,7 @@ class TableMerge final : public TableRewrite {
   const NodeContext& context_;
   TableInfo to_;
   TableInfo draft_;
+  bool restarts_slots_;
   bool is_committed_;
   std::vector<std::shared_ptr<Loan>> loans_;  // One for each shard of the draft.
 };

@@ -12,7 +12,7 @@ struct Rewrite {
   // The table afterwards, still without its new id. It has as many shards, and the same clock if
   // both have retention. Its devices differ only for an imported table.
   TableInfo to;
-  // Its rows overwrite the table's. It has the same records and partitions.
+  // Its rows overwrite the table's. It has the records and partitions of `to`.
   std::optional<TableInfo> draft;
   bool restarts_slots = false;  // Even those that the new optimizer could keep.
 };

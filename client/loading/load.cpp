@@ -21,7 +21,7 @@ struct TableCopy {
   const StoredTable* source = nullptr;
   TableSpec spec;  // Of the draft.
   bool merges = false;
-  bool adopts = false;  // The existing table must take the draft's optimizer first.
+  bool takes_steps = false;
 };
 
 std::vector<std::pair<const StoredTable*, std::string>> chosen_tables(const Manifest& manifest,
@@ -75,25 +75,27 @@ TableCopy plan_copy(const StoredTable& source, const std::string& name, const Ta
   const TableSpec* const existing = table != nullptr ? &table->spec : nullptr;
   TableSpec spec = source.spec;
   spec.name = name;
-  // An import's optimizer only says what its slots mean.
-  if (spec.imported && !options.slots) spec.optimizer = {};
+  // The optimizer of an import, or of any table that follows, only says what its slots mean.
+  if (spec.follows_trainer && !options.slots) spec.optimizer = {};
   if (existing == nullptr || options.replace) {
     // The checkpoint may come from another machine, so its layout means nothing here.
     spec.shards = existing != nullptr ? existing->shards : std::nullopt;
     spec.device = existing != nullptr ? existing->device : "auto";
-    return {&source, std::move(spec)};
+    return {&source, std::move(spec), false, options.slots};
   }
-  // A following table that has taken no step has only a placeholder for an optimizer.
   TableSpec target = *existing;
-  const bool adopts = options.slots && target.follows_trainer && !target.imported &&
-                      table->steps == 0 && !serves(target.optimizer, spec.optimizer);
-  if (adopts) target.optimizer = spec.optimizer;
+  // The merge gives the table this optimizer too.
+  if (options.slots && awaits_optimizer(*table) && !serves(target.optimizer, spec.optimizer))
+    target.optimizer = spec.optimizer;
   check_mergeable(spec, target, options.slots);
   if (warnings != nullptr && !spec.imported) {
     for (std::string& warning : kept_differences(*existing, CreateTable{spec}))
       warnings->push_back(std::move(warning));
   }
-  return {&source, std::move(target), true, adopts};
+  // The slots of the table's other rows go with its own steps, not with those of another rule.
+  const bool takes_steps =
+      options.slots && (spec.imported || spec.optimizer.kind == target.optimizer.kind);
+  return {&source, std::move(target), true, takes_steps};
 }
 
 // Refuses rows that an existing table's cap would evict as they arrive, by counting as shards do.
@@ -189,16 +191,12 @@ Version Store::load(const Checkpoint& checkpoint, const LoadOptions& options,
     // Whatever became of a change to a draft, no table has changed.
     throw Error(error);
   }
-  for (const TableCopy& copy : copies) {
-    if (!copy.adopts) continue;
-    const AlterTable alter = as_alter(copy.spec.name, {copy.spec.optimizer});
-    unchecked_table(alter.name).alter_from_json(alter.options);
-  }
   std::vector<DraftToPublish> all;
   all.reserve(drafts.size());
   for (std::size_t i = 0; i < drafts.size(); ++i) {
     all.push_back(DraftToPublish{&drafts[i], options.replace ? IfTaken::replace : IfTaken::merge,
-                                 !options.slots, mark_of(copies[i]), copies[i].source->provenance});
+                                 !copies[i].takes_steps, mark_of(copies[i]),
+                                 copies[i].source->provenance});
   }
   return publish(all);
 }

@@ -210,6 +210,8 @@ std::optional<std::string> overruled_configuration(const CreateTable& create,
   const std::optional<double> lr = stated_lr(create);
   if (!conflict && !spec.imported && lr && *lr != spec.optimizer.lr)
     conflict = differ("optimizer.lr", spec.optimizer.lr, *lr);
+  if (!conflict && !spec.imported && spec.follows_trainer && !create.spec.follows_trainer)
+    conflict = "optimizer follows its trainer, and is not fixed";
   if (!conflict) return std::nullopt;
   return concat("table ", quote(spec.name), " stays as it is stored: its ", *conflict,
                 " as the configuration says",

@@ -47,13 +47,18 @@ std::optional<Adopted> adopted(const TableInfo& stored, const Adoption& adoption
   return Adopted{std::move(spec), restarts || was.kind != wanted.kind};
 }
 
+bool awaits_optimizer(const TableInfo& table) {
+  const TableSpec& spec = table.spec;
+  return spec.follows_trainer && !spec.imported && table.steps == 0 &&
+         as_json(spec.optimizer) == as_json(Optimizer());
+}
+
 std::optional<TableSpec> with_stated_optimizer(const TableInfo& stored, const CreateTable& create) {
+  if (create.spec.follows_trainer || !awaits_optimizer(stored)) return std::nullopt;
   TableSpec spec = stored.spec;
-  if (!spec.follows_trainer || spec.imported || create.spec.follows_trainer) return std::nullopt;
   spec.follows_trainer = false;
-  const auto conflicts = [&] { return spec_conflict(spec, create.spec, create.stated); };
-  if (stored.steps == 0 && conflicts()) spec.optimizer = create.spec.optimizer;
-  if (conflicts()) return std::nullopt;
+  spec.optimizer = create.spec.optimizer;
+  if (spec_conflict(spec, create.spec, create.stated)) return std::nullopt;
   return spec;
 }
 

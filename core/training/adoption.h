@@ -27,8 +27,12 @@ struct Adopted {
 // a job may ask for the same. Throws Error if imported slots would be lost.
 std::optional<Adopted> adopted(const TableInfo& stored, const Adoption& adoption);
 
-// The spec after a create_table that states an optimizer for a following table that is not
-// imported. It is nothing in any other case, and if the call conflicts with the table.
+// Whether the table follows, and still has the default optimizer and no step. No trainer relies on
+// such a table's optimizer, so a create_table or the merge of a draft may replace it.
+bool awaits_optimizer(const TableInfo& table);
+
+// The spec after a create_table that states an optimizer for a table that awaits one. It is nothing
+// in any other case, and if the call conflicts with the table.
 std::optional<TableSpec> with_stated_optimizer(const TableInfo& stored, const CreateTable& create);
 
 }  // namespace embank

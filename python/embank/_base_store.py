@@ -59,6 +59,7 @@ class BaseStore:
 
     def drop_table(self, name: str) -> int:
         version = self._handle.client().drop_table(as_name(name))
+        self._handle.job.own_optimizers.pop(name, None)
         self._handle.copy_own_lrs()
         return version
 
@@ -68,6 +69,7 @@ class BaseStore:
         A `Table` stands for a name, so get a new one with `table(new)`.
         """
         version = self._handle.client().rename_table(as_name(old), as_name(new))
+        self._handle.job.note_rename(old, new)
         self._handle.copy_own_lrs()
         return version
 

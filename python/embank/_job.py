@@ -30,6 +30,8 @@ class Job:
     opened: set[str] = field(default_factory=set)
     # By table: what the program has asked for in `create_table`, or in an `alter` as it set out.
     stated: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The optimizers that it has stated for tables which go on following other jobs' trainers.
+    own_optimizers: dict[str, Any] = field(default_factory=dict)
     saves: set[str] = field(default_factory=set)  # The ids of those that it wrote or loaded.
     loaded: dict[str, bool] = field(default_factory=dict)  # That save's tables: was each trained?
     # The tables that a run without a save had left behind when `load` let this job start afresh.
@@ -46,6 +48,10 @@ class Job:
     def note_options(self, table: str, options: str) -> None:
         self.opened.add(table)
         self.stated.setdefault(table, {}).update(json.loads(options))
+
+    def note_rename(self, old: str, new: str) -> None:
+        if old in self.own_optimizers:
+            self.own_optimizers[new] = self.own_optimizers.pop(old)
 
     def check_no_leftover(self, client: _native.Client, tables: Iterable[str]) -> None:
         """Before a push, for the tables that `load` could not know this job would train."""

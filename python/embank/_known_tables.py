@@ -11,10 +11,12 @@ from typing import Any, NamedTuple, cast
 
 from embank import _native
 from embank._base_store import BaseStore
+from embank._job import Job
 from embank._optimizers import Hyperparameters as Hyperparameters
 from embank._optimizers import Optimizer
 from embank._options import to_json
 from embank._spec import TableSpec, spec_from
+from embank._stated_options import agrees
 
 
 class Rate(NamedTuple):
@@ -29,11 +31,8 @@ class KnownTable(NamedTuple):
     lr: float  # What a push that names none would use.
     optimizer: str  # The spec's as JSON, which can be saved beside a rate that was meant for it.
     is_original: bool  # It has never been altered, renamed or replaced.
-
-    @property
-    def follows_trainer(self) -> bool:
-        """Whether it states no optimizer, and takes that of its framework."""
-        return self.spec.follows_trainer
+    # Whether it takes its framework's optimizer, since neither it nor this job states one.
+    follows_trainer: bool
 
     def takes_rate_for(self, optimizer: str | None) -> bool:
         """Whether a rate that was chosen for `optimizer` still holds: the kind and lr are the same.
@@ -51,9 +50,9 @@ class KnownTable(NamedTuple):
 class KnownTables:
     """`known_tables` gives the same object for as long as its client learns nothing new."""
 
-    def __init__(self, client: _native.Client) -> None:
+    def __init__(self, client: _native.Client, job: Job) -> None:
         self.revision = client.tables_revision()
-        self._client = client
+        self._client, self._job = client, job
         self._tables: dict[str, KnownTable] = {}
 
     def get(self, name: str) -> KnownTable | None:
@@ -61,7 +60,9 @@ class KnownTables:
         if name not in self._tables and (known := self._client.known_table(name)) is not None:
             text, lr, is_successor = known
             spec = spec_from(name, text)
-            self._tables[name] = KnownTable(spec, lr, to_json(spec.optimizer), not is_successor)
+            optimizer, own = to_json(spec.optimizer), self._job.own_optimizers.get(name)
+            follows = spec.follows_trainer and not (own and agrees(own, json.loads(optimizer)))
+            self._tables[name] = KnownTable(spec, lr, optimizer, not is_successor, follows)
         return self._tables.get(name)
 
     def __getitem__(self, name: str) -> KnownTable:
@@ -78,8 +79,19 @@ os.register_at_fork(after_in_child=_BY_STORE.clear)  # A child has clients of it
 def known_tables(store: BaseStore) -> KnownTables:
     known = _BY_STORE.get(store)
     if known is None or known.revision != known._client.tables_revision():
-        known = _BY_STORE[store] = KnownTables(store._handle.client())
+        known = _BY_STORE[store] = KnownTables(store._handle.client(), store._handle.job)
     return known
+
+
+def note_stated_optimizer(store: BaseStore, name: str) -> None:
+    """After a `create_table` with an optimizer, which leaves a table that has a trainer following.
+
+    For this job's own steps, the optimizer is then stated all the same.
+    """
+    job = store._handle.job
+    if known_tables(store)[name].spec.follows_trainer:
+        job.own_optimizers[name] = job.stated[name]["optimizer"]
+        _BY_STORE.pop(store, None)
 
 
 def adopt_optimizer(

@@ -20,9 +20,7 @@ def alter_again(
     options = {
         key: before[key]
         for key in _ALTERABLE
-        if key in stated
-        and _agrees(stated[key], before[key])
-        and not _agrees(stated[key], now[key])
+        if key in stated and agrees(stated[key], before[key]) and not agrees(stated[key], now[key])
     }
     if "optimizer" in stated and now.get("follows_trainer") and "follows_trainer" not in before:
         client.alter(name, json.dumps({"optimizer": before["optimizer"]}))
@@ -32,7 +30,7 @@ def alter_again(
     return f"table {name!r} was saved with another {', '.join(options)}, and is altered again"
 
 
-def _agrees(stated: Any, stored: Any) -> bool:
+def agrees(stated: Any, stored: Any) -> bool:
     if not isinstance(stored, dict):
         return bool(stated == stored)
     # An optimizer is stated by its kind or by all of its options. Each client may have its own lr.

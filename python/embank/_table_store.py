@@ -4,6 +4,7 @@ from typing import Any
 
 from embank._base_store import BaseStore
 from embank._initializers import Initializer
+from embank._known_tables import note_stated_optimizer
 from embank._optimizers import Optimizer
 from embank._spec import spec_json
 from embank._table import Table, open_table
@@ -60,6 +61,8 @@ class TableStore(BaseStore):
             max_rows=max_rows,
         )
         self._handle.create_table(name, spec)
+        if optimizer is not None:
+            note_stated_optimizer(self, name)
         return Table(self, name)
 
     def table(self, name: str) -> Table:

@@ -225,6 +225,28 @@ def test_a_save_resumes_even_from_before_the_adoption(tmp_path, steps):
         assert_equal(plain, ours)
 
 
+def test_a_job_that_states_the_adopted_optimizer_does_so_for_itself_alone(serve, connect):
+    node = serve()
+    first, second = connect(node), connect(node)
+    layer = embank.torch.Embedding(first, "t", DIM)
+    trainer = optim.Adagrad(layer.parameters(), lr=0.5)
+    twin = first.create_table("twin", DIM, optimizer=embank.Adagrad(), seed=layer.table.spec.seed)
+
+    def step(layer, optimizer, lr):
+        optimizer.zero_grad()
+        layer(torch.arange(ROWS)).sum().backward()
+        optimizer.step()
+        first.push({"twin": (torch.arange(ROWS), torch.ones(ROWS, DIM))}, lr=lr)
+        assert (first.table("t").pull(range(ROWS)) == twin.pull(range(ROWS))).all()
+
+    step(layer, trainer, 0.5)
+    other = embank.torch.Embedding(second, "t", DIM, optimizer=embank.Adagrad(0.125))
+    step(other, optim.SGD(other.parameters(), lr=3), 0.125)
+    trainer.param_groups[0] |= {"lr": 0.25, "initial_lr": 7}
+    step(layer, trainer, 0.25)
+    assert first.table("t").spec.follows_trainer
+
+
 def test_an_optimizer_that_was_stated_after_the_save_is_stated_again(tmp_path):
     with embank.open(tmp_path) as store:
         table = store.create_table("t", 2)

@@ -56,11 +56,80 @@ def test_a_table_follows_until_its_optimizer_is_stated(new_store):
     assert store.create_table("file", 2, optimizer=ADAM).spec.optimizer == ADAM
     with refused(store, match="optimizer.kind"):
         store.create_table("renamed", 2, optimizer="adagrad")
-    assert store.create_table("renamed", 2, optimizer=ADAM).steps == 1
+    store.table("renamed").alter(optimizer=ADAM)
     assert not following(store)
     version = store.version
     adopt_optimizer(store, "renamed", embank.Adagrad())
     assert (store.table("renamed").spec.optimizer, store.version) == (ADAM, version)
+
+
+@pytest.mark.parametrize("optimizer", [ADAM, embank.SGD()], ids=["adopted", "stepped"])
+def test_create_table_only_compares_once_a_trainer_has_the_table(serve, connect, optimizer):
+    node = serve()
+    trainer, other = connect(node), connect(node)
+    trainer.create_table("t", 2)
+    adopt_optimizer(trainer, "t", optimizer)
+    if optimizer is not ADAM:
+        push(trainer, optimizer)
+    version = trainer.version
+    with refused(other, match="optimizer.kind"):
+        other.create_table("t", 2, optimizer="adagrad")
+    other.create_table("t", 2, optimizer=optimizer)
+    assert (following(trainer), trainer.version) == ({"t"}, version)
+
+
+def test_a_new_table_stores_the_lr_that_is_stated(shared_store):
+    shared_store.create_table("t", 2)
+    shared_store.create_table("t", 2, optimizer=embank.SGD(0.5))
+    assert shared_store.status()["tables"]["t"]["spec"]["optimizer"]["lr"] == 0.5
+
+
+def test_rows_of_another_rule_leave_a_trained_table_its_steps(embedded, shared_store):
+    source = embedded.open()
+    trained(source, embank.SGD(0.5))
+    table = trained(shared_store)
+    push(shared_store, ADAM)
+    shared_store.load(source.checkpoint())
+    assert (table.steps, table.spec.optimizer) == (2, ADAM)
+    assert_same_bits(table.pull(IDS), source.table("t").pull(IDS))
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_rows": 500}], ids=["plain", "capped"])
+def test_a_load_gives_a_new_table_its_optimizer_in_the_same_change(embedded, shared_store, limits):
+    source = embedded.open()
+    expected = trained(source)
+    saved = source.checkpoint()
+    table = shared_store.create_table("t", 2, initializer=1.0, **limits)
+    own = IDS + 50
+    table.assign(own, 3 * ones(len(own), 2))
+    shared_store.load(saved, ["t"])
+    assert (table.steps, table.spec.optimizer, following(shared_store)) == (1, ADAM, {"t"})
+    assert_same_records(table, expected)
+    rest = table.retrieve(own[50:])
+    assert (set(rest.rows.flat), set(rest.slots["v"].flat)) == ({3}, {0})
+
+
+def test_a_load_that_is_refused_leaves_the_optimizer(embedded, serve, connect):
+    source = embedded.open()
+    names = ["t", "taken"]
+    for name in names:
+        trained(source, name=name)
+    saved = source.checkpoint()
+    node = serve()
+    store, trainer = connect(node), connect(node)
+    for name in names:
+        store.create_table(name, 2, initializer=1.0)
+    adopt_optimizer(trainer, "taken", embank.Adagrad())
+    with pytest.raises(embank.Error, match="'taken'"):
+        store.load(saved)
+    assert store.table("t").spec.optimizer == embank.SGD()
+
+
+def test_a_load_without_slots_leaves_the_optimizer_open(embedded):
+    store = embedded.open()
+    trained(store)
+    store.load(store.checkpoint(), {"t": "rows"}, slots=False)
+    assert store.create_table("rows", 2, optimizer="adagrad").spec.optimizer == embank.Adagrad()
 
 
 def test_slots_stay_until_the_kind_changes_or_a_restart(shared_store):
