@@ -23,6 +23,12 @@ void expire_and_evict(ModelTable& table) {
   }
 }
 
+// No program states or adopts the default lr.
+bool has_default_optimizer(const TableInfo& table) {
+  return table.spec.follows_trainer && !table.spec.imported && table.steps == 0 &&
+         table.spec.optimizer.lr == Optimizer().lr && table.spec.optimizer.momentum == 0;
+}
+
 // Each node has a number of shards of its own.
 std::string text_without_shards(TableSpec spec) {
   spec.shards.reset();
@@ -95,6 +101,7 @@ void TableModel::apply(const std::vector<const Change*>& changes) {
     REQUIRE((drop->draft != 0 ? drafts_.erase(drop->draft) : tables_.erase(drop->name)) == 1);
   } else if (const auto* const options = change.as<AlterTable>()) {
     ModelTable& table = own({options->name});
+    if (const auto adoption = adoption_of(*options)) return adopt(table, *adoption);
     const TableSpec spec = altered(table.info.spec, options->options);
     if (to_text(spec) != to_text(table.info.spec)) alter(table, spec);
   } else if (const auto* const rename = change.as<RenameTable>()) {
@@ -110,21 +117,30 @@ void TableModel::apply(const std::vector<const Change*>& changes) {
 
 void TableModel::push(const std::vector<const Change*>& round) {
   std::map<std::string, std::map<Id, float>> sums;
+  std::map<std::string, StepOptions> steps;
   for (const Change* change : round) {
     for (const TablePart& part : change->tables()) {
       std::map<Id, float>& sum = sums[table(part.table).info.spec.name];
+      steps[part.table.name] = part.step;
       for (std::size_t i = 0; i < part.ids.size(); ++i) sum[part.ids[i]] += part.values[i];
     }
   }
   for (const auto& [name, sum] : sums) {
     ModelTable& table = tables_.at(name);
     const Optimizer& optimizer = table.info.spec.optimizer;
+    const StepOptions& step = steps.at(name);
+    const Hyperparameters now =
+        step.hyperparameters ? *step.hyperparameters : Hyperparameters::of(optimizer);
     ++table.info.steps;
     ++table.info.clock;
     for (const auto& [id, gradient] : sum) {
       ModelTable::Row& row = table.rows[id];
-      row.value -= static_cast<float>(optimizer.lr) * (row.velocity + gradient);
-      if (optimizer.momentum != 0) row.velocity += gradient;
+      float direction = gradient;
+      if (now.momentum != 0) {
+        row.velocity += gradient;
+        direction = now.nesterov ? gradient + row.velocity : row.velocity;
+      }
+      row.value -= static_cast<float>(step.lr.value_or(optimizer.lr)) * direction;
       row.touched = table.info.clock;
     }
     expire_and_evict(table);
@@ -149,8 +165,14 @@ void TableModel::create(const CreateTable& create) {
   const TableSpec spec = normalized(create.spec);
   if (!create.is_draft && tables_.contains(spec.name)) {
     ModelTable& table = tables_.at(spec.name);
-    REQUIRE(table.info.spec.imported.has_value());
-    return alter(table, settled(table.info.spec, spec, create.stated).value());
+    if (table.info.spec.imported)
+      return alter(table, settled(table.info.spec, spec, create.stated).value());
+    REQUIRE(has_default_optimizer(table.info));
+    REQUIRE_FALSE(spec.follows_trainer);
+    TableSpec stated = table.info.spec;
+    stated.optimizer = spec.optimizer;
+    stated.follows_trainer = false;
+    return alter(table, stated);
   }
   const TableId id = ++last_id_;
   (create.is_draft ? drafts_[id] : tables_[spec.name]).info = {
@@ -172,6 +194,18 @@ void TableModel::alter(ModelTable& table, const TableSpec& spec) {
   REQUIRE(table.rows.size() == rows);
 }
 
+void TableModel::adopt(ModelTable& table, const Adoption& adoption) {
+  TableSpec spec = table.info.spec;
+  REQUIRE(spec.follows_trainer);
+  if (adoption.restart && table.info.steps > 0 && spec.optimizer.momentum != 0) {
+    table.info.steps = 0;
+    for (auto& [id, row] : table.rows) row.velocity = 0;
+  }
+  spec.optimizer = adoption.optimizer;
+  spec.imported.reset();
+  alter(table, spec);
+}
+
 void TableModel::publish(const Publication& publication) {
   REQUIRE(drafts_.contains(publication.draft.id));
   const ModelTable draft = std::move(drafts_.extract(publication.draft.id).mapped());
@@ -184,6 +218,10 @@ void TableModel::publish(const Publication& publication) {
     table = draft;
     info.origin = origin;
   } else {
+    if (draft.info.spec.optimizer.momentum != info.spec.optimizer.momentum) {
+      REQUIRE(has_default_optimizer(info));
+      info.spec.optimizer = draft.info.spec.optimizer;
+    }
     if (!publication.keeps_steps) info.steps = draft.info.steps;
     if (!info.spec.has_retention()) info.clock = info.steps;
     for (const auto& [id, row] : draft.rows) table.rows[id] = {row.value, row.velocity, info.clock};

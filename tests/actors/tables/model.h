@@ -7,6 +7,7 @@
 #include <map>
 
 #include "core/model/requests.h"
+#include "core/training/adoption.h"
 
 namespace embank::testing {
 
@@ -52,6 +53,7 @@ class TableModel {
   void assign(const AssignRows& assign);
   void create(const CreateTable& create);
   void alter(ModelTable& table, const TableSpec& spec);
+  void adopt(ModelTable& table, const Adoption& adoption);
   void publish(const Publication& publication);
 
   std::map<std::string, ModelTable> tables_;

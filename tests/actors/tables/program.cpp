@@ -4,6 +4,7 @@
 
 #include "core/model/options.h"
 #include "core/model/spec_json.h"
+#include "core/training/adoption.h"
 
 namespace embank::testing {
 namespace {
@@ -149,6 +150,7 @@ void TableProgram::do_anything() {
   if (cluster_.chance(15)) read(known(any_name()));
   if (cluster_.chance(rank_ ? 70 : 25)) return rank_ ? push() : administer();
   const std::string name = any_name();
+  if (known(name).spec.follows_trainer && cluster_.chance(30)) return adopt(name);
   const std::uint64_t choice = cluster_.draw(20);
   if (choice < 8) return alter(name, to_text(some_options(cluster_, 1 + cluster_.draw(2))));
   if (choice < 12) return load();
@@ -202,6 +204,7 @@ TableInfo TableProgram::known(const std::string& name) {
 
 TableSpec TableProgram::any_spec(const std::string& name) {
   Json spec = Json::parse(concat(R"({"dim": 1, "initializer": "zeros", )", kOptions[0], "}"));
+  if (cluster_.chance(40)) spec.erase("optimizer");
   spec.update(some_options(cluster_, cluster_.draw(3)));
   if (cluster_.chance(20)) spec["shards"] = 3;
   return parse_spec(name, to_text(spec));
@@ -212,6 +215,20 @@ TablePart TableProgram::some_rows(const TableInfo& table, bool with_values) {
   std::erase_if(ids, [&](Id) { return cluster_.chance(60); });
   return {table.id != 0 ? table.ref() : TableRef{table.spec.name}, Array<const Id>::copy_of(ids),
           small_numbers(cluster_, with_values ? ids.size() : 0)};
+}
+
+StepOptions TableProgram::some_step(const TableInfo& table) {
+  const Optimizer& stored = table.spec.optimizer;
+  StepOptions step;
+  // The default lr is not exact in float16.
+  if (stored.lr < 1) step.lr = 1;
+  if (table.id == 0 || !cluster_.chance(30)) return step;
+  Hyperparameters given = Hyperparameters::of(stored);
+  if (cluster_.chance(40)) given.momentum = 0;
+  given.nesterov = given.momentum != 0 && cluster_.chance(50);
+  step.hyperparameters = std::make_shared<const Hyperparameters>(given);
+  if (given != Hyperparameters::of(stored)) ++tally_["hyperparameters"];
+  return step;
 }
 
 AssignRows TableProgram::some_assign(const TableInfo& table) {
@@ -236,7 +253,8 @@ void TableProgram::push() {
   commit("push", [&] {
     PushGradients push{.rank = rank_};
     if (names_rounds_ && rank_ && cluster_.chance(85)) push.round = Round{1, *rank_, 2};
-    for (const std::string& name : names) push.tables.push_back(some_rows(known(name), true));
+    for (const std::string& name : names)
+      push.tables.emplace_back(some_rows(known(name), true)).step = some_step(known(name));
     return push;
   });
 }
@@ -245,12 +263,22 @@ void TableProgram::alter(const std::string& name, const std::string& options) {
   commit("alter", [&] { return AlterTable{name, options}; });
 }
 
+void TableProgram::adopt(const std::string& name) {
+  Adoption adoption{Optimizer::sgd(1), cluster_.chance(40)};
+  adoption.optimizer.momentum = cluster_.chance(70) ? 1 : 0;
+  commit(adoption.restart ? "restart" : "adoption", [&] { return as_alter(name, adoption); });
+}
+
 // A load that fails leaves its drafts to the lead, which drops them once this process has died.
 void TableProgram::load() {
   PublishDrafts publish;
   for (const std::string& name : std::set{any_name(), any_name()}) {
     const TableInfo table = known(name);
     CreateTable create{table.id != 0 && cluster_.chance(80) ? table.spec : any_spec(name)};
+    if (awaits_optimizer(table) && cluster_.chance(70)) {
+      create.spec.optimizer = Optimizer::sgd(1);
+      create.spec.optimizer.momentum = 1;
+    }
     create.spec.shards.reset();
     create.is_draft = true;
     const TableInfo draft = *commit("draft", [&] { return create; }).table;

@@ -59,6 +59,7 @@ class TableProgram {
   void create();
   void push();
   void alter(const std::string& name, const std::string& options);
+  void adopt(const std::string& name);
   void load();
   void administer();
   void restore(const CheckpointFolder& folder);
@@ -68,6 +69,7 @@ class TableProgram {
   TableSpec any_spec(const std::string& name);
   TableInfo known(const std::string& name);
   TablePart some_rows(const TableInfo& table, bool with_values);
+  StepOptions some_step(const TableInfo& table);
   AssignRows some_assign(const TableInfo& table);
 
   SimulatedCluster& cluster_;
