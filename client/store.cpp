@@ -103,7 +103,7 @@ Identities Store::identities(const std::optional<std::vector<std::string>>& name
   client_->pushes().wait_for_earlier(client_->session().deadline());
   const Description found =
       describe(*client_, {names.value_or(std::vector<std::string>()), !names});
-  Identities all{.is_read_only = found.is_read_only};
+  Identities all{.is_read_only = found.is_read_only, .epoch = found.stamp.epoch};
   for (const TableInfo& table : found.tables) {
     all.tables.push_back(TableIdentity{table.spec.name, table.origin, table.mark, table.provenance,
                                        table.mark == initial_mark(table.spec)});

@@ -17,6 +17,8 @@ void UsageRecord::note_commit(const Change& change, const ChangeReply& reply) {
     // An assign to a draft is no use of the table that has its name.
     const auto used = tables_.find(change.tables().front().table.name);
     if (used != tables_.end()) ++used->second.changes;
+  } else if (const auto* const publish = change.as<PublishDrafts>()) {
+    for (const Publication& each : publish->drafts) ++tables_[each.draft.name].changes;
   } else if (change.kind() == ChangeKind::init_dense || change.kind() == ChangeKind::assign_dense) {
     tables_[""].was_created |= reply.applied && change.kind() == ChangeKind::init_dense;
   } else if (const auto* const create = change.as<CreateTable>()) {

@@ -39,8 +39,8 @@ class Handle:
         self.closed = False
         self.job = Job()
         self.own_lrs: list[_native._OwnLr] = []  # For a new client: see `copy_own_lrs`.
-        # For `_marks`: by table, the client's count of changes at a load, and the loaded mark.
-        self.just_loaded: dict[str, tuple[int, bytes | None]] = {}
+        # For `_marks`: by table, how it stood at a load, and the loaded mark.
+        self.just_loaded: dict[str, tuple[tuple[int, ...], bytes | None]] = {}
         # For `_provenance`: the ids that each live layer reads as zeros, by table.
         self.paddings: weakref.WeakKeyDictionary[object, dict[str, set[int | None]]]
         self.paddings = weakref.WeakKeyDictionary()
@@ -75,6 +75,7 @@ class Handle:
                 "used after a fork or pickling: run `embank serve` and use embank.connect()"
             )
         client = self.source.connect()
+        self.just_loaded = {}  # The new client does not know what the old one has changed since.
         client.adopt_lrs(self.own_lrs)
         return client
 

@@ -54,7 +54,8 @@ def outdated(source: _Source, marks: Mapping[str, bytes]) -> list[str]:
     """The tables onto which a model's state with these marks must not be loaded.
 
     A read-only store is exempt, since its rows are what its user chose to serve. So is a table that
-    a load has brought back, until this client changes it: other workers may have trained on since.
+    a load has brought back, since other workers may have trained on. That ends when this client
+    changes the table, another takes its name, or the store is restored or started again.
     """
     if isinstance(source, Checkpoint) or not marks:
         return []
@@ -62,22 +63,24 @@ def outdated(source: _Source, marks: Mapping[str, bytes]) -> list[str]:
     differing = [table.name for table in found.tables if _as_bytes(table.mark) != marks[table.name]]
     if found.is_read_only or not differing:
         return []
-    changes, loaded = _own_changes(source), source._handle.just_loaded
+    now, loaded = _standings(source, found), source._handle.just_loaded
 
     def was_just_loaded(name: str) -> bool:
-        return loaded.get(name) in [(changes.get(name, 0), mark) for mark in (None, marks[name])]
+        return loaded.get(name) in [(now[name], mark) for mark in (None, marks[name])]
 
     return [name for name in differing if not was_just_loaded(name)]
 
 
 def note_loaded(store: BaseStore, marks: Mapping[str, bytes | None]) -> None:
     """Exempts these tables from `outdated`: for the mark that is given, or with None for any."""
-    changes = _own_changes(store)
-    store._handle.just_loaded |= {name: (changes.get(name, 0), marks[name]) for name in marks}
+    now = _standings(store, _client(store).identities(None))
+    store._handle.just_loaded |= {name: (now[name], marks[name]) for name in now.keys() & marks}
 
 
-def _own_changes(store: BaseStore) -> dict[str, int]:
-    return {table.name: table.changes for table in _client(store).usage().tables}
+def _standings(store: BaseStore, found: _native.Identities) -> dict[str, tuple[int, int, int]]:
+    """For each table, what stays the same while only other clients train it."""
+    changes = {table.name: table.changes for table in _client(store).usage().tables}
+    return {t.name: (found.epoch, t.origin, changes.get(t.name, 0)) for t in found.tables}
 
 
 def _client(source: _Source) -> _native.Client:

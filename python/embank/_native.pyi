@@ -75,6 +75,7 @@ class TableIdentity:
 class Identities:
     tables: list[TableIdentity]
     is_read_only: bool
+    epoch: int
 
 class Usage:
     tables: list[UsedTable]

@@ -29,7 +29,8 @@ void bind_jobs(nanobind::module_& module) {
       .def_ro("is_untouched", &TableIdentity::is_untouched);
   nb::class_<Identities>(module, "Identities")
       .def_ro("tables", &Identities::tables)
-      .def_ro("is_read_only", &Identities::is_read_only);
+      .def_ro("is_read_only", &Identities::is_read_only)
+      .def_ro("epoch", &Identities::epoch);
   nb::class_<Usage>(module, "Usage")
       .def_ro("tables", &Usage::tables)
       .def_ro("has_lost_pushes", &Usage::has_lost_pushes);

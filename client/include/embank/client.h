@@ -345,6 +345,7 @@ struct TableIdentity {
 struct Identities {
   std::vector<TableIdentity> tables;
   bool is_read_only = false;  // The node is a follower, or the client has the read-only token.
+  std::uint64_t epoch = 0;    // It changes when the store is restored or started again.
 };
 
 struct LoadOptions {

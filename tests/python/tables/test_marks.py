@@ -33,6 +33,7 @@ def trained(store):
     table = filled(store, provenance='a "model"\nof größe')
     table.push(IDS, ROWS)
     table.assign(IDS, 2 * ROWS)
+    table.assign([], [], steps=7)
     table.remove(IDS[:3])
     table.alter(dtype="float16")
     exact_table(store, "idle")
@@ -57,6 +58,7 @@ def test_only_a_change_of_its_rows_gives_a_table_a_new_mark(shared_store):
         seen.append(mark(shared_store))
     other.push(IDS, ROWS)
     table.pull(IDS)
+    table.assign([], [], steps=7)
     table.alter(optimizer="adam", combiner="sum", vocabulary_size=99)
     filled(shared_store, rows=5 * ROWS, if_taken="keep")
     shared_store.rename_table("t", "renamed")
@@ -64,6 +66,14 @@ def test_only_a_change_of_its_rows_gives_a_table_a_new_mark(shared_store):
     with pytest.raises(embank.NotFoundError):
         mark(shared_store)
     assert list(identities_of(shared_store, ["t", "other"])) == ["other"]
+
+
+def test_steps_that_let_rows_expire_give_a_new_mark(shared_store):
+    table = shared_store.create_table("t", 2, ttl_steps=3)
+    table.assign(IDS, ROWS)
+    before = mark(shared_store)
+    table.assign([], [], steps=7)
+    assert mark(shared_store) != before
 
 
 def test_tables_that_were_made_alike_have_one_mark_in_any_store(shared_store):
@@ -193,6 +203,28 @@ def test_a_load_exempts_its_tables_until_the_client_changes_them(embedded):
     store.load(saved)
     assert (outdated(store, state), outdated(store, later)) == ([], ["t"])
     table.assign([1], ones(1, 2))
+    assert outdated(store, state) == ["t"]
+
+
+@pytest.mark.parametrize("change", ["restore", "drop", "publish", "rename"])
+def test_a_load_exempts_no_table_that_has_taken_the_place_of_its_own(embedded, change):
+    store = embedded.open()
+    filled(store, rows=2 * ROWS)
+    filled(store, "other", 3 * ROWS)
+    earlier = store.checkpoint()
+    filled(store, if_taken="replace")
+    saved, state = store.checkpoint(), marks_of(store, ["t"])
+    store.load(saved, "t")
+    if change == "restore":
+        store.restore(earlier)
+    elif change == "drop":
+        store.drop_table("t")
+        store.create_table("t", 2)
+    elif change == "publish":
+        publish(store, [(create_draft(store, "t", '{"dim": 2}'), "replace")])
+    else:
+        store.rename_table("t", "old")
+        store.rename_table("other", "t")
     assert outdated(store, state) == ["t"]
 
 
