@@ -8,7 +8,7 @@
 
 #include "base/lent_memory.h"
 #include "core/model/errors.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include "client/session/client_state.h"
 #include "core/kernels/hash.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 #include "storage/checkpoint/log_ahead.h"
 

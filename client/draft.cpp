@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "client/push.h"
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 

@@ -1,7 +1,7 @@
 #include "client/feature_groups.h"
 
+#include "core/cluster/routing.h"
 #include "core/kernels/row_format.h"
-#include "core/model/routing.h"
 
 namespace embank {
 namespace {

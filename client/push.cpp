@@ -2,7 +2,7 @@
 
 #include "base/parallel.h"
 #include "client/gradient_sums.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 namespace {

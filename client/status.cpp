@@ -1,7 +1,7 @@
 // The JSON of Store::status and `embank status --json`.
 #include "client/session/client_state.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 namespace {

@@ -2,9 +2,9 @@
 
 #include "client/push.h"
 #include "client/session/client_state.h"
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "net/tls.h"
 
 namespace embank {

@@ -1,5 +1,5 @@
+#include "core/cluster/routing.h"
 #include "core/model/errors.h"
-#include "core/model/routing.h"
 #include "gpu/gpu.h"
 #include "gpu/kernels/records.h"
 #include "gpu/kernels/sums.h"

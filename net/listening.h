@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "base/rare_warning.h"
-#include "core/model/address.h"
+#include "core/cluster/address.h"
 
 namespace embank {
 

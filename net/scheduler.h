@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "base/thread_pool.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

@@ -4,7 +4,7 @@
 #include <kj/async-unix.h>
 #include <sys/socket.h>
 
-#include "core/model/address.h"
+#include "core/cluster/address.h"
 #include "net/retry.h"
 
 namespace embank {

@@ -5,7 +5,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "core/model/options.h"
+#include "core/specs/options.h"
 
 namespace embank {
 namespace {

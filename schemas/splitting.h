@@ -1,7 +1,7 @@
 // Cuts a call that is too large for one message into several. Nothing is copied.
 #pragma once
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

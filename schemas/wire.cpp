@@ -6,7 +6,7 @@
 
 #include "core/kernels/row_kernels.h"
 #include "core/model/errors.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 
 namespace embank::wire {
 namespace {

@@ -1,7 +1,7 @@
 // Converts between the plain requests of core/ and Cap'n Proto, for both ends of a connection.
 #pragma once
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 #include "schemas/embank.capnp.h"
 #include "schemas/message_buffers.h"
 

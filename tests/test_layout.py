@@ -69,5 +69,5 @@ def test_the_dispatcher_knows_no_transport():
         headers = {resolve(name, source) for name in INCLUDE.findall(source.read_text())} - reached
         reached |= headers
         unread += [ROOT / header for header in headers if (ROOT / header).is_file()]
-    assert "core/model/requests.h" in reached
+    assert "core/requests/requests.h" in reached
     assert not [header for header in reached if re.match(r"kj/|capnp/|boost/|.*\.capnp$", header)]

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "core/model/address.h"
+#include "core/cluster/address.h"
 #include "core/model/errors.h"
 #include "core/model/settings.h"
 

@@ -10,7 +10,7 @@
 #include "actors/caf/waiting_line.h"
 #include "base/cpu.h"
 #include "base/poller.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include "actors/recovery/consent.h"
 
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 
 namespace embank {
 

@@ -3,8 +3,8 @@
 #include <capnp/serialize.h>
 
 #include "core/model/errors.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "schemas/peer.capnp.h"
 
 namespace embank {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "core/model/requests.h"
 #include "core/model/step_history.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

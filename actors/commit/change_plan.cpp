@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -3,10 +3,10 @@
 #include <set>
 
 #include "core/model/errors.h"
-#include "core/model/options.h"
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "core/training/adoption.h"
 
 namespace embank {

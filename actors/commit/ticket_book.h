@@ -4,8 +4,8 @@
 #include <set>
 
 #include "base/checksum.h"
-#include "core/model/requests.h"
-#include "core/model/spec_json.h"
+#include "core/requests/requests.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 

@@ -1,7 +1,7 @@
 #include "actors/durability/checkpoint_controller.h"
 
 #include "base/wall_time.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <optional>
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 #include "storage/fs/file_system.h"
 
 namespace embank {

@@ -4,8 +4,8 @@
 #include <atomic>
 
 #include "actors/rewrite/alter_checks.h"
-#include "core/model/change.h"
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
+#include "core/requests/change.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include "actors/rewrite/shard_rewrite.h"
 #include "actors/shard/loan.h"
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
 
 namespace embank {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "actors/shard/memory_budget.h"
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
 #include "storage/retention/retention.h"
 
 namespace embank {

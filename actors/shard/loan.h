@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "actors/shard/memory_budget.h"
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
 
 namespace embank {
 

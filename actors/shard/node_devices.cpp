@@ -1,7 +1,7 @@
 #include "actors/shard/node_devices.h"
 
 #include "core/model/errors.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "gpu/gpus.h"
 
 namespace embank {

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

@@ -2,8 +2,8 @@
 // no rows: an alter, an imported table's first create_table, or the merge of a draft.
 #pragma once
 
-#include "core/model/change.h"
 #include "core/model/errors.h"
+#include "core/requests/change.h"
 
 namespace embank {
 

@@ -1,6 +1,6 @@
 #include "actors/shard/shard_reads.h"
 
-#include "core/model/reads.h"
+#include "core/requests/reads.h"
 
 namespace embank {
 

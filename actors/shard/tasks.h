@@ -6,8 +6,8 @@
 #include "actors/call.h"
 #include "actors/shard/loan.h"
 #include "actors/shard/snapshot.h"
+#include "core/cluster/routing.h"
 #include "core/kernels/row_format.h"
-#include "core/model/routing.h"
 #include "storage/rows/row_store.h"
 
 namespace embank {

@@ -5,9 +5,9 @@
 #include "client/loading/table_stream.h"
 #include "client/routing/node_calls.h"
 #include "core/kernels/row_format.h"
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "core/training/adoption.h"
 #include "storage/retention/eviction_queue.h"
 

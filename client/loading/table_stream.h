@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/model/change.h"
+#include "core/requests/change.h"
 #include "storage/checkpoint/checkpoint_chain.h"
 #include "storage/rows/id_index.h"
 

@@ -2,8 +2,8 @@
 // sizes that make no sense.
 #pragma once
 
-#include "core/model/requests.h"
-#include "core/model/routing.h"
+#include "core/cluster/routing.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "core/model/change.h"
+#include "core/requests/change.h"
 #include "embank/jobs.h"
 
 namespace embank {

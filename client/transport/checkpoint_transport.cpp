@@ -1,7 +1,7 @@
 #include "base/cpu.h"
 #include "client/transport/transport.h"
 #include "core/model/errors.h"
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 #include "embank/client.h"
 #include "storage/checkpoint/checkpoint_table.h"
 

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "schemas/splitting.h"
 
 namespace embank {

@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "core/model/address.h"
+#include "core/cluster/address.h"
 #include "net/retry.h"
 
 namespace embank {

@@ -3,9 +3,9 @@
 #include <bit>
 #include <cstring>
 
+#include "core/cluster/routing.h"
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
-#include "core/model/routing.h"
 
 namespace embank {
 namespace {

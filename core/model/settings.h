@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
 #include "embank/jobs.h"
 #include "embank/spec.h"
 

@@ -3,9 +3,9 @@
 
 #include <optional>
 
+#include "core/cluster/routing.h"
 #include "core/model/device.h"
 #include "core/model/marks.h"
-#include "core/model/routing.h"
 
 namespace embank {
 

@@ -1,7 +1,7 @@
 #include "core/training/hyperparameters.h"
 
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 

@@ -3,8 +3,8 @@
 #include <set>
 
 #include "core/model/errors.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "node/cli/progress_line.h"
 #include "node/cli/status_report.h"
 #include "storage/checkpoint/checkpoint_folder.h"

@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "core/model/errors.h"
-#include "core/model/options.h"
+#include "core/specs/options.h"
 #include "embank/client.h"
 #include "node/cli/checkpoint_commands.h"
 #include "node/cli/copy_terminal.h"

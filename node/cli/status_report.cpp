@@ -5,7 +5,7 @@
 #include <cctype>
 #include <set>
 
-#include "core/model/options.h"
+#include "core/specs/options.h"
 
 namespace embank {
 namespace {

@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "base/limits.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "node/config/load_steps.h"
 #include "node/config/toml_file.h"
 #include "storage/fs/file_system.h"

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "core/cluster/address.h"
 #include "core/model/access.h"
-#include "core/model/address.h"
 #include "core/model/settings.h"
 #include "embank/spec.h"
 

@@ -1,4 +1,4 @@
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "node/config/config.h"
 #include "node/config/toml_file.h"
 

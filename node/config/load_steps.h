@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/model/errors.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "node/config/config.h"
 
 namespace embank {

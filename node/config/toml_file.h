@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <map>
 
-#include "core/model/options.h"
+#include "core/specs/options.h"
 
 namespace embank {
 

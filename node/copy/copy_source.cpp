@@ -1,7 +1,7 @@
 #include "node/copy/copy_source.h"
 
+#include "core/cluster/address.h"
 #include "core/model/access.h"
-#include "core/model/address.h"
 #include "core/model/errors.h"
 #include "storage/checkpoint/log_ahead.h"
 

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 namespace {

@@ -1,6 +1,6 @@
 #include "node/embedded/local_store.h"
 
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 #include "node/embedded/blocking_call.h"
 
 namespace embank {

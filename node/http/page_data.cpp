@@ -1,7 +1,7 @@
 // The JSON that the status page polls. The names of tables and nodes are always values, never keys.
 #include "core/model/errors.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "node/http/reports.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/cluster/address.h"
 #include "core/model/access.h"
-#include "core/model/address.h"
 #include "node/http/messages.h"
 
 namespace embank {

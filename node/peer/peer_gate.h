@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include "core/cluster/address.h"
 #include "core/model/access.h"
-#include "core/model/address.h"
 
 namespace embank {
 

@@ -2,7 +2,7 @@
 
 #include "base/pages.h"
 #include "core/model/errors.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "schemas/wire.h"
 
 namespace embank {

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "node/rpc/gathered.h"
 
 namespace embank {

@@ -1,7 +1,7 @@
 // A follower's replies from one version: see served_version.h.
 #include "base/parallel.h"
 #include "core/model/errors.h"
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 #include "node/serving/served_version.h"
 
 namespace embank {

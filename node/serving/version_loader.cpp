@@ -2,7 +2,7 @@
 
 #include "actors/recovery/store_state.h"
 #include "actors/recovery/table_layout.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "node/serving/table_update.h"
 #include "storage/fs/damage.h"
 

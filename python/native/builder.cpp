@@ -4,7 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/gil.h"

@@ -10,9 +10,9 @@
 
 #include "actors/caf/engine.h"
 #include "core/model/errors.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "gpu/gpus.h"
 #include "node/embedded/local_store.h"
 #include "python/native/arrays.h"

@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/kernels/row_format.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/gil.h"

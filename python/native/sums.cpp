@@ -4,8 +4,8 @@
 
 #include "client/gradient_sums.h"
 #include "core/kernels/distinct.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 

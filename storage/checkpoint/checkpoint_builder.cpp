@@ -5,7 +5,7 @@
 #include "base/wall_time.h"
 #include "core/kernels/hash.h"
 #include "core/model/errors.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "storage/checkpoint/checkpoint_folder.h"
 
 namespace embank {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/model/checkpoint_requests.h"
+#include "core/requests/checkpoint_requests.h"
 #include "storage/checkpoint/keep_rule.h"
 
 namespace embank {

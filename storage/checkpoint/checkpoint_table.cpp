@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "core/cluster/routing.h"
 #include "core/model/errors.h"
-#include "core/model/routing.h"
 #include "storage/rows/row_store.h"
 
 namespace embank {

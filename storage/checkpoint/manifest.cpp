@@ -3,8 +3,8 @@
 #include <set>
 
 #include "core/kernels/hash.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "storage/fs/damage.h"
 
 namespace embank {

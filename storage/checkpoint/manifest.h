@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/model/history.h"
-#include "core/model/reads.h"
 #include "core/model/step_history.h"
+#include "core/requests/reads.h"
 #include "storage/checkpoint/tensor_file.h"
 
 namespace embank {

@@ -4,7 +4,7 @@
 
 #include "base/assert.h"
 #include "base/running_checksum.h"
-#include "core/model/options.h"
+#include "core/specs/options.h"
 #include "storage/fs/damage.h"
 
 namespace embank {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/kernels/update_rule.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

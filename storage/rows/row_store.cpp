@@ -1,7 +1,7 @@
 #include "storage/rows/row_store.h"
 
 #include "core/model/errors.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 

@@ -8,8 +8,8 @@
 #include "base/lent_memory.h"
 #include "core/kernels/matrix_kernels.h"
 #include "core/kernels/row_kernels.h"
-#include "core/model/requests.h"
 #include "core/model/row_index.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

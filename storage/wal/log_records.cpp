@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "core/model/errors.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 #include "storage/wal/coding.h"
 
 namespace embank {

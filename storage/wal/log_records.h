@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/checksum.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

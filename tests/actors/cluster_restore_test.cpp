@@ -2,7 +2,7 @@
 #include <doctest/doctest.h>
 
 #include "client/routing/by_node.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/actors/simulated_cluster.h"
 
 namespace embank::testing {

@@ -1,7 +1,7 @@
 // Whole clusters under lost, repeated and delayed messages, and crashes between any two events.
 #include <doctest/doctest.h>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "storage/checkpoint/checkpoint_table.h"
 #include "tests/actors/simulated_client.h"
 #include "tests/actors/simulated_operator.h"

@@ -1,7 +1,7 @@
 // The classes of the commit path, each with only what it depends on. Their actors never run: the
 // test reads their mailboxes, and gives the answers itself.
 #include "actors/commit/commit_pipeline.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"
 #include "tests/support/queued_node.h"

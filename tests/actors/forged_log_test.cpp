@@ -1,6 +1,6 @@
 // Logs whose records match their checksums, and that no store wrote.
 #include "actors/recovery/recovery.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 #include "tests/support/commit_record.h"
 #include "tests/support/memory_files.h"

@@ -7,7 +7,7 @@
 
 #include "actors/cluster/replication_buffer.h"
 #include "actors/shard/shard.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 namespace {

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "actors/shard/shard.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "storage/retention/retention.h"
 
 namespace embank {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "actors/shard/shard_set.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "tests/support/checks.h"
 #if defined(EMBANK_ON_EMULATED_GPU)
 #include "gpu/gpus.h"

@@ -1,6 +1,6 @@
 #include "actors/commit/sequencer.h"
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

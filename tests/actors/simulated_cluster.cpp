@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 
 namespace embank::testing {
 

@@ -2,7 +2,7 @@
 // order.
 #include <random>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 #include "tests/support/queued_node.h"
 

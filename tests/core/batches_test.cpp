@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <map>
 
+#include "core/cluster/routing.h"
 #include "core/kernels/distinct.h"
 #include "core/kernels/hash.h"
-#include "core/model/routing.h"
 #include "tests/support/checks.h"
 
 namespace embank {

@@ -8,7 +8,7 @@
 #include "core/kernels/id_kernels.h"
 #include "core/kernels/matrix_kernels.h"
 #include "core/kernels/row_kernels.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "core/model/address.h"
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
+#include "core/cluster/address.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
 #include "tests/support/checks.h"
 
 namespace embank {

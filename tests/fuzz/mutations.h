@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/model/options.h"
+#include "core/specs/options.h"
 #include "tests/fuzz/target.h"
 
 namespace embank::fuzz {

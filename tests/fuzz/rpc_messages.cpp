@@ -4,7 +4,7 @@
 #include <capnp/rpc.capnp.h>
 #include <capnp/serialize.h>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "net/message_stream.h"
 #include "schemas/wire.h"
 #include "tests/fuzz/mutations.h"

@@ -1,6 +1,6 @@
 #include "tests/fuzz/workloads.h"
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 
 namespace embank::fuzz {
 namespace {

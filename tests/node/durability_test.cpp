@@ -4,7 +4,7 @@
 #include <set>
 #include <thread>
 
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "node/embedded/local_store.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"

@@ -1,5 +1,5 @@
 // Files of a checkpoint that match their checksums, and that no store wrote.
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 #include "storage/checkpoint/manifest.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"

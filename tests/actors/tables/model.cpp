@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "core/model/spec_changes.h"
-#include "core/model/spec_json.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_changes.h"
+#include "core/specs/spec_json.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank::testing {
 namespace {

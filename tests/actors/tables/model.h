@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 #include "core/training/adoption.h"
 
 namespace embank::testing {

@@ -2,8 +2,8 @@
 
 #include <doctest/doctest.h>
 
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "core/training/adoption.h"
 
 namespace embank::testing {

@@ -1,4 +1,4 @@
-#include "core/model/address.h"
+#include "core/cluster/address.h"
 
 #include <arpa/inet.h>
 

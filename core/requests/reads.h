@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 

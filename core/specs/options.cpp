@@ -1,4 +1,4 @@
-#include "core/model/options.h"
+#include "core/specs/options.h"
 
 #include <charconv>
 

@@ -1,4 +1,4 @@
-#include "core/model/reads.h"
+#include "core/requests/reads.h"
 
 #include "core/model/errors.h"
 

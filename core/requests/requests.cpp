@@ -1,9 +1,9 @@
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 #include "core/kernels/matrix_kernels.h"
 #include "core/kernels/row_format.h"
 #include "core/model/errors.h"
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 
 namespace embank {
 

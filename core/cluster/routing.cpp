@@ -1,4 +1,4 @@
-#include "core/model/routing.h"
+#include "core/cluster/routing.h"
 
 #include <algorithm>
 #include <array>

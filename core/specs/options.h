@@ -7,7 +7,7 @@
 #include <chrono>
 
 #include "base/text.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 namespace embank {
 

@@ -1,10 +1,10 @@
-#include "core/model/change.h"
+#include "core/requests/change.h"
 
 #include <utility>
 
 #include "core/model/errors.h"
 #include "core/model/marks.h"
-#include "core/model/requests.h"
+#include "core/requests/requests.h"
 
 namespace embank {
 namespace {

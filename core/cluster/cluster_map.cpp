@@ -1,4 +1,4 @@
-#include "core/model/cluster_map.h"
+#include "core/cluster/cluster_map.h"
 
 #include "base/checksum.h"
 #include "core/model/errors.h"

@@ -1,8 +1,8 @@
-#include "core/model/spec_changes.h"
+#include "core/specs/spec_changes.h"
 
 #include "core/kernels/row_format.h"
-#include "core/model/options.h"
-#include "core/model/spec_json.h"
+#include "core/specs/options.h"
+#include "core/specs/spec_json.h"
 #include "core/training/adoption.h"
 
 namespace embank {

@@ -1,4 +1,4 @@
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 
 #include <algorithm>
 #include <charconv>

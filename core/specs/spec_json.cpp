@@ -1,8 +1,8 @@
-#include "core/model/spec_json.h"
+#include "core/specs/spec_json.h"
 
 #include "core/kernels/row_format.h"
 #include "core/model/errors.h"
-#include "core/model/options.h"
+#include "core/specs/options.h"
 
 namespace embank {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "core/model/change.h"
+#include "core/requests/change.h"
 
 namespace embank {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/model/routing.h"
+#include "core/cluster/routing.h"
 
 namespace embank {
 

@@ -9,7 +9,7 @@
 
 #include "core/model/errors.h"
 #include "core/model/settings.h"
-#include "core/model/spec_rules.h"
+#include "core/specs/spec_rules.h"
 #include "embank/spec.h"
 
 namespace embank {

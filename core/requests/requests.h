@@ -6,10 +6,10 @@
 #include <memory>
 #include <optional>
 
-#include "core/model/author.h"
-#include "core/model/change.h"
-#include "core/model/checkpoint_requests.h"
 #include "core/model/settings.h"
+#include "core/requests/author.h"
+#include "core/requests/change.h"
+#include "core/requests/checkpoint_requests.h"
 #include "embank/data.h"
 #include "embank/error.h"
 #include "embank/spec.h"
