@@ -22,6 +22,7 @@ from embank._layer_tables import Source
 from embank._marks import outdated
 from embank._pretrained.matrix import Pretrained
 from embank._pretrained.moments import STANDARD_NORMAL, are_alike
+from embank._pretrained.objection import Objection
 from embank._pretrained.readers import (
     Reader,
     Variable,
@@ -107,13 +108,13 @@ def note_objections(store: Store, source: Pretrained, origin: Origin | None, mod
     is_next_run = table.steps and _has_trained_here(store, source.name)
     if not (is_other_stage or is_next_run) or source.is_held_by(table):
         return
-    resume = "To go on from a checkpoint, load it after convert"
-    if is_other_stage:
-        cause = "its rows are from another point of the training than this model's weights"
-        source.against_reading = f"{clash(source, model, cause)}. {resume}"
-    else:
-        cause = "an earlier model of this program has trained it, as in a sweep or over folds"
-        source.against_training = f"{clash(source, model, cause)}. {resume}"
+    cause = (
+        "its rows are from another point of the training than this model's weights"
+        if is_other_stage
+        else "an earlier model of this program has trained it, as in a sweep or over folds"
+    )
+    error = f"{clash(source, model, cause)}. To go on from a checkpoint, load it after convert"
+    source.objection = Objection(store, source.name, error, allows_reading=not is_other_stage)
 
 
 def forget_replaced_readers(store: Source, source: Pretrained, model: Model) -> None:

@@ -13,6 +13,7 @@ from embank._drafts import Draft
 from embank._initializers import Initializer
 from embank._layer_tables import Source, open_table
 from embank._pretrained.moments import are_related, moments_of
+from embank._pretrained.objection import Objection
 from embank._spec import TableSpec, dtype_name, spec_json
 from embank._table import Table
 
@@ -58,8 +59,7 @@ class Pretrained:
         self.is_dense_import = False  # Whether `matrix` is now an imported dense parameter.
         self.earlier_readers: list[Any] = []  # Live layers that it may turn out to clash with.
         # Why the model may not read the table's rows, or not train them, until it loads a state.
-        self.against_reading: str | None = None
-        self.against_training: str | None = None
+        self.objection: Objection | None = None
         self._rows_per_part = max(PART_BYTES // (4 * self.dim + 8), 1)
         dtype = dtype_name(matrix.dtype)
         stored = dtype if dtype in _TOO_LARGE else "float32"

@@ -139,6 +139,22 @@ def test_a_restart_finds_its_rows_and_another_model_does_not(embedded):
         assert "b/embedding" in convert(other, store, prefix="b/").layers[0].table.name
 
 
+def test_a_second_fold_does_not_train_on_from_the_rows_of_the_first(store):
+    def step(model):
+        train(model, keras.optimizers.SGD(0.5), *DATA)
+
+    model = convert(towers(), store)
+    step(model)
+    weights, outputs = model.get_weights(), model(IDS)
+    model = convert(towers(), store)
+    assert_close(model.users.get_weights()[0], store.table("users").pull(range(ROWS)))
+    with embank.keras.unwrap_errors(), pytest.raises(embank.ConflictError, match="over folds"):
+        step(model)
+    model.set_weights(weights)
+    assert_close(model(IDS), outputs)
+    step(model)
+
+
 @pytest.mark.parametrize("optimizer", [pytest.param("sgd", marks=pytest.mark.long), "adam"])
 def test_a_subclassed_model_is_converted_again_when_it_is_loaded(store, tmp_path, optimizer):
     model, path = convert(towers(), store), tmp_path / "m.keras"

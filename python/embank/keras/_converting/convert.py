@@ -13,6 +13,7 @@ from embank.keras._converting.obstacles import has_own, obstacle, outside_use
 from embank.keras._converting.paths import layout_of, paths_of
 from embank.keras._converting.swapping import swap
 from embank.keras._layers.embedding import Embedding, table_options
+from embank.keras._weights.anchor import anchors_of
 
 ROOT_NAME = "embedding"  # A model that is itself one layer has no path.
 
@@ -70,6 +71,7 @@ def convert(
     ]
     swap(swaps)
     for layer, source in zip(layers.values(), sources.values(), strict=True):
+        anchors_of(layer)[0].rows.buffer.copy.objection = source.objection
         note_reader(store, source, layer, model, variable)
     return model
 

@@ -141,6 +141,7 @@ def _push(steps: list[_Step], optimizer: Any, dense_rate: Tensor) -> list[Tensor
         bases: dict[str, int] = {}
         for buffer, gradient in zip(buffers, gradients, strict=True):
             if (taken := buffer.take(gradient)).pairs:
+                buffer.copy.check_no_objection()
                 name = buffer.table.name
                 updates.setdefault(name, []).extend(clip_rows(optimizer, taken))
                 if taken.version is not None:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import embank
 from embank._arrays import Owner
+from embank._pretrained.objection import Objection
 
 
 class _Family:
@@ -28,6 +29,7 @@ class Copy:
 
     def __init__(self, table: embank.Table) -> None:
         self.key = uuid.uuid4().hex
+        self.objection: Objection | None = None  # That of `convert`, until it gets weights.
         self._table = table
         self._family = _Family()
         self._is_copy = False
@@ -40,6 +42,7 @@ class Copy:
         original = _by_key.get(key)
         if original is not None and original._table.store is self._table.store:
             self._family, self._seen = original._family, original._seen
+            self.objection = original.objection
         elif key:
             self._family = _orphans.setdefault((id(self._table.store), key), self._family)
             self.catch_up()
@@ -60,9 +63,16 @@ class Copy:
                 other._seen = -1
 
     def catch_up(self) -> None:
-        self._seen = self._family.changes
+        self._seen, self.objection = self._family.changes, None
+
+    def check_no_objection(self) -> None:
+        if self.objection is not None:
+            self.objection.raise_unless_lapsed()
+            self.objection = None
 
     def check(self) -> None:
+        if self.objection is not None and not self.objection.allows_reading:
+            self.check_no_objection()
         if self._seen != self._family.changes:
             raise Owner(self._table.name).error(
                 "this model shares the table with a clone, a copy or a loaded model, which has "

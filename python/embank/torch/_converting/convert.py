@@ -171,8 +171,8 @@ def _counterparts(
     handle = counterparts[0].handles[source.name]
     note_replaced(handle, weight)
     carry_over(weight, handle)
-    if error := source.against_reading or source.against_training:
-        handle.rows_view.await_state(error, may_read=not source.against_reading)
+    if source.objection is not None:
+        handle.rows_view.await_state(source.objection)
     for earlier in source.earlier_readers:
         if isinstance(earlier, TableLayer) and source.name in earlier.handles:
             set_apart(earlier.handles[source.name].rows_view, handle.rows_view)

@@ -14,6 +14,7 @@ import torch
 import embank
 from embank._layer_tables import Source
 from embank._marks import marks_of, outdated
+from embank._pretrained.objection import Objection
 from embank.torch._inputs import table_error
 from embank.torch._ranks.group import is_embedded
 from embank.torch._state.mark_tensors import NO_MARK, as_mark, as_tensor
@@ -48,8 +49,7 @@ class RowsView:
         self.side = _ORIGINALS
         self.stale_at: bytes | None = None  # The mark of its rows, once another side changes them.
         self.has_rival = False  # Whether `convert` has put two models on its table.
-        # Why its model must load a state first, and the mark of the rows that this is about.
-        self.objection: tuple[str, bytes] | None = None
+        self.objection: Objection | None = None
         self.lent: list[torch.Tensor] = []  # Its entries in the latest `state_dict`s.
         if id(source) not in _VIEWS:
             weakref.finalize(source, _VIEWS.pop, id(source))
@@ -61,10 +61,10 @@ class RowsView:
         view.objection = self.objection
         return view
 
-    def await_state(self, error: str, *, may_read: bool) -> None:
+    def await_state(self, objection: Objection) -> None:
         """Refuses its use until a state is loaded, or something else replaces the rows."""
-        self.objection = error, marks_of(self.source, [self.table])[self.table]
-        if not may_read:
+        self.objection = objection
+        if not objection.allows_reading:
             self.stale_at = NO_MARK
 
     def accept_rows(self) -> None:
@@ -74,9 +74,7 @@ class RowsView:
 
     def check_no_objection(self) -> None:
         if self.objection is not None:
-            error, mark = self.objection
-            if marks_of(self.source, [self.table])[self.table] == mark:
-                raise embank.ConflictError(error)
+            self.objection.raise_unless_lapsed()
             self.accept_rows()
 
     def check(self) -> None:
