@@ -79,8 +79,18 @@ Table Store::create_table_from_json(const std::string& name, const std::string& 
   const TableInfo& table = *reply.table;
   client_->tables().learn(table, {reply.stamp.epoch, reply.version}, generation);
   if (wanted.spec.imported) return {client_, name};  // Its lr and initializer are only guesses.
-  if (const std::optional<double> lr = stated_lr(wanted))
-    client_->tables().set_lr(table, lr != table.spec.optimizer.lr ? lr : std::nullopt, generation);
+  if (const std::optional<double> lr = stated_lr(wanted)) {
+    const auto set_own_lr = [&](const TableInfo& of) {
+      client_->tables().set_lr(of, lr != of.spec.optimizer.lr ? lr : std::nullopt, generation);
+    };
+    // This call may have replaced the default optimizer, which a rollback would bring back.
+    if (table.id != table.origin && table.spec.optimizer.kind == Optimizer().kind) {
+      TableInfo before = table;
+      before.spec.optimizer = {};
+      set_own_lr(before);
+    }
+    set_own_lr(table);
+  }
   if (warnings != nullptr) *warnings = kept_differences(table.spec, wanted);
   return {client_, name};
 }
