@@ -19,6 +19,12 @@ def push(store, round_, gradients=None, wait=True, dense=None):
     return store._push({"t": (IDS, gradients)}, dense, None, None, wait, round=round_)
 
 
+def assert_must_wait(client, gradients, **round_):
+    """By a stock client, since ours would try again until its deadline."""
+    message = client.refused("push", "busy", tables=[part(IDS, gradients)], round=round_)
+    assert "that wait for" in message
+
+
 def wait_until_waiting(store, count):
     eventually(lambda: store.status()["waiting_pushes"] == count)
 
@@ -101,7 +107,7 @@ def test_rounds_replay_to_the_same_bits(served, connect, pool):
 
 @pytest.mark.parametrize("nodes", [1, pytest.param(3, marks=pytest.mark.long)])
 def test_an_open_round_fills_beyond_the_memory_limit_while_other_jobs_wait(
-    serve, new_cluster, connect, pool, nodes
+    serve, new_cluster, connect, dial, pool, nodes
 ):
     config = settings(limits={"max_bytes_in_flight": "1MiB"})
     node = serve(config) if nodes == 1 else new_cluster(nodes, config)
@@ -111,12 +117,15 @@ def test_an_open_round_fills_beyond_the_memory_limit_while_other_jobs_wait(
     large = ones(len(IDS), dim)
     waiting = [pool.submit(push, stores[rank], (JOB, rank, 4), large) for rank in range(3)]
     wait_until_waiting(stores[3], 3)
-    with pytest.raises(embank.UnavailableError, match="that wait for"):
-        push(connect(node, timeout=0.5), (OTHER_JOB, 0, 2), large)
+    if nodes == 1:
+        assert_must_wait(dial(node), large, job=OTHER_JOB, rank=0, size=2)
+    else:  # A node that relays a stock client's push would try again too.
+        with pytest.raises(embank.UnavailableError, match="that wait for"):
+            push(connect(node, timeout=2), (OTHER_JOB, 0, 2), large)
     assert {push(stores[3], (JOB, 3, 4), large), *(each.result() for each in waiting)} == {2}
 
 
-def test_jobs_that_open_their_rounds_with_little_do_not_all_pass_the_limit(serve, connect):
+def test_jobs_that_open_their_rounds_with_little_do_not_all_pass_the_limit(serve, connect, dial):
     node = serve(settings(limits={"max_bytes_in_flight": "1MiB"}))
     store, dim, jobs = connect(node), 4096, range(1, 6)
     exact_table(store, dim=dim)
@@ -129,8 +138,7 @@ def test_jobs_that_open_their_rounds_with_little_do_not_all_pass_the_limit(serve
             pool.submit(push, store, (job, 1, 3), large)
         wait_until_waiting(store, 2 * len(jobs) - 1)
         try:
-            with pytest.raises(embank.UnavailableError, match="that wait for their rounds"):
-                push(connect(node, timeout=0.5), (jobs[-1], 1, 3), large)
+            assert_must_wait(dial(node), large, job=jobs[-1], rank=1, size=3)
         finally:
             store.drop_table("t")  # Ends the pushes that wait.
 
