@@ -101,6 +101,11 @@ def unattended_tables(activity: Iterable[_native.TableActivity]) -> dict[str, in
     return {t.name: t.pushed_at for t in activity if t.pushed_at and not t.is_in_training}
 
 
+def pushed_tables(client: _native.Client) -> set[str]:
+    """Those that this client has pushed to."""
+    return {table.name for table in client.usage().tables if table.was_pushed_to}
+
+
 def describe_tables(names: Iterable[str]) -> str:
     texts = [f"table {name!r}" if name else "the dense parameters" for name in sorted(names)]
     return ", ".join(texts[:8]) + (f" and {len(texts) - 8} more" if len(texts) > 8 else "")

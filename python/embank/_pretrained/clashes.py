@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from embank._checkpoint import Checkpoint
+from embank._job import pushed_tables
 from embank._layer_tables import Source
 from embank._marks import outdated
 from embank._pretrained.matrix import Pretrained
@@ -98,23 +99,35 @@ def check_same_start(
         raise clash(source, model, cause)
 
 
-def note_objections(store: Store, source: Pretrained, origin: Origin | None, model: Model) -> None:
-    """For a table that a model is to keep, and that it would use wrongly unless it resumes."""
-    if not model.name or not outdated(store, {source.name: b""}):
-        return  # Rows that any state would load onto are the user's own choice.
+def note_objections(store: Store, origins: dict[Pretrained, Origin | None], model: Model) -> None:
+    """For the tables that a model is to keep, and that it would use wrongly unless it resumes."""
+    if not model.name:
+        return
+    # Rows that any state would load onto are the user's own choice.
+    suspects = set(outdated(store, {source.name: b"" for source in origins}))
+    pushed = pushed_tables(store._handle.client())
+    for source, origin in origins.items():
+        if source.name in suspects:
+            was_trained_here = source.name in pushed and was_converted_onto(store, source.name)
+            source.objection = _objection(store, source, origin, model, was_trained_here)
+
+
+def _objection(
+    store: Store, source: Pretrained, origin: Origin | None, model: Model, was_trained_here: bool
+) -> Objection | None:
     table = store.table(source.name)
     has_other_weights = origin is not None and origin.model and origin.checksum != source.checksum
     is_other_stage = has_other_weights and source.is_related_to(table)
-    is_next_run = table.steps and _has_trained_here(store, source.name)
+    is_next_run = table.steps and was_trained_here
     if not (is_other_stage or is_next_run) or source.is_held_by(table):
-        return
+        return None
     cause = (
         "its rows are from another point of the training than this model's weights"
         if is_other_stage
         else "an earlier model of this program has trained it, as in a sweep or over folds"
     )
     error = f"{clash(source, model, cause)}. To go on from a checkpoint, load it after convert"
-    source.objection = Objection(store, source.name, error, allows_reading=not is_other_stage)
+    return Objection(store, source.name, error, allows_reading=not is_other_stage)
 
 
 def forget_replaced_readers(store: Source, source: Pretrained, model: Model) -> None:
@@ -130,12 +143,6 @@ def clash(source: Pretrained, model: Model, cause: str, *, can_reuse: bool = Tru
         f"table {source.name!r} exists, and {cause}. For a table with this model's own weights, "
         f"{own}, or remove that one with store.drop_table{reuse}"
     )
-
-
-def _has_trained_here(store: Store, table: str) -> bool:
-    if not was_converted_onto(store, table):
-        return False
-    return any(t.name == table and t.was_pushed_to for t in store._handle.client().usage().tables)
 
 
 def _has_live_rival(store: Source, source: Pretrained, origin: Origin | None, model: Model) -> bool:

@@ -40,7 +40,7 @@ def copy_tables(
         Turns(store, [source.name for source in sources], empty).wait_for_first_rank()
         found, empty = _survey(store, sources, reuse)
     kept = [each for each in sources if each.name in found and each.name not in empty]
-    origins = {each.name: found[each.name].origin for each in kept}
+    origins = {each: found[each.name].origin for each in kept}
     new = [each for each in sources if each not in kept]
     for source in new:
         if source.name in empty:
@@ -62,9 +62,9 @@ def copy_tables(
         found = provenances_of(store, [source.name for source in new])
         for source in () if reuse else new:
             clashes.check_same_model(store, source, found[source.name].origin, model)
+    if isinstance(store, Store) and not reuse:
+        clashes.note_objections(store, origins, model)
     for source in kept:
-        if isinstance(store, Store) and not reuse:
-            clashes.note_objections(store, source, origins[source.name], model)
         clashes.forget_replaced_readers(store, source, model)
 
 

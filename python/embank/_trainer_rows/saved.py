@@ -15,7 +15,7 @@ import numpy as np
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo, checkpoints_in
 from embank._drafts import create_draft, publish
-from embank._job import describe_tables, settled_activity
+from embank._job import describe_tables, pushed_tables, settled_activity
 from embank._marks import marks_of, note_loaded
 from embank._stated_options import alter_again
 from embank._store import Store
@@ -161,7 +161,7 @@ def _differs(table: Table, mark: bytes, note: dict[str, Any]) -> bool:
 
 def _check_no_other_job(store: Store, notes: _Notes) -> None:
     client = store._handle.client()
-    others = notes.keys() - {each.name for each in client.usage().tables if each.was_pushed_to}
+    others = notes.keys() - pushed_tables(client)
     pushed_to = [each for each in settled_activity(client, others) if each.pushed_at]
     if live := [each.name for each in pushed_to if each.is_in_training]:
         raise ConflictError(

@@ -1,9 +1,8 @@
 """Lets a layer derive from its counterpart in `torch.nn`, since programs pick modules by type."""
 
-import sys
-
 import torch
 
+from embank.torch._ranks.group import is_asked_by_ddp
 from embank.torch._state.callers import check_not_publishing_mark
 
 
@@ -18,8 +17,7 @@ class LikeTorch(torch.nn.Module):
     @property
     def sparse(self) -> bool:
         """It changes nothing, but DDP must not expect a sparse gradient for the handle."""
-        is_ddp = sys._getframe(1).f_globals.get("__name__") == "torch.nn.parallel.distributed"
-        return not is_ddp and bool(vars(self).get("sparse"))
+        return not is_asked_by_ddp() and bool(vars(self).get("sparse"))
 
     @sparse.setter
     def sparse(self, value: bool) -> None:

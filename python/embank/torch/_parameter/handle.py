@@ -26,7 +26,7 @@ from embank.torch._parameter.dispatch import (
 from embank.torch._parameter.gradient import Entry, Gradient
 from embank.torch._parameter.matrix import MatrixRows, WeightView, call_on_matrices
 from embank.torch._parameter.row_gradient import RowGradient, assign_gradient
-from embank.torch._ranks.group import world_size
+from embank.torch._ranks.group import is_asked_by_ddp, world_size
 from embank.torch._state.copies import RowsView
 
 # These compute with `numel()`. Others count or allocate by it, and a table takes no memory here.
@@ -84,9 +84,7 @@ class TableHandle(HandleBase, MatrixRows):
 
         DDP would move such steps after its all-reduce, but the ranks' pushes need none.
         """
-        if self.training.in_backward is None or (
-            sys._getframe(1).f_globals.get("__name__") == "torch.nn.parallel.distributed"
-        ):
+        if self.training.in_backward is None or is_asked_by_ddp():
             raise AttributeError("_in_backward_optimizers")
         return self.training.in_backward
 

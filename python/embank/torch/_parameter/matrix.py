@@ -52,12 +52,11 @@ class MatrixRows(Rows):
         kwargs = kwargs or {}
         is_constructor = func in _CONSTRUCTOR_VIEWS or func in _CONSTRUCTOR_COPIES
         # A call that has been through `__torch_function__` is meant for the empty tensor.
-        if is_constructor and torch._C._is_torch_function_enabled():
-            own: Rows = args[0]
-            if own.handle.vocabulary_size is not None and func in _CONSTRUCTOR_VIEWS:
+        is_direct = is_constructor and torch._C._is_torch_function_enabled()
+        if is_direct and (own := args[0]).handle.vocabulary_size is not None:
+            if func in _CONSTRUCTOR_VIEWS:
                 return WeightView.of(own.handle, own.span)
-            if own.handle.vocabulary_size is not None:
-                return func(_pull(own, trains=False).tensor, *args[1:], **kwargs)
+            return func(_pull(own, trains=False).tensor, *args[1:], **kwargs)
         with torch._C._DisableTorchDispatch():
             return as_plain_tensors(func, args, kwargs)
 

@@ -3,6 +3,7 @@
 import torch
 
 import embank
+from embank._job import pushed_tables
 from embank.torch._inputs import table_error
 from embank.torch._parameter.base import HandleBase
 from embank.torch._ranks.group import is_embedded, world_size
@@ -54,10 +55,8 @@ def _table_to_overwrite(handle: HandleBase) -> embank.Table:
 
 def is_trained_by_job(store: embank.Store, table: str) -> bool:
     """Whether this client has pushed to the table, or has resumed from a save that had."""
-    if store._handle.job.loaded.get(table):
-        return True
-    used = store._handle.client().usage().tables
-    return any(each.name == table and each.was_pushed_to for each in used)
+    own = store._handle
+    return bool(own.job.loaded.get(table)) or table in pushed_tables(own.client())
 
 
 def use_as_matrix(handle: HandleBase) -> None:

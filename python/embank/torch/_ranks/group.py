@@ -40,6 +40,11 @@ def ranks_of_running_ddp() -> int | None:
     return None if ddp is None else int(ddp.process_group.size())
 
 
+def is_asked_by_ddp() -> bool:
+    """For a property: whether it is `DistributedDataParallel` that reads it."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch.nn.parallel.distributed"
+
+
 def refuse_sharding(table: str) -> None:
     """Raises if it is FSDP that asks for the values of this table's parameter."""
     frame: FrameType | None = sys._getframe(1) if _has_group() else None

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import embank
-from embank._job import as_force, describe_tables, unattended_tables
+from embank._job import as_force, describe_tables, pushed_tables, unattended_tables
 from embank._marks import note_loaded
 from embank._trainer_rows.keeper import RowKeeper
 from embank._trainer_rows.saved import SavedRows, by_store
@@ -120,7 +120,7 @@ def _check_no_leftover(handles: list[TableHandle]) -> None:
     trained = tables_of(each for each in handles if each.requires_grad)
     for store, tables in by_store(trained).items():
         job, client = store._handle.job, store._handle.client()
-        own = {each.name for each in client.usage().tables if each.was_pushed_to}
+        own = pushed_tables(client)
         fresh = {each.name for each in tables.values()}.difference(own, job.matched, job.loaded)
         if left := fresh & unattended_tables(client.activity()).keys():
             raise embank.ConflictError(

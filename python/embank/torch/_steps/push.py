@@ -11,7 +11,6 @@ from embank.torch._lookups import for_store
 from embank.torch._parameter.gradient import Entry, Gradient, scale_all
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._prefetch import prefetches_of
-from embank.torch._ranks.group import world_size
 from embank.torch._ranks.rounds import round_of
 from embank.torch._state.copies import before_change
 
@@ -53,14 +52,13 @@ def push_step(
     updates: dict[str, Any] = {}
     versions: dict[str, int] = {}
     pushed: list[Gradient] = []
-    ranks = world_size()
     for name, handles in tables.items():
         if not (gradients := gradients_of(handles)):
             continue  # As in torch, a table without a gradient takes no step.
         pushed += gradients
         if loss_scale is not None:
             scale_all((part for each in gradients for part in each.tensors()), 1 / loss_scale)
-        factor = factors.get(name, 1) / (ranks if handles[0].training.average else 1)
+        factor = factors.get(name, 1) / handles[0].ranks_to_average()
         updates[name] = [
             (
                 each.lookup.feature(),
