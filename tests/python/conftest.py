@@ -127,6 +127,13 @@ def store(new_store):
 
 
 @pytest.fixture
+def embedded_store():
+    """A store in this process, for tests that would be no different on a node."""
+    with embank.open() as store:
+        yield store
+
+
+@pytest.fixture
 def embedded(tmp_path, config_file):
     """An empty data directory, which `embedded.open(config="")` opens in this process."""
     directory = EmbeddedDirectory(tmp_path / "embedded", config_file)

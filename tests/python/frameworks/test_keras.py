@@ -21,9 +21,8 @@ RAGGED = tf.ragged.constant([[3, 1, 3, 7], [], [5]], tf.int64)
 
 
 @pytest.fixture
-def store():
-    with embank.open() as store:
-        yield store
+def store(embedded_store):
+    return embedded_store
 
 
 @pytest.fixture

@@ -29,9 +29,8 @@ long = pytest.mark.long
 
 
 @pytest.fixture
-def store():
-    with embank.open() as store:
-        yield store
+def store(embedded_store):
+    return embedded_store
 
 
 @pytest.fixture

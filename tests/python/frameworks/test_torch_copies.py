@@ -27,12 +27,6 @@ def step(*models):
     optimizer.step()
 
 
-@pytest.fixture
-def own_store():
-    with embank.open() as store:
-        yield store
-
-
 @pytest.mark.parametrize("trained", [0, 1])
 def test_whichever_side_trains_on_leaves_the_others_stale(shared_store, trained):
     sides = [build(shared_store, vocabulary_size=4)]
@@ -54,10 +48,10 @@ def test_whichever_side_trains_on_leaves_the_others_stale(shared_store, trained)
     assert torch.equal(sides[0](IDS), model(IDS))
 
 
-def test_layers_that_mean_to_share_rows_are_no_copies(own_store):
-    model, frozen = build(own_store), build(own_store, "frozen")
+def test_layers_that_mean_to_share_rows_are_no_copies(embedded_store):
+    model, frozen = build(embedded_store), build(embedded_store, "frozen")
     frozen[0].requires_grad_(False)
-    twin, shallow, best = build(own_store), copy.copy(model), copy.deepcopy(frozen)
+    twin, shallow, best = build(embedded_store), copy.copy(model), copy.deepcopy(frozen)
     before = best(IDS)
     step(model, frozen)
     assert torch.equal(shallow(IDS), model(IDS))
@@ -66,8 +60,8 @@ def test_layers_that_mean_to_share_rows_are_no_copies(own_store):
     step(*copy.deepcopy([model, twin]))
 
 
-def test_clones_cannot_both_train(own_store):
-    model = build(own_store)
+def test_clones_cannot_both_train(embedded_store):
+    model = build(embedded_store)
     clones, before = [copy.deepcopy(model), copy.deepcopy(model)], model(IDS)
     with pytest.raises(embank.Error, match="cannot both be trained"):
         step(*clones)
@@ -80,8 +74,8 @@ def test_clones_cannot_both_train(own_store):
 
 
 @pytest.mark.parametrize("options", [{}, {"vocabulary_size": 4}])
-def test_an_averaged_model_is_refused(own_store, options):
-    model = build(own_store, **options)
+def test_an_averaged_model_is_refused(embedded_store, options):
+    model = build(embedded_store, **options)
     averaged = torch.optim.swa_utils.AveragedModel(model)
     step(model)
     trained = model(IDS)
@@ -91,8 +85,8 @@ def test_an_averaged_model_is_refused(own_store, options):
     assert torch.equal(model(IDS), trained)
 
 
-def test_an_edit_of_a_copy_does_not_reach_the_original(own_store):
-    model = build(own_store, vocabulary_size=4)
+def test_an_edit_of_a_copy_does_not_reach_the_original(embedded_store):
+    model = build(embedded_store, vocabulary_size=4)
     clone, before = copy.deepcopy(model), model(IDS)
     with pytest.raises(embank.Error, match="cannot be edited"):
         clone[0].weight.data.zero_()
@@ -117,8 +111,8 @@ def test_a_load_takes_the_rows_from_one_copy_and_gives_them_to_another(embedded)
         latest(IDS)
 
 
-def test_a_model_on_an_embedded_store_is_not_pickled(own_store):
-    model = build(own_store)
+def test_a_model_on_an_embedded_store_is_not_pickled(embedded_store):
+    model = build(embedded_store)
     with pytest.raises(embank.Error, match=r"embedded store.*embank\.torch\.save"):
         torch.save(model, io.BytesIO())
     with pytest.raises(pickle.PicklingError):

@@ -43,12 +43,6 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.fixture
-def own_store():
-    with embank.open() as store:
-        yield store
-
-
 @pytest.mark.parametrize("options", [{}, {"vocabulary_size": 4}])
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_loads_until_the_rows_change(shared_store, options, assign):
@@ -70,12 +64,12 @@ def test_a_state_loads_until_the_rows_change(shared_store, options, assign):
     assert torch.equal(model.first.weight, state["first.weight"])
 
 
-def test_a_new_store_takes_only_a_state_of_rows_that_it_has(own_store):
+def test_a_new_store_takes_only_a_state_of_rows_that_it_has(embedded_store):
     def build(store):
         frozen = Embedding.from_pretrained(store, "frozen", torch.arange(8.0).view(4, 2))
         return nn.ModuleList([Model(store), frozen])
 
-    model = build(own_store)
+    model = build(embedded_store)
     untrained = model.state_dict()
     step(model[0], torch.optim.SGD(model.parameters(), lr=1))
     with embank.open() as other:
@@ -92,8 +86,8 @@ def test_a_new_store_takes_only_a_state_of_rows_that_it_has(own_store):
         lambda state: safetensors.torch.load(safetensors.torch.save(state)),
     ],
 )
-def test_a_mark_is_a_plain_tensor(own_store, carry):
-    model, optimizer = trainer(own_store)
+def test_a_mark_is_a_plain_tensor(embedded_store, carry):
+    model, optimizer = trainer(embedded_store)
     state = carry(model.state_dict())
     model.load_state_dict(state)
     step(model, optimizer)
@@ -101,8 +95,8 @@ def test_a_mark_is_a_plain_tensor(own_store, carry):
         model.load_state_dict(state)
 
 
-def test_a_spoilt_mark_is_refused_and_a_missing_one_is_not(own_store):
-    model = Model(own_store, vocabulary_size=7)
+def test_a_spoilt_mark_is_refused_and_a_missing_one_is_not(embedded_store):
+    model = Model(embedded_store, vocabulary_size=7)
     state = model.state_dict()
     with pytest.raises(embank.Error, match="neither a matrix nor the mark"):
         model.load_state_dict({key: value.half() for key, value in state.items()})
@@ -114,8 +108,8 @@ def test_a_spoilt_mark_is_refused_and_a_missing_one_is_not(own_store):
     assert model.load_state_dict(state, strict=False).missing_keys == ["first.bias"]
 
 
-def test_safetensors_loads_as_strictly_as_it_is_told(own_store, tmp_path):
-    model, optimizer = trainer(own_store)
+def test_safetensors_loads_as_strictly_as_it_is_told(embedded_store, tmp_path):
+    model, optimizer = trainer(embedded_store)
     safetensors.torch.save_model(model, tmp_path / "model")
     step(model, optimizer)
     with pytest.raises(embank.Error, match=OTHER_ROWS):
@@ -123,11 +117,11 @@ def test_safetensors_loads_as_strictly_as_it_is_told(own_store, tmp_path):
     safetensors.torch.load_model(model, tmp_path / "model", strict=False)
 
 
-def test_an_average_of_states_loads_only_if_the_rows_were_the_same(own_store):
+def test_an_average_of_states_loads_only_if_the_rows_were_the_same(embedded_store):
     def average(*states):
         return {key: 0.3 * states[0][key] + 0.7 * states[1][key] for key in states[0]}
 
-    model, optimizer = trainer(own_store)
+    model, optimizer = trainer(embedded_store)
     first = copy.deepcopy(model.state_dict())
     assert all(value.is_floating_point() for value in first.values())
     model.load_state_dict(average(first, model.state_dict()))
@@ -136,13 +130,13 @@ def test_an_average_of_states_loads_only_if_the_rows_were_the_same(own_store):
         model.load_state_dict(average(first, model.state_dict()))
 
 
-def test_a_state_that_is_copied_in_place_is_checked_too(own_store):
+def test_a_state_that_is_copied_in_place_is_checked_too(embedded_store):
     def copy_in():
         for key, value in state.items():
             model.state_dict()[key].copy_(value)
         return model(IDS)
 
-    model, optimizer = trainer(own_store)
+    model, optimizer = trainer(embedded_store)
     state, before = copy.deepcopy(model.state_dict()), model(IDS)
     assert torch.equal(copy_in(), before)
     step(model, optimizer)
@@ -154,8 +148,8 @@ def test_a_state_that_is_copied_in_place_is_checked_too(own_store):
     step(model, optimizer)
 
 
-def test_the_state_of_a_plain_copy_brings_the_rows_back(own_store):
-    model, optimizer = trainer(own_store, vocabulary_size=4, padding_idx=1)
+def test_the_state_of_a_plain_copy_brings_the_rows_back(embedded_store):
+    model, optimizer = trainer(embedded_store, vocabulary_size=4, padding_idx=1)
     step(model, optimizer)
     best, expected = embank.torch.to_torch(model).state_dict(), model(IDS)
     step(model, optimizer)
@@ -163,26 +157,26 @@ def test_the_state_of_a_plain_copy_brings_the_rows_back(own_store):
     assert torch.equal(model(IDS), expected)
 
 
-def test_the_dense_weights_can_be_saved_after_the_store_is_closed(own_store):
+def test_the_dense_weights_can_be_saved_after_the_store_is_closed(embedded_store):
     with embank.open() as store:
         model, optimizer = trainer(store)
         step(model, optimizer)
-    state, again = model.state_dict(), Model(own_store)
+    state, again = model.state_dict(), Model(embedded_store)
     with pytest.raises(embank.Error, match=OTHER_ROWS):
         again.load_state_dict(state)
     again.load_state_dict(state, strict=False)
     assert torch.equal(again.first.weight, model.first.weight)
 
 
-def test_a_copy_of_the_parameters_does_not_pass_for_the_rows(own_store):
-    model = Model(own_store)
+def test_a_copy_of_the_parameters_does_not_pass_for_the_rows(embedded_store):
+    model = Model(embedded_store)
     model.load_state_dict(dict(model.named_parameters()))
     with pytest.raises(embank.Error, match="size mismatch"):
         model.load_state_dict({k: v.detach().clone() for k, v in model.named_parameters()})
 
 
-def test_marks_are_checked_through_wrappers_and_renaming_hooks(own_store):
-    model, optimizer = trainer(own_store)
+def test_marks_are_checked_through_wrappers_and_renaming_hooks(embedded_store):
+    model, optimizer = trainer(embedded_store)
     wrapper = nn.DataParallel(torch.compile(model, backend="eager"))
     wrapped, renamed = wrapper.state_dict(), {"old": model.state_dict()["table.weight"]}
     wrapper.load_state_dict(wrapped)
@@ -197,17 +191,17 @@ def test_marks_are_checked_through_wrappers_and_renaming_hooks(own_store):
     model.load_state_dict(renamed, strict=False)
 
 
-def test_a_collection_and_a_tied_head_have_marks(own_store):
-    tables = EmbeddingCollection(own_store, {"t": {"dim": 2}, "u": {"dim": 2}})
+def test_a_collection_and_a_tied_head_have_marks(embedded_store):
+    tables = EmbeddingCollection(embedded_store, {"t": {"dim": 2}, "u": {"dim": 2}})
     tied = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4))
     tied[1].weight = tied[0].weight
-    tied = convert(tied, own_store)
+    tied = convert(tied, embedded_store)
     states = tables.state_dict(), tied.state_dict()
     assert torch.equal(states[1]["0.weight"], states[1]["1.weight"])
     tables.load_state_dict(states[0])
     tied.load_state_dict(states[1], assign=True)
     assert tied[1].weight is tied[0].weight
-    own_store.table("t").assign([1], [[1, 1]])
+    embedded_store.table("t").assign([1], [[1, 1]])
     step(tied, torch.optim.SGD(tied.parameters(), lr=1))
     with pytest.raises(embank.Error, match=OTHER_ROWS):
         tables.load_state_dict(states[0])
@@ -252,16 +246,20 @@ def test_a_restore_brings_the_rows_back_and_a_checkpoint_takes_any_state(embedde
     model.load_state_dict(state)
 
 
-def test_an_optimizers_state_goes_with_the_slots(own_store):
-    model, optimizer = trainer(own_store)
+def test_an_optimizers_state_goes_with_the_slots(embedded_store):
+    model, optimizer = trainer(embedded_store)
     first = through_a_file(optimizer.state_dict())
     model.table.table.assign([3], [[1, 1]])
     optimizer.load_state_dict(first)
     step(model, optimizer)
     state = through_a_file(optimizer.state_dict())
-    trainer(own_store)[1].load_state_dict(state)
+    trainer(embedded_store)[1].load_state_dict(state)
     step(model, optimizer)
-    for target, saved in (optimizer, first), (optimizer, state), (trainer(own_store)[1], state):
+    for target, saved in (
+        (optimizer, first),
+        (optimizer, state),
+        (trainer(embedded_store)[1], state),
+    ):
         with pytest.raises(embank.Error, match=OTHER_ROWS + ".*'embank_marks'"):
             target.load_state_dict(saved)
     del state["embank_marks"]

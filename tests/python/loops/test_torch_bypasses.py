@@ -15,12 +15,6 @@ ALL = torch.arange(ROWS)
 
 
 @pytest.fixture
-def embedded_store():
-    with embank.open() as store:
-        yield store
-
-
-@pytest.fixture
 def layers(embedded_store):
     plain = nn.Embedding(ROWS, DIM)
     return convert(copy.deepcopy(plain), embedded_store), plain

@@ -263,12 +263,6 @@ def the_storage_is_replaced(model):
     model.items.weight.data.set_(torch.ones(ROWS, DIM))
 
 
-@pytest.fixture
-def embedded_store():
-    with embank.open() as store:
-        yield store
-
-
 @pytest.mark.parametrize("idiom", AS_ON_TORCH)
 def test_it_is_as_on_torch(embedded_store, idiom):
     results = []

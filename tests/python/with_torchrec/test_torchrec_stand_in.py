@@ -54,9 +54,8 @@ def torchrec(monkeypatch):
 
 
 @pytest.fixture
-def store():
-    with embank.open() as store:
-        yield store
+def store(embedded_store):
+    return embedded_store
 
 
 @pytest.mark.parametrize("exclude", [(), "embedding_bags.one"])

@@ -115,9 +115,8 @@ def pulls(store):
 
 
 @pytest.fixture
-def local():
-    with embank.open() as store:
-        yield store
+def local(embedded_store):
+    return embedded_store
 
 
 @pytest.fixture
