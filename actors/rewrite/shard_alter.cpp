@@ -1,5 +1,7 @@
 #include "actors/rewrite/shard_alter.h"
 
+#include <utility>
+
 namespace embank {
 namespace {
 

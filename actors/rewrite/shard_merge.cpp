@@ -1,5 +1,7 @@
 #include "actors/rewrite/shard_merge.h"
 
+#include <utility>
+
 #include "core/model/errors.h"
 
 namespace embank {
