@@ -6,8 +6,11 @@ rows = users.pull(ids)
 users.push(ids, grads)
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from embank import _native
-from embank._batches import Bags, DenseParameters, Pulled, Rows, hash_ids
+from embank._batches import Bags, DenseParameters, Pulled, Rows
 from embank._checkpoint import Checkpoint
 from embank._checkpoint_info import CheckpointInfo
 from embank._initializers import (
@@ -24,6 +27,7 @@ from embank._sources import connect, open
 from embank._spec import TableSpec
 from embank._store import Store
 from embank._table import Table
+from embank._texts import hash_ids
 from embank.errors import (
     ConflictError,
     CorruptCheckpointError,
@@ -37,7 +41,22 @@ from embank.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from embank.formats import export_checkpoint, import_checkpoint
+
+if TYPE_CHECKING:
+    from embank import formats as formats
+    from embank.formats import export_checkpoint, import_checkpoint
+else:
+
+    def __getattr__(name: str) -> object:
+        """The formats are imported at their first use, since few programs need them."""
+        if name not in ("formats", "export_checkpoint", "import_checkpoint"):
+            raise AttributeError(f"module 'embank' has no attribute {name!r}")
+        formats = importlib.import_module("embank.formats")
+        return formats if name == "formats" else getattr(formats, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, "formats"})
+
 
 __version__: str = _native.version
 

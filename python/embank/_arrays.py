@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
 from embank import _native
@@ -123,6 +122,11 @@ def as_cuda_tensor(value: ArrayLike, owner: Owner, what: str) -> "torch.Tensor":
         raise owner.error(f"{what} cannot be read through DLPack: {error}") from None
 
 
+def has_masked(value: ArrayLike) -> bool:
+    """The first test spares most programs the import of numpy.ma."""
+    return hasattr(value, "recordmask") and bool(np.ma.getmask(value).any())
+
+
 def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
     if not hasattr(value, "detach") and on_gpu(value):
         value = as_cuda_tensor(value, owner, what)
@@ -131,7 +135,7 @@ def _as_array(value: ArrayLike, owner: Owner, what: str) -> NDArray[Any]:
             value = (value.float() if value.is_floating_point() else value).numpy(force=True)
         if isinstance(value, bytearray):
             raise TypeError("raw bytes have no dtype: use numpy.frombuffer")
-        if isinstance(value, MaskedArray) and value.mask.any():
+        if has_masked(value):
             raise ValueError("some elements are masked")
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

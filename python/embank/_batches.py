@@ -1,14 +1,12 @@
 """What goes into and comes out of pulls and pushes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from embank import _native
 from embank._arrays import ArrayLike, Floats, Ids, Owner, as_floats, as_ids, on_gpu
-from embank.errors import InvalidArgumentError
 
 _Value = TypeVar("_Value")
 
@@ -113,16 +111,3 @@ def check_bags(
         raise owner.error("bad offsets: there must be one more than there are bags")
     if not (combiner is None or (isinstance(combiner, str) and combiner.isascii())):
         raise owner.error(f"combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}")
-
-
-def hash_ids(strings: str | bytes | Iterable[Any]) -> Ids:
-    """Stable int64 ids for texts, in the same shape: XXH3-64 of their UTF-8 bytes."""
-    array_like = isinstance(strings, str | bytes) or hasattr(strings, "__array__")
-    listed = list(strings) if isinstance(strings, Iterable) and not array_like else strings
-    texts = np.array(listed, dtype=object)
-    encoded = []
-    for text in texts.flat:
-        if not isinstance(text, str | bytes):
-            raise InvalidArgumentError(f"hash_ids takes str or bytes, not {text!r}")
-        encoded.append(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
-    return _native.hash_ids(encoded).reshape(texts.shape)

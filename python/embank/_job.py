@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from embank import _native
+from embank._texts import hash_ids
 from embank.errors import ConflictError, InvalidArgumentError
 
 # The node's record of a host's silence may be half a second old.
@@ -145,4 +146,4 @@ def _group_id(size: int) -> int:
 def id_of_launch(*facts: int) -> int:
     """A hash of these facts and of what a launcher tells all the ranks that it starts."""
     launch = [os.environ.get(key) for key in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
-    return int(_native.hash_ids([json.dumps([*facts, *launch]).encode()])[0]) % 2**64
+    return int(hash_ids(json.dumps([*facts, *launch]))) % 2**64

@@ -43,6 +43,12 @@ void bind_builder(nanobind::module_& module);
 // Adds `sum_by_id`.
 void bind_sums(nanobind::module_& module);
 
+// Adds the loops of `hash_ids`.
+void bind_texts(nanobind::module_& module);
+
+// Adds `scan_parts`, through which exports read.
+void bind_exports(nanobind::module_& module);
+
 // Adds `copy` and `is_url`.
 void bind_copy(nanobind::module_& module);
 

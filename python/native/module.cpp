@@ -48,13 +48,6 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-nb::object hash_ids(const std::vector<nb::bytes>& texts) {
-  const auto ids = Array<Id>::uninitialized(texts.size());
-  for (std::size_t i = 0; i < texts.size(); ++i)
-    ids[i] = hash_id({texts[i].c_str(), texts[i].size()});
-  return to_numpy(ids, {ids.size()});
-}
-
 // The width of each of the optimizer's slots, by name and in the order of storage.
 nb::dict slot_widths(std::string_view optimizer_json, std::uint64_t dim) {
   const Optimizer optimizer = parse_optimizer(optimizer_json);
@@ -77,8 +70,9 @@ NB_MODULE(_native, module) {
   python::bind_builder(module);
   python::bind_copy(module);
   python::bind_sums(module);
+  python::bind_texts(module);
+  python::bind_exports(module);
   module.attr("version") = EMBANK_VERSION;
-  module.def("hash_ids", python::hash_ids);
   module.def("slot_widths", python::slot_widths);
   module.def("complete_optimizer",
              [](std::string_view text) { return to_text(parse_optimizer(text)); });

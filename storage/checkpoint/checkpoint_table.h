@@ -27,6 +27,12 @@ class CheckpointTable {
   // until it is 0 again.
   Rows scan(std::uint32_t shard, std::uint64_t& cursor);
 
+  // For a reader of the whole table: each row is in one of the chunks, and a chunk may be empty.
+  // With Parts::ids, the result's dim is 0.
+  enum class Parts : std::uint8_t { ids, rows, rows_and_slots };
+  std::size_t chunk_count();
+  Rows read_chunk(std::size_t number, Parts parts);
+
  private:
   // Rows are numbered consecutively across all chunks of the chain.
   struct Chunk {
@@ -38,9 +44,10 @@ class CheckpointTable {
 
   void open();
   void index_first_link();
-  RowIndex find(Id id) const;
-  // False if a later checkpoint changed or removed it.
-  bool is_current(const Chunk& chunk, std::size_t row, Id id) const;
+  std::vector<RowIndex> find(std::span<const Id> ids) const;
+  // The chunk's rows that no later checkpoint changed or removed, and that `keeps` by their ids.
+  template <class Keeps>
+  Rows current_rows(const Chunk& chunk, Parts parts, Keeps keeps) const;
 
   const CheckpointChain& chain_;
   const StoredTable& table_;

@@ -11,6 +11,7 @@ Array: TypeAlias = NDArray[Any]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ROW_DTYPES = ("float32", "float16", "bfloat16")
+EXACT = ("float32", "float64")  # These hold any float32.
 STRING = "string"  # TensorFlow's strings, held as an array of bytes objects.
 
 _STORAGE_DTYPES = {"bfloat16": "uint16", STRING: "object"}
@@ -51,7 +52,7 @@ def from_float32(values: Floats, dtype: str) -> Array:
 
 def fits(values: Floats, dtype: str) -> bool:
     """Whether `dtype` holds these values exactly."""
-    if dtype in ("float32", "float64"):
+    if dtype in EXACT:
         return True
     return np.array_equal(to_float32(from_float32(values, dtype), dtype), values, equal_nan=True)
 

@@ -1,13 +1,10 @@
-"""The forms that ids may take, and ids for strings."""
-
-import os
+"""The forms that ids may take."""
 
 import numpy as np
 import pytest
 
 import embank
 from checks import INT64_MAX, INT64_MIN, assert_same_bits, exact_table, floats, ones, scanned_ids
-from support import run_python
 
 GRID = np.arange(24).reshape(4, 6)
 FORMS = {
@@ -105,27 +102,3 @@ def test_a_list_may_mix_both_sides_of_2_to_the_63(shared_store):
     assert sorted(scanned_ids(table)) == [INT64_MIN + 1, -1, 2**53 + 1]
     assert table.pull([mixed[:2], mixed[2:]]).tolist() == [[[-2], [-2]], [[-1], [-1]]]
     assert shared_store.pull({"t": embank.Bags(mixed, [0, 4])})["t"].tolist() == [[-6]]
-
-
-def test_hash_ids_tells_strings_apart():
-    strings = [f"user{i}" for i in range(50_000)] + ["", " ", "a", "A", "a\0", "a\0b", "映画"]
-    ids = embank.hash_ids(strings)
-    assert (ids.dtype, ids.shape) == (np.int64, (len(strings),))
-    assert len(np.unique(ids)) == len(strings)
-    bits = np.unpackbits(ids.view(np.uint8)).reshape(-1, 64)
-    np.testing.assert_allclose(bits.mean(axis=0), 0.5, atol=0.02)
-
-
-def test_hash_ids_depends_on_the_text_alone():
-    strings = ["alice", "a much longer name", "映画"]
-    ids = embank.hash_ids(strings).tolist()
-    assert embank.hash_ids(strings[::-1]).tolist() == ids[::-1]
-    assert embank.hash_ids(np.array(strings)).tolist() == ids
-    assert embank.hash_ids(np.array(strings, object)).tolist() == ids
-    script = f"import embank; print(embank.hash_ids({strings!a}).tolist())"
-    assert run_python(script, env=os.environ | {"PYTHONHASHSEED": "1"}) == str(ids)
-
-
-def test_hash_ids_of_nothing():
-    ids = embank.hash_ids([])
-    assert (ids.dtype, ids.shape) == (np.int64, (0,))

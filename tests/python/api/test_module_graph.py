@@ -3,7 +3,7 @@
 import ast
 import graphlib
 
-from support import ROOT
+from support import ROOT, run_python
 
 SOURCES = ROOT / "python"
 
@@ -29,3 +29,14 @@ def test_no_modules_import_each_other():
     graph = {name: set(imports_of(path, modules)) for name, path in modules.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())  # Raises if there is a cycle.
     assert order.index("embank._table") < order.index("embank._store") < order.index("embank")
+
+
+def test_the_formats_are_imported_at_their_first_use():
+    script = """
+        import sys, embank
+        assert "embank.formats" not in sys.modules and "export_checkpoint" in dir(embank)
+        assert not hasattr(embank, "export")
+        from embank import *
+        print(export_checkpoint is embank.formats.export_checkpoint)
+    """
+    assert run_python(script) == "True"

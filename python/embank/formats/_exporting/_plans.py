@@ -1,5 +1,6 @@
 """Decides which tensors a table becomes in a format, and fills them."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -115,14 +116,17 @@ class TablePlan:
 
     def pages(self) -> Iterator[Page]:
         """The stored rows that are exported, in no order."""
+        return itertools.chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[Page]]:
+        """The same pages, a few MiB at a time."""
         dropped = 0
-        for page in self.table.pages(self._model.advance):
+        for batch in self.table.batches(self.values, self._model.advance):
             if self.ids is None and (self.table.low < 0 or self.table.high >= self.height):
-                inside = (page.ids >= 0) & (page.ids < self.height)
-                dropped += len(page) - int(inside.sum())
-                slots = {slot: values[inside] for slot, values in page.slots.items()}
-                page = Rows(page.ids[inside], page.rows[inside], slots)
-            yield page.ids, self._encoded(page)
+                dropped += sum(map(len, batch))
+                batch = [_below(self.height, page) for page in batch]
+                dropped -= sum(map(len, batch))
+            yield [(page.ids, self._encoded(page)) for page in batch]
         if dropped:
             self._model.report.warn(
                 f"table {self.name!r}: {dropped:,} ids outside [0, {self.height}) are left out"
@@ -134,10 +138,11 @@ class TablePlan:
         in_order = [targets[part.key] for part in self.parts]
         if self.ids is not None:
             dtype = storage(self.ids.dtype)
-            append(([ids.astype(dtype), *arrays] for ids, arrays in self.pages()), in_order)
+            pages = ([ids.astype(dtype, copy=False), *arrays] for ids, arrays in self.pages())
+            append(pages, in_order)
             return
         with self.table.initial_rows(self.height) as initial:
-            scatter(self.pages(), in_order, lambda ids: self._encoded(initial(ids)), scratch)
+            scatter(self.batches(), in_order, lambda ids: self._encoded(initial(ids)), scratch)
 
     def write_raw(self, scratch: Path) -> dict[str, FileTensor]:
         """Writes scratch files of raw numbers, for a library that takes rows only in order."""
@@ -175,6 +180,12 @@ class TablePlan:
             Item("table", self.name, self.rows.dtype, self.rows.shape, remark),
             *(Item("slot", slot, part.dtype, part.shape, f"as {part.key}") for slot, part in slots),
         ]
+
+
+def _below(height: int, page: Rows) -> Rows:
+    inside = (page.ids >= 0) & (page.ids < height)
+    slots = {slot: values[inside] for slot, values in page.slots.items()}
+    return Rows(page.ids[inside], page.rows[inside], slots)
 
 
 def _matrix_height(

@@ -14,9 +14,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from embank import _native
 from embank._arrays import Ids
 from embank.formats._dtypes import Array, storage
-from embank.formats._tensors import FileTensor, bytes_of, grouped, rows_per_block
+from embank.formats._exporting._ahead import made_ahead
+from embank.formats._exporting._staging import start_writeback
+from embank.formats._tensors import FileTensor, bytes_of, rows_per_block
 
 Page: TypeAlias = tuple[Ids, list[Array]]
 """Ids, and their rows for each target."""
@@ -31,13 +34,19 @@ class Target:
         self._ends = list(itertools.accumulate(chunk.height for chunk in chunks))
         self.height = self._ends[-1]
 
-    def write(self, start: int, rows: Array) -> None:
-        self._transfer(start, np.ascontiguousarray(rows), os.pwritev)
+    def write(self, start: int, rows: Array, *, for_good: bool = True) -> None:
+        """Rows that are written `for_good` set out for the disk at once."""
+        self._transfer(start, np.ascontiguousarray(rows), _write_out if for_good else os.pwritev)
 
     def read(self, start: int, count: int) -> Array:
-        rows = np.empty((count, self.chunks[0].width), storage(self.chunks[0].dtype))
+        rows = self.empty(count)
         self._transfer(start, rows, os.preadv)
         return rows
+
+    def empty(self, count: int) -> Array:
+        """Room for rows, in memory that is used again: a new page costs more than filling it."""
+        room = _native.pooled_bytes(count * self.row_bytes)
+        return room.view(storage(self.chunks[0].dtype)).reshape(count, self.chunks[0].width)
 
     def _transfer(self, start: int, rows: Array, move: Callable[..., int]) -> None:
         while rows.size:
@@ -57,6 +66,12 @@ class Target:
             start += len(own)
 
 
+def _write_out(descriptor: int, buffers: list[memoryview], position: int) -> int:
+    written = os.pwritev(descriptor, buffers, position)
+    start_writeback(descriptor, position, position + written)
+    return written
+
+
 def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
     start = 0
     for arrays in pages:
@@ -67,7 +82,7 @@ def append(pages: Iterable[list[Array]], targets: Sequence[Target]) -> None:
 
 
 def scatter(
-    pages: Iterable[Page],
+    batches: Iterable[list[Page]],
     targets: Sequence[Target],
     filler: Callable[[Ids], list[Array]],
     scratch: Path,
@@ -75,28 +90,58 @@ def scatter(
     """Row i gets the id i. The ids are distinct and below the height; `filler` has the others."""
     height = targets[0].height
     band = rows_per_block(8 + sum(target.row_bytes for target in targets))
-    filled = [0 for _ in range(0, height, band)]
+    starts = range(0, height, band)
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
         arrivals = Target(FileTensor(file.name, "int64", [height], 0))
-        for ids, arrays in pages:
-            for index, own in grouped(ids // band, len(filled), [ids, *arrays]):
-                for target, rows in zip([arrivals, *targets], own, strict=True):
-                    target.write(index * band + filled[index], rows)
-                filled[index] += len(own[0])
-        for index, count in enumerate(filled):
-            start, size = index * band, min(band, height - index * band)
+        filled = np.zeros(len(starts), np.int64)
+        for batch in batches:
+            counts, arrays = _by_band(batch, band, len(starts), targets)
+            ends = np.cumsum(counts)
+            for index in np.flatnonzero(counts).tolist():
+                own = slice(ends[index] - counts[index], ends[index])
+                for target, rows in zip([arrivals, *targets], arrays, strict=True):
+                    target.write(starts[index] + int(filled[index]), rows[own], for_good=False)
+            filled += counts
+
+        def in_order(start: int, count: int) -> list[Array]:
+            size = min(band, height - start)
             assert count <= size, "an id came twice, or is not below the height"
             positions = arrivals.read(start, count).reshape(-1) - start
-            if count == size and (positions[1:] > positions[:-1]).all():
-                continue
-            # For each position, the index of its row among the stored rows and then the filler.
-            picks = np.full(size, -1)
-            picks[positions] = np.arange(count)
-            gaps = np.flatnonzero(picks < 0)
-            picks[gaps] = np.arange(count, size)
-            fillings = filler(start + gaps) if len(gaps) else []
-            for number, target in enumerate(targets):
-                rows = target.read(start, count)
-                if fillings:
-                    rows = np.concatenate([rows, fillings[number]])
-                target.write(start, rows.take(picks, axis=0))
+            is_gap = np.ones(size, bool)
+            is_gap[positions] = False
+            gaps = np.flatnonzero(is_gap)
+            bands = [target.empty(size) for target in targets]
+            for target, rows in zip(targets, bands, strict=True):
+                _place(target.read(start, count), positions, rows)
+            if len(gaps):
+                for filling, rows in zip(filler(start + gaps), bands, strict=True):
+                    _place(filling, gaps, rows)
+            return bands
+
+        sorted_bands = made_ahead(map(in_order, starts, filled.tolist()))
+        for bands, start in zip(sorted_bands, starts, strict=True):
+            for target, rows in zip(targets, bands, strict=True):
+                target.write(start, rows)
+
+
+def _by_band(
+    batch: list[Page], band: int, count: int, targets: Sequence[Target]
+) -> tuple[Ids, list[Array]]:
+    """How many rows each band gets, and the ids and each target's rows, grouped by band."""
+    ids = np.concatenate([ids for ids, _ in batch])
+    bands = ids // band
+    order = np.argsort(bands.astype(np.min_scalar_type(count)), kind="stable")  # A radix sort.
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    grouped = [target.empty(len(ids)) for target in targets]
+    for page_ids, arrays in batch:
+        own, places = places[: len(page_ids)], places[len(page_ids) :]
+        for rows, out in zip(arrays, grouped, strict=True):
+            _place(rows, own, out)
+    return np.bincount(bands, minlength=count), [ids[order], *grouped]
+
+
+def _place(rows: Array, places: Array, out: Array) -> None:
+    """`out[places] = rows`. numpy is quicker at that if it sees a row as one element."""
+    row = np.dtype((np.void, out.shape[1] * out.itemsize))
+    out.view(row).reshape(-1)[places] = np.ascontiguousarray(rows).view(row).reshape(-1)

@@ -10,6 +10,9 @@ from pathlib import Path
 from embank.errors import InvalidArgumentError, OutOfCapacityError
 from embank.formats._files import files_below
 
+_WRITEBACK_BYTES = 4 << 20
+_WRITEBACKS_IN_FLIGHT = 8
+
 
 def require_free(path: Path) -> None:
     """Raises if `path` exists. An empty file or folder counts as free, as mktemp makes those."""
@@ -69,6 +72,19 @@ def staged_folder(path: Path, suffix: str) -> Iterator[Path]:
         with staged_in(path.parent) as stage:
             (stage / path.name).mkdir()
             yield stage / path.name
+
+
+def start_writeback(descriptor: int, start: int, end: int) -> None:
+    """Tells that a file which is written in order has grown from `start` to `end`.
+
+    The disk then works meanwhile, and not only in the last fsync. Pages that it has taken leave
+    the cache, so that an export uses the same few again, and pushes nothing else out.
+    """
+    if start // _WRITEBACK_BYTES != (whole := end // _WRITEBACK_BYTES):
+        first = max(start // _WRITEBACK_BYTES - _WRITEBACKS_IN_FLIGHT, 0)
+        span = (first * _WRITEBACK_BYTES, (whole - first) * _WRITEBACK_BYTES)
+        with contextlib.suppress(OSError):  # It is only advice.
+            os.posix_fadvise(descriptor, *span, os.POSIX_FADV_DONTNEED)
 
 
 def _publish(stage: Path, folder: Path) -> None:

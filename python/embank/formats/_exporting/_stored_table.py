@@ -1,15 +1,17 @@
 """A table of a checkpoint, as an export reads it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
-from embank import _sources
+from embank import _native, _sources
 from embank._arrays import Floats, Ids
 from embank._batches import Rows
 from embank._checkpoint import Checkpoint
-from embank.formats._dtypes import fits
+from embank.formats._dtypes import EXACT, fits
+from embank.formats._exporting._ahead import made_ahead
 from embank.formats._report import Advance
 from embank.formats._slots import slot_widths
 from embank.formats._tensors import BLOCK_BYTES
@@ -37,29 +39,41 @@ class StoredTable:
 
     def survey(self, dtypes: Mapping[str, str], advance: Advance) -> None:
         """Also finds which of the rows and slots are `inexact` in the `dtypes` given for them."""
-        for page in self.pages(advance):
+        doubtful = {part: dtype for part, dtype in dtypes.items() if dtype not in EXACT}
+        for page in itertools.chain.from_iterable(self.batches(doubtful, advance)):
             low, high = int(page.ids.min()), int(page.ids.max())
             self.low = min(self.low, low) if self.count else low
             self.high = max(self.high, high) if self.count else high
             self.count += len(page)
             for part, values in parts_of(page).items():
-                if part in dtypes and part not in self.inexact and not fits(values, dtypes[part]):
+                if part in doubtful and not fits(values, doubtful[part]):
                     self.inexact.add(part)
+                    del doubtful[part]
 
-    def pages(self, advance: Advance) -> Iterator[Rows]:
-        """Yields pages that are not empty. Each scan opens its own view, to free its memory."""
-        with Checkpoint(self._checkpoint) as view:
-            waiting: list[Rows] = []
-            count = 0
-            for page in filter(len, view.table(self.name).scan()):
-                waiting.append(_with_zeros(page, self._stored_zeros))
-                count += len(page)
-                advance(len(page) * self.row_bytes)
-                if count * (8 + self.row_bytes) >= 2 * BLOCK_BYTES:
-                    merged, waiting, count = _merged(waiting), [], 0
-                    yield merged
-            if waiting:
-                yield _merged(waiting)
+    def batches(self, parts: Collection[str], advance: Advance) -> Iterator[list[Rows]]:
+        """Yields pages that are not empty, a few MiB at a time, while it reads the next.
+
+        Their rows and slots may be left unread if `parts` does not name them.
+        """
+        wanted = _native.Parts.rows if parts else _native.Parts.ids
+        if set(parts) - {ROWS}:
+            wanted = _native.Parts.rows_and_slots
+        for batch in made_ahead(self._batches(wanted)):
+            advance(sum(map(len, batch)) * self.row_bytes)
+            yield batch
+
+    def _batches(self, parts: _native.Parts) -> Iterator[list[Rows]]:
+        scanner = _native.scan_parts(self._checkpoint._open(), self.name, parts)
+        batch: list[Rows] = []
+        size = 0
+        for found in iter(scanner.next, None):
+            batch.append(page := _with_zeros(Rows(*found), self._stored_zeros))
+            size += sum(array.nbytes for array in (page.ids, *parts_of(page).values()))
+            if size >= 2 * BLOCK_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
 
     @contextlib.contextmanager
     def initial_rows(self, height: int) -> Iterator[Callable[[Ids], Rows]]:
@@ -83,13 +97,3 @@ def _with_zeros(page: Rows, ids: list[int]) -> Rows:
     if ids:
         page.rows[np.isin(page.ids, ids)] = 0
     return page
-
-
-def _merged(pages: list[Rows]) -> Rows:
-    if len(pages) == 1:
-        return pages[0]
-    return Rows(
-        np.concatenate([page.ids for page in pages]),
-        np.concatenate([page.rows for page in pages]),
-        {slot: np.concatenate([page.slots[slot] for page in pages]) for slot in pages[0].slots},
-    )

@@ -116,9 +116,10 @@ def _append_table(files: list[Path], plan: TablePlan) -> None:
     """Scans the table twice, to measure and to write, since a field starts with its size."""
     count, part = len(files), plan.rows
     heights, id_bytes = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    for page in plan.table.pages(lambda _: None):
-        heights += np.bincount(page.ids % count, minlength=count)
-        id_bytes += np.bincount(page.ids % count, _varint_sizes(page.ids), count).astype(np.int64)
+    for batch in plan.table.batches((), lambda _: None):
+        ids = np.concatenate([page.ids for page in batch])
+        heights += np.bincount(ids % count, minlength=count)
+        id_bytes += np.bincount(ids % count, _varint_sizes(ids), count).astype(np.int64)
     rows_at, ids_at = [], []
     for file, height, packed in zip(files, heights.tolist(), id_bytes.tolist(), strict=True):
         own = part._replace(shape=(height, part.shape[1]))
@@ -128,8 +129,10 @@ def _append_table(files: list[Path], plan: TablePlan) -> None:
         rows_at.append(_reserve(file, _entry_head(4, plan.stem, head, rest), rest))
         ids_at.append(_write_at(file, rows_at[-1] + own.bytes, ids_head))
     ids_end = (id_bytes + ids_at).tolist()
-    for page_ids, (page_rows,) in plan.pages():
-        for shard, (ids, rows) in grouped(page_ids % count, count, [page_ids, page_rows]):
+    for pages in plan.batches():
+        all_ids = np.concatenate([ids for ids, _ in pages])
+        all_rows = np.concatenate([rows for _, (rows,) in pages])
+        for shard, (ids, rows) in grouped(all_ids % count, count, [all_ids, all_rows]):
             rows_at[shard] = _write_at(files[shard], rows_at[shard], bytes_of(rows))
             ids_at[shard] = _write_at(files[shard], ids_at[shard], _packed(ids))
     assert ids_at == ids_end, "the two scans of the table differ"

@@ -8,7 +8,12 @@ import numpy as np
 from embank.formats._dtypes import Array
 from embank.formats._exporting._model import Model, OtherTensor
 from embank.formats._exporting._plans import Capabilities, ExportPlan, TablePlan
-from embank.formats._exporting._staging import require_free, staged_file, staged_folder
+from embank.formats._exporting._staging import (
+    require_free,
+    staged_file,
+    staged_folder,
+    start_writeback,
+)
 from embank.formats._exporting._stored_table import ROWS
 from embank.formats._files import to_file_name
 from embank.formats._origin import to_bytes
@@ -47,11 +52,23 @@ def _write_table(plan: TablePlan, file: Path, metadata: dict[bytes, str] | None)
         columns.append(pa.field(label, kind, metadata={"width": str(part.at("").width)}))
     schema = pa.schema(columns, metadata)
     file.parent.mkdir(parents=True, exist_ok=True)
-    options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True}
+    options = {
+        "compression": "none",
+        "use_dictionary": False,
+        "write_page_checksum": True,
+        "write_statistics": ["id"],  # Nobody filters by the least number of a row.
+        "write_batch_size": 16384,
+    }
+    id_type = plan.ids.dtype
     with file.open("wb") as stream, pq.ParquetWriter(stream, schema, **options) as writer:
-        for ids, arrays in plan.pages():
-            batch = [pa.array(ids.astype(plan.ids.dtype)), *map(_as_lists, arrays)]
-            writer.write_batch(pa.record_batch(batch, schema=schema))
+        for pages in plan.batches():
+            start = stream.tell()
+            group = [
+                pa.record_batch([ids.astype(id_type), *map(_as_lists, arrays)], schema=schema)
+                for ids, arrays in pages
+            ]
+            writer.write_table(pa.Table.from_batches(group))
+            start_writeback(stream.fileno(), start, stream.tell())
 
 
 def _as_lists(rows: Array) -> Any:
