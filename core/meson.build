@@ -23,6 +23,14 @@ if not whole
   subdir_done()
 endif
 
+avx2_checksum_lib = static_library(
+  'embank-avx2-checksum',
+  '../base/checksum_avx2.cpp',
+  cpp_args: host_machine.cpu_family() == 'x86_64' ? ['-mavx2'] : [],
+  include_directories: root_include,
+  dependencies: xxhash_headers,
+)
+
 core_lib = static_library(
   'embank-core',
   base_sources,
@@ -44,6 +52,7 @@ core_lib = static_library(
   'training/adoption.cpp',
   'training/hyperparameters.cpp',
   dependencies: [plain_core, highway, json, xxhash_headers],
+  link_whole: avx2_checksum_lib,
   # Highway's files include themselves, once for each instruction set.
   override_options: ['unity=off'],
 )
