@@ -17,6 +17,7 @@ storage_lib = static_library(
   'copy/copy_plan.cpp',
   'fs/file_system.cpp',
   'fs/local_file_system.cpp',
+  'fs/write_behind.cpp',
   'retention/eviction_queue.cpp',
   'retention/expiry_wheel.cpp',
   'retention/retention.cpp',

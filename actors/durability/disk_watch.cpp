@@ -49,6 +49,11 @@ class WatchedFile final : public WritableFile {
   bool is_at_its_path() override { return forward(0, &WritableFile::is_at_its_path); }
   void start_sync() override { forward(unsynced_, &WritableFile::start_sync); }
   void sync() override { forward(std::exchange(unsynced_, 0), &WritableFile::sync); }
+  void release(std::uint64_t end) override { forward(unsynced_, &WritableFile::release, end); }
+  void release_in_background(std::uint64_t end) override {
+    forward(0, &WritableFile::release_in_background, end);
+  }
+  std::uint64_t free_bytes() override { return forward(0, &WritableFile::free_bytes); }
 
  private:
   DiskWatch& watch_;

@@ -12,6 +12,10 @@ namespace {
 
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 constexpr std::uint64_t kMostHeaderBytes = 100'000'000;  // As in the safetensors library.
+// Write-out is started only this often, or each write would wait for the last one's page. A smaller
+// file stays in the page cache, where a follower finds it. A larger one gives its pages back as it
+// goes: see storage/fs/write_behind.h.
+constexpr std::uint64_t kWriteOutBytes = std::uint64_t{4} << 20;
 const std::string kChecksumPrefix = "xxh3:";
 
 std::uint64_t natural(const nlohmann::json& number) {
@@ -51,9 +55,10 @@ void TensorFileWriter::add(const std::vector<Tensor>& group) {
   --groups_left_;
   const auto file = files_.reopen(path_);
   file->write(header_bytes_ + start, pieces);
-  // Write-out is started only now and then, or each write would wait for the last one's page.
-  constexpr unsigned kSyncEveryBits = 23;
-  if (start >> kSyncEveryBits != data_bytes_ >> kSyncEveryBits) file->start_sync();
+  if (start / kWriteOutBytes == data_bytes_ / kWriteOutBytes) return;
+  file->start_sync();
+  constexpr std::uint64_t kUnderway = 3 * kWriteOutBytes;
+  if (data_bytes_ > kUnderway) file->release(data_bytes_ - kUnderway);
 }
 
 FileRecord TensorFileWriter::finish() {
@@ -72,7 +77,7 @@ FileRecord TensorFileWriter::finish() {
   const Bytes bytes = bytes_of(text);
   const auto file = files_.reopen(path_);
   file->write(0, {&bytes, 1});
-  file->start_sync();
+  data_bytes_ < kWriteOutBytes ? file->start_sync() : file->release(header_bytes_ + data_bytes_);
   return {path_.filename(), header_bytes_ + data_bytes_, checksum(bytes)};
 }
 

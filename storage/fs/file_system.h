@@ -48,6 +48,14 @@ class WritableFile {
   virtual void start_sync() = 0;
   virtual void sync() = 0;
 
+  // These two say that the bytes before `end` will neither change nor be read soon, so that their
+  // memory may serve later writes. That makes nothing durable. The first waits for the disk, and
+  // throws if that fails. The second does neither.
+  virtual void release(std::uint64_t /*end*/) {}
+  virtual void release_in_background(std::uint64_t /*end*/) {}
+  // How much more this file's disk can take. 0 if that is not known.
+  virtual std::uint64_t free_bytes() { return 0; }
+
   // Whether the file has been unlinked, so that its data is lost when it is closed. This is cheap.
   virtual bool is_deleted() = 0;
   // Whether the path that it was opened by still leads to it.

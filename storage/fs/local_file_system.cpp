@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 
 #include "core/model/errors.h"
 #include "storage/fs/file_system.h"
+#include "storage/fs/write_behind.h"
 
 namespace embank {
 namespace {
@@ -82,6 +84,28 @@ class LocalFile final : public WritableFile {
     if (TEMP_FAILURE_RETRY(fdatasync(descriptor_)) != 0) fail("sync", path_);
   }
 
+  void release(std::uint64_t end) override {
+    const int number = end > 0 ? write_out_and_drop(descriptor_, end) : 0;
+    if (number != 0) fail("sync", path_, number);
+  }
+
+  void release_in_background(std::uint64_t end) override {
+    // Without a descriptor or a thread to spare, the pages just stay until the next attempt.
+    if (!behind_ && end > 0) {
+      failure_of([&] {
+        LocalFile again(path_, O_RDONLY);
+        behind_.emplace(again.descriptor_);
+        again.descriptor_ = -1;
+      });
+    }
+    if (behind_) behind_->advance(end);
+  }
+
+  std::uint64_t free_bytes() override {
+    struct statvfs disk {};
+    return fstatvfs(descriptor_, &disk) == 0 ? std::uint64_t{disk.f_bavail} * disk.f_frsize : 0;
+  }
+
   // Not fstat, which also asks for the times: NFS then writes out all that it has buffered.
   bool is_deleted() override {
     struct statx found {};
@@ -98,6 +122,7 @@ class LocalFile final : public WritableFile {
  private:
   Path path_;
   int descriptor_;
+  std::optional<WriteBehind> behind_;
 };
 
 // These locks belong to an open file. A lock that belongs to the process would end as soon as any

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iomanip>
 
+#include "base/running_checksum.h"
 #include "storage/fs/damage.h"
 
 namespace embank {
@@ -37,6 +38,12 @@ struct Header {
   }
 };
 static_assert(sizeof(Header) == SegmentWriter::kHeaderBytes);
+
+// A large record is copied, summed and written in slices that stay in the CPU's cache. They end at
+// multiples of this in the file, so that the page cache can hold each in one piece.
+constexpr std::uint64_t kSliceBytes = std::uint64_t{512} << 10;
+// The page cache is given back in steps of this.
+constexpr std::uint64_t kReleaseBytes = 2 * kSliceBytes;
 
 template <class T>
 std::span<std::byte> raw(T& value) {
@@ -174,20 +181,53 @@ void SegmentWriter::publish(bool durably) {
   files.rename(partial_, folder_.segment(start_.number));
   if (durably) files.sync_directory(folder_.path());
   file_ = files.reopen(folder_.segment(start_.number));  // For its name in errors.
+  is_published_ = true;
   failure_of([&] { folder_.mark_newest(start_.number); });
 }
 
 void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
   Header header{.type = body.type, .settled = syncs_ ? synced_ : end_};
-  std::vector<Bytes> pieces{raw(header), bytes_of(body.fields)};
-  pieces.insert(pieces.end(), body.arrays.begin(), body.arrays.end());
-  for (const Bytes piece : std::span(pieces).subspan(1)) header.size += piece.size();
-  header.body_checksum = checksum(std::span(pieces).subspan(1));
-  header.own_checksum = header.checksum_at(end_, start_);
-
+  header.size = body.fields.size();
+  for (const Bytes array : body.arrays) header.size += array.size();
   const std::uint64_t size = sizeof header + header.size;
   keep_room(size + spare);
-  file_->write(end_, pieces);
+  // While a change is written its caller waits, and so a core is free for the earlier ones.
+  if (body.type == RecordType::change && is_published_)
+    file_->release_in_background(end_ - end_ % kReleaseBytes);
+
+  const auto write = [this](std::uint64_t offset, Bytes bytes) {
+    file_->write(offset, {&bytes, 1});
+  };
+  const bool is_one_slice = size <= kSliceBytes;
+  const auto slice = Array<std::byte>::uninitialized(std::min(size, kSliceBytes));
+  std::uint64_t offset = end_ + sizeof header;
+  std::size_t filled = is_one_slice ? sizeof header : 0;
+  RunningChecksum sum;
+  const auto add = [&](Bytes left) {
+    while (!left.empty()) {
+      const std::size_t limit = is_one_slice ? size : kSliceBytes - offset % kSliceBytes;
+      const std::size_t count = std::min(left.size(), limit - filled);
+      std::memcpy(&slice[filled], left.data(), count);
+      sum.add({&slice[filled], count});
+      left = left.subspan(count);
+      filled += count;
+      if (is_one_slice || filled < limit) continue;
+      write(offset, {slice.data(), filled});
+      offset += std::exchange(filled, 0);
+    }
+  };
+  add(bytes_of(body.fields));
+  for (const Bytes array : body.arrays) add(array);
+  header.body_checksum = sum.finish();
+  header.own_checksum = header.checksum_at(end_, start_);
+  if (is_one_slice) {
+    std::memcpy(slice.data(), &header, sizeof header);
+    write(end_, slice);
+  } else {
+    // The header goes last. Until then a reader sees a torn tail.
+    write(offset, {slice.data(), filled});
+    write(end_, raw(header));
+  }
   end_ += size;
 }
 

@@ -62,7 +62,8 @@ class SegmentWriter {
   void publish(bool durably);
 
   // Also allocates `spare` more bytes, so that they can be appended even if the disk fills. If this
-  // fails, the segment is as good as before.
+  // fails, the segment is as good as before. Each byte of the body is read once, so the record
+  // matches its checksum even if a client writes to its arrays meanwhile.
   void append(const RecordBody& body, std::uint64_t spare);
   // Allocates `spare` bytes beyond the last record.
   void keep_room(std::uint64_t spare);
@@ -70,6 +71,7 @@ class SegmentWriter {
 
   bool is_deleted() const { return file_->is_deleted(); }
   bool is_at_its_path() const { return file_->is_at_its_path(); }
+  std::uint64_t free_bytes() const { return file_->free_bytes(); }
 
   const SegmentStart& start() const { return start_; }
   std::uint64_t end() const { return end_; }
@@ -83,6 +85,7 @@ class SegmentWriter {
   std::uint64_t end_ = 0;
   std::uint64_t allocated_ = 0;
   std::uint64_t synced_ = 0;
+  bool is_published_ = false;
 };
 
 // Reads a segment's records in order. Damage to its start is thrown as corrupt_checkpoint.
