@@ -2,10 +2,12 @@
 #pragma once
 
 #include <caf/actor_system.hpp>
+#include <caf/scheduler/abstract_coordinator.hpp>
 #include <caf/send.hpp>
 #include <caf/typed_event_based_actor.hpp>
 
 #include "actors/caf/interfaces.h"
+#include "base/poller.h"
 
 namespace embank {
 
@@ -41,6 +43,34 @@ class SupervisedActor : public Handle::base {
   const char* name_;
 };
 
+// Runs the first few idle actors that a message wakes on the sender's own thread, one message each.
+// The others go to the workers as soon as they are woken.
+class SenderThread final : public caf::execution_unit {
+ public:
+  static constexpr std::size_t kMostActors = 8;
+
+  SenderThread(caf::actor_system& system, std::size_t actors)
+      : execution_unit(&system), limit_(actors) {}
+
+  void exec_later(caf::resumable* actor) override {
+    if (count_ == limit_) return system().scheduler().enqueue(actor);
+    ready_.at(count_++) = actor;
+  }
+
+  void run() {
+    for (std::size_t turn = 0; turn < count_; ++turn) {
+      caf::resumable* const actor = ready_.at(turn);
+      const bool has_more = actor->resume(this, 1) == caf::resumable::resume_later;
+      has_more ? system().scheduler().enqueue(actor) : intrusive_ptr_release(actor);
+    }
+  }
+
+ private:
+  std::array<caf::resumable*, kMostActors> ready_{};
+  std::size_t limit_;
+  std::size_t count_ = 0;
+};
+
 // Owns one state machine, and passes its answers on to the coordinator.
 template <class Handle, class Machine>
 class WorkerShell : public SupervisedActor<Handle> {
@@ -59,6 +89,16 @@ class WorkerShell : public SupervisedActor<Handle> {
     if (const auto alive = caf::actor_cast<CoordinatorActor>(coordinator_)) {
       this->send(alive, std::move(message));
     }
+  }
+
+  // The same, but this thread runs the coordinator if that is idle, and up to `actors` in all.
+  template <class Message>
+  void run_coordinator(Message message, std::size_t actors = 1) {
+    const auto alive = caf::actor_cast<CoordinatorActor>(coordinator_);
+    if (!alive) return;
+    SenderThread thread(this->system(), actors);
+    alive->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(message));
+    thread.run();
   }
 
   std::shared_ptr<Machine> machine_;
@@ -108,6 +148,9 @@ class ShardShell final : public WorkerShell<Handle, Machine> {
   bool is_reported_ = false;
 };
 
+// The log's thread runs the coordinator on its answers. So a change is written, decided, committed
+// and answered with no further thread to wake. It never does so from inside a write, and so a hung
+// disk holds up no other actor.
 class LogShell final : public WorkerShell<LogActor, WalWriter> {
  public:
   using WorkerShell::WorkerShell;
@@ -117,7 +160,7 @@ class LogShell final : public WorkerShell<LogActor, WalWriter> {
         [this](const LogTask& task) { supervised([&] { handle(task); }); },
         [this](caf::flush_atom) {
           flush_is_queued_ = false;
-          supervised([&] { tell_coordinator(machine_->flush()); });
+          supervised([&] { flush(); });
         },
     };
   }
@@ -126,13 +169,34 @@ class LogShell final : public WorkerShell<LogActor, WalWriter> {
   void handle(const LogTask& task) {
     std::optional<Prepared> prepared = machine_->handle(task);
     if (shared_.log_queue.remove(queued_bytes(task))) tell_coordinator(caf::tick_atom::value);
-    if (prepared) tell_coordinator(std::move(*prepared));
-    // The flush queues behind the tasks that are waiting, and so commits them as a group.
-    if (machine_->has_news() && !std::exchange(flush_is_queued_, true)) {
+    if (prepared) {
+      run_coordinator(std::move(*prepared),
+                      is_quick_to_apply(task) ? SenderThread::kMostActors : 1);
+    }
+    if (!machine_->has_news()) {
+      // The decision comes as soon as the shards have voted too.
+      if (prepared) decision_poller_.poll([this] { return !mailbox().empty(); });
+    } else if (mailbox().empty()) {
+      flush();
+    } else if (!std::exchange(flush_is_queued_, true)) {
+      // The flush queues behind the tasks that are waiting, and so commits them as a group.
       send(LogActor(this), caf::flush_atom::value);
     }
   }
 
+  void flush() { run_coordinator(machine_->flush()); }
+
+  // Whether the shards need less time for this change than a worker needs to wake.
+  bool is_quick_to_apply(const LogTask& task) const {
+    constexpr std::size_t kMostBytes = std::size_t{64} << 10;
+    const Change& change = std::get<LoggedChange>(task).change;
+    // A shard may wait for its GPU, and a small push may complete a round of large ones.
+    return change.kind() == ChangeKind::push && payload_bytes(change) <= kMostBytes &&
+           !shared_.context.devices.used_gpus() &&
+           !round_of(change, shared_.context.settings.training);
+  }
+
+  Poller decision_poller_;
   bool flush_is_queued_ = false;
 };
 
