@@ -78,7 +78,7 @@ void MemberRole::send_heartbeat(std::vector<Ticket> expired) {
                       .failure = node_.failure ? node_.failure->what() : "",
                       .oldest_ticket = participant_.oldest_ticket(),
                       .expired = std::move(expired),
-                      .log_bytes = wal_.bytes()};
+                      .log_bytes = wal_.counted_bytes()};
   checkpoints_.inform(heartbeat);
   rewrites_.inform(heartbeat);
   runtime_.send(node_.settings.cluster.lead(), encode(heartbeat));

@@ -162,7 +162,7 @@ void CheckpointController::inform(NodeNumber node, Append& append) const {
 }
 
 std::uint64_t CheckpointController::longest_log() const {
-  std::uint64_t bytes = wal_.bytes();
+  std::uint64_t bytes = wal_.counted_bytes();
   for (const NodeNumber node : membership_.others()) {
     // A member that has not heard of the latest checkpoint still counts what that covers.
     const Heartbeat& heartbeat = membership_[node].heartbeat;

@@ -66,7 +66,7 @@ void CheckpointJobs::answer(Job& job, Clock::time_point now) const {
 
 bool CheckpointJobs::automatic_is_due(Version version, std::uint64_t log_bytes) {
   if (shutting_down_ || retry_at_ || !settings_.has_checkpoints()) return false;
-  if (log_bytes > settings_.max_log_bytes) return true;
+  if (log_bytes > settings_.least_log_limit()) return true;
   const std::optional<std::uint64_t>& every = settings_.every_versions;
   const bool due = std::exchange(is_due_, false) || (every && version / *every > counted_ / *every);
   if (due) counted_ = version;

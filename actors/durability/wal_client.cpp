@@ -5,6 +5,16 @@ namespace embank {
 // About what a record takes besides a change's ids and numbers, or a decision's steps.
 constexpr std::uint64_t kRecordOverhead = 128;
 
+std::uint64_t log_limit(const StorageSettings& storage, std::uint64_t store_bytes,
+                        std::uint64_t room) {
+  if (storage.max_log_bytes) return *storage.max_log_bytes;
+  // Checkpoints then add at most an eighth to what the disk must write.
+  constexpr std::uint64_t kLogPerStore = 8;
+  // The log can reach twice its limit. That leaves room for a full checkpoint, and half the rest.
+  const std::uint64_t fitting = (room - std::min(room, store_bytes)) / 4;
+  return std::max(storage.least_log_limit(), std::min(kLogPerStore * store_bytes, fitting));
+}
+
 void WalClient::open(const StoreState& state) {
   blocked_ = state.log ? state.log->blocked() : std::nullopt;
   writer_ = state.log ? runtime_.spawn(state.log) : nullptr;
@@ -78,6 +88,12 @@ bool WalClient::on_logged(const Logged& logged) {
   blocked_ = logged.closed ? std::nullopt : logged.blocked;
   receipts_due_ -= logged.receipts;
   if (logged.closed) writer_ = nullptr;
+  if (const StorageSettings& storage = node_.settings.storage;
+      logged.free_bytes && !storage.max_log_bytes) {
+    const std::uint64_t limit =
+        log_limit(storage, node_.context.memory->status().used, *logged.free_bytes + bytes_);
+    growth_ = static_cast<double>(limit) / static_cast<double>(storage.least_log_limit());
+  }
   if (!logged.is_lost || std::exchange(is_lost_, true) || !logs_changes()) return false;
   node_.context.warn(logged.blocked.value().what());
   return true;

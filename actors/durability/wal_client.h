@@ -5,6 +5,11 @@
 
 namespace embank {
 
+// The size of the log that starts a checkpoint, on a node whose tables take `store_bytes`. `room`
+// is what the log has taken of its disk, and what is free there.
+std::uint64_t log_limit(const StorageSettings& storage, std::uint64_t store_bytes,
+                        std::uint64_t room);
+
 // The coordinator's end of the write-ahead log. It sends the WalWriter its tasks, and knows from
 // the answers which version is durable, how long the log is, and whether it can be written. What a
 // store's settings do not ask to be logged, it leaves out.
@@ -19,11 +24,14 @@ class WalClient {
 
   // The newest version that is as durable as the settings ask.
   Version logged() const { return logs_changes() ? logged_ : node_.version(); }
-  // About how many bytes were logged since the newest checkpoint.
-  std::uint64_t bytes() const { return bytes_; }
+  // About how many bytes were logged since the newest checkpoint, scaled down by as much as this
+  // node's limit has grown. So the lead can hold every node's log against least_log_limit().
+  std::uint64_t counted_bytes() const {
+    return static_cast<std::uint64_t>(static_cast<double>(bytes_) / growth_);
+  }
   // Past twice its limit, the log takes no change until a checkpoint has cut it.
   bool is_full() const {
-    return logs_changes() && bytes_ / 2 > node_.settings.storage.max_log_bytes;
+    return logs_changes() && counted_bytes() / 2 > node_.settings.storage.least_log_limit();
   }
   // Why nothing can be written now.
   const std::optional<Error>& blocked() const { return blocked_; }
@@ -83,6 +91,7 @@ class WalClient {
   Version logged_ = 0;
   std::uint64_t bytes_ = 0;
   std::uint64_t bytes_at_cut_ = 0;
+  double growth_ = 1;  // The log's limit, over the least that it can be.
   std::size_t receipts_due_ = 0;
   std::optional<Error> blocked_;
   bool is_lost_ = false;

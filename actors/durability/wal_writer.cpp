@@ -7,6 +7,7 @@ namespace {
 
 // For the decisions in which a node of a cluster has no part.
 constexpr std::uint64_t kRoomForOthers = std::uint64_t{64} << 10;
+constexpr std::uint64_t kLookAtDiskEvery = std::uint64_t{64} << 20;
 
 std::uint64_t room_for_decision(const LoggedChange& logged) {
   return SegmentWriter::kHeaderBytes + decision_bytes_for(logged.change);
@@ -250,6 +251,7 @@ void WalWriter::begin_segment(SegmentStart start, bool durably) {
     throw Error(*error);
   }
   segment_ = std::move(next);
+  look_at_disk_at_ = 0;
 }
 
 // Gives the number of the segment that goes on from the checkpoint, or 0 if none ever will.
@@ -310,8 +312,13 @@ Logged WalWriter::flush() {
   if (syncs_ && segment_) or_fail_for_good([&] { segment_->sync(); });
   has_news_ = false;
   for (const auto& call : std::exchange(unsynced_aborts_, {})) call->finish_part(failure_);
+  std::optional<std::uint64_t> free_bytes;
+  if (segment_ && segment_->end() >= look_at_disk_at_) {
+    free_bytes = segment_->free_bytes();
+    look_at_disk_at_ = segment_->end() + kLookAtDiskEvery;
+  }
   return {committed_, failure_, std::exchange(unsynced_parts_, {}), closed_,
-          blocked_,   is_lost_, std::exchange(receipts_, 0)};
+          blocked_,   is_lost_, std::exchange(receipts_, 0),        free_bytes};
 }
 
 }  // namespace embank

@@ -50,6 +50,7 @@ struct Logged {
   // Its files were deleted or moved. It stays blocked, and only a checkpoint keeps a version.
   bool is_lost = false;
   std::size_t receipts = 0;  // How many cuts and probes were done since the last flush().
+  std::optional<std::uint64_t> free_bytes;  // On the log's disk. It is looked up now and then.
 };
 
 // Writes the write-ahead log. A change is written while the shards prepare it, and disk space is
@@ -127,7 +128,8 @@ class WalWriter {
   bool has_news_ = false;
   bool closed_ = false;
   std::size_t receipts_ = 0;
-  std::uint64_t first_kept_ = 0;  // Earlier segments are still to be set aside.
+  std::uint64_t look_at_disk_at_ = 0;  // The segment's size at which free_bytes is next due.
+  std::uint64_t first_kept_ = 0;       // Earlier segments are still to be set aside.
   std::vector<Ticket> unsynced_parts_;
   std::vector<std::shared_ptr<CallState>> unsynced_aborts_;
   std::optional<Error> blocked_;

@@ -52,11 +52,13 @@ struct StorageSettings {
   // Consent for this start to go back to the newest state that can be reached.
   bool accept_loss = false;
   Durability durability = Durability::log;
-  std::uint64_t max_log_bytes = std::uint64_t{4} << 30;
+  std::optional<std::uint64_t> max_log_bytes;  // Without it, the log may grow with the store.
   std::optional<std::chrono::milliseconds> every = std::chrono::minutes(10);
   std::optional<std::uint64_t> every_versions;
   std::uint64_t keep = 3;
 
+  // The least size of the log that starts a checkpoint.
+  std::uint64_t least_log_limit() const { return max_log_bytes.value_or(std::uint64_t{4} << 30); }
   bool has_checkpoints() const { return !checkpoint_dir.empty(); }
   bool logs_changes() const { return !data_dir.empty() && durability != Durability::checkpoint; }
 };

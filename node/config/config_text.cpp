@@ -93,7 +93,7 @@ std::string to_toml(const NodeConfig& config) {
   if (!storage.data_dir.empty()) {
     sections.push_back(
         toml_section("[storage]", {{"durability", durability_name(storage.durability)},
-                                   {"max_log_bytes", storage.max_log_bytes}}));
+                                   {"max_log_bytes", or_null(storage.max_log_bytes)}}));
   }
   if (storage.has_checkpoints()) {
     sections.push_back(toml_section(

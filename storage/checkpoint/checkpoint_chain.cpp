@@ -77,10 +77,32 @@ StoredCheckpoint CheckpointChain::parent_of(const StoredCheckpoint& child,
 }
 
 bool CheckpointChain::is_long() const {
-  constexpr std::size_t kMostIncrements = 16;
+  // However small the store, this many increments are worth their files.
+  constexpr std::size_t kFewIncrements = 16;
+  // A reader holds a descriptor for each.
+  constexpr std::size_t kMostIncrements = 128;
+  // To open a file and parse its header takes about as long as to read this much.
+  constexpr std::uint64_t kBytesPerFile = std::uint64_t{256} << 10;
+
+  std::uint64_t full = 0;
   std::uint64_t added = 0;
-  for (std::size_t i = 1; i < links_.size(); ++i) added += links_[i].manifest.row_count();
-  return links_.size() > kMostIncrements || (added > 0 && added >= links_[0].manifest.row_count());
+  std::uint64_t cost = 0;
+  for (const StoredCheckpoint& link : links_) {
+    const bool is_full = &link == &links_.front();
+    for (std::size_t t = 0; t < link.manifest.table_count(); ++t) {
+      const StoredTable& table = link.manifest.table_at(t);
+      // A new full checkpoint would not have a table that was dropped.
+      if (is_full && newest().manifest.find_table(table.id) == nullptr) continue;
+      // A removed id counts as the row that it has made useless.
+      const std::uint64_t row = sizeof(Id) + reply_bytes_per_id(ReadKind::retrieve, table.spec);
+      for (const StoredShard& shard : table.shards)
+        (is_full ? full : added) += row * (shard.rows + shard.pending + shard.removed);
+    }
+    if (!is_full) cost += link.info().bytes + kBytesPerFile * link.manifest.files().size();
+  }
+  const std::size_t increments = links_.size() - 1;
+  return (added > 0 && added >= full) || (increments >= kFewIncrements && cost >= full) ||
+         increments >= kMostIncrements;
 }
 
 std::uint64_t CheckpointChain::bytes() const {

@@ -352,15 +352,6 @@ std::vector<FileRecord> Manifest::files() const {
   return all;
 }
 
-std::uint64_t Manifest::row_count() const {
-  std::uint64_t count = 0;
-  for (std::size_t i = 0; i < table_count(); ++i) {
-    for (const StoredShard& shard : table_at(i).shards)
-      count += shard.rows + shard.pending + shard.removed;
-  }
-  return count;
-}
-
 Labels Manifest::labels() const {
   return {
       {"store", to_hex(store)}, {"epoch", to_hex(history.current())}, {"version", concat(version)}};

@@ -115,7 +115,6 @@ struct Manifest {
   // Like `saved_tables`, but a save whose job did not name any counts as a save of all.
   std::vector<SavedTable> tables_of_save() const;
   std::vector<FileRecord> files() const;
-  std::uint64_t row_count() const;  // Stored, pending and removed, in this checkpoint's own files.
   // The labels in the header of each of its files, which tie the file to this checkpoint.
   Labels labels() const;
 };

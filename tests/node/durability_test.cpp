@@ -4,6 +4,7 @@
 #include <set>
 #include <thread>
 
+#include "actors/durability/wal_client.h"
 #include "core/specs/spec_json.h"
 #include "node/embedded/local_store.h"
 #include "tests/support/checks.h"
@@ -420,6 +421,15 @@ TEST_CASE("changes wait when the rows saved for a checkpoint reach their bound")
   for (std::size_t i = 0; i < kBatches; ++i) {
     CHECK(to_vector(table.pull(batch(i))) == std::vector<float>(ones.size(), -1));
   }
+}
+
+TEST_CASE("the log's limit grows with the store as far as its disk allows, unless it is stated") {
+  constexpr std::uint64_t kGiB = std::uint64_t{1} << 30;
+  CHECK(log_limit({}, kGiB / 4, 1000 * kGiB) == 4 * kGiB);
+  CHECK(log_limit({}, 10 * kGiB, 1000 * kGiB) == 80 * kGiB);
+  CHECK(log_limit({}, 10 * kGiB, 110 * kGiB) == 25 * kGiB);
+  CHECK(log_limit({}, 10 * kGiB, 0) == 4 * kGiB);
+  CHECK(log_limit({.max_log_bytes = 4 * kGiB}, 10 * kGiB, 1000 * kGiB) == 4 * kGiB);
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ Manifest parse_edited_manifest(const std::string& from, const std::string& to) {
 }
 
 TEST_CASE("a manifest's numbers must be whole, and such that a store can have written them") {
-  CHECK(parse_edited_manifest("\"rows\": 5", "\"rows\": 100").row_count() == 100);
+  CHECK(parse_edited_manifest("\"rows\": 5", "\"rows\": 100").tables.at(0).rows() == 100);
   for (const auto& edit : std::vector<std::array<std::string, 2>>{
            {"\"serial\": 2", "\"serial\": 1e300"},
            {"\"serial\": 2", "\"serial\": 18446744073709551615"},

@@ -226,6 +226,28 @@ def test_increments_as_large_as_their_base_end_the_chain(embedded):
     assert any(kinds[1:])
 
 
+def test_small_increments_of_a_large_store_go_on_until_their_bytes_end_the_chain(embedded):
+    store = embedded.open(settings(node={"shards": 1}))
+    wide, narrow = exact_table(store, "wide", dim=1024), exact_table(store, "narrow", dim=1)
+    wide.push(range(2000), ones(2000, 1024))
+    store.checkpoint()
+    for _ in range(20):
+        narrow.push(range(1000), ones(1000, 1))
+        assert not store.checkpoint().full
+    wide.push(range(2000), ones(2000, 1024))
+    assert [store.checkpoint().full for _ in range(2)] == [False, True]
+
+
+def test_a_full_checkpoint_soon_frees_a_dropped_table(embedded):
+    store = embedded.open()
+    exact_table(store, "gone").push(range(1000), ones(1000, 2))
+    table = exact_table(store)
+    store.checkpoint()
+    store.drop_table("gone")
+    table.push([1], ones(1, 2))
+    assert [store.checkpoint().full for _ in range(2)] == [False, True]
+
+
 def test_every_5_versions_keeping_3(directory):
     store = directory.open(settings(checkpoint={"every_versions": 5, "keep": 3}))
     table = exact_table(store)
