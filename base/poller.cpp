@@ -1,5 +1,7 @@
 #include "base/poller.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -16,14 +18,20 @@ bool Poller::begin_spin() {
     --skips_left_;
     return false;
   }
-  // Longer than a small call's round trip on a slow core, or polling would fail there.
-  constexpr std::chrono::microseconds kPatience{300};
-  until_ = std::chrono::steady_clock::now() + kPatience;
+  began_ = std::chrono::steady_clock::now();
   return true;
 }
 
 bool Poller::keeps_spinning() {
-  if (std::chrono::steady_clock::now() <= until_) return true;
+  // Longer than a small call's round trip on a slow core, or polling would fail there.
+  constexpr std::chrono::microseconds kPatience{300};
+  // What is awaited for longer may need this very core.
+  constexpr std::chrono::microseconds kBeforeYielding{10};
+  const auto spun = std::chrono::steady_clock::now() - began_;
+  if (spun <= kPatience) {
+    if (spun > kBeforeYielding) sched_yield();
+    return true;
+  }
   constexpr unsigned kMostSkips = 63;
   skips_left_ = penalty_;
   penalty_ = std::min(2 * penalty_ + 1, kMostSkips);

@@ -24,7 +24,7 @@ class Poller {
   bool begin_spin();
   bool keeps_spinning();
 
-  std::chrono::steady_clock::time_point until_;
+  std::chrono::steady_clock::time_point began_;
   unsigned penalty_ = 0;
   unsigned skips_left_ = 0;
 };

@@ -25,7 +25,9 @@ client_lib = static_library(
   'session/push_queue.cpp',
   'retargeting.cpp',
   'routing/router.cpp',
+  'transport/awaited.cpp',
   'transport/rpc_calls.cpp',
+  'transport/rpc_client.cpp',
   'transport/rpc_transport.cpp',
   'session/session.cpp',
   'routing/prepare_phase.cpp',
@@ -48,7 +50,7 @@ client = declare_dependency(
 client_shared = shared_library(
   'embank',
   link_whole: [client_lib, net_lib, schemas_lib, storage_lib, core_lib, plain_core_lib],
-  dependencies: [capnp_rpc, kj_tls, openssl, highway, threads],
+  dependencies: [capnp_rpc, openssl, highway, threads],
   version: meson.project_version(),
   install: true,
 )

@@ -22,17 +22,17 @@ std::string default_token() {
   return read_token_file("EMBANK_TOKEN_FILE", path);
 }
 
-Credentials credentials_of(const ClientOptions& options) {
-  Credentials credentials;
-  credentials.token = bare_token(options.token ? *options.token : default_token());
-  if (credentials.token.size() > kLongestToken) {
+DialOptions dial_options(const ClientOptions& options) {
+  DialOptions dialling{.transport = options.transport};
+  dialling.token = bare_token(options.token ? *options.token : default_token());
+  if (dialling.token.size() > kLongestToken) {
     throw Error(ErrorKind::unauthorized,
                 concat("no token has more than ", kLongestToken, " bytes"));
   }
   const std::string ca_file = options.ca_file.value_or(from_environment("EMBANK_CA_FILE"));
   if (!ca_file.empty())
-    credentials.tls = std::make_shared<Tls>(Tls::Role::client, TlsFiles{.ca_file = ca_file});
-  return credentials;
+    dialling.tls = std::make_shared<Tls>(Tls::Role::client, TlsFiles{.ca_file = ca_file});
+  return dialling;
 }
 
 Description describe(ClientState& client, const Describe& request) {
@@ -55,8 +55,8 @@ Store Store::connect(const std::vector<std::string>& addresses, ClientOptions op
   std::vector<Address> parsed;
   parsed.reserve(addresses.size());
   for (const std::string& address : addresses) parsed.push_back(Address::parse(address));
-  Credentials credentials = credentials_of(options);
-  return {make_router(std::move(parsed), std::move(credentials)), std::move(options)};
+  DialOptions dialling = dial_options(options);
+  return {make_router(std::move(parsed), std::move(dialling)), std::move(options)};
 }
 
 Store::Store(std::shared_ptr<Transport> transport, ClientOptions options)
@@ -186,6 +186,10 @@ std::optional<DenseSnapshot> Store::pull_dense(std::optional<Version> since,
 
 Version Store::version() const {
   return describe(*client_, {}).stamp.version;
+}
+
+std::string Store::transport() const {
+  return client_->session().transport_name();
 }
 
 void Store::flush() const {

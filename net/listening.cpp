@@ -1,10 +1,8 @@
 #include "net/listening.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
-#include <array>
 #include <utility>
 
 #include "core/model/errors.h"
@@ -12,9 +10,10 @@
 namespace embank {
 namespace {
 
-void probe_while_idle(kj::AsyncIoStream& socket) {
+// A Unix socket has none of these options, and needs none.
+void probe_while_idle(int socket) {
   const auto set = [&](int level, int option, int value) {
-    socket.setsockopt(level, option, &value, sizeof value);
+    setsockopt(socket, level, option, &value, sizeof value);
   };
   constexpr int kIdleSeconds = 1;
   set(IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
@@ -27,7 +26,7 @@ struct Acceptor {
   kj::Promise<void> run() {
     return kj::evalNow([&] { return listener.accept(); })
         .then([this](kj::Own<kj::AsyncIoStream> socket) {
-          probe_while_idle(*socket);
+          probe_while_idle(socket->getFd().orDefault(-1));
           admit(kj::mv(socket));
         })
         .then([this]() -> kj::Promise<void> {
@@ -70,19 +69,6 @@ kj::Promise<void> accept_for_ever(kj::ConnectionReceiver& listener, kj::Timer& t
   auto acceptor = kj::heap(Acceptor{listener, timer, std::move(admit), std::move(warn)});
   kj::Promise<void> accepting = acceptor->run();
   return accepting.attach(kj::mv(acceptor));
-}
-
-std::string remote_address(kj::AsyncIoStream& socket) {
-  sockaddr_storage storage{};
-  auto* const address = reinterpret_cast<sockaddr*>(&storage);
-  kj::uint size = sizeof storage;
-  kj::runCatchingExceptions([&] { socket.getpeername(address, &size); });
-  std::array<char, NI_MAXHOST> host{};
-  if (getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
-    return "an unknown address";
-  }
-  // An IPv6 address has its port at the same offset.
-  return Address{host.data(), ntohs(reinterpret_cast<sockaddr_in*>(address)->sin_port)}.to_string();
 }
 
 }  // namespace embank

@@ -27,7 +27,4 @@ inline kj::Promise<void> after_other_sockets(kj::Timer& timer) {
   return timer.atTime(timer.now());
 }
 
-// "HOST:PORT" of the other end.
-std::string remote_address(kj::AsyncIoStream& socket);
-
 }  // namespace embank

@@ -4,23 +4,15 @@
 
 #include <deque>
 
-#include "schemas/message_buffers.h"
+#include "net/framing.h"
 
 namespace embank {
 
-inline constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 20;
-
-capnp::ReaderOptions reader_options();
-
-// Throws what closes the connection, with an abort that has this text.
-[[noreturn]] void refuse_message(const char* why);
-
-// Cap'n Proto's standard framing, read into pooled buffers that can outlive their message. Rows
-// then go from the socket to a shard, or to the user, with no copy and no page faults.
+// Messages over a stream, for the library's RPC system. See framing.h.
 class PooledMessageStream final : public capnp::MessageStream {
  public:
   // A message up to this size needs no room from the gate.
-  static constexpr std::size_t kAheadBytes = std::size_t{8} << 10;
+  static constexpr std::size_t kAheadBytes = ReadAhead::kBytes;
 
   // Decides what a node reads, and when. What it throws ends the connection.
   class Gate {
@@ -36,7 +28,8 @@ class PooledMessageStream final : public capnp::MessageStream {
     virtual void after_failure(const kj::Exception& failure) = 0;
   };
 
-  explicit PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate = nullptr);
+  explicit PooledMessageStream(kj::AsyncIoStream& stream, Gate* gate = nullptr)
+      : stream_(stream), gate_(gate) {}
 
   const MessageBuffers& buffers() const { return *buffers_; }
 
@@ -57,25 +50,17 @@ class PooledMessageStream final : public capnp::MessageStream {
   kj::Promise<void> end() override;
 
  private:
-  class Reader;
-
-  std::size_t expected_bytes() const;
   kj::Promise<MaybeMessage> read_message();
   kj::Promise<MaybeMessage> read_body(std::size_t bytes);
   kj::Promise<MaybeMessage> read_rest(Array<std::byte> buffer, std::size_t received,
                                       std::size_t bytes);
   MaybeMessage message_in(const Array<std::byte>& buffer);
-  bool hold_back(Segments segments);
 
   kj::AsyncIoStream& stream_;
   Gate* gate_;
-  capnp::ReaderOptions options_;
   std::uint64_t bytes_read_ = 0;
-  // Small messages are read ahead into this, several with one system call.
-  kj::Array<capnp::word> ahead_;
-  std::size_t ahead_bytes_ = 0;
+  ReadAhead ahead_;
   std::shared_ptr<MessageBuffers> buffers_ = std::make_shared<MessageBuffers>();
-  kj::Array<capnp::word> held_finish_;
   std::size_t written_ = 0;
   std::deque<std::pair<std::size_t, kj::Own<kj::PromiseFulfiller<void>>>> write_watchers_;
 };

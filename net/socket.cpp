@@ -5,7 +5,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 
-#include <climits>
+#include <array>
 #include <cstring>
 #include <future>
 #include <system_error>
@@ -43,96 +43,29 @@ std::vector<Endpoint> look_up(const Address& address, int flags) {
 
 // Returns an errno value.
 int finish_connecting(int socket, const Deadline& deadline) {
-  pollfd writable{.fd = socket, .events = POLLOUT};
-  const auto slice = [&] {
-    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(deadline.slice()).count());
-  };
-  while (poll(&writable, 1, slice()) <= 0) {
-    if (deadline.passed()) return ETIMEDOUT;
-    deadline.check_interrupt();
-  }
+  if (!await_event(socket, POLLOUT, deadline)) return ETIMEDOUT;
   int problem = 0;
   socklen_t size = sizeof problem;
   return getsockopt(socket, SOL_SOCKET, SO_ERROR, &problem, &size) == 0 ? problem : errno;
 }
 
-// For a call on a non-blocking socket, which never sleeps and so is never interrupted.
-ssize_t checked(ssize_t result) {
-  if (result >= 0 || errno == EAGAIN) return result;
-  const std::string cause = std::generic_category().message(errno);
-  kj::throwFatalException(
-      {kj::Exception::Type::DISCONNECTED, __FILE__, __LINE__, kj::heapString(cause.c_str())});
+// `get` is getsockname or getpeername. The host is empty if it is no IP address.
+Address end_of(int socket, decltype(&getsockname) get) {
+  sockaddr_storage storage{};
+  auto* const ip = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  std::array<char, NI_MAXHOST> host{};
+  if (get(socket, ip, &size) != 0 ||
+      getnameinfo(ip, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return {};
+  }
+  // A socket that listens on IPv6 sees an IPv4 client under this prefix.
+  constexpr std::string_view kMapped = "::ffff:";
+  std::string_view text = host.data();
+  if (text.starts_with(kMapped) && text.find('.') != text.npos) text.remove_prefix(kMapped.size());
+  // An IPv6 address has its port at the same offset.
+  return {std::string(text), ntohs(reinterpret_cast<sockaddr_in*>(ip)->sin_port)};
 }
-
-class SocketStream final : public kj::AsyncIoStream {
- public:
-  SocketStream(kj::UnixEventPort& port, int socket, ByteCounts& counts)
-      : socket_(socket),
-        counts_(counts),
-        observer_(port, socket, kj::UnixEventPort::FdObserver::OBSERVE_READ_WRITE) {}
-
-  kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
-    return read_from(static_cast<kj::byte*>(buffer), 0, least, most);
-  }
-
-  kj::Promise<void> write(const void* buffer, std::size_t size) override {
-    const kj::ArrayPtr<const kj::byte> piece(static_cast<const kj::byte*>(buffer), size);
-    return write({&piece, 1});
-  }
-
-  kj::Promise<void> write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) override {
-    unsent_.clear();
-    for (const auto& piece : pieces) {
-      unsent_.push_back({const_cast<kj::byte*>(piece.begin()), piece.size()});
-    }
-    return write_from(0);
-  }
-
-  kj::Promise<void> whenWriteDisconnected() override { return observer_.whenWriteDisconnected(); }
-  void shutdownWrite() override { shutdown(socket_, SHUT_WR); }
-
- private:
-  kj::Promise<std::size_t> read_from(kj::byte* buffer, std::size_t done, std::size_t least,
-                                     std::size_t most) {
-    while (done < least) {
-      const ssize_t count = checked(recv(socket_, buffer + done, most - done, 0));
-      if (count == 0) break;
-      if (count < 0) {
-        return observer_.whenBecomesReadable().then(
-            [=, this] { return read_from(buffer, done, least, most); });
-      }
-      done += static_cast<std::size_t>(count);
-      counts_.received += static_cast<std::size_t>(count);
-    }
-    return done;
-  }
-
-  kj::Promise<void> write_from(std::size_t piece) {
-    while (piece < unsent_.size()) {
-      const msghdr message{.msg_iov = &unsent_[piece],
-                           .msg_iovlen = std::min<std::size_t>(unsent_.size() - piece, IOV_MAX)};
-      const ssize_t count = checked(sendmsg(socket_, &message, MSG_NOSIGNAL));
-      if (count < 0) {
-        return observer_.whenBecomesWritable().then([this, piece] { return write_from(piece); });
-      }
-      auto sent = static_cast<std::size_t>(count);
-      counts_.sent += sent;
-      while (piece < unsent_.size() && sent >= unsent_[piece].iov_len) {
-        sent -= unsent_[piece++].iov_len;
-      }
-      if (sent > 0) {
-        iovec& partial = unsent_[piece];
-        partial = {static_cast<kj::byte*>(partial.iov_base) + sent, partial.iov_len - sent};
-      }
-    }
-    return kj::READY_NOW;
-  }
-
-  int socket_;
-  ByteCounts& counts_;
-  kj::UnixEventPort::FdObserver observer_;
-  std::vector<iovec> unsent_;
-};
 
 }  // namespace
 
@@ -169,22 +102,35 @@ kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline) {
 }
 
 void stop_pacing_on_loopback(int socket) {
-  sockaddr_storage peer{};
-  socklen_t size = sizeof peer;
-  if (getpeername(socket, reinterpret_cast<sockaddr*>(&peer), &size) != 0) return;
-  const in_addr& v4 = reinterpret_cast<const sockaddr_in&>(peer).sin_addr;
-  const in6_addr& v6 = reinterpret_cast<const sockaddr_in6&>(peer).sin6_addr;
-  const bool is_loopback = peer.ss_family == AF_INET
-                               ? ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET
-                               : IN6_IS_ADDR_LOOPBACK(&v6) || (IN6_IS_ADDR_V4MAPPED(&v6) &&
-                                                               v6.s6_addr[12] == IN_LOOPBACKNET);
   constexpr std::string_view kPlainest = "reno";  // Every kernel has it, and lets anyone choose it.
-  if (is_loopback)
+  if (end_of(socket, getpeername).is_loopback())
     setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kPlainest.data(), kPlainest.size());
 }
 
-kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket, ByteCounts& counts) {
-  return kj::heap<SocketStream>(port, socket, counts);
+bool await_event(int socket, short events, const Deadline& deadline) {
+  pollfd awaited{socket, events};
+  const auto slice = [&] {
+    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(deadline.slice()).count());
+  };
+  while (poll(&awaited, 1, slice()) <= 0) {
+    if (deadline.passed()) return false;
+    deadline.check_interrupt();
+  }
+  return true;
+}
+
+bool stays_on_host(int socket) {
+  const Address other = end_of(socket, getpeername);
+  return other.is_loopback() || other.host == end_of(socket, getsockname).host;
+}
+
+std::string own_address_of(int socket) {
+  return end_of(socket, getsockname).to_string();
+}
+
+std::string remote_address(int socket) {
+  const Address other = end_of(socket, getpeername);
+  return other.host.empty() ? "an unknown address" : other.to_string();
 }
 
 }  // namespace embank

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <kj/async-io.h>
-#include <kj/async-unix.h>
+#include <kj/io.h>
 #include <sys/socket.h>
 
 #include "core/cluster/address.h"
@@ -32,13 +31,14 @@ kj::AutoCloseFd connect_to(const Address& address, const Deadline& deadline);
 // as BBR's halves the speed. Any other route keeps the system's choice.
 void stop_pacing_on_loopback(int socket);
 
-struct ByteCounts {
-  std::uint64_t sent = 0;
-  std::uint64_t received = 0;
-};
+// Waits for one of poll()'s events. Gives false if the deadline passed first.
+bool await_event(int socket, short events, const Deadline& deadline);
 
-// KJ's own socket streams are tied to one thread's event loop. This one runs on any event port.
-// It adds what it moves to `counts`, which must outlive it.
-kj::Own<kj::AsyncIoStream> socket_stream(kj::UnixEventPort& port, int socket, ByteCounts& counts);
+// Whether a connected TCP socket leads to an address of this host.
+bool stays_on_host(int socket);
+
+// "HOST:PORT" of either end.
+std::string own_address_of(int socket);
+std::string remote_address(int socket);
 
 }  // namespace embank

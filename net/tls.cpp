@@ -1,6 +1,5 @@
 #include "net/tls.h"
 
-#include <kj/compat/tls.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
@@ -13,24 +12,9 @@
 namespace embank {
 namespace {
 
-// KJ 0.9 matches no certificate with an IP address, reads at most ten authorities, and has no way
-// to its OpenSSL context. An explicit instantiation may name a private member.
-void* kj::TlsContext::*openssl_context_member();
-
-template <void* kj::TlsContext::*Member>
-struct ContextOpener {
-  friend void* kj::TlsContext::*openssl_context_member() { return Member; }
-};
-
-template struct ContextOpener<&kj::TlsContext::ctx>;
-
-int verify_name_or_address(X509_STORE_CTX* check, void*) {
-  X509_VERIFY_PARAM* const wanted = X509_STORE_CTX_get0_param(check);
-  const char* const host = X509_VERIFY_PARAM_get0_host(wanted, 0);
-  if (host != nullptr && X509_VERIFY_PARAM_set1_ip_asc(wanted, host) == 1) {
-    X509_VERIFY_PARAM_set1_host(wanted, nullptr, 0);
-  }
-  return X509_verify_cert(check);
+void free_context(SSL_CTX* context) {
+  const OpenSslGuard guard;
+  SSL_CTX_free(context);
 }
 
 void check_loaded(int result, const char* key, const std::string& path) {
@@ -84,30 +68,26 @@ OpenSslGuard::OpenSslGuard() {
 
 Tls::Tls(Role role, const TlsFiles& files) {
   const OpenSslGuard guard;
-  kj::TlsContext::Options options;
-  options.useSystemTrustStore = false;
-  options.verifyClients = role == Role::peer;
-  context_ = std::make_unique<kj::TlsContext>(options);
-  auto* const context = static_cast<SSL_CTX*>(*context_.*openssl_context_member());
-  // Messages carry their length, so truncation is noticed without TLS's closing alert.
-  SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);
+  SSL_CTX* const context = SSL_CTX_new(TLS_method());
+  if (context == nullptr) throw std::bad_alloc();
+  context_.reset(context, free_context);
   SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
+  SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION);
+  // Rows are bulky, and AES-128 is the quickest of the three.
+  SSL_CTX_set_ciphersuites(
+      context, "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256");
+  SSL_CTX_set_cipher_list(context, "ECDHE+AESGCM:ECDHE+CHACHA20");
   if (role != Role::client) present_certificate(context, files);
   if (role == Role::server) return;
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   check_loaded(SSL_CTX_load_verify_file(context, files.ca_file.c_str()), "ca_file", files.ca_file);
-  SSL_CTX_set_cert_verify_callback(context, verify_name_or_address, nullptr);
+  SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   // A node shows one certificate to all, and it is often issued for servers alone.
   SSL_CTX_set_purpose(context, X509_PURPOSE_SSL_SERVER);
 }
 
-Tls::~Tls() {
-  const OpenSslGuard guard;
-  context_ = nullptr;
-}
-
 Tls::Certificate Tls::certificate(const std::string& host) const {
-  auto* const context = static_cast<SSL_CTX*>(*context_.*openssl_context_member());
+  SSL_CTX* const context = context_.get();
   X509* const certificate = SSL_CTX_get0_certificate(context);
   std::chrono::sys_seconds expires = expiry_of(certificate);
   STACK_OF(X509)* chain = nullptr;
@@ -122,26 +102,26 @@ Tls::Certificate Tls::certificate(const std::string& host) const {
   return {expires, names_host};
 }
 
-kj::Promise<Tls::Stream> Tls::accept(Stream socket) const {
-  return kj::evalNow([&] { return context_->wrapServer(kj::mv(socket)); });
+kj::Own<Channel> Tls::accept(kj::Own<Channel> plain) const {
+  const OpenSslGuard guard;
+  SSL* const connection = SSL_new(context_.get());
+  kj::Own<Channel> channel = tls_channel(connection, kj::mv(plain));
+  SSL_set_accept_state(connection);
+  return channel;
 }
 
-kj::Promise<Tls::Stream> Tls::connect(Stream socket, const std::string& host) const {
-  return kj::evalNow([&] { return context_->wrapClient(kj::mv(socket), host.c_str()); });
-}
-
-std::optional<std::string> tls_objection(const kj::Exception& failure) {
-  const std::string_view text = failure.getDescription().cStr();
-  const auto after = [&](std::size_t mark, std::size_t skip) {
-    return printable(text.substr(mark + skip));
-  };
-  if (text.find("wrong version number") != std::string_view::npos)
-    return "the other end does not speak TLS";
-  if (text.find("is not trusted") != std::string_view::npos) {
-    return "its certificate is not trusted: " + after(text.rfind(" = "), 3);
+kj::Own<Channel> Tls::connect(kj::Own<Channel> plain, const std::string& host) const {
+  const OpenSslGuard guard;
+  SSL* const connection = SSL_new(context_.get());
+  kj::Own<Channel> channel = tls_channel(connection, kj::mv(plain));
+  SSL_set_connect_state(connection);
+  const bool is_address =
+      X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(connection), host.c_str()) == 1;
+  if (!is_address && (host.empty() || SSL_set1_host(connection, host.c_str()) != 1 ||
+                      SSL_set_tlsext_host_name(connection, host.c_str()) != 1)) {
+    throw invalid_argument("no certificate can name the host ", quote(host));
   }
-  if (text.find("OpenSSL error") != std::string_view::npos) return after(text.rfind(':'), 1);
-  return std::nullopt;
+  return channel;
 }
 
 }  // namespace embank

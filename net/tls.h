@@ -1,19 +1,13 @@
 #pragma once
 
-#include <kj/async-io.h>
-
 #include <chrono>
 #include <memory>
-#include <optional>
 
 #include "base/fork.h"
 #include "core/model/access.h"
+#include "net/tls_channel.h"
 
 struct ssl_ctx_st;
-
-namespace kj {
-class TlsContext;
-}
 
 namespace embank {
 
@@ -24,7 +18,7 @@ class OpenSslGuard : ForkGuard {
   OpenSslGuard();
 };
 
-// TLS for KJ's streams. Safe for many threads.
+// The certificates and settings for TLS channels. Safe for many threads.
 class Tls {
  public:
   enum class Role : std::uint8_t {
@@ -35,7 +29,6 @@ class Tls {
 
   // Throws Error, which names the file.
   Tls(Role role, const TlsFiles& files);
-  ~Tls();
 
   struct Certificate {
     // The earliest expiry of all the certificates in the file, which may hold a chain.
@@ -45,20 +38,17 @@ class Tls {
   // Only for a server, since a client has no certificate.
   Certificate certificate(const std::string& host = {}) const;
 
-  using Stream = kj::Own<kj::AsyncIoStream>;
-  kj::Promise<Stream> accept(Stream socket) const;
+  // The handshake happens as the channel is opened or used.
+  kj::Own<Channel> accept(kj::Own<Channel> plain) const;
   // The other end's certificate must name `host`, which may be an IP address.
-  kj::Promise<Stream> connect(Stream socket, const std::string& host) const;
+  kj::Own<Channel> connect(kj::Own<Channel> plain, const std::string& host) const;
 
  private:
-  std::unique_ptr<kj::TlsContext> context_;
+  std::shared_ptr<ssl_ctx_st> context_;
 };
 
 // For a server that has an OpenSSL context of its own, as Asio does. The context then shows the
 // certificate, and speaks TLS 1.2 or later. Throws Error, which names the file.
 void present_certificate(ssl_ctx_st* context, const TlsFiles& files);
-
-// What TLS objected to, or nothing if the connection merely broke.
-std::optional<std::string> tls_objection(const kj::Exception& failure);
 
 }  // namespace embank

@@ -13,17 +13,6 @@
 namespace embank {
 namespace {
 
-// Sends KJ's own messages to the node's log, at a limited rate, since a client can provoke them.
-class LibraryLog final : public kj::ExceptionCallback {
- public:
-  void logMessage(kj::LogSeverity, const char*, int, int, kj::String&& text) override {
-    if (const auto line = lines_.pass(concat("RPC: ", printable(text.cStr())))) log_warning(*line);
-  }
-
- private:
-  RareWarning lines_;
-};
-
 // Gives freed memory back to the system. The allocator would keep each thread's peak for ever.
 kj::Promise<void> keep_returning_memory(kj::Timer& timer) {
   return timer.afterDelay(15 * kj::SECONDS).then([&timer] {
@@ -59,7 +48,6 @@ void Servers::announce_ready() const {
 
 void Servers::answer_until_signal(NodeParts node, const std::function<void()>& shut_down,
                                   std::string_view consequence) {
-  LibraryLog library_log;
   const std::uint64_t connections = affordable_connections(config_.max_connections);
   if (connections < std::min<std::uint64_t>(config_.max_connections, 2048)) {
     log_warning(concat("the limit on open files leaves room for only ", connections,
@@ -69,13 +57,13 @@ void Servers::answer_until_signal(NodeParts node, const std::function<void()>& s
   Dispatcher dispatcher(node, config_.access.tokens, config_.max_bytes_in_flight, traffic_,
                         log_warning, log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
-  RpcServer rpc(dispatcher, timer, tls_ ? &*tls_ : nullptr, connections);
-  rpc.loop().run_until(io_.unixEventPort.onSignal(SIGTERM)
-                           .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
-                           .ignoreResult()
-                           .exclusiveJoin(rpc.accept_from(*listener_))
-                           .exclusiveJoin(keep_returning_memory(timer)),
-                       io_.waitScope);
+  RpcServer rpc(dispatcher, io_, tls_ ? &*tls_ : nullptr, connections);
+  io_.unixEventPort.onSignal(SIGTERM)
+      .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
+      .ignoreResult()
+      .exclusiveJoin(rpc.accept_from(*listener_))
+      .exclusiveJoin(keep_returning_memory(timer))
+      .wait(io_.waitScope);
 
   log_info(concat("shutting down", consequence));
   tell_service_manager("STOPPING=1");

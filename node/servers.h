@@ -9,8 +9,8 @@
 
 namespace embank {
 
-// A node's RPC and HTTP servers. RPC runs on the event loop of the calling thread. HTTP is served
-// from the start, so that probes are answered while the store is loaded.
+// A node's RPC and HTTP servers. RPC's connections are accepted on the calling thread. HTTP is
+// served from the start, so that probes are answered while the store is loaded.
 class Servers {
  public:
   // Throws Error if it cannot listen. The arguments must outlive it.

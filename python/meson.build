@@ -26,7 +26,7 @@ nanobind_lib = static_library(
 )
 
 # The module loads these copies of Cap'n Proto. The script says why.
-foreach library : ['kj', 'kj-async', 'kj-tls', 'capnp', 'capnp-rpc']
+foreach library : ['kj', 'kj-async', 'capnp', 'capnp-rpc']
   name = 'lib@0@-@1@.so'.format(library, capnp_rpc.version())
   custom_target(
     input: capnp_rpc.get_variable('libdir') / name,

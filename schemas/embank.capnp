@@ -193,9 +193,13 @@ interface Store {
   # describe, pull, retrieve, contains, scan, pullDense, moreDense, checkpoints and inspect, and
   # createTable for a table that exists. On a follower it also allows readCheckpoint.
 
-  greet @25 () -> (status :Status, connection :UInt64, challenge :Data);
+  greet @25 (from :Text)
+      -> (status :Status, connection :UInt64, challenge :Data, localSocket :Text);
   # Needs no token. `connection` names this connection, for `inspect`. `challenge` is for `prove`:
   # 32 random bytes that hold for this connection alone, or none if the node has no token.
+  # The rest is for embank's own client. If it has dialled an address of its own host, it gives as
+  # `from` the "HOST:PORT" of its end. If the node sees the same, and so no proxy lies between them,
+  # it may give `localSocket`: an abstract Unix socket that leads to a connection in shared memory.
 
   prove @26 (proof :Data, tls :Bool) -> (status :Status, readOnly :Bool);
   # Does what `login` does, without sending the token. `tls` says whether the client speaks TLS, and

@@ -235,7 +235,10 @@ ReadReply ClusterCalls::read(const Read& request, const CallContext& context) {
   const bool needs_no_node =
       request.min_version == 0 &&
       std::ranges::all_of(request.parts, [](auto& part) { return part.ids.empty(); });
-  nodes_.fan_out(legs.size(), context, [&](std::size_t i, const CallContext& own) {
+  std::vector<NodeCalls::FirstRequest> requests;
+  requests.reserve(legs.size());
+  for (const ReadByNode::Leg& leg : legs) requests.push_back({leg.node, &leg.request});
+  nodes_.fan_out(requests, context, [&](std::size_t i, const CallContext& own) {
     legs[i].reply = needs_no_node ? ask_anywhere(legs[i].request, own)
                                   : nodes_.ask(legs[i].node, legs[i].request, own);
   });

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "base/fork.h"
+#include "client/transport/awaited.h"
 #include "net/background_task.h"
 
 namespace embank {
@@ -74,6 +76,33 @@ void fan_out(ThreadPool& threads, std::size_t count, const CallContext& context,
     lock.lock();
   }
   if (failed) std::rethrow_exception(*std::ranges::max_element(failures, {}, severity));
+}
+
+void NodeCalls::fan_out(const std::vector<FirstRequest>& requests, const CallContext& context,
+                        const FanLeg& leg) {
+  if (requests.size() <= 1) return fan_out(requests.size(), context, leg);
+  std::vector<std::unique_ptr<SentAhead>> sent;
+  std::vector<Awaited*> answers;
+  for (CallContext own = context; const auto& [node, request] : requests) {
+    own.node_rank = map.rank_of(node);
+    sent.push_back(transports[node]->send_ahead(request, own));
+    if (sent.back()) answers.push_back(&sent.back()->answer());
+  }
+  thread_local Poller poller;
+  // A request that could not be sent must not wait for the answers to the others.
+  if (answers.size() == sent.size()) {
+    const ForkGuard guard;
+    await_all(answers, poller, Clock::now() + context.deadline.slice());
+  }
+  const auto run = [&](std::size_t i, CallContext own) {
+    own.sent_ahead = sent[i].get();
+    leg(i, own);
+  };
+  std::vector<std::size_t> left;
+  for (std::size_t i = 0; i < sent.size(); ++i) {
+    sent[i] && sent[i]->has_succeeded() ? run(i, context) : left.push_back(i);
+  }
+  fan_out(left.size(), context, [&](std::size_t i, const CallContext& own) { run(left[i], own); });
 }
 
 }  // namespace embank

@@ -66,6 +66,15 @@ class NodeCalls {
     embank::fan_out(threads, count, context, leg);
   }
 
+  // The same, for legs that each begin by asking one node. This thread sends all those requests and
+  // waits for them. Only the legs that are overdue, or have to try again, get threads.
+  struct FirstRequest {
+    NodeNumber node = 0;
+    AnyRequest request;
+  };
+  void fan_out(const std::vector<FirstRequest>& requests, const CallContext& context,
+               const FanLeg& leg);
+
   const ClusterMap& map;
   const std::vector<std::shared_ptr<Transport>> transports;  // One for each node of the map.
   ThreadPool threads;

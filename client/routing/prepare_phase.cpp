@@ -64,7 +64,11 @@ void PreparePhase::prepare_all(const std::vector<std::size_t>& parts) {
     while (!has_ended()) scheduler_.wait_for(changed_, lock, kBetweenRenewals, has_ended);
   });
   const CallContext renewing = context_.until(context_.deadline.checked_by(keep_leases_if_due));
-  nodes_.fan_out(parts.size(), renewing, [&](std::size_t i, const CallContext& own) {
+  std::vector<NodeCalls::FirstRequest> requests;
+  requests.reserve(parts.size());
+  for (const std::size_t part : parts)
+    requests.push_back({parts_[part].node, &parts_[part].change});
+  nodes_.fan_out(requests, renewing, [&](std::size_t i, const CallContext& own) {
     const PartTicket ticket = prepare_one(parts_[parts[i]], own);
     const std::lock_guard lock(mutex_);
     tickets_[parts[i]] = ticket;

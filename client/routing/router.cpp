@@ -13,6 +13,7 @@ class Router final : public UniformTransport<Router> {
       : seed_(std::move(seed)), connect_(std::move(connect)), contact_(seed_) {}
 
   bool shares_memory() const override { return false; }
+  const char* name() const override { return seed_->name(); }
 
   Welcome attempt(const Hello& request, const CallContext& context) {
     if (!request.layout_only) return attempt<Hello>(request, context);

@@ -22,6 +22,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   const ClientOptions& options() const { return options_; }
   bool shares_memory() const { return shares_memory_; }
+  const char* transport_name() const { return transport()->name(); }
   StoreSettings settings() const;
   TrainingSettings training() const;
   NodeNumber nodes() const;

@@ -1,27 +1,14 @@
 #include "client/transport/connection.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include "core/model/errors.h"
+#include "net/shared_memory.h"
 #include "net/tls.h"
 #include "net/token_proof.h"
 
 namespace embank {
 namespace {
-
-schema::Store::Client bootstrap(capnp::RpcSystem<capnp::rpc::twoparty::VatId>& system) {
-  capnp::MallocMessageBuilder message(4);
-  auto server = message.initRoot<capnp::rpc::twoparty::VatId>();
-  server.setSide(capnp::rpc::twoparty::Side::SERVER);
-  return system.bootstrap(server).castAs<schema::Store>();
-}
-
-// This does not ask the loop's timer, which stands still between calls.
-kj::TimePoint kj_time_in(Clock::duration length) {
-  return kj::systemPreciseMonotonicClock().now() +
-         std::chrono::nanoseconds(length).count() * kj::NANOSECONDS;
-}
 
 // For the calls that concern the connection itself. Throws the node's refusal.
 template <class Params, class Results>
@@ -40,69 +27,93 @@ void throw_refusal(const Error& refusal) {
   throw NoAnswer(ErrorKind::unavailable, refusal.what(), false);
 }
 
-Connection::Rpc::Rpc(kj::Own<kj::AsyncIoStream> stream)
-    : bytes(kj::mv(stream)),
-      messages(*bytes),
-      network(messages, capnp::rpc::twoparty::Side::CLIENT, reader_options()),
-      system(capnp::makeRpcClient(network)),
-      store(bootstrap(system)) {}
-
-std::unique_ptr<Connection> Connection::open(const Endpoint& endpoint,
-                                             const Credentials& credentials,
-                                             const Deadline& deadline) {
-  kj::AutoCloseFd socket = connect_to(endpoint, deadline);
-  const OpenSslGuard guard;
-  std::unique_ptr<Connection> connection;
+// Runs a step of the handshake, whose failures all mean that no call was delivered.
+template <class Step>
+auto Connection::while_opening(Step step) {
   try {
-    connection.reset(new Connection(endpoint.address.to_string(), kj::mv(socket)));
-    connection->shake_hands(endpoint.address.host, credentials, deadline);
+    return step();
   } catch (const NoAnswer& silence) {
-    throw NoAnswer(silence.kind(), silence.what(), false);
+    throw silence.undelivered();
   } catch (const kj::Exception& failure) {
-    if (!connection) {  // Such as when no descriptor is left for the event loop.
-      throw NoAnswer(ErrorKind::unavailable,
-                     concat("cannot connect: ", failure.getDescription().cStr()), false);
-    }
     if (failure.getType() == kj::Exception::Type::UNIMPLEMENTED) {
       throw NoAnswer(ErrorKind::unavailable,
-                     concat("node ", connection->node_,
+                     concat("node ", node_,
                             " runs an older release than this client: upgrade the nodes first"),
                      false);
     }
     if (const std::optional<std::string> objection = tls_objection(failure)) {
       throw Error(ErrorKind::unauthorized,
-                  concat("TLS with node ", connection->node_, " failed: ", *objection));
+                  concat("TLS with node ", node_, " failed: ", *objection));
     }
-    throw connection->lost(failure, false);
+    throw lost(failure, false);
   }
+}
+
+std::unique_ptr<Connection> Connection::open(const Endpoint& endpoint, const DialOptions& options,
+                                             const Deadline& deadline) {
+  kj::AutoCloseFd socket = connect_to(endpoint, deadline);
+  const ForkGuard guard;
+  const std::string own_address =
+      options.transport == TransportChoice::automatic && stays_on_host(socket)
+          ? own_address_of(socket)
+          : "";
+  kj::Own<Channel> channel = socket_channel(kj::mv(socket));
+  if (options.tls) channel = options.tls->connect(kj::mv(channel), endpoint.address.host);
+  std::unique_ptr<Connection> connection(
+      new Connection(endpoint.address.to_string(), kj::mv(channel)));
+  Greeting greeting = connection->greet(own_address, deadline);
+  if (!own_address.empty() && !greeting.local_socket.empty()) {
+    if (auto shared = connection->over_shared_memory(greeting, deadline)) connection.swap(shared);
+  }
+  connection->prove(greeting, options, deadline);
   return connection;
 }
 
-void Connection::shake_hands(const std::string& host, const Credentials& credentials,
-                             const Deadline& deadline) {
-  Exchange exchange(*this, deadline);
-  kj::Own<kj::AsyncIoStream> stream = socket_stream(port_, socket_.get(), bytes_);
-  if (credentials.tls) stream = exchange.wait(credentials.tls->connect(kj::mv(stream), host));
-  rpc_ = kj::heap<Rpc>(kj::mv(stream));
-  const auto greeting = ask(exchange, exchange.store().greetRequest());
-  id_ = greeting.getConnection();
-  const capnp::Data::Reader challenge = greeting.getChallenge();
-  if (challenge.size() == 0) return;
-
-  auto prove = exchange.store().proveRequest();
-  prove.setTls(credentials.tls != nullptr);
-  if (!credentials.token.empty()) {
-    const Proof proof = make_proof(credentials.token, client_role(prove.getTls()),
-                                   {challenge.begin(), challenge.size()});
-    prove.setProof({proof.data(), proof.size()});
-  }
-  ask(exchange, kj::mv(prove));
+Connection::Greeting Connection::greet(const std::string& own_address, const Deadline& deadline) {
+  return while_opening([&] {
+    Exchange exchange(*this, deadline);
+    auto request = exchange.store().greetRequest();
+    if (!own_address.empty()) request.setFrom(wire::text(own_address));
+    const auto reply = ask(exchange, kj::mv(request));
+    id_ = reply.getConnection();
+    const capnp::Data::Reader challenge = reply.getChallenge();
+    return Greeting{{challenge.begin(), challenge.end()}, wire::read(reply.getLocalSocket())};
+  });
 }
 
-void Connection::ping() {
-  auto request = rpc_->store.inspectRequest();
-  request.setConnection(id_);
-  rpc_->ping = request.send().ignoreResult().eagerlyEvaluate([](kj::Exception&&) {});
+// Gives the new connection, and its greeting in place of this one's. If it gives none, this serves.
+std::unique_ptr<Connection> Connection::over_shared_memory(Greeting& greeting,
+                                                           const Deadline& deadline) {
+  const Deadline half = deadline.share(2);
+  kj::Own<Channel> channel = [&] {
+    const ForkGuard::Lift lift;
+    return join_shared_memory(greeting.local_socket, id_, half);
+  }();
+  if (channel.get() == nullptr) return nullptr;
+  std::unique_ptr<Connection> shared(new Connection(node_, kj::mv(channel)));
+  try {
+    greeting = shared->greet("", half);
+  } catch (const NoAnswer&) {
+    return nullptr;
+  }
+  return shared;
+}
+
+void Connection::prove(const Greeting& greeting, const DialOptions& options,
+                       const Deadline& deadline) {
+  if (greeting.challenge.empty()) return;
+  while_opening([&] {
+    Exchange exchange(*this, deadline);
+    auto request = exchange.store().proveRequest();
+    request.setTls(options.tls != nullptr);
+    if (!options.token.empty()) {
+      const OpenSslGuard guard;
+      const Proof proof =
+          make_proof(options.token, client_role(request.getTls()), greeting.challenge);
+      request.setProof({proof.data(), proof.size()});
+    }
+    ask(exchange, kj::mv(request));
+  });
 }
 
 Connection::View Connection::ask_about(std::uint64_t id, const Deadline& deadline) {
@@ -124,65 +135,33 @@ NoAnswer Connection::lost(const kj::Exception& failure, bool maybe_delivered) co
           maybe_delivered};
 }
 
+// A process that was spawned without fork's handlers may still have the socket for a moment.
 Connection::~Connection() {
-  // Unsent messages may refer to arrays that are gone. After this, no write can read them.
-  shutdown(socket_, SHUT_RDWR);
-  const OpenSslGuard guard;
-  kj::runCatchingExceptions([&] {
-    kj::WaitScope scope(loop_);
-    rpc_ = nullptr;
-    scope.cancelAllDetached();
-  });
+  shutdown(rpc_.channel().socket(), SHUT_RDWR);
 }
 
-bool Connection::was_closed() const {
-  pollfd closed{.fd = socket_, .events = POLLRDHUP};
-  return poll(&closed, 1, 0) > 0;
-}
-
-void Connection::Exchange::wait_for(kj::Promise<void> answer) {
-  waiting_ = true;
-  // Slices are measured by the clock, because a split call consists of many short waits.
-  if (Clock::now() >= next_check_) end_slice();
-  if (connection_.poller_.poll([&] { return answer.poll(*wait_scope_); })) {
-    answer.wait(*wait_scope_);
-    waiting_ = false;
-    return;
+void Connection::Exchange::wait() {
+  Awaited* const own = &connection_.rpc_;
+  // Slices are measured by the clock, because a split call consists of many short waits. An answer
+  // that is here already counts, however late it is.
+  while (!await_all({&own, 1}, connection_.poller_, next_check_)) {
+    if (deadline_.passed()) {
+      throw NoAnswer(ErrorKind::timeout,
+                     concat("node ", connection_.node_, " did not answer within ",
+                            deadline_.timeout_seconds(), " s"),
+                     true);
+    }
+    const ForkGuard::Lift lift;
+    deadline_.check_interrupt();
+    if (watcher_) watcher_(connection_, deadline_);
+    next_check_ = Clock::now() + deadline_.slice();
   }
-  kj::ForkedPromise<void> answered = answer.fork();
-  while (waiting_) {
-    if (Clock::now() >= next_check_) end_slice();
-    answered.addBranch()
-        .then([this] { waiting_ = false; })
-        .exclusiveJoin(connection_.port_.getTimer().atTime(kj_time_in(next_check_ - Clock::now())))
-        .wait(*wait_scope_);
-  }
+  connection_.lent_.clear();
 }
 
 bool Connection::Exchange::pause(Clock::duration length) {
-  if (deadline_.time_for_node() <= length) return false;
-  wait_for(connection_.port_.getTimer().atTime(kj_time_in(length)));
-  return true;
-}
-
-void Connection::Exchange::end_slice() {
-  check_deadline();
-  if (watcher_) watcher_(connection_, deadline_);
-  next_check_ = Clock::now() + deadline_.slice();
-}
-
-void Connection::Exchange::check_deadline() {
-  if (deadline_.passed()) {
-    throw NoAnswer(ErrorKind::timeout,
-                   concat("node ", connection_.node_, " did not answer within ",
-                          deadline_.timeout_seconds(), " s"),
-                   true);
-  }
-  // This may run a signal handler that calls the store, and a thread can be in one loop only.
-  wait_scope_.reset();
-  KJ_DEFER(wait_scope_.emplace(connection_.loop_));
   const ForkGuard::Lift lift;
-  deadline_.check_interrupt();
+  return deadline_.time_for_node() > length && deadline_.pause(length);
 }
 
 }  // namespace embank

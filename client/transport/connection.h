@@ -1,43 +1,39 @@
 #pragma once
 
-#include <capnp/rpc-twoparty.h>
-#include <kj/async-unix.h>
 #include <kj/debug.h>
 
 #include "base/fork.h"
-#include "base/poller.h"
+#include "client/transport/rpc_client.h"
 #include "client/transport/transport.h"
-#include "net/message_stream.h"
 #include "net/not_inherited.h"
 #include "net/socket.h"
-#include "net/tls.h"
 #include "schemas/wire.h"
 
 namespace embank {
 
-// One socket with an event loop of its own, which the calling thread runs. A call then needs no
-// hand-over to an I/O thread. For one thread at a time, inside an Exchange.
+// One connection to a node. The calling thread moves its bytes, so a call needs no hand-over to an
+// I/O thread. For one thread at a time.
 class Connection {
  public:
-  // Connects, and proves that it has the token. The node has answered by then, and takes calls.
+  // Connects, goes over to shared memory if it may and the node offers that, and proves that it has
+  // the token. The node has answered by then, and takes calls.
   // Throws NoAnswer, or Error if either end does not trust the other.
-  static std::unique_ptr<Connection> open(const Endpoint& endpoint, const Credentials& credentials,
+  static std::unique_ptr<Connection> open(const Endpoint& endpoint, const DialOptions& options,
                                           const Deadline& deadline);
   ~Connection();
 
   // Whether the node has closed this connection while it was idle.
-  bool was_closed() const;
+  bool was_closed() const { return embank::was_closed(rpc_.channel().socket()); }
 
   const std::string& node() const { return node_; }
 
   // The number by which the node knows this connection.
   std::uint64_t id() const { return id_; }
 
-  // A number that changes when any byte has been received, or many have been sent.
-  std::uint64_t progress() const { return bytes_.received + (bytes_.sent >> 16); }
+  RpcClient& rpc() { return rpc_; }
 
-  // Makes the node send a few bytes, and does not wait for them. Only within an Exchange.
-  void ping();
+  // Makes the node send a few bytes, and does not wait for them. Only while a call waits.
+  void ping() { rpc_.ping(id_); }
 
   // How another connection looks from the node's end. Not within an Exchange. Throws NoAnswer.
   struct View {
@@ -52,30 +48,32 @@ class Connection {
   // Looks at the connection after each slice of an Exchange's waits. What it throws ends the wait.
   using Watcher = std::function<void(Connection&, const Deadline&)>;
 
-  // The messages of one call. While it lives, this thread runs the connection's event loop.
+  // The messages of one call.
   class Exchange {
    public:
     Exchange(Connection& connection, const Deadline& deadline, Watcher watcher = {})
-        : connection_(connection),
-          deadline_(deadline),
-          watcher_(std::move(watcher)),
-          wait_scope_(std::in_place, connection.loop_) {}
+        : connection_(connection), deadline_(deadline), watcher_(std::move(watcher)) {}
 
-    schema::Store::Client& store() const { return connection_.rpc_->store; }
-    const MessageBuffers& buffers() const { return connection_.rpc_->messages.buffers(); }
+    schema::Store::Client& store() const { return connection_.rpc_.store(); }
+    const MessageBuffers& buffers() const { return connection_.rpc_.buffers(); }
+
+    // Begins a call, whose answer is then awaited by this exchange or a later one.
+    template <class Params, class Results>
+    void post(capnp::Request<Params, Results>& call) {
+      connection_.rpc_.send(call);
+    }
 
     // Throws NoAnswer at the deadline, and kj::Exception if the connection breaks.
-    template <class T>
-    T wait(kj::Promise<T> promise) {
-      std::optional<T> result;
-      wait_for(promise.then([&](T&& value) { result.emplace(kj::mv(value)); }));
-      connection_.lent_.clear();
-      return kj::mv(result.value());
+    template <class Results>
+    capnp::Response<Results> answer() {
+      wait();
+      return connection_.rpc_.take_answer<Results>();
     }
 
     template <class Params, class Results>
     capnp::Response<Results> send(capnp::Request<Params, Results>& call) {
-      return wait<capnp::Response<Results>>(call.send());
+      post(call);
+      return answer<Results>();
     }
 
     // Keeps an array that a message refers to alive for as long as the message may be written.
@@ -84,58 +82,39 @@ class Connection {
     // Sleeps, or returns false at once if that would leave no time for another message.
     bool pause(Clock::duration length);
 
-    // True after a wait that threw. The connection must then not be used again.
-    bool left_unanswered() const { return waiting_; }
+    // True after post(), and after a wait that threw. The connection can then take no other call.
+    bool has_unanswered() const { return connection_.rpc_.has_call(); }
 
    private:
-    void wait_for(kj::Promise<void> answer);
-    void end_slice();
-    void check_deadline();
+    void wait();
 
-    OpenSslGuard fork_guard_;
+    ForkGuard fork_guard_;
     Connection& connection_;
     const Deadline& deadline_;
     Watcher watcher_;
-    std::optional<kj::WaitScope> wait_scope_;
     Clock::time_point next_check_ = Clock::now() + deadline_.slice();
-    bool waiting_ = false;
   };
 
  private:
-  struct Rpc {
-    explicit Rpc(kj::Own<kj::AsyncIoStream> stream);
-
-    kj::Own<kj::AsyncIoStream> bytes;
-    PooledMessageStream messages;
-    capnp::TwoPartyVatNetwork network;
-    capnp::RpcSystem<capnp::rpc::twoparty::VatId> system;
-    schema::Store::Client store;
-    kj::Promise<void> ping = nullptr;
+  struct Greeting {
+    std::vector<unsigned char> challenge;
+    std::string local_socket;
   };
 
-  // The process may fork while the loop sleeps.
-  struct EventPort final : kj::UnixEventPort {
-    bool wait() override {
-      const ForkGuard::Lift lift;
-      return UnixEventPort::wait();
-    }
-  };
-
-  Connection(std::string node, kj::AutoCloseFd socket)
-      : node_(std::move(node)), socket_(kj::mv(socket)) {}
-  void shake_hands(const std::string& host, const Credentials& credentials,
-                   const Deadline& deadline);
+  Connection(std::string node, kj::Own<Channel> channel)
+      : node_(std::move(node)), rpc_(kj::mv(channel)) {}
+  template <class Step>
+  auto while_opening(Step step);
+  Greeting greet(const std::string& own_address, const Deadline& deadline);
+  void prove(const Greeting& greeting, const DialOptions& options, const Deadline& deadline);
+  std::unique_ptr<Connection> over_shared_memory(Greeting& greeting, const Deadline& deadline);
 
   std::vector<std::shared_ptr<const void>> lent_;
   std::string node_;
   std::uint64_t id_ = 0;
-  ByteCounts bytes_;
   Poller poller_;
-  kj::AutoCloseFd socket_;
-  NotInherited not_inherited_{socket_.get()};
-  EventPort port_;
-  kj::EventLoop loop_{port_};
-  kj::Own<Rpc> rpc_;
+  RpcClient rpc_;
+  NotInherited not_inherited_{rpc_.channel().socket()};
 };
 
 // A node that is busy has not begun the call, so that becomes a NoAnswer, which is tried again.

@@ -27,9 +27,10 @@ std::unique_ptr<Connection> Dialer::dial_each_once(const Deadline& deadline) {
     const std::vector<Endpoint> endpoints = resolve(addresses_[index], for_address);
     auto connection = first_to_answer(endpoints.size(), for_address, kPatienceForEndpoint,
                                       [&](std::size_t i, const Deadline& own) {
-                                        return Connection::open(endpoints[i], credentials_, own);
+                                        return Connection::open(endpoints[i], options_, own);
                                       });
     preferred_ = index;
+    shared_memory_ = connection->rpc().channel().is_in_memory();
     return connection;
   };
   return first_to_answer(addresses(), deadline, kPatienceForAddress, dial_address);

@@ -9,8 +9,7 @@ namespace embank {
 namespace {
 
 template <class Params, class Results>
-capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call,
-                              const CallContext& context) {
+void post(Exchange& exchange, capnp::Request<Params, Results>& call, const CallContext& context) {
   const auto millis =
       std::chrono::duration_cast<std::chrono::milliseconds>(context.deadline.time_for_node());
   auto to = call.getContext();
@@ -22,7 +21,14 @@ capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results
   to.setVersion(context.seen.version);
   to.setTimeoutMillis(static_cast<std::uint32_t>(
       std::min<std::int64_t>(millis.count(), std::numeric_limits<std::uint32_t>::max())));
-  return exchange.send(call);
+  exchange.post(call);
+}
+
+template <class Params, class Results>
+capnp::Response<Results> send(Exchange& exchange, capnp::Request<Params, Results>& call,
+                              const CallContext& context) {
+  post(exchange, call, context);
+  return exchange.answer<Results>();
 }
 
 // Puts the reply for one slice of a split read into the result for its whole part.
@@ -72,11 +78,15 @@ struct Destination {
 };
 
 template <class Params>
-ChangeReply send_change(Exchange& exchange, capnp::Request<Params, schema::ChangeReply>& call,
-                        const Change& change, const CallContext& context) {
+void post_change(Exchange& exchange, capnp::Request<Params, schema::ChangeReply>& call,
+                 const Change& change, const CallContext& context) {
   wire::write(call.initChange(), change.id);
   if (change.portion != Portion::whole) wire::write(call.getContext().getRouting(), change);
-  const auto results = send(exchange, call, context);
+  post(exchange, call, context);
+}
+
+ChangeReply answer_to_change(Exchange& exchange) {
+  const auto results = exchange.answer<schema::ChangeReply>();
   ChangeReply reply{wire::read(results.getStatus()), results.getVersion(), results.getApplied()};
   if (results.hasTable()) reply.table = std::make_shared<TableInfo>(wire::read(results.getTable()));
   reply.ticket = wire::read(results.getTicket());
@@ -99,8 +109,8 @@ void write_parts(Exchange& exchange, Call& call, const MessageParts& parts, DTyp
 
 // `call` carries the last message's parts. Any others go ahead of it.
 template <class Call>
-ChangeReply send_with_parts(Exchange& exchange, Call& call, const Change& change,
-                            const CallContext& context, DType sent_as = DType::float32) {
+void post_with_parts(Exchange& exchange, Call& call, const Change& change,
+                     const CallContext& context, DType sent_as = DType::float32) {
   const std::vector<MessageParts> messages =
       split_parts(change.tables(), change.dense(), schema::MAX_PAYLOAD_BYTES);
   if (messages.size() > 1) {
@@ -115,7 +125,7 @@ ChangeReply send_with_parts(Exchange& exchange, Call& call, const Change& change
     call.setSplit(true);
   }
   write_parts(exchange, call, messages.back(), sent_as);
-  return send_change(exchange, call, change, context);
+  post_change(exchange, call, change, context);
 }
 
 void send_extra(Exchange& exchange, const Extra& extra) {
@@ -189,6 +199,25 @@ Description perform(Exchange& exchange, const Describe& request, const CallConte
   return description;
 }
 
+// `slices` is one of the read's `messages`.
+void post_piece(Exchange& exchange, const Read& request,
+                const std::vector<std::vector<ReadSlice>>& messages,
+                const std::vector<ReadSlice>& slices, const CallContext& context) {
+  auto call = request.kind == ReadKind::pull       ? exchange.store().pullRequest()
+              : request.kind == ReadKind::retrieve ? exchange.store().retrieveRequest()
+                                                   : exchange.store().containsRequest();
+  call.setMinVersion(request.min_version);
+  call.setMore(&slices != &messages.back());
+  call.setContinues(&slices != &messages.front());
+  call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
+  auto parts = call.initTables(slices.size());
+  for (unsigned i = 0; i < parts.size(); ++i) {
+    const ReadPart& part = request.parts[slices[i].part];
+    wire::write(parts[i], ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
+  }
+  post(exchange, call, context);
+}
+
 ReadReply perform(Exchange& exchange, const Read& request, const CallContext& context) {
   ReadReply result;
   for (const ReadPart& part : request.parts) result.parts.push_back({{.rows = part.out}});
@@ -197,20 +226,9 @@ ReadReply perform(Exchange& exchange, const Read& request, const CallContext& co
   const auto messages = split_read(request, schema::MAX_PAYLOAD_BYTES);
   for (const auto& slices : messages) {
     const auto ask = [&] {
-      auto call = request.kind == ReadKind::pull       ? exchange.store().pullRequest()
-                  : request.kind == ReadKind::retrieve ? exchange.store().retrieveRequest()
-                                                       : exchange.store().containsRequest();
-      call.setMinVersion(request.min_version);
-      call.setMore(&slices != &messages.back());
-      call.setContinues(&slices != &messages.front());
-      call.setRowsType(static_cast<schema::NumberType>(request.sent_as));
-      auto parts = call.initTables(slices.size());
-      for (unsigned i = 0; i < parts.size(); ++i) {
-        const ReadPart& part = request.parts[slices[i].part];
-        wire::write(parts[i],
-                    ReadPart{part.table, part.ids.slice(slices[i].first, slices[i].count)});
-      }
-      return send(exchange, call, continued ? *continued : context);
+      if (!exchange.has_unanswered())
+        post_piece(exchange, request, messages, slices, continued ? *continued : context);
+      return exchange.answer<schema::ReadReply>();
     };
     auto reply = ask();
     // To start over would waste what the node has sent, just when it is short of room.
@@ -272,71 +290,78 @@ DenseReply perform(Exchange& exchange, const ReadDense& request, const CallConte
   }
 }
 
-ChangeReply perform(Exchange& exchange, const Change& request, const CallContext& context) {
+void post(Exchange& exchange, const Change& request, const CallContext& context) {
   if (const auto* const push = request.as<PushGradients>()) {
     auto call = exchange.store().pushRequest();
     wire::write(call.initDenseStep(), push->dense_step);
     call.setRank(wire::or_minus_one(push->rank));
     if (push->round) wire::write(call.initRound(), *push->round);
-    return send_with_parts(exchange, call, request, context, push->sent_as);
+    return post_with_parts(exchange, call, request, context, push->sent_as);
   }
   if (const auto* const assign = request.as<AssignRows>()) {
     auto call = exchange.store().assignRequest();
     call.setSteps(wire::or_minus_one(assign->steps));
     call.setDigest(assign->digest);
-    return send_with_parts(exchange, call, request, context);
+    return post_with_parts(exchange, call, request, context);
   }
   if (request.as<RemoveRows>() != nullptr) {
     auto call = exchange.store().removeRequest();
-    return send_with_parts(exchange, call, request, context);
+    return post_with_parts(exchange, call, request, context);
   }
   if (const auto* const create = request.as<CreateTable>()) {
-    const auto send_spec = [&](auto call) {
+    const auto post_spec = [&](auto call) {
       call.setTable(wire::text(create->spec.name));
       call.setSpec(wire::text(create->stated.empty() ? to_text(create->spec) : create->stated));
-      ChangeReply reply = send_change(exchange, call, request, context);
-      KJ_REQUIRE(reply.table != nullptr, "the node's reply has no table");
-      return reply;
+      post_change(exchange, call, request, context);
     };
-    return create->is_draft ? send_spec(exchange.store().createDraftRequest())
-                            : send_spec(exchange.store().createTableRequest());
+    return create->is_draft ? post_spec(exchange.store().createDraftRequest())
+                            : post_spec(exchange.store().createTableRequest());
   }
   if (const auto* const alter = request.as<AlterTable>()) {
     auto call = exchange.store().alterTableRequest();
     call.setTable(wire::text(alter->name));
     call.setOptions(wire::text(alter->options));
-    return send_change(exchange, call, request, context);
+    return post_change(exchange, call, request, context);
   }
   if (const auto* const rename = request.as<RenameTable>()) {
     auto call = exchange.store().renameTableRequest();
     call.setTable(wire::text(rename->name));
     call.setNewName(wire::text(rename->new_name));
-    return send_change(exchange, call, request, context);
+    return post_change(exchange, call, request, context);
   }
   if (const auto* const publish = request.as<PublishDrafts>()) {
     auto call = exchange.store().publishDraftsRequest();
     wire::write_all(call.initDrafts(publish->drafts.size()), publish->drafts);
-    return send_change(exchange, call, request, context);
+    return post_change(exchange, call, request, context);
   }
   if (const auto* const drop = request.as<DropTable>()) {
     auto call = exchange.store().dropTableRequest();
     call.setTable(wire::text(drop->name));
     call.setDraftId(drop->draft);
-    return send_change(exchange, call, request, context);
+    return post_change(exchange, call, request, context);
   }
   if (const auto* const init = request.as<InitDense>()) {
     auto call = exchange.store().initDenseRequest();
     call.setOptimizer(wire::text(to_text(init->optimizer)));
     call.setMinVersion(init->min_version);
-    return send_with_parts(exchange, call, request, context);
+    return post_with_parts(exchange, call, request, context);
   }
   auto call = exchange.store().assignDenseRequest();
-  return send_with_parts(exchange, call, request, context);
+  return post_with_parts(exchange, call, request, context);
+}
+
+ChangeReply perform(Exchange& exchange, const Change& request, const CallContext& context) {
+  if (!exchange.has_unanswered()) post(exchange, request, context);
+  ChangeReply reply = answer_to_change(exchange);
+  KJ_REQUIRE(reply.table != nullptr || request.as<CreateTable>() == nullptr,
+             "the node's reply has no table");
+  return reply;
 }
 
 ChangeReply perform(Exchange& exchange, const Resolve& request, const CallContext& context) {
   auto call = exchange.store().resolveRequest();
-  return send_change(exchange, call, {.id = request.id}, context);
+  post_change(exchange, call, {.id = request.id}, context);
+  return answer_to_change(exchange);
 }
 
 JobReply perform(Exchange& exchange, const JobRequest& request, const CallContext& context) {
@@ -388,6 +413,23 @@ CheckpointBytes perform(Exchange& exchange, const ReadCheckpoint& request,
 }
 
 }  // namespace
+
+bool takes_one_message(AnyRequest request) {
+  if (const auto* const read = std::get_if<const Read*>(&request)) {
+    return split_read(**read, schema::MAX_PAYLOAD_BYTES).size() == 1;
+  }
+  const auto* const change = std::get_if<const Change*>(&request);
+  return change != nullptr &&
+         split_parts((*change)->tables(), (*change)->dense(), schema::MAX_PAYLOAD_BYTES).size() ==
+             1;
+}
+
+void post_any(Exchange& exchange, AnyRequest request, const CallContext& context) {
+  const auto* const read = std::get_if<const Read*>(&request);
+  if (read == nullptr) return post(exchange, *std::get<const Change*>(request), context);
+  const auto messages = split_read(**read, schema::MAX_PAYLOAD_BYTES);
+  post_piece(exchange, **read, messages, messages.front(), context);
+}
 
 AnyReply perform_any(Exchange& exchange, AnyRequest request, const CallContext& context) {
   return std::visit([&](auto* one) -> AnyReply { return perform(exchange, *one, context); },

@@ -50,8 +50,8 @@ void inquire(Dialer& dialer, std::uint64_t suspect, Clock::duration grace,
 
 void Watchdog::operator()(Connection& connection, const Deadline& deadline) {
   const Clock::time_point now = Clock::now();
-  if (progress_ != connection.progress()) {
-    progress_ = connection.progress();
+  if (progress_ != connection.rpc().traffic()) {
+    progress_ = connection.rpc().traffic();
     quiet_since_ = now;
     has_pinged_ = false;
     inquiry_.reset();

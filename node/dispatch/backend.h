@@ -10,8 +10,7 @@ struct SplitRead {
   std::shared_ptr<const void> lease;  // Set by a backend, to answer all pieces from one version.
 };
 
-// The store, as the dispatcher sees it: the engine, or a follower's ServingStore. The dispatcher
-// uses it from one thread.
+// The store, as the dispatcher sees it: the engine, or a follower's ServingStore. Thread-safe.
 class Backend {
  public:
   virtual ~Backend() = default;

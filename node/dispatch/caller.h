@@ -11,7 +11,7 @@ class Dispatcher;
 
 // One connected client, whatever its transport: its rights, and its account of the memory that it
 // makes the node hold. Own it by a shared_ptr, since its charges keep it alive after the connection
-// has closed. Use it on the dispatcher's thread.
+// has closed. Use it on its connection's thread, apart from address() and last_active().
 class Caller : public std::enable_shared_from_this<Caller> {
  public:
   // A server reads no further call from a client whose calls in progress hold more than this.
@@ -65,6 +65,10 @@ class Caller : public std::enable_shared_from_this<Caller> {
   WaitList& on_within_budget() { return on_within_budget_; }
   // Whether the server must stop reading because the budget of the whole node is used up.
   bool must_wait_for_room();
+  // After it was told to wait for the node's budget. See FlightBudget::Account::on_change.
+  [[nodiscard]] std::shared_ptr<const void> on_room(std::function<void()> wake) {
+    return own_.on_change(std::move(wake));
+  }
 
   std::uint64_t held_bytes() const { return own_.bytes() + relayed_.bytes(); }
   std::uint64_t bytes_in_calls() const { return in_calls_; }
@@ -74,7 +78,8 @@ class Caller : public std::enable_shared_from_this<Caller> {
 
   // The time of its latest login, call or mark_active(). A change in progress keeps it active.
   std::optional<Clock::time_point> last_active() const {
-    return changes_ > 0 ? Clock::now() : last_active_;
+    const Clock::time_point time = changes_ > 0 ? Clock::now() : last_active_.load();
+    return time != Clock::time_point() ? std::optional(time) : std::nullopt;
   }
   void mark_active() { last_active_ = Clock::now(); }
 
@@ -97,9 +102,9 @@ class Caller : public std::enable_shared_from_this<Caller> {
   std::uint64_t in_calls_ = 0;
   std::uint64_t in_changes_ = 0;
   std::size_t calls_ = 0;
-  std::size_t changes_ = 0;
+  std::atomic<std::size_t> changes_ = 0;
   WaitList on_within_budget_;
-  std::optional<Clock::time_point> last_active_;
+  std::atomic<Clock::time_point> last_active_{};  // Zero for never.
   Relay::Order relay_order_;
 };
 

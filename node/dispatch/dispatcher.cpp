@@ -297,6 +297,7 @@ Caller::Charge Dispatcher::end(CallScope& scope, bool has_unsent_replies) {
 
 void Dispatcher::note(Traffic::Refusal reason, std::string text) {
   traffic_.refusals[reason].add();
+  const std::lock_guard lock(warnings_mutex_);
   if (const auto line = warnings_[reason].pass(std::move(text))) warn_(*line);
 }
 

@@ -58,7 +58,7 @@ class CallScope {
 // rights, admits it if there is memory for it, counts it, and hands it to the backend or the relay.
 // A server takes each call through `accept`, `submit`, `conclude` and `end`.
 //
-// It is for one thread, and must outlive its callers and their calls.
+// Many threads may use it, each with its own callers. It must outlive those and their calls.
 class Dispatcher {
  public:
   using Log = std::function<void(const std::string&)>;
@@ -114,9 +114,10 @@ class Dispatcher {
   FlightBudget budget_;
   FlightBudget relay_budget_;
   RoundBudget round_budget_;
+  std::mutex warnings_mutex_;
   std::array<RareWarning, Traffic::kRefusalNames.size()> warnings_;
-  Version version_ = 0;  // Of the latest reply.
-  bool is_stopping_ = false;
+  std::atomic<Version> version_ = 0;  // Of the latest reply.
+  std::atomic<bool> is_stopping_ = false;
 };
 
 }  // namespace embank

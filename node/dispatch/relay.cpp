@@ -1,11 +1,9 @@
 #include "node/dispatch/relay.h"
 
-#include "net/background_task.h"
-
 namespace embank {
 namespace {
 
-// Each call occupies a thread.
+// A call that waits occupies a thread.
 constexpr std::size_t kMostCalls = 4096;
 
 // Routing takes a few round trips, even for a call that is not to wait.
@@ -30,10 +28,13 @@ typename Request::Reply route(Transport& router, const Request& request,
 }  // namespace
 
 template <class Request>
-void Relay::run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier) {
+void Relay::run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier,
+                const RelayThreads::StepAside& step_aside) {
+  const Clock::time_point overdue = Clock::now() + Deadline::kLongestSlice;
   const Deadline deadline(std::max<Clock::duration>(call.deadline - Clock::now(), kLeastTime), [&] {
     if (stopping_) throw Error(ErrorKind::outcome_unknown, "the node is shutting down");
     if (call.abandoned()) throw Error(ErrorKind::outcome_unknown, "the caller is gone");
+    if (Clock::now() >= overdue) step_aside();
   });
   std::unique_lock lock(mutex_);
   const auto may_go = [&] {
@@ -55,12 +56,6 @@ void Relay::run(Transport& router, Call<Request>& call, const std::vector<IsOver
   if constexpr (std::is_same_v<Request, ReadDense>) {
     call.reply.stamp.version = call.reply.oldest_version.value_or(call.reply.stamp.version);
   }
-}
-
-Relay::~Relay() {
-  stopping_ = true;
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return calls_ == 0; });
 }
 
 void Relay::submit(const AnyCall& call, Order& order) {
@@ -87,11 +82,12 @@ void Relay::submit(const AnyCall& call, Order& order) {
     // Over the shared router, a writer's call would make it count as there until the deadline.
     router = own->second;
   }
-  auto task = [this, call, is_over, earlier, router = std::move(router)]() mutable {
+  auto task = [this, call, is_over, earlier,
+               router = std::move(router)](const RelayThreads::StepAside& step_aside) mutable {
     std::optional<Error> error;
     std::visit(
         [&](const auto& typed) {
-          error = failure_of([&] { run(*router, *typed, earlier); });
+          error = failure_of([&] { run(*router, *typed, earlier, step_aside); });
           if (error) typed->reply.stamp = {error->epoch(), error->version()};
         },
         call);
@@ -111,25 +107,17 @@ void Relay::submit(const AnyCall& call, Order& order) {
       throw Error(ErrorKind::unavailable,
                   concat("this node routes ", kMostCalls, " calls already"));
     }
-    start_thread([&] { threads_.post(std::move(task)); });
+    threads_.run(std::move(task),
+                 round || min_version_of(call) > 0 || request_of<JobRequest>(call));
   });
   if (refusal) return state_of(call).finish_part(refusal);
   ++calls_;
   if (is_ordered) order[lane] = is_over;
 }
 
-// Closing a connection runs its event loop, which the caller's thread cannot do inside its own.
 void Relay::forget(const Order& order) {
   const std::lock_guard lock(mutex_);
-  auto own = own_routers_.extract(&order);
-  if (own.empty()) return;
-  auto close = [this, router = std::move(own.mapped())]() mutable {
-    router = nullptr;
-    const std::lock_guard ending(mutex_);
-    --calls_;
-    changed_.notify_all();
-  };
-  if (!failure_of([&] { start_thread([&] { threads_.post(std::move(close)); }); })) ++calls_;
+  own_routers_.erase(&order);
 }
 
 }  // namespace embank

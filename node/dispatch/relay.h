@@ -2,15 +2,16 @@
 
 #include <map>
 
-#include "base/thread_pool.h"
+#include "base/limits.h"
 #include "client/transport/transport.h"
 #include "node/dispatch/backend.h"
+#include "node/dispatch/relay_threads.h"
 
 namespace embank {
 
 // Routes calls across the cluster for clients that do no routing, such as one generated from the
-// schema. It acts as a client of the cluster itself. Submit from one thread; a call's `on_done`
-// runs on any.
+// schema. It acts as a client of the cluster itself. Thread-safe; a call's `on_done` runs on any
+// thread.
 class Relay {
  public:
   // Set, under the relay's mutex, when a call has ended.
@@ -29,7 +30,7 @@ class Relay {
         router_(std::move(router)),
         make_router_(std::move(make_router)) {}
   // Interrupts the calls, and waits for them.
-  ~Relay();
+  ~Relay() { stopping_ = true; }
 
   void submit(const AnyCall& call, Order& order);
   // The connection with that order has closed.
@@ -37,7 +38,8 @@ class Relay {
 
  private:
   template <class Request>
-  void run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier);
+  void run(Transport& router, Call<Request>& call, const std::vector<IsOver>& earlier,
+           const RelayThreads::StepAside& step_aside);
 
   const TrainingSettings training_;
   const Router router_;
@@ -47,7 +49,8 @@ class Relay {
   std::map<const Order*, Router> own_routers_;
   std::size_t calls_ = 0;
   std::atomic<bool> stopping_ = false;
-  ThreadPool threads_;
+  // A call mostly waits for the network, so more of them than cores keep the cores busy.
+  RelayThreads threads_{4 * std::size_t{usable_cores()}};
 };
 
 }  // namespace embank

@@ -1,4 +1,4 @@
-// What a node counts of its clients' calls. The dispatcher's thread writes; any may read.
+// What a node counts of its clients' calls. Any thread may write or read.
 #pragma once
 
 #include <algorithm>
@@ -8,12 +8,12 @@
 
 namespace embank {
 
-// A counter or gauge with one writer, so that adding needs no locked instruction.
+// A counter or gauge.
 template <class Number = std::uint64_t>
 class Tally {
  public:
-  void add(Number amount = 1) { set(get() + amount); }
-  void subtract(Number amount = 1) { set(get() - amount); }
+  void add(Number amount = 1) { value_.fetch_add(amount, std::memory_order_relaxed); }
+  void subtract(Number amount = 1) { value_.fetch_sub(amount, std::memory_order_relaxed); }
   void set(Number value) { value_.store(value, std::memory_order_relaxed); }
   Number get() const { return value_.load(std::memory_order_relaxed); }
 
@@ -91,6 +91,7 @@ struct Traffic {
 
   // These are gauges.
   Tally<> connections;
+  Tally<> shared_memory_connections;
   Tally<> calls_in_progress;
   Tally<> bytes_in_flight;
 };

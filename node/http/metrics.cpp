@@ -150,6 +150,8 @@ void expose_traffic(Exposition& out, const Traffic& traffic) {
       .sample(traffic.bytes_received.get());
   out.counter("embank_sent_bytes_total", "Bytes to clients.").sample(traffic.bytes_sent.get());
   out.gauge("embank_connections", "Open connections of clients.").sample(traffic.connections.get());
+  out.gauge("embank_shared_memory_connections", "Those of them that use shared memory.")
+      .sample(traffic.shared_memory_connections.get());
   out.gauge("embank_calls_in_progress", "Calls that have arrived and are not yet answered.")
       .sample(traffic.calls_in_progress.get());
   out.gauge("embank_in_flight_bytes", "Bytes that are held for calls in progress.")

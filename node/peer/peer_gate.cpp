@@ -1,6 +1,5 @@
 #include "node/peer/peer_gate.h"
 
-#include <fcntl.h>
 #include <kj/debug.h>
 #include <sys/socket.h>
 
@@ -9,6 +8,7 @@
 #include <thread>
 
 #include "core/model/errors.h"
+#include "net/channel_stream.h"
 #include "net/listening.h"
 #include "net/socket.h"
 #include "net/tls.h"
@@ -16,6 +16,8 @@
 
 namespace embank {
 namespace {
+
+using Stream = kj::Own<kj::AsyncIoStream>;
 
 constexpr auto kTimeToProve = 2 * kj::SECONDS;
 constexpr std::size_t kMostUnproven = 64;  // Beyond this, the oldest connection is closed.
@@ -63,7 +65,7 @@ class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
           .then([this](kj::Own<kj::NetworkAddress> found) {
             auto listener = found->listen();
             auto accepting = accept_for_ever(
-                *listener, timer(), [this](Tls::Stream socket) { on_connection(kj::mv(socket)); },
+                *listener, timer(), [this](Stream socket) { on_connection(kj::mv(socket)); },
                 warn_);
             accepting_ = accepting.attach(kj::mv(listener)).eagerlyEvaluate(nullptr);
             return std::string();
@@ -81,12 +83,10 @@ class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
   }
 
   int connect(const Address& lead) override {
-    const int socket = connect_to(lead, Deadline(std::chrono::seconds(1))).release();
-    Handshake handshake = executor_->executeSync([&] {
-      Tls::Stream stream = io_->lowLevelProvider->wrapSocketFd(socket, kOwnedSocket);
-      return authenticate(tls_ ? tls_->connect(kj::mv(stream), lead.host) : kj::mv(stream),
-                          prove_as_member);
-    });
+    kj::Own<Channel> channel = socket_channel(connect_to(lead, Deadline(std::chrono::seconds(1))));
+    if (tls_) channel = tls_->connect(kj::mv(channel), lead.host);
+    Handshake handshake =
+        executor_->executeSync([&] { return authenticate(kj::mv(channel), prove_as_member); });
     if (handshake.socket.get() >= 0) return handshake.socket.release();
     if (handshake.is_distrust) {
       throw Error(ErrorKind::unauthorized, concat("this node and the lead at ", lead.to_string(),
@@ -122,12 +122,13 @@ class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
     unproven_.clear();
   }
 
-  void on_connection(Tls::Stream socket) {
+  void on_connection(Stream socket) {
     if (unproven_.size() == kMostUnproven) unproven_.erase(unproven_.begin());
     const std::uint64_t number = ++arrivals_;
-    const std::string who = remote_address(*socket);
-    auto passing =
-        authenticate(tls_ ? tls_->accept(kj::mv(socket)) : kj::mv(socket), prove_as_lead);
+    kj::Own<Channel> channel = socket_channel(socket_of(kj::mv(socket)));
+    const std::string who = remote_address(channel->socket());
+    if (tls_) channel = tls_->accept(kj::mv(channel));
+    auto passing = authenticate(kj::mv(channel), prove_as_lead);
     unproven_.emplace(
         number, passing
                     .then([this, number, who](Handshake handshake) {
@@ -143,9 +144,10 @@ class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
                     .eagerlyEvaluate(nullptr));
   }
 
-  kj::Promise<Handshake> authenticate(kj::Promise<Tls::Stream> opening,
-                                      decltype(&prove_as_lead) prove) {
-    auto proving = opening.then([this, prove](Tls::Stream stream) {
+  kj::Promise<Handshake> authenticate(kj::Own<Channel> channel, decltype(&prove_as_lead) prove) {
+    auto opening = kj::heap<ChannelStream>(io_->unixEventPort, kj::mv(channel));
+    kj::Promise<void> opened = opening->opened();
+    auto proving = opened.then([this, prove, stream = Stream(kj::mv(opening))]() mutable {
       kj::Promise<bool> proof = prove(*stream, token_);
       return proof.then([this, stream = kj::mv(stream)](bool is_right) mutable {
         if (!is_right) return Handshake{nullptr, "the token_file of the two differs", true};
@@ -163,16 +165,12 @@ class ThreadedGate final : public PeerGate, private kj::TaskSet::ErrorHandler {
         });
   }
 
-  kj::AutoCloseFd socket_for(Tls::Stream stream) {
-    if (!tls_) {
-      int copy = 0;
-      KJ_SYSCALL(copy = fcntl(stream->getFd().orDefault(-1), F_DUPFD_CLOEXEC, 0));
-      return kj::AutoCloseFd(copy);
-    }
+  kj::AutoCloseFd socket_for(Stream stream) {
+    if (!tls_) return socket_of(kj::mv(stream));
     std::array<int, 2> ends{};
     KJ_SYSCALL(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()));
     kj::AutoCloseFd outer(ends[0]);
-    Tls::Stream inner = io_->lowLevelProvider->wrapSocketFd(ends[1], kOwnedSocket);
+    Stream inner = io_->lowLevelProvider->wrapSocketFd(ends[1], kOwnedSocket);
     constexpr std::size_t kPiece = std::size_t{16} << 10;
     auto buffer = kj::heapArray<kj::byte>(2 * kPiece);
     auto passing = relay(*stream, *inner, buffer.slice(0, kPiece))

@@ -9,12 +9,12 @@
 
 namespace embank {
 
-// Hands calls to the engine in their order. Commit requests are held until the event loop has
-// nothing else to do, so that a busy lead takes many at once, and an idle one makes none wait.
+// Hands each thread's calls to the engine in their order. Commit requests are held until that
+// thread's event loop has nothing else to do, so that a busy lead takes many at once, and an idle
+// one makes none wait.
 class CallGatherer final : public Backend {
  public:
   explicit CallGatherer(Engine& engine) : engine_(engine) {}
-  ~CallGatherer() noexcept override {}  // A promise's own destructor may throw.
 
   void abandon(CallState& call) override { engine_.abandon(call); }
   const ReplySizes& reply_sizes() const override { return engine_.reply_sizes(); }
@@ -25,20 +25,19 @@ class CallGatherer final : public Backend {
       flush();
       return engine_.submit(std::move(call));
     }
-    if (held_.empty()) flushing_ = kj::evalLast([this] { flush(); }).eagerlyEvaluate(nullptr);
-    held_.push_back(std::move(call));
+    if (held.empty()) kj::evalLast([this] { flush(); }).detach([](kj::Exception&&) {});
+    held.push_back(std::move(call));
     constexpr std::size_t kMostHeld = 16;
-    if (held_.size() == kMostHeld) flush();
+    if (held.size() == kMostHeld) flush();
   }
 
  private:
   void flush() {
-    if (!held_.empty()) engine_.submit(std::exchange(held_, {}));
+    if (!held.empty()) engine_.submit(std::exchange(held, {}));
   }
 
   Engine& engine_;
-  std::vector<AnyCall> held_;
-  kj::Promise<void> flushing_ = nullptr;
+  static inline thread_local std::vector<AnyCall> held;
 };
 
 }  // namespace embank

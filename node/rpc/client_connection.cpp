@@ -1,8 +1,5 @@
 #include "node/rpc/client_connection.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
-
 #include "core/kernels/hash.h"
 #include "net/listening.h"
 
@@ -21,45 +18,22 @@ constexpr std::uint64_t kMostWorkInARow = 128;
 
 constexpr std::uint32_t kChecksUntilStalled = 3;
 
-// All zeros if the system does not tell.
-tcp_info tcp_info_of(kj::AsyncIoStream& socket) {
-  tcp_info info{};
-  kj::uint size = sizeof info;
-  kj::runCatchingExceptions([&] { socket.getsockopt(IPPROTO_TCP, TCP_INFO, &info, &size); });
-  return info;
-}
-
-kj::Promise<void> when_woken(WaitList& list) {
-  auto pair = kj::newPromiseAndFulfiller<void>();
-  auto waiter = list.add([fulfiller = pair.fulfiller.get()] { fulfiller->fulfill(); });
-  return pair.promise.attach(kj::mv(waiter), kj::mv(pair.fulfiller));
-}
-
 }  // namespace
 
-ClientConnection::ClientConnection(kj::Own<kj::AsyncIoStream> socket, ServerContext& context,
-                                   std::optional<Error> refusal)
-    : socket_(kj::mv(socket)),
+ClientConnection::ClientConnection(Link link, ServerContext& context, kj::Timer& timer)
+    : link_(std::move(link)),
       context_(context),
+      timer_(timer),
       id_(random_bits()),
-      caller_(std::make_shared<Caller>(context.dispatcher, remote_address(*socket_),
-                                       std::move(refusal))),
-      messages_(*socket_, this),
+      caller_(std::make_shared<Caller>(context.dispatcher, link_.address, link_.refusal)),
+      messages_(*link_.stream, this),
       network_(messages_, capnp::rpc::twoparty::Side::SERVER, reader_options()),
-      keeping_(*this) {
-  context_.connections[id_] = this;
-}
+      keeping_(*this) {}
 
 ClientConnection::~ClientConnection() noexcept(false) {
-  context_.connections.erase(id_);
   caller_->disconnect();
   caller_->end_message();
   caller_->set_backlog(0);
-}
-
-// The stream counts only in large steps, and not every system has the kernel's count.
-std::uint64_t ClientConnection::bytes_received() {
-  return messages_.bytes_read() + tcp_info_of(*socket_).tcpi_bytes_received;
 }
 
 // One small reply is left out, because the queue's count lags one pass of the event loop.
@@ -75,18 +49,22 @@ kj::Maybe<kj::Promise<void>> ClientConnection::before_message() {
   awaits_budget_ = false;
   caller_->end_message();
   count_backlog();
-  if (caller_->is_over_budget()) return when_woken(caller_->on_within_budget());
+  awaits_own_calls_ = caller_->is_over_budget();
+  if (awaits_own_calls_) {
+    Wakeup within = make_wakeup();
+    return within.woken.attach(caller_->on_within_budget().add(std::move(within.wake)));
+  }
   if (is_clogged()) {
     return kj::evalLast([this] { return messages_.when_written(is_clogged() ? 1 : 0); });
   }
   if (caller_->must_wait_for_room()) {
     // The timer is needed because this client's calls may end, and its replies be read, while the
     // node's budget stays full.
-    return when_budget_changes().exclusiveJoin(context_.timer.afterDelay(20 * kj::MILLISECONDS));
+    return when_budget_changes().exclusiveJoin(timer_.afterDelay(20 * kj::MILLISECONDS));
   }
   if (work_in_a_row_ < kMostWorkInARow) return nullptr;
   work_in_a_row_ = 0;
-  return after_other_sockets(context_.timer);
+  return after_other_sockets(timer_);
 }
 
 kj::Promise<std::size_t> ClientConnection::room_for(std::size_t bytes, std::size_t received) {
@@ -100,7 +78,6 @@ kj::Promise<std::size_t> ClientConnection::room_for(std::size_t bytes, std::size
 }
 
 void ClientConnection::after_message(capnp::MessageReader& message, std::size_t bytes) {
-  context_.loop.note_message();
   last_message_bytes_ = bytes;
   last_message_delay_ = message_began_ ? Clock::now() - *message_began_ : Clock::duration();
   message_began_.reset();
@@ -114,7 +91,6 @@ void ClientConnection::after_message(capnp::MessageReader& message, std::size_t 
 }
 
 void ClientConnection::after_write(std::size_t bytes) {
-  context_.loop.note_message();
   context_.dispatcher.traffic().bytes_sent.add(bytes);
 }
 
@@ -132,7 +108,8 @@ bool ClientConnection::is_clogged() {
 
 kj::Promise<void> ClientConnection::when_budget_changes() {
   awaits_budget_ = true;
-  return when_woken(context_.dispatcher.budget(false).on_change());
+  Wakeup change = make_wakeup();
+  return change.woken.attach(caller_->on_room(std::move(change.wake)));
 }
 
 void ClientConnection::keep_until_sent(std::shared_ptr<const void> arrays) {
@@ -143,28 +120,23 @@ void ClientConnection::keep_until_sent(std::shared_ptr<const void> arrays) {
 }
 
 ClientConnection::Health ClientConnection::check_health() {
-  using std::chrono::milliseconds;
-  const tcp_info info = tcp_info_of(*socket_);
-  caller_->note_silence(milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)));
+  const LinkState link = link_.state();
+  caller_->note_silence(link.silence);
   // Keepalive probes find a host that has vanished, but none is sent while a reply is
   // unacknowledged.
-  if (info.tcpi_retransmits > 0 &&
-      milliseconds(info.tcpi_last_ack_recv) > std::chrono::seconds(kSecondsUntilHostIsGone)) {
-    return {.is_gone = true};
-  }
+  if (link.unacknowledged > std::chrono::seconds(kSecondsUntilHostIsGone)) return {.is_gone = true};
   count_backlog();
   if (caller_->held_bytes() == 0 && !caller_->is_over_budget()) {
     stalled_checks_ = 0;
     return {};
   }
-  constexpr std::uint8_t kEstablished = 1;
-  // Only TCP's state shows the end of a socket that is not being read. One that is being read finds
+  // Only its state shows the end of a socket that is not being read. One that is being read finds
   // its end by itself, after the calls that are still in it.
   const bool is_read = !is_held_back() && !has_unsent_replies();
-  if (info.tcpi_state > kEstablished && !is_read) return {.is_gone = true};
+  if (link.is_closed && !is_read) return {.is_gone = true};
 
   const std::uint64_t to_free = caller_->freeable_bytes();
-  const std::uint64_t moved = messages_.bytes_read() + info.tcpi_bytes_acked;
+  const std::uint64_t moved = messages_.bytes_read() + link.delivered;
   // The count of checks starts anew once the client has the room that it waited for.
   const bool waits = awaits_budget_ && !has_unsent_replies() && !caller_->has_reads();
   const bool got_room = std::exchange(was_waiting_, waits) && !waits;

@@ -2,33 +2,39 @@
 
 #include <capnp/rpc-twoparty.h>
 
-#include <unordered_map>
-
+#include "net/channel.h"
 #include "net/message_stream.h"
 #include "node/dispatch/dispatcher.h"
 #include "node/rpc/open_questions.h"
-#include "node/rpc/polling_loop.h"
+#include "node/rpc/wakeup.h"
 
 namespace embank {
 
-class ClientConnection;
+class ConnectionList;
 
+// What all serving threads share.
 struct ServerContext {
   Dispatcher& dispatcher;
-  kj::Timer& timer;
+  ConnectionList& connections;
   bool speaks_tls = false;
-  PollingLoop loop;
-  std::unordered_map<std::uint64_t, ClientConnection*> connections;  // By their ids.
+  std::string local_socket;  // Where clients on this host get shared memory. Empty if nowhere.
 };
 
-// The node's end of one client's socket. It applies back pressure: it reads the next message only
-// when the client's account allows it, and while few replies are waiting to be written.
+inline constexpr auto kBetweenHealthChecks = 500 * kj::MILLISECONDS;
+
+// The node's end of one client's connection. It applies back pressure: it reads the next message
+// only when the client's account allows it, and while few replies are waiting to be written.
 class ClientConnection final : private PooledMessageStream::Gate,
                                private kj::TaskSet::ErrorHandler {
  public:
-  // A `refusal` is the answer to every call.
-  ClientConnection(kj::Own<kj::AsyncIoStream> socket, ServerContext& context,
-                   std::optional<Error> refusal);
+  struct Link {
+    kj::Own<kj::AsyncIoStream> stream;
+    std::function<LinkState()> state;  // Thread-safe, and valid while the stream lives.
+    std::string address;
+    std::optional<Error> refusal;  // If set, it is the answer to every call.
+  };
+
+  ClientConnection(Link link, ServerContext& context, kj::Timer& timer);
   ~ClientConnection() noexcept(false) override;
 
   const MessageBuffers& buffers() const { return messages_.buffers(); }
@@ -38,10 +44,10 @@ class ClientConnection final : private PooledMessageStream::Gate,
   // A random number, by which a client asks about this connection on another.
   std::uint64_t id() const { return id_; }
 
-  // Whether the node has chosen not to read from it for now.
-  bool is_held_back() const { return awaits_budget_ || caller_->is_over_budget(); }
+  // Whether the node has chosen not to read from it for now. Any thread may ask these two.
+  bool is_held_back() const { return awaits_budget_ || awaits_own_calls_; }
   // A number that grows with each byte that arrives.
-  std::uint64_t bytes_received();
+  std::uint64_t bytes_received() const { return link_.state().arrived; }
 
   std::size_t last_message_bytes() const { return last_message_bytes_; }
   // How long that message took to arrive, if it was large. The call's timeout ran meanwhile.
@@ -56,7 +62,7 @@ class ClientConnection final : private PooledMessageStream::Gate,
     std::uint64_t stalled_bytes = 0;  // What it has held for a while, with hardly any traffic.
     bool waits_for_room = false;      // If so, being stalled may not be its own fault.
   };
-  // Call it about twice a second.
+  // Call it every kBetweenHealthChecks.
   Health check_health();
 
  private:
@@ -71,11 +77,13 @@ class ClientConnection final : private PooledMessageStream::Gate,
   bool is_clogged();
   void count_backlog();
 
-  kj::Own<kj::AsyncIoStream> socket_;
+  Link link_;
   ServerContext& context_;
+  kj::Timer& timer_;
   const std::uint64_t id_;
   const std::shared_ptr<Caller> caller_;
-  bool awaits_budget_ = false;
+  std::atomic<bool> awaits_budget_ = false;
+  std::atomic<bool> awaits_own_calls_ = false;
   bool was_waiting_ = false;
   OpenQuestions questions_;
   std::size_t last_message_bytes_ = 0;

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "core/specs/spec_json.h"
+#include "node/rpc/connection_list.h"
 #include "node/rpc/gathered.h"
 
 namespace embank {
@@ -100,6 +101,11 @@ class RpcService final : public schema::Store::Server {
     auto results = context.getResults();
     if (caller_->refusal()) return tell_rights(results);
     results.setConnection(connection()->id());
+    const ServerContext& server = connection()->context();
+    if (wire::read(context.getParams().getFrom()) == caller_->address() &&
+        server.connections.offer_shared_memory(connection()->id())) {
+      results.setLocalSocket(wire::text(server.local_socket));
+    }
     if (!dispatcher_.tokens().write.empty()) {
       results.setChallenge({caller_->challenge().data(), caller_->challenge().size()});
     }
@@ -119,13 +125,13 @@ class RpcService final : public schema::Store::Server {
   }
 
   kj::Promise<void> inspect(InspectContext context) override {
-    const auto& connections = connection()->context().connections;
-    const auto found = connections.find(context.getParams().getConnection());
+    const auto found =
+        connection()->context().connections.inspect(context.getParams().getConnection());
     auto results = context.getResults();
-    if (found == connections.end()) return kj::READY_NOW;
+    if (!found) return kj::READY_NOW;
     results.setOpen(true);
-    results.setBytesReceived(found->second->bytes_received());
-    results.setHeldBack(found->second->is_held_back());
+    results.setBytesReceived(found->bytes_received);
+    results.setHeldBack(found->is_held_back);
     return kj::READY_NOW;
   }
 

@@ -34,12 +34,19 @@ class Remote:
     token: str | None = field(default=None, repr=False)
     ca_file: str | None = None
     token_name: str | None = None  # Set in a pickled copy, and empty if it was given no token.
+    transport: str = "auto"
 
     def connect(self) -> _native.Client:
         token = self._find_token()
         try:
             client = _native.connect(
-                self.addresses, self.rank, self.timeout, self.wire_dtype, token, self.ca_file
+                self.addresses,
+                self.rank,
+                self.timeout,
+                self.wire_dtype,
+                token,
+                self.ca_file,
+                self.transport == "tcp",
             )
         except UnauthorizedError as error:
             if token is not None or self.token_name is None:

@@ -64,6 +64,7 @@ def connect(
     ca_file: str | os.PathLike[str] | None = None,
     timeout: float = 30.0,
     wire_dtype: object = "float32",
+    transport: str = "auto",
 ) -> Store:
     """A client of the node at "HOST:PORT", or of the first in a list that answers.
 
@@ -75,7 +76,11 @@ def connect(
 
     With a `wire_dtype` of "bfloat16" or "float16", pulled rows and the tables' gradients are
     rounded to that type on the way, which halves their bytes. The caller still sees float32.
+
+    A node on the same host is reached through shared memory, unless `transport` is "tcp".
     """
+    if not isinstance(transport, str) or transport not in ("auto", "tcp"):
+        raise InvalidArgumentError(f'transport must be "auto" or "tcp", not {transport!r}')
     if not isinstance(token, str | None):
         raise InvalidArgumentError(f"token must be a text, not of type {type(token).__name__}")
     several = isinstance(address, Iterable) and not isinstance(address, str)
@@ -89,5 +94,6 @@ def connect(
         str(dtype_name(wire_dtype)).encode(errors="replace").decode(),
         token and token.encode(errors="replace").decode(),
         None if ca_file is None else os.path.abspath(as_path(ca_file, "ca_file")),
+        transport=transport,
     )
     return Store(Handle(remote.connect(), remote))

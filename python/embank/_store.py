@@ -26,6 +26,11 @@ class Store(TableStore):
     client. Every call ends within the timeout, and Ctrl-C interrupts one that waits.
     """
 
+    @property
+    def transport(self) -> str:
+        """How it reaches the given address: "shared memory", "tcp", "tls" or "embedded"."""
+        return self._handle.client().transport()
+
     @overload
     def checkpoint(
         self,

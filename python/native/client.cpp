@@ -355,11 +355,13 @@ std::pair<Client, std::vector<std::string>> open_store(
 
 Client connect_store(const std::vector<std::string>& addresses, std::optional<std::uint32_t> rank,
                      double timeout, const std::string& wire_dtype,
-                     const std::optional<std::string>& token, OptionalPath ca_file) {
+                     const std::optional<std::string>& token, OptionalPath ca_file,
+                     bool is_tcp_only) {
   ClientOptions options = client_options(timeout, rank);
   options.wire_dtype = parse_dtype("wire_dtype", wire_dtype);
   options.token = token;
   options.ca_file = ca_file;
+  options.transport = is_tcp_only ? TransportChoice::tcp : TransportChoice::automatic;
   return Client(Store::connect(addresses, std::move(options)));
 }
 
@@ -387,6 +389,7 @@ void bind_calls(nb::module_& module) {
       .def("tables", on_store(&Store::tables), released)
       .def("identities", on_store(&Store::identities), nb::arg().none(), released)
       .def("version", on_store(&Store::version), released)
+      .def("transport", on_store(&Store::transport))
       .def("status", on_store(&Store::status), released)
       .def("flush", on_store(&Store::flush), released)
       .def("close", on_store(&Store::close), released)

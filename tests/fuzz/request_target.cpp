@@ -1,9 +1,6 @@
 // A client's bytes, through the RPC server into a store. Also the messages between nodes, which are
 // only decoded.
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-
-#include "node/rpc/rpc_server.h"
+#include "node/rpc/connection_group.h"
 #include "tests/fuzz/mutations.h"
 #include "tests/fuzz/rpc_messages.h"
 #include "tests/fuzz/workloads.h"
@@ -21,50 +18,6 @@ enum Circumstance : std::uint8_t {
   short_of_memory = 32,
 };
 constexpr std::uint8_t kFromPeer = 0xff;
-
-// One end of a pipe in memory, which takes a socket's options.
-class PipeAsSocket final : public kj::AsyncIoStream {
- public:
-  PipeAsSocket(kj::Own<kj::AsyncIoStream> pipe, const bool& client_is_gone)
-      : pipe_(kj::mv(pipe)), client_is_gone_(client_is_gone) {}
-
-  kj::Promise<std::size_t> tryRead(void* buffer, std::size_t least, std::size_t most) override {
-    return pipe_->tryRead(buffer, least, most);
-  }
-  kj::Promise<void> write(const void* buffer, std::size_t size) override {
-    return pipe_->write(buffer, size);
-  }
-  kj::Promise<void> write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) override {
-    return pipe_->write(pieces);
-  }
-  kj::Promise<void> whenWriteDisconnected() override { return pipe_->whenWriteDisconnected(); }
-  void shutdownWrite() override { pipe_->shutdownWrite(); }
-  void setsockopt(int, int, const void*, kj::uint) override {}
-  // By this, the node notices the end of a socket that it is not reading.
-  void getsockopt(int level, int option, void* value, kj::uint*) override {
-    if (level != IPPROTO_TCP || option != TCP_INFO) return;
-    *static_cast<std::uint8_t*>(value) = client_is_gone_ ? TCP_CLOSE_WAIT : TCP_ESTABLISHED;
-  }
-  void getpeername(sockaddr*, kj::uint*) override {}
-
- private:
-  kj::Own<kj::AsyncIoStream> pipe_;
-  const bool& client_is_gone_;
-};
-
-class OneConnection final : public kj::ConnectionReceiver {
- public:
-  explicit OneConnection(kj::Own<kj::AsyncIoStream> socket) : socket_(kj::mv(socket)) {}
-
-  kj::Promise<kj::Own<kj::AsyncIoStream>> accept() override {
-    if (socket_.get() == nullptr) return kj::NEVER_DONE;
-    return kj::mv(socket_);
-  }
-  kj::uint getPort() override { return 0; }
-
- private:
-  kj::Own<kj::AsyncIoStream> socket_;
-};
 
 // KJ logs some bad messages, with a stack trace.
 class QuietKj final : public kj::ExceptionCallback {
@@ -104,10 +57,14 @@ void converse(ThreadlessNode& node, const StoreSettings& settings, std::uint8_t 
   Traffic traffic;
   const auto ignore = [](const std::string&) {};
   Dispatcher dispatcher({node, settings}, tokens, 1 << 20, traffic, ignore, ignore);
-  RpcServer server(dispatcher, timer, nullptr, 4);
+  ConnectionList connections(dispatcher, 4);
+  ServerContext context{dispatcher, connections};
+  ConnectionGroup group(context, timer);
   kj::TwoWayPipe pipe = kj::newTwoWayPipe();
-  OneConnection listener(kj::heap<PipeAsSocket>(kj::mv(pipe.ends[0]), client_is_gone));
-  const auto accepting = server.accept_from(listener).eagerlyEvaluate(nullptr);
+  // By this, the node notices the end of a connection that it is not reading.
+  const auto state = [&] { return LinkState{.is_closed = client_is_gone}; };
+  group.serve(connections.admit("a client"),
+              ClientConnection::Link{kj::mv(pipe.ends[0]), state, "a client"});
   {
     kj::Own<kj::AsyncIoStream> socket = kj::mv(pipe.ends[1]);
     const auto reading =

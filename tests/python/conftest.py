@@ -15,8 +15,10 @@ from stock_connection import stock_connection
 from support import Node, run_embank
 
 # Where the fixtures `new_store`, `store` and `shared_store` keep a store: in the test's process,
-# on one node, or on a cluster of three.
+# on one node, or on a cluster of three. The node is reached through shared memory and the cluster
+# over TCP, so the tests in api/ run on both.
 LAYOUTS = ["embedded", "remote", "cluster"]
+TRANSPORTS = {"remote": "auto", "cluster": "tcp"}
 
 # A test run in a shell's background ignores SIGINT, and so would the processes that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -116,7 +118,7 @@ def new_store(request, config_file, serve, new_cluster, connect):
             if request.param == "embedded":
                 return stack.enter_context(embank.open(config=config_file(config), **options))
             server = serve(config) if request.param == "remote" else new_cluster(3, config)
-            return connect(server, **options)
+            return connect(server, transport=TRANSPORTS[request.param], **options)
 
         yield start
 
@@ -176,7 +178,8 @@ def shared_store(request):
             yield store
         return
     server = "shared_node" if request.param == "remote" else "shared_cluster"
-    with embank.connect(request.getfixturevalue(server).address) as store:
+    address = request.getfixturevalue(server).address
+    with embank.connect(address, transport=TRANSPORTS[request.param]) as store:
         for name in store.tables():
             store.drop_table(name)
         yield store
@@ -190,11 +193,17 @@ def proxy_for():
 
 
 @pytest.fixture
-def raw():
+def link():
+    """What raw clients connect by. A module overrides it to run its tests over "shared" too."""
+    return "tcp"
+
+
+@pytest.fixture
+def raw(link):
     """raw(node, tls=None) gives a RawClient. It is closed after the test."""
     with contextlib.ExitStack() as stack:
         yield lambda node, tls=None: stack.enter_context(
-            contextlib.closing(RawClient(node.address, tls))
+            contextlib.closing(RawClient(node.address, tls, link))
         )
 
 

@@ -66,6 +66,9 @@ class EarlierPushFailed : public Error {
   bool in_doubt_;
 };
 
+// `automatic` uses shared memory to reach a node on the same host, and TCP for any other.
+enum class TransportChoice : std::uint8_t { automatic, tcp };
+
 struct ClientOptions {
   std::chrono::duration<double> timeout{30};
   std::optional<std::uint32_t> rank;  // Needed in sync mode.
@@ -82,6 +85,7 @@ struct ClientOptions {
   // Speak TLS, and trust the authorities of this PEM file. Default: $EMBANK_CA_FILE. Empty for
   // none.
   std::optional<std::string> ca_file;
+  TransportChoice transport = TransportChoice::automatic;
 };
 
 // Ids of one table: a row for each, or with `offsets`, a pooled row for each bag.
@@ -459,6 +463,9 @@ class Store {
                std::vector<std::string>* warnings = nullptr) const;
 
   Version version() const;
+  // How the newest connection to the address that it was given runs: "shared memory", "tcp" or
+  // "tls". Or "embedded".
+  std::string transport() const;
 
   // A JSON object: the version, the settings, and each table's spec, rows and bytes.
   std::string status() const;

@@ -123,7 +123,7 @@ def test_a_node_is_killed_under_its_clients(prepared, durability, kills):
                         duration = time.monotonic() - start
                         # Closing a store would wait for this checkpoint.
                         client = embank._native.connect(
-                            [address], None, PATIENCE, "float32", None, None
+                            [address], None, PATIENCE, "float32", None, None, False
                         )
                         client.begin_checkpoint(
                             {}, True, None, embank._native.CheckpointPurpose.plain, []

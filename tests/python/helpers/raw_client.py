@@ -1,5 +1,6 @@
 """Speaks the RPC protocol message by message, so that a test can break its rules."""
 
+import contextlib
 import functools
 import socket
 import struct
@@ -11,6 +12,8 @@ import pytest
 
 from data_directory import PATIENCE
 from proxy import endpoint
+from shared_socket import SharedSocket
+from shared_socket import is_closed as is_closed
 from support import run_embank
 
 
@@ -59,8 +62,8 @@ class AbortedError(Exception):
 
 
 class RawClient:
-    def __init__(self, address, tls=None):
-        self.socket = socket.create_connection(endpoint(address), timeout=PATIENCE)
+    def __init__(self, address, tls=None, link="tcp"):
+        self.socket = open_link(address, link)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_hostname=endpoint(address)[0])
         self._file = self.socket.makefile("rb")
@@ -113,7 +116,12 @@ class RawClient:
         return start + table + self._read(8 * sum(struct.unpack_from(f"<{segments}I", table)))
 
 
-def is_closed(connection):
-    """Whether the other end has closed it, whatever is left to read."""
-    established = 1
-    return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != established
+def open_link(address, link="tcp"):
+    """A socket, or with "shared" one in shared memory for as long as the node has room for that."""
+    if link == "shared":
+        with contextlib.closing(RawClient(address)) as first, contextlib.suppress(ConnectionError):
+            host, port = first.socket.getsockname()
+            reply = first.call("greet", **{"from": f"{host}:{port}"})
+            if reply["localSocket"]:
+                return SharedSocket(reply["localSocket"], reply["connection"], PATIENCE)
+    return socket.create_connection(endpoint(address), timeout=PATIENCE)

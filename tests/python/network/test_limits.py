@@ -15,8 +15,8 @@ import pytest
 import embank
 from checks import SLACK, exact_table, noise, ones
 from data_directory import PATIENCE, eventually, settings
-from proxy import endpoint
-from raw_client import call_message, header, is_closed, message, part
+from raw_client import call_message, header, is_closed, message, open_link, part
+from web import web_node_fixture  # noqa: F401
 
 MIB = 1 << 20
 DIM = 1024
@@ -36,15 +36,20 @@ def peak_memory(node):
     return int(status.split("VmHWM:")[1].split()[0]) << 10
 
 
+@pytest.fixture(params=["tcp", "shared"])
+def link(request):
+    return request.param
+
+
 @pytest.fixture
-def knock():
+def knock(link):
     """knock(node, data) opens a connection, sends what the node takes of `data`, and leaves it."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
 
         def open_one(node, data=b""):
-            connection = stack.enter_context(socket.create_connection(endpoint(node.address)))
+            connection = stack.enter_context(open_link(node.address, link))
             connection.settimeout(0.02)
             with contextlib.suppress(OSError):
                 connection.sendall(data)
@@ -207,13 +212,13 @@ def test_clients_take_turns_within_a_small_budget(new_cluster, connect, raw, siz
         list(work)
 
 
-def test_split_reads_keep_their_pieces_while_they_take_turns(serve, connect):
-    node = serve(limits(max_bytes_in_flight="8MiB"))
+def test_split_reads_keep_their_pieces_while_they_take_turns(web_node, connect):
+    node = web_node(limits(max_bytes_in_flight="8MiB"))
     tables = [exact_table(connect(node, timeout=PATIENCE), dim=DIM) for _ in range(6)]
     with ThreadPoolExecutor(len(tables)) as pool:
         assert not any(pool.map(lambda table: table.pull(np.arange(40_000)).any(), tables))
-    written = Path(f"/proc/{node.process.pid}/io").read_text().split("wchar:")[1].split()[0]
-    assert 1 < int(written) / (len(tables) * 40_000 * DIM * 4) < 1.05
+    written = node.metrics()("embank_sent_bytes_total")
+    assert 0.9 < written / (len(tables) * 40_000 * DIM * 4) < 1.05
 
 
 def test_reads_that_wait_for_a_version_leave_room_for_it(serve, connect, raw):

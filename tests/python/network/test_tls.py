@@ -41,7 +41,8 @@ def refusal(address, **options):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_rows_travel_whole(node, authority, host):
     address = node.address.replace("127.0.0.1", host)
-    with embank.connect(address, token=TOKEN, ca_file=authority.ca_file) as store:
+    with embank.connect(address, token=TOKEN, ca_file=authority.ca_file, transport="tcp") as store:
+        assert store.transport == "tls"
         ids, rows = np.arange(40_000), noise(0, 40_000, 256)  # More than one message.
         store.create_table("t", 256).assign(ids, rows)
         with pickle.loads(pickle.dumps(store)) as copy:
