@@ -27,11 +27,11 @@ bool Poller::keeps_spinning() {
   constexpr std::chrono::microseconds kPatience{300};
   // What is awaited for longer may need this very core.
   constexpr std::chrono::microseconds kBeforeYielding{10};
-  const auto spun = std::chrono::steady_clock::now() - began_;
-  if (spun <= kPatience) {
-    if (spun > kBeforeYielding) sched_yield();
-    return true;
-  }
+  const auto spun = [this] { return std::chrono::steady_clock::now() - began_; };
+  if (spun() <= kBeforeYielding) return true;
+  sched_yield();
+  // If another thread has kept the core for that long, sleeping would have got it back sooner.
+  if (spun() <= kPatience) return true;
   constexpr unsigned kMostSkips = 63;
   skips_left_ = penalty_;
   penalty_ = std::min(2 * penalty_ + 1, kMostSkips);
