@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 import embank
-from contenders import TCP
+from contenders import HOST, TCP, System
 from embank._bench.workloads import SMALL_LOOKUP, Batches, Workload
-from peers.embank_store import table_names
+from peers.embank_store import connect
 from processes import BenchError, Process, running
 from worker import Round
 
 PAUSE = 0.002  # Between small pulls, so that they load the node little.
+STORES = HOST, TCP
 
 
 def _steps_a_second(rounds: Sequence[Round]) -> float:
@@ -38,18 +39,18 @@ def _small_pulls(table: embank.Table, workload: Workload, busy: Sequence[Process
         times.append((time.perf_counter() - start) * 1e3)
 
 
-def measure(workload: Workload, count: int, rounds: int) -> dict[str, Any]:
+def _measure(system: System, workload: Workload, count: int, rounds: int) -> dict[str, Any]:
     """Each client is a process that runs steps. This process makes the small pulls."""
     supply, each = Batches(workload), max(1, workload.per_round // 3)
     alone, together, pulls = [], [], []
-    with running([(TCP, workload)]) as (first,):
+    with running([(system, workload)]) as (first,):
         assert first.address is not None
-        guest = dataclasses.replace(TCP, options={"address": first.address})
+        guest = dataclasses.replace(system, options={**system.options, "address": first.address})
         with (
             running([(guest, workload)] * (count - 1)) as guests,
-            embank.connect(first.address) as store,
+            connect(first.address, str(system.options["over"])) as store,
         ):
-            everyone, table = [first, *guests], store.table(table_names(workload)[0])
+            everyone, table = [first, *guests], store.table(workload.table_names()[0])
             steps = table.steps
             for _ in range(1 + rounds):
                 first.call("load", supply.take(2 * workload.per_round), {})
@@ -77,3 +78,8 @@ def measure(workload: Workload, count: int, rounds: int) -> dict[str, Any]:
         "small_p50_ms": float(np.percentile(times, 50)),
         "small_p99_ms": float(np.percentile(times, 99)),
     }
+
+
+def measure(workload: Workload, count: int, rounds: int) -> dict[str, dict[str, Any]]:
+    """The figures for each transport. All clients use it, the one with the small pulls too."""
+    return {system.name: _measure(system, workload, count, rounds) for system in STORES}

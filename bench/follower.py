@@ -33,7 +33,7 @@ def pull_until_told(address: str, rows: int, pipe: Connection) -> None:
     batches = np.random.default_rng(os.getpid()).integers(0, rows, (3125, len(NAMES), IDS))
     requests = [dict(zip(NAMES, batch, strict=True)) for batch in batches]
     pulls = []
-    with embank.connect(address) as store:
+    with embank.connect(address, transport="tcp") as store:
         store.pull(requests[0])
         pipe.send("ready")
         for count, request in enumerate(itertools.cycle(requests)):
@@ -115,13 +115,14 @@ def main() -> None:
         parser.error("--rounds must be at most 16: after that many increments comes a full one")
     work = step_of_size(options.gigabytes, row_bytes=STEP.dim * 4)
     print(f"embank {embank.__version__}; {options.gigabytes:g} GB of rows, and as much of slots")
+    print("The clients pull over TCP.")
 
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(filled_store(work, options.dir, "checkpoint", keep=2))
         trainer.create_table("empty", 1)
         folder, start = Path(trainer.checkpoint().path).parent, time.perf_counter()
         address, process = start_node(stack, "--listen", "127.0.0.1:0", "--follow", str(folder))
-        report("ready, from the page cache, after", time.perf_counter() - start, "s")
+        report("ready after", time.perf_counter() - start, "s")
         follower = stack.enter_context(embank.connect(address, timeout=300))
         for full, count in (False, options.rounds), (True, max(1, options.rounds // 4)):
             print(f"\n{count} {'full' if full else 'incremental'} checkpoints that changed 1%")

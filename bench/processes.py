@@ -64,15 +64,20 @@ class Process:
             stack.callback(self._kill)
         self.send("start", system, workload)
 
-    def _kill(self) -> None:
+    def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self._process.pid, number)
+
+    def _kill(self) -> None:
+        self._signal(signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.waitpid(-self._process.pid, 0)
         self._process.wait()
 
     def send(self, method: str, *arguments: Any) -> None:
+        if self.system.spins:
+            self._signal(signal.SIGCONT)
         with contextlib.suppress(ConnectionError):  # `receive` reports it.
             self.pipe.send((method, arguments))
 
@@ -80,10 +85,13 @@ class Process:
         if not self.pipe.poll(LONGEST_CALL):
             raise BenchError(f"{self.system.name} gave no answer in {LONGEST_CALL:.0f} s")
         try:
-            return self.pipe.recv()
+            answer = self.pipe.recv()
         except (EOFError, ConnectionError):
             output = self._log.read_text(errors="replace")[-3000:] or "It may be out of memory."
             raise BenchError(f"{self.system.name} failed:\n{output}") from None
+        if self.system.spins:
+            self._signal(signal.SIGSTOP)
+        return answer
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.send(method, *arguments)

@@ -10,7 +10,7 @@ import numpy as np
 from contenders import Setting
 from embank._bench.workloads import Batches, Floats
 from processes import BenchError, Process, say_once
-from worker import Round
+from worker import Round, bytes_logged
 
 TRIALS = 3  # The short rounds in which each setting is tried.
 
@@ -47,7 +47,7 @@ class Race:
         for process in self._processes:
             process.call("load", batches[process.workload], settings[process])
             taken = process.call("run")
-            if not process.call("await_quiet"):
+            if not (process.system.spins or process.call("await_quiet")):
                 say_once(f"warning: {process.system.name} uses the CPU while others are timed")
             yield process, taken
 
@@ -85,7 +85,6 @@ class Race:
             each_round = [(one.end - one.start) * 1e3 / len(one.calls) for one in its]
             results[process.workload.title][process.system.name] = {
                 "role": process.system.role,
-                "networked": process.system.networked,
                 "version": process.version,
                 "ms": median(each_round),
                 "rounds_ms": each_round,
@@ -93,6 +92,7 @@ class Race:
                 "p99_ms": float(np.percentile(calls, 99)),
                 "cpu_ms": sum(one.cpu for one in its) * 1e3 / len(calls),
                 "rounds_server_cpu_ms": [one.server_cpu * 1e3 / len(one.calls) for one in its],
+                "log_bytes": bytes_logged([one.log_growth for one in its], len(its[0].calls)),
                 "setting": describe(settings[process]),
             }
         return results

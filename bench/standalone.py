@@ -12,11 +12,10 @@ import numpy as np
 import embank
 from embank._bench import positive
 from embank._bench.workloads import LR, STEP, Ids, Workload, random_matrix
-from peers.embank_store import table_names
 
-NAMES = table_names(STEP)
+NAMES = STEP.table_names()
 # Only the benchmark starts checkpoints, so that nothing else disturbs a measurement.
-CONFIG = '[storage]\nmax_log_bytes = "1000GB"\n[checkpoint]\nevery = "never"\nkeep = {keep}\n'
+NO_CHECKPOINTS = '[storage]\nmax_log_bytes = "1000GB"\n[checkpoint]\nevery = "never"\n'
 
 
 def new_parser(description: str, rounds: int) -> argparse.ArgumentParser:
@@ -38,7 +37,7 @@ def filled_store(
     """An embedded store in a new folder. Its slots are not zeros, which a disk may skip."""
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         config, data = Path(folder, "config.toml"), Path(folder, "data")
-        config.write_text(CONFIG.format(keep=keep))
+        config.write_text(f"{NO_CHECKPOINTS}keep = {keep}\n")
         with embank.open(data, config=config, durability=durability, timeout=300) as store:
             tables = [store.create_table(n, work.dim, optimizer=embank.Adagrad(LR)) for n in NAMES]
             for table, first, rows in work.initial_rows():

@@ -16,21 +16,17 @@ from embank._bench.workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Trai
 from peers import servers
 
 
-def table_names(workload: Workload) -> list[str]:
-    return [f"{workload.kind}{number}" for number in range(workload.tables)]
-
-
 def fill(store: embank.Store, workload: Workload) -> None:
     adam = embank.Adam(lr=LR, eps=ADAM_EPS)
     optimizer = adam if workload.optimizer == "adam" else embank.Adagrad(lr=LR, eps=ADAGRAD_EPS)
-    for name in table_names(workload):
+    for name in workload.table_names():
         store.create_table(name, workload.dim, optimizer=optimizer, combiner="sum", device="cpu")
-    workload.fill(store, table_names(workload))
+    workload.fill(store, workload.table_names())
 
 
 class EmbankStep(Trainer, Contender):
     def __init__(self, store: embank.Store, workload: Workload) -> None:
-        super().__init__(store, table_names(workload), workload)
+        super().__init__(store, workload.table_names(), workload)
 
     def as_array(self, rows: embank.Pulled) -> Floats:
         return np.stack(list(rows.values()))
@@ -38,7 +34,7 @@ class EmbankStep(Trainer, Contender):
 
 class EmbankLookup(Contender):
     def __init__(self, store: embank.Store, workload: Workload) -> None:
-        self._table = store.table(table_names(workload)[0])
+        self._table = store.table(workload.table_names()[0])
 
     def pull(self, batch: Ids) -> Any:
         return self._table.pull(batch)
@@ -46,18 +42,16 @@ class EmbankLookup(Contender):
     run = pull
 
 
-def _secure_node() -> dict[str, Any]:
-    """Writes node.toml, with a token and TLS. Gives the client's options."""
+def _secure_node() -> tuple[str, dict[str, Any]]:
+    """The settings of a node with a token and TLS, and the options of its client."""
     making = (
         "openssl req -x509 -newkey rsa:2048 -nodes -out node.pem -keyout node.key"
         " -subj /CN=node -addext subjectAltName=IP:127.0.0.1"
     )
     subprocess.run(making.split(), check=True)
     Path("token").write_text(token := secrets.token_hex())
-    Path("node.toml").write_text(
-        '[cluster]\ntoken_file = "token"\n[tls]\ncert_file = "node.pem"\nkey_file = "node.key"'
-    )
-    return {"token": token, "ca_file": "node.pem"}
+    settings = '[tls]\ncert_file = "node.pem"\nkey_file = "node.key"\n'
+    return settings + '[cluster]\ntoken_file = "token"\n', {"token": token, "ca_file": "node.pem"}
 
 
 def _start_node(*flags: str) -> str:
@@ -67,40 +61,59 @@ def _start_node(*flags: str) -> str:
     return node.stdout.readline().split()[-1]
 
 
-def _start_cluster(size: int, log: bool) -> str:
-    """Gives a node's address. The cluster takes no checkpoint, which would fall into a round."""
-    lines = ["[storage]", 'max_log_bytes = "1000GiB"', "[checkpoint]", 'every = "never"'] * log
+def _start_nodes(count: int, log: bool, settings: str) -> str:
+    """Gives a node's address."""
+    lines = [settings]
     with contextlib.ExitStack() as stack:
-        for number in range(size):
+        for number in range(count):
             lines += ["[[node]]", f'name = "n{number}"', *[f'data_dir = "n{number}"'] * log]
-            for key in ("listen", "peer") if size > 1 else ("listen",):
+            for key in ("listen", "peer") if count > 1 else ("listen",):
                 lines.append(f'{key} = "{servers.reserved_address(stack)}"')
-        Path("cluster.toml").write_text("\n".join(lines))
-        return [_start_node("cluster.toml", "--node", f"n{number}") for number in range(size)][-1]
+        Path("nodes.toml").write_text("\n".join(lines))
+        return [_start_node("nodes.toml", "--node", f"n{number}") for number in range(count)][-1]
+
+
+def connect(address: str, over: str, **options: Any) -> embank.Store:
+    transport = "auto" if over == "shared memory" else "tcp"
+    store = embank.connect(address, transport=transport, **options)
+    if store.transport != over:
+        raise ConnectionError(f"the client uses {store.transport}, not {over}")
+    return store
+
+
+def _contender(store: embank.Store, workload: Workload, is_filled: bool) -> Contender:
+    if workload.kind == "layers":
+        from peers.embank_layers import EmbankLayers  # Only these need PyTorch.
+
+        return EmbankLayers(store, workload)
+    if not is_filled:
+        fill(store, workload)
+    return (EmbankStep if workload.trains else EmbankLookup)(store, workload)
 
 
 def start(
-    workload: Workload, over: str | None = None, nodes: int = 0, address: str | None = None
+    workload: Workload,
+    over: str | None = None,
+    nodes: int = 1,
+    log: bool = False,
+    settings: str = "",
+    address: str | None = None,
 ) -> Contender:
-    """It is embedded, or starts a node `over` "tcp" or "tls", or a cluster of so many `nodes`.
+    """It is embedded, or starts `nodes` and talks to them `over` "shared memory", "tcp" or "tls".
 
-    With an `address`, it joins a node that is filled already.
+    `settings` go into the configuration file. With an `address`, it joins a node that is filled.
     """
-    if address:
-        store = embank.connect(address)
+    is_filled = address is not None
+    if over is None:
+        Path("store.toml").write_text(settings)
+        store = embank.open("data" if log else None, config="store.toml")
     else:
-        if nodes:
-            store = embank.connect(_start_cluster(nodes, workload.log))
-        elif over:
-            options = _secure_node() if over == "tls" else {}
-            flags = ["node.toml"] * bool(options) + ["--data", "data"] * workload.log
-            address = _start_node("--listen", "127.0.0.1:0", *flags)
-            store = embank.connect(address, **options)
-        else:
-            store = embank.open("data" if workload.log else None)
-        fill(store, workload)
-        if workload.log:
-            os.sync()  # Otherwise the kernel would write the initial rows during the rounds.
-    contender = (EmbankStep if workload.kind == "step" else EmbankLookup)(store, workload)
+        secure, options = _secure_node() if over == "tls" else ("", {})
+        address = address or _start_nodes(nodes, log, settings + secure)
+        store = connect(address, over, **options)
+    contender = _contender(store, workload, is_filled)
     contender.version, contender.address = f"embank {embank.__version__}", address
+    if log:
+        contender.logging_store = store
+        os.sync()  # Otherwise the kernel would write the initial rows during the rounds.
     return contender

@@ -24,7 +24,7 @@ class _Module:
     def __init__(self, workload: Workload, tables: int) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-        step = workload.kind == "step"
+        step = workload.trains
         shape = tables * workload.rows, workload.dim
         self._module = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [(*shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
@@ -109,5 +109,5 @@ def start(workload: Workload) -> Contender:
         raise
     except Exception as error:
         raise LeftOutError(f"it does not load beside PyTorch {torch.__version__}") from error
-    torch.set_grad_enabled(workload.kind == "step")
-    return (FbgemmStep if workload.kind == "step" else FbgemmLookup)(workload)
+    torch.set_grad_enabled(workload.trains)
+    return (FbgemmStep if workload.trains else FbgemmLookup)(workload)

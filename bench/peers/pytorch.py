@@ -5,43 +5,21 @@ from typing import Any
 import torch
 
 from contenders import Contender
-from embank._bench.workloads import ADAGRAD_EPS, ADAM_EPS, LR, Floats, Ids, Workload
-from peers.tensors import TorchContender, initial_matrix
+from embank._bench.model import Model, ModelTrainer, initial_matrix
+from embank._bench.workloads import Ids, Workload
+from peers.tensors import ModelContender, TorchContender
 
 
-class TorchStep(TorchContender):
-    def __init__(self, workload: Workload) -> None:
-        torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
-        shape, self._bag = (workload.rows, workload.dim), workload.bag
-        self._tables = [
-            torch.nn.Embedding(*shape, sparse=True, _weight=rows)
-            if workload.bag == 1
-            else torch.nn.EmbeddingBag(*shape, mode="sum", sparse=True, _weight=rows)
-            for rows in initial_matrix(workload).split(workload.rows)  # type: ignore[no-untyped-call]
-        ]
-        weights = [table.weight for table in self._tables]
-        self._optimizer: torch.optim.Optimizer = (
-            torch.optim.SparseAdam(weights, lr=LR, eps=ADAM_EPS)
-            if workload.optimizer == "adam"
-            else torch.optim.Adagrad(weights, lr=LR, eps=ADAGRAD_EPS)
-        )
-        self._grads = list(torch.tensor(workload.gradients()))
-
-    def pull(self, batch: Ids) -> list[torch.Tensor]:
-        ids = torch.from_numpy(batch)
-        if self._bag > 1:
-            ids = ids.view(len(batch), -1, self._bag)
-        return [table(one) for table, one in zip(self._tables, ids, strict=True)]
-
-    def run(self, batch: Ids) -> list[torch.Tensor]:
-        self._optimizer.zero_grad()
-        rows = self.pull(batch)
-        torch.autograd.backward(rows, self._grads)
-        self._optimizer.step()
-        return rows
-
-    def as_array(self, rows: list[torch.Tensor]) -> Floats:
-        return torch.stack(rows).detach().numpy()
+class SparseTrainer(ModelTrainer):
+    def clip(self, max_norm: float) -> None:
+        """torch's own function refuses sparse gradients, and dense ones would be far slower."""
+        values = []
+        for weight in self.model.parameters():
+            assert weight.grad is not None
+            weight.grad = weight.grad.coalesce()
+            values.append(weight.grad._values())
+        factor = (max_norm / (torch.nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(values, factor)
 
 
 class Gather(TorchContender):
@@ -58,4 +36,6 @@ class Gather(TorchContender):
 
 
 def start(workload: Workload) -> Contender:
-    return (TorchStep if workload.kind == "step" else Gather)(workload)
+    if workload.trains:
+        return ModelContender(SparseTrainer(Model(workload), workload))
+    return Gather(workload)

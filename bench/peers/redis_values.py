@@ -26,15 +26,19 @@ def _keys(ids: Ids) -> list[bytes]:
     return keys
 
 
-def _connect() -> Any:
+def _connect(same_host: bool) -> Any:
+    options = {"socket_timeout": None, "socket_read_size": 1 << 20}
     with contextlib.ExitStack() as stack:
-        host, port = servers.reserved_address(stack).split(":")
-        flags = "--bind", host, "--port", port, "--save", "", "--disable-thp", "no"
+        if same_host:
+            flags = ["--port", "0", "--unixsocket", "redis.socket"]
+            connection = redis.UnixDomainSocketConnection(path="redis.socket", **options)
+        else:
+            host, port = servers.reserved_address(stack).split(":")
+            flags = ["--bind", host, "--port", port]
+            connection = redis.Connection(host=host, port=int(port), **options)
+        flags += ["--save", "", "--disable-thp", "no"]
         server = servers.start(
             "redis-server", *flags, env=os.environ | {"MALLOC_CONF": "thp:always"}
-        )
-        connection = redis.Connection(
-            host=host, port=int(port), socket_timeout=None, socket_read_size=1 << 20
         )
         while server.poll() is None:
             with contextlib.suppress(redis.ConnectionError):
@@ -47,11 +51,11 @@ def _connect() -> Any:
 class RedisLookup(Contender):
     settings = tuple({"keys_per_command": count} for count in (256, 1024, 4096))
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, same_host: bool) -> None:
         torch.set_num_threads(1)  # A second would take the core that the server needs.
         # Without hiredis this raises, so Redis is never measured with a slow client.
         clients = [f"{name} {importlib.metadata.version(name)}" for name in ("redis", "hiredis")]
-        self._server, self._per_command = _connect(), 1024
+        self._server, self._per_command = _connect(same_host), 1024
         for table, first, rows in workload.initial_rows():
             values = np.hstack([rows, np.zeros_like(rows)]) if workload.kind == "step" else rows
             self._set(_keys(np.arange(len(rows)) + table * workload.rows + first), values)
@@ -84,8 +88,8 @@ class RedisLookup(Contender):
 
 
 class RedisStep(RedisLookup):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: Workload, same_host: bool) -> None:
+        super().__init__(workload, same_host)
         self._starts, self._dim = workload.table_starts(), workload.dim
         self._grads = torch.tensor(workload.gradients()).flatten(0, 1)
 
@@ -107,5 +111,5 @@ class RedisStep(RedisLookup):
         return rows
 
 
-def start(workload: Workload) -> Contender:
-    return (RedisStep if workload.kind == "step" else RedisLookup)(workload)
+def start(workload: Workload, same_host: bool = False) -> Contender:
+    return (RedisStep if workload.kind == "step" else RedisLookup)(workload, same_host)

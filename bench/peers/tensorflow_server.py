@@ -1,4 +1,4 @@
-"""TensorFlow's gRPC parameter server.
+"""TensorFlow's gRPC parameter server, which listens only on a TCP port.
 
 A step is one run of a graph, in which the gradients wait for the rows. The client sends each
 distinct id once. It cuts the tables into groups, whose transfers overlap.

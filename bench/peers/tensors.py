@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from contenders import Contender, Setting
-from embank._bench.workloads import ADAGRAD_EPS, LR, Ids, Workload
+from embank._bench.model import ModelTrainer
+from embank._bench.workloads import ADAGRAD_EPS, LR, Floats, Ids
 
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
 
@@ -20,13 +22,21 @@ class TorchContender(Contender):
         torch.set_num_threads(setting["threads"])
 
 
-def initial_matrix(workload: Workload) -> torch.Tensor:
-    """All tables, one after the other."""
-    matrix = torch.empty(workload.tables * workload.rows, workload.dim)
-    for table, first, rows in workload.initial_rows():
-        start = table * workload.rows + first
-        matrix[start : start + len(rows)] = torch.from_numpy(rows)
-    return matrix
+class ModelContender(TorchContender):
+    def __init__(self, trainer: ModelTrainer) -> None:
+        self._trainer = trainer
+
+    def prepare(self, batch: Ids) -> Any:
+        return self._trainer.inputs(batch)
+
+    def pull(self, batch: Any) -> Any:
+        """torch.nn has applied a step when its optimizer returns, so nothing is to wait for."""
+
+    def run(self, batch: Any) -> list[torch.Tensor]:
+        return self._trainer.run(batch)
+
+    def as_array(self, rows: list[torch.Tensor]) -> Floats:
+        return torch.stack(rows).detach().numpy()
 
 
 class Distinct:

@@ -1,4 +1,4 @@
-"""A parameter server on torch.distributed.rpc, over TCP.
+"""A parameter server on torch.distributed.rpc, over TCP or through shared memory.
 
 The client sends each distinct id once. It cuts the tables into groups, and overlaps their calls.
 """
@@ -12,32 +12,33 @@ import torch
 from torch.distributed import rpc
 
 from contenders import Contender, Setting
+from embank._bench.model import initial_matrix
 from embank._bench.workloads import Floats, Ids, Workload
 from peers import servers
-from peers.tensors import THREADS, Distinct, TorchContender, adagrad_change, initial_matrix
+from peers.tensors import THREADS, Distinct, TorchContender, adagrad_change
 
 _state: dict[str, torch.Tensor] = {}
 
 
-def _join(name: str, rank: int) -> None:
+def _join(name: str, rank: int, transport: str) -> None:
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     # They meet through a file, because PyTorch's TCP store would listen on every interface.
-    # Left to itself, TensorPipe would use shared memory.
+    # The channel "basic" puts tensors on the transport. On one host, "cma" is no faster than that.
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=Path("meeting").absolute().as_uri(),
         num_worker_threads=THREADS[-1],
         rpc_timeout=300,
-        _transports=["uv"],
+        _transports=[transport],
         _channels=["basic"],
     )
     rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)  # type: ignore[no-untyped-call]
 
 
-def serve(workload: Workload) -> None:
+def serve(workload: Workload, transport: str) -> None:
     _state["rows"] = initial_matrix(workload)
     if workload.kind == "step":
         _state["sums"] = torch.zeros_like(_state["rows"])
-    _join("server", 0)
+    _join("server", 0, transport)
     rpc.shutdown()
 
 
@@ -114,7 +115,7 @@ class RpcLookup(_Client):
         return torch.cat([answer.wait() for answer in [self._ask(_pull, ids) for ids in parts]])
 
 
-def start(workload: Workload) -> Contender:
-    servers.start_python(__name__, workload)
-    _join("client", 1)
+def start(workload: Workload, transport: str = "uv") -> Contender:
+    servers.start_python(__name__, workload, transport)
+    _join("client", 1, transport)
     return RpcStep(workload) if workload.kind == "step" else RpcLookup()

@@ -1,8 +1,9 @@
-"""`embank bench`, which runs the workloads of the manual's performance page on embank alone."""
+"""`embank bench`, which runs the workloads of the manual's performance page on embank."""
 
 import argparse
 import contextlib
 import ctypes
+import importlib.util
 import json
 import math
 import os
@@ -10,21 +11,32 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import embank
 from embank._arrays import Ids
-from embank._bench.workloads import LARGE_LOOKUP, SMALL_LOOKUP, STEP, Batches, Trainer, Workload
+from embank._bench.workloads import (
+    LARGE_LOOKUP,
+    LAYERS,
+    SMALL_LOOKUP,
+    STEP,
+    Batches,
+    Trainer,
+    Workload,
+)
 from embank._terminal import STOP_SIGNALS, complain, printable, unwind_on_signals
 
 _FILL_BYTES = 8 << 20  # The most that one call assigns, so that other clients never wait long.
 _LONGEST_TOKEN = 4096
+
+_WORKS = "step", "lookup", "layers"
 
 _Figures = dict[str, Any]
 
@@ -40,11 +52,14 @@ _SIZES = {
 _DESCRIPTION = """\
 Measure a training step and lookups. A step pulls a row for every id of every
 table (Zipf ids), then pushes a gradient for every id, with Adagrad. A lookup
-pulls uniform ids from one table.
+pulls uniform ids from one table. With PyTorch, "layers" is that step through a
+converted model, beside the same model on torch.nn with sparse gradients.
 
-With no ADDRESS it measures an embedded store, and a node that it starts on
-loopback. With one, it loads that store as a busy trainer would, on tables of
-its own that it drops at the end. It refuses a store in sync mode."""
+With no ADDRESS it measures an embedded store, and nodes that it starts on
+loopback, through shared memory and over TCP. The node for the layers keeps a
+log, in a temporary folder. With an ADDRESS, it loads that store as a busy
+trainer would, on tables of its own that it drops at the end. It refuses a store
+in sync mode."""
 _EXAMPLES = """\
 examples:
   embank bench
@@ -58,6 +73,13 @@ class _BenchError(Exception):
     pass
 
 
+class _Stores(NamedTuple):
+    """The stores to measure, by their names in the output."""
+
+    for_calls: dict[str, embank.Store]
+    for_layers: dict[str, embank.Store]
+
+
 def run(arguments: Sequence[str]) -> int:
     """Gives the exit status."""
     options = _parse(arguments)
@@ -65,15 +87,16 @@ def run(arguments: Sequence[str]) -> int:
     results: list[_Figures] = []
     try:
         with contextlib.ExitStack() as stack:
-            stores = _stores(options, stack)
-            for store in stores.values():
+            works = _chosen_works(options)
+            stores = _stores(options, works, stack)
+            for store in {**stores.for_calls, **stores.for_layers}.values():
                 _check_store(store.status(), options)
-            for where, store in stores.items():
-                for work, measure in _WORKS.items():
-                    for figures in measure(store, options) if options.only in (None, work) else ():
-                        results.append({"store": where, **figures})
-                        if not options.json:
-                            _print_line(results[-1], options, first=len(results) == 1)
+            for result in _results(options, works, stores):
+                if not options.json:
+                    if not results:
+                        _print_head(options, works, stores)
+                    _print_line(result, options)
+                results.append(result)
         if options.json:
             sizes = {name: getattr(options, name) for name in _SIZES}
             report = {"version": embank.__version__, "sizes": sizes, "results": results}
@@ -110,7 +133,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("address", nargs="?", metavar="ADDRESS", help="HOST:PORT of any node")
-    add("--only", choices=list(_WORKS), help="one workload (default: both)")
+    add("--only", choices=_WORKS, help="one workload (default: all)")
+    add("--transport", choices=["auto", "tcp"], help="to ADDRESS, as for connect (default: auto)")
     for name, (default, meaning) in _SIZES.items():
         flag, text = "--" + name.replace("_", "-"), f"{meaning} (default: {default})"
         add(flag, type=positive, default=default, metavar="N", help=text)
@@ -126,6 +150,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.address is None and (options.token_file, options.ca_file) != (None, None):
         parser.error("--token-file and --ca-file need an ADDRESS")
+    if options.address is None and options.transport is not None:
+        parser.error("--transport needs an ADDRESS")
     return options
 
 
@@ -157,18 +183,57 @@ def _read_token(path: str) -> str:
     return token
 
 
-def _stores(options: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, embank.Store]:
-    def connect(address: str, **credentials: Any) -> embank.Store:
-        return stack.enter_context(embank.connect(address, timeout=options.timeout, **credentials))
+def _memory_here() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _chosen_works(options: argparse.Namespace) -> list[str]:
+    works = [work for work in _WORKS if options.only in (None, work)]
+    # torch.nn holds the rows and Adagrad's sums in this process, wherever the store is.
+    model_bytes = 8 * options.tables * options.rows * options.dim
+    if "layers" not in works:
+        return works
+    if importlib.util.find_spec("torch") is None:
+        problem = "PyTorch is not installed"
+    elif model_bytes > _memory_here() / 2:
+        problem = f"torch.nn would take {model_bytes / 2**30:,.0f} GiB here: lower --rows"
+    else:
+        return works
+    if options.only:
+        raise _BenchError(f"cannot measure the layers: {problem}")
+    complain(f"the layers are left out: {problem}")
+    return [work for work in works if work != "layers"]
+
+
+def _stores(options: argparse.Namespace, works: list[str], stack: contextlib.ExitStack) -> _Stores:
+    def connect(address: str, **more: Any) -> embank.Store:
+        return stack.enter_context(embank.connect(address, timeout=options.timeout, **more))
 
     if options.address is not None:
         token = None if options.token_file is None else _read_token(options.token_file)
-        return {options.address: connect(options.address, token=token, ca_file=options.ca_file)}
+        transport = options.transport or "auto"
+        store = connect(options.address, token=token, ca_file=options.ca_file, transport=transport)
+        return _Stores({options.address: store}, {options.address: store})
     for name in "EMBANK_TOKEN", "EMBANK_TOKEN_FILE", "EMBANK_CA_FILE":
-        os.environ.pop(name, None)  # They are for the user's nodes, not for this one.
-    address, _ = start_node(stack, "--listen", "127.0.0.1:0")
+        os.environ.pop(name, None)  # They are for the user's nodes, not for these.
+    listen = "--listen", "127.0.0.1:0"
+    in_memory = None if works == ["layers"] else start_node(stack, *listen)[0]
+    logging = None
+    if "layers" in works:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="embank-bench-"))
+        logging, _ = start_node(stack, *listen, "--data", folder)
     embedded = stack.enter_context(embank.open(timeout=options.timeout))
-    return {"embedded": embedded, "TCP": connect(address)}
+
+    def with_node(address: str | None, suffix: str) -> dict[str, embank.Store]:
+        if address is None:
+            return {}
+        return {
+            "embedded": embedded,
+            f"same host{suffix}": connect(address),
+            f"TCP{suffix}": connect(address, transport="tcp"),
+        }
+
+    return _Stores(with_node(in_memory, ""), with_node(logging, ", log"))
 
 
 def start_node(stack: contextlib.ExitStack, *arguments: str) -> tuple[str, int]:
@@ -214,14 +279,12 @@ def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
         if node["state"] != "up":
             raise _BenchError(f"node {node['name']!r} is {node['state']}: {node['problem']}")
 
-    sizes = {
-        "step": (options.tables * options.rows, options.tables * options.batch),
-        "lookup": (options.lookup_rows, options.lookup_ids),
-    }
-    rows, ids = sizes[options.only] if options.only else map(max, *sizes.values())
+    step = options.tables * options.rows, options.tables * options.batch
+    sizes = {"step": step, "layers": step, "lookup": (options.lookup_rows, options.lookup_ids)}
+    rows, ids = sizes.get(options.only) or map(max, *sizes.values())
     # A call holds its rows and gradients, and the client copies both.
     calls = 4 * ids * (4 * options.dim + 8)
-    if calls > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if calls > _memory_here():
         raise _BenchError(
             f"a call would take {calls / 2**30:,.0f} GiB here: lower --batch or --lookup-ids"
         )
@@ -238,26 +301,15 @@ def _check_store(status: dict[str, Any], options: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _own_tables(store: embank.Store, work: Workload) -> Iterator[list[str]]:
-    """The names of new tables with the workload's rows. They are dropped after the block."""
+def _own_prefix(store: embank.Store) -> Iterator[str]:
+    """How the names of new tables must start, so that they are dropped after the block."""
     prefix = f"embank-bench-{secrets.token_hex(8)}-"
-    names: list[str] = []
     try:
-        for number in range(work.tables):
-            names.append(f"{prefix}{number}")
-            try:
-                with _uninterrupted():  # Otherwise the drop could overtake the creation.
-                    store.create_table(names[-1], work.dim, optimizer=embank.Adagrad())
-            except embank.Error as error:
-                if getattr(error, "applied", False) is False:  # Certainly not created.
-                    names.pop()
-                raise
-        work.fill(store, names, max(1, _FILL_BYTES // (4 * work.dim)))
-        yield names
+        yield prefix
     finally:
         with _uninterrupted():
             try:
-                for name in names:
+                for name in _tables_with(prefix, store):
                     with contextlib.suppress(embank.NotFoundError):
                         store.drop_table(name)
             except embank.Error:
@@ -265,12 +317,29 @@ def _own_tables(store: embank.Store, work: Workload) -> Iterator[list[str]]:
                 raise
 
 
+def _tables_with(prefix: str, store: embank.Store) -> list[str]:
+    return [name for name in store.tables() if name.startswith(prefix)]
+
+
+@contextlib.contextmanager
+def _own_tables(store: embank.Store, work: Workload) -> Iterator[list[str]]:
+    """The names of new tables with the workload's rows. They are dropped after the block."""
+    with _own_prefix(store) as prefix:
+        names = [f"{prefix}{number}" for number in range(work.tables)]
+        for name in names:
+            with _uninterrupted():  # Otherwise the drop could overtake the creation.
+                store.create_table(name, work.dim, optimizer=embank.Adagrad())
+        work.fill(store, names, max(1, _FILL_BYTES // (4 * work.dim)))
+        yield names
+
+
 def _timed(
     work: Workload,
     batches: Batches,
     seconds: float,
-    call: Callable[[Ids], object],
+    call: Callable[[Any], object],
     pull: Callable[[Ids], object] | None = None,
+    prepare: Callable[[Ids], object] = lambda batch: batch,
 ) -> _Figures:
     """Times rounds of `call` on fresh batches. The first round only warms up.
 
@@ -282,8 +351,9 @@ def _timed(
     ids = work.tables * work.ids
     while not rounds or spent < seconds:
         drawn = batches.take(max(1, min(200, 1_000_000 // ids)))
+        prepared = [prepare(batch) for batch in drawn]
         marks = [time.perf_counter()]
-        for batch in drawn:
+        for batch in prepared:
             call(batch)
             marks.append(time.perf_counter())
         if pull is not None:
@@ -303,10 +373,14 @@ def _timed(
     }
 
 
-def _step(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
-    work = replace(
-        STEP, tables=options.tables, rows=options.rows, dim=options.dim, ids=options.batch
+def _sized(work: Workload, options: argparse.Namespace) -> Workload:
+    return replace(
+        work, tables=options.tables, rows=options.rows, dim=options.dim, ids=options.batch
     )
+
+
+def _step(store: embank.Store, options: argparse.Namespace) -> list[_Figures]:
+    work = _sized(STEP, options)
     with _own_tables(store, work) as names:
         trainer, batches = Trainer(store, names, work), Batches(work, same_hot_ids=True)
         return [_timed(work, batches, options.seconds, trainer.run, trainer.pull)]
@@ -323,20 +397,64 @@ def _lookups(store: embank.Store, options: argparse.Namespace) -> list[_Figures]
     return figures
 
 
-_WORKS = {"step": _step, "lookup": _lookups}
+def _layers(store: embank.Store | None, options: argparse.Namespace) -> _Figures:
+    """With no store, the model stays on torch.nn."""
+    from embank._bench.model import Model, ModelTrainer
+    from embank.torch import convert
+
+    work = _sized(LAYERS, options)
+    model, pull = Model(work), None
+    with contextlib.ExitStack() as stack:
+        if store is not None:
+            prefix = stack.enter_context(_own_prefix(store))
+            with _uninterrupted():  # Otherwise the drop could overtake a creation.
+                model = convert(model, store, prefix=prefix)
+            pull = Trainer(store, _tables_with(prefix, store), work).pull
+        trainer, batches = ModelTrainer(model, work), Batches(work, same_hot_ids=True)
+        return _timed(work, batches, options.seconds, trainer.run, pull, trainer.inputs)
 
 
-def _print_line(result: _Figures, options: argparse.Namespace, first: bool) -> None:
-    width = max(len(printable(result["store"])), len("embedded"))
-    if first:
-        step = f"{options.tables:,} tables of {options.rows:,} rows, {options.batch:,} ids for each"
-        lines = {"step": step, "lookup": f"one table of {options.lookup_rows:,} rows"}
-        print(f"embank {embank.__version__}, dim {options.dim}, float32")
-        for work in [options.only] if options.only else lines:
-            print(f"{work}: {lines[work]}")
-        print(f"\n{'STORE':<{width}}  {'WORK':<20}{'MEDIAN MS':>10}{'P99 MS':>10}{'IDS/S':>14}")
+def _results(options: argparse.Namespace, works: list[str], stores: _Stores) -> Iterator[_Figures]:
+    for where, store in stores.for_calls.items():
+        for work, measure in ("step", _step), ("lookup", _lookups):
+            for figures in measure(store, options) if work in works else ():
+                yield {"store": where, "transport": store.transport, **figures}
+    if "layers" in works:
+        plain = _layers(None, options)
+        yield {"store": "torch.nn", "transport": None, **plain}
+        for where, store in stores.for_layers.items():
+            figures = _layers(store, options)
+            figures["speed_against_torch"] = plain["median_ms"] / figures["median_ms"]
+            yield {"store": where, "transport": store.transport, **figures}
+
+
+def _store_column(name: str, options: argparse.Namespace) -> str:
+    return printable(name).ljust(max(len(printable(options.address or "")), len("same host, log")))
+
+
+def _print_head(options: argparse.Namespace, works: list[str], stores: _Stores) -> None:
+    step = f"{options.tables:,} tables of {options.rows:,} rows, {options.batch:,} ids for each"
+    lines = {
+        "step": step,
+        "lookup": f"one table of {options.lookup_rows:,} rows",
+        "layers": f"forward, backward and torch.optim.Adagrad on {step}",
+    }
+    print(f"embank {embank.__version__}, dim {options.dim}, float32")
+    for work in works:
+        print(f"{work}: {lines[work]}")
+    if (store := stores.for_calls.get(options.address)) is not None:
+        storage = store.status()["storage"]
+        durability = storage["durability"] if storage else "in memory"
+        print(f"transport: {store.transport}; durability: {durability}")
+    columns = f"{'WORK':<20}{'MEDIAN MS':>10}{'P99 MS':>10}{'IDS/S':>14}"
+    print(f"\n{_store_column('STORE', options)}  {columns}")
+
+
+def _print_line(result: _Figures, options: argparse.Namespace) -> None:
+    speed = result.get("speed_against_torch")
     print(
-        f"{printable(result['store']):<{width}}  {result['work']:<20}{result['median_ms']:>10.3f}"
-        f"{result['p99_ms']:>10.3f}{result['ids_per_second']:>14,.0f}",
+        f"{_store_column(result['store'], options)}  {result['work']:<20}"
+        f"{result['median_ms']:>10.3f}{result['p99_ms']:>10.3f}{result['ids_per_second']:>14,.0f}"
+        + (f"  {speed:.2f}x the speed of torch.nn" if speed else ""),
         flush=True,
     )

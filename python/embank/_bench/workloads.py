@@ -22,11 +22,12 @@ ADAM_EPS = 1e-8
 class Workload:
     """A step pulls a row for every id of every table, then pushes a gradient for every id.
 
-    A lookup only pulls, from one table.
+    Layers do the same through a PyTorch model and its optimizer. A lookup only pulls, from one
+    table.
     """
 
     title: str
-    kind: Literal["step", "lookup"] = "step"
+    kind: Literal["step", "layers", "lookup"] = "step"
     tables: int = 26
     rows: int = 100_000
     dim: int = 64
@@ -34,8 +35,15 @@ class Workload:
     uniform: bool = False  # Otherwise the ids follow a Zipf distribution.
     bag: int = 1  # This many ids are summed into one row, and share one gradient.
     optimizer: Literal["adagrad", "adam"] = "adagrad"
-    log: bool = False  # Whether the store keeps a write-ahead log.
+    variant: Literal["collection", "clipped", "tied head"] | None = None  # Only for layers.
     per_round: int = 10  # The batches in one timed round.
+
+    @property
+    def trains(self) -> bool:
+        return self.kind != "lookup"
+
+    def table_names(self) -> list[str]:
+        return [f"{self.kind}{number}" for number in range(self.tables)]
 
     def gradients(self) -> Floats:
         return random_matrix(self.tables, self.ids // self.bag, self.dim, seed=100)
@@ -66,6 +74,7 @@ class Workload:
 
 
 STEP = Workload("step")
+LAYERS = Workload("layers", "layers")
 LARGE_LOOKUP = Workload(
     "lookup of 16,384", "lookup", 1, 2_000_000, ids=16_384, uniform=True, per_round=40
 )
@@ -93,7 +102,7 @@ class Batches:
 
     def take(self, count: int) -> list[Ids]:
         work = self._workload
-        shape = (count, work.tables, work.ids) if work.kind == "step" else (count, work.ids)
+        shape = (count, work.tables, work.ids) if work.trains else (count, work.ids)
         if work.uniform:
             return list(self._random.integers(0, work.rows, shape))
         draws = self._random.random(shape)

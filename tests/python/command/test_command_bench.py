@@ -18,6 +18,7 @@ from support import EMBANK, run_embank
 
 SIZES = "--tables=2 --rows=300 --dim=4 --batch=32 --lookup-rows=500 --lookup-ids=100"
 WORKS = ["step", "lookup of 100", "lookup of 16"]
+TRANSPORTS = {"embedded": "embedded", "same host": "shared memory", "TCP": "tcp"}
 
 
 def bench(*arguments):
@@ -32,8 +33,9 @@ def assert_refused(result, text, status=1):
 
 
 @pytest.fixture
-def endless():
+def endless(tmp_path, monkeypatch):
     """endless(*arguments) starts a bench that only a signal or an error ends."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     started = []
 
     def start(*arguments):
@@ -51,23 +53,45 @@ def await_steps(store):
     eventually(lambda: any(one["steps"] for one in store.status()["tables"].values()))
 
 
-def test_with_no_address_it_measures_embedded_and_tcp(monkeypatch):
+def test_with_no_address_it_measures_its_own_stores(monkeypatch, tmp_path):
     monkeypatch.setenv("EMBANK_CA_FILE", "for-another-node.pem")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     report = json.loads(bench("--json").stdout)
-    found = [(one["store"], one["work"]) for one in report["results"]]
-    assert found == [(store, work) for store in ("embedded", "TCP") for work in WORKS]
+    found = [(one["store"], one["transport"], one["work"]) for one in report["results"]]
+    assert found == [
+        *((store, transport, work) for store, transport in TRANSPORTS.items() for work in WORKS),
+        ("torch.nn", None, "layers"),
+        ("embedded", "embedded", "layers"),
+        ("same host, log", "shared memory", "layers"),
+        ("TCP, log", "tcp", "layers"),
+    ]
+    assert report["results"][-1]["speed_against_torch"] > 0
     assert report["sizes"]["batch"] == 32
+    assert list(tmp_path.glob("embank-bench-*")) == []
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_it_leaves_a_store_as_it_was(size, new_cluster, connect):
+def test_without_pytorch_it_measures_the_rest():
+    script = "import sys; sys.modules['torch'] = None; import embank._command as c; c.main()"
+    command = [sys.executable, "-c", script, "bench", *SIZES.split(), "--seconds=0.01"]
+    result = subprocess.run([*command, "--json"], capture_output=True, text=True, check=True)
+    assert "the layers are left out: PyTorch is not installed" in result.stderr
+    assert [one["work"] for one in json.loads(result.stdout)["results"]] == WORKS * 3
+    result = subprocess.run([*command, "--only=layers"], capture_output=True, text=True)
+    assert_refused(result, "PyTorch is not installed")
+
+
+@pytest.mark.parametrize(
+    ("size", "choice", "transport"), [(1, "auto", "shared memory"), (3, "tcp", "tcp")]
+)
+def test_it_leaves_a_store_as_it_was(size, choice, transport, new_cluster, connect):
     cluster = new_cluster(size)
     store = connect(cluster)
     exact_table(store).push([1], ones(1, 2))
     version, rows = store.version, state(store)["rows"]
-    result = bench(cluster.address)
+    result = bench(cluster.address, "--transport", choice)
     assert result.returncode == 0, result.stderr
-    assert all(work in result.stdout for work in WORKS)
+    assert all(text in result.stdout for text in [*WORKS, "x the speed of torch.nn"])
+    assert f"transport: {transport};" in result.stdout
     assert store.version > version
     assert (store.tables(), store.table("t").steps, state(store)["rows"]) == (["t"], 1, rows)
 
@@ -100,7 +124,7 @@ def test_it_names_the_tables_that_it_cannot_drop(serve, connect, endless):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_its_own_node_ends_with_it(number, endless):
-    process = endless()
+    process = endless("--only=step")
     eventually(lambda: children_of(process.pid))
     (node,) = children_of(process.pid)
     process.send_signal(number)
@@ -167,6 +191,8 @@ def test_a_node_that_does_not_answer_is_named(serve):
         assert_refused(bench(node.address, "--timeout=0.2"), node.address)
 
 
-@pytest.mark.parametrize("flag", ["--rows=0", "--dim=x", "--seconds=nan", "--token-file=token"])
+@pytest.mark.parametrize(
+    "flag", ["--rows=0", "--dim=x", "--seconds=nan", "--token-file=token", "--transport=tcp"]
+)
 def test_a_wrong_command_line(flag):
     assert_refused(bench(flag), flag.split("=")[0], status=2)
