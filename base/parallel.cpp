@@ -67,22 +67,25 @@ class Helpers {
  public:
   void invite(const std::shared_ptr<Job>& job, std::size_t wanted) {
     const std::lock_guard lock(mutex_);
-    if (most_ == 0) most_ = std::min(usable_cores(), kMaxThreads);
-    wanted = std::min(wanted, most_ - 1);
     for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
     for (std::size_t i = 0; i < wanted; ++i) {
       invitations_.push_back(job);
       invited_.notify_one();
     }
+    waiting_ = invitations_.size();
   }
 
  private:
   void serve() {
+    Poller poller;
     while (true) {
+      // A backward pass makes one short call after another, a table at a time.
+      poller.poll([&] { return waiting_ > 0; });
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [&] { return !invitations_.empty(); });
       const std::shared_ptr<Job> job = std::move(invitations_.front());
       invitations_.pop_front();
+      waiting_ = invitations_.size();
       lock.unlock();
       job->work();
     }
@@ -91,11 +94,19 @@ class Helpers {
   std::mutex mutex_;
   std::condition_variable invited_;
   std::deque<std::shared_ptr<Job>> invitations_;
-  std::size_t most_ = 0;
+  std::atomic<std::size_t> waiting_ = 0;  // The number of invitations, for polling.
   std::size_t started_ = 0;
 };
 
 }  // namespace
+
+std::size_t parallel_width(std::size_t bytes) {
+  if (bytes < 2 * kBytesPerThread) return 1;
+  // Not a guarded static: a fork while another thread held the guard would hang the child.
+  static constinit std::atomic<unsigned> most = 0;
+  if (most == 0) most = std::min(usable_cores(), kMaxThreads);
+  return std::min<std::size_t>(bytes / kBytesPerThread, most);
+}
 
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task) {
@@ -104,7 +115,7 @@ void parallel_for(std::size_t count, std::size_t bytes,
     return task(0);
   }
   const auto job = std::make_shared<Job>(count, task);
-  if (const std::size_t threads = std::min(count, bytes / kBytesPerThread); threads > 1) {
+  if (const std::size_t threads = std::min(count, parallel_width(bytes)); threads > 1) {
     of_this_process<Helpers>().invite(job, threads - 1);
   }
   job->work();

@@ -11,4 +11,7 @@ namespace embank {
 void parallel_for(std::size_t count, std::size_t bytes,
                   const std::function<void(std::size_t)>& task);
 
+// How many threads parallel_for would use for that many bytes, given enough tasks. At least 1.
+std::size_t parallel_width(std::size_t bytes);
+
 }  // namespace embank

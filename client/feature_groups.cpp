@@ -44,8 +44,7 @@ void check_bags(const Feature& feature) {
 }  // namespace
 
 Distinct FeatureGroup::by_shard(Distinct distinct, NodeNumber nodes) const {
-  return order_by_shard(std::move(distinct), spec().shards.value_or(1) * nodes,
-                        partition_bits(spec()));
+  return order_by_shard(std::move(distinct), shards(nodes), partition_bits(spec()));
 }
 
 void check_feature(const Feature& feature, const TableSpec& spec) {
@@ -81,9 +80,9 @@ GroupedFeatures group_by_table(const std::vector<const Feature*>& features, Know
   return result;
 }
 
-BagLayout bag_layout(const Feature& feature, const TableSpec& spec) {
+BagLayout bag_layout(const Feature& feature, Combiner by_default) {
   return {feature.offsets.value(), feature.weights ? feature.weights->data() : nullptr,
-          feature.combiner.value_or(spec.combiner)};
+          feature.combiner.value_or(by_default)};
 }
 
 }  // namespace embank

@@ -14,6 +14,8 @@ struct FeatureGroup {
   std::vector<std::span<const Id>> ids;
 
   const TableSpec& spec() const { return table.info->spec; }
+  // The number of its shards, in a store of that many nodes.
+  std::uint32_t shards(NodeNumber nodes) const { return spec().shards.value_or(1) * nodes; }
   // Sorts the distinct ids by shard, for a store of that many nodes.
   Distinct by_shard(Distinct distinct, NodeNumber nodes) const;
 };
@@ -33,6 +35,6 @@ GroupedFeatures group_by_table(const std::vector<const Feature*>& features, Know
                                const CallContext& context);
 
 // The feature must have offsets.
-BagLayout bag_layout(const Feature& feature, const TableSpec& spec);
+BagLayout bag_layout(const Feature& feature, Combiner by_default);
 
 }  // namespace embank

@@ -1,13 +1,10 @@
 #include "client/gradient_sums.h"
 
+#include "client/summed_gradient.h"
 #include "core/kernels/row_format.h"
 
 namespace embank {
 namespace {
-
-std::optional<std::size_t> find_not_finite(std::span<const float> values) {
-  return find_overflow(values, overflow_threshold(DType::float32));
-}
 
 // Throws for the first id of the batch whose sum is not finite.
 void refuse_sums(const TableSpec& spec, const Distinct& distinct, std::span<const float> sums) {
@@ -56,14 +53,73 @@ DeviceTable table_with_gradients(const FeatureGroup& group,
                                  const std::vector<Gradient>& gradients) {
   DeviceTable table = device_table(group);
   for (std::size_t i = 0; i < group.members.size(); ++i) {
-    const auto& [feature, grads] = gradients[group.members[i]];
+    const auto& [feature, grads, summed] = gradients[group.members[i]];
     check_matrix(group.spec(), "the gradients", grads.size(), feature.rows(), table.dim);
     table.features[i].grads = grads.data();
   }
   return table;
 }
 
+// The number of each id that the group's features named, before any was summed ahead.
+Array<const std::uint32_t> numbers_as_named(const FeatureGroup& group,
+                                            const std::vector<Gradient>& gradients,
+                                            const Distinct& distinct) {
+  const auto is_summed = [&](std::size_t member) { return gradients[member].summed != nullptr; };
+  if (std::ranges::none_of(group.members, is_summed)) return distinct.numbers;
+  std::vector<std::uint32_t> named;
+  const std::uint32_t* numbers = distinct.numbers.data();
+  for (const std::size_t member : group.members) {
+    const auto& [feature, grads, summed] = gradients[member];
+    if (summed == nullptr) {
+      named.insert(named.end(), numbers, numbers + feature.ids.size());
+    } else {
+      for (const std::uint32_t own : summed->distinct.numbers) named.push_back(numbers[own]);
+    }
+    numbers += feature.ids.size();
+  }
+  return Array<const std::uint32_t>::copy_of(named);
+}
+
+// Unless they are `wanted_as_named`, the result's numbers may leave out repeats.
+SummedGradient sum_members(const FeatureGroup& group, const std::vector<Gradient>& gradients,
+                           NodeNumber nodes, bool wanted_as_named) {
+  const TableSpec& spec = group.spec();
+  for (const std::size_t member : group.members) {
+    const auto& [feature, grads, summed] = gradients[member];
+    check_matrix(spec, "the gradients", grads.size(), feature.rows(), spec.dim);
+    if (summed != nullptr && group.members.size() == 1) return *summed;
+    if (!feature.offsets) continue;
+    // An empty bag's gradient reaches no sum, so it is checked here.
+    if (const auto bad = find_not_finite(grads)) {
+      throw table_error(spec.name, "the gradient for bag ", *bad / spec.dim,
+                        " is not finite: it has a NaN or infinity");
+    }
+  }
+  Distinct distinct = group.by_shard(find_distinct(group.ids), nodes);
+  const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
+  GradientSums sums(values.data(), distinct.ids.size(), spec.dim);
+  const std::uint32_t* numbers = distinct.numbers.data();
+  for (const std::size_t member : group.members) {
+    add_gradient(sums, numbers, gradients[member], spec);
+    numbers += gradients[member].feature.ids.size();
+  }
+  if (!finish_finite(sums)) refuse_sums(spec, distinct, values);
+  if (wanted_as_named) distinct.numbers = numbers_as_named(group, gradients, distinct);
+  return {distinct, spec.dim, values};
+}
+
 }  // namespace
+
+std::optional<std::size_t> find_not_finite(std::span<const float> values) {
+  return find_overflow(values, overflow_threshold(DType::float32));
+}
+
+bool finish_finite(GradientSums& sums) {
+  sums.finish();
+  // A NaN or infinity survives any sum, and large gradients can add up to one.
+  constexpr double kSurelyFinite = 1e37;
+  return sums.bound < kSurelyFinite || !find_not_finite({sums.sums, sums.counts.size() * sums.dim});
+}
 
 Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids) {
   const auto counts = Array<std::uint32_t>::uninitialized(ids);
@@ -74,9 +130,9 @@ Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, st
 
 void add_gradient(GradientSums& sums, const std::uint32_t* numbers, const Gradient& gradient,
                   const TableSpec& spec) {
-  const auto& [feature, grads] = gradient;
+  const auto& [feature, grads, summed] = gradient;
   if (feature.offsets) {
-    add_bag_gradients(sums, numbers, bag_layout(feature, spec), grads.data());
+    add_bag_gradients(sums, numbers, bag_layout(feature, spec.combiner), grads.data());
   } else {
     add_gradients(sums, numbers, {feature.ids}, grads.data());
   }
@@ -84,30 +140,11 @@ void add_gradient(GradientSums& sums, const std::uint32_t* numbers, const Gradie
 
 TablePart sum_gradients(const FeatureGroup& group, const std::vector<Gradient>& gradients,
                         NodeNumber nodes, Array<const std::uint32_t>* positions) {
-  const TableSpec& spec = group.spec();
-  const Distinct distinct = group.by_shard(find_distinct(group.ids), nodes);
-  const auto values = Array<float>::uninitialized(distinct.ids.size() * spec.dim);
-  GradientSums sums(values.data(), distinct.ids.size(), spec.dim);
-  const std::uint32_t* numbers = distinct.numbers.data();
-  for (const std::size_t member : group.members) {
-    const auto& [feature, grads] = gradients[member];
-    check_matrix(spec, "the gradients", grads.size(), feature.rows(), spec.dim);
-    if (feature.offsets) {
-      // An empty bag's gradient reaches no sum, so it is checked here.
-      if (const auto bad = find_not_finite(grads)) {
-        throw table_error(spec.name, "the gradient for bag ", *bad / spec.dim,
-                          " is not finite: it has a NaN or infinity");
-      }
-    }
-    add_gradient(sums, numbers, gradients[member], spec);
-    numbers += feature.ids.size();
-  }
-  sums.finish();
-  // A NaN or infinity survives any sum, and large gradients can add up to one.
-  constexpr double kSurelyFinite = 1e37;
-  if (!(sums.bound < kSurelyFinite) && find_not_finite(values)) refuse_sums(spec, distinct, values);
+  const bool counts_ids = group.spec().admit_after > 1;
+  const auto [distinct, dim, values] =
+      sum_members(group, gradients, nodes, counts_ids || positions != nullptr);
   TablePart part{group.table.info->ref(), distinct.ids, values};
-  if (spec.admit_after > 1 && distinct.had_duplicates()) {
+  if (counts_ids && distinct.had_duplicates()) {
     part.counts = count_each(distinct.numbers, distinct.ids.size());
   }
   if (positions != nullptr && distinct.had_duplicates()) *positions = distinct.numbers;

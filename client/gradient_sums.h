@@ -5,6 +5,11 @@
 
 namespace embank {
 
+std::optional<std::size_t> find_not_finite(std::span<const float> values);
+
+// Completes the sums, and says whether all are finite.
+bool finish_finite(GradientSums& sums);
+
 // How often each of the numbers below `ids` appears.
 Array<const std::uint32_t> count_each(std::span<const std::uint32_t> numbers, std::size_t ids);
 

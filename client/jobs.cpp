@@ -6,6 +6,10 @@ void Store::join_job(const JobIdentity& identity) const {
   client_->session().join_job(identity);
 }
 
+Version Store::latest_change() const {
+  return client_->session().unstamped().author.changed.version;
+}
+
 Usage Store::usage() const {
   return client_->session().usage();
 }

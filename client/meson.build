@@ -33,6 +33,7 @@ client_lib = static_library(
   'routing/prepare_phase.cpp',
   'status.cpp',
   'store.cpp',
+  'summed_gradient.cpp',
   'table.cpp',
   'session/usage_record.cpp',
   'transport/watchdog.cpp',

@@ -2,6 +2,8 @@
 
 #include "base/parallel.h"
 #include "client/device/device_pull.h"
+#include "client/summed_gradient.h"
+#include "core/cluster/routing.h"
 
 namespace embank {
 namespace {
@@ -12,22 +14,39 @@ struct Fetch {
   std::size_t first_part = 0;
 };
 
-std::optional<Distinct> distinct_if_useful(const FeatureGroup& group,
-                                           const std::vector<Lookup>& lookups,
-                                           const Session& session) {
-  const bool pooled = std::any_of(group.members.begin(), group.members.end(),
-                                  [&](std::size_t i) { return lookups[i].feature.offsets; });
-  if (!pooled && session.shares_memory()) return std::nullopt;
-  // If the reply is the whole result, sending a few rows twice costs less than copying all of them.
-  if (!pooled && lookups.size() == 1 && !lookups[0].out && seem_distinct(group.ids.front())) {
-    return std::nullopt;
-  }
-  Distinct distinct = find_distinct(group.ids);
-  // A large read goes one message at a time. Unsorted, each message keeps all shards busy.
+// A large read goes one message at a time. Unsorted, each message keeps all shards busy.
+bool goes_sorted(const FeatureGroup& group, const Distinct& distinct, const Session& session) {
   constexpr std::size_t kMostSortedBytes = std::size_t{16} << 20;
   const std::size_t bytes = distinct.ids.size() * group.spec().dim * sizeof(float);
-  if (!session.shares_memory() && bytes > kMostSortedBytes * session.nodes()) return distinct;
-  return group.by_shard(std::move(distinct), session.nodes());
+  return session.shares_memory() || bytes <= kMostSortedBytes * session.nodes();
+}
+
+bool needs_distinct(const FeatureGroup& group, const std::vector<Lookup>& lookups,
+                    const Session& session) {
+  if (std::ranges::any_of(group.features, [](auto* each) { return each->offsets.has_value(); }))
+    return true;
+  if (session.shares_memory()) return false;
+  // If the reply is the whole result, sending a few rows twice costs less than copying all of them.
+  return lookups.size() > 1 || lookups[0].out || !seem_distinct(group.ids.front());
+}
+
+Fetch plan_fetch(const FeatureGroup& group, const std::vector<Lookup>& lookups,
+                 const Session& session) {
+  for (const std::size_t member : group.members) {
+    if (Numbering* const numbering = lookups[member].numbering)
+      *numbering = {group.shards(session.nodes()), partition_bits(group.spec())};
+  }
+  Numbering* const kept = group.members.size() == 1 ? lookups[group.members[0]].numbering : nullptr;
+  const bool is_needed = needs_distinct(group, lookups, session);
+  if (!is_needed && kept == nullptr) return {};
+  Distinct distinct = find_distinct(group.ids);
+  if (goes_sorted(group, distinct, session)) {
+    distinct = group.by_shard(std::move(distinct), session.nodes());
+    if (kept != nullptr) kept->distinct = distinct;
+  }
+  // Copying a row costs less than finding it in its table.
+  const bool has_many_repeats = distinct.ids.size() * 3 < distinct.numbers.size() * 2;
+  return is_needed || has_many_repeats ? Fetch{distinct} : Fetch();
 }
 
 Array<float> borrowed_out(const Lookup& lookup) {
@@ -45,7 +64,7 @@ void spread_rows(const FeatureGroup& group, const std::vector<Lookup>& lookups,
                                  ? borrowed_out(lookups[member])
                                  : Array<float>::uninitialized(feature.rows() * dim);
     if (feature.offsets) {
-      pool_rows(rows, numbers, bag_layout(feature, group.spec()), dim, out.data());
+      pool_rows(rows, numbers, bag_layout(feature, group.spec().combiner), dim, out.data());
     } else {
       expand_rows(rows, {numbers, feature.ids.size()}, dim, out.data(), writes);
     }
@@ -64,13 +83,13 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
   const GroupedFeatures grouped = group_by_table(features, tables, context);
   const std::vector<FeatureGroup>& groups = grouped.groups;
 
-  const bool any_pooled =
-      std::any_of(features.begin(), features.end(), [](auto* feature) { return feature->offsets; });
-  const std::size_t work = session.shares_memory() && !any_pooled ? 0 : grouped.row_bytes;
-  std::vector<Fetch> fetches(groups.size());
-  parallel_for(groups.size(), work, [&](std::size_t i) {
-    fetches[i].distinct = distinct_if_useful(groups[i], lookups, session);
+  const bool has_work = !session.shares_memory() || std::ranges::any_of(lookups, [](auto& each) {
+    return each.feature.offsets || each.numbering != nullptr;
   });
+  const std::size_t work = has_work ? grouped.row_bytes : 0;
+  std::vector<Fetch> fetches(groups.size());
+  parallel_for(groups.size(), work,
+               [&](std::size_t i) { fetches[i] = plan_fetch(groups[i], lookups, session); });
 
   Read read{.min_version = min_version, .sent_as = session.options().wire_dtype};
   for (std::size_t i = 0; i < groups.size(); ++i) {

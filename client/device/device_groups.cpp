@@ -50,7 +50,7 @@ DeviceTable device_table(const FeatureGroup& group) {
                     takes_device_arrays(group) ? spec.shards.value() : 1};
   for (const Feature* feature : group.features) {
     table.features.push_back({feature->ids});
-    if (feature->offsets) table.features.back().bags = bag_layout(*feature, spec);
+    if (feature->offsets) table.features.back().bags = bag_layout(*feature, spec.combiner);
   }
   return table;
 }

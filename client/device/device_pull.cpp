@@ -6,7 +6,7 @@ namespace {
 DeviceTable table_with_results(const FeatureGroup& group, const std::vector<Lookup>& lookups) {
   DeviceTable table = device_table(group);
   for (std::size_t i = 0; i < group.members.size(); ++i) {
-    const auto& [feature, out] = lookups[group.members[i]];
+    const auto& [feature, out, numbering] = lookups[group.members[i]];
     if (!out) throw table_error(feature.table, "ids on a GPU need an `out` there");
     check_matrix(group.spec(), "out", out->size(), feature.rows(), table.dim);
     table.features[i].out = out->data();

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/kernels/arithmetic/scalar_lanes.h"
+#include "core/kernels/strided_rows.h"
 
 // Highway reads this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -105,7 +106,7 @@ HWY_INLINE const float* sum_so_far(GradientSums& sums, std::uint32_t number, con
 static_assert(std::has_single_bit(kRunLength));
 
 HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
-                               const float* grads) {
+                               StridedRows grads) {
   Largest largest;
   const std::size_t dim = sums.dim;
   const std::size_t distance = prefetch_distance(dim * sizeof(float));
@@ -113,10 +114,10 @@ HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers,
   const std::vector<float> empty(dim, kEmptySum);
   for (std::size_t i = 0; i < batch.size(); ++i) {
     if (i + distance < batch.size()) {
-      prefetch(grads + batch.position(i + distance) * dim, dim * sizeof(float));
+      prefetch(grads.row(batch.position(i + distance)), dim * sizeof(float));
       prefetch(first_sum + numbers[i + distance] * dim, dim * sizeof(float));
     }
-    const float* const grad = grads + batch.position(i) * dim;
+    const float* const grad = grads.row(batch.position(i));
     float* const sum = first_sum + numbers[i] * dim;
     const float* const so_far = sum_so_far(sums, numbers[i], empty.data());
     for_each_column(dim, [&]<class L>(L, std::size_t column) HWY_ATTR {
@@ -127,7 +128,7 @@ HWY_FLATTEN void add_gradients(GradientSums& sums, const std::uint32_t* numbers,
 }
 
 void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
-                       const float* grads) {
+                       StridedRows grads) {
   sums.bound = std::numeric_limits<double>::infinity();  // Weights can be any size.
   const std::size_t dim = sums.dim;
   const auto distance = static_cast<std::int64_t>(prefetch_distance(dim * sizeof(float)));
@@ -136,7 +137,7 @@ void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const B
     const std::int64_t first = bags.offsets[bag];
     const std::int64_t end = bags.offsets[bag + 1];
     const float divisor = bag_divisor(bags.combiner, bags.weights, first, end);
-    const float* const grad = grads + bag * dim;
+    const float* const grad = grads.row(bag);
     for (std::int64_t i = first; i < end; ++i) {
       if (i + distance < bags.offsets.back()) {
         prefetch(sums.sums + numbers[i + distance] * dim, dim * sizeof(float));
@@ -231,13 +232,23 @@ void GradientSums::finish() {
 }
 
 void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
-                   const float* grads) {
+                   StridedRows grads) {
   HWY_DYNAMIC_DISPATCH(add_gradients)(sums, numbers, batch, grads);
+}
+
+void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
+                   const float* grads) {
+  add_gradients(sums, numbers, batch, StridedRows{grads, sums.dim});
+}
+
+void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
+                       StridedRows grads) {
+  HWY_DYNAMIC_DISPATCH(add_bag_gradients)(sums, numbers, bags, grads);
 }
 
 void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
                        const float* grads) {
-  HWY_DYNAMIC_DISPATCH(add_bag_gradients)(sums, numbers, bags, grads);
+  add_bag_gradients(sums, numbers, bags, StridedRows{grads, sums.dim});
 }
 
 void add_numbers(float* sums, std::span<const float> values) {

@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <thread>
@@ -17,6 +18,7 @@
 #include "node/embedded/local_store.h"
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
+#include "python/native/features.h"
 #include "python/native/gil.h"
 
 namespace embank::python {
@@ -26,35 +28,21 @@ using Ids = Numpy<const Id>;
 using Floats = Numpy<const float>;
 using Name = const std::string&;
 
-// table, ids, offsets, weights, combiner
-template <class IdArray, class FloatArray>
-using FeatureOf = std::tuple<std::string, IdArray, std::optional<IdArray>,
-                             std::optional<FloatArray>, std::optional<std::string>>;
-using FeatureTuple = FeatureOf<Ids, Floats>;
 // The feature, its rows or gradients, the GPU and the stream.
 template <class T>
 using DeviceTuple =
     std::tuple<FeatureOf<Cuda<const Id>, Cuda<const float>>, Cuda<T>, int, std::uintptr_t>;
+// A feature with its gradients, or a table's name with sums.
+using GradientPair =
+    std::variant<std::pair<std::string, const SummedGradient*>, std::pair<FeatureTuple, Floats>>;
 // name, values, rows
 using TensorTuple = std::tuple<std::string, Floats, std::optional<Ids>>;
 using HyperparametersTuple = std::tuple<double, bool, double, double, double, double, bool, bool>;
 template <class T>
 using PerTableTuple = std::tuple<std::optional<T>, std::map<std::string, T>, std::optional<T>>;
 
-template <class IdArray, class FloatArray>
-Feature feature_of(const FeatureOf<IdArray, FloatArray>& given) {
-  const auto& [table, ids, offsets, weights, combiner] = given;
-  Feature feature{table, span_of(ids), span_of(offsets), span_of(weights)};
-  try {
-    if (combiner) feature.combiner = parse_combiner(*combiner);
-  } catch (const OptionError& error) {
-    throw table_error(table, error.what());
-  }
-  return feature;
-}
-
 template <class T>
-Feature feature_of(const DeviceTuple<T>& given) {
+Feature feature_on_gpu(const DeviceTuple<T>& given) {
   const auto& [arrays, matrix, device, stream] = given;
   const auto& [table, ids, offsets, weights, combiner] = arrays;
   if (ids.device_id() != device || matrix.device_id() != device ||
@@ -64,6 +52,14 @@ Feature feature_of(const DeviceTuple<T>& given) {
   Feature feature = feature_of(arrays);
   feature.stream = {device, stream};
   return feature;
+}
+
+Gradient gradient_of(const GradientPair& given) {
+  if (const auto* const plain = std::get_if<1>(&given))
+    return {feature_of(plain->first), span_of(plain->second)};
+  const auto& [table, summed] = std::get<0>(given);
+  if (summed == nullptr) throw nb::type_error("a push needs sums, not None");
+  return {Feature{table, summed->distinct.ids}, summed->values, summed};
 }
 
 std::vector<TensorView> tensors_of(const std::vector<TensorTuple>& given) {
@@ -154,7 +150,7 @@ class Client {
     lookups.reserve(given.size() + on_devices.size());
     for (const auto& [feature, out] : given) lookups.push_back({feature_of(feature), span_of(out)});
     for (const auto& lookup : on_devices) {
-      lookups.push_back({feature_of(lookup), span_of(std::get<1>(lookup))});
+      lookups.push_back({feature_on_gpu(lookup), span_of(std::get<1>(lookup))});
     }
     const Pulled pulled = without_gil([&] { return store_->pull(lookups, min_version); });
     nb::list matrices;
@@ -167,10 +163,32 @@ class Client {
     return nb::make_tuple(matrices, pulled.version, pulled.newest_version);
   }
 
-  nb::object push(const std::vector<std::pair<FeatureTuple, Floats>>& gradients,
-                  const std::vector<TensorTuple>& dense, const PerTableTuple<double>& lr,
-                  const PerTableTuple<Version>& base_version, bool wait,
-                  const std::vector<DeviceTuple<const float>>& on_devices,
+  // Gives each feature's rows, in the shape of its ids, and what sum_ahead needs of the feature.
+  nb::tuple pull_for_layers(std::vector<FeatureTuple> given, bool trains) const {
+    std::vector<PulledFeature> kept(given.size());
+    std::vector<Lookup> lookups;
+    lookups.reserve(given.size());
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      kept[i].feature = feature_of(given[i]);
+      kept[i].arrays = std::move(given[i]);
+      lookups.push_back({kept[i].feature, std::nullopt, trains ? &kept[i].numbering : nullptr});
+    }
+    const Pulled pulled = without_gil([&] { return store_->pull(lookups); });
+    nb::list matrices;
+    std::vector<std::size_t> shape;
+    for (std::size_t i = 0; i < kept.size(); ++i) {
+      const Ids& ids = std::get<1>(kept[i].arrays);
+      shape.assign(ids.shape_ptr(), ids.shape_ptr() + ids.ndim());
+      if (kept[i].feature.offsets) shape.assign(1, kept[i].feature.rows());
+      shape.push_back(kept[i].dim = pulled.matrices[i].dim);
+      matrices.append(to_numpy(pulled.matrices[i].values, shape));
+    }
+    return nb::make_tuple(matrices, std::move(kept), pulled.version);
+  }
+
+  nb::object push(const std::vector<GradientPair>& gradients, const std::vector<TensorTuple>& dense,
+                  const PerTableTuple<double>& lr, const PerTableTuple<Version>& base_version,
+                  bool wait, const std::vector<DeviceTuple<const float>>& on_devices,
                   std::optional<std::uint64_t> revision,
                   std::optional<std::tuple<std::uint64_t, std::uint32_t, std::uint32_t>> round,
                   const std::map<std::string, HyperparametersTuple>& hyperparameters) const {
@@ -178,11 +196,10 @@ class Client {
     if (round) push.round = std::make_from_tuple<Round>(*round);
     for (const auto& [name, values] : hyperparameters)
       push.hyperparameters[name] = std::make_from_tuple<Hyperparameters>(values);
-    for (const auto& [feature, values] : gradients) {
-      push.gradients.push_back({feature_of(feature), span_of(values)});
-    }
+    push.gradients.reserve(gradients.size() + on_devices.size());
+    for (const GradientPair& gradient : gradients) push.gradients.push_back(gradient_of(gradient));
     for (const auto& gradient : on_devices) {
-      push.gradients.push_back({feature_of(gradient), span_of(std::get<1>(gradient))});
+      push.gradients.push_back({feature_on_gpu(gradient), span_of(std::get<1>(gradient))});
     }
     if (wait) return nb::cast(without_gil([&] { return store_->push(push); }));
     return nb::cast(without_gil([&] { return store_->push_async(push); }));
@@ -374,6 +391,7 @@ void bind_calls(nb::module_& module) {
   const nb::call_guard<WithoutGil> released;
   nb::class_<Client>(module, "Client")
       .def("pull", &Client::pull)
+      .def("pull_for_layers", &Client::pull_for_layers)
       .def("push", &Client::push)
       .def("pull_dense", &Client::pull_dense)
       .def("create_table", &Client::create_table, released)
@@ -385,6 +403,10 @@ void bind_calls(nb::module_& module) {
       .def("create_draft", &Client::create_draft, released)
       .def("publish", &Client::publish, released)
       .def("tables_revision", on_store(&Store::tables_revision))
+      .def("changes",
+           [](const Client& self) {
+             return std::pair(self.store().latest_change(), self.store().tables_revision());
+           })
       .def("known_table", &Client::known_table)
       .def("tables", on_store(&Store::tables), released)
       .def("identities", on_store(&Store::identities), nb::arg().none(), released)

@@ -31,7 +31,9 @@ class CheckpointChain;
 class ClientState;
 class DraftState;
 class Transport;
+struct Numbering;
 struct QueuedPush;
+struct SummedGradient;
 
 // A change reached its deadline with no answer, so it may or may not have been applied. Do not send
 // it again before asking.
@@ -106,6 +108,7 @@ struct Feature {
 struct Lookup {
   Feature feature;
   std::optional<std::span<float>> out;  // Where the rows go. Default: a new array.
+  Numbering* numbering = nullptr;       // Only embank's own layers set this.
 };
 
 struct Matrix {
@@ -125,6 +128,7 @@ struct Pulled {
 struct Gradient {
   Feature feature;
   std::span<const float> values;
+  const SummedGradient* summed = nullptr;  // Only embank's own layers set this.
 };
 
 struct TensorView {
@@ -390,6 +394,8 @@ class Store {
   Identities identities(const std::optional<std::vector<std::string>>& names = {}) const;
   // Grows whenever Table::last_known may have changed for some table.
   std::uint64_t tables_revision() const;
+  // The version of this client's latest change, or 0. It does not ask the store.
+  Version latest_change() const;
   // These hand the rates of Table::lr from one client to a new one, as after a fork.
   std::vector<OwnLr> own_lrs() const;
   void adopt_lrs(const std::vector<OwnLr>& rates) const;
