@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any, Literal, overload
 
 from embank import _native
-from embank._arrays import ArrayLike, as_count, as_name, as_number, require_mapping
-from embank._batches import DenseParameters, Pulled, as_feature, has_ids_on_gpu
+from embank._arrays import ArrayLike, Floats, as_count, as_name, as_number, require_mapping
+from embank._batches import DenseParameters, Feature, Pulled, as_feature, has_ids_on_gpu
 from embank._gpu_calls import pull_to_gpus
 from embank._handle import Handle
 from embank._optimizers import Hyperparameters, Optimizer
@@ -98,6 +98,20 @@ class BaseStore:
             values[name] = tuple(islice(rows, len(entry))) if is_tuple else next(rows)
         return Pulled(values, version, newest)
 
+    def _pull_for_layers(
+        self, features: list[Feature], trains: bool
+    ) -> tuple[list[Floats], list[_native.PulledFeature], int]:
+        """The rows, what `sum_ahead` needs for their gradients, and the version.
+
+        The arrays must be contiguous and of the store's types, and must never be edited. With
+        `trains`, it does that part of the sums' work which needs only the ids.
+        """
+        return self._handle.client().pull_for_layers(features, trains)
+
+    def _changes(self) -> tuple[int, int]:
+        """It differs once this client has changed the store, or has heard of another table."""
+        return self._handle.client().changes()
+
     @overload
     def push(
         self,
@@ -163,8 +177,8 @@ class BaseStore:
         return self._handle.client().push(
             on_host,
             [] if dense is None else as_tensors(dense, gradients=True),
-            per_table(lr, "lr", as_number),
-            per_table(base_version, "base_version", as_count),
+            per_table(lr, "lr", float, as_number),
+            per_table(base_version, "base_version", int, as_count),
             bool(wait),
             on_gpus,
             revision,

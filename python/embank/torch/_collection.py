@@ -99,14 +99,15 @@ class EmbeddingCollection(Layer):
         values = values_by_feature(self.features, inputs)
         first = next(iter(values.values()))
         device = self._output_device(first.ids if isinstance(first, Jagged) else first)
+        trained = self._trained_handles()
         while True:
             known = known_tables(reader_of(self.store))
             reads = self._reads(values, store_side(device), known)
-            pulled = self._pull(reads)
+            pulled = self._pull(reads, bool(trained))
             # The pull may have been the first call to hear that a combiner was altered.
             now = known_tables(reader_of(self.store))
             if now is known or _combiners(reads, now) == _combiners(reads, known):
-                return dict(zip(values, self._outputs(reads, pulled, device), strict=True))
+                return dict(zip(values, self._outputs(reads, pulled, device, trained), strict=True))
 
     @never_compiled
     def prefetch(self, inputs: Any) -> None:

@@ -17,7 +17,7 @@ from embank.torch._inputs import table_error
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._parameter.watch import watch
 from embank.torch._prefetch import prefetches_of
-from embank.torch._reads import Read, as_request
+from embank.torch._reads import Answers, Read, pull_reads
 from embank.torch._state.modules import hook_tied_modules, keep_handles_out_of_state
 from embank.torch._steps.stock import hook_optimizers
 from embank.torch._tracing import Untraceable
@@ -35,7 +35,7 @@ _zero_grad, _requires_grad = _tape.zero_grad, _tape.requires_grad
 
 def store_side(device: torch.device) -> torch.device:
     """Where a lookup for `device` meets the store, which reads CUDA and host memory."""
-    return device if device.type == "cuda" else CPU
+    return CPU if device == CPU or device.type != "cuda" else device  # `type` is slow to read.
 
 
 class Layer(Untraceable):
@@ -207,20 +207,23 @@ class Layer(Untraceable):
     def _outputs(
         self,
         reads: list[Read],
-        pulled: embank.Pulled,
+        pulled: Answers,
         device: torch.device,
+        trained: list[TableHandle],
         layers: "list[Layer] | None" = None,
     ) -> list[torch.Tensor]:
         """The output of each read, from the pull that answered them all.
 
         If this layer has pulled for several layers, `layers` names the one of each read.
         """
-        answers = {table: iter(pulled[table]) for table in pulled}
+        matrices, features, version = pulled
         dtype = self._placement.dtype
         converted = dtype is not torch.float32 or device != CPU
         outputs: list[torch.Tensor] = []
-        for read in reads:
-            rows = next(answers[read.table])
+        sources = []
+        for index, read in enumerate(reads):
+            rows, layer = matrices[index], self if layers is None else layers[index]
+            sources.append((layer.handles[read.table], read.lookup, features[index]))
             if type(rows) is np.ndarray:
                 rows = torch.from_numpy(rows)
             if converted:
@@ -228,27 +231,24 @@ class Layer(Untraceable):
             if read.blank is not None:
                 rows.masked_fill_((read.lookup.ids == read.blank).to(device).unsqueeze(-1), 0)
             outputs.append(rows)
-        if layers is None:
-            layers, trained = [self] * len(reads), self._trained_handles()
-        else:
-            trained = list({id(h): h for each in layers for h in each._trained_handles()}.values())
         if trained:
-            sources = [(x.handles[r.table], r.lookup) for x, r in zip(layers, reads, strict=True)]
-            watched = watch(outputs, sources, trained, pulled.version, id(self))
-            outputs = list(watched)
-        return [
-            rows if read.finish is None else read.finish(rows).to(dtype)
-            for read, rows in zip(reads, outputs, strict=True)
-        ]
+            outputs = list(watch(outputs, sources, trained, version, id(self)))
+        for index, read in enumerate(reads):
+            if read.finish is not None:
+                outputs[index] = read.finish(outputs[index]).to(dtype)
+        return outputs
 
     def _prefetch(self, reads: list[Read]) -> None:
         reader = reader_of(self.store)
         prefetches_of(reader).start(reader, reads)
 
-    def _pull(self, reads: list[Read]) -> embank.Pulled:
+    def _pull(
+        self, reads: list[Read], trains: bool, jointly: Callable[[], Answers | None] | None = None
+    ) -> Answers:
+        reader = reader_of(self.store)
         try:
-            pulled = prefetches_of(reader_of(self.store)).take(reads)
-            return self.store.pull(as_request(reads)) if pulled is None else pulled
+            answers = prefetches_of(reader).take(reads) or (jointly and jointly())
+            return answers or pull_reads(reader, reads, trains)
         except embank.InvalidArgumentError:
             for read in reads:
                 if read.unchecked is not None:

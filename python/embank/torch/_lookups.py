@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -22,13 +22,12 @@ class RowLookup:
     def feature(self) -> Any:
         return for_store(self.ids)
 
-    def arrays(self) -> tuple[Any, Any, Any, str]:
+    def arrays(self) -> tuple[Any, Any, Any, str | None]:
         """The ids, offsets, weights and mode of a lookup on the CPU."""
-        return self.ids.numpy(), None, None, ""
+        return self.ids.numpy(), None, None, None
 
-    def content(self) -> tuple[Any, ...]:
-        """A key that is equal for lookups that read the same rows. Prefetches are found by it."""
-        return self.ids.shape, _bytes(self.ids)
+    def reads_the_same(self, other: Lookup) -> bool:
+        return isinstance(other, RowLookup) and _equal(self.ids, other.ids)
 
     def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
         """The lookup and a copy of its gradient, both flat and without padding."""
@@ -51,6 +50,7 @@ class BagLookup:
     offsets: torch.Tensor
     weights: torch.Tensor | None
     mode: str
+    padding: ClassVar[None] = None
 
     def feature(self) -> embank.Bags:
         weights = None if self.weights is None else for_store(self.weights)
@@ -60,9 +60,14 @@ class BagLookup:
         weights = None if self.weights is None else self.weights.numpy()
         return self.ids.numpy(), self.offsets.numpy(), weights, self.mode
 
-    def content(self) -> tuple[Any, ...]:
-        weights = None if self.weights is None else _bytes(self.weights)
-        return self.mode, _bytes(self.ids), _bytes(self.offsets), weights
+    def reads_the_same(self, other: Lookup) -> bool:
+        if not isinstance(other, BagLookup) or self.mode != other.mode:
+            return False
+        if not (_equal(self.ids, other.ids) and _equal(self.offsets, other.offsets)):
+            return False
+        if self.weights is None or other.weights is None:
+            return self.weights is other.weights
+        return _equal(self.weights, other.weights)
 
     def to_push(self, gradient: torch.Tensor) -> tuple[Lookup, torch.Tensor]:
         return self, _copy_as_matrix(gradient)
@@ -83,8 +88,8 @@ def for_store(tensor: torch.Tensor) -> Any:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def _bytes(tensor: torch.Tensor) -> bytes:
-    return tensor.numpy(force=True).tobytes()
+def _equal(own: torch.Tensor, on_host: torch.Tensor) -> bool:
+    return on_host.equal(own if own.is_cpu else own.cpu())
 
 
 def _copy_as_matrix(gradient: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 import embank
 from embank._known_tables import KnownTables, known_tables
 from embank.torch._layer import Layer, layers_of, trainable_layers_of
-from embank.torch._parameter.gradient import of_each_id, scale_all
+from embank.torch._parameter.gradient import as_tensors, of_each_id, scale_all
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._ranks.exchange import meet_ranks
 from embank.torch._ranks.group import world_size
@@ -120,15 +120,18 @@ class Optimizer(torch.optim.Optimizer):
         tables, order = self._tables(), self._order()
         if tables and world_size() > 1:
             meet_ranks(self._handles()[0], "clip their gradients")
+        rows = [part for each in gradients_of(self._handles()) for part in each.tensors()]
         of_tables = {
-            name: of_each_id(entries_of(gradients_of(handles), order), handles[0].empty.float())
+            name: of_each_id(
+                as_tensors(entries_of(gradients_of(handles), order), False),
+                handles[0].empty.float(),
+            )
             for name, handles in tables.items()
         }
         row_norm = norm_of_rows(of_tables) / (world_size() if self.average else 1)
         norm = norm_of_tensors([row_norm, *dense])
         # A NaN norm scales nothing, so that a push can still name the table at fault.
         factor = (float(max_norm) / (norm + _CLIP_EPSILON)).clamp(max=1.0).nan_to_num(nan=1.0)
-        rows = [part for each in gradients_of(self._handles()) for part in each.tensors()]
         scale_all([*rows, *dense], factor)
         return norm
 

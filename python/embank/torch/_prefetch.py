@@ -12,12 +12,11 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 import embank
 from embank._background import BackgroundFuture, BackgroundThread
 from embank._base_store import BaseStore
-from embank.torch._reads import Read, as_request
+from embank.torch._reads import Answers, Read, pull_reads
 
 MAX_WAITING = 16  # Unused prefetches of the same tables. Beyond that, the oldest is dropped.
 _THREADS = 4
@@ -26,9 +25,8 @@ _THREADS = 4
 @dataclass(eq=False)
 class _Prefetch:
     tables: list[str]
-    content: list[Any]
-    request: dict[str, Any]
-    pulled: Future[embank.Pulled]
+    reads: list[Read]
+    pulled: Future[Answers]
     outlived_a_step: bool = False
 
 
@@ -47,22 +45,21 @@ class Prefetches:
         """`reads` must be on the host: another thread cannot use the caller's CUDA stream."""
         if self._may_be_stale is None:
             self._may_be_stale = store.status()["training"]["max_staleness"] != 0
-        tables, request = [read.table for read in reads], as_request(reads)
+        tables = [read.table for read in reads]
         with self._lock:
             alike = self._of(tables)
             if len(alike) >= MAX_WAITING:
                 self.settle(alike[:1])
                 self._waiting.remove(alike[0])
-            pulled = self._pull(store, request)
-            self._waiting.append(_Prefetch(tables, _content(reads), request, pulled))
+            pulled = self._pull(store, reads)
+            self._waiting.append(_Prefetch(tables, reads, pulled))
 
-    def take(self, reads: list[Read]) -> embank.Pulled | None:
+    def take(self, reads: list[Read]) -> Answers | None:
         if not self._waiting:
             return None
         with self._lock:
             alike = self._of([read.table for read in reads])
-            content = _content(reads) if alike else None
-            found = next((each for each in alike if each.content == content), None)
+            found = next((each for each in alike if _are_the_same(reads, each.reads)), None)
             if found is None:
                 return None
             self.settle([found])
@@ -102,11 +99,11 @@ class Prefetches:
                     self._waiting.remove(prefetch)
                 elif not self._may_be_stale:
                     self.settle([prefetch])
-                    prefetch.pulled = self._pull(store, prefetch.request)
+                    prefetch.pulled = self._pull(store, prefetch.reads)
                 prefetch.outlived_a_step = True
 
-    def _pull(self, store: BaseStore, request: dict[str, Any]) -> Future[embank.Pulled]:
-        future = BackgroundFuture(functools.partial(store.pull, request))
+    def _pull(self, store: BaseStore, reads: list[Read]) -> Future[Answers]:
+        future = BackgroundFuture(functools.partial(pull_reads, store, reads, trains=True))
         next(self._threads).submit(future.settle)
         return future
 
@@ -122,5 +119,5 @@ def prefetches_of(store: BaseStore) -> Prefetches:
     return _BY_STORE.get(store) or _BY_STORE.setdefault(store, Prefetches())
 
 
-def _content(reads: list[Read]) -> list[Any]:
-    return [read.lookup.content() for read in reads]
+def _are_the_same(reads: list[Read], prefetched: list[Read]) -> bool:
+    return all(map(Read.asks_for_the_same, reads, prefetched))

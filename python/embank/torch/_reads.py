@@ -1,12 +1,14 @@
 """Plans the read of one feature: what to pull, and how to turn the rows into the output."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from embank._base_store import BaseStore
+from embank._native import PulledFeature
 from embank.torch._inputs import BagInput, table_error
 from embank.torch._lookups import BagLookup, Lookup, RowLookup
 from embank.torch._pooling import bag_of_each_id, pool
@@ -19,6 +21,14 @@ class Read:
     blank: int | None = None  # An id whose rows read as zeros.
     finish: Callable[[torch.Tensor], torch.Tensor] | None = None  # Runs under autograd.
     unchecked: BagInput | None = None  # Its offsets are left for the store to check.
+
+    def asks_for_the_same(self, other: "Read") -> bool:
+        """Whether a pull for `other`, which is on the host, answers this read too."""
+        return self.table == other.table and self.lookup.reads_the_same(other.lookup)
+
+
+# For each read, its rows and what the sum of their gradient needs; and the version of the rows.
+Answers = tuple[Sequence[Any], Sequence[PulledFeature | None], int]
 
 
 def read_rows(table: str, ids: torch.Tensor, padding: int | None, blank: bool = True) -> Read:
@@ -57,9 +67,15 @@ def read_sequences(table: str, given: BagInput, length: int, padding: int | None
     return Read(table, lookup, finish=lambda rows: rows.view(count, length, rows.shape[-1]))
 
 
-def as_request(reads: list[Read]) -> dict[str, Any]:
-    """The argument of `store.pull`. Every table's entry is a tuple, in the order of `reads`."""
+def pull_reads(store: BaseStore, reads: list[Read], trains: bool) -> Answers:
+    """One pull. The reads are all on the host, or all on one GPU. `trains` is only a hint."""
+    if reads[0].lookup.ids.is_cpu:
+        return store._pull_for_layers(
+            [(read.table, *read.lookup.arrays()) for read in reads], trains
+        )
     request: dict[str, tuple[Any, ...]] = {}
     for read in reads:
         request[read.table] = (*request.get(read.table, ()), read.lookup.feature())
-    return request
+    pulled = store.pull(request)
+    rows = {table: iter(pulled[table]) for table in pulled}
+    return [next(rows[read.table]) for read in reads], [None] * len(reads), pulled.version

@@ -1,5 +1,6 @@
 """What `Embedding` and `EmbeddingBag` share: one table, its padding and its weight."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from embank._known_tables import known_tables
 from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
 from embank.torch._inputs import padding_id, table_error
+from embank.torch._joint_pulls import pull_jointly
 from embank.torch._layer import CPU, Layer, store_side
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.handle import TableHandle
@@ -100,5 +102,8 @@ class TableLayer(Layer):
     def _forward(self, input: Any, *args: Any) -> torch.Tensor:
         refuse_tracing(self.table.name)
         device = self._output_device(input)
-        reads = [self._read(store_side(device), input, *args)]
-        return self._outputs(reads, self._pull(reads), device)[0]
+        read = self._read(store_side(device), input, *args)
+        reads, trained = [read], self._trained_handles()
+        jointly = functools.partial(pull_jointly, self, (input, *args), read)
+        pulled = self._pull(reads, bool(trained), jointly if read.lookup.ids.is_cpu else None)
+        return self._outputs(reads, pulled, device, trained)[0]

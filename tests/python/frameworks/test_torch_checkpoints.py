@@ -57,7 +57,7 @@ def test_every_layer_reads_the_checkpoints_rows(directory, by_path):
     collection = EmbeddingCollection(view, {"t": 4}, features)
     bag = EmbeddingBag(view, "t", 4, mode="sum", optimizer=embank.Adam(), ttl_steps=5)
     bag.prefetch(IDS)
-    with mock.patch.object(bag.store, "pull", side_effect=AssertionError):
+    with mock.patch.object(bag.store._reader, "_pull_for_layers", side_effect=AssertionError):
         prefetched = bag(IDS)
     outputs = [
         (Embedding(view, "t", 4, padding_idx=-1)(IDS), ROWS[IDS] * (IDS != 5)[..., None]),

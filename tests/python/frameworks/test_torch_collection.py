@@ -96,7 +96,9 @@ def test_a_step_is_one_pull_and_one_push(shared_store):
     features = {"a": "x", "b": Feature("x", "sum"), "c": Feature("y", max_sequence_length=2)}
     collection = EmbeddingCollection(shared_store, {"x": 3, "y": 5}, features)
     optimizer, version = Optimizer(collection), shared_store.version
-    with mock.patch.object(shared_store, "pull", wraps=shared_store.pull) as pull:
+    with mock.patch.object(
+        shared_store, "_pull_for_layers", wraps=shared_store._pull_for_layers
+    ) as pull:
         outputs = collection(dict.fromkeys("cba", IDS.view(2, 4)))
     sum(rows.sum() for rows in outputs.values()).backward()
     optimizer.step()

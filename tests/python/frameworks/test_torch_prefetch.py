@@ -28,7 +28,7 @@ def counting(store, kind=Embedding):
 
 
 def pulls_of(store):
-    return mock.patch.object(store, "pull", wraps=store.pull)
+    return mock.patch.object(store, "_pull_for_layers", wraps=store._pull_for_layers)
 
 
 def prefetch(side, ids):
@@ -84,14 +84,14 @@ def test_where_no_staleness_is_allowed_it_changes_no_result(new_store, training)
 
 def test_it_runs_beside_the_caller_and_the_step_waits_for_it(shared_store):
     layer, step = counting(shared_store)
-    pull, go = shared_store.pull, threading.Event()
+    pull, go = shared_store._pull_for_layers, threading.Event()
 
-    def held_back(request):
+    def held_back(*request):
         if threading.current_thread() is not threading.main_thread():
             assert go.wait(PATIENCE)
-        return pull(request)
+        return pull(*request)
 
-    with mock.patch.object(shared_store, "pull", held_back):
+    with mock.patch.object(shared_store, "_pull_for_layers", held_back):
         layer.prefetch(ALL)
         threading.Timer(0.1, go.set).start()
         step()

@@ -1,6 +1,7 @@
 """A loop with a dense optimizer and `embank.torch.Optimizer` makes one update, bit for bit.
 
-Its rows are compared with those of `store.push`, given the gradients that reach the layers.
+Its rows are compared with those of `store.push`, given the gradient that reaches each layer,
+summed by id.
 """
 
 import itertools
@@ -79,6 +80,11 @@ def train(model, order, sparse_first, scaled, clipped):
     return factors
 
 
+def summed(ids, gradients):
+    distinct, numbers = ids.unique(return_inverse=True)
+    return distinct, torch.zeros(len(distinct), DIM).index_add_(0, numbers, gradients)
+
+
 def push_by_hand(model, factors):
     table, dense = model.items.table, torch.optim.Adam(model.head.parameters(), 0.01)
     for ids, factor in zip(BATCHES, factors, strict=True):
@@ -86,11 +92,11 @@ def push_by_hand(model, factors):
             rows = model.items(ids[:, 0]), model.history(ids)
         dense.zero_grad()
         model.loss(*(each.requires_grad_() for each in rows)).backward()
-        for each in *rows, *model.head.parameters():
+        for each in model.head.parameters():
             each.grad *= factor
-        bags = embank.Bags(ids.flatten(), torch.arange(0, ids.numel() + 1, 3), None, "mean")
-        lookups = [(ids[:, 0].contiguous(), rows[0].grad), (bags, rows[1].grad)]
-        table.store.push({table.name: lookups})
+        of_each_id = (rows[1].grad * (1 / 3)).repeat_interleave(3, 0)
+        lookups = [summed(ids[:, 0], rows[0].grad), summed(ids.flatten(), of_each_id)]
+        table.store.push({table.name: [(own, sums * factor) for own, sums in lookups]})
         dense.step()
 
 

@@ -62,7 +62,7 @@ def store(embedded_store):
 def test_it_trains_alike_with_one_pull_for_each_step(store, exclude):
     theirs = Collection()
     ours = convert(copy.deepcopy(theirs), store, exclude=exclude)
-    with mock.patch.object(store, "pull", wraps=store.pull) as pull:
+    with mock.patch.object(store, "_pull_for_layers", wraps=store._pull_for_layers) as pull:
         for model in ours, theirs:
             optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
             for _ in range(3):

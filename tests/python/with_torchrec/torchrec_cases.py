@@ -111,7 +111,9 @@ def twins(model, store, **options):
 
 
 def pulls(store):
-    return mock.patch.object(type(store), "pull", autospec=True, side_effect=type(store).pull)
+    return mock.patch.object(
+        type(store), "_pull_for_layers", autospec=True, side_effect=type(store)._pull_for_layers
+    )
 
 
 @pytest.fixture

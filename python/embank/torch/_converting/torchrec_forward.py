@@ -248,4 +248,5 @@ def _pull_together(
     if not layers:
         return []
     widest = max(layers, key=lambda layer: layer._placement.dtype.itemsize)
-    return widest._outputs(reads, widest._pull(reads), device, layers)
+    trained = list({id(h): h for each in layers for h in each._trained_handles()}.values())
+    return widest._outputs(reads, widest._pull(reads, bool(trained)), device, trained, layers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from embank._known_tables import known_tables
 from embank._layer_tables import Source, reader_of
 from embank.torch._inputs import table_error
 from embank.torch._parameter.dispatch import MAX_MATRIX_NUMBERS
-from embank.torch._parameter.gradient import Entry, Gradient
+from embank.torch._parameter.gradient import AnyEntry, Gradient
 from embank.torch._ranks.group import is_embedded, world_size
 from embank.torch._state.copies import RowsView
 
@@ -23,6 +23,8 @@ _MAX_ENTRIES = 256
 
 # By the id of the source, which a handle keeps alive, and the table's name.
 _BY_TABLE: dict[tuple[int, str], weakref.WeakSet[HandleBase]] = {}
+# By id. Every step goes through them all, which takes far longer for a WeakSet.
+_ALL: dict[int, weakref.ref[HandleBase]] = {}
 
 
 @dataclass(slots=True, eq=False)
@@ -115,7 +117,7 @@ class HandleBase(Rows, torch.nn.Parameter):
             self.gradient = Gradient(self.empty.float(), is_real=False, counts_ids=counts_ids)
         return self.gradient
 
-    def record(self, entry: Entry, version: int) -> None:
+    def record(self, entry: AnyEntry, version: int) -> None:
         if self.training.hidden_by is not None:
             # The dense update failed after the push, and no `zero_grad` has seen the gradient.
             self.training.hidden_by = self.gradient = None
@@ -136,9 +138,14 @@ class HandleBase(Rows, torch.nn.Parameter):
         return [h for h in all_handles() if h.source is self.source and self._trains_with(h)]
 
     def _register(self) -> None:
-        _BY_TABLE.setdefault((id(self.source), self.table), weakref.WeakSet()).add(self)
+        key, own = (id(self.source), self.table), id(self)
+        _BY_TABLE.setdefault(key, weakref.WeakSet()).add(self)
+        _ALL[own] = weakref.ref(self, lambda _: _ALL.pop(own, None))
+        if len(_BY_TABLE) > 2 * len(_ALL):
+            for gone in [each for each, handles in list(_BY_TABLE.items()) if not handles]:
+                _BY_TABLE.pop(gone, None)
 
-    def _is_bulky(self, entries: list[Entry]) -> bool:
+    def _is_bulky(self, entries: list[AnyEntry]) -> bool:
         if self.training.was_matrix:
             return True  # An entry may be as large as the table.
         return len(entries) >= _MAX_ENTRIES and not self.training.is_owned()
@@ -148,11 +155,8 @@ class HandleBase(Rows, torch.nn.Parameter):
         return other is not self and bool(holders) and other.training.holders == holders
 
 
-def all_handles() -> Iterator[HandleBase]:
-    for key, handles in list(_BY_TABLE.items()):
-        if not handles:
-            _BY_TABLE.pop(key, None)
-        yield from list(handles)
+def all_handles() -> list[HandleBase]:
+    return [handle for each in list(_ALL.values()) if (handle := each()) is not None]
 
 
 def drop_gradients(store: embank.Store) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -20,6 +20,24 @@ class Entry:
     gradient: torch.Tensor  # A contiguous float32 matrix that nothing else refers to.
     layer: int = 0  # The id() of the layer that read it.
     backward: int = -1  # The number of the backward pass that gave it.
+
+
+@dataclass(slots=True, eq=False)
+class SummedEntry:
+    """An `Entry` that was summed by id on arrival. A push shares the sums, so they never change."""
+
+    summed: _native.SummedGradient
+    layer: int
+    backward: int
+
+    def copy(self, counts_ids: bool) -> Sums:
+        ids, rows = self.summed.copy()
+        with torch.inference_mode(False):  # They may be kept, and edited later.
+            repeats = torch.from_numpy(self.summed.repeats()) if counts_ids else None
+            return Sums(torch.from_numpy(ids), torch.from_numpy(rows), repeats=repeats)
+
+
+AnyEntry = Entry | SummedEntry
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +69,7 @@ class Sums:
     def named_ids(self) -> torch.Tensor:
         return self.ids if self.named is None else self.named
 
-    def as_entries(self) -> list[Entry]:
+    def as_entries(self, layer: int = 0, backward: int = -1) -> list[Entry]:
         ids, rows = self.ids, self.rows.float()
         if self.named is not None:
             # A row of zeros would still be an update, under momentum or decay.
@@ -61,12 +79,12 @@ class Sums:
             own = self._is_own(ids)
             ids, rows = ids[own], rows[own]
         rows = rows if self.divisor == 1 else rows * self.divisor
-        entries = [Entry(RowLookup(ids), rows.contiguous())]
+        entries = [Entry(RowLookup(ids), rows.contiguous(), layer, backward)]
         if self.repeats is not None:
             # One bag with a gradient of zeros names them all again.
             repeats = self.repeats[self._is_own(self.repeats)]
             bag = BagLookup(repeats, repeats.new_tensor([0, len(repeats)]), None, "sum")
-            entries.append(Entry(bag, rows.new_zeros(1, rows.shape[1])))
+            entries.append(Entry(bag, rows.new_zeros(1, rows.shape[1]), layer, backward))
         return entries
 
     def _is_own(self, ids: torch.Tensor) -> torch.Tensor:
@@ -80,7 +98,7 @@ class Gradient:
     """`entries` are added to `sums` only when somebody looks, since a push sums by id anyway."""
 
     no_rows: torch.Tensor  # An empty float32 matrix with the table's dim, on the layer's device.
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[AnyEntry] = field(default_factory=list)
     sums: Sums | None = None
     version: int | None = None  # That of its oldest pull.
     # False if it only stands in for a missing one, so that this rank takes part in collectives.
@@ -94,7 +112,7 @@ class Gradient:
     passes_at_step: int = 0  # The same, when an optimizer last stepped without it.
     missed_steps: int = 0
 
-    def add(self, entries: Iterable[Entry], version: int | None) -> None:
+    def add(self, entries: Iterable[AnyEntry], version: int | None) -> None:
         self.entries.extend(entries)
         self.is_real, self.was_pushed = True, False
         self.passes += 1
@@ -111,14 +129,16 @@ class Gradient:
         self.exchanged_after, self.read_after, self.was_pushed = None, None, False
         self.has_graph = False
 
-    def own_entries(self) -> list[Entry]:
+    def own_entries(self) -> list[AnyEntry]:
         """All that this rank has to push."""
-        return self.entries if self.sums is None else self.sums.as_entries() + self.entries
+        return self.entries if self.sums is None else [*self.sums.as_entries(), *self.entries]
 
     def tensors(self) -> list[torch.Tensor]:
         """Scaling these in place scales the gradient."""
         summed = [] if self.sums is None else [self.sums.rows]
-        return summed + [entry.gradient for entry in self.entries]
+        entries = as_tensors(self.entries, self.counts_ids)
+        self.entries = list(entries)
+        return summed + [entry.gradient for entry in entries]
 
     def summed(self, divisor: int = 1) -> Sums:
         """Adds up what this rank has. Editing the result in place edits what will be pushed."""
@@ -127,7 +147,16 @@ class Gradient:
         assert self.sums is not None
         return self.sums
 
-    def sum_of(self, entries: list[Entry], divisor: int = 1) -> Sums:
+    def sum_of(self, entries: Sequence[AnyEntry], divisor: int = 1) -> Sums:
+        if len(entries) == 1 and isinstance(entries[0], SummedEntry):
+            sums = entries[0].copy(self.counts_ids)
+        else:
+            sums = self._add_up(as_tensors(entries, self.counts_ids))
+        if divisor != 1:
+            sums.rows, sums.divisor = sums.rows.div_(divisor), divisor
+        return sums
+
+    def _add_up(self, entries: list[Entry]) -> Sums:
         if all(entry.gradient.is_cpu and entry.lookup.ids.is_cpu for entry in entries):
             # The push's own kernels, so that looking at a gradient changes no bit of the result.
             given = [(*each.lookup.arrays(), each.gradient.numpy(force=True)) for each in entries]
@@ -135,7 +164,7 @@ class Gradient:
             rows = rows if entries else self.no_rows
         else:
             ids, rows = sum_by_id(*of_each_id(entries, self.no_rows))
-        sums = Sums(ids, rows if divisor == 1 else rows.div_(divisor), divisor)
+        sums = Sums(ids, rows)
         if self.counts_ids and entries:
             named = torch.cat([each.lookup.ids.to(rows.device) for each in entries]).sort().values
             sums.repeats = named[1:][named[1:] == named[:-1]]
@@ -143,6 +172,17 @@ class Gradient:
 
     def replace(self, sums: Sums) -> None:
         self.entries, self.sums = [], sums
+
+
+def as_tensors(entries: Iterable[AnyEntry], counts_ids: bool) -> list[Entry]:
+    """The entries, with copies in place of those that were summed on arrival."""
+    plain = []
+    for each in entries:
+        if isinstance(each, SummedEntry):
+            plain += each.copy(counts_ids).as_entries(each.layer, each.backward)
+        else:
+            plain.append(each)
+    return plain
 
 
 def of_each_id(entries: list[Entry], no_rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ from embank.torch._parameter.dispatch import (
     never_compiled,
     undispatched,
 )
-from embank.torch._parameter.gradient import Entry, Gradient
+from embank.torch._parameter.gradient import Gradient
 from embank.torch._parameter.matrix import MatrixRows, WeightView, call_on_matrices
 from embank.torch._parameter.row_gradient import RowGradient, assign_gradient
 from embank.torch._ranks.group import is_asked_by_ddp, world_size
@@ -60,7 +61,7 @@ class TableHandle(HandleBase, MatrixRows):
             return None
         if self.gradient is None and not (world_size() > 1 and self.requires_grad):
             return None
-        return RowGradient.of(self, self.ensure_gradient())
+        return RowGradient.of(self, self.gradient or self.ensure_gradient())
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -196,5 +197,4 @@ def _run_hook(handle: TableHandle, hook: Callable[[torch.Tensor], torch.Tensor |
     total.entries = [each for each in total.entries if each.backward != backward]
     if (result := hook(RowGradient.of(handle, fresh))) is not None:
         assign_gradient(handle, fresh, result)
-    for entry in fresh.own_entries():
-        total.entries.append(Entry(entry.lookup, entry.gradient, entry.layer, backward))
+    total.entries += [dataclasses.replace(each, backward=backward) for each in fresh.own_entries()]

@@ -285,7 +285,8 @@ def _pull(stand_in: Rows, trains: bool) -> _Pulled:
         rows = rows.to(handle.empty)
         if trains:
             use_as_matrix(handle)
-            (rows,) = watch([rows], [(handle, RowLookup(ids, handle.blank))], [handle], version)
+            source = handle, RowLookup(ids, handle.blank), None
+            (rows,) = watch([rows], [source], [handle], version)
         is_all = span.shape == rows.shape and span.is_contiguous()
         shown = rows if is_all else rows.as_strided(span.shape, span.stride(), offset - first * dim)
     return _Pulled(stand_in, first, rows, shown, rows._version)

@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
+from embank import _native
 from embank.torch._inputs import table_error
 from embank.torch._lookups import Lookup
 from embank.torch._parameter.base import HandleBase
 from embank.torch._parameter.dispatch import never_compiled
-from embank.torch._parameter.gradient import Entry
+from embank.torch._parameter.gradient import AnyEntry, Entry, SummedEntry
 from embank.torch._ranks.group import ranks_of_running_ddp, world_size
+
+# Where some rows came from. Without a pulled feature, their gradient is kept as it comes.
+Source = tuple[HandleBase, Lookup, _native.PulledFeature | None]
 
 _last_backward = -1
 
@@ -25,7 +29,7 @@ def last_backward() -> int:
 
 def watch(
     rows: list[torch.Tensor],
-    sources: Sequence[tuple[HandleBase, Lookup]],
+    sources: Sequence[Source],
     handles: Sequence[HandleBase],
     version: int,
     layer: int = 0,
@@ -73,25 +77,59 @@ class _Watch(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         global _last_backward
         _last_backward = backward = torch._C._current_graph_task_id()
+        wanted = set()
         with torch._C.DisableTorchFunctionSubclass():
-            wanted = {
-                id(handle)
-                for handle, (node, _) in zip(ctx.handles, ctx.next_functions, strict=False)
-                if handle.requires_grad and _is_wanted(node)
-            }
+            for handle, (node, _) in zip(ctx.handles, ctx.next_functions, strict=False):
+                if handle.requires_grad and _is_wanted(node):
+                    wanted.add(id(handle))
         if _is_autograd_compiled():
             cause = "compiled autograd would lose its gradient. Compile the model without it"
             raise table_error(ctx.handles[0].table, cause)
-        for (handle, lookup), gradient in zip(ctx.sources, gradients, strict=True):
-            if gradient is not None and id(handle) in wanted:
-                rows = gradient.detach() if gradient.requires_grad else gradient
-                rows = rows.to_dense() if rows.is_sparse else rows
-                flat, rows = lookup.to_push(rows)
-                handle.record(Entry(flat, rows, ctx.layer, backward), ctx.version)
-                if gradient.requires_grad:
-                    handle.ensure_gradient().has_graph = True
+        reached = [
+            (source, gradient)
+            for source, gradient in zip(ctx.sources, gradients, strict=True)
+            if gradient is not None and id(source[0]) in wanted
+        ]
+        for ((handle, lookup, _), gradient), sums in zip(reached, _summed(reached), strict=True):
+            if sums is None:
+                flat, rows = lookup.to_push(_plain(gradient))
+                entry: AnyEntry = Entry(flat, rows, ctx.layer, backward)
+            else:
+                entry = SummedEntry(sums, ctx.layer, backward)
+            handle.record(entry, ctx.version)
+            if gradient.requires_grad:
+                handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)
         return None, *[handle.empty for handle in ctx.handles], *anchors
+
+
+def _plain(gradient: torch.Tensor) -> torch.Tensor:
+    rows = gradient.detach() if gradient.requires_grad else gradient
+    return rows.to_dense() if rows.is_sparse else rows
+
+
+def _summed(reached: list[tuple[Source, torch.Tensor]]) -> list[_native.SummedGradient | None]:
+    """Each gradient's sums by id, or None for one that is to be copied instead.
+
+    One that is not finite is copied too, for a loss scaler to find or for the push to refuse.
+    """
+    to_sum = []
+    for (_, lookup, feature), gradient in reached:
+        if feature is None or not gradient.is_cpu or type(gradient) is not torch.Tensor:
+            return [None] * len(reached)
+        to_sum.append((feature, torch._C._to_dlpack(_as_matrix(gradient)), lookup.padding))
+    return _native.sum_ahead(to_sum)
+
+
+def _as_matrix(gradient: torch.Tensor) -> torch.Tensor:
+    """Float32 rows that are each in one piece, as the columns of a `torch.cat` already are."""
+    rows = _plain(gradient)
+    if rows.ndim != 2:
+        rows = rows.reshape(-1, rows.shape[-1])
+    is_lazy = rows.is_neg() or rows._is_zerotensor()  # Its memory does not hold its values.
+    if is_lazy or rows.dtype is not torch.float32 or rows.stride(1) != 1:
+        return rows.new_empty(rows.shape, dtype=torch.float32).copy_(rows)
+    return rows
 
 
 def _is_autograd_compiled() -> bool:

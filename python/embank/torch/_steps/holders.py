@@ -74,7 +74,7 @@ def check_none_is_left_behind(optimizer: torch.optim.Optimizer) -> None:
         gradient, training = handle.gradient, handle.training
         if gradient is None or gradient.passes == gradient.passes_at_step:
             continue
-        if training.holders and training.was_stepped:
+        if training.was_stepped and training.holders:
             continue
         if optimizer in training.holders:
             _check_tie_is_whole(optimizer, handle)

@@ -67,7 +67,7 @@ def _push(store: embank.Store, steps: dict[str, _Step]) -> None:
         return {name: parts[name].rates(known, [name])[name] for name in names}
 
     tables = {name: part.tables[name] for name, part in parts.items()}
-    factors = {name: part.factors[name] for name, part in parts.items()}
+    factors = {name: part.factors.get(name, 1) for name, part in parts.items()}
     with torch.no_grad():
         push_step(next(iter(steps.values())).optimizer, store, tables, rates, {}, factors)
     for part in parts.values():

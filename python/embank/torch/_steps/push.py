@@ -1,6 +1,6 @@
 """One optimizer step of some tables of a store, as one push."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,10 @@ import torch
 import embank
 from embank._known_tables import KnownTables, Rate, push_at_current_rates
 from embank.torch._lookups import for_store
-from embank.torch._parameter.gradient import Entry, Gradient, scale_all
+from embank.torch._parameter.gradient import AnyEntry, Gradient, SummedEntry, as_tensors, scale_all
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._prefetch import prefetches_of
+from embank.torch._ranks.group import world_size
 from embank.torch._ranks.rounds import round_of
 from embank.torch._state.copies import before_change
 
@@ -21,12 +22,32 @@ def gradients_of(handles: list[TableHandle]) -> list[Gradient]:
     return [gradient for each in handles if (gradient := each.gradient) and gradient.is_real]
 
 
-def entries_of(gradients: list[Gradient], layer_order: Mapping[int, int]) -> list[Entry]:
+def entries_of(gradients: list[Gradient], layer_order: Mapping[int, int]) -> list[AnyEntry]:
     """In the order of the layers in the model, which fixes the rounding of their sum."""
-    entries = [entry for each in gradients for entry in each.own_entries()]
+    entries: list[AnyEntry] = []
+    for each in gradients:
+        entries += each.own_entries()
     if len(entries) > 1:
         entries.sort(key=lambda entry: layer_order.get(entry.layer, -1))
     return entries
+
+
+def _update(gradients: list[Gradient], layer_order: Mapping[int, int], factor: float) -> Any:
+    """A table's entry in the push."""
+    entries: Sequence[AnyEntry] = entries_of(gradients, layer_order)
+    if len(entries) == 1 and factor == 1 and isinstance(entries[0], SummedEntry):
+        return entries[0].summed
+    on_host = all(isinstance(each, SummedEntry) or each.gradient.is_cpu for each in entries)
+    if not (on_host and abs(factor) <= 1):
+        entries = as_tensors(entries, gradients[0].counts_ids)
+    parts: list[Any] = []
+    for each in entries:
+        if isinstance(each, SummedEntry):
+            parts.append(each.summed if factor == 1 else each.summed.times(factor))
+        else:
+            rows = each.gradient if factor == 1 else each.gradient * factor
+            parts.append((each.lookup.feature(), for_store(rows)))
+    return parts
 
 
 def has_overflowed(optimizer: torch.optim.Optimizer) -> bool:
@@ -52,24 +73,24 @@ def push_step(
     updates: dict[str, Any] = {}
     versions: dict[str, int] = {}
     pushed: list[Gradient] = []
+    views, is_alone = [], world_size() == 1
     for name, handles in tables.items():
-        if not (gradients := gradients_of(handles)):
+        gradients = []
+        for handle in handles:
+            if (gradient := handle.gradient) is not None and gradient.is_real:
+                gradients.append(gradient)
+                views.append(handle.rows_view)
+                if (version := gradient.version) is not None:
+                    versions[name] = min(version, versions.get(name, version))
+        if not gradients:
             continue  # As in torch, a table without a gradient takes no step.
         pushed += gradients
         if loss_scale is not None:
             scale_all((part for each in gradients for part in each.tensors()), 1 / loss_scale)
-        factor = factors.get(name, 1) / handles[0].ranks_to_average()
-        updates[name] = [
-            (
-                each.lookup.feature(),
-                for_store(each.gradient if factor == 1 else each.gradient * factor),
-            )
-            for each in entries_of(gradients, layer_order)
-        ]
-        if pulled := [each.version for each in gradients if each.version is not None]:
-            versions[name] = min(pulled)
+        factor = factors.get(name, 1) / (1 if is_alone else handles[0].ranks_to_average())
+        updates[name] = _update(gradients, layer_order, factor)
     names = list(updates)
-    before_change(h.rows_view for name in names for h in tables[name] if h.has_gradient())
+    before_change(views)
     with prefetches_of(store).across_step(store, set(tables)):
         push_at_current_rates(store, updates, versions, lambda known: rates(known, names), round)
     for gradient in pushed:

@@ -4,14 +4,14 @@ The push comes first, so that the dense weights stay as they are if it is refuse
 """
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import embank
 from embank.torch._inputs import table_error
-from embank.torch._parameter.dispatch import as_plain_tensors, callers, never_compiled
+from embank.torch._parameter.dispatch import callers, never_compiled
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._steps.holders import (
     Group,
@@ -115,9 +115,9 @@ def _step_tables(optimizer: torch.optim.Optimizer, call: object) -> list[TableHa
         held[0][1].training.hidden_by = call
         return [held[0][1]]
     check_none_is_left_behind(optimizer)
-    by_store: dict[embank.Store, list[tuple[Group, TableHandle]]] = {}
+    by_store: dict[Any, list[tuple[Group, TableHandle]]] = {}
     for group, handle in held:
-        by_store.setdefault(cast(embank.Store, handle.source), []).append((group, handle))
+        by_store.setdefault(handle.source, []).append((group, handle))
     for store, own in () if has_overflowed(optimizer) else by_store.items():
         step = StockStep(optimizer, store, own)
         try:
@@ -128,8 +128,8 @@ def _step_tables(optimizer: torch.optim.Optimizer, call: object) -> list[TableHa
                 handle.gradient = None  # It would be refused again, and spoil every later one.
             raise
         step.count()
-    for _, handle in held:
-        handle.training.hidden_by = call
-        # A compiled step looks at the empty gradient that autograd has left.
-        as_plain_tensors(setattr, (handle, "_grad", None), {})
+    with torch._C.DisableTorchFunctionSubclass():
+        for _, handle in held:
+            handle.training.hidden_by = call
+            handle._grad = None  # A compiled step looks at the empty one that autograd has left.
     return [handle for _, handle in held]

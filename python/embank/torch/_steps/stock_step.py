@@ -13,7 +13,6 @@ from embank.torch._inputs import table_error
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._parameter.whole_rows import is_trained_by_job
 from embank.torch._steps.holders import FIRST_LR, Group
-from embank.torch._steps.push import gradients_of
 from embank.torch._steps.rules import ASK_FOR_OPTIMIZER, Form, Rule, rule_of
 
 # The table's slot for each tensor of torch's state.
@@ -59,21 +58,31 @@ class StockStep:
         self.tables: dict[str, list[TableHandle]] = {}
         self._groups: dict[str, Group] = {}
         self._rules: dict[int, Rule] = {}  # By the id() of a group.
+        self._stepped: list[str] = []
+        self._states: dict[str, State] = {}
         for group, handle in held:
             self.tables.setdefault(handle.table, []).append(handle)
             first = self._groups.setdefault(handle.table, group)
             if first is not group and _options(first) != _options(group):
                 cause = "its layers are in param groups with different options. Put them in one"
                 raise table_error(handle.table, cause)
-        self.factors = {name: self._factor(name) for name in self._groups}
+        self.factors = {
+            name: self._factor(name)
+            for name, group in self._groups.items()
+            if group.get("maximize") or group.get("dampening")
+        }
 
     def rates(self, known: KnownTables, names: list[str]) -> dict[str, float | Rate]:
         rates: dict[str, float | Rate] = {}
+        last: Rule | None = None
+        self._stepped = names
         for name in names:
             if (table := known[name]).follows_trainer:
                 rule = self._rule(name)
                 self._follow(name, table, rule)
-                rates[name] = Rate(rule.lr, rule.values)
+                if rule is not last:
+                    last, rate = rule, Rate(rule.lr, rule.values)
+                rates[name] = rate
             else:
                 rates[name] = table.lr * _schedule(self._groups[name], name)
         return rates
@@ -82,19 +91,26 @@ class StockStep:
         """Keeps the count where torch does, so that `state_dict` carries it."""
         is_sgd = isinstance(self._optimizer, torch.optim.SGD)
         counts: dict[int, torch.Tensor] = {}  # Tables share these, since a tensor is slow to make.
-        for name, handles in self.tables.items():
-            group = self._groups[name]
+        last: Any = None
+        for name in self._stepped:
             # SGD without a momentum has no state, and TorchRec's optimizers rely on that.
-            if not gradients_of(handles) or (is_sgd and not group["momentum"]):
+            if is_sgd and not self._groups[name]["momentum"]:
                 continue
             state = self._state(name)
-            if (count := int(state.get("step", 0)) + 1) not in counts:
+            if (before := state.get("step", 0)) is not last:
+                last, count = before, int(before) + 1
+            if count not in counts:
                 counts[count] = _counter(count)
             state["step"] = counts[count]
             if is_sgd and state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.empty(0)  # Its numbers are in the table's slot.
 
     def _state(self, name: str) -> State:
+        if (state := self._states.get(name)) is None:
+            state = self._states[name] = self._find_state(name)
+        return state
+
+    def _find_state(self, name: str) -> State:
         states, following = self._optimizer.state, self._following.get(name)
         state: State | None = states.get(self.tables[name][0])
         if following is not None and following.owner is not state:
@@ -156,7 +172,9 @@ class StockStep:
 
     def _heed_edits(self, name: str, state: State) -> None:
         """A matrix that was put into the state goes to its slot. An edit in place has no effect."""
-        for key in _SLOTS.keys() & state:
+        for key in state:
+            if key not in _SLOTS:
+                continue
             if _is_matrix(state[key]):
                 self._move_to_slots(name, {key: state[key]})
             elif _was_edited(state[key]):

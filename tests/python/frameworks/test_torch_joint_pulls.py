@@ -1,0 +1,197 @@
+"""The layers in one call of a module share a pull, which must change no result."""
+
+import copy
+import gc
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from embank.torch import convert
+from embank.torch._joint_pulls import MOST_MISSES, PAUSE
+
+ROWS, DIM = 20, 3
+
+
+@pytest.fixture
+def store(embedded_store):
+    return embedded_store
+
+
+class Model(nn.Module):
+    """`between` runs after the first layer, and gives the ids of the second."""
+
+    def __init__(self, between=lambda model, ids: ids[:, 1]):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Embedding(ROWS, DIM), nn.Embedding(ROWS, DIM)
+        self.bags, self.between = nn.EmbeddingBag(ROWS, DIM, mode="sum"), between
+
+    def forward(self, ids, *, more):
+        rows = [self.first(ids[:, 0]), self.second(self.between(self, ids))]
+        return torch.cat([*rows, self.bags(*more["bags"]), self.first(ids[:, 2])], 1)
+
+
+def call(model, seed=0, size=4):
+    random = torch.Generator().manual_seed(seed)
+    ids = torch.randint(ROWS, (size, 3), generator=random)
+    flat = torch.randint(ROWS, (size + seed,), generator=random)
+    weights = torch.rand(len(flat), generator=random)
+    return model(ids, more={"bags": (flat, torch.arange(size), weights)})
+
+
+def pair(store, *between):
+    plain = Model(*between)
+    return convert(copy.deepcopy(plain), store), plain
+
+
+def pulls_in(store, action):
+    with mock.patch.object(store, "_pull_for_layers", wraps=store._pull_for_layers) as pull:
+        action()
+    return pull.call_count
+
+
+def assert_alike(ours, plain, *arguments):
+    torch.testing.assert_close(call(ours, *arguments), call(plain, *arguments))
+
+
+def test_from_its_second_call_a_model_makes_one_pull_at_any_batch_size(shared_store):
+    models = pair(shared_store)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in models]
+
+    def step(seed):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.zero_grad()
+            call(model, seed, 4 + seed % 3).square().sum().backward()
+            optimizer.step()
+
+    assert [pulls_in(shared_store, lambda seed=seed: step(seed)) for seed in range(4)] == [
+        4,
+        1,
+        1,
+        1,
+    ]
+    assert_alike(*models)
+
+
+def test_a_module_that_gets_computed_ids_still_makes_one_pull(store):
+    ours, _ = pair(store)
+
+    class Outer(nn.Module):
+        def forward(self, seed):
+            return call(ours, seed)
+
+    outer = Outer()
+    assert [pulls_in(store, lambda: outer(1)) for _ in range(2)] == [4, 1]
+
+
+def test_a_wrong_guess_is_not_used_and_soon_not_made(store):
+    columns = iter([1, 1, 2, 2] * 50)  # Each is for both models.
+    ours, plain = pair(store, lambda _, ids: ids[:, next(columns)])
+    for seed in range(1 + MOST_MISSES):
+        assert_alike(ours, plain, seed)
+    assert_alike(ours, plain)
+    with mock.patch.object(store, "_pull_for_layers", wraps=store._pull_for_layers) as pull:
+        assert_alike(ours, plain)
+    assert [len(each.args[0]) for each in pull.call_args_list] == [3, 1]
+    ours.between = lambda _, ids: ids[:, 1]
+    assert [pulls_in(store, lambda: call(ours)) for _ in range(PAUSE + 2)][-1] == 1
+
+
+def test_a_guess_that_the_store_refuses_is_no_error(store):
+    ours, plain = pair(store)
+    call(ours)
+    ours.between = plain.between = lambda _, ids: ids[:, 1] % ROWS
+    ids, bags = torch.tensor([[1, ROWS + 2, 3]]), {"bags": [torch.tensor([[4]]), None, None]}
+    torch.testing.assert_close(ours(ids, more=bags), plain(ids, more=bags))
+
+
+@pytest.mark.parametrize("edit", ["rows", "ids"])
+def test_an_edit_between_two_layers_is_seen(store, edit):
+    def between(model, ids):
+        if edit == "rows":
+            model.second.weight.data.add_(1)
+        else:
+            ids[:, 1:].fill_(7)
+        return ids[:, 1]
+
+    ours, plain = pair(store, between)
+    for seed in range(3):
+        assert_alike(ours, plain, seed)
+
+
+def test_rows_do_not_outlive_a_call_that_is_interrupted(serve, connect):
+    node = serve()
+    ours, _ = pair(connect(node))
+    call(ours)
+    seen = []
+
+    def interrupt(_, ids):
+        seen.append(ids[:, 1])
+        raise KeyboardInterrupt
+
+    ours.between = interrupt
+    with pytest.raises(KeyboardInterrupt) as raised:  # Its traceback keeps the call's frames.
+        call(ours)
+    connect(node).table("second").assign(range(ROWS), torch.full((ROWS, DIM), 5.0))
+    assert ours.second(seen[0]).unique().tolist() == [5]
+    assert raised.traceback
+
+
+def test_it_keeps_neither_inputs_nor_the_model(store):
+    inputs = []
+    ours, _ = pair(store, lambda _, ids: inputs.append(weakref.ref(ids)) or ids[:, 1])
+    with torch.no_grad():
+        call(ours), call(ours)
+    assert [each() for each in inputs] == [None, None]
+    model, layer = weakref.ref(ours), weakref.ref(ours.second)
+    del ours
+    gc.collect()
+    assert (model(), layer()) == (None, None)
+
+
+def test_threads_get_their_own_rows(store):
+    ours, plain = pair(store)
+    call(ours)
+    barrier, results = threading.Barrier(2, timeout=60), {}
+    ours.between = lambda _, ids: (barrier.wait(), ids[:, 1])[1]
+    other = threading.Thread(target=lambda: results.update(other=call(ours, 1)))
+    other.start()
+    own = call(ours, 2)
+    other.join()
+    torch.testing.assert_close([results["other"], own], [call(plain, 1), call(plain, 2)])
+
+
+def test_a_guess_leaves_no_trace_in_a_checkpointed_pass(store):
+    models, gradients = pair(store), []
+    for model in models:
+        model.bags.padding_idx = 0
+        ids, weights = torch.arange(6).view(2, 3), torch.ones(2, 3, requires_grad=True)
+        more = {"bags": (ids, None, weights)}
+        checkpoint(model, ids, more=more, use_reentrant=False).square().sum().backward()
+        gradients.append(weights.grad)
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_compiled_model_gives_the_same_rows(store):
+    ours, plain = pair(store)
+    compiled = torch.compile(ours, backend="eager")
+    for seed in [0, 0, 1]:
+        assert_alike(compiled, plain, seed)
+    assert pulls_in(store, lambda: call(compiled)) == 1
+
+
+def test_layers_on_two_stores_make_a_pull_on_each(serve, connect):
+    plain, node = Model(), serve()
+    store = connect(node)
+    with connect(node) as other:
+        ours = convert(convert(copy.deepcopy(plain), store, exclude=["second", "bags"]), other)
+        call(ours)
+        assert [pulls_in(each, lambda: assert_alike(ours, plain)) for each in (store, other)] == [
+            1,
+            1,
+        ]
