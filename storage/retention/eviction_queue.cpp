@@ -5,6 +5,21 @@
 #include "core/kernels/hash.h"
 
 namespace embank {
+namespace {
+
+constexpr std::size_t kMostUnqueued = 256;
+constexpr std::size_t kShortQueue = 64;
+
+// The processor follows a longer queue by itself. Inlined by force: GCC removes a call to a
+// function that only prefetches.
+[[gnu::always_inline]] inline void prefetch_front(
+    std::span<const RetentionIndex::QueueItem> items) {
+  constexpr std::size_t kInLine = 8;
+  for (std::size_t i = 0; i < std::min(items.size(), kShortQueue); i += kInLine)
+    __builtin_prefetch(&items[i]);
+}
+
+}  // namespace
 
 EvictionQueue::EvictionQueue(RetentionIndex& entries, std::uint64_t limit,
                              std::uint32_t partition_bits)
@@ -20,14 +35,24 @@ EvictionQueue::Queue& EvictionQueue::queue(std::uint32_t partition) {
 }
 
 void EvictionQueue::add(RowIndex row_index, bool is_new) {
-  constexpr std::size_t kMostUnqueued = 256;
   RetentionIndex::Entry& entry = entries_[row_index];
   const std::uint32_t own = partition(entry.id);
   ++entry.revision;
   unqueued_.push_back({{row_index, entry.revision}, own});
+  has_repeats_ |= !is_new;
   if (sizes_.empty()) sizes_.resize(std::size_t{1} << bits_);
   if (is_new && sizes_[own]++ == limit(own)) overfull_.push_back(own);
   if (unqueued_.size() == kMostUnqueued) enqueue_all();
+}
+
+// Reading all the shard's sizes in order takes less than a few cache misses, one at a time.
+void EvictionQueue::expect_changes(std::size_t count) const {
+  constexpr std::size_t kFewest = 64;
+  constexpr std::size_t kInLine = 16;
+  if (count < kFewest) return;
+  for (std::size_t partition = 0; partition < sizes_.size(); partition += kInLine) {
+    if (groups_[partition / kGroup]) __builtin_prefetch(&sizes_[partition]);
+  }
 }
 
 void EvictionQueue::sort() {
@@ -64,22 +89,40 @@ std::size_t EvictionQueue::count_lasting(std::span<const Id> ids) const {
 }
 
 void EvictionQueue::enqueue_all() {
-  for (const Unqueued& each : unqueued_) __builtin_prefetch(&queue(each.partition));
-  for (const Unqueued& each : unqueued_) {
-    const std::vector<RetentionIndex::QueueItem>& later = queue(each.partition).later;
-    __builtin_prefetch(later.data() + later.size());
+  std::array<Queue*, kMostUnqueued> queues;
+  const std::size_t count = unqueued_.size();
+  for (std::size_t i = 0; i < count; ++i)
+    __builtin_prefetch(queues[i] = &queue(unqueued_[i].partition));
+  for (const Queue* to : std::span(queues.data(), count)) {
+    __builtin_prefetch(to->later.data() + to->later.size());
+    if (to->later.size() == to->later.capacity()) prefetch_front(to->later);
   }
-  for (const Unqueued& each : unqueued_) {
-    Queue& to = queue(each.partition);
-    if (to.later.size() == to.later.capacity()) make_room(to, each.partition);
-    to.later.push_back(each.item);
+  for (std::size_t i = 0; i < count; ++i) {
+    Queue& to = *queues[i];
+    if (to.later.size() == to.later.capacity()) make_room(to, unqueued_[i].partition);
+    to.later.push_back(unqueued_[i].item);
   }
   unqueued_.clear();
 }
 
-// Drops stale items, or grows the queue. Its spare capacity differs between partitions, so that
-// they do not all need this in the same step.
-void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
+// Keeps only the last item of each entry. That takes no look at the entries, which are seldom in
+// the cache.
+void EvictionQueue::drop_repeats(Queue& queue) {
+  constexpr std::size_t kInWord = 64;
+  std::vector<RetentionIndex::QueueItem>& later = queue.later;
+  seen_.resize(entries_.row_index_end() / kInWord + 1);
+  std::size_t first_kept = later.size();
+  for (std::size_t i = later.size(); i > queue.head; --i) {
+    const RetentionIndex::QueueItem item = later[first_kept - 1] = later[i - 1];
+    std::uint64_t& word = seen_[item.row_index / kInWord];
+    first_kept -= ~word >> item.row_index % kInWord & 1;
+    word |= std::uint64_t{1} << item.row_index % kInWord;
+  }
+  for (const auto item : std::span(later).subspan(first_kept)) seen_[item.row_index / kInWord] = 0;
+  queue.head = first_kept;
+}
+
+void EvictionQueue::drop_stale(Queue& queue) const {
   constexpr std::size_t kAhead = 16;
   std::vector<RetentionIndex::QueueItem>& later = queue.later;
   std::size_t kept = 0;
@@ -92,6 +135,18 @@ void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
     kept += entries_.is_current(later[i]) ? 1 : 0;
   }
   later.resize(kept);
+}
+
+// Drops stale items, or grows the queue. Its spare capacity differs between partitions, so that
+// they do not all need this in the same step.
+void EvictionQueue::make_room(Queue& queue, std::uint32_t partition) {
+  std::vector<RetentionIndex::QueueItem>& later = queue.later;
+  if (has_repeats_) drop_repeats(queue);
+  // Items beyond the partition's size are of entries that have left it.
+  if (later.size() - queue.head > sizes_[partition] + sizes_[partition] / 8) drop_stale(queue);
+  later.erase(later.begin(), later.begin() + static_cast<std::ptrdiff_t>(queue.head));
+  queue.head = 0;
+  const std::size_t kept = later.size();
   if (const std::size_t before = later.capacity(); before <= kept + kept / 2) {
     constexpr std::size_t kAllocatorsShare = 16;
     later.reserve(7 + kept * (112 + partition % 48) / 64);
@@ -128,25 +183,33 @@ RowIndex EvictionQueue::take_oldest(Queue& queue) const {
   return pop();
 }
 
+// Evicting from a partition is a chain of cache misses. Each pass fetches one link of many chains.
+void EvictionQueue::prefetch_oldest(std::span<const std::uint32_t> partitions) {
+  constexpr std::size_t kItems = 3;
+  for (const std::uint32_t partition : partitions) __builtin_prefetch(&queue(partition));
+  for (const std::uint32_t partition : partitions) {
+    const Queue& from = queue(partition);
+    prefetch_front(std::span(from.later).subspan(from.head));
+    __builtin_prefetch(from.oldest.data());
+  }
+  for (const std::uint32_t partition : partitions) {
+    Queue& from = queue(partition);
+    // Most of the first items are stale, and each would take a look at its entry.
+    if (has_repeats_ && from.later.size() - from.head <= kShortQueue) drop_repeats(from);
+    for (std::size_t at = from.head; at < std::min(from.head + kItems, from.later.size()); ++at)
+      entries_.prefetch(from.later[at].row_index);
+    if (!from.oldest.empty()) entries_.prefetch(from.oldest.front().item.row_index);
+  }
+}
+
 void EvictionQueue::take_excess(std::vector<RowIndex>& victims) {
   enqueue_all();
   if (!is_sorted_ && !overfull_.empty()) sort();
   std::ranges::sort(overfull_);
   overfull_.erase(std::unique(overfull_.begin(), overfull_.end()), overfull_.end());
-  // Evicting from a partition is a chain of cache misses, so earlier iterations prefetch its links.
-  constexpr std::size_t kAhead = 4;
+  constexpr std::size_t kAtOnce = 64;
   for (std::size_t i = 0; i < overfull_.size(); ++i) {
-    if (i + 2 * kAhead < overfull_.size()) {
-      const Queue& far = queue(overfull_[i + 2 * kAhead]);
-      __builtin_prefetch(far.later.data() + far.head);
-      __builtin_prefetch(far.oldest.data());
-    }
-    if (i + kAhead < overfull_.size()) {
-      const Queue& near = queue(overfull_[i + kAhead]);
-      const std::size_t end = std::min<std::size_t>(near.head + kAhead, near.later.size());
-      for (std::size_t at = near.head; at < end; ++at) entries_.prefetch(near.later[at].row_index);
-      if (!near.oldest.empty()) entries_.prefetch(near.oldest.front().item.row_index);
-    }
+    if (i % kAtOnce == 0) prefetch_oldest({&overfull_[i], std::min(kAtOnce, overfull_.size() - i)});
     Queue& from = queue(overfull_[i]);
     bytes_ -= from.oldest.capacity() * sizeof(Oldest);
     for (std::uint64_t size = sizes_[overfull_[i]]; size > limit(overfull_[i]); --size) {

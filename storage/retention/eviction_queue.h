@@ -33,6 +33,9 @@ class EvictionQueue {
   // Call this before the entry is erased or moves to another queue.
   void forget(Id id) { --sizes_[partition(id)]; }
 
+  // Call this before adding or forgetting up to that many entries.
+  void expect_changes(std::size_t count) const;
+
   // About what a queue with that many entries takes at most.
   static std::size_t bytes_for(std::size_t entries) {
     return entries * sizeof(RetentionIndex::QueueItem) * 5 / 2;
@@ -42,7 +45,8 @@ class EvictionQueue {
   std::size_t count_lasting(std::span<const Id> ids) const;
 
   std::size_t bytes() const {
-    return bytes_ + sizes_.size() * sizeof(std::uint32_t) + unqueued_.capacity() * sizeof(Unqueued);
+    return bytes_ + sizes_.size() * sizeof(std::uint32_t) +
+           unqueued_.capacity() * sizeof(Unqueued) + seen_.capacity() * sizeof(std::uint64_t);
   }
 
   // Appends the entries that are to be evicted. The caller forgets and erases them.
@@ -77,7 +81,10 @@ class EvictionQueue {
   }
   Queue& queue(std::uint32_t partition);
   void enqueue_all();
+  void drop_repeats(Queue& queue);
+  void drop_stale(Queue& queue) const;
   void make_room(Queue& queue, std::uint32_t partition);
+  void prefetch_oldest(std::span<const std::uint32_t> partitions);
   RowIndex take_oldest(Queue& queue) const;
 
   RetentionIndex& entries_;
@@ -89,6 +96,8 @@ class EvictionQueue {
   std::size_t bytes_ = 0;           // Of the groups and their vectors.
   std::vector<Unqueued> unqueued_;  // Queued many at a time, so that their cache misses overlap.
   std::vector<std::uint32_t> overfull_;  // It may repeat a partition.
+  bool has_repeats_ = false;             // Whether any entry was added again.
+  std::vector<std::uint64_t> seen_;  // A bit for each entry. All are 0, except in drop_repeats().
 };
 
 }  // namespace embank

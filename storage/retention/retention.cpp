@@ -56,6 +56,8 @@ class RetainingStore final : public RowStore, private Retention {
 
   void update(const Batch& batch, const float* grads, const UpdateRule& rule) override {
     sweep_due_ += 2 * batch.size();
+    if (admit_after_ > 1) pending_queue_->expect_changes(batch.size());
+    if (row_queue_) row_queue_->expect_changes(batch.size());
     if (!rows_->works_in_background()) return update_on_host(batch, grads, rule);
     const auto ids = Array<Id>::uninitialized(batch.size());
     const auto positions = Array<std::uint32_t>::uninitialized(batch.size());

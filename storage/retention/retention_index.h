@@ -74,19 +74,15 @@ class RetentionIndex {
   // may not reflect what the visits to earlier ids did.
   template <class Visit>
   void for_each(std::span<const Id> ids, Visit visit) const {
-    constexpr std::size_t kAhead = 48;
-    std::array<RowIndex, IdIndex::kMaxBatch + kAhead> row_indices;
+    std::array<RowIndex, IdIndex::kMaxBatch> row_indices;
     for (std::size_t first = 0; first < ids.size(); first += IdIndex::kMaxBatch) {
       const std::size_t count = std::min(IdIndex::kMaxBatch, ids.size() - first);
       index_.find(ids.subspan(first, count), row_indices.data());
-      std::fill_n(row_indices.begin() + count, kAhead, kNoRowIndex);
-      for (std::size_t i = 0; i < kAhead; ++i) {
-        if (row_indices[i] != kNoRowIndex) prefetch(row_indices[i]);
+      // Without a branch on whether each id is there, since a wrong guess would stall the rest.
+      if (const auto end = static_cast<RowIndex>(row_index_end()); end > 0) {
+        for (std::size_t i = 0; i < count; ++i) prefetch(std::min(row_indices[i], end - 1));
       }
-      for (std::size_t i = 0; i < count; ++i) {
-        if (row_indices[i + kAhead] != kNoRowIndex) prefetch(row_indices[i + kAhead]);
-        visit(first + i, row_indices[i]);
-      }
+      for (std::size_t i = 0; i < count; ++i) visit(first + i, row_indices[i]);
     }
   }
 
@@ -119,7 +115,7 @@ class RetentionIndex {
 
  private:
   IdIndex index_;
-  BlockArray entries_{sizeof(Entry)};  // They start as zeros.
+  BlockArray entries_{sizeof(Entry), BlockArray::FirstBlock::packed};  // They start as zeros.
   RowIndexPool pool_;
 };
 

@@ -8,8 +8,9 @@ namespace embank {
 
 constexpr std::size_t kLargestBlock = std::size_t{16} << 20;
 
-BlockArray::BlockArray(std::size_t item_bytes)
+BlockArray::BlockArray(std::size_t item_bytes, FirstBlock first)
     : item_bytes_(item_bytes),
+      is_packed_(first == FirstBlock::packed),
       block_shift_(std::countr_zero(std::bit_floor(kLargestBlock / item_bytes))),
       block_mask_((std::size_t{1} << block_shift_) - 1) {}
 
@@ -18,6 +19,7 @@ std::size_t BlockArray::bytes_for(std::size_t items) const {
       std::min(std::max(capacity_, std::bit_ceil(items)), block_mask_ + 1);
   const std::size_t in_last = (items & block_mask_) * item_bytes_;
   const std::size_t block_bytes = block_items * item_bytes_;
+  if (is_packed_ && block_bytes < kHugePage && items > 0) return block_bytes;
   const std::size_t rounded =
       block_bytes < kHugePage
           ? in_last
@@ -29,7 +31,8 @@ void BlockArray::reserve(std::size_t items, std::size_t items_in_use) {
   const std::size_t block_items = block_mask_ + 1;
   while (capacity_ < items) {
     const std::size_t size = std::min(std::bit_ceil(items), block_items);
-    Pages block(size * item_bytes_);
+    Pages block = is_packed_ ? Pages::packed(size * item_bytes_, Pages::Children::lack)
+                             : Pages(size * item_bytes_);
     block.hide_from_children();
     if (capacity_ > 0 && capacity_ < block_items) {
       std::memcpy(block.data(), blocks_[0].data(), items_in_use * item_bytes_);

@@ -11,7 +11,10 @@ namespace embank {
 // memory. Only the first block grows by doubling, which keeps small tables small.
 class BlockArray {
  public:
-  explicit BlockArray(std::size_t item_bytes);
+  // A `packed` first block shares a huge page while it is small, as in Pages::packed. It then takes
+  // all its memory at once, but a visit to an item seldom misses the TLB.
+  enum class FirstBlock : std::uint8_t { sparing, packed };
+  explicit BlockArray(std::size_t item_bytes, FirstBlock first = FirstBlock::sparing);
 
   // May move the items of the first block. Throws std::bad_alloc.
   void reserve(std::size_t items, std::size_t items_in_use);
@@ -29,6 +32,7 @@ class BlockArray {
 
  private:
   std::size_t item_bytes_;
+  bool is_packed_;
   unsigned block_shift_;
   std::size_t block_mask_;
   std::size_t capacity_ = 0;

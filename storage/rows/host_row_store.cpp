@@ -86,20 +86,9 @@ class HostRowStore final : public RowStore {
           batch.row_indices != nullptr ? batch.row_indices + first : own.data();
       batch.row_indices != nullptr ? find_unknown(chunk.ids, row_indices)
                                    : index_.find(chunk.ids, row_indices);
+      add_absent(chunk.ids, row_indices);
       Records records;
-      Records new_records;
-      std::array<Id, kChunk> new_ids;
-      std::size_t added = 0;
-      for (std::size_t i = 0; i < chunk.size(); ++i) {
-        if (row_indices[i] != kNoRowIndex) {
-          records[i] = to_change(row_indices[i]);
-        } else {
-          new_ids[added] = chunk.ids[i];
-          row_indices[i] = add(chunk.ids[i]);
-          new_records[added++] = records[i] = to_change(row_indices[i]);
-        }
-      }
-      if (added > 0) write_records(format_, new_records.data(), {{new_ids.data(), added}}, {});
+      for (std::size_t i = 0; i < chunk.size(); ++i) records[i] = to_change(row_indices[i]);
       update_records(format_, seeded, records.data(), chunk, grads);
     }
   }
@@ -265,29 +254,58 @@ class HostRowStore final : public RowStore {
     });
   }
 
-  void find_unknown(std::span<const Id> ids, RowIndex* row_indices) const {
-    std::array<Id, kChunk> unknown;
+  // The ids of a chunk that have no row index. They are picked without a branch, because one that
+  // is often guessed wrong keeps the cache misses of the loops over them from overlapping.
+  struct Unplaced {
+    Unplaced(std::span<const Id> all, const RowIndex* row_indices) {
+      for (std::size_t i = 0; i < all.size(); ++i) {
+        positions[count] = static_cast<std::uint16_t>(i);
+        count += row_indices[i] == kNoRowIndex ? 1 : 0;
+      }
+      for (std::size_t k = 0; k < count; ++k) ids[k] = all[positions[k]];
+    }
+
     std::size_t count = 0;
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (row_indices[i] == kNoRowIndex) unknown[count++] = ids[i];
-    }
-    if (count == 0) return;
+    std::array<std::uint16_t, kChunk> positions;
+    std::array<Id, kChunk> ids;
+  };
+
+  void find_unknown(std::span<const Id> ids, RowIndex* row_indices) const {
+    const Unplaced unknown(ids, row_indices);
+    if (unknown.count == 0) return;
     RowIndices found;
-    index_.find({unknown.data(), count}, found.data());
-    for (std::size_t i = 0, next = 0; next < count; ++i) {
-      if (row_indices[i] == kNoRowIndex) row_indices[i] = found[next++];
+    index_.find({unknown.ids.data(), unknown.count}, found.data());
+    for (std::size_t k = 0; k < unknown.count; ++k) row_indices[unknown.positions[k]] = found[k];
+  }
+
+  // Gives initial rows to those of a chunk's distinct ids that have no row index.
+  void add_absent(std::span<const Id> ids, RowIndex* row_indices) {
+    const Unplaced absent(ids, row_indices);
+    if (absent.count == 0) return;
+    Records records;
+    for (std::size_t k = 0; k < absent.count; ++k) {
+      const RowIndex row_index = row_indices[absent.positions[k]] = take_place(absent.ids[k]);
+      records[k] = records_.at(row_index);
     }
+    for (std::size_t k = 0; k < absent.count; ++k)
+      index_.insert(absent.ids[k], row_indices[absent.positions[k]]);
+    write_records(format_, records.data(), {{absent.ids.data(), absent.count}}, {});
   }
 
   Id& id_at(std::size_t row_index) const { return *reinterpret_cast<Id*>(ids_.at(row_index)); }
 
-  RowIndex add(Id id) {
+  RowIndex take_place(Id id) {
     const RowIndex row_index = pool_.take();
-    if (const RowIndex soon = pool_.upcoming(); soon != kNoRowIndex)
-      __builtin_prefetch(ids_.at(soon));
     if (row_index == live_.size()) live_.push_back(true);
     live_[row_index] = true;
     id_at(row_index) = id;
+    return row_index;
+  }
+
+  RowIndex add(Id id) {
+    if (const RowIndex soon = pool_.upcoming(); soon != kNoRowIndex)
+      __builtin_prefetch(ids_.at(soon));
+    const RowIndex row_index = take_place(id);
     index_.insert(id, row_index);
     return row_index;
   }

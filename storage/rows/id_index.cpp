@@ -1,6 +1,7 @@
 #include "storage/rows/id_index.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/assert.h"
 
@@ -12,12 +13,11 @@ constexpr std::size_t kFewestBuckets = 64;
 // The old table takes insertions until it is gone. At this pace it fills by 5% at most.
 constexpr std::size_t kBucketsMovedPerInsert = 4;
 
-RowIndex find_in_bucket(const IdBucket& bucket, Id id) {
-  std::uint32_t mark = 0;
-  for (unsigned i = 0; i < IdBucket::kEntries; ++i) {
-    mark |= bucket.marks[i] & (0U - (bucket.ids[i] == id ? 1U : 0U));
-  }
-  return ~mark;
+// The entry in use that has the id, or kEntries. No branch depends on the data.
+unsigned entry_in_bucket(const IdBucket& bucket, Id id) {
+  unsigned matches = 0;
+  for (unsigned i = 0; i < IdBucket::kEntries; ++i) matches |= (bucket.ids[i] == id ? 1U : 0U) << i;
+  return std::countr_zero((matches & ((1U << bucket.count) - 1)) | 1U << IdBucket::kEntries);
 }
 
 }  // namespace
@@ -29,8 +29,8 @@ RowIndex IdIndex::Table::find(Id id, std::size_t home) const {
   // Removals can leave every bucket passed, so the walk needs a bound of its own.
   for (std::size_t at = home, left = buckets_; left > 0; at = next(at), --left) {
     const Bucket& bucket = (*this)[at];
-    if (const RowIndex row_index = find_in_bucket(bucket, id); row_index != kNoRowIndex)
-      return row_index;
+    if (const unsigned entry = entry_in_bucket(bucket, id); entry != Bucket::kEntries)
+      return ~bucket.marks[entry];
     if (bucket.passed == 0) break;
   }
   return kNoRowIndex;
@@ -46,13 +46,16 @@ void IdIndex::Table::insert(Id id, RowIndex row_index, std::size_t home) const {
 }
 
 RowIndex IdIndex::Table::erase(Id id, std::size_t home) const {
-  const RowIndex row_index = find(id, home);
-  if (row_index == kNoRowIndex) return row_index;
   std::size_t at = home;
-  for (; find_in_bucket((*this)[at], id) == kNoRowIndex; at = next(at)) --(*this)[at].passed;
+  unsigned entry = entry_in_bucket((*this)[at], id);
+  for (std::size_t left = buckets_; entry == Bucket::kEntries; --left) {
+    if ((*this)[at].passed == 0 || left == 0) return kNoRowIndex;
+    at = next(at);
+    entry = entry_in_bucket((*this)[at], id);
+  }
+  for (std::size_t passed = home; passed != at; passed = next(passed)) --(*this)[passed].passed;
   Bucket& bucket = (*this)[at];
-  const auto entry = static_cast<std::size_t>(std::find(bucket.ids.begin(), bucket.ids.end(), id) -
-                                              bucket.ids.begin());
+  const RowIndex row_index = ~bucket.marks[entry];
   --bucket.count;
   bucket.ids[entry] = bucket.ids[bucket.count];
   bucket.marks[entry] = bucket.marks[bucket.count];
@@ -173,6 +176,7 @@ void IdIndex::insert(Id id, RowIndex row_index) {
 }
 
 RowIndex IdIndex::erase(Id id) {
+  if (size_ == 0) return kNoRowIndex;
   const Table& table = table_for(hash(id));
   const RowIndex row_index = table.erase(id, table.home(hash(id)));
   if (row_index != kNoRowIndex) --size_;
