@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -165,6 +166,29 @@ def test_a_damaged_checkpoint_is_not_exported(tmp_path):
     file.write_bytes(file.read_bytes()[:-100] + bytes(100))
     with refusal(tmp_path, file.name):
         exported("npy", path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("format", "dest"), [*LOSSLESS, ("npy", "out.npy")])
+def test_only_what_is_exported_is_read(format, dest, tmp_path):
+    made = checkpoint_of(tmp_path / "data", {"t": range(500)}, optimizer=embank.Adagrad())
+    path = shutil.copytree(made, tmp_path / "copy")
+    file = max(path.glob("table*"))  # The last, which is read while the first is being written.
+
+    def damage(tensor):
+        data = bytearray(file.read_bytes())
+        start = 8 + int.from_bytes(data[:8], "little")
+        data[start + json.loads(data[8:start])[tensor]["data_offsets"][0]] ^= 1
+        file.write_bytes(data)
+
+    damage("0.slots.accumulator")
+    exported(format, path, tmp_path / "rows" / dest, slots=False)
+    if dest != "out.npy":
+        with refusal(tmp_path, file.name, "accumulator"):
+            exported(format, path, tmp_path / dest)
+    damage("0.rows")
+    with refusal(tmp_path, file.name, "0.rows"):
+        exported(format, path, tmp_path / dest, slots=False)
+    assert not [each for each in threading.enumerate() if each.name.startswith("embank-export")]
 
 
 def test_a_matrix_larger_than_the_disk_is_refused_at_once(tmp_path):
