@@ -150,7 +150,7 @@ class TablePlan:
         scratch.mkdir()
         for file in files.values():
             Path(file.file).touch()
-        self.write({key: Target(file) for key, file in files.items()}, scratch)
+        self.write({key: Target(file, is_scratch=True) for key, file in files.items()}, scratch)
         return files
 
     def _encoded(self, page: Rows) -> list[Array]:

@@ -28,15 +28,17 @@ Page: TypeAlias = tuple[Ids, list[Array]]
 class Target:
     """The range of a file that a tensor's rows go to, or consecutive ranges of several files."""
 
-    def __init__(self, *chunks: FileTensor) -> None:
+    def __init__(self, *chunks: FileTensor, is_scratch: bool = False) -> None:
+        self._is_scratch = is_scratch
         self.chunks = chunks
         self.row_bytes = chunks[0].row_bytes
         self._ends = list(itertools.accumulate(chunk.height for chunk in chunks))
         self.height = self._ends[-1]
 
     def write(self, start: int, rows: Array, *, for_good: bool = True) -> None:
-        """Rows that are written `for_good` set out for the disk at once."""
-        self._transfer(start, np.ascontiguousarray(rows), _write_out if for_good else os.pwritev)
+        """Rows that are written `for_good`, and to no scratch file, go to the disk at once."""
+        move = _write_out if for_good and not self._is_scratch else os.pwritev
+        self._transfer(start, np.ascontiguousarray(rows), move)
 
     def read(self, start: int, count: int) -> Array:
         rows = self.empty(count)
