@@ -155,6 +155,7 @@ void CheckpointTable::read(std::span<const Id> ids, const Rows& out) {
     }
   }
   std::vector<const Chunk*> wanted;
+  wanted.reserve(positions.size());
   for (const auto& each : positions) wanted.push_back(each.first);
   parallel_for(wanted.size(), wanted.size() * kChunkBytes, [&](std::size_t nth) {
     const StandardFloatMode float_mode;
