@@ -85,10 +85,18 @@ void WriteQueue::add(const void* bytes, std::size_t size) {
   if (size > 0) pieces_.push_back({const_cast<void*>(bytes), size});
 }
 
-std::size_t WriteQueue::write_to(Channel& channel) {
+std::size_t WriteQueue::write_to(Channel& channel, std::size_t most) {
   std::size_t total = 0;
   while (first_ < pieces_.size()) {
-    std::size_t written = channel.write(std::span(pieces_).subspan(first_));
+    if (total == most) return total;
+    std::size_t last = first_;
+    std::size_t room = most - total;
+    while (last + 1 < pieces_.size() && pieces_[last].iov_len < room)
+      room -= pieces_[last++].iov_len;
+    const std::size_t whole = pieces_[last].iov_len;
+    pieces_[last].iov_len = std::min(whole, room);
+    std::size_t written = channel.write(std::span(pieces_).subspan(first_, last + 1 - first_));
+    pieces_[last].iov_len = whole;
     if (written == 0) return total;
     total += written;
     while (first_ < pieces_.size() && written >= pieces_[first_].iov_len) {

@@ -69,8 +69,8 @@ bool was_closed(int socket);
 class WriteQueue {
  public:
   void add(const void* bytes, std::size_t size);
-  // Writes what the channel takes, and gives how many bytes that were.
-  std::size_t write_to(Channel& channel);
+  // Writes what the channel takes, up to `most` bytes, and gives how many that were.
+  std::size_t write_to(Channel& channel, std::size_t most = ~std::size_t{0});
   bool empty() const { return pieces_.empty(); }
   std::size_t bytes() const;
   void clear();

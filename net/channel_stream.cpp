@@ -5,8 +5,13 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "net/listening.h"
+
 namespace embank {
 namespace {
+
+// About a tenth of a millisecond of copying.
+constexpr std::size_t kTurnBytes = std::size_t{512} << 10;
 
 using FdObserver = kj::UnixEventPort::FdObserver;
 
@@ -23,15 +28,30 @@ void try_again(kj::Own<kj::PromiseFulfiller<T>>& fulfiller, Attempt attempt) {
 
 }  // namespace
 
+template <class Event, class Then>
+void ChannelStream::start(Watch& watch, Event event, Then then) {
+  if (watch.is_on) return;
+  auto on_event = [this, &watch, then] {
+    watch.is_on = false;
+    then();
+    look();
+    wait();
+  };
+  watch.previous = kj::mv(watch.promise);
+  watch.promise = event().then(kj::mv(on_event)).eagerlyEvaluate(nullptr);
+  watch.is_on = true;
+}
+
 ChannelStream::ChannelStream(kj::UnixEventPort& port, PollingPort* polling,
                              kj::Own<Channel> channel)
     : channel_(kj::mv(channel)),
       polling_(polling),
       observer_(
           port, channel_->socket(),
-          channel_->is_in_memory() ? FdObserver::OBSERVE_READ : FdObserver::OBSERVE_READ_WRITE) {
+          channel_->is_in_memory() ? FdObserver::OBSERVE_READ : FdObserver::OBSERVE_READ_WRITE),
+      timer_(port.getTimer()) {
   // Only events that are waited for are seen, and this channel's socket is read only after one.
-  if (channel_->is_in_memory()) start(readable_, &FdObserver::whenBecomesReadable);
+  if (channel_->is_in_memory()) await_readable();
 }
 
 ChannelStream::~ChannelStream() noexcept(false) {
@@ -79,7 +99,9 @@ void ChannelStream::shutdownWrite() {
 bool ChannelStream::go_on_reading() {
   if (!channel_->open()) return false;
   while (filled_ < least_) {
-    const std::size_t count = channel_->read(buffer_.subspan(filled_));
+    if (!has_turn()) return false;
+    const std::size_t most = std::min(buffer_.size() - filled_, kTurnBytes);
+    const std::size_t count = channel_->read(buffer_.subspan(filled_, most));
     if (count == 0) return channel_->has_ended();
     filled_ += count;
     note_traffic(count);
@@ -88,12 +110,24 @@ bool ChannelStream::go_on_reading() {
 }
 
 bool ChannelStream::go_on_writing() {
-  note_traffic(unwritten_.write_to(*channel_));
-  return unwritten_.empty() && channel_->flush();
+  while (!unwritten_.empty()) {
+    const std::size_t count = has_turn() ? unwritten_.write_to(*channel_, kTurnBytes) : 0;
+    if (count == 0) return false;
+    note_traffic(count);
+  }
+  return channel_->flush();
+}
+
+bool ChannelStream::has_turn() {
+  if (turn_bytes_ < kTurnBytes) return true;
+  start(
+      next_turn_, [this] { return after_other_sockets(timer_); }, [this] { turn_bytes_ = 0; });
+  return false;
 }
 
 void ChannelStream::note_traffic(std::size_t bytes) {
-  if (bytes > 0 && polling_ != nullptr) polling_->note_traffic();
+  turn_bytes_ += bytes;
+  if (polling_ != nullptr) polling_->note_traffic();
 }
 
 Wants ChannelStream::wants() {
@@ -107,22 +141,19 @@ void ChannelStream::wait() {
 
 void ChannelStream::watch_socket() {
   const short events = channel_->request_wakeup(wants());
-  if ((events & POLLIN) != 0) start(readable_, &FdObserver::whenBecomesReadable);
-  if ((events & POLLOUT) != 0) start(writable_, &FdObserver::whenBecomesWritable);
+  if ((events & POLLIN) != 0) await_readable();
+  if ((events & POLLOUT) != 0)
+    start(
+        writable_, [this] { return observer_.whenBecomesWritable(); }, [] {});
 }
 
-void ChannelStream::start(Watch& watch, kj::Promise<void> (FdObserver::*event)()) {
-  if (watch.is_on) return;
-  const auto on_event = [this, &watch, event] {
-    watch.is_on = false;
+void ChannelStream::await_readable() {
+  const auto then = [this] {
     channel_->note_wakeup();
-    if (channel_->is_in_memory()) start(watch, event);
-    look();
-    wait();
+    if (channel_->is_in_memory()) await_readable();
   };
-  watch.previous = kj::mv(watch.promise);
-  watch.promise = (observer_.*event)().then(kj::cp(on_event)).eagerlyEvaluate(nullptr);
-  watch.is_on = true;
+  start(
+      readable_, [this] { return observer_.whenBecomesReadable(); }, then);
 }
 
 void ChannelStream::look() {

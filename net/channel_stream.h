@@ -7,7 +7,8 @@
 
 namespace embank {
 
-// A channel as a stream of KJ's, for an event loop. One read and one write may wait at a time.
+// A channel as a stream of KJ's, for an event loop. One read and one write may wait at a time. A
+// large message moves in turns, between which the loop serves its other streams.
 class ChannelStream final : public kj::AsyncIoStream, private PollingPort::Polled {
  public:
   ChannelStream(PollingPort& port, kj::Own<Channel> channel)
@@ -30,7 +31,7 @@ class ChannelStream final : public kj::AsyncIoStream, private PollingPort::Polle
   kj::Maybe<int> getFd() const override { return channel_->socket(); }
 
  private:
-  // Waits for one event of the socket, and then tries again what is pending.
+  // Waits for one event, and then tries again what is pending.
   struct Watch {
     bool is_on = false;
     kj::Promise<void> promise = nullptr;
@@ -41,17 +42,22 @@ class ChannelStream final : public kj::AsyncIoStream, private PollingPort::Polle
 
   bool go_on_reading();
   bool go_on_writing();
+  bool has_turn();
   void note_traffic(std::size_t bytes);
   Wants wants();
   void wait();
   void watch_socket();
-  void start(Watch& watch, kj::Promise<void> (kj::UnixEventPort::FdObserver::*event)());
+  void await_readable();
+  template <class Event, class Then>
+  void start(Watch& watch, Event event, Then then);
   void look() override;
   void request_wakeup() override;
 
   kj::Own<Channel> channel_;
   PollingPort* polling_;
   kj::UnixEventPort::FdObserver observer_;
+  kj::Timer& timer_;
+  std::size_t turn_bytes_ = 0;  // What it has moved since it last gave way.
   std::span<std::byte> buffer_;
   std::size_t least_ = 0;
   std::size_t filled_ = 0;
@@ -60,6 +66,7 @@ class ChannelStream final : public kj::AsyncIoStream, private PollingPort::Polle
   kj::Own<kj::PromiseFulfiller<void>> writer_;
   Watch readable_;
   Watch writable_;
+  Watch next_turn_;
 };
 
 // Takes the socket out of a stream.
