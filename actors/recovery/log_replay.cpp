@@ -7,6 +7,8 @@
 namespace embank {
 namespace {
 
+constexpr std::uint64_t kDropReadEvery = std::uint64_t{16} << 20;
+
 class LogReplay {
  public:
   LogReplay(const NodeContext& context, Loader& loader, Progress& progress)
@@ -76,6 +78,9 @@ class LogReplay {
       reading(path, [&] { replay(*record); });
       state_.log_bytes += record->body.size();
       progress_.advance(record->body.size());
+      // Reading, like writing, is quicker into pages that were just given back.
+      if (end_ / kDropReadEvery != reader.offset() / kDropReadEvery)
+        failure_of([&] { context_.files->reopen(path)->release(end_); });
     }
     const SegmentReader::Rest rest = reader.rest();
     if (rest == SegmentReader::Rest::more_records) throw damaged(path, "is damaged at byte ", end_);
