@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "core/model/errors.h"
+#include "storage/fs/direct_pace.h"
 #include "storage/fs/file_system.h"
 #include "storage/fs/write_behind.h"
 
@@ -44,6 +45,48 @@ class LocalFile final : public WritableFile {
   int descriptor() const { return descriptor_; }
 
   void write(std::uint64_t offset, std::span<const Bytes> pieces) override {
+    behind_&& pieces.size() == 1 ? stream(offset, pieces[0]) : write_cached(offset, pieces);
+  }
+
+  // For a file whose bytes will not be read soon. Only whole pages go directly, so that no page is
+  // written in both ways.
+  void stream(std::uint64_t offset, Bytes bytes) {
+    constexpr std::size_t kLeastDirect = std::size_t{1} << 20;
+    // The page cache then takes pages in blocks of this size. Larger ones are seldom recycled.
+    constexpr std::size_t kMostCached = std::size_t{512} << 10;
+    const auto cache = [&](std::size_t count) {
+      const Bytes piece = bytes.first(count);
+      write_cached(std::exchange(offset, offset + count), {&piece, 1});
+      bytes = bytes.subspan(count);
+    };
+    const auto page = static_cast<std::size_t>(getpagesize());
+    const bool lines_up = reinterpret_cast<std::uintptr_t>(bytes.data()) % page == offset % page;
+    if (bytes.size() >= kLeastDirect && lines_up && pace_.allows(bytes.size())) {
+      cache((page - offset % page) % page);
+      const std::size_t count = bytes.size() / page * page;
+      if (write_directly(offset, bytes.first(count))) {
+        offset += count;
+        bytes = bytes.subspan(count);
+      }
+    }
+    if (bytes.size() <= kMostCached) return cache(bytes.size());
+    while (!bytes.empty()) cache(std::min(bytes.size(), kMostCached - offset % kMostCached));
+  }
+
+  // False if the file system cannot, or the write fails. The page cache then has its turn.
+  bool write_directly(std::uint64_t offset, Bytes bytes) {
+    const auto start = std::chrono::steady_clock::now();
+    const iovec whole{const_cast<std::byte*>(bytes.data()), bytes.size()};
+    const bool is_written =
+        fcntl(descriptor_, F_SETFL, O_DIRECT) == 0 &&
+        pwritev(descriptor_, &whole, 1, static_cast<off_t>(offset)) == std::ssize(bytes);
+    fcntl(descriptor_, F_SETFL, O_NONBLOCK);
+    is_written ? pace_.took(bytes.size(), std::chrono::steady_clock::now() - start)
+               : pace_.failed();
+    return is_written;
+  }
+
+  void write_cached(std::uint64_t offset, std::span<const Bytes> pieces) {
     std::vector<iovec> left;
     for (const Bytes piece : pieces) {
       if (!piece.empty()) left.push_back({const_cast<std::byte*>(piece.data()), piece.size()});
@@ -123,6 +166,7 @@ class LocalFile final : public WritableFile {
   Path path_;
   int descriptor_;
   std::optional<WriteBehind> behind_;
+  DirectPace pace_;
 };
 
 // These locks belong to an open file. A lock that belongs to the process would end as soon as any

@@ -39,11 +39,13 @@ struct Header {
 };
 static_assert(sizeof(Header) == SegmentWriter::kHeaderBytes);
 
-// A large record is copied, summed and written in slices that stay in the CPU's cache. They end at
-// multiples of this in the file, so that the page cache can hold each in one piece.
-constexpr std::uint64_t kSliceBytes = std::uint64_t{512} << 10;
+// A large record is copied, summed and written in slices that stay in the CPU's cache. A byte's
+// place in a slice is its offset in the file modulo this, so that pages line up for direct I/O.
+constexpr std::uint64_t kSliceBytes = std::uint64_t{4} << 20;
+// A smaller record is written whole, with its header.
+constexpr std::uint64_t kMostUnsliced = std::uint64_t{1} << 20;
 // The page cache is given back in steps of this.
-constexpr std::uint64_t kReleaseBytes = 2 * kSliceBytes;
+constexpr std::uint64_t kReleaseBytes = std::uint64_t{1} << 20;
 
 template <class T>
 std::span<std::byte> raw(T& value) {
@@ -198,22 +200,23 @@ void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
   const auto write = [this](std::uint64_t offset, Bytes bytes) {
     file_->write(offset, {&bytes, 1});
   };
-  const bool is_one_slice = size <= kSliceBytes;
-  const auto slice = Array<std::byte>::uninitialized(std::min(size, kSliceBytes));
+  const bool is_one_slice = size <= kMostUnsliced;
+  const auto slice = Array<std::byte>::uninitialized(is_one_slice ? size : kSliceBytes);
   std::uint64_t offset = end_ + sizeof header;
-  std::size_t filled = is_one_slice ? sizeof header : 0;
+  std::size_t filled = is_one_slice ? sizeof header : offset % kSliceBytes;
+  const auto write_slice = [&] {
+    const Bytes fresh = Bytes(slice.data(), std::exchange(filled, 0)).subspan(offset % kSliceBytes);
+    write(std::exchange(offset, offset + fresh.size()), fresh);
+  };
   RunningChecksum sum;
   const auto add = [&](Bytes left) {
     while (!left.empty()) {
-      const std::size_t limit = is_one_slice ? size : kSliceBytes - offset % kSliceBytes;
-      const std::size_t count = std::min(left.size(), limit - filled);
+      const std::size_t count = std::min(left.size(), slice.size() - filled);
       std::memcpy(&slice[filled], left.data(), count);
       sum.add({&slice[filled], count});
       left = left.subspan(count);
       filled += count;
-      if (is_one_slice || filled < limit) continue;
-      write(offset, {slice.data(), filled});
-      offset += std::exchange(filled, 0);
+      if (!is_one_slice && filled == kSliceBytes) write_slice();
     }
   };
   add(bytes_of(body.fields));
@@ -225,7 +228,7 @@ void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
     write(end_, slice);
   } else {
     // The header goes last. Until then a reader sees a torn tail.
-    write(offset, {slice.data(), filled});
+    write_slice();
     write(end_, raw(header));
   }
   end_ += size;

@@ -7,6 +7,7 @@
 #include "actors/durability/wal_client.h"
 #include "core/specs/spec_json.h"
 #include "node/embedded/local_store.h"
+#include "storage/fs/direct_pace.h"
 #include "tests/support/checks.h"
 #include "tests/support/memory_files.h"
 
@@ -430,6 +431,23 @@ TEST_CASE("the log's limit grows with the store as far as its disk allows, unles
   CHECK(log_limit({}, 10 * kGiB, 110 * kGiB) == 25 * kGiB);
   CHECK(log_limit({}, 10 * kGiB, 0) == 4 * kGiB);
   CHECK(log_limit({.max_log_bytes = 4 * kGiB}, 10 * kGiB, 1000 * kGiB) == 4 * kGiB);
+}
+
+TEST_CASE("direct I/O stays on a fast disk, and is tried ever more rarely on a slow one") {
+  constexpr std::uint64_t kBytes = std::uint64_t{4} << 20;
+  DirectPace pace;
+  const auto direct_writes_of_1000 = [&](std::chrono::milliseconds each) {
+    int direct = 0;
+    for (int i = 0; i < 1000; ++i) {
+      if (!pace.allows(kBytes)) continue;
+      pace.took(kBytes, each);
+      ++direct;
+    }
+    return direct;
+  };
+  CHECK(direct_writes_of_1000(std::chrono::milliseconds(1)) == 1000);
+  CHECK(direct_writes_of_1000(std::chrono::milliseconds(14)) < 10);
+  CHECK(direct_writes_of_1000(std::chrono::milliseconds(1)) > 700);
 }
 
 }  // namespace

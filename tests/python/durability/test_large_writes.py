@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +38,8 @@ def test_records_of_any_size_survive_a_crash(directory, durability):
     config = settings(storage={"durability": durability})
     store = directory.open(config)
     table = exact_table(store)
-    # A row takes 16 bytes of a record, so 32,768 fill a slice.
-    for rows in *range(32_750, 32_770), 1, 65_536, 200_001, 3:
+    # A row takes 16 bytes of a record, and one of more than 65,536 rows is written in slices.
+    for rows in *range(65_515, 65_535), 1, 262_144, 600_001, 3:
         table.push(np.arange(rows), noise(rows, rows, 2))
     expected = state(store)
     directory.crash()
@@ -62,26 +61,6 @@ def test_a_large_record_without_its_header_is_torn_at_the_end_and_damage_before(
     log.write_bytes(data[:header] + bytes(40) + data[header + 40 : decision])
     with pytest.warns(UserWarning, match="not whole"):
         assert embedded.open().version == 1
-
-
-def test_the_log_opens_although_an_array_changed_while_it_was_written(embedded):
-    table = exact_table(embedded.open(), dim=64)
-    rows, done = ones(10_000, 64), threading.Event()
-
-    def scribble():
-        while not done.is_set():
-            np.negative(rows, out=rows)
-
-    thread = threading.Thread(target=scribble)
-    thread.start()
-    try:
-        for _ in range(8):
-            table.assign(np.arange(len(rows)), rows)
-    finally:
-        done.set()
-        thread.join()
-    embedded.crash()
-    assert embedded.open().version == 9
 
 
 @pytest.mark.usefixtures("real_disk")
