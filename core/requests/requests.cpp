@@ -10,6 +10,13 @@ namespace embank {
 void check_vocabulary(const TableSpec& spec, std::span<const Id> ids) {
   if (!spec.vocabulary_size) return;
   const std::uint64_t size = *spec.vocabulary_size;
+  // An id that is negative or too large sets the top bit. With no branch, the loop is vectorized.
+  std::uint64_t bits = 0;
+  for (const Id id : ids) {
+    const auto value = static_cast<std::uint64_t>(id);
+    bits |= value | (size - 1 - value);
+  }
+  if (bits >> 63 == 0) return;
   for (const Id id : ids) {
     if (static_cast<std::uint64_t>(id) >= size) {
       throw table_error(spec.name, "id ", id, " is outside the vocabulary [0, ", size,
