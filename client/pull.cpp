@@ -18,14 +18,14 @@ struct Fetch {
 bool goes_sorted(const FeatureGroup& group, const Distinct& distinct, const Session& session) {
   constexpr std::size_t kMostSortedBytes = std::size_t{16} << 20;
   const std::size_t bytes = distinct.ids.size() * group.spec().dim * sizeof(float);
-  return session.shares_memory() || bytes <= kMostSortedBytes * session.nodes();
+  return session.is_in_process() || bytes <= kMostSortedBytes * session.nodes();
 }
 
 bool needs_distinct(const FeatureGroup& group, const std::vector<Lookup>& lookups,
                     const Session& session) {
   if (std::ranges::any_of(group.features, [](auto* each) { return each->offsets.has_value(); }))
     return true;
-  if (session.shares_memory()) return false;
+  if (session.is_in_process()) return false;
   // If the reply is the whole result, sending a few rows twice costs less than copying all of them.
   return lookups.size() > 1 || lookups[0].out || !seem_distinct(group.ids.front());
 }
@@ -83,7 +83,7 @@ Pulled pull(const std::vector<Lookup>& lookups, Version min_version, Session& se
   const GroupedFeatures grouped = group_by_table(features, tables, context);
   const std::vector<FeatureGroup>& groups = grouped.groups;
 
-  const bool has_work = !session.shares_memory() || std::ranges::any_of(lookups, [](auto& each) {
+  const bool has_work = !session.is_in_process() || std::ranges::any_of(lookups, [](auto& each) {
     return each.feature.offsets || each.numbering != nullptr;
   });
   const std::size_t work = has_work ? grouped.row_bytes : 0;

@@ -12,7 +12,7 @@ class Router final : public UniformTransport<Router> {
   Router(std::shared_ptr<Transport> seed, Connector connect)
       : seed_(std::move(seed)), connect_(std::move(connect)), contact_(seed_) {}
 
-  bool shares_memory() const override { return false; }
+  bool is_in_process() const override { return false; }
   const char* name() const override { return seed_->name(); }
 
   Welcome attempt(const Hello& request, const CallContext& context) {

@@ -20,7 +20,7 @@ constexpr auto kBrief = std::chrono::milliseconds(250);
 
 Session::Session(std::shared_ptr<Transport> transport, ClientOptions options, Scheduler& scheduler)
     : options_(std::move(options)),
-      shares_memory_(transport->shares_memory()),
+      is_in_process_(transport->is_in_process()),
       scheduler_(scheduler),
       transport_(std::move(transport)) {
   if (!(options_.timeout.count() > 0)) {
@@ -307,7 +307,7 @@ UnknownOutcome Session::unknown_outcome(const Error& cause,
     std::optional<ChangeReply> answer;  // The node forgets an outcome once it is confirmed.
   };
   const auto inquiry = std::make_shared<Inquiry>();
-  if (!shares_memory_) inquiry->remote = transport;
+  if (!is_in_process_) inquiry->remote = transport;
   auto resolve = [self = shared_from_this(), id, seen = context.seen,
                   generation = context.generation, inquiry]() -> std::optional<Version> {
     const std::lock_guard lock(inquiry->mutex);

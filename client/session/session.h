@@ -21,7 +21,7 @@ class Session : public std::enable_shared_from_this<Session> {
           Scheduler& scheduler = system_scheduler);
 
   const ClientOptions& options() const { return options_; }
-  bool shares_memory() const { return shares_memory_; }
+  bool is_in_process() const { return is_in_process_; }
   const char* transport_name() const { return transport()->name(); }
   StoreSettings settings() const;
   TrainingSettings training() const;
@@ -90,7 +90,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Clock::duration timeout() const;
 
   const ClientOptions options_;
-  const bool shares_memory_;
+  const bool is_in_process_;
   Scheduler& scheduler_;
   mutable std::mutex mutex_;
   std::shared_ptr<Transport> transport_;  // Null once closed.

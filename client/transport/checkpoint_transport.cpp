@@ -17,7 +17,7 @@ class CheckpointTransport final : public UniformTransport<CheckpointTransport> {
       tables_.try_emplace(table.spec.name, *chain_, table);
   }
 
-  bool shares_memory() const override { return true; }
+  bool is_in_process() const override { return true; }
 
   Welcome attempt(const Hello&, const CallContext&) { return {stamp_, 1}; }
 

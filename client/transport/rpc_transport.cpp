@@ -13,7 +13,7 @@ class RpcTransport final : public Transport {
   RpcTransport(std::vector<Address> addresses, DialOptions options)
       : dialer_(std::move(addresses), std::move(options)) {}
 
-  bool shares_memory() const override { return false; }
+  bool is_in_process() const override { return false; }
   const char* name() const override { return dialer_.latest_transport(); }
 
   AnyReply call_any(AnyRequest request, const CallContext& context) override {

@@ -53,7 +53,7 @@ class Transport {
   virtual ~Transport() = default;
 
   // If so, a duplicate id costs no more than copying its row, and a pull need not look for any.
-  virtual bool shares_memory() const = 0;
+  virtual bool is_in_process() const = 0;
 
   // As Store::transport.
   virtual const char* name() const { return "embedded"; }

@@ -16,7 +16,7 @@ class LocalTransport final : public UniformTransport<LocalTransport> {
     if (engine_.use_count() == 1) engine_->close(timeout_);
   }
 
-  bool shares_memory() const override { return true; }
+  bool is_in_process() const override { return true; }
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {

@@ -32,7 +32,7 @@ class SimulatedTransport final : public UniformTransport<SimulatedTransport> {
  public:
   SimulatedTransport(ClientHost& host, NodeNumber node) : host_(host), node_(node) {}
 
-  bool shares_memory() const override { return false; }
+  bool is_in_process() const override { return false; }
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {

@@ -49,7 +49,7 @@ class TableProgram::Recorder final : public UniformTransport<Recorder> {
   Recorder(Process& process, Timeline& timeline)
       : process_(process), timeline_(timeline), router_(make_simulated_router(process.host)) {}
 
-  bool shares_memory() const override { return false; }
+  bool is_in_process() const override { return false; }
 
   template <class Request>
   typename Request::Reply attempt(const Request& request, const CallContext& context) {
