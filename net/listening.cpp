@@ -1,7 +1,7 @@
 #include "net/listening.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 
 #include <utility>
 

@@ -1,8 +1,8 @@
 #include "net/socket.h"
 
 #include <kj/debug.h>
+#include <linux/tcp.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 
 #include <array>
