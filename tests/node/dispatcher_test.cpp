@@ -100,7 +100,10 @@ TEST_CASE("once the budget is used up, one caller goes on, and the others get on
   CHECK(node.finish(node.start(third, pull_of(8))) == "");
 
   bool is_woken = false;
-  const auto waiter = node.dispatcher.budget(false).on_change().add([&] { is_woken = true; });
+  FlightBudget::Account waiting(node.dispatcher.budget(false));
+  CHECK_FALSE(waiting.may_grow());
+  const auto waiter = waiting.on_change([&] { is_woken = true; });
+  CHECK_FALSE(is_woken);
   filling = nullptr;
   CHECK(is_woken);
   CHECK(node.finish(node.start(third, pull_of(512))) == "");
