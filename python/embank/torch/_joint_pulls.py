@@ -20,6 +20,7 @@ from embank._base_store import BaseStore
 from embank._layer_tables import reader_of
 from embank.torch._layer import CPU
 from embank.torch._module_calls import Place, Places, running_calls, tensors_among
+from embank.torch._parameter.watch import Source, can_watch_ahead, watch_ahead
 from embank.torch._reads import Answers, Read, pull_reads
 
 if TYPE_CHECKING:
@@ -137,25 +138,26 @@ class _Call:
 
     def _pull(self, first: TableLayer, store: BaseStore, read: Read) -> Answers | None:
         own = self._expected[weakref.ref(first)].pop(0)
-        uses, reads = self._guess(first)
+        uses, layers, reads = self._guess(first)
         if 1 + len(uses) < (_FEWEST_IN_PROCESS if store._handle.source is None else 2):
             return None
         changes = store._changes()
         try:
-            rows, features, version = pull_reads(store, [read, *reads], torch.is_grad_enabled())
+            pulled = pull_reads(store, [read, *reads], torch.is_grad_enabled())
         except (embank.RolledBackError, embank.UnavailableError, embank.TimeoutError):
             raise  # A client is told of a rollback once, and must not wait twice.
         except embank.Error:
             return None  # A guess may be at fault. If not, a layer's own pull will say so.
+        rows, features, version = _watched([first, *layers], [read, *reads], pulled)
         for index, use in enumerate(uses, 1):
             answers = (rows[index],), (features[index],), version
             self._guesses[use.layer].append(_Guess(use, reads[index - 1], answers, changes))
         self._note(own)
         return rows[:1], features[:1], version
 
-    def _guess(self, first: TableLayer) -> tuple[list[_Use], list[Read]]:
+    def _guess(self, first: TableLayer) -> tuple[list[_Use], list[TableLayer], list[Read]]:
         """The reads of the expected layers on the same store, which are then no longer expected."""
-        uses, reads, numbers, inputs = [], [], 0, self._tensors()
+        uses, layers, reads, numbers, inputs = [], [], [], 0, self._tensors()
         for key in list(self._expected):
             if (layer := key()) is None or layer.store is not first.store:
                 continue
@@ -167,6 +169,26 @@ class _Call:
                     if numbers <= _MOST_NUMBERS:
                         reads.append(layer._read(CPU, *arguments))
                         uses.append(use)
+                        layers.append(layer)
                 except (IndexError, RuntimeError, embank.InvalidArgumentError):
                     continue  # These inputs are laid out differently.
-        return uses, reads
+        return uses, layers, reads
+
+
+def _watched(layers: list[TableLayer], reads: list[Read], pulled: Answers) -> Answers:
+    """The same answers, with one node of the graph for all that their layers would watch."""
+    if not can_watch_ahead():
+        return pulled
+    rows, features, version = list(pulled[0]), pulled[1], pulled[2]
+    sources: dict[int, Source] = {}
+    with torch._C.DisableTorchFunctionSubclass():
+        for index, (layer, read) in enumerate(zip(layers, reads, strict=True)):
+            handle = layer.handles[read.table]
+            if handle.requires_grad and layer._gives_rows_as_pulled(read):
+                sources[index] = handle, read.lookup, features[index]
+    if sources:
+        arrays, owners = [rows[each] for each in sources], [id(layers[each]) for each in sources]
+        watched = watch_ahead(arrays, list(sources.values()), owners, version)
+        for index, each in zip(sources, watched, strict=True):
+            rows[index] = each
+    return rows, features, version

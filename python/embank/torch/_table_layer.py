@@ -12,6 +12,7 @@ from embank.torch._joint_pulls import pull_jointly
 from embank.torch._layer import CPU, Layer, store_side
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.handle import TableHandle
+from embank.torch._parameter.watch import WatchedRows
 from embank.torch._reads import Read
 from embank.torch._tracing import refuse_tracing
 
@@ -106,4 +107,14 @@ class TableLayer(Layer):
         reads, trained = [read], self._trained_handles()
         jointly = functools.partial(pull_jointly, self, (input, *args), read)
         pulled = self._pull(reads, bool(trained), jointly if read.lookup.ids.is_cpu else None)
+        if type(rows := pulled[0][0]) is WatchedRows:
+            is_plain = device == CPU and self._gives_rows_as_pulled(read)
+            if trained and is_plain and rows.is_for(trained[0], read.lookup):
+                return rows.output()
+            pulled = (rows.plain,), pulled[1], pulled[2]
         return self._outputs(reads, pulled, device, trained)[0]
+
+    def _gives_rows_as_pulled(self, read: Read) -> bool:
+        placement = self._placement
+        is_converted = placement.dtype is not torch.float32 or not placement.is_cpu
+        return not is_converted and read.blank is None and read.finish is None

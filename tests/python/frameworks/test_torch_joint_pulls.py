@@ -11,10 +11,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from embank import _native
 from embank.torch import convert
 from embank.torch._joint_pulls import MOST_MISSES, PAUSE
 
 ROWS, DIM = 20, 3
+ONE = torch.ones(1, requires_grad=True)
 
 
 @pytest.fixture
@@ -195,3 +197,87 @@ def test_layers_on_two_stores_make_a_pull_on_each(serve, connect):
             1,
             1,
         ]
+
+
+class Towers(nn.Module):
+    """`read` calls each layer, and may leave one out."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Embedding(ROWS, DIM) for _ in range(4))
+        self.read = lambda _, layer, ids: layer(ids)
+
+    def forward(self, ids):
+        return [self.read(index, layer, ids[index]) for index, layer in enumerate(self.layers)]
+
+
+def towers(store):
+    """A converted model whose layers share a pull, and a plain one."""
+    plain = Towers()
+    ours = convert(copy.deepcopy(plain), store)
+    ids = torch.arange(12).view(4, 3) % 5
+    ours(ids)
+    assert pulls_in(store, lambda: ours(ids)) == 1
+    return (ours, plain), ids
+
+
+def gradients(model):
+    weights = [layer.weight for layer in model.layers]
+    return [None if each.grad is None else each.grad.tolist() for each in weights]
+
+
+def test_the_layers_gradients_are_summed_in_one_call(store):
+    (ours, _), ids = towers(store)
+    with mock.patch.object(_native, "sum_ahead", wraps=_native.sum_ahead) as summing:
+        torch.cat(ours(ids)).sum().backward()
+    assert [len(each.args[0]) for each in summing.call_args_list] == [4]
+
+
+def test_a_backward_pass_through_one_layer_runs_no_hook_of_another(store):
+    models, ids = towers(store)
+    seen = [[], []]
+    for model, events in zip(models, seen, strict=True):
+        outputs = model(ids)
+        for index, (layer, output) in enumerate(zip(model.layers, outputs, strict=True)):
+            output.register_hook(lambda rows, i=index, e=events: e.append(i) or rows * (i + 2))
+            layer.weight.register_post_accumulate_grad_hook(
+                lambda _, i=index, e=events: e.append(f"weight {i}")
+            )
+        for index in (2, 0):
+            outputs[index].mul_(3).sum().backward()
+            events.append(gradients(model))
+    assert seen[0] == seen[1]
+
+
+def without_gradient(layer, ids):
+    with torch.no_grad():
+        return layer(ids)
+
+
+def padded(layer, ids):
+    layer.padding_idx = 1
+    return layer(ids)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        without_gradient,
+        padded,
+        lambda layer, ids: layer.requires_grad_(False)(ids),
+        lambda layer, ids: layer.double()(ids),
+        lambda layer, ids: layer(ids + 1),
+        lambda layer, ids: torch.zeros(3, DIM),
+        lambda layer, ids: checkpoint(lambda x: layer(ids) * x, ONE, use_reentrant=True),
+    ],
+)
+def test_a_layer_that_is_called_otherwise_than_was_guessed_trains_as_in_torch(store, odd):
+    models, ids = towers(store)
+    results = []
+    for model in models:
+        model.read = lambda index, layer, ids: odd(layer, ids) if index == 2 else layer(ids)
+        outputs = model(ids)
+        torch.cat(outputs).sum().backward()
+        results.append(([(each.dtype, each.requires_grad) for each in outputs], gradients(model)))
+    assert results[0] == results[1]

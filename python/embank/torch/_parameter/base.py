@@ -36,6 +36,7 @@ class Training:
     average: bool = True
     sync: bool | None = None
     was_stepped: bool = False  # Since it got its newest holder.
+    reached_in: int = -1  # The latest backward pass that gave it a gradient.
     steps: int = 0  # How many times its gradient was pushed.
     was_matrix: bool = False  # Whether its rows were trained or edited as a weight, in training.
     # Set while a stock optimizer updates the dense weights, and must not see the gradient.
@@ -121,7 +122,7 @@ class HandleBase(Rows, torch.nn.Parameter):
         if self.training.hidden_by is not None:
             # The dense update failed after the push, and no `zero_grad` has seen the gradient.
             self.training.hidden_by = self.gradient = None
-        gradient = self.ensure_gradient()
+        gradient, self.training.reached_in = self.ensure_gradient(), entry.backward
         # A hook is still to see the entries of the backward pass that is running.
         is_new_pass = gradient.entries and gradient.entries[-1].backward != entry.backward
         if is_new_pass and self._is_bulky(gradient.entries):

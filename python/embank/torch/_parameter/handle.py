@@ -129,6 +129,16 @@ class TableHandle(HandleBase, MatrixRows):
 
         return as_plain_tensors(torch.Tensor.register_hook, (self, on_rows), {})
 
+    def register_post_accumulate_grad_hook(self, hook: Callable[[torch.Tensor], None]) -> Any:
+        """A pass that reaches only other tables of a pull skips `hook`, unless ranks may wait."""
+
+        def if_reached(handle: TableHandle) -> None:
+            is_reached = handle.training.reached_in == torch._C._current_graph_task_id()
+            return hook(handle) if is_reached or world_size() > 1 else None
+
+        register = torch.Tensor.register_post_accumulate_grad_hook
+        return as_plain_tensors(register, (self, if_reached), {})
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Parameter for embank table {self.table!r}, requires_grad={self.requires_grad}"
 

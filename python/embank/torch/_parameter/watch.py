@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,9 +47,40 @@ def watch(
         leaves.append(torch.empty(0, device=rows[0].device, requires_grad=True))
     # An input that came back as an output would be a view, and could not be edited in place.
     watched: Sequence[torch.Tensor] = _Watch.apply(
-        (rows, sources, handles, version, layer), *leaves
+        (rows, sources, handles, version, [layer] * len(rows)), *leaves
     )
     return watched
+
+
+def can_watch_ahead() -> bool:
+    """Not with several ranks: DDP would count a layer as used that is then not called."""
+    return torch.is_grad_enabled() and world_size() == 1 and ranks_of_running_ddp() is None
+
+
+class WatchedRows(NamedTuple):
+    """Rows whose gradient is already watched, for a layer that is about to be called."""
+
+    plain: Any
+    watched: torch.Tensor
+    source: Source
+
+    def is_for(self, handle: HandleBase, lookup: Lookup) -> bool:
+        return handle is self.source[0] and lookup.padding == self.source[1].padding
+
+    def output(self) -> torch.Tensor:
+        # This no-op gives it a node of its own. Without one, a hook on it would be called with
+        # None in a backward pass that reaches only the other layers.
+        return self.watched.transpose_(0, 0)
+
+
+def watch_ahead(
+    rows: list[Any], sources: Sequence[Source], layers: list[int], version: int
+) -> list[WatchedRows]:
+    """One node for the arrays of several layers, whose gradients are then summed in parallel."""
+    handles = list({id(handle): handle for handle, _, _ in sources}.values())
+    tensors = list(map(torch.from_numpy, rows))
+    watched = _Watch.apply((tensors, sources, handles, version, layers), *handles)
+    return list(map(WatchedRows, rows, watched, sources))
 
 
 def _refuse_subgroup(handles: Sequence[HandleBase], ranks: int) -> None:
@@ -68,7 +99,7 @@ class _Watch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pull: tuple[Any, ...], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        rows, ctx.sources, ctx.handles, ctx.version, ctx.layer = pull
+        rows, ctx.sources, ctx.handles, ctx.version, ctx.layers = pull
         ctx.set_materialize_grads(False)  # Zeros would be an update, under momentum or decay.
         return tuple(rows)
 
@@ -86,16 +117,17 @@ class _Watch(torch.autograd.Function):
             cause = "compiled autograd would lose its gradient. Compile the model without it"
             raise table_error(ctx.handles[0].table, cause)
         reached = [
-            (source, gradient)
-            for source, gradient in zip(ctx.sources, gradients, strict=True)
+            (source, gradient, layer)
+            for source, gradient, layer in zip(ctx.sources, gradients, ctx.layers, strict=True)
             if gradient is not None and id(source[0]) in wanted
         ]
-        for ((handle, lookup, _), gradient), sums in zip(reached, _summed(reached), strict=True):
+        for (source, gradient, layer), sums in zip(reached, _summed(reached), strict=True):
+            handle, lookup, _ = source
             if sums is None:
                 flat, rows = lookup.to_push(_plain(gradient))
-                entry: AnyEntry = Entry(flat, rows, ctx.layer, backward)
+                entry: AnyEntry = Entry(flat, rows, layer, backward)
             else:
-                entry = SummedEntry(sums, ctx.layer, backward)
+                entry = SummedEntry(sums, layer, backward)
             handle.record(entry, ctx.version)
             if gradient.requires_grad:
                 handle.ensure_gradient().has_graph = True
@@ -108,13 +140,13 @@ def _plain(gradient: torch.Tensor) -> torch.Tensor:
     return rows.to_dense() if rows.is_sparse else rows
 
 
-def _summed(reached: list[tuple[Source, torch.Tensor]]) -> list[_native.SummedGradient | None]:
+def _summed(reached: list[tuple[Source, torch.Tensor, int]]) -> list[_native.SummedGradient | None]:
     """Each gradient's sums by id, or None for one that is to be copied instead.
 
     One that is not finite is copied too, for a loss scaler to find or for the push to refuse.
     """
     to_sum = []
-    for (_, lookup, feature), gradient in reached:
+    for (_, lookup, feature), gradient, _ in reached:
         if feature is None or not gradient.is_cpu or type(gradient) is not torch.Tensor:
             return [None] * len(reached)
         to_sum.append((feature, torch._C._to_dlpack(_as_matrix(gradient)), lookup.padding))
