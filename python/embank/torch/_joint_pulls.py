@@ -11,20 +11,18 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 import embank
 from embank._base_store import BaseStore
-from embank._layer_tables import reader_of
+from embank._layer_tables import Source, reader_of
 from embank.torch._layer import CPU
 from embank.torch._module_calls import Place, Places, running_calls, tensors_among
-from embank.torch._parameter.watch import Source, can_watch_ahead, watch_ahead
+from embank.torch._parameter.handle import TableHandle
+from embank.torch._parameter.watch import can_watch_ahead, watch_ahead
 from embank.torch._reads import Answers, Read, pull_reads
-
-if TYPE_CHECKING:
-    from embank.torch._table_layer import TableLayer
 
 MOST_MISSES = 3  # After this many calls in a row that shared no pull, a layer pauses.
 PAUSE = 64  # For this many calls.
@@ -32,6 +30,18 @@ _FEWEST_IN_PROCESS = 3  # With no round trip to save, guessing costs more than a
 _MOST_USES = 4096
 _MOST_NUMBERS = 1 << 26  # In the rows of one pull, which are all in memory at once.
 _VARIABLE = "_embank_call"
+
+
+class TableLayer(Protocol):
+    """A layer on one table."""
+
+    store: Source
+    handles: dict[str, TableHandle]
+    embedding_dim: int
+
+    def _read(self, side: torch.device, *args: Any) -> Read: ...
+
+    def _gives_rows_as_pulled(self, read: Read) -> bool: ...
 
 
 class _Use(NamedTuple):
@@ -180,7 +190,7 @@ def _watched(layers: list[TableLayer], reads: list[Read], pulled: Answers) -> An
     if not can_watch_ahead():
         return pulled
     rows, features, version = list(pulled[0]), pulled[1], pulled[2]
-    sources: dict[int, Source] = {}
+    sources = {}
     with torch._C.DisableTorchFunctionSubclass():
         for index, (layer, read) in enumerate(zip(layers, reads, strict=True)):
             handle = layer.handles[read.table]

@@ -7,6 +7,7 @@ and torch runs none after a KeyboardInterrupt.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -39,8 +40,8 @@ def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.T
                 tensors.append(value)
         elif isinstance(value, (list, tuple, dict)):
             if len(values) + len(value) <= _MOST_INPUTS:
-                values += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, collections.UserDict) or hasattr(value, "__dataclass_fields__"):
+                values += dict.values(value) if isinstance(value, dict) else value
+        elif isinstance(value, collections.UserDict) or dataclasses.is_dataclass(type(value)):
             values.append(getattr(value, "__dict__", None))
     return tensors
 
@@ -50,7 +51,8 @@ def is_plain(value: Any) -> bool:
         return False
     # Work on a guess must leave no trace in autograd, where checkpointing would notice it.
     is_constant = not value.requires_grad
-    return is_constant and value.is_cpu and value.layout is torch.strided and not value.is_nested
+    has_memory = value.layout is torch.strided and not (value.is_nested or value._is_zerotensor())
+    return is_constant and value.is_cpu and has_memory
 
 
 class Place(NamedTuple):

@@ -12,6 +12,7 @@ import pytest
 import embank
 from checks import DTYPES, OPTIMIZERS, noise
 from formats import ODD_IDS, assert_same, checkpoint_of, contents, exported, imported, refusal
+from support import run_python
 
 LOSSLESS = [
     ("npy", "out"),
@@ -256,3 +257,19 @@ def test_a_checkpoint_is_not_taken_for_a_model_in_safetensors(tmp_path):
     report = imported("npy", tmp_path / "t.npy", tmp_path / "in")
     with refusal(tmp_path, report.path, "--restore"):
         imported("safetensors", report, tmp_path / "again")
+
+
+EXPORT_AT_EXIT = """
+import atexit, sys, embank
+with embank.open(sys.argv[1] + "/store") as store:
+    store.create_table("t", 1).assign([7], [[3.0]])
+    checkpoint = store.checkpoint()
+target = sys.argv[1] + "/rows.npz"
+atexit.register(embank.export_checkpoint, "npy", checkpoint, target, layout="matrix")
+"""
+
+
+def test_an_export_works_while_python_exits(tmp_path):
+    run_python(EXPORT_AT_EXIT, str(tmp_path))
+    (matrix,) = np.load(tmp_path / "rows.npz").values()
+    assert matrix[7].tolist() == [3]

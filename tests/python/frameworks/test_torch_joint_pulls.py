@@ -281,3 +281,24 @@ def test_a_layer_that_is_called_otherwise_than_was_guessed_trains_as_in_torch(st
         torch.cat(outputs).sum().backward()
         results.append(([(each.dtype, each.requires_grad) for each in outputs], gradients(model)))
     assert results[0] == results[1]
+
+
+class Fields(dict):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.__dict__ = self
+
+
+class Settings:
+    def __getattr__(self, name):
+        return {}[name]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Fields(values=ONE), Settings, lambda: torch._efficientzerotensor(2)]
+)
+def test_a_model_may_take_any_other_argument(store, make):
+    ours, plain = pair(store)
+    ids, more = torch.arange(6).view(2, 3), {"bags": [torch.tensor([[4], [5]])], "other": make()}
+    for _ in range(2):
+        torch.testing.assert_close(ours(ids, more=more), plain(ids, more=more))
