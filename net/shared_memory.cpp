@@ -17,6 +17,7 @@
 #include "base/fork.h"
 #include "core/kernels/hash.h"
 #include "net/framing.h"
+#include "net/not_inherited.h"
 #include "net/socket.h"
 
 namespace embank {
@@ -208,6 +209,12 @@ kj::AutoCloseFd unix_socket() {
   return kj::AutoCloseFd(made);
 }
 
+bool await_memory(int socket, const Deadline& deadline) {
+  const NotInherited own(socket);
+  const ForkGuard::Lift lift;
+  return await_event(socket, POLLIN, deadline);
+}
+
 kj::AutoCloseFd receive_descriptor(int socket) {
   DescriptorMessage message;
   KJ_SYSCALL(recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC));
@@ -225,6 +232,10 @@ const std::size_t kSharedBytes = sizeof(Rings);
 
 LocalListener listen_locally() {
   LocalListener listener{unix_socket(), socket_name(random_bits())};
+  // Closing a descriptor that a client has sent can block. Linux has SO_PASSRIGHTS since 6.16.
+  constexpr int kPassRights = 83;
+  const int off = 0;
+  setsockopt(listener.socket, SOL_SOCKET, kPassRights, &off, sizeof off);
   const AbstractName name(listener.name);
   KJ_SYSCALL(bind(listener.socket, name.address(), name.size()));
   KJ_SYSCALL(listen(listener.socket, SOMAXCONN));
@@ -269,7 +280,7 @@ kj::Own<Channel> join_shared_memory(const std::string& name, std::uint64_t conne
     KJ_SYSCALL(bind(socket, own.address(), own.size()));
     const AbstractName node(name);
     KJ_SYSCALL(connect(socket, node.address(), node.size()));
-    if (!await_event(socket, POLLIN, deadline)) return {};
+    if (!await_memory(socket, deadline)) return {};
     const kj::AutoCloseFd memory = receive_descriptor(socket);
     struct stat found {};
     if (fstat(memory.get(), &found) != 0 || found.st_size != sizeof(Rings)) return {};

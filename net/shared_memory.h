@@ -33,7 +33,7 @@ std::uint64_t claimed_connection(int socket);
 // The node's end, for a socket that such a listener has accepted. Throws kj::Exception.
 kj::Own<Channel> offer_shared_memory(kj::AutoCloseFd socket);
 
-// The client's end. It is null if the system or the node does not give it.
+// The client's end. It is null if the system or the node does not give it. Hold a ForkGuard.
 kj::Own<Channel> join_shared_memory(const std::string& name, std::uint64_t connection,
                                     const Deadline& deadline);
 

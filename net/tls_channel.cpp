@@ -167,7 +167,9 @@ class TlsChannel final : public Channel {
 
   short request_wakeup(Wants wants) override {
     if (!wants.to_read && !wants.to_write) return 0;
-    return plain_->request_wakeup({wants.to_read || !is_open_, !out_.empty()});
+    // A read may have sent the sealed bytes, or ended the handshake, that a writer waits for.
+    const bool to_write = !out_.empty() || (wants.to_write && is_open_);
+    return plain_->request_wakeup({wants.to_read || !is_open_, to_write});
   }
 
  private:

@@ -85,10 +85,7 @@ Connection::Greeting Connection::greet(const std::string& own_address, const Dea
 std::unique_ptr<Connection> Connection::over_shared_memory(Greeting& greeting,
                                                            const Deadline& deadline) {
   const Deadline half = deadline.share(2);
-  kj::Own<Channel> channel = [&] {
-    const ForkGuard::Lift lift;
-    return join_shared_memory(greeting.local_socket, id_, half);
-  }();
+  kj::Own<Channel> channel = join_shared_memory(greeting.local_socket, id_, half);
   if (channel.get() == nullptr) return nullptr;
   std::unique_ptr<Connection> shared(new Connection(node_, kj::mv(channel)));
   try {
@@ -96,6 +93,8 @@ std::unique_ptr<Connection> Connection::over_shared_memory(Greeting& greeting,
   } catch (const NoAnswer&) {
     return nullptr;
   }
+  // Had the node died meanwhile, any process could have taken its socket's name.
+  greet("", deadline);
   return shared;
 }
 

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import pickle
+import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from shared_socket import shared_connections as shared
 from support import run_python
 
 DIM = 1024
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 @pytest.fixture
@@ -100,6 +103,14 @@ def test_memory_is_given_only_for_an_offer_and_only_once(serve, raw):
     SharedSocket(name, connection, PATIENCE).close()
     with pytest.raises(ConnectionError):
         SharedSocket(name, connection, PATIENCE)
+
+
+@pytest.mark.skipif(KERNEL < (6, 16), reason="this Linux cannot refuse descriptors")
+def test_the_socket_takes_no_descriptors(serve, raw_shared):
+    link = (client := raw_shared(serve())).socket
+    with pytest.raises(PermissionError):
+        socket.send_fds(link.socket, [b"\0"], [link.descriptor])
+    assert client.error("hello") == "none"
 
 
 def test_the_memory_cannot_be_resized(serve, raw_shared):
