@@ -43,6 +43,7 @@ std::optional<ConnectionList::Admitted> ConnectionList::admit_shared(std::uint64
       !has_room_to_share_memory()) {
     return std::nullopt;
   }
+  found->second->is_replaced = true;
   return add({.address = found->second->connection->caller()->address(), .shares_memory = true});
 }
 
@@ -71,8 +72,13 @@ ConnectionList::Admitted ConnectionList::add(Admitted admitted) {
   return admitted;
 }
 
-// Closes the oldest connection that has never made a call, or else the one idle longest.
+// Closes a replaced connection, the oldest that has never made a call, or the one idle longest.
 bool ConnectionList::make_room() {
+  const auto is_replaced = [](const auto& each) { return each.second.is_replaced; };
+  if (const auto found = std::ranges::find_if(entries_, is_replaced); found != entries_.end()) {
+    drop(found->first);
+    return true;
+  }
   std::optional<std::uint64_t> idlest;
   Clock::time_point since = Clock::now() - kTimeToBeIdle;
   for (const auto& [number, entry] : entries_) {

@@ -51,6 +51,7 @@ class ConnectionList {
     bool is_surplus = false;
     bool shares_memory = false;
     bool has_offer = false;
+    bool is_replaced = false;  // Its client has gone on in shared memory, and is about to close it.
     std::function<void()> close;
     const ClientConnection* connection = nullptr;  // Null during a handshake.
     ClientConnection::Health health;

@@ -1,7 +1,7 @@
 """Reads the arguments of a push."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from embank._arrays import (
     ArrayLike,
@@ -93,7 +93,7 @@ def per_table(
     for name, value in given.items():
         if value is not None:
             # Naming the table costs more than the check, and is needed only for an error.
-            is_plain = value.__class__ is kind and 0 <= value < 2**63
+            is_plain = type(value) is kind and 0 <= cast(float, value) < 2**63
             values[name] = value if is_plain else convert(value, f"{what} for {name!r}")
     dense = values.pop(None, None)
     for name in values:

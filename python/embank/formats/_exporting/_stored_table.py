@@ -68,7 +68,7 @@ class StoredTable:
         size = 0
         for found in iter(scanner.next, None):
             batch.append(page := _with_zeros(Rows(*found), self._stored_zeros))
-            size += sum(array.nbytes for array in (page.ids, *parts_of(page).values()))
+            size += page.ids.nbytes + sum(array.nbytes for array in parts_of(page).values())
             if size >= 2 * BLOCK_BYTES:
                 yield batch
                 batch, size = [], 0
