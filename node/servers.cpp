@@ -41,7 +41,8 @@ Servers::Servers(const NodeConfig& config, const StoreSettings& settings)
                   Address{config.http->host, http_->port()}.to_string(), "/"));
 }
 
-void Servers::announce_ready() const {
+void Servers::announce_ready() {
+  if (--steps_until_ready_ != 0) return;
   std::cout << "ready on " + address_.to_string() + "\n" << std::flush;
   tell_service_manager("READY=1");
 }
@@ -58,6 +59,7 @@ void Servers::answer_until_signal(NodeParts node, const std::function<void()>& s
                         log_warning, log_info);
   KJ_DEFER(io_.waitScope.cancelAllDetached());
   RpcServer rpc(dispatcher, io_, tls_ ? &*tls_ : nullptr, connections);
+  announce_ready();
   io_.unixEventPort.onSignal(SIGTERM)
       .exclusiveJoin(io_.unixEventPort.onSignal(SIGINT))
       .ignoreResult()

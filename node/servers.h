@@ -2,6 +2,8 @@
 
 #include <kj/async-io.h>
 
+#include <atomic>
+
 #include "net/tls.h"
 #include "node/config/config.h"
 #include "node/dispatch/dispatcher.h"
@@ -19,8 +21,9 @@ class Servers {
   const Address& address() const { return address_; }
   StatusSource& status_source() { return status_source_; }
 
-  // Tells standard output and systemd that the node serves. Any thread may call it.
-  void announce_ready() const;
+  // Tells standard output and systemd that the node serves, as soon as the threads for clients run
+  // too. Any thread may call it.
+  void announce_ready();
 
   // Serves clients until SIGTERM or SIGINT. `shut_down` ends the calls that wait. `consequence`
   // is added to the log's line about the stop.
@@ -36,6 +39,7 @@ class Servers {
   Traffic traffic_;
   StatusSource status_source_;
   std::optional<StatusServer> http_;
+  std::atomic<int> steps_until_ready_ = 2;
 };
 
 }  // namespace embank

@@ -40,7 +40,8 @@ class TableRun {
 
   // The faults end, and so do the programs. Their drafts must go, and their parts' leases run out.
   void calm() {
-    constexpr int kBeatsOfLeasesAndPatience = 48;
+    // A part may still be on its way for 20 beats, before its lease begins.
+    constexpr int kBeatsOfLeasesAndPatience = 20 + 48;
     cluster_.weather = {};
     start_nodes(100);
     run_until([&] { return std::ranges::all_of(programs_, &TableProgram::is_idle); });
