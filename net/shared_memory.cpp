@@ -75,6 +75,7 @@ class MemoryChannel final : public Channel {
   }
 
   std::size_t write(std::span<const iovec> pieces) override {
+    check_intact();
     if (is_other_gone_) throw_disconnected("the other end has closed the connection");
     const std::uint64_t start = published_;
     std::uint64_t written = start;
@@ -130,10 +131,18 @@ class MemoryChannel final : public Channel {
   }
 
   // The bytes between a ring's two positions, one of which the other end may have made up.
-  std::size_t distance(std::uint64_t read, std::uint64_t written) const {
-    if (written - read <= Ring::kBytes) return written - read;
-    shutdown(socket_, SHUT_RDWR);  // This ends what waits in the other direction too.
-    refuse_message("the shared memory has been overwritten");
+  std::size_t distance(std::uint64_t read, std::uint64_t written) {
+    if (written - read > Ring::kBytes) {
+      was_overwritten_ = true;
+      shutdown(socket_, SHUT_RDWR);  // This ends what waits in the other direction too.
+    }
+    check_intact();
+    return written - read;
+  }
+
+  // Both directions give this cause, since either may be the first to report its failure.
+  void check_intact() const {
+    if (was_overwritten_) refuse_message("the shared memory has been overwritten");
   }
 
   static std::size_t next_stretch(std::uint64_t position, std::size_t most) {
@@ -169,6 +178,7 @@ class MemoryChannel final : public Channel {
   std::atomic<std::uint64_t> published_ = 0;
   std::size_t room_ = Ring::kBytes;
   bool is_other_gone_ = false;
+  bool was_overwritten_ = false;
   bool has_ended_ = false;
 };
 

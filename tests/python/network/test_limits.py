@@ -15,7 +15,7 @@ import pytest
 import embank
 from checks import SLACK, exact_table, noise, ones
 from data_directory import PATIENCE, eventually, settings
-from raw_client import call_message, header, is_closed, message, open_link, part
+from raw_client import RawClient, call_message, header, is_closed, message, open_link, part
 from web import web_node_fixture  # noqa: F401
 
 MIB = 1 << 20
@@ -151,7 +151,8 @@ def test_connections_in_use_turn_the_next_away(serve, connect, raw):
     node = serve(
         limits(max_connections=2) + settings(training={"mode": "sync", "grads_to_wait": 3})
     )
-    clients = [raw(node), raw(node)]
+    # A move to shared memory takes a free place, so the last connection stays on TCP.
+    clients = [raw(node), RawClient(node.address)]
     clients[0].call("createTable", table="t", spec='{"dim": 2}')
     for rank, client in enumerate(clients):
         client.send("push", tables=[part([1], [1, 1])], rank=rank)
