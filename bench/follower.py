@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--clients", type=positive, default=1, help="that pull; default: 1")
     options = parser.parse_args()
     if options.rounds > 16:
-        parser.error("--rounds must be at most 16: after that many increments comes a full one")
+        parser.error("--rounds must be at most 16, so that no full checkpoint comes among them")
     work = step_of_size(options.gigabytes, row_bytes=STEP.dim * 4)
     print(f"embank {embank.__version__}; {options.gigabytes:g} GB of rows, and as much of slots")
     print("The clients pull over TCP.")
