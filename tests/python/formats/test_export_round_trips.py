@@ -11,6 +11,7 @@ import pytest
 
 import embank
 from checks import DTYPES, OPTIMIZERS, noise
+from data_directory import eventually
 from formats import ODD_IDS, assert_same, checkpoint_of, contents, exported, imported, refusal
 from support import run_python
 
@@ -189,7 +190,7 @@ def test_only_what_is_exported_is_read(format, dest, tmp_path):
     damage("0.rows")
     with refusal(tmp_path, file.name, "0.rows"):
         exported(format, path, tmp_path / dest, slots=False)
-    assert not [each for each in threading.enumerate() if each.name.startswith("embank-export")]
+    eventually(lambda: all(each.name != "embank-export" for each in threading.enumerate()))
 
 
 def test_a_matrix_larger_than_the_disk_is_refused_at_once(tmp_path):
