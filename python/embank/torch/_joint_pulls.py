@@ -22,6 +22,7 @@ from embank.torch._layer import CPU
 from embank.torch._module_calls import Place, Places, running_calls, tensors_among
 from embank.torch._parameter.handle import TableHandle
 from embank.torch._parameter.watch import can_watch_ahead, watch_ahead
+from embank.torch._ranks.group import is_embedded
 from embank.torch._reads import Answers, Read, pull_reads
 
 MOST_MISSES = 3  # After this many calls in a row that shared no pull, a layer pauses.
@@ -149,7 +150,7 @@ class _Call:
     def _pull(self, first: TableLayer, store: BaseStore, read: Read) -> Answers | None:
         own = self._expected[weakref.ref(first)].pop(0)
         uses, layers, reads = self._guess(first)
-        if 1 + len(uses) < (_FEWEST_IN_PROCESS if store._handle.source is None else 2):
+        if 1 + len(uses) < (_FEWEST_IN_PROCESS if is_embedded(store) else 2):
             return None
         changes = store._changes()
         try:

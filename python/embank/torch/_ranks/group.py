@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed
 
 import embank
+from embank._base_store import BaseStore
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def is_first_rank() -> bool:
     return world_size() == 1 or torch.distributed.get_rank() == 0
 
 
-def is_embedded(store: embank.Store) -> bool:
+def is_embedded(store: BaseStore) -> bool:
     """Whether the store lives in this process, and so belongs to this rank alone."""
     return store._handle.source is None
 
