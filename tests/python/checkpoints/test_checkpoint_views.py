@@ -164,9 +164,10 @@ def test_a_path_with_no_checkpoint(tmp_path):
 
 def test_a_few_rows_are_read_without_loading_the_table(embedded):
     store = embedded.open('[storage]\ndurability = "checkpoint"\n')
-    table = exact_table(store, dim=64)
-    for first in range(0, 400_000, 50_000):
-        table.push(np.arange(first, first + 50_000), ones(50_000, 64))
+    # Rows so wide that the index, and a chunk for each reading thread, are far below the bound.
+    table = exact_table(store, dim=512)
+    for first in range(0, 80_000, 10_000):
+        table.push(np.arange(first, first + 10_000), ones(10_000, 512))
     written = store.checkpoint()
     script = """
         import sys, embank
@@ -177,7 +178,7 @@ def test_a_few_rows_are_read_without_loading_the_table(embedded):
             return peak * 1024, read
 
         before = used()
-        rows = embank.Checkpoint(sys.argv[1]).table("t").pull([0, 123_456, 399_999, 400_000])
+        rows = embank.Checkpoint(sys.argv[1]).table("t").pull([0, 23_456, 79_999, 80_000])
         assert rows[:, 0].tolist() == [-1, -1, -1, 0]
         print(*(now - then for now, then in zip(used(), before)))
     """
