@@ -108,10 +108,6 @@ class BaseStore:
         """
         return self._handle.client().pull_for_layers(features, trains)
 
-    def _changes(self) -> tuple[int, int]:
-        """It differs once this client has changed the store, or has heard of another table."""
-        return self._handle.client().changes()
-
     @overload
     def push(
         self,

@@ -54,6 +54,10 @@ class Prefetches:
             pulled = self._pull(store, reads)
             self._waiting.append(_Prefetch(tables, reads, pulled))
 
+    def has(self, table: str) -> bool:
+        """Whether one waits for a layer on just this table."""
+        return bool(self._waiting and self._of([table]))
+
     def take(self, reads: list[Read]) -> Answers | None:
         if not self._waiting:
             return None

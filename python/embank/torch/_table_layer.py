@@ -1,6 +1,5 @@
 """What `Embedding` and `EmbeddingBag` share: one table, its padding and its weight."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,11 +7,10 @@ import torch
 from embank._known_tables import known_tables
 from embank._layer_tables import Source, asks_for_change, layer_source, open_table, reader_of
 from embank.torch._inputs import padding_id, table_error
-from embank.torch._joint_pulls import pull_jointly
+from embank.torch._joint_pulls import note_edit, pull_jointly
 from embank.torch._layer import CPU, Layer, store_side
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.handle import TableHandle
-from embank.torch._parameter.watch import WatchedRows
 from embank.torch._reads import Read
 from embank.torch._tracing import refuse_tracing
 
@@ -55,6 +53,7 @@ class TableLayer(Layer):
                 cause = "num_embeddings is its vocabulary_size, which table.alter changes"
                 raise table_error(self.table.name, cause)
             return
+        note_edit(self)
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
@@ -100,21 +99,13 @@ class TableLayer(Layer):
     def _read(self, side: torch.device, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
 
-    def _forward(self, input: Any, *args: Any) -> torch.Tensor:
+    def _forward(self, *arguments: Any) -> torch.Tensor:
         refuse_tracing(self.table.name)
-        device = self._output_device(input)
-        read = self._read(store_side(device), input, *args)
-        reads, trained = [read], self._trained_handles()
-        jointly = functools.partial(pull_jointly, self, (input, *args), read)
-        pulled = self._pull(reads, bool(trained), jointly if read.lookup.ids.is_cpu else None)
-        if type(rows := pulled[0][0]) is WatchedRows:
-            is_plain = device == CPU and self._gives_rows_as_pulled(read)
-            if trained and is_plain and rows.is_for(trained[0], read.lookup):
-                return rows.output()
-            pulled = (rows.plain,), pulled[1], pulled[2]
-        return self._outputs(reads, pulled, device, trained)[0]
-
-    def _gives_rows_as_pulled(self, read: Read) -> bool:
-        placement = self._placement
-        is_converted = placement.dtype is not torch.float32 or not placement.is_cpu
-        return not is_converted and read.blank is None and read.finish is None
+        device, trained = self._output_device(arguments[0]), self._trained_handles()
+        side = store_side(device)
+        if side is not CPU or (guess := pull_jointly(self, arguments)) is None:
+            reads = [self._read(side, *arguments)]
+            return self._outputs(reads, self._pull(reads, bool(trained)), device, trained)[0]
+        if trained and (output := guess.output_to_train(trained[0])) is not None:
+            return output
+        return self._outputs([guess.read], guess.answers(), device, trained)[0]

@@ -37,6 +37,7 @@ class Training:
     sync: bool | None = None
     was_stepped: bool = False  # Since it got its newest holder.
     reached_in: int = -1  # The latest backward pass that gave it a gradient.
+    has_hooks: bool = False  # Whether a hook on its gradient was ever registered.
     steps: int = 0  # How many times its gradient was pushed.
     was_matrix: bool = False  # Whether its rows were trained or edited as a weight, in training.
     # Set while a stock optimizer updates the dense weights, and must not see the gradient.

@@ -91,7 +91,7 @@ class TableHandle(HandleBase, MatrixRows):
 
     @_in_backward_optimizers.setter
     def _in_backward_optimizers(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self.training.in_backward = optimizers
+        self.training.in_backward, self.training.has_hooks = optimizers, True
 
     @classmethod
     @never_compiled
@@ -120,7 +120,7 @@ class TableHandle(HandleBase, MatrixRows):
 
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
         """`hook` gets the gradient of each backward pass, like `.grad`, and may replace it."""
-        own = weakref.ref(self)
+        own, self.training.has_hooks = weakref.ref(self), True
 
         @never_compiled
         def on_rows(_: torch.Tensor) -> None:
@@ -136,6 +136,7 @@ class TableHandle(HandleBase, MatrixRows):
             is_reached = handle.training.reached_in == torch._C._current_graph_task_id()
             return hook(handle) if is_reached or world_size() > 1 else None
 
+        self.training.has_hooks = True
         register = torch.Tensor.register_post_accumulate_grad_hook
         return as_plain_tensors(register, (self, if_reached), {})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ from embank.torch._lookups import Lookup
 from embank.torch._parameter.base import HandleBase
 from embank.torch._parameter.dispatch import never_compiled
 from embank.torch._parameter.gradient import AnyEntry, Entry, SummedEntry
-from embank.torch._ranks.group import ranks_of_running_ddp, world_size
+from embank.torch._ranks.group import has_group, ranks_of_running_ddp, world_size
 
 # Where some rows came from. Without a pulled feature, their gradient is kept as it comes.
 Source = tuple[HandleBase, Lookup, _native.PulledFeature | None]
@@ -57,30 +57,15 @@ def can_watch_ahead() -> bool:
     return torch.is_grad_enabled() and world_size() == 1 and ranks_of_running_ddp() is None
 
 
-class WatchedRows(NamedTuple):
-    """Rows whose gradient is already watched, for a layer that is about to be called."""
-
-    plain: Any
-    watched: torch.Tensor
-    source: Source
-
-    def is_for(self, handle: HandleBase, lookup: Lookup) -> bool:
-        return handle is self.source[0] and lookup.padding == self.source[1].padding
-
-    def output(self) -> torch.Tensor:
-        # This no-op gives it a node of its own. Without one, a hook on it would be called with
-        # None in a backward pass that reaches only the other layers.
-        return self.watched.transpose_(0, 0)
-
-
 def watch_ahead(
-    rows: list[Any], sources: Sequence[Source], layers: list[int], version: int
-) -> list[WatchedRows]:
-    """One node for the arrays of several layers, whose gradients are then summed in parallel."""
+    rows: list[torch.Tensor], sources: Sequence[Source], layers: list[int], version: int
+) -> Sequence[torch.Tensor]:
+    """One node for the rows of several layers, whose gradients are then summed in parallel."""
     handles = list({id(handle): handle for handle, _, _ in sources}.values())
-    tensors = list(map(torch.from_numpy, rows))
-    watched = _Watch.apply((tensors, sources, handles, version, layers), *handles)
-    return list(map(WatchedRows, rows, watched, sources))
+    watched: Sequence[torch.Tensor] = _Watch.apply(
+        (rows, sources, handles, version, layers), *handles
+    )
+    return watched
 
 
 def _refuse_subgroup(handles: Sequence[HandleBase], ranks: int) -> None:
@@ -108,11 +93,15 @@ class _Watch(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         global _last_backward
         _last_backward = backward = torch._C._current_graph_task_id()
-        wanted = set()
+        # It is False under `backward(inputs=...)` and `autograd.grad`, which leave some leaves out.
+        reaches_all = torch.autograd._is_checkpoint_valid()
+        nodes = () if reaches_all else ctx.next_functions
         with torch._C.DisableTorchFunctionSubclass():
-            for handle, (node, _) in zip(ctx.handles, ctx.next_functions, strict=False):
-                if handle.requires_grad and _is_wanted(node):
-                    wanted.add(id(handle))
+            wanted = {
+                id(handle)
+                for index, handle in enumerate(ctx.handles)
+                if handle.requires_grad and (reaches_all or _is_wanted(nodes[index][0]))
+            }
         if _is_autograd_compiled():
             cause = "compiled autograd would lose its gradient. Compile the model without it"
             raise table_error(ctx.handles[0].table, cause)
@@ -132,7 +121,10 @@ class _Watch(torch.autograd.Function):
             if gradient.requires_grad:
                 handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)
-        return None, *[handle.empty for handle in ctx.handles], *anchors
+        # Autograd would copy each empty tensor, which only hooks, DDP and `autograd.grad` need.
+        is_seen = not reaches_all or has_group()
+        shown = [h.empty if is_seen or h.training.has_hooks else None for h in ctx.handles]
+        return None, *shown, *anchors
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:

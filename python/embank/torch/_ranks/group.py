@@ -23,7 +23,7 @@ _FRAMES_TO_SHARDING = 8
 
 
 def world_size() -> int:
-    return torch.distributed.get_world_size() if _has_group() else 1
+    return torch.distributed.get_world_size() if has_group() else 1
 
 
 def is_first_rank() -> bool:
@@ -48,7 +48,7 @@ def is_asked_by_ddp() -> bool:
 
 def refuse_sharding(table: str) -> None:
     """Raises if it is FSDP that asks for the values of this table's parameter."""
-    frame: FrameType | None = sys._getframe(1) if _has_group() else None
+    frame: FrameType | None = sys._getframe(1) if has_group() else None
     for _ in range(_FRAMES_TO_SHARDING):
         if frame is None:
             return
@@ -92,7 +92,7 @@ def from_first_rank(action: Callable[[], T]) -> T:
     return result
 
 
-def _has_group() -> bool:
+def has_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
