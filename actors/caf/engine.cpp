@@ -12,6 +12,7 @@
 #include <iostream>
 #include <thread>
 
+#include "actors/caf/caller_thread.h"
 #include "actors/caf/interfaces.h"
 #include "actors/caf/scheduling.h"
 #include "base/limits.h"
@@ -285,7 +286,7 @@ void Engine::submit(AnyCall call) {
   const bool may_wait = devices().used_gpus() &&
                         (size != Size::small || std::holds_alternative<CallPtr<Change>>(call));
   if (size == Size::large || may_wait) return caf::anon_send(actors_->coordinator, std::move(call));
-  CallerThread thread(&actors_->system);
+  CallerThread thread(actors_->system);
   actors_->coordinator->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(call));
   if (size == Size::small) hurry(caf::actor_cast<caf::abstract_actor*>(actors_->coordinator));
   thread.run(size == Size::small ? 1 : actors_->system.scheduler().num_workers());

@@ -1,16 +1,13 @@
-// The two ways in which an actor gets a thread. Only engine.cpp includes this.
+// How the workers share the actors. Only engine.cpp includes this.
 #pragma once
 
 #include <caf/actor_system.hpp>
-#include <caf/execution_unit.hpp>
 #include <caf/policy/unprofiled.hpp>
 #include <caf/scheduler/coordinator.hpp>
 
 #include "actors/caf/supervisor.h"
 #include "actors/caf/waiting_line.h"
-#include "base/cpu.h"
 #include "base/poller.h"
-#include "core/requests/requests.h"
 
 namespace embank {
 
@@ -80,45 +77,6 @@ class SharedQueue final : public caf::policy::unprofiled {
   void foreach_central_resumable(auto* scheduler, auto visit) {
     while (!d(scheduler).actors.empty()) visit(d(scheduler).actors.pop());
   }
-};
-
-// Runs the idle actors that a message wakes on the sender's thread. Waking a worker, and then the
-// sender again, would cost more than a small request's whole work.
-class CallerThread final : public caf::execution_unit {
- public:
-  using caf::execution_unit::execution_unit;
-
-  void exec_later(caf::resumable* actor) override {
-    try {
-      ready_.push_back(actor);
-    } catch (const std::bad_alloc&) {
-      system().scheduler().enqueue(actor);
-    }
-  }
-
-  // Runs the first actor, and one in every `ways` of those that it wakes. Workers run the others.
-  void run(std::size_t ways) {
-    // Each turn handles one message. After this time, the workers take over what is left.
-    const Clock::time_point until = Clock::now() + std::chrono::microseconds(250);
-    const StandardFloatMode float_mode;
-    for (std::size_t turn = 0; turn < ready_.size(); ++turn) {
-      if (turn == 1) share_out(ways);
-      caf::resumable* const actor = ready_[turn];
-      if (Clock::now() > until || actor->resume(this, 1) == caf::resumable::resume_later) {
-        system().scheduler().enqueue(actor);
-      } else {
-        intrusive_ptr_release(actor);
-      }
-    }
-  }
-
- private:
-  void share_out(std::size_t ways) {
-    const std::size_t kept = 1 + (ready_.size() + ways - 2) / ways;
-    for (; ready_.size() > kept; ready_.pop_back()) system().scheduler().enqueue(ready_.back());
-  }
-
-  std::vector<caf::resumable*> ready_;
 };
 
 }  // namespace embank

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <caf/actor_system.hpp>
-#include <caf/scheduler/abstract_coordinator.hpp>
 #include <caf/send.hpp>
 #include <caf/typed_event_based_actor.hpp>
 
+#include "actors/caf/caller_thread.h"
 #include "actors/caf/interfaces.h"
 #include "base/poller.h"
 
@@ -43,34 +43,6 @@ class SupervisedActor : public Handle::base {
   const char* name_;
 };
 
-// Runs the first few idle actors that a message wakes on the sender's own thread, one message each.
-// The others go to the workers as soon as they are woken.
-class SenderThread final : public caf::execution_unit {
- public:
-  static constexpr std::size_t kMostActors = 8;
-
-  SenderThread(caf::actor_system& system, std::size_t actors)
-      : execution_unit(&system), limit_(actors) {}
-
-  void exec_later(caf::resumable* actor) override {
-    if (count_ == limit_) return system().scheduler().enqueue(actor);
-    ready_.at(count_++) = actor;
-  }
-
-  void run() {
-    for (std::size_t turn = 0; turn < count_; ++turn) {
-      caf::resumable* const actor = ready_.at(turn);
-      const bool has_more = actor->resume(this, 1) == caf::resumable::resume_later;
-      has_more ? system().scheduler().enqueue(actor) : intrusive_ptr_release(actor);
-    }
-  }
-
- private:
-  std::array<caf::resumable*, kMostActors> ready_{};
-  std::size_t limit_;
-  std::size_t count_ = 0;
-};
-
 // Owns one state machine, and passes its answers on to the coordinator.
 template <class Handle, class Machine>
 class WorkerShell : public SupervisedActor<Handle> {
@@ -96,7 +68,7 @@ class WorkerShell : public SupervisedActor<Handle> {
   void run_coordinator(Message message, std::size_t actors = 1) {
     const auto alive = caf::actor_cast<CoordinatorActor>(coordinator_);
     if (!alive) return;
-    SenderThread thread(this->system(), actors);
+    CallerThread thread(this->system(), actors);
     alive->eq_impl(caf::make_message_id(), nullptr, &thread, std::move(message));
     thread.run();
   }
@@ -167,12 +139,12 @@ class LogShell final : public WorkerShell<LogActor, WalWriter> {
 
  private:
   void handle(const LogTask& task) {
-    std::optional<Prepared> prepared = machine_->handle(task);
+    // Running the coordinator would wake the shards, which could take the core before the write.
+    std::optional<Prepared> prepared =
+        machine_->handle(task, [this](Prepared early) { tell_coordinator(std::move(early)); });
     if (shared_.log_queue.remove(queued_bytes(task))) tell_coordinator(caf::tick_atom::value);
-    if (prepared) {
-      run_coordinator(std::move(*prepared),
-                      is_quick_to_apply(task) ? SenderThread::kMostActors : 1);
-    }
+    constexpr std::size_t kFewActors = 8;
+    if (prepared) run_coordinator(std::move(*prepared), is_quick_to_apply(task) ? kFewActors : 1);
     if (!machine_->has_news()) {
       // The decision comes as soon as the shards have voted too.
       if (prepared) decision_poller_.poll([this] { return !mailbox().empty(); });

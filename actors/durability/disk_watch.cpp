@@ -44,6 +44,7 @@ class WatchedFile final : public WritableFile {
   void allocate(std::uint64_t offset, std::uint64_t bytes) override {
     forward(bytes, &WritableFile::allocate, offset, bytes);
   }
+  bool keeps_allocated_room() override { return forward(0, &WritableFile::keeps_allocated_room); }
   void truncate(std::uint64_t size) override { forward(0, &WritableFile::truncate, size); }
   bool is_deleted() override { return forward(0, &WritableFile::is_deleted); }
   bool is_at_its_path() override { return forward(0, &WritableFile::is_at_its_path); }

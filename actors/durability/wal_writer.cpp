@@ -92,15 +92,30 @@ bool WalWriter::is_lost(Look look) {
   return true;
 }
 
-std::optional<Prepared> WalWriter::handle(const LogTask& task) {
+std::optional<Prepared> WalWriter::handle(const LogTask& task, const VoteEarly& vote_early) {
   if (closed_) return std::nullopt;
-  if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged);
-  std::visit([&](const auto& other) { run(other); }, task);
+  if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged, vote_early);
+  std::visit(
+      [&](const auto& other) {
+        if constexpr (requires { run(other); }) run(other);
+      },
+      task);
   return std::nullopt;
 }
 
-std::optional<Prepared> WalWriter::run(const LoggedChange& logged) {
-  std::optional<Error> refusal = failure_of([&] { write(logged); });
+std::optional<Prepared> WalWriter::run(const LoggedChange& logged, const VoteEarly& vote_early) {
+  bool has_voted = false;
+  std::optional<Error> refusal = failure_of([&] {
+    write(logged, [&] {
+      if (!vote_early || !latest_.node_rank.is_alone()) return;
+      vote_early({logged.ticket, std::nullopt, true});
+      has_voted = true;
+    });
+  });
+  if (has_voted) {
+    if (refusal) or_fail_for_good([&] { throw Error(*refusal); });
+    return std::nullopt;
+  }
   if (refusal) {
     refusal = Error(refusal->kind(),
                     concat("the change was not logged: ", refusal->what(),
@@ -192,12 +207,12 @@ void WalWriter::run(const ProbeTask&) {
     blocked_ = failure_of([&] { SegmentWriter::try_out(folder_, latest_); });
 }
 
-void WalWriter::write(const LoggedChange& logged) {
+void WalWriter::write(const LoggedChange& logged, const std::function<void()>& on_certain) {
   check_intact();
   if (is_lost(Look::quick)) throw Error(blocked_.value());
   catch_up();
-  segment_->append(encode(logged),
-                   reserved_ + room_for_decision(logged) + room_for_others(latest_));
+  segment_->append(encode(logged), reserved_ + room_for_decision(logged) + room_for_others(latest_),
+                   on_certain);
   remember(logged);
 }
 

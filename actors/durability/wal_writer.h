@@ -68,8 +68,11 @@ class WalWriter {
   // the lead has let it in, for its directory may be the wrong one.
   void abandon_before(std::uint64_t first_kept);
 
-  // A change is answered with Prepared, as by a shard: at once, or else in Logged::parts.
-  std::optional<Prepared> handle(const LogTask& task);
+  using VoteEarly = std::function<void(Prepared)>;
+  // A change is answered with Prepared, as by a shard: at once, or else in Logged::parts. On a node
+  // that is alone, a large one may be answered through `vote_early`, before its last write. The
+  // shards then apply it while the disk is busy, and its call still waits for the decision's write.
+  std::optional<Prepared> handle(const LogTask& task, const VoteEarly& vote_early = {});
 
   const std::optional<Error>& blocked() const { return blocked_; }
 
@@ -81,7 +84,7 @@ class WalWriter {
   using DecisionPtr = std::shared_ptr<const Decision>;
   using Unwritten = std::variant<DecisionPtr, NodeIdentity, SegmentStart>;
 
-  std::optional<Prepared> run(const LoggedChange& logged);
+  std::optional<Prepared> run(const LoggedChange& logged, const VoteEarly& vote_early);
   void run(const DecisionBatch& decisions);
   void run(const NodeIdentity& identity);
   void run(const DiscardTask& discard);
@@ -91,7 +94,7 @@ class WalWriter {
   void run(const ProbeTask& task);
   void run(const CloseTask&) { closed_ = has_news_ = true; }
 
-  void write(const LoggedChange& logged);
+  void write(const LoggedChange& logged, const std::function<void()>& on_certain);
   void write(const DecisionPtr& decision);
   void write(const NodeIdentity& identity);
   void write(const SegmentStart& start) { begin_segment(start, true); }

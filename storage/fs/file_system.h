@@ -43,6 +43,8 @@ class WritableFile {
   virtual void write(std::uint64_t offset, std::span<const Bytes> pieces) = 0;
   // Extends the file with zeros, so that writes there cannot find the disk full.
   virtual void allocate(std::uint64_t offset, std::uint64_t bytes) = 0;
+  // Whether that is certain. A file system that copies on write, or a remote one, may break it.
+  virtual bool keeps_allocated_room() { return false; }
   virtual void truncate(std::uint64_t size) = 0;
   // Starts what sync() will wait for.
   virtual void start_sync() = 0;

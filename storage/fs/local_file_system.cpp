@@ -1,7 +1,9 @@
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -113,6 +115,12 @@ class LocalFile final : public WritableFile {
       status = posix_fallocate(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(bytes));
     }
     if (status != 0) fail("write", path_, status);
+  }
+
+  bool keeps_allocated_room() override {
+    struct statfs disk {};
+    return fstatfs(descriptor_, &disk) == 0 &&
+           (disk.f_type == EXT4_SUPER_MAGIC || disk.f_type == XFS_SUPER_MAGIC);
   }
 
   void truncate(std::uint64_t size) override {

@@ -39,9 +39,11 @@ struct Header {
 };
 static_assert(sizeof(Header) == SegmentWriter::kHeaderBytes);
 
-// A large record is copied, summed and written in slices that stay in the CPU's cache. A byte's
-// place in a slice is its offset in the file modulo this, so that pages line up for direct I/O.
-constexpr std::uint64_t kSliceBytes = std::uint64_t{4} << 20;
+// A large record is copied, summed and written in slices. Each write waits for the disk, so they
+// are few.
+constexpr std::uint64_t kSliceBytes = std::uint64_t{16} << 20;
+// A byte's place in a slice equals its offset in the file modulo this, which direct I/O needs.
+constexpr std::uint64_t kLargestPage = std::uint64_t{64} << 10;
 // A smaller record is written whole, with its header.
 constexpr std::uint64_t kMostUnsliced = std::uint64_t{1} << 20;
 // The page cache is given back in steps of this.
@@ -187,7 +189,8 @@ void SegmentWriter::publish(bool durably) {
   failure_of([&] { folder_.mark_newest(start_.number); });
 }
 
-void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
+void SegmentWriter::append(const RecordBody& body, std::uint64_t spare,
+                           const std::function<void()>& on_certain) {
   Header header{.type = body.type, .settled = syncs_ ? synced_ : end_};
   header.size = body.fields.size();
   for (const Bytes array : body.arrays) header.size += array.size();
@@ -201,17 +204,20 @@ void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
     file_->write(offset, {&bytes, 1});
   };
   const bool is_one_slice = size <= kMostUnsliced;
-  const auto slice = Array<std::byte>::uninitialized(is_one_slice ? size : kSliceBytes);
+  const auto slice = Array<std::byte>::uninitialized(
+      is_one_slice ? size : std::min(size + kLargestPage, kSliceBytes));
   std::uint64_t offset = end_ + sizeof header;
-  std::size_t filled = is_one_slice ? sizeof header : offset % kSliceBytes;
+  std::size_t filled = is_one_slice ? sizeof header : offset % kLargestPage;
   const auto write_slice = [&] {
-    const Bytes fresh = Bytes(slice.data(), std::exchange(filled, 0)).subspan(offset % kSliceBytes);
+    const Bytes fresh =
+        Bytes(slice.data(), std::exchange(filled, 0)).subspan(offset % kLargestPage);
     write(std::exchange(offset, offset + fresh.size()), fresh);
   };
   RunningChecksum sum;
   const auto add = [&](Bytes left) {
     while (!left.empty()) {
-      const std::size_t count = std::min(left.size(), slice.size() - filled);
+      // So little that the checksum finds it in the CPU's cache.
+      const std::size_t count = std::min({left.size(), slice.size() - filled, kLargestPage});
       std::memcpy(&slice[filled], left.data(), count);
       sum.add({&slice[filled], count});
       left = left.subspan(count);
@@ -227,6 +233,7 @@ void SegmentWriter::append(const RecordBody& body, std::uint64_t spare) {
     std::memcpy(slice.data(), &header, sizeof header);
     write(end_, slice);
   } else {
+    if (on_certain && file_->keeps_allocated_room()) on_certain();
     // The header goes last. Until then a reader sees a torn tail.
     write_slice();
     write(end_, raw(header));

@@ -391,6 +391,48 @@ TEST_CASE("no call sees a version before it is synced, and waiting changes share
   CHECK(files->syncs() - before < 16);
 }
 
+TEST_CASE("a large push that is applied during its write is seen only if the log has it") {
+  constexpr std::uint32_t kDim = 4096;
+  std::vector<Id> ids(128);  // 2 MiB.
+  std::iota(ids.begin(), ids.end(), 0);
+  const std::vector<float> ones(ids.size() * kDim, 1);
+  std::set<std::string> outcomes;
+  for (std::size_t operation = 1; true; ++operation) {
+    CAPTURE(operation);
+    const auto files = std::make_shared<MemoryFiles>();
+    const Store store = open(files, Durability::log);
+    const Table table = store.create_table({"t", kDim, Optimizer::sgd(1), Initializer::zeros()});
+    files->set_fault({.at = operation});
+    const std::optional<Error> failure = failure_of([&] { table.push(ids, ones); });
+    const std::vector<float> kept =
+        to_vector(open(files->after_kill(), Durability::log).table("t").pull(ids));
+    CHECK(kept == std::vector<float>(ones.size(), failure ? 0 : -1));
+    // A store whose log has failed must not show what it has applied.
+    std::vector<float> seen = kept;
+    const bool has_stopped = failure_of([&] { seen = to_vector(table.pull(ids)); }).has_value();
+    CHECK(seen == kept);
+    outcomes.insert(has_stopped ? "stopped" : failure ? "refused" : "applied");
+    if (!files->fault_was_met()) break;
+  }
+  CHECK(outcomes.contains("stopped"));
+  CHECK(outcomes.contains("applied"));
+}
+
+TEST_CASE("a full disk refuses a large push, and the store goes on") {
+  constexpr std::uint32_t kDim = 4096;
+  std::vector<Id> ids(128);
+  std::iota(ids.begin(), ids.end(), 0);
+  const std::vector<float> ones(ids.size() * kDim, 1);
+  const auto files = std::make_shared<MemoryFiles>();
+  const Store store = open(files, Durability::log);
+  const Table table = store.create_table({"t", kDim, Optimizer::sgd(1), Initializer::zeros()});
+  files->fill_disk("/d");
+  CHECK(failure_of([&] { table.push(ids, ones); }).value().kind() == ErrorKind::out_of_capacity);
+  files->fill_disk("");
+  table.push(ids, ones);
+  CHECK(to_vector(table.pull(ids)) == std::vector<float>(ones.size(), -1));
+}
+
 TEST_CASE("changes wait when the rows saved for a checkpoint reach their bound") {
   constexpr std::uint32_t kDim = 4096;
   constexpr std::size_t kRows = 512;  // 8 MiB.

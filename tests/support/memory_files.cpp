@@ -34,6 +34,8 @@ class MemoryFiles::File final : public WritableFile {
     node_->bytes.resize(std::max(node_->bytes.size(), offset + bytes));
   }
 
+  bool keeps_allocated_room() override { return true; }
+
   void truncate(std::uint64_t size) override {
     const Lock lock(files_.mutex_);
     files_.count(path_);
