@@ -132,9 +132,9 @@ void add_gradient(GradientSums& sums, const std::uint32_t* numbers, const Gradie
                   const TableSpec& spec) {
   const auto& [feature, grads, summed] = gradient;
   if (feature.offsets) {
-    add_bag_gradients(sums, numbers, bag_layout(feature, spec.combiner), grads.data());
+    add_bag_gradients(sums, numbers, bag_layout(feature, spec.combiner), {grads.data(), sums.dim});
   } else {
-    add_gradients(sums, numbers, {feature.ids}, grads.data());
+    add_gradients(sums, numbers, {feature.ids}, {grads.data(), sums.dim});
   }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/kernels/distinct.h"
-#include "core/kernels/strided_rows.h"
+#include "core/kernels/matrix_kernels.h"
 #include "embank/client.h"
 
 namespace embank {

@@ -32,7 +32,7 @@ std::vector<Piece> merge_duplicates(std::vector<Piece> pieces, std::size_t dim, 
   GradientSums sums(merged.data(), distinct.ids.size(), dim);
   const std::uint32_t* numbers = distinct.numbers.data();
   for (const Piece& piece : pieces) {
-    add_gradients(sums, numbers, piece.routed.selection(), piece.values.data());
+    add_gradients(sums, numbers, piece.routed.selection(), {piece.values.data(), dim});
     numbers += piece.routed.ids.size();
   }
   sums.finish();

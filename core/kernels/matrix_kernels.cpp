@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "core/kernels/arithmetic/scalar_lanes.h"
-#include "core/kernels/strided_rows.h"
 
 // Highway reads this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -236,19 +235,9 @@ void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection b
   HWY_DYNAMIC_DISPATCH(add_gradients)(sums, numbers, batch, grads);
 }
 
-void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
-                   const float* grads) {
-  add_gradients(sums, numbers, batch, StridedRows{grads, sums.dim});
-}
-
 void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
                        StridedRows grads) {
   HWY_DYNAMIC_DISPATCH(add_bag_gradients)(sums, numbers, bags, grads);
-}
-
-void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
-                       const float* grads) {
-  add_bag_gradients(sums, numbers, bags, StridedRows{grads, sums.dim});
 }
 
 void add_numbers(float* sums, std::span<const float> values) {

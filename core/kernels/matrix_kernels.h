@@ -48,13 +48,21 @@ struct GradientSums {
   double bound = 0;
 };
 
+// Row i starts `stride` numbers after row i - 1, so these may be some columns of a wider matrix.
+struct StridedRows {
+  const float* first = nullptr;
+  std::size_t stride = 0;
+
+  const float* row(std::size_t i) const { return first + i * stride; }
+};
+
 // sums[numbers[i]] += grads[batch.position(i)]
 void add_gradients(GradientSums& sums, const std::uint32_t* numbers, Selection batch,
-                   const float* grads);
+                   StridedRows grads);
 
 // The backward pass of pool_rows. `grads` has a row for each bag.
 void add_bag_gradients(GradientSums& sums, const std::uint32_t* numbers, const BagLayout& bags,
-                       const float* grads);
+                       StridedRows grads);
 
 // sums[i] += values[i]
 void add_numbers(float* sums, std::span<const float> values);

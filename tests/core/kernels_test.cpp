@@ -83,7 +83,7 @@ TEST_CASE("every instruction set pools and sums to the same bits") {
       const BagLayout bags{offsets, weights.data(), combiner};
       pool_rows(rows.data(), numbers.data(), bags, kDim, result.data());
       GradientSums sums(&result[3 * kDim], 3, kDim);
-      add_bag_gradients(sums, numbers.data(), bags, rows.data());
+      add_bag_gradients(sums, numbers.data(), bags, {rows.data(), sums.dim});
       return result;
     });
   }

@@ -22,8 +22,8 @@ class HostBackend final : public Backend {
     GradientSums sums(summed.data(), distinct.ids.size(), dim);
     const std::uint32_t* numbers = distinct.numbers.data();
     for (const DeviceFeature& feature : features) {
-      feature.bags ? add_bag_gradients(sums, numbers, *feature.bags, feature.grads)
-                   : add_gradients(sums, numbers, {feature.ids}, feature.grads);
+      feature.bags ? add_bag_gradients(sums, numbers, *feature.bags, {feature.grads, sums.dim})
+                   : add_gradients(sums, numbers, {feature.ids}, {feature.grads, sums.dim});
       numbers += feature.ids.size();
     }
     sums.finish();
