@@ -156,10 +156,8 @@ void serve(const NodeConfig& config) {
   Servers servers(config, settings);
   StopRequest stop;
   const auto end = [&](const Error& reason) { stop.request(reason); };
-  // In a cluster, the engine may find itself ready before the status source is open.
-  std::atomic<int> steps_until_ready = 2;
-  const auto near_ready = [&] {
-    if (--steps_until_ready == 0 && !stop.was_requested()) servers.announce_ready();
+  const auto ready = [&] {
+    if (!stop.was_requested()) servers.announce_ready();
   };
   std::unique_ptr<PeerGate> gate;
   std::unique_ptr<PeerLink> peers;
@@ -173,7 +171,7 @@ void serve(const NodeConfig& config) {
   const auto send = [&](NodeNumber to, std::string message) {
     peers->send(to, std::move(message));
   };
-  const std::shared_ptr<Engine> engine = load(config, {send, near_ready, end});
+  const std::shared_ptr<Engine> engine = load(config, {send, ready, end});
   CallGatherer calls(*engine);
   KJ_DEFER({
     servers.status_source().close();
@@ -192,8 +190,7 @@ void serve(const NodeConfig& config) {
   }
   servers.status_source().open([&](AnyCall call) { engine->submit(std::move(call)); }, router);
   log_start(settings, engine);
-  near_ready();
-  if (node_rank.is_alone()) near_ready();
+  if (node_rank.is_alone()) ready();
   const char* const consequence =
       settings.storage.has_checkpoints()
           ? ""

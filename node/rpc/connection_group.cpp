@@ -16,10 +16,7 @@ ConnectionGroup::ConnectionGroup(ServerContext& context, kj::Timer& timer)
 void ConnectionGroup::serve(ConnectionList::Admitted admitted,
                             kj::Promise<ClientConnection::Link> link) {
   const std::uint64_t number = admitted.number;
-  auto forget = kj::defer([this, number] {
-    context_.connections.drop(number);
-    members_.erase(number);
-  });
+  auto forgetting = kj::defer([this, number] { forget(number); });
   members_.emplace(number, Member{timer_.now(), admitted.refusal.has_value()});
   Wakeup dropped = make_wakeup();
   context_.connections.on_drop(number, std::move(dropped.wake));
@@ -27,7 +24,7 @@ void ConnectionGroup::serve(ConnectionList::Admitted admitted,
       link.then([this, admitted = std::move(admitted)](ClientConnection::Link open) mutable {
         return converse(std::move(admitted), std::move(open));
       });
-  tasks_.add(serving.exclusiveJoin(kj::mv(dropped.woken)).attach(kj::mv(forget)));
+  tasks_.add(serving.exclusiveJoin(kj::mv(dropped.woken)).attach(kj::mv(forgetting)));
 }
 
 kj::Promise<void> ConnectionGroup::converse(ConnectionList::Admitted admitted,
@@ -36,14 +33,16 @@ kj::Promise<void> ConnectionGroup::converse(ConnectionList::Admitted admitted,
   if (!link.refusal) link.refusal = std::move(admitted.refusal);
   auto connection = std::make_shared<ClientConnection>(std::move(link), context_, timer_);
   auto rpc = kj::heap(capnp::makeRpcServer(connection->network(), make_rpc_service(connection)));
-  auto forget = kj::defer([this, number] {
-    context_.connections.drop(number);
-    members_.erase(number);
-  });
+  auto forgetting = kj::defer([this, number] { forget(number); });
   members_.at(number).connection = connection.get();
   context_.connections.attach(number, *connection);
   kj::Promise<void> ended = connection->network().onDisconnect();
-  return ended.attach(kj::mv(forget)).attach(kj::mv(rpc)).attach(kj::mv(connection));
+  return ended.attach(kj::mv(forgetting)).attach(kj::mv(rpc)).attach(kj::mv(connection));
+}
+
+void ConnectionGroup::forget(std::uint64_t number) {
+  context_.connections.drop(number);
+  members_.erase(number);
 }
 
 kj::Promise<void> ConnectionGroup::watch() {

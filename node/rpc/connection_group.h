@@ -23,6 +23,7 @@ class ConnectionGroup final : private kj::TaskSet::ErrorHandler {
   };
 
   kj::Promise<void> converse(ConnectionList::Admitted admitted, ClientConnection::Link link);
+  void forget(std::uint64_t number);
   kj::Promise<void> watch();
   void taskFailed(kj::Exception&& failure) override;
 

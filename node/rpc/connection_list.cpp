@@ -43,7 +43,7 @@ std::optional<ConnectionList::Admitted> ConnectionList::admit_shared(std::uint64
       !has_room_to_share_memory()) {
     return std::nullopt;
   }
-  found->second->is_replaced = true;
+  found->second->replaced_at = Clock::now();
   return add({.address = found->second->connection->caller()->address(), .shares_memory = true});
 }
 
@@ -74,7 +74,11 @@ ConnectionList::Admitted ConnectionList::add(Admitted admitted) {
 
 // Closes a replaced connection, the oldest that has never made a call, or the one idle longest.
 bool ConnectionList::make_room() {
-  const auto is_replaced = [](const auto& each) { return each.second.is_replaced; };
+  // A client that could not use the shared memory goes on with its first connection.
+  const auto is_replaced = [](const auto& each) {
+    const Entry& entry = each.second;
+    return entry.replaced_at && entry.connection->caller()->last_active() < entry.replaced_at;
+  };
   if (const auto found = std::ranges::find_if(entries_, is_replaced); found != entries_.end()) {
     drop(found->first);
     return true;

@@ -51,7 +51,8 @@ class ConnectionList {
     bool is_surplus = false;
     bool shares_memory = false;
     bool has_offer = false;
-    bool is_replaced = false;  // Its client has gone on in shared memory, and is about to close it.
+    // When its client went on in shared memory. It is then about to close this one.
+    std::optional<Clock::time_point> replaced_at;
     std::function<void()> close;
     const ClientConnection* connection = nullptr;  // Null during a handshake.
     ClientConnection::Health health;
