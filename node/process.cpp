@@ -1,6 +1,7 @@
 #include "node/process.h"
 
 #include <kj/async-unix.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -40,6 +41,10 @@ void prepare_process() {
   kj::UnixEventPort::captureSignal(SIGINT);
   // A limit on the size of files is then an error, like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
+  // By default malloc gives the small arrays of each call back to the kernel, and the next call
+  // then waits for new pages. Setting the one threshold stops the other from adapting.
+  mallopt(M_TRIM_THRESHOLD, 8 << 20);
+  mallopt(M_MMAP_THRESHOLD, 2 << 20);
   // The usual soft limit of 1,024 would be a limit on trainers.
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;

@@ -13,19 +13,28 @@ namespace {
 
 // Smaller arrays are copied: each that is referred to takes one of a message's 512 segments.
 constexpr std::size_t kSmallestLentBytes = std::size_t{128} << 10;
+// Those take at most half of the segments. The rest serve for the smaller matrices of many tables.
+constexpr unsigned kMostSmallLent = 200;
+constexpr std::size_t kSmallestLentMatrix = std::size_t{6} << 10;
 
 template <class Builder, class T>
-capnp::Orphan<capnp::Data> blob(Builder in, const Array<T>& array) {
+capnp::Orphan<capnp::Data> blob(Builder in, const Array<T>& array,
+                                std::size_t least_lent = kSmallestLentBytes) {
   const capnp::Data::Reader bytes(reinterpret_cast<const kj::byte*>(array.data()),
                                   array.size_bytes());
   const auto orphanage = capnp::Orphanage::getForMessageContaining(in);
   const bool whole_words =
       (reinterpret_cast<std::uintptr_t>(bytes.begin()) | bytes.size()) % sizeof(capnp::word) == 0;
-  if (bytes.size() >= kSmallestLentBytes && whole_words) {
+  if (bytes.size() >= least_lent && whole_words) {
     return orphanage.referenceExternalData(bytes);
   }
   return bytes.size() == 0 ? orphanage.template newOrphan<capnp::Data>(0)
                            : orphanage.newOrphanCopy(bytes);
+}
+
+template <class Builder, class T>
+capnp::Orphan<capnp::Data> matrix(Builder in, const Array<T>& array, unsigned position) {
+  return blob(in, array, position < kMostSmallLent ? kSmallestLentMatrix : kSmallestLentBytes);
 }
 
 // `owner` names the table or parameter, for an error.
@@ -87,7 +96,8 @@ std::vector<std::uint64_t> read_counts(capnp::List<std::uint64_t>::Reader from) 
 
 bool is_lent(const ReadResult& result) {
   // No slot is wider than its row.
-  return std::max(result.rows.rows.size_bytes(), result.present.size_bytes()) >= kSmallestLentBytes;
+  return std::max(result.rows.rows.size_bytes(), result.present.size_bytes()) >=
+         kSmallestLentMatrix;
 }
 
 capnp::Text::Reader text(const std::string& value) {
@@ -273,9 +283,9 @@ void write(schema::TablePart::Builder to, const ReadPart& part) {
   if (!part.ids.empty()) to.adoptIds(blob(to, part.ids));
 }
 
-void write(schema::TablePart::Builder to, const TablePart& part) {
+void write(schema::TablePart::Builder to, const TablePart& part, unsigned position) {
   write(to, ReadPart{part.table, part.ids});
-  if (!part.values.empty()) to.adoptValues(blob(to, part.values));
+  if (!part.values.empty()) to.adoptValues(matrix(to, part.values, position));
   if (!part.slots.empty()) write_slots(to.initSlots(part.slots.size()), part.slots);
   if (!part.counts.empty()) to.adoptCounts(blob(to, part.counts));
   if (!part.last_steps.empty()) to.adoptLastSteps(blob(to, part.last_steps));
@@ -335,17 +345,17 @@ DensePart read(schema::DensePart::Reader from, const MessageBuffers& buffers) {
   return part;
 }
 
-void write(schema::Rows::Builder to, const Rows& rows) {
+void write(schema::Rows::Builder to, const Rows& rows, unsigned position) {
   to.setDim(rows.dim);
   to.adoptIds(blob(to, rows.ids));
-  to.adoptRows(blob(to, rows.rows));
+  to.adoptRows(matrix(to, rows.rows, position));
   auto slots = to.initSlots(rows.slots.size());
   write_slots(slots, rows.slots);
   for (unsigned i = 0; i < slots.size(); ++i) slots[i].setWidth(rows.slots[i].width);
 }
 
-void write(schema::Rows::Builder to, const ReadResult& result) {
-  write(to, result.rows);
+void write(schema::Rows::Builder to, const ReadResult& result, unsigned position) {
+  write(to, result.rows, position);
   to.adoptPresent(blob(to, result.present));
 }
 

@@ -10,6 +10,8 @@ namespace embank::wire {
 // The functions that write refer to a large array instead of copying it: keep it alive until the
 // message is sent. is_lent says whether a result has such an array.
 bool is_lent(const ReadResult& result);
+// The first tables of a message's list refer to smaller matrices too. This position is past those.
+inline constexpr unsigned kUnlisted = ~0U;
 
 capnp::Text::Reader text(const std::string& value);
 void write(capnp::List<capnp::Text>::Builder to, const std::vector<std::string>& texts);
@@ -32,11 +34,11 @@ void write(schema::Ticket::Builder to, const PartTicket& ticket);
 void write(schema::NodeStatus::Builder to, const NodeStatus& node);
 void write(schema::Routing::Builder to, const Change& change);
 void write(schema::StepOptions::Builder to, const StepOptions& step);
-void write(schema::TablePart::Builder to, const TablePart& part);
+void write(schema::TablePart::Builder to, const TablePart& part, unsigned position = kUnlisted);
 void write(schema::TablePart::Builder to, const ReadPart& part);
 void write(schema::DensePart::Builder to, const DensePart& part);
-void write(schema::Rows::Builder to, const Rows& rows);
-void write(schema::Rows::Builder to, const ReadResult& result);
+void write(schema::Rows::Builder to, const Rows& rows, unsigned position = kUnlisted);
+void write(schema::Rows::Builder to, const ReadResult& result, unsigned position = kUnlisted);
 
 // These write the values or rows as 16-bit numbers, and return the array to keep alive.
 using Halves = Array<const std::uint16_t>;
@@ -45,7 +47,13 @@ Halves write_narrow(schema::Rows::Builder to, ReadResult result, DType type);
 
 template <class List, class Items>
 void write_all(List to, const Items& items) {
-  for (unsigned i = 0; i < to.size(); ++i) write(to[i], items[i]);
+  for (unsigned i = 0; i < to.size(); ++i) {
+    if constexpr (requires { write(to[i], items[i], i); }) {
+      write(to[i], items[i], i);
+    } else {
+      write(to[i], items[i]);
+    }
+  }
 }
 
 // The schema uses -1 for a count that is absent.

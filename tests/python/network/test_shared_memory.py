@@ -69,6 +69,17 @@ def test_messages_of_all_sizes_pass_the_end_of_the_ring(serve, connect):
         assert (table.pull(ids) == rows).all()
 
 
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_call_on_more_tables_than_a_message_has_segments(serve, connect, transport):
+    store, ids = connect(serve(), transport=transport), np.arange(64)
+    gradients = {f"t{i}": noise(i, 64, 32) for i in range(600)}
+    for name in gradients:
+        exact_table(store, name, dim=32)
+    store.push({name: (ids, each) for name, each in gradients.items()})
+    pulled = store.pull(dict.fromkeys(gradients, ids))
+    assert all(np.array_equal(pulled[name], -each) for name, each in gradients.items())
+
+
 def test_tokens_and_tls_hold_as_over_tcp(tmp_path, serve, connect, raw_shared):
     node = serve(with_tokens(tmp_path))
     assert raw_shared(node).error("hello") == "unauthorized"
@@ -103,6 +114,19 @@ def test_memory_is_given_only_for_an_offer_and_only_once(serve, raw):
     SharedSocket(name, connection, PATIENCE).close()
     with pytest.raises(ConnectionError):
         SharedSocket(name, connection, PATIENCE)
+
+
+def test_a_client_that_falls_back_to_tcp_is_not_closed_to_make_room(serve, raw):
+    node = serve(settings(limits={"max_connections": 2}))
+    first = RawClient(node.address)
+    offer = first.call("greet", **{"from": "{}:{}".format(*first.socket.getsockname())})
+    SharedSocket(offer["localSocket"], offer["connection"], PATIENCE).close()
+    eventually(lambda: shared(node.process.pid) == 0)
+    with contextlib.closing(first), contextlib.closing(RawClient(node.address)):
+        assert first.error("hello") == "none"
+        # The second has never made a call, so it is the one that goes.
+        assert raw(node).error("hello") == "none"
+        assert first.error("hello") == "none"
 
 
 @pytest.mark.skipif(KERNEL < (6, 16), reason="this Linux cannot refuse descriptors")
