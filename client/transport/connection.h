@@ -63,6 +63,9 @@ class Connection {
       connection_.rpc_.send(call);
     }
 
+    // Writes as much of that call as goes without waiting.
+    void start_sending() { connection_.rpc_.advance(); }
+
     // Throws NoAnswer at the deadline, and kj::Exception if the connection breaks.
     template <class Results>
     capnp::Response<Results> answer() {

@@ -240,7 +240,12 @@ ReadReply perform(Exchange& exchange, const Read& request, const CallContext& co
     }
     result.stamp = wire::read(reply.getStatus());
     // So that a rollback between two messages is noticed.
-    if (&slices != &messages.back()) continued.emplace(context).seen = result.stamp;
+    if (&slices != &messages.back()) {
+      continued.emplace(context).seen = result.stamp;
+      // The node gathers the next message's rows while these are put in their place.
+      post_piece(exchange, request, messages, *(&slices + 1), *continued);
+      exchange.start_sending();
+    }
     result.oldest_version = oldest.emplace(oldest.value_or(result.stamp.version));
     const std::vector<ReadResult> results = wire::read_all(reply.getTables(), exchange.buffers());
     KJ_REQUIRE(results.size() == slices.size(), "the node's reply has the wrong parts");

@@ -35,7 +35,7 @@ class RpcTransport final : public Transport {
     if (!sent->connection) return nullptr;
     Connection::Exchange exchange(*sent->connection, context.deadline);
     post_any(exchange, request, context);
-    sent->connection->rpc().advance();
+    exchange.start_sending();
     return sent;
   }
 
