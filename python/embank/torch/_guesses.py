@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,7 +36,7 @@ class Guess:
 
     __slots__ = ("_copies", "_index", "_placement", "_pull", "_watched", "layer", "read")
 
-    def __init__(self, layer: TableLayer, arguments: list[Any]) -> None:
+    def __init__(self, layer: TableLayer, arguments: Sequence[Any]) -> None:
         self.layer, self.read = layer, layer._read(CPU, *arguments)
         given, ids = arguments[0], self.read.lookup.ids
         # The read has its own copy of the ids, unless it has converted or filtered them.

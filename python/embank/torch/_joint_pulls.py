@@ -2,8 +2,8 @@
 
 A layer's ids are usually one of the module's inputs, or a view of one. So the first layer to be
 called guesses the others' arguments from where they lay in the last call, and pulls for all. A
-layer takes those rows only if it would have asked for the same, and if the client has changed
-nothing since. They end with the module's call.
+layer takes those rows only if its arguments equal the guess, no attribute of it has been set, and
+the client has changed nothing since. They end with the module's call.
 """
 
 from __future__ import annotations
@@ -63,6 +63,8 @@ def pull_jointly(layer: TableLayer, arguments: tuple[Any, ...]) -> Guess | None:
     if sharer.pause:
         sharer.pause -= 1
         return None
+    if arguments[0] is None:
+        return None  # The layer refuses that, and it must not get into a plan.
     if torch._C._len_torch_dispatch_stack():
         return None  # Such a mode may count operations, and expect the same in a later pass.
     calls, was_expected = [], False
@@ -71,13 +73,14 @@ def pull_jointly(layer: TableLayer, arguments: tuple[Any, ...]) -> Guess | None:
             continue
         if (call := variables.get(_VARIABLE)) is None:
             call = variables[_VARIABLE] = _Call(module, variables["args"], variables["kwargs"])
-        if sharer in call.expected:
-            call.pull(sharer, layer, arguments)
+        guess = None
         if sharer in call.guesses:
-            was_expected = True
-            if (guess := call.take(sharer, arguments)) is not None:
-                sharer.misses = 0
-                return guess
+            was_expected, guess = True, call.take(sharer, arguments)
+        elif sharer in call.expected:
+            was_expected, guess = True, call.pull(sharer, layer, arguments)
+        if guess is not None:
+            sharer.misses = 0
+            return guess
         calls.append(call)
     # The outermost module has the most layers.
     if not any(call.learn(sharer, arguments) for call in reversed(calls)) or was_expected:
@@ -119,30 +122,23 @@ class _Call:
         self._note(_Use(sharer, places))
         return True
 
-    def pull(self, sharer: _Sharer, first: TableLayer, arguments: tuple[Any, ...]) -> None:
+    def pull(self, sharer: _Sharer, first: TableLayer, arguments: tuple[Any, ...]) -> Guess | None:
         """For this call of the first layer, and for the expected ones on the same store."""
-        store = reader_of(first.store)
-        is_odd = arguments[0] is None or not all(x is None or is_plain(x) for x in arguments)
-        if is_odd or prefetches_of(store).has(first.table.name):
+        store, own = reader_of(first.store), self.expected[sharer].pop(0)
+        prefetches = prefetches_of(store)
+        if prefetches.has(first.table.name) or not all(x is None or is_plain(x) for x in arguments):
             del self.expected[sharer]
-            return
-        own, uses = self.expected[sharer][0], self._expected_with(first)
-        if len(uses) < (_FEWEST_IN_PROCESS if is_embedded(store) else 2):
-            return
-        made, numbers, inputs = [], 0, self._tensors()
-        for layer, use in uses:
-            try:
-                given: Any = arguments
-                if use is not own:
-                    given = [place and place.view(inputs) for place in use.places]
-                    numbers += given[0].numel() * layer.embedding_dim
-                if use is own or numbers <= _MOST_NUMBERS:
-                    made.append((use, use.sharer.edits, Guess(layer, given)))
-            except (IndexError, RuntimeError, embank.InvalidArgumentError):
-                continue  # These inputs are laid out differently, or the layer will refuse them.
-        if made and pull_guesses(store, [guess for _, _, guess in made]):
-            for each in made:
-                self.guesses[each[0].sharer].append(each)
+            return None
+        others = [x for x in self._expected_with(first) if not prefetches.has(x[0].table.name)]
+        if 1 + len(others) < (_FEWEST_IN_PROCESS if is_embedded(store) else 2):
+            return None
+        guess, later = Guess(first, arguments), self._guess(others)
+        if not pull_guesses(store, [guess, *(each[2] for each in later)]):
+            return None
+        for each in later:
+            self.guesses[each[0].sharer].append(each)
+        self._note(own)
+        return guess
 
     def _expected_with(self, first: TableLayer) -> list[tuple[TableLayer, _Use]]:
         """The uses of the layers on its store, which are then no longer expected."""
@@ -153,6 +149,18 @@ class _Call:
                 for use in self.expected.pop(sharer):
                     uses.append((layer, use))
         return uses
+
+    def _guess(self, uses: list[tuple[TableLayer, _Use]]) -> list[tuple[_Use, int, Guess]]:
+        guesses, numbers, inputs = [], 0, self._tensors()
+        for layer, use in uses:
+            try:
+                arguments: list[Any] = [place and place.view(inputs) for place in use.places]
+                numbers += arguments[0].numel() * layer.embedding_dim
+                if numbers <= _MOST_NUMBERS:
+                    guesses.append((use, use.sharer.edits, Guess(layer, arguments)))
+            except (IndexError, RuntimeError, embank.InvalidArgumentError):
+                continue  # These inputs are laid out differently.
+        return guesses
 
     def _tensors(self) -> list[torch.Tensor]:
         if self._inputs is None:

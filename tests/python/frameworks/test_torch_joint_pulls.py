@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from embank import _native
+from embank import InvalidArgumentError, _native
 from embank.torch import convert
 from embank.torch._joint_pulls import MOST_MISSES, PAUSE
+from embank.torch._prefetch import prefetches_of
 
 ROWS, DIM = 20, 3
 ONE = torch.ones(1, requires_grad=True)
@@ -124,6 +125,43 @@ def test_an_edit_between_two_layers_is_seen(store, edit):
     ours, plain = pair(store, between)
     for seed in range(3):
         assert_alike(ours, plain, seed)
+
+
+@pytest.mark.parametrize("bad", [None, torch.ones(4), "ids"])
+def test_a_refused_call_leaves_later_ones_as_they_were(store, bad):
+    ours, plain = pair(store)
+    call(ours)
+    ours.between = lambda _, ids: bad
+    with pytest.raises(InvalidArgumentError):
+        call(ours)
+    ours.between = plain.between
+    for seed in range(3):
+        assert_alike(ours, plain, seed)
+    assert pulls_in(store, lambda: call(ours)) == 1
+
+
+def test_a_layer_that_has_prefetched_is_not_pulled_for_again(store):
+    (ours, _), ids = towers(store)
+    for _ in range(2 * MOST_MISSES):
+        ours.layers[2].prefetch(ids[2])
+        prefetches_of(store).settle()
+        with mock.patch.object(store, "_pull_for_layers", wraps=store._pull_for_layers) as pull:
+            ours(ids)
+        assert [len(each.args[0]) for each in pull.call_args_list] == [3]
+
+
+@pytest.mark.parametrize("setting", [{"mode": "mean"}, {"padding_idx": 3}])
+def test_a_setting_that_changes_between_two_layers_is_seen(store, setting):
+    def between(model, ids):
+        for name, value in setting.items():
+            setattr(model.bags, name, value)
+        return ids[:, 1]
+
+    models, ids = pair(store), torch.arange(6).view(2, 3)
+    for model in models:
+        model(ids, more={"bags": [ids]})
+        model.between = between
+    torch.testing.assert_close(*(model(ids, more={"bags": [ids]}) for model in models))
 
 
 def test_rows_do_not_outlive_a_call_that_is_interrupted(serve, connect):

@@ -94,7 +94,7 @@ class _Watch(torch.autograd.Function):
         global _last_backward
         _last_backward = backward = torch._C._current_graph_task_id()
         # It is False under `backward(inputs=...)` and `autograd.grad`, which leave some leaves out.
-        reaches_all = torch.autograd._is_checkpoint_valid()
+        reaches_all = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         nodes = () if reaches_all else ctx.next_functions
         with torch._C.DisableTorchFunctionSubclass():
             wanted = {
@@ -121,7 +121,8 @@ class _Watch(torch.autograd.Function):
             if gradient.requires_grad:
                 handle.ensure_gradient().has_graph = True
         anchors = [None] * (len(ctx.needs_input_grad) - len(ctx.handles) - 1)
-        # Autograd would copy each empty tensor, which only hooks, DDP and `autograd.grad` need.
+        # Autograd would copy each empty tensor, which only DDP, `autograd.grad` and a handle's
+        # own hooks wait for.
         is_seen = not reaches_all or has_group()
         shown = [h.empty if is_seen or h.training.has_hooks else None for h in ctx.handles]
         return None, *shown, *anchors
