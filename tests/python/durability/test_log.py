@@ -202,6 +202,7 @@ def test_a_torn_last_record_is_cut_off(embedded, tmp_path, rest):
     end = used(log)
     embedded.crash()
     data, whole = log.read_bytes(), embedded.path.rename(tmp_path / "whole")
+    start = data.index(b"EMBR", start)  # The record before it ends in a random number of zeros.
     for size in start + 9, start + 30, (start + end) // 2, end - 1:
         shutil.copytree(whole, embedded.path)
         log.write_bytes(data[:size] + bytes(len(data) - size if rest == "zeros" else 0))
