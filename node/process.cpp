@@ -42,8 +42,9 @@ void prepare_process() {
   // A limit on the size of files is then an error, like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
   // By default malloc gives the small arrays of each call back to the kernel, and the next call
-  // then waits for new pages. Setting the one threshold stops the other from adapting.
+  // then waits for new pages.
   mallopt(M_TRIM_THRESHOLD, 8 << 20);
+  // That call would leave this at 128 KiB, from where malloc usually raises it by itself.
   mallopt(M_MMAP_THRESHOLD, 2 << 20);
   // The usual soft limit of 1,024 would be a limit on trainers.
   rlimit limit{};

@@ -13,7 +13,8 @@ namespace {
 
 // Smaller arrays are copied: each that is referred to takes one of a message's 512 segments.
 constexpr std::size_t kSmallestLentBytes = std::size_t{128} << 10;
-// Those take at most half of the segments. The rest serve for the smaller matrices of many tables.
+// A message has at most 256 large arrays. That leaves segments for this many smaller matrices, and
+// for the builder's own.
 constexpr unsigned kMostSmallLent = 200;
 constexpr std::size_t kSmallestLentMatrix = std::size_t{6} << 10;
 

@@ -10,7 +10,8 @@ namespace embank::wire {
 // The functions that write refer to a large array instead of copying it: keep it alive until the
 // message is sent. is_lent says whether a result has such an array.
 bool is_lent(const ReadResult& result);
-// The first tables of a message's list refer to smaller matrices too. This position is past those.
+// A smaller matrix is referred to as well, if its `position` in a list of tables is low enough.
+// With this one, it is copied.
 inline constexpr unsigned kUnlisted = ~0U;
 
 capnp::Text::Reader text(const std::string& value);

@@ -19,7 +19,8 @@ class CallerThread final : public caf::execution_unit {
 
   void exec_later(caf::resumable* actor) override {
     if (ready_.size() == most_) return system().scheduler().enqueue(actor);
-    // The first actor takes each answer before the next comes. With two, it would go to a worker.
+    // The first actor runs again as soon as it is answered. If answers piled up in its mailbox, one
+    // turn would not empty that, and a worker would have to be woken for the rest.
     const bool is_answered = !ready_.empty() && actor == ready_.front();
     try {
       ready_.insert(is_answered ? ready_.begin() + turn_ + 1 : ready_.end(), actor);

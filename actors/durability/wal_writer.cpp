@@ -97,7 +97,7 @@ std::optional<Prepared> WalWriter::handle(const LogTask& task, const VoteEarly& 
   if (const auto* logged = std::get_if<LoggedChange>(&task)) return run(*logged, vote_early);
   std::visit(
       [&](const auto& other) {
-        if constexpr (requires { run(other); }) run(other);
+        if constexpr (!std::is_same_v<decltype(other), const LoggedChange&>) run(other);
       },
       task);
   return std::nullopt;

@@ -62,9 +62,9 @@ class SegmentWriter {
   void publish(bool durably);
 
   // Also allocates `spare` more bytes, so that they can be appended even if the disk fills. If this
-  // fails, the segment is as good as before.
-  // `on_certain` is called before a large record's last write, if only a failure of the disk can
-  // stop that.
+  // fails, the segment is as good as before. Each byte of the body is read once, so the record
+  // matches its checksum even if the caller's arrays change meanwhile. `on_certain` is called
+  // before a large record's last write, if only a failure of the disk can stop that.
   void append(const RecordBody& body, std::uint64_t spare,
               const std::function<void()>& on_certain = {});
   // Allocates `spare` bytes beyond the last record.
