@@ -129,15 +129,13 @@ def test_an_edit_between_two_layers_is_seen(store, edit):
 
 @pytest.mark.parametrize("bad", [None, torch.ones(4), "ids"])
 def test_a_refused_call_leaves_later_ones_as_they_were(store, bad):
-    ours, plain = pair(store)
-    call(ours)
-    ours.between = lambda _, ids: bad
+    (ours, plain), ids = towers(store)
+    ours.read = lambda index, layer, ids: layer(bad if index == 3 else ids)
     with pytest.raises(InvalidArgumentError):
-        call(ours)
-    ours.between = plain.between
-    for seed in range(3):
-        assert_alike(ours, plain, seed)
-    assert pulls_in(store, lambda: call(ours)) == 1
+        ours(ids)
+    ours.read = plain.read
+    torch.testing.assert_close(ours(ids), plain(ids))
+    assert pulls_in(store, lambda: ours(ids)) == 1
 
 
 def test_a_layer_that_has_prefetched_is_not_pulled_for_again(store):
