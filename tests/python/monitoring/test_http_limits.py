@@ -48,6 +48,11 @@ def descriptors(node):
     return len(os.listdir(f"/proc/{node.process.pid}/fd"))
 
 
+def idle_descriptors(node):
+    """The node may not yet have closed the connection that asked whether it is ready."""
+    return min(time.sleep(0.02) or descriptors(node) for _ in range(10))
+
+
 def cpu_seconds(node):
     fields = Path(f"/proc/{node.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -92,7 +97,7 @@ def test_bad_requests_are_refused_and_end_their_connection(web_node):
 
 def test_damaged_requests_and_resets_leave_nothing_behind(web_node):
     node = web_node()
-    before, log = descriptors(node), node.log()
+    before, log = idle_descriptors(node), node.log()
     rng = random.Random(1)
     for _ in range(500):
         request = bytearray(b"GET /metrics?a HTTP/1.1\r\nAuthorization: Basic YTpi\r\n\r\n" * 2)
@@ -104,7 +109,7 @@ def test_damaged_requests_and_resets_leave_nothing_behind(web_node):
             )
             client.sendall(request[: rng.randrange(2 * len(request))])
     assert node.get("/metrics").status == 200
-    eventually(lambda: descriptors(node) == before)
+    eventually(lambda: descriptors(node) <= before)
     assert node.log() == log
 
 
@@ -211,7 +216,7 @@ def test_the_front_sleeps_when_nobody_asks(web_node):
 
 @pytest.mark.long
 def test_every_wait_for_a_client_has_a_deadline(wordy, sockets):
-    before, start = descriptors(wordy), time.monotonic()
+    before, start = idle_descriptors(wordy), time.monotonic()
     sockets(ask_without_reading(wordy))
     idle, dripping, lingering = (sockets(wordy.dial()) for _ in range(3))
     lingering.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
