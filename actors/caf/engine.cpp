@@ -29,11 +29,24 @@ struct ResetFloatMode final : caf::thread_hook {
   void thread_terminates() override {}
 };
 
+// CAF allocates a thread's entry in its logger before the thread's first actor runs. Memory may
+// have run out by then, and nothing there could catch that.
+struct RegisterWithLogger final : caf::thread_hook {
+  void init(caf::actor_system& owner) override { system = &owner; }
+  void thread_started() override {
+    failure_of([this] { system->logger().thread_local_aid(0); });
+  }
+  void thread_terminates() override {}
+
+  caf::actor_system* system = nullptr;
+};
+
 struct SchedulerConfig : caf::actor_system_config {
   SchedulerConfig() {
     load<caf::scheduler::coordinator<SharedQueue>>();
     set("scheduler.max-threads", usable_cores());
     add_thread_hook<ResetFloatMode>();
+    add_thread_hook<RegisterWithLogger>();
   }
 };
 
