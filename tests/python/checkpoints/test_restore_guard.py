@@ -186,6 +186,6 @@ def test_a_stock_client_counts_while_it_is_connected(layout, served, new_cluster
 
 @pytest.mark.long
 def test_a_client_whose_host_has_vanished_stops_counting(node, connect):
-    push(connect(node))
+    push(connect(node, transport="tcp"))
     go_silent(int(node.address.split(":")[1]))
     assert connect(node).restore().version == 1

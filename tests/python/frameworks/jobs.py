@@ -19,8 +19,8 @@ def job_fixture(served, connect):
     """job(*names) is a new client of one node, which has created or found these tables."""
     served.open()
 
-    def start(*names):
-        store = connect(served)
+    def start(*names, **options):
+        store = connect(served, **options)
         for name in names:
             exact_table(store, name)
         return store

@@ -283,7 +283,7 @@ def test_a_frozen_layer_may_read_a_table_that_was_trained_without_saves(job):
 @pytest.mark.long
 @pytest.mark.parametrize("has_saved", [False, True])
 def test_a_restart_outwaits_its_earlier_run_on_a_host_that_has_vanished(job, served, has_saved):
-    earlier = job("a")
+    earlier = job("a", transport="tcp")
     if has_saved:
         save(earlier, {"step": 0})
     train(earlier, "a")
