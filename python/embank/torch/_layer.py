@@ -180,17 +180,16 @@ class Layer(Untraceable):
 
     def _trained_handles(self) -> list[TableHandle]:
         """Refuses a parameter that was swapped for a tensor, which the lookup would ignore."""
-        trained, trains = [], torch.is_grad_enabled()
         for table, name in self._parameter_names.items():
             handle = self.handles[table]
             if self._parameters.get(name) is not handle and "_is_replica" not in vars(self):
                 raise _replaced(table)
             if (view := handle.rows_view).stale_at or view.lent:
                 view.check()
-            with torch._C.DisableTorchFunctionSubclass():
-                if trains and handle.requires_grad:
-                    trained.append(handle)
-        return trained
+        if not torch.is_grad_enabled():
+            return []
+        with torch._C.DisableTorchFunctionSubclass():
+            return [handle for handle in self.handles.values() if handle.requires_grad]
 
     def _paddings(self) -> dict[str, set[int | None]]:
         """For each table, the ids that it reads as zeros. None stands for a read with none."""
