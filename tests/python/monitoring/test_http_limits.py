@@ -109,7 +109,7 @@ def test_damaged_requests_and_resets_leave_nothing_behind(web_node):
             )
             client.sendall(request[: rng.randrange(2 * len(request))])
     assert node.get("/metrics").status == 200
-    eventually(lambda: descriptors(node) <= before)
+    eventually(lambda: descriptors(node) == before)
     assert node.log() == log
 
 
